@@ -1,0 +1,1 @@
+"""Frozen settings and the normalised model description. Imports no torch."""

@@ -1,0 +1,121 @@
+"""Resolves the settings against the model and the machine, or refuses with every reason at once."""
+
+import os
+from collections.abc import Iterator
+from typing import Literal, cast, get_args
+
+from msgspec import Struct
+
+from dist_engine.config.families import describe
+from dist_engine.config.files import ModelFiles
+from dist_engine.config.model import ModelSpec
+from dist_engine.config.settings import DType, Settings
+from dist_engine.errors import Refusal
+
+Device = Literal["cpu", "cuda"]
+
+
+class EngineConfig(Struct, frozen=True, kw_only=True):
+    """All that a rank needs to know. Where a name is also in `settings`, this is the value in force."""
+
+    settings: Settings
+    files: ModelFiles
+    model: ModelSpec
+    device: Device
+    dtype: DType
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    attention_backend: str
+
+    @property
+    def tp(self) -> int:
+        return self.settings.tensor_parallel_size
+
+    @property
+    def dp(self) -> int:
+        return self.settings.data_parallel_size
+
+    @property
+    def dcp(self) -> int:
+        return self.settings.decode_context_parallel_size
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether the replicas share experts, and so must step together."""
+        return self.settings.enable_expert_parallel and self.dp > 1
+
+    @property
+    def device_ids(self) -> tuple[int, ...]:
+        return (self.settings.device_ids or tuple(range(self.dp * self.tp)))[: self.dp * self.tp]
+
+    @property
+    def layout(self) -> str:
+        return (
+            f"TP {self.tp}, DCP {self.dcp}, DP {self.dp}" + ", expert parallel" * self.settings.enable_expert_parallel
+        )
+
+
+def resolve(settings: Settings, device: Device) -> EngineConfig:
+    files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
+    model = describe((files.read_json("config.json") or {}) | (settings.hf_overrides or {}))
+    longest = model.max_len
+    if settings.disable_sliding_window:
+        longest = min([longest, *filter(None, model.windows)])
+    max_model_len = settings.max_model_len or longest
+    if problems := list(_problems(settings, model, longest)):
+        raise Refusal("\n".join(problems))
+
+    on_gpu = device == "cuda"
+    budget = settings.max_num_batched_tokens or (8192 if on_gpu else 2048)
+    return EngineConfig(
+        settings=settings,
+        files=files,
+        model=model.within(max_model_len),
+        device=device,
+        dtype=_dtype(settings, model, on_gpu),
+        max_model_len=max_model_len,
+        max_num_seqs=min(settings.max_num_seqs or (512 if on_gpu else 256), budget),
+        max_num_batched_tokens=budget,
+        attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
+    )
+
+
+def _dtype(settings: Settings, model: ModelSpec, on_gpu: bool) -> DType:
+    if settings.dtype != "auto":
+        return settings.dtype
+    if model.dtype not in get_args(DType) or (on_gpu and model.dtype == "float32"):
+        return "bfloat16"
+    return cast(DType, model.dtype)
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(n) for n in range(1, min(number, 4096) + 1) if number % n == 0)
+
+
+def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[str]:
+    spelled, tp = settings.spelled, settings.tensor_parallel_size
+    if tp > model.num_heads:
+        yield (
+            f"{spelled('tensor_parallel_size')} is more than the model's {model.num_heads} query heads. "
+            f"Use 1 to {model.num_heads}, and --data-parallel-size for more ranks."
+        )
+    if tp % settings.decode_context_parallel_size:
+        yield (
+            f"{spelled('decode_context_parallel_size')} does not divide {spelled('tensor_parallel_size')}. "
+            f"Use one of: {_divisors(tp)}."
+        )
+    if settings.block_size % settings.cp_kv_cache_interleave_size:
+        yield (
+            f"{spelled('cp_kv_cache_interleave_size')} does not divide {spelled('block_size')}. "
+            f"Use one of: {_divisors(settings.block_size)}."
+        )
+    if settings.enable_expert_parallel and model.experts is None:
+        yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."
+    if (settings.max_model_len or 0) > longest:
+        source = "sliding window" if longest < model.max_len else "context"
+        remedy = "drop --disable-sliding-window" if longest < model.max_len else "extend its RoPE with --hf-overrides"
+        yield (
+            f"{spelled('max_model_len')} is more than the model's {source} of {longest} tokens. "
+            f"Use {longest} or less, or {remedy}."
+        )

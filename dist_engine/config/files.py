@@ -1,0 +1,96 @@
+"""A checkpoint's files, in a folder or on the hub. Only what is asked for is downloaded."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, structs
+
+from dist_engine.errors import Refusal, quote
+
+WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+
+
+class ModelFiles(Struct, frozen=True):
+    name: str
+    revision: str | None = None
+    download_dir: str | None = None
+
+    def find(self, filename: str) -> Path | None:
+        """The file on this host, downloaded if need be, or None if the checkpoint has no such file."""
+        folder = Path(self.name).expanduser()
+        if folder.is_dir():
+            return folder / filename if (folder / filename).is_file() else None
+        if folder.exists() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", self.name):
+            raise Refusal(f"Model {self.name!r} is not a folder.", _NAME_HINT)
+        return self._download(filename)
+
+    def _download(self, filename: str) -> Path | None:
+        # Imported late, since a model in a folder has no use for the hub client.
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode
+
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision, cache_dir=self.download_dir))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.GatedRepoError:
+            hint = "Accept its terms on the hub, and set HF_TOKEN to a token of that account."
+            raise Refusal(f"Model {self.name!r} is gated.", hint) from None
+        except errors.RevisionNotFoundError:
+            raise Refusal(f"Model {self.name!r} has no --revision {self.revision}.") from None
+        except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
+            if is_offline_mode() and filename != "config.json":
+                return None
+            seen = quote(error).splitlines()[0]
+            raise Refusal(f"Cannot get {filename} of model {self.name!r}. {seen}", _NAME_HINT) from None
+
+    def pinned(self) -> "ModelFiles":
+        """The same files at one commit, so that every rank reads the same ones, and from its cache."""
+        config = self.find("config.json")
+        if config is None:
+            raise Refusal(f"Model {self.name!r} has no config.json.", _NAME_HINT)
+        if Path(self.name).expanduser().is_dir():
+            return structs.replace(self, name=str(config.parent.absolute()))
+        return structs.replace(self, revision=config.parent.name)
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        path = self.find(filename)
+        if path is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, OSError) as error:
+            raise Refusal(f"{path} is not valid JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise Refusal(f"{path} does not hold a JSON object.")
+        return content
+
+    def weights(self, load_format: str) -> list[Path]:
+        """The files that transformers would read. Stray ones beside them are neither fetched nor opened."""
+        if load_format == "dummy":
+            return []
+        wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
+        for name in wanted:
+            if whole := self.find(name):
+                return [whole]
+            if index := self.read_json(f"{name}.index.json"):
+                with ThreadPoolExecutor(8) as pool:
+                    return list(pool.map(self._shard, sorted(set(index.get("weight_map", {}).values()))))
+        raise Refusal(
+            f"Model {self.name!r} has no {' or '.join(wanted)}, whole or in shards.",
+            "To run without weights, use --load-format dummy.",
+        )
+
+    def _shard(self, filename: str) -> Path:
+        path = self.find(filename)
+        if path is None:
+            raise Refusal(f"Model {self.name!r} lacks {filename}, which its weight index names.")
+        return path
+
+
+_NAME_HINT = (
+    "Give a folder that holds config.json, or a name on the hub such as HuggingFaceTB/SmolLM2-135M-Instruct. "
+    "A private model needs HF_TOKEN."
+)

@@ -1,0 +1,156 @@
+"""The messages between the coordinator and the ranks, and from a replica's leader to its followers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    """Validated sampling settings. Every value is safe to put in a 32-bit tensor."""
+
+    seed: int = 0  # unsigned, 64 bits
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int = 1
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class TokenLogprobs(Struct, array_like=True, gc=False):
+    """One token's log-probability and rank, and the likeliest tokens at its position."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Output(Struct, array_like=True, gc=False):
+    request_id: int
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprobs] | None = None
+    # These two come with a request's first token only.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    cached_tokens: int = 0
+
+
+class Load(Struct):
+    running: int = 0
+    waiting: int = 0
+    kv_cache_usage: float = 0.0
+    preemptions: int = 0
+
+
+# From the coordinator to a rank.
+
+
+class Gathered(Struct, tag=True):
+    """Every rank's `Share`, in rank order."""
+
+    payloads: list[bytes]
+
+
+class LoadWeights(Struct, tag=True):
+    pass
+
+
+class NewRequest(Struct):
+    request_id: int
+    prompt: list[int]
+    sampling: Sampling
+
+
+class Submit(Struct, tag=True):
+    requests: list[NewRequest]
+
+
+class Abort(Struct, tag=True):
+    request_ids: list[int]
+
+
+class Wake(Struct, tag=True):
+    """Replicas that share experts must step. A leader sends it, and the coordinator passes it to the others."""
+
+    wave: int
+
+
+# From a rank to the coordinator.
+
+
+class Progress(Struct, tag=True):
+    phase: str
+    done: float = 0.0
+
+
+class Share(Struct, tag=True):
+    payload: bytes
+
+
+class Checked(Struct, tag=True):
+    backend: str
+    notes: list[str]
+
+
+class Ready(Struct, tag=True):
+    pid: int
+    host: str
+    device: str
+    kv_cache_tokens: int
+    kv_cache_bytes: int
+    graphs: int
+
+
+class Stepped(Struct, tag=True):
+    outputs: list[Output]
+    load: Load
+
+
+class Failed(Struct, tag=True):
+    message: str
+    refusal: bool
+
+
+ToRank = Gathered | LoadWeights | Submit | Abort | Wake
+ToCoordinator = Progress | Share | Checked | Ready | Stepped | Wake | Failed
+
+
+# From a replica's leader to its followers.
+
+
+class Admission(Struct):
+    """A request takes a row. Later steps name only the row."""
+
+    row: int
+    tokens: list[int]
+    prompt_len: int
+    sampling: Sampling
+    long_rope: bool
+
+
+class StepPlan(Struct):
+    admitted: list[Admission] = []
+    new_blocks: list[tuple[int, int, int]] = []  # row, place in the row's block table, block
+    # For each request in the step: its row, its first position and its number of tokens.
+    rows: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    sampled: list[int] = []  # which of those requests reach their last token, and so draw a new one
+    scored: list[int] = []  # which want the log-probabilities of their prompt tokens
+    # For replicas that step together: each one's token count, and whether all of them only decode.
+    tokens_across_dp: list[int] | None = None
+    decode_across_dp: bool = True
+
+
+class StepResult(Struct):
+    tokens: list[int]  # one for each of `StepPlan.sampled`
+    logprobs: dict[int, TokenLogprobs] = {}  # by place in `tokens`
+    prompt_logprobs: list[list[TokenLogprobs]] = []  # one list for each of `StepPlan.scored`
