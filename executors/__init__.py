@@ -1,0 +1,1 @@
+"""Start and supervise ranks, and carry their messages. Knows nothing of models."""

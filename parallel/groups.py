@@ -1,0 +1,113 @@
+"""Collectives over some of the ranks. No default process group exists, so engines and ranks can share a process."""
+
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.parallel.layout import Place
+
+# The coordinator notices a dead or stalled rank and says which. This is only the last resort.
+_GRACE = timedelta(seconds=30)
+
+
+class Group:
+    """Tensors are split and joined on their first dimension. A group of one rank does nothing."""
+
+    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+        self.rank, self.size, self._backend = rank, size, backend
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum in place."""
+        if self.size > 1:
+            _finish(self._backend.allreduce([x], _options("Allreduce", x)))
+        return x
+
+    def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """Every rank's `x`, stacked on a new first dimension."""
+        if self.size == 1:
+            return x.unsqueeze(0)
+        out = x.new_empty(self.size, *x.shape) if out is None else out
+        _finish(self._backend._allgather_base(out.view(-1), x.contiguous().view(-1), _options("Allgather", x)))
+        return out
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Send `x[n]` to rank n, and return what each rank sent here."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(x.shape)
+        _finish(self._backend.alltoall_base(out, x.contiguous(), [], [], _options("AllToAll", x)))
+        return out
+
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """The sum over the ranks of their `x[self.rank]`."""
+        if self.size == 1:
+            return x[0]
+        out = x.new_empty(x.shape[1:])
+        _finish(self._backend._reduce_scatter_base(out.view(-1), x.contiguous().view(-1), _options("ReduceScatter", x)))
+        return out
+
+    def close(self) -> None:
+        """Drop the connections, which fails any peer that still waits on this rank."""
+        self._backend = None
+
+
+def _options(collective: str, x: Tensor) -> Any:
+    options = getattr(torch._C._distributed_c10d, f"{collective}Options")()
+    # NCCL then runs on the caller's stream, which saves two event waits for each collective.
+    options.asyncOp = not x.is_cuda
+    return options
+
+
+def _finish(work: Any) -> None:
+    if work is not None:
+        work.wait()
+
+
+@dataclass(frozen=True)
+class Groups:
+    tp: Group = field(default_factory=Group)
+    dcp: Group = field(default_factory=Group)
+    # These two have more than one rank only where replicas share experts.
+    dp: Group = field(default_factory=Group)
+    leaders: Group = field(default_factory=Group)  # always on the CPU
+
+    @classmethod
+    def connect(cls, config: EngineConfig, place: Place, store_path: str) -> "Groups":
+        store = dist.FileStore(store_path, -1)
+        timeout = timedelta(seconds=max(config.settings.startup_timeout, config.settings.stall_timeout)) + _GRACE
+        store.set_timeout(timeout)
+
+        def join(name: str, ranks: range, device: str = config.device) -> Group:
+            if len(ranks) == 1:
+                return Group()
+            rank, own_store = ranks.index(place.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
+            return Group(rank, len(ranks), _connect(own_store, rank, len(ranks), device, timeout))
+
+        tp = join("tp", place.tp_ranks)
+        dcp = tp if place.dcp == place.tp else join("dcp", place.dcp_ranks)
+        if not config.lockstep:
+            return cls(tp, dcp)
+        dp = join("dp", place.dp_ranks)
+        return cls(tp, dcp, dp, join("leaders", place.dp_ranks, "cpu") if place.tp_rank == 0 else Group())
+
+    def close(self) -> None:
+        for item in fields(self):
+            getattr(self, item.name).close()
+
+
+def _connect(store: dist.Store, rank: int, size: int, device: str, timeout: timedelta) -> Any:
+    if device == "cuda":
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = timeout
+        return nccl(store, rank, size, options)
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    # Gloo's default is the host name's address, where other machines could reach it.
+    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    return gloo(store, rank, size, options)

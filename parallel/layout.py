@@ -1,0 +1,143 @@
+"""Rank, head, weight and token arithmetic. Pure, and free of torch and of processes."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+import numpy as np
+
+from dist_engine.config.engine import EngineConfig
+
+Ints = TypeVar("Ints", int, np.ndarray)
+
+
+def ceil_div(total: Ints, part: int) -> Ints:
+    return -(-total // part)
+
+
+def split_evenly(total: int, parts: int) -> list[range]:
+    """Consecutive ranges whose lengths differ by at most one, longest first."""
+    lengths = (total // parts + (part < total % parts) for part in range(parts))
+    return [range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
+
+
+def scale(units: range, width: int) -> range:
+    """The rows or columns of some heads, or of other units of `width`."""
+    return range(units.start * width, units.stop * width)
+
+
+def split_width(total: int, parts: int) -> list[range]:
+    """Split a feed-forward width, in units that keep matrix rows aligned for the tensor cores."""
+    unit = math.gcd(total, 16)
+    unit = unit if total // unit >= parts else 1
+    return [scale(units, unit) for units in split_evenly(total // unit, parts)]
+
+
+def split_padded(total: int, parts: int) -> tuple[list[range], int]:
+    """Split a vocabulary into shares of one padded length, so that all padding comes after the last id."""
+    length = ceil_div(total, parts * 16) * 16
+    return [range(min(n * length, total), min((n + 1) * length, total)) for n in range(parts)], length
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Query heads and the KV heads that they read. Each KV head has equally many of the query heads."""
+
+    query: range
+    kv: range
+
+    def deal(self, parts: int) -> list["Heads"]:
+        """Whole KV heads if there are enough, else each KV head's query heads. A share can be empty."""
+        ratio = len(self.query) // len(self.kv)
+        if parts <= len(self.kv):
+            return [self._part(scale(kv, ratio), kv) for kv in split_evenly(len(self.kv), parts)]
+        return [
+            self._part(range(head * ratio + query.start, head * ratio + query.stop), range(head, head + 1))
+            for head, takers in enumerate(split_evenly(parts, len(self.kv)))
+            for query in split_evenly(ratio, len(takers))
+        ]
+
+    def _part(self, query: range, kv: range) -> "Heads":
+        return Heads(self.query[query.start : query.stop], self.kv[kv.start : kv.stop])
+
+
+@dataclass(frozen=True)
+class TokenLayout:
+    """Where a request's tokens lie on the `dcp` ranks of a head group.
+
+    One block id stands for a block on each of those ranks, so it covers `span` consecutive positions.
+    """
+
+    block_size: int
+    dcp: int = 1
+    interleave: int = 1
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "TokenLayout":
+        return cls(config.settings.block_size, config.dcp, config.settings.cp_kv_cache_interleave_size)
+
+    @property
+    def span(self) -> int:
+        return self.block_size * self.dcp
+
+    def blocks_for(self, length: Ints) -> Ints:
+        return ceil_div(length, self.span)
+
+    def owner(self, position: Ints) -> Ints:
+        return position // self.interleave % self.dcp
+
+    def local_index(self, position: Ints) -> Ints:
+        """The position's place among its owner's tokens."""
+        return position // (self.interleave * self.dcp) * self.interleave + position % self.interleave
+
+    def local_count(self, length: np.ndarray, rank: int) -> np.ndarray:
+        """How many of the first `length` positions a rank owns."""
+        rounds, rest = np.divmod(length, self.interleave * self.dcp)
+        return rounds * self.interleave + np.clip(rest - rank * self.interleave, 0, self.interleave)
+
+
+@dataclass(frozen=True)
+class Place:
+    """One rank's place in the grid of `dp` replicas of `tp` ranks."""
+
+    rank: int
+    tp: int = 1
+    dcp: int = 1
+    dp: int = 1
+
+    @classmethod
+    def of(cls, config: EngineConfig, rank: int) -> "Place":
+        return cls(rank, config.tp, config.dcp, config.dp)
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.tp
+
+    @property
+    def tp_rank(self) -> int:
+        return self.rank % self.tp
+
+    @property
+    def dcp_rank(self) -> int:
+        return self.rank % self.dcp
+
+    @property
+    def tp_ranks(self) -> range:
+        return range(self.replica * self.tp, (self.replica + 1) * self.tp)
+
+    @property
+    def dcp_ranks(self) -> range:
+        return range(self.rank - self.dcp_rank, self.rank - self.dcp_rank + self.dcp)
+
+    @property
+    def dp_ranks(self) -> range:
+        return range(self.tp_rank, self.dp * self.tp, self.tp)
+
+    def group_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
+        """The heads of this rank's head group. The rank caches all of the group's KV heads."""
+        return Heads(range(num_heads), range(num_kv_heads)).deal(self.tp // self.dcp)[self.tp_rank // self.dcp]
+
+    def own_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
+        """The rank's share of its group: the query heads whose projections it holds."""
+        return self.group_heads(num_heads, num_kv_heads).deal(self.dcp)[self.dcp_rank]
