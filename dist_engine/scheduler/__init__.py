@@ -1,0 +1,1 @@
+"""Requests, KV blocks and the prefix cache. Touches no tensor."""

@@ -1,0 +1,48 @@
+"""The scheduler's record of a request."""
+
+from dataclasses import dataclass, field
+
+from dist_engine.protocol import FinishReason, Sampling, TokenLogprobs
+from dist_engine.scheduler.blocks import chain_hash
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    id: int
+    tokens: list[int]  # the prompt, then the output that has reached the host
+    prompt_len: int
+    sampling: Sampling
+    long_rope: bool = False
+    hashes: list[bytes] = field(default_factory=list)
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
+
+    def hash_blocks(self, count: int, span: int) -> None:
+        """Extend `hashes` to the first `count` blocks."""
+        for start in range(len(self.hashes) * span, count * span, span):
+            # The two sets of LongRoPE factors give different keys for the same tokens.
+            previous = self.hashes[-1] if self.hashes else bytes([self.long_rope])
+            self.hashes.append(chain_hash(previous, self.tokens[start : start + span]))
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.sampling.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) - self.prompt_len >= self.sampling.max_tokens else None
+
+
+@dataclass(slots=True, eq=False)
+class Seat:
+    """One stay of a request in the running batch. A step's result for a vacated seat is dropped."""
+
+    request: Request
+    row: int
+    blocks: list[int]
+    computed: int  # positions whose keys are cached, or will be by a step in flight
+    length: int  # the request's tokens, counting any that a step in flight is sampling
+    published: int  # blocks offered to the prefix cache
+    vacated: bool = False
