@@ -1,0 +1,43 @@
+"""A mixture of experts: choosing each token's experts, and running them."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.config.model import Experts
+from dist_engine.kernels.dispatch import Fused
+from dist_engine.kernels.elementwise import gated_activation
+
+
+@Fused
+def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[Tensor, Tensor]:
+    """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
+    scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
+    merits = scores if bias is None else scores + bias
+    if spec.active_groups < spec.groups:
+        grouped = merits.unflatten(1, (spec.groups, -1))
+        ratings = grouped.topk(2 if spec.scoring == "sigmoid" else 1).values.sum(dim=-1)
+        shut = torch.ones_like(ratings, dtype=torch.bool).scatter_(1, ratings.topk(spec.active_groups).indices, False)
+        merits = grouped.masked_fill(shut.unsqueeze(-1), -torch.inf).flatten(1)
+    ids = merits.topk(spec.active).indices
+    weights = scores.gather(1, ids)
+    if spec.normalize:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return ids.int(), weights * spec.scale
+
+
+@Fused
+def run_experts(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first: int, activation: str
+) -> Tensor:
+    """The weighted sum of the chosen experts' outputs, over the experts held here, which are those from `first` on.
+
+    `gate_up` is [held, 2 * width, hidden] and `down` is [held, hidden, width].
+    """
+    out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    for expert in ids.unique().tolist():
+        if 0 <= (held := expert - first) < len(gate_up):
+            tokens, choices = (ids == expert).nonzero(as_tuple=True)
+            y = F.linear(gated_activation.twin(F.linear(x[tokens], gate_up[held]), activation), down[held])
+            out.index_add_(0, tokens, y * weights[tokens, choices, None])
+    return out.to(x.dtype)

@@ -1,0 +1,64 @@
+"""Everything between a layer's projections and its attention: per-head norms, RoPE and the cache write."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dist_engine.kernels.dispatch import Fused
+from dist_engine.kernels.elementwise import rms_norm
+
+
+@dataclass(frozen=True)
+class Rotary:
+    table: Tensor  # float32 [positions, rotary columns]: the cosines, then the sines
+    start: int = 0  # a head's first rotary column
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+@Fused
+def rotate_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    rotary: Rotary,
+    norms: HeadNorms | None = None,
+) -> Tensor:
+    """Return the rotated queries, and store the rotated keys and the values at `slots`, except where that is -1.
+
+    `q`, `k` and `v` are [tokens, heads, dim]. `keys` and `values` are [blocks, block size, heads, dim].
+    `v` is None where the values are part of the keys.
+    """
+    if norms is not None:
+        q, k = rms_norm.twin(q.float(), norms.query, norms.eps), rms_norm.twin(k.float(), norms.key, norms.eps)
+    angles = rotary.table.index_select(0, positions).unsqueeze(1)
+    stored = (slots >= 0).nonzero().squeeze(1)
+    places = slots[stored].long()
+    keys.flatten(0, 1).index_copy_(0, places, _rotate(k, angles, rotary)[stored].to(keys.dtype))
+    if v is not None:
+        values.flatten(0, 1).index_copy_(0, places, v[stored])
+    return _rotate(q, angles, rotary).to(keys.dtype)
+
+
+def _rotate(x: Tensor, angles: Tensor, rotary: Rotary) -> Tensor:
+    start, half = rotary.start, angles.shape[-1] // 2
+    stop = start + 2 * half
+    first, second = slice(start, start + half), slice(start + half, stop)
+    if rotary.interleaved:
+        first, second = slice(start, stop, 2), slice(start + 1, stop, 2)
+    cos, sin = angles[..., :half], angles[..., half:]
+    out = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    a, b = out[..., first], out[..., second]
+    out[..., first], out[..., second] = a * cos - b * sin, b * cos + a * sin
+    return out

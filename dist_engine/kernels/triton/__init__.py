@@ -1,0 +1,1 @@
+"""The Triton side of each kernel. Imported only where one is run."""

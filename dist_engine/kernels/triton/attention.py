@@ -1,0 +1,188 @@
+"""Paged attention. One kernel serves prefill and decode; its torch twin is the TORCH backend.
+
+A program takes one work item for one KV head. An item is a tile of rows, where a row is one query head of
+one token, against a range of that request's keys. So the heads that share a KV head share its loads.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# An item's columns. `part` is its place in the scratch for partial results, or -1 if it covers all its keys.
+ITEM = ("request", "first_token", "query_len", "kv_len", "first_row", "key_start", "key_stop", "part")
+_WIDTH = tl.constexpr(len(ITEM))
+_INF = tl.constexpr(float("inf"))
+_LN2 = tl.constexpr(0.6931471805599453)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+@triton.jit
+def _load(rows, START: tl.constexpr, BLOCK: tl.constexpr, STOP: tl.constexpr):
+    columns = START + tl.arange(0, BLOCK)[None, :]
+    if START + BLOCK <= STOP:
+        x = tl.load(rows[:, None] + columns)
+    else:
+        x = tl.load(rows[:, None] + columns, columns < STOP, 0.0)
+    return x
+
+
+@triton.jit
+def _sweep(
+    total, top, mass, q, q_rest, keys, values, table, positions, start, stop, scale, window,
+    KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
+    VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold keys `start` to `stop` into a running softmax in base 2: its weighted sum, maximum and denominator."""
+    for first in range(start, stop, KEYS):
+        index = first + tl.arange(0, KEYS)
+        # Past the end this reads block 0, whose values are finite and get no weight.
+        blocks = tl.load(table + index // PAGE, index < stop, 0) if MASKED else tl.load(table + index // PAGE)
+        places = (blocks.to(tl.int64) * PAGE + index % PAGE) * (KV_HEADS * DIM)
+        k = _load(keys + places, 0, MAIN, DIM)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if REST:
+            scores = tl.dot(q_rest, tl.trans(_load(keys + places, MAIN, REST, DIM)), scores, input_precision="ieee")
+        if MASKED:
+            visible = (index[None, :] <= positions[:, None]) & (index < stop)[None, :]
+            if WINDOW:
+                visible &= index[None, :] > positions[:, None] - window
+            scores = tl.where(visible, scores, -_INF)
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_top[:, None])
+        decay = tl.exp2(top - new_top)
+        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+        if values is not None:
+            v = _load(values + places, 0, VALUES, VALUE_DIM)
+        elif VALUES == MAIN:
+            v = k
+        else:
+            v = _load(keys + places, 0, VALUES, VALUE_DIM)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+    return total, top, mass
+
+
+@triton.jit(do_not_specialize=["window", "table_stride"])
+def _attend(
+    queries, keys, values, tables, items, out, lse, parts, part_lses, scale, window, table_stride,
+    GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    MAIN: tl.constexpr, REST: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
+):  # fmt: skip
+    item, kv_head = items + tl.program_id(0) // KV_HEADS * _WIDTH, tl.program_id(0) % KV_HEADS
+    request, first_token, query_len, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    first_row, start, stop, part = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
+    if query_len == 0:
+        return
+    rows = first_row + tl.arange(0, ROWS)
+    tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
+    positions = kv_len - query_len + tokens
+    places = (first_token + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads
+    q = _load(queries + places * DIM, 0, MAIN, DIM)
+    q_rest = _load(queries + places * DIM, MAIN, REST, DIM) if REST else q
+    table = tables + request.to(tl.int64) * table_stride
+    keys += kv_head * DIM
+    if values is not None:
+        values += kv_head * DIM
+
+    # The maximum starts finite, so that a row that sees no key yet never computes inf - inf.
+    total, top = tl.zeros([ROWS, VALUES], tl.float32), tl.full([ROWS], -1e30, tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    if parts is None and not WINDOW:
+        # Every row of a prefill tile sees the keys before its first token, so those need no mask.
+        clear = (kv_len - query_len + first_row // GROUP + 1) // KEYS * KEYS
+        total, top, mass = _sweep(
+            total, top, mass, q, q_rest, keys, values, table, positions, 0, clear, scale, window,
+            KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, False,
+        )  # fmt: skip
+        start = clear
+    total, top, mass = _sweep(
+        total, top, mass, q, q_rest, keys, values, table, positions, start, stop, scale, window,
+        KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, True,
+    )  # fmt: skip
+
+    divisor = tl.where(mass > 0, mass, 1.0)
+    total, log_mass = total / divisor[:, None], tl.where(mass > 0, (top + tl.log2(divisor)) * _LN2, -_INF)
+    columns, real = tl.arange(0, VALUES)[None, :], rows < query_len * GROUP
+    inside = real[:, None] & (columns < VALUE_DIM)
+    if parts is None or part < 0:
+        tl.store(out + places[:, None] * VALUE_DIM + columns, total, inside)
+        tl.store(lse + places, log_mass, real)
+    if parts is not None:  # noqa: SIM102 - decided while compiling
+        if part >= 0:
+            places = part.to(tl.int64) * (KV_HEADS * GROUP) + heads
+            tl.store(parts + places[:, None] * VALUE_DIM + columns, total, inside)
+            tl.store(part_lses + places, log_mass, real)
+
+
+@triton.jit
+def _merge_parts(
+    parts, part_lses, ranges, out, lse,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0), tl.program_id(1)
+    start, stop = tl.load(ranges + 2 * token), tl.load(ranges + 2 * token + 1)
+    if start == stop:
+        return
+    columns = tl.arange(0, VALUES)
+    total, top, mass = tl.zeros([VALUES], tl.float32), -1e30, 0.0
+    for first in range(start, stop, PARTS):
+        index = first + tl.arange(0, PARTS)
+        places = index * HEADS + head
+        logs = tl.load(part_lses + places, index < stop, -_INF)
+        inside = (index < stop)[:, None] & (columns < VALUE_DIM)[None, :]
+        x = tl.load(parts + places[:, None] * VALUE_DIM + columns[None, :], inside, 0.0)
+        new_top = tl.maximum(top, tl.max(logs))
+        weights, decay = tl.exp(logs - new_top), tl.exp(top - new_top)
+        total, top, mass = total * decay + tl.sum(x * weights[:, None], 0), new_top, mass * decay + tl.sum(weights)
+    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, total / mass, columns < VALUE_DIM)
+    tl.store(lse + token * HEADS + head, top + tl.log(mass))
+
+
+@dataclass(frozen=True)
+class Work:
+    items: Tensor  # int32 [items, len(ITEM)]. One with no query tokens is padding.
+    tiling: Tiling
+    # Decode only: each token's range of parts, which is empty if its keys are not split, and how many there can be.
+    part_ranges: Tensor | None = None
+    num_parts: int = 0
+
+
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    work: Work,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    window: int,
+) -> None:
+    """Fill the rows of `out` and `lse` that `work` covers. A window of 0 is none."""
+    (_, heads, dim), (_, page, kv_heads, value_dim), tiling = q.shape, values.shape, work.tiling
+    # tl.dot needs powers of two from 16 up, so 576 columns go as 512 and 64, and 96 as 64 and 32.
+    main = max(1 << (dim.bit_length() - 1), 16)
+    rest = max(triton.next_power_of_2(dim - main), 16) if dim > main else 0
+    padded = max(triton.next_power_of_2(value_dim), 16)
+    parts = part_lses = None
+    if work.part_ranges is not None:
+        parts = torch.empty(work.num_parts, heads, value_dim, dtype=torch.float32, device=q.device)
+        part_lses = lse.new_empty(work.num_parts, heads)
+    _attend[(len(work.items) * kv_heads,)](
+        q, keys, None if value_dim < dim else values, table, work.items, out, lse, parts, part_lses,
+        scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
+        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if work.part_ranges is not None:
+        grid = (len(work.part_ranges), heads)
+        _merge_parts[grid](parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 16, num_warps=2)

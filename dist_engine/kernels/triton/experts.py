@@ -1,0 +1,153 @@
+"""A pair is one token with one of its experts. No shape depends on the routing, so all of this replays in a graph."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_engine.config.model import Experts
+from dist_engine.kernels.triton.elementwise import activate
+
+_INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _choose(
+    logits, bias, ids, weights, scale,
+    GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, SIZE: tl.constexpr, ACTIVE: tl.constexpr,
+    SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS2: tl.constexpr, SIZE2: tl.constexpr, ACTIVE2: tl.constexpr,
+):  # fmt: skip
+    token, groups, members = tl.program_id(0), tl.arange(0, GROUPS2), tl.arange(0, SIZE2)[None, :]
+    experts, real = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
+    x = tl.load(logits + token * GROUPS * SIZE + experts, real, -_INF).to(tl.float32)
+    if SIGMOID:
+        scores = tl.sigmoid(x)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+    merits = scores if bias is None else scores + tl.load(bias + experts, real, 0.0)
+    # A graph's padding rows can hold NaN, and must still choose distinct, real experts.
+    merits = tl.where(real, tl.where(merits == merits, merits, 0.0), -_INF)
+    if ACTIVE_GROUPS < GROUPS:
+        ratings, best = tl.max(merits, 1, return_indices=True)
+        if SIGMOID:
+            ratings += tl.max(tl.where(members == best[:, None], -_INF, merits), 1)
+        tied = (ratings[None, :] == ratings[:, None]) & (groups[None, :] < groups[:, None])
+        ahead = tl.sum(((ratings[None, :] > ratings[:, None]) | tied).to(tl.int32), 1)
+        merits = tl.where(ahead[:, None] < ACTIVE_GROUPS, merits, -_INF)
+    choices = tl.arange(0, ACTIVE2)
+    chosen, shares = tl.zeros([ACTIVE2], tl.int32), tl.zeros([ACTIVE2], tl.float32)
+    for choice in range(ACTIVE):
+        expert = tl.min(tl.where(real & (merits == tl.max(merits)), experts, GROUPS * SIZE))
+        taken = real & (experts == expert)
+        chosen = tl.where(choices == choice, expert, chosen)
+        shares = tl.where(choices == choice, tl.sum(tl.where(taken, scores, 0.0)), shares)
+        merits = tl.where(taken, -_INF, merits)
+    if NORMALIZE:
+        shares /= tl.sum(shares) + 1e-20
+    tl.store(ids + token * ACTIVE + choices, chosen, choices < ACTIVE)
+    tl.store(weights + token * ACTIVE + choices, shares * scale, choices < ACTIVE)
+
+
+def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[Tensor, Tensor]:
+    tokens, size = len(logits), spec.count // spec.groups
+    ids = torch.empty(tokens, spec.active, dtype=torch.int32, device=logits.device)
+    weights = torch.empty_like(ids, dtype=torch.float32)
+    _choose[(tokens,)](
+        logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
+        spec.scoring == "sigmoid", spec.normalize, *map(triton.next_power_of_2, (spec.groups, size, spec.active)),
+        num_warps=1,
+    )  # fmt: skip
+    return ids, weights
+
+
+@triton.jit(do_not_specialize=["first", "tokens"])
+def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: tl.constexpr):
+    """One program lists one expert's pairs. A token chooses an expert once at most, which bounds the list."""
+    expert, count = tl.program_id(0), 0
+    for start in range(0, tokens * ACTIVE, BLOCK):
+        pairs = start + tl.arange(0, BLOCK)
+        own = tl.load(ids + pairs, pairs < tokens * ACTIVE, -1) == first + expert
+        tl.store(lists + expert * tokens + count + tl.cumsum(own.to(tl.int32), 0) - 1, pairs, own)
+        count += tl.sum(own.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _multiply(
+    x, matrices, out, weights, lists, counts, tokens,
+    HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """A tile of one expert's pairs: through gate, up and activation, or, without ACTIVATION, down and weighted."""
+    column_tiles: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
+    tile, experts = tl.program_id(0) // column_tiles, tl.arange(0, HELD2)
+    sizes = tl.load(counts + experts, experts < HELD, 0)
+    tiles = tl.cdiv(sizes, ROWS)
+    earlier = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= HELD:
+        return
+    rows = (tile - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    real = rows < tl.sum(tl.where(experts == expert, sizes, 0))
+    pairs = tl.load(lists + expert * tokens + rows, real, 0).to(tl.int64)
+    columns, depth = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+    a = x + (pairs // ACTIVE if ACTIVATION else pairs)[:, None] * K + depth[None, :]
+    b = matrices + expert.to(tl.int64) * (2 if ACTIVATION else 1) * N * K + (columns % N)[None, :] * K + depth[:, None]
+    total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, K, DEPTH):
+        left = tl.load(a + start) if K % DEPTH == 0 else tl.load(a + start, (start + depth < K)[None, :], 0.0)
+        right = tl.load(b + start) if K % DEPTH == 0 else tl.load(b + start, (start + depth < K)[:, None], 0.0)
+        total = tl.dot(left, right, total, input_precision="ieee")
+        if ACTIVATION:
+            second = b + N * K + start
+            right = tl.load(second) if K % DEPTH == 0 else tl.load(second, (start + depth < K)[:, None], 0.0)
+            up = tl.dot(left, right, up, input_precision="ieee")
+    if ACTIVATION:
+        total = activate(total, ACTIVATION) * up
+    else:
+        total *= tl.load(weights + pairs)[:, None]
+    tl.store(out + pairs[:, None] * N + columns[None, :], total, real[:, None] & (columns < N)[None, :])
+
+
+@triton.jit(do_not_specialize=["first"])
+def _sum_pairs(
+    outputs, ids, out, first, HELD: tl.constexpr, ACTIVE: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(ACTIVE):
+        held = tl.load(ids + token * ACTIVE + choice) - first
+        written = (held >= 0) & (held < HELD) & (columns < HIDDEN)
+        total += tl.load(outputs + (token * ACTIVE + choice) * HIDDEN + columns, written, 0.0).to(tl.float32)
+    tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
+
+
+# Rows, gate columns, down columns, depth, warps and stages, by the pairs that an expert gets on average.
+_FEW_PAIRS, _MANY_PAIRS = (16, 32, 64, 128, 4, 4), (128, 128, 256, 64, 8, 3)
+_FLOAT32 = (16, 32, 32, 32, 4, 2)
+
+
+def run_experts(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first: int, activation: str
+) -> Tensor:
+    (tokens, active), (held, hidden, width) = ids.shape, down.shape
+    if not held or not width:
+        return torch.zeros_like(x)
+    pairs = tokens * active
+    tiling = _FLOAT32 if x.dtype == torch.float32 else _FEW_PAIRS if pairs <= 32 * held else _MANY_PAIRS
+    rows, gate_columns, down_columns, depth, warps, stages = tiling
+    lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
+    _list_pairs[(held,)](ids, lists, counts, first, tokens, active, 2048, num_warps=8)
+    most_tiles = min(held, pairs) + pairs // rows
+    inner, outputs, out = x.new_empty(pairs, width), x.new_empty(pairs, hidden), torch.empty_like(x)
+    for source, matrices, target, columns, applied in (
+        (x, gate_up, inner, gate_columns, activation),
+        (inner, down, outputs, down_columns, ""),
+    ):
+        _multiply[(most_tiles * triton.cdiv(target.shape[1], columns),)](
+            source, matrices, target, weights, lists, counts, tokens, held, triton.next_power_of_2(held), active,
+            target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+    _sum_pairs[(tokens, triton.cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2)
+    return out

@@ -1,0 +1,84 @@
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_engine.kernels.rotary import HeadNorms, Rotary
+
+_HEADS_IN_A_PROGRAM = 4
+
+
+@triton.jit
+def _rotated(
+    source, gain, angles, eps, heads, inside,
+    DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    offset = columns - START
+    turns = (offset >= 0) & (offset < 2 * HALF)
+    if INTERLEAVED:
+        leads, pair, partners = offset % 2 == 0, offset // 2, START + (offset ^ 1)
+    else:
+        leads, pair, partners = offset < HALF, offset % HALF, START + (offset + HALF) % (2 * HALF)
+    x = tl.load(source + heads * DIM + columns[None, :], inside, 0.0).to(tl.float32)
+    partner = tl.load(source + heads * DIM + partners[None, :], inside & turns[None, :], 0.0).to(tl.float32)
+    if gain is not None:
+        inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
+        x *= inverse * tl.load(gain + columns, columns < DIM, 0.0).to(tl.float32)[None, :]
+        partner *= inverse * tl.load(gain + partners, turns, 0.0).to(tl.float32)[None, :]
+    cos = tl.load(angles + pair, turns, 1.0)
+    sin = tl.load(angles + HALF + pair, turns, 0.0)
+    return x * cos[None, :] + partner * tl.where(leads, -sin, sin)[None, :]
+
+
+@triton.jit
+def _rotate_and_cache(
+    q, k, v, out, keys, values, positions, slots, table, q_gain, k_gain, eps,
+    Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """A token's first programs take its query heads, and the rest its KV heads."""
+    q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
+    parts: tl.constexpr = q_parts + (KV_HEADS + HEADS - 1) // HEADS
+    token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
+    angles = table + tl.load(positions + token).to(tl.int64) * 2 * HALF
+    columns = tl.arange(0, BLOCK)[None, :]
+    if part < q_parts:
+        heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
+        inside = (heads < Q_HEADS) & (columns < DIM)
+        x = _rotated(q + token * Q_STRIDE, q_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
+        tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x, inside)
+    else:
+        slot = tl.load(slots + token).to(tl.int64)
+        heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
+        inside = (heads < KV_HEADS) & (columns < DIM)
+        x = _rotated(k + token * KV_STRIDE, k_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
+        places = (slot * KV_HEADS + heads) * DIM + columns
+        tl.store(keys + places, x, inside & (slot >= 0))
+        if v is not None:
+            value = tl.load(v + token * KV_STRIDE + heads * DIM + columns, inside)
+            tl.store(values + places, value, inside & (slot >= 0))
+
+
+def rotate_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    rotary: Rotary,
+    norms: HeadNorms | None = None,
+) -> Tensor:
+    (tokens, q_heads, dim), kv_heads = q.shape, k.shape[1]
+    out = q.new_empty(q.shape)
+    gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+    parts = triton.cdiv(q_heads, _HEADS_IN_A_PROGRAM) + triton.cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
+    block = triton.next_power_of_2(dim)
+    _rotate_and_cache[(tokens * parts,)](
+        q, k, v, out, keys, values, positions, slots, rotary.table, *gains,
+        q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
+        _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8,
+    )  # fmt: skip
+    return out
