@@ -1,0 +1,1 @@
+"""Each backend converts one library's habits to the contract."""

@@ -1,0 +1,124 @@
+"""FlashInfer's paged `fa2` kernels. Its tensor-core decode is these same kernels, so one build serves all batches."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_engine.attention.contract import (
+    AttentionBackend,
+    Batch,
+    Capabilities,
+    KVCache,
+    Library,
+    LibraryCall,
+    TokensAcrossDP,
+    starts_of,
+    unroll,
+)
+from dist_engine.kernels.staging import Staging
+from dist_engine.parallel.layout import ceil_div
+
+_WORKSPACE_BYTES = 512 << 20
+_GRAPH_BUFFERS = ("qo_indptr_buf", "paged_kv_indptr_buf", "paged_kv_indices_buf", "paged_kv_last_page_len_buf")
+
+
+@dataclass
+class _Wrapper:
+    kernels: Any
+    # FlashInfer uploads a plan from one pinned buffer, so the next plan must wait until that copy has run.
+    uploaded: torch.cuda.Event = field(default_factory=torch.cuda.Event)
+
+
+@dataclass(frozen=True, eq=False)
+class FlashInferPlan:
+    batch: Batch
+    wrapper: _Wrapper
+
+
+class FlashInferBackend(AttentionBackend):
+    capabilities = Capabilities(
+        devices=("cuda",),
+        dtypes=(torch.bfloat16, torch.float16),
+        head_sizes=(64, 128, 256),
+        window=True,
+        lse=True,
+        graphs=True,
+    )
+    library = Library("flashinfer-python", "0.6.18 to 0.7", "pip install 'flashinfer-python>=0.6.18,<0.8'")
+    lse_to_natural = math.log(2)
+
+    def __init__(self) -> None:
+        from flashinfer import BatchPrefillWithPagedKVCacheWrapper
+
+        self._wrapper_type = BatchPrefillWithPagedKVCacheWrapper
+        self._idle: list[_Wrapper] = []
+
+    @cached_property
+    def _workspace(self) -> Tensor:
+        return torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+
+    def library_calls(self) -> Sequence[LibraryCall]:
+        shape = ("num_qo_heads", "num_kv_heads", "head_dim_qk", "page_size")
+        return [
+            LibraryCall(self._wrapper_type, 1, ("backend", "use_cuda_graph", *_GRAPH_BUFFERS)),
+            LibraryCall(self._wrapper_type.plan, 5, (*shape, "causal", "sm_scale", "window_left", "q_data_type")),
+            LibraryCall(self._wrapper_type.run, 3, ("return_lse",)),
+        ]
+
+    def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> FlashInferPlan:
+        if batch.static:
+            count = batch.num_requests
+            sizes = (count + 1, count + 1, batch.block_table.numel(), count)
+            buffers = {name: batch.kv_lens.new_zeros(size) for name, size in zip(_GRAPH_BUFFERS, sizes, strict=True)}
+            kernels = self._wrapper_type(self._workspace, backend="fa2", use_cuda_graph=True, **buffers)
+            plan = FlashInferPlan(batch, _Wrapper(kernels))
+        else:
+            wrapper = self._idle.pop() if self._idle else _Wrapper(self._wrapper_type(self._workspace, backend="fa2"))
+            plan = FlashInferPlan(batch, wrapper)
+            weakref.finalize(plan, self._idle.append, wrapper)  # a wrapper is costly to build
+        self.refresh(plan, batch)
+        return plan
+
+    def refresh(self, plan: FlashInferPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
+        # A row with no keys attends to one arbitrary key instead, and `attend` overwrites its result.
+        layer, lens = batch.layer, np.maximum(batch.host_kv_lens, 1)
+        blocks = ceil_div(lens, layer.block_size)
+        rows, columns = Staging(batch.kv_lens.device).upload(*unroll(blocks))
+        on_host = (batch.host_query_starts, starts_of(blocks), (lens - 1) % layer.block_size + 1)
+        query_starts, block_starts, last_lens = (torch.from_numpy(x).int().pin_memory() for x in on_host)
+        plan.wrapper.uploaded.synchronize()
+        plan.wrapper.kernels.plan(
+            query_starts,
+            block_starts,
+            batch.block_table[rows, columns],
+            last_lens,
+            num_qo_heads=layer.num_heads,
+            num_kv_heads=layer.num_kv_heads,
+            head_dim_qk=layer.head_dim,
+            page_size=layer.block_size,
+            causal=True,
+            sm_scale=layer.scale,
+            window_left=(layer.window or 0) - 1,
+            q_data_type=layer.dtype,
+        )
+        plan.wrapper.uploaded.record()
+
+    def attend(
+        self, q: Tensor, cache: KVCache, plan: FlashInferPlan, *, return_lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        result = plan.wrapper.kernels.run(q, (cache.keys, cache.values), return_lse=return_lse)
+        if not return_lse:
+            return result, None
+        out, lse = result[0], result[1] * self.lse_to_natural
+        if decodes := plan.batch.num_decodes:
+            empty = plan.batch.kv_lens[:decodes, None] == 0
+            out[:decodes].masked_fill_(empty.unsqueeze(-1), 0)
+            lse[:decodes].masked_fill_(empty, -math.inf)
+        return out, lse

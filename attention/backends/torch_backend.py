@@ -1,0 +1,108 @@
+"""Attention in plain torch, on any device. It defines what the kernels of the other backends compute."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.attention.contract import AttentionBackend, Batch, Capabilities, KVCache, LayerShape, TokensAcrossDP
+from dist_engine.parallel.layout import ceil_div
+
+# The most elements in one piece's scores, and in the keys that a piece gathers for several requests.
+_MOST_SCORES = 1 << 25
+_MOST_KEYS = 1 << 21
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some queries and the blocks that they read, as one padded rectangle."""
+
+    tokens: Tensor  # [requests, queries], places in `q`
+    positions: Tensor  # [requests, queries], counted from the start of `blocks`
+    blocks: Tensor  # [requests, blocks]
+
+
+@dataclass(frozen=True)
+class TorchPlan:
+    batch: Batch
+    pieces: list[_Piece]
+
+
+class TorchBackend(AttentionBackend):
+    capabilities = Capabilities(window=True, lse=True, latent=True)
+
+    def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
+        return TorchPlan(batch, [_piece(batch, requests, queries) for requests, queries in _rectangles(batch)])
+
+    def attend(
+        self, q: Tensor, cache: KVCache, plan: TorchPlan, *, return_lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        layer = plan.batch.layer
+        out = q.new_empty(*q.shape[:2], layer.value_dim)
+        lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
+        for piece in plan.pieces:
+            keys = _gather(cache.keys, piece.blocks)
+            values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
+            behind = piece.positions[:, None, :, None] - torch.arange(keys.shape[2], device=q.device)
+            visible = behind >= 0 if layer.window is None else (behind >= 0) & (behind < layer.window)
+            queries = q[piece.tokens].float().transpose(1, 2)
+            if lse is None and not layer.latent:
+                result = F.scaled_dot_product_attention(
+                    queries, keys, values, visible, scale=layer.scale, enable_gqa=True
+                )
+            else:
+                result, logs = _attend_with_lse(queries, keys, values, visible, layer)
+                if lse is not None:
+                    lse[piece.tokens] = logs.transpose(1, 2)
+            out[piece.tokens] = result.transpose(1, 2).to(out.dtype)
+        return out, lse
+
+
+def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
+    """Float32 [requests, KV heads, keys, dim]."""
+    gathered = stored.index_select(0, blocks.flatten()).float()
+    return gathered.view(len(blocks), -1, *stored.shape[2:]).transpose(1, 2)
+
+
+def _attend_with_lse(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: LayerShape) -> tuple[Tensor, Tensor]:
+    requests, heads, queries, dim = q.shape
+    # A KV head's query heads become more rows of one product, so that no key is copied for each of them.
+    scores = (q * layer.scale).reshape(requests, layer.num_kv_heads, -1, dim) @ k.transpose(2, 3)
+    scores = scores.view(requests, heads, queries, -1).masked_fill_(~visible, -torch.inf)
+    lse = scores.logsumexp(dim=-1)
+    weights = scores.sub_(lse.nan_to_num(neginf=0.0).unsqueeze(-1)).exp_()
+    out = weights.view(requests, layer.num_kv_heads, -1, k.shape[2]) @ v
+    return out.view(requests, heads, queries, -1), lse
+
+
+def _rectangles(batch: Batch) -> Iterator[tuple[np.ndarray, range]]:
+    """Requests and a range of their queries: decodes of like length together, and each prefill in slices."""
+    layer, lens = batch.layer, np.maximum(batch.host_kv_lens, 64)
+    decodes = np.flatnonzero(batch.host_query_lens == 1)
+    decodes = decodes[np.argsort(-lens[decodes], kind="stable")]
+    while len(decodes):
+        longest = lens[decodes[0]]
+        room = _MOST_KEYS // (longest * layer.num_kv_heads * layer.head_dim)
+        count = max(min(int((2 * lens[decodes] > longest).sum()), room), 1)
+        yield decodes[:count], range(1)
+        decodes = decodes[count:]
+    for request in np.flatnonzero(batch.host_query_lens > 1):
+        queries = range(batch.host_query_lens[request])
+        step = int(np.clip(_MOST_SCORES // (layer.num_heads * lens[request]), 1, 512))
+        for start in queries[::step]:
+            yield np.array([request]), queries[start : start + step]
+
+
+def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _Piece:
+    size, device = batch.layer.block_size, batch.block_table.device
+    positions = (batch.host_kv_lens - batch.host_query_lens)[requests, None] + np.array(queries)
+    first = np.maximum(positions[:, :1] - (batch.layer.window or np.inf) + 1, 0).astype(np.int64) // size
+    positions = positions - first * size
+    columns = first + np.arange(max(ceil_div(int(positions.max()) + 1, size), 1))
+    columns = np.minimum(columns, batch.block_table.shape[1] - 1)
+    tokens = batch.host_query_starts[requests, None] + np.array(queries)
+    on_device = [torch.from_numpy(x).to(device) for x in (tokens, positions, requests[:, None], columns)]
+    return _Piece(on_device[0], on_device[1], batch.block_table[on_device[2], on_device[3]])

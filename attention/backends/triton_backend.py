@@ -1,0 +1,125 @@
+"""Our own kernels. The host deals the work into items, so that ragged batches load the GPU evenly."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_engine.attention.contract import (
+    AttentionBackend,
+    Batch,
+    Capabilities,
+    KVCache,
+    LayerShape,
+    TokensAcrossDP,
+    starts_of,
+    unroll,
+)
+from dist_engine.kernels.staging import Staging
+from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend
+from dist_engine.parallel.layout import ceil_div
+
+# Decode splits its keys until there are about this many programs for each multiprocessor.
+_PROGRAMS_PER_SM = 4
+_SHORTEST_SPLIT = 128
+
+
+@dataclass(frozen=True)
+class TritonPlan:
+    batch: Batch
+    work: list[Work]
+    arena: Tensor | None
+
+
+class TritonBackend(AttentionBackend):
+    capabilities = Capabilities(
+        devices=("cuda", "cpu") if os.environ.get("TRITON_INTERPRET") == "1" else ("cuda",),
+        head_sizes=range(1, 577),
+        window=True,
+        lse=True,
+        latent=True,
+        graphs=True,
+    )
+
+    def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TritonPlan:
+        work, arena, device = [], None, batch.kv_lens.device
+        if batch.num_decodes:
+            items, ranges, parts = _decode_items(batch)
+            arena = batch.kv_lens.new_empty(items.size + ranges.size + 8) if batch.static else None
+            on_device = Staging(device, arena).upload(items, ranges)
+            work.append(Work(on_device[0], decode_tiling(batch.layer), on_device[1], parts))
+        if batch.num_decodes < batch.num_requests:
+            work.append(Work(Staging(device).upload(_prefill_items(batch))[0], prefill_tiling(batch.layer)))
+        return TritonPlan(batch, work, arena)
+
+    def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
+        Staging(batch.kv_lens.device, plan.arena).upload(*_decode_items(batch)[:2])
+
+    def attend(
+        self, q: Tensor, cache: KVCache, plan: TritonPlan, *, return_lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        layer, table = plan.batch.layer, plan.batch.block_table
+        out, lse = q.new_empty(*q.shape[:2], layer.value_dim), q.new_empty(q.shape[:2], dtype=torch.float32)
+        for work in plan.work:
+            attend(q, cache.keys, cache.values, table, work, out, lse, layer.scale, layer.window or 0)
+        return out, lse if return_lse else None
+
+
+def decode_tiling(layer: LayerShape) -> Tiling:
+    rows = 16 if layer.num_heads <= 16 * layer.num_kv_heads else 32
+    if layer.dtype == torch.float32:
+        return Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
+    return Tiling(rows, 64, 4, 3) if layer.head_dim <= 128 else Tiling(rows, 32, 4 if layer.head_dim <= 256 else 8, 2)
+
+
+def prefill_tiling(layer: LayerShape) -> Tiling:
+    if layer.dtype == torch.float32:
+        return decode_tiling(layer)
+    return Tiling(128, 64, 8, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
+
+
+def _programs(device: torch.device) -> int:
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
+    return multiprocessors * _PROGRAMS_PER_SM
+
+
+def _longest_first(columns: tuple[np.ndarray | int, ...], rows: int = 0) -> np.ndarray:
+    """The items in the order of launch, padded to `rows`. Short items then fill the gaps that long ones leave."""
+    lengths = np.subtract(columns[ITEM.index("key_stop")], columns[ITEM.index("key_start")])
+    items = np.zeros((max(rows, len(lengths)), len(ITEM)), dtype=np.int32)
+    for index, column in enumerate(columns):
+        items[: len(lengths), index] = column
+    items[: len(lengths)] = items[np.argsort(-lengths, kind="stable")]
+    return items
+
+
+def _decode_items(batch: Batch) -> tuple[np.ndarray, np.ndarray, int]:
+    layer, tiling, stops = batch.layer, decode_tiling(batch.layer), batch.host_kv_lens[: batch.num_decodes]
+    tiles = ceil_div(layer.num_heads // layer.num_kv_heads, tiling.rows)
+    spare = max(_programs(batch.kv_lens.device) // (layer.num_kv_heads * tiles), 1)
+    visible = stops if layer.window is None else np.minimum(stops, layer.window)
+    split = max(ceil_div(int(visible.sum()), spare * tiling.keys) * tiling.keys, _SHORTEST_SPLIT)
+    splits = np.maximum(ceil_div(visible, split), 1)
+    requests, nth = unroll(splits * tiles)
+    nth, tile = np.divmod(nth, tiles)
+    # Only a request that is split has parts. Each has fewer than twice its share of `spare`, which bounds them.
+    parts = starts_of(np.where(splits > 1, splits, 0))
+    part = np.where(splits[requests] > 1, parts[requests] + nth, -1)
+    stop = stops[requests]
+    start = stop - visible[requests] + nth * split
+    columns = (requests, requests, 1, stop, tile * tiling.rows, start, np.minimum(start + split, stop), part)
+    items = _longest_first(columns, (len(stops) + spare) * tiles if batch.static else 0)
+    return items, np.stack([parts[:-1], parts[1:]], axis=1), spare + min(spare, len(stops))
+
+
+def _prefill_items(batch: Batch) -> np.ndarray:
+    layer, rows = batch.layer, prefill_tiling(batch.layer).rows
+    group = layer.num_heads // layer.num_kv_heads
+    requests, tile = unroll(ceil_div(batch.host_query_lens[batch.num_decodes :] * group, rows))
+    requests += batch.num_decodes
+    count, length = batch.host_query_lens[requests], batch.host_kv_lens[requests]
+    start = 0 if layer.window is None else np.maximum(length - count + tile * rows // group - layer.window + 1, 0)
+    stop = length - count + np.minimum(ceil_div((tile + 1) * rows, group), count)
+    return _longest_first((requests, batch.host_query_starts[requests], count, length, tile * rows, start, stop, -1))

@@ -1,0 +1,1 @@
+"""Proves an attention backend by running it, before any weight is read."""

@@ -1,0 +1,172 @@
+"""The last stage: run the probes in one shape, and blame each failure on the need that brings it about."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dist_engine.attention.checker.diagnoses import judge_empty_rows, judge_lse, judge_output
+from dist_engine.attention.checker.probes import Bench, Case
+from dist_engine.attention.checker.requirements import CALLS, RESULTS, Requirements, Use
+from dist_engine.attention.checker.verdict import Verdict
+from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
+from dist_engine.errors import quote
+from dist_engine.kernels.capture import Recorder
+from dist_engine.parallel.merge import merge_shards
+
+NO_DCP: dict[str, Any] = {"decode_context_parallel_size": 1}
+NO_DP: dict[str, Any] = {"data_parallel_size": 1}
+
+# In a window of thousands, one key too many or too few would vanish in the rounding.
+_LONGEST_WINDOW = 29
+_ARGUMENT_SIGNS = re.compile(r"TypeError.*argument|expected at most \d+ argument|incompatible function", re.IGNORECASE)
+
+
+def library_advice(backend: AttentionBackend, verdict: Verdict) -> str:
+    library = backend.library
+    if library is None:
+        return "The kernel library's arguments differ from the call. Install the version that the backend is for."
+    return (
+        f"{library.distribution} {verdict.versions.get(library.distribution)} takes other arguments than the backend "
+        f"passes. Versions {library.versions} work: {library.install}"
+    )
+
+
+@dataclass
+class Outcome:
+    wrong: str | None = None  # with the call or its output
+    wrong_lse: str | None = None
+    out: Any = None
+    lse: Any = None
+
+
+class Trial:
+    def __init__(self, backend: AttentionBackend, use: Use, needs: Requirements, verdict: Verdict) -> None:
+        self._backend, self._use, self._needs, self._verdict = backend, use, needs, verdict
+        layer = replace(use.layer, window=use.layer.window and min(use.layer.window, _LONGEST_WINDOW))
+        size = layer.block_size
+        decodes = [(1, 1), (1, size), (1, size + 1), (1, 37), (1, max(1100, 3 * size + 5))]
+        prefills = [(3, 3), (140, 140), (19, 2 * size + 24), (33, 300)] if use.prefill else []
+        self._bench = Bench(layer, decodes + prefills, needs.device)
+        # An argument that is known not to bind is left out, so that the other needs can still be tried.
+        self._lse = needs.lse if needs.lse and not verdict.fails(needs.lse) else None
+        self._dp = needs.dp_metadata if needs.dp_metadata and not verdict.fails(needs.dp_metadata) else None
+
+    @torch.inference_mode()
+    def run(self) -> None:
+        cases = self._bench.cases
+        short, long, prefills, chunks = cases[:4], cases[4], cases[5:7], cases[7:]
+        mixed = [long, *short[1:], *chunks, short[0], *prefills]
+        for case in cases:
+            kind = "decode" if len(case.q) == 1 else "prefill" if len(case.q) == case.kv_len else "chunk after a prefix"
+            self._probe(f"a {kind} over {case.kv_len} keys", [case])
+        for name, company in (("short decodes", short), ("prefills", prefills + chunks), ("ragged requests", mixed)):
+            if company:
+                self._probe(f"a batch of {name}", company)
+        if self._dp:
+            tokens = sum(len(case.q) for case in mixed)
+            for counts in ((tokens, 3 * tokens + 5), (1, tokens), (tokens, 0)):
+                self._probe(f"a batch with token counts {counts} across DP", mixed, counts)
+        if self._lse and not self._use.prefill:
+            self._shards(long)
+        if self._needs.graphs and self._backend.capabilities.graphs and not self._verdict.failures:
+            self._graph(short[:3], [long, short[3], short[0]])
+        for need in filter(None, (RESULTS, self._lse, self._dp)):
+            self._verdict.meet(need)
+
+    def _probe(self, name: str, cases: list[Case], counts: tuple[int, ...] | None = None) -> Outcome:
+        own_count = (sum(len(case.q) for case in cases),) if self._dp else None
+        counts, verdict = counts or own_count, self._verdict
+        outcome = self._attempt(cases, counts, lse=bool(self._lse))
+        if outcome.wrong_lse and self._lse:
+            verdict.fail(self._lse, outcome.wrong_lse, NO_DCP)
+        if not outcome.wrong:
+            return outcome
+        seen = f"On {name}: {outcome.wrong}"
+        dp_seen = f"{seen}\nIt passes without `tokens_across_dp` (num_tokens_across_dp, max_num_tokens_across_dp)."
+        lse_seen = f"{seen}\nIt passes without `return_lse=True`."
+        if self._lse and not all(case.kv_len for case in cases):
+            verdict.fail(self._lse, f"{seen}\nFor a row with no keys, return output 0 and LSE -inf.", NO_DCP)
+        elif self._dp and not self._attempt(cases, None, lse=bool(self._lse)).wrong:
+            verdict.fail(self._dp, dp_seen, NO_DP)
+        elif self._lse and not self._attempt(cases, counts, lse=False).wrong:
+            verdict.fail(self._lse, lse_seen, NO_DCP)
+        elif self._dp and self._lse and not self._attempt(cases, None, lse=False).wrong:
+            verdict.fail(self._dp, dp_seen, NO_DP)
+            verdict.fail(self._lse, lse_seen, NO_DCP)
+        elif _ARGUMENT_SIGNS.search(outcome.wrong):
+            verdict.fail(CALLS, f"{seen}\n{library_advice(self._backend, verdict)}")
+        elif len(cases) > 1:  # each has passed alone by now, or that failure is the one that is kept
+            verdict.fail(RESULTS, f"{seen}\nEach passes alone, so a result depends on the other requests in the batch.")
+        else:
+            verdict.fail(RESULTS, seen)
+        return outcome
+
+    def _attempt(self, cases: list[Case], counts: tuple[int, ...] | None, lse: bool) -> Outcome:
+        q = self._bench.queries(cases)
+        try:
+            plan = self._backend.plan(self._bench.batch(cases), **_plan_options(counts))
+            return self._judge(self._backend.attend(q, self._bench.cache, plan, **_attend_options(lse)), cases, q, lse)
+        except Exception as error:
+            return Outcome(f"It raised {quote(error)}")
+
+    def _judge(self, result: Any, cases: list[Case], q: Tensor, lse: bool) -> Outcome:
+        if not (isinstance(result, tuple | list) and len(result) == 2):
+            return Outcome(f"`attend` returned a {type(result).__name__}. Return the pair (output, LSE or None).")
+        empty = torch.tensor([not case.kv_len for case in cases for _ in case.q])
+        found = judge_output(result[0], torch.cat([case.out for case in cases]), q, empty)
+        self._verdict.measure(RESULTS, found.error)
+        outcome = Outcome(found.wrong, None, *result)
+        if lse and self._lse and not found.wrong:
+            found = judge_lse(result[1], torch.cat([case.lse for case in cases]), q, empty)
+            self._verdict.measure(self._lse, found.error)
+            outcome.wrong_lse = found.wrong or judge_empty_rows(result[0], result[1], empty)
+        return outcome
+
+    def _shards(self, whole: Case) -> None:
+        """One request's keys as an empty shard and two others, as DCP would attend and merge them."""
+        bench, size = self._bench, self._bench.layer.block_size
+        nothing, cut = bench.case(whole.q, 0, []), len(whole.blocks) // 3
+        first = bench.case(whole.q, cut * size, whole.blocks[:cut])
+        second = bench.case(whole.q, whole.kv_len - cut * size, whole.blocks[cut:])
+        if self._verdict.fails(RESULTS) or self._verdict.fails(CALLS):
+            return
+        self._probe("an empty shard", [nothing])
+        shards = self._probe("an empty shard beside others", [first, nothing, second])
+        if self._lse and not (shards.wrong or shards.wrong_lse):
+            merged = merge_shards(shards.out.unsqueeze(1), shards.lse.unsqueeze(1)).to(shards.out.dtype)
+            if wrong := judge_output(merged, whole.out, shards.out, torch.tensor([False])).wrong:
+                self._verdict.fail(self._lse, f"On shards merged by their LSE: {wrong}", NO_DCP)
+
+    def _graph(self, captured: list[Case], replayed: list[Case]) -> None:
+        """Capture one decode batch, and replay it as another."""
+        assert self._needs.graphs
+        bench, backend, lse = self._bench, self._backend, bool(self._lse)
+        options = _plan_options((len(captured),) if self._dp else None)
+        arena = torch.empty(1 << 16, dtype=torch.int32, device=self._needs.device)
+        try:
+            q, plan = bench.queries(captured), backend.plan(bench.batch(captured, arena), **options)
+            backend.attend(q, bench.cache, plan, **_attend_options(lse))
+            graph, result = Recorder().capture(lambda: backend.attend(q, bench.cache, plan, **_attend_options(lse)))
+            q.copy_(bench.queries(replayed))
+            backend.refresh(plan, bench.batch(replayed, arena), **options)
+            graph.replay()
+            outcome = self._judge(result, replayed, q, lse)
+        except Exception as error:
+            outcome = Outcome(f"It raised {quote(error)}")
+        if wrong := outcome.wrong or outcome.wrong_lse:
+            seen = (
+                f"On a graph replayed with other lengths: {wrong}\nUpdate the plan in `refresh`, or declare no graphs."
+            )
+            self._verdict.fail(self._needs.graphs, seen, {"enforce_eager": True})
+        self._verdict.meet(self._needs.graphs)
+
+
+def _plan_options(counts: tuple[int, ...] | None) -> dict[str, Any]:
+    return {"tokens_across_dp": TokensAcrossDP(counts)} if counts else {}
+
+
+def _attend_options(lse: bool) -> dict[str, Any]:
+    return {"return_lse": True} if lse else {}

@@ -1,0 +1,75 @@
+"""Small seeded requests in a paged cache, and their attention in float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_engine.attention.cache import CacheSpec
+from dist_engine.attention.contract import Batch, KVCache, LayerShape, starts_of
+from dist_engine.kernels.staging import Staging
+from dist_engine.parallel.layout import ceil_div
+
+# Unused slots hold this much more than real keys and values, so that reading one cannot go unnoticed.
+_FILLER = 30.0
+# The spread of the scores: enough for each key to matter differently, too little for rounding to pick a winner.
+_SCORE_SPREAD = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One request, on the CPU, with its right answer."""
+
+    q: Tensor
+    kv_len: int
+    blocks: list[int]
+    out: Tensor
+    lse: Tensor
+
+
+def reference(q: Tensor, keys: Tensor, values: Tensor, layer: LayerShape) -> tuple[Tensor, Tensor]:
+    """Attention by its definition, for one request whose queries are its last tokens."""
+    grouped = q.double().unflatten(1, (layer.num_kv_heads, -1))
+    scores = torch.einsum("qkgd,nkd->qkgn", grouped, keys.double()) * layer.scale
+    behind = torch.arange(len(keys) - len(q), len(keys))[:, None, None, None] - torch.arange(len(keys))
+    scores = scores.masked_fill((behind < 0) | (behind >= (layer.window or len(keys))), -torch.inf)
+    out = torch.einsum("qkgn,nkd->qkgd", scores.softmax(dim=-1), values.double())
+    return out.flatten(1, 2), scores.logsumexp(dim=-1).flatten(1)
+
+
+class Bench:
+    """Requests of the given (query, key) lengths, whose blocks lie shuffled in one cache."""
+
+    def __init__(self, layer: LayerShape, lengths: list[tuple[int, int]], device: torch.device) -> None:
+        self.layer, self._device, self._spec = layer, device, CacheSpec(layer)
+        random = torch.Generator().manual_seed(0)
+        starts = starts_of(np.array([ceil_div(kv_len, layer.block_size) for _, kv_len in lengths])).tolist()
+        order = (torch.randperm(starts[-1], generator=random) + 1).tolist()  # block 0 is all filler
+        shape = (1 if layer.latent else 2, len(order) + 1, layer.block_size, layer.num_kv_heads, layer.head_dim)
+        stored = torch.randn(shape, generator=random).to(layer.dtype)
+        stored[:, 0] *= _FILLER
+        self._host = self._spec.view(stored)
+        self.cases = []
+        for (query_len, kv_len), start, stop in zip(lengths, starts, starts[1:], strict=False):
+            if tail := kv_len % layer.block_size:
+                stored[:, order[stop - 1], tail:] *= _FILLER
+            q = torch.randn(query_len, layer.num_heads, layer.head_dim, generator=random)
+            q *= _SCORE_SPREAD / (layer.scale * layer.head_dim**0.5)
+            self.cases.append(self.case(q.to(layer.dtype), kv_len, order[start:stop]))
+        self.cache: KVCache = self._spec.view(stored.to(device, copy=True))
+        self._width = max(len(case.blocks) for case in self.cases)
+
+    def case(self, q: Tensor, kv_len: int, blocks: list[int]) -> Case:
+        keys, values = (x[blocks].flatten(0, 1)[:kv_len] for x in (self._host.keys, self._host.values))
+        return Case(q, kv_len, blocks, *reference(q, keys, values, self.layer))
+
+    def queries(self, cases: list[Case]) -> Tensor:
+        return torch.cat([case.q for case in cases]).to(self._device)
+
+    def batch(self, cases: list[Case], arena: Tensor | None = None) -> Batch:
+        """With an `arena`, a static batch that lies in it."""
+        query_lens, kv_lens = np.array([len(case.q) for case in cases]), np.array([case.kv_len for case in cases])
+        table = np.array([case.blocks + [0] * (self._width - len(case.blocks)) for case in cases])
+        starts, lens, blocks = Staging(self._device, arena).upload(starts_of(query_lens), kv_lens, table)
+        return Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, static=arena is not None)

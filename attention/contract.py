@@ -1,0 +1,166 @@
+"""What the engine gives an attention backend, and what it expects back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """A layer's settings, for the heads that the backend is given."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    value_dim: int  # below `head_dim` under latent attention, where the values are the keys' first columns
+    scale: float
+    window: int | None  # how many keys a query sees, its own among them
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def latent(self) -> bool:
+        return self.value_dim < self.head_dim
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's cache, each tensor [blocks, block size, KV heads, dim]. Unused slots hold any finite values."""
+
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """The requests of one attention call. A request's queries are its last tokens, whose keys are cached already.
+
+    So query `i` of `n` sees the keys up to index `kv_len - n + i`. Under DCP a decode row can have no keys.
+    """
+
+    layer: LayerShape
+    query_starts: Tensor  # int32 [requests + 1]: where each request's queries start in `q`
+    kv_lens: Tensor  # int32 [requests]
+    block_table: Tensor  # int32 [requests, blocks]. Entries past a request's last block name any valid block.
+    # The same lengths on the host, so that planning never waits for the device.
+    host_query_lens: np.ndarray
+    host_kv_lens: np.ndarray
+    # For a CUDA graph: a decode batch whose tensors keep their addresses and shapes, but not their values.
+    static: bool = False
+
+    @property
+    def num_requests(self) -> int:
+        return len(self.host_kv_lens)
+
+    @cached_property
+    def num_decodes(self) -> int:
+        """How many leading requests have a single query."""
+        return count_decodes(self.host_query_lens)
+
+    @cached_property
+    def host_query_starts(self) -> np.ndarray:
+        return starts_of(self.host_query_lens)
+
+    def select(self, start: int, stop: int) -> "Batch":
+        """Some consecutive requests, as a batch of their own."""
+        if (start, stop) == (0, self.num_requests):
+            return self
+        return replace(
+            self,
+            query_starts=self.query_starts[start : stop + 1] - int(self.host_query_starts[start]),
+            # Copies, because kernels expect aligned tensors.
+            kv_lens=self.kv_lens[start:stop].clone(),
+            block_table=self.block_table[start:stop].clone(),
+            host_query_lens=self.host_query_lens[start:stop],
+            host_kv_lens=self.host_kv_lens[start:stop],
+        )
+
+
+def count_decodes(query_lens: np.ndarray) -> int:
+    longer = np.flatnonzero(query_lens != 1)
+    return int(longer[0]) if len(longer) else len(query_lens)
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    starts = np.zeros(len(lengths) + 1, dtype=np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def unroll(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each index as often as its count, and beside it 0, 1, 2 and so on for each."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - starts_of(counts)[owners]
+
+
+@dataclass(frozen=True)
+class TokensAcrossDP:
+    """This step's token count in each replica that steps with this one: a single count if they are independent."""
+
+    num_tokens_across_dp: tuple[int, ...]
+
+    @property
+    def max_num_tokens_across_dp(self) -> int:
+        return max(self.num_tokens_across_dp)
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a backend claims. The checker runs each claim that the engine is about to rely on."""
+
+    devices: Container[str] = ("cpu", "cuda")
+    dtypes: Container[torch.dtype] = (torch.float32, torch.bfloat16, torch.float16)
+    head_sizes: Sequence[int] | None = None  # None is any
+    block_sizes: Sequence[int] | None = None
+    window: bool = False
+    lse: bool = False
+    latent: bool = False
+    graphs: bool = False  # `attend` can be captured in a CUDA graph, and `refresh` readies it for a replay
+
+
+@dataclass(frozen=True)
+class Library:
+    """The kernel library behind a backend, for messages."""
+
+    distribution: str
+    versions: str  # those that the backend is written for
+    install: str  # the command that installs one of them
+
+
+@dataclass(frozen=True)
+class LibraryCall:
+    """A call that a backend will make, to be checked against the function's signature."""
+
+    function: Callable[..., Any]
+    positional: int
+    keywords: Sequence[str] = ()
+
+
+class AttentionBackend(ABC):
+    """Built with no arguments, once on each rank. Import the kernel library in `__init__`."""
+
+    capabilities = Capabilities()
+    library: Library | None = None
+
+    def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> Any:
+        """Prepare a batch, once for all layers. Several plans can be in use at a time."""
+        return batch
+
+    @abstractmethod
+    def attend(self, q: Tensor, cache: KVCache, plan: Any, *, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
+        """Attend with `q` [tokens, heads, head dim]. Return the output [tokens, heads, value dim] and the LSE.
+
+        The LSE is float32 [tokens, heads], in natural log. A row with no keys gives output 0 and LSE -inf.
+        """
+
+    def refresh(self, plan: Any, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:  # noqa: B027
+        """Before a graph is replayed, update in place whatever the plan of a static batch took from its values."""
+
+    def library_calls(self) -> Sequence[LibraryCall]:
+        return ()

@@ -1,0 +1,60 @@
+"""From a backend's name to its class."""
+
+import os
+import pkgutil
+import sys
+from importlib import metadata, util
+
+from dist_engine.attention.backends import flash_attn_backend
+from dist_engine.attention.contract import AttentionBackend
+
+ENTRY_POINTS = "dist_engine.attention_backends"
+_PACKAGE = "dist_engine.attention.backends"
+_BUILT_IN = ("TRITON", "FLASH_ATTN", "FLASHINFER", "TORCH")
+_PATHS = {
+    "TRITON": f"{_PACKAGE}.triton_backend:TritonBackend",
+    "FLASHINFER": f"{_PACKAGE}.flashinfer_backend:FlashInferBackend",
+    "TORCH": f"{_PACKAGE}.torch_backend:TorchBackend",
+}
+
+
+def _plugins() -> dict[str, str]:
+    return {point.name.upper(): point.value for point in metadata.entry_points(group=ENTRY_POINTS)}
+
+
+def known_names() -> list[str]:
+    return list(dict.fromkeys([*_BUILT_IN, *_plugins()]))
+
+
+def canonical(name: str) -> str:
+    """Names take any letter case, but module:Class keeps its own. PREFILL+DECODE names two backends."""
+    return "+".join(part if ":" in part else part.strip().upper() for part in name.split("+", 1))
+
+
+def auto_order(device: str) -> list[str]:
+    """Fastest first, as measured on an H100."""
+    return ["FLASH_ATTN+TRITON", "TRITON", "FLASH_ATTN", "FLASHINFER", "TORCH"] if device == "cuda" else ["TORCH"]
+
+
+def builds_for_minutes(name: str, device: str) -> bool:
+    """Whether trying a backend could start a long build, which only a user who names it should wait for."""
+    return (
+        name == "FLASHINFER"
+        and device == "cuda"
+        and util.find_spec("flashinfer") is not None
+        and util.find_spec("flashinfer_jit_cache") is None
+    )
+
+
+def find_class(name: str) -> type[AttentionBackend]:
+    if name == "FLASH_ATTN":
+        return flash_attn_backend.for_this_gpu()
+    path = name if ":" in name else _PATHS.get(name) or _plugins().get(name)
+    if path is None:
+        raise LookupError(f"no backend has this name. Known: {', '.join(known_names())}, or module:Class")
+    if ":" in name and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # a console script does not look there by itself
+    found = pkgutil.resolve_name(path)
+    if not (isinstance(found, type) and issubclass(found, AttentionBackend)):
+        raise TypeError(f"{path} is not a subclass of dist_engine.attention.AttentionBackend")
+    return found
