@@ -1,0 +1,1 @@
+"""Parallel layers, one decoder for all families, and the weight loader."""

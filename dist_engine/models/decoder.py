@@ -1,0 +1,94 @@
+"""The one decoder. Families differ only in what `ModelSpec` says."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.attention.contract import KVCache
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.config.engine import EngineConfig
+from dist_engine.kernels.elementwise import rms_norm
+from dist_engine.kernels.rotary import Rotary
+from dist_engine.models.checkpoint import EMBEDDING, HEAD
+from dist_engine.models.layers import FeedForward, Site, Step
+from dist_engine.models.mixture import MixtureOfExperts
+from dist_engine.models.rope import rope_table
+from dist_engine.models.self_attention import GroupedAttention, LatentAttention
+from dist_engine.models.weights import Slice, Weights
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import Place, split_padded
+
+
+class Layer:
+    def __init__(self, site: Site, index: int, rotary: Rotary) -> None:
+        model, name = site.config.model, f"model.layers.{index}"
+        self.attention_gain = site.weights.vector(f"{name}.input_layernorm.weight", model.hidden_size)
+        kind = LatentAttention if model.latent else GroupedAttention
+        self.attention = kind(site, f"{name}.self_attn", rotary, model.windows[index])
+        self.feed_forward_gain = site.weights.vector(f"{name}.post_attention_layernorm.weight", model.hidden_size)
+        self.feed_forward: MixtureOfExperts | FeedForward
+        if model.experts and index in model.experts.layers:
+            self.feed_forward = MixtureOfExperts(site, f"{name}.mlp")
+        else:
+            self.feed_forward = FeedForward(site, f"{name}.mlp", model.intermediate_size)
+
+
+class Decoder:
+    """One rank's part of the model, with its weights declared and not yet filled."""
+
+    def __init__(
+        self, config: EngineConfig, place: Place, groups: Groups, device: torch.device, stored_head: bool = False
+    ) -> None:
+        model = self._model = config.model
+        self.weights, self._tp = Weights(getattr(torch, config.dtype), device), groups.tp
+        site = Site(config, place, groups, RankShapes.of(config, place), self.weights)
+        shares, padded = split_padded(model.vocab_size, place.tp)
+        self._ids, shape = shares[place.tp_rank], (model.vocab_size, model.hidden_size)
+        self._embedding = self._head = self.weights.declare(Slice(EMBEDDING, shape, self._ids), padded_to=padded)
+        # Like transformers, trust a stored head over the config's word that it is tied.
+        if stored_head or not model.tied_embeddings:
+            self._head = self.weights.declare(Slice(HEAD, shape, self._ids), padded_to=padded)
+        table = rope_table(model.rope, config.max_model_len, device)
+        self.weights.bytes += table.nbytes
+        rotary = Rotary(table, model.latent.kv_rank if model.latent else 0, model.rope.interleaved)
+        self._layers = [Layer(site, index, rotary) for index in range(model.num_layers)]
+        self._gain = self.weights.vector("model.norm.weight", model.hidden_size)
+
+    def finish_loading(self) -> None:
+        self.weights.targets.clear()
+        if self._head is not self._embedding and self._model.tied_embeddings and self._head.equal(self._embedding):
+            self.weights.bytes -= self._head.nbytes
+            self._head = self._embedding
+
+    def forward(self, token_ids: Tensor, caches: list[KVCache], step: Step) -> Tensor:
+        """The final hidden states [tokens, hidden]. Each norm first adds the last sublayer's output to the residual."""
+        eps, scale, all_reduce = self._model.norm_eps, self._model.residual_scale, self._tp.all_reduce
+        residual = self._embed(token_ids)
+        x = None
+        for layer, cache in zip(self._layers, caches, strict=True):
+            gain = layer.attention_gain
+            x = rms_norm(residual, gain, eps) if x is None else rms_norm(x, gain, eps, residual, scale)
+            x = all_reduce(layer.attention(x, cache, step))
+            x = rms_norm(x, layer.feed_forward_gain, eps, residual, scale)
+            x = all_reduce(layer.feed_forward(x, step))
+        assert x is not None
+        return rms_norm(x, self._gain, eps, residual, scale)
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        if self._tp.size == 1:
+            x = F.embedding(token_ids, self._embedding)
+        else:
+            local = token_ids - self._ids.start
+            elsewhere = (local < 0) | (local >= len(self._ids))
+            x = F.embedding(local.masked_fill(elsewhere, 0), self._embedding).masked_fill_(elsewhere[:, None], 0)
+            x = self._tp.all_reduce(x)
+        return x if self._model.embedding_scale == 1 else x.mul_(self._model.embedding_scale)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary], the same on every rank. The ids that were added as padding are cut off."""
+        logits = F.linear(hidden, self._head)
+        if self._model.logits_scale != 1:
+            logits.mul_(self._model.logits_scale)
+        if self._tp.size > 1:
+            logits = self._tp.all_gather(logits).transpose(0, 1).flatten(1)
+        return logits[:, : self._model.vocab_size]

@@ -1,0 +1,74 @@
+"""The parallel layers. A layer's output is this rank's term of a sum, which the decoder all-reduces."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.step import Attend
+from dist_engine.config.engine import EngineConfig
+from dist_engine.kernels.elementwise import gated_activation
+from dist_engine.models.weights import Slice, Weights
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import Place, split_width
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a layer is built from: the model, the rank's place, and where to declare weights."""
+
+    config: EngineConfig
+    place: Place
+    groups: Groups
+    shapes: RankShapes
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a forward pass needs beside the token ids."""
+
+    positions: Tensor  # rows of the RoPE table
+    slots: Tensor  # where each token's key goes in this rank's cache, or -1
+    attend: dict[int | None, Attend]  # by window
+    # For replicas that share experts: which rows of [replicas, padded tokens] are real tokens.
+    real_across_dp: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None = None
+
+    @classmethod
+    def of_rows(cls, site: Site, width: int, *parts: tuple[str, int, range | None], bias: bool = False) -> "Linear":
+        """Some rows of one or more matrices with the same input. A part is a name, its full height and the rows."""
+        weight = site.weights.declare(*(Slice(f"{name}.weight", (height, width), rows) for name, height, rows in parts))
+        biases = [Slice(f"{name}.bias", (height,), rows) for name, height, rows in parts]
+        return cls(weight, site.weights.declare(*biases) if bias else None)
+
+    @classmethod
+    def of_columns(cls, site: Site, name: str, shape: tuple[int, int], columns: range, bias: bool = False) -> "Linear":
+        """Some columns of a matrix. The ranks' outputs are summed, so only the first adds the bias."""
+        weight = site.weights.declare(Slice(f"{name}.weight", shape, columns=columns))
+        if bias and site.place.tp_rank:
+            site.weights.elsewhere.add(f"{name}.bias")
+            return cls(weight)
+        return cls(weight, site.weights.vector(f"{name}.bias", shape[0]) if bias else None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class FeedForward:
+    def __init__(self, site: Site, name: str, width: int) -> None:
+        model = site.config.model
+        own, hidden, bias = split_width(width, site.place.tp)[site.place.tp_rank], model.hidden_size, model.mlp_bias
+        parts = (f"{name}.gate_proj", width, own), (f"{name}.up_proj", width, own)
+        self._gate_up = Linear.of_rows(site, hidden, *parts, bias=bias)
+        self._down = Linear.of_columns(site, f"{name}.down_proj", (hidden, width), own, bias)
+        self._activation = model.activation
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        return self._down(gated_activation(self._gate_up(x), self._activation))
