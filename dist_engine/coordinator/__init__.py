@@ -1,0 +1,1 @@
+"""Starts the ranks, routes requests to replicas and watches their health. Imports no torch."""

@@ -1,0 +1,1 @@
+"""`LLM` and its async twin: wiring, tokenizer, detokenizer, stop strings and the request validator."""

@@ -1,0 +1,61 @@
+"""The log and the progress bars. Both go to standard error."""
+
+import logging
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+console = Console(stderr=True)
+log = logging.getLogger("dist_engine")
+
+
+class _ConsoleHandler(logging.Handler):
+    """Writes through the console, so that a line does not tear a bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        console.out(self.format(record), highlight=False)
+
+
+def start_log() -> None:
+    """Log at INFO, unless the program has set up logging itself."""
+    if not log.hasHandlers():
+        handler = _ConsoleHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+        log.addHandler(handler)
+        log.setLevel(logging.INFO)
+
+
+class ProgressBar:
+    """A bar on a terminal. Elsewhere, a log line for each phase and each tenth of it."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self._logs = enabled and not (console.is_terminal or console.is_jupyter)
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TaskProgressColumn(),
+            TimeElapsedColumn(),
+        )
+        self._bar = Progress(*columns, console=console, redirect_stdout=False) if enabled and not self._logs else None
+        self._phase, self._tenths = "", -1
+
+    def __enter__(self) -> "ProgressBar":
+        if self._bar is not None:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def show(self, phase: str, done: float, detail: str = "") -> None:
+        text = phase[:1].upper() + phase[1:]
+        if self._bar is not None:
+            if phase != self._phase:
+                for earlier in self._bar.task_ids:
+                    self._bar.update(earlier, completed=1)
+                self._bar.add_task(text, total=1)
+            self._bar.update(self._bar.task_ids[-1], completed=done, description=f"{text}{detail}")
+        elif self._logs and (phase, int(done * 10)) != (self._phase, self._tenths):
+            log.info("%s%s%s", text, f": {done:.0%}" if done else "", detail)
+        self._phase, self._tenths = phase, int(done * 10)

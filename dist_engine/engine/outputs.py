@@ -1,0 +1,69 @@
+"""Results, with vLLM's field names."""
+
+from dataclasses import dataclass
+
+from dist_engine.protocol import FinishReason, TokenLogprobs
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int | None = None
+    decoded_token: str | None = None
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    num_cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice has gained. Every reply, streamed or not, is built from these."""
+
+    index: int  # among the choices that were submitted together
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    # These two come with a choice's first delta only.
+    prompt_logprobs: list[TokenLogprobs] | None = None
+    cached_tokens: int = 0
+
+
+def join(deltas: list[Delta]) -> Delta:
+    """Consecutive deltas of one choice, as one."""
+    first, last = deltas[0], deltas[-1]
+    if len(deltas) == 1:
+        return first
+    return Delta(
+        first.index,
+        "".join(delta.text for delta in deltas),
+        [token for delta in deltas for token in delta.token_ids],
+        None if first.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
+        last.finish_reason,
+        last.stop_reason,
+        first.prompt_logprobs,
+        first.cached_tokens,
+    )

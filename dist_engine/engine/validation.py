@@ -1,0 +1,114 @@
+"""The one request validator. What passes it cannot harm the engine or another request."""
+
+import math
+import operator
+from collections.abc import Iterable
+from numbers import Real
+from typing import Any
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.engine.params import SamplingParams
+from dist_engine.errors import InvalidRequest
+from dist_engine.protocol import Sampling
+
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+# Beyond these a value acts as its limit would, and within them no product overflows float32.
+_GREEDY_BELOW = 1e-5
+_EXTREME = 1e12
+
+
+def _shown(value: Any) -> str:
+    text = "a huge number" if isinstance(value, int) and abs(value) > 10**30 else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _number(name: str, value: Any, low: float, high: float = math.inf, above: bool = False) -> float:
+    if isinstance(value, Real) and abs(value) < 2**1024:
+        number = float(value)
+        if (number > low if above else number >= low) and number <= high:
+            return number
+    bounds = f"{'above' if above else 'at least'} {low:g}" + f" and at most {high:g}" * (high < math.inf)
+    raise InvalidRequest(f"{name} must be a finite number {bounds}, but is {_shown(value)}.", name)
+
+
+def _integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if hasattr(value, "__index__") and low <= (number := operator.index(value)) <= high:
+        return number
+    bounds = f"from {low} to {high}" if high < math.inf else f"of {low} or more"
+    raise InvalidRequest(f"{name} must be an integer {bounds}, but is {_shown(value)}.", name)
+
+
+def check_token_ids(name: str, values: Iterable[Any], vocab_size: int) -> list[int]:
+    try:
+        ids = list(map(operator.index, values))
+    except TypeError:
+        raise InvalidRequest(f"{name} must be a list of integers.", name) from None
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+        wrong = min(ids) if min(ids) < 0 else max(ids)
+        raise InvalidRequest(f"{name} holds token id {_shown(wrong)}, outside 0 to {vocab_size - 1}.", name)
+    return ids
+
+
+def check_prompt(ids: Iterable[Any], config: EngineConfig) -> list[int]:
+    prompt = check_token_ids("prompt", ids, config.model.vocab_size)
+    if not prompt:
+        raise InvalidRequest("The prompt is empty. It needs at least 1 token.", "prompt")
+    return prompt
+
+
+def check_length(prompt_len: int, max_tokens: int | None, config: EngineConfig, exact: bool) -> int:
+    """How many tokens to generate. Unless `exact`, a `max_tokens` that does not fit is cut to what does."""
+    limit = config.max_model_len
+    wanted = limit if max_tokens is None else _integer("max_tokens", max_tokens, 0)
+    context = f"This model's maximum context length is {limit} tokens (--max-model-len)"
+    if prompt_len + min(wanted, 1) > limit:
+        raise InvalidRequest(f"{context}, and a prompt of {prompt_len} tokens leaves no room for output.", "prompt")
+    if exact and max_tokens is not None and prompt_len + wanted > limit:
+        raise InvalidRequest(
+            f"{context}. After a prompt of {prompt_len} tokens, max_tokens can be {limit - prompt_len} at most, "
+            f"but is {_shown(wanted)}.",
+            "max_tokens",
+        )
+    return min(wanted, limit - prompt_len)
+
+
+def check_stop_strings(params: SamplingParams, has_tokenizer: bool) -> None:
+    if not isinstance(params.stop, str | list | tuple | None):
+        raise InvalidRequest("stop must be a string or a list of strings.", "stop")
+    stops = params.stop_strings
+    if len(stops) > MAX_STOP_STRINGS:
+        raise InvalidRequest(f"stop holds {len(stops)} strings, and the limit is {MAX_STOP_STRINGS}.", "stop")
+    if not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in stops):
+        raise InvalidRequest(f"Each stop string must have 1 to {MAX_STOP_LENGTH} characters.", "stop")
+    if stops and not (has_tokenizer and params.detokenize):
+        raise InvalidRequest("Stop strings need text, and there is no tokenizer or detokenize is off.", "stop")
+
+
+def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: frozenset[int]) -> Sampling:
+    """The settings that a request's choices share. Each then gets its own seed and length."""
+    vocab_size, most_logprobs = config.model.vocab_size, config.settings.max_logprobs
+    _integer("n", params.n, 1, MAX_CHOICES)
+    if params.seed is not None:
+        _integer("seed", params.seed, -(2**63), 2**64 - 1)
+    temperature = _number("temperature", params.temperature, 0)
+    top_k = _integer("top_k", params.top_k, -1)
+    repetition_penalty = _number("repetition_penalty", params.repetition_penalty, 0, above=True)
+    stop_ids = frozenset(check_token_ids("stop_token_ids", params.stop_token_ids or (), vocab_size))
+    logprobs, prompt_logprobs = (
+        None if (count := getattr(params, name)) is None else _integer(name, count, 0, most_logprobs)
+        for name in ("logprobs", "prompt_logprobs")
+    )
+    return Sampling(
+        temperature=0.0 if temperature < _GREEDY_BELOW else min(temperature, _EXTREME),
+        top_k=top_k if 0 < top_k < vocab_size else 0,
+        top_p=_number("top_p", params.top_p, 0, 1, above=True),
+        min_p=_number("min_p", params.min_p, 0, 1),
+        repetition_penalty=min(max(repetition_penalty, 1 / _EXTREME), _EXTREME),
+        presence_penalty=_number("presence_penalty", params.presence_penalty, -2, 2),
+        frequency_penalty=_number("frequency_penalty", params.frequency_penalty, -2, 2),
+        stop_ids=stop_ids if params.ignore_eos else stop_ids | end_tokens,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+    )

@@ -1,0 +1,1 @@
+"""One rank's tensors, CUDA graphs and sampler."""

@@ -1,0 +1,41 @@
+"""A rank's device, and its share of that device's memory."""
+
+import torch
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.worker.memory import free_host_memory, outside_torch
+
+
+class Device:
+    def __init__(self, config: EngineConfig, rank: int) -> None:
+        self._config, self.torch, self.is_gpu = config, torch.device("cpu"), config.device == "cuda"
+        self._sharers = config.dp * config.tp
+        if self.is_gpu:
+            self.torch = torch.device("cuda", config.device_ids[rank])
+            self._sharers = config.device_ids.count(config.device_ids[rank])
+            torch.cuda.set_device(self.torch)
+            self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
+
+    def free(self) -> int:
+        if not self.is_gpu:
+            return free_host_memory() // self._sharers
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0] // self._sharers
+
+    def budget(self) -> int:
+        """What this rank's tensors may take in all."""
+        if not self.is_gpu:
+            return self.free()
+        whole = torch.cuda.mem_get_info()[1] * self._config.settings.gpu_memory_utilization
+        return int(whole / self._sharers) - outside_torch(self._config)
+
+    def start_profile(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+    def end_profile(self) -> tuple[int, int]:
+        """What this rank holds between steps, and how much more it held at the peak."""
+        torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_reserved()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved() - self._held_by_caller, peak - torch.cuda.memory_reserved()

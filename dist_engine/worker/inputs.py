@@ -1,0 +1,71 @@
+"""Builds a forward pass's inputs from a step's plan."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP, unroll
+from dist_engine.attention.dcp import ShardedAttention
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.step import LocalAttention, Planner, Spans
+from dist_engine.config.engine import EngineConfig
+from dist_engine.kernels.staging import Staging
+from dist_engine.models.layers import Step
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import Place, TokenLayout
+from dist_engine.protocol import StepPlan
+from dist_engine.worker.rows import Rows
+
+
+class StepInputs:
+    def __init__(
+        self, config: EngineConfig, place: Place, groups: Groups, backend: AttentionBackend, rows: Rows
+    ) -> None:
+        self._config, self._backend, self._rows = config, backend, rows
+        self._layout, self._dcp_rank = TokenLayout.of(config), place.dcp_rank
+        shapes, device = RankShapes.of(config, place), rows.tokens.device
+        self._attention: LocalAttention | ShardedAttention = LocalAttention(shapes)
+        if place.dcp > 1:
+            self._attention = ShardedAttention(shapes, self._layout, groups.dcp, config.max_model_len, device)
+
+    def arena(self) -> Tensor:
+        """Room for the largest static step: a few block tables for each window, and a dozen numbers a request."""
+        tables = 2 * len(set(self._config.model.windows)) if self._config.dcp > 1 else 1
+        each = tables * (self._rows.block_tables.shape[1] + self._layout.block_size + 16) + self._config.dp
+        return torch.zeros((self._config.max_num_seqs + 4) * each, dtype=torch.int32, device=self._rows.tokens.device)
+
+    def build(
+        self, plan: StepPlan, padded_to: int = 1, arena: Tensor | None = None, captured: list[Any] | None = None
+    ) -> tuple[Tensor, Step, list[Any]]:
+        """Each token's place in the token table, the step, and the backend's plans.
+
+        The step is padded to `padded_to` requests, so an idle replica computes one token that means nothing.
+        """
+        padding = max(padded_to - len(plan.rows), 0)
+        rows = np.array(plan.rows + [self._rows.spare] * padding)
+        starts, counts = np.array(plan.starts + [0] * padding), np.array(plan.counts + [1] * padding)
+        owners, nth = unroll(counts)
+        token_rows, positions = rows[owners], starts[owners] + nth
+        staging = Staging(self._rows.tokens.device, arena)
+        places, rope_rows, slots = staging.upload(
+            token_rows * self._rows.tokens.shape[1] + positions,
+            positions + self._rows.settings["rope_offset"][token_rows],
+            self._slots(token_rows, positions),
+        )
+        across_dp = real = None
+        if self._config.dp > 1:
+            across_dp = TokensAcrossDP(tuple(plan.tokens_across_dp or [sum(plan.counts)]))
+        if across_dp and self._config.lockstep:
+            width = max(across_dp.max_num_tokens_across_dp, padded_to)
+            (real,) = staging.upload(np.arange(width) < np.array(across_dp.num_tokens_across_dp)[:, None])
+        planner = Planner(self._backend, staging, self._rows.block_tables, across_dp, captured)
+        attend = self._attention.prepare(Spans(rows, counts, starts + counts), planner)
+        return places, Step(rope_rows, slots, attend, real), planner.plans
+
+    def _slots(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        layout = self._layout
+        place, offset = np.divmod(layout.local_index(positions), layout.block_size)
+        slots = self._rows.host_block_tables[rows, place] * layout.block_size + offset
+        return np.where((layout.owner(positions) == self._dcp_rank) & (rows != self._rows.spare), slots, -1)

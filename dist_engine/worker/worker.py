@@ -1,0 +1,128 @@
+"""One rank: its weights, cache and graphs, and the running of a step on them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from dist_engine.attention.contract import AttentionBackend, KVCache
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.config.engine import EngineConfig
+from dist_engine.errors import Refusal
+from dist_engine.models.checkpoint import Checkpoint
+from dist_engine.models.decoder import Decoder
+from dist_engine.models.layers import Step
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import Place, split_evenly
+from dist_engine.protocol import Admission, Sampling, StepPlan
+from dist_engine.worker import memory
+from dist_engine.worker.device import Device
+from dist_engine.worker.graphs import DecodeGraphs, graph_sizes
+from dist_engine.worker.inputs import StepInputs
+from dist_engine.worker.rows import Rows
+from dist_engine.worker.sampler import PendingResult, Sampler
+
+Report = Callable[[float], None]
+
+# Between them these reach every kernel of the sampler. The last takes the most memory.
+_WARM_UP_SAMPLING = [
+    Sampling(temperature=1.0, top_k=top_k, repetition_penalty=penalty, logprobs=1)
+    for penalty in (1.0, 1.1)
+    for top_k in (0, 2)
+]
+
+
+def weight_bytes(config: EngineConfig, place: Place) -> int:
+    return Decoder(config, place, Groups(), torch.device("meta")).weights.bytes
+
+
+class Worker:
+    """Built in stages, which all ranks of a replica go through together: weights, profile, cache, graphs."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        place: Place,
+        groups: Groups,
+        device: Device,
+        backend: AttentionBackend,
+        report: Report,
+    ) -> None:
+        self._config, self._device = config, device
+        self.cache_spec = RankShapes.of(config, place).cache
+        self.model = _load(config, place, groups, device, report)
+        self.caches: list[KVCache] = []
+        self._rows = Rows(config, device.torch)
+        self._inputs = StepInputs(config, place, groups, backend, self._rows)
+        self._sampler = Sampler(self._rows, self.model.logits, reports=place.tp_rank == 0)
+        graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
+        self.graphs = DecodeGraphs(self._inputs, self._forward) if graphs else None
+        self._held = self._peak = 0
+
+    def launch(self, plan: StepPlan) -> PendingResult:
+        """On a GPU this returns before the step has run."""
+        self._rows.update(plan)
+        hidden = self.graphs.replay(plan) if self.graphs else None
+        if hidden is None:
+            hidden = self._forward(*self._inputs.build(plan)[:2])
+        return self._sampler.sample(plan, hidden)
+
+    def _forward(self, places: Tensor, step: Step) -> Tensor:
+        return self.model.forward(self._rows.tokens.view(-1).index_select(0, places), self.caches, step)
+
+    def profile(self) -> None:
+        """Run the largest steps that can come, to learn their memory and to compile their kernels."""
+        if not self._device.is_gpu:
+            return
+        config, self.caches = self._config, self.cache_spec.allocate(1, self._device.torch)
+        tokens = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
+        crowd = [len(part) for part in reversed(split_evenly(tokens, config.max_num_seqs))]
+        self._device.start_profile()
+        try:
+            for sampling in _WARM_UP_SAMPLING:
+                self.launch(self._dummy_plan([1], sampling))
+            self.launch(self._dummy_plan(crowd, _WARM_UP_SAMPLING[-1]))
+            # With the whole context behind it, since some backends' scratch grows with that.
+            chunk = min(tokens, config.max_model_len, 256)
+            self.launch(self._dummy_plan([chunk], _WARM_UP_SAMPLING[-1], config.max_model_len - chunk))
+        except torch.OutOfMemoryError:
+            raise Refusal(
+                f"Too little memory for a step of {tokens} tokens beside {memory.gib(self.model.weights.bytes)} of weights.",
+                f"Lower --max-num-batched-tokens or --max-num-seqs, or {memory.more_memory_remedies(config, False)}.",
+            ) from None
+        self._held, self._peak = self._device.end_profile()
+
+    def most_blocks(self) -> int:
+        room, free = self._device.budget() - self._held - self._peak, self._device.free() - self._peak
+        if self._device.is_gpu:
+            free -= memory.GIB // 2  # for the graphs
+        return memory.count_blocks(self._config, self.cache_spec.block_bytes, room, free)
+
+    def allocate_cache(self, blocks: int, report: Report) -> None:
+        self.caches = self.cache_spec.allocate(blocks, self._device.torch)
+        if self.graphs:
+            plans = [self._dummy_plan([1] * size, Sampling()) for size in graph_sizes(self._config.max_num_seqs)]
+            self.graphs.capture(plans, report)
+
+    def _dummy_plan(self, counts: list[int], sampling: Sampling, start: int = 0) -> StepPlan:
+        spare, config = self._rows.spare, self._config
+        return StepPlan(
+            admitted=[Admission(spare, [0], 1, sampling, long_rope=False)],
+            rows=[spare] * len(counts),
+            starts=[start] * len(counts),
+            counts=counts,
+            sampled=list(range(len(counts))),
+            tokens_across_dp=[sum(counts)] * config.dp if config.lockstep else None,
+        )
+
+
+def _load(config: EngineConfig, place: Place, groups: Groups, device: Device, report: Report) -> Decoder:
+    if config.settings.load_format == "dummy":
+        model = Decoder(config, place, groups, device.torch)
+        model.weights.fill_randomly()
+    else:
+        checkpoint = Checkpoint(config.files.weights(config.settings.load_format), config.model)
+        model = Decoder(config, place, groups, device.torch, checkpoint.has_head)
+        checkpoint.load(model.weights, report)
+    model.finish_loading()
+    return model

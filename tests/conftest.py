@@ -1,0 +1,40 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is first imported. Without a GPU, its kernels then run in its interpreter.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from tests.support.checkpoints import Tiny, save_tiny
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tests run side by side, and many run several ranks as threads
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Makes a tiny random checkpoint of a family, once for each set of config values."""
+
+    @cache
+    def made(family, changes):
+        return save_tiny(tmp_path_factory.mktemp(family), family, **specs[family, changes])
+
+    specs = {}
+
+    def make(family="llama", **changes) -> Tiny:
+        specs[family, repr(changes)] = changes
+        return made(family, repr(changes))
+
+    return make

@@ -1,0 +1,109 @@
+"""Tiny random checkpoints, and transformers' answers for them."""
+
+import copy
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+END = 256
+
+# With smaller weights than these, attention hardly affects the output and a test could not fail.
+COMMON = {
+    "vocab_size": 301,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "pad_token_id": None,
+    "eos_token_id": END,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+_DEEPSEEK = _EXPERTS | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+    "n_routed_experts": 12,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+    "n_group": 3,
+    "topk_group": 2,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "mistral": {"sliding_window": 15},
+    "phi3": {},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": _EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "head_dim": 16, "mlp_only_layers": [0]},
+    "granitemoe": {
+        "num_local_experts": 6,
+        "num_experts_per_tok": 3,
+        "attention_multiplier": 0.25,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    },
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
+}
+
+
+@dataclass
+class Tiny:
+    path: Path
+    model: torch.nn.Module
+
+    def prompts(self, *lengths, seed=0):
+        rng = random.Random(seed)
+        return [rng.choices(range(self.model.config.vocab_size), k=length) for length in lengths]
+
+
+def save_tiny(path, family, **changes):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | changes))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    # transformers starts biases at 0 and norms at 1, where dropping one would go unseen.
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1:
+            tensor.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        elif name.endswith(("gate.weight", "router.weight")):
+            tensor.normal_(0.0, 0.2)
+    model.save_pretrained(path)
+    save_byte_tokenizer(path)
+    return Tiny(path, model)
+
+
+def save_byte_tokenizer(path):
+    """One token for each byte, and one to end on. The models have more ids than that."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>", chat_template=CHAT_TEMPLATE).save_pretrained(
+        path
+    )
+
+
+@torch.inference_mode()
+def reference_logprobs(model, tokens):
+    """[tokens, vocabulary], from one float32 forward pass over one sequence, with no cache."""
+    inputs = torch.tensor([tokens], device=model.device)
+    return model(inputs, use_cache=False).logits[0].float().log_softmax(dim=-1).cpu()

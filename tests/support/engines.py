@@ -1,0 +1,47 @@
+"""Starting engines, and comparing what they say with transformers."""
+
+from dist_engine import LLM, SamplingParams
+from tests.support.checkpoints import reference_logprobs
+
+LONG_NAMES = {"tp": "tensor_parallel_size", "dcp": "decode_context_parallel_size", "dp": "data_parallel_size"}
+LONG_NAMES |= {"ep": "enable_expert_parallel", "interleave": "cp_kv_cache_interleave_size"}
+
+
+def start(model, **settings):
+    """By default on the CPU in float32, with the ranks as threads."""
+    defaults = {"device": "cpu", "dtype": "float32", "distributed_executor_backend": "inline", "stall_timeout": 120}
+    return LLM(getattr(model, "path", model), **defaults | {LONG_NAMES.get(k, k): v for k, v in settings.items()})
+
+
+def generate(llm, prompts, **params):
+    defaults = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 5}
+    return llm.generate(
+        [{"prompt_token_ids": ids} for ids in prompts], SamplingParams(**defaults | params), use_tqdm=False
+    )
+
+
+def tokens_of(results):
+    return [choice.token_ids for result in results for choice in result.outputs]
+
+
+def logprob_gaps(model, result, stepwise=False):
+    """How far each reported log-probability is from transformers'. `stepwise` runs it anew for each token."""
+    prompt, choice = result.prompt_token_ids, result.outputs[0]
+    tokens = prompt + choice.token_ids
+    whole = None if stepwise else reference_logprobs(model, tokens[:-1])
+    tables = [*enumerate((result.prompt_logprobs or [])[1:]), *enumerate(choice.logprobs, start=len(prompt) - 1)]
+    assert len(choice.logprobs) == len(choice.token_ids) > 0
+    gaps = []
+    for position, table in tables:
+        wanted = reference_logprobs(model, tokens[: position + 1])[-1] if stepwise else whole[position]
+        assert tokens[position + 1] in table
+        gaps += [abs(entry.logprob - float(wanted[token])) for token, entry in table.items()]
+        gaps.append(abs(max(entry.logprob for entry in table.values()) - float(wanted.max())))
+    return gaps
+
+
+def assert_equal_to_reference(model, results, stepwise=False):
+    assert results
+    for result in results:
+        gaps = logprob_gaps(getattr(model, "model", model) if hasattr(model, "path") else model, result, stepwise)
+        assert all(gap < 1e-3 for gap in gaps), f"off by {max(gaps)} for a prompt of {len(result.prompt_token_ids)}"
