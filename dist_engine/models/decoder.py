@@ -7,7 +7,7 @@ from torch import Tensor
 from dist_engine.attention.contract import KVCache
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.elementwise import rms_norm
+from dist_engine.kernels.linear import Residual, project
 from dist_engine.kernels.rotary import Rotary
 from dist_engine.models.checkpoint import EMBEDDING, HEAD
 from dist_engine.models.layers import FeedForward, Site, Step
@@ -61,18 +61,12 @@ class Decoder:
             self._head = self._embedding
 
     def forward(self, token_ids: Tensor, caches: list[KVCache], step: Step) -> Tensor:
-        """The final hidden states [tokens, hidden]. Each norm first adds the last sublayer's output to the residual."""
-        eps, scale, all_reduce = self._model.norm_eps, self._model.residual_scale, self._tp.all_reduce
-        residual = self._embed(token_ids)
-        x = None
+        """The final hidden states, [tokens, hidden]."""
+        stream = Residual(self._embed(token_ids), self._model.norm_eps, self._model.residual_scale)
         for layer, cache in zip(self._layers, caches, strict=True):
-            gain = layer.attention_gain
-            x = rms_norm(residual, gain, eps) if x is None else rms_norm(x, gain, eps, residual, scale)
-            x = all_reduce(layer.attention(x, cache, step))
-            x = rms_norm(x, layer.feed_forward_gain, eps, residual, scale)
-            x = all_reduce(layer.feed_forward(x, step))
-        assert x is not None
-        return rms_norm(x, self._gain, eps, residual, scale)
+            stream.update = self._tp.all_reduce(layer.attention(stream, layer.attention_gain, cache, step))
+            stream.update = self._tp.all_reduce(layer.feed_forward(stream, layer.feed_forward_gain, step))
+        return stream.normalized(self._gain)
 
     def _embed(self, token_ids: Tensor) -> Tensor:
         if self._tp.size == 1:
@@ -86,7 +80,7 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], the same on every rank. The ids that were added as padding are cut off."""
-        logits = F.linear(hidden, self._head)
+        logits = project(self._head, None, hidden)
         if self._model.logits_scale != 1:
             logits.mul_(self._model.logits_scale)
         if self._tp.size > 1:

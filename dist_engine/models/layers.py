@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.step import Attend
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.elementwise import gated_activation
+from dist_engine.kernels.linear import Residual, project
 from dist_engine.models.weights import Slice, Weights
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import Place, split_width
@@ -57,8 +56,8 @@ class Linear:
             return cls(weight)
         return cls(weight, site.weights.vector(f"{name}.bias", shape[0]) if bias else None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+    def __call__(self, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None) -> Tensor:
+        return project(self.weight, self.bias, x, gain, activation)
 
 
 class FeedForward:
@@ -70,5 +69,5 @@ class FeedForward:
         self._down = Linear.of_columns(site, f"{name}.down_proj", (hidden, width), own, bias)
         self._activation = model.activation
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self._down(gated_activation(self._gate_up(x), self._activation))
+    def __call__(self, x: Tensor | Residual, gain: Tensor | None, step: Step) -> Tensor:
+        return self._down(self._gate_up(x, gain, self._activation))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.kernels.experts import choose_experts, run_experts
+from dist_engine.kernels.linear import Residual, project
 from dist_engine.models.layers import FeedForward, Site, Step
 from dist_engine.models.weights import Slice
 from dist_engine.parallel.layout import split_evenly, split_width
@@ -39,17 +40,18 @@ class MixtureOfExperts:
         self._shared = FeedForward(site, f"{name}.shared_experts", spec.shared_width) if spec.shared_width else None
         self._spec, self._first, self._activation, self._replicas = spec, held.start, model.activation, site.groups.dp
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, stream: Residual, gain: Tensor, step: Step) -> Tensor:
+        x = stream.normalized(gain)
         if (real := step.real_across_dp) is None:
             out = self._run(x, None)
         else:
             everyones = self._replicas.all_gather(F.pad(x, (0, 0, 0, real.shape[1] - len(x))))
             out = self._run(everyones.flatten(0, 1), real.view(-1, 1))
             out = self._replicas.reduce_scatter(out.view(everyones.shape))[: len(x)]
-        return out if self._shared is None else out.add_(self._shared(x, step))
+        return out if self._shared is None else out.add_(self._shared(x, None, step))
 
     def _run(self, x: Tensor, real: Tensor | None) -> Tensor:
-        ids, weights = choose_experts(F.linear(x.to(self._router.dtype), self._router), self._bias, self._spec)
+        ids, weights = choose_experts(project(self._router, None, x.to(self._router.dtype)), self._bias, self._spec)
         if real is not None:
             ids = ids.masked_fill(real == 0, -1)  # padding goes to no expert
         return run_experts(x, ids, weights, self._gate_up, self._down, self._first, self._activation)

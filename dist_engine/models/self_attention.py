@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dist_engine.attention.contract import KVCache
 from dist_engine.kernels.elementwise import rms_norm
+from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.rotary import HeadNorms, Rotary, rotate_and_cache
 from dist_engine.models.layers import Linear, Site, Step
 from dist_engine.parallel.layout import scale
@@ -33,8 +34,8 @@ class GroupedAttention:
             self._norms = HeadNorms(q_gain, k_gain, model.norm_eps)
         self._rotary, self._window, self._dim, self._heads = rotary, window, dim, [len(query), len(kv), len(kv)]
 
-    def __call__(self, x: Tensor, cache: KVCache, step: Step) -> Tensor:
-        q, k, v = self._qkv(x).view(len(x), -1, self._dim).split_with_sizes(self._heads, dim=1)
+    def __call__(self, stream: Residual, gain: Tensor, cache: KVCache, step: Step) -> Tensor:
+        q, k, v = self._qkv(stream, gain).unflatten(1, (-1, self._dim)).split_with_sizes(self._heads, dim=1)
         q = rotate_and_cache(q, k, v, cache.keys, cache.values, step.positions, step.slots, self._rotary, self._norms)
         return self._out(step.attend[self._window](q, cache).flatten(1))
 
@@ -63,8 +64,9 @@ class LatentAttention:
         self._out = Linear.of_columns(site, f"{name}.o_proj", shape, columns, model.output_bias)
         self._rotary, self._window, self._latent, self._query_shape = rotary, window, latent, (len(own), query_dim)
 
-    def __call__(self, x: Tensor, cache: KVCache, step: Step) -> Tensor:
-        plain, rank, source = self._latent.plain_dim, self._latent.kv_rank, x
+    def __call__(self, stream: Residual, gain: Tensor, cache: KVCache, step: Step) -> Tensor:
+        plain, rank = self._latent.plain_dim, self._latent.kv_rank
+        source = x = stream.normalized(gain)
         if self._compress_query is not None and self._query_gain is not None:
             source = rms_norm(self._compress_query(x), self._query_gain, _LATENT_EPS)
         q, k = self._query(source).view(len(x), *self._query_shape), self._compress(x)

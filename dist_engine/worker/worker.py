@@ -81,6 +81,7 @@ class Worker:
         try:
             for sampling in _WARM_UP_SAMPLING:
                 self.launch(self._dummy_plan([1], sampling))
+            self.launch(self._dummy_plan([1] * min(2, config.max_num_seqs), Sampling()))
             self.launch(self._dummy_plan(crowd, _WARM_UP_SAMPLING[-1]))
             # With the whole context behind it, since some backends' scratch grows with that.
             chunk = min(tokens, config.max_model_len, 256)

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.triton.launch import await_inputs, early
+
 # An item's columns. `part` is its place in the scratch for partial results, or -1 if it covers all its keys.
 ITEM = ("request", "first_token", "query_len", "kv_len", "first_row", "key_start", "key_stop", "part")
 _WIDTH = tl.constexpr(len(ITEM))
@@ -76,13 +78,14 @@ def _attend(
     queries, keys, values, tables, items, out, lse, parts, part_lses, scale, window, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     item, kv_head = items + tl.program_id(0) // KV_HEADS * _WIDTH, tl.program_id(0) % KV_HEADS
     request, first_token, query_len, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     first_row, start, stop, part = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
     if query_len == 0:
         return
+    await_inputs(EARLY)
     rows = first_row + tl.arange(0, ROWS)
     tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
     positions = kv_len - query_len + tokens
@@ -127,10 +130,11 @@ def _attend(
 @triton.jit
 def _merge_parts(
     parts, part_lses, ranges, out, lse,
-    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1)
     start, stop = tl.load(ranges + 2 * token), tl.load(ranges + 2 * token + 1)
+    await_inputs(EARLY)  # even with nothing to merge: the next kernel waits for this one alone
     if start == stop:
         return
     columns = tl.arange(0, VALUES)
@@ -181,8 +185,8 @@ def attend(
     _attend[(len(work.items) * kv_heads,)](
         q, keys, None if value_dim < dim else values, table, work.items, out, lse, parts, part_lses,
         scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
-        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, **early(q.device),
     )  # fmt: skip
     if work.part_ranges is not None:
         grid = (len(work.part_ranges), heads)
-        _merge_parts[grid](parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 16, num_warps=2)
+        _merge_parts[grid](parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 16, num_warps=2, **early(q.device))

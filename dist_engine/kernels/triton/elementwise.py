@@ -3,14 +3,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.triton.launch import await_inputs, early
+
 
 @triton.jit
-def _rms_norm(x, weight, residual, out, eps, scale, X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _rms_norm(x, weight, residual, out, eps, scale, X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    row = tl.load(x + token * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    await_inputs(EARLY)
+    row = tl.load(x + token * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         place = residual + token * WIDTH + columns
         stored = (tl.load(place, inside, 0.0).to(tl.float32) + row * scale).to(out.dtype.element_ty)
@@ -23,7 +26,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     tokens, width = x.shape
     out, block = x.new_empty(tokens, width), triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[(tokens,)](x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps)
+    _rms_norm[(tokens,)](x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps, **early(x.device))
     return out
 
 
@@ -41,7 +44,8 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _gated_activation(gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr):
+def _gated_activation(gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    await_inputs(EARLY)
     parts: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // parts).to(tl.int64)
     columns = tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
@@ -54,5 +58,5 @@ def _gated_activation(gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexp
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
-    _gated_activation[(tokens * triton.cdiv(width, 1024),)](gate_up, out, width, activation, 1024)
+    _gated_activation[(tokens * triton.cdiv(width, 1024),)](gate_up, out, width, activation, 1024, **early(out.device))
     return out

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_engine.config.model import Experts
 from dist_engine.kernels.triton.elementwise import activate
+from dist_engine.kernels.triton.launch import await_inputs, early
 
 _INF = tl.constexpr(float("inf"))
 
@@ -16,7 +17,9 @@ def _choose(
     logits, bias, ids, weights, scale,
     GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, SIZE: tl.constexpr, ACTIVE: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS2: tl.constexpr, SIZE2: tl.constexpr, ACTIVE2: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(EARLY)
     token, groups, members = tl.program_id(0), tl.arange(0, GROUPS2), tl.arange(0, SIZE2)[None, :]
     experts, real = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
     x = tl.load(logits + token * GROUPS * SIZE + experts, real, -_INF).to(tl.float32)
@@ -56,14 +59,15 @@ def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[
     _choose[(tokens,)](
         logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
         spec.scoring == "sigmoid", spec.normalize, *map(triton.next_power_of_2, (spec.groups, size, spec.active)),
-        num_warps=1,
+        num_warps=1, **early(logits.device),
     )  # fmt: skip
     return ids, weights
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
-def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: tl.constexpr):
+def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
     """One program lists one expert's pairs. A token chooses an expert once at most, which bounds the list."""
+    await_inputs(EARLY)
     expert, count = tl.program_id(0), 0
     for start in range(0, tokens * ACTIVE, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
@@ -77,9 +81,10 @@ def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: 
 def _multiply(
     x, matrices, out, weights, lists, counts, tokens,
     HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A tile of one expert's pairs: through gate, up and activation, or, without ACTIVATION, down and weighted."""
+    await_inputs(EARLY)
     column_tiles: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     tile, experts = tl.program_id(0) // column_tiles, tl.arange(0, HELD2)
     sizes = tl.load(counts + experts, experts < HELD, 0)
@@ -92,18 +97,18 @@ def _multiply(
     real = rows < tl.sum(tl.where(experts == expert, sizes, 0))
     pairs = tl.load(lists + expert * tokens + rows, real, 0).to(tl.int64)
     columns, depth = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-    a = x + (pairs // ACTIVE if ACTIVATION else pairs)[:, None] * K + depth[None, :]
-    b = matrices + expert.to(tl.int64) * (2 if ACTIVATION else 1) * N * K + (columns % N)[None, :] * K + depth[:, None]
+    a = x + (pairs // ACTIVE if ACTIVATION is not None else pairs)[:, None] * K + depth[None, :]
+    b = matrices + expert.to(tl.int64) * (2 if ACTIVATION is not None else 1) * N * K + (columns % N)[None, :] * K + depth[:, None]
     total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, K, DEPTH):
         left = tl.load(a + start) if K % DEPTH == 0 else tl.load(a + start, (start + depth < K)[None, :], 0.0)
         right = tl.load(b + start) if K % DEPTH == 0 else tl.load(b + start, (start + depth < K)[:, None], 0.0)
         total = tl.dot(left, right, total, input_precision="ieee")
-        if ACTIVATION:
+        if ACTIVATION is not None:
             second = b + N * K + start
             right = tl.load(second) if K % DEPTH == 0 else tl.load(second, (start + depth < K)[:, None], 0.0)
             up = tl.dot(left, right, up, input_precision="ieee")
-    if ACTIVATION:
+    if ACTIVATION is not None:
         total = activate(total, ACTIVATION) * up
     else:
         total *= tl.load(weights + pairs)[:, None]
@@ -112,8 +117,9 @@ def _multiply(
 
 @triton.jit(do_not_specialize=["first"])
 def _sum_pairs(
-    outputs, ids, out, first, HELD: tl.constexpr, ACTIVE: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr
+    outputs, ids, out, first, HELD: tl.constexpr, ACTIVE: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
 ):
+    await_inputs(EARLY)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(ACTIVE):
@@ -134,20 +140,21 @@ def run_experts(
     (tokens, active), (held, hidden, width) = ids.shape, down.shape
     if not held or not width:
         return torch.zeros_like(x)
-    pairs = tokens * active
+    pairs, launch = tokens * active, early(x.device)
     tiling = _FLOAT32 if x.dtype == torch.float32 else _FEW_PAIRS if pairs <= 32 * held else _MANY_PAIRS
     rows, gate_columns, down_columns, depth, warps, stages = tiling
     lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
-    _list_pairs[(held,)](ids, lists, counts, first, tokens, active, 2048, num_warps=8)
+    _list_pairs[(held,)](ids, lists, counts, first, tokens, active, 2048, num_warps=8, **launch)
     most_tiles = min(held, pairs) + pairs // rows
     inner, outputs, out = x.new_empty(pairs, width), x.new_empty(pairs, hidden), torch.empty_like(x)
     for source, matrices, target, columns, applied in (
         (x, gate_up, inner, gate_columns, activation),
-        (inner, down, outputs, down_columns, ""),
+        (inner, down, outputs, down_columns, None),
     ):
         _multiply[(most_tiles * triton.cdiv(target.shape[1], columns),)](
             source, matrices, target, weights, lists, counts, tokens, held, triton.next_power_of_2(held), active,
             target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps, num_stages=stages,
+            **launch,
         )  # fmt: skip
-    _sum_pairs[(tokens, triton.cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2)
+    _sum_pairs[(tokens, triton.cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch)
     return out

@@ -3,6 +3,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.rotary import HeadNorms, Rotary
+from dist_engine.kernels.triton.launch import await_inputs, early
 
 _HEADS_IN_A_PROGRAM = 4
 
@@ -35,7 +36,7 @@ def _rotate_and_cache(
     q, k, v, out, keys, values, positions, slots, table, q_gain, k_gain, eps,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """A token's first programs take its query heads, and the rest its KV heads."""
     q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
@@ -43,13 +44,14 @@ def _rotate_and_cache(
     token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     angles = table + tl.load(positions + token).to(tl.int64) * 2 * HALF
     columns = tl.arange(0, BLOCK)[None, :]
+    slot = tl.load(slots + token).to(tl.int64)
+    await_inputs(EARLY)
     if part < q_parts:
         heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < Q_HEADS) & (columns < DIM)
         x = _rotated(q + token * Q_STRIDE, q_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
         tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x, inside)
     else:
-        slot = tl.load(slots + token).to(tl.int64)
         heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < KV_HEADS) & (columns < DIM)
         x = _rotated(k + token * KV_STRIDE, k_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
@@ -79,6 +81,6 @@ def rotate_and_cache(
     _rotate_and_cache[(tokens * parts,)](
         q, k, v, out, keys, values, positions, slots, rotary.table, *gains,
         q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
-        _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8,
+        _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **early(q.device),
     )  # fmt: skip
     return out

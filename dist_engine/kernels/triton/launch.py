@@ -1,0 +1,27 @@
+"""Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it still runs.
+
+A decode step is hundreds of short kernels, and this hides the gap between each two. A kernel launched this
+way must call `await_inputs` before it writes anything, or reads what an earlier kernel wrote.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def early(device: torch.device) -> dict[str, bool]:
+    """The launch arguments for a kernel that has an EARLY parameter."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
+        return {"EARLY": True, "launch_pdl": True}
+    return {"EARLY": False}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr):
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

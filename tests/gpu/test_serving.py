@@ -1,0 +1,87 @@
+"""Whole engines on one GPU, as real processes. Ranks share the card, so their collectives go through NCCL."""
+
+import statistics
+from importlib.util import find_spec
+
+import pytest
+
+from tests.support.checkpoints import FAMILIES
+from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, tokens_of
+
+pytestmark = pytest.mark.gpu
+
+# The libraries want a head size of 64 or more.
+WIDE = {"head_dim": 64, "hidden_size": 96, "initializer_range": 0.1}
+LIBRARIES = {"FLASH_ATTN": "flash_attn", "FLASHINFER": "flashinfer"}
+
+
+def start_on_gpu(model, **settings):
+    ranks = settings.get("tp", 1) * settings.get("dp", 1)
+    defaults = {
+        "device": "cuda",
+        "device_ids": [0] * ranks,
+        "distributed_executor_backend": "mp",
+        "attention_backend": "TRITON",
+        "num_gpu_blocks_override": 256,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 64,
+    }
+    return start(model, **defaults | settings)
+
+
+def serve_some(llm, model, graphs=True):
+    workers = [worker for replica in llm.status()["replicas"] for worker in replica["workers"]]
+    assert all(bool(worker["graphs"]) == graphs for worker in workers)
+    return generate(llm, model.prompts(40)) + generate(llm, model.prompts(1, 300, 7, 33, 64, seed=1), max_tokens=12)
+
+
+def assert_close_to_reference(model, results):
+    """In 16 bits a router's near-tie can flip and move a few values far, so this bounds the mean."""
+    assert statistics.mean(gap for result in results for gap in logprob_gaps(model.model, result)) < 0.05
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"tp": 2, "dcp": 2}, {"dp": 2}], ids=str)
+def test_graphs_over_nccl_equal_transformers_in_float32(tiny, layout):
+    model = tiny("qwen3", num_attention_heads=9, num_key_value_heads=3, hidden_size=72)
+    with start_on_gpu(model, **layout) as llm:
+        assert_equal_to_reference(model, serve_some(llm, model))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("mistral", {"tp": 2, "dcp": 2}), ("deepseek_v3", {"tp": 2, "dcp": 2}), ("qwen3_moe", {"dp": 2, "ep": True})],
+    ids=str,
+)
+def test_windows_latents_and_shared_experts_equal_transformers_in_float32(tiny, family, layout):
+    with start_on_gpu(tiny(family), **layout) as llm:
+        assert_equal_to_reference(tiny(family), serve_some(llm, tiny(family)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_transformers_in_bfloat16(tiny, family):
+    model = tiny(family, initializer_range=0.1)
+    with start_on_gpu(model, dtype="bfloat16", distributed_executor_backend="inline") as llm:
+        assert_close_to_reference(model, serve_some(llm, model))
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2, "dcp": 2}, {"dp": 2}], ids=str)
+@pytest.mark.parametrize("backend", ["TORCH", "TRITON", "FLASH_ATTN", "FLASHINFER", "FLASH_ATTN+TRITON"])
+def test_each_backend_matches_transformers(tiny, backend, layout):
+    library = LIBRARIES.get(backend.partition("+")[0])
+    if library and not find_spec(library):
+        pytest.skip(f"needs {library}")
+    model = tiny("llama", **WIDE)
+    with start_on_gpu(model, dtype="bfloat16", attention_backend=backend, **layout) as llm:
+        assert_close_to_reference(model, serve_some(llm, model, graphs=backend != "TORCH"))
+
+
+def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
+    model, drawn = tiny("qwen3", num_attention_heads=9, num_key_value_heads=3, hidden_size=72), []
+    params = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.5, "seed": 5}
+    inline = {"distributed_executor_backend": "inline"}
+    for launch, settings in ((start, {}), (start_on_gpu, inline), (start_on_gpu, inline | {"enforce_eager": True})):
+        with launch(model, **settings) as llm:
+            drawn.append(tokens_of(generate(llm, model.prompts(3, 90, 20), max_tokens=20, **params)))
+            graphs = llm.status()["replicas"][0]["workers"][0]["graphs"]
+    assert drawn[0] == drawn[1] == drawn[2]
+    assert graphs == 0

@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+from dist_engine.attention import LayerShape, TorchBackend
+from dist_engine.attention.backends.triton_backend import TritonBackend
+from dist_engine.attention.checker.probes import Bench
+from tests.support.devices import DEVICE, DTYPES, assert_close
+
+# query heads, KV heads, head size, value size, window, block size
+SHAPES = [
+    (7, 1, 128, 128, None, 16),
+    (4, 2, 96, 96, 15, 16),
+    (2, 2, 8, 8, 200, 3),
+    (36, 1, 72, 64, None, 32),
+    (5, 1, 576, 512, None, 16),
+]
+
+
+def bench_of(shape, dtype, lengths):
+    heads, kv_heads, dim, value_dim, window, block_size = shape
+    return Bench(LayerShape(heads, kv_heads, dim, value_dim, dim**-0.5, window, block_size, dtype), lengths, DEVICE)
+
+
+def attend(backend, bench, cases, plan=None):
+    return backend.attend(bench.queries(cases), bench.cache, plan or backend.plan(bench.batch(cases)), return_lse=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_a_ragged_batch_equals_the_torch_backend(shape, dtype):
+    bench = bench_of(shape, dtype, [(1, 0), (1, 1), (1, 16), (1, 530), (21, 21), (1, 17), (6, 140)])
+    (out, lse), (wanted_out, wanted_lse) = (attend(kind(), bench, bench.cases) for kind in (TritonBackend, TorchBackend))
+    assert_close(out, wanted_out)
+    torch.testing.assert_close(lse, wanted_lse, rtol=0, atol=1e-3)
+
+
+def test_a_refreshed_plan_serves_other_lengths():
+    bench = bench_of(SHAPES[0], torch.float16, [(1, 5), (1, 1), (1, 2600), (1, 0)])
+    backend, arena = TritonBackend(), torch.empty(4096, dtype=torch.int32, device=DEVICE)
+    plan = backend.plan(bench.batch(bench.cases[:2], arena))
+    backend.refresh(plan, bench.batch(bench.cases[2:], arena))
+    assert_close(attend(backend, bench, bench.cases[2:], plan)[0], attend(TorchBackend(), bench, bench.cases[2:])[0])
