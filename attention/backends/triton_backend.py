@@ -23,7 +23,7 @@ from dist_engine.parallel.layout import ceil_div
 
 # Decode splits its keys until there are about this many programs for each multiprocessor.
 _PROGRAMS_PER_SM = 4
-_SHORTEST_SPLIT = 128
+_SHORTEST_SPLIT = 64
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,17 @@ class TritonBackend(AttentionBackend):
 
 
 def decode_tiling(layer: LayerShape) -> Tiling:
-    rows = 16 if layer.num_heads <= 16 * layer.num_kv_heads else 32
     if layer.dtype == torch.float32:
         return Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
-    return Tiling(rows, 64, 4, 3) if layer.head_dim <= 128 else Tiling(rows, 32, 4 if layer.head_dim <= 256 else 8, 2)
+    if layer.head_dim <= 128:
+        return Tiling(16, 64, 4, 2)
+    return Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
 
 
 def prefill_tiling(layer: LayerShape) -> Tiling:
     if layer.dtype == torch.float32:
         return decode_tiling(layer)
-    return Tiling(128, 64, 8, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
+    return Tiling(128, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
 
 
 def _programs(device: torch.device) -> int:

@@ -49,8 +49,10 @@ def test_rotation_and_cache_write_equal_their_twin(dtype, heads, kv_heads, dim, 
     assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize(("width", "depth", "activation"), [(37, 1100, None), (42, 48, "silu"), (64, 2048, "silu")])
+@pytest.mark.parametrize(
+    ("tokens", "width", "depth", "activation"),
+    [(1, 37, 1100, None), (1, 42, 48, "silu"), (1, 20, 2100, "silu"), (5, 6150, 136, "silu"), (32, 6150, 128, None)],
+)
 def test_a_product_equals_its_twin(dtype, tokens, width, depth, activation):
     weight, bias = randn(width, depth, dtype=dtype) / depth**0.5, randn(width, dtype=dtype)
     x, update, gain = randn(tokens, depth, dtype=dtype), randn(tokens, depth, dtype=dtype), randn(depth, dtype=dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dist_engine.config.model import Experts
 from dist_engine.kernels.triton.elementwise import activate
-from dist_engine.kernels.triton.launch import await_inputs, early
+from dist_engine.kernels.triton.launch import await_inputs, early, stages
 
 _INF = tl.constexpr(float("inf"))
 
@@ -129,9 +129,13 @@ def _sum_pairs(
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
-# Rows, gate columns, down columns, depth, warps and stages, by the pairs that an expert gets on average.
-_FEW_PAIRS, _MANY_PAIRS = (16, 32, 64, 128, 4, 4), (128, 128, 256, 64, 8, 3)
-_FLOAT32 = (16, 32, 32, 32, 4, 2)
+def _tiling(pairs: int, held: int, dtype: torch.dtype) -> tuple[int, int, int, int, int, int]:
+    """Rows, gate columns, down columns, depth, warps and stages."""
+    if dtype == torch.float32:
+        return 16, 32, 32, 32, 4, 2
+    if pairs <= 16:  # few experts run, so narrow tiles spread them over the GPU
+        return 16, 32, 32, 256, 4, 3
+    return (16, 64, 128, 128, 4, 3) if pairs <= 24 * held else (128, 128, 256, 64, 8, 4)
 
 
 def run_experts(
@@ -141,8 +145,7 @@ def run_experts(
     if not held or not width:
         return torch.zeros_like(x)
     pairs, launch = tokens * active, early(x.device)
-    tiling = _FLOAT32 if x.dtype == torch.float32 else _FEW_PAIRS if pairs <= 32 * held else _MANY_PAIRS
-    rows, gate_columns, down_columns, depth, warps, stages = tiling
+    rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype)
     lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
     _list_pairs[(held,)](ids, lists, counts, first, tokens, active, 2048, num_warps=8, **launch)
     most_tiles = min(held, pairs) + pairs // rows
@@ -153,7 +156,7 @@ def run_experts(
     ):
         _multiply[(most_tiles * triton.cdiv(target.shape[1], columns),)](
             source, matrices, target, weights, lists, counts, tokens, held, triton.next_power_of_2(held), active,
-            target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps, num_stages=stages,
+            target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps, num_stages=stages(x.device, deep),
             **launch,
         )  # fmt: skip
     _sum_pairs[(tokens, triton.cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch)

@@ -20,6 +20,16 @@ def early(device: torch.device) -> dict[str, bool]:
     return {"EARLY": False}
 
 
+def stages(device: torch.device, wanted: int) -> int:
+    """Pipeline depths are tuned for Hopper. Other GPUs can have less than half its shared memory."""
+    return wanted if _is_roomy(device) else min(wanted, 2)
+
+
+@cache
+def _is_roomy(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 @triton.jit
 def await_inputs(EARLY: tl.constexpr):
     if EARLY:

@@ -8,7 +8,11 @@ from torch import Tensor
 from dist_engine.kernels import linear
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton.elementwise import activate
-from dist_engine.kernels.triton.launch import await_inputs, early
+from dist_engine.kernels.triton.launch import await_inputs, early, stages
+
+# With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
+_FEW_TOKENS = 32
+_MANY_ROWS = 6144
 
 
 @triton.jit
@@ -61,22 +65,9 @@ def _one_token(
 def _few_tokens(
     weight, bias, x, out, tokens,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
-    if EARLY and AHEAD and K % 8 == 0:
-        size: tl.constexpr = min(AHEAD, K) * 2
-        for half in tl.static_range(1 if ACTIVATION is None else 2):
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-                "=r,l,r,r",
-                [
-                    weight + (half * N + tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, 128), N - 1)).to(tl.int64) * K,
-                    tl.full([128], size, tl.int32),
-                    (tl.arange(0, 128) < ROWS).to(tl.int32),
-                ],
-                tl.int32, False, 1,
-            )  # fmt: skip
     await_inputs(EARLY)
     index = tl.arange(0, TOKENS)[None, :]
     tile, inputs = weight + rows[:, None].to(tl.int64) * K + depth[None, :], x + index * K + depth[:, None]
@@ -90,14 +81,11 @@ def _few_tokens(
     tl.store(out + index * N + rows[:, None], _finish(sums, up_sums, bias, rows[:, None], N, ACTIVATION), index < tokens)
 
 
-def one_token_tiling(width: int, depth: int, gated: bool) -> tuple[int, int, int]:
-    """Rows, depth and warps."""
-    return 2 if gated else 4, 1024 if depth % 1024 == 0 else 512, 4
-
-
-def few_tokens_tiling(tokens: int, width: int, depth: int, gated: bool) -> tuple[int, int, int, int, int] | None:
-    """Rows, depth, columns to prefetch, warps and stages, or None where cuBLAS is faster."""
-    return None
+def _one_token_tiling(width: int, depth: int, normed: bool) -> tuple[int, int, int]:
+    """Rows, depth and warps. With few rows, wide programs keep enough loads in flight; a norm is cheaper in narrow ones."""
+    if normed or width > 8192 or depth < 2048:
+        return 4 if depth <= 2048 else 2, 512, 2
+    return 2, 2048, 8
 
 
 def project(
@@ -107,7 +95,7 @@ def project(
     tokens, width, depth = len(source), len(weight) // (1 + gated), weight.shape[1]
     small = weight.numel() and source.is_contiguous()
     if small and tokens == 1:
-        out, (rows, step, warps) = source.new_empty(1, width), one_token_tiling(width, depth, gated)
+        out, (rows, step, warps) = source.new_empty(1, width), _one_token_tiling(width, depth, gain is not None)
         update, total, eps, scale = None, None, 0.0, 1.0
         if isinstance(x, Residual):
             update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
@@ -118,13 +106,12 @@ def project(
             num_warps=warps, num_stages=1, **early(weight.device),
         )  # fmt: skip
         return out
-    tiling = few_tokens_tiling(tokens, width, depth, gated) if small and weight.itemsize == 2 else None
-    if tiling is None:
+    if not (small and tokens <= _FEW_TOKENS and len(weight) >= _MANY_ROWS and weight.itemsize == 2):
         return linear.project.twin(weight, bias, x, gain, activation)
     source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source
-    out, (rows, step, ahead, warps, stages) = source.new_empty(tokens, width), tiling
-    _few_tokens[(triton.cdiv(width, rows),)](
-        weight, bias, source, out, tokens, width, depth, activation, max(triton.next_power_of_2(tokens), 16), rows, step,
-        ahead, num_warps=warps, num_stages=stages, **early(weight.device),
+    out = source.new_empty(tokens, width)
+    _few_tokens[(triton.cdiv(width, 64),)](
+        weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
+        num_warps=4, num_stages=stages(weight.device, 4), **early(weight.device),
     )  # fmt: skip
     return out
