@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -19,7 +19,12 @@ class Sampling(Struct, frozen=True, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     max_tokens: int = 1
+    min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
+    logit_bias: dict[int, float] = {}
+    allowed_ids: list[int] = []  # empty allows all
+    grammar: str | None = None  # in llguidance's format
+    cache_salt: bytes = b""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -41,6 +46,8 @@ class Output(Struct, array_like=True, gc=False):
     # These two come with a request's first token only.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
+    error: str | None = None
+    invalid: bool = False  # the error is the request's fault, and a retry would meet it again
 
 
 class Load(Struct):
@@ -59,14 +66,26 @@ class Gathered(Struct, tag=True):
     payloads: list[bytes]
 
 
+class Fetched(Struct, tag=True):
+    value: bytes
+
+
 class LoadWeights(Struct, tag=True):
     pass
+
+
+class Vocabulary(Struct, tag=True):
+    """Sent before a replica's first request with a grammar."""
+
+    tokenizer_json: str
+    end_tokens: list[int]
 
 
 class NewRequest(Struct):
     request_id: int
     prompt: list[int]
     sampling: Sampling
+    output: list[int] = []  # what another replica generated before it died
 
 
 class Submit(Struct, tag=True):
@@ -95,6 +114,17 @@ class Share(Struct, tag=True):
     payload: bytes
 
 
+class Publish(Struct, tag=True):
+    """A value for the ranks that start together with this one."""
+
+    key: str
+    value: bytes
+
+
+class Fetch(Struct, tag=True):
+    key: str
+
+
 class Checked(Struct, tag=True):
     backend: str
     notes: list[str]
@@ -103,6 +133,7 @@ class Checked(Struct, tag=True):
 class Ready(Struct, tag=True):
     pid: int
     host: str
+    address: str
     device: str
     kv_cache_tokens: int
     kv_cache_bytes: int
@@ -119,8 +150,9 @@ class Failed(Struct, tag=True):
     refusal: bool
 
 
-ToRank = Gathered | LoadWeights | Submit | Abort | Wake
-ToCoordinator = Progress | Share | Checked | Ready | Stepped | Wake | Failed
+ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Wake
+StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
+ToCoordinator = StartupMessage | Stepped | Wake | Failed
 
 
 # From a replica's leader to its followers.
@@ -136,7 +168,7 @@ class Admission(Struct):
     long_rope: bool
 
 
-class StepPlan(Struct):
+class StepPlan(Struct, tag=True):
     admitted: list[Admission] = []
     new_blocks: list[tuple[int, int, int]] = []  # row, place in the row's block table, block
     # For each request in the step: its row, its first position and its number of tokens.
@@ -144,10 +176,17 @@ class StepPlan(Struct):
     starts: list[int] = []
     counts: list[int] = []
     sampled: list[int] = []  # which of those requests reach their last token, and so draw a new one
+    masked: list[int] = []  # which places in `sampled` wait for a grammar's mask
     scored: list[int] = []  # which want the log-probabilities of their prompt tokens
     # For replicas that step together: each one's token count, and whether all of them only decode.
     tokens_across_dp: list[int] | None = None
     decode_across_dp: bool = True
+
+
+class Masks(Struct, tag=True):
+    """For each of `StepPlan.masked`, one bit for each token that may be drawn, in 32-bit words."""
+
+    bits: bytes
 
 
 class StepResult(Struct):

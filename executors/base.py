@@ -5,56 +5,80 @@ import shutil
 import tempfile
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
 import zmq
+from msgspec import Struct
 
 from dist_engine.errors import Refusal
-from dist_engine.executors.channels import Link, Switchboard, coordinator_address
+from dist_engine.executors.channels import Link, Station, Switchboard
 from dist_engine.protocol import Failed
 
 # A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_TEMP_DIR = 60
 
 
+class Program(Struct, frozen=True):
+    """Each rank runs `entry(link, payload)`, where `entry` is spelled module:function."""
+
+    entry: str
+    payload: bytes
+
+
 @dataclass(frozen=True)
 class Exited:
-    """Posted to the switchboard when a rank ends."""
+    """Posted to the switchboard when a rank ends, or cannot be started."""
 
     rank: int
+    attempt: int
     how: str
+    refusal: bool = False
 
 
 class Executor(ABC):
-    def __init__(self) -> None:
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
-        self.folder = tempfile.mkdtemp(prefix="dist-engine-", dir=parent)
-        self.switchboard = Switchboard(coordinator_address(self.folder))
+    """`start` and `stop` return at once. A rank's next attempt begins only when its last has ended."""
+
+    switchboard: Switchboard
+    can_restart = True
+    shares_files = True  # whether the ranks see the files that the front process downloads
 
     @abstractmethod
-    def start(self, rank: int, entry: str, payload: bytes, environment: Mapping[str, str]) -> None:
-        """Run `entry(link, payload)`, where `entry` is spelled module:function."""
+    def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None: ...
 
     @abstractmethod
-    def stop_ranks(self) -> None:
-        """End every rank, and wait for that."""
+    def stop(self, ranks: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """End every rank, wait for that, and release everything."""
 
     def frozen_ranks(self) -> list[int]:
         """The ranks that the system reports as stopped, to name the cause of a stall."""
         return []
 
+
+class LocalExecutor(Executor):
+    """`gpus` has one entry for each rank, which is None on the CPU."""
+
+    def __init__(self, gpus: Sequence[int | None]) -> None:
+        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
+        self._gpus, self._folder = gpus, tempfile.mkdtemp(prefix="dist-engine-", dir=parent)
+        self.switchboard = Switchboard(f"ipc://{self._folder}/hub")
+
+    def _station(self, rank: int, attempt: int) -> Station:
+        return Station(rank, attempt, self.switchboard.endpoint, self._gpus[rank], folder=self._folder)
+
     def close(self) -> None:
-        self.stop_ranks()
         self.switchboard.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def run_rank(context: zmq.Context, folder: str, rank: int, entry: str, payload: bytes) -> None:
-    with suppress(zmq.ContextTerminated), closing(Link(context, folder, rank)) as link:
+def run_rank(context: zmq.Context, station: Station, program: Program) -> None:
+    with suppress(zmq.ContextTerminated), closing(Link(context, station)) as link:
         try:
-            pkgutil.resolve_name(entry)(link, payload)
+            pkgutil.resolve_name(program.entry)(link, program.payload)
         except zmq.ContextTerminated:
             raise
         except Refusal as refusal:

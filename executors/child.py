@@ -5,25 +5,29 @@ import shutil
 import signal
 import sys
 import threading
-from pathlib import Path
 
+import msgspec
 import zmq
 
-from dist_engine.executors.base import run_rank
+from dist_engine.executors.base import Program, run_rank
+from dist_engine.executors.channels import Station
 
 
-def _end_with_parent(folder: str) -> None:
+def _end_with_parent(folder: str | None) -> None:
     while os.read(0, 1):
         pass
     # The parent was killed outright, or it would have ended this process and tidied up itself.
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
-def main(folder: str, rank: str, entry: str) -> None:
-    threading.Thread(target=_end_with_parent, args=(folder,), daemon=True).start()
-    run_rank(zmq.Context(), folder, int(rank), entry, Path(folder, f"{rank}.payload").read_bytes())
+def main() -> None:
+    if orders := sys.stdin.buffer.readline():
+        station, program = msgspec.json.decode(orders, type=tuple[Station, Program])
+        threading.Thread(target=_end_with_parent, args=(station.folder,), daemon=True).start()
+        run_rank(zmq.Context(), station, program)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

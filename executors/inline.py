@@ -2,29 +2,39 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 import zmq
 
-from dist_engine.executors.base import Executor, run_rank
+from dist_engine.executors.base import LocalExecutor, Program, run_rank
 
 _STOP_SECONDS = 10
 
 
-class InlineExecutor(Executor):
-    def __init__(self) -> None:
-        super().__init__()
+class InlineExecutor(LocalExecutor):
+    can_restart = False  # a thread cannot be killed
+
+    def __init__(self, gpus: Sequence[int | None]) -> None:
+        super().__init__(gpus)
         self._context = zmq.Context()
         self._threads: list[threading.Thread] = []
+        # Ending the context raises in every rank's next socket call, and blocks until they have all left.
+        self._ending = threading.Thread(target=self._context.term, daemon=True)
 
-    def start(self, rank: int, entry: str, payload: bytes, environment: Mapping[str, str]) -> None:
-        arguments = (self._context, self.folder, rank, entry, payload)
-        self._threads.append(threading.Thread(target=run_rank, args=arguments, name=f"rank {rank}", daemon=True))
-        self._threads[-1].start()
+    def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
+        for rank in ranks:
+            arguments = (self._context, self._station(rank, attempt), program)
+            self._threads.append(threading.Thread(target=run_rank, args=arguments, name=f"rank {rank}", daemon=True))
+            self._threads[-1].start()
 
-    def stop_ranks(self) -> None:
-        # Ending the context raises in every rank's next socket call. It blocks until they have all left.
-        threading.Thread(target=self._context.term, daemon=True).start()
+    def stop(self, ranks: Sequence[int]) -> None:
+        """Ends all the ranks, not only these."""
+        if self._ending.ident is None:
+            self._ending.start()
+
+    def close(self) -> None:
+        self.stop(())
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
+        super().close()

@@ -1,59 +1,64 @@
 """Ranks as child processes on this host."""
 
 import os
-import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Mapping
-from contextlib import suppress
-from pathlib import Path
+import time
+from collections.abc import Sequence
 
-import psutil
-
-from dist_engine.executors.base import Executor, Exited
+from dist_engine.errors import quote
+from dist_engine.executors.base import Exited, LocalExecutor, Program
+from dist_engine.executors.process import RankProcess, defaults_for
 
 _STOP_SECONDS = 30
 
 
-class ProcessExecutor(Executor):
-    def __init__(self) -> None:
-        super().__init__()
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+class ProcessExecutor(LocalExecutor):
+    def __init__(self, gpus: Sequence[int | None]) -> None:
+        super().__init__(gpus)
+        self._lock = threading.Lock()
+        self._wanted: dict[int, int] = {}  # the attempt that each rank should be running
+        self._processes: dict[int, RankProcess] = {}
+        self._keepers: dict[int, threading.Thread] = {}
 
-    def start(self, rank: int, entry: str, payload: bytes, environment: Mapping[str, str]) -> None:
-        Path(self.folder, f"{rank}.payload").write_bytes(payload)
-        # A fresh interpreter, unlike multiprocessing's, does not run the user's script again.
-        process = self._processes[rank] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dist_engine.executors.child", self.folder, str(rank), entry],
-            env={**environment, **os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.PIPE,  # closes when this process ends, however it ends
-            stdout=2,  # standard output is kept for results
-            start_new_session=True,  # a signal to our process group must not cut a stream short
-        )
-        threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
+    def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
+        earlier = [self._keepers[rank] for rank in ranks if rank in self._keepers]
+        for rank in ranks:
+            self._wanted[rank] = attempt
+            self._keepers[rank] = threading.Thread(
+                target=self._keep, args=(rank, attempt, program, earlier), daemon=True
+            )
+            self._keepers[rank].start()
 
-    def _watch(self, rank: int, process: subprocess.Popen[bytes]) -> None:
-        status = process.wait()
-        how = f"exited with status {status}"
-        if status < 0:
-            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        self.switchboard.post(Exited(rank, f"(pid {process.pid}) {how}"))
+    def _keep(self, rank: int, attempt: int, program: Program, earlier: list[threading.Thread]) -> None:
+        for keeper in earlier:
+            keeper.join()  # until then, the dead ranks' memory is not free
+        earlier.clear()
+        station, shared = self._station(rank, attempt), len(set(self._gpus)) < len(self._gpus)
+        try:
+            with self._lock:
+                if self._wanted.get(rank) != attempt:
+                    return
+                environment = defaults_for(station, len(self._gpus), shared) | dict(os.environ)
+                process = self._processes[rank] = RankProcess(station, program, environment)
+            how = process.wait()
+        except OSError as error:
+            how = f"could not be started ({quote(error)})"
+        self.switchboard.post(Exited(rank, attempt, how))
+
+    def stop(self, ranks: Sequence[int]) -> None:
+        with self._lock:
+            for rank in ranks:
+                self._wanted.pop(rank, None)
+                if process := self._processes.pop(rank, None):
+                    process.kill()
 
     def frozen_ranks(self) -> list[int]:
-        frozen = []
-        for rank, process in self._processes.items():
-            with suppress(psutil.Error):
-                if psutil.Process(process.pid).status() == psutil.STATUS_STOPPED:
-                    frozen.append(rank)
-        return frozen
+        with self._lock:
+            return [rank for rank, process in self._processes.items() if process.is_frozen()]
 
-    def stop_ranks(self) -> None:
-        # A rank holds nothing worth saving, and one that is stuck in a collective heeds no other signal.
-        for process in self._processes.values():
-            if process.returncode is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)  # with any compiler that it runs
-        for process in self._processes.values():
-            with suppress(subprocess.TimeoutExpired):
-                process.communicate(timeout=_STOP_SECONDS)
+    def close(self) -> None:
+        self.stop(list(self._keepers))
+        deadline = time.monotonic() + _STOP_SECONDS
+        for keeper in self._keepers.values():
+            keeper.join(max(deadline - time.monotonic(), 0))
+        super().close()

@@ -1,5 +1,6 @@
 """Collectives over some of the ranks. No default process group exists, so engines and ranks can share a process."""
 
+import os
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
@@ -77,16 +78,15 @@ class Groups:
     leaders: Group = field(default_factory=Group)  # always on the CPU
 
     @classmethod
-    def connect(cls, config: EngineConfig, place: Place, store_path: str) -> "Groups":
-        store = dist.FileStore(store_path, -1)
+    def connect(cls, config: EngineConfig, place: Place, store: dist.Store, address: str) -> "Groups":
+        """`address` is where this rank's peers can reach its host."""
         timeout = timedelta(seconds=max(config.settings.startup_timeout, config.settings.stall_timeout)) + _GRACE
-        store.set_timeout(timeout)
 
         def join(name: str, ranks: range, device: str = config.device) -> Group:
             if len(ranks) == 1:
                 return Group()
             rank, own_store = ranks.index(place.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
-            return Group(rank, len(ranks), _connect(own_store, rank, len(ranks), device, timeout))
+            return Group(rank, len(ranks), _connect(own_store, rank, len(ranks), device, address, timeout))
 
         tp = join("tp", place.tp_ranks)
         dcp = tp if place.dcp == place.tp else join("dcp", place.dcp_ranks)
@@ -100,7 +100,7 @@ class Groups:
             getattr(self, item.name).close()
 
 
-def _connect(store: dist.Store, rank: int, size: int, device: str, timeout: timedelta) -> Any:
+def _connect(store: dist.Store, rank: int, size: int, device: str, address: str, timeout: timedelta) -> Any:
     if device == "cuda":
         nccl: Any = dist.ProcessGroupNCCL
         options = nccl.Options()
@@ -108,6 +108,10 @@ def _connect(store: dist.Store, rank: int, size: int, device: str, timeout: time
         return nccl(store, rank, size, options)
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    # Gloo's default is the host name's address, where other machines could reach it.
-    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
+    # Gloo's default is the host name's address: open to other machines on some hosts, and 127.0.0.1 on others.
+    interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
+    options._devices = [gloo.create_device(interface=name) for name in interfaces] or [
+        gloo.create_device(hostname=address)
+    ]
+    options._timeout = timeout
     return gloo(store, rank, size, options)

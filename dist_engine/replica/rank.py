@@ -1,9 +1,12 @@
 """A rank's life, from its start to its place in the step loop."""
 
+import gc
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 
 import msgspec
@@ -16,11 +19,14 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
 from dist_engine.executors.channels import Link
+from dist_engine.executors.network import check_interfaces
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import Place, TokenLayout
 from dist_engine.parallel.selftest import prove_collectives
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
-from dist_engine.replica.leader import Leader
+from dist_engine.replica.grammars import Grammars
+from dist_engine.replica.loop import Leader, follow
+from dist_engine.replica.store import LinkStore
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.worker.device import Device
 from dist_engine.worker.memory import weights_too_large
@@ -32,34 +38,50 @@ _REPORT_SECONDS = 0.1
 @torch.inference_mode()
 def main(link: Link, payload: bytes) -> None:
     config = msgspec.msgpack.decode(payload, type=EngineConfig)
-    place, device = Place.of(config, link.rank), Device(config, link.rank)
+    place, station = Place.of(config, link.rank), link.station
+    check_interfaces(config.device)
+    # Ranks that start together on one device share what is free on it.
+    spot = f"{station.address} {station.gpu}"
+    device = Device(config, link.rank, station.gpu, link.gather(spot, str).count(spot))
     choice = _check_attention(link, config, device)
     if (weights := weight_bytes(config, place)) > (budget := min(device.budget(), device.free())):
         raise weights_too_large(config, weights, budget)
     _phase(link, "testing collectives")
-    with closing(Groups.connect(config, place, link.store_path)) as groups:
+    store = LinkStore(link)
+    with closing(Groups.connect(config, place, store, station.address)) as groups:
         for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
             prove_collectives(name, group, device.torch)
         link.send(Checked(choice.name, choice.notes))
         go_ahead = link.receive()
         assert isinstance(go_ahead, LoadWeights)
+        _fetch_weights(link, config)
         worker = Worker(config, place, groups, device, choice.backend, _phase(link, "loading weights"))
         blocks = _prepare_cache(link, config, worker)
-        link.send(
-            Ready(
-                pid=os.getpid(),
-                host=socket.gethostname(),
-                device=str(device.torch),
-                kv_cache_tokens=blocks * TokenLayout.of(config).span,
-                kv_cache_bytes=blocks * worker.cache_spec.block_bytes,
-                graphs=len(worker.graphs.sizes) if worker.graphs else 0,
-            )
+        ready = Ready(
+            pid=os.getpid(),
+            host=socket.gethostname(),
+            address=station.address,
+            device=str(device.torch),
+            kv_cache_tokens=blocks * TokenLayout.of(config).span,
+            kv_cache_bytes=blocks * worker.cache_spec.block_bytes,
+            graphs=len(worker.graphs.sizes) if worker.graphs else 0,
         )
+        link.join_replica(place.tp_ranks)
+        if threading.current_thread() is threading.main_thread():
+            gc.freeze()  # a full collection over torch's objects would stall a step
+        link.send(ready)
         if place.tp_rank == 0:
-            link.lead(place.tp_ranks[1:])
-            Leader(link, _scheduler(config, blocks), worker, groups.leaders).run()
-        for plan in link.follow():
-            worker.launch(plan)
+            Leader(link, _scheduler(config, blocks), worker, groups.leaders, Grammars(config.model.vocab_size)).run()
+        follow(link, worker)
+
+
+def _fetch_weights(link: Link, config: EngineConfig) -> None:
+    """On a host that lacks them this is a download, which may outlast the start-up deadline."""
+    with ThreadPoolExecutor(1) as pool:
+        files = pool.submit(config.files.weights, config.settings.load_format)
+        while wait([files], timeout=1).not_done:
+            link.send(Progress("downloading weights"))
+        files.result()
 
 
 def _phase(link: Link, name: str) -> Callable[[float], None]:

@@ -25,7 +25,7 @@ class Request:
         """Extend `hashes` to the first `count` blocks."""
         for start in range(len(self.hashes) * span, count * span, span):
             # The two sets of LongRoPE factors give different keys for the same tokens.
-            previous = self.hashes[-1] if self.hashes else bytes([self.long_rope])
+            previous = self.hashes[-1] if self.hashes else bytes([self.long_rope]) + self.sampling.cache_salt
             self.hashes.append(chain_hash(previous, self.tokens[start : start + span]))
 
     def append(self, token: int) -> FinishReason | None:

@@ -42,7 +42,7 @@ class Scheduler:
         return Load(len(self._running), len(self._waiting), 1 - self._pool.free / self._pool.size, self._preemptions)
 
     def add(self, new: NewRequest) -> None:
-        self._waiting[new.request_id] = Request(new.request_id, new.prompt, len(new.prompt), new.sampling)
+        self._waiting[new.request_id] = Request(new.request_id, new.prompt + new.output, len(new.prompt), new.sampling)
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
@@ -64,6 +64,11 @@ class Scheduler:
         if seats:
             self._in_flight.append((plan, seats))
         return plan
+
+    def masked_requests(self) -> list[int]:
+        """The ids of the requests whose masks the oldest step in flight waits for."""
+        plan, seats = self._in_flight[0]
+        return [seats[plan.sampled[place]].request.id for place in plan.masked]
 
     def finish(self, result: StepResult) -> list[Output]:
         plan, seats = self._in_flight.popleft()
@@ -148,6 +153,8 @@ class Scheduler:
             plan.scored.append(len(seats))
         seat.computed += count
         if seat.computed == seat.length:
+            if seat.request.sampling.grammar:
+                plan.masked.append(len(plan.sampled))
             plan.sampled.append(len(seats))
             seat.length += 1
         seats.append(seat)

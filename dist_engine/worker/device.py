@@ -7,20 +7,21 @@ from dist_engine.worker.memory import free_host_memory, outside_torch
 
 
 class Device:
-    def __init__(self, config: EngineConfig, rank: int) -> None:
-        self._config, self.torch, self.is_gpu = config, torch.device("cpu"), config.device == "cuda"
-        self._sharers = config.dp * config.tp
-        if self.is_gpu:
-            self.torch = torch.device("cuda", config.device_ids[rank])
+    def __init__(self, config: EngineConfig, rank: int, gpu: int | None, neighbours: int) -> None:
+        """`neighbours` counts the ranks, this one too, that are about to take memory on the same device."""
+        self._config, self._neighbours = config, neighbours
+        self.torch, self.is_gpu = torch.device("cpu"), gpu is not None
+        if gpu is not None:
+            self.torch = torch.device("cuda", gpu)
             self._sharers = config.device_ids.count(config.device_ids[rank])
             torch.cuda.set_device(self.torch)
             self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
 
     def free(self) -> int:
         if not self.is_gpu:
-            return free_host_memory() // self._sharers
+            return free_host_memory() // self._neighbours
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0] // self._sharers
+        return torch.cuda.mem_get_info()[0] // self._neighbours
 
     def budget(self) -> int:
         """What this rank's tensors may take in all."""

@@ -7,13 +7,14 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.staging import Staging
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import StepPlan
+from dist_engine.worker.adjustments import Restrictions
 
 _SETTINGS = np.dtype(
     [
         ("seed", np.uint64),
         *[(name, np.int32) for name in ("prompt_len", "rope_offset", "top_k", "logprobs", "prompt_logprobs")],
         *[(name, np.float32) for name in ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")],
-        *[(name, np.bool_) for name in ("filtered", "penalized")],
+        *[(name, np.bool_) for name in ("filtered", "penalized", "restricted")],
     ]
 )
 
@@ -33,6 +34,7 @@ class Rows:
         else:
             self.tokens = torch.zeros(shape, dtype=torch.int32, device=device)
         self.settings = np.zeros(count, dtype=_SETTINGS)
+        self.restrictions: dict[int, Restrictions] = {}
 
     def update(self, plan: StepPlan) -> None:
         staging = Staging(self._device)
@@ -46,7 +48,11 @@ class Rows:
                 *(wish.temperature, wish.top_p, wish.min_p, *penalties),
                 wish.temperature > 0 and (wish.top_k, wish.top_p, wish.min_p) != (0, 1, 0),
                 penalties != (1, 0, 0),
+                restricted := bool(wish.logit_bias or wish.allowed_ids or (wish.min_tokens and wish.stop_ids)),
             )
+            self.restrictions.pop(new.row, None)
+            if restricted:
+                self.restrictions[new.row] = Restrictions(wish, new.prompt_len, staging)
         if plan.new_blocks:
             rows, places, blocks = np.array(plan.new_blocks).T
             self.host_block_tables[rows, places] = blocks

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dist_engine.kernels.sampling import draw_tokens, find_floors, noise_keys
 from dist_engine.kernels.staging import Staging
-from dist_engine.protocol import StepPlan, StepResult, TokenLogprobs
+from dist_engine.protocol import Masks, StepPlan, StepResult, TokenLogprobs
+from dist_engine.worker.adjustments import apply_masks, penalize
 from dist_engine.worker.rows import Rows
 
 # Rows of the vocabulary's width, or of the context's, that the slower paths work on at a time.
@@ -61,7 +62,7 @@ class Sampler:
         self._rows, self._logits_of, self._reports = rows, logits_of, reports
         self._staging = Staging(rows.tokens.device)
 
-    def sample(self, plan: StepPlan, hidden: Tensor) -> PendingResult:
+    def sample(self, plan: StepPlan, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
         result, counts = PendingResult(), np.array(plan.counts, dtype=np.int64)
         ends = counts.cumsum()
         for index in plan.scored:
@@ -72,22 +73,39 @@ class Sampler:
             if len(sampled) < ends[-1]:
                 hidden = hidden.index_select(0, self._staging.upload(ends[sampled] - 1)[0])
             lengths = (np.array(plan.starts) + counts)[sampled]
-            self._draw(self._logits_of(hidden[: len(sampled)]), np.array(plan.rows)[sampled], lengths, result)
+            logits, rows = self._logits_of(hidden[: len(sampled)]), np.array(plan.rows)[sampled]
+            self._draw(logits, self._adjust(logits, rows, lengths, plan.masked, masks), rows, lengths, result)
         if hidden.is_cuda and self._reports:
             result.done = torch.cuda.Event()
             result.done.record()
         return result
 
-    def _draw(self, logits: Tensor, rows: np.ndarray, lengths: np.ndarray, result: PendingResult) -> None:
+    def _adjust(
+        self, logits: Tensor, rows: np.ndarray, lengths: np.ndarray, masked: list[int], masks: Masks | None
+    ) -> Tensor:
+        """The logits to draw from. Log-probabilities are those of the model's own."""
+        settings = self._rows.settings[rows]
+        if not (masks or settings["restricted"].any() or settings["penalized"].any()):
+            return logits
+        logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        for place in np.flatnonzero(settings["restricted"]).tolist():
+            self._rows.restrictions[rows[place]].apply(logits[place], lengths[place])
+        for some in _slices(np.flatnonzero(settings["penalized"])):
+            penalize(logits, some, self._rows.tokens, rows[some], lengths[some], settings[some])
+        if masks:
+            words = np.frombuffer(masks.bits, dtype=np.int32).reshape(len(masked), -1)
+            for some in _slices(np.arange(len(masked))):
+                apply_masks(logits, np.array(masked)[some], words[some])
+        return logits
+
+    def _draw(
+        self, logits: Tensor, adjusted: Tensor, rows: np.ndarray, lengths: np.ndarray, result: PendingResult
+    ) -> None:
         settings, history = self._rows.settings[rows], self._rows.tokens
         temperatures, keys, places = self._staging.upload(
             settings["temperature"], noise_keys(settings["seed"], lengths), rows * history.shape[1] + lengths
         )
-        adjusted, floors = logits, None
-        if settings["penalized"].any():
-            adjusted = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-            for some in _slices(np.flatnonzero(settings["penalized"])):
-                self._penalize(adjusted, some, rows[some], lengths[some])
+        floors = None
         if settings["filtered"].any():
             filters = self._staging.upload(settings["top_k"], settings["top_p"], settings["min_p"])
             floors = find_floors(adjusted, temperatures, *filters)
@@ -101,27 +119,6 @@ class Sampler:
             result.logprobs.append(
                 (some.tolist(), _Scores(logits[index], tokens[index], settings["logprobs"][some].tolist()))
             )
-
-    def _penalize(self, logits: Tensor, places: np.ndarray, rows: np.ndarray, lengths: np.ndarray) -> None:
-        """Repetition counts the prompt and the output; presence and frequency count the output alone."""
-        settings = self._rows.settings[rows]
-        columns = (
-            places,
-            rows,
-            lengths,
-            *(settings[name] for name in ("prompt_len", "repetition", "presence", "frequency")),
-        )
-        index, row, length, prompt_len, repetition, presence, frequency = (
-            x[:, None] for x in self._staging.upload(*columns)
-        )
-        positions = torch.arange(int(lengths.max()), device=logits.device)
-        # A shorter row is filled up with its last token, which then gets the same new value several times.
-        ids = self._rows.tokens[row, torch.minimum(positions, length - 1)].long()
-        in_output = ((positions >= prompt_len) & (positions < length)).float()
-        counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, ids, in_output).gather(1, ids)
-        seen = logits[index, ids]
-        seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-        logits[index, ids] = seen - frequency * counts - presence * (counts > 0)
 
     def _score_prompt(self, row: int, start: int, hidden: Tensor) -> list[_Scores]:
         settings, scores = self._rows.settings[row], []

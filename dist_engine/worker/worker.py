@@ -14,7 +14,7 @@ from dist_engine.models.decoder import Decoder
 from dist_engine.models.layers import Step
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import Place, split_evenly
-from dist_engine.protocol import Admission, Sampling, StepPlan
+from dist_engine.protocol import Admission, Masks, Sampling, StepPlan
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.graphs import DecodeGraphs, graph_sizes
@@ -59,13 +59,14 @@ class Worker:
         self.graphs = DecodeGraphs(self._inputs, self._forward) if graphs else None
         self._held = self._peak = 0
 
-    def launch(self, plan: StepPlan) -> PendingResult:
-        """On a GPU this returns before the step has run."""
+    def forward(self, plan: StepPlan) -> Tensor:
+        """The step's hidden states. On a GPU, this and `sample` return before their work has run."""
         self._rows.update(plan)
         hidden = self.graphs.replay(plan) if self.graphs else None
-        if hidden is None:
-            hidden = self._forward(*self._inputs.build(plan)[:2])
-        return self._sampler.sample(plan, hidden)
+        return self._forward(*self._inputs.build(plan)[:2]) if hidden is None else hidden
+
+    def sample(self, plan: StepPlan, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
+        return self._sampler.sample(plan, hidden, masks)
 
     def _forward(self, places: Tensor, step: Step) -> Tensor:
         return self.model.forward(self._rows.tokens.view(-1).index_select(0, places), self.caches, step)
@@ -80,15 +81,16 @@ class Worker:
         self._device.start_profile()
         try:
             for sampling in _WARM_UP_SAMPLING:
-                self.launch(self._dummy_plan([1], sampling))
-            self.launch(self._dummy_plan([1] * min(2, config.max_num_seqs), Sampling()))
-            self.launch(self._dummy_plan(crowd, _WARM_UP_SAMPLING[-1]))
+                self._rehearse(self._dummy_plan([1], sampling))
+            self._rehearse(self._dummy_plan([1] * min(2, config.max_num_seqs), Sampling()))
+            self._rehearse(self._dummy_plan(crowd, _WARM_UP_SAMPLING[-1]))
             # With the whole context behind it, since some backends' scratch grows with that.
             chunk = min(tokens, config.max_model_len, 256)
-            self.launch(self._dummy_plan([chunk], _WARM_UP_SAMPLING[-1], config.max_model_len - chunk))
+            self._rehearse(self._dummy_plan([chunk], _WARM_UP_SAMPLING[-1], config.max_model_len - chunk))
         except torch.OutOfMemoryError:
+            weights = memory.gib(self.model.weights.bytes)
             raise Refusal(
-                f"Too little memory for a step of {tokens} tokens beside {memory.gib(self.model.weights.bytes)} of weights.",
+                f"Too little memory for a step of {tokens} tokens beside {weights} of weights.",
                 f"Lower --max-num-batched-tokens or --max-num-seqs, or {memory.more_memory_remedies(config, False)}.",
             ) from None
         self._held, self._peak = self._device.end_profile()
@@ -104,6 +106,9 @@ class Worker:
         if self.graphs:
             plans = [self._dummy_plan([1] * size, Sampling()) for size in graph_sizes(self._config.max_num_seqs)]
             self.graphs.capture(plans, report)
+
+    def _rehearse(self, plan: StepPlan) -> None:
+        self.sample(plan, self.forward(plan))
 
     def _dummy_plan(self, counts: list[int], sampling: Sampling, start: int = 0) -> StepPlan:
         spare, config = self._rows.spare, self._config

@@ -1,0 +1,104 @@
+"""The step loop. Step N+1 is launched before step N's tokens are read."""
+
+from typing import NoReturn
+
+import torch
+
+from dist_engine.executors.channels import Link
+from dist_engine.parallel.groups import Group
+from dist_engine.protocol import Abort, Masks, Output, Stepped, StepPlan, Submit, Vocabulary, Wake
+from dist_engine.replica.grammars import Grammars
+from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.worker.sampler import PendingResult
+from dist_engine.worker.worker import Worker
+
+# How often an otherwise idle leader looks whether a grammar has been compiled.
+_COMPILE_POLL_SECONDS = 0.002
+
+
+def follow(link: Link, worker: Worker) -> NoReturn:
+    while True:
+        plan = link.from_leader(StepPlan)
+        hidden = worker.forward(plan)
+        worker.sample(plan, hidden, link.from_leader(Masks) if plan.masked else None)
+
+
+class Leader:
+    """A replica's first rank. `peers` are the leaders that it steps with, where replicas share experts.
+
+    Those run in numbered waves. A wave starts when any of them gets work, and ends only when they all
+    agree that none has any. In between they wait on their sockets, never inside a collective.
+    """
+
+    def __init__(self, link: Link, scheduler: Scheduler, worker: Worker, peers: Group, grammars: Grammars) -> None:
+        self._link, self._scheduler, self._worker, self._peers = link, scheduler, worker, peers
+        self._grammars = grammars
+        self._in_flight: PendingResult | None = None
+        self._wave, self._in_wave = 0, False
+
+    def run(self) -> NoReturn:
+        while True:
+            self._read_messages()
+            plan = self._scheduler.schedule()
+            if self._agree(plan) if self._peers.size > 1 else plan.rows:
+                self._step(plan)
+            else:
+                self._finish()
+
+    def _step(self, plan: StepPlan) -> None:
+        self._link.to_followers(plan)
+        hidden, masks = self._worker.forward(plan), None
+        if plan.masked:  # a mask depends on the last step's token, so only the forward pass overlaps with it
+            self._finish()
+            masks, failures = self._grammars.masks(self._scheduler.masked_requests())
+            self._link.to_followers(masks)
+            self._end(failures)
+        launched = self._worker.sample(plan, hidden, masks)
+        self._finish()
+        self._in_flight = launched if plan.rows else None
+
+    def _finish(self) -> None:
+        if self._in_flight:
+            outputs, self._in_flight = self._scheduler.finish(self._in_flight.wait()), None
+            self._link.send(Stepped(outputs, self._scheduler.load))
+            self._grammars.advance(outputs)
+
+    def _end(self, failures: list[Output]) -> None:
+        if failures:
+            self._scheduler.abort(failure.request_id for failure in failures)
+            self._link.send(Stepped(failures, self._scheduler.load))
+
+    def _read_messages(self) -> None:
+        idle = not (self._in_flight or self._in_wave or self._scheduler.has_requests)
+        timeout = (_COMPILE_POLL_SECONDS if self._grammars.compiling else None) if idle else 0
+        while self._link.has_message(timeout):
+            timeout = 0
+            match self._link.receive():
+                case Submit(requests):
+                    for request in requests:
+                        (self._grammars.compile if request.sampling.grammar else self._scheduler.add)(request)
+                case Abort(request_ids):
+                    self._scheduler.abort(request_ids)
+                    self._grammars.drop(request_ids)
+                    self._link.send(Stepped([], self._scheduler.load))
+                case Vocabulary() as vocabulary:
+                    self._grammars.learn(vocabulary)
+                case Wake(wave):
+                    self._in_wave |= wave == self._wave  # an earlier wave's call can arrive after its end
+        for request in self._grammars.compiled():
+            self._scheduler.add(request)
+
+    def _agree(self, plan: StepPlan) -> bool:
+        """Exchange token counts with the peers. Returns whether all of them now run a step."""
+        busy, tokens = self._scheduler.has_requests, sum(plan.counts)
+        if not self._in_wave:
+            if not busy:
+                return False
+            self._link.send(Wake(self._wave))
+            self._in_wave = True
+        exchanged = self._peers.all_gather(torch.tensor([tokens, tokens == len(plan.rows), busy]))
+        counts, decodes, busies = exchanged.T.tolist()
+        plan.tokens_across_dp, plan.decode_across_dp = counts, all(decodes)
+        if not any(busies):
+            self._wave, self._in_wave = self._wave + 1, False
+        return any(counts)

@@ -1,0 +1,67 @@
+"""One rank's process, as its parent sees it."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+import psutil
+
+from dist_engine.executors.base import Program
+from dist_engine.executors.channels import Station
+from dist_engine.executors.network import interface_of
+
+
+def defaults_for(station: Station, ranks_on_host: int, shares_gpu: bool) -> dict[str, str]:
+    """Environment variables that apply unless the user has set them."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads = max(cores // ranks_on_host, 1)
+    if station.gpu is None:
+        return {"OMP_NUM_THREADS": str(threads)}
+    defaults = {"OMP_NUM_THREADS": str(min(threads, 8)), "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
+    if interface := interface_of(station.address):
+        defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    if shares_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
+        defaults |= {"NCCL_HOSTID": f"dist-engine-{station.rank}", "NCCL_IB_DISABLE": "1"}
+    return defaults
+
+
+class RankProcess:
+    def __init__(self, station: Station, program: Program, environment: Mapping[str, str]) -> None:
+        # A fresh interpreter, unlike multiprocessing's, does not run the user's script again.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "dist_engine.executors.child", f"rank={station.rank}"],
+            env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            stdin=subprocess.PIPE,  # carries the orders, then closes when this process ends, however it ends
+            stdout=2,  # standard output is kept for results
+            start_new_session=True,  # a signal to our process group must not cut a stream short
+        )
+        assert self._process.stdin
+        self._pipe = self._process.stdin
+        with suppress(BrokenPipeError):  # `wait` reports a process that ends this early
+            self._pipe.write(msgspec.json.encode((station, program)) + b"\n")
+            self._pipe.flush()
+
+    def wait(self) -> str:
+        """Block until the process has ended, and say how it did."""
+        status = self._process.wait()
+        with suppress(BrokenPipeError):
+            self._pipe.close()
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+        return f"(pid {self._process.pid}) {how}"
+
+    def kill(self) -> None:
+        # A rank holds nothing worth saving, and one that is stuck in a collective heeds no other signal.
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with any compiler that it runs
+
+    def is_frozen(self) -> bool:
+        with suppress(psutil.Error):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False

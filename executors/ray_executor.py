@@ -1,0 +1,198 @@
+"""Ranks on a Ray cluster. Ray places and supervises them; steps travel over ZeroMQ and torch.distributed."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+import zmq
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from dist_engine.errors import Refusal, quote
+from dist_engine.executors.base import Executor, Exited, Program
+from dist_engine.executors.channels import Station, Switchboard
+from dist_engine.executors.process import RankProcess, defaults_for
+
+_FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_", "HUGGING_FACE_HUB_TOKEN")
+_POLL_SECONDS = 0.2
+_STOP_SECONDS = 30
+
+
+class Keeper:
+    """The actor that holds one rank's place. The rank is its child process, and so ends with it."""
+
+    _process: RankProcess | None = None
+
+    def locate(self) -> tuple[str, str | None]:
+        gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
+        return ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None
+
+    def run(self, station: Station, program: Program, ranks_on_host: int, forwarded: dict[str, str]) -> str:
+        own = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}  # Ray sets that to 1
+        self._process = RankProcess(station, program, defaults_for(station, ranks_on_host, False) | own | forwarded)
+        return self._process.wait()
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+
+@dataclass
+class _Launch:
+    """What one start of some ranks holds."""
+
+    stopped: threading.Event = field(default_factory=threading.Event)
+    groups: list[Any] = field(default_factory=list)
+    keepers: dict[int, Any] = field(default_factory=dict)
+    thread: threading.Thread | None = None
+
+
+@dataclass
+class _Cohort:
+    """What the replicas that start together share."""
+
+    size: int
+    attempt: int
+    program: Program
+    earlier: list[_Launch]
+    placed: threading.Barrier
+    spots: dict[int, tuple[str, str | None]] = field(default_factory=dict)  # each rank's address and GPU
+
+
+class RayExecutor(Executor):
+    shares_files = False
+
+    def __init__(self, replica_size: int, gpus: bool, placement_timeout: float) -> None:
+        self._replica_size, self._timeout = replica_size, placement_timeout
+        self._resource = "GPU" if gpus else "CPU"
+        self._given_group = ray.util.get_current_placement_group()
+        self._keys = zmq.curve_keypair()
+        self.switchboard = Switchboard(f"tcp://{ray.util.get_node_ip_address()}:0", self._keys)
+        self._launches: list[_Launch] = []
+        self._owners: dict[int, _Launch] = {}
+
+    def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
+        # One launch for each replica, so that each can be stopped alone.
+        earlier = [self._owners[rank] for rank in ranks if rank in self._owners]
+        replicas = [ranks[start : start + self._replica_size] for start in range(0, len(ranks), self._replica_size)]
+        launches = [_Launch() for _ in replicas]
+        self._launches = [each for each in self._launches if each.thread and each.thread.is_alive()] + launches
+        cohort = _Cohort(len(ranks), attempt, program, earlier, threading.Barrier(len(replicas)))
+        for replica, launch in zip(replicas, launches, strict=True):
+            self._owners |= dict.fromkeys(replica, launch)
+            launch.thread = threading.Thread(target=self._supervise, args=(launch, replica, cohort), daemon=True)
+            launch.thread.start()
+
+    def _supervise(self, launch: _Launch, ranks: Sequence[int], cohort: _Cohort) -> None:
+        attempt, spots = cohort.attempt, cohort.spots
+        try:
+            self._join(cohort.earlier)
+            self._place(launch, ranks, cohort.size)
+            for rank, keeper in launch.keepers.items():
+                spots[rank] = ray.get(self._first(launch, [keeper.locate.remote()]))
+            cohort.placed.wait()
+            runs = {self._run(keeper, rank, cohort): rank for rank, keeper in launch.keepers.items()}
+            ended = self._first(launch, list(runs))
+            try:
+                how = ray.get(ended)
+            except ray.exceptions.RayError as error:
+                how = f"was lost with its Ray actor or node ({quote(error).splitlines()[0]})"
+            self.switchboard.post(Exited(runs[ended], attempt, f"on {spots[runs[ended]][0]} {how}"))
+        except (InterruptedError, threading.BrokenBarrierError):
+            pass
+        except Refusal as refusal:
+            self.switchboard.post(Exited(ranks[0], attempt, str(refusal), refusal=True))
+        except Exception as error:
+            self.switchboard.post(Exited(ranks[0], attempt, f"could not be started on Ray ({error})"))
+        finally:
+            cohort.placed.abort()
+            self._release(launch)
+
+    @staticmethod
+    def _first(launch: _Launch, references: list[Any], deadline: float = float("inf")) -> Any:
+        """The first of these to be ready, or None at the deadline."""
+        while time.monotonic() < deadline:
+            if launch.stopped.is_set():
+                raise InterruptedError
+            if ready := ray.wait(references, timeout=_POLL_SECONDS)[0]:
+                return ready[0]
+        return None
+
+    def _place(self, launch: _Launch, ranks: Sequence[int], total: int) -> None:
+        if group := self._given_group:
+            slots = [
+                n for n, bundle in enumerate(group.bundle_specs) for _ in range(int(bundle.get(self._resource, 0)))
+            ]
+            if len(slots) <= ranks[-1]:
+                raise Refusal(f"The layout needs {total} {self._resource}s, and the placement group has {len(slots)}.")
+            bundles = [slots[rank] for rank in ranks]
+        else:
+            group, bundles = self._reserve(launch, len(ranks), total), list(range(len(ranks)))
+        actor = ray.remote(Keeper)
+        for rank, bundle in zip(ranks, bundles, strict=True):
+            launch.keepers[rank] = actor.options(
+                num_cpus=0,  # the bundle is the reservation
+                num_gpus=int(self._resource == "GPU"),
+                max_concurrency=2,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle),
+            ).remote()
+
+    def _reserve(self, launch: _Launch, size: int, total: int) -> Any:
+        """A placement group on as few nodes as fit. An autoscaler has until the deadline to add nodes."""
+        group = ray.util.placement_group([{self._resource: 1}] * size, strategy="PACK")
+        launch.groups.append(group)
+        if self._first(launch, [group.ready()], time.monotonic() + self._timeout) is None:
+            free, whole = (each().get(self._resource, 0) for each in (ray.available_resources, ray.cluster_resources))
+            raise Refusal(
+                f"The layout needs {total} {self._resource}s, {size} for each replica. After {self._timeout:g} seconds "
+                f"a replica still had no place: Ray has {whole:g}, of which {free:g} are free.",
+                "Add nodes, or lower --tensor-parallel-size or --data-parallel-size.",
+            )
+        return group
+
+    def _run(self, keeper: Any, rank: int, cohort: _Cohort) -> Any:
+        address, gpu = cohort.spots[rank]
+        neighbours = [other for host, other in cohort.spots.values() if host == address]
+        forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+        # NCCL's fast paths need a rank to see its neighbours' GPUs, where Ray shows each actor only its own.
+        visible = sorted(filter(None, neighbours))
+        if gpu:
+            forwarded["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+        index = visible.index(gpu) if gpu else None
+        station = Station(rank, cohort.attempt, self.switchboard.endpoint, index, address, keys=self._keys)
+        return keeper.run.remote(station, cohort.program, len(neighbours), forwarded)
+
+    @staticmethod
+    def _release(launch: _Launch) -> None:
+        if not ray.is_initialized():  # any call would now start a new Ray
+            return
+        with suppress(Exception):  # the actors, or the cluster, can be gone already
+            kills = [keeper.kill.remote() for keeper in launch.keepers.values()]
+            if kills:
+                ray.wait(kills, num_returns=len(kills), timeout=5)
+            for keeper in launch.keepers.values():
+                ray.kill(keeper)
+            for group in launch.groups:
+                ray.util.remove_placement_group(group)
+
+    @staticmethod
+    def _join(launches: list[_Launch]) -> None:
+        deadline = time.monotonic() + _STOP_SECONDS
+        for launch in launches:
+            if launch.thread:
+                launch.thread.join(max(deadline - time.monotonic(), 0))
+
+    def stop(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            if rank in self._owners:
+                self._owners[rank].stopped.set()
+
+    def close(self) -> None:
+        self.stop(list(self._owners))
+        self._join(self._launches)
+        self.switchboard.close()
