@@ -46,6 +46,10 @@ def builds_for_minutes(name: str, device: str) -> bool:
     )
 
 
+def not_tried(name: str) -> str:
+    return f"{name} was not tried, since its first build takes minutes. Name it to use it."
+
+
 def find_class(name: str) -> type[AttentionBackend]:
     if name == "FLASH_ATTN":
         return flash_attn_backend.for_this_gpu()

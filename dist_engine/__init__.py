@@ -4,16 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dist_engine.engine.async_llm import AsyncLLM
     from dist_engine.engine.llm import LLM
     from dist_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from dist_engine.engine.params import SamplingParams
+    from dist_engine.engine.params import SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 _MODULES = {
     "LLM": "llm",
+    "AsyncLLM": "async_llm",
     "SamplingParams": "params",
+    "StructuredOutputsParams": "params",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
     "RequestOutput": "outputs",

@@ -11,7 +11,7 @@ from dist_engine.attention import registry
 from dist_engine.attention.checker.verdict import Failure, Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.settings import flag
+from dist_engine.config.options import flag
 from dist_engine.errors import Refusal
 
 # Checks a backend under a configuration: this rank's instance if it passed, and the verdict of each rank.
@@ -35,7 +35,7 @@ def choose_backend(config: EngineConfig, examine: Examine) -> Choice:
     notes, refusals = [], []
     for name in registry.auto_order(config.device) if named == "AUTO" else [named]:
         if named == "AUTO" and registry.builds_for_minutes(name, config.device):
-            notes.append(f"{name} was not tried, since its first build takes minutes. Name it to use it.")
+            notes.append(registry.not_tried(name))
             continue
         backend, verdicts = examine(name, config)
         if backend and passes(verdicts):

@@ -134,7 +134,10 @@ def _binding_error(function: Callable[..., Any], positional: int, keywords: Sequ
 
 
 def _accepts(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
-    dp_advice = "Accept `tokens_across_dp=None`. It carries num_tokens_across_dp and max_num_tokens_across_dp, and may be ignored."
+    dp_advice = (
+        "Accept `tokens_across_dp=None`. "
+        "It carries num_tokens_across_dp and max_num_tokens_across_dp, and may be ignored."
+    )
     calls: list[tuple[Callable[..., Any], int, Need | None, str, str, dict[str, Any]]] = [
         (backend.plan, 1, needs.dp_metadata, "tokens_across_dp", dp_advice, NO_DP),
         (backend.attend, 3, needs.lse, "return_lse", "Accept `return_lse=False`, and return the LSE if set.", NO_DCP),

@@ -47,7 +47,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def device_ids(self) -> tuple[int, ...]:
-        return (self.settings.device_ids or tuple(range(self.dp * self.tp)))[: self.dp * self.tp]
+        return (self.settings.device_ids or tuple(range(self.settings.ranks)))[: self.settings.ranks]
 
     @property
     def layout(self) -> str:

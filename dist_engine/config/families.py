@@ -28,8 +28,8 @@ COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu", "
 
 
 def _rope(config: Json, dim: int, interleaved: bool = False, renamed: Json | None = None) -> Rope:
-    scaling = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    scaling: Json = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
+    kind = scaling.get("rope_type") or scaling.get("type") or "default"
     kind = (renamed or {}).get(kind, kind)
     if kind not in ROPE_KEYS:
         raise Refusal(f"RoPE type {kind!r} is not supported.", f"Supported types: {', '.join(ROPE_KEYS)}.")
@@ -38,7 +38,7 @@ def _rope(config: Json, dim: int, interleaved: bool = False, renamed: Json | Non
     original, longest = "original_max_position_embeddings", config["max_position_embeddings"]
     scaling[original] = config.get(original) or scaling.get(original) or longest
     scaling["factor"] = scaling.get("factor") or longest / scaling[original]
-    return Rope(kind, scaling.get("rope_theta", config["rope_theta"]), dim, interleaved, scaling)
+    return Rope(kind, scaling.get("rope_theta") or config["rope_theta"], dim, interleaved, scaling)
 
 
 def _head_dim(config: Json) -> int:
@@ -66,8 +66,8 @@ def _qwen3(config: Json) -> Json:
 
 
 def _phi3(config: Json) -> Json:
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    share = scaling.get("partial_rotary_factor", config.get("partial_rotary_factor", 1.0))
+    scaling: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    share = scaling.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1.0
     rope = _rope(config, int(_head_dim(config) * share), renamed={"su": "longrope", "yarn": "longrope"})
     return _mistral(config) | {"rope": rope}
 

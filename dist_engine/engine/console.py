@@ -16,13 +16,14 @@ class _ConsoleHandler(logging.Handler):
         console.out(self.format(record), highlight=False)
 
 
-def start_log() -> None:
+def start_log(name: str = "dist_engine") -> None:
     """Log at INFO, unless the program has set up logging itself."""
-    if not log.hasHandlers():
+    logger = logging.getLogger(name)
+    if not logger.hasHandlers():
         handler = _ConsoleHandler()
         handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
-        log.addHandler(handler)
-        log.setLevel(logging.INFO)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
 
 
 class ProgressBar:

@@ -1,15 +1,18 @@
-"""Fits the settings to this machine's devices."""
+"""Fits the settings to this machine's devices, or to a Ray cluster's, and makes the executor."""
+
+from contextlib import ExitStack
 
 from dist_engine.config.engine import Device, EngineConfig, resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
+from dist_engine.executors import ray_cluster
 from dist_engine.executors.base import Executor
 from dist_engine.executors.inline import InlineExecutor
 from dist_engine.executors.multiprocess import ProcessExecutor
 
 
 def count_gpus() -> int:
-    import torch  # takes seconds, which a refusal of the settings alone should not wait for
+    import torch  # takes seconds, which --device cpu should not wait for
 
     return torch.cuda.device_count()
 
@@ -25,23 +28,48 @@ def pick_device(settings: Settings) -> Device:
     return "cpu"
 
 
-def configure(settings: Settings) -> EngineConfig:
-    config = resolve(settings, pick_device(settings))
+def set_up(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig, Executor]:
+    """What must be undone once the executor is closed goes on `cleanup`."""
+    if _wants_ray(settings):
+        return _set_up_on_ray(settings, cleanup)
+    config, ranks = resolve(settings, pick_device(settings)), settings.ranks
     if config.device == "cuda":
         _check_gpus(config, count_gpus())
-    return config
+    kind = InlineExecutor if settings.distributed_executor_backend in ("inline", "uni") else ProcessExecutor
+    return config, kind(config.device_ids if config.device == "cuda" else [None] * ranks)
+
+
+def _wants_ray(settings: Settings) -> bool:
+    if settings.distributed_executor_backend != "auto" or settings.device_ids:
+        return settings.distributed_executor_backend == "ray"
+    if ray_cluster.in_placement_group():
+        return True
+    return settings.device != "cpu" and ray_cluster.cluster_is_at_hand() and settings.ranks > count_gpus()
+
+
+def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig, Executor]:
+    if settings.device_ids:
+        raise Refusal("--device-ids cannot be used with Ray, which chooses the GPUs.", "Drop one of the two.")
+    config = resolve(settings, "cpu")  # a wrong model or layout is refused before Ray takes its seconds
+    if ray_cluster.connect(settings.ranks):
+        cleanup.callback(ray_cluster.disconnect)
+    if settings.device == "cuda" or (settings.device == "auto" and ray_cluster.count_gpus()):
+        config = resolve(settings, "cuda")
+    from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
+
+    # The wait for a place ends just before the start-up deadline, whose message would say less.
+    return config, RayExecutor(config.tp, config.device == "cuda", settings.startup_timeout * 0.9)
 
 
 def _check_gpus(config: EngineConfig, gpus: int) -> None:
-    settings, ranks = config.settings, config.dp * config.tp
-    layout = (
-        f"{settings.spelled('tensor_parallel_size')} and {settings.spelled('data_parallel_size')} make {ranks} ranks"
-    )
-    shared = ",".join(str(rank % gpus) for rank in range(min(ranks, 64)))
+    settings, ranks = config.settings, config.settings.ranks
+    sizes = f"{settings.spelled('tensor_parallel_size')} and {settings.spelled('data_parallel_size')}"
+    layout, shared = f"{sizes} make {ranks} ranks", ",".join(str(rank % gpus) for rank in range(min(ranks, 64)))
     if settings.device_ids is None and ranks > gpus:
         raise Refusal(
             f"{layout}, and this machine has {gpus} GPU{'s' * (gpus > 1)}.",
-            f"Keep their product at {gpus} or less. To try the layout slowly, share GPUs with --device-ids {shared}.",
+            f"Keep their product at {gpus} or less, or join a Ray cluster. "
+            f"To try the layout slowly, share GPUs with --device-ids {shared}.",
         )
     if len(config.device_ids) < ranks or max(config.device_ids) >= gpus:
         raise Refusal(
@@ -49,7 +77,3 @@ def _check_gpus(config: EngineConfig, gpus: int) -> None:
         )
     if ranks > 1 and settings.distributed_executor_backend in ("inline", "uni"):
         raise Refusal(f"{layout}, and on GPUs each needs a process.", "Use --distributed-executor-backend mp.")
-
-
-def make_executor(config: EngineConfig) -> Executor:
-    return ProcessExecutor() if config.settings.distributed_executor_backend == "mp" else InlineExecutor()

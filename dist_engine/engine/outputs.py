@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dist_engine.errors import EngineError
 from dist_engine.protocol import FinishReason, TokenLogprobs
 
 
@@ -50,6 +51,7 @@ class Delta:
     # These two come with a choice's first delta only.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
+    error: EngineError | None = None  # with the finish reason "error"
 
 
 def join(deltas: list[Delta]) -> Delta:
@@ -66,4 +68,5 @@ def join(deltas: list[Delta]) -> Delta:
         last.stop_reason,
         first.prompt_logprobs,
         first.cached_tokens,
+        last.error,
     )

@@ -1,42 +1,44 @@
 """Builds the Python API's results from deltas."""
 
-from dist_engine.engine.core import Job
+from dataclasses import replace
+
+from dist_engine.engine.intake import Job
 from dist_engine.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.protocol import TokenLogprobs
 
 
-def request_output(
-    request_id: str, job: Job, choices: list[Delta], tokenizer: Tokenizer | None, first_index: int = 0
-) -> RequestOutput:
-    """`choices` holds all that each of the job's choices has produced."""
-    text_of = tokenizer.token_text if tokenizer and job.params.detokenize else lambda _: None
+class Results:
+    """One job's result so far. `first_index` is the index that its first choice has in deltas."""
 
-    def table(token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
-        found = {token: Logprob(entry.logprob, entry.rank, text_of(token))}
+    def __init__(self, request_id: str, job: Job, tokenizer: Tokenizer | None, first_index: int = 0) -> None:
+        self._text_of = tokenizer.token_text if tokenizer and job.params.detokenize else lambda _: None
+        total, tables = (None, None) if job.params.logprobs is None else (0.0, list[dict[int, Logprob]]())
+        outputs = [CompletionOutput(index, "", [], total, tables) for index in range(job.params.n)]
+        self._result, self._first = RequestOutput(request_id, job.text, job.prompt, None, outputs, False), first_index
+
+    def _table(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
+        found = {token: Logprob(entry.logprob, entry.rank, self._text_of(token))}
         for rank, (other, logprob) in enumerate(zip(entry.top_ids, entry.top_logprobs, strict=True), start=1):
-            found[other] = Logprob(logprob, rank, text_of(other))
+            found[other] = Logprob(logprob, rank, self._text_of(other))
         return found
 
-    outputs = [
-        CompletionOutput(
-            index=choice.index - first_index,
-            text=choice.text,
-            token_ids=choice.token_ids,
-            cumulative_logprob=None if choice.logprobs is None else sum(entry.logprob for entry in choice.logprobs),
-            logprobs=None if choice.logprobs is None else list(map(table, choice.token_ids, choice.logprobs)),
-            finish_reason=choice.finish_reason,
-            stop_reason=choice.stop_reason,
+    def add(self, delta: Delta) -> None:
+        result, index = self._result, delta.index - self._first
+        old = result.outputs[index]
+        if index == 0 and not old.token_ids:
+            result.num_cached_tokens = delta.cached_tokens
+            if delta.prompt_logprobs is not None:
+                result.prompt_logprobs = [None, *map(self._table, result.prompt_token_ids[1:], delta.prompt_logprobs)]
+        # A new object each time, so that earlier snapshots stay as they were.
+        new = result.outputs[index] = replace(
+            old, text=old.text + delta.text, token_ids=old.token_ids + delta.token_ids
         )
-        for choice in choices
-    ]
-    scores = choices[0].prompt_logprobs
-    return RequestOutput(
-        request_id=request_id,
-        prompt=job.text,
-        prompt_token_ids=job.prompt,
-        prompt_logprobs=None if scores is None else [None, *map(table, job.prompt[1:], scores)],
-        outputs=outputs,
-        finished=len(outputs) == job.params.n and all(output.finished() for output in outputs),
-        num_cached_tokens=choices[0].cached_tokens,
-    )
+        new.finish_reason, new.stop_reason = delta.finish_reason, str(delta.error) if delta.error else delta.stop_reason
+        if delta.logprobs and old.logprobs is not None and old.cumulative_logprob is not None:
+            new.logprobs = [*old.logprobs, *map(self._table, delta.token_ids, delta.logprobs)]
+            new.cumulative_logprob = old.cumulative_logprob + sum(entry.logprob for entry in delta.logprobs)
+
+    def snapshot(self) -> RequestOutput:
+        outputs = self._result.outputs
+        return replace(self._result, outputs=list(outputs), finished=all(output.finished() for output in outputs))

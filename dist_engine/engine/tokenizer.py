@@ -1,8 +1,8 @@
-"""Text to token ids and back, and the chat template. Safe to call from several threads."""
+"""Text to token ids and back. Safe to call from several threads."""
 
 import json
 import re
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -56,6 +56,16 @@ class Tokenizer:
     def eos_token_id(self) -> int | None:
         return self.pretrained.eos_token_id
 
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._fast.get_vocab()))
+
+    def is_special(self, text: str) -> bool:
+        """Whether `skip_special_tokens` would drop this text."""
+        token = self._fast.token_to_id(text)
+        return token is not None and not self.decode([token], skip_special_tokens=True)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
@@ -86,14 +96,6 @@ class Tokenizer:
         context = prompt[-_CONTEXT:]
         # Half a character at the prompt's end would otherwise come out as part of the output.
         return TextStream(self._fast, [] if self.decode(context).endswith("\ufffd") else context, skip_special_tokens)
-
-    def render_chat(self, messages: list[dict[str, Any]], **options: Any) -> str:
-        if not (self.pretrained.chat_template or options.get("chat_template")):
-            raise InvalidRequest("This model has no chat template.", "messages")
-        try:
-            return self.pretrained.apply_chat_template(messages, tokenize=False, **options)
-        except Exception as error:  # a template can raise anything, and does so to reject a conversation
-            raise InvalidRequest(f"The chat template rejected the messages. {quote(error)}", "messages") from None
 
 
 class TextStream:

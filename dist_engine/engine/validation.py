@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine.params import SamplingParams
@@ -25,12 +25,14 @@ def _shown(value: Any) -> str:
 
 
 def _number(name: str, value: Any, low: float, high: float = math.inf, above: bool = False) -> float:
-    if isinstance(value, Real) and abs(value) < 2**1024:
+    if isinstance(value, Real) and abs(cast(float, value)) < 2**1023:
         number = float(value)
         if (number > low if above else number >= low) and number <= high:
             return number
     bounds = f"{'above' if above else 'at least'} {low:g}" + f" and at most {high:g}" * (high < math.inf)
-    raise InvalidRequest(f"{name} must be a finite number {bounds}, but is {_shown(value)}.", name)
+    raise InvalidRequest(
+        f"{name} must be a finite number{f' {bounds}' * (low > -math.inf)}, but is {_shown(value)}.", name
+    )
 
 
 def _integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -58,11 +60,30 @@ def check_prompt(ids: Iterable[Any], config: EngineConfig) -> list[int]:
     return prompt
 
 
+def check_characters(count: int, longest_token: int, config: EngineConfig) -> None:
+    """Refuse, without the seconds that tokenizing takes, a text that cannot fit."""
+    if count > config.max_model_len * longest_token:
+        raise InvalidRequest(f"{_context(config)}, and a prompt of {count} characters cannot fit in that.", "prompt")
+
+
+def _context(config: EngineConfig) -> str:
+    return f"This model's maximum context length is {config.max_model_len} tokens (--max-model-len)"
+
+
+def check_truncation(keep: Any, max_tokens: int | None, config: EngineConfig) -> int | None:
+    """How many of a prompt's last tokens to keep, or None for all."""
+    if keep is None:
+        return None
+    if keep != -1:
+        return _integer("truncate_prompt_tokens", keep, 1, config.max_model_len)
+    return max(config.max_model_len - _integer("max_tokens", 1 if max_tokens is None else max_tokens, 0), 1)
+
+
 def check_length(prompt_len: int, max_tokens: int | None, config: EngineConfig, exact: bool) -> int:
     """How many tokens to generate. Unless `exact`, a `max_tokens` that does not fit is cut to what does."""
     limit = config.max_model_len
     wanted = limit if max_tokens is None else _integer("max_tokens", max_tokens, 0)
-    context = f"This model's maximum context length is {limit} tokens (--max-model-len)"
+    context = _context(config)
     if prompt_len + min(wanted, 1) > limit:
         raise InvalidRequest(f"{context}, and a prompt of {prompt_len} tokens leaves no room for output.", "prompt")
     if exact and max_tokens is not None and prompt_len + wanted > limit:
@@ -100,7 +121,13 @@ def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: fro
         None if (count := getattr(params, name)) is None else _integer(name, count, 0, most_logprobs)
         for name in ("logprobs", "prompt_logprobs")
     )
+    stop_ids = stop_ids if params.ignore_eos else stop_ids | end_tokens
+    most_tokens = config.max_model_len if params.max_tokens is None else _integer("max_tokens", params.max_tokens, 0)
+    min_tokens = _integer("min_tokens", params.min_tokens, 0, min(most_tokens, config.max_model_len))
     return Sampling(
+        min_tokens=min_tokens,
+        logit_bias=_logit_bias(params.logit_bias or {}, vocab_size),
+        allowed_ids=_allowed_ids(params.allowed_token_ids, stop_ids if min_tokens else frozenset(), vocab_size),
         temperature=0.0 if temperature < _GREEDY_BELOW else min(temperature, _EXTREME),
         top_k=top_k if 0 < top_k < vocab_size else 0,
         top_p=_number("top_p", params.top_p, 0, 1, above=True),
@@ -108,7 +135,26 @@ def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: fro
         repetition_penalty=min(max(repetition_penalty, 1 / _EXTREME), _EXTREME),
         presence_penalty=_number("presence_penalty", params.presence_penalty, -2, 2),
         frequency_penalty=_number("frequency_penalty", params.frequency_penalty, -2, 2),
-        stop_ids=stop_ids if params.ignore_eos else stop_ids | end_tokens,
+        stop_ids=stop_ids,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
     )
+
+
+def _logit_bias(bias: Any, vocab_size: int) -> dict[int, float]:
+    try:
+        ids = [int(key) if isinstance(key, str) else key for key in bias.keys()]  # noqa: SIM118 - a list must fail
+    except (AttributeError, ValueError):
+        raise InvalidRequest("logit_bias must map token ids to numbers.", "logit_bias") from None
+    values = (min(max(_number("logit_bias", value, -math.inf, above=True), -100.0), 100.0) for value in bias.values())
+    return dict(zip(check_token_ids("logit_bias", ids, vocab_size), values, strict=True))
+
+
+def _allowed_ids(ids: Any, forbidden_at_first: frozenset[int], vocab_size: int) -> list[int]:
+    if ids is None:
+        return []
+    allowed = set(check_token_ids("allowed_token_ids", ids, vocab_size))
+    if allowed <= forbidden_at_first:
+        cause = "holds only stop tokens, which min_tokens forbids" if allowed else "is empty"
+        raise InvalidRequest(f"allowed_token_ids {cause}.", "allowed_token_ids")
+    return sorted(allowed)

@@ -77,7 +77,14 @@ def test_each_backend_matches_transformers(tiny, backend, layout):
 
 def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
     model, drawn = tiny("qwen3", num_attention_heads=9, num_key_value_heads=3, hidden_size=72), []
-    params = {"temperature": 0.9, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "frequency_penalty": 0.5, "seed": 5}
+    params = {
+        "temperature": 0.9,
+        "top_k": 40,
+        "top_p": 0.9,
+        "repetition_penalty": 1.2,
+        "frequency_penalty": 0.5,
+        "seed": 5,
+    }
     inline = {"distributed_executor_backend": "inline"}
     for launch, settings in ((start, {}), (start_on_gpu, inline), (start_on_gpu, inline | {"enforce_eager": True})):
         with launch(model, **settings) as llm:

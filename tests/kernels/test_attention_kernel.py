@@ -29,7 +29,9 @@ def attend(backend, bench, cases, plan=None):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_a_ragged_batch_equals_the_torch_backend(shape, dtype):
     bench = bench_of(shape, dtype, [(1, 0), (1, 1), (1, 16), (1, 530), (21, 21), (1, 17), (6, 140)])
-    (out, lse), (wanted_out, wanted_lse) = (attend(kind(), bench, bench.cases) for kind in (TritonBackend, TorchBackend))
+    (out, lse), (wanted_out, wanted_lse) = (
+        attend(kind(), bench, bench.cases) for kind in (TritonBackend, TorchBackend)
+    )
     assert_close(out, wanted_out)
     torch.testing.assert_close(lse, wanted_lse, rtol=0, atol=1e-3)
 

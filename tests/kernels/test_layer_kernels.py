@@ -59,7 +59,10 @@ def test_a_product_equals_its_twin(dtype, tokens, width, depth, activation):
     assert_close(project.kernel(weight, None, x, None, activation), project.twin(weight, None, x, None, activation))
     for pending in (None, update):
         ours, theirs = (Residual(x.clone(), 1e-5, 0.5, pending) for _ in range(2))
-        seen, wanted = project.kernel(weight, bias, ours, gain, activation), project.twin(weight, bias, theirs, gain, activation)
+        seen, wanted = (
+            project.kernel(weight, bias, ours, gain, activation),
+            project.twin(weight, bias, theirs, gain, activation),
+        )
         assert_close(seen, wanted)
         assert_close(ours.total, theirs.total)
         assert ours.update is None

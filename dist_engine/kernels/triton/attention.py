@@ -185,9 +185,22 @@ def attend(
     _attend[(len(work.items) * kv_heads,)](
         q, keys, None if value_dim < dim else values, table, work.items, out, lse, parts, part_lses,
         scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
-        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=stages(q.device, tiling.stages), **early(q.device),
+        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps,
+        num_stages=stages(q.device, tiling.stages), **early(q.device),
     )  # fmt: skip
     if work.part_ranges is not None:
         grid = (len(work.part_ranges), heads)
         wide = kv_heads == 1 and padded <= 128  # one KV head leaves room for the most splits
-        _merge_parts[grid](parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 64 if wide else 16, num_warps=4 if wide else 2, **early(q.device))
+        _merge_parts[grid](
+            parts,
+            part_lses,
+            work.part_ranges,
+            out,
+            lse,
+            heads,
+            value_dim,
+            padded,
+            64 if wide else 16,
+            num_warps=4 if wide else 2,
+            **early(q.device),
+        )

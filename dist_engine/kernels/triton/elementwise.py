@@ -7,7 +7,18 @@ from dist_engine.kernels.triton.launch import await_inputs, early
 
 
 @triton.jit
-def _rms_norm(x, weight, residual, out, eps, scale, X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def _rms_norm(
+    x,
+    weight,
+    residual,
+    out,
+    eps,
+    scale,
+    X_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
+):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -26,7 +37,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     tokens, width = x.shape
     out, block = x.new_empty(tokens, width), triton.next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[(tokens,)](x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps, **early(x.device))
+    _rms_norm[(tokens,)](
+        x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps, **early(x.device)
+    )
     return out
 
 
@@ -44,7 +57,9 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def _gated_activation(gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def _gated_activation(
+    gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+):
     await_inputs(EARLY)
     parts: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // parts).to(tl.int64)

@@ -98,7 +98,12 @@ def _multiply(
     pairs = tl.load(lists + expert * tokens + rows, real, 0).to(tl.int64)
     columns, depth = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     a = x + (pairs // ACTIVE if ACTIVATION is not None else pairs)[:, None] * K + depth[None, :]
-    b = matrices + expert.to(tl.int64) * (2 if ACTIVATION is not None else 1) * N * K + (columns % N)[None, :] * K + depth[:, None]
+    b = (
+        matrices
+        + expert.to(tl.int64) * (2 if ACTIVATION is not None else 1) * N * K
+        + (columns % N)[None, :] * K
+        + depth[:, None]
+    )
     total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, K, DEPTH):
         left = tl.load(a + start) if K % DEPTH == 0 else tl.load(a + start, (start + depth < K)[None, :], 0.0)
@@ -117,7 +122,15 @@ def _multiply(
 
 @triton.jit(do_not_specialize=["first"])
 def _sum_pairs(
-    outputs, ids, out, first, HELD: tl.constexpr, ACTIVE: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+    outputs,
+    ids,
+    out,
+    first,
+    HELD: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    EARLY: tl.constexpr,
 ):
     await_inputs(EARLY)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -156,8 +169,10 @@ def run_experts(
     ):
         _multiply[(most_tiles * triton.cdiv(target.shape[1], columns),)](
             source, matrices, target, weights, lists, counts, tokens, held, triton.next_power_of_2(held), active,
-            target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps, num_stages=stages(x.device, deep),
-            **launch,
+            target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps,
+            num_stages=stages(x.device, deep), **launch,
         )  # fmt: skip
-    _sum_pairs[(tokens, triton.cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch)
+    _sum_pairs[(tokens, triton.cdiv(hidden, 512))](
+        outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch
+    )
     return out

@@ -37,7 +37,9 @@ def _one_token(
     tile = weight + rows[:, None].to(tl.int64) * K + depth[None, :]
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
     w = tl.load(tile, depth[None, :] < K, 0.0, eviction_policy="evict_first")
-    w_up = tl.load(tile + N * K, depth[None, :] < K, 0.0, eviction_policy="evict_first") if ACTIVATION is not None else w
+    w_up = (
+        tl.load(tile + N * K, depth[None, :] < K, 0.0, eviction_policy="evict_first") if ACTIVATION is not None else w
+    )
     await_inputs(EARLY)
     sums, up_sums = tl.zeros([ROWS, DEPTH], tl.float32), tl.zeros([ROWS, DEPTH], tl.float32)
     squares = tl.zeros([1, DEPTH], tl.float32)
@@ -46,7 +48,9 @@ def _one_token(
         inside, ahead = columns < K, columns + DEPTH < K
         value = tl.load(x + columns, inside, 0.0)
         if update is not None:
-            value = (value.to(tl.float32) + tl.load(update + columns, inside, 0.0).to(tl.float32) * scale).to(value.dtype)
+            value = (value.to(tl.float32) + tl.load(update + columns, inside, 0.0).to(tl.float32) * scale).to(
+                value.dtype
+            )
             tl.store(total + columns, value, inside & (tl.program_id(0) == 0))
         value = value.to(tl.float32)
         if gain is not None:
@@ -78,11 +82,13 @@ def _few_tokens(
         sums = tl.dot(tl.load(tile + start, inside[None, :], 0.0), value, sums)
         if ACTIVATION is not None:
             up_sums = tl.dot(tl.load(tile + N * K + start, inside[None, :], 0.0), value, up_sums)
-    tl.store(out + index * N + rows[:, None], _finish(sums, up_sums, bias, rows[:, None], N, ACTIVATION), index < tokens)
+    tl.store(
+        out + index * N + rows[:, None], _finish(sums, up_sums, bias, rows[:, None], N, ACTIVATION), index < tokens
+    )
 
 
 def _one_token_tiling(width: int, depth: int, normed: bool) -> tuple[int, int, int]:
-    """Rows, depth and warps. With few rows, wide programs keep enough loads in flight; a norm is cheaper in narrow ones."""
+    """Rows, depth and warps. Wide programs keep enough loads in flight for few rows, but make a norm dearer."""
     if normed or width > 8192 or depth < 2048:
         return 4 if depth <= 2048 else 2, 512, 2
     return 2, 2048, 8

@@ -1,0 +1,69 @@
+"""The settings of the API: how replies are read, and how the HTTP server listens."""
+
+import os
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from dist_engine.config.options import Count, Options, option, parse_words
+from dist_engine.errors import Refusal
+
+_CHAT, _HTTP, _LOG = "Chat and tools", "HTTP server", "Logging"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSettings(Options):
+    served_model_name: tuple[str, ...] = option(
+        (), "Model", "Names that requests may use. Replies use the first. Default: the model's.", parse=parse_words
+    )
+    enable_auto_tool_choice: bool = option(False, _CHAT, "Let the model decide on tool calls. Needs a parser.")
+    tool_call_parser: Literal["hermes", "llama3_json"] | None = option(
+        None, _CHAT, "The model's format for tool calls. Qwen models use `hermes`."
+    )
+    reasoning_parser: Literal["qwen3", "deepseek_r1", "deepseek_v3"] | None = option(
+        None, _CHAT, "Split what is between <think> and </think> from the content."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(
+        None, _CHAT, "JSON of template variables, which a request's own replace.", parse=msgspec.json.decode
+    )
+    response_role: str = option("assistant", _CHAT, "The role of a reply.")
+
+    def __post_init__(self) -> None:
+        if self.enable_auto_tool_choice and not self.tool_call_parser:
+            raise Refusal("--enable-auto-tool-choice needs --tool-call-parser.", "Use hermes or llama3_json.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings(Options):
+    host: str | None = option(None, _HTTP, "Address to listen on. Default: 127.0.0.1, but all in a pod or our image.")
+    port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, _HTTP, "Port to listen on. 0 takes a free one.")
+    api_key: tuple[str, ...] = option(
+        (), _HTTP, "Keys, of which requests must bear one. Default: $VLLM_API_KEY.", parse=lambda key: [key]
+    )
+    ssl_keyfile: str | None = option(None, _HTTP, "Private key for HTTPS.")
+    ssl_certfile: str | None = option(None, _HTTP, "Certificate for HTTPS.")
+    allowed_origins: tuple[str, ...] = option(
+        ("*",), _HTTP, "Origins whose pages may call the server, as a JSON list.", parse=parse_words
+    )
+    root_path: str = option("", _HTTP, "The path under which a proxy serves this server.")
+    max_queued_requests: Count = option(16384, _HTTP, "Most choices running or waiting. Beyond it, the answer is 429.")
+    shutdown_timeout: Annotated[float, Meta(ge=0, le=1e6)] = option(
+        30.0, _HTTP, "Seconds that running requests get to finish after SIGTERM."
+    )
+    enable_log_requests: bool = option(False, _LOG, "Log each request's prompt and settings.")
+    disable_log_stats: bool = option(False, _LOG, "Write no periodic line of throughput and cache use.")
+    disable_uvicorn_access_log: bool = option(False, _LOG, "Write no line for each HTTP request.")
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
+        "info", _LOG, "Level of the HTTP server's own log."
+    )
+
+    @property
+    def address(self) -> str:
+        contained = os.environ.get("KUBERNETES_SERVICE_HOST") or os.environ.get("DIST_ENGINE_IN_IMAGE")
+        return self.host or ("0.0.0.0" if contained or self.host == "" else "127.0.0.1")
+
+    @property
+    def keys(self) -> list[str]:
+        return list(filter(None, self.api_key or [os.environ.get("VLLM_API_KEY")]))

@@ -1,0 +1,92 @@
+"""From a caller's prompt or conversation to a job that is safe to run. Safe to call from several threads."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import structs
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.engine import validation
+from dist_engine.engine.chat import ChatTemplate
+from dist_engine.engine.generation_config import GenerationConfig
+from dist_engine.engine.params import SamplingParams
+from dist_engine.engine.structured import GrammarWriter, Thought
+from dist_engine.engine.tokenizer import Tokenizer
+from dist_engine.errors import InvalidRequest
+from dist_engine.protocol import Sampling
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A validated prompt with its settings. It makes `params.n` choices."""
+
+    text: str | None
+    prompt: list[int]
+    params: SamplingParams
+    sampling: Sampling
+
+
+class Intake:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer(config)
+        self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
+        self._template = ChatTemplate(config.settings.chat_template)
+        self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequest("This needs a tokenizer, and --skip-tokenizer-init is set. Send token ids.", "prompt")
+        return self.tokenizer
+
+    def render_chat(self, messages: Any, **options: Any) -> str:
+        """The options are those of `ChatTemplate.render`."""
+        return self._template.render(self.require_tokenizer().pretrained, messages, **options)
+
+    def prepare(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        *,
+        add_special_tokens: bool = True,
+        exact: bool = False,
+        thought: Thought | None = None,
+    ) -> list[Job]:
+        """With `exact`, a `max_tokens` that does not fit is refused and not cut. A grammar follows any `thought`."""
+        end_tokens = self.generation_config.end_tokens
+        sampling = validation.check_sampling(params, self._config, end_tokens)
+        validation.check_stop_strings(params, self.tokenizer is not None)
+        if params.structured_outputs is not None:
+            grammar = self.grammars.write(params.structured_outputs, thought)
+            # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
+            sampling = structs.replace(sampling, grammar=grammar, stop_ids=sampling.stop_ids | end_tokens)
+        return [self._job(prompt, params, sampling, add_special_tokens, exact) for prompt in prompts]
+
+    def _job(self, prompt: Prompt, params: SamplingParams, sampling: Sampling, special: bool, exact: bool) -> Job:
+        content, salt = _read(prompt)
+        keep = validation.check_truncation(params.truncate_prompt_tokens, params.max_tokens, self._config)
+        text = content if isinstance(content, str) else None
+        if text is not None:
+            tokenizer = self.require_tokenizer()
+            if keep is None:
+                validation.check_characters(len(text), tokenizer.longest_token, self._config)
+            content = tokenizer.encode(text, special) if text else []
+        ids = validation.check_prompt(content, self._config)[-(keep or 0) :]
+        length = validation.check_length(len(ids), params.max_tokens, self._config, exact)
+        return Job(text, ids, params, structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt))
+
+
+def _read(prompt: Prompt) -> tuple[Any, bytes]:
+    """The text or the ids, and a digest of the cache salt."""
+    content, salt = prompt, None
+    if isinstance(prompt, Mapping):
+        content, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
+    if not hasattr(content, "__iter__"):
+        raise InvalidRequest('A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
+    if salt is not None and not (isinstance(salt, str) and salt):
+        raise InvalidRequest("cache_salt must be a string that is not empty.", "cache_salt")
+    return content, hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""

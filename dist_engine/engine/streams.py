@@ -1,0 +1,80 @@
+"""Carries deltas from the engine's thread to readers on an event loop."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from dist_engine.engine.core import Engine, Event
+from dist_engine.engine.intake import Job
+from dist_engine.engine.outputs import Delta, join
+from dist_engine.errors import EngineError, EngineFailure
+
+MAX_BACKLOG = 65536
+
+
+@dataclass(frozen=True)
+class _LoopSink:
+    """Equal for one loop, so that the engine wakes a loop once a step, however many readers it has."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __call__(self, events: list[tuple["Stream", Event]]) -> None:
+        with suppress(RuntimeError):  # the loop is closed, and its readers are gone
+            self.loop.call_soon_threadsafe(_distribute, events)
+
+
+def _distribute(events: list[tuple["Stream", Event]]) -> None:
+    for stream, event in events:
+        stream.put(event)
+
+
+class Stream:
+    """Runs jobs while it is entered. Each turn gives what the choices have gained since the last, one delta each."""
+
+    def __init__(self, engine: Engine, jobs: list[Job], replica: int | None = None) -> None:
+        self._engine, self._jobs, self._replica = engine, jobs, replica
+        self._pending: dict[int, list[Delta]] = {}
+        self._backlog, self._unfinished = 0, sum(job.params.n for job in jobs)
+        self._error: EngineError | None = None
+        self._news, self._ids = asyncio.Event(), list[int]()
+
+    def __enter__(self) -> "Stream":
+        self._ids = self._engine.submit(self._jobs, _LoopSink(asyncio.get_running_loop()), self, self._replica)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self._engine.abort(self._ids)
+
+    def put(self, event: Event) -> None:
+        if isinstance(event, EngineError):
+            self.fail(event)
+        elif self._backlog >= MAX_BACKLOG:
+            self._pending.clear()
+            self.fail(EngineFailure(f"The reader fell more than {MAX_BACKLOG} tokens behind, so the request ended."))
+        else:
+            self._pending.setdefault(event.index, []).append(event)
+            self._backlog += 1
+            self._news.set()
+
+    def fail(self, error: EngineError) -> None:
+        """Stop the work now. The reader gets what is pending, and then the error."""
+        self._error = self._error or error
+        self._engine.abort(self._ids)
+        self._news.set()
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> list[Delta]:
+        if not self._unfinished:
+            raise StopAsyncIteration
+        while not self._pending:
+            if self._error:
+                raise self._error
+            self._news.clear()
+            await self._news.wait()
+        deltas = [join(each) for each in self._pending.values()]
+        self._pending, self._backlog = {}, 0
+        self._unfinished -= sum(delta.finish_reason is not None for delta in deltas)
+        return deltas
