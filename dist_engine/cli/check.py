@@ -1,0 +1,89 @@
+"""dist-engine check"""
+
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from dist_engine.cli.flags import Parser, add_serve_flags, build, given_values
+from dist_engine.cli.printing import print_json, print_table
+from dist_engine.config.server import ApiSettings, ServerSettings
+from dist_engine.config.settings import Settings
+from dist_engine.errors import Refusal
+
+if TYPE_CHECKING:
+    from dist_engine.attention.checker.verdict import Verdict
+    from dist_engine.engine.checking import Survey
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s MODEL [--json] [the flags of serve]"
+    parser.add_argument("--json", action="store_true", help="Print the results as JSON.")
+    add_serve_flags(parser)
+
+
+def run(arguments: Namespace) -> int:
+    try:
+        values = given_values(arguments)
+        settings, _, _ = build(Settings, values), build(ApiSettings, values), build(ServerSettings, values)
+        from dist_engine.engine.checking import survey_backends
+
+        survey = survey_backends(settings)
+    except Refusal as refusal:
+        if arguments.json:
+            print_json({"ok": False, "backend": None, "refusal": str(refusal), "backends": []})
+        raise
+    print_json(_as_data(survey)) if arguments.json else _print(survey)
+    if survey.refusal:
+        raise Refusal(survey.refusal)
+    return 0
+
+
+def _as_data(survey: "Survey") -> dict[str, Any]:
+    config = survey.config
+    backends = [
+        {
+            "name": name,
+            "passed": not verdict.failures,
+            "versions": verdict.versions,
+            "proven": verdict.proven,
+            "failures": [
+                {"need": each.need.what, "needed_by": each.need.why, "seen": each.seen} for each in verdict.failures
+            ],
+            "errors": verdict.errors,
+            "seconds": round(survey.seconds[name], 3),
+        }
+        for name, verdict in survey.verdicts.items()
+    ]
+    return {
+        "ok": survey.refusal is None,
+        "backend": survey.chosen,
+        "refusal": survey.refusal,
+        "device": survey.device,
+        "dtype": config.dtype,
+        "layout": {"tp": config.tp, "dcp": config.dcp, "dp": config.dp},
+        "notes": survey.notes,
+        "backends": backends,
+    }
+
+
+def _cell(verdict: "Verdict", need: str) -> str:
+    if any(failure.need.what == need for failure in verdict.failures):
+        return "FAILS"
+    if need not in verdict.proven:
+        return "-"
+    return f"ok, error {verdict.errors[need]:.1e}" if need in verdict.errors else "ok"
+
+
+def _print(survey: "Survey") -> None:
+    config, verdicts = survey.config, list(survey.verdicts.values())
+    print(f"{config.settings.model} in {config.dtype} on {survey.device}, with {config.layout}\n")
+    needs = [what for each in verdicts for what in (*each.proven, *(failure.need.what for failure in each.failures))]
+    rows = [[need, *(_cell(verdict, need) for verdict in verdicts)] for need in dict.fromkeys(needs)]
+    print_table(["Requirement", *survey.verdicts], rows)
+    versions = {library: version for verdict in verdicts for library, version in verdict.versions.items()}
+    print("\nVersions: " + ", ".join(f"{library} {version}" for library, version in versions.items()))
+    for verdict in verdicts:
+        for failure in verdict.failures[:1]:
+            print(f"{verdict.backend} lacks {failure.need.what}: {' '.join(failure.seen.splitlines())}")
+    for note in dict.fromkeys(note for note in survey.notes if "passed over" not in note):
+        print(note)
+    print(f"\nThe engine would start with {survey.chosen}." if survey.chosen else "", flush=True)

@@ -1,0 +1,21 @@
+"""dist-engine serve"""
+
+from argparse import Namespace
+
+from dist_engine.cli.flags import Parser, add_serve_flags, build, given_values
+from dist_engine.config.server import ApiSettings, ServerSettings
+from dist_engine.config.settings import Settings
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = "%(prog)s MODEL [flags]"
+    add_serve_flags(parser)
+
+
+def run(arguments: Namespace) -> int:
+    values = given_values(arguments)
+    settings = build(Settings, values), build(ApiSettings, values), build(ServerSettings, values)
+    from dist_engine.server.run import serve
+
+    serve(*settings)
+    return 0

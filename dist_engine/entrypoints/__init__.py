@@ -1,0 +1,1 @@
+"""Module paths that launch lines written for vLLM use."""

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API, and the HTTP server around it. No engine logic."""

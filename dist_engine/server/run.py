@@ -1,0 +1,132 @@
+"""The server's life: bind, start the engine, listen, and drain."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import socket
+import ssl
+import time
+from contextlib import closing, suppress
+from types import FrameType
+
+import uvicorn
+import uvloop
+
+from dist_engine.config.server import ApiSettings, ServerSettings
+from dist_engine.config.settings import Settings
+from dist_engine.engine.console import log, start_log
+from dist_engine.engine.core import Engine
+from dist_engine.errors import Refusal, quote
+from dist_engine.server.api import Api
+from dist_engine.server.app import build_app
+from dist_engine.server.guards import OPEN_PATHS, Traffic
+from dist_engine.server.metrics import Activity
+
+_TICK_SECONDS, _LOG_SECONDS = 0.1, 10.0
+
+
+def serve(settings: Settings, api_settings: ApiSettings, http: ServerSettings) -> None:
+    """Returns after a signal, and raises the first cause if the engine fails."""
+    _check_certificate(http)
+    with suppress(ValueError, OSError):  # each stream takes a file descriptor
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with _bind(http.address, http.port) as listener, closing(Engine(settings)) as engine:
+        server = _Server(Api(engine, api_settings), http)
+        # A full collection over all that start-up imported would hold up every stream.
+        gc.freeze()
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that the next start can have the port
+        try:
+            listener.listen(server.config.backlog)
+        except OSError as error:
+            raise _cannot_listen(http.address, http.port, error) from None
+        host, port = listener.getsockname()[:2]
+        log.info(
+            "Serving on %s://%s:%d",
+            "https" if http.ssl_certfile else "http",
+            f"[{host}]" if ":" in host else host,
+            port,
+        )
+        uvloop.run(server.run_on(listener))
+
+
+def _check_certificate(http: ServerSettings) -> None:
+    if http.ssl_certfile or http.ssl_keyfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(http.ssl_certfile or "", http.ssl_keyfile)
+        except OSError as error:
+            raise Refusal(f"--ssl-certfile and --ssl-keyfile are no certificate and its key. {quote(error)}") from None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Without SO_REUSEADDR if that works, since a socket that has it does not hold its port until it listens."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        with suppress(OSError):
+            listener.bind((host, port))
+            return listener
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # an earlier server's connections can linger
+        listener.bind((host, port))
+        return listener
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise _cannot_listen(host, port, error) from None
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> Refusal:
+    return Refusal(f"Cannot listen on {host} port {port}. {quote(error)}", "Choose another --port or --host.")
+
+
+def _is_no_probe(record: logging.LogRecord) -> bool:
+    return not (isinstance(record.args, tuple) and record.args[2] in OPEN_PATHS)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, api: Api, http: ServerSettings) -> None:
+        self._engine, self._http, self._traffic = api.engine, http, Traffic()
+        self._drain_until = float("inf")
+        start_log("uvicorn")
+        logging.getLogger("uvicorn.access").addFilter(_is_no_probe)
+        config = uvicorn.Config(
+            build_app(api, http, self._traffic),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level=http.uvicorn_log_level,
+            access_log=not http.disable_uvicorn_access_log,
+            ssl_certfile=http.ssl_certfile,
+            ssl_keyfile=http.ssl_keyfile,
+            backlog=4096,
+            timeout_keep_alive=75,  # longer than clients and proxies keep theirs, so that they never race a close
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM drains. SIGINT stops at once."""
+        self._traffic.draining = True
+        grace = self._http.shutdown_timeout if sig == signal.SIGTERM else 0
+        self._drain_until = min(self._drain_until, time.monotonic() + grace)
+
+    async def run_on(self, listener: socket.socket) -> None:
+        serving = asyncio.create_task(self.serve([listener]))
+        engine, traffic, activity = self._engine, self._traffic, Activity(self._engine)
+        next_line = time.monotonic() + _LOG_SECONDS
+        while not (engine.failure or traffic.draining or serving.done()):
+            await asyncio.sleep(_TICK_SECONDS)
+            if time.monotonic() > next_line and not self._http.disable_log_stats:
+                next_line = time.monotonic() + _LOG_SECONDS
+                if line := activity.line():
+                    log.info("%s", line)
+        if traffic.draining:
+            log.info("Shutting down, with %d requests running", traffic.active)
+        while traffic.active and not engine.failure and time.monotonic() < self._drain_until and not serving.done():
+            await asyncio.sleep(_TICK_SECONDS)
+        failure = engine.failure
+        await asyncio.to_thread(engine.close)  # which ends any request that is left with an error
+        self.should_exit = True
+        await serving
+        if failure:
+            raise failure
