@@ -23,6 +23,11 @@ class LayerShape:
     window: int | None  # how many keys a query sees, its own among them
     block_size: int
     dtype: torch.dtype
+    fp8_cache: bool = False  # the cache is float8_e4m3fn, to be taken at face value: the engine applies the scales
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache else self.dtype
 
     @property
     def latent(self) -> bool:
@@ -121,6 +126,7 @@ class Capabilities:
     window: bool = False
     lse: bool = False
     latent: bool = False
+    fp8_cache: bool = False
     graphs: bool = False  # `attend` can be captured in a CUDA graph, and `refresh` readies it for a replay
 
 

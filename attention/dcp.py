@@ -16,6 +16,7 @@ from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import KVCache, count_decodes, starts_of, unroll
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.step import Attend, Planner, Spans
+from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import TokenLayout, ceil_div
 from dist_engine.parallel.merge import merge_shards
@@ -39,8 +40,8 @@ class ShardedAttention:
         self._dealt_heads = torch.tensor(dealt, device=device).flatten() - first
         # Reserved before the cache is sized: one layer of a full-length request, as gathered and as reordered.
         self._scratch_blocks = layout.blocks_for(max_len)
-        size = self._scratch_blocks * group.size * self._spec.block_bytes // shapes.group_layer.dtype.itemsize
-        self._gathered, self._ordered = torch.empty(2, size, dtype=shapes.group_layer.dtype, device=device)
+        size, dtype = self._scratch_blocks * group.size * self._spec.block_bytes, shapes.group_layer.cache_dtype
+        self._gathered, self._ordered = as_bytes(torch.empty(2, size // dtype.itemsize, dtype=dtype, device=device))
 
     def prepare(self, spans: Spans, planner: Planner) -> dict[int | None, Attend]:
         """This step's attention, for the layers of each window."""

@@ -32,6 +32,7 @@ class RankShapes:
             window=None,
             block_size=config.settings.block_size,
             dtype=getattr(torch, config.dtype),
+            fp8_cache=config.fp8_cache,
         )
         windows = tuple(dict.fromkeys(model.windows))
         return cls(group, shares, shares[place.dcp_rank], CacheSpec(layer, model.num_layers), windows)

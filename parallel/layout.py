@@ -27,9 +27,9 @@ def scale(units: range, width: int) -> range:
     return range(units.start * width, units.stop * width)
 
 
-def split_width(total: int, parts: int) -> list[range]:
+def split_width(total: int, parts: int, unit: int = 16) -> list[range]:
     """Split a feed-forward width, in units that keep matrix rows aligned for the tensor cores."""
-    unit = math.gcd(total, 16)
+    unit = math.gcd(total, unit)
     unit = unit if total // unit >= parts else 1
     return [scale(units, unit) for units in split_evenly(total // unit, parts)]
 

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, Batch, Capabilities, KVCache, LayerShape, TokensAcrossDP
+from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.layout import ceil_div
 
 # The most elements in one piece's scores, and in the keys that a piece gathers for several requests.
@@ -32,7 +33,7 @@ class TorchPlan:
 
 
 class TorchBackend(AttentionBackend):
-    capabilities = Capabilities(window=True, lse=True, latent=True)
+    capabilities = Capabilities(window=True, lse=True, latent=True, fp8_cache=True)
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
         return TorchPlan(batch, [_piece(batch, requests, queries) for requests, queries in _rectangles(batch)])
@@ -63,7 +64,7 @@ class TorchBackend(AttentionBackend):
 
 def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
     """Float32 [requests, KV heads, keys, dim]."""
-    gathered = stored.index_select(0, blocks.flatten()).float()
+    gathered = as_bytes(stored).index_select(0, blocks.flatten()).view(stored.dtype).float()
     return gathered.view(len(blocks), -1, *stored.shape[2:]).transpose(1, 2)
 
 

@@ -40,6 +40,7 @@ class TritonBackend(AttentionBackend):
         window=True,
         lse=True,
         latent=True,
+        fp8_cache=True,
         graphs=True,
     )
 

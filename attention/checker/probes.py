@@ -12,7 +12,7 @@ from dist_engine.kernels.staging import Staging
 from dist_engine.parallel.layout import ceil_div
 
 # Unused slots hold this much more than real keys and values, so that reading one cannot go unnoticed.
-_FILLER = 30.0
+_FILLER = 32.0
 # The spread of the scores: enough for each key to matter differently, too little for rounding to pick a winner.
 _SCORE_SPREAD = 1.5
 
@@ -47,9 +47,9 @@ class Bench:
         starts = starts_of(np.array([ceil_div(kv_len, layer.block_size) for _, kv_len in lengths])).tolist()
         order = (torch.randperm(starts[-1], generator=random) + 1).tolist()  # block 0 is all filler
         shape = (1 if layer.latent else 2, len(order) + 1, layer.block_size, layer.num_kv_heads, layer.head_dim)
-        stored = torch.randn(shape, generator=random).to(layer.dtype)
+        stored = torch.randn(shape, generator=random).to(layer.cache_dtype).float()
         stored[:, 0] *= _FILLER
-        self._host = self._spec.view(stored)
+        self._host = KVCache(stored[0], stored[-1][..., : layer.value_dim])
         self.cases = []
         for (query_len, kv_len), start, stop in zip(lengths, starts, starts[1:], strict=False):
             if tail := kv_len % layer.block_size:
@@ -57,7 +57,7 @@ class Bench:
             q = torch.randn(query_len, layer.num_heads, layer.head_dim, generator=random)
             q *= _SCORE_SPREAD / (layer.scale * layer.head_dim**0.5)
             self.cases.append(self.case(q.to(layer.dtype), kv_len, order[start:stop]))
-        self.cache: KVCache = self._spec.view(stored.to(device, copy=True))
+        self.cache: KVCache = self._spec.view(stored.to(layer.cache_dtype).to(device, copy=True))
         self._width = max(len(case.blocks) for case in self.cases)
 
     def case(self, q: Tensor, kv_len: int, blocks: list[int]) -> Case:

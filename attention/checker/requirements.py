@@ -31,6 +31,7 @@ class Requirements:
     # Each of these is None where the configuration does not ask for it.
     lse: Need | None
     dp_metadata: Need | None
+    fp8_cache: Need | None
     graphs: Need | None  # asked only of a backend that declares them
 
     @classmethod
@@ -45,5 +46,6 @@ class Requirements:
             shortest_window=min(filter(None, shapes.windows), default=None),
             lse=Need("softmax LSE", spelled("decode_context_parallel_size")) if config.dcp > 1 else None,
             dp_metadata=Need("cross-DP token metadata", spelled("data_parallel_size")) if config.dp > 1 else None,
+            fp8_cache=Need("FP8 cache", spelled("kv_cache_dtype")) if config.fp8_cache else None,
             graphs=Need("CUDA graphs", "running without --enforce-eager") if graphs else None,
         )

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import metadata
 from typing import Any
 
@@ -11,11 +12,12 @@ import torch
 from dist_engine.attention import registry
 from dist_engine.attention.backends.split import SplitBackend
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
-from dist_engine.attention.checker.requirements import CALLS, LOADS, Requirements
+from dist_engine.attention.checker.requirements import CALLS, LOADS, RESULTS, Requirements
 from dist_engine.attention.checker.verdict import Need, Verdict
 from dist_engine.attention.contract import AttentionBackend, Library
 from dist_engine.errors import quote
 
+_NO_FP8 = {"kv_cache_dtype": "auto"}
 _ABI_SIGNS = re.compile(r"undefined symbol|libtorch|libc10|libcudart|\bABI\b|symbol not found", re.IGNORECASE)
 
 
@@ -34,9 +36,21 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
         verdict.fail(CALLS, f"Its `capabilities` or `library_calls` cannot be read: {quote(error)}")
         return None, verdict
     if runnable and not verdict.fails(CALLS):
-        for use in needs.uses:
-            Trial(backend, use, needs, verdict).run()
+        _computes(backend, needs, verdict)
     return (None if verdict.failures else backend), verdict
+
+
+def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    for use in needs.uses:
+        Trial(backend, use, needs, verdict).run()
+    wrong = next((failure for failure in verdict.failures if failure.need == RESULTS), None)
+    if needs.fp8_cache and wrong:
+        plain = Verdict(verdict.backend)
+        for use in needs.uses:
+            Trial(backend, replace(use, layer=replace(use.layer, fp8_cache=False)), needs, plain).run()
+        if not plain.fails(RESULTS):
+            verdict.failures.remove(wrong)
+            verdict.fail(needs.fp8_cache, f"{wrong.seen}\nIt passes with a cache that is not FP8.", _NO_FP8)
 
 
 def _load(name: str, verdict: Verdict) -> AttentionBackend | None:
@@ -104,6 +118,8 @@ def _declares(backend: AttentionBackend, needs: Requirements, verdict: Verdict) 
     ]
     if layer.latent:
         met.append(require(Need("latent attention", "the model"), can.latent, "It declares no `latent` support."))
+    if needs.fp8_cache:
+        met.append(require(needs.fp8_cache, can.fp8_cache, "It declares no `fp8_cache` support.", _NO_FP8))
     if window := needs.shortest_window:
         need = Need("sliding window", f"the model's window of {window} tokens")
         met.append(require(need, can.window, "It declares no `window` support.", {"max_model_len": window}))

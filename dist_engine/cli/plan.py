@@ -13,8 +13,8 @@ from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 
 _SETTINGS = (
-    *("revision", "download_dir", "hf_overrides", "dtype", "max_model_len", "disable_sliding_window"),
-    *("block_size", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
+    *("revision", "download_dir", "hf_overrides", "dtype", "quantization", "max_model_len", "disable_sliding_window"),
+    *("block_size", "kv_cache_dtype", "gpu_memory_utilization", "max_num_seqs", "max_num_batched_tokens"),
 )
 _GIB = 2**30
 

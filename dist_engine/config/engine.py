@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator
 from typing import Literal, cast, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
-from dist_engine.config.model import ModelSpec
+from dist_engine.config.model import Fp8, ModelSpec
 from dist_engine.config.settings import DType, Settings
 from dist_engine.errors import Refusal
 
@@ -46,6 +46,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.settings.enable_expert_parallel and self.dp > 1
 
     @property
+    def fp8_cache(self) -> bool:
+        return self.settings.kv_cache_dtype != "auto"
+
+    @property
     def device_ids(self) -> tuple[int, ...]:
         return (self.settings.device_ids or tuple(range(self.settings.ranks)))[: self.settings.ranks]
 
@@ -59,6 +63,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 def resolve(settings: Settings, device: Device) -> EngineConfig:
     files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
     model = describe((files.read_json("config.json") or {}) | (settings.hf_overrides or {}))
+    if settings.quantization == "fp8" and model.fp8 is None:
+        model = structs.replace(model, fp8=Fp8(converted=True))
     longest = model.max_len
     if settings.disable_sliding_window:
         longest = min([longest, *filter(None, model.windows)])
@@ -112,6 +118,8 @@ def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[st
         )
     if settings.enable_expert_parallel and model.experts is None:
         yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."
+    if settings.quantization and model.fp8 is None:
+        yield f"{spelled('quantization')} names a format that this checkpoint is not in. Drop it, or use fp8."
     if (settings.max_model_len or 0) > longest:
         source = "sliding window" if longest < model.max_len else "context"
         remedy = "drop --disable-sliding-window" if longest < model.max_len else "extend its RoPE with --hf-overrides"

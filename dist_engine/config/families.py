@@ -5,12 +5,14 @@ start by seconds. A test compares the defaults here with theirs.
 """
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
 
 from dist_engine.config.model import Experts, Latent, ModelSpec, Rope
+from dist_engine.config.quantization import read_quantization
 from dist_engine.errors import Refusal, quote
 
 Json = dict[str, Any]
@@ -178,18 +180,21 @@ def describe(config: Json) -> ModelSpec:
     """The model that a config.json describes, or a refusal that names what is not supported."""
     try:
         architecture = _architecture(config)
-        if quantization := config.get("quantization_config"):
-            raise Refusal(
-                f"Quantization {quantization.get('quant_method', quantization)!r} is not supported.",
-                "Use a float32, bfloat16 or float16 checkpoint of this model.",
-            )
         # The round trip checks every value's type, which constructing a struct does not.
         spec = msgspec.convert(msgspec.to_builtins(_fields(architecture, config)), ModelSpec)
     except Refusal:
         raise
     except KeyError as error:
         raise Refusal(f"config.json lacks the key {error}.") from None
-    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError, msgspec.ValidationError) as error:
+    except (
+        TypeError,
+        ValueError,
+        ArithmeticError,
+        AttributeError,
+        IndexError,
+        re.error,
+        msgspec.ValidationError,
+    ) as error:
         raise Refusal(f"config.json holds a value that cannot be used: {quote(error)}") from None
     if min(spec.num_layers, spec.num_heads, spec.num_kv_heads, spec.vocab_size, spec.hidden_size) < 1:
         raise Refusal("config.json gives a count of layers, heads, ids or columns that is below 1.")
@@ -235,5 +240,6 @@ def _fields(architecture: str, config: Json) -> Json:
         "rope": rope,
         "max_len": longest,
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
+        "fp8": read_quantization(config.get("quantization_config")),
         "tied_embeddings": config["tie_word_embeddings"],
     } | own

@@ -42,6 +42,14 @@ class Latent(Struct, frozen=True):
     value_dim: int
 
 
+class Fp8(Struct, frozen=True):
+    """The layers' matrices are 8-bit floats. Embeddings, the output head and routers never are."""
+
+    block: tuple[int, int] | None = None  # the rows and columns that share a scale; None is whole rows
+    ignored: tuple[str, ...] = ()  # patterns for the layers that stay as they are
+    converted: bool = False  # from 16 bits, while loading
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     architecture: str
     vocab_size: int
@@ -67,6 +75,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     logits_scale: float = 1.0
     experts: Experts | None = None
     latent: Latent | None = None
+    fp8: Fp8 | None = None
 
     @property
     def num_layers(self) -> int:

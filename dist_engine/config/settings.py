@@ -40,6 +40,9 @@ class Settings(Options):
         "Type of weights, activations and KV cache. `auto` is the checkpoint's, but bfloat16 for float32 on a GPU.",
         parse=_parse_dtype,
     )
+    quantization: Literal["fp8", "compressed-tensors"] | None = option(
+        None, "Model", "`fp8` converts a 16-bit checkpoint while loading. An FP8 checkpoint needs no flag.", "-q"
+    )
     max_model_len: Count | None = option(
         None,
         "Model",
@@ -81,6 +84,9 @@ class Settings(Options):
     )
 
     block_size: Annotated[int, Meta(ge=1, le=4096)] = option(16, "Cache and batching", "Tokens in a rank's block.")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "Cache and batching", "`auto` is --dtype. `fp8` holds twice the tokens of 16 bits."
+    )
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = option(
         0.92, "Cache and batching", "Share of a GPU's memory that the engine may use."
     )

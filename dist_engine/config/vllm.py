@@ -65,8 +65,6 @@ LIMITED = {
     "cpu_offload_gb": (("0", "0.0"), "Use more GPUs with --tensor-parallel-size."),
     "num_scheduler_steps": (("1",), "Drop it: steps always overlap."),
     "stream_interval": (("1",), "Drop it: tokens are joined only for a reader that lags."),
-    "kv_cache_dtype": (("auto",), "The cache has the type of --dtype."),
-    "quantization": (("none",), "Use a float32, bfloat16 or float16 checkpoint."),
 }
 # What we lack, and the nearest thing that works.
 LACKING = {
@@ -81,6 +79,7 @@ LACKING = {
     "kv_events_config": "Drop it: the built-in routing between replicas follows the prefix cache.",
     "enable_eplb": "Drop it: --enable-expert-parallel deals the experts evenly, and does not move them.",
     "enable_dbo": "Drop it: --enable-expert-parallel works without it.",
+    "calculate_kv_scales": "Drop it: an FP8 cache uses the checkpoint's scales, or else 1.",
     "enable_sleep_mode": "Close the engine to free its memory.",
     "enable_prompt_embeds": "Send text or token ids.",
     "logits_processors": "Use logit_bias, allowed_token_ids or structured_outputs in the request.",
@@ -92,7 +91,7 @@ LACKING = {
     "tokenizer_revision": "Use --revision, or give --tokenizer a folder.",
 }
 RENAMED = ("attention_config", "data_parallel_backend", "structured_outputs_config")
-SHORT = {"pipeline_parallel_size": "-pp", "quantization": "-q", "compilation_config": "-cc", "optimization_level": "-O"}
+SHORT = {"pipeline_parallel_size": "-pp", "compilation_config": "-cc", "optimization_level": "-O"}
 SHORT |= {"data_parallel_size_local": "-dpl", "data_parallel_backend": "-dpb"}
 
 

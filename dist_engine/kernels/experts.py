@@ -1,12 +1,12 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.config.model import Experts
 from dist_engine.kernels.dispatch import Fused
-from dist_engine.kernels.elementwise import gated_activation
+from dist_engine.kernels.fp8 import Matrix
+from dist_engine.kernels.linear import feed_forward
 
 
 @Fused
@@ -28,7 +28,7 @@ def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[
 
 @Fused
 def run_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first: int, activation: str
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
 ) -> Tensor:
     """The weighted sum of the chosen experts' outputs, over the experts held here, which are those from `first` on.
 
@@ -38,6 +38,6 @@ def run_experts(
     for expert in ids.unique().tolist():
         if 0 <= (held := expert - first) < len(gate_up):
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            y = F.linear(gated_activation.twin(F.linear(x[tokens], gate_up[held]), activation), down[held])
+            y = feed_forward.twin(gate_up[held], None, down[held], None, x[tokens], None, activation)
             out.index_add_(0, tokens, y * weights[tokens, choices, None])
     return out.to(x.dtype)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_engine.kernels.dispatch import Fused
 from dist_engine.kernels.elementwise import gated_activation, rms_norm
+from dist_engine.kernels.fp8 import Matrix, dequantized
 
 
 @dataclass(slots=True)
@@ -27,7 +28,7 @@ class Residual:
 
 @Fused
 def project(
-    weight: Tensor, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
+    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
     """`x` times the transposed weight. A `Residual` is normalised with `gain` first, which settles its update.
 
@@ -36,5 +37,18 @@ def project(
     if isinstance(x, Residual):
         assert gain is not None
         x = x.normalized(gain)
-    y = F.linear(x, weight, bias)
+    y = F.linear(x, dequantized(weight, x.dtype), bias)
     return y if activation is None else gated_activation(y, activation)
+
+
+@Fused
+def feed_forward(
+    gate_up: Matrix,
+    gate_up_bias: Tensor | None,
+    down: Matrix,
+    down_bias: Tensor | None,
+    x: Tensor | Residual,
+    gain: Tensor | None,
+    activation: str,
+) -> Tensor:
+    return project.twin(down, down_bias, project.twin(gate_up, gate_up_bias, x, gain, activation))

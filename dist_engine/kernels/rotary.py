@@ -7,6 +7,7 @@ from torch import Tensor
 
 from dist_engine.kernels.dispatch import Fused
 from dist_engine.kernels.elementwise import rms_norm
+from dist_engine.kernels.fp8 import as_bytes, saturated
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,27 @@ def rotate_and_cache(
     slots: Tensor,
     rotary: Rotary,
     norms: HeadNorms | None = None,
+    scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
     """Return the rotated queries, and store the rotated keys and the values at `slots`, except where that is -1.
 
     `q`, `k` and `v` are [tokens, heads, dim]. `keys` and `values` are [blocks, block size, heads, dim].
-    `v` is None where the values are part of the keys.
+    `v` is None where the values are part of the keys. Keys and values are stored divided by their `scales`,
+    and the queries are multiplied by the keys'.
     """
+    dtype = q.dtype
     if norms is not None:
         q, k = rms_norm.twin(q.float(), norms.query, norms.eps), rms_norm.twin(k.float(), norms.key, norms.eps)
     angles = rotary.table.index_select(0, positions).unsqueeze(1)
+    q, k = _rotate(q, angles, rotary), _rotate(k, angles, rotary)
+    if scales != (1.0, 1.0):
+        q, k, v = q * scales[0], k / scales[0], None if v is None else v.float() / scales[1]
     stored = (slots >= 0).nonzero().squeeze(1)
     places = slots[stored].long()
-    keys.flatten(0, 1).index_copy_(0, places, _rotate(k, angles, rotary)[stored].to(keys.dtype))
-    if v is not None:
-        values.flatten(0, 1).index_copy_(0, places, v[stored])
-    return _rotate(q, angles, rotary).to(keys.dtype)
+    for cache, new in ((keys, k), (values, v)):
+        if new is not None:
+            as_bytes(cache).flatten(0, 1).index_copy_(0, places, as_bytes(saturated(new[stored], cache.dtype)))
+    return q.to(dtype)
 
 
 def _rotate(x: Tensor, angles: Tensor, rotary: Rotary) -> Tensor:

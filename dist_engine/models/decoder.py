@@ -1,5 +1,7 @@
 """The one decoder. Families differ only in what `ModelSpec` says."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,7 +16,7 @@ from dist_engine.models.layers import FeedForward, Site, Step
 from dist_engine.models.mixture import MixtureOfExperts
 from dist_engine.models.rope import rope_table
 from dist_engine.models.self_attention import GroupedAttention, LatentAttention
-from dist_engine.models.weights import Slice, Weights
+from dist_engine.models.weights import Catalog, Slice, Weights
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import Place, split_padded
 
@@ -37,16 +39,17 @@ class Decoder:
     """One rank's part of the model, with its weights declared and not yet filled."""
 
     def __init__(
-        self, config: EngineConfig, place: Place, groups: Groups, device: torch.device, stored_head: bool = False
+        self, config: EngineConfig, place: Place, groups: Groups, device: torch.device, catalog: Catalog | None = None
     ) -> None:
         model = self._model = config.model
-        self.weights, self._tp = Weights(getattr(torch, config.dtype), device), groups.tp
+        catalog = catalog or Catalog(model.fp8)
+        self.weights, self._tp = Weights(getattr(torch, config.dtype), device, catalog), groups.tp
         site = Site(config, place, groups, RankShapes.of(config, place), self.weights)
         shares, padded = split_padded(model.vocab_size, place.tp)
         self._ids, shape = shares[place.tp_rank], (model.vocab_size, model.hidden_size)
         self._embedding = self._head = self.weights.declare(Slice(EMBEDDING, shape, self._ids), padded_to=padded)
         # Like transformers, trust a stored head over the config's word that it is tied.
-        if stored_head or not model.tied_embeddings:
+        if catalog.has_head or not model.tied_embeddings:
             self._head = self.weights.declare(Slice(HEAD, shape, self._ids), padded_to=padded)
         table = rope_table(model.rope, config.max_model_len, device)
         self.weights.bytes += table.nbytes
@@ -61,10 +64,16 @@ class Decoder:
             self._head = self._embedding
 
     def forward(self, token_ids: Tensor, caches: list[KVCache], step: Step) -> Tensor:
-        """The final hidden states, [tokens, hidden]."""
+        """The final hidden states of all tokens, or of `step.last_tokens`."""
         stream = Residual(self._embed(token_ids), self._model.norm_eps, self._model.residual_scale)
         for layer, cache in zip(self._layers, caches, strict=True):
+            # Of the other tokens, the last layer needs only the keys and values.
+            kept = step.last_tokens if layer is self._layers[-1] else None
+            if kept is not None and step.attend_last:
+                step = replace(step, attend=dict.fromkeys(step.attend, step.attend_last))
             stream.update = self._tp.all_reduce(layer.attention(stream, layer.attention_gain, cache, step))
+            if kept is not None:
+                stream.total = stream.total.index_select(0, kept)
             stream.update = self._tp.all_reduce(layer.feed_forward(stream, layer.feed_forward_gain, step))
         return stream.normalized(self._gain)
 

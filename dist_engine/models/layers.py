@@ -7,10 +7,11 @@ from torch import Tensor
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.step import Attend
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.linear import Residual, project
+from dist_engine.kernels.fp8 import Matrix
+from dist_engine.kernels.linear import Residual, feed_forward, project
 from dist_engine.models.weights import Slice, Weights
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place, split_width
+from dist_engine.parallel.layout import Place
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class Site:
     shapes: RankShapes
     weights: Weights
 
+    def own_width(self, width: int) -> range:
+        """This rank's part of a feed-forward width."""
+        return self.weights.catalog.split_width(width, self.place.tp)[self.place.tp_rank]
+
 
 @dataclass(frozen=True)
 class Step:
@@ -33,41 +38,45 @@ class Step:
     attend: dict[int | None, Attend]  # by window
     # For replicas that share experts: which rows of [replicas, padded tokens] are real tokens.
     real_across_dp: Tensor | None = None
+    # Where only each request's last token needs a result: those tokens, and the last layer's attention for them.
+    last_tokens: Tensor | None = None
+    attend_last: Attend | None = None
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor
+    weight: Matrix
     bias: Tensor | None = None
 
     @classmethod
     def of_rows(cls, site: Site, width: int, *parts: tuple[str, int, range | None], bias: bool = False) -> "Linear":
         """Some rows of one or more matrices with the same input. A part is a name, its full height and the rows."""
-        weight = site.weights.declare(*(Slice(f"{name}.weight", (height, width), rows) for name, height, rows in parts))
+        weight = site.weights.matrix(*(Slice(f"{name}.weight", (height, width), rows) for name, height, rows in parts))
         biases = [Slice(f"{name}.bias", (height,), rows) for name, height, rows in parts]
         return cls(weight, site.weights.declare(*biases) if bias else None)
 
     @classmethod
     def of_columns(cls, site: Site, name: str, shape: tuple[int, int], columns: range, bias: bool = False) -> "Linear":
         """Some columns of a matrix. The ranks' outputs are summed, so only the first adds the bias."""
-        weight = site.weights.declare(Slice(f"{name}.weight", shape, columns=columns))
+        weight = site.weights.matrix(Slice(f"{name}.weight", shape, columns=columns))
         if bias and site.place.tp_rank:
             site.weights.elsewhere.add(f"{name}.bias")
             return cls(weight)
         return cls(weight, site.weights.vector(f"{name}.bias", shape[0]) if bias else None)
 
-    def __call__(self, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None) -> Tensor:
-        return project(self.weight, self.bias, x, gain, activation)
+    def __call__(self, x: Tensor | Residual, gain: Tensor | None = None) -> Tensor:
+        return project(self.weight, self.bias, x, gain)
 
 
 class FeedForward:
     def __init__(self, site: Site, name: str, width: int) -> None:
         model = site.config.model
-        own, hidden, bias = split_width(width, site.place.tp)[site.place.tp_rank], model.hidden_size, model.mlp_bias
+        own, hidden, bias = site.own_width(width), model.hidden_size, model.mlp_bias
         parts = (f"{name}.gate_proj", width, own), (f"{name}.up_proj", width, own)
         self._gate_up = Linear.of_rows(site, hidden, *parts, bias=bias)
         self._down = Linear.of_columns(site, f"{name}.down_proj", (hidden, width), own, bias)
         self._activation = model.activation
 
     def __call__(self, x: Tensor | Residual, gain: Tensor | None, step: Step) -> Tensor:
-        return self._down(self._gate_up(x, gain, self._activation))
+        first, second = self._gate_up, self._down
+        return feed_forward(first.weight, first.bias, second.weight, second.bias, x, gain, self._activation)

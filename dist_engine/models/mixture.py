@@ -12,7 +12,7 @@ from dist_engine.kernels.experts import choose_experts, run_experts
 from dist_engine.kernels.linear import Residual, project
 from dist_engine.models.layers import FeedForward, Site, Step
 from dist_engine.models.weights import Slice
-from dist_engine.parallel.layout import split_evenly, split_width
+from dist_engine.parallel.layout import split_evenly
 
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
@@ -21,7 +21,7 @@ class MixtureOfExperts:
     def __init__(self, site: Site, name: str) -> None:
         model, place, weights, spec = site.config.model, site.place, site.weights, site.config.model.experts
         assert spec is not None
-        hidden, held, own = model.hidden_size, range(spec.count), split_width(spec.width, place.tp)[place.tp_rank]
+        hidden, held, own = model.hidden_size, range(spec.count), site.own_width(spec.width)
         if site.config.settings.enable_expert_parallel:
             held, own = split_evenly(spec.count, place.dp * place.tp)[place.rank], range(spec.width)
         router_type = torch.float32 if spec.float32_router else None
@@ -35,8 +35,8 @@ class MixtureOfExperts:
         gate_up = [Slice(each, (spec.width, hidden), own) for expert in held for each in names[expert][:2]]
         down = [Slice(names[expert][2], (hidden, spec.width), columns=own) for expert in held]
         nothing = self._router.new_empty(0, dtype=weights.dtype)
-        self._gate_up = (weights.declare(*gate_up) if held else nothing).view(len(held), 2 * len(own), hidden)
-        self._down = (weights.declare(*down) if held else nothing).view(len(held), hidden, len(own))
+        self._gate_up = (weights.matrix(*gate_up) if held else nothing).view(len(held), 2 * len(own), hidden)
+        self._down = (weights.matrix(*down) if held else nothing).view(len(held), hidden, len(own))
         self._shared = FeedForward(site, f"{name}.shared_experts", spec.shared_width) if spec.shared_width else None
         self._spec, self._first, self._activation, self._replicas = spec, held.start, model.activation, site.groups.dp
 

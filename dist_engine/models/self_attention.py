@@ -1,5 +1,7 @@
 """The two kinds of attention layer. Each rank projects its own query heads and all its group's KV heads."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,10 +10,34 @@ from dist_engine.kernels.elementwise import rms_norm
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.rotary import HeadNorms, Rotary, rotate_and_cache
 from dist_engine.models.layers import Linear, Site, Step
+from dist_engine.models.weights import Slice
 from dist_engine.parallel.layout import scale
 
 # DeepSeek's two inner norms ignore rms_norm_eps.
 _LATENT_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class Core:
+    """From the projections to the attention's output.
+
+    An FP8 cache's scales are undone on the queries and the output, so no backend has to know them.
+    """
+
+    rotary: Rotary
+    window: int | None
+    scales: tuple[float, float]
+    norms: HeadNorms | None = None
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, cache: KVCache, step: Step) -> Tensor:
+        places = (cache.keys, cache.values, step.positions, step.slots)
+        out = step.attend[self.window](rotate_and_cache(q, k, v, *places, self.rotary, self.norms, self.scales), cache)
+        scale = self.scales[v is not None]
+        return out if scale == 1 else out * scale
+
+
+def _cache_scales(site: Site, name: str) -> tuple[float, float]:
+    return site.weights.catalog.cache_scales(name) if site.config.fp8_cache else (1.0, 1.0)
 
 
 class GroupedAttention:
@@ -28,16 +54,16 @@ class GroupedAttention:
         )
         shape = (hidden, model.num_heads * dim)
         self._out = Linear.of_columns(site, f"{name}.o_proj", shape, scale(query, dim), model.output_bias)
-        self._norms = None
+        norms = None
         if model.qk_norm:
             q_gain, k_gain = (site.weights.vector(f"{name}.{kind}_norm.weight", dim) for kind in "qk")
-            self._norms = HeadNorms(q_gain, k_gain, model.norm_eps)
-        self._rotary, self._window, self._dim, self._heads = rotary, window, dim, [len(query), len(kv), len(kv)]
+            norms = HeadNorms(q_gain, k_gain, model.norm_eps)
+        self._core = Core(rotary, window, _cache_scales(site, name), norms)
+        self._dim, self._heads = dim, [len(query), len(kv), len(kv)]
 
     def __call__(self, stream: Residual, gain: Tensor, cache: KVCache, step: Step) -> Tensor:
         q, k, v = self._qkv(stream, gain).unflatten(1, (-1, self._dim)).split_with_sizes(self._heads, dim=1)
-        q = rotate_and_cache(q, k, v, cache.keys, cache.values, step.positions, step.slots, self._rotary, self._norms)
-        return self._out(step.attend[self._window](q, cache).flatten(1))
+        return self._out(self._core(q, k, v, cache, step).flatten(1))
 
 
 class LatentAttention:
@@ -57,12 +83,16 @@ class LatentAttention:
         self._compress = Linear.of_rows(site, hidden, key_part, bias=model.qkv_bias)
         self._gain = site.weights.vector(f"{name}.kv_a_layernorm.weight", latent.kv_rank)
         both = latent.plain_dim + latent.value_dim
-        expansion = Linear.of_rows(site, latent.kv_rank, (f"{name}.kv_b_proj", heads * both, scale(own, both))).weight
+        # Never kept in FP8, since one half of it is applied transposed, across its scales.
+        expansion = site.weights.declare(
+            Slice(f"{name}.kv_b_proj.weight", (heads * both, latent.kv_rank), scale(own, both))
+        )
         expansion = expansion.view(len(own), both, latent.kv_rank)
         self._to_keys, self._to_values = expansion[:, : latent.plain_dim], expansion[:, latent.plain_dim :].mT
         shape, columns = (hidden, heads * latent.value_dim), scale(own, latent.value_dim)
         self._out = Linear.of_columns(site, f"{name}.o_proj", shape, columns, model.output_bias)
-        self._rotary, self._window, self._latent, self._query_shape = rotary, window, latent, (len(own), query_dim)
+        self._core = Core(rotary, window, _cache_scales(site, name))
+        self._latent, self._query_shape = latent, (len(own), query_dim)
 
     def __call__(self, stream: Residual, gain: Tensor, cache: KVCache, step: Step) -> Tensor:
         plain, rank = self._latent.plain_dim, self._latent.kv_rank
@@ -72,8 +102,7 @@ class LatentAttention:
         q, k = self._query(source).view(len(x), *self._query_shape), self._compress(x)
         q = torch.cat([_for_each_head(q[..., :plain], self._to_keys), q[..., plain:]], dim=-1)
         k = torch.cat([rms_norm(k[:, :rank], self._gain, _LATENT_EPS), k[:, rank:]], dim=-1).unsqueeze(1)
-        q = rotate_and_cache(q, k, None, cache.keys, cache.values, step.positions, step.slots, self._rotary)
-        return self._out(_for_each_head(step.attend[self._window](q, cache), self._to_values).flatten(1))
+        return self._out(_for_each_head(self._core(q, k, None, cache, step), self._to_values).flatten(1))
 
 
 def _for_each_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def main(link: Link, payload: bytes) -> None:
     with closing(Groups.connect(config, place, store, station.address)) as groups:
         for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
             prove_collectives(name, group, device.torch)
-        link.send(Checked(choice.name, choice.notes))
+        link.send(Checked(choice.name, choice.notes + device.notes()))
         go_ahead = link.receive()
         assert isinstance(go_ahead, LoadWeights)
         _fetch_weights(link, config)

@@ -77,7 +77,7 @@ class Metrics(Collector):
         cache = {
             "block_size": span,
             "num_gpu_blocks": engine.kv_cache_tokens // span,
-            "cache_dtype": engine.config.dtype,
+            "cache_dtype": settings.kv_cache_dtype,
         }
         cache |= {name: getattr(settings, name) for name in ("enable_prefix_caching", "gpu_memory_utilization")}
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=[*_LABELS, *cache])

@@ -3,6 +3,8 @@
 import torch
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.errors import Refusal
+from dist_engine.kernels.fp8 import has_fp8_products
 from dist_engine.worker.memory import free_host_memory, outside_torch
 
 
@@ -15,7 +17,19 @@ class Device:
             self.torch = torch.device("cuda", gpu)
             self._sharers = config.device_ids.count(config.device_ids[rank])
             torch.cuda.set_device(self.torch)
+            if config.fp8_cache and torch.cuda.get_device_capability() < (8, 9):
+                need = f"{config.settings.spelled('kv_cache_dtype')} needs compute capability 8.9 or later"
+                raise Refusal(f"{need}, which {torch.cuda.get_device_name()} lacks.", "Set --kv-cache-dtype auto.")
             self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
+
+    def notes(self) -> list[str]:
+        if self._config.model.fp8 is None:
+            return []
+        if has_fp8_products(self.torch, getattr(torch, self._config.dtype)):
+            return ["Weights are FP8, and so are the products for batches"]
+        return [
+            "Weights are FP8, dequantized a layer at a time: FP8 products need Hopper or later, and a 16-bit --dtype"
+        ]
 
     def free(self) -> int:
         if not self.is_gpu:

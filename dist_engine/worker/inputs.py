@@ -1,5 +1,6 @@
 """Builds a forward pass's inputs from a step's plan."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,8 +62,13 @@ class StepInputs:
             width = max(across_dp.max_num_tokens_across_dp, padded_to)
             (real,) = staging.upload(np.arange(width) < np.array(across_dp.num_tokens_across_dp)[:, None])
         planner = Planner(self._backend, staging, self._rows.block_tables, across_dp, captured)
-        attend = self._attention.prepare(Spans(rows, counts, starts + counts), planner)
-        return places, Step(rope_rows, slots, attend, real), planner.plans
+        step = Step(rope_rows, slots, self._attention.prepare(Spans(rows, counts, starts + counts), planner), real)
+        if len(owners) > len(rows) and not plan.scored and real is None:
+            (last,) = staging.upload(counts.cumsum() - 1)
+            spans, window = Spans(rows, np.ones_like(counts), starts + counts), self._config.model.windows[-1]
+            attend = self._attention.prepare(spans, planner)[window]
+            step = replace(step, last_tokens=last, attend_last=lambda q, cache: attend(q.index_select(0, last), cache))
+        return places, step, planner.plans
 
     def _slots(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         layout = self._layout

@@ -92,4 +92,6 @@ def more_memory_remedies(config: EngineConfig, budget_binds: bool, ranks: int = 
         remedies.append(f"stop caching copies with --decode-context-parallel-size {config.tp}")
     if config.dtype == "float32":
         remedies.append("use --dtype bfloat16")
+    elif ranks and model.fp8 is None:
+        remedies.append("use --quantization fp8")
     return ", or ".join(remedies) or "free some memory, or use a smaller model"

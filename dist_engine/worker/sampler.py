@@ -64,7 +64,8 @@ class Sampler:
 
     def sample(self, plan: StepPlan, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
         result, counts = PendingResult(), np.array(plan.counts, dtype=np.int64)
-        ends = counts.cumsum()
+        # The states are those of all tokens, or of each request's last.
+        ends = np.arange(1, len(counts) + 1) if len(hidden) < counts.sum() else counts.cumsum()
         for index in plan.scored:
             chunk = hidden[ends[index] - counts[index] : ends[index]]
             result.prompt_logprobs.append(self._score_prompt(plan.rows[index], plan.starts[index], chunk))

@@ -30,6 +30,8 @@ _WARM_UP_SAMPLING = [
     for penalty in (1.0, 1.1)
     for top_k in (0, 2)
 ]
+# Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
+_WARM_UP_COUNTS = (2, 8, 24, 100)
 
 
 def weight_bytes(config: EngineConfig, place: Place) -> int:
@@ -83,6 +85,8 @@ class Worker:
             for sampling in _WARM_UP_SAMPLING:
                 self._rehearse(self._dummy_plan([1], sampling))
             self._rehearse(self._dummy_plan([1] * min(2, config.max_num_seqs), Sampling()))
+            for count in _WARM_UP_COUNTS:
+                self._rehearse(self._dummy_plan([min(count, tokens, config.max_model_len)], Sampling()))
             self._rehearse(self._dummy_plan(crowd, _WARM_UP_SAMPLING[-1]))
             # With the whole context behind it, since some backends' scratch grows with that.
             chunk = min(tokens, config.max_model_len, 256)
@@ -128,7 +132,7 @@ def _load(config: EngineConfig, place: Place, groups: Groups, device: Device, re
         model.weights.fill_randomly()
     else:
         checkpoint = Checkpoint(config.files.weights(config.settings.load_format), config.model)
-        model = Decoder(config, place, groups, device.torch, checkpoint.has_head)
+        model = Decoder(config, place, groups, device.torch, checkpoint)
         checkpoint.load(model.weights, report)
     model.finish_loading()
     return model

@@ -6,27 +6,14 @@ from importlib.util import find_spec
 import pytest
 
 from tests.support.checkpoints import FAMILIES
-from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, tokens_of
+from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, start_on_gpu, tokens_of
+from tests.support.fp8 import save_fp8
 
 pytestmark = pytest.mark.gpu
 
 # The libraries want a head size of 64 or more.
 WIDE = {"head_dim": 64, "hidden_size": 96, "initializer_range": 0.1}
 LIBRARIES = {"FLASH_ATTN": "flash_attn", "FLASHINFER": "flashinfer"}
-
-
-def start_on_gpu(model, **settings):
-    ranks = settings.get("tp", 1) * settings.get("dp", 1)
-    defaults = {
-        "device": "cuda",
-        "device_ids": [0] * ranks,
-        "distributed_executor_backend": "mp",
-        "attention_backend": "TRITON",
-        "num_gpu_blocks_override": 256,
-        "max_num_seqs": 8,
-        "max_num_batched_tokens": 64,
-    }
-    return start(model, **defaults | settings)
 
 
 def serve_some(llm, model, graphs=True):
@@ -92,3 +79,21 @@ def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
             graphs = llm.status()["replicas"][0]["workers"][0]["graphs"]
     assert drawn[0] == drawn[1] == drawn[2]
     assert graphs == 0
+
+
+@pytest.mark.parametrize(
+    ("family", "form", "settings"),
+    [
+        ("qwen3", "channel", {}),
+        ("qwen3", "block", {"tp": 2, "dcp": 2, "kv_cache_dtype": "fp8"}),
+        ("qwen3_moe", "tensor", {}),
+        ("deepseek_v3", "block", {"dp": 2, "ep": True, "kv_cache_dtype": "fp8"}),
+    ],
+    ids=str,
+)
+def test_fp8_stays_close_to_transformers_on_the_dequantized_weights(tiny, tmp_path, family, form, settings):
+    model = save_fp8(tiny(family, hidden_size=192, initializer_range=0.04), tmp_path, form, block=(32, 32))
+    with start_on_gpu(model, dtype="bfloat16", max_num_batched_tokens=256, **settings) as llm:
+        gaps = [gap for result in serve_some(llm, model) for gap in logprob_gaps(model.model, result)]
+    print(f"mean gap {statistics.mean(gaps):.4f}")
+    assert statistics.mean(gaps) < 0.05

@@ -13,6 +13,20 @@ def start(model, **settings):
     return LLM(getattr(model, "path", model), **defaults | {LONG_NAMES.get(k, k): v for k, v in settings.items()})
 
 
+def start_on_gpu(model, **settings):
+    """With all the ranks on one card, as processes, and by default with little memory."""
+    defaults = {
+        "device": "cuda",
+        "device_ids": [0] * settings.get("tp", 1) * settings.get("dp", 1),
+        "distributed_executor_backend": "mp",
+        "attention_backend": "TRITON",
+        "num_gpu_blocks_override": 256,
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 64,
+    }
+    return start(model, **defaults | settings)
+
+
 def generate(llm, prompts, **params):
     defaults = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 5}
     return llm.generate(

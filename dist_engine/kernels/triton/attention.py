@@ -50,10 +50,11 @@ def _sweep(
         # Past the end this reads block 0, whose values are finite and get no weight.
         blocks = tl.load(table + index // PAGE, index < stop, 0) if MASKED else tl.load(table + index // PAGE)
         places = (blocks.to(tl.int64) * PAGE + index % PAGE) * (KV_HEADS * DIM)
-        k = _load(keys + places, 0, MAIN, DIM)
+        k = _load(keys + places, 0, MAIN, DIM).to(q.dtype)  # the cache can be FP8
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST:
-            scores = tl.dot(q_rest, tl.trans(_load(keys + places, MAIN, REST, DIM)), scores, input_precision="ieee")
+            k_rest = _load(keys + places, MAIN, REST, DIM).to(q.dtype)
+            scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
         if MASKED:
             visible = (index[None, :] <= positions[:, None]) & (index < stop)[None, :]
             if WINDOW:
@@ -69,7 +70,7 @@ def _sweep(
             v = k
         else:
             v = _load(keys + places, 0, VALUES, VALUE_DIM)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None], input_precision="ieee")
+        total = tl.dot(weights.to(q.dtype), v.to(q.dtype), total * decay[:, None], input_precision="ieee")
     return total, top, mass
 
 

@@ -57,6 +57,17 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def finish_product(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    if bias is not None:
+        y += tl.load(bias + rows).to(tl.float32)
+    if ACTIVATION is not None:
+        if bias is not None:
+            up += tl.load(bias + N + rows).to(tl.float32)
+        y = activate(y, ACTIVATION) * up
+    return y
+
+
+@triton.jit
 def _gated_activation(
     gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
 ):

@@ -6,7 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.config.model import Experts
+from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
+from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import activate
+from dist_engine.kernels.triton.fp8 import scaled_dot
 from dist_engine.kernels.triton.launch import await_inputs, early, stages
 
 _INF = tl.constexpr(float("inf"))
@@ -79,7 +82,7 @@ def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _multiply(
-    x, matrices, out, weights, lists, counts, tokens,
+    x, x_scales, matrices, scales, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
     HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
@@ -97,22 +100,25 @@ def _multiply(
     real = rows < tl.sum(tl.where(experts == expert, sizes, 0))
     pairs = tl.load(lists + expert * tokens + rows, real, 0).to(tl.int64)
     columns, depth = tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-    a = x + (pairs // ACTIVE if ACTIVATION is not None else pairs)[:, None] * K + depth[None, :]
-    b = (
-        matrices
-        + expert.to(tl.int64) * (2 if ACTIVATION is not None else 1) * N * K
-        + (columns % N)[None, :] * K
-        + depth[:, None]
-    )
+    height: tl.constexpr = N if ACTIVATION is None else 2 * N
+    sources, own = pairs if ACTIVATION is None else pairs // ACTIVE, expert.to(tl.int64) * height + columns % N
+    a, b = x + sources[:, None] * K + depth[None, :], matrices + own[None, :] * K + depth[:, None]
+    factors = own if scales is None else scales + own
     total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, K, DEPTH):
         left = tl.load(a + start) if K % DEPTH == 0 else tl.load(a + start, (start + depth < K)[None, :], 0.0)
         right = tl.load(b + start) if K % DEPTH == 0 else tl.load(b + start, (start + depth < K)[:, None], 0.0)
-        total = tl.dot(left, right, total, input_precision="ieee")
+        total = scaled_dot(left, right, total, factors, start, HELD * height, GROUP)
         if ACTIVATION is not None:
             second = b + N * K + start
             right = tl.load(second) if K % DEPTH == 0 else tl.load(second, (start + depth < K)[:, None], 0.0)
-            up = tl.dot(left, right, up, input_precision="ieee")
+            up = scaled_dot(left, right, up, factors + N, start, HELD * height, GROUP)
+    if scales is not None and not GROUP:
+        total *= tl.load(factors)[None, :]
+        if ACTIVATION is not None:
+            up *= tl.load(factors + N)[None, :]
+    if x_scales is not None:
+        total, up = total * tl.load(x_scales + sources)[:, None], up * tl.load(x_scales + sources)[:, None]
     if ACTIVATION is not None:
         total = activate(total, ACTIVATION) * up
     else:
@@ -142,23 +148,25 @@ def _sum_pairs(
     tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
-def _tiling(pairs: int, held: int, dtype: torch.dtype) -> tuple[int, int, int, int, int, int]:
+def _tiling(pairs: int, held: int, dtype: torch.dtype, quantized: bool) -> tuple[int, int, int, int, int, int]:
     """Rows, gate columns, down columns, depth, warps and stages."""
     if dtype == torch.float32:
         return 16, 32, 32, 32, 4, 2
     if pairs <= 16:  # few experts run, so narrow tiles spread them over the GPU
         return 16, 32, 32, 256, 4, 3
-    return (16, 64, 128, 128, 4, 3) if pairs <= 24 * held else (128, 128, 256, 64, 8, 4)
+    if pairs <= 24 * held:
+        return 16, 64, 128, 128, 4, 3
+    return (128, 64, 128, 128, 8, 4) if quantized else (128, 128, 256, 64, 8, 4)
 
 
 def run_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first: int, activation: str
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
 ) -> Tensor:
     (tokens, active), (held, hidden, width) = ids.shape, down.shape
     if not held or not width:
         return torch.zeros_like(x)
     pairs, launch = tokens * active, early(x.device)
-    rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype)
+    rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype, isinstance(down, Scaled))
     lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
     _list_pairs[(held,)](ids, lists, counts, first, tokens, active, 2048, num_warps=8, **launch)
     most_tiles = min(held, pairs) + pairs // rows
@@ -167,10 +175,15 @@ def run_experts(
         (x, gate_up, inner, gate_columns, activation),
         (inner, down, outputs, down_columns, None),
     ):
+        if isinstance(matrices, Scaled) and not fp8.is_native(matrices, x.dtype):
+            matrices = dequantized(matrices, x.dtype)
+        values, scales, group = fp8.unpacked(matrices)
+        # Small tiles only wait for the weights, which they widen. Large ones multiply in FP8.
+        inputs, input_scales, _ = fp8.unpacked(fp8.quantize(source) if scales is not None and rows >= 64 else source)
         _multiply[(most_tiles * triton.cdiv(target.shape[1], columns),)](
-            source, matrices, target, weights, lists, counts, tokens, held, triton.next_power_of_2(held), active,
-            target.shape[1], source.shape[1], applied, rows, columns, depth, num_warps=warps,
-            num_stages=stages(x.device, deep), **launch,
+            inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
+            triton.next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
+            fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **launch,
         )  # fmt: skip
     _sum_pairs[(tokens, triton.cdiv(hidden, 512))](
         outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch

@@ -6,8 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels import linear
+from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.linear import Residual
-from dist_engine.kernels.triton.elementwise import activate
+from dist_engine.kernels.triton import fp8
+from dist_engine.kernels.triton.elementwise import finish_product
 from dist_engine.kernels.triton.launch import await_inputs, early, stages
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
@@ -16,53 +18,56 @@ _MANY_ROWS = 6144
 
 
 @triton.jit
-def _finish(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    if bias is not None:
-        y += tl.load(bias + rows).to(tl.float32)
-    if ACTIVATION is not None:
-        if bias is not None:
-            up += tl.load(bias + N + rows).to(tl.float32)
-        y = activate(y, ACTIVATION) * up
-    return y
+def _weights(places, inside):
+    return tl.load(places, inside, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
 def _one_token(
-    weight, bias, x, update, gain, total, out, eps, scale,
-    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
+    weight, scales, bias, x, update, gain, total, out, eps, scale,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last."""
-    rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
-    tile = weight + rows[:, None].to(tl.int64) * K + depth[None, :]
+    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1)
+    # [runs, rows, 8]: a thread takes 8 columns of weights and inputs alike, whatever their types.
+    runs = tl.arange(0, DEPTH // 8)[:, None] * 8
+    depth = runs[:, :, None] + tl.arange(0, 8)[None, None, :]
+    tile = weight + rows[None, :, None].to(tl.int64) * K + depth
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
-    w = tl.load(tile, depth[None, :] < K, 0.0, eviction_policy="evict_first")
-    w_up = (
-        tl.load(tile + N * K, depth[None, :] < K, 0.0, eviction_policy="evict_first") if ACTIVATION is not None else w
-    )
+    w = _weights(tile, depth < K)
+    w_up = w if ACTIVATION is None else _weights(tile + N * K, depth < K)
     await_inputs(EARLY)
-    sums, up_sums = tl.zeros([ROWS, DEPTH], tl.float32), tl.zeros([ROWS, DEPTH], tl.float32)
-    squares = tl.zeros([1, DEPTH], tl.float32)
+    sums, up_sums = tl.zeros([DEPTH // 8, ROWS], tl.float32), tl.zeros([DEPTH // 8, ROWS], tl.float32)
+    squares = tl.zeros([DEPTH // 8, 1], tl.float32)
     for start in range(0, K, DEPTH):
-        columns = start + depth[None, :]
+        columns = start + depth
         inside, ahead = columns < K, columns + DEPTH < K
         value = tl.load(x + columns, inside, 0.0)
         if update is not None:
-            value = (value.to(tl.float32) + tl.load(update + columns, inside, 0.0).to(tl.float32) * scale).to(
-                value.dtype
-            )
+            change = tl.load(update + columns, inside, 0.0).to(tl.float32)
+            value = (value.to(tl.float32) + change * scale).to(value.dtype)
             tl.store(total + columns, value, inside & (tl.program_id(0) == 0))
         value = value.to(tl.float32)
         if gain is not None:
-            squares += value * value
+            squares += tl.sum(value * value, 2)
             value *= tl.load(gain + columns, inside, 0.0).to(tl.float32)
-        sums += w.to(tl.float32) * value
-        w = tl.load(tile + start + DEPTH, ahead, 0.0, eviction_policy="evict_first")
+        if GROUP:
+            own = (
+                scales + tl.minimum(start + runs, K - 1) // GROUP * (N if ACTIVATION is None else 2 * N) + rows[None, :]
+            )
+        sums += tl.sum(w.to(tl.float32) * value, 2) * (tl.load(own) if GROUP else 1.0)
+        w = _weights(tile + start + DEPTH, ahead)
         if ACTIVATION is not None:
-            up_sums += w_up.to(tl.float32) * value
-            w_up = tl.load(tile + N * K + start + DEPTH, ahead, 0.0, eviction_policy="evict_first")
+            up_sums += tl.sum(w_up.to(tl.float32) * value, 2) * (tl.load(own + N) if GROUP else 1.0)
+            w_up = _weights(tile + N * K + start + DEPTH, ahead)
     factor = tl.rsqrt(tl.sum(squares) / K + eps) if gain is not None else 1.0
-    tl.store(out + rows, _finish(tl.sum(sums, 1) * factor, tl.sum(up_sums, 1) * factor, bias, rows, N, ACTIVATION))
+    y, up = tl.sum(sums, 0) * factor, tl.sum(up_sums, 0) * factor
+    if scales is not None and not GROUP:
+        y *= tl.load(scales + rows)
+        if ACTIVATION is not None:
+            up *= tl.load(scales + N + rows)
+    tl.store(out + rows, finish_product(y, up, bias, rows, N, ACTIVATION))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -83,41 +88,79 @@ def _few_tokens(
         if ACTIVATION is not None:
             up_sums = tl.dot(tl.load(tile + N * K + start, inside[None, :], 0.0), value, up_sums)
     tl.store(
-        out + index * N + rows[:, None], _finish(sums, up_sums, bias, rows[:, None], N, ACTIVATION), index < tokens
+        out + index * N + rows[:, None],
+        finish_product(sums, up_sums, bias, rows[:, None], N, ACTIVATION),
+        index < tokens,
     )
 
 
-def _one_token_tiling(width: int, depth: int, normed: bool) -> tuple[int, int, int]:
+def _one_token_tiling(width: int, depth: int, normed: bool, quantized: bool) -> tuple[int, int, int]:
     """Rows, depth and warps. Wide programs keep enough loads in flight for few rows, but make a norm dearer."""
+    if quantized:
+        return (8, 512, 2) if normed or width > 8192 or depth < 2048 else (4, 2048, 8)
     if normed or width > 8192 or depth < 2048:
         return 4 if depth <= 2048 else 2, 512, 2
     return 2, 2048, 8
 
 
-def project(
-    weight: Tensor, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
+def _project_one(
+    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None, activation: str | None
 ) -> Tensor:
-    source, gated = x.total if isinstance(x, Residual) else x, activation is not None
-    tokens, width, depth = len(source), len(weight) // (1 + gated), weight.shape[1]
-    small = weight.numel() and source.is_contiguous()
-    if small and tokens == 1:
-        out, (rows, step, warps) = source.new_empty(1, width), _one_token_tiling(width, depth, gain is not None)
-        update, total, eps, scale = None, None, 0.0, 1.0
-        if isinstance(x, Residual):
-            update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
-            if update is not None:
-                total = x.total = torch.empty_like(source)  # other programs still read the old one
-        _one_token[(triton.cdiv(width, rows),)](
-            weight, bias, source, update, gain, total, out, eps, scale, width, depth, activation, rows, step,
-            num_warps=warps, num_stages=1, **early(weight.device),
-        )  # fmt: skip
-        return out
-    if not (small and tokens <= _FEW_TOKENS and len(weight) >= _MANY_ROWS and weight.itemsize == 2):
+    source = x.total if isinstance(x, Residual) else x.contiguous()
+    width, depth = len(weight) // (2 if activation else 1), weight.shape[1]
+    values, scales, group = fp8.unpacked(weight)
+    out, (rows, step, warps) = (
+        source.new_empty(1, width),
+        _one_token_tiling(width, depth, gain is not None, scales is not None),
+    )
+    update, total, eps, scale = None, None, 0.0, 1.0
+    if isinstance(x, Residual):
+        update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
+        if update is not None:
+            total = x.total = torch.empty_like(source)  # other programs still read the old one
+    _one_token[(triton.cdiv(width, rows),)](
+        values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows, step,
+        num_warps=warps, num_stages=1, **early(out.device),
+    )  # fmt: skip
+    return out
+
+
+def project(
+    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
+) -> Tensor:
+    source = x.total if isinstance(x, Residual) else x
+    tokens, width, depth = len(source), len(weight) // (2 if activation else 1), weight.shape[1]
+    if isinstance(weight, Scaled) and not fp8.is_native(weight, source.dtype):
+        weight = dequantized(weight, source.dtype)
+        return linear.project.twin(weight, bias, x, gain, activation)  # our kernels read their weights early
+    if tokens == 1 and width and depth:
+        return _project_one(weight, bias, x, gain, activation)
+    if isinstance(weight, Scaled):
+        return fp8.multiply(weight, bias, fp8.quantize(x, gain), source.dtype, activation)
+    if not (depth and tokens <= _FEW_TOKENS and len(weight) >= _MANY_ROWS and weight.itemsize == 2):
         return linear.project.twin(weight, bias, x, gain, activation)
-    source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source
+    source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source.contiguous()
     out = source.new_empty(tokens, width)
     _few_tokens[(triton.cdiv(width, 64),)](
         weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
         num_warps=4, num_stages=stages(weight.device, 4), **early(weight.device),
     )  # fmt: skip
     return out
+
+
+def feed_forward(
+    gate_up: Matrix,
+    gate_up_bias: Tensor | None,
+    down: Matrix,
+    down_bias: Tensor | None,
+    x: Tensor | Residual,
+    gain: Tensor | None,
+    activation: str,
+) -> Tensor:
+    source = x.total if isinstance(x, Residual) else x
+    tokens, dtype = len(source), source.dtype
+    if isinstance(down, Scaled) and fp8.is_native(down, dtype) and fp8.uses_library(gate_up, tokens, dtype):
+        # The library cannot apply the activation, so that joins the pass that quantizes its result.
+        inner = fp8.quantize(project(gate_up, gate_up_bias, x, gain), activation=activation)
+        return fp8.multiply(down, down_bias, inner, dtype)
+    return project(down, down_bias, project(gate_up, gate_up_bias, x, gain, activation))

@@ -2,10 +2,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.fp8 import LARGEST
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from dist_engine.kernels.triton.launch import await_inputs, early
 
 _HEADS_IN_A_PROGRAM = 4
+_LARGEST = tl.constexpr(LARGEST)
 
 
 @triton.jit
@@ -32,8 +34,15 @@ def _rotated(
 
 
 @triton.jit
+def _store(places, x, scale, inside):
+    if places.dtype.element_ty == tl.float8e4nv:
+        x = tl.clamp(x.to(tl.float32) / scale, -_LARGEST, _LARGEST)
+    tl.store(places, x.to(places.dtype.element_ty), inside)
+
+
+@triton.jit
 def _rotate_and_cache(
-    q, k, v, out, keys, values, positions, slots, table, q_gain, k_gain, eps,
+    q, k, v, out, keys, values, positions, slots, table, q_gain, k_gain, eps, k_scale, v_scale,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
@@ -50,16 +59,16 @@ def _rotate_and_cache(
         heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < Q_HEADS) & (columns < DIM)
         x = _rotated(q + token * Q_STRIDE, q_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
-        tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x, inside)
+        tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x * k_scale, inside)
     else:
         heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < KV_HEADS) & (columns < DIM)
         x = _rotated(k + token * KV_STRIDE, k_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
         places = (slot * KV_HEADS + heads) * DIM + columns
-        tl.store(keys + places, x, inside & (slot >= 0))
+        _store(keys + places, x, k_scale, inside & (slot >= 0))
         if v is not None:
             value = tl.load(v + token * KV_STRIDE + heads * DIM + columns, inside)
-            tl.store(values + places, value, inside & (slot >= 0))
+            _store(values + places, value, v_scale, inside & (slot >= 0))
 
 
 def rotate_and_cache(
@@ -72,6 +81,7 @@ def rotate_and_cache(
     slots: Tensor,
     rotary: Rotary,
     norms: HeadNorms | None = None,
+    scales: tuple[float, float] = (1.0, 1.0),
 ) -> Tensor:
     (tokens, q_heads, dim), kv_heads = q.shape, k.shape[1]
     out = q.new_empty(q.shape)
@@ -79,7 +89,7 @@ def rotate_and_cache(
     parts = triton.cdiv(q_heads, _HEADS_IN_A_PROGRAM) + triton.cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
     block = triton.next_power_of_2(dim)
     _rotate_and_cache[(tokens * parts,)](
-        q, k, v, out, keys, values, positions, slots, rotary.table, *gains,
+        q, k, v, out, keys, values, positions, slots, rotary.table, *gains, *scales,
         q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
         _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **early(q.device),
     )  # fmt: skip

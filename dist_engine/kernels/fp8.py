@@ -1,0 +1,73 @@
+"""Matrices in 8-bit floats, with their scales."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+LARGEST = 448.0
+SMALLEST_SCALE = 1e-12
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """Each row has its own scale for each `group` columns, so rows can be cut and stacked anywhere.
+
+    A checkpoint's one scale for a tensor, or for a block of rows, is repeated to that form.
+    """
+
+    values: Tensor  # FP8 [..., rows, columns]
+    scales: Tensor  # float32 [groups, ..., rows]
+    group: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Scaled":
+        """With one scale for each row."""
+        wide = x.float()
+        scales = (wide.abs().amax(dim=-1) / LARGEST).clamp_(min=SMALLEST_SCALE)
+        return cls(saturated(wide / scales.unsqueeze(-1), FP8), scales.unsqueeze(0), x.shape[-1])
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.values.is_cuda
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, index: int | slice) -> "Scaled":
+        return Scaled(self.values[index], self.scales[:, index], self.group)
+
+    def view(self, *shape: int) -> "Scaled":
+        return Scaled(self.values.view(shape), self.scales.view(len(self.scales), *shape[:-1]), self.group)
+
+
+Matrix = Tensor | Scaled
+
+
+def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix
+    wide, scales = matrix.values.float(), matrix.scales.movedim(0, -1)
+    whole = wide.shape[-1] // matrix.group
+    wide[..., : whole * matrix.group].unflatten(-1, (whole, matrix.group)).mul_(scales[..., :whole, None])
+    wide[..., whole * matrix.group :].mul_(scales[..., -1:])
+    return wide.to(dtype)
+
+
+def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 has no infinity, and torch turns what is too large into NaN."""
+    return (x.clamp(-LARGEST, LARGEST) if dtype == FP8 else x).to(dtype)
+
+
+def as_bytes(x: Tensor) -> Tensor:
+    """torch cannot index FP8 everywhere, nor can gloo send it."""
+    return x.view(torch.uint8) if x.dtype == FP8 else x
+
+
+def has_fp8_products(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 9
