@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode step, one for each of a ladder of batch sizes."""
+"""CUDA graphs of the decode step and of its draw, one for each of a ladder of batch sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dist_engine.kernels.capture import Recorder
+from dist_engine.kernels.staging import Staging
 from dist_engine.models.layers import Step
 from dist_engine.protocol import StepPlan
 from dist_engine.worker.inputs import StepInputs
@@ -29,6 +31,38 @@ class _Graph:
     plans: list[Any]
 
 
+@dataclass(frozen=True)
+class _Draw:
+    graph: torch.cuda.CUDAGraph
+    logits: Tensor
+    tokens: Tensor
+
+
+class DrawGraphs:
+    """From a decode graph's hidden states to tokens. Only for small batches, whose steps the host would hold up."""
+
+    LARGEST = 32
+
+    def __init__(self, device: torch.device, draw: Callable[..., tuple[Tensor, Tensor]]) -> None:
+        self._draw, self._draws = draw, dict[int, _Draw]()
+        self._arena, self._recorder = torch.zeros(8 * self.LARGEST, dtype=torch.int32, device=device), Recorder()
+
+    def capture(self, hidden: Tensor, inputs: list[np.ndarray]) -> None:
+        work = partial(self._draw, hidden, *Staging(hidden.device, self._arena).upload(*inputs))
+        work()
+        graph, results = self._recorder.capture(work)
+        self._draws[id(hidden)] = _Draw(graph, *results)
+
+    def covers(self, hidden: Tensor) -> bool:
+        return id(hidden) in self._draws
+
+    def replay(self, hidden: Tensor, inputs: list[np.ndarray]) -> tuple[Tensor, Tensor]:
+        chosen = self._draws[id(hidden)]
+        Staging(hidden.device, self._arena).upload(*inputs)
+        chosen.graph.replay()
+        return chosen.logits, chosen.tokens
+
+
 class DecodeGraphs:
     def __init__(self, inputs: StepInputs, forward: Callable[[Tensor, Step], Tensor]) -> None:
         self._inputs, self._forward, self._arena = inputs, forward, inputs.arena()
@@ -46,6 +80,10 @@ class DecodeGraphs:
             self._graphs[size] = _Graph(graph, hidden, step, backend_plans)
             report((done + 1) / len(plans))
         self.sizes = sorted(self._graphs)
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [graph.hidden for graph in self._graphs.values()]
 
     def replay(self, plan: StepPlan) -> Tensor | None:
         """The hidden states, or None if no graph fits. Replicas that step together all decide alike."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from dist_engine.kernels.sampling import draw_tokens, find_floors, noise_keys
 from dist_engine.kernels.staging import Staging
 from dist_engine.protocol import Masks, StepPlan, StepResult, TokenLogprobs
 from dist_engine.worker.adjustments import apply_masks, penalize
+from dist_engine.worker.graphs import DrawGraphs
 from dist_engine.worker.rows import Rows
 
 # Rows of the vocabulary's width, or of the context's, that the slower paths work on at a time.
@@ -61,21 +63,29 @@ class Sampler:
     def __init__(self, rows: Rows, logits_of: Callable[[Tensor], Tensor], reports: bool) -> None:
         self._rows, self._logits_of, self._reports = rows, logits_of, reports
         self._staging = Staging(rows.tokens.device)
+        self._graphs: DrawGraphs | None = None
+
+    def capture(self, outputs: list[Tensor]) -> None:
+        """`outputs` are the tensors in which the decode graphs leave their hidden states."""
+        self._graphs = DrawGraphs(self._staging.device, self._draw_plainly)
+        for hidden in (hidden for hidden in outputs if len(hidden) <= DrawGraphs.LARGEST):
+            self._graphs.capture(hidden, self._draw_inputs([], [], len(hidden)))
 
     def sample(self, plan: StepPlan, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
-        result, counts = PendingResult(), np.array(plan.counts, dtype=np.int64)
-        # The states are those of all tokens, or of each request's last.
-        ends = np.arange(1, len(counts) + 1) if len(hidden) < counts.sum() else counts.cumsum()
+        result, ends = PendingResult(), list(accumulate(plan.counts))
+        if ends and len(hidden) < ends[-1]:  # the states are those of each request's last token alone
+            ends = list(range(1, len(ends) + 1))
         for index in plan.scored:
-            chunk = hidden[ends[index] - counts[index] : ends[index]]
+            chunk = hidden[ends[index] - plan.counts[index] : ends[index]]
             result.prompt_logprobs.append(self._score_prompt(plan.rows[index], plan.starts[index], chunk))
         if plan.sampled:
-            sampled = np.array(plan.sampled)
-            if len(sampled) < ends[-1]:
-                hidden = hidden.index_select(0, self._staging.upload(ends[sampled] - 1)[0])
-            lengths = (np.array(plan.starts) + counts)[sampled]
-            logits, rows = self._logits_of(hidden[: len(sampled)]), np.array(plan.rows)[sampled]
-            self._draw(logits, self._adjust(logits, rows, lengths, plan.masked, masks), rows, lengths, result)
+            if len(plan.sampled) < ends[-1]:
+                hidden = hidden.index_select(0, self._staging.upload(np.array(ends)[plan.sampled] - 1)[0])
+            rows = [plan.rows[index] for index in plan.sampled]
+            settings = self._rows.settings[rows]
+            logits, tokens = self._draw(plan, hidden, rows, settings, masks)
+            if self._reports:
+                self._report(logits, tokens[: len(rows)], settings["logprobs"], result)
         if hidden.is_cuda and self._reports:
             result.done = torch.cuda.Event()
             result.done.record()
@@ -100,26 +110,41 @@ class Sampler:
         return logits
 
     def _draw(
-        self, logits: Tensor, adjusted: Tensor, rows: np.ndarray, lengths: np.ndarray, result: PendingResult
-    ) -> None:
-        settings, history = self._rows.settings[rows], self._rows.tokens
-        temperatures, keys, places = self._staging.upload(
-            settings["temperature"], noise_keys(settings["seed"], lengths), rows * history.shape[1] + lengths
-        )
-        floors = None
+        self, plan: StepPlan, hidden: Tensor, rows: list[int], settings: np.ndarray, masks: Masks | None
+    ) -> tuple[Tensor, Tensor]:
+        """The logits and the tokens, which can be followed by those of padding."""
+        lengths = [plan.starts[index] + plan.counts[index] for index in plan.sampled]
+        if self._graphs and self._graphs.covers(hidden) and not (masks or self._rows.special.intersection(rows)):
+            return self._graphs.replay(hidden, self._draw_inputs(rows, lengths, len(hidden)))
+        temperatures, keys, places = self._staging.upload(*self._draw_inputs(rows, lengths, len(rows)))
+        logits, floors = self._logits_of(hidden[: len(rows)]), None
+        adjusted = self._adjust(logits, np.array(rows), np.array(lengths), plan.masked, masks)
         if settings["filtered"].any():
             filters = self._staging.upload(settings["top_k"], settings["top_p"], settings["min_p"])
             floors = find_floors(adjusted, temperatures, *filters)
-        tokens = draw_tokens(adjusted, temperatures, keys, floors)
-        history.view(-1).index_put_((places,), tokens)
-        if not self._reports:
-            return
+        return logits, self._keep(draw_tokens(adjusted, temperatures, keys, floors), places)
+
+    def _draw_inputs(self, rows: list[int], lengths: list[int], padded_to: int) -> list[np.ndarray]:
+        padding = padded_to - len(rows)
+        index, positions = np.array(rows + [self._rows.spare] * padding), np.array(lengths + [1] * padding)
+        settings, places = self._rows.settings[index], index * self._rows.tokens.shape[1] + positions
+        return [settings["temperature"], noise_keys(settings["seed"], positions), places]
+
+    def _draw_plainly(
+        self, hidden: Tensor, temperatures: Tensor, keys: Tensor, places: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        logits = self._logits_of(hidden)
+        return logits, self._keep(draw_tokens(logits, temperatures, keys), places)
+
+    def _keep(self, tokens: Tensor, places: Tensor) -> Tensor:
+        self._rows.tokens.view(-1).index_put_((places,), tokens)
+        return tokens
+
+    def _report(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
         result.tokens = _to_host(tokens)
-        for some in _slices(np.flatnonzero(settings["logprobs"] >= 0)):
+        for some in _slices(np.flatnonzero(counts >= 0)):
             (index,) = self._staging.upload(some)
-            result.logprobs.append(
-                (some.tolist(), _Scores(logits[index], tokens[index], settings["logprobs"][some].tolist()))
-            )
+            result.logprobs.append((some.tolist(), _Scores(logits[index], tokens[index], counts[some].tolist())))
 
     def _score_prompt(self, row: int, start: int, hidden: Tensor) -> list[_Scores]:
         settings, scores = self._rows.settings[row], []

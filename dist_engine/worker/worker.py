@@ -31,7 +31,7 @@ _WARM_UP_SAMPLING = [
     for top_k in (0, 2)
 ]
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
-_WARM_UP_COUNTS = (2, 8, 24, 100)
+_WARM_UP_COUNTS = (2, 8, 24, 100, 600)
 
 
 def weight_bytes(config: EngineConfig, place: Place) -> int:
@@ -110,6 +110,7 @@ class Worker:
         if self.graphs:
             plans = [self._dummy_plan([1] * size, Sampling()) for size in graph_sizes(self._config.max_num_seqs)]
             self.graphs.capture(plans, report)
+            self._sampler.capture(self.graphs.outputs)
 
     def _rehearse(self, plan: StepPlan) -> None:
         self.sample(plan, self.forward(plan))

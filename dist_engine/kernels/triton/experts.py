@@ -10,7 +10,7 @@ from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import activate
 from dist_engine.kernels.triton.fp8 import scaled_dot
-from dist_engine.kernels.triton.launch import await_inputs, early, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2, stages
 
 _INF = tl.constexpr(float("inf"))
 
@@ -61,7 +61,7 @@ def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[
     weights = torch.empty_like(ids, dtype=torch.float32)
     _choose[(tokens,)](
         logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
-        spec.scoring == "sigmoid", spec.normalize, *map(triton.next_power_of_2, (spec.groups, size, spec.active)),
+        spec.scoring == "sigmoid", spec.normalize, *map(next_power_of_2, (spec.groups, size, spec.active)),
         num_warps=1, **early(logits.device),
     )  # fmt: skip
     return ids, weights
@@ -180,12 +180,10 @@ def run_experts(
         values, scales, group = fp8.unpacked(matrices)
         # Small tiles only wait for the weights, which they widen. Large ones multiply in FP8.
         inputs, input_scales, _ = fp8.unpacked(fp8.quantize(source) if scales is not None and rows >= 64 else source)
-        _multiply[(most_tiles * triton.cdiv(target.shape[1], columns),)](
+        _multiply[(most_tiles * cdiv(target.shape[1], columns),)](
             inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
-            triton.next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
+            next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
             fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **launch,
         )  # fmt: skip
-    _sum_pairs[(tokens, triton.cdiv(hidden, 512))](
-        outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch
-    )
+    _sum_pairs[(tokens, cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch)
     return out

@@ -1,6 +1,7 @@
 """Products in FP8. The inputs are scaled token by token as they come, so no token affects another."""
 
 from functools import cache
+from typing import TypeGuard
 
 import torch
 import triton
@@ -10,11 +11,13 @@ from torch import Tensor
 from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Matrix, Scaled, has_fp8_products
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton.elementwise import activate, finish_product
-from dist_engine.kernels.triton.launch import await_inputs, early
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
 # Up to here the time goes to reading the weights.
-FEW_TOKENS = 64
+_FEW_TOKENS = 64
+# Up to here cuBLAS is up to twice as fast without scales as with them, which pays for a pass that applies them.
+_RESCALED_TOKENS = 512
 
 
 def is_native(matrix: Scaled, dtype: torch.dtype) -> bool:
@@ -41,14 +44,12 @@ def depth_within(group: int, wanted: int) -> int:
 @triton.jit
 def _quantize(
     x, update, gain, values, scales, eps, scale,
-    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     await_inputs(EARLY)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, place = columns < WIDTH, x + token * WIDTH * (1 if ACTIVATION is None else 2) + columns
+    inside, place = columns < WIDTH, x + token * WIDTH + columns
     row = tl.load(place, inside, 0.0).to(tl.float32)
-    if ACTIVATION is not None:
-        row = activate(row, ACTIVATION) * tl.load(place + WIDTH, inside, 0.0).to(tl.float32)
     if update is not None:
         stored = (row + tl.load(update + token * WIDTH + columns, inside, 0.0).to(tl.float32) * scale).to(
             x.dtype.element_ty
@@ -62,16 +63,16 @@ def _quantize(
     tl.store(scales + token, factor)
 
 
-def quantize(x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None) -> Scaled:
-    """`Scaled.of`, after the norm of a `Residual` or after a gated activation, in one pass."""
+def quantize(x: Tensor | Residual, gain: Tensor | None = None) -> Scaled:
+    """`Scaled.of`, in one pass with the norm of a `Residual`."""
     source, update, eps, scale = (x.total, x.update, x.eps, x.scale) if isinstance(x, Residual) else (x, None, 0.0, 1.0)
     if isinstance(x, Residual):
         x.update = None
-    tokens, width = len(source), source.shape[1] // (2 if activation else 1)
+    tokens, width = source.shape
     values, scales = source.new_empty(tokens, width, dtype=FP8), source.new_empty(1, tokens, dtype=torch.float32)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     _quantize[(tokens,)](
-        source.contiguous(), update, gain, values, scales, eps, float(scale), width, activation, block,
+        source.contiguous(), update, gain, values, scales, eps, float(scale), width, block,
         num_warps=min(max(block // 512, 1), 32), **early(source.device),
     )  # fmt: skip
     return Scaled(values, scales, width)
@@ -125,10 +126,82 @@ def _multiply(
     tl.store(out + index[:, None] * N + rows[None, :], y, real[:, None] & (rows < N)[None, :])
 
 
+@triton.jit
+def _rescaled(raw, token, factor, scales, bias, columns, N: tl.constexpr, HEIGHT: tl.constexpr):
+    y = tl.load(raw + token * HEIGHT + columns, columns < N, 0.0).to(tl.float32)
+    if scales is not None:
+        y *= factor * tl.load(scales + columns, columns < N, 0.0)
+    if bias is not None:
+        y += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)
+    return y
+
+
+@triton.jit
+def _rescale(raw, x_scales, scales, bias, out, N: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+    await_inputs(EARLY)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = _rescaled(raw, token, tl.load(x_scales + token), scales, bias, columns, N, N)
+    tl.store(out + token * N + columns, y, columns < N)
+
+
+@triton.jit
+def _gated(raw, token, factor, scales, bias, columns, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    gate = _rescaled(raw, token, factor, scales, bias, columns, N, 2 * N)
+    up_scales, up_bias = None if scales is None else scales + N, None if bias is None else bias + N
+    return activate(gate, ACTIVATION) * _rescaled(raw + N, token, factor, up_scales, up_bias, columns, N, 2 * N)
+
+
+@triton.jit
+def _quantize_gated(
+    raw, x_scales, scales, bias, values, factors,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """A row stays in registers, as two powers of two, since one would leave up to half of them empty."""
+    await_inputs(EARLY)
+    token, first, second = tl.program_id(0).to(tl.int64), tl.arange(0, MAIN), MAIN + tl.arange(0, REST)
+    factor = tl.load(x_scales + token)
+    main = _gated(raw, token, factor, scales, bias, first, N, ACTIVATION)
+    rest = _gated(raw, token, factor, scales, bias, second, N, ACTIVATION)
+    factor = tl.maximum(tl.maximum(tl.max(tl.abs(main)), tl.max(tl.abs(rest))) / _LARGEST, _SMALLEST_SCALE)
+    tl.store(values + token * N + first, (main * (1 / factor)).to(tl.float8e4nv))
+    tl.store(values + token * N + second, (rest * (1 / factor)).to(tl.float8e4nv), second < N)
+    tl.store(factors + token, factor)
+
+
+def suits_library(weight: Matrix, dtype: torch.dtype) -> TypeGuard[Scaled]:
+    """torch's product is faster than ours, but takes only one scale for a row."""
+    fits = isinstance(weight, Scaled) and len(weight.scales) == 1 and is_native(weight, dtype)
+    return fits and not (weight.shape[0] % 16 or weight.shape[1] % 16)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)
+
+
+def _library_product(weight: Scaled, x: Scaled, scaled: bool) -> Tensor:
+    """In bfloat16, whose range holds the sums of unscaled values too."""
+    scales = (x.scales.view(-1, 1), weight.scales) if scaled else (_one(x.values.device),) * 2
+    return torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def quantize_product(weight: Scaled, bias: Tensor | None, x: Scaled, activation: str) -> Scaled:
+    """The gated activation of a product, in FP8."""
+    tokens, width, scaled = len(x), len(weight) // 2, len(x) > _RESCALED_TOKENS
+    raw, main = _library_product(weight, x, scaled), 1 << width.bit_length() - 1
+    out = Scaled(x.values.new_empty(tokens, width), torch.empty_like(x.scales), width)
+    _quantize_gated[(tokens,)](
+        raw, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, width, activation, main,
+        next_power_of_2(max(width - main, 16)), num_warps=min(max(main // 512, 1), 16 if scaled else 32),
+        **early(raw.device),
+    )  # fmt: skip
+    return out
+
+
 def _tiling(tokens: int, width: int, gated: bool) -> tuple[int, int, int, int, int]:
     """Tokens, rows, depth, warps and stages."""
-    if tokens <= FEW_TOKENS:
-        return (64, 64, 128, 4, 4) if width >= 8192 else (64, 32, 256, 4, 6)
+    if tokens <= _FEW_TOKENS:
+        return (64, 64, 256, 4, 4) if width * (1 + gated) > 4096 else (64, 32, 256, 4, 6)
     return 128, 64 if gated else 128, 128, 8, 4
 
 
@@ -136,20 +209,18 @@ def multiply(
     weight: Scaled, bias: Tensor | None, x: Scaled, dtype: torch.dtype, activation: str | None = None
 ) -> Tensor:
     tokens, width, depth = len(x), len(weight) // (2 if activation else 1), weight.shape[1]
-    if activation is None and uses_library(weight, tokens, dtype):
-        return torch._scaled_mm(
-            x.values, weight.values.T, x.scales.view(-1, 1), weight.scales, bias, out_dtype=dtype, use_fast_accum=True
-        )
-    out, (values, scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
+    by_library = activation is None and suits_library(weight, dtype)
+    if by_library and tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
+        scales = (x.scales.view(-1, 1), weight.scales)
+        return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=dtype, use_fast_accum=True)
+    out, (values, row_scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
+    if by_library:
+        raw, grid = _library_product(weight, x, scaled=False), (tokens, cdiv(width, 1024))
+        _rescale[grid](raw, x.scales, row_scales, bias, out, width, 1024, **early(out.device))
+        return out
     height, rows, step, warps, stages = _tiling(tokens, width, activation is not None)
-    _multiply[(triton.cdiv(tokens, height) * triton.cdiv(width, rows),)](
-        values, scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
+    _multiply[(cdiv(tokens, height) * cdiv(width, rows),)](
+        values, row_scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
         height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **early(out.device),
     )  # fmt: skip
     return out
-
-
-def uses_library(weight: Matrix, tokens: int, dtype: torch.dtype) -> bool:
-    """torch's product is the faster for many tokens, but takes only one scale for a row."""
-    fits = isinstance(weight, Scaled) and len(weight.scales) == 1 and not any(size % 16 for size in weight.shape)
-    return fits and tokens > FEW_TOKENS and dtype == torch.bfloat16 and weight.is_cuda

@@ -10,11 +10,20 @@ from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import finish_product
-from dist_engine.kernels.triton.launch import await_inputs, early, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, prefetch_rows, stages
 
-# With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
+# With more tokens cuBLAS is as fast.
 _FEW_TOKENS = 32
-_MANY_ROWS = 6144
+
+
+@triton.jit
+def _prefetch(
+    weight, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, AHEAD: tl.constexpr,
+    EARLY: tl.constexpr,
+):  # fmt: skip
+    prefetch_rows(weight, tl.program_id(0) * ROWS, N, K, ROWS, AHEAD, EARLY)
+    if ACTIVATION is not None:
+        prefetch_rows(weight + N * K, tl.program_id(0) * ROWS, N, K, ROWS, AHEAD, EARLY)
 
 
 @triton.jit
@@ -26,7 +35,7 @@ def _weights(places, inside):
 def _one_token(
     weight, scales, bias, x, update, gain, total, out, eps, scale,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    DEPTH: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last."""
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1)
@@ -37,6 +46,7 @@ def _one_token(
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
     w = _weights(tile, depth < K)
     w_up = w if ACTIVATION is None else _weights(tile + N * K, depth < K)
+    _prefetch(weight, N, K, ACTIVATION, ROWS, AHEAD, EARLY)
     await_inputs(EARLY)
     sums, up_sums = tl.zeros([DEPTH // 8, ROWS], tl.float32), tl.zeros([DEPTH // 8, ROWS], tl.float32)
     squares = tl.zeros([DEPTH // 8, 1], tl.float32)
@@ -74,9 +84,10 @@ def _one_token(
 def _few_tokens(
     weight, bias, x, out, tokens,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    DEPTH: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
+    _prefetch(weight, N, K, ACTIVATION, ROWS, AHEAD, EARLY)
     await_inputs(EARLY)
     index = tl.arange(0, TOKENS)[None, :]
     tile, inputs = weight + rows[:, None].to(tl.int64) * K + depth[None, :], x + index * K + depth[:, None]
@@ -95,12 +106,17 @@ def _few_tokens(
 
 
 def _one_token_tiling(width: int, depth: int, normed: bool, quantized: bool) -> tuple[int, int, int]:
-    """Rows, depth and warps. Wide programs keep enough loads in flight for few rows, but make a norm dearer."""
+    """Rows, depth, and bytes of each row to prefetch. A warp takes 256 columns."""
     if quantized:
-        return (8, 512, 2) if normed or width > 8192 or depth < 2048 else (4, 2048, 8)
+        return (4, 512, 0) if normed or width > 8192 or depth < 2048 else (4, 4096 if depth <= 4096 else 2048, 0)
     if normed or width > 8192 or depth < 2048:
-        return 4 if depth <= 2048 else 2, 512, 2
-    return 2, 2048, 8
+        return 2 if depth > 2048 and width > 8192 else 4, 1024, 0
+    return 2, 2048, 0
+
+
+def _few_tokens_tiling(width: int, depth: int, gated: bool) -> tuple[int, int, int, int, int] | None:
+    """Rows, depth, warps, stages and bytes to prefetch, or None where cuBLAS is faster, since it splits the depth."""
+    return (64, 128, 4, 4, 0) if width * (1 + gated) >= 6144 else None
 
 
 def _project_one(
@@ -109,7 +125,7 @@ def _project_one(
     source = x.total if isinstance(x, Residual) else x.contiguous()
     width, depth = len(weight) // (2 if activation else 1), weight.shape[1]
     values, scales, group = fp8.unpacked(weight)
-    out, (rows, step, warps) = (
+    out, (rows, step, ahead) = (
         source.new_empty(1, width),
         _one_token_tiling(width, depth, gain is not None, scales is not None),
     )
@@ -118,9 +134,9 @@ def _project_one(
         update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
         if update is not None:
             total = x.total = torch.empty_like(source)  # other programs still read the old one
-    _one_token[(triton.cdiv(width, rows),)](
+    _one_token[(cdiv(width, rows),)](
         values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows, step,
-        num_warps=warps, num_stages=1, **early(out.device),
+        ahead, num_warps=step // 256, num_stages=1, **early(out.device),
     )  # fmt: skip
     return out
 
@@ -137,13 +153,15 @@ def project(
         return _project_one(weight, bias, x, gain, activation)
     if isinstance(weight, Scaled):
         return fp8.multiply(weight, bias, fp8.quantize(x, gain), source.dtype, activation)
-    if not (depth and tokens <= _FEW_TOKENS and len(weight) >= _MANY_ROWS and weight.itemsize == 2):
+    few = width and depth and tokens <= _FEW_TOKENS and weight.itemsize == 2
+    if not (tiling := few and _few_tokens_tiling(width, depth, activation is not None)):
         return linear.project.twin(weight, bias, x, gain, activation)
+    rows, step, warps, deep, ahead = tiling
     source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source.contiguous()
     out = source.new_empty(tokens, width)
-    _few_tokens[(triton.cdiv(width, 64),)](
-        weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
-        num_warps=4, num_stages=stages(weight.device, 4), **early(weight.device),
+    _few_tokens[(cdiv(width, rows),)](
+        weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, rows, step, ahead,
+        num_warps=warps, num_stages=stages(weight.device, deep), **early(weight.device),
     )  # fmt: skip
     return out
 
@@ -158,9 +176,8 @@ def feed_forward(
     activation: str,
 ) -> Tensor:
     source = x.total if isinstance(x, Residual) else x
-    tokens, dtype = len(source), source.dtype
-    if isinstance(down, Scaled) and fp8.is_native(down, dtype) and fp8.uses_library(gate_up, tokens, dtype):
-        # The library cannot apply the activation, so that joins the pass that quantizes its result.
-        inner = fp8.quantize(project(gate_up, gate_up_bias, x, gain), activation=activation)
-        return fp8.multiply(down, down_bias, inner, dtype)
+    # The library cannot apply the activation, so that joins the pass that quantizes its result.
+    if len(source) > 1 and fp8.suits_library(gate_up, source.dtype) and fp8.suits_library(down, source.dtype):
+        inner = fp8.quantize_product(gate_up, gate_up_bias, fp8.quantize(x, gain), activation)
+        return fp8.multiply(down, down_bias, inner, source.dtype)
     return project(down, down_bias, project(gate_up, gate_up_bias, x, gain, activation))

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from dist_engine.kernels.fp8 import LARGEST
 from dist_engine.kernels.rotary import HeadNorms, Rotary
-from dist_engine.kernels.triton.launch import await_inputs, early
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
 
 _HEADS_IN_A_PROGRAM = 4
 _LARGEST = tl.constexpr(LARGEST)
@@ -15,22 +15,26 @@ def _rotated(
     source, gain, angles, eps, heads, inside,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    columns = tl.arange(0, BLOCK)
+    # All loads get the same shape, and so the same layout, which saves passing them through shared memory.
+    columns = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], inside.shape)
     offset = columns - START
     turns = (offset >= 0) & (offset < 2 * HALF)
     if INTERLEAVED:
         leads, pair, partners = offset % 2 == 0, offset // 2, START + (offset ^ 1)
     else:
         leads, pair, partners = offset < HALF, offset % HALF, START + (offset + HALF) % (2 * HALF)
-    x = tl.load(source + heads * DIM + columns[None, :], inside, 0.0).to(tl.float32)
-    partner = tl.load(source + heads * DIM + partners[None, :], inside & turns[None, :], 0.0).to(tl.float32)
+    if not INTERLEAVED and START % 8 == 0 and HALF % 8 == 0:  # which lets the loads below take 8 columns at a time
+        pair = tl.max_contiguous(tl.multiple_of(pair, [1, 8]), [1, 8])
+        partners = tl.max_contiguous(tl.multiple_of(partners, [1, 8]), [1, 8])
+    x = tl.load(source + heads * DIM + columns, inside, 0.0).to(tl.float32)
+    partner = tl.load(source + heads * DIM + partners, inside & turns, 0.0).to(tl.float32)
     if gain is not None:
         inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
-        x *= inverse * tl.load(gain + columns, columns < DIM, 0.0).to(tl.float32)[None, :]
-        partner *= inverse * tl.load(gain + partners, turns, 0.0).to(tl.float32)[None, :]
+        x *= inverse * tl.load(gain + columns, columns < DIM, 0.0).to(tl.float32)
+        partner *= inverse * tl.load(gain + partners, turns, 0.0).to(tl.float32)
     cos = tl.load(angles + pair, turns, 1.0)
     sin = tl.load(angles + HALF + pair, turns, 0.0)
-    return x * cos[None, :] + partner * tl.where(leads, -sin, sin)[None, :]
+    return x * cos + partner * tl.where(leads, -sin, sin)
 
 
 @triton.jit
@@ -86,8 +90,8 @@ def rotate_and_cache(
     (tokens, q_heads, dim), kv_heads = q.shape, k.shape[1]
     out = q.new_empty(q.shape)
     gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
-    parts = triton.cdiv(q_heads, _HEADS_IN_A_PROGRAM) + triton.cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
-    block = triton.next_power_of_2(dim)
+    parts = cdiv(q_heads, _HEADS_IN_A_PROGRAM) + cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
+    block = next_power_of_2(dim)
     _rotate_and_cache[(tokens * parts,)](
         q, k, v, out, keys, values, positions, slots, rotary.table, *gains, *scales,
         q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,

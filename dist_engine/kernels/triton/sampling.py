@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.sampling import MULTIPLIERS
+from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 
 _CHUNK = 2048
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
@@ -46,10 +47,10 @@ def _best_of_row(scores, tokens, out, CHUNKS: tl.constexpr, BLOCK: tl.constexpr)
 
 def draw_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, floors: Tensor | None = None) -> Tensor:
     rows, vocab = logits.shape
-    chunks = triton.cdiv(vocab, _CHUNK)
+    chunks = cdiv(vocab, _CHUNK)
     scores, tokens, out = temperatures.new_empty(rows, chunks), keys.new_empty(rows, chunks), keys.new_empty(rows)
     _best_of_chunk[(chunks, rows)](logits, temperatures, keys, floors, scores, tokens, logits.stride(0), vocab, _CHUNK)
-    _best_of_row[(rows,)](scores, tokens, out, chunks, triton.next_power_of_2(chunks), num_warps=1)
+    _best_of_row[(rows,)](scores, tokens, out, chunks, next_power_of_2(chunks), num_warps=1)
     return out
 
 
