@@ -15,7 +15,9 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)  # tests run side by side, and many run several ranks as threads
+# Tests run side by side, and many run several ranks.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_runtest_setup(item):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -21,9 +22,21 @@ _MOST_KEYS = 1 << 21
 class _Piece:
     """Some queries and the blocks that they read, as one padded rectangle."""
 
-    tokens: Tensor  # [requests, queries], places in `q`
+    tokens: Tensor | slice  # places in `q`, request by request
     positions: Tensor  # [requests, queries], counted from the start of `blocks`
     blocks: Tensor  # [requests, blocks]
+    layer: LayerShape
+
+    def visible(self) -> Tensor:
+        """[requests, 1, queries, keys]."""
+        keys = torch.arange(self.blocks.shape[1] * self.layer.block_size, device=self.blocks.device)
+        behind = self.positions[:, None, :, None] - keys
+        return behind >= 0 if self.layer.window is None else (behind >= 0) & (behind < self.layer.window)
+
+    @cached_property
+    def decode_mask(self) -> Tensor:
+        """Small enough to keep for all layers."""
+        return torch.where(self.visible(), 0.0, -torch.inf)
 
 
 @dataclass(frozen=True)
@@ -47,18 +60,20 @@ class TorchBackend(AttentionBackend):
         for piece in plan.pieces:
             keys = _gather(cache.keys, piece.blocks)
             values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
-            behind = piece.positions[:, None, :, None] - torch.arange(keys.shape[2], device=q.device)
-            visible = behind >= 0 if layer.window is None else (behind >= 0) & (behind < layer.window)
-            queries = q[piece.tokens].float().transpose(1, 2)
-            if lse is None and not layer.latent:
-                result = F.scaled_dot_product_attention(
-                    queries, keys, values, visible, scale=layer.scale, enable_gqa=True
-                )
-            else:
-                result, logs = _attend_with_lse(queries, keys, values, visible, layer)
+            queries = q[piece.tokens].float().unflatten(0, piece.positions.shape)
+            if lse is not None or layer.latent:
+                result, logs = _attend_with_lse(queries.transpose(1, 2), keys, values, piece.visible(), layer)
+                result = result.transpose(1, 2)
                 if lse is not None:
-                    lse[piece.tokens] = logs.transpose(1, 2)
-            out[piece.tokens] = result.transpose(1, 2).to(out.dtype)
+                    lse[piece.tokens] = logs.transpose(1, 2).flatten(0, 1)
+            elif queries.shape[1] == 1:  # a KV head's query heads go as its rows, so its keys are read once
+                rows = queries.view(len(keys), layer.num_kv_heads, -1, layer.head_dim)
+                result = F.scaled_dot_product_attention(rows, keys, values, piece.decode_mask, scale=layer.scale)
+                result = result.reshape(queries.shape)
+            else:
+                arguments = (queries.transpose(1, 2), keys, values, piece.visible())
+                result = F.scaled_dot_product_attention(*arguments, scale=layer.scale, enable_gqa=True).transpose(1, 2)
+            out[piece.tokens] = result.flatten(0, 1).to(out.dtype)
         return out, lse
 
 
@@ -104,6 +119,7 @@ def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _Piece:
     positions = positions - first * size
     columns = first + np.arange(max(ceil_div(int(positions.max()) + 1, size), 1))
     columns = np.minimum(columns, batch.block_table.shape[1] - 1)
-    tokens = batch.host_query_starts[requests, None] + np.array(queries)
+    tokens = (batch.host_query_starts[requests, None] + np.array(queries)).ravel()
     on_device = [torch.from_numpy(x).to(device) for x in (tokens, positions, requests[:, None], columns)]
-    return _Piece(on_device[0], on_device[1], batch.block_table[on_device[2], on_device[3]])
+    places = slice(int(tokens[0]), int(tokens[-1]) + 1) if (np.diff(tokens) == 1).all() else on_device[0]
+    return _Piece(places, on_device[1], batch.block_table[on_device[2], on_device[3]], batch.layer)

@@ -1,1 +1,1 @@
-"""Triton kernels, each with a torch twin that defines what it computes and runs it on the CPU."""
+"""Kernels, each with a torch twin that defines what it computes and runs where the kernel cannot."""

@@ -1,8 +1,8 @@
-"""Joins a torch function to its Triton kernel."""
+"""Joins a torch function to its kernels."""
 
 from collections.abc import Callable
 from functools import cached_property
-from importlib import import_module
+from importlib import import_module, util
 from typing import Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -10,16 +10,24 @@ R = TypeVar("R")
 
 
 class Fused(Generic[P, R]):
-    """Runs the kernel of the same module and name under `kernels.triton` if the first argument is on a GPU."""
+    """Runs the function of the same module and name under `kernels.triton` or `kernels.cpu`, or else the twin."""
 
     def __init__(self, twin: Callable[P, R]) -> None:
         self.twin = twin
 
+    def _under(self, kind: str) -> Callable[P, R] | None:
+        package, _, module = self.twin.__module__.rpartition(".")
+        path = f"{package}.{kind}.{module}"
+        return getattr(import_module(path), self.twin.__name__) if util.find_spec(path) else None
+
     @cached_property
     def kernel(self) -> Callable[P, R]:
-        package, _, module = self.twin.__module__.rpartition(".")
-        return getattr(import_module(f"{package}.triton.{module}"), self.twin.__name__)
+        return self._under("triton") or self.twin
+
+    @cached_property
+    def on_cpu(self) -> Callable[P, R]:
+        return self._under("cpu") or self.twin
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        return (self.kernel if first.is_cuda else self.twin)(*args, **kwargs)
+        return (self.kernel if first.is_cuda else self.on_cpu)(*args, **kwargs)

@@ -35,9 +35,10 @@ def run_experts(
     `gate_up` is [held, 2 * width, hidden] and `down` is [held, hidden, width].
     """
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
+    run = feed_forward.twin if x.is_cuda else feed_forward.on_cpu
     for expert in ids.unique().tolist():
         if 0 <= (held := expert - first) < len(gate_up):
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            y = feed_forward.twin(gate_up[held], None, down[held], None, x[tokens], None, activation)
+            y = run(gate_up[held], None, down[held], None, x[tokens], None, activation)
             out.index_add_(0, tokens, y * weights[tokens, choices, None])
     return out.to(x.dtype)

@@ -1,13 +1,18 @@
 """Matrix products, with the norm before them and the activation after them."""
 
 from dataclasses import dataclass
+from functools import cache
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.kernels.dispatch import Fused
 from dist_engine.kernels.elementwise import gated_activation, rms_norm
 from dist_engine.kernels.fp8 import Matrix, dequantized
+
+# Weights, which then stay in the processor's cache.
+_WIDENED_AT_ONCE = 1 << 20
 
 
 @dataclass(slots=True)
@@ -26,6 +31,21 @@ class Residual:
         return rms_norm(update, gain, self.eps, self.total, self.scale)
 
 
+@cache
+def _is_slow_on_cpu(dtype: torch.dtype) -> bool:
+    """With no instructions for a 16-bit type, torch multiplies in it at a tenth of float32's speed."""
+    probe = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
+    return probe is not None and not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)())
+
+
+def _widened_product(weight: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
+    wide, out, step = x.float().T, x.new_empty(len(x), len(weight)), _WIDENED_AT_ONCE // max(x.shape[1], 1) + 1
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        out[:, rows] = (dequantized(weight[rows], torch.float32).float() @ wide).T
+    return out if bias is None else out.add_(bias)
+
+
 @Fused
 def project(
     weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
@@ -37,7 +57,10 @@ def project(
     if isinstance(x, Residual):
         assert gain is not None
         x = x.normalized(gain)
-    y = F.linear(x, dequantized(weight, x.dtype), bias)
+    if x.is_cpu and len(x) > 3 and _is_slow_on_cpu(x.dtype):
+        y = _widened_product(weight, bias, x)
+    else:
+        y = F.linear(x, dequantized(weight, x.dtype), bias)
     return y if activation is None else gated_activation(y, activation)
 
 

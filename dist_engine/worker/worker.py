@@ -9,6 +9,7 @@ from dist_engine.attention.contract import AttentionBackend, KVCache
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
+from dist_engine.kernels.cpu.library import library
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.decoder import Decoder
 from dist_engine.models.layers import Step
@@ -76,6 +77,8 @@ class Worker:
     def profile(self) -> None:
         """Run the largest steps that can come, to learn their memory and to compile their kernels."""
         if not self._device.is_gpu:
+            if self._config.dtype == "bfloat16":
+                library()
             return
         config, self.caches = self._config, self.cache_spec.allocate(1, self._device.torch)
         tokens = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)

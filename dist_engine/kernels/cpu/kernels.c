@@ -1,0 +1,90 @@
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef uint16_t bf16;
+typedef uint32_t words __attribute__((vector_size(32), aligned(2), may_alias));
+typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
+
+static inline float wide(bf16 x) {
+    union { uint32_t bits; float value; } both = {(uint32_t)x << 16};
+    return both.value;
+}
+
+static inline bf16 narrow(float x) {
+    union { float value; uint32_t bits; } both = {x};
+    return x != x ? 0x7FC0 : (both.bits + 0x7FFF + (both.bits >> 16 & 1)) >> 16;
+}
+
+/* A word holds two weights, so each 16 inputs lie as their 8 even ones and then their 8 odd ones. */
+static inline float dot(const bf16 *row, const float *x, int64_t depth) {
+    floats sums[4] = {0};
+    for (int64_t k = 0; k < depth; k += 32) {
+        __builtin_prefetch(row + k + 1024);
+        for (int half = 0; half < 2; half++) {
+            words pairs = *(const words *)(row + k + 16 * half);
+            sums[2 * half] += (floats)(pairs << 16) * *(const floats *)(x + k + 16 * half);
+            sums[2 * half + 1] += (floats)(pairs & 0xFFFF0000u) * *(const floats *)(x + k + 16 * half + 8);
+        }
+    }
+    floats sum = sums[0] + sums[1] + sums[2] + sums[3];
+    return ((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7]));
+}
+
+/* With `gain`, `update` is added to `x` in place and the sum is normalised. `gated` applies SiLU. */
+void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const bf16 *gain, bf16 *out,
+             int64_t tokens, int64_t width, int64_t depth, int64_t gated, int64_t threads, double eps, double scale) {
+    float *inputs = malloc(tokens * depth * sizeof(float));
+    for (int64_t t = 0; t < tokens; t++) {
+        bf16 *own = x + t * depth;
+        float squares = 0;
+        for (int64_t k = 0; k < depth; k++) {
+            if (update) own[k] = narrow(wide(own[k]) + (float)scale * wide(update[t * depth + k]));
+            squares += wide(own[k]) * wide(own[k]);
+        }
+        float factor = 1 / sqrtf(squares / depth + eps);
+        for (int64_t k = 0; k < depth; k++)
+            inputs[t * depth + (k & ~15) + k % 2 * 8 + k % 16 / 2] = wide(own[k]) * (gain ? factor * wide(gain[k]) : 1);
+    }
+#pragma omp parallel for num_threads(threads) schedule(static)
+    for (int64_t n = 0; n < width; n++)
+        for (int64_t t = 0; t < tokens; t++) {
+            float y = dot(weight + n * depth, inputs + t * depth, depth) + (bias ? wide(bias[n]) : 0);
+            if (gated) {
+                float up = dot(weight + (width + n) * depth, inputs + t * depth, depth);
+                y = y / (1 + expf(-y)) * (up + (bias ? wide(bias[width + n]) : 0));
+            }
+            out[t * width + n] = narrow(y);
+        }
+    free(inputs);
+}
+
+static void rotate(const bf16 *x, const bf16 *gain, const float *angles, bf16 *out, int64_t heads, int64_t dim,
+                   double eps) {
+    for (int64_t half = dim / 2; heads--; x += dim, out += dim) {
+        float squares = 0;
+        for (int64_t k = 0; gain && k < dim; k++) squares += wide(x[k]) * wide(x[k]);
+        float factor = 1 / sqrtf(squares / dim + eps);
+        for (int64_t k = 0; k < half; k++) {
+            float a = wide(x[k]) * (gain ? factor * wide(gain[k]) : 1);
+            float b = wide(x[half + k]) * (gain ? factor * wide(gain[half + k]) : 1);
+            out[k] = narrow(a * angles[k] - b * angles[half + k]);
+            out[half + k] = narrow(b * angles[k] + a * angles[half + k]);
+        }
+    }
+}
+
+/* For whole heads that rotate by halves. The rows of `q`, `k` and `v` are `stride` apart. */
+void rotate_and_cache(const bf16 *q, const bf16 *k, const bf16 *v, bf16 *out, bf16 *keys, bf16 *values,
+                      const int32_t *positions, const int32_t *slots, const float *table, const bf16 *q_gain,
+                      const bf16 *k_gain, int64_t tokens, int64_t stride, int64_t heads, int64_t kv_heads, int64_t dim,
+                      double eps) {
+    for (int64_t t = 0; t < tokens; t++) {
+        const float *angles = table + positions[t] * dim;
+        rotate(q + t * stride, q_gain, angles, out + t * heads * dim, heads, dim, eps);
+        if (slots[t] < 0) continue;
+        rotate(k + t * stride, k_gain, angles, keys + slots[t] * kv_heads * dim, kv_heads, dim, eps);
+        memcpy(values + slots[t] * kv_heads * dim, v + t * stride, kv_heads * dim * sizeof(bf16));
+    }
+}
