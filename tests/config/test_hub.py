@@ -1,0 +1,80 @@
+"""Downloads, from a stand-in for the hub on loopback."""
+
+import hashlib
+import shutil
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.processes import run_command
+
+COMMIT = "a" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Holds acme/gated, on the branch v2 alone."""
+
+    def answer(self):
+        _, resolves, rest = self.path.partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        file, status, headers = self.server.folder / name, 200, {"X-Repo-Commit": COMMIT}
+        if self.headers.get("Authorization") != "Bearer hf_right":
+            status, headers = 401, {"X-Error-Code": "GatedRepo"}
+        elif resolves and revision not in ("v2", COMMIT):
+            status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+        elif not file.is_file():
+            status, headers = 404, headers | {"X-Error-Code": "EntryNotFound"}
+        data = file.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(data), "ETag": hashlib.sha1(data).hexdigest()}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET" and data:
+            self.server.downloads[name] += 1
+            self.wfile.write(data)
+
+    do_GET = do_HEAD = answer
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tiny, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.downloads = shutil.copytree(tiny().path, tmp_path / "hub"), Counter()
+        for stray in ("pytorch_model.bin", "consolidated.safetensors"):
+            (server.folder / stray).write_text("large")
+        server.env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "home"),
+            "HF_TOKEN": "",
+        }
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def generate(hub, *flags, **env):
+    return run_command("generate", "acme/gated", "--prompt", "a", "--device", "cpu", *flags, env=hub.env | env)
+
+
+def test_a_gated_revision_downloads_once_and_then_works_offline(hub, tmp_path):
+    flags = ("--revision", "v2", "--download-dir", tmp_path / "models")
+    done = generate(hub, *flags, "-dp", 2, HUGGING_FACE_HUB_TOKEN="hf_right")
+    assert done.returncode == 0, done.stderr
+    assert set(hub.downloads.values()) == {1}
+    assert [name for name in hub.downloads if name.endswith((".bin", ".safetensors"))] == ["model.safetensors"]
+    assert list((tmp_path / "models").glob(f"*/snapshots/{COMMIT}/model.safetensors"))
+    assert generate(hub, *flags, HF_HUB_OFFLINE="1").returncode == 0
+
+
+def test_what_the_hub_denies_is_refused_with_the_remedy(hub):
+    for done, remedy in (
+        (generate(hub), "HF_TOKEN"),
+        (generate(hub, "--revision", "v3", HF_TOKEN="hf_right"), "--revision v3"),
+    ):
+        assert done.returncode == 2
+        assert remedy in done.stderr and "Traceback" not in done.stderr

@@ -1,0 +1,49 @@
+"""Published checkpoints, with the ranks as processes."""
+
+import openai
+import pytest
+
+from tests.support.checkpoints import SMOLLM
+from tests.support.engines import assert_equal_to_reference, generate, start
+from tests.support.fp8 import load_reference
+from tests.support.servers import Server
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXTS = ["The capital of France is", "西安有什么好玩的地方", "def fibonacci(n):\n", "It was the best of times, " * 9]
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    return load_reference(SMOLLM)
+
+
+@pytest.mark.parametrize("layout", [{"tp": 1}, {"tp": 2}, {"tp": 2, "dcp": 2}, {"tp": 2, "dp": 2}], ids=str)
+def test_smollm_equals_transformers(smollm, layout):
+    with start(SMOLLM, distributed_executor_backend="mp", max_num_batched_tokens=48, **layout) as llm:
+        prompts = [llm.get_tokenizer().encode(text) for text in TEXTS]
+        assert_equal_to_reference(smollm, generate(llm, prompts, prompt_logprobs=1))
+
+
+def test_the_readmes_server_answers_the_openai_client():
+    flags = (
+        "--max_model_len 4096 --tensor_parallel_size 2 --data_parallel_size 2 --dtype auto --served-model-name".split()
+    )
+    with Server(SMOLLM, *flags, SMOLLM) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+
+        def answer(question):
+            messages = [{"role": "user", "content": question}]
+            reply = client.chat.completions.create(model=SMOLLM, messages=messages, max_tokens=12, temperature=0)
+            return reply.choices[0].message.content
+
+        assert "Paris" in answer("What is the capital of France?")
+        assert answer("西安有什么好玩的地方").strip("\ufffd")
+
+
+def test_granite_with_shared_experts_equals_transformers_with_one_request_and_with_many():
+    with start(GRANITE, distributed_executor_backend="mp", dp=2, ep=True, max_model_len=256) as llm:
+        prompts = [llm.get_tokenizer().encode(text) for text in TEXTS]
+        results = generate(llm, prompts[:1], max_tokens=4)
+        assert sorted(replica["generation_tokens"] for replica in llm.status()["replicas"]) == [0, 4]
+        results += generate(llm, [*prompts, prompts[3][:7], prompts[1][:1]], max_tokens=4)
+    assert_equal_to_reference(load_reference(GRANITE), results)
