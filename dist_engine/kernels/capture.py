@@ -16,15 +16,27 @@ class Recorder:
 
     def capture(self, work: Callable[[], T]) -> tuple[torch.cuda.CUDAGraph, T]:
         """`work` must have run before with these shapes, so that nothing is left to compile."""
-        graph = torch.cuda.CUDAGraph()
+        (graph,), result = self.capture_in_pieces(lambda cut: work())
+        return graph, result
+
+    def capture_in_pieces(self, work: Callable[[Callable[[], None]], T]) -> tuple[list[torch.cuda.CUDAGraph], T]:
+        """`work` gets a function that ends one graph and begins the next. They must be replayed in order."""
+        graphs: list[torch.cuda.CUDAGraph] = []
+
+        def cut() -> None:
+            if graphs:
+                graphs[-1].capture_end()
+            graphs.append(torch.cuda.CUDAGraph())
+            # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
+            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
         torch.cuda.synchronize()
         # torch.cuda.graph would also collect garbage and empty the allocator's cache, for every graph.
         with torch.cuda.stream(self._stream):
             torch.cuda.current_blas_handle()  # allocates this stream's cuBLAS workspace outside the pool
-            # NCCL's watchdog thread polls events meanwhile, which the default mode forbids.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            cut()
             try:
-                result = work()
+                result = work(cut)
             finally:
-                graph.capture_end()
-        return graph, result
+                graphs[-1].capture_end()
+        return graphs, result

@@ -10,7 +10,7 @@ from torch import Tensor
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP, unroll
 from dist_engine.attention.dcp import ShardedAttention
 from dist_engine.attention.shapes import RankShapes
-from dist_engine.attention.step import LocalAttention, Planner, Spans
+from dist_engine.attention.step import Attend, LocalAttention, Planner, Spans
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.staging import Staging
 from dist_engine.models.layers import Step
@@ -44,31 +44,47 @@ class StepInputs:
 
         The step is padded to `padded_to` requests, so an idle replica computes one token that means nothing.
         """
-        padding = max(padded_to - len(plan.rows), 0)
-        rows = np.array(plan.rows + [self._rows.spare] * padding)
-        starts, counts = np.array(plan.starts + [0] * padding), np.array(plan.counts + [1] * padding)
-        owners, nth = unroll(counts)
-        token_rows, positions = rows[owners], starts[owners] + nth
-        staging = Staging(self._rows.tokens.device, arena)
-        places, rope_rows, slots = staging.upload(
-            token_rows * self._rows.tokens.shape[1] + positions,
-            positions + self._rows.settings["rope_offset"][token_rows],
-            self._slots(token_rows, positions),
-        )
-        across_dp = real = None
-        if self._config.dp > 1:
-            across_dp = TokensAcrossDP(tuple(plan.tokens_across_dp or [sum(plan.counts)]))
+        staging, spans = Staging(self._rows.tokens.device, arena), self._spans(plan, padded_to - len(plan.rows))
+        places, rope_rows, slots = self._tokens(spans, staging)
+        across_dp, real = self._across_dp(plan), None
         if across_dp and self._config.lockstep:
             width = max(across_dp.max_num_tokens_across_dp, padded_to)
             (real,) = staging.upload(np.arange(width) < np.array(across_dp.num_tokens_across_dp)[:, None])
         planner = Planner(self._backend, staging, self._rows.block_tables, across_dp, captured)
-        step = Step(rope_rows, slots, self._attention.prepare(Spans(rows, counts, starts + counts), planner), real)
-        if len(owners) > len(rows) and not plan.scored and real is None:
-            (last,) = staging.upload(counts.cumsum() - 1)
-            spans, window = Spans(rows, np.ones_like(counts), starts + counts), self._config.model.windows[-1]
+        step = Step(rope_rows, slots, self._attention.prepare(spans, planner), real)
+        if len(places) > len(spans) and not plan.scored and real is None:
+            (last,) = staging.upload(spans.counts.cumsum() - 1)
+            spans, window = replace(spans, counts=np.ones_like(spans.counts)), self._config.model.windows[-1]
             attend = self._attention.prepare(spans, planner)[window]
             step = replace(step, last_tokens=last, attend_last=lambda q, cache: attend(q.index_select(0, last), cache))
         return places, step, planner.plans
+
+    def build_tokens(self, plan: StepPlan, padded_to: int, arena: Tensor) -> list[Tensor]:
+        """What a forward pass needs outside attention, for so many tokens: places, RoPE rows and slots."""
+        return self._tokens(self._spans(plan, padded_to - sum(plan.counts)), Staging(arena.device, arena))
+
+    def build_attention(self, plan: StepPlan) -> dict[int | None, Attend]:
+        staging = Staging(self._rows.tokens.device)
+        planner = Planner(self._backend, staging, self._rows.block_tables, self._across_dp(plan))
+        return self._attention.prepare(self._spans(plan, 0), planner)
+
+    def _spans(self, plan: StepPlan, padding: int) -> Spans:
+        counts = np.array(plan.counts + [1] * padding)
+        return Spans(
+            np.array(plan.rows + [self._rows.spare] * padding), counts, np.array(plan.starts + [0] * padding) + counts
+        )
+
+    def _across_dp(self, plan: StepPlan) -> TokensAcrossDP | None:
+        return TokensAcrossDP(tuple(plan.tokens_across_dp or [sum(plan.counts)])) if self._config.dp > 1 else None
+
+    def _tokens(self, spans: Spans, staging: Staging) -> list[Tensor]:
+        owners, nth = unroll(spans.counts)
+        rows, positions = spans.rows[owners], (spans.lengths - spans.counts)[owners] + nth
+        return staging.upload(
+            rows * self._rows.tokens.shape[1] + positions,
+            positions + self._rows.settings["rope_offset"][rows],
+            self._slots(rows, positions),
+        )
 
     def _slots(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         layout = self._layout

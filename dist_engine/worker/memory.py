@@ -20,7 +20,7 @@ def gib(size: float) -> str:
 def outside_torch(config: EngineConfig) -> int:
     """GPU memory that the profile cannot see: the CUDA context, kernels and graphs, and NCCL's buffers."""
     communicators = (config.tp > 1) + (1 < config.dcp < config.tp) + config.lockstep
-    return GIB + communicators * GIB // 2
+    return GIB * 11 // 8 + communicators * GIB // 2
 
 
 def free_host_memory() -> int:

@@ -20,6 +20,7 @@ from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.graphs import DecodeGraphs, graph_sizes
 from dist_engine.worker.inputs import StepInputs
+from dist_engine.worker.mixed_graphs import MixedGraphs
 from dist_engine.worker.rows import Rows
 from dist_engine.worker.sampler import PendingResult, Sampler
 
@@ -60,12 +61,18 @@ class Worker:
         self._sampler = Sampler(self._rows, self.model.logits, reports=place.tp_rank == 0)
         graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
         self.graphs = DecodeGraphs(self._inputs, self._forward) if graphs else None
+        self._mixed = None
+        if graphs and not config.lockstep:  # replicas that step together would have to agree on a size
+            shapes = RankShapes.of(config, place)
+            self._mixed = MixedGraphs(self._inputs, self._forward, shapes, config.max_num_batched_tokens, device.torch)
         self._held = self._peak = 0
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The step's hidden states. On a GPU, this and `sample` return before their work has run."""
         self._rows.update(plan)
         hidden = self.graphs.replay(plan) if self.graphs else None
+        if hidden is None and self._mixed:
+            hidden = self._mixed.replay(plan)
         return self._forward(*self._inputs.build(plan)[:2]) if hidden is None else hidden
 
     def sample(self, plan: StepPlan, hidden: Tensor, masks: Masks | None = None) -> PendingResult:
@@ -114,6 +121,8 @@ class Worker:
             plans = [self._dummy_plan([1] * size, Sampling()) for size in graph_sizes(self._config.max_num_seqs)]
             self.graphs.capture(plans, report)
             self._sampler.capture(self.graphs.outputs)
+        if self._mixed:
+            self._mixed.capture()
 
     def _rehearse(self, plan: StepPlan) -> None:
         self.sample(plan, self.forward(plan))

@@ -26,7 +26,6 @@ class Tiling:
     keys: int
     warps: int
     stages: int
-    scalar: bool = True
 
 
 @triton.jit
@@ -40,34 +39,17 @@ def _load(rows, START: tl.constexpr, BLOCK: tl.constexpr, STOP: tl.constexpr):
 
 
 @triton.jit
-def _slots(table, first, stop, PAGE: tl.constexpr, KEYS: tl.constexpr, ALIGNED: tl.constexpr, MASKED: tl.constexpr):
-    """Where keys `first` on are cached. Past `stop` that is block 0, whose values are finite and get no weight."""
-    within = tl.arange(0, KEYS)
-    if ALIGNED and KEYS % PAGE == 0 and KEYS // PAGE <= 8:
-        # A few scalars take far fewer loads and registers than a block id for each key.
-        slots = tl.zeros([KEYS], tl.int32)
-        for page in tl.static_range(KEYS // PAGE):
-            entry = table + first // PAGE + page
-            block = tl.load(entry, first + page * PAGE < stop, 0) if MASKED else tl.load(entry)
-            slots = tl.where(within // PAGE == page, block * PAGE, slots)
-        slots += within % PAGE
-    else:
-        index = first + within
-        slots = tl.load(table + index // PAGE, index < stop, 0) * PAGE + index % PAGE
-    return slots
-
-
-@triton.jit
 def _sweep(
     total, top, mass, q, q_rest, keys, values, table, positions, start, stop, scale, window,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-    SCALAR: tl.constexpr,
 ):  # fmt: skip
     """Fold keys `start` to `stop` into a running softmax in base 2: its weighted sum, maximum and denominator."""
     for first in range(start, stop, KEYS):
         index = first + tl.arange(0, KEYS)
-        places = _slots(table, first, stop, PAGE, KEYS, SCALAR and not WINDOW, MASKED).to(tl.int64) * (KV_HEADS * DIM)
+        # Past the end this reads block 0, whose values are finite and get no weight.
+        blocks = tl.load(table + index // PAGE, index < stop, 0) if MASKED else tl.load(table + index // PAGE)
+        places = (blocks.to(tl.int64) * PAGE + index % PAGE) * (KV_HEADS * DIM)
         k = _load(keys + places, 0, MAIN, DIM).to(q.dtype)  # the cache can be FP8
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST:
@@ -97,7 +79,7 @@ def _attend(
     queries, keys, values, tables, items, out, lse, parts, part_lses, scale, window, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, SCALAR: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     item, kv_head = items + tl.program_id(0) // KV_HEADS * _WIDTH, tl.program_id(0) % KV_HEADS
     request, first_token, query_len, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
@@ -124,12 +106,12 @@ def _attend(
         clear = (kv_len - query_len + first_row // GROUP + 1) // KEYS * KEYS
         total, top, mass = _sweep(
             total, top, mass, q, q_rest, keys, values, table, positions, 0, clear, scale, window,
-            KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, False, SCALAR,
+            KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, False,
         )  # fmt: skip
         start = clear
     total, top, mass = _sweep(
         total, top, mass, q, q_rest, keys, values, table, positions, start, stop, scale, window,
-        KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, True, SCALAR,
+        KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, True,
     )  # fmt: skip
 
     divisor = tl.where(mass > 0, mass, 1.0)
@@ -206,7 +188,7 @@ def attend(
     _attend[(len(work.items) * kv_heads,)](
         q, keys, None if value_dim < dim else values, table, work.items, out, lse, parts, part_lses,
         scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
-        page, window > 0, tiling.rows, tiling.keys, tiling.scalar, num_warps=tiling.warps,
+        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps,
         num_stages=depth, **early(q.device),
     )  # fmt: skip
     if work.part_ranges is not None:

@@ -9,7 +9,7 @@ from functools import cache
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, num_warps
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 def cdiv(total: int, part: int) -> int:
@@ -44,20 +44,3 @@ def await_inputs(EARLY: tl.constexpr):
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
-
-
-@triton.jit
-def prefetch_rows(
-    matrix, first, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr
-):
-    """Start moving the first AHEAD bytes of some rows into the L2 cache, while earlier kernels leave memory idle."""
-    size: tl.constexpr = K * matrix.dtype.element_ty.primitive_bitwidth // 8
-    if EARLY and AHEAD and size % 16 == 0:
-        lanes = tl.arange(0, 32 * num_warps())
-        sizes = tl.where((lanes < ROWS) & (first + lanes < N), min(size, AHEAD), 0)
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0; }",
-            "=r,l,r",
-            [matrix + (first + lanes).to(tl.int64) * K, sizes],
-            tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip

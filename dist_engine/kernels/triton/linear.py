@@ -10,20 +10,11 @@ from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import finish_product
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, prefetch_rows, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, stages
 
-# With more tokens cuBLAS is as fast.
+# With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32
-
-
-@triton.jit
-def _prefetch(
-    weight, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, AHEAD: tl.constexpr,
-    EARLY: tl.constexpr,
-):  # fmt: skip
-    prefetch_rows(weight, tl.program_id(0) * ROWS, N, K, ROWS, AHEAD, EARLY)
-    if ACTIVATION is not None:
-        prefetch_rows(weight + N * K, tl.program_id(0) * ROWS, N, K, ROWS, AHEAD, EARLY)
+_MANY_ROWS = 6144
 
 
 @triton.jit
@@ -35,7 +26,7 @@ def _weights(places, inside):
 def _one_token(
     weight, scales, bias, x, update, gain, total, out, eps, scale,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last."""
     rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1)
@@ -46,7 +37,6 @@ def _one_token(
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
     w = _weights(tile, depth < K)
     w_up = w if ACTIVATION is None else _weights(tile + N * K, depth < K)
-    _prefetch(weight, N, K, ACTIVATION, ROWS, AHEAD, EARLY)
     await_inputs(EARLY)
     sums, up_sums = tl.zeros([DEPTH // 8, ROWS], tl.float32), tl.zeros([DEPTH // 8, ROWS], tl.float32)
     squares = tl.zeros([DEPTH // 8, 1], tl.float32)
@@ -84,10 +74,9 @@ def _one_token(
 def _few_tokens(
     weight, bias, x, out, tokens,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, AHEAD: tl.constexpr, EARLY: tl.constexpr,
+    DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
-    _prefetch(weight, N, K, ACTIVATION, ROWS, AHEAD, EARLY)
     await_inputs(EARLY)
     index = tl.arange(0, TOKENS)[None, :]
     tile, inputs = weight + rows[:, None].to(tl.int64) * K + depth[None, :], x + index * K + depth[:, None]
@@ -105,18 +94,13 @@ def _few_tokens(
     )
 
 
-def _one_token_tiling(width: int, depth: int, normed: bool, quantized: bool) -> tuple[int, int, int]:
-    """Rows, depth, and bytes of each row to prefetch. A warp takes 256 columns."""
+def _one_token_tiling(width: int, depth: int, normed: bool, quantized: bool) -> tuple[int, int]:
+    """Rows and depth, of which a warp takes 256. Deep programs keep enough loads in flight where rows are few."""
     if quantized:
-        return (4, 512, 0) if normed or width > 8192 or depth < 2048 else (4, 4096 if depth <= 4096 else 2048, 0)
-    if normed or width > 8192 or depth < 2048:
-        return 2 if depth > 2048 and width > 8192 else 4, 1024, 0
-    return 2, 2048, 0
-
-
-def _few_tokens_tiling(width: int, depth: int, gated: bool) -> tuple[int, int, int, int, int] | None:
-    """Rows, depth, warps, stages and bytes to prefetch, or None where cuBLAS is faster, since it splits the depth."""
-    return (64, 128, 4, 4, 0) if width * (1 + gated) >= 6144 else None
+        return 4, 512 if width > 8192 or depth <= 2048 else 4096 if depth <= 4096 else 2048
+    if normed or depth < 2048:
+        return 2 if depth > 2048 and width > 8192 else 4, 1024
+    return 2, 1024 if width > 2048 else 2048
 
 
 def _project_one(
@@ -125,7 +109,7 @@ def _project_one(
     source = x.total if isinstance(x, Residual) else x.contiguous()
     width, depth = len(weight) // (2 if activation else 1), weight.shape[1]
     values, scales, group = fp8.unpacked(weight)
-    out, (rows, step, ahead) = (
+    out, (rows, step) = (
         source.new_empty(1, width),
         _one_token_tiling(width, depth, gain is not None, scales is not None),
     )
@@ -136,7 +120,7 @@ def _project_one(
             total = x.total = torch.empty_like(source)  # other programs still read the old one
     _one_token[(cdiv(width, rows),)](
         values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows, step,
-        ahead, num_warps=step // 256, num_stages=1, **early(out.device),
+        num_warps=step // 256, num_stages=1, **early(out.device),
     )  # fmt: skip
     return out
 
@@ -153,15 +137,13 @@ def project(
         return _project_one(weight, bias, x, gain, activation)
     if isinstance(weight, Scaled):
         return fp8.multiply(weight, bias, fp8.quantize(x, gain), source.dtype, activation)
-    few = width and depth and tokens <= _FEW_TOKENS and weight.itemsize == 2
-    if not (tiling := few and _few_tokens_tiling(width, depth, activation is not None)):
+    if not (depth and tokens <= _FEW_TOKENS and len(weight) >= _MANY_ROWS and weight.itemsize == 2):
         return linear.project.twin(weight, bias, x, gain, activation)
-    rows, step, warps, deep, ahead = tiling
     source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source.contiguous()
     out = source.new_empty(tokens, width)
-    _few_tokens[(cdiv(width, rows),)](
-        weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, rows, step, ahead,
-        num_warps=warps, num_stages=stages(weight.device, deep), **early(weight.device),
+    _few_tokens[(cdiv(width, 64),)](
+        weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
+        num_warps=4, num_stages=stages(weight.device, 4), **early(weight.device),
     )  # fmt: skip
     return out
 
