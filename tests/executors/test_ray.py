@@ -1,0 +1,124 @@
+"""A real Ray cluster of two nodes, with one CPU each, so that any two ranks are on different hosts."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.checkpoints import SMOLLM, reference_logprobs
+from tests.support.hosts import HEAD, SPARE, WORKER, ranks_under, two_hosts
+from tests.support.processes import ROOT, all_ready, environment, is_running, run_command, wait_until
+from tests.support.servers import Server, streamed_tokens
+
+pytest.importorskip("ray")
+RAY = ("--distributed-executor-backend", "ray")
+LONG = {"max_position_embeddings": 4096}
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_hosts() as hosts:
+        hosts.head = hosts.start_ray(HEAD, "--num-cpus=1")
+        hosts.worker = hosts.start_ray(WORKER, "--num-cpus=1")
+        hosts.driver = hosts.env | {"RAY_ADDRESS": f"{HEAD}:6379", "POD_IP": HEAD}
+        yield hosts
+
+
+def addresses_of(server):
+    return [worker["address"] for replica in server.status()["replicas"] for worker in replica["workers"]]
+
+
+def run_python(cluster, code):
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment(**cluster.driver), capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_tp_with_dcp_across_the_nodes_equals_transformers_and_frees_them(cluster, tiny):
+    secrets = {"HUGGING_FACE_HUB_TOKEN": "hf_x", "NCCL_DEBUG": "WARN", "HF_HUB_VERBOSITY": "error"}
+    with Server(tiny(), *RAY, "-tp", 2, "-dcp", 2, env=cluster.driver | secrets) as server:
+        assert sorted(addresses_of(server)) == [HEAD, WORKER]
+        (prompt,) = tiny().prompts(50)
+        (choice,) = server.complete(prompt, logprobs=0).choices
+        wanted = reference_logprobs(tiny().model, prompt + choice.token_ids)[49:-1].max(dim=1).values
+        assert choice.logprobs.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-3)
+        ranks = ranks_under(cluster.head) + ranks_under(cluster.worker)
+        assert len(ranks) == 2 and all(secrets.items() <= rank.environ().items() for rank in ranks)
+        server.process.kill()
+        wait_until(lambda: not any(is_running(rank.pid) for rank in ranks), 10)
+
+
+def test_too_few_resources_are_refused_with_the_needed_and_the_free(cluster, tiny):
+    done = run_command("generate", tiny(), "-p", "a", *RAY, "-tp", 3, "--startup-timeout", 4, env=cluster.driver)
+    assert done.returncode == 2
+    assert "needs 3 CPUs" in done.stderr and "Ray has 2, of which 2 are free" in done.stderr
+
+
+def test_a_placement_group_is_reused_for_exactly_the_replicas_asked_for(cluster, tiny):
+    code = f"""
+import json, ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
+
+@ray.remote(num_cpus=0)
+def work():
+    from dist_engine import LLM
+    with LLM({str(tiny().path)!r}, skip_tokenizer_init=True) as llm:
+        actors = ray.state.actors().values() if hasattr(ray, "state") else ray._private.state.actors().values()
+        return len(llm.generate([1, 2])), len(llm.status()["replicas"]), sum(x["State"] == "ALIVE" for x in actors)
+
+ray.init()
+group = ray.util.placement_group([{{"CPU": 1}}] * 2)
+print(json.dumps(ray.get(work.options(scheduling_strategy=Within(group)).remote())))
+"""
+    results, replicas, actors = run_python(cluster, code)
+    assert (results, replicas, actors) == (1, 1, 1)
+
+
+def test_the_ray_jobs_entry_point_runs_by_ray_job_submit(cluster, tiny):
+    job = yaml.safe_load((ROOT / "deploy/kubernetes/ray-job/ray-job.yaml").read_text())
+    entry = job["spec"]["entrypoint"].replace("/opt/dist-engine", str(ROOT)).replace(SMOLLM, str(tiny().path))
+    submit = [cluster.ray, "job", "submit", "--address=http://127.0.0.1:8265", "--", *shlex.split(entry)]
+    done = subprocess.run(submit, env=environment(**cluster.env, POD_IP=HEAD), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count('{"prompt": ') == 4
+
+
+def test_a_node_that_ends_in_mid_stream_loses_no_request_and_another_takes_its_place(cluster, tiny):
+    # With no executor named: there are more ranks than local GPUs, and a cluster is at hand.
+    with Server(tiny(**LONG), "-dp", 2, "--device", "auto", env=cluster.driver) as server:
+        assert sorted(addresses_of(server)) == [HEAD, WORKER]
+        wanted = server.complete("abc", 1200, temperature=1, seed=1).choices[0].token_ids
+        streams = [server.complete("abc", 1200, temperature=1, seed=1, stream=True) for _ in range(4)]
+        firsts = [next(stream) for stream in streams]
+        assert all(replica["running"] for replica in server.status()["replicas"])
+        cluster.end(cluster.worker)
+        assert [streamed_tokens([first, *rest]) for first, rest in zip(firsts, streams, strict=True)] == [wanted] * 4
+        cluster.start_ray(SPARE, "--num-cpus=1", "--num-gpus=1")
+        wait_until(lambda: all_ready(server.status()) and SPARE in addresses_of(server), 120)
+
+
+def test_a_driver_with_no_gpu_places_ranks_on_the_clusters_and_reports_their_errors(cluster, tiny):
+    """The node above claims a GPU that it does not have."""
+    env = cluster.driver | {"CUDA_VISIBLE_DEVICES": ""}
+    if pytest.importorskip("torch").cuda.is_available() or not run_python(
+        cluster, "import ray; ray.init(); print(ray.cluster_resources().get('GPU', 0))"
+    ):
+        pytest.skip("needs the node that the test before starts, and no real GPU")
+    done = run_command("generate", tiny(), "-p", "a", env=env)
+    assert done.returncode == 1
+    assert "on cuda" in done.stderr and "Rank 0 failed" in done.stderr and "set_device" in done.stderr
+
+
+def test_with_no_cluster_a_private_ray_is_started_and_ended(tiny):
+    with two_hosts() as hosts:
+        env = {name: hosts.env[name] for name in ("HOME", "RAY_TMPDIR")}
+        with Server(tiny(), *RAY, "-tp", 2, env=env) as server:
+            assert addresses_of(server) == ["127.0.0.1"] * 2
+            assert len(server.complete("a").choices[0].token_ids) == 8
+            started = server.descendants()
+        wait_until(lambda: not any(map(is_running, started)), 10)

@@ -1,0 +1,123 @@
+"""Two hosts on this machine: network namespaces, joined to each other and to nothing else."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.processes import ROOT, environment, wait_until
+
+HEAD, WORKER, SPARE = "10.77.0.1", "10.77.0.2", "10.77.0.3"  # the last two are one host's
+_CLONE_NEWNET = 0x40000000
+
+
+def _ip(command):
+    subprocess.run(["ip", *command.split()], check=True, capture_output=True)
+
+
+def _enter(namespace):
+    assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+
+
+class Hosts:
+    def __init__(self, names, folder, cleanup):
+        self._names, self.folder, self._cleanup = names, folder, cleanup
+        # Without this file, the dashboard asks cloud metadata addresses where it runs.
+        (folder / "ray_bootstrap_config.yaml").write_text("{}")
+        self.ray = folder / "bin/ray"
+        self.ray.parent.mkdir()
+        self.ray.write_text(f'#!/bin/sh\nexec {sys.executable} -m tests.support.ray_launcher "$@"\n')
+        self.ray.chmod(0o755)
+        self.env = {
+            "PATH": os.pathsep.join([str(self.ray.parent), str(Path(sys.executable).parent), os.environ["PATH"]]),
+            **dict.fromkeys(["HOME", "RAY_TMPDIR"], str(folder)),
+            **{"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"},
+            **{
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                "RAY_AUTH_MODE": "token",
+                "RAY_AUTH_TOKEN": secrets.token_hex(),
+            },
+            # So that a node's death is noticed in seconds.
+            **{"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "0"},
+        }
+
+    def start(self, address, *words, env=None):
+        """A program in a process namespace of its own, so that all it starts ends with it."""
+        prefix = f"ip netns exec {self._names[address != HEAD]} unshare --pid --fork --mount-proc --kill-child".split()
+        with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
+            changes = self.env | {"POD_IP": address} | (env or {})
+            process = subprocess.Popen(
+                [*prefix, *map(str, words)], env=environment(**changes), stdout=log, stderr=log, cwd=ROOT
+            )
+        process.log = Path(log.name)
+        self._cleanup.callback(self.end, process)
+        return process
+
+    def start_ray(self, address, *flags):
+        role = ["--head", "--port=6379"] if address == HEAD else [f"--address={HEAD}:6379"]
+        words = [
+            "ray",
+            "start",
+            "--block",
+            *role,
+            f"--node-ip-address={address}",
+            "--object-store-memory=80000000",
+            *flags,
+        ]
+        node = self.start(address, *words)
+        wait_until(lambda: "Ray runtime started" in node.log.read_text() or node.poll() is not None, 120)
+        assert node.poll() is None, node.log.read_text()
+        return node
+
+    @staticmethod
+    def end(process):
+        process.kill()
+        process.wait()
+
+
+def ranks_under(process):
+    children = psutil.Process(process.pid).children(recursive=True)
+    return [child for child in children if "dist_engine.executors.child" in _words_of(child)]
+
+
+def _words_of(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@contextmanager
+def two_hosts():
+    """Meanwhile this thread, and all that it starts, is on the head host."""
+    names = [f"de{secrets.token_hex(3)}{n}" for n in range(2)]
+    with ExitStack() as cleanup:
+        try:
+            subprocess.run(["unshare", "--pid", "--fork", "--mount-proc", "true"], check=True, capture_output=True)
+            for name in names:
+                _ip(f"netns add {name}")
+                cleanup.callback(_ip, f"netns delete {name}")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"needs iproute2 and the right to make namespaces, to keep Ray from outside addresses: {error}")
+        _ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for name, addresses in zip(names, ([HEAD], [WORKER, SPARE]), strict=True):
+            for command in (
+                *(f"address add {each}/24 dev wire" for each in addresses),
+                "link set wire up",
+                "link set lo up",
+            ):
+                _ip(f"-n {name} {command}")
+        cleanup.callback(_enter, cleanup.enter_context(open("/proc/thread-self/ns/net")))
+        with open(f"/run/netns/{names[0]}") as head:
+            _enter(head)
+        folder = Path(tempfile.mkdtemp(prefix="de"))  # short, for Ray's sockets
+        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield Hosts(names, folder, cleanup)
