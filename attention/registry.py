@@ -32,7 +32,7 @@ def canonical(name: str) -> str:
 
 
 def auto_order(device: str) -> list[str]:
-    """Fastest first, as measured on an H100."""
+    """Fastest first: flash-attn wins on long prefills, and has no split-KV for decode."""
     return ["FLASH_ATTN+TRITON", "TRITON", "FLASH_ATTN", "FLASHINFER", "TORCH"] if device == "cuda" else ["TORCH"]
 
 

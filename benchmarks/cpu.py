@@ -42,9 +42,7 @@ def main() -> None:
 
         for batch, repeats in ((1, 5), (32, 1)):
             other, own = seconds(theirs, batch, repeats), seconds(ours, batch, repeats)
-            print(
-                f"{batch} x ({PROMPT} in, {OUTPUT} out): transformers {other:.2f} s, ours {own:.2f} s, {other / own:.2f}x"
-            )
+            print(f"batch {batch}: transformers {other:.2f} s, ours {own:.2f} s, {other / own:.2f}x")
 
 
 if __name__ == "__main__":

@@ -40,3 +40,12 @@ def tiny(tmp_path_factory):
         return made(family, repr(changes))
 
     return make
+
+
+@pytest.fixture
+def without_interpreter(monkeypatch):
+    """With the interpreter on, the checker would try TRITON, slowly and from several threads."""
+    from dist_engine.attention import Capabilities
+    from dist_engine.attention.backends.triton_backend import TritonBackend
+
+    monkeypatch.setattr(TritonBackend, "capabilities", Capabilities(devices=("cuda",)))

@@ -45,6 +45,8 @@ class TritonBackend(AttentionBackend):
     )
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TritonPlan:
+        if batch.layer.fp8_cache and batch.layer.head_dim % 16:  # Triton 3.6 makes misaligned accesses for those
+            raise ValueError(f"an FP8 cache needs a head size that is a multiple of 16, not {batch.layer.head_dim}")
         work, arena, device = [], None, batch.kv_lens.device
         if batch.num_decodes:
             items, ranges, parts = _decode_items(batch)

@@ -36,7 +36,10 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
         verdict.fail(CALLS, f"Its `capabilities` or `library_calls` cannot be read: {quote(error)}")
         return None, verdict
     if runnable and not verdict.fails(CALLS):
-        _computes(backend, needs, verdict)
+        try:
+            _computes(backend, needs, verdict)
+        except Exception as error:  # a kernel's fault on a GPU shows later, and in every call from then on
+            verdict.fail(RESULTS, f"The device failed during the probes: {quote(error)}")
     return (None if verdict.failures else backend), verdict
 
 

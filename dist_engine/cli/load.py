@@ -1,8 +1,10 @@
 """The load that `bench` sends, and its timings."""
 
 import asyncio
+import math
 import random
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,21 +16,21 @@ import uvloop
 from dist_engine.errors import Refusal, quote
 
 # Short and common, so that most tokenizers make one token of each.
-_WORDS = "time year way day man thing life world hand part place work week case point group fact air book city".split()  # noqa: SIM905
+_WORDS = "time year way day man thing life world hand part place work week case point group fact air book city".split()
 
 
 class Workload(msgspec.Struct, frozen=True):
     url: str
-    key: str | None
-    endpoint: str
-    model: str | None
     num_prompts: int
     input_len: int
     output_len: int
-    max_concurrency: int | None
-    request_rate: float
-    ignore_eos: bool
-    seed: int | None
+    max_concurrency: int | None = None
+    request_rate: float = math.inf
+    key: str | None = None
+    endpoint: str = "/v1/completions"
+    model: str | None = None
+    ignore_eos: bool = True
+    seed: int | None = None
 
 
 @dataclass
@@ -39,8 +41,9 @@ class _Timing:
     error: str | None = None
 
 
-def measure(workload: Workload) -> dict[str, Any]:
-    timings, seconds = uvloop.run(_send_all(workload))
+def measure(workload: Workload, changes: Callable[[], dict[str, Any]] = dict) -> dict[str, Any]:
+    """`changes` gives fields to replace in each request."""
+    timings, seconds = uvloop.run(_send_all(workload, changes))
     done, errors = [each for each in timings if not each.error], [each.error for each in timings if each.error]
     counts = {
         "requests": len(done),
@@ -69,7 +72,7 @@ def _spread(seconds: list[float]) -> dict[str, float] | None:
     }
 
 
-async def _send_all(workload: Workload) -> tuple[list[_Timing], float]:
+async def _send_all(workload: Workload, changes: Callable[[], dict[str, Any]]) -> tuple[list[_Timing], float]:
     rng, slots = random.Random(workload.seed), asyncio.Semaphore(workload.max_concurrency or workload.num_prompts)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
@@ -78,7 +81,7 @@ async def _send_all(workload: Workload) -> tuple[list[_Timing], float]:
         read_bufsize=1 << 20,
     ) as session:
         model = workload.model or await _first_model(session, workload.url)
-        bodies = [_body(workload, model, rng) for _ in range(workload.num_prompts)]
+        bodies = [_body(workload, model, rng) | changes() for _ in range(workload.num_prompts)]
 
         async def send(body: dict[str, Any], due: float) -> _Timing:
             await asyncio.sleep(due)

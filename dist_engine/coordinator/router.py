@@ -1,6 +1,6 @@
 """Chooses a replica for a prompt, by which one has cached its prefix and by how much work each has.
 
-A replica's cost is the tokens that it would have to compute, plus however far it is over its fair share.
+A replica's cost is the tokens that it would have to compute, plus a price on however far it is over its fair share.
 So a conversation returns to its replica, and a popular prefix spreads once its first holder is busy.
 """
 
@@ -13,6 +13,8 @@ _CHUNK = 32
 # A fair share, as a multiple of the mean: of the work in hand, and of the work done lately.
 _FAIR_IN_HAND = 1.5
 _FAIR_LATELY = 1.15
+# High enough that a long popular prefix is worth computing again on the last idle replica.
+_EXCESS_PRICE = 8
 # "Lately" is about this many requests for each replica.
 _MEMORY = 200
 
@@ -56,7 +58,7 @@ class Router:
         # A request's own size is the grain of the balance, so that much is no excess.
         excess = np.maximum(self.in_hand - _FAIR_IN_HAND * self.in_hand[eligible].mean() - work.max(), 0)
         excess += np.maximum(self._lately - _FAIR_LATELY * self._lately[eligible].mean() - work.max(), 0)
-        cost = np.where(eligible, work + excess, np.inf)
+        cost = np.where(eligible, work + _EXCESS_PRICE * excess, np.inf)
         replica = int(np.lexsort((self._lately, self.in_hand, cost))[0])
         weight = int(work[replica])
         self.in_hand[replica] += weight

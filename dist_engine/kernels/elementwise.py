@@ -20,9 +20,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 @Fused
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
     """Normalise `x` [tokens, width]. With `residual`, add `scale * x` to that in place, and normalise the sum."""
-    if residual is not None:
-        x = residual.add_(x, alpha=scale)
     wide = x.float()
+    if residual is not None:
+        wide = torch.add(residual, wide, alpha=scale)  # the norm sees the sum before it is rounded
+        residual.copy_(wide)
     return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + eps) * weight).to(x.dtype)
 
 

@@ -52,6 +52,7 @@ class Decoder:
         if catalog.has_head or not model.tied_embeddings:
             self._head = self.weights.declare(Slice(HEAD, shape, self._ids), padded_to=padded)
         table = rope_table(model.rope, config.max_model_len, device)
+        table = table.to(self.weights.dtype).float()  # rounded as transformers and vLLM round it
         self.weights.bytes += table.nbytes
         rotary = Rotary(table, model.latent.kv_rank if model.latent else 0, model.rope.interleaved)
         self._layers = [Layer(site, index, rotary) for index in range(model.num_layers)]

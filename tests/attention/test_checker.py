@@ -14,6 +14,7 @@ from dist_engine.models.checkpoint import Checkpoint
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.processes import ROOT, run_command
 
+pytestmark = pytest.mark.usefixtures("without_interpreter")
 DCP = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
 DP = {"data_parallel_size": 2}
 LSE, METADATA = "LSE, needed by --decode-context-parallel-size 2", "metadata, needed by --data-parallel-size 2"
@@ -47,15 +48,6 @@ FAULTS = [
 
 def plugin(name):
     return f"tests.support.backends:{name}"
-
-
-@pytest.fixture(autouse=True)
-def as_on_a_users_cpu(monkeypatch):
-    """With the interpreter on, hints would try TRITON, slowly and from several threads."""
-    from dist_engine.attention import Capabilities
-    from dist_engine.attention.backends.triton_backend import TritonBackend
-
-    monkeypatch.setattr(TritonBackend, "capabilities", Capabilities(devices=("cuda",)))
 
 
 def refusal_of(model, **settings):

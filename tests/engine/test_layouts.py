@@ -148,13 +148,16 @@ def test_dcp_8_holds_8_times_the_latent_tokens(tiny):
 )
 def test_collectives_in_each_layer_of_a_decode_step(tiny, monkeypatch, dcp, wanted):
     calls = []
-    for name in ("all_reduce", "all_gather", "all_to_all", "reduce_scatter"):
 
-        def counted(group, *arguments, name=name, original=getattr(Group, name), **options):
-            calls.extend([name] * (group.size > 1 and group.rank == 0))
+    def counting(original):
+        def counted(group, *arguments, **options):
+            calls.extend([original.__name__] * (group.size > 1 and group.rank == 0))
             return original(group, *arguments, **options)
 
-        monkeypatch.setattr(Group, name, counted)
+        return counted
+
+    for name in ("all_reduce", "all_gather", "all_to_all", "reduce_scatter"):
+        monkeypatch.setattr(Group, name, counting(getattr(Group, name)))
 
     def count(layers, max_tokens):
         with start(tiny(num_hidden_layers=layers), tp=2, dcp=dcp) as llm:

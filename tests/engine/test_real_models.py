@@ -25,18 +25,8 @@ def test_smollm_equals_transformers(smollm, layout):
 
 
 def test_the_readmes_server_answers_the_openai_client():
-    flags = [
-        "--max_model_len",
-        "4096",
-        "--tensor_parallel_size",
-        "2",
-        "--data_parallel_size",
-        "2",
-        "--dtype",
-        "auto",
-        "--served-model-name",
-    ]
-    with Server(SMOLLM, *flags, SMOLLM) as server:
+    flags = "--max_model_len 4096 --tensor_parallel_size 2 --data_parallel_size 2 --dtype auto".split()
+    with Server(SMOLLM, *flags, "--served-model-name", SMOLLM) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
 
         def answer(question):

@@ -92,7 +92,8 @@ def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
     ids=str,
 )
 def test_fp8_stays_close_to_transformers_on_the_dequantized_weights(tiny, tmp_path, family, form, settings):
-    model = save_fp8(tiny(family, hidden_size=192, initializer_range=0.04), tmp_path, form, block=(32, 32))
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64} if family == "deepseek_v3" else {}
+    model = save_fp8(tiny(family, hidden_size=192, initializer_range=0.04, **sizes), tmp_path, form, block=(32, 32))
     with start_on_gpu(model, dtype="bfloat16", max_num_batched_tokens=256, **settings) as llm:
         gaps = [gap for result in serve_some(llm, model) for gap in logprob_gaps(model.model, result)]
     print(f"mean gap {statistics.mean(gaps):.4f}")

@@ -46,7 +46,7 @@ def test_a_refreshed_plan_serves_other_lengths():
     assert_close(attend(backend, bench, bench.cases[2:], plan)[0], attend(TorchBackend(), bench, bench.cases[2:])[0])
 
 
-@pytest.mark.parametrize("shape", [SHAPES[0], SHAPES[3]], ids=str)
+@pytest.mark.parametrize("shape", [SHAPES[0], (16, 1, 576, 512, None, 16)], ids=str)
 def test_an_fp8_cache_equals_the_torch_backend(shape):
     layer = replace(bench_of(shape, DTYPES[-1], [(1, 1)]).layer, fp8_cache=True)
     bench = Bench(layer, [(1, 1), (1, 530), (21, 21), (6, 140)], DEVICE)

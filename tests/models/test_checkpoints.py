@@ -102,7 +102,8 @@ def test_a_template_that_adds_the_start_token_gets_no_second_one(tiny, tmp_path)
 def test_a_checkpoints_own_code_runs_only_when_trusted(tiny, tmp_path):
     path, mark = shutil.copytree(tiny().path, tmp_path / "m"), tmp_path / "ran"
     (path / "own.py").write_text(
-        f"from transformers import PreTrainedTokenizerFast\nopen({str(mark)!r}, 'w')\nclass Own(PreTrainedTokenizerFast): ..."
+        f"from transformers import PreTrainedTokenizerFast\nopen({str(mark)!r}, 'w')\n"
+        "class Own(PreTrainedTokenizerFast): ..."
     )
     config = json.loads((path / "tokenizer_config.json").read_text())
     config |= {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}

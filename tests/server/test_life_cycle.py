@@ -112,17 +112,8 @@ def test_vllms_launch_line_works_with_one_word_changed(tiny, tmp_path):
     subprocess.run([*make.split(), key, "-out", certificate], check=True, capture_output=True)
     config.write_text("max_model_len: 100\nno-enable-prefix-caching: true\nswap-space: 4\n")
     flags = ["--model", tiny().path, "--config", config, "--ssl-keyfile", key, "--ssl-certfile", certificate]
-    flags += ["--async-scheduling", "--enable-chunked-prefill", "--disable-log-stats", "--disable-uvicorn-access-log"]
-    flags += [
-        "--uvicorn-log-level",
-        "warning",
-        "--tokenizer-mode",
-        "auto",
-        "-pp",
-        "1",
-        "--attention-config.backend",
-        "torch",
-    ]
+    flags += "--async-scheduling --enable-chunked-prefill --disable-log-stats --disable-uvicorn-access-log".split()
+    flags += "--uvicorn-log-level warning --tokenizer-mode auto -pp 1 --attention-config.backend torch".split()
     flags += [
         "--compilation-config",
         '{"level": 3}',

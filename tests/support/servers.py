@@ -45,7 +45,8 @@ class Server:
 
     def await_log(self, pattern):
         wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None, 300)
-        assert (found := re.search(pattern, self.log)), self.log
+        found = re.search(pattern, self.log)
+        assert found, self.log
         return found
 
     def descendants(self):

@@ -27,9 +27,8 @@ def _rms_norm(
     row = tl.load(x + token * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         place = residual + token * WIDTH + columns
-        stored = (tl.load(place, inside, 0.0).to(tl.float32) + row * scale).to(out.dtype.element_ty)
-        tl.store(place, stored, inside)
-        row = stored.to(tl.float32)
+        row = tl.load(place, inside, 0.0).to(tl.float32) + row * scale
+        tl.store(place, row, inside)
     tl.store(out + token * WIDTH + columns, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, inside)
 
 

@@ -51,11 +51,8 @@ def _quantize(
     inside, place = columns < WIDTH, x + token * WIDTH + columns
     row = tl.load(place, inside, 0.0).to(tl.float32)
     if update is not None:
-        stored = (row + tl.load(update + token * WIDTH + columns, inside, 0.0).to(tl.float32) * scale).to(
-            x.dtype.element_ty
-        )
-        tl.store(place, stored, inside)
-        row = stored.to(tl.float32)
+        row += tl.load(update + token * WIDTH + columns, inside, 0.0).to(tl.float32) * scale
+        tl.store(place, row, inside)
     if gain is not None:
         row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(gain + columns, inside, 0.0).to(tl.float32)
     factor = tl.maximum(tl.max(tl.abs(row)) / _LARGEST, _SMALLEST_SCALE)

@@ -43,12 +43,10 @@ def _one_token(
     for start in range(0, K, DEPTH):
         columns = start + depth
         inside, ahead = columns < K, columns + DEPTH < K
-        value = tl.load(x + columns, inside, 0.0)
+        value = tl.load(x + columns, inside, 0.0).to(tl.float32)
         if update is not None:
-            change = tl.load(update + columns, inside, 0.0).to(tl.float32)
-            value = (value.to(tl.float32) + change * scale).to(value.dtype)
+            value += tl.load(update + columns, inside, 0.0).to(tl.float32) * scale
             tl.store(total + columns, value, inside & (tl.program_id(0) == 0))
-        value = value.to(tl.float32)
         if gain is not None:
             squares += tl.sum(value * value, 2)
             value *= tl.load(gain + columns, inside, 0.0).to(tl.float32)

@@ -1,0 +1,35 @@
+"""The scheduler's time for a decode step, with 10,000 requests waiting.
+
+python benchmarks/scheduler.py
+"""
+
+import random
+import time
+
+from dist_engine.parallel.layout import TokenLayout
+from dist_engine.protocol import NewRequest, Sampling, StepResult
+from dist_engine.scheduler.scheduler import Scheduler
+
+WAITING, STEPS = 10_000, 320
+
+
+def step_microseconds(running: int) -> float:
+    scheduler, sampling = Scheduler(TokenLayout(16), 200_000, running, 8192), Sampling(max_tokens=10_000)
+    for index in range(running + WAITING):
+        scheduler.add(NewRequest(index, random.choices(range(50000), k=random.randint(100, 200)), sampling))
+
+    def step() -> None:
+        scheduler.finish(StepResult([0] * len(scheduler.schedule().sampled)))
+
+    for _ in range(50):  # the prefills
+        step()
+    started = time.perf_counter()
+    for _ in range(STEPS):
+        step()
+    return (time.perf_counter() - started) / STEPS * 1e6
+
+
+if __name__ == "__main__":
+    for running in (100, 1000):
+        best = min(step_microseconds(running) for _ in range(3))
+        print(f"{running} running: {best:.0f} us a step, {best / running:.2f} for each request")
