@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for `make serve`, or for pytest under `make test`.
 ARGS ?=
 
-.PHONY: serve test lint
+.PHONY: serve test lint test-clients
 
 serve: .venv/.serve
 	.venv/bin/dist-engine serve $(MODEL) $(ARGS)
@@ -16,6 +16,12 @@ lint: .venv/.test
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# lm-eval and guidellm against the server. They bring many packages, so they get a venv of their own.
+test-clients: .venv/.test
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install 'lm-eval[api]==0.4.13' guidellm==0.8.1 accelerate $$(grep -E '^(torch|transformers)==' constraints.txt)
+	PATH="$$PATH:$(CURDIR)/.venv-clients/bin" .venv/bin/pytest tests/server/test_clients.py
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

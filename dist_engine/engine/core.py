@@ -36,7 +36,8 @@ class Engine:
         started = time.monotonic()
         self.failure: EngineError | None = None
         self._open: dict[int, tuple[Choice, Sink, Any]] = {}
-        self._ids, self._seeds, self._lock = itertools.count(), random.Random(settings.seed), threading.Lock()
+        # Re-entrant, because the garbage collector can close an engine in the middle of any of its calls.
+        self._ids, self._seeds, self._lock = itertools.count(), random.Random(settings.seed), threading.RLock()
         with ExitStack() as cleanup:
             self.config, executor = set_up(settings, cleanup)
             self._coordinator = Coordinator(self.config, executor, self._deliver, self._fail)

@@ -47,7 +47,8 @@ def pods_in(node):
 def custom_resources():
     """The operators' own definitions, from the folder in $CRD_DIR, or else stand-ins that check no fields."""
     if folder := os.environ.get("CRD_DIR"):
-        return [yaml.safe_load(lzma.decompress(path.read_bytes())) for path in Path(folder).glob("*.yaml.xz")]
+        files = {path: path.read_bytes() for path in Path(folder).glob("*.yaml*")}
+        return [yaml.safe_load(lzma.decompress(data) if path.suffix == ".xz" else data) for path, data in files.items()]
     version = {"name": "v1", "served": True, "storage": True}
     version["schema"] = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return [

@@ -1,6 +1,6 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [../common, leader-worker-set.yaml, service.yaml]
+resources: [../common, leader-worker-set.yaml, service.yaml, network-policy.yaml]
 images:
   - {name: dist-engine, newName: dist-engine, newTag: latest}  # where you pushed the image
 configMapGenerator:
