@@ -8,6 +8,7 @@ import time
 
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Sampling, StepResult
+from dist_engine.replica.collector import calm_collector
 from dist_engine.scheduler.scheduler import Scheduler
 
 WAITING, STEPS = 10_000, 320
@@ -30,6 +31,7 @@ def step_microseconds(running: int) -> float:
 
 
 if __name__ == "__main__":
+    calm_collector()  # as a rank does
     for running in (100, 1000):
-        best = min(step_microseconds(running) for _ in range(3))
+        best = min(step_microseconds(running) for _ in range(7))
         print(f"{running} running: {best:.0f} us a step, {best / running:.2f} for each request")

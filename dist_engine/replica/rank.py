@@ -1,6 +1,5 @@
 """A rank's life, from its start to its place in the step loop."""
 
-import gc
 import os
 import socket
 import threading
@@ -24,6 +23,7 @@ from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import Place, TokenLayout
 from dist_engine.parallel.selftest import prove_collectives
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
+from dist_engine.replica.collector import calm_collector
 from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.loop import Leader, follow
 from dist_engine.replica.store import LinkStore
@@ -68,7 +68,7 @@ def main(link: Link, payload: bytes) -> None:
         )
         link.join_replica(place.tp_ranks)
         if threading.current_thread() is threading.main_thread():
-            gc.freeze()  # a full collection over torch's objects would stall a step
+            calm_collector()
         link.send(ready)
         if place.tp_rank == 0:
             Leader(link, _scheduler(config, blocks), worker, groups.leaders, Grammars(config.model.vocab_size)).run()

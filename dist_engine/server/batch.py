@@ -71,7 +71,7 @@ def _prepare(api: Api, content: Any, defaults: Json) -> Reply:
         content = {"prompt": content}
     if not isinstance(content, dict):
         raise InvalidRequest("A line is a prompt, a request's body, or an OpenAI batch request.")
-    body = defaults | content | {"stream": False}
+    body = defaults | {name: value for name, value in content.items() if value is not None} | {"stream": False}
     if url not in (None, "/v1/completions", "/v1/chat/completions"):
         raise InvalidRequest(f"url {url!r:.100} is not supported. Use /v1/completions or /v1/chat/completions.", "url")
     return api.chat(body) if ("chat" in url if url else "messages" in body) else api.completion(body)

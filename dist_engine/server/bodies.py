@@ -176,7 +176,7 @@ def read_body(content: Any, kind: type[B]) -> B:
 
 def convert(content: Any, kind: Any, name: str | None = None) -> Any:
     try:
-        return msgspec.convert(content, kind)
+        return msgspec.convert(content, kind, strict=False)  # as vLLM does, take 12.0 and "12" for 12
     except (msgspec.ValidationError, OverflowError) as error:
         message = str(error).replace("`$.", "`").replace("`$", f"`{name or ''}")
         raise InvalidRequest(f"{message:.300}", name or _field(error)) from None

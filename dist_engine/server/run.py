@@ -1,7 +1,6 @@
 """The server's life: bind, start the engine, listen, and drain."""
 
 import asyncio
-import gc
 import logging
 import resource
 import signal
@@ -19,6 +18,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.engine.console import log, start_log
 from dist_engine.engine.core import Engine
 from dist_engine.errors import Refusal, quote
+from dist_engine.replica.collector import calm_collector
 from dist_engine.server.api import Api
 from dist_engine.server.app import build_app
 from dist_engine.server.guards import OPEN_PATHS, Traffic
@@ -35,8 +35,7 @@ def serve(settings: Settings, api_settings: ApiSettings, http: ServerSettings) -
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _bind(http.address, http.port) as listener, closing(Engine(settings)) as engine:
         server = _Server(Api(engine, api_settings), http)
-        # A full collection over all that start-up imported would hold up every stream.
-        gc.freeze()
+        calm_collector()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that the next start can have the port
         try:
             listener.listen(server.config.backlog)

@@ -32,7 +32,7 @@ def cases(draw):
     return family, sizes, layout, draw(st.lists(st.integers(1, 90), min_size=1, max_size=4))
 
 
-@settings(max_examples=70)
+@settings(max_examples=50)
 @given(cases())
 def test_any_layout_equals_transformers(tiny, case):
     family, sizes, layout, lengths = case

@@ -16,7 +16,9 @@ def run(*words, **options):
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_generates(tiny, tmp_path, source):
     copy, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build"))
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build")
+    )
     if source == "wheel":
         run(sys.executable, "-m", "build", copy)  # from the source distribution, which this builds first
         (package,) = copy.glob("dist/*.whl")
@@ -30,5 +32,14 @@ def test_installed_outside_the_checkout_it_generates(tiny, tmp_path, source):
         f"import dist_engine.attention as a\nassert a.__file__.startswith({str(site)!r})\nBackend = a.TorchBackend"
     )
     flags = ("-tp", 2, "--device", "cpu", "--dtype", "bfloat16", "--attention-backend", "where:Backend")
-    done = run(site / "bin/dist-engine", "generate", tiny().path, "-p", "a", *flags, cwd=tmp_path, env=environment(PYTHONPATH=str(site)))
+    done = run(
+        site / "bin/dist-engine",
+        "generate",
+        tiny().path,
+        "-p",
+        "a",
+        *flags,
+        cwd=tmp_path,
+        env=environment(PYTHONPATH=str(site)),
+    )
     assert done.stdout.strip() and (site / "dist_engine/kernels/cpu/kernels.c").exists()

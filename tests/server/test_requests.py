@@ -109,6 +109,7 @@ def test_a_number_that_is_not_finite_is_refused_in_every_field(server, number):
         ({"structured_outputs": {"json": {"description": "a" * 600_000}}}, "limit is 524288"),
         ({"structured_outputs": {}}, "exactly one"),
         ({"temperature": "hot"}, "temperature"),
+        ({"temperature": "nan"}, "temperature"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -240,6 +241,12 @@ def test_token_limits_and_stops(server):
     assert first(allowed_token_ids=[END], ignore_eos=True, skip_special_tokens=False, max_tokens=1).text == "<end>"
     assert first(truncate_prompt_tokens=2).prompt_token_ids == [4, 5]
     assert first(**dict.fromkeys(["stop", "n", "seed", "logprobs", "top_p", "echo"])).token_ids == first().token_ids
+
+
+def test_numbers_written_as_floats_or_text_are_read_and_text_stays_text(server):
+    reply = server.complete(["12", "null"], 3.0, top_k="1", stop="null")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (6, 6)
+    assert server.complete("a", structured_outputs={"choice": ["annulled"]}, stop="null").choices[0].text == "an"
 
 
 def test_chat_builds_its_prompt_and_gives_true_bytes(server, tokenizer):

@@ -47,8 +47,14 @@ def flag_reference():
     common = set(rows_of(serve, serve._actions))
     for command, parser in ((each, parser_for(each)) for each in COMMANDS if each != "serve"):
         text += table(f"## {command}", header, [row for row in rows_of(parser, parser._actions) if row not in common])
-    text += table("## vLLM flags that change nothing", ("Accepted with one log line", "Why"), grouped(vllm.IDLE_SWITCHES | vllm.IDLE_FLAGS))
-    limited = [(f"`{flag(name)}` other than {' or '.join(values)}", hint) for name, (values, hint) in vllm.LIMITED.items()]
+    text += table(
+        "## vLLM flags that change nothing",
+        ("Accepted with one log line", "Why"),
+        grouped(vllm.IDLE_SWITCHES | vllm.IDLE_FLAGS),
+    )
+    limited = [
+        (f"`{flag(name)}` other than {' or '.join(values)}", hint) for name, (values, hint) in vllm.LIMITED.items()
+    ]
     return text + table("## vLLM flags that are refused", ("Flag", "Instead"), limited + grouped(vllm.LACKING))
 
 
