@@ -27,6 +27,7 @@ class Client:
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         start_log()
+        settings.pop("disable_log_stats", None)  # vLLM takes it here too, but only a server logs statistics
         self._engine = Engine(Settings.of(translate({"model": model, **settings}, log.info)))
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._request_ids = itertools.count()

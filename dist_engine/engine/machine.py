@@ -57,8 +57,9 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
         config = resolve(settings, "cuda")
     from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
 
-    # The wait for a place ends just before the start-up deadline, whose message would say less.
-    return config, RayExecutor(config.tp, config.device == "cuda", settings.startup_timeout * 0.9)
+    # The wait for a place ends before the start-up deadline, whose message would say less.
+    patience = max(settings.startup_timeout / 2, settings.startup_timeout - 30)
+    return config, RayExecutor(config.tp, config.device == "cuda", patience)
 
 
 def _check_gpus(config: EngineConfig, gpus: int) -> None:

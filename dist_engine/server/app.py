@@ -32,7 +32,7 @@ _REPLICA_HEADER = "X-data-parallel-rank"
 def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
     app = FastAPI(title="dist-engine", version=__version__, redoc_url=None, root_path=settings.root_path)
     app.add_middleware(Gate, keys=settings.keys, traffic=traffic, most_active=settings.max_queued_requests)
-    app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods="*", allow_headers=["*"])
+    app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(EngineError)
     @app.exception_handler(HTTPException)

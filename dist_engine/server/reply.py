@@ -10,8 +10,28 @@ from dist_engine.engine.intake import Job
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.engine.streams import Stream
 from dist_engine.engine.tokenizer import Tokenizer
+from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Generation, Json, StreamOptions
 from dist_engine.server.logprobs import LogprobWriter
+
+MAX_CHOICES_IN_ALL = 8192
+MAX_SIZE = 1 << 24
+
+
+def _check_size(jobs: list[Job], n: int) -> None:
+    """Each choice reaches its replica with a copy of its prompt and settings, so a small body can become huge."""
+    if len(jobs) * n > MAX_CHOICES_IN_ALL:
+        raise InvalidRequest(
+            f"The prompts times n make {len(jobs) * n} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n"
+        )
+    shared = jobs[0].sampling
+    settings = sum(map(len, (shared.grammar or "", shared.logit_bias, shared.allowed_ids, shared.stop_ids)))
+    if (size := n * sum(len(job.prompt) + settings for job in jobs)) > MAX_SIZE:
+        raise InvalidRequest(
+            f"Over all its choices, this request holds {size} prompt tokens, listed ids and characters of grammar. "
+            f"The limit is {MAX_SIZE}: send several requests.",
+            "n",
+        )
 
 
 class Reply(ABC):
@@ -21,6 +41,7 @@ class Reply(ABC):
 
     def __init__(self, body: Generation, jobs: list[Job], model: str, tokenizer: Tokenizer | None) -> None:
         self.jobs, self.streamed, self.choices = jobs, body.stream, len(jobs) * body.n
+        _check_size(jobs, body.n)
         self._n, self._options = body.n, body.stream_options or StreamOptions()
         kind = self.chunk_object if body.stream else self.whole_object
         self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}

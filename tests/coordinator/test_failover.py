@@ -6,6 +6,7 @@ import random
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -40,6 +41,10 @@ def test_random_kills_and_freezes_under_streaming_load_change_no_reply(tiny):
         def reply(n):
             return streamed_tokens(server.complete(prompts[n], 150, 1.0, stream=True, seed=n, frequency_penalty=0.2))
 
+        def has_healed(victim):
+            status = server.status()
+            return all_ready(status) and victim not in pids_of(status) and not is_running(victim)
+
         def client(first):
             turns = itertools.takewhile(lambda _: not done.is_set(), itertools.count(first))
             return [reply(n % len(prompts)) == wanted[n % len(prompts)] for n in turns]
@@ -51,8 +56,7 @@ def test_random_kills_and_freezes_under_streaming_load_change_no_reply(tiny):
                 busy = wait_until(lambda: [each for each in server.status()["replicas"] if each["running"]])
                 victim = rng.choice(busy)["workers"][0]["pid"]
                 os.kill(victim, signal.SIGSTOP if fault % 2 else signal.SIGKILL)
-                wait_until(lambda: total(status := server.status(), "restarts") > fault and all_ready(status), 120, 0.2)  # noqa: B023
-                assert not is_running(victim)
+                wait_until(partial(has_healed, victim), 120, 0.2)
         finally:
             done.set()
         replies = [same for each in clients for same in each.result()]
@@ -79,8 +83,8 @@ def test_with_no_other_replica_requests_wait_and_keep_their_grammar_and_penaltie
 def test_replicas_that_share_experts_restart_together(tiny):
     model = tiny("qwen3_moe")
     with start(model, dp=2, ep=True, **PROCESSES) as llm:
-        wanted, before = generate(llm, model.prompts(5, 9), max_tokens=150), pids_of(llm.status())
-        assert tokens_of(disturbed(llm, lambda: generate(llm, model.prompts(5, 9), max_tokens=150), 1)) == tokens_of(
+        wanted, before = generate(llm, model.prompts(5, 9), max_tokens=300), pids_of(llm.status())
+        assert tokens_of(disturbed(llm, lambda: generate(llm, model.prompts(5, 9), max_tokens=300), 1)) == tokens_of(
             wanted
         )
         assert not set(before) & set(pids_of(llm.status()))

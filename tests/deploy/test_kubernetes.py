@@ -102,7 +102,7 @@ def kubectl(tmp_path_factory):
             lambda: run("label namespace default pod-security.kubernetes.io/warn=restricted").returncode == 0, pause=0.5
         )
         assert run("apply --server-side -f -", custom_resources()).returncode == 0
-        assert run("wait --for=condition=Established crd --all").returncode == 0
+        wait_until(lambda: run("wait --for=condition=Established crd --all").returncode == 0)  # fails before any status
         yield run
 
 

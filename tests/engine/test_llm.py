@@ -18,7 +18,7 @@ from tests.support.processes import environment, wait_until
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with start(tiny(), tp=2, swap_space=0) as running:
+    with start(tiny(), tp=2, swap_space=0, disable_log_stats=True) as running:
         yield running
 
 

@@ -54,7 +54,7 @@ def test_tp_with_dcp_across_the_nodes_equals_transformers_and_frees_them(cluster
 
 
 def test_too_few_resources_are_refused_with_the_needed_and_the_free(cluster, tiny):
-    done = run_command("generate", tiny(), "-p", "a", *RAY, "-tp", 3, "--startup-timeout", 4, env=cluster.driver)
+    done = run_command("generate", tiny(), "-p", "a", *RAY, "-tp", 3, "--startup-timeout", 12, env=cluster.driver)
     assert done.returncode == 2
     assert "needs 3 CPUs" in done.stderr and "Ray has 2, of which 2 are free" in done.stderr
 

@@ -45,6 +45,7 @@ def test_memory_is_flat_over_10000_requests(server, tiny):
     stream_all(server, tiny().prompts(*[8] * 2000), 64, 2)
     before = megabytes()
     assert all(len(tokens) == 2 for tokens in stream_all(server, tiny().prompts(*[8] * 10_000, seed=1), 64, 2))
+    print(before, megabytes())
     assert max(new - old for new, old in zip(megabytes(), before, strict=True)) < 4
 
 

@@ -98,6 +98,8 @@ def test_a_number_that_is_not_finite_is_refused_in_every_field(server, number):
         ({"max_tokens": CONTEXT}, "8192"),
         ({"n": 129}, "1 to 128"),
         ({"prompt": ["a"] * 2049}, "2048"),
+        ({"prompt": ["a"] * 100, "n": 100}, "limit is 8192"),
+        ({"prompt": ["a"] * 8, "n": 128, "structured_outputs": {"choice": ["a" * 20_000]}}, "limit is 16777216"),
         ({"stop": ["a"] * 65}, "64"),
         ({"stop": "a" * 1025}, "1024"),
         ({"logprobs": 21}, "0 to 20"),
