@@ -59,7 +59,7 @@ def test_overlap_sharing_preemption_and_aborts_change_no_other_output(requests, 
             )
         scheduler.abort([aborts[step]] if step in aborts else [])
         plan = scheduler.schedule()
-        assert sum(plan.counts) <= BUDGET
+        assert sum(plan.counts) <= BUDGET and all(plan.counts)
         launched = worker.run(plan) if plan.rows else None
         for output in scheduler.finish(in_flight) if in_flight else ():
             outputs[output.request_id] += output.tokens
