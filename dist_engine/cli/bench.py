@@ -10,6 +10,7 @@ import msgspec
 
 from dist_engine.cli.flags import Parser
 from dist_engine.cli.printing import print_json, print_table
+from dist_engine.config.options import flag
 from dist_engine.errors import Refusal, quote
 
 _TIMES = {"ttft_ms": "To the first token", "itl_ms": "Between tokens", "e2e_ms": "Whole request"}
@@ -39,7 +40,7 @@ def add_flags(parser: Parser) -> None:
 def run(arguments: Namespace) -> int:
     for name in ("num_prompts", "input_len", "output_len", "max_concurrency", "request_rate"):
         if (value := getattr(arguments, name)) is not None and not value > 0:
-            raise Refusal(f"--{name.replace('_', '-')} must be above 0.")
+            raise Refusal(f"{flag(name)} must be above 0.")
     from dist_engine.cli.load import Workload, measure
 
     url = arguments.base_url if arguments.target in (None, "serve") else arguments.target  # as in `vllm bench serve`

@@ -9,13 +9,14 @@ from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import StepPlan
 from dist_engine.worker.adjustments import Restrictions
 
-_SPECIAL = ("filtered", "penalized", "restricted")
+# What asks for more than a plain draw.
+SPECIAL = ("filtered", "penalized", "restricted")
 _SETTINGS = np.dtype(
     [
         ("seed", np.uint64),
         *[(name, np.int32) for name in ("prompt_len", "rope_offset", "top_k", "logprobs", "prompt_logprobs")],
         *[(name, np.float32) for name in ("temperature", "top_p", "min_p", "repetition", "presence", "frequency")],
-        *[(name, np.bool_) for name in _SPECIAL],
+        *[(name, np.bool_) for name in SPECIAL],
     ]
 )
 
@@ -36,7 +37,6 @@ class Rows:
             self.tokens = torch.zeros(shape, dtype=torch.int32, device=device)
         self.settings = np.zeros(count, dtype=_SETTINGS)
         self.restrictions: dict[int, Restrictions] = {}
-        self.special: set[int] = set()  # the rows that need more than a plain draw
 
     def update(self, plan: StepPlan) -> None:
         staging = Staging(self._device)
@@ -53,8 +53,6 @@ class Rows:
                 restricted := bool(wish.logit_bias or wish.allowed_ids or (wish.min_tokens and wish.stop_ids)),
             )
             self.restrictions.pop(new.row, None)
-            plain = not any(self.settings[new.row][name] for name in _SPECIAL)
-            (self.special.discard if plain else self.special.add)(new.row)
             if restricted:
                 self.restrictions[new.row] = Restrictions(wish, new.prompt_len, staging)
         if plan.new_blocks:

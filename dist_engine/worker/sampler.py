@@ -13,7 +13,7 @@ from dist_engine.kernels.staging import Staging
 from dist_engine.protocol import Masks, StepPlan, StepResult, TokenLogprobs
 from dist_engine.worker.adjustments import apply_masks, penalize
 from dist_engine.worker.graphs import DrawGraphs
-from dist_engine.worker.rows import Rows
+from dist_engine.worker.rows import SPECIAL, Rows
 
 # Rows of the vocabulary's width, or of the context's, that the slower paths work on at a time.
 SLICE = 64
@@ -114,7 +114,8 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         """The logits and the tokens, which can be followed by those of padding."""
         lengths = [plan.starts[index] + plan.counts[index] for index in plan.sampled]
-        if self._graphs and self._graphs.covers(hidden) and not (masks or self._rows.special.intersection(rows)):
+        plain = not (masks or any(settings[name].any() for name in SPECIAL))
+        if plain and self._graphs and self._graphs.covers(hidden):
             return self._graphs.replay(hidden, self._draw_inputs(rows, lengths, len(hidden)))
         temperatures, keys, places = self._staging.upload(*self._draw_inputs(rows, lengths, len(rows)))
         logits, floors = self._logits_of(hidden[: len(rows)]), None

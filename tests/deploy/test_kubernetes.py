@@ -7,7 +7,6 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -18,7 +17,7 @@ import yaml
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.hosts import HEAD, WORKER, two_hosts
-from tests.support.processes import ROOT, wait_until
+from tests.support.processes import ROOT, free_port, wait_until
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ["kube-apiserver", "kubectl", "etcd"])), reason="needs kube-apiserver, kubectl and etcd"
@@ -65,11 +64,6 @@ def custom_resources():
         }
         for kind, group in (("RayJob", "ray.io"), ("LeaderWorkerSet", "leaderworkerset.x-k8s.io"))
     ]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import openai
 import psutil
 import pytest
 
-from tests.support.processes import is_running, pids_of, run_command, wait_until
+from tests.support.processes import free_port, is_running, pids_of, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
 
 LONG = {"max_position_embeddings": 8192}
@@ -66,8 +66,7 @@ def test_a_taken_port_is_refused_before_any_rank_starts(tiny):
 
 
 def test_a_rank_stopped_during_start_up_is_named_and_the_port_accepts_nothing_meanwhile(tiny):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     with Server(tiny(), "-tp", 2, "--startup-timeout", 8, "--port", port, wait=False) as server:
         ranks = wait_until(
             lambda: [x for x in server.descendants() if "rank=1" in psutil.Process(x).cmdline()], pause=0.01

@@ -1,6 +1,7 @@
 """Running the command, and waiting for things."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -29,6 +30,11 @@ def wait_until(condition, seconds=60, pause=0.05):
         assert time.monotonic() < deadline, f"not within {seconds} s"
         time.sleep(pause)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def is_running(pid):
