@@ -1,6 +1,10 @@
 """Fits the settings to this machine's devices, or to a Ray cluster's, and makes the executor."""
 
+import subprocess
+import sys
 from contextlib import ExitStack
+from importlib import util
+from pathlib import Path
 
 from dist_engine.config.engine import Device, EngineConfig, resolve
 from dist_engine.config.settings import Settings
@@ -10,17 +14,30 @@ from dist_engine.executors.base import Executor
 from dist_engine.executors.inline import InlineExecutor
 from dist_engine.executors.multiprocess import ProcessExecutor
 
+# In a process of its own, since one that has initialised CUDA cannot fork.
+_ASK_THE_DRIVER = """
+import ctypes
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
 
 def count_gpus() -> int:
-    import torch  # takes seconds, which --device cpu should not wait for
+    """Without torch where possible: no rank could start until its import, which takes seconds, had ended."""
+    spec = None if "torch" in sys.modules else util.find_spec("torch")
+    if spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
+        answer = subprocess.run([sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER], capture_output=True, check=False)
+        return int(answer.stdout or 0)
+    import torch
 
     return torch.cuda.device_count()
 
 
-def pick_device(settings: Settings) -> Device:
+def pick_device(settings: Settings, gpus: int | None = None) -> Device:
     if settings.device == "cpu":
         return "cpu"
-    if count_gpus():
+    if count_gpus() if gpus is None else gpus:
         return "cuda"
     if settings.device == "cuda" or settings.device_ids:
         asked = "--device cuda" if settings.device == "cuda" else "--device-ids"
@@ -32,9 +49,10 @@ def set_up(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig, Execut
     """What must be undone once the executor is closed goes on `cleanup`."""
     if _wants_ray(settings):
         return _set_up_on_ray(settings, cleanup)
-    config, ranks = resolve(settings, pick_device(settings)), settings.ranks
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    config, ranks = resolve(settings, pick_device(settings, gpus)), settings.ranks
     if config.device == "cuda":
-        _check_gpus(config, count_gpus())
+        _check_gpus(config, gpus)
     kind = InlineExecutor if settings.distributed_executor_backend in ("inline", "uni") else ProcessExecutor
     return config, kind(config.device_ids if config.device == "cuda" else [None] * ranks)
 
