@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
 
 
@@ -36,7 +37,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     tokens, width = x.shape
     out, block = x.new_empty(tokens, width), next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm[(tokens,)](
+    launch(_rms_norm, tokens)(
         x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps, **early(x.device)
     )
     return out
@@ -83,5 +84,5 @@ def _gated_activation(
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
-    _gated_activation[(tokens * cdiv(width, 1024),)](gate_up, out, width, activation, 1024, **early(out.device))
+    launch(_gated_activation, tokens * cdiv(width, 1024))(gate_up, out, width, activation, 1024, **early(out.device))
     return out

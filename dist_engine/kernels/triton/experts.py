@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.config.model import Experts
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import activate
@@ -59,7 +60,7 @@ def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[
     tokens, size = len(logits), spec.count // spec.groups
     ids = torch.empty(tokens, spec.active, dtype=torch.int32, device=logits.device)
     weights = torch.empty_like(ids, dtype=torch.float32)
-    _choose[(tokens,)](
+    launch(_choose, tokens)(
         logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
         spec.scoring == "sigmoid", spec.normalize, *map(next_power_of_2, (spec.groups, size, spec.active)),
         num_warps=1, **early(logits.device),
@@ -165,10 +166,10 @@ def run_experts(
     (tokens, active), (held, hidden, width) = ids.shape, down.shape
     if not held or not width:
         return torch.zeros_like(x)
-    pairs, launch = tokens * active, early(x.device)
+    pairs = tokens * active
     rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype, isinstance(down, Scaled))
     lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
-    _list_pairs[(held,)](ids, lists, counts, first, tokens, active, 2048, num_warps=8, **launch)
+    launch(_list_pairs, held)(ids, lists, counts, first, tokens, active, 2048, num_warps=8, **early(x.device))
     most_tiles = min(held, pairs) + pairs // rows
     inner, outputs, out = x.new_empty(pairs, width), x.new_empty(pairs, hidden), torch.empty_like(x)
     for source, matrices, target, columns, applied in (
@@ -180,10 +181,12 @@ def run_experts(
         values, scales, group = fp8.unpacked(matrices)
         # Small tiles only wait for the weights, which they widen. Large ones multiply in FP8.
         inputs, input_scales, _ = fp8.unpacked(fp8.quantize(source) if scales is not None and rows >= 64 else source)
-        _multiply[(most_tiles * cdiv(target.shape[1], columns),)](
+        launch(_multiply, most_tiles * cdiv(target.shape[1], columns))(
             inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
             next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
-            fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **launch,
+            fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **early(x.device),
         )  # fmt: skip
-    _sum_pairs[(tokens, cdiv(hidden, 512))](outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **launch)
+    launch(_sum_pairs, tokens, cdiv(hidden, 512))(
+        outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **early(x.device)
+    )
     return out

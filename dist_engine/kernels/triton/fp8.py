@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Matrix, Scaled, has_fp8_products
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton.elementwise import activate, finish_product
@@ -68,7 +69,7 @@ def quantize(x: Tensor | Residual, gain: Tensor | None = None) -> Scaled:
     tokens, width = source.shape
     values, scales = source.new_empty(tokens, width, dtype=FP8), source.new_empty(1, tokens, dtype=torch.float32)
     block = next_power_of_2(width)
-    _quantize[(tokens,)](
+    launch(_quantize, tokens)(
         source.contiguous(), update, gain, values, scales, eps, float(scale), width, block,
         num_warps=min(max(block // 512, 1), 32), **early(source.device),
     )  # fmt: skip
@@ -176,10 +177,10 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones((), device=device)
 
 
-def _library_product(weight: Scaled, x: Scaled, scaled: bool) -> Tensor:
+def _library_product(weight: Scaled, x: Scaled, scaled: bool, bias: Tensor | None = None) -> Tensor:
     """In bfloat16, whose range holds the sums of unscaled values too."""
     scales = (x.scales.view(-1, 1), weight.scales) if scaled else (_one(x.values.device),) * 2
-    return torch._scaled_mm(x.values, weight.values.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def quantize_product(weight: Scaled, bias: Tensor | None, x: Scaled, activation: str) -> Scaled:
@@ -187,7 +188,7 @@ def quantize_product(weight: Scaled, bias: Tensor | None, x: Scaled, activation:
     tokens, width, scaled = len(x), len(weight) // 2, len(x) > _RESCALED_TOKENS
     raw, main = _library_product(weight, x, scaled), 1 << width.bit_length() - 1
     out = Scaled(x.values.new_empty(tokens, width), torch.empty_like(x.scales), width)
-    _quantize_gated[(tokens,)](
+    launch(_quantize_gated, tokens)(
         raw, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, width, activation, main,
         next_power_of_2(max(width - main, 16)), num_warps=min(max(main // 512, 1), 16 if scaled else 32),
         **early(raw.device),
@@ -208,15 +209,14 @@ def multiply(
     tokens, width, depth = len(x), len(weight) // (2 if activation else 1), weight.shape[1]
     by_library = activation is None and suits_library(weight, dtype)
     if by_library and tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
-        scales = (x.scales.view(-1, 1), weight.scales)
-        return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=dtype, use_fast_accum=True)
+        return _library_product(weight, x, scaled=True, bias=bias)
     out, (values, row_scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
     if by_library:
         raw, grid = _library_product(weight, x, scaled=False), (tokens, cdiv(width, 1024))
-        _rescale[grid](raw, x.scales, row_scales, bias, out, width, 1024, **early(out.device))
+        launch(_rescale, *grid)(raw, x.scales, row_scales, bias, out, width, 1024, **early(out.device))
         return out
     height, rows, step, warps, stages = _tiling(tokens, width, activation is not None)
-    _multiply[(cdiv(tokens, height) * cdiv(width, rows),)](
+    launch(_multiply, cdiv(tokens, height) * cdiv(width, rows))(
         values, row_scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
         height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **early(out.device),
     )  # fmt: skip

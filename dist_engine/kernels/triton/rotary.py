@@ -2,6 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import LARGEST
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
@@ -92,7 +93,7 @@ def rotate_and_cache(
     gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
     parts = cdiv(q_heads, _HEADS_IN_A_PROGRAM) + cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
     block = next_power_of_2(dim)
-    _rotate_and_cache[(tokens * parts,)](
+    launch(_rotate_and_cache, tokens * parts)(
         q, k, v, out, keys, values, positions, slots, rotary.table, *gains, *scales,
         q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
         _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **early(q.device),

@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.sampling import MULTIPLIERS
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 
@@ -49,8 +50,10 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, floors: Tens
     rows, vocab = logits.shape
     chunks = cdiv(vocab, _CHUNK)
     scores, tokens, out = temperatures.new_empty(rows, chunks), keys.new_empty(rows, chunks), keys.new_empty(rows)
-    _best_of_chunk[(chunks, rows)](logits, temperatures, keys, floors, scores, tokens, logits.stride(0), vocab, _CHUNK)
-    _best_of_row[(rows,)](scores, tokens, out, chunks, next_power_of_2(chunks), num_warps=1)
+    launch(_best_of_chunk, chunks, rows)(
+        logits, temperatures, keys, floors, scores, tokens, logits.stride(0), vocab, _CHUNK
+    )
+    launch(_best_of_row, rows)(scores, tokens, out, chunks, next_power_of_2(chunks), num_warps=1)
     return out
 
 
@@ -106,7 +109,7 @@ def _find_floors(
 def find_floors(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     rows, vocab = logits.shape
     floors = torch.empty_like(temperatures)
-    _find_floors[(rows,)](
+    launch(_find_floors, rows)(
         logits, temperatures, top_k, top_p, min_p, floors, logits.stride(0), vocab, 8192, num_warps=32
     )
     return floors

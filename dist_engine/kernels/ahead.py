@@ -1,0 +1,51 @@
+"""Compiles Triton kernels side by side, where their first launches would compile one after the other."""
+
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+
+_THREADS = 8
+_divert: ContextVar[Callable[..., None] | None] = ContextVar("divert", default=None)
+
+
+def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
+    """`kernel[grid]`, unless this thread is compiling ahead."""
+    divert = _divert.get()
+    return kernel[grid] if divert is None else partial(divert, kernel)
+
+
+@contextmanager
+def compiling_ahead(device: torch.device) -> Iterator[None]:
+    """Inside, a launch only starts its kernel's compilation, and leaves its outputs unwritten. The exit waits.
+
+    A compilation that fails is passed over, since the first real launch repeats it and raises.
+    """
+    seen: set[Hashable] = set()
+    pool = ThreadPoolExecutor(_THREADS, initializer=torch.cuda.set_device, initargs=(device,))
+
+    def divert(kernel: Any, *arguments: Any, **options: Any) -> None:
+        fixed = (
+            each for each, parameter in zip(arguments, kernel.params, strict=False) if not parameter.do_not_specialize
+        )
+        if (variant := (kernel, *map(_kind, fixed), *options.items())) not in seen:
+            seen.add(variant)
+            # Asking for `run` builds the launcher too, for which Triton 3.6 calls the C compiler.
+            pool.submit(lambda: kernel.warmup(*arguments, grid=(1,), **options).run)
+
+    token = _divert.set(divert)
+    try:
+        yield
+        pool.shutdown()
+    finally:
+        _divert.reset(token)
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _kind(argument: Any) -> Any:
+    """Integers, strings and None can choose a variant. Of the other arguments, only the type can."""
+    return argument if isinstance(argument, int | str | None) else getattr(argument, "dtype", type(argument))
