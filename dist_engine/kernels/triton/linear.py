@@ -6,11 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels import linear
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import finish_product
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2, stages
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32
@@ -18,53 +19,88 @@ _MANY_ROWS = 6144
 
 
 @triton.jit
-def _weights(places, inside):
-    return tl.load(places, inside, 0.0, eviction_policy="evict_first")
+def _weights(rows, runs, K: tl.constexpr, RUN: tl.constexpr):
+    """Past the end this reads the last columns again, since masking 8-bit loads takes longer than using them."""
+    if K % RUN == 0:
+        columns = tl.minimum(runs, K - RUN)[:, :, None] + tl.arange(0, RUN)[None, None, :]
+    else:
+        columns = tl.minimum(runs[:, :, None] + tl.arange(0, RUN)[None, None, :], K - 1)
+    return tl.load(rows + columns, eviction_policy="evict_first")
+
+
+@triton.jit
+def _inputs(token, runs, K: tl.constexpr):
+    """Eight columns of each run, and the sum of their squares before the gain."""
+    x, update, gain, total, scale = token
+    columns = runs[:, :, None] + tl.arange(0, 8)[None, None, :]
+    value = tl.load(x + columns, columns < K, 0.0).to(tl.float32)
+    if update is not None:
+        value += tl.load(update + columns, columns < K, 0.0).to(tl.float32) * scale
+        tl.store(total + columns, value, (columns < K) & (tl.program_id(0) == 0))
+    squares = tl.sum(value * value, 2)
+    if gain is not None:
+        value *= tl.load(gain + columns, columns < K, 0.0).to(tl.float32)
+    return value, squares
+
+
+@triton.jit
+def _dot(w, low, high):
+    w = w.to(tl.float32)
+    if w.shape[2] == 8:
+        sums = tl.sum(w * low, 2)
+    else:
+        w_low, w_high = tl.split(tl.permute(tl.reshape(w, [w.shape[0], w.shape[1], 2, 8]), [0, 1, 3, 2]))
+        sums = tl.sum(w_low * low, 2) + tl.sum(w_high * high, 2)
+    return sums
+
+
+@triton.jit
+def _accumulate(
+    state, w, w_up, token, runs, scales, rows,
+    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
+):  # fmt: skip
+    sums, up_sums, squares = state
+    low, more = _inputs(token, runs, K)
+    high, squares = low, squares + more
+    if w.shape[2] == 16:
+        high, more = _inputs(token, runs + 8, K)
+        squares += more
+    if GROUP:
+        scales += tl.minimum(runs, K - 1) // GROUP * (2 * N if GATED else N) + rows[None, :]
+    sums += _dot(w, low, high) * (tl.load(scales) if GROUP else 1.0)
+    if GATED:
+        up_sums += _dot(w_up, low, high) * (tl.load(scales + N) if GROUP else 1.0)
+    return sums, up_sums, squares
 
 
 @triton.jit
 def _one_token(
     weight, scales, bias, x, update, gain, total, out, eps, scale,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    RUNS: tl.constexpr, RUN: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last."""
-    rows = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1)
-    # [runs, rows, 8]: a thread takes 8 columns of weights and inputs alike, whatever their types.
-    runs = tl.arange(0, DEPTH // 8)[:, None] * 8
-    depth = runs[:, :, None] + tl.arange(0, 8)[None, None, :]
-    tile = weight + rows[None, :, None].to(tl.int64) * K + depth
+    """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last.
+
+    Tiles are [runs, rows, columns of a run]. A thread takes one run of each row, which is 16 bytes of weights.
+    """
+    gated: tl.constexpr = ACTIVATION is not None
+    rows, runs = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, RUNS)[:, None] * RUN
+    starts, token = weight + rows[None, :, None].to(tl.int64) * K, (x, update, gain, total, scale)
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
-    w = _weights(tile, depth < K)
-    w_up = w if ACTIVATION is None else _weights(tile + N * K, depth < K)
+    w = _weights(starts, runs, K, RUN)
+    w_up = _weights(starts + N * K, runs, K, RUN) if gated else w
+    factors = tl.load(scales + rows) if scales is not None and not GROUP else 1.0
+    up_factors = tl.load(scales + N + rows) if gated and scales is not None and not GROUP else 1.0
     await_inputs(EARLY)
-    sums, up_sums = tl.zeros([DEPTH // 8, ROWS], tl.float32), tl.zeros([DEPTH // 8, ROWS], tl.float32)
-    squares = tl.zeros([DEPTH // 8, 1], tl.float32)
-    for start in range(0, K, DEPTH):
-        columns = start + depth
-        inside, ahead = columns < K, columns + DEPTH < K
-        value = tl.load(x + columns, inside, 0.0).to(tl.float32)
-        if update is not None:
-            value += tl.load(update + columns, inside, 0.0).to(tl.float32) * scale
-            tl.store(total + columns, value, inside & (tl.program_id(0) == 0))
-        if gain is not None:
-            squares += tl.sum(value * value, 2)
-            value *= tl.load(gain + columns, inside, 0.0).to(tl.float32)
-        if GROUP:
-            own = (
-                scales + tl.minimum(start + runs, K - 1) // GROUP * (N if ACTIVATION is None else 2 * N) + rows[None, :]
-            )
-        sums += tl.sum(w.to(tl.float32) * value, 2) * (tl.load(own) if GROUP else 1.0)
-        w = _weights(tile + start + DEPTH, ahead)
-        if ACTIVATION is not None:
-            up_sums += tl.sum(w_up.to(tl.float32) * value, 2) * (tl.load(own + N) if GROUP else 1.0)
-            w_up = _weights(tile + N * K + start + DEPTH, ahead)
-    factor = tl.rsqrt(tl.sum(squares) / K + eps) if gain is not None else 1.0
-    y, up = tl.sum(sums, 0) * factor, tl.sum(up_sums, 0) * factor
-    if scales is not None and not GROUP:
-        y *= tl.load(scales + rows)
-        if ACTIVATION is not None:
-            up *= tl.load(scales + N + rows)
+    state = tl.zeros([RUNS, ROWS], tl.float32), tl.zeros([RUNS, ROWS], tl.float32), tl.zeros([RUNS, 1], tl.float32)
+    state = _accumulate(state, w, w_up, token, runs, scales, rows, N, K, GROUP, gated)
+    for start in range(RUNS * RUN, K, RUNS * RUN):
+        w = _weights(starts, start + runs, K, RUN)
+        w_up = _weights(starts + N * K, start + runs, K, RUN) if gated else w
+        state = _accumulate(state, w, w_up, token, start + runs, scales, rows, N, K, GROUP, gated)
+    sums, up_sums, squares = state
+    norm = tl.rsqrt(tl.sum(squares) / K + eps) if gain is not None else 1.0
+    y, up = tl.sum(sums, 0) * norm * factors, tl.sum(up_sums, 0) * norm * up_factors
     tl.store(out + rows, finish_product(y, up, bias, rows, N, ACTIVATION))
 
 
@@ -93,12 +129,14 @@ def _few_tokens(
 
 
 def _one_token_tiling(width: int, depth: int, normed: bool, quantized: bool) -> tuple[int, int]:
-    """Rows and depth, of which a warp takes 256. Deep programs keep enough loads in flight where rows are few."""
+    """Rows and warps. Deep programs keep enough loads in flight where rows are few."""
     if quantized:
-        return 4, 512 if width > 8192 or depth <= 2048 else 4096 if depth <= 4096 else 2048
+        if width > 8192:
+            return 4, 1
+        return (8, next_power_of_2(cdiv(depth, 512))) if depth <= 4096 else (4 if normed else 2, 8)
     if normed or depth < 2048:
-        return 2 if depth > 2048 and width > 8192 else 4, 1024
-    return 2, 1024 if width > 2048 else 2048
+        return 2 if depth > 2048 and width > 8192 else 4, 4
+    return 2, 4 if width > 2048 else 8
 
 
 def _project_one(
@@ -107,18 +145,16 @@ def _project_one(
     source = x.total if isinstance(x, Residual) else x.contiguous()
     width, depth = len(weight) // (2 if activation else 1), weight.shape[1]
     values, scales, group = fp8.unpacked(weight)
-    out, (rows, step) = (
-        source.new_empty(1, width),
-        _one_token_tiling(width, depth, gain is not None, scales is not None),
-    )
+    out, quantized = source.new_empty(1, width), scales is not None
+    rows, warps = _one_token_tiling(width, depth, gain is not None, quantized)
     update, total, eps, scale = None, None, 0.0, 1.0
     if isinstance(x, Residual):
         update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
         if update is not None:
             total = x.total = torch.empty_like(source)  # other programs still read the old one
-    _one_token[(cdiv(width, rows),)](
-        values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows, step,
-        num_warps=step // 256, num_stages=1, **early(out.device),
+    launch(_one_token, cdiv(width, rows))(
+        values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows,
+        32 * warps, 16 if quantized else 8, num_warps=warps, num_stages=1, **early(out.device),
     )  # fmt: skip
     return out
 
@@ -139,7 +175,7 @@ def project(
         return linear.project.twin(weight, bias, x, gain, activation)
     source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source.contiguous()
     out = source.new_empty(tokens, width)
-    _few_tokens[(cdiv(width, 64),)](
+    launch(_few_tokens, cdiv(width, 64))(
         weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
         num_warps=4, num_stages=stages(weight.device, 4), **early(weight.device),
     )  # fmt: skip
