@@ -94,7 +94,7 @@ def count_decodes(query_lens: np.ndarray) -> int:
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
     starts = np.zeros(len(lengths) + 1, dtype=np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
     return starts
 
 

@@ -5,6 +5,8 @@ import pkgutil
 import sys
 from importlib import metadata, util
 
+import torch
+
 from dist_engine.attention.backends import flash_attn_backend
 from dist_engine.attention.contract import AttentionBackend
 
@@ -32,8 +34,16 @@ def canonical(name: str) -> str:
 
 
 def auto_order(device: str) -> list[str]:
-    """Fastest first: flash-attn wins on long prefills, and has no split-KV for decode."""
-    return ["FLASH_ATTN+TRITON", "TRITON", "FLASH_ATTN", "FLASHINFER", "TORCH"] if device == "cuda" else ["TORCH"]
+    """Fastest first. flash-attn has no split-KV for decode, and is expected to win on prefills except on Hopper."""
+    if device != "cuda":
+        return ["TORCH"]
+    first = ["TRITON", "FLASH_ATTN+TRITON"]
+    return [
+        *(first if torch.cuda.get_device_capability()[0] == 9 else first[::-1]),
+        "FLASH_ATTN",
+        "FLASHINFER",
+        "TORCH",
+    ]
 
 
 def builds_for_minutes(name: str, device: str) -> bool:

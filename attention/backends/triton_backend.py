@@ -1,7 +1,9 @@
 """Our own kernels. The host deals the work into items, so that ragged batches load the GPU evenly."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -17,8 +19,9 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
-from dist_engine.kernels.staging import Staging
+from dist_engine.kernels.staging import Arena, Staging
 from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend
+from dist_engine.kernels.triton.launch import multiprocessors, runs_gluon
 from dist_engine.parallel.layout import ceil_div
 
 # Decode splits its keys until there are about this many programs for each multiprocessor.
@@ -26,11 +29,12 @@ _PROGRAMS_PER_SM = 4
 _SHORTEST_SPLIT = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class TritonPlan:
     batch: Batch
     work: list[Work]
-    arena: Tensor | None
+    arena: Arena | None
+    reach: np.ndarray  # the lengths that the decode items were dealt for
 
 
 class TritonBackend(AttentionBackend):
@@ -47,18 +51,22 @@ class TritonBackend(AttentionBackend):
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TritonPlan:
         if batch.layer.fp8_cache and batch.layer.head_dim % 16:  # Triton 3.6 makes misaligned accesses for those
             raise ValueError(f"an FP8 cache needs a head size that is a multiple of 16, not {batch.layer.head_dim}")
-        work, arena, device = [], None, batch.kv_lens.device
+        work, arena, device, reach = [], None, batch.kv_lens.device, _reach(batch)
         if batch.num_decodes:
-            items, ranges, parts = _decode_items(batch)
-            arena = batch.kv_lens.new_empty(items.size + ranges.size + 8) if batch.static else None
+            items, ranges, parts = _decode_items(batch, reach)
+            arena = Arena(items.size + ranges.size + 8, device) if batch.static else None
             on_device = Staging(device, arena).upload(items, ranges)
-            work.append(Work(on_device[0], decode_tiling(batch.layer), on_device[1], parts))
+            work.append(Work(on_device[0], batch.kv_lens, decode_tiling(batch.layer), on_device[1], parts))
         if batch.num_decodes < batch.num_requests:
-            work.append(Work(Staging(device).upload(_prefill_items(batch))[0], prefill_tiling(batch.layer)))
-        return TritonPlan(batch, work, arena)
+            work.append(
+                Work(Staging(device).upload(_prefill_items(batch))[0], batch.kv_lens, prefill_tiling(batch.layer))
+            )
+        return TritonPlan(batch, work, arena, reach)
 
     def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
-        Staging(batch.kv_lens.device, plan.arena).upload(*_decode_items(batch)[:2])
+        if (reach := _reach(batch)).tobytes() != plan.reach.tobytes():
+            Staging(batch.kv_lens.device, plan.arena).upload(*_decode_items(batch, reach)[:2])
+            plan.reach = reach
 
     def attend(
         self, q: Tensor, cache: KVCache, plan: TritonPlan, *, return_lse: bool = False
@@ -66,8 +74,19 @@ class TritonBackend(AttentionBackend):
         layer, table = plan.batch.layer, plan.batch.block_table
         out, lse = q.new_empty(*q.shape[:2], layer.value_dim), q.new_empty(q.shape[:2], dtype=torch.float32)
         for work in plan.work:
-            attend(q, cache.keys, cache.values, table, work, out, lse, layer.scale, layer.window or 0)
+            run = _prefill_kernel(layer, q.device) if work.part_ranges is None else attend
+            run(q, cache.keys, cache.values, table, work, out, lse, layer.scale, layer.window or 0)
         return out, lse if return_lse else None
+
+
+@cache
+def _prefill_kernel(layer: LayerShape, device: torch.device) -> Callable[..., None]:
+    shaped = layer.head_dim in (64, 128) and not layer.latent and layer.block_size % 16 == 0
+    if not (shaped and layer.cache_dtype.itemsize == 2 and runs_gluon(device)):
+        return attend
+    from dist_engine.kernels.triton import hopper_prefill
+
+    return hopper_prefill.attend
 
 
 def decode_tiling(layer: LayerShape) -> Tiling:
@@ -84,11 +103,6 @@ def prefill_tiling(layer: LayerShape) -> Tiling:
     return Tiling(128, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
 
 
-def _programs(device: torch.device) -> int:
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8
-    return multiprocessors * _PROGRAMS_PER_SM
-
-
 def _longest_first(columns: tuple[np.ndarray | int, ...], rows: int = 0) -> np.ndarray:
     """The items in the order of launch, padded to `rows`. Short items then fill the gaps that long ones leave."""
     lengths = np.subtract(columns[ITEM.index("key_stop")], columns[ITEM.index("key_start")])
@@ -99,11 +113,16 @@ def _longest_first(columns: tuple[np.ndarray | int, ...], rows: int = 0) -> np.n
     return items
 
 
-def _decode_items(batch: Batch) -> tuple[np.ndarray, np.ndarray, int]:
-    layer, tiling, stops = batch.layer, decode_tiling(batch.layer), batch.host_kv_lens[: batch.num_decodes]
+def _reach(batch: Batch) -> np.ndarray:
+    """The decodes' lengths, rounded up so that the same items serve many steps. The kernel stops at the real ones."""
+    return (batch.host_kv_lens[: batch.num_decodes] + (_SHORTEST_SPLIT - 1)) & -_SHORTEST_SPLIT
+
+
+def _decode_items(batch: Batch, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+    layer, tiling = batch.layer, decode_tiling(batch.layer)
     tiles = ceil_div(layer.num_heads // layer.num_kv_heads, tiling.rows)
-    spare = max(_programs(batch.kv_lens.device) // (layer.num_kv_heads * tiles), 1)
-    visible = stops if layer.window is None else np.minimum(stops, layer.window)
+    spare = max(multiprocessors(batch.kv_lens.device) * _PROGRAMS_PER_SM // (layer.num_kv_heads * tiles), 1)
+    visible = stops if layer.window is None else np.minimum(stops, layer.window + _SHORTEST_SPLIT - 1)
     split = max(ceil_div(int(visible.sum()), spare * tiling.keys) * tiling.keys, _SHORTEST_SPLIT)
     splits = np.maximum(ceil_div(visible, split), 1)
     requests, nth = unroll(splits * tiles)
@@ -113,7 +132,7 @@ def _decode_items(batch: Batch) -> tuple[np.ndarray, np.ndarray, int]:
     part = np.where(splits[requests] > 1, parts[requests] + nth, -1)
     stop = stops[requests]
     start = stop - visible[requests] + nth * split
-    columns = (requests, requests, 1, stop, tile * tiling.rows, start, np.minimum(start + split, stop), part)
+    columns = (requests, requests, 1, tile * tiling.rows, start, np.minimum(start + split, stop), part)
     items = _longest_first(columns, (len(stops) + spare) * tiles if batch.static else 0)
     return items, np.stack([parts[:-1], parts[1:]], axis=1), spare + min(spare, len(stops))
 
@@ -126,4 +145,4 @@ def _prefill_items(batch: Batch) -> np.ndarray:
     count, length = batch.host_query_lens[requests], batch.host_kv_lens[requests]
     start = 0 if layer.window is None else np.maximum(length - count + tile * rows // group - layer.window + 1, 0)
     stop = length - count + np.minimum(ceil_div((tile + 1) * rows, group), count)
-    return _longest_first((requests, batch.host_query_starts[requests], count, length, tile * rows, start, stop, -1))
+    return _longest_first((requests, batch.host_query_starts[requests], count, tile * rows, start, stop, -1))

@@ -1,6 +1,7 @@
 """The last stage: run the probes in one shape, and blame each failure on the need that brings it about."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +14,9 @@ from dist_engine.attention.checker.requirements import CALLS, RESULTS, Requireme
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
 from dist_engine.errors import quote
+from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.capture import Recorder
+from dist_engine.kernels.staging import Arena
 from dist_engine.parallel.merge import merge_shards
 
 NO_DCP: dict[str, Any] = {"decode_context_parallel_size": 1}
@@ -59,6 +62,8 @@ class Trial:
         cases = self._bench.cases
         short, long, prefills, chunks = cases[:4], cases[4], cases[5:7], cases[7:]
         mixed = [long, *short[1:], *chunks, short[0], *prefills]
+        if self._needs.device.type == "cuda":
+            self._compile(mixed)
         for case in cases:
             kind = "decode" if len(case.q) == 1 else "prefill" if len(case.q) == case.kv_len else "chunk after a prefix"
             self._probe(f"a {kind} over {case.kv_len} keys", [case])
@@ -75,6 +80,11 @@ class Trial:
             self._graph(short[:3], [long, short[3], short[0]])
         for need in filter(None, (RESULTS, self._lse, self._dp)):
             self._verdict.meet(need)
+
+    def _compile(self, cases: list[Case]) -> None:
+        bench = self._bench
+        with suppress(Exception), compiling_ahead(self._needs.device):  # the probes find and explain any error
+            self._backend.attend(bench.queries(cases), bench.cache, self._backend.plan(bench.batch(cases)))
 
     def _probe(self, name: str, cases: list[Case], counts: tuple[int, ...] | None = None) -> Outcome:
         own_count = (sum(len(case.q) for case in cases),) if self._dp else None
@@ -145,7 +155,7 @@ class Trial:
         assert self._needs.graphs
         bench, backend, lse = self._bench, self._backend, bool(self._lse)
         options = _plan_options((len(captured),) if self._dp else None)
-        arena = torch.empty(1 << 16, dtype=torch.int32, device=self._needs.device)
+        arena = Arena(1 << 16, self._needs.device)
         try:
             q, plan = bench.queries(captured), backend.plan(bench.batch(captured, arena), **options)
             backend.attend(q, bench.cache, plan, **_attend_options(lse))

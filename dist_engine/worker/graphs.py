@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels.capture import Recorder
-from dist_engine.kernels.staging import Staging
+from dist_engine.kernels.staging import Arena, Staging
 from dist_engine.models.layers import Step
 from dist_engine.protocol import StepPlan
 from dist_engine.worker.inputs import StepInputs
@@ -45,7 +45,7 @@ class DrawGraphs:
 
     def __init__(self, device: torch.device, draw: Callable[..., tuple[Tensor, Tensor]]) -> None:
         self._draw, self._draws = draw, dict[int, _Draw]()
-        self._arena, self._recorder = torch.zeros(8 * self.LARGEST, dtype=torch.int32, device=device), Recorder()
+        self._arena, self._recorder = Arena(8 * self.LARGEST, device), Recorder()
 
     def capture(self, hidden: Tensor, inputs: list[np.ndarray]) -> None:
         work = partial(self._draw, hidden, *Staging(hidden.device, self._arena).upload(*inputs))

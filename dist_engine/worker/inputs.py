@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP, unroll
@@ -12,7 +11,7 @@ from dist_engine.attention.dcp import ShardedAttention
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.step import Attend, LocalAttention, Planner, Spans
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.staging import Staging
+from dist_engine.kernels.staging import Arena, Staging
 from dist_engine.models.layers import Step
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import Place, TokenLayout
@@ -31,14 +30,14 @@ class StepInputs:
         if place.dcp > 1:
             self._attention = ShardedAttention(shapes, self._layout, groups.dcp, config.max_model_len, device)
 
-    def arena(self) -> Tensor:
+    def arena(self) -> Arena:
         """Room for the largest static step: a few block tables for each window, and a dozen numbers a request."""
         tables = 2 * len(set(self._config.model.windows)) if self._config.dcp > 1 else 1
         each = tables * (self._rows.block_tables.shape[1] + self._layout.block_size + 16) + self._config.dp
-        return torch.zeros((self._config.max_num_seqs + 4) * each, dtype=torch.int32, device=self._rows.tokens.device)
+        return Arena((self._config.max_num_seqs + 4) * each, self._rows.tokens.device)
 
     def build(
-        self, plan: StepPlan, padded_to: int = 1, arena: Tensor | None = None, captured: list[Any] | None = None
+        self, plan: StepPlan, padded_to: int = 1, arena: Arena | None = None, captured: list[Any] | None = None
     ) -> tuple[Tensor, Step, list[Any]]:
         """Each token's place in the token table, the step, and the backend's plans.
 
@@ -59,9 +58,9 @@ class StepInputs:
             step = replace(step, last_tokens=last, attend_last=lambda q, cache: attend(q.index_select(0, last), cache))
         return places, step, planner.plans
 
-    def build_tokens(self, plan: StepPlan, padded_to: int, arena: Tensor) -> list[Tensor]:
+    def build_tokens(self, plan: StepPlan, padded_to: int, arena: Arena) -> list[Tensor]:
         """What a forward pass needs outside attention, for so many tokens: places, RoPE rows and slots."""
-        return self._tokens(self._spans(plan, padded_to - sum(plan.counts)), Staging(arena.device, arena))
+        return self._tokens(self._spans(plan, padded_to - sum(plan.counts)), Staging(arena.memory.device, arena))
 
     def build_attention(self, plan: StepPlan) -> dict[int | None, Attend]:
         staging = Staging(self._rows.tokens.device)
@@ -78,8 +77,10 @@ class StepInputs:
         return TokensAcrossDP(tuple(plan.tokens_across_dp or [sum(plan.counts)])) if self._config.dp > 1 else None
 
     def _tokens(self, spans: Spans, staging: Staging) -> list[Tensor]:
-        owners, nth = unroll(spans.counts)
-        rows, positions = spans.rows[owners], (spans.lengths - spans.counts)[owners] + nth
+        rows, positions = spans.rows, spans.lengths - spans.counts
+        if spans.counts.sum() > len(rows):
+            owners, nth = unroll(spans.counts)
+            rows, positions = rows[owners], positions[owners] + nth
         return staging.upload(
             rows * self._rows.tokens.shape[1] + positions,
             positions + self._rows.settings["rope_offset"][rows],

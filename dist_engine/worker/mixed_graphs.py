@@ -14,6 +14,7 @@ from torch import Tensor
 from dist_engine.attention.contract import KVCache
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.kernels.capture import Recorder
+from dist_engine.kernels.staging import Arena
 from dist_engine.models.layers import Step
 from dist_engine.protocol import StepPlan
 from dist_engine.worker.inputs import StepInputs
@@ -39,7 +40,7 @@ class MixedGraphs:
     ) -> None:
         self._inputs, self._forward, self._windows = inputs, forward, shapes.windows
         self._sizes, layer = _LADDER[: bisect_left(_LADDER, most) + 1], shapes.own_layer(None)
-        self._arena = torch.zeros(3 * self._sizes[-1], dtype=torch.int32, device=device)
+        self._arena = Arena(3 * self._sizes[-1], device)
         # Every layer of every size hands over through these two, so no graph keeps memory of its own.
         self._queries, self._outputs = (
             torch.zeros(self._sizes[-1], layer.num_heads, dim, dtype=layer.dtype, device=device)

@@ -82,7 +82,7 @@ class Sampler:
             if len(plan.sampled) < ends[-1]:
                 hidden = hidden.index_select(0, self._staging.upload(np.array(ends)[plan.sampled] - 1)[0])
             rows = [plan.rows[index] for index in plan.sampled]
-            settings = self._rows.settings[rows]
+            settings = self._rows.settings.take(rows)  # many times faster than indexing
             logits, tokens = self._draw(plan, hidden, rows, settings, masks)
             if self._reports:
                 self._report(logits, tokens[: len(rows)], settings["logprobs"], result)
@@ -95,7 +95,7 @@ class Sampler:
         self, logits: Tensor, rows: np.ndarray, lengths: np.ndarray, masked: list[int], masks: Masks | None
     ) -> Tensor:
         """The logits to draw from. Log-probabilities are those of the model's own."""
-        settings = self._rows.settings[rows]
+        settings = self._rows.settings.take(rows)
         if not (masks or settings["restricted"].any() or settings["penalized"].any()):
             return logits
         logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
@@ -114,7 +114,7 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         """The logits and the tokens, which can be followed by those of padding."""
         lengths = [plan.starts[index] + plan.counts[index] for index in plan.sampled]
-        plain = not (masks or any(settings[name].any() for name in SPECIAL))
+        plain = not (masks or any(np.count_nonzero(settings[name]) for name in SPECIAL))
         if plain and self._graphs and self._graphs.covers(hidden):
             return self._graphs.replay(hidden, self._draw_inputs(rows, lengths, len(hidden)))
         temperatures, keys, places = self._staging.upload(*self._draw_inputs(rows, lengths, len(rows)))
@@ -128,7 +128,7 @@ class Sampler:
     def _draw_inputs(self, rows: list[int], lengths: list[int], padded_to: int) -> list[np.ndarray]:
         padding = padded_to - len(rows)
         index, positions = np.array(rows + [self._rows.spare] * padding), np.array(lengths + [1] * padding)
-        settings, places = self._rows.settings[index], index * self._rows.tokens.shape[1] + positions
+        settings, places = self._rows.settings.take(index), index * self._rows.tokens.shape[1] + positions
         return [settings["temperature"], noise_keys(settings["seed"], positions), places]
 
     def _draw_plainly(

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -6,7 +8,9 @@ import torch
 from dist_engine.attention import LayerShape, TorchBackend
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.checker.probes import Bench
+from dist_engine.kernels.staging import Arena
 from tests.support.devices import DEVICE, DTYPES, assert_close
+from tests.support.processes import environment
 
 # query heads, KV heads, head size, value size, window, block size
 SHAPES = [
@@ -40,10 +44,39 @@ def test_a_ragged_batch_equals_the_torch_backend(shape, dtype):
 
 def test_a_refreshed_plan_serves_other_lengths():
     bench = bench_of(SHAPES[0], torch.float16, [(1, 5), (1, 1), (1, 2600), (1, 0)])
-    backend, arena = TritonBackend(), torch.empty(4096, dtype=torch.int32, device=DEVICE)
+    backend, arena = TritonBackend(), Arena(4096, DEVICE)
     plan = backend.plan(bench.batch(bench.cases[:2], arena))
     backend.refresh(plan, bench.batch(bench.cases[2:], arena))
     assert_close(attend(backend, bench, bench.cases[2:], plan)[0], attend(TorchBackend(), bench, bench.cases[2:])[0])
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_a_plan_serves_a_request_as_it_grows(window):
+    bench = bench_of((2, 1, 32, 32, window, 16), torch.float16, [(1, length) for length in (257, 258, 320, 321)])
+    backend, arena = TritonBackend(), Arena(4096, DEVICE)
+    plan = backend.plan(bench.batch(bench.cases[1:2], arena))
+    for case in bench.cases:
+        backend.refresh(plan, bench.batch([case], arena))
+        assert_close(attend(backend, bench, [case], plan)[0], attend(TorchBackend(), bench, [case])[0])
+
+
+def test_the_kernel_that_the_interpreter_cannot_run_compiles_for_hopper():
+    command = [sys.executable, "-m", "tests.support.hopper_build"]
+    assembly = subprocess.check_output(command, env=environment(), text=True)
+    assert assembly.count(".target sm_90a") == 2 and "wgmma.mma_async" in assembly
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape", [(28, 4, 128, 128, None, 16), (16, 8, 128, 128, 300, 48), (3, 3, 64, 64, None, 256)], ids=str
+)
+def test_long_prefills_that_outnumber_the_multiprocessors_equal_the_torch_backend(shape):
+    bench = bench_of(shape, torch.bfloat16, [(1100, 1100), (1, 0), (129, 1500), (128, 128), *[(70, 333)] * 50])
+    (out, lse), (wanted_out, wanted_lse) = (
+        attend(kind(), bench, bench.cases) for kind in (TritonBackend, TorchBackend)
+    )
+    assert_close(out, wanted_out)
+    torch.testing.assert_close(lse, wanted_lse, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("shape", [SHAPES[0], (16, 1, 576, 512, None, 16)], ids=str)

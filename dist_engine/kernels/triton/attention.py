@@ -11,10 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.triton.launch import await_inputs, early, next_power_of_2, stages
 
 # An item's columns. `part` is its place in the scratch for partial results, or -1 if it covers all its keys.
-ITEM = ("request", "first_token", "query_len", "kv_len", "first_row", "key_start", "key_stop", "part")
+ITEM = ("request", "first_token", "query_len", "first_row", "key_start", "key_stop", "part")
 _WIDTH = tl.constexpr(len(ITEM))
 _INF = tl.constexpr(float("inf"))
 _LN2 = tl.constexpr(0.6931471805599453)
@@ -76,16 +77,18 @@ def _sweep(
 
 @triton.jit(do_not_specialize=["window", "table_stride"])
 def _attend(
-    queries, keys, values, tables, items, out, lse, parts, part_lses, scale, window, table_stride,
+    queries, keys, values, tables, kv_lens, items, out, lse, parts, part_lses, scale, window, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     item, kv_head = items + tl.program_id(0) // KV_HEADS * _WIDTH, tl.program_id(0) % KV_HEADS
-    request, first_token, query_len, kv_len = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
-    first_row, start, stop, part = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6), tl.load(item + 7)
+    request, first_token, query_len, first_row = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
+    start, stop, part = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
     if query_len == 0:
         return
+    kv_len = tl.load(kv_lens + request)
+    stop = tl.minimum(stop, kv_len)
     await_inputs(EARLY)
     rows = first_row + tl.arange(0, ROWS)
     tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
@@ -156,6 +159,7 @@ def _merge_parts(
 @dataclass(frozen=True)
 class Work:
     items: Tensor  # int32 [items, len(ITEM)]. One with no query tokens is padding.
+    kv_lens: Tensor
     tiling: Tiling
     # Decode only: each token's range of parts, which is empty if its keys are not split, and how many there can be.
     part_ranges: Tensor | None = None
@@ -185,8 +189,8 @@ def attend(
     if work.part_ranges is not None:
         parts = torch.empty(work.num_parts, heads, value_dim, dtype=torch.float32, device=q.device)
         part_lses = lse.new_empty(work.num_parts, heads)
-    _attend[(len(work.items) * kv_heads,)](
-        q, keys, None if value_dim < dim else values, table, work.items, out, lse, parts, part_lses,
+    launch(_attend, len(work.items) * kv_heads)(
+        q, keys, None if value_dim < dim else values, table, work.kv_lens, work.items, out, lse, parts, part_lses,
         scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
         page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps,
         num_stages=depth, **early(q.device),
@@ -194,7 +198,7 @@ def attend(
     if work.part_ranges is not None:
         grid = (len(work.part_ranges), heads)
         wide = kv_heads == 1 and padded <= 128  # one KV head leaves room for the most splits
-        _merge_parts[grid](
+        launch(_merge_parts, *grid)(
             parts,
             part_lses,
             work.part_ranges,

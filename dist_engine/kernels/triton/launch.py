@@ -29,6 +29,12 @@ def early(device: torch.device) -> dict[str, bool]:
     return {"EARLY": False}
 
 
+def runs_gluon(device: torch.device) -> bool:
+    """Our Gluon is for Hopper alone, and the language still changes between Triton's releases."""
+    known = triton.__version__.startswith(("3.6.", "3.7."))
+    return known and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def stages(device: torch.device, wanted: int) -> int:
     """Pipeline depths are tuned for Hopper. Other GPUs can have less than half its shared memory."""
     return wanted if _is_roomy(device) else min(wanted, 2)
@@ -44,3 +50,8 @@ def await_inputs(EARLY: tl.constexpr):
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 8

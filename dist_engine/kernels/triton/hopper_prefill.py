@@ -1,0 +1,244 @@
+"""Prefill attention for Hopper, in Gluon: Triton with the copies and the waits left to the programmer.
+
+One program runs on each multiprocessor, through a share of the jobs. A job is a work item for one KV head. One warp
+copies its pages into a ring of tiles in shared memory, and two warp groups each take half of its rows.
+"""
+
+import math
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.triton.attention import ITEM, Work
+from dist_engine.kernels.triton.launch import await_inputs, early, multiprocessors
+
+_WIDTH = gl.constexpr(len(ITEM))
+_INF = gl.constexpr(float("inf"))
+_LN2 = gl.constexpr(math.log(2))
+_ROWS = gl.constexpr(64)  # of one warp group
+_KEYS = gl.constexpr(128)
+_COLUMNS = gl.constexpr(64)  # of one copy: the 128 bytes over which shared memory is swizzled
+_SLOTS = gl.constexpr(6)  # keys and values take turns in them
+_SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
+
+
+@gluon.jit
+def _nth_job(turn):
+    """Jobs come longest first, so dealing them back and forth evens out the programs' loads."""
+    program, programs = gl.program_id(0), gl.num_programs(0)
+    return turn * programs + program + turn % 2 * (programs - 1 - 2 * program)
+
+
+@gluon.jit
+def _count_turns(jobs):
+    whole = jobs // gl.num_programs(0)
+    return whole + (_nth_job(whole) < jobs).to(gl.int32)
+
+
+@gluon.jit
+def _fetch(source, rows, column, pieces, ring, count, DIM: gl.constexpr):
+    _, full, empty = ring
+    slot = count % _SLOTS
+    mbarrier.wait(empty.index(slot), (count // _SLOTS & 1) ^ 1)
+    mbarrier.expect(full.index(slot), _KEYS * DIM * 2)
+    for piece in gl.static_range(len(rows)):
+        for band in gl.static_range(DIM // _COLUMNS):
+            target = pieces.index((slot * (DIM // _COLUMNS) + band) * len(rows) + piece)
+            tma.async_copy_global_to_shared(source, [rows[piece], column + band * _COLUMNS], full.index(slot), target)
+
+
+@gluon.jit
+def _feed(
+    keys, values, tables, table_stride, items, jobs, pieces, ring,
+    KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
+):  # fmt: skip
+    """Copy each job's tiles of keys and values into the ring, from the last to the first."""
+    height: gl.constexpr = pieces.shape[1]
+    count = 0
+    for turn in range(_count_turns(jobs)):
+        job = _nth_job(turn)
+        item, column = items + job // KV_HEADS * _WIDTH, job % KV_HEADS * DIM
+        table = tables + gl.load(item).to(gl.int64) * table_stride
+        start, stop = gl.load(item + 4), gl.load(item + 5)
+        for tile in range((stop - 1) // _KEYS, start // _KEYS - 1, -1):
+            rows = ()
+            for offset in gl.static_range(0, _KEYS, height):
+                key = tile * _KEYS + offset
+                # Past the end this reads the last block again, whose values are finite and get no weight.
+                block = gl.load(table + gl.minimum(key, stop - 1) // PAGE)
+                rows += (block * PAGE + key % PAGE,)  # type: ignore[assignment]
+            _fetch(keys, rows, column, pieces, ring, count, DIM)
+            _fetch(values, rows, column, pieces, ring, count + 1, DIM)
+            count += 2
+
+
+@gluon.jit
+def _take(ring, count):
+    tiles, full, _ = ring
+    mbarrier.wait(full.index(count % _SLOTS), count // _SLOTS & 1)
+    return tiles.index(count % _SLOTS)
+
+
+@gluon.jit
+def _release(ring, count):
+    _, _, empty = ring
+    mbarrier.arrive(empty.index(count % _SLOTS))
+
+
+@gluon.constexpr_function
+def _product(columns):
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _by_row(x, total):
+    return gl.convert_layout(x, gl.SliceLayout(1, total.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _as_operand(weights, total, dtype: gl.constexpr):
+    return gl.convert_layout(weights.to(dtype), gl.DotOperandLayout(0, total.type.layout, 2), assert_trivial=True)
+
+
+@gluon.jit
+def _start_scores(q, ring, count):
+    unset = gl.zeros([_ROWS, _KEYS], gl.float32, _product(_KEYS))
+    return warpgroup_mma(q, _take(ring, count).permute([1, 0]), unset, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _weigh(scores, top, tile, positions, scale, window, masked):
+    if masked:
+        behind = (positions - tile * _KEYS)[:, None] - gl.arange(0, _KEYS, gl.SliceLayout(0, _product(_KEYS)))[None, :]
+        # Unsigned, so that a key ahead of the query is further behind it than any window.
+        scores = gl.where(behind.to(gl.uint32) < window.to(gl.uint32), scores, -_INF)
+    new_top = gl.maximum(top, gl.max(scores, 1) * scale)
+    return gl.exp2(scores * scale - new_top[:, None]), new_top
+
+
+@gluon.jit
+def _sweep(q, ring, count, last, first, clear, positions, scale, window):
+    """A running softmax in base 2 over tiles `last` down to `first`. Those below `clear` need no mask.
+
+    While one tile's weights are computed, the tensor cores apply those of the tile before.
+    """
+    scores = warpgroup_mma_wait(0, [_start_scores(q, ring, count)])
+    _release(ring, count)
+    # The maximum starts finite, so that a row that sees no key yet never computes inf - inf.
+    top = gl.full([_ROWS], -1e30, gl.float32, positions.type.layout)
+    weights, top = _weigh(scores, top, last, positions, scale, window, True)
+    dim: gl.constexpr = q.shape[1]
+    total, mass = gl.zeros([_ROWS, dim], gl.float32, _product(dim)), gl.sum(weights, 1)
+    operand = _as_operand(weights, total, q.dtype)
+    for tile in range(last - 1, first - 1, -1):
+        count += 2
+        pending_scores = _start_scores(q, ring, count)
+        pending_total = warpgroup_mma(operand, _take(ring, count - 1), total, is_async=True)
+        scores = warpgroup_mma_wait(1, [pending_scores])
+        _release(ring, count)
+        weights, new_top = _weigh(scores, top, tile, positions, scale, window, tile >= clear)
+        decay, top = gl.exp2(top - new_top), new_top
+        mass = mass * decay + gl.sum(weights, 1)
+        # This has arrived already, but its branch keeps the assembler from moving the next wait before the softmax.
+        _take(ring, count - 1)
+        total, operand, weights, mass = warpgroup_mma_wait(0, [pending_total, operand, weights, mass])
+        _release(ring, count - 1)
+        total *= _by_row(decay, total)
+        operand = _as_operand(weights, total, q.dtype)
+    total = warpgroup_mma(operand, _take(ring, count + 1), total)
+    _release(ring, count + 1)
+    return total, top, mass, count + 2
+
+
+@gluon.jit
+def _compute(
+    queries, out, lse, kv_lens, items, jobs, scale, window, staged, ring,
+    HALF: gl.constexpr, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr,
+):  # fmt: skip
+    loading: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
+    q, count = staged.index(HALF), 0
+    for turn in range(_count_turns(jobs)):
+        job = _nth_job(turn)
+        item = items + job // KV_HEADS * _WIDTH
+        kv_len, first_token, query_len = gl.load(kv_lens + gl.load(item)), gl.load(item + 1), gl.load(item + 2)
+        first_row, start, stop = gl.load(item + 3) + HALF * _ROWS, gl.load(item + 4), gl.load(item + 5)
+        base = (first_token.to(gl.int64) * KV_HEADS + job % KV_HEADS) * GROUP
+        rows = gl.minimum(first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, loading)), query_len * GROUP - 1)
+        places = base + (rows // GROUP * (KV_HEADS * GROUP) + rows % GROUP)
+        q.store(gl.load(queries + places[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, loading))[None, :]))
+        fence_async_shared()
+
+        rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _product(_KEYS)))
+        positions = kv_len - query_len + gl.minimum(rows // GROUP, query_len - 1)
+        # Where the window cuts nothing off, every row sees the tiles before the first row's token.
+        clear = (kv_len - query_len + first_row // GROUP + 1) // _KEYS if stop <= window else 0
+        last, first = (stop - 1) // _KEYS, start // _KEYS
+        total, top, mass, count = _sweep(q, ring, count, last, first, clear, positions, scale, window)
+
+        places, real = base + (rows // GROUP * (KV_HEADS * GROUP) + rows % GROUP), rows < query_len * GROUP
+        gl.store(lse + places, (top + gl.log2(mass)) * _LN2, real)
+        total *= _by_row(gl.where(mass > 0, 1 / mass, 0.0), total)
+        columns = gl.arange(0, DIM, gl.SliceLayout(0, _product(DIM)))[None, :]
+        gl.store(out + _by_row(places, total) * DIM + columns, total, _by_row(real, total))
+
+
+@gluon.jit(do_not_specialize=["jobs", "window", "table_stride"])
+def _prefill(
+    queries, keys, values, tables, kv_lens, items, out, lse, scale, jobs, window, table_stride,
+    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, EARLY: gl.constexpr,
+):  # fmt: skip
+    height: gl.constexpr = keys.block_shape[0]
+    staged = gl.allocate_shared_memory(keys.dtype, [2, _ROWS, DIM], keys.layout)
+    tiles = gl.allocate_shared_memory(keys.dtype, [_SLOTS, _KEYS, DIM], keys.layout)
+    # A tile is stored as bands of 64 columns, one after the other, so a page is one piece of each band.
+    pieces = tiles._reinterpret(keys.dtype, [_SLOTS * DIM // _COLUMNS * _KEYS // height, height, _COLUMNS], keys.layout)
+    full = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(_SLOTS):
+        mbarrier.init(full.index(slot), 1)
+        mbarrier.init(empty.index(slot), 2)
+    fence_async_shared()
+    await_inputs(EARLY)
+    ring = (tiles, full, empty)
+    # The last two lists are the warps, and the registers of a thread, in the second and third role.
+    gl.warp_specialize([
+        (_compute, (queries, out, lse, kv_lens, items, jobs, scale, window, staged, ring, 0, GROUP, KV_HEADS, DIM)),
+        (_compute, (queries, out, lse, kv_lens, items, jobs, scale, window, staged, ring, 1, GROUP, KV_HEADS, DIM)),
+        (_feed, (keys, values, tables, table_stride, items, jobs, pieces, ring, KV_HEADS, DIM, PAGE)),
+    ], [4, 1], [232, 40])  # fmt: skip
+
+
+def _descriptor(cache: Tensor) -> TensorDescriptor:
+    blocks, page, heads, dim = cache.shape
+    piece = [math.gcd(page, _KEYS.value), _COLUMNS.value]
+    return TensorDescriptor(cache, [blocks * page, heads * dim], [heads * dim, 1], piece, _SWIZZLED)
+
+
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    work: Work,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+    window: int,
+) -> None:
+    """As `attention.attend`, for prefill items of 128 rows."""
+    (_, heads, dim), (_, page, kv_heads, _) = q.shape, keys.shape
+    jobs = len(work.items) * kv_heads
+    launch(_prefill, min(jobs, multiprocessors(q.device)))(
+        q, _descriptor(keys), _descriptor(values), table, work.kv_lens, work.items, out, lse, scale / _LN2.value, jobs,
+        window or 2**31 - 1, table.stride(0), heads // kv_heads, kv_heads, dim, page, num_warps=4, **early(q.device),
+    )  # fmt: skip
