@@ -22,7 +22,13 @@ class Scheduler:
         token_budget: int,
         prefix_caching: bool = True,
         long_rope_after: int | None = None,
+        enough_tokens: int | None = None,
     ) -> None:
+        """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
+
+        A long prompt still gets the whole budget, since attention is slower in small chunks.
+        """
+        self._spare_budget = max(token_budget - (enough_tokens or token_budget), 0)
         self._layout, self._span = layout, layout.span
         self._token_budget, self._prefix_caching = token_budget, prefix_caching
         self._long_rope_after = long_rope_after or float("inf")
@@ -59,7 +65,7 @@ class Scheduler:
             if budget and not seat.vacated and self._can_continue(seat, plan):
                 budget -= self._advance(seat, budget, plan, seats)
         # Whatever was admitted right after a preemption would be the next to go.
-        while budget and self._preemptions == preemptions and (admitted := self._admit(plan)):
+        while budget > self._spare_budget and self._preemptions == preemptions and (admitted := self._admit(plan)):
             budget -= self._advance(admitted, budget, plan, seats)
         if seats:
             self._in_flight.append((plan, seats))

@@ -70,3 +70,10 @@ def test_overlap_sharing_preemption_and_aborts_change_no_other_output(requests, 
         wanted = alone(prompt, requests[index][2])
         assert output == (wanted[: len(output)] if index in aborts.values() else wanted)
     assert not scheduler.has_requests and scheduler.load.kv_cache_usage == 0
+
+
+def test_a_step_with_enough_tokens_admits_no_more_but_a_long_prompt_gets_the_whole_budget():
+    scheduler = Scheduler(TokenLayout(SIZE), 100, max_running=9, token_budget=50, enough_tokens=20)
+    for request_id, length in enumerate([8, 8, 8, 60, 8]):
+        scheduler.add(NewRequest(request_id, [request_id] * length, Sampling(max_tokens=9)))
+    assert [scheduler.schedule().counts for _ in range(3)] == [[8, 8, 8], [1, 1, 1, 47], [1, 1, 1, 13, 8]]
