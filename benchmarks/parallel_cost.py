@@ -66,7 +66,8 @@ def rank_steps() -> None:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
         settings = Settings(model=folder, tensor_parallel_size=8, load_format="dummy", max_num_seqs=32)
         config = resolve(settings, "cuda")
-    worker = Worker(config, Place.of(config, 0), Groups(), Device(config, 0, 0, 1), TritonBackend(), lambda _: None)
+    worker = Worker(config, Place.of(config, 0), Groups(), Device(config, 0, 0, 1), TritonBackend())
+    worker.load(lambda _: None)
     worker.allocate_cache(32 * 64, lambda _: None)
     worker.forward(StepPlan(new_blocks=[(row, n, row * 64 + n) for row in range(32) for n in range(64)]))
     for batch in (1, 32):

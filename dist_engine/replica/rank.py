@@ -33,6 +33,9 @@ from dist_engine.worker.memory import weights_too_large
 from dist_engine.worker.worker import Worker, weight_bytes
 
 _REPORT_SECONDS = 0.1
+# A step takes no further prompts once it would last this long, if it has the tokens to keep the GPU busy.
+_STEP_SECONDS = 0.04
+_EFFICIENT_TOKENS = 2048
 
 
 @torch.inference_mode()
@@ -55,7 +58,10 @@ def main(link: Link, payload: bytes) -> None:
         go_ahead = link.receive()
         assert isinstance(go_ahead, LoadWeights)
         _fetch_weights(link, config)
-        worker = Worker(config, place, groups, device, choice.backend, _phase(link, "loading weights"))
+        report = _phase(link, "loading weights")
+        worker = Worker(config, place, groups, device, choice.backend)
+        link.gather(True, bool)  # no collective may wait for another host's download
+        worker.load(report)
         blocks = _prepare_cache(link, config, worker)
         ready = Ready(
             pid=os.getpid(),
@@ -71,7 +77,8 @@ def main(link: Link, payload: bytes) -> None:
             calm_collector()
         link.send(ready)
         if place.tp_rank == 0:
-            Leader(link, _scheduler(config, blocks), worker, groups.leaders, Grammars(config.model.vocab_size)).run()
+            scheduler = _scheduler(config, blocks, worker.tokens_per_second)
+            Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size)).run()
         follow(link, worker)
 
 
@@ -118,7 +125,10 @@ def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
     return blocks
 
 
-def _scheduler(config: EngineConfig, blocks: int) -> Scheduler:
+def _scheduler(config: EngineConfig, blocks: int, tokens_per_second: float | None) -> Scheduler:
+    enough = None
+    if tokens_per_second and not config.settings.max_num_batched_tokens:
+        enough = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS)
     return Scheduler(
         TokenLayout.of(config),
         blocks,
@@ -126,4 +136,5 @@ def _scheduler(config: EngineConfig, blocks: int) -> Scheduler:
         token_budget=config.max_num_batched_tokens,
         prefix_caching=config.settings.enable_prefix_caching,
         long_rope_after=config.model.rope.long_after,
+        enough_tokens=enough,
     )

@@ -1,5 +1,8 @@
 """A rank's device, and its share of that device's memory."""
 
+import time
+from collections.abc import Callable
+
 import torch
 
 from dist_engine.config.engine import EngineConfig
@@ -43,6 +46,13 @@ class Device:
             return self.free()
         whole = torch.cuda.mem_get_info()[1] * self._config.settings.gpu_memory_utilization
         return int(whole / self._sharers) - outside_torch(self._config)
+
+    def time(self, work: Callable[[], object]) -> float:
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return time.perf_counter() - started
 
     def start_profile(self) -> None:
         torch.cuda.empty_cache()

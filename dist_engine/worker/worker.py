@@ -1,14 +1,17 @@
 """One rank: its weights, cache and graphs, and the running of a step on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, KVCache
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
+from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.decoder import Decoder
@@ -50,11 +53,12 @@ class Worker:
         groups: Groups,
         device: Device,
         backend: AttentionBackend,
-        report: Report,
     ) -> None:
         self._config, self._device = config, device
         self.cache_spec = RankShapes.of(config, place).cache
-        self.model = _load(config, place, groups, device, report)
+        form = config.settings.load_format
+        self._checkpoint = None if form == "dummy" else Checkpoint(config.files.weights(form), config.model)
+        self.model = Decoder(config, place, groups, device.torch, self._checkpoint)
         self.caches: list[KVCache] = []
         self._rows = Rows(config, device.torch)
         self._inputs = StepInputs(config, place, groups, backend, self._rows)
@@ -66,6 +70,7 @@ class Worker:
             shapes = RankShapes.of(config, place)
             self._mixed = MixedGraphs(self._inputs, self._forward, shapes, config.max_num_batched_tokens, device.torch)
         self._held = self._peak = 0
+        self.tokens_per_second: float | None = None  # in the largest step, on a GPU
 
     def forward(self, plan: StepPlan) -> Tensor:
         """The step's hidden states. On a GPU, this and `sample` return before their work has run."""
@@ -81,22 +86,47 @@ class Worker:
     def _forward(self, places: Tensor, step: Step) -> Tensor:
         return self.model.forward(self._rows.tokens.view(-1).index_select(0, places), self.caches, step)
 
+    def load(self, report: Report) -> None:
+        """Fill the weights. On a GPU the kernels compile meanwhile, and all ranks must get here together."""
+        with ExitStack() as meanwhile:
+            if self._device.is_gpu:
+                meanwhile.enter_context(compiling_ahead(self._device.torch))
+                self._name_kernels()
+            if self._checkpoint:
+                self._checkpoint.load(self.model.weights, report)
+            else:
+                self.model.weights.fill_randomly()
+        self._checkpoint = None
+        self.model.finish_loading()
+
+    def _name_kernels(self) -> None:
+        """No kernel runs, so the drawn tokens are garbage, which must be neither scored nor embedded."""
+        self.caches = self.cache_spec.allocate(1, self._device.torch)
+        for plan in self._small_plans(logprobs=None):
+            self._rehearse(plan)
+            self._rows.tokens[self._rows.spare] = 0
+
+    def _small_plans(self, logprobs: int | None) -> Iterator[StepPlan]:
+        config = self._config
+        for sampling in _WARM_UP_SAMPLING:
+            yield self._dummy_plan([1], structs.replace(sampling, logprobs=logprobs))
+        yield self._dummy_plan([1] * min(2, config.max_num_seqs), Sampling())
+        for count in _WARM_UP_COUNTS:
+            yield self._dummy_plan([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
+
     def profile(self) -> None:
         """Run the largest steps that can come, to learn their memory and to compile their kernels."""
         if not self._device.is_gpu:
             if self._config.dtype == "bfloat16":
                 library()
             return
-        config, self.caches = self._config, self.cache_spec.allocate(1, self._device.torch)
+        config = self._config
         tokens = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
         crowd = [len(part) for part in reversed(split_evenly(tokens, config.max_num_seqs))]
         self._device.start_profile()
         try:
-            for sampling in _WARM_UP_SAMPLING:
-                self._rehearse(self._dummy_plan([1], sampling))
-            self._rehearse(self._dummy_plan([1] * min(2, config.max_num_seqs), Sampling()))
-            for count in _WARM_UP_COUNTS:
-                self._rehearse(self._dummy_plan([min(count, tokens, config.max_model_len)], Sampling()))
+            for plan in self._small_plans(logprobs=1):
+                self._rehearse(plan)
             self._rehearse(self._dummy_plan(crowd, _WARM_UP_SAMPLING[-1]))
             # With the whole context behind it, since some backends' scratch grows with that.
             chunk = min(tokens, config.max_model_len, 256)
@@ -108,6 +138,7 @@ class Worker:
                 f"Lower --max-num-batched-tokens or --max-num-seqs, or {memory.more_memory_remedies(config, False)}.",
             ) from None
         self._held, self._peak = self._device.end_profile()
+        self.tokens_per_second = tokens / self._device.time(lambda: self.forward(self._dummy_plan(crowd, Sampling())))
 
     def most_blocks(self) -> int:
         room, free = self._device.budget() - self._held - self._peak, self._device.free() - self._peak
@@ -137,15 +168,3 @@ class Worker:
             sampled=list(range(len(counts))),
             tokens_across_dp=[sum(counts)] * config.dp if config.lockstep else None,
         )
-
-
-def _load(config: EngineConfig, place: Place, groups: Groups, device: Device, report: Report) -> Decoder:
-    if config.settings.load_format == "dummy":
-        model = Decoder(config, place, groups, device.torch)
-        model.weights.fill_randomly()
-    else:
-        checkpoint = Checkpoint(config.files.weights(config.settings.load_format), config.model)
-        model = Decoder(config, place, groups, device.torch, checkpoint)
-        checkpoint.load(model.weights, report)
-    model.finish_loading()
-    return model
