@@ -93,7 +93,7 @@ def decode_tiling(layer: LayerShape) -> Tiling:
     if layer.dtype == torch.float32:
         return Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
     if layer.head_dim <= 128:
-        return Tiling(16, 64, 4, 2)
+        return Tiling(16, 64, 4, 3)
     return Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
 
 

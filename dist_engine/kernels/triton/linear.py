@@ -128,15 +128,17 @@ def _few_tokens(
     )
 
 
-def _one_token_tiling(width: int, depth: int, normed: bool, quantized: bool) -> tuple[int, int]:
+def _one_token_tiling(width: int, depth: int, normed: bool, gated: bool, quantized: bool) -> tuple[int, int]:
     """Rows and warps. Deep programs keep enough loads in flight where rows are few."""
     if quantized:
         if width > 8192:
             return 4, 1
         return (8, next_power_of_2(cdiv(depth, 512))) if depth <= 4096 else (4 if normed else 2, 8)
-    if normed or depth < 2048:
-        return 2 if depth > 2048 and width > 8192 else 4, 4
-    return 2, 4 if width > 2048 else 8
+    if gated:
+        return 2, 2
+    if normed:
+        return 4, 8 if width <= 512 else 4 if depth > 2048 else 2
+    return 4 if width > 2048 and depth <= 8192 else 2, 8 if depth > 2048 else 4
 
 
 def _project_one(
@@ -146,7 +148,7 @@ def _project_one(
     width, depth = len(weight) // (2 if activation else 1), weight.shape[1]
     values, scales, group = fp8.unpacked(weight)
     out, quantized = source.new_empty(1, width), scales is not None
-    rows, warps = _one_token_tiling(width, depth, gain is not None, quantized)
+    rows, warps = _one_token_tiling(width, depth, gain is not None, activation is not None, quantized)
     update, total, eps, scale = None, None, 0.0, 1.0
     if isinstance(x, Residual):
         update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
