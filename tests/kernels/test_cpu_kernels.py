@@ -13,8 +13,9 @@ def randn(*shape):
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu"])
 @pytest.mark.parametrize("tokens", [1, 5, 40])
-def test_a_product_equals_that_in_float32(tokens, activation):
-    weight, bias, x, update, gain = randn(2100, 544) / 32, randn(2100), *randn(2, tokens, 544), randn(544)
+@pytest.mark.parametrize("rows", [2, 2102])
+def test_a_product_equals_that_in_float32(rows, tokens, activation):
+    weight, bias, x, update, gain = randn(rows, 544) / 32, randn(rows), *randn(2, tokens, 544), randn(544)
     ours, theirs = Residual(x.clone(), 1e-5, 0.5, update), Residual(x.float(), 1e-5, 0.5, update.float())
     wanted = project.twin(weight.float(), bias.float(), theirs, gain.float(), activation)
     assert_close(project(weight, bias, ours, gain, activation), wanted.bfloat16())

@@ -17,19 +17,26 @@ static inline bf16 narrow(float x) {
     return x != x ? 0x7FC0 : (both.bits + 0x7FFF + (both.bits >> 16 & 1)) >> 16;
 }
 
+/* A core reads several streams that lie far apart in two thirds of the time that it needs for one. */
+enum { STREAMS = 4 };
+
 /* A word holds two weights, so each 16 inputs lie as their 8 even ones and then their 8 odd ones. */
-static inline float dot(const bf16 *row, const float *x, int64_t depth) {
-    floats sums[4] = {0};
-    for (int64_t k = 0; k < depth; k += 32) {
-        __builtin_prefetch(row + k + 1024);
-        for (int half = 0; half < 2; half++) {
-            words pairs = *(const words *)(row + k + 16 * half);
-            sums[2 * half] += (floats)(pairs << 16) * *(const floats *)(x + k + 16 * half);
-            sums[2 * half + 1] += (floats)(pairs & 0xFFFF0000u) * *(const floats *)(x + k + 16 * half + 8);
+static inline void dots(const bf16 *weight, const int64_t rows[STREAMS], const float *x, float *out, int64_t depth) {
+    floats sums[STREAMS][2] = {0};
+    for (int64_t k = 0; k < depth; k += 32)
+        for (int stream = 0; stream < STREAMS; stream++) {
+            const bf16 *line = weight + rows[stream] * depth + k;
+            __builtin_prefetch(line + 256);
+            for (int half = 0; half < 32; half += 16) {
+                words pairs = *(const words *)(line + half);
+                sums[stream][0] += (floats)(pairs << 16) * *(const floats *)(x + k + half);
+                sums[stream][1] += (floats)(pairs & 0xFFFF0000u) * *(const floats *)(x + k + half + 8);
+            }
         }
+    for (int stream = 0; stream < STREAMS; stream++) {
+        floats sum = sums[stream][0] + sums[stream][1];
+        out[stream] = ((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7]));
     }
-    floats sum = sums[0] + sums[1] + sums[2] + sums[3];
-    return ((sum[0] + sum[4]) + (sum[2] + sum[6])) + ((sum[1] + sum[5]) + (sum[3] + sum[7]));
 }
 
 /* With `gain`, `update` is added to `x` in place and the sum is normalised. `gated` applies SiLU. */
@@ -47,16 +54,23 @@ void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, 
         for (int64_t k = 0; k < depth; k++)
             inputs[t * depth + (k & ~15) + k % 2 * 8 + k % 16 / 2] = wide(own[k]) * (gain ? factor * wide(gain[k]) : 1);
     }
+    /* If `gated`, the first half of the streams are gate rows, and the second half their up rows. */
+    int64_t outputs = gated ? STREAMS / 2 : STREAMS, share = (width + outputs - 1) / outputs;
 #pragma omp parallel for num_threads(threads) schedule(static)
-    for (int64_t n = 0; n < width; n++)
-        for (int64_t t = 0; t < tokens; t++) {
-            float y = dot(weight + n * depth, inputs + t * depth, depth) + (bias ? wide(bias[n]) : 0);
-            if (gated) {
-                float up = dot(weight + (width + n) * depth, inputs + t * depth, depth);
-                y = y / (1 + expf(-y)) * (up + (bias ? wide(bias[width + n]) : 0));
-            }
-            out[t * width + n] = narrow(y);
+    for (int64_t n = 0; n < share; n++) {
+        int64_t rows[STREAMS];
+        for (int i = 0; i < outputs; i++) {
+            rows[i] = n + i * share < width ? n + i * share : n;
+            if (gated) rows[outputs + i] = width + rows[i];
         }
+        for (int64_t t = 0; t < tokens; t++) {
+            float y[STREAMS];
+            dots(weight, rows, inputs + t * depth, y, depth);
+            for (int i = 0; bias && i < STREAMS; i++) y[i] += wide(bias[rows[i]]);
+            for (int i = 0; i < outputs; i++)
+                out[t * width + rows[i]] = narrow(gated ? y[i] / (1 + expf(-y[i])) * y[outputs + i] : y[i]);
+        }
+    }
     free(inputs);
 }
 
