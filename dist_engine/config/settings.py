@@ -101,7 +101,11 @@ class Settings(Options):
         None, "Cache and batching", "Most running requests in a replica. Default: 512 on a GPU, 256 on a CPU."
     )
     max_num_batched_tokens: Count | None = option(
-        None, "Cache and batching", "Most tokens in a step. Default: 8192 on a GPU, 2048 on a CPU.", parse=parse_size
+        None,
+        "Cache and batching",
+        "Most tokens in a step. Default: 2048 on a CPU, and on a GPU 8192, "
+        "where a step also admits no further request once it would last 40 ms.",
+        parse=parse_size,
     )
 
     attention_backend: str | None = option(
