@@ -29,11 +29,11 @@ def passes(verdicts: dict[int, Verdict]) -> bool:
     return not any(verdict.failures for verdict in verdicts.values())
 
 
-def choose_backend(config: EngineConfig, examine: Examine) -> Choice:
-    """Every rank runs this on the same verdicts, so all take the same path."""
+def choose_backend(config: EngineConfig, examine: Examine, order: list[str] | None = None) -> Choice:
+    """Every rank runs this on the same verdicts and the same `order` for auto, so all take the same path."""
     named = registry.canonical(config.attention_backend)
     notes, refusals = [], []
-    for name in registry.auto_order(config.device) if named == "AUTO" else [named]:
+    for name in (order or registry.auto_order(config.device)) if named == "AUTO" else [named]:
         if named == "AUTO" and registry.builds_for_minutes(name, config.device):
             notes.append(registry.not_tried(name))
             continue

@@ -11,6 +11,7 @@ from contextlib import closing
 import msgspec
 import torch
 
+from dist_engine.attention import registry
 from dist_engine.attention.checker.choice import Choice, choose_backend
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
@@ -111,7 +112,9 @@ def _check_attention(link: Link, config: EngineConfig, device: Device) -> Choice
         backend, verdict = check_backend(name, Requirements.of(variant, link.rank, device.torch))
         return backend, dict(enumerate(link.gather(verdict, Verdict)))
 
-    return choose_backend(config, examine)
+    # Ranks on different kinds of GPU would each try the backends in an order of their own.
+    order, *_ = link.gather(registry.auto_order(config.device), list[str])
+    return choose_backend(config, examine, order)
 
 
 def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:

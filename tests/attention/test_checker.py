@@ -5,6 +5,7 @@ import shlex
 import pytest
 import torch
 
+from dist_engine.attention import registry
 from dist_engine.attention.checker.choice import choose_backend
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.config.engine import resolve
@@ -115,6 +116,13 @@ def test_ranks_that_differ_are_named(tiny):
     verdicts = {rank: Verdict("X", {"kernels": version}) for rank, version in enumerate(["2.1", "2.0", "2.1"])}
     choice = choose_backend(resolve(Settings(model=str(tiny().path)), "cpu"), lambda *_: (object(), verdicts))
     assert choice.notes == ["Ranks differ in kernels: 2.1 on ranks 0, 2; 2.0 on rank 1."]
+
+
+def test_ranks_whose_gpus_prefer_other_backends_agree_on_one(tiny, monkeypatch):
+    orders = [["TRITON", "TORCH"], ["TORCH", "TRITON"]]
+    monkeypatch.setattr(registry, "auto_order", lambda device: orders.pop())
+    with start(tiny(), dp=2) as llm:
+        assert llm.status()["attention_backend"] == "TORCH"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
