@@ -115,7 +115,7 @@ def _longest_first(columns: tuple[np.ndarray | int, ...], rows: int = 0) -> np.n
 
 def _reach(batch: Batch) -> np.ndarray:
     """The decodes' lengths, rounded up so that the same items serve many steps. The kernel stops at the real ones."""
-    return (batch.host_kv_lens[: batch.num_decodes] + (_SHORTEST_SPLIT - 1)) & -_SHORTEST_SPLIT
+    return ceil_div(batch.host_kv_lens[: batch.num_decodes], _SHORTEST_SPLIT) * _SHORTEST_SPLIT
 
 
 def _decode_items(batch: Batch, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
