@@ -4,7 +4,11 @@ python benchmarks/scheduler.py
 """
 
 import random
+import sys
 import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
 
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Sampling, StepResult
@@ -14,7 +18,7 @@ from dist_engine.scheduler.scheduler import Scheduler
 WAITING, STEPS = 10_000, 320
 
 
-def step_microseconds(running: int) -> float:
+def decode_step(running: int) -> Callable[[], None]:
     scheduler, sampling = Scheduler(TokenLayout(16), 200_000, running, 8192), Sampling(max_tokens=10_000)
     for index in range(running + WAITING):
         scheduler.add(NewRequest(index, random.choices(range(50000), k=random.randint(100, 200)), sampling))
@@ -24,6 +28,28 @@ def step_microseconds(running: int) -> float:
 
     for _ in range(50):  # the prefills
         step()
+    return step
+
+
+def step_bytecodes(running: int) -> float:
+    """The work alone, whether or not the requests fit in the processor's cache."""
+    step, count = decode_step(running), 0
+
+    def trace(frame: FrameType, event: str, _: object) -> Any:
+        nonlocal count
+        frame.f_trace_opcodes = True
+        count += event == "opcode"
+        return trace
+
+    sys.settrace(trace)
+    for _ in range(STEPS):
+        step()
+    sys.settrace(None)
+    return count / STEPS
+
+
+def step_microseconds(running: int) -> float:
+    step = decode_step(running)
     started = time.perf_counter()
     for _ in range(STEPS):
         step()
@@ -35,3 +61,4 @@ if __name__ == "__main__":
     for running in (100, 1000):
         best = min(step_microseconds(running) for _ in range(7))
         print(f"{running} running: {best:.0f} us a step, {best / running:.2f} for each request")
+        print(f"{running} running: {step_bytecodes(running):.0f} bytecodes a step")
