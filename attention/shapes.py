@@ -7,7 +7,7 @@ import torch
 from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import LayerShape
 from dist_engine.config.engine import EngineConfig
-from dist_engine.parallel.layout import Heads, Place
+from dist_engine.parallel.layout import Heads, ParallelRank
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class RankShapes:
     windows: tuple[int | None, ...]  # the distinct ones
 
     @classmethod
-    def of(cls, config: EngineConfig, place: Place) -> "RankShapes":
+    def of(cls, config: EngineConfig, place: ParallelRank) -> "RankShapes":
         model = config.model
         group = place.group_heads(model.num_heads, model.num_kv_heads)
         shares = tuple(group.deal(place.dcp))

@@ -18,7 +18,7 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.kernels.capture import Recorder
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place
+from dist_engine.parallel.layout import ParallelRank
 from dist_engine.protocol import StepPlan
 from dist_engine.worker.device import Device
 from dist_engine.worker.worker import Worker
@@ -66,7 +66,7 @@ def rank_steps() -> None:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
         settings = Settings(model=folder, tensor_parallel_size=8, load_format="dummy", max_num_seqs=32)
         config = resolve(settings, "cuda")
-    worker = Worker(config, Place.of(config, 0), Groups(), Device(config, 0, 0, 1), TritonBackend())
+    worker = Worker(config, ParallelRank.of(config, 0), Groups(), Device(config, 0, 0, 1), TritonBackend())
     worker.load(lambda _: None)
     worker.allocate_cache(32 * 64, lambda _: None)
     worker.forward(StepPlan(new_blocks=[(row, n, row * 64 + n) for row in range(32) for n in range(64)]))

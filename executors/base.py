@@ -13,7 +13,7 @@ import zmq
 from msgspec import Struct
 
 from dist_engine.errors import Refusal
-from dist_engine.executors.channels import Link, Station, Switchboard
+from dist_engine.executors.channels import Link, RankAddress, Switchboard
 from dist_engine.protocol import Failed
 
 # A Unix socket's whole path must fit in about 100 bytes.
@@ -67,16 +67,16 @@ class LocalExecutor(Executor):
         self._gpus, self._folder = gpus, tempfile.mkdtemp(prefix="dist-engine-", dir=parent)
         self.switchboard = Switchboard(f"ipc://{self._folder}/hub")
 
-    def _station(self, rank: int, attempt: int) -> Station:
-        return Station(rank, attempt, self.switchboard.endpoint, self._gpus[rank], folder=self._folder)
+    def _address(self, rank: int, attempt: int) -> RankAddress:
+        return RankAddress(rank, attempt, self.switchboard.endpoint, self._gpus[rank], folder=self._folder)
 
     def close(self) -> None:
         self.switchboard.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def run_rank(context: zmq.Context, station: Station, program: Program) -> None:
-    with suppress(zmq.ContextTerminated), closing(Link(context, station)) as link:
+def run_rank(context: zmq.Context, address: RankAddress, program: Program) -> None:
+    with suppress(zmq.ContextTerminated), closing(Link(context, address)) as link:
         try:
             pkgutil.resolve_name(program.entry)(link, program.payload)
         except zmq.ContextTerminated:

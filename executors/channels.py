@@ -17,14 +17,14 @@ Keys = tuple[bytes, bytes]
 _encode = msgspec.msgpack.encode
 
 
-class Station(msgspec.Struct, frozen=True):
+class RankAddress(msgspec.Struct, frozen=True):
     """Where one start of a rank runs, and how it reaches the others."""
 
     rank: int
     attempt: int  # counts the rank's starts, so that a dead process's last messages can be told apart
     coordinator: str
     gpu: int | None = None
-    address: str = LOOPBACK
+    ip: str = LOOPBACK
     folder: str | None = None  # on one host: a private folder for the sockets
     keys: Keys | None = None  # between hosts: the engine's CURVE key pair
 
@@ -101,17 +101,17 @@ class Switchboard:
 class Link:
     """A rank's end. Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent."""
 
-    def __init__(self, context: zmq.Context, station: Station) -> None:
-        self.station, self.rank, self._context = station, station.rank, context
+    def __init__(self, context: zmq.Context, address: RankAddress) -> None:
+        self.address, self.rank, self._context = address, address.rank, context
         self._sockets: list[zmq.Socket] = []
         self._dealer = self._socket(zmq.DEALER)
-        self._dealer.identity = _identity(station.rank, station.attempt)
-        self._dealer.connect(station.coordinator)
+        self._dealer.identity = _identity(address.rank, address.attempt)
+        self._dealer.connect(address.coordinator)
         self._decoder = msgspec.msgpack.Decoder(ToRank)
         self._followers: list[zmq.Socket] = []
 
     def _socket(self, kind: int, server: bool = False) -> zmq.Socket:
-        self._sockets.append(_open(self._context, kind, self.station.keys, server))
+        self._sockets.append(_open(self._context, kind, self.address.keys, server))
         return self._sockets[-1]
 
     def send(self, message: ToCoordinator) -> None:
@@ -142,14 +142,14 @@ class Link:
 
     def join_replica(self, ranks: range) -> None:
         """Connect the first of these ranks, their leader, to the others."""
-        station = self.station
+        address = self.address
         if self.rank == ranks[0]:
             for rank in ranks[1:]:
                 self._followers.append(self._socket(zmq.PUSH))
                 self._followers[-1].connect(self.fetch(f"inbox {rank}").decode())
             return
         self._inbox = self._socket(zmq.PULL, server=True)
-        endpoint = f"ipc://{station.folder}/{self.rank}" if station.folder else f"tcp://{station.address}:0"
+        endpoint = f"ipc://{address.folder}/{self.rank}" if address.folder else f"tcp://{address.ip}:0"
         self.publish(f"inbox {self.rank}", _bind(self._inbox, endpoint).encode())
 
     def to_followers(self, message: StepPlan | Masks) -> None:

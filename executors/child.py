@@ -10,7 +10,7 @@ import msgspec
 import zmq
 
 from dist_engine.executors.base import Program, run_rank
-from dist_engine.executors.channels import Station
+from dist_engine.executors.channels import RankAddress
 
 
 def _end_with_parent(folder: str | None) -> None:
@@ -24,9 +24,9 @@ def _end_with_parent(folder: str | None) -> None:
 
 def main() -> None:
     if orders := sys.stdin.buffer.readline():
-        station, program = msgspec.json.decode(orders, type=tuple[Station, Program])
-        threading.Thread(target=_end_with_parent, args=(station.folder,), daemon=True).start()
-        run_rank(zmq.Context(), station, program)
+        address, program = msgspec.json.decode(orders, type=tuple[RankAddress, Program])
+        threading.Thread(target=_end_with_parent, args=(address.folder,), daemon=True).start()
+        run_rank(zmq.Context(), address, program)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class InlineExecutor(LocalExecutor):
 
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
         for rank in ranks:
-            arguments = (self._context, self._station(rank, attempt), program)
+            arguments = (self._context, self._address(rank, attempt), program)
             self._threads.append(threading.Thread(target=run_rank, args=arguments, name=f"rank {rank}", daemon=True))
             self._threads[-1].start()
 

@@ -33,13 +33,13 @@ class ProcessExecutor(LocalExecutor):
         for keeper in earlier:
             keeper.join()  # until then, the dead ranks' memory is not free
         earlier.clear()
-        station, shared = self._station(rank, attempt), len(set(self._gpus)) < len(self._gpus)
+        address, shared = self._address(rank, attempt), len(set(self._gpus)) < len(self._gpus)
         try:
             with self._lock:
                 if self._wanted.get(rank) != attempt:
                     return
-                environment = defaults_for(station, len(self._gpus), shared) | dict(os.environ)
-                process = self._processes[rank] = RankProcess(station, program, environment)
+                environment = defaults_for(address, len(self._gpus), shared) | dict(os.environ)
+                process = self._processes[rank] = RankProcess(address, program, environment)
             how = process.wait()
         except OSError as error:
             how = f"could not be started ({quote(error)})"

@@ -11,29 +11,29 @@ import msgspec
 import psutil
 
 from dist_engine.executors.base import Program
-from dist_engine.executors.channels import Station
+from dist_engine.executors.channels import RankAddress
 from dist_engine.executors.network import interface_of
 
 
-def defaults_for(station: Station, ranks_on_host: int, shares_gpu: bool) -> dict[str, str]:
+def defaults_for(address: RankAddress, ranks_on_host: int, shares_gpu: bool) -> dict[str, str]:
     """Environment variables that apply unless the user has set them."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = max(cores // ranks_on_host, 1)
-    if station.gpu is None:
+    if address.gpu is None:
         return {"OMP_NUM_THREADS": str(threads)}
     defaults = {"OMP_NUM_THREADS": str(min(threads, 8)), "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
-    if interface := interface_of(station.address):
+    if interface := interface_of(address.ip):
         defaults["NCCL_SOCKET_IFNAME"] = f"={interface}"
     if shares_gpu:  # NCCL refuses two ranks on one GPU, unless it takes them for different hosts
-        defaults |= {"NCCL_HOSTID": f"dist-engine-{station.rank}", "NCCL_IB_DISABLE": "1"}
+        defaults |= {"NCCL_HOSTID": f"dist-engine-{address.rank}", "NCCL_IB_DISABLE": "1"}
     return defaults
 
 
 class RankProcess:
-    def __init__(self, station: Station, program: Program, environment: Mapping[str, str]) -> None:
+    def __init__(self, address: RankAddress, program: Program, environment: Mapping[str, str]) -> None:
         # A fresh interpreter, unlike multiprocessing's, does not run the user's script again.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dist_engine.executors.child", f"rank={station.rank}"],
+            [sys.executable, "-P", "-m", "dist_engine.executors.child", f"rank={address.rank}"],
             env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             stdin=subprocess.PIPE,  # carries the orders, then closes when this process ends, however it ends
             stdout=2,  # standard output is kept for results
@@ -42,7 +42,7 @@ class RankProcess:
         assert self._process.stdin
         self._pipe = self._process.stdin
         with suppress(BrokenPipeError):  # `wait` reports a process that ends this early
-            self._pipe.write(msgspec.json.encode((station, program)) + b"\n")
+            self._pipe.write(msgspec.json.encode((address, program)) + b"\n")
             self._pipe.flush()
 
     def wait(self) -> str:

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Executor, Exited, Program
-from dist_engine.executors.channels import Station, Switchboard
+from dist_engine.executors.channels import RankAddress, Switchboard
 from dist_engine.executors.process import RankProcess, defaults_for
 
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_", "HUGGING_FACE_HUB_TOKEN")
@@ -31,9 +31,11 @@ class Keeper:
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
         return ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None
 
-    def run(self, station: Station, program: Program, ranks_on_host: int, forwarded: dict[str, str]) -> str:
+    def run(self, rank_address: RankAddress, program: Program, ranks_on_host: int, forwarded: dict[str, str]) -> str:
         own = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}  # Ray sets that to 1
-        self._process = RankProcess(station, program, defaults_for(station, ranks_on_host, False) | own | forwarded)
+        self._process = RankProcess(
+            rank_address, program, defaults_for(rank_address, ranks_on_host, False) | own | forwarded
+        )
         return self._process.wait()
 
     def kill(self) -> None:
@@ -164,8 +166,8 @@ class RayExecutor(Executor):
         if gpu:
             forwarded["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
         index = visible.index(gpu) if gpu else None
-        station = Station(rank, cohort.attempt, self.switchboard.endpoint, index, address, keys=self._keys)
-        return keeper.run.remote(station, cohort.program, len(neighbours), forwarded)
+        rank_address = RankAddress(rank, cohort.attempt, self.switchboard.endpoint, index, address, keys=self._keys)
+        return keeper.run.remote(rank_address, cohort.program, len(neighbours), forwarded)
 
     @staticmethod
     def _release(launch: _Launch) -> None:

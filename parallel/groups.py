@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.parallel.layout import Place
+from dist_engine.parallel.layout import ParallelRank
 
 # The coordinator notices a dead or stalled rank and says which. This is only the last resort.
 _GRACE = timedelta(seconds=30)
@@ -78,7 +78,7 @@ class Groups:
     leaders: Group = field(default_factory=Group)  # always on the CPU
 
     @classmethod
-    def connect(cls, config: EngineConfig, place: Place, store: dist.Store, address: str) -> "Groups":
+    def connect(cls, config: EngineConfig, place: ParallelRank, store: dist.Store, address: str) -> "Groups":
         """`address` is where this rank's peers can reach its host."""
         timeout = timedelta(seconds=max(config.settings.startup_timeout, config.settings.stall_timeout)) + _GRACE
 

@@ -98,7 +98,7 @@ class TokenLayout:
 
 
 @dataclass(frozen=True)
-class Place:
+class ParallelRank:
     """One rank's place in the grid of `dp` replicas of `tp` ranks."""
 
     rank: int
@@ -107,7 +107,7 @@ class Place:
     dp: int = 1
 
     @classmethod
-    def of(cls, config: EngineConfig, rank: int) -> "Place":
+    def of(cls, config: EngineConfig, rank: int) -> "ParallelRank":
         return cls(rank, config.tp, config.dcp, config.dp)
 
     @property

@@ -8,7 +8,7 @@ from dist_engine.attention.checker.verdict import Need
 from dist_engine.attention.contract import LayerShape
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
-from dist_engine.parallel.layout import Place
+from dist_engine.parallel.layout import ParallelRank
 
 LOADS = Need("a backend that loads")
 CALLS = Need("calls that bind")
@@ -36,7 +36,7 @@ class Requirements:
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int, device: torch.device) -> "Requirements":
-        shapes, spelled = RankShapes.of(config, Place.of(config, rank)), config.settings.spelled
+        shapes, spelled = RankShapes.of(config, ParallelRank.of(config, rank)), config.settings.spelled
         uses = [Use(shapes.group_layer, prefill=False)] if config.dcp > 1 else []
         uses += [Use(shapes.own_layer(window), prefill=True) for window in shapes.windows if shapes.own.query]
         graphs = device.type == "cuda" and not config.settings.enforce_eager

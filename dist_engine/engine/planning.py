@@ -8,7 +8,7 @@ from msgspec import structs
 
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
-from dist_engine.parallel.layout import Place, TokenLayout, ceil_div
+from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
 from dist_engine.worker import memory
 from dist_engine.worker.worker import weight_bytes
 
@@ -73,10 +73,10 @@ def recommend(plans: list[Plan]) -> tuple[Plan, str] | None:
 
 
 def predict(config: EngineConfig, gpu_bytes: float) -> Plan:
-    layout, places = TokenLayout.of(config), [Place.of(config, rank) for rank in range(config.tp)]
+    layout, places = TokenLayout.of(config), [ParallelRank.of(config, rank) for rank in range(config.tp)]
     budget = int(gpu_bytes * config.settings.gpu_memory_utilization) - memory.outside_torch(config)
     # Widths and experts are dealt longest first, so the first rank with each count of heads is the fullest.
-    kinds: dict[tuple[int, int], tuple[Place, RankShapes]] = {}
+    kinds: dict[tuple[int, int], tuple[ParallelRank, RankShapes]] = {}
     for place in places:
         shapes = RankShapes.of(config, place)
         kinds.setdefault((len(shapes.own.query), len(shapes.group.kv)), (place, shapes))

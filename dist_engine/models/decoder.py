@@ -12,39 +12,44 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.linear import Residual, project
 from dist_engine.kernels.rotary import Rotary
 from dist_engine.models.checkpoint import EMBEDDING, HEAD
-from dist_engine.models.layers import FeedForward, Site, Step
+from dist_engine.models.layers import BuildContext, FeedForward, Step
 from dist_engine.models.mixture import MixtureOfExperts
 from dist_engine.models.rope import rope_table
 from dist_engine.models.self_attention import GroupedAttention, LatentAttention
 from dist_engine.models.weights import Catalog, Slice, Weights
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place, split_padded
+from dist_engine.parallel.layout import ParallelRank, split_padded
 
 
 class Layer:
-    def __init__(self, site: Site, index: int, rotary: Rotary) -> None:
-        model, name = site.config.model, f"model.layers.{index}"
-        self.attention_gain = site.weights.vector(f"{name}.input_layernorm.weight", model.hidden_size)
+    def __init__(self, context: BuildContext, index: int, rotary: Rotary) -> None:
+        model, name = context.config.model, f"model.layers.{index}"
+        self.attention_gain = context.weights.vector(f"{name}.input_layernorm.weight", model.hidden_size)
         kind = LatentAttention if model.latent else GroupedAttention
-        self.attention = kind(site, f"{name}.self_attn", rotary, model.windows[index])
-        self.feed_forward_gain = site.weights.vector(f"{name}.post_attention_layernorm.weight", model.hidden_size)
+        self.attention = kind(context, f"{name}.self_attn", rotary, model.windows[index])
+        self.feed_forward_gain = context.weights.vector(f"{name}.post_attention_layernorm.weight", model.hidden_size)
         self.feed_forward: MixtureOfExperts | FeedForward
         if model.experts and index in model.experts.layers:
-            self.feed_forward = MixtureOfExperts(site, f"{name}.mlp")
+            self.feed_forward = MixtureOfExperts(context, f"{name}.mlp")
         else:
-            self.feed_forward = FeedForward(site, f"{name}.mlp", model.intermediate_size)
+            self.feed_forward = FeedForward(context, f"{name}.mlp", model.intermediate_size)
 
 
 class Decoder:
     """One rank's part of the model, with its weights declared and not yet filled."""
 
     def __init__(
-        self, config: EngineConfig, place: Place, groups: Groups, device: torch.device, catalog: Catalog | None = None
+        self,
+        config: EngineConfig,
+        place: ParallelRank,
+        groups: Groups,
+        device: torch.device,
+        catalog: Catalog | None = None,
     ) -> None:
         model = self._model = config.model
         catalog = catalog or Catalog(model.fp8)
         self.weights, self._tp = Weights(getattr(torch, config.dtype), device, catalog), groups.tp
-        site = Site(config, place, groups, RankShapes.of(config, place), self.weights)
+        context = BuildContext(config, place, groups, RankShapes.of(config, place), self.weights)
         shares, padded = split_padded(model.vocab_size, place.tp)
         self._ids, shape = shares[place.tp_rank], (model.vocab_size, model.hidden_size)
         self._embedding = self._head = self.weights.declare(Slice(EMBEDDING, shape, self._ids), padded_to=padded)
@@ -55,7 +60,7 @@ class Decoder:
         table = table.to(self.weights.dtype).float()  # rounded as transformers and vLLM round it
         self.weights.bytes += table.nbytes
         rotary = Rotary(table, model.latent.kv_rank if model.latent else 0, model.rope.interleaved)
-        self._layers = [Layer(site, index, rotary) for index in range(model.num_layers)]
+        self._layers = [Layer(context, index, rotary) for index in range(model.num_layers)]
         self._gain = self.weights.vector("model.norm.weight", model.hidden_size)
 
     def finish_loading(self) -> None:

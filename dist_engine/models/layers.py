@@ -11,15 +11,15 @@ from dist_engine.kernels.fp8 import Matrix
 from dist_engine.kernels.linear import Residual, feed_forward, project
 from dist_engine.models.weights import Slice, Weights
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place
+from dist_engine.parallel.layout import ParallelRank
 
 
 @dataclass(frozen=True)
-class Site:
+class BuildContext:
     """What a layer is built from: the model, the rank's place, and where to declare weights."""
 
     config: EngineConfig
-    place: Place
+    place: ParallelRank
     groups: Groups
     shapes: RankShapes
     weights: Weights
@@ -49,32 +49,38 @@ class Linear:
     bias: Tensor | None = None
 
     @classmethod
-    def of_rows(cls, site: Site, width: int, *parts: tuple[str, int, range | None], bias: bool = False) -> "Linear":
+    def of_rows(
+        cls, context: BuildContext, width: int, *parts: tuple[str, int, range | None], bias: bool = False
+    ) -> "Linear":
         """Some rows of one or more matrices with the same input. A part is a name, its full height and the rows."""
-        weight = site.weights.matrix(*(Slice(f"{name}.weight", (height, width), rows) for name, height, rows in parts))
+        weight = context.weights.matrix(
+            *(Slice(f"{name}.weight", (height, width), rows) for name, height, rows in parts)
+        )
         biases = [Slice(f"{name}.bias", (height,), rows) for name, height, rows in parts]
-        return cls(weight, site.weights.declare(*biases) if bias else None)
+        return cls(weight, context.weights.declare(*biases) if bias else None)
 
     @classmethod
-    def of_columns(cls, site: Site, name: str, shape: tuple[int, int], columns: range, bias: bool = False) -> "Linear":
+    def of_columns(
+        cls, context: BuildContext, name: str, shape: tuple[int, int], columns: range, bias: bool = False
+    ) -> "Linear":
         """Some columns of a matrix. The ranks' outputs are summed, so only the first adds the bias."""
-        weight = site.weights.matrix(Slice(f"{name}.weight", shape, columns=columns))
-        if bias and site.place.tp_rank:
-            site.weights.elsewhere.add(f"{name}.bias")
+        weight = context.weights.matrix(Slice(f"{name}.weight", shape, columns=columns))
+        if bias and context.place.tp_rank:
+            context.weights.elsewhere.add(f"{name}.bias")
             return cls(weight)
-        return cls(weight, site.weights.vector(f"{name}.bias", shape[0]) if bias else None)
+        return cls(weight, context.weights.vector(f"{name}.bias", shape[0]) if bias else None)
 
     def __call__(self, x: Tensor | Residual, gain: Tensor | None = None) -> Tensor:
         return project(self.weight, self.bias, x, gain)
 
 
 class FeedForward:
-    def __init__(self, site: Site, name: str, width: int) -> None:
-        model = site.config.model
-        own, hidden, bias = site.own_width(width), model.hidden_size, model.mlp_bias
+    def __init__(self, context: BuildContext, name: str, width: int) -> None:
+        model = context.config.model
+        own, hidden, bias = context.own_width(width), model.hidden_size, model.mlp_bias
         parts = (f"{name}.gate_proj", width, own), (f"{name}.up_proj", width, own)
-        self._gate_up = Linear.of_rows(site, hidden, *parts, bias=bias)
-        self._down = Linear.of_columns(site, f"{name}.down_proj", (hidden, width), own, bias)
+        self._gate_up = Linear.of_rows(context, hidden, *parts, bias=bias)
+        self._down = Linear.of_columns(context, f"{name}.down_proj", (hidden, width), own, bias)
         self._activation = model.activation
 
     def __call__(self, x: Tensor | Residual, gain: Tensor | None, step: Step) -> Tensor:

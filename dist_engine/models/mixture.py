@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_engine.kernels.experts import choose_experts, run_experts
 from dist_engine.kernels.linear import Residual, project
-from dist_engine.models.layers import FeedForward, Site, Step
+from dist_engine.models.layers import BuildContext, FeedForward, Step
 from dist_engine.models.weights import Slice
 from dist_engine.parallel.layout import split_evenly
 
@@ -18,11 +18,11 @@ _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
 
 class MixtureOfExperts:
-    def __init__(self, site: Site, name: str) -> None:
-        model, place, weights, spec = site.config.model, site.place, site.weights, site.config.model.experts
+    def __init__(self, context: BuildContext, name: str) -> None:
+        model, place, weights, spec = context.config.model, context.place, context.weights, context.config.model.experts
         assert spec is not None
-        hidden, held, own = model.hidden_size, range(spec.count), site.own_width(spec.width)
-        if site.config.settings.enable_expert_parallel:
+        hidden, held, own = model.hidden_size, range(spec.count), context.own_width(spec.width)
+        if context.config.settings.enable_expert_parallel:
             held, own = split_evenly(spec.count, place.dp * place.tp)[place.rank], range(spec.width)
         router_type = torch.float32 if spec.float32_router else None
         self._router = weights.declare(Slice(f"{name}.gate.weight", (spec.count, hidden)), dtype=router_type)
@@ -37,8 +37,13 @@ class MixtureOfExperts:
         nothing = self._router.new_empty(0, dtype=weights.dtype)
         self._gate_up = (weights.matrix(*gate_up) if held else nothing).view(len(held), 2 * len(own), hidden)
         self._down = (weights.matrix(*down) if held else nothing).view(len(held), hidden, len(own))
-        self._shared = FeedForward(site, f"{name}.shared_experts", spec.shared_width) if spec.shared_width else None
-        self._spec, self._first, self._activation, self._replicas = spec, held.start, model.activation, site.groups.dp
+        self._shared = FeedForward(context, f"{name}.shared_experts", spec.shared_width) if spec.shared_width else None
+        self._spec, self._first, self._activation, self._replicas = (
+            spec,
+            held.start,
+            model.activation,
+            context.groups.dp,
+        )
 
     def __call__(self, stream: Residual, gain: Tensor, step: Step) -> Tensor:
         x = stream.normalized(gain)

@@ -9,7 +9,7 @@ from dist_engine.attention.contract import KVCache
 from dist_engine.kernels.elementwise import rms_norm
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.rotary import HeadNorms, Rotary, rotate_and_cache
-from dist_engine.models.layers import Linear, Site, Step
+from dist_engine.models.layers import BuildContext, Linear, Step
 from dist_engine.models.weights import Slice
 from dist_engine.parallel.layout import scale
 
@@ -36,16 +36,16 @@ class Core:
         return out if scale == 1 else out * scale
 
 
-def _cache_scales(site: Site, name: str) -> tuple[float, float]:
-    return site.weights.catalog.cache_scales(name) if site.config.fp8_cache else (1.0, 1.0)
+def _cache_scales(context: BuildContext, name: str) -> tuple[float, float]:
+    return context.weights.catalog.cache_scales(name) if context.config.fp8_cache else (1.0, 1.0)
 
 
 class GroupedAttention:
-    def __init__(self, site: Site, name: str, rotary: Rotary, window: int | None) -> None:
-        model, query, kv = site.config.model, site.shapes.own.query, site.shapes.group.kv
+    def __init__(self, context: BuildContext, name: str, rotary: Rotary, window: int | None) -> None:
+        model, query, kv = context.config.model, context.shapes.own.query, context.shapes.group.kv
         hidden, dim = model.hidden_size, model.head_dim
         self._qkv = Linear.of_rows(
-            site,
+            context,
             hidden,
             (f"{name}.q_proj", model.num_heads * dim, scale(query, dim)),
             (f"{name}.k_proj", model.num_kv_heads * dim, scale(kv, dim)),
@@ -53,12 +53,12 @@ class GroupedAttention:
             bias=model.qkv_bias,
         )
         shape = (hidden, model.num_heads * dim)
-        self._out = Linear.of_columns(site, f"{name}.o_proj", shape, scale(query, dim), model.output_bias)
+        self._out = Linear.of_columns(context, f"{name}.o_proj", shape, scale(query, dim), model.output_bias)
         norms = None
         if model.qk_norm:
-            q_gain, k_gain = (site.weights.vector(f"{name}.{kind}_norm.weight", dim) for kind in "qk")
+            q_gain, k_gain = (context.weights.vector(f"{name}.{kind}_norm.weight", dim) for kind in "qk")
             norms = HeadNorms(q_gain, k_gain, model.norm_eps)
-        self._core = Core(rotary, window, _cache_scales(site, name), norms)
+        self._core = Core(rotary, window, _cache_scales(context, name), norms)
         self._dim, self._heads = dim, [len(query), len(kv), len(kv)]
 
     def __call__(self, stream: Residual, gain: Tensor, cache: KVCache, step: Step) -> Tensor:
@@ -69,29 +69,31 @@ class GroupedAttention:
 class LatentAttention:
     """Attends on the cached latent itself: the key expansion is applied to the query, and the value's to the output."""
 
-    def __init__(self, site: Site, name: str, rotary: Rotary, window: int | None) -> None:
-        model, own, latent = site.config.model, site.shapes.own.query, site.config.model.latent
+    def __init__(self, context: BuildContext, name: str, rotary: Rotary, window: int | None) -> None:
+        model, own, latent = context.config.model, context.shapes.own.query, context.config.model.latent
         assert latent is not None
         hidden, heads, query_dim = model.hidden_size, model.num_heads, latent.plain_dim + model.rope.dim
         self._compress_query = self._query_gain = None
         if rank := latent.query_rank:
-            self._compress_query = Linear.of_rows(site, hidden, (f"{name}.q_a_proj", rank, None), bias=model.qkv_bias)
-            self._query_gain = site.weights.vector(f"{name}.q_a_layernorm.weight", rank)
+            self._compress_query = Linear.of_rows(
+                context, hidden, (f"{name}.q_a_proj", rank, None), bias=model.qkv_bias
+            )
+            self._query_gain = context.weights.vector(f"{name}.q_a_layernorm.weight", rank)
         query_part = (f"{name}.{'q_b_proj' if rank else 'q_proj'}", heads * query_dim, scale(own, query_dim))
-        self._query = Linear.of_rows(site, rank or hidden, query_part)
+        self._query = Linear.of_rows(context, rank or hidden, query_part)
         key_part = (f"{name}.kv_a_proj_with_mqa", model.head_dim, None)
-        self._compress = Linear.of_rows(site, hidden, key_part, bias=model.qkv_bias)
-        self._gain = site.weights.vector(f"{name}.kv_a_layernorm.weight", latent.kv_rank)
+        self._compress = Linear.of_rows(context, hidden, key_part, bias=model.qkv_bias)
+        self._gain = context.weights.vector(f"{name}.kv_a_layernorm.weight", latent.kv_rank)
         both = latent.plain_dim + latent.value_dim
         # Never kept in FP8, since one half of it is applied transposed, across its scales.
-        expansion = site.weights.declare(
+        expansion = context.weights.declare(
             Slice(f"{name}.kv_b_proj.weight", (heads * both, latent.kv_rank), scale(own, both))
         )
         expansion = expansion.view(len(own), both, latent.kv_rank)
         self._to_keys, self._to_values = expansion[:, : latent.plain_dim], expansion[:, latent.plain_dim :].mT
         shape, columns = (hidden, heads * latent.value_dim), scale(own, latent.value_dim)
-        self._out = Linear.of_columns(site, f"{name}.o_proj", shape, columns, model.output_bias)
-        self._core = Core(rotary, window, _cache_scales(site, name))
+        self._out = Linear.of_columns(context, f"{name}.o_proj", shape, columns, model.output_bias)
+        self._core = Core(rotary, window, _cache_scales(context, name))
         self._latent, self._query_shape = latent, (len(own), query_dim)
 
     def __call__(self, stream: Residual, gain: Tensor, cache: KVCache, step: Step) -> Tensor:

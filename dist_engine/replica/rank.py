@@ -21,7 +21,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.executors.channels import Link
 from dist_engine.executors.network import check_interfaces
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place, TokenLayout
+from dist_engine.parallel.layout import ParallelRank, TokenLayout
 from dist_engine.parallel.selftest import prove_collectives
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import calm_collector
@@ -42,17 +42,17 @@ _EFFICIENT_TOKENS = 2048
 @torch.inference_mode()
 def main(link: Link, payload: bytes) -> None:
     config = msgspec.msgpack.decode(payload, type=EngineConfig)
-    place, station = Place.of(config, link.rank), link.station
+    place, address = ParallelRank.of(config, link.rank), link.address
     check_interfaces(config.device)
     # Ranks that start together on one device share what is free on it.
-    spot = f"{station.address} {station.gpu}"
-    device = Device(config, link.rank, station.gpu, link.gather(spot, str).count(spot))
+    spot = f"{address.ip} {address.gpu}"
+    device = Device(config, link.rank, address.gpu, link.gather(spot, str).count(spot))
     choice = _check_attention(link, config, device)
     if (weights := weight_bytes(config, place)) > (budget := min(device.budget(), device.free())):
         raise weights_too_large(config, weights, budget)
     _phase(link, "testing collectives")
     store = LinkStore(link)
-    with closing(Groups.connect(config, place, store, station.address)) as groups:
+    with closing(Groups.connect(config, place, store, address.ip)) as groups:
         for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
             prove_collectives(name, group, device.torch)
         link.send(Checked(choice.name, choice.notes + device.notes()))
@@ -67,7 +67,7 @@ def main(link: Link, payload: bytes) -> None:
         ready = Ready(
             pid=os.getpid(),
             host=socket.gethostname(),
-            address=station.address,
+            address=address.ip,
             device=str(device.torch),
             kv_cache_tokens=blocks * TokenLayout.of(config).span,
             kv_cache_bytes=blocks * worker.cache_spec.block_bytes,

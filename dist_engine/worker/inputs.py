@@ -14,14 +14,14 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.staging import Arena, Staging
 from dist_engine.models.layers import Step
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place, TokenLayout
+from dist_engine.parallel.layout import ParallelRank, TokenLayout
 from dist_engine.protocol import StepPlan
 from dist_engine.worker.rows import Rows
 
 
 class StepInputs:
     def __init__(
-        self, config: EngineConfig, place: Place, groups: Groups, backend: AttentionBackend, rows: Rows
+        self, config: EngineConfig, place: ParallelRank, groups: Groups, backend: AttentionBackend, rows: Rows
     ) -> None:
         self._config, self._backend, self._rows = config, backend, rows
         self._layout, self._dcp_rank = TokenLayout.of(config), place.dcp_rank

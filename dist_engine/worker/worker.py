@@ -17,7 +17,7 @@ from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.decoder import Decoder
 from dist_engine.models.layers import Step
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import Place, split_evenly
+from dist_engine.parallel.layout import ParallelRank, split_evenly
 from dist_engine.protocol import Admission, Masks, Sampling, StepPlan
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
@@ -39,7 +39,7 @@ _WARM_UP_SAMPLING = [
 _WARM_UP_COUNTS = (2, 8, 24, 100, 600)
 
 
-def weight_bytes(config: EngineConfig, place: Place) -> int:
+def weight_bytes(config: EngineConfig, place: ParallelRank) -> int:
     return Decoder(config, place, Groups(), torch.device("meta")).weights.bytes
 
 
@@ -49,7 +49,7 @@ class Worker:
     def __init__(
         self,
         config: EngineConfig,
-        place: Place,
+        place: ParallelRank,
         groups: Groups,
         device: Device,
         backend: AttentionBackend,

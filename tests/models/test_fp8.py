@@ -43,12 +43,14 @@ def test_conversion_while_loading_scales_whole_rows_under_any_layout(tiny, tmp_p
 def test_weights_stay_in_8_bits(tiny, tmp_path):
     from dist_engine.config.engine import resolve
     from dist_engine.config.settings import Settings
-    from dist_engine.parallel.layout import Place
+    from dist_engine.parallel.layout import ParallelRank
     from dist_engine.worker.worker import weight_bytes
 
     model = tiny("llama", intermediate_size=4096)
     paths = (model.path, save_fp8(model, tmp_path, "block", block=(128, 128)).path)
-    plain, quantized = (weight_bytes(resolve(Settings(model=str(x), dtype="bfloat16"), "cpu"), Place(0)) for x in paths)
+    plain, quantized = (
+        weight_bytes(resolve(Settings(model=str(x), dtype="bfloat16"), "cpu"), ParallelRank(0)) for x in paths
+    )
     assert 0.5 < quantized / plain < 0.58
 
 

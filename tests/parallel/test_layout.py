@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from dist_engine.errors import Refusal
 from dist_engine.parallel.groups import Group
-from dist_engine.parallel.layout import Place, TokenLayout, split_padded, split_width
+from dist_engine.parallel.layout import ParallelRank, TokenLayout, split_padded, split_width
 from dist_engine.parallel.selftest import prove_collectives
 
 
@@ -15,7 +15,7 @@ def test_every_query_head_has_one_owner_that_caches_its_kv_head(heads, kv_heads)
     for tp in range(1, heads + 1):
         for dcp in (size for size in range(1, tp + 1) if tp % size == 0):
             owned = []
-            for place in (Place(rank, tp, dcp) for rank in range(tp)):
+            for place in (ParallelRank(rank, tp, dcp) for rank in range(tp)):
                 own, group = place.own_heads(heads, kv_heads), place.group_heads(heads, kv_heads)
                 owned += own.query
                 assert set(own.kv) <= set(group.kv)
