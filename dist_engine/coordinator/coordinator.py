@@ -9,7 +9,7 @@ from collections.abc import Callable
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.coordinator.dispatcher import Dispatcher, Ticket
+from dist_engine.coordinator.dispatcher import Dispatcher, TrackedRequest
 from dist_engine.coordinator.replicas import Fleet
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
@@ -56,10 +56,10 @@ class Coordinator:
         """How many requests wait for a replica."""
         return len(self._dispatcher.held)
 
-    def submit(self, tickets: list[Ticket], vocabulary: Vocabulary | None) -> None:
+    def submit(self, requests: list[TrackedRequest], vocabulary: Vocabulary | None) -> None:
         def add() -> None:
             self._dispatcher.vocabulary = vocabulary or self._dispatcher.vocabulary
-            self._dispatcher.add(tickets)
+            self._dispatcher.add(requests)
 
         self._switchboard.post(add)
 

@@ -20,7 +20,7 @@ _MOST_EXPECTED_OUTPUT = 512
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class TrackedRequest:
     request: NewRequest
     wanted_replica: int | None = None
     arrived: float = field(default_factory=time.monotonic)
@@ -37,14 +37,14 @@ class Dispatcher:
         self._router = Router(config.dp, fleet.replicas[0].workers[0].kv_cache_tokens)
         self._by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
         self.vocabulary: Vocabulary | None = None
-        self._tickets: dict[int, Ticket] = {}
-        self.held: dict[int, Ticket] = {}  # those on no replica, oldest first
-        self._on_trial: Ticket | None = None
+        self._tracked: dict[int, TrackedRequest] = {}
+        self.held: dict[int, TrackedRequest] = {}  # those on no replica, oldest first
+        self._on_trial: TrackedRequest | None = None
         self.deadline = float("inf")  # for the held requests, while no replica is ready
 
-    def add(self, tickets: list[Ticket]) -> None:
-        for ticket in tickets:
-            self._tickets[ticket.request.request_id] = self.held[ticket.request.request_id] = ticket
+    def add(self, requests: list[TrackedRequest]) -> None:
+        for tracked in requests:
+            self._tracked[tracked.request.request_id] = self.held[tracked.request.request_id] = tracked
 
     def dispatch(self) -> None:
         """Send the held requests to replicas, as far as there are any."""
@@ -56,11 +56,11 @@ class Dispatcher:
         batches: dict[Replica, list[NewRequest]] = {}
         reserved = self._arrange_trial(ready, batches)
         eligible = self._mask(replica for unit in ready if unit is not reserved for replica in unit.replicas)
-        for ticket in list(self.held.values()) if eligible.any() else ():
-            if ticket.deaths < _SUSPECT_AFTER:
-                wanted = ticket.wanted_replica
+        for tracked in list(self.held.values()) if eligible.any() else ():
+            if tracked.deaths < _SUSPECT_AFTER:
+                wanted = tracked.wanted_replica
                 pinned = wanted is not None and eligible[wanted]
-                self._assign(ticket, np.arange(len(eligible)) == wanted if pinned else eligible, batches)
+                self._assign(tracked, np.arange(len(eligible)) == wanted if pinned else eligible, batches)
         for replica, batch in batches.items():
             if not replica.knows_vocabulary and self.vocabulary and any(each.sampling.grammar for each in batch):
                 replica.knows_vocabulary = True
@@ -76,7 +76,7 @@ class Dispatcher:
         """The unit that is kept from other requests, because a suspect runs on it or will once it has drained."""
         if self._on_trial and self._on_trial.replica:
             return self._fleet.unit_of(self._on_trial.replica)
-        self._on_trial = next((ticket for ticket in self.held.values() if ticket.deaths >= _SUSPECT_AFTER), None)
+        self._on_trial = next((tracked for tracked in self.held.values() if tracked.deaths >= _SUSPECT_AFTER), None)
         if self._on_trial is None:
             return None
         unit = min(ready, key=lambda unit: sum(len(replica.requests) for replica in unit.replicas))
@@ -84,60 +84,60 @@ class Dispatcher:
             self._assign(self._on_trial, self._mask(unit.replicas), batches)
         return unit
 
-    def _assign(self, ticket: Ticket, eligible: np.ndarray, batches: dict[Replica, list[NewRequest]]) -> None:
-        request, index = ticket.request, 0
+    def _assign(self, tracked: TrackedRequest, eligible: np.ndarray, batches: dict[Replica, list[NewRequest]]) -> None:
+        request, index = tracked.request, 0
         if len(eligible) > 1:
             chunks = Router.chunks(request.prompt, request.sampling.cache_salt) if self._by_prefix else []
-            expected = min(request.sampling.max_tokens - len(ticket.output), _MOST_EXPECTED_OUTPUT)
-            index, ticket.weight = self._router.route(
-                chunks, len(request.prompt) + len(ticket.output), expected, eligible
+            expected = min(request.sampling.max_tokens - len(tracked.output), _MOST_EXPECTED_OUTPUT)
+            index, tracked.weight = self._router.route(
+                chunks, len(request.prompt) + len(tracked.output), expected, eligible
             )
-        replica = ticket.replica = self._fleet.replicas[index]
+        replica = tracked.replica = self._fleet.replicas[index]
         if not replica.requests:
             replica.heard = time.monotonic()
         replica.requests.add(request.request_id)
         del self.held[request.request_id]
-        batches.setdefault(replica, []).append(structs.replace(request, output=ticket.output))
+        batches.setdefault(replica, []).append(structs.replace(request, output=tracked.output))
 
-    def _unassign(self, ticket: Ticket) -> None:
-        if replica := ticket.replica:
-            replica.requests.discard(ticket.request.request_id)
-            self._router.release(replica.index, ticket.weight)
-            ticket.replica = None
+    def _unassign(self, tracked: TrackedRequest) -> None:
+        if replica := tracked.replica:
+            replica.requests.discard(tracked.request.request_id)
+            self._router.release(replica.index, tracked.weight)
+            tracked.replica = None
 
-    def _close(self, ticket: Ticket, reason: str) -> None:
-        stats = (ticket.replica or self._fleet.replicas[0]).stats
+    def _close(self, tracked: TrackedRequest, reason: str) -> None:
+        stats = (tracked.replica or self._fleet.replicas[0]).stats
         stats.finished[reason] += 1
-        stats.end_to_end.observe(time.monotonic() - ticket.arrived)
-        self._unassign(ticket)
-        del self._tickets[ticket.request.request_id]
-        self.held.pop(ticket.request.request_id, None)
+        stats.end_to_end.observe(time.monotonic() - tracked.arrived)
+        self._unassign(tracked)
+        del self._tracked[tracked.request.request_id]
+        self.held.pop(tracked.request.request_id, None)
 
     def on_outputs(self, replica: Replica, outputs: list[Output]) -> None:
         now, stats, wanted = time.monotonic(), replica.stats, []
         for output in outputs:
-            if (ticket := self._tickets.get(output.request_id)) is None:
+            if (tracked := self._tracked.get(output.request_id)) is None:
                 continue
-            if ticket.output:
-                stats.between_tokens.observe(now - ticket.last_token)
+            if tracked.output:
+                stats.between_tokens.observe(now - tracked.last_token)
             else:
-                stats.first_token.observe(now - ticket.arrived)
-                stats.prompt_tokens += len(ticket.request.prompt)
+                stats.first_token.observe(now - tracked.arrived)
+                stats.prompt_tokens += len(tracked.request.prompt)
                 stats.cached_tokens += output.cached_tokens
             stats.generation_tokens += len(output.tokens)
-            ticket.output += output.tokens
-            ticket.last_token = now
+            tracked.output += output.tokens
+            tracked.last_token = now
             if output.finish_reason:
-                self._close(ticket, output.finish_reason)
+                self._close(tracked, output.finish_reason)
             wanted.append(output)
         self._deliver(wanted)
 
     def end(self, request_ids: list[int], reason: str) -> None:
         batches: dict[Replica, list[int]] = {}
-        for ticket in filter(None, map(self._tickets.get, request_ids)):
-            if ticket.replica:
-                batches.setdefault(ticket.replica, []).append(ticket.request.request_id)
-            self._close(ticket, reason)
+        for tracked in filter(None, map(self._tracked.get, request_ids)):
+            if tracked.replica:
+                batches.setdefault(tracked.replica, []).append(tracked.request.request_id)
+            self._close(tracked, reason)
         for replica, batch in batches.items():
             self._fleet.send(replica.ranks[0], Abort(batch))
 
@@ -145,17 +145,17 @@ class Dispatcher:
         for replica in unit.replicas:
             self._router.forget(replica.index)
         orphans = (
-            [self._tickets[each] for replica in unit.replicas for each in sorted(replica.requests)] if death else []
+            [self._tracked[each] for replica in unit.replicas for each in sorted(replica.requests)] if death else []
         )
-        for ticket in orphans:
-            ticket.deaths += 1
-            if ticket.deaths > _SUSPECT_AFTER:
+        for tracked in orphans:
+            tracked.deaths += 1
+            if tracked.deaths > _SUSPECT_AFTER:
                 self._fail(
-                    [ticket], f"This request's replica died {ticket.deaths} times, the last with no other request."
+                    [tracked], f"This request's replica died {tracked.deaths} times, the last with no other request."
                 )
             else:
-                self._unassign(ticket)
-                self.held[ticket.request.request_id] = ticket
+                self._unassign(tracked)
+                self.held[tracked.request.request_id] = tracked
         self.held = dict(sorted(self.held.items()))
 
     def _wait_for_restart(self) -> None:
@@ -165,7 +165,7 @@ class Dispatcher:
             self._fail(list(self.held.values()), f"No replica was ready again within {limit} seconds.")
         self.deadline = min(self.deadline, now + self._settings.recovery_timeout) if self.held else float("inf")
 
-    def _fail(self, tickets: list[Ticket], message: str) -> None:
-        for ticket in tickets:
-            self._close(ticket, "error")
-        self._deliver([Output(ticket.request.request_id, [], "error", error=message) for ticket in tickets])
+    def _fail(self, requests: list[TrackedRequest], message: str) -> None:
+        for tracked in requests:
+            self._close(tracked, "error")
+        self._deliver([Output(tracked.request.request_id, [], "error", error=message) for tracked in requests])

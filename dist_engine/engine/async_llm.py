@@ -30,12 +30,12 @@ class AsyncLLM(Client):
     ) -> AsyncIterator[RequestOutput]:
         """Yields all that has been generated so far, each time that grows. Closing it aborts the request."""
         params = sampling_params or self.get_default_sampling_params()
-        (job,) = await asyncio.to_thread(self._engine.intake.prepare, [prompt], params)
+        (request,) = await asyncio.to_thread(self._engine.intake.prepare, [prompt], params)
         name = f"auto-{next(self._request_ids)}" if request_id is None else request_id
         if name in self._streams:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
-        results = Results(name, job, self._engine.intake.tokenizer)
-        with Stream(self._engine, [job]) as stream, suppress(_Aborted):
+        results = Results(name, request, self._engine.intake.tokenizer)
+        with Stream(self._engine, [request]) as stream, suppress(_Aborted):
             self._streams[name] = stream
             try:
                 async for deltas in stream:

@@ -1,4 +1,4 @@
-"""The engine behind `LLM` and the server: starts the ranks, runs jobs, and turns their tokens into deltas."""
+"""The engine behind `LLM` and the server: starts the ranks, runs requests, and turns their tokens into deltas."""
 
 import itertools
 import random
@@ -12,11 +12,11 @@ from msgspec import structs
 
 from dist_engine.config.settings import Settings
 from dist_engine.coordinator.coordinator import Coordinator
-from dist_engine.coordinator.dispatcher import Ticket
+from dist_engine.coordinator.dispatcher import TrackedRequest
 from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.choice import Choice
 from dist_engine.engine.console import ProgressBar, log, start_log
-from dist_engine.engine.intake import Intake, Job
+from dist_engine.engine.intake import Intake, TokenizedRequest
 from dist_engine.engine.machine import set_up
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import EngineError, EngineFailure
@@ -95,26 +95,28 @@ class Engine:
         held = self._coordinator.held if replica.index == 0 else 0
         return max(len(replica.requests) - replica.load.running, 0) + held
 
-    def submit(self, jobs: list[Job], sink: Sink, tag: Any = None, replica: int | None = None) -> list[int]:
-        """Start every choice of every job. Deltas number them in that order. Returns their ids, for `abort`."""
-        tickets: list[Ticket] = []
+    def submit(
+        self, requests: list[TokenizedRequest], sink: Sink, tag: Any = None, replica: int | None = None
+    ) -> list[int]:
+        """Start every choice of every request. Deltas number them in that order. Returns their ids, for `abort`."""
+        tracked: list[TrackedRequest] = []
         choices: list[tuple[Choice, Sink, Any]] = []
-        for job in jobs:
-            params = job.params
+        for request in requests:
+            params = request.params
             tokenizer = self.intake.tokenizer if params.detokenize else None
             for nth in range(params.n):
                 seed = self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + nth) % 2**64
-                request = NewRequest(next(self._ids), job.prompt, structs.replace(job.sampling, seed=seed))
-                tickets.append(Ticket(request, replica))
-                stream = tokenizer.stream(job.prompt, bool(params.skip_special_tokens)) if tokenizer else None
+                new = NewRequest(next(self._ids), request.prompt, structs.replace(request.sampling, seed=seed))
+                tracked.append(TrackedRequest(new, replica))
+                stream = tokenizer.stream(request.prompt, bool(params.skip_special_tokens)) if tokenizer else None
                 choices.append((Choice(len(choices), params, stream), sink, tag))
-        ids = [ticket.request.request_id for ticket in tickets]
+        ids = [each.request.request_id for each in tracked]
         with self._lock:
             if self.failure:
                 raise EngineFailure(str(self.failure))
             self._open.update(zip(ids, choices, strict=True))
-        constrained = any(job.sampling.grammar for job in jobs)
-        self._coordinator.submit(tickets, self.intake.grammars.vocabulary if constrained else None)
+        constrained = any(request.sampling.grammar for request in requests)
+        self._coordinator.submit(tracked, self.intake.grammars.vocabulary if constrained else None)
         return ids
 
     def abort(self, ids: list[int], reason: str = "abort") -> None:

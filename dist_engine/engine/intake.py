@@ -1,4 +1,4 @@
-"""From a caller's prompt or conversation to a job that is safe to run. Safe to call from several threads."""
+"""From a caller's prompt or conversation to a request that is safe to run. Safe to call from several threads."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ Prompt = str | Sequence[int] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Job:
+class TokenizedRequest:
     """A validated prompt with its settings. It makes `params.n` choices."""
 
     text: str | None
@@ -55,7 +55,7 @@ class Intake:
         add_special_tokens: bool = True,
         exact: bool = False,
         thought: Thought | None = None,
-    ) -> list[Job]:
+    ) -> list[TokenizedRequest]:
         """With `exact`, a `max_tokens` that does not fit is refused and not cut. A grammar follows any `thought`."""
         end_tokens = self.generation_config.end_tokens
         sampling = validation.check_sampling(params, self._config, end_tokens)
@@ -64,9 +64,11 @@ class Intake:
             grammar = self.grammars.write(params.structured_outputs, thought)
             # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
             sampling = structs.replace(sampling, grammar=grammar, stop_ids=sampling.stop_ids | end_tokens)
-        return [self._job(prompt, params, sampling, add_special_tokens, exact) for prompt in prompts]
+        return [self._tokenize(prompt, params, sampling, add_special_tokens, exact) for prompt in prompts]
 
-    def _job(self, prompt: Prompt, params: SamplingParams, sampling: Sampling, special: bool, exact: bool) -> Job:
+    def _tokenize(
+        self, prompt: Prompt, params: SamplingParams, sampling: Sampling, special: bool, exact: bool
+    ) -> TokenizedRequest:
         content, salt = _read(prompt)
         keep = validation.check_truncation(params.truncate_prompt_tokens, params.max_tokens, self._config)
         text = content if isinstance(content, str) else None
@@ -77,7 +79,9 @@ class Intake:
             content = tokenizer.encode(text, special) if text else []
         ids = validation.check_prompt(content, self._config)[-(keep or 0) :]
         length = validation.check_length(len(ids), params.max_tokens, self._config, exact)
-        return Job(text, ids, params, structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt))
+        return TokenizedRequest(
+            text, ids, params, structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt)
+        )
 
 
 def _read(prompt: Prompt) -> tuple[Any, bytes]:

@@ -12,7 +12,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.config.vllm import translate
 from dist_engine.engine.console import ProgressBar, log, start_log
 from dist_engine.engine.core import Engine, Event
-from dist_engine.engine.intake import Job, Prompt
+from dist_engine.engine.intake import Prompt, TokenizedRequest
 from dist_engine.engine.outputs import Delta, RequestOutput, join
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.results import Results
@@ -93,7 +93,7 @@ class LLM(Client):
         ]
         return self._run(self._prepare(prompts, sampling_params, add_special_tokens=False), use_tqdm)
 
-    def _prepare(self, prompts: Sequence[Prompt], params: Params, add_special_tokens: bool) -> list[Job]:
+    def _prepare(self, prompts: Sequence[Prompt], params: Params, add_special_tokens: bool) -> list[TokenizedRequest]:
         if params is None or isinstance(params, SamplingParams):
             groups = [(prompts, params or self.get_default_sampling_params())]
         elif len(params) == len(prompts):
@@ -101,13 +101,15 @@ class LLM(Client):
         else:
             raise InvalidRequest(f"There are {len(prompts)} prompts, but {len(params)} SamplingParams.")
         prepare = self._engine.intake.prepare
-        return [job for some, each in groups for job in prepare(some, each, add_special_tokens=add_special_tokens)]
+        return [
+            request for some, each in groups for request in prepare(some, each, add_special_tokens=add_special_tokens)
+        ]
 
-    def _run(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
-        choices, outputs = iter(self._finish(jobs, bool(show_progress))), list[RequestOutput]()
-        for job in jobs:
-            own = list(itertools.islice(choices, job.params.n))
-            results = Results(str(next(self._request_ids)), job, self._engine.intake.tokenizer, own[0].index)
+    def _run(self, requests: list[TokenizedRequest], show_progress: bool) -> list[RequestOutput]:
+        choices, outputs = iter(self._finish(requests, bool(show_progress))), list[RequestOutput]()
+        for request in requests:
+            own = list(itertools.islice(choices, request.params.n))
+            results = Results(str(next(self._request_ids)), request, self._engine.intake.tokenizer, own[0].index)
             for choice in own:
                 results.add(choice)
                 if choice.error:
@@ -115,10 +117,10 @@ class LLM(Client):
             outputs.append(results.snapshot())
         return outputs
 
-    def _finish(self, jobs: list[Job], show_progress: bool) -> list[Delta]:
-        """Every choice of every job, whole."""
+    def _finish(self, requests: list[TokenizedRequest], show_progress: bool) -> list[Delta]:
+        """Every choice of every request, whole."""
         inbox: queue.SimpleQueue[list[tuple[Any, Event]]] = queue.SimpleQueue()
-        ids = self._engine.submit(jobs, inbox.put)
+        ids = self._engine.submit(requests, inbox.put)
         deltas: list[list[Delta]] = [[] for _ in ids]
         started, finished, tokens = time.monotonic(), 0, 0
         try:

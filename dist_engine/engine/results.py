@@ -2,20 +2,25 @@
 
 from dataclasses import replace
 
-from dist_engine.engine.intake import Job
+from dist_engine.engine.intake import TokenizedRequest
 from dist_engine.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.protocol import TokenLogprobs
 
 
 class Results:
-    """One job's result so far. `first_index` is the index that its first choice has in deltas."""
+    """One request's result so far. `first_index` is the index that its first choice has in deltas."""
 
-    def __init__(self, request_id: str, job: Job, tokenizer: Tokenizer | None, first_index: int = 0) -> None:
-        self._text_of = tokenizer.token_text if tokenizer and job.params.detokenize else lambda _: None
-        total, tables = (None, None) if job.params.logprobs is None else (0.0, list[dict[int, Logprob]]())
-        outputs = [CompletionOutput(index, "", [], total, tables) for index in range(job.params.n)]
-        self._result, self._first = RequestOutput(request_id, job.text, job.prompt, None, outputs, False), first_index
+    def __init__(
+        self, request_id: str, request: TokenizedRequest, tokenizer: Tokenizer | None, first_index: int = 0
+    ) -> None:
+        self._text_of = tokenizer.token_text if tokenizer and request.params.detokenize else lambda _: None
+        total, tables = (None, None) if request.params.logprobs is None else (0.0, list[dict[int, Logprob]]())
+        outputs = [CompletionOutput(index, "", [], total, tables) for index in range(request.params.n)]
+        self._result, self._first = (
+            RequestOutput(request_id, request.text, request.prompt, None, outputs, False),
+            first_index,
+        )
 
     def _table(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
         found = {token: Logprob(entry.logprob, entry.rank, self._text_of(token))}

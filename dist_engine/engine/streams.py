@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_engine.engine.core import Engine, Event
-from dist_engine.engine.intake import Job
+from dist_engine.engine.intake import TokenizedRequest
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, EngineFailure
 
@@ -30,17 +30,17 @@ def _distribute(events: list[tuple["Stream", Event]]) -> None:
 
 
 class Stream:
-    """Runs jobs while it is entered. Each turn gives what the choices have gained since the last, one delta each."""
+    """Runs requests while it is entered. Each turn gives what the choices have gained since the last, one delta each."""
 
-    def __init__(self, engine: Engine, jobs: list[Job], replica: int | None = None) -> None:
-        self._engine, self._jobs, self._replica = engine, jobs, replica
+    def __init__(self, engine: Engine, requests: list[TokenizedRequest], replica: int | None = None) -> None:
+        self._engine, self._requests, self._replica = engine, requests, replica
         self._pending: dict[int, list[Delta]] = {}
-        self._backlog, self._unfinished = 0, sum(job.params.n for job in jobs)
+        self._backlog, self._unfinished = 0, sum(request.params.n for request in requests)
         self._error: EngineError | None = None
         self._news, self._ids = asyncio.Event(), list[int]()
 
     def __enter__(self) -> "Stream":
-        self._ids = self._engine.submit(self._jobs, _LoopSink(asyncio.get_running_loop()), self, self._replica)
+        self._ids = self._engine.submit(self._requests, _LoopSink(asyncio.get_running_loop()), self, self._replica)
         return self
 
     def __exit__(self, *_: Any) -> None:

@@ -36,7 +36,7 @@ class Request:
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class RunningRequest:
     """One stay of a request in the running batch. A step's result for a vacated seat is dropped."""
 
     request: Request

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import Admission, Load, NewRequest, Output, StepPlan, StepResult
 from dist_engine.scheduler.blocks import BlockPool
-from dist_engine.scheduler.request import Request, Seat
+from dist_engine.scheduler.request import Request, RunningRequest
 
 
 class Scheduler:
@@ -35,8 +35,8 @@ class Scheduler:
         self._pool = BlockPool(num_blocks)
         self._free_rows = list(reversed(range(max_running)))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
-        self._running: dict[int, Seat] = {}  # in order of admission
-        self._in_flight: deque[tuple[StepPlan, list[Seat]]] = deque()
+        self._running: dict[int, RunningRequest] = {}  # in order of admission
+        self._in_flight: deque[tuple[StepPlan, list[RunningRequest]]] = deque()
         self._preemptions = 0
 
     @property
@@ -59,7 +59,7 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         """Plan the next step. Unless it has no rows, its result must be handed to `finish`, in order."""
         plan = StepPlan()
-        seats: list[Seat] = []
+        seats: list[RunningRequest] = []
         budget, preemptions = self._token_budget, self._preemptions
         for seat in list(self._running.values()):
             if budget and not seat.vacated and self._can_continue(seat, plan):
@@ -99,7 +99,7 @@ class Scheduler:
             outputs.append(output)
         return outputs
 
-    def _can_continue(self, seat: Seat, plan: StepPlan) -> bool:
+    def _can_continue(self, seat: RunningRequest, plan: StepPlan) -> bool:
         """Whether a running request has a token to compute and a block for it. Preempts to make room."""
         request = seat.request
         if seat.length - request.prompt_len >= request.sampling.max_tokens:
@@ -118,7 +118,7 @@ class Scheduler:
             seat.blocks.append(block)
         return True
 
-    def _admit(self, plan: StepPlan) -> Seat | None:
+    def _admit(self, plan: StepPlan) -> RunningRequest | None:
         if not (self._waiting and self._free_rows):
             return None
         request = next(iter(self._waiting.values()))
@@ -132,7 +132,7 @@ class Scheduler:
             return None
         self._pool.share(cached)
         blocks = cached + [self._pool.allocate() for _ in range(missing)]
-        seat = Seat(request, self._free_rows.pop(), blocks, len(cached) * self._span, length, len(cached))
+        seat = RunningRequest(request, self._free_rows.pop(), blocks, len(cached) * self._span, length, len(cached))
         request.cached_tokens, request.prompt_logprobs = seat.computed, []
         self._running[request.id] = seat
         del self._waiting[request.id]
@@ -150,7 +150,7 @@ class Scheduler:
         request.hash_blocks(count, self._span)
         return self._pool.find_prefix(request.hashes[:count])
 
-    def _advance(self, seat: Seat, budget: int, plan: StepPlan, seats: list[Seat]) -> int:
+    def _advance(self, seat: RunningRequest, budget: int, plan: StepPlan, seats: list[RunningRequest]) -> int:
         count = min(seat.length - seat.computed, budget)
         plan.rows.append(seat.row)
         plan.starts.append(seat.computed)
@@ -168,7 +168,7 @@ class Scheduler:
             self._publish(seat)
         return count
 
-    def _publish(self, seat: Seat) -> None:
+    def _publish(self, seat: RunningRequest) -> None:
         """Offer full blocks for reuse, even to this same step: each layer writes all its keys before it attends."""
         if not self._prefix_caching:
             return
@@ -179,14 +179,14 @@ class Scheduler:
             self._pool.publish(seat.blocks[place], request.hashes[place])
         seat.published = full
 
-    def _vacate(self, seat: Seat) -> None:
+    def _vacate(self, seat: RunningRequest) -> None:
         self._publish(seat)
         self._pool.release(seat.blocks)
         self._free_rows.append(seat.row)
         seat.vacated = True
         del self._running[seat.request.id]
 
-    def _preempt(self, seat: Seat) -> None:
+    def _preempt(self, seat: RunningRequest) -> None:
         self._vacate(seat)
         self._waiting[seat.request.id] = seat.request
         self._waiting.move_to_end(seat.request.id, last=False)

@@ -63,9 +63,9 @@ def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
                 return json_response(result)
             if engine.open_choices + result.choices > settings.max_queued_requests:
                 raise queue_is_full(settings.max_queued_requests)
-            for job in result.jobs if settings.enable_log_requests else ():
-                log.info("Request %s: %.1000r, %.2000r", result.head["id"], job.text or job.prompt, job.params)
-            return ReplyResponse(result, Stream(engine, result.jobs, _wanted_replica(request, engine.config.dp)))
+            for each in result.requests if settings.enable_log_requests else ():
+                log.info("Request %s: %.1000r, %.2000r", result.head["id"], each.text or each.prompt, each.params)
+            return ReplyResponse(result, Stream(engine, result.requests, _wanted_replica(request, engine.config.dp)))
 
         return endpoint
 

@@ -44,7 +44,7 @@ async def _answer(api: Api, number: int, line: bytes, defaults: Json) -> tuple[J
     try:
         content = read_object(line)
         reply = _prepare(api, content, defaults)
-        with Stream(api.engine, reply.jobs) as stream:
+        with Stream(api.engine, reply.requests) as stream:
             status, body = 200, reply.whole(await reply.gather(stream))
     except EngineError as error:
         problem = ApiError.of(error)

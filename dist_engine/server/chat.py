@@ -43,21 +43,21 @@ class ChatReply(Reply):
         tags = [*(reader().tags if reader else ()), *((thought.opening, thought.closing) if thought else ())]
         if any(map(intake.require_tokenizer().is_special, tags)):
             params.skip_special_tokens = False
-        jobs = intake.prepare(
+        requests = intake.prepare(
             [{"prompt": prompt, "cache_salt": body.cache_salt}],
             params,
             add_special_tokens=body.add_special_tokens,
             exact=(body.max_tokens, body.max_completion_tokens) != (None, None),
             thought=thought,
         )
-        super().__init__(body, jobs, model, intake.tokenizer)
+        super().__init__(body, requests, model, intake.tokenizer)
         self._body, self._role, final = body, settings.response_role, body.messages[-1]
         self._echo = content_text(final.get("content"), "messages") if body.echo and final["role"] == self._role else ""
         self._splitters = [ReasoningSplitter(thought) for _ in range(body.n)] if thought else []
         self._readers = [reader() for _ in range(body.n)] if reader else []
 
     def _choice(self, delta: Delta, first: bool) -> tuple[Json, Json]:
-        body, writer, prompt = self._body, self._logprobs[delta.index], self.jobs[0].prompt
+        body, writer, prompt = self._body, self._logprobs[delta.index], self.requests[0].prompt
         finish: str | None = delta.finish_reason
         reasoning, content, calls = "", delta.text, list[Json]()
         if self._splitters:

@@ -19,18 +19,20 @@ class CompletionReply(Reply):
         if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
             params.prompt_logprobs = body.logprobs
         prompts = [{"prompt": prompt, "cache_salt": body.cache_salt} for prompt in _prompts(body.prompt)]
-        jobs = intake.prepare(
+        requests = intake.prepare(
             prompts, params, add_special_tokens=body.add_special_tokens, exact=body.max_tokens is not None
         )
-        super().__init__(body, jobs, model, intake.tokenizer)
+        super().__init__(body, requests, model, intake.tokenizer)
         self._body, self._echoes = body, []
-        for job in jobs if body.echo else ():
-            whole = job.text is not None and body.truncate_prompt_tokens is None
-            self._echoes.append(job.text if whole else intake.tokenizer.decode(job.prompt) if intake.tokenizer else "")
+        for request in requests if body.echo else ():
+            whole = request.text is not None and body.truncate_prompt_tokens is None
+            self._echoes.append(
+                request.text if whole else intake.tokenizer.decode(request.prompt) if intake.tokenizer else ""
+            )
 
     def _choice(self, delta: Delta, first: bool) -> tuple[Json, Json]:
         body, nth, writer = self._body, delta.index // self._n, self._logprobs[delta.index]
-        prompt, echoes = self.jobs[nth].prompt, first and body.echo
+        prompt, echoes = self.requests[nth].prompt, first and body.echo
         choice: Json = {
             "index": delta.index,
             "text": f"{self._echoes[nth]}{delta.text}" if echoes else delta.text,

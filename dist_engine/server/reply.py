@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from typing import Any
 
-from dist_engine.engine.intake import Job
+from dist_engine.engine.intake import TokenizedRequest
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.engine.streams import Stream
 from dist_engine.engine.tokenizer import Tokenizer
@@ -18,15 +18,15 @@ MAX_CHOICES_IN_ALL = 8192
 MAX_SIZE = 1 << 24
 
 
-def _check_size(jobs: list[Job], n: int) -> None:
+def _check_size(requests: list[TokenizedRequest], n: int) -> None:
     """Each choice reaches its replica with a copy of its prompt and settings, so a small body can become huge."""
-    if len(jobs) * n > MAX_CHOICES_IN_ALL:
+    if len(requests) * n > MAX_CHOICES_IN_ALL:
         raise InvalidRequest(
-            f"The prompts times n make {len(jobs) * n} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n"
+            f"The prompts times n make {len(requests) * n} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n"
         )
-    shared = jobs[0].sampling
+    shared = requests[0].sampling
     settings = sum(map(len, (shared.grammar or "", shared.logit_bias, shared.allowed_ids, shared.stop_ids)))
-    if (size := n * sum(len(job.prompt) + settings for job in jobs)) > MAX_SIZE:
+    if (size := n * sum(len(request.prompt) + settings for request in requests)) > MAX_SIZE:
         raise InvalidRequest(
             f"Over all its choices, this request holds {size} prompt tokens, listed ids and characters of grammar. "
             f"The limit is {MAX_SIZE}: send several requests.",
@@ -39,16 +39,18 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Generation, jobs: list[Job], model: str, tokenizer: Tokenizer | None) -> None:
-        self.jobs, self.streamed, self.choices = jobs, body.stream, len(jobs) * body.n
-        _check_size(jobs, body.n)
+    def __init__(
+        self, body: Generation, requests: list[TokenizedRequest], model: str, tokenizer: Tokenizer | None
+    ) -> None:
+        self.requests, self.streamed, self.choices = requests, body.stream, len(requests) * body.n
+        _check_size(requests, body.n)
         self._n, self._options = body.n, body.stream_options or StreamOptions()
         kind = self.chunk_object if body.stream else self.whole_object
         self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
         self.head["model"] = model
         self._logprobs = [LogprobWriter(tokenizer, body.return_tokens_as_token_ids) for _ in range(self.choices)]
         self._begun = [False] * self.choices
-        self._prompt_tokens, self._generated, self._cached = sum(len(job.prompt) for job in jobs), 0, 0
+        self._prompt_tokens, self._generated, self._cached = sum(len(request.prompt) for request in requests), 0, 0
 
     @abstractmethod
     def _choice(self, delta: Delta, first: bool) -> tuple[Json, Json]:
