@@ -19,7 +19,7 @@ Examine = Callable[[str, EngineConfig], tuple[AttentionBackend | None, dict[int,
 
 
 @dataclass(frozen=True)
-class Choice:
+class SelectedBackend:
     name: str
     backend: AttentionBackend
     notes: list[str]
@@ -29,7 +29,7 @@ def passes(verdicts: dict[int, Verdict]) -> bool:
     return not any(verdict.failures for verdict in verdicts.values())
 
 
-def choose_backend(config: EngineConfig, examine: Examine, order: list[str] | None = None) -> Choice:
+def choose_backend(config: EngineConfig, examine: Examine, order: list[str] | None = None) -> SelectedBackend:
     """Every rank runs this on the same verdicts and the same `order` for auto, so all take the same path."""
     named = registry.canonical(config.attention_backend)
     notes, refusals = [], []
@@ -39,9 +39,9 @@ def choose_backend(config: EngineConfig, examine: Examine, order: list[str] | No
             continue
         backend, verdicts = examine(name, config)
         if backend and passes(verdicts):
-            return Choice(name, backend, notes + _version_notes(verdicts))
+            return SelectedBackend(name, backend, notes + _version_notes(verdicts))
         failure = next(failure for verdict in verdicts.values() for failure in verdict.failures)
-        notes.append(f"{name} was passed over for want of {failure.need}: {' '.join(failure.seen.splitlines())}")
+        notes.append(f"{name} was skipped: it lacks {failure.need}: {' '.join(failure.seen.splitlines())}")
         refusals.append(_explain(name, verdicts))
         last = name, verdicts
     raise Refusal("\n\n".join(refusals), _hint(*last, config, examine))
@@ -91,7 +91,7 @@ def _hint(name: str, verdicts: dict[int, Verdict], config: EngineConfig, examine
         ways.append(f"set {' '.join(spelled)}")
     if len(ways) == 2:
         return f"Either {ways[0]},\n  or {ways[1]}."
-    return f"To start, {ways[0]}." if ways else "No other backend passes on this machine. Mend the faults above."
+    return f"To start, {ways[0]}." if ways else "No other backend passes on this machine. Fix the faults above."
 
 
 def _proven_changes(name: str, verdicts: dict[int, Verdict], config: EngineConfig, examine: Examine) -> dict[str, Any]:

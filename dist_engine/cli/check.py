@@ -84,6 +84,6 @@ def _print(survey: "Survey") -> None:
     for verdict in verdicts:
         for failure in verdict.failures[:1]:
             print(f"{verdict.backend} lacks {failure.need.what}: {' '.join(failure.seen.splitlines())}")
-    for note in dict.fromkeys(note for note in survey.notes if "passed over" not in note):
+    for note in dict.fromkeys(note for note in survey.notes if "was skipped" not in note):
         print(note)
     print(f"\nThe engine would start with {survey.chosen}." if survey.chosen else "", flush=True)

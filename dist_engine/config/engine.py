@@ -12,7 +12,7 @@ from dist_engine.config.model import Fp8, ModelSpec
 from dist_engine.config.settings import DType, Settings
 from dist_engine.errors import Refusal
 
-Device = Literal["cpu", "cuda"]
+DeviceType = Literal["cpu", "cuda"]
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -21,7 +21,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     settings: Settings
     files: ModelFiles
     model: ModelSpec
-    device: Device
+    device: DeviceType
     dtype: DType
     max_model_len: int
     max_num_seqs: int
@@ -60,7 +60,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         )
 
 
-def resolve(settings: Settings, device: Device) -> EngineConfig:
+def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
     model = describe((files.read_json("config.json") or {}) | (settings.hf_overrides or {}))
     if settings.quantization == "fp8" and model.fp8 is None:

@@ -34,7 +34,7 @@ class GenerationConfig:
         try:
             check_sampling(replace(SamplingParams(max_tokens=None), **defaults), config, frozenset())
         except InvalidRequest as error:
-            hint = "Mend it with --override-generation-config, or ignore it with --generation-config vllm."
+            hint = "Fix it with --override-generation-config, or ignore it with --generation-config vllm."
             raise Refusal(f"The generation config cannot be used: {error}", hint) from None
         return cls(
             defaults, frozenset(end for end in ends if isinstance(end, int) and 0 <= end < config.model.vocab_size)

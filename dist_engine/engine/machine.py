@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from importlib import util
 from pathlib import Path
 
-from dist_engine.config.engine import Device, EngineConfig, resolve
+from dist_engine.config.engine import DeviceType, EngineConfig, resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from dist_engine.executors import ray_cluster
@@ -34,7 +34,7 @@ def count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def pick_device(settings: Settings, gpus: int | None = None) -> Device:
+def pick_device(settings: Settings, gpus: int | None = None) -> DeviceType:
     if settings.device == "cpu":
         return "cpu"
     if count_gpus() if gpus is None else gpus:

@@ -12,7 +12,7 @@ import msgspec
 import torch
 
 from dist_engine.attention import registry
-from dist_engine.attention.checker.choice import Choice, choose_backend
+from dist_engine.attention.checker.choice import SelectedBackend, choose_backend
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.checker.verdict import Verdict
@@ -106,7 +106,7 @@ def _phase(link: Link, name: str) -> Callable[[float], None]:
     return report
 
 
-def _check_attention(link: Link, config: EngineConfig, device: Device) -> Choice:
+def _check_attention(link: Link, config: EngineConfig, device: Device) -> SelectedBackend:
     def examine(name: str, variant: EngineConfig) -> tuple[AttentionBackend | None, dict[int, Verdict]]:
         _phase(link, f"checking attention backend {name}")
         backend, verdict = check_backend(name, Requirements.of(variant, link.rank, device.torch))

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.launch import await_inputs, early, next_power_of_2, stages
+from dist_engine.kernels.triton.launch import await_inputs, next_power_of_2, pdl, stages
 
 # An item's columns. `part` is its place in the scratch for partial results, or -1 if it covers all its keys.
 ITEM = ("request", "first_token", "query_len", "first_row", "key_start", "key_stop", "part")
@@ -80,7 +80,7 @@ def _attend(
     queries, keys, values, tables, kv_lens, items, out, lse, parts, part_lses, scale, window, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     item, kv_head = items + tl.program_id(0) // KV_HEADS * _WIDTH, tl.program_id(0) % KV_HEADS
     request, first_token, query_len, first_row = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
@@ -89,7 +89,7 @@ def _attend(
         return
     kv_len = tl.load(kv_lens + request)
     stop = tl.minimum(stop, kv_len)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     rows = first_row + tl.arange(0, ROWS)
     tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
     positions = kv_len - query_len + tokens
@@ -134,11 +134,11 @@ def _attend(
 @triton.jit
 def _merge_parts(
     parts, part_lses, ranges, out, lse,
-    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, EARLY: tl.constexpr,
+    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1)
     start, stop = tl.load(ranges + 2 * token), tl.load(ranges + 2 * token + 1)
-    await_inputs(EARLY)  # even with nothing to merge: the next kernel waits for this one alone
+    await_inputs(PDL)  # even with nothing to merge: the next kernel waits for this one alone
     if start == stop:
         return
     columns = tl.arange(0, VALUES)
@@ -193,7 +193,7 @@ def attend(
         q, keys, None if value_dim < dim else values, table, work.kv_lens, work.items, out, lse, parts, part_lses,
         scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
         page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps,
-        num_stages=depth, **early(q.device),
+        num_stages=depth, **pdl(q.device),
     )  # fmt: skip
     if work.part_ranges is not None:
         grid = (len(work.part_ranges), heads)
@@ -209,5 +209,5 @@ def attend(
             padded,
             64 if wide else 16,
             num_warps=4 if wide else 2,
-            **early(q.device),
+            **pdl(q.device),
         )

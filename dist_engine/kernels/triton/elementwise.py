@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
 
 @triton.jit
@@ -18,13 +18,13 @@ def _rms_norm(
     X_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     row = tl.load(x + token * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         place = residual + token * WIDTH + columns
@@ -38,7 +38,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
     out, block = x.new_empty(tokens, width), next_power_of_2(width)
     warps = min(max(block // 512, 1), 16)
     launch(_rms_norm, tokens)(
-        x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps, **early(x.device)
+        x, weight, residual, out, eps, float(scale), x.stride(0), width, block, num_warps=warps, **pdl(x.device)
     )
     return out
 
@@ -69,9 +69,9 @@ def finish_product(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr)
 
 @triton.jit
 def _gated_activation(
-    gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+    gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
-    await_inputs(EARLY)
+    await_inputs(PDL)
     parts: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // parts).to(tl.int64)
     columns = tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
@@ -84,5 +84,5 @@ def _gated_activation(
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
-    launch(_gated_activation, tokens * cdiv(width, 1024))(gate_up, out, width, activation, 1024, **early(out.device))
+    launch(_gated_activation, tokens * cdiv(width, 1024))(gate_up, out, width, activation, 1024, **pdl(out.device))
     return out

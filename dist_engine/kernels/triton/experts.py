@@ -11,7 +11,7 @@ from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import activate
 from dist_engine.kernels.triton.fp8 import scaled_dot
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
 
 _INF = tl.constexpr(float("inf"))
 
@@ -21,9 +21,9 @@ def _choose(
     logits, bias, ids, weights, scale,
     GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, SIZE: tl.constexpr, ACTIVE: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS2: tl.constexpr, SIZE2: tl.constexpr, ACTIVE2: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    await_inputs(PDL)
     token, groups, members = tl.program_id(0), tl.arange(0, GROUPS2), tl.arange(0, SIZE2)[None, :]
     experts, real = groups[:, None] * SIZE + members, (groups[:, None] < GROUPS) & (members < SIZE)
     x = tl.load(logits + token * GROUPS * SIZE + experts, real, -_INF).to(tl.float32)
@@ -63,15 +63,15 @@ def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[
     launch(_choose, tokens)(
         logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
         spec.scoring == "sigmoid", spec.normalize, *map(next_power_of_2, (spec.groups, size, spec.active)),
-        num_warps=1, **early(logits.device),
+        num_warps=1, **pdl(logits.device),
     )  # fmt: skip
     return ids, weights
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
-def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """One program lists one expert's pairs. A token chooses an expert once at most, which bounds the list."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     expert, count = tl.program_id(0), 0
     for start in range(0, tokens * ACTIVE, BLOCK):
         pairs = start + tl.arange(0, BLOCK)
@@ -85,10 +85,10 @@ def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: 
 def _multiply(
     x, x_scales, matrices, scales, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
     HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
-    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A tile of one expert's pairs: through gate, up and activation, or, without ACTIVATION, down and weighted."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     column_tiles: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     tile, experts = tl.program_id(0) // column_tiles, tl.arange(0, HELD2)
     sizes = tl.load(counts + experts, experts < HELD, 0)
@@ -137,9 +137,9 @@ def _sum_pairs(
     ACTIVE: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):
-    await_inputs(EARLY)
+    await_inputs(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros([BLOCK], tl.float32)
     for choice in tl.static_range(ACTIVE):
@@ -169,7 +169,7 @@ def run_experts(
     pairs = tokens * active
     rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype, isinstance(down, Scaled))
     lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
-    launch(_list_pairs, held)(ids, lists, counts, first, tokens, active, 2048, num_warps=8, **early(x.device))
+    launch(_list_pairs, held)(ids, lists, counts, first, tokens, active, 2048, num_warps=8, **pdl(x.device))
     most_tiles = min(held, pairs) + pairs // rows
     inner, outputs, out = x.new_empty(pairs, width), x.new_empty(pairs, hidden), torch.empty_like(x)
     for source, matrices, target, columns, applied in (
@@ -184,9 +184,9 @@ def run_experts(
         launch(_multiply, most_tiles * cdiv(target.shape[1], columns))(
             inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
             next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
-            fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **early(x.device),
+            fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **pdl(x.device),
         )  # fmt: skip
     launch(_sum_pairs, tokens, cdiv(hidden, 512))(
-        outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **early(x.device)
+        outputs, ids, out, first, held, active, hidden, 512, num_warps=2, **pdl(x.device)
     )
     return out

@@ -12,7 +12,7 @@ from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Matrix, Scaled, has_fp8_products
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton.elementwise import activate, finish_product
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
 # Up to here the time goes to reading the weights.
@@ -45,9 +45,9 @@ def depth_within(group: int, wanted: int) -> int:
 @triton.jit
 def _quantize(
     x, update, gain, values, scales, eps, scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    await_inputs(EARLY)
+    await_inputs(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside, place = columns < WIDTH, x + token * WIDTH + columns
     row = tl.load(place, inside, 0.0).to(tl.float32)
@@ -71,7 +71,7 @@ def quantize(x: Tensor | Residual, gain: Tensor | None = None) -> Scaled:
     block = next_power_of_2(width)
     launch(_quantize, tokens)(
         source.contiguous(), update, gain, values, scales, eps, float(scale), width, block,
-        num_warps=min(max(block // 512, 1), 32), **early(source.device),
+        num_warps=min(max(block // 512, 1), 32), **pdl(source.device),
     )  # fmt: skip
     return Scaled(values, scales, width)
 
@@ -94,7 +94,7 @@ def scaled_dot(left, right, total, scales, start, ALL_ROWS: tl.constexpr, GROUP:
 def _multiply(
     weight, scales, bias, x, x_scales, out, tokens,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     all_rows: tl.constexpr = N if ACTIVATION is None else 2 * N
     # Neighbouring programs share a tile of the weight, across a band of up to 16 tiles of tokens.
@@ -104,7 +104,7 @@ def _multiply(
     rows, depth = place // height * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)
     own, real = rows % N, index < tokens
     tile, inputs = weight + own[None, :].to(tl.int64) * K + depth[:, None], x + index[:, None] * K + depth[None, :]
-    await_inputs(EARLY)
+    await_inputs(PDL)
     total, up = tl.zeros([TOKENS, ROWS], tl.float32), tl.zeros([TOKENS, ROWS], tl.float32)
     for start in range(0, K, DEPTH):
         inside = (start + depth < K) | (K % DEPTH == 0)
@@ -135,8 +135,8 @@ def _rescaled(raw, token, factor, scales, bias, columns, N: tl.constexpr, HEIGHT
 
 
 @triton.jit
-def _rescale(raw, x_scales, scales, bias, out, N: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
-    await_inputs(EARLY)
+def _rescale(raw, x_scales, scales, bias, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     y = _rescaled(raw, token, tl.load(x_scales + token), scales, bias, columns, N, N)
     tl.store(out + token * N + columns, y, columns < N)
@@ -152,10 +152,10 @@ def _gated(raw, token, factor, scales, bias, columns, N: tl.constexpr, ACTIVATIO
 @triton.jit
 def _quantize_gated(
     raw, x_scales, scales, bias, values, factors,
-    N: tl.constexpr, ACTIVATION: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, EARLY: tl.constexpr,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A row stays in registers, as two powers of two, since one would leave up to half of them empty."""
-    await_inputs(EARLY)
+    await_inputs(PDL)
     token, first, second = tl.program_id(0).to(tl.int64), tl.arange(0, MAIN), MAIN + tl.arange(0, REST)
     factor = tl.load(x_scales + token)
     main = _gated(raw, token, factor, scales, bias, first, N, ACTIVATION)
@@ -191,7 +191,7 @@ def quantize_product(weight: Scaled, bias: Tensor | None, x: Scaled, activation:
     launch(_quantize_gated, tokens)(
         raw, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, width, activation, main,
         next_power_of_2(max(width - main, 16)), num_warps=min(max(main // 512, 1), 16 if scaled else 32),
-        **early(raw.device),
+        **pdl(raw.device),
     )  # fmt: skip
     return out
 
@@ -213,11 +213,11 @@ def multiply(
     out, (values, row_scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
     if by_library:
         raw, grid = _library_product(weight, x, scaled=False), (tokens, cdiv(width, 1024))
-        launch(_rescale, *grid)(raw, x.scales, row_scales, bias, out, width, 1024, **early(out.device))
+        launch(_rescale, *grid)(raw, x.scales, row_scales, bias, out, width, 1024, **pdl(out.device))
         return out
     height, rows, step, warps, stages = _tiling(tokens, width, activation is not None)
     launch(_multiply, cdiv(tokens, height) * cdiv(width, rows))(
         values, row_scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
-        height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **early(out.device),
+        height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **pdl(out.device),
     )  # fmt: skip
     return out

@@ -20,7 +20,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.triton.attention import ITEM, Work
-from dist_engine.kernels.triton.launch import await_inputs, early, multiprocessors
+from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
 
 _WIDTH = gl.constexpr(len(ITEM))
 _INF = gl.constexpr(float("inf"))
@@ -195,7 +195,7 @@ def _compute(
 @gluon.jit(do_not_specialize=["jobs", "window", "table_stride"])
 def _prefill(
     queries, keys, values, tables, kv_lens, items, out, lse, scale, jobs, window, table_stride,
-    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, EARLY: gl.constexpr,
+    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     height: gl.constexpr = keys.block_shape[0]
     staged = gl.allocate_shared_memory(keys.dtype, [2, _ROWS, DIM], keys.layout)
@@ -208,7 +208,7 @@ def _prefill(
         mbarrier.init(full.index(slot), 1)
         mbarrier.init(empty.index(slot), 2)
     fence_async_shared()
-    await_inputs(EARLY)
+    await_inputs(PDL)
     ring = (tiles, full, empty)
     # The last two lists are the warps, and the registers of a thread, in the second and third role.
     gl.warp_specialize([
@@ -240,5 +240,5 @@ def attend(
     jobs = len(work.items) * kv_heads
     launch(_prefill, min(jobs, multiprocessors(q.device)))(
         q, _descriptor(keys), _descriptor(values), table, work.kv_lens, work.items, out, lse, scale / _LN2.value, jobs,
-        window or 2**31 - 1, table.stride(0), heads // kv_heads, kv_heads, dim, page, num_warps=4, **early(q.device),
+        window or 2**31 - 1, table.stride(0), heads // kv_heads, kv_heads, dim, page, num_warps=4, **pdl(q.device),
     )  # fmt: skip

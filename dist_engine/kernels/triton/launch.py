@@ -22,11 +22,11 @@ def next_power_of_2(number: int) -> int:
 
 
 @cache
-def early(device: torch.device) -> dict[str, bool]:
-    """The launch arguments for a kernel that has an EARLY parameter."""
+def pdl(device: torch.device) -> dict[str, bool]:
+    """The launch arguments for a kernel that has an PDL parameter."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
-        return {"EARLY": True, "launch_pdl": True}
-    return {"EARLY": False}
+        return {"PDL": True, "launch_pdl": True}
+    return {"PDL": False}
 
 
 def runs_gluon(device: torch.device) -> bool:
@@ -46,8 +46,8 @@ def _is_roomy(device: torch.device) -> bool:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr):
-    if EARLY:
+def await_inputs(PDL: tl.constexpr):
+    if PDL:
         gdc_launch_dependents()
         gdc_wait()
 

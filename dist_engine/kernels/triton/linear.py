@@ -11,7 +11,7 @@ from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import finish_product
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32
@@ -77,7 +77,7 @@ def _accumulate(
 def _one_token(
     weight, scales, bias, x, update, gain, total, out, eps, scale,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
-    RUNS: tl.constexpr, RUN: tl.constexpr, EARLY: tl.constexpr,
+    RUNS: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last.
 
@@ -91,7 +91,7 @@ def _one_token(
     w_up = _weights(starts + N * K, runs, K, RUN) if gated else w
     factors = tl.load(scales + rows) if scales is not None and not GROUP else 1.0
     up_factors = tl.load(scales + N + rows) if gated and scales is not None and not GROUP else 1.0
-    await_inputs(EARLY)
+    await_inputs(PDL)
     state = tl.zeros([RUNS, ROWS], tl.float32), tl.zeros([RUNS, ROWS], tl.float32), tl.zeros([RUNS, 1], tl.float32)
     state = _accumulate(state, w, w_up, token, runs, scales, rows, N, K, GROUP, gated)
     for start in range(RUNS * RUN, K, RUNS * RUN):
@@ -108,10 +108,10 @@ def _one_token(
 def _few_tokens(
     weight, bias, x, out, tokens,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     index = tl.arange(0, TOKENS)[None, :]
     tile, inputs = weight + rows[:, None].to(tl.int64) * K + depth[None, :], x + index * K + depth[:, None]
     sums, up_sums = tl.zeros([ROWS, TOKENS], tl.float32), tl.zeros([ROWS, TOKENS], tl.float32)
@@ -156,7 +156,7 @@ def _project_one(
             total = x.total = torch.empty_like(source)  # other programs still read the old one
     launch(_one_token, cdiv(width, rows))(
         values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows,
-        32 * warps, 16 if quantized else 8, num_warps=warps, num_stages=1, **early(out.device),
+        32 * warps, 16 if quantized else 8, num_warps=warps, num_stages=1, **pdl(out.device),
     )  # fmt: skip
     return out
 
@@ -179,7 +179,7 @@ def project(
     out = source.new_empty(tokens, width)
     launch(_few_tokens, cdiv(width, 64))(
         weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
-        num_warps=4, num_stages=stages(weight.device, 4), **early(weight.device),
+        num_warps=4, num_stages=stages(weight.device, 4), **pdl(weight.device),
     )  # fmt: skip
     return out
 

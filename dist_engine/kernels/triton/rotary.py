@@ -5,7 +5,7 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import LARGEST
 from dist_engine.kernels.rotary import HeadNorms, Rotary
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, early, next_power_of_2
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
 _HEADS_IN_A_PROGRAM = 4
 _LARGEST = tl.constexpr(LARGEST)
@@ -50,7 +50,7 @@ def _rotate_and_cache(
     q, k, v, out, keys, values, positions, slots, table, q_gain, k_gain, eps, k_scale, v_scale,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's first programs take its query heads, and the rest its KV heads."""
     q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
@@ -59,7 +59,7 @@ def _rotate_and_cache(
     angles = table + tl.load(positions + token).to(tl.int64) * 2 * HALF
     columns = tl.arange(0, BLOCK)[None, :]
     slot = tl.load(slots + token).to(tl.int64)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     if part < q_parts:
         heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < Q_HEADS) & (columns < DIM)
@@ -96,6 +96,6 @@ def rotate_and_cache(
     launch(_rotate_and_cache, tokens * parts)(
         q, k, v, out, keys, values, positions, slots, rotary.table, *gains, *scales,
         q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
-        _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **early(q.device),
+        _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **pdl(q.device),
     )  # fmt: skip
     return out
