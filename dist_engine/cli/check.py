@@ -11,7 +11,7 @@ from dist_engine.errors import Refusal
 
 if TYPE_CHECKING:
     from dist_engine.attention.checker.verdict import Verdict
-    from dist_engine.engine.checking import Survey
+    from dist_engine.preflight.check import Survey
 
 
 def add_flags(parser: Parser) -> None:
@@ -24,7 +24,7 @@ def run(arguments: Namespace) -> int:
     try:
         values = given_values(arguments)
         settings, _, _ = build(Settings, values), build(ApiSettings, values), build(ServerSettings, values)
-        from dist_engine.engine.checking import survey_backends
+        from dist_engine.preflight.check import survey_backends
 
         survey = survey_backends(settings)
     except Refusal as refusal:

@@ -33,7 +33,7 @@ def run(arguments: Namespace) -> int:
         raise Refusal("--gpus must be from 1 to 65536, and --gpu-memory above 0.")
     values = given_values(arguments)
     config = resolve(build(Settings, values), "cuda")
-    from dist_engine.engine.planning import plan_layouts, recommend
+    from dist_engine.preflight.plan import plan_layouts, recommend
 
     plans = plan_layouts(config, arguments.gpus, arguments.gpu_memory * _GIB)
     if (advice := recommend(plans)) is None:

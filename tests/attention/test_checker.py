@@ -129,7 +129,7 @@ def test_ranks_whose_gpus_prefer_other_backends_agree_on_one(tiny, monkeypatch):
 @pytest.mark.parametrize("family", ["mistral", "deepseek_v3"])
 def test_a_sound_backend_stays_far_inside_the_tolerances(tiny, family, dtype):
     from dist_engine.attention.checker.diagnoses import TOLERANCES
-    from dist_engine.engine.checking import survey_backends
+    from dist_engine.preflight.check import survey_backends
 
     survey = survey_backends(Settings(model=str(tiny(family).path), dtype=dtype, device="cpu", **DCP, **DP))
     assert survey.chosen == "TORCH"
