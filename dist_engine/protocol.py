@@ -43,9 +43,10 @@ class Output(Struct, array_like=True, gc=False):
     tokens: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
-    # These two come with a request's first token only.
+    # These three come with a request's first token only.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
+    prefill_seconds: float = 0.0  # since the scheduler first admitted the request
     error: str | None = None
     invalid: bool = False  # the error is the request's fault, and a retry would meet it again
 
@@ -94,6 +95,14 @@ class Submit(Struct, tag=True):
 
 class Abort(Struct, tag=True):
     request_ids: list[int]
+
+
+class Ping(Struct, tag=True):
+    """A leader answers with `Pong` between two steps, or at once if it is idle."""
+
+
+class ResetPrefixCache(Struct, tag=True):
+    pass
 
 
 class Wake(Struct, tag=True):
@@ -145,14 +154,18 @@ class Stepped(Struct, tag=True):
     load: Load
 
 
+class Pong(Struct, tag=True):
+    load: Load
+
+
 class Failed(Struct, tag=True):
     message: str
     refusal: bool
 
 
-ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Wake
+ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | ResetPrefixCache | Wake
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
-ToCoordinator = StartupMessage | Stepped | Wake | Failed
+ToCoordinator = StartupMessage | Stepped | Pong | Wake | Failed
 
 
 # From a replica's leader to its followers.

@@ -13,7 +13,7 @@ from dist_engine.coordinator.dispatcher import Dispatcher, TrackedRequest
 from dist_engine.coordinator.replicas import Fleet
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
-from dist_engine.protocol import Failed, Output, Stepped, ToCoordinator, Vocabulary, Wake
+from dist_engine.protocol import Failed, Output, Pong, Stepped, ToCoordinator, Vocabulary, Wake
 
 RANK_ENTRY = "dist_engine.replica.rank:main"
 
@@ -106,6 +106,8 @@ class Coordinator:
             case Stepped(outputs, load):
                 self.fleet.on_step(replica, load)
                 self._dispatcher.on_outputs(replica, outputs)
+            case Pong(load):
+                replica.load = load
             case Wake():
                 for other in self.fleet.replicas:
                     if other is not replica:

@@ -30,7 +30,7 @@ def _distribute(events: list[tuple["Stream", Event]]) -> None:
 
 
 class Stream:
-    """Runs requests while it is entered. Each turn gives what the choices have gained since the last, one delta each."""
+    """Runs requests while it is entered. Each turn gives one delta for each choice that has gained anything."""
 
     def __init__(self, engine: Engine, requests: list[TokenizedRequest], replica: int | None = None) -> None:
         self._engine, self._requests, self._replica = engine, requests, replica

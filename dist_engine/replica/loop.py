@@ -6,7 +6,19 @@ import torch
 
 from dist_engine.executors.channels import Link
 from dist_engine.parallel.groups import Group
-from dist_engine.protocol import Abort, Masks, Output, Stepped, StepPlan, Submit, Vocabulary, Wake
+from dist_engine.protocol import (
+    Abort,
+    Masks,
+    Output,
+    Ping,
+    Pong,
+    ResetPrefixCache,
+    Stepped,
+    StepPlan,
+    Submit,
+    Vocabulary,
+    Wake,
+)
 from dist_engine.replica.grammars import Grammars
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.worker.sampler import PendingResult
@@ -81,6 +93,10 @@ class Leader:
                     self._scheduler.abort(request_ids)
                     self._grammars.drop(request_ids)
                     self._link.send(Stepped([], self._scheduler.load))
+                case Ping():
+                    self._link.send(Pong(self._scheduler.load))
+                case ResetPrefixCache():
+                    self._scheduler.reset_prefix_cache()
                 case Vocabulary() as vocabulary:
                     self._grammars.learn(vocabulary)
                 case Wake(wave):

@@ -57,6 +57,10 @@ class BlockPool:
         if name not in self._by_hash:
             self._by_hash[name], self._hash_of[block] = block, name
 
+    def forget(self) -> None:
+        self._blank += self._evictable
+        self._evictable, self._by_hash, self._hash_of = OrderedDict(), {}, {}
+
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first, so that a prefix's tail is evicted before its more widely shared head.
         for block in reversed(blocks):

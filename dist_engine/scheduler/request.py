@@ -15,6 +15,7 @@ class Request:
     long_rope: bool = False
     hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int = 0
+    admitted_at: float = 0.0
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @property

@@ -4,6 +4,7 @@ A step is planned before the last one's tokens are known. Rows and blocks are no
 because a rank runs steps in order: whatever a step in flight writes, the next owner overwrites.
 """
 
+import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 
@@ -37,11 +38,13 @@ class Scheduler:
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, RunningRequest] = {}  # in order of admission
         self._in_flight: deque[tuple[StepPlan, list[RunningRequest]]] = deque()
+        self._paused: set[int] = set()
         self._preemptions = 0
 
     @property
     def has_requests(self) -> bool:
-        return bool(self._running or self._waiting)
+        """Whether any is left to step. A paused one is not."""
+        return len(self._running) > len(self._paused) or bool(self._waiting)
 
     @property
     def load(self) -> Load:
@@ -55,6 +58,21 @@ class Scheduler:
             self._waiting.pop(request_id, None)
             if request_id in self._running:
                 self._vacate(self._running[request_id])
+
+    def pause(self, request_ids: Iterable[int]) -> None:
+        """Discard what the one step in flight samples for these requests, and leave them out until `resume`."""
+        for request_id in request_ids:
+            if running := self._running.get(request_id):
+                self._paused.add(request_id)
+                running.computed -= 1
+                running.length -= 1
+
+    def resume(self, request_ids: Iterable[int]) -> None:
+        """Call only once the step that they were paused in is finished."""
+        self._paused.difference_update(request_ids)
+
+    def reset_prefix_cache(self) -> None:
+        self._pool.forget()
 
     def schedule(self) -> StepPlan:
         """Plan the next step. Unless it has no rows, its result must be handed to `finish`, in order."""
@@ -84,11 +102,12 @@ class Scheduler:
         outputs = []
         for place, (index, token) in enumerate(zip(plan.sampled, result.tokens, strict=True)):
             seat = seats[index]
-            if seat.vacated:
+            if seat.vacated or seat.request.id in self._paused:
                 continue
             request = seat.request
             output = Output(request.id, [token])
             if len(request.tokens) == request.prompt_len:
+                output.prefill_seconds = time.monotonic() - request.admitted_at
                 output.cached_tokens = request.cached_tokens
                 output.prompt_logprobs = request.prompt_logprobs if request.scores_prompt else None
             if place in result.logprobs:
@@ -102,7 +121,7 @@ class Scheduler:
     def _can_continue(self, seat: RunningRequest, plan: StepPlan) -> bool:
         """Whether a running request has a token to compute and a block for it. Preempts to make room."""
         request = seat.request
-        if seat.length - request.prompt_len >= request.sampling.max_tokens:
+        if seat.length - request.prompt_len >= request.sampling.max_tokens or request.id in self._paused:
             return False
         if seat.length > self._long_rope_after and not request.long_rope:
             # Its keys must be recomputed with the long factors, once the token that crossed the limit is known.
@@ -134,6 +153,7 @@ class Scheduler:
         blocks = cached + [self._pool.allocate() for _ in range(missing)]
         seat = RunningRequest(request, self._free_rows.pop(), blocks, len(cached) * self._span, length, len(cached))
         request.cached_tokens, request.prompt_logprobs = seat.computed, []
+        request.admitted_at = request.admitted_at or time.monotonic()
         self._running[request.id] = seat
         del self._waiting[request.id]
         plan.admitted.append(
@@ -184,6 +204,7 @@ class Scheduler:
         self._pool.release(seat.blocks)
         self._free_rows.append(seat.row)
         seat.vacated = True
+        self._paused.discard(seat.request.id)
         del self._running[seat.request.id]
 
     def _preempt(self, seat: RunningRequest) -> None:
