@@ -13,6 +13,10 @@ from dist_engine.errors import Refusal
 _CHAT, _HTTP, _LOG = "Chat and tools", "HTTP server", "Logging"
 
 
+def _parse_paths(text: str) -> list[str]:
+    return [path.strip() for path in text.split(",") if path.strip()]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings(Options):
     served_model_name: tuple[str, ...] = option(
@@ -55,6 +59,9 @@ class ServerSettings(Options):
     enable_log_requests: bool = option(False, _LOG, "Log each request's prompt and settings.")
     disable_log_stats: bool = option(False, _LOG, "Write no periodic line of throughput and cache use.")
     disable_uvicorn_access_log: bool = option(False, _LOG, "Write no line for each HTTP request.")
+    disable_access_log_for_endpoints: tuple[str, ...] | None = option(
+        None, _LOG, "Paths whose requests get no line, as /health,/v1/models.", parse=_parse_paths
+    )
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", _LOG, "Level of the HTTP server's own log."
     )

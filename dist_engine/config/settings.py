@@ -7,12 +7,18 @@ import msgspec
 from msgspec import Meta
 
 from dist_engine.config.options import Count, Options, Seconds, option, parse_size
+from dist_engine.errors import Refusal
 
 DType = Literal["float32", "bfloat16", "float16"]
+LONGEST_THAT_FITS = -1  # --max-model-len auto
 
 
 def _parse_dtype(text: str) -> str:
     return {"half": "float16", "float": "float32"}.get(text, text)
+
+
+def _parse_length(text: str) -> int:
+    return LONGEST_THAT_FITS if text.lower() == "auto" else parse_size(text)
 
 
 def _parse_ids(text: str) -> list[int]:
@@ -25,6 +31,12 @@ class Settings(Options):
 
     model: str
     tokenizer: str | None = option(None, "Model", "Name or folder of the tokenizer. Default: the model's.")
+    tokenizer_mode: Literal["auto", "hf", "deepseek_v32"] = option(
+        "auto",
+        "Model",
+        "How a chat becomes a prompt. `hf` uses the chat template, and `deepseek_v32` the format of DeepSeek-V3.2, "
+        "which ships none.",
+    )
     revision: str | None = option(None, "Model", "Branch, tag or commit on the hub.")
     download_dir: str | None = option(None, "Model", "Where downloads are kept. Default: the Hugging Face cache.")
     trust_remote_code: bool = option(False, "Model", "Let the checkpoint's own tokenizer code run.")
@@ -32,7 +44,7 @@ class Settings(Options):
         None, "Model", "JSON whose keys replace those of config.json.", parse=msgspec.json.decode
     )
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
-        "auto", "Model", "Which weight files to read. `dummy` reads none and draws random weights."
+        "auto", "Model", "Which weight files to read. `dummy` reads none and makes random weights."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto",
@@ -43,11 +55,12 @@ class Settings(Options):
     quantization: Literal["fp8", "compressed-tensors"] | None = option(
         None, "Model", "`fp8` converts a 16-bit checkpoint while loading. An FP8 checkpoint needs no flag.", "-q"
     )
-    max_model_len: Count | None = option(
+    max_model_len: Annotated[int, Meta(ge=LONGEST_THAT_FITS, lt=2**31)] | None = option(
         None,
         "Model",
-        "Most tokens in a prompt plus its output, as 4096 or 32k. Default: the model's.",
-        parse=parse_size,
+        "Most tokens in a prompt plus its output, as 4096 or 32k. `auto` or -1 is the longest that fits in memory. "
+        "Default: the model's.",
+        parse=_parse_length,
     )
     disable_sliding_window: bool = option(
         False, "Model", "Attend without a window, and limit the context to the window's length."
@@ -121,6 +134,10 @@ class Settings(Options):
         5, "Execution", "Restarts of a replica that may fail in a row before the engine gives up. 0 restarts none."
     )
     recovery_timeout: Seconds = option(600.0, "Execution", "Seconds that a request may wait for a replica's restart.")
+
+    def __post_init__(self) -> None:
+        if self.max_model_len == 0:
+            raise Refusal("--max-model-len cannot be 0.", "Give a number of tokens, or auto.")
 
     @property
     def ranks(self) -> int:

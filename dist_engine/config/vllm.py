@@ -54,7 +54,6 @@ LIMITED = {
     "prefill_context_parallel_size": (("1",), "Use --decode-context-parallel-size."),
     "nnodes": (("1",), _ON_RAY),
     "node_rank": (("0",), _ON_RAY),
-    "tokenizer_mode": (("auto", "hf"), "Use auto, with a model that has a Hugging Face tokenizer."),
     "config_format": (("auto", "hf"), "Use a checkpoint that has a config.json."),
     "model_impl": (("auto", "vllm"), "Only the built-in architectures run."),
     "runner": (("auto", "generate"), "Only text generation is supported."),
