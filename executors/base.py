@@ -35,6 +35,7 @@ class Exited:
     attempt: int
     how: str
     refusal: bool = False
+    crashed: bool = False  # it ended by itself, and was not killed from outside
 
 
 class Executor(ABC):

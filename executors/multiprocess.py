@@ -40,10 +40,10 @@ class ProcessExecutor(LocalExecutor):
                     return
                 environment = defaults_for(address, len(self._gpus), shared) | dict(os.environ)
                 process = self._processes[rank] = RankProcess(address, program, environment)
-            how = process.wait()
+            how, crashed = process.wait()
         except OSError as error:
-            how = f"could not be started ({quote(error)})"
-        self.switchboard.post(Exited(rank, attempt, how))
+            how, crashed = f"could not be started ({quote(error)})", False
+        self.switchboard.post(Exited(rank, attempt, how, crashed=crashed))
 
     def stop(self, ranks: Sequence[int]) -> None:
         with self._lock:

@@ -45,15 +45,15 @@ class RankProcess:
             self._pipe.write(msgspec.json.encode((address, program)) + b"\n")
             self._pipe.flush()
 
-    def wait(self) -> str:
-        """Block until the process has ended, and say how it did."""
+    def wait(self) -> tuple[str, bool]:
+        """Block until the process has ended. Returns how it did, and whether that was a crash of its own."""
         status = self._process.wait()
         with suppress(BrokenPipeError):
             self._pipe.close()
         how = f"exited with status {status}"
         if status < 0:
             how = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-        return f"(pid {self._process.pid}) {how}"
+        return f"(pid {self._process.pid}) {how}", -status not in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
 
     def kill(self) -> None:
         # A rank holds nothing worth saving, and one that is stuck in a collective heeds no other signal.

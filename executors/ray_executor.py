@@ -31,7 +31,9 @@ class Keeper:
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
         return ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None
 
-    def run(self, rank_address: RankAddress, program: Program, ranks_on_host: int, forwarded: dict[str, str]) -> str:
+    def run(
+        self, rank_address: RankAddress, program: Program, ranks_on_host: int, forwarded: dict[str, str]
+    ) -> tuple[str, bool]:
         own = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}  # Ray sets that to 1
         self._process = RankProcess(
             rank_address, program, defaults_for(rank_address, ranks_on_host, False) | own | forwarded
@@ -101,10 +103,10 @@ class RayExecutor(Executor):
             runs = {self._run(keeper, rank, cohort): rank for rank, keeper in launch.keepers.items()}
             ended = self._first(launch, list(runs))
             try:
-                how = ray.get(ended)
+                how, crashed = ray.get(ended)
             except ray.exceptions.RayError as error:
-                how = f"was lost with its Ray actor or node ({quote(error).splitlines()[0]})"
-            self.switchboard.post(Exited(runs[ended], attempt, f"on {spots[runs[ended]][0]} {how}"))
+                how, crashed = f"was lost with its Ray actor or node ({quote(error).splitlines()[0]})", False
+            self.switchboard.post(Exited(runs[ended], attempt, f"on {spots[runs[ended]][0]} {how}", crashed=crashed))
         except (InterruptedError, threading.BrokenBarrierError):
             pass
         except Refusal as refusal:

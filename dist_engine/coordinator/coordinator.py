@@ -5,12 +5,13 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.dispatcher import Dispatcher, TrackedRequest
-from dist_engine.coordinator.replicas import Fleet
+from dist_engine.coordinator.replicas import Fleet, Replica
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.protocol import Failed, Output, Pong, Stepped, ToCoordinator, Vocabulary, Wake
@@ -56,6 +57,32 @@ class Coordinator:
         """How many requests wait for a replica."""
         return len(self._dispatcher.held)
 
+    def waiting(self, replica: Replica) -> int:
+        """Requests that have no row yet. Those that have no replica either count for the first."""
+        return max(len(replica.requests) - replica.load.running, 0) + (self.held if replica.index == 0 else 0)
+
+    def status(self) -> list[dict[str, Any]]:
+        """Each replica's entry in /status."""
+        return [
+            {
+                "rank": replica.index,
+                "state": "dead" if self._closing else replica.state,
+                "silent_seconds": replica.watchdog.silent_seconds,
+                "last_failure": replica.last_failure,
+                "running": replica.load.running,
+                "waiting": self.waiting(replica),
+                "kv_cache_usage": replica.load.kv_cache_usage,
+                "preemptions": replica.stats.preemptions,
+                "restarts": replica.stats.restarts,
+                "failovers": replica.stats.failovers,
+                "prompt_tokens": replica.stats.prompt_tokens,
+                "cached_tokens": replica.stats.cached_tokens,
+                "generation_tokens": replica.stats.generation_tokens,
+                "workers": [msgspec.structs.asdict(worker) for worker in replica.workers],
+            }
+            for replica in self.fleet.replicas
+        ]
+
     def submit(self, requests: list[TrackedRequest], vocabulary: Vocabulary | None) -> None:
         def add() -> None:
             self._dispatcher.vocabulary = vocabulary or self._dispatcher.vocabulary
@@ -65,6 +92,10 @@ class Coordinator:
 
     def end(self, request_ids: list[int], reason: str) -> None:
         self._switchboard.post(lambda: self._dispatcher.end(request_ids, reason))
+
+    def reset_prefix_cache(self) -> None:
+        """No request that is submitted after this call finds what was cached before it."""
+        self._switchboard.post(self._dispatcher.reset_prefix_cache)
 
     def close(self) -> None:
         self._closing = True
@@ -78,7 +109,7 @@ class Coordinator:
             while not self._closing:
                 self._turn(self._dispatcher.deadline)
                 while self.fleet.changed:
-                    self._dispatcher.on_change(*self.fleet.changed.pop(0))
+                    self._dispatcher.on_change(self.fleet.changed.pop(0))
                 self._dispatcher.dispatch()
         except Exception as error:
             if not isinstance(error, EngineError) and not self._closing:
@@ -88,8 +119,7 @@ class Coordinator:
 
     def _turn(self, deadline: float = math.inf) -> None:
         fleet = self.fleet
-        deadline = min(deadline, *map(fleet.deadline, fleet.units))
-        self._switchboard.wait(None if deadline == math.inf else deadline - time.monotonic())
+        self._switchboard.wait(min(deadline, fleet.deadline) - time.monotonic())
         for rank, attempt, message in self._switchboard.messages():
             if attempt == fleet.replica_of(rank).attempt:
                 self._handle(rank, message)
@@ -103,11 +133,11 @@ class Coordinator:
     def _handle(self, rank: int, message: ToCoordinator) -> None:
         replica = self.fleet.replica_of(rank)
         match message:
-            case Stepped(outputs, load):
-                self.fleet.on_step(replica, load)
+            case Stepped(outputs):
+                self.fleet.on_step(replica, message)
                 self._dispatcher.on_outputs(replica, outputs)
             case Pong(load):
-                replica.load = load
+                self.fleet.on_pong(replica, load)
             case Wake():
                 for other in self.fleet.replicas:
                     if other is not replica:

@@ -1,5 +1,11 @@
-"""Keeps each request until it ends, so that it can carry on elsewhere when its replica dies."""
+"""Keeps each request until it ends, so that it can carry on elsewhere when its replica dies.
 
+A request whose replica died twice is a suspect: it may be the cause. Suspects run one at a time, on a replica that is
+quarantined for them. One new token clears a suspect. If the replica dies first, that request alone fails.
+"""
+
+import itertools
+import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -8,27 +14,42 @@ import numpy as np
 from msgspec import structs
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.coordinator.replicas import Fleet, Replica, Unit
+from dist_engine.coordinator.replicas import Fleet, Replica, RestartGroup
 from dist_engine.coordinator.router import Router
-from dist_engine.errors import EngineError
-from dist_engine.protocol import Abort, NewRequest, Output, Submit, Vocabulary
+from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit, Vocabulary
 
-# After this many deaths of its replicas a request may be their cause, and is retried alone.
 _SUSPECT_AFTER = 2
 # `max_tokens` often stands for the whole context, so the router expects no more than this of a request.
 _MOST_EXPECTED_OUTPUT = 512
+
+
+@dataclass(slots=True)
+class Siblings:
+    """What the `n` choices of one prompt share."""
+
+    unfinished: int = 1
+    longest_output: int = 0
 
 
 @dataclass(slots=True, eq=False)
 class TrackedRequest:
     request: NewRequest
     wanted_replica: int | None = None
-    arrived: float = field(default_factory=time.monotonic)
+    siblings: Siblings = field(default_factory=Siblings)
     output: list[int] = field(default_factory=list)
-    last_token: float = 0.0
-    replica: Replica | None = None
-    weight: int = 0
     deaths: int = 0
+    # Where it runs. Its id there is new each time, so that tokens from before a move can be told apart.
+    replica: Replica | None = None
+    id_on_replica: int = 0
+    weight: int = 0
+    arrived: float = field(default_factory=time.monotonic)
+    held_since: float = 0.0
+    first_token: float = 0.0
+    last_token: float = 0.0
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.deaths >= _SUSPECT_AFTER
 
 
 class Dispatcher:
@@ -38,33 +59,76 @@ class Dispatcher:
         self._by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
         self.vocabulary: Vocabulary | None = None
         self._tracked: dict[int, TrackedRequest] = {}
-        self.held: dict[int, TrackedRequest] = {}  # those on no replica, oldest first
-        self._on_trial: TrackedRequest | None = None
-        self.deadline = float("inf")  # for the held requests, while no replica is ready
+        self.held: dict[int, TrackedRequest] = {}  # those on no replica
+        self._assigned: dict[int, TrackedRequest] = {}  # the others, by `id_on_replica`
+        self._ids = itertools.count()
+        self._quarantined: RestartGroup | None = None
+        self._is_vacated = False  # nothing has been sent there since `_evict`
+        self._outage_since = math.inf
+        self.deadline = math.inf  # the earliest of the held requests', while no replica is ready
 
     def add(self, requests: list[TrackedRequest]) -> None:
         for tracked in requests:
-            self._tracked[tracked.request.request_id] = self.held[tracked.request.request_id] = tracked
+            self._tracked[tracked.request.request_id] = tracked
+            self._hold(tracked)
 
     def dispatch(self) -> None:
         """Send the held requests to replicas, as far as there are any."""
-        ready = [unit for unit in self._fleet.units if unit.state == "ready"] if self.held else []
-        if not ready:
-            self._wait_for_restart()
+        groups = self._fleet.responsive() if self.held else []
+        if not groups:
+            self._expire_held()
             return
-        self.deadline = float("inf")
+        self._outage_since = self.deadline = math.inf
+        self._isolate_next_suspect(groups)
+        if others := [group for group in groups if group is not self._quarantined]:
+            self._submit([tracked for _, tracked in sorted(self.held.items()) if not tracked.is_suspect], others)
+
+    def _isolate_next_suspect(self, groups: list[RestartGroup]) -> None:
+        group = self._quarantined
+        if group and any(tracked.is_suspect for tracked in self._requests_on(group)):
+            return
+        suspect = next((tracked for tracked in self.held.values() if tracked.is_suspect), None)
+        if suspect is None:
+            self._quarantined = None
+        elif group is None or group not in groups:
+            self._quarantined = min(groups, key=lambda each: sum(len(replica.requests) for replica in each.replicas))
+            self._evict(self._quarantined)
+        elif not self._is_vacated:  # of the last suspect
+            self._evict(group)
+        elif not group.is_probing:
+            self._is_vacated = False
+            self._submit([suspect], [group])
+
+    def _evict(self, group: RestartGroup) -> None:
+        """Its requests carry on elsewhere or later. To let them finish first could take minutes."""
+        evicted = self._requests_on(group)
+        for replica in group.replicas:
+            self._abort_on(replica, sorted(replica.requests))
+        for tracked in evicted:
+            self._hold(tracked)
+        # A suspect must not take the blame for a replica that was frozen already, or for the requests before it.
+        self._fleet.probe(group)
+        self._is_vacated = True
+
+    def _abort_on(self, replica: Replica, ids: list[int]) -> None:
+        self._fleet.send(replica.ranks[0], Abort(ids))
+        self._fleet.ping(replica)  # its load is now another
+
+    def _requests_on(self, group: RestartGroup) -> list[TrackedRequest]:
+        return [self._assigned[each] for replica in group.replicas for each in sorted(replica.requests)]
+
+    def _submit(self, requests: list[TrackedRequest], groups: list[RestartGroup]) -> None:
+        eligible = self._mask(replica for group in groups for replica in group.replicas)
         batches: dict[Replica, list[NewRequest]] = {}
-        reserved = self._arrange_trial(ready, batches)
-        eligible = self._mask(replica for unit in ready if unit is not reserved for replica in unit.replicas)
-        for tracked in list(self.held.values()) if eligible.any() else ():
-            if tracked.deaths < _SUSPECT_AFTER:
-                wanted = tracked.wanted_replica
-                pinned = wanted is not None and eligible[wanted]
-                self._assign(tracked, np.arange(len(eligible)) == wanted if pinned else eligible, batches)
+        for tracked in requests:
+            replica = self._assign(tracked, self._pin(tracked, eligible))
+            request = structs.replace(tracked.request, request_id=tracked.id_on_replica, output=tracked.output)
+            batches.setdefault(replica, []).append(request)
         for replica, batch in batches.items():
             if not replica.knows_vocabulary and self.vocabulary and any(each.sampling.grammar for each in batch):
                 replica.knows_vocabulary = True
                 self._fleet.send(replica.ranks[0], self.vocabulary)
+            replica.has_had_requests = True
             self._fleet.send(replica.ranks[0], Submit(batch))
 
     def _mask(self, replicas: Iterable[Replica]) -> np.ndarray:
@@ -72,19 +136,15 @@ class Dispatcher:
         mask[[replica.index for replica in replicas]] = True
         return mask
 
-    def _arrange_trial(self, ready: list[Unit], batches: dict[Replica, list[NewRequest]]) -> Unit | None:
-        """The unit that is kept from other requests, because a suspect runs on it or will once it has drained."""
-        if self._on_trial and self._on_trial.replica:
-            return self._fleet.unit_of(self._on_trial.replica)
-        self._on_trial = next((tracked for tracked in self.held.values() if tracked.deaths >= _SUSPECT_AFTER), None)
-        if self._on_trial is None:
-            return None
-        unit = min(ready, key=lambda unit: sum(len(replica.requests) for replica in unit.replicas))
-        if not any(replica.requests for replica in unit.replicas):
-            self._assign(self._on_trial, self._mask(unit.replicas), batches)
-        return unit
+    def _pin(self, tracked: TrackedRequest, eligible: np.ndarray) -> np.ndarray:
+        """A request that names a replica gets it even when it is silent, which may be only a long step."""
+        if tracked.wanted_replica is None or tracked.is_suspect:
+            return eligible
+        wanted = self._fleet.replicas[tracked.wanted_replica]
+        usable = wanted.state == "ready" and self._fleet.group_of(wanted) is not self._quarantined
+        return self._mask([wanted]) if usable else eligible
 
-    def _assign(self, tracked: TrackedRequest, eligible: np.ndarray, batches: dict[Replica, list[NewRequest]]) -> None:
+    def _assign(self, tracked: TrackedRequest, eligible: np.ndarray) -> Replica:
         request, index = tracked.request, 0
         if len(eligible) > 1:
             chunks = Router.chunks(request.prompt, request.sampling.cache_salt) if self._by_prefix else []
@@ -93,22 +153,35 @@ class Dispatcher:
                 chunks, len(request.prompt) + len(tracked.output), expected, eligible
             )
         replica = tracked.replica = self._fleet.replicas[index]
-        if not replica.requests:
-            replica.heard = time.monotonic()
-        replica.requests.add(request.request_id)
-        del self.held[request.request_id]
-        batches.setdefault(replica, []).append(structs.replace(request, output=tracked.output))
+        tracked.id_on_replica = next(self._ids)
+        replica.requests.add(tracked.id_on_replica)
+        self._assigned[tracked.id_on_replica] = self.held.pop(request.request_id)
+        return replica
 
     def _unassign(self, tracked: TrackedRequest) -> None:
         if replica := tracked.replica:
-            replica.requests.discard(tracked.request.request_id)
+            replica.requests.remove(tracked.id_on_replica)
+            del self._assigned[tracked.id_on_replica]
             self._router.release(replica.index, tracked.weight)
             tracked.replica = None
 
+    def _hold(self, tracked: TrackedRequest) -> None:
+        self._unassign(tracked)
+        tracked.held_since = time.monotonic()
+        self.held[tracked.request.request_id] = tracked
+
     def _close(self, tracked: TrackedRequest, reason: str) -> None:
-        stats = (tracked.replica or self._fleet.replicas[0]).stats
+        stats, siblings = (tracked.replica or self._fleet.replicas[0]).stats, tracked.siblings
         stats.finished[reason] += 1
         stats.end_to_end.observe(time.monotonic() - tracked.arrived)
+        stats.prompt_length.observe(len(tracked.request.prompt))
+        stats.output_length.observe(len(tracked.output))
+        if tracked.output:
+            stats.decode.observe(tracked.last_token - tracked.first_token)
+        siblings.unfinished -= 1
+        siblings.longest_output = max(siblings.longest_output, len(tracked.output))
+        if not siblings.unfinished:
+            stats.longest_output.observe(siblings.longest_output)
         self._unassign(tracked)
         del self._tracked[tracked.request.request_id]
         self.held.pop(tracked.request.request_id, None)
@@ -116,14 +189,16 @@ class Dispatcher:
     def on_outputs(self, replica: Replica, outputs: list[Output]) -> None:
         now, stats, wanted = time.monotonic(), replica.stats, []
         for output in outputs:
-            if (tracked := self._tracked.get(output.request_id)) is None:
+            if (tracked := self._assigned.get(output.request_id)) is None:
                 continue
+            output.request_id = tracked.request.request_id
             if tracked.output:
                 stats.between_tokens.observe(now - tracked.last_token)
-            else:
-                stats.first_token.observe(now - tracked.arrived)
-                stats.prompt_tokens += len(tracked.request.prompt)
-                stats.cached_tokens += output.cached_tokens
+            elif output.tokens:
+                tracked.first_token = now
+                stats.on_first_token(output, len(tracked.request.prompt), now - tracked.arrived)
+            if tracked.is_suspect:
+                tracked.deaths = 0
             stats.generation_tokens += len(output.tokens)
             tracked.output += output.tokens
             tracked.last_token = now
@@ -136,34 +211,52 @@ class Dispatcher:
         batches: dict[Replica, list[int]] = {}
         for tracked in filter(None, map(self._tracked.get, request_ids)):
             if tracked.replica:
-                batches.setdefault(tracked.replica, []).append(tracked.request.request_id)
+                batches.setdefault(tracked.replica, []).append(tracked.id_on_replica)
             self._close(tracked, reason)
         for replica, batch in batches.items():
-            self._fleet.send(replica.ranks[0], Abort(batch))
+            self._abort_on(replica, batch)
 
-    def on_change(self, unit: Unit, death: EngineError | None) -> None:
-        for replica in unit.replicas:
+    def reset_prefix_cache(self) -> None:
+        for replica in self._fleet.replicas:
             self._router.forget(replica.index)
-        orphans = (
-            [self._tracked[each] for replica in unit.replicas for each in sorted(replica.requests)] if death else []
-        )
-        for tracked in orphans:
-            tracked.deaths += 1
-            if tracked.deaths > _SUSPECT_AFTER:
-                self._fail(
-                    [tracked], f"This request's replica died {tracked.deaths} times, the last with no other request."
-                )
-            else:
-                self._unassign(tracked)
-                self.held[tracked.request.request_id] = tracked
-        self.held = dict(sorted(self.held.items()))
+            if replica.state == "ready":  # any other starts with an empty cache
+                self._fleet.send(replica.ranks[0], ResetPrefixCache())
 
-    def _wait_for_restart(self) -> None:
+    def on_change(self, group: RestartGroup) -> None:
+        """The group has died, or is ready again and so has no requests."""
+        if group is self._quarantined:
+            self._quarantined = None
+        for replica in group.replicas:
+            self._router.rejoin(replica.index)
+            for tracked in [self._assigned[each] for each in sorted(replica.requests)]:
+                if tracked.is_suspect:
+                    deaths = tracked.deaths + 1
+                    self._fail(
+                        [tracked], f"This request's replica died {deaths} times, the last with no other request."
+                    )
+                else:
+                    tracked.deaths += 1
+                    replica.stats.failovers += 1
+                    self._hold(tracked)
+
+    def _expire_held(self) -> None:
+        """While no replica is ready, each held request has --recovery-timeout of its own."""
+        if not self.held:
+            self._outage_since = self.deadline = math.inf
+            return
         now = time.monotonic()
-        if now >= self.deadline:
-            limit = self._settings.spelled("recovery_timeout")
-            self._fail(list(self.held.values()), f"No replica was ready again within {limit} seconds.")
-        self.deadline = min(self.deadline, now + self._settings.recovery_timeout) if self.held else float("inf")
+        if now < self.deadline < math.inf:  # a later arrival has a later deadline
+            return
+        self._outage_since = min(self._outage_since, now)
+        deadlines = {
+            tracked: max(tracked.held_since, self._outage_since) + self._settings.recovery_timeout
+            for tracked in self.held.values()
+        }
+        self.deadline = min((deadline for deadline in deadlines.values() if deadline > now), default=math.inf)
+        if expired := [tracked for tracked, deadline in deadlines.items() if deadline <= now]:
+            self._fail(
+                expired, f"No replica was ready again within {self._settings.spelled('recovery_timeout')} seconds."
+            )
 
     def _fail(self, requests: list[TrackedRequest], message: str) -> None:
         for tracked in requests:

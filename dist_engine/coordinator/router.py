@@ -79,6 +79,10 @@ class Router:
         self.in_hand[replica] -= weight
 
     def forget(self, replica: int) -> None:
-        """The replica starts again, with an empty cache, and owes no work for the time that it was away."""
+        """The replica's prefix cache is empty."""
         self._clocks[replica] += self._cache_tokens
+
+    def rejoin(self, replica: int) -> None:
+        """The replica starts again, and owes no work for the time that it was away."""
+        self.forget(replica)
         self._lately[replica] = self._lately.mean()

@@ -48,6 +48,9 @@ class Startup:
             for rank in self.ranks:
                 self._send(rank, LoadWeights())
 
+    def begin_probe(self) -> None:
+        self.progress = dict.fromkeys(self.ranks, Progress("running a first step"))
+
     def handle(self, rank: int, message: StartupMessage) -> None:
         self.extend_deadline()
         match message:
@@ -74,4 +77,4 @@ class Startup:
         """The ranks that the others wait for, each with its phase."""
         waiting = {*self._shares, *self._fetching, *(self.ready if self._loading else self.checked)}
         late = [rank for rank in self.ranks if rank in frozen] or [rank for rank in self.ranks if rank not in waiting]
-        return ", ".join(f"rank {rank} ({self.progress[rank].phase})" for rank in late)
+        return ", ".join(f"rank {rank} ({self.progress[rank].phase})" for rank in late or self.ranks)

@@ -2,21 +2,26 @@
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-BUCKETS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0]
-BUCKETS += [40.0, 80.0, 160.0, 640.0, 2560.0]
+from dist_engine.protocol import Output
+
+_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0]
+_SECONDS += [40.0, 80.0, 160.0, 640.0, 2560.0]
+_TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]
 
 
-class Latencies:
-    """A histogram over `BUCKETS`, in seconds. prometheus-client's takes a lock, too slow for every token."""
+class Histogram:
+    """prometheus-client's takes a lock, which is too slow for every token."""
 
-    def __init__(self) -> None:
-        self.counts, self.total = [0] * (len(BUCKETS) + 1), 0.0
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self.bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(BUCKETS, seconds)] += 1
-        self.total += seconds
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.total += value
 
 
 @dataclass
@@ -26,7 +31,21 @@ class Stats:
     generation_tokens: int = 0
     preemptions: int = 0
     restarts: int = 0
+    failovers: int = 0  # requests that outlived this replica
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0, abort=0, error=0))
-    first_token: Latencies = field(default_factory=Latencies)
-    between_tokens: Latencies = field(default_factory=Latencies)
-    end_to_end: Latencies = field(default_factory=Latencies)
+    first_token: Histogram = field(default_factory=Histogram)
+    between_tokens: Histogram = field(default_factory=Histogram)
+    end_to_end: Histogram = field(default_factory=Histogram)
+    queue: Histogram = field(default_factory=Histogram)
+    prefill: Histogram = field(default_factory=Histogram)
+    decode: Histogram = field(default_factory=Histogram)
+    prompt_length: Histogram = field(default_factory=partial(Histogram, _TOKENS))
+    output_length: Histogram = field(default_factory=partial(Histogram, _TOKENS))
+    longest_output: Histogram = field(default_factory=partial(Histogram, _TOKENS))
+
+    def on_first_token(self, output: Output, prompt_tokens: int, seconds: float) -> None:
+        self.prompt_tokens += prompt_tokens
+        self.cached_tokens += output.cached_tokens
+        self.first_token.observe(seconds)
+        self.prefill.observe(output.prefill_seconds)
+        self.queue.observe(max(seconds - output.prefill_seconds, 0.0))  # two hosts' clocks can run at other rates

@@ -9,7 +9,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from dist_engine.coordinator.replicas import Replica
-from dist_engine.coordinator.stats import BUCKETS
 from dist_engine.engine.core import Engine
 from dist_engine.parallel.layout import TokenLayout
 
@@ -21,11 +20,18 @@ _COUNTERS = {
     "vllm:prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked up in the prefix cache."),
     "vllm:prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the prefix cache."),
     "dist_engine:replica_restarts": ("restarts", "Restarts of the replica."),
+    "dist_engine:request_failovers": ("failovers", "Requests that carried on after the replica died."),
 }
 _HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": ("first_token", "From arrival to the first token."),
     "vllm:inter_token_latency_seconds": ("between_tokens", "From one token to the next."),
     "vllm:e2e_request_latency_seconds": ("end_to_end", "From arrival to the end."),
+    "vllm:request_queue_time_seconds": ("queue", "From arrival to the running batch."),
+    "vllm:request_prefill_time_seconds": ("prefill", "From entering the running batch to the first token."),
+    "vllm:request_decode_time_seconds": ("decode", "From the first token to the last."),
+    "vllm:request_prompt_tokens": ("prompt_length", "Tokens in a request's prompt."),
+    "vllm:request_generation_tokens": ("output_length", "Tokens generated for a request."),
+    "vllm:request_max_num_generation_tokens": ("longest_output", "Tokens in the longest of a request's n choices."),
 }
 
 
@@ -54,9 +60,9 @@ class Metrics(Collector):
         for name, (field, meaning) in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(name, meaning, labels=_LABELS)
             for labels, replica in self._replicas:
-                latencies = getattr(replica.stats, field)
-                buckets = zip([*map(str, BUCKETS), "+Inf"], accumulate(latencies.counts), strict=True)
-                histogram.add_metric(labels, list(buckets), latencies.total)
+                observed = getattr(replica.stats, field)
+                buckets = zip([*map(str, observed.bounds), "+Inf"], accumulate(observed.counts), strict=True)
+                histogram.add_metric(labels, list(buckets), observed.total)
             yield histogram
 
     def _gauges(self) -> Iterator[Metric]:
@@ -66,6 +72,11 @@ class Metrics(Collector):
             "vllm:num_requests_waiting": (engine.waiting, "Requests in the queue."),
             "vllm:kv_cache_usage_perc": (lambda replica: replica.load.kv_cache_usage, "Share of the cache in use."),
             "dist_engine:replica_ready": (lambda replica: replica.state == "ready", "1 while the replica is ready."),
+            "dist_engine:replica_down": (lambda replica: replica.state == "down", "1 once its restarts are used up."),
+            "dist_engine:replica_silent_seconds": (
+                lambda replica: replica.watchdog.silent_seconds,
+                "How long the replica has owed a step or the answer to a ping.",
+            ),
         }
         for name, (read, meaning) in gauges.items():
             gauge = GaugeMetricFamily(name, meaning, labels=_LABELS)
