@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +11,17 @@ from dist_engine.config.options import Count, Options, option, parse_words
 from dist_engine.errors import Refusal
 
 _CHAT, _HTTP, _LOG = "Chat and tools", "HTTP server", "Logging"
+
+# fmt: off
+ToolCallParser = Literal[
+    "hermes", "llama3_json", "llama4_json", "qwen3_coder", "qwen3_xml", "deepseek_v3", "deepseek_v31", "deepseek_v32",
+    "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral", "gemma4", "granite", "granite4", "openai",
+]
+ReasoningParser = Literal[
+    "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral", "gemma4", "granite",
+    "nemotron_v3", "openai_gptoss",
+]
+# fmt: on
 
 
 def _parse_paths(text: str) -> list[str]:
@@ -23,11 +34,14 @@ class ApiSettings(Options):
         (), "Model", "Names that requests may use. Replies use the first. Default: the model's.", parse=parse_words
     )
     enable_auto_tool_choice: bool = option(False, _CHAT, "Let the model decide on tool calls. Needs a parser.")
-    tool_call_parser: Literal["hermes", "llama3_json"] | None = option(
-        None, _CHAT, "The model's format for tool calls. Qwen models use `hermes`."
+    tool_call_parser: ToolCallParser | None = option(
+        None, _CHAT, "The model's format for tool calls. docs/chat.md says which model has which."
     )
-    reasoning_parser: Literal["qwen3", "deepseek_r1", "deepseek_v3"] | None = option(
-        None, _CHAT, "Split what is between <think> and </think> from the content."
+    reasoning_parser: ReasoningParser | None = option(
+        None, _CHAT, "The model's format for reasoning, which is then split from the content."
+    )
+    exclude_tools_when_tool_choice_none: bool = option(
+        False, _CHAT, "Leave the tools out of the prompt when `tool_choice` is `none`."
     )
     default_chat_template_kwargs: dict[str, Any] | None = option(
         None, _CHAT, "JSON of template variables, which a request's own replace.", parse=msgspec.json.decode
@@ -36,7 +50,8 @@ class ApiSettings(Options):
 
     def __post_init__(self) -> None:
         if self.enable_auto_tool_choice and not self.tool_call_parser:
-            raise Refusal("--enable-auto-tool-choice needs --tool-call-parser.", "Use hermes or llama3_json.")
+            hint = f"Name the model's own format, one of: {', '.join(get_args(ToolCallParser))}."
+            raise Refusal("--enable-auto-tool-choice needs --tool-call-parser.", hint)
 
 
 @dataclass(frozen=True, kw_only=True)

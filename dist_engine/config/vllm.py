@@ -82,7 +82,7 @@ LACKING = {
     "enable_sleep_mode": "Close the engine to free its memory.",
     "enable_prompt_embeds": "Send text or token ids.",
     "logits_processors": "Use logit_bias, allowed_token_ids or structured_outputs in the request.",
-    "tool_parser_plugin": "Use --tool-call-parser hermes or llama3_json.",
+    "tool_parser_plugin": "Use a built-in --tool-call-parser, if one reads the model's format.",
     "trust_request_chat_template": "Set the template with --chat-template.",
     "rope_scaling": """Use --hf-overrides '{"rope_scaling": ...}'.""",
     "rope_theta": """Use --hf-overrides '{"rope_theta": ...}'.""",
