@@ -22,7 +22,7 @@ from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import Gate, Traffic, queue_is_full, read_limited
 from dist_engine.server.metrics import Metrics
 from dist_engine.server.reply import Reply
-from dist_engine.server.responses import ReplyResponse, error_response, json_response
+from dist_engine.server.sending import ReplyResponse, error_response, json_response
 
 # Larger bodies get threads of their own, so that no everyday request waits behind their tokenizing.
 _LARGE_BODY = 256 << 10

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dist_engine.server.bodies import MAX_BODY_BYTES
 from dist_engine.server.errors import ApiError
-from dist_engine.server.responses import error_response
+from dist_engine.server.sending import error_response
 
 OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics")
 
