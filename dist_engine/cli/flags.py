@@ -4,21 +4,34 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import Field, fields
-from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin, get_type_hints
+from itertools import pairwise
+from typing import Any, NoReturn, TypeVar, get_type_hints
 
+from dist_engine.cli.config_file import dotted_value, put_dotted, read_config
 from dist_engine.config import vllm
-from dist_engine.config.options import Options, flag
-from dist_engine.config.server import ApiSettings, ServerSettings
-from dist_engine.config.settings import Settings
-from dist_engine.errors import Refusal, quote
+from dist_engine.config.launch import SERVE_OPTIONS, accept
+from dist_engine.config.options import Options, choices_of, flag, is_number
+from dist_engine.config.server import ServerSettings
+from dist_engine.errors import Refusal
 
 T = TypeVar("T", bound=Options)
-SERVE_OPTIONS: tuple[type[Options], ...] = (Settings, ApiSettings, ServerSettings)
-_FOREIGN = (*vllm.IDLE_SWITCHES, *vllm.IDLE_FLAGS, *vllm.LIMITED, *vllm.LACKING, *vllm.RENAMED)
+
+_OURS: dict[str, vllm.Arity] = {
+    item.name: "switch" if item.type is bool else "many" if item.default == () else "one"
+    for kind in SERVE_OPTIONS
+    for item in fields(kind)
+}
+_THEIRS: dict[str, vllm.Arity] = {name: foreign.arity for name, foreign in vllm.FOREIGN.items()}
+_THEIRS |= dict.fromkeys((*vllm.ALIASES, *vllm.NESTED), "one")
+_ARITIES = _OURS | _THEIRS
+_ARGPARSE: dict[vllm.Arity, dict[str, Any]] = {
+    "switch": {"action": argparse.BooleanOptionalAction},
+    "one": {},
+    "many": {"nargs": "+"},
+    "optional": {"nargs": "?", "const": False},  # --hf-token alone asks for the saved token, which is used anyway
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -29,42 +42,56 @@ class Parser(argparse.ArgumentParser):
         raise Refusal(f"{self.prog}: {message}", f"See {self.prog} --help.")
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
-        known, unknown = self.parse_known_args(list(_normalized(words)))
-        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            raise _unknown(flags[0], list(self._option_string_actions), f"See {self.prog} --help.")
-        if unknown:
+        """A command that takes a model gets its unknown flags as `problems`, for `given_values` to refuse."""
+        words = list(_normalized(words))
+        known, unknown = self.parse_known_args(words)
+        flags = [word for word in unknown if re.match(r"--?[a-zA-Z]", word)]
+        if unknown and not flags:
             self.error(f"unexpected argument {unknown[0]!r}")
+        otherwise = f"See {self.prog} --help."
+        known.problems = [_unknown(word.partition("=")[0], self._option_string_actions, otherwise) for word in flags]
+        # What follows an unknown flag can be its value, and then it is no model.
+        unsure = any(word in flags and after == getattr(known, "named_model", None) for word, after in pairwise(words))
+        if flags and (unsure or "named_model" not in known):
+            raise Refusal("\n".join(known.problems))
         return known
 
 
-def _unknown(name: str, known: Sequence[str], otherwise: str) -> Refusal:
-    close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-    return Refusal(f"There is no flag {name}.", f"Did you mean {close[0]}?" if close else otherwise)
+def _unknown(name: str, known: Iterable[str], otherwise: str) -> str:
+    if name[2:].replace("-", "_") in _ARITIES:
+        return f"{name} is a flag of serve, and not of this command."
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
+    return f"There is no flag {name}. " + (f"Did you mean {close[0]}?" if close else otherwise)
 
 
 def _normalized(words: Sequence[str]) -> Iterator[str]:
-    """Underscores in a flag become dashes, and `--a.b 1 --a.c 2` becomes `--a '{"b": 1, "c": 2}'`."""
+    """Underscores in a flag become dashes, and `--a.b 1 --a.c+ x,y` becomes `--a '{"b": 1, "c": ["x", "y"]}'`."""
+    long_names = {short: flag(name) for name, short in vllm.SHORT.items()} | {"-O": "--compilation-config"}
     dotted: dict[str, dict[str, Any]] = {}
     remaining = iter(words)
     for word in remaining:
-        match = re.fullmatch(r"(--[\w-]+|-cc|-O)((?:\.[\w-]+)*)(=.*)?", word, re.DOTALL)
+        match = re.fullmatch(r"(--[\w-]+|-[a-zA-Z]+)((?:\.[\w-]+)*)(\+?)(=.*)?", word, re.DOTALL)
         if match is None:
             yield word
-        elif not match[2]:
-            yield match[1].replace("_", "-") + (match[3] or "")
+            continue
+        name, keys, listed, attached = match.groups("")
+        name = name.replace("_", "-")
+        if keys:
+            text = attached[1:] if attached else next(remaining, "")
+            value = text.split(",") if listed else dotted_value(text)
+            put_dotted(dotted.setdefault(long_names.get(name, name), {}), keys[1:], value)
         else:
-            value = match[3][1:] if match[3] else next(remaining, "")
-            *parents, key = match[2][1:].replace("-", "_").split(".")
-            target = dotted.setdefault(match[1].replace("_", "-").replace("-O", "-cc"), {})
-            for parent in parents:
-                if not isinstance(target.get(parent), dict):
-                    target[parent] = {}
-                target = target[parent]
-            target[key] = value
-            with suppress(ValueError):
-                target[key] = json.loads(value)
+            yield name + listed + attached
     for name, content in dotted.items():
-        yield from (name, json.dumps(content))
+        yield f"{name}={json.dumps(content)}"
+
+
+class _Keys(argparse.Action):
+    """An empty --api-key, as from an unset variable, leaves an earlier one in force."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        if any(values) or self.dest not in namespace:
+            setattr(namespace, self.dest, values)
 
 
 def describe(item: Field[Any]) -> str:
@@ -83,16 +110,15 @@ def add_options(parser: Parser, kinds: Sequence[type[Options]], only: Sequence[s
             if title not in groups:
                 groups[title] = parser.add_argument_group(title)
             options = {"default": argparse.SUPPRESS, "help": describe(item).replace("%", "%%")}
-            groups[title].add_argument(*names, **options, **_shape(types[item.name], item.default))
+            options |= _ARGPARSE[_OURS[item.name]] | ({"action": _Keys} if item.name == "api_key" else {})
+            if _OURS[item.name] != "switch":
+                options["metavar"] = _metavar(types[item.name])
+            groups[title].add_argument(*names, **options)
 
 
-def _shape(hint: Any, default: Any) -> dict[str, Any]:
-    if hint is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    choices = next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
-    number = bool({int, float} & {hint, *get_args(hint)})
-    metavar = "{" + ",".join(choices) + "}" if choices else "N" if number else "VALUE"
-    return {"metavar": metavar} | ({"nargs": "+"} if default == () else {})
+def _metavar(hint: Any) -> str:
+    choices = choices_of(hint)
+    return "{" + ",".join(choices) + "}" if choices else "N" if is_number(hint) else "VALUE"
 
 
 def add_model(parser: Parser) -> None:
@@ -104,54 +130,38 @@ def add_serve_flags(parser: Parser, kinds: Sequence[type[Options]] = SERVE_OPTIO
     add_model(parser)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line wins over it.")
     add_options(parser, kinds)
-    for name in _FOREIGN:
-        shape: dict[str, Any] = {}
-        if name in vllm.IDLE_SWITCHES or (name in vllm.LACKING and name.startswith(("enable_", "trust_", "headless"))):
-            shape = {"action": argparse.BooleanOptionalAction}
-        elif name in vllm.LACKING or name == "cudagraph_capture_sizes":
-            shape = {"nargs": "*"}
+    for name, arity in _THEIRS.items():
         names = filter(None, (flag(name), vllm.SHORT.get(name)))
-        parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
+        parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **_ARGPARSE[arity])
 
 
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The settings from the command line and the config file, under our names."""
+    """The settings from the command line and the config file, under our names, or one refusal with every blocker."""
     from dist_engine.engine.console import log, start_log
 
-    known = {item.name for kind in SERVE_OPTIONS for item in fields(kind)} | set(_FOREIGN)
-    values = _read_config(arguments.config, known) if getattr(arguments, "config", None) else {}
-    values |= {name: value for name, value in vars(arguments).items() if name in known}
-    if arguments.named_model:
-        if getattr(arguments, "model", arguments.named_model) != arguments.named_model:
-            raise Refusal(f"Two models are named: {arguments.named_model} and {arguments.model}.", "Drop one.")
-        values["model"] = arguments.named_model
-    start_log()
-    values = vllm.translate(values, log.info)
+    problems, saved = list(arguments.problems), {}
+    if path := getattr(arguments, "config", None):
+        saved = read_config(path, _ARITIES, problems)
+        for name in [name for name in saved if name not in _ARITIES]:
+            problems.append(_unknown(flag(name), map(flag, _ARITIES), f"Remove it from {path}."))
+            del saved[name]
+    typed = {name: value for name, value in vars(arguments).items() if name in _ARITIES}
+    if arguments.named_model and typed.setdefault("model", arguments.named_model) != arguments.named_model:
+        problems.append(f"Two models are named: {arguments.named_model} and {typed['model']}. Drop one.")
+        typed["model"] = arguments.named_model
+    if "api_key" in saved and not any(typed.get("api_key", ())):
+        typed.pop("api_key", None)
+    # Typed values come last, so that they also win over the file's other names for the same setting.
+    values = {name: value for name, value in saved.items() if name not in typed} | typed
     if not values.get("model"):
-        raise Refusal("No model is named.", "Give a name on the hub or a folder, right after the command.")
-    return values
+        problems.insert(0, "No model is named. Give a name on the hub or a folder, right after the command.")
+        values.pop("model", None)
+    start_log()
+    accepted = accept(values, log.info, found=problems)
+    if "api_key" in values and not ServerSettings.of(accepted).keys:
+        log.warning("--api-key is empty and VLLM_API_KEY is not set, so requests need no key")
+    return accepted
 
 
 def build(kind: type[T], values: Mapping[str, Any]) -> T:
-    return kind.of({item.name: values[item.name] for item in fields(kind) if item.name in values})
-
-
-def _read_config(path: str, known: set[str]) -> dict[str, Any]:
-    import yaml
-
-    try:
-        content = yaml.safe_load(Path(path).expanduser().read_bytes()) or {}
-    except (OSError, yaml.YAMLError, RecursionError) as error:
-        raise Refusal(f"--config {path} cannot be read. {quote(error)}") from None
-    if not isinstance(content, dict):
-        raise Refusal(f"--config {path} must map flags to values.", "For example: max-model-len: 4096")
-    values = {}
-    for key, value in content.items():
-        name = str(key).lstrip("-").replace("-", "_")
-        if name.removeprefix("no_") in known - {name} and isinstance(value, bool):
-            name, value = name.removeprefix("no_"), not value
-        if name not in known:
-            raise _unknown(flag(name), list(map(flag, known)), f"Remove it from {path}.")
-        # Numbers go the way of the command line's text, so that a key or a model's name can be all digits.
-        values[name] = str(value) if type(value) in (int, float) else value
-    return values
+    return kind.of(values)

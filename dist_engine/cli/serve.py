@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from dist_engine.cli.flags import Parser, add_serve_flags, build, given_values
+from dist_engine.cli.flags import Parser, add_serve_flags, given_values
 from dist_engine.config.server import ApiSettings, ServerSettings
 from dist_engine.config.settings import Settings
 
@@ -14,7 +14,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> int:
     values = given_values(arguments)
-    settings = build(Settings, values), build(ApiSettings, values), build(ServerSettings, values)
+    settings = Settings.of(values), ApiSettings.of(values), ServerSettings.of(values)
     from dist_engine.server.run import serve
 
     serve(*settings)

@@ -1,11 +1,11 @@
 """Settings as dataclass fields. Flags, `LLM` arguments and the flag reference all come from those."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from typing import Annotated, Any, Self, get_type_hints
+from contextlib import suppress
+from dataclasses import MISSING, Field, dataclass, field, fields
+from typing import Annotated, Any, Literal, Self, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
@@ -20,11 +20,32 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse_size(text: str) -> int:
+def is_unset(value: Any) -> bool:
+    """vLLM reads an empty value, and the word None, as no value."""
+    return value is None or (isinstance(value, str) and value in ("", "None"))
+
+
+def choices_of(hint: Any) -> tuple[str, ...]:
+    return next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
+
+
+def is_number(hint: Any) -> bool:
+    inner = get_args(hint)
+    return hint in (int, float) or (bool(inner) and get_origin(hint) not in (tuple, dict) and is_number(inner[0]))
+
+
+def parse_number(text: str) -> int | float:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    raise ValueError("that is no number")
+
+
+def parse_size(text: str) -> int | float:
     """Read 4096, 32k or 32K. As in vLLM, a lower-case suffix is decimal and an upper-case one binary."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text)
     if not match:
-        return int(text)
+        return parse_number(text)
     number, suffix = match.groups()
     return round(float(number) * (1000 if suffix.islower() else 1024) ** ("kmg".index(suffix.lower()) + 1))
 
@@ -42,27 +63,43 @@ def option(default: Any, group: str, help: str, short: str = "", parse: Callable
 class Options:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
-        """Check names, types and ranges. None stands for the default, and text is parsed as a flag's is."""
-        known, types = {item.name: item for item in fields(cls)}, get_type_hints(cls, include_extras=True)
-        checked = {}
-        for name, value in values.items():
-            if name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
-                raise Refusal(f"There is no setting {name!r}.", f"Did you mean {close[0]!r}?" if close else "")
-            if value is None and name != "model":
+        """Takes the values that are this class's, or refuses with all that is wrong with them."""
+        if problems := cls.problems(values):
+            raise Refusal("\n".join(problems))
+        return cls(**cls.read(values)[0])
+
+    @classmethod
+    def problems(cls, values: Mapping[str, Any]) -> list[str]:
+        return list(cls.read(values)[1].values())
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The valid values, and a message for each other one. None is the default, and text is read as a flag's."""
+        types, valid, invalid = get_type_hints(cls, include_extras=True), {}, {}
+        for item in (item for item in fields(cls) if item.name in values):
+            name, value = item.name, values[item.name]
+            if value is None and item.default is not MISSING:
                 continue
-            if isinstance(value, os.PathLike) or name == "dtype":
-                value = str(value).removeprefix("torch.") if name == "dtype" else os.fspath(value)
-            parse = known[name].metadata.get("parse")
+            if item.default is None and is_unset(value) and name != "host":  # an empty host is every interface
+                continue
             try:
-                parsed = parse(value) if parse and isinstance(value, str) else value
-                checked[name] = msgspec.convert(parsed, types[name], strict=False)
-            except (ValueError, msgspec.MsgspecError) as error:
-                hint = known[name].metadata.get("help", "")
-                raise Refusal(f"{flag(name)} cannot be {value!r}: {error}.", hint) from None
-        return cls(**checked)
+                valid[name] = msgspec.convert(_parsed(item, types[name], value), types[name], strict=False)
+            except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+                choices = choices_of(types[name])
+                why = f". The choices are: {', '.join(choices)}" if choices else f": {error}"
+                invalid[name] = f"{flag(name)} cannot be {value!r:.200}{why}. {item.metadata.get('help', '')}"
+        return valid, invalid
 
     def spelled(self, name: str) -> str:
         """A setting as it would be typed, for messages."""
         value = getattr(self, name)
         return f"{flag(name)} {f'{value:g}' if isinstance(value, float) else value}"
+
+
+def _parsed(item: Field[Any], hint: Any, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if item.name == "dtype":
+        value = str(value).removeprefix("torch.")
+    parse = item.metadata.get("parse") or (parse_number if is_number(hint) else None)
+    return parse(value) if parse and isinstance(value, str) else value

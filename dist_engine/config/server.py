@@ -1,14 +1,14 @@
 """The settings of the API: how replies are read, and how the HTTP server listens."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
 
-from dist_engine.config.options import Count, Options, option, parse_words
-from dist_engine.errors import Refusal
+from dist_engine.config.options import Count, Options, is_unset, option, parse_words
 
 _CHAT, _HTTP, _LOG = "Chat and tools", "HTTP server", "Logging"
 
@@ -48,10 +48,13 @@ class ApiSettings(Options):
     )
     response_role: str = option("assistant", _CHAT, "The role of a reply.")
 
-    def __post_init__(self) -> None:
-        if self.enable_auto_tool_choice and not self.tool_call_parser:
-            hint = f"Name the model's own format, one of: {', '.join(get_args(ToolCallParser))}."
-            raise Refusal("--enable-auto-tool-choice needs --tool-call-parser.", hint)
+    @classmethod
+    def problems(cls, values: Mapping[str, Any]) -> list[str]:
+        problems = super().problems(values)
+        if cls.read(values)[0].get("enable_auto_tool_choice") and is_unset(values.get("tool_call_parser")):
+            names = ", ".join(get_args(ToolCallParser))
+            problems.append(f"--enable-auto-tool-choice needs --tool-call-parser with the model's format: {names}.")
+        return problems
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,4 +91,7 @@ class ServerSettings(Options):
 
     @property
     def keys(self) -> list[str]:
-        return list(filter(None, self.api_key or [os.environ.get("VLLM_API_KEY")]))
+        """An empty key is no key, so it cannot switch the environment's off."""
+        keys = list(filter(None, self.api_key)) or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+        # A key read from a file ends in a line break, which no header can carry.
+        return [key.strip() or key for key in keys]

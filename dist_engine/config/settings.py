@@ -1,5 +1,6 @@
 """The engine's settings."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,6 @@ import msgspec
 from msgspec import Meta
 
 from dist_engine.config.options import Count, Options, Seconds, option, parse_size
-from dist_engine.errors import Refusal
 
 DType = Literal["float32", "bfloat16", "float16"]
 LONGEST_THAT_FITS = -1  # --max-model-len auto
@@ -17,8 +17,12 @@ def _parse_dtype(text: str) -> str:
     return {"half": "float16", "float": "float32"}.get(text, text)
 
 
-def _parse_length(text: str) -> int:
+def _parse_length(text: str) -> int | float:
     return LONGEST_THAT_FITS if text.lower() == "auto" else parse_size(text)
+
+
+def _parse_tokenizer_mode(text: str) -> str:
+    return "hf" if text == "glm5_next" else text  # as in vLLM's Python front end
 
 
 def _parse_ids(text: str) -> list[int]:
@@ -36,6 +40,7 @@ class Settings(Options):
         "Model",
         "How a chat becomes a prompt. `hf` uses the chat template, and `deepseek_v32` the format of DeepSeek-V3.2, "
         "which ships none.",
+        parse=_parse_tokenizer_mode,
     )
     revision: str | None = option(None, "Model", "Branch, tag or commit on the hub.")
     download_dir: str | None = option(None, "Model", "Where downloads are kept. Default: the Hugging Face cache.")
@@ -79,12 +84,12 @@ class Settings(Options):
     tensor_parallel_size: Count = option(1, "Layout", "Ranks in a replica, up to the number of query heads.", "-tp")
     data_parallel_size: Count = option(1, "Layout", "Replicas.", "-dp")
     decode_context_parallel_size: Count = option(
-        1, "Layout", "Ranks that share out one head group's cached tokens. Divides the TP size.", "-dcp"
+        1, "Layout", "Ranks that split one head group's cached tokens. Divides the TP size.", "-dcp"
     )
     cp_kv_cache_interleave_size: Count = option(
         1, "Layout", "Consecutive tokens that stay on one DCP rank. Divides the block size."
     )
-    enable_expert_parallel: bool = option(False, "Layout", "Spread the experts over all ranks of all replicas.")
+    enable_expert_parallel: bool = option(False, "Layout", "Spread the experts over all ranks of all replicas.", "-ep")
     distributed_executor_backend: Literal["auto", "mp", "ray", "inline", "uni"] = option(
         "auto",
         "Layout",
@@ -135,9 +140,10 @@ class Settings(Options):
     )
     recovery_timeout: Seconds = option(600.0, "Execution", "Seconds that a request may wait for a replica's restart.")
 
-    def __post_init__(self) -> None:
-        if self.max_model_len == 0:
-            raise Refusal("--max-model-len cannot be 0.", "Give a number of tokens, or auto.")
+    @classmethod
+    def problems(cls, values: Mapping[str, Any]) -> list[str]:
+        empty = cls.read(values)[0].get("max_model_len") == 0
+        return super().problems(values) + ["--max-model-len cannot be 0. Give a number of tokens, or auto."] * empty
 
     @property
     def ranks(self) -> int:

@@ -1,130 +1,348 @@
-"""vLLM's settings that are not ours: those with another name here, those that change nothing, and those we lack."""
+"""The flags of vLLM 0.35, and some earlier ones, that are no setting here. Each is ignored, refused or renamed."""
 
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from typing import Literal, NamedTuple, cast
 
-import msgspec
+Arity = Literal["switch", "one", "many", "optional"]
 
-from dist_engine.config.options import flag
-from dist_engine.errors import Refusal
 
-_ALWAYS = "that is always on"
-_OWN_GRAPHS = "nothing is compiled with torch.compile; --enforce-eager turns CUDA graphs off"
-_ONE_FRONT = "one process serves the API"
-_USE_RAY = "For replicas on several hosts, use --data-parallel-size with --distributed-executor-backend ray."
+class Foreign(NamedTuple):
+    arity: Arity
+    ignored: bool  # accepted whatever its value, since no result depends on it
+    text: str  # why it changes nothing, or else the nearest thing that works
+    unless: tuple[str, ...] = ()  # the values of a refused flag that describe what happens here anyway
+
+
+FOREIGN: dict[str, Foreign] = {}
+
+
+def _ignore(why: str, **names_by_arity: str) -> None:
+    _add(True, why, (), names_by_arity)
+
+
+def _refuse(hint: str, unless: tuple[str, ...] = (), **names_by_arity: str) -> None:
+    """A switch that is off, or a flag with no value, is not refused."""
+    _add(False, hint, unless, names_by_arity)
+
+
+def _add(ignored: bool, text: str, unless: tuple[str, ...], names_by_arity: dict[str, str]) -> None:
+    for arity, names in names_by_arity.items():
+        for name in names.split():
+            FOREIGN[name.replace("-", "_")] = Foreign(cast(Arity, arity), ignored, text, unless)
+
+
+# Another name for a setting of ours.
+ALIASES = {
+    "dcp_kv_cache_interleave_size": "cp_kv_cache_interleave_size",
+    "device_memory_utilization": "gpu_memory_utilization",
+    "max_num_queued_reqs": "max_queued_requests",
+    "data_parallel_backend": "distributed_executor_backend",
+}
+# JSON flags, and the setting or ignored flag that each of their keys stands for. Other keys are refused.
+NESTED = {
+    "attention_config": {"backend": "attention_backend"},
+    "structured_outputs_config": {"backend": "guided_decoding_backend", "reasoning_parser": "reasoning_parser"},
+}
+SHORT = {
+    "api_server_count": "-asc",
+    "attention_config": "-ac",
+    "compilation_config": "-cc",
+    "data_parallel_address": "-dpa",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_multi_port_external_lb": "-dpm",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_start_rank": "-dpr",
+    "diffusion_config": "-dc",
+    "nnodes": "-n",
+    "node_rank": "-r",
+    "optimization_level": "-O",
+    "pipeline_parallel_size": "-pp",
+    "prefill_context_parallel_size": "-pcp",
+    "speculative_config": "-sc",
+}
+
+# Models and loading
+_ignore("only the built-in architectures run", one="code-revision")
+_ignore("only FP8 is supported, and it is not deprecated", switch="allow-deprecated-quantization")
+_ignore("loading always shows its progress", switch="use-tqdm-on-load")
+_ignore(
+    "each rank reads only its own slices, of only the files that the checkpoint's index names",
+    switch="enable-ep-weight-filter shuffle-safetensors-files",
+    one="""max-parallel-loading-workers safetensors-load-strategy safetensors-prefetch-num-threads
+        safetensors-prefetch-block-size pt-load-map-location""",
+    many="ignore-patterns",
+)
+_refuse("Drop it: the one loader takes no options.", one="model-loader-extra-config")
+_refuse("Use a checkpoint that has a config.json.", unless=("auto", "hf"), one="config-format")
+_refuse("Change the keys of the model's own config.json with --hf-overrides.", one="hf-config-path")
+_refuse("""Use --hf-overrides '{"rope_scaling": ...}'.""", one="rope-scaling")
+_refuse("""Use --hf-overrides '{"rope_theta": ...}'.""", one="rope-theta")
+_refuse("Set HF_TOKEN. A token saved by `hf auth login` is used with no flag.", optional="hf-token")
+_refuse("Use --revision, or give --tokenizer a folder.", one="tokenizer-revision")
+_refuse("Use an FP8 checkpoint, or --quantization fp8.", one="quantization-config")
+_refuse("Only the built-in architectures run.", unless=("auto", "vllm"), one="model-impl")
+_refuse("Only the built-in architectures run.", one="model-class-overrides engram-config diffusion-config")
+_refuse("Only text generation is supported.", unless=("auto", "generate"), one="runner task")
+_refuse("Only text generation is supported.", unless=("auto", "none"), one="convert")
+_refuse("Only text generation is supported.", one="pooler-config io-processor-plugin")
+_ignore("there are no pooling models", switch="enable-flash-late-interaction")
+_refuse(
+    "Merge the adapter into the model, and serve that.",
+    switch="""enable-lora enable-tower-connector-lora fully-sharded-loras enable-lora-embedding-modules
+        specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras""",
+    one="""max-loras max-lora-rank max-cpu-loras max-expert-lora-rank lora-split-k-reduction lora-dtype
+        default-mm-loras max-lora-cls-labels""",
+    many="lora-modules lora-target-modules",
+)
+_ignore(
+    "no model has a recurrent state",
+    switch="enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint use-replayssm",
+    one="""mamba-backend mamba-ssu-algorithm mamba-prefill-backend mamba-cache-philox-rounds mamba-cache-dtype
+        mamba-ssm-cache-dtype mamba-block-size replayssm-buffer-len gdn-prefill-backend kda-prefill-backend
+        kda-decode-backend""",
+)
+_ignore(
+    "it is for architectures that do not run here",
+    switch="enable-hc-sp kv-sharing-fast-prefill swa-bounded-replay cohere-is-reasoning-model",
+    one="sparse-indexer-topk-backend cohere-format",
+)
+
+# Images, audio and video
+_refuse("Only text models are supported. Drop it, or set every limit to 0.", one="limit-mm-per-prompt")
+_refuse(
+    "Only text models are supported.",
+    switch="enable-mm-embeds mm-encoder-only trust-request-mm-kwargs",
+    one="""mm-processor-kwargs allowed-local-media-path media-io-kwargs video-pruning-rate mm-tensor-refs-config
+        mm-encoder-fp8-scale-save-path ec-events-config ec-transfer-config ec-manager-config""",
+    many="allowed-media-domains",
+)
+_ignore(
+    "only text models are supported",
+    switch="""language-model-only skip-mm-profiling interleave-mm-strings mm-device-do-normalize
+        disable-chunked-mm-input enable-shm-tensor-arena""",
+    one="""mm-processor-cache-gb mm-processor-cache-type mm-processor-device mm-hasher-algorithm
+        mm-shm-cache-max-object-size-mb mm-shm-cache-buffer-name mm-encoder-tp-mode mm-encoder-attn-backend
+        mm-encoder-attn-dtype mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin video-pruning-method
+        mm-tensor-ipc mm-ipc-gpu-memory-gb encoder-cache-size""",
+)
+
+# Parallelism
 _ON_RAY = "To span hosts, use --distributed-executor-backend ray."
-_MERGE = "Merge the adapter into the model, and serve that."
-_TEXT = "Only text models are supported."
+_refuse(
+    "Multiply --tensor-parallel-size by it: any size up to the model's query heads works, across hosts too.",
+    unless=("1",),
+    one="pipeline-parallel-size",
+)
+_ignore("there are no pipeline stages", one="pp-microbatch-min-tokens")
+_refuse(
+    "Drop it. --decode-context-parallel-size splits a long context's KV cache.",
+    unless=("1",),
+    one="prefill-context-parallel-size",
+)
+_refuse(_ON_RAY, unless=("1",), one="nnodes")
+_refuse(_ON_RAY, unless=("0",), one="node-rank")
+_refuse(_ON_RAY, switch="headless", one="master-addr master-port headless-client-handshake-address")
+_refuse(
+    "For replicas on several hosts, use --data-parallel-size with --distributed-executor-backend ray.",
+    switch="data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb",
+    one="""data-parallel-size-local data-parallel-rank data-parallel-start-rank data-parallel-address
+        data-parallel-rpc-port data-parallel-supervisor-port dp-supervisor-probe-interval-s
+        dp-supervisor-probe-timeout-s dp-supervisor-probe-failure-threshold""",
+)
+_ignore(
+    "--startup-timeout and --stall-timeout bound the waits",
+    one="""distributed-timeout-seconds cpu-distributed-timeout-seconds
+        data-parallel-coordinator-startup-timeout-seconds""",
+)
+_ignore("failover and restarts are always on", switch="enable-fault-tolerance")
+_refuse("Use --max-restarts, --stall-timeout and --recovery-timeout.", one="fault-tolerance-config watchdog-config")
+_ignore(
+    "collectives always go through NCCL, or gloo on CPUs, in one way",
+    switch="""disable-custom-all-reduce disable-nccl-for-dp-synchronization dcp-q-replicate
+        enable-batch-sharded-sampling""",
+    one="all2all-backend dcp-comm-backend dp-sync-interval",
+)
+_ignore("experts are always spread evenly over the ranks", one="expert-placement-strategy")
+_refuse(
+    "Drop it: --enable-expert-parallel spreads the experts evenly, and does not move them.",
+    switch="enable-eplb enable-elastic-ep",
+    one="eplb-config elastic-ep-max-dp-size",
+)
+_refuse("Drop it: --enable-expert-parallel works without it.", switch="enable-dbo")
+_ignore(
+    "a step is never split into microbatches",
+    one="ubatch-size dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule",
+)
+_refuse("Drop it, or start the whole server under numactl.", switch="numa-bind", many="numa-bind-nodes numa-bind-cpus")
+_refuse(
+    "Drop it: only the attention backend can be a plugin.",
+    unless=("auto",),
+    one="worker-cls worker-extension-cls scheduler-cls additional-config",
+)
+
+# Memory and the KV cache
+_ignore("a preempted request is recomputed, never swapped", one="swap-space")
+_ignore(
+    "the engine allocates and manages its KV cache in one way",
+    switch="use-v2-block-manager disable-hybrid-kv-cache-manager enable-extensible-kv-cache enable-cumem-allocator",
+)
+_ignore(
+    "the prefix cache always matches whole blocks, by SHA-256",
+    one="prefix-caching-hash-algo prefix-cache-retention-interval prefix-match-unit",
+)
+_refuse("Drop it: an FP8 cache uses the checkpoint's scales, or else 1.", switch="calculate-kv-scales")
+_refuse("--kv-cache-dtype holds for every layer. Drop one of the two.", many="kv-cache-dtype-skip-layers")
+_refuse("Use more GPUs with --tensor-parallel-size.", unless=("0", "0.0"), one="cpu-offload-gb offload-group-size")
+_ignore(
+    "nothing is offloaded",
+    one="offload-backend offload-num-in-group offload-prefetch-step kv-offloading-backend",
+    many="cpu-offload-params offload-params",
+)
+_refuse("Drop it. --kv-cache-dtype fp8 holds twice the tokens of 16 bits.", one="kv-offloading-size")
+_refuse(
+    "Drop it: each replica runs both prefill and decode, and routing follows the prefix cache.",
+    switch="tokens-only enable-scale-out",
+    one="kv-transfer-config max-num-inflight-kv-loads max-async-kv-loads-per-step",
+)
+_refuse("Drop it: the built-in routing between replicas follows the prefix cache.", one="kv-events-config")
+_refuse(
+    "Close the engine to free its memory.",
+    switch="enable-sleep-mode sleep-mode-offload-cudagraph enable-nccl-comm-suspend checkpoint-prepare-on-startup",
+    one="sleep-mode-backend",
+    many="sleep-preserve-parameter-names",
+)
+_refuse("Start a new engine on the new weights.", one="weight-transfer-config")
+
+# Scheduling
+_ignore("steps always overlap, two at a time", switch="async-scheduling", one="async-scheduling-depth")
+_ignore(
+    "prefill is always chunked; --max-num-batched-tokens sets the size",
+    switch="enable-chunked-prefill long-prefill-token-threshold-adaptive",
+    one="long-prefill-token-threshold",
+)
+_ignore(
+    "requests are admitted in their order of arrival, as soon as there is room",
+    switch="scheduler-reserve-full-isl",
+    one="watermark prefill-schedule-interval cache-aware-admission-window cache-aware-admission-threshold",
+)
+_refuse("Requests run in the order of their arrival.", unless=("fcfs",), one="scheduling-policy")
+_refuse("Use --max-num-batched-tokens.", one="max-num-scheduled-tokens")
+_refuse("Use --max-num-seqs.", one="max-num-active-seqs")
+_refuse("Limit the queue in requests, with --max-queued-requests.", one="max-num-queued-tokens")
+_refuse("Drop it: steps always overlap.", unless=("1",), one="num-scheduler-steps")
+_refuse("Drop it: tokens are joined only for a reader that lags.", unless=("1",), one="stream-interval")
+_refuse(
+    "Drop it: the output has the same distribution without speculation.",
+    one="speculative-config spec-method spec-model spec-tokens",
+)
+
+# Kernels and graphs
+_ignore(
+    "nothing is compiled with torch.compile; --enforce-eager turns CUDA graphs off",
+    one="compilation-config optimization-level performance-mode",
+)
+_ignore(
+    "graph sizes follow from --max-num-seqs, and graphs serve every length",
+    one="max-cudagraph-capture-size max-seq-len-to-capture",
+    many="cudagraph-capture-sizes",
+)
+_ignore(
+    "the engine picks its own kernels, but for --attention-backend",
+    switch="enable-flashinfer-autotune monokernel disable-cascade-attn jit-monitor-verbose",
+    one="kernel-config ir-op-priority moe-backend linear-backend jit-monitor-mode",
+)
+
+# Sampling and outputs
+_ignore("structured output runs on llguidance", one="guided-decoding-backend")
+_refuse("Log-probabilities are those before temperature and penalties.", unless=("raw_logprobs",), one="logprobs-mode")
+_refuse(
+    "Use logit_bias, allowed_token_ids or structured_outputs in the request.",
+    many="logits-processors masked-token-ids",
+)
+_refuse("Drop it: the sampler has one kind of noise.", switch="use-fp64-gumbel", one="watermark-config")
+_refuse("To score given tokens, send them as the prompt, with prompt_logprobs.", switch="enable-trace-replay")
+_refuse(
+    "A reply holds only text, token ids and log-probabilities.",
+    switch="enable-return-routed-experts return-sampling-mask",
+    one="aux-output-config",
+)
+_refuse("Send text or token ids.", switch="enable-prompt-embeds")
+
+# Chat and the API
+_ignore("that is always on", switch="enable-prompt-tokens-details enable-request-id-headers")
+_ignore("the engine fits content parts to the template", one="chat-template-content-format")
+_refuse("Set the template with --chat-template.", switch="trust-request-chat-template")
+_refuse("Use a built-in --tool-call-parser, if one reads the model's format.", one="tool-parser-plugin")
+_refuse(
+    "Use a built-in --reasoning-parser, if one reads the model's format.",
+    one="reasoning-parser-plugin reasoning-config",
+)
+_refuse("Force a call with tool_choice in the request.", unless=("auto",), one="tool-strict-level")
+_refuse("Run the tools in the client.", one="tool-server")
+_refuse("Send a reasoning_effort that the template knows.", one="reasoning-effort-map")
+_refuse(
+    "Drop it: disabled thinking turns thinking off where the template can.",
+    unless=("auto",),
+    one="anthropic-disabled-thinking-effort",
+)
+_refuse("Set return_tokens_as_token_ids in the request.", switch="return-tokens-as-token-ids")
+_refuse("Set stream_options.include_usage in the request.", switch="enable-force-include-usage")
+_refuse("Drop it: system_fingerprint is always null.", unless=("none",), one="fingerprint-mode fingerprint-value")
+_refuse("Read the tokenizer's files, or use /tokenize.", switch="enable-tokenizer-info-endpoint")
+_refuse("Drop it: the limits on a request are fixed.", one="max-tokenize-tokens")
+
+# HTTP
 _PROXY = "Put a proxy in front of the server for that."
+_ignore(
+    "one process serves the API",
+    switch="disable-frontend-multiprocessing",
+    one="api-server-count renderer-num-workers",
+)
+_ignore("HTTP is not parsed by h11", one="h11-max-incomplete-event-size h11-max-header-count")
+_refuse(
+    _PROXY,
+    switch="allow-credentials enable-ssl-refresh disable-fastapi-docs",
+    one="middleware uds ssl-ca-certs ssl-ciphers",
+)
+_refuse(_PROXY, unless=("0",), one="ssl-cert-reqs")
+_refuse(_PROXY, unless=('["*"]',), one="allowed-methods allowed-headers")
+_refuse("Raise the idle timeout of the proxy or client.", unless=("0",), one="sse-keep-alive-interval")
+_refuse("Read the API's schema at /openapi.json.", switch="enable-offline-docs")
+_refuse("Use the HTTP API.", switch="grpc", one="grpc-port")
 
-# Switches that change nothing, and why.
-IDLE_SWITCHES = {
-    "async_scheduling": "steps always overlap",
-    "enable_chunked_prefill": "prefill is always chunked; --max-num-batched-tokens sets the size",
-    "disable_log_requests": "prompts are logged only with --enable-log-requests",
-    "disable_custom_all_reduce": "collectives always go through NCCL",
-    "disable_cascade_attn": "there is no cascade attention",
-    "disable_frontend_multiprocessing": _ONE_FRONT,
-    "enable_prompt_tokens_details": _ALWAYS,
-    "use_tqdm_on_load": "loading always shows its progress",
-    "use_v2_block_manager": "there is one block manager",
-    "language_model_only": "only text models are supported",
-}
-# Flags with a value that changes nothing, and why.
-IDLE_FLAGS = {
-    "swap_space": "a preempted request is recomputed, never swapped",
-    "compilation_config": _OWN_GRAPHS,
-    "optimization_level": _OWN_GRAPHS,
-    "cudagraph_capture_sizes": "graph sizes follow from --max-num-seqs",
-    "max_cudagraph_capture_size": "graph sizes follow from --max-num-seqs",
-    "max_seq_len_to_capture": "graphs serve every length",
-    "guided_decoding_backend": "structured output runs on llguidance",
-    "api_server_count": _ONE_FRONT,
-    "max_parallel_loading_workers": "each rank reads only its own slices",
-    "safetensors_load_strategy": "each rank reads only its own slices",
-    "prefix_caching_hash_algo": "blocks are always named by SHA-256",
-    "all2all_backend": "experts always exchange tokens through NCCL",
-    "chat_template_content_format": "content parts always reach the template as one text",
-    "max_log_len": "a logged prompt is cut at 1,000 characters",
-}
-# Flags of which only some values describe what happens here: those values, and what to do about the others.
-LIMITED = {
-    "pipeline_parallel_size": (("1",), "Multiply --tensor-parallel-size by it: any size works, and across hosts too."),
-    "prefill_context_parallel_size": (("1",), "Use --decode-context-parallel-size."),
-    "nnodes": (("1",), _ON_RAY),
-    "node_rank": (("0",), _ON_RAY),
-    "config_format": (("auto", "hf"), "Use a checkpoint that has a config.json."),
-    "model_impl": (("auto", "vllm"), "Only the built-in architectures run."),
-    "runner": (("auto", "generate"), "Only text generation is supported."),
-    "task": (("auto", "generate"), "Only text generation is supported."),
-    "convert": (("auto", "none"), "Only text generation is supported."),
-    "scheduling_policy": (("fcfs",), "Requests run in the order of their arrival."),
-    "logprobs_mode": (("raw_logprobs",), "Log-probabilities are those before temperature and penalties."),
-    "cpu_offload_gb": (("0", "0.0"), "Use more GPUs with --tensor-parallel-size."),
-    "num_scheduler_steps": (("1",), "Drop it: steps always overlap."),
-    "stream_interval": (("1",), "Drop it: tokens are joined only for a reader that lags."),
-}
-# What we lack, and the nearest thing that works.
-LACKING = {
-    **dict.fromkeys(("enable_lora", "lora_modules", "max_loras", "max_lora_rank", "max_cpu_loras"), _MERGE),
-    **dict.fromkeys(("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_local_media_path"), _TEXT),
-    **dict.fromkeys(("master_addr", "master_port", "headless"), _ON_RAY),
-    **{f"data_parallel_{name}": _USE_RAY for name in ("size_local", "rank", "start_rank", "address", "rpc_port")},
-    **{f"data_parallel_{name}_lb": _USE_RAY for name in ("hybrid", "external")},
-    **dict.fromkeys(("middleware", "uds", "ssl_ca_certs", "ssl_cert_reqs", "otlp_traces_endpoint"), _PROXY),
-    "speculative_config": "Drop it: the output has the same distribution without speculation.",
-    "kv_transfer_config": "Drop it: each replica runs both prefill and decode, and routing follows the prefix cache.",
-    "kv_events_config": "Drop it: the built-in routing between replicas follows the prefix cache.",
-    "enable_eplb": "Drop it: --enable-expert-parallel deals the experts evenly, and does not move them.",
-    "enable_dbo": "Drop it: --enable-expert-parallel works without it.",
-    "calculate_kv_scales": "Drop it: an FP8 cache uses the checkpoint's scales, or else 1.",
-    "enable_sleep_mode": "Close the engine to free its memory.",
-    "enable_prompt_embeds": "Send text or token ids.",
-    "logits_processors": "Use logit_bias, allowed_token_ids or structured_outputs in the request.",
-    "tool_parser_plugin": "Use a built-in --tool-call-parser, if one reads the model's format.",
-    "trust_request_chat_template": "Set the template with --chat-template.",
-    "rope_scaling": """Use --hf-overrides '{"rope_scaling": ...}'.""",
-    "rope_theta": """Use --hf-overrides '{"rope_theta": ...}'.""",
-    "hf_token": "Set HF_TOKEN.",
-    "tokenizer_revision": "Use --revision, or give --tokenizer a folder.",
-}
-RENAMED = ("attention_config", "data_parallel_backend", "structured_outputs_config")
-SHORT = {"pipeline_parallel_size": "-pp", "compilation_config": "-cc", "optimization_level": "-O"}
-SHORT |= {"data_parallel_size_local": "-dpl", "data_parallel_backend": "-dpb"}
+# Logs and metrics
+_ignore("prompts are logged only with --enable-log-requests", switch="disable-log-requests")
+_ignore("a logged prompt is cut at 1,000 characters", one="max-log-len")
+_ignore("outputs are never logged", switch="enable-log-deltas")
+_ignore("one log line covers all replicas", switch="aggregate-engine-logging")
+_ignore("no metric is hidden", one="show-hidden-metrics-for-version")
+_refuse(
+    "Drop it. --uvicorn-log-level, --disable-log-stats and --enable-log-requests change what is logged.",
+    unless=("info",),
+    switch="enable-log-outputs log-error-stack enable-logging-iteration-details",
+    one="log-level logging-config",
+)
+_refuse(
+    "Drop it: what is measured is in /metrics and /status.",
+    switch="""kv-cache-metrics cudagraph-metrics enable-mfu-metrics enable-per-request-metrics
+        enable-server-load-tracking""",
+    one="otlp-traces-endpoint kv-cache-metrics-sample custom-histogram-buckets",
+    many="collect-detailed-traces",
+)
+_refuse("Drop it: there is no speculation to measure.", unless=("none",), one="per-request-spec-decode-metrics")
+_refuse(
+    "Drop it, or start the whole server under a profiler.",
+    switch="ray-workers-use-nsight enable-layerwise-nvtx-tracing",
+    one="profiler-config",
+)
+_refuse("Drop it: unknown VLLM_* variables are ignored.", switch="fail-on-environ-validation")
 
 
-def translate(values: Mapping[str, Any], note: Callable[[str], None]) -> dict[str, Any]:
-    """Our settings for these. `note` gets a line for each one that changes nothing. All that we lack is refused."""
-    ours: dict[str, Any] = {}
-    problems = []
-    for name, value in values.items():
-        if name in LACKING:
-            problems += [f"{flag(name)} is not supported. {LACKING[name]}"] * (value not in (None, False))
-        elif name in LIMITED and value is not None and str(value).lower() not in LIMITED[name][0]:
-            problems.append(f"{flag(name)} {value} is not supported. {LIMITED[name][1]}")
-        elif name in LIMITED or name in IDLE_SWITCHES or name in IDLE_FLAGS:
-            why = IDLE_SWITCHES.get(name) or IDLE_FLAGS.get(name) or "it is what the engine does anyway"
-            note(f"{flag(name)} changes nothing here: {why}")
-        elif name in RENAMED:
-            ours |= _renamed(name, value, note) if value is not None else {}
-        else:
-            ours.setdefault(name, value)
-    if problems:
-        raise Refusal("\n".join(problems))
-    return ours
+def translate(values, note):  # type: ignore[no-untyped-def]
+    """Until `LLM` calls `launch.engine_settings`."""
+    from dist_engine.config.launch import SERVE_OPTIONS, accept
 
-
-def _renamed(name: str, value: Any, note: Callable[[str], None]) -> dict[str, Any]:
-    if name == "data_parallel_backend":
-        return {} if value == "mp" else {"distributed_executor_backend": value}
-    with suppress(msgspec.DecodeError):
-        value = msgspec.json.decode(value) if isinstance(value, str) else value
-    known = {"backend"} if name == "attention_config" else {"backend", "reasoning_parser"}
-    if not isinstance(value, Mapping) or value.keys() - known:
-        raise Refusal(f"{flag(name)} {value} is not supported.", f"It can set only: {', '.join(sorted(known))}.")
-    if name == "attention_config":
-        return {"attention_backend": value["backend"]} if value else {}
-    if "backend" in value:
-        note(f"{flag(name)}.backend changes nothing here: {IDLE_FLAGS['guided_decoding_backend']}")
-    return {key: value[key] for key in value.keys() - {"backend"}}
+    return accept(values, note, SERVE_OPTIONS[:1])

@@ -11,11 +11,27 @@ HEAD = """# Flags
 
 <!-- Written by `python -m tests.support.flag_reference > docs/flags.md`. -->
 
-Dashes and underscores are the same, and a switch also has a `--no-` form. `--a.b 1` means `--a '{"b": 1}'`.
-`--config FILE` reads the same names from YAML. `LLM` takes the model, layout, cache and execution flags as keyword
-arguments. `check` takes all of `serve`'s flags, and `generate` all but those for HTTP and logging.
+Dashes and underscores are the same, and a switch also has a `--no-` form. `--a.b 1` means `--a '{"b": 1}'`, and
+`--a.b+ x,y` gives `b` a list. `LLM` takes the model, layout, cache and execution flags as keyword arguments. `check`
+takes all of `serve`'s flags, and `generate` all but those for HTTP and logging.
 
-Exit status 2 is a refusal of the usage, the configuration or the backend. Status 1 is a failure while running.
+Exit status 2 is a refusal of the usage, the configuration or the backend. One refusal lists what is wrong with the
+model and with every flag, the model first. Status 1 is a failure while running.
+
+## The config file
+
+`--config FILE` reads the same names from YAML. The command line wins over it.
+
+| In the file | Means |
+| --- | --- |
+| `api-key: 0123456`, `served-model-name: 3.10` | That text, as on the command line |
+| `enforce-eager: true` | A switch. It also takes `false`, `yes`, `no`, `on`, `off`, `1` and `0`. |
+| `served-model-name: [a, b]` | Several values |
+| `hf-overrides: {rope_theta: 1e6}`, `hf-overrides.rope_theta: 1e6` | JSON. Quotes keep a value text. |
+| `revision: null`, `revision:` | Not set. An empty switch is refused. |
+| The same flag twice, with different values | Refused |
+
+An empty API key is no key: it never switches off one from the file, the command line or `VLLM_API_KEY`.
 """
 
 
@@ -34,8 +50,15 @@ def rows_of(parser, actions):
             yield names, meaning.strip().replace("<", "&lt;")
 
 
-def grouped(reasons):
-    return [(", ".join(f"`{flag(x)}`" for x in names), why) for why, names in groupby(reasons, reasons.get)]
+def spelled(name):
+    return ", ".join(f"`{each}`" for each in filter(None, (flag(name), vllm.SHORT.get(name))))
+
+
+def foreign(ignored):
+    chosen = [name for name, each in vllm.FOREIGN.items() if each.ignored == ignored]
+    for (text, unless), names in groupby(chosen, lambda name: (vllm.FOREIGN[name].text, vllm.FOREIGN[name].unless)):
+        exception = f" (but {' or '.join(f'`{value}`' for value in unless)} is accepted)" if unless else ""
+        yield ", ".join(map(spelled, names)) + exception, text
 
 
 def flag_reference():
@@ -47,15 +70,12 @@ def flag_reference():
     common = set(rows_of(serve, serve._actions))
     for command, parser in ((each, parser_for(each)) for each in COMMANDS if each != "serve"):
         text += table(f"## {command}", header, [row for row in rows_of(parser, parser._actions) if row not in common])
-    text += table(
-        "## vLLM flags that change nothing",
-        ("Accepted with one log line", "Why"),
-        grouped(vllm.IDLE_SWITCHES | vllm.IDLE_FLAGS),
-    )
-    limited = [
-        (f"`{flag(name)}` other than {' or '.join(values)}", hint) for name, (values, hint) in vllm.LIMITED.items()
-    ]
-    return text + table("## vLLM flags that are refused", ("Flag", "Instead"), limited + grouped(vllm.LACKING))
+    renamed = [(spelled(name), f"`{flag(ours)}`") for name, ours in vllm.ALIASES.items()]
+    for name, keys in vllm.NESTED.items():
+        renamed += [(f"`{flag(name)}.{key}`", f"`{flag(ours)}`") for key, ours in keys.items()]
+    text += table("## vLLM flags with another name", ("Flag", "Is read as"), renamed)
+    text += table("## vLLM flags that change nothing", ("Accepted with one log line", "Why"), list(foreign(True)))
+    return text + table("## vLLM flags that are refused", ("Flag", "Instead"), list(foreign(False)))
 
 
 if __name__ == "__main__":
