@@ -1,6 +1,8 @@
 """A checkpoint's files, in a folder or on the hub. Only what is asked for is downloaded."""
 
+import itertools
 import json
+import logging
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,18 +19,32 @@ class ModelFiles(Struct, frozen=True):
     name: str
     revision: str | None = None
     download_dir: str | None = None
+    offline: bool = False  # the hub could not be asked at the start, so a file that is not cached counts as absent
+
+    @property
+    def _is_on_hub(self) -> bool:
+        return not Path(self.name).expanduser().exists() and bool(re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", self.name))
 
     def find(self, filename: str) -> Path | None:
         """The file on this host, downloaded if need be, or None if the checkpoint has no such file."""
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             return folder / filename if (folder / filename).is_file() else None
-        if folder.exists() or not re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", self.name):
+        if not self._is_on_hub:
             raise Refusal(f"Model {self.name!r} is not a folder.", _NAME_HINT)
-        return self._download(filename)
+        return self._cached(filename) if self.offline else self._download(filename)
+
+    def _cached(self, filename: str) -> Path | None:
+        # Imported late, since a model in a folder has no use for the hub client.
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            found = try_to_load_from_cache(self.name, filename, cache_dir=self.download_dir, revision=self.revision)
+        except ValueError:  # no valid name, which the download will say
+            return None
+        return Path(found) if isinstance(found, str) else None
 
     def _download(self, filename: str) -> Path | None:
-        # Imported late, since a model in a folder has no use for the hub client.
         from huggingface_hub import errors, hf_hub_download, is_offline_mode
 
         try:
@@ -48,12 +64,29 @@ class ModelFiles(Struct, frozen=True):
 
     def pinned(self) -> "ModelFiles":
         """The same files at one commit, so that every rank reads the same ones, and from its cache."""
-        config = self.find("config.json")
+        offline = self._is_on_hub and self._cached("config.json") is not None and self._hub_is_down()
+        config = structs.replace(self, offline=offline).find("config.json")
         if config is None:
             raise Refusal(f"Model {self.name!r} has no config.json.", _NAME_HINT)
         if Path(self.name).expanduser().is_dir():
             return structs.replace(self, name=str(config.parent.absolute()))
-        return structs.replace(self, revision=config.parent.name)
+        return structs.replace(self, revision=config.parent.name, offline=offline)
+
+    def _hub_is_down(self) -> bool:
+        """Asked once, since the client would retry for half a minute over each file that the model does not have."""
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json", revision=self.revision))
+        except errors.OfflineModeIsEnabled:
+            return True
+        except Exception as error:
+            if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+                return False
+            seen = quote(error).splitlines()[0]
+            logging.getLogger("dist_engine").warning("Using only cached files, since the hub is down. %s", seen)
+            return True
+        return False
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)
@@ -72,16 +105,24 @@ class ModelFiles(Struct, frozen=True):
         if load_format == "dummy":
             return []
         wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
-        for name in wanted:
-            if whole := self.find(name):
+        # The cache goes first, so that a restart needs no hub. Only what it lacks is worth asking for in any case.
+        cache, anywhere = (structs.replace(self, offline=offline) for offline in (True, False))
+        for files, name in itertools.product((cache, anywhere), wanted):
+            if whole := files.find(name):
                 return [whole]
-            if index := self.read_json(f"{name}.index.json"):
+            if index := files.read_json(f"{name}.index.json"):
                 with ThreadPoolExecutor(8) as pool:
-                    return list(pool.map(self._shard, sorted(set(index.get("weight_map", {}).values()))))
+                    return list(pool.map(anywhere._shard, self._shard_names(index, name)))
         raise Refusal(
             f"Model {self.name!r} has no {' or '.join(wanted)}, whole or in shards.",
             "To run without weights, use --load-format dummy.",
         )
+
+    def _shard_names(self, index: dict[str, Any], name: str) -> list[str]:
+        files = index.get("weight_map")
+        if not (files and isinstance(files, dict) and all(isinstance(each, str) for each in files.values())):
+            raise Refusal(f"In {name}.index.json of {self.name!r}, weight_map must map each tensor's name to its file.")
+        return sorted(set(files.values()))
 
     def _shard(self, filename: str) -> Path:
         path = self.find(filename)
