@@ -1,5 +1,8 @@
 """Fits the settings to this machine's devices, or to a Ray cluster's, and makes the executor."""
 
+import glob
+import logging
+import os
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -18,20 +21,47 @@ from dist_engine.executors.multiprocess import ProcessExecutor
 _ASK_THE_DRIVER = """
 import ctypes
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-print(count.value)
+print(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)), count.value)
 """
+# Of the driver's statuses, a machine with no GPU can give the last two.
+_SUCCESS, _STUB_LIBRARY, _NO_DEVICE = 0, 34, 100
+_DEVICE_FILES = "/dev/nvidia[0-9]*"
+_CPU_HINT = "To run on the CPU, pass --device cpu."
 
 
 def count_gpus() -> int:
     """Without torch where possible: no rank could start until its import, which takes seconds, had ended."""
-    spec = None if "torch" in sys.modules else util.find_spec("torch")
+    spec = util.find_spec("torch")
     if spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
-        answer = subprocess.run([sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER], capture_output=True, check=False)
-        return int(answer.stdout or 0)
+        return _ask_the_driver()
     import torch
 
     return torch.cuda.device_count()
+
+
+def _ask_the_driver() -> int:
+    """A GPU that cannot be used is refused: on the CPU the server would pass every probe."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return 0
+    answer = subprocess.run([sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER], capture_output=True, text=True)
+    if answer.returncode:
+        seen = answer.stderr.strip().rpartition("\n")[2]
+    else:
+        status, count = map(int, answer.stdout.split())
+        if status not in (_SUCCESS, _STUB_LIBRARY, _NO_DEVICE):
+            raise Refusal(
+                f"NVIDIA's driver does not start: cuInit returned CUDA error {status}.",
+                f"See what nvidia-smi says. {_CPU_HINT}",
+            )
+        if status != _STUB_LIBRARY:
+            return count
+        seen = "libcuda.so.1 is the CUDA toolkit's stub"
+    if devices := glob.glob(_DEVICE_FILES):
+        raise Refusal(
+            f"This machine has a GPU ({min(devices)}), but its driver cannot be loaded: {seen}.",
+            f"Put the driver's folder, on GKE /usr/local/nvidia/lib64, first in LD_LIBRARY_PATH. {_CPU_HINT}",
+        )
+    return 0
 
 
 def pick_device(settings: Settings, gpus: int | None = None) -> DeviceType:
@@ -73,6 +103,10 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
         cleanup.callback(ray_cluster.disconnect)
     if settings.device == "cuda" or (settings.device == "auto" and ray_cluster.count_gpus()):
         config = resolve(settings, "cuda")
+    elif settings.device == "auto":
+        logging.getLogger("dist_engine").warning(
+            "Ray has no GPU now, so the model runs on the CPU. To wait for nodes with GPUs, pass --device cuda"
+        )
     from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
 
     # The wait for a place ends before the start-up deadline, whose message would say less.
