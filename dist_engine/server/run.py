@@ -7,8 +7,10 @@ import signal
 import socket
 import ssl
 import time
+from collections.abc import Collection
 from contextlib import closing, suppress
 from types import FrameType
+from typing import Any
 
 import uvicorn
 import uvloop
@@ -18,13 +20,16 @@ from dist_engine.config.settings import Settings
 from dist_engine.engine.console import log, start_log
 from dist_engine.engine.core import Engine
 from dist_engine.errors import Refusal, quote
-from dist_engine.replica.collector import calm_collector
+from dist_engine.replica.collector import tune_gc
 from dist_engine.server.api import Api
 from dist_engine.server.app import build_app
+from dist_engine.server.connections import Acceptor
 from dist_engine.server.guards import OPEN_PATHS, Traffic
 from dist_engine.server.metrics import Activity
 
 _TICK_SECONDS, _LOG_SECONDS = 0.1, 10.0
+# File descriptors that connections leave free: for the front process itself, and to restart each rank.
+_RESERVED_FILES, _RESERVED_FILES_PER_RANK = 64, 8
 
 
 def serve(settings: Settings, api_settings: ApiSettings, http: ServerSettings) -> None:
@@ -35,20 +40,25 @@ def serve(settings: Settings, api_settings: ApiSettings, http: ServerSettings) -
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _bind(http.address, http.port) as listener, closing(Engine(settings)) as engine:
         server = _Server(Api(engine, api_settings), http)
-        calm_collector()
+        tune_gc()
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that the next start can have the port
         try:
             listener.listen(server.config.backlog)
         except OSError as error:
             raise _cannot_listen(http.address, http.port, error) from None
         host, port = listener.getsockname()[:2]
-        log.info(
-            "Serving on %s://%s:%d",
-            "https" if http.ssl_certfile else "http",
-            f"[{host}]" if ":" in host else host,
-            port,
-        )
-        uvloop.run(server.run_on(listener))
+        _on_stop_signals(server.handle_exit)  # uvicorn would set this only while it serves
+        scheme = "https" if http.ssl_certfile else "http"
+        log.info("Serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+        try:
+            uvloop.run(server.run_on(listener))
+        finally:
+            _on_stop_signals(signal.SIG_IGN)  # a further one must not cut the clean-up short
+
+
+def _on_stop_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
 def _check_certificate(http: ServerSettings) -> None:
@@ -78,8 +88,13 @@ def _cannot_listen(host: str, port: int, error: Exception) -> Refusal:
     return Refusal(f"Cannot listen on {host} port {port}. {quote(error)}", "Choose another --port or --host.")
 
 
-def _is_no_probe(record: logging.LogRecord) -> bool:
-    return not (isinstance(record.args, tuple) and record.args[2] in OPEN_PATHS)
+def _hide_from_access_log(paths: Collection[str], root_path: str) -> None:
+    def is_shown(record: logging.LogRecord) -> bool:
+        # uvicorn's arguments: the client, the method, the path with its query, the HTTP version and the status.
+        path = str(record.args[2]).partition("?")[0] if isinstance(record.args, tuple) else ""
+        return path not in paths and path.removeprefix(root_path) not in paths
+
+    logging.getLogger("uvicorn.access").addFilter(is_shown)
 
 
 class _Server(uvicorn.Server):
@@ -87,7 +102,7 @@ class _Server(uvicorn.Server):
         self._engine, self._http, self._traffic = api.engine, http, Traffic()
         self._drain_until = float("inf")
         start_log("uvicorn")
-        logging.getLogger("uvicorn.access").addFilter(_is_no_probe)
+        _hide_from_access_log({*OPEN_PATHS, *(http.disable_access_log_for_endpoints or ())}, http.root_path)
         config = uvicorn.Config(
             build_app(api, http, self._traffic),
             lifespan="off",
@@ -109,8 +124,20 @@ class _Server(uvicorn.Server):
         grace = self._http.shutdown_timeout if sig == signal.SIGTERM else 0
         self._drain_until = min(self._drain_until, time.monotonic() + grace)
 
+    async def main_loop(self) -> None:
+        def make_protocol() -> asyncio.Protocol:
+            kind: Any = self.config.http_protocol_class
+            return kind(config=self.config, server_state=self.server_state, app_state={})
+
+        reserve = _RESERVED_FILES + _RESERVED_FILES_PER_RANK * self._engine.config.settings.ranks
+        async with asyncio.TaskGroup() as tasks:
+            accepting = tasks.create_task(Acceptor(self._listener, make_protocol, self.config.ssl, reserve).run())
+            await super().main_loop()
+            accepting.cancel()
+
     async def run_on(self, listener: socket.socket) -> None:
-        serving = asyncio.create_task(self.serve([listener]))
+        self._listener = listener
+        serving = asyncio.create_task(self.serve(sockets=[]))  # `main_loop` accepts the connections
         engine, traffic, activity = self._engine, self._traffic, Activity(self._engine)
         next_line = time.monotonic() + _LOG_SECONDS
         while not (engine.failure or traffic.draining or serving.done()):

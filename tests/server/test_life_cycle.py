@@ -133,7 +133,7 @@ def test_vllms_launch_line_works_with_one_word_changed(tiny, tmp_path):
         assert b'"prompt_tokens":4,"completion_tokens":96' in post("Bearer k")
         with pytest.raises(urllib.error.HTTPError, match="401"):
             post("Bearer x")
-        assert server.log.count("changes nothing here") == 6
+        assert server.log.count("changes nothing here") == 5
         assert "'a\\nb!'" in server.log and "POST" not in server.log and "Started server" not in server.log
         processes = [psutil.Process(pid) for pid in server.descendants()]
         before = [sum(each.cpu_times()[:2]) for each in processes]
