@@ -1,9 +1,9 @@
 """What every executor does, and the frame in which each runs a rank."""
 
+import os
 import pkgutil
 import shutil
 import tempfile
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -12,16 +12,14 @@ from dataclasses import dataclass
 import zmq
 from msgspec import Struct
 
-from dist_engine.errors import Refusal
-from dist_engine.executors.channels import Link, RankAddress, Switchboard
-from dist_engine.protocol import Failed
+from dist_engine.executors.channels import RankAddress, RankSockets, Switchboard
 
 # A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_TEMP_DIR = 60
 
 
 class Program(Struct, frozen=True):
-    """Each rank runs `entry(link, payload)`, where `entry` is spelled module:function."""
+    """Each rank runs `entry(sockets, payload)`, where `entry` is spelled module:function."""
 
     entry: str
     payload: bytes
@@ -64,28 +62,29 @@ class LocalExecutor(Executor):
     """`gpus` has one entry for each rank, which is None on the CPU."""
 
     def __init__(self, gpus: Sequence[int | None]) -> None:
-        parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
-        self._gpus, self._folder = gpus, tempfile.mkdtemp(prefix="dist-engine-", dir=parent)
-        self.switchboard = Switchboard(f"ipc://{self._folder}/hub")
+        self._gpus, self._folders = gpus, [_socket_folder()]
+        self.switchboard = Switchboard(f"ipc://{self._folders[-1]}/hub")
 
     def _address(self, rank: int, attempt: int) -> RankAddress:
-        return RankAddress(rank, attempt, self.switchboard.endpoint, self._gpus[rank], folder=self._folder)
+        """Call on the switchboard's thread."""
+        if not os.path.exists(self.switchboard.endpoint.removeprefix("ipc://")):  # as after a sweep of /tmp
+            # Under a new name, since another user could have taken the old one.
+            self._folders.append(_socket_folder())
+            self.switchboard.listen(f"ipc://{self._folders[-1]}/hub")
+        return RankAddress(rank, attempt, self.switchboard.endpoint, self._gpus[rank], folder=self._folders[-1])
 
     def close(self) -> None:
         self.switchboard.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        for folder in self._folders:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _socket_folder() -> str:
+    parent = tempfile.gettempdir()
+    usable = parent.isascii() and len(parent) <= _LONGEST_TEMP_DIR and os.path.isdir(parent)
+    return tempfile.mkdtemp(prefix="dist-engine-", dir=parent if usable else "/tmp")
 
 
 def run_rank(context: zmq.Context, address: RankAddress, program: Program) -> None:
-    with suppress(zmq.ContextTerminated), closing(Link(context, address)) as link:
-        try:
-            pkgutil.resolve_name(program.entry)(link, program.payload)
-        except zmq.ContextTerminated:
-            raise
-        except Refusal as refusal:
-            link.send(Failed(str(refusal), refusal=True))
-        except Exception:
-            link.send(Failed(traceback.format_exc(), refusal=False))
-        # Wait to be ended: an exit could overtake the message that explains it.
-        while True:
-            link.receive()
+    with suppress(zmq.ContextTerminated), closing(RankSockets(context, address)) as sockets:
+        pkgutil.resolve_name(program.entry)(sockets, program.payload)

@@ -1,20 +1,17 @@
-"""msgspec messages over ZeroMQ: coordinator to and from each rank, and leader to followers."""
+"""Bytes over ZeroMQ: between the coordinator and each rank, and from one rank to another."""
 
 import queue
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import zmq
 
-from dist_engine.executors.network import LOOPBACK
-from dist_engine.protocol import Fetch, Fetched, Gathered, Masks, Publish, Share, StepPlan, ToCoordinator, ToRank
+from dist_engine.executors.network import LOOPBACK, tcp_endpoint
 
-T = TypeVar("T")
 Keys = tuple[bytes, bytes]
-_encode = msgspec.msgpack.encode
 
 
 class RankAddress(msgspec.Struct, frozen=True):
@@ -29,10 +26,11 @@ class RankAddress(msgspec.Struct, frozen=True):
     keys: Keys | None = None  # between hosts: the engine's CURVE key pair
 
 
-def _open(context: zmq.Context, kind: int, keys: Keys | None, server: bool) -> zmq.Socket:
+def _open(context: zmq.Context, kind: int, endpoint: str, keys: Keys | None, server: bool) -> zmq.Socket:
     opened = context.socket(kind)
     # At a high-water mark a ROUTER would drop messages, and a leader would stall on a busy coordinator.
     opened.linger = opened.sndhwm = opened.rcvhwm = 0
+    opened.ipv6 = endpoint.startswith("tcp://[")
     if keys:
         # A handshake needs the server's public key, which only this engine's processes get and which is never sent.
         opened.curve_publickey, opened.curve_secretkey = keys
@@ -57,32 +55,35 @@ class Switchboard:
 
     def __init__(self, endpoint: str, keys: Keys | None = None) -> None:
         self._context = zmq.Context()
-        self._router = _open(self._context, zmq.ROUTER, keys, server=True)
-        self.endpoint = _bind(self._router, endpoint)
-        self._decoder = msgspec.msgpack.Decoder(ToCoordinator)
+        self._router = _open(self._context, zmq.ROUTER, endpoint, keys, server=True)
+        self.listen(endpoint)
         self._posted: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._bell, self._button = socket.socketpair()
-        self._button.setblocking(False)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
         self._poller = zmq.Poller()
         self._poller.register(self._router, zmq.POLLIN)
-        self._poller.register(self._bell.fileno(), zmq.POLLIN)
+        self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
+
+    def listen(self, endpoint: str) -> None:
+        """New ranks connect here from now on. Those that are connected stay so."""
+        self.endpoint = _bind(self._router, endpoint)
 
     def post(self, event: Any) -> None:
         self._posted.put(event)
-        with suppress(OSError):  # a full bell rings already, and a closed one has no listener
-            self._button.send(b"!")
+        with suppress(OSError):  # a full socket wakes its reader already, and a closed one has none
+            self._wake_writer.send(b"!")
 
-    def send(self, rank: int, attempt: int, message: ToRank) -> None:
-        self._router.send_multipart([_identity(rank, attempt), _encode(message)])
+    def send(self, rank: int, attempt: int, data: bytes) -> None:
+        self._router.send_multipart([_identity(rank, attempt), data])
 
-    def wait(self, timeout: float | None) -> None:
-        if self._bell.fileno() in dict(self._poller.poll(None if timeout is None else int(max(timeout, 0) * 1000) + 1)):
-            self._bell.recv(1 << 16)
+    def wait(self, timeout: float) -> None:
+        if self._wake_reader.fileno() in dict(self._poller.poll(int(max(timeout, 0) * 1000) + 1)):
+            self._wake_reader.recv(1 << 16)
 
     def events(self) -> list[Any]:
         return [self._posted.get() for _ in range(self._posted.qsize())]
 
-    def messages(self) -> Iterator[tuple[int, int, ToCoordinator]]:
+    def messages(self) -> Iterator[tuple[int, int, bytes]]:
         """Rank, attempt and message. Bounded, so that busy ranks cannot keep posted events waiting."""
         for _ in range(1024):
             try:
@@ -90,76 +91,43 @@ class Switchboard:
             except zmq.Again:
                 return
             rank, attempt = map(int, sender.split(b"."))
-            yield rank, attempt, self._decoder.decode(data)
+            yield rank, attempt, data
 
     def close(self) -> None:
         self._context.destroy()
-        self._bell.close()
-        self._button.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
 
-class Link:
-    """A rank's end. Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent."""
+class RankSockets:
+    """A rank's end."""
 
     def __init__(self, context: zmq.Context, address: RankAddress) -> None:
-        self.address, self.rank, self._context = address, address.rank, context
-        self._sockets: list[zmq.Socket] = []
-        self._dealer = self._socket(zmq.DEALER)
-        self._dealer.identity = _identity(address.rank, address.attempt)
-        self._dealer.connect(address.coordinator)
-        self._decoder = msgspec.msgpack.Decoder(ToRank)
-        self._followers: list[zmq.Socket] = []
+        self.address, self._context = address, context
+        self._opened: list[zmq.Socket] = []
+        self.coordinator = self._open(zmq.DEALER, address.coordinator)
+        self.coordinator.identity = _identity(address.rank, address.attempt)
+        self.coordinator.connect(address.coordinator)
 
-    def _socket(self, kind: int, server: bool = False) -> zmq.Socket:
-        self._sockets.append(_open(self._context, kind, self.address.keys, server))
-        return self._sockets[-1]
+    def _open(self, kind: int, endpoint: str, server: bool = False) -> zmq.Socket:
+        self._opened.append(_open(self._context, kind, endpoint, self.address.keys, server))
+        return self._opened[-1]
 
-    def send(self, message: ToCoordinator) -> None:
-        self._dealer.send(_encode(message))
-
-    def receive(self) -> ToRank:
-        return self._decoder.decode(self._dealer.recv())
-
-    def has_message(self, timeout: float | None) -> bool:
-        return bool(self._dealer.poll(None if timeout is None else round(timeout * 1000)))
-
-    def gather(self, value: T, kind: type[T]) -> list[T]:
-        """During start-up: the values of all ranks that start together, once all have given theirs."""
-        self.send(Share(_encode(value)))
-        reply = self.receive()
-        assert isinstance(reply, Gathered)
-        return [msgspec.msgpack.decode(payload, type=kind) for payload in reply.payloads]
-
-    def publish(self, key: str, value: bytes) -> None:
-        self.send(Publish(key, value))
-
-    def fetch(self, key: str) -> bytes:
-        """During start-up: what another rank publishes under this key."""
-        self.send(Fetch(key))
-        reply = self.receive()
-        assert isinstance(reply, Fetched)
-        return reply.value
-
-    def join_replica(self, ranks: range) -> None:
-        """Connect the first of these ranks, their leader, to the others."""
+    def open_inbox(self) -> tuple[zmq.Socket, str]:
+        """A socket to receive on, and the endpoint that another rank gives to `connect_to`."""
         address = self.address
-        if self.rank == ranks[0]:
-            for rank in ranks[1:]:
-                self._followers.append(self._socket(zmq.PUSH))
-                self._followers[-1].connect(self.fetch(f"inbox {rank}").decode())
-            return
-        self._inbox = self._socket(zmq.PULL, server=True)
-        endpoint = f"ipc://{address.folder}/{self.rank}" if address.folder else f"tcp://{address.ip}:0"
-        self.publish(f"inbox {self.rank}", _bind(self._inbox, endpoint).encode())
+        endpoint = f"ipc://{address.folder}/{address.rank}" if address.folder else tcp_endpoint(address.ip)
+        inbox = self._open(zmq.PULL, endpoint, server=True)
+        return inbox, _bind(inbox, endpoint)
 
-    def to_followers(self, message: StepPlan | Masks) -> None:
-        data = _encode(message) if self._followers else b""
-        for follower in self._followers:
-            follower.send(data)
-
-    def from_leader(self, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self._inbox.recv(), type=kind)
+    def connect_to(self, endpoint: str) -> zmq.Socket:
+        outbox = self._open(zmq.PUSH, endpoint)
+        outbox.connect(endpoint)
+        return outbox
 
     def close(self) -> None:
-        for opened in self._sockets:
+        for opened in self._opened:
             opened.close()
+
+
+Link = Any  # moved to replica/link.py

@@ -5,8 +5,11 @@ import threading
 import time
 from collections.abc import Sequence
 
+import zmq
+
 from dist_engine.errors import quote
 from dist_engine.executors.base import Exited, LocalExecutor, Program
+from dist_engine.executors.channels import RankAddress
 from dist_engine.executors.process import RankProcess, defaults_for
 
 _STOP_SECONDS = 30
@@ -18,22 +21,27 @@ class ProcessExecutor(LocalExecutor):
         self._lock = threading.Lock()
         self._wanted: dict[int, int] = {}  # the attempt that each rank should be running
         self._processes: dict[int, RankProcess] = {}
-        self._keepers: dict[int, threading.Thread] = {}
+        self._supervisors: dict[int, threading.Thread] = {}
 
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
-        earlier = [self._keepers[rank] for rank in ranks if rank in self._keepers]
+        earlier = [self._supervisors[rank] for rank in ranks if rank in self._supervisors]
         for rank in ranks:
+            try:
+                address = self._address(rank, attempt)
+            except (OSError, zmq.ZMQError) as error:
+                self.switchboard.post(Exited(rank, attempt, f"could not be started ({quote(error)})"))
+                return
             self._wanted[rank] = attempt
-            self._keepers[rank] = threading.Thread(
-                target=self._keep, args=(rank, attempt, program, earlier), daemon=True
+            self._supervisors[rank] = threading.Thread(
+                target=self._supervise, args=(address, program, earlier), daemon=True
             )
-            self._keepers[rank].start()
+            self._supervisors[rank].start()
 
-    def _keep(self, rank: int, attempt: int, program: Program, earlier: list[threading.Thread]) -> None:
-        for keeper in earlier:
-            keeper.join()  # until then, the dead ranks' memory is not free
+    def _supervise(self, address: RankAddress, program: Program, earlier: list[threading.Thread]) -> None:
+        for supervisor in earlier:
+            supervisor.join()  # until then, the dead ranks' memory is not free
         earlier.clear()
-        address, shared = self._address(rank, attempt), len(set(self._gpus)) < len(self._gpus)
+        rank, attempt, shared = address.rank, address.attempt, len(set(self._gpus)) < len(self._gpus)
         try:
             with self._lock:
                 if self._wanted.get(rank) != attempt:
@@ -57,8 +65,8 @@ class ProcessExecutor(LocalExecutor):
             return [rank for rank, process in self._processes.items() if process.is_frozen()]
 
     def close(self) -> None:
-        self.stop(list(self._keepers))
+        self.stop(list(self._supervisors))
         deadline = time.monotonic() + _STOP_SECONDS
-        for keeper in self._keepers.values():
-            keeper.join(max(deadline - time.monotonic(), 0))
+        for supervisor in self._supervisors.values():
+            supervisor.join(max(deadline - time.monotonic(), 0))
         super().close()

@@ -9,6 +9,11 @@ from dist_engine.errors import Refusal
 LOOPBACK = "127.0.0.1"
 
 
+def tcp_endpoint(address: str) -> str:
+    """For ZeroMQ, on a free port."""
+    return f"tcp://[{address}]:0" if ":" in address else f"tcp://{address}:0"
+
+
 def interface_of(address: str) -> str | None:
     interfaces = psutil.net_if_addrs().items()
     return next((name for name, entries in interfaces if any(each.address == address for each in entries)), None)

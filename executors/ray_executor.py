@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.executors.channels import RankAddress, Switchboard
+from dist_engine.executors.network import tcp_endpoint
 from dist_engine.executors.process import RankProcess, defaults_for
 
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_", "HUGGING_FACE_HUB_TOKEN")
@@ -22,7 +23,7 @@ _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30
 
 
-class Keeper:
+class RankActor:
     """The actor that holds one rank's place. The rank is its child process, and so ends with it."""
 
     _process: RankProcess | None = None
@@ -52,12 +53,12 @@ class _Launch:
 
     stopped: threading.Event = field(default_factory=threading.Event)
     groups: list[Any] = field(default_factory=list)
-    keepers: dict[int, Any] = field(default_factory=dict)
+    actors: dict[int, Any] = field(default_factory=dict)
     thread: threading.Thread | None = None
 
 
 @dataclass
-class _Cohort:
+class _JointStart:
     """What the replicas that start together share."""
 
     size: int
@@ -65,7 +66,17 @@ class _Cohort:
     program: Program
     earlier: list[_Launch]
     placed: threading.Barrier
-    spots: dict[int, tuple[str, str | None]] = field(default_factory=dict)  # each rank's address and GPU
+    locations: dict[int, tuple[str, str | None]] = field(default_factory=dict)  # each rank's address and GPU
+
+
+def _slots_by_host(group: Any, resource: str) -> list[int]:
+    """The bundle of each place for a rank. Ray spreads bundles in any order, and a DCP group is neighbouring ranks."""
+    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+    by_node: dict[str, list[int]] = {}
+    for index, bundle in enumerate(group.bundle_specs):
+        by_node.setdefault(nodes[index], []).extend([index] * int(bundle.get(resource, 0)))
+    # The fullest first, so that a node with few places does not put the groups after it out of line.
+    return [slot for slots in sorted(by_node.values(), key=len, reverse=True) for slot in slots]
 
 
 class RayExecutor(Executor):
@@ -75,8 +86,10 @@ class RayExecutor(Executor):
         self._replica_size, self._timeout = replica_size, placement_timeout
         self._resource = "GPU" if gpus else "CPU"
         self._given_group = ray.util.get_current_placement_group()
+        # Once, so that a rank keeps its bundle even if Ray moves that to another node.
+        self._given_slots = _slots_by_host(self._given_group, self._resource) if self._given_group else []
         self._keys = zmq.curve_keypair()
-        self.switchboard = Switchboard(f"tcp://{ray.util.get_node_ip_address()}:0", self._keys)
+        self.switchboard = Switchboard(tcp_endpoint(ray.util.get_node_ip_address()), self._keys)
         self._launches: list[_Launch] = []
         self._owners: dict[int, _Launch] = {}
 
@@ -86,27 +99,29 @@ class RayExecutor(Executor):
         replicas = [ranks[start : start + self._replica_size] for start in range(0, len(ranks), self._replica_size)]
         launches = [_Launch() for _ in replicas]
         self._launches = [each for each in self._launches if each.thread and each.thread.is_alive()] + launches
-        cohort = _Cohort(len(ranks), attempt, program, earlier, threading.Barrier(len(replicas)))
+        joint = _JointStart(len(ranks), attempt, program, earlier, threading.Barrier(len(replicas)))
         for replica, launch in zip(replicas, launches, strict=True):
             self._owners |= dict.fromkeys(replica, launch)
-            launch.thread = threading.Thread(target=self._supervise, args=(launch, replica, cohort), daemon=True)
+            launch.thread = threading.Thread(target=self._supervise, args=(launch, replica, joint), daemon=True)
             launch.thread.start()
 
-    def _supervise(self, launch: _Launch, ranks: Sequence[int], cohort: _Cohort) -> None:
-        attempt, spots = cohort.attempt, cohort.spots
+    def _supervise(self, launch: _Launch, ranks: Sequence[int], joint: _JointStart) -> None:
+        attempt, locations = joint.attempt, joint.locations
         try:
-            self._join(cohort.earlier)
-            self._place(launch, ranks, cohort.size)
-            for rank, keeper in launch.keepers.items():
-                spots[rank] = ray.get(self._first(launch, [keeper.locate.remote()]))
-            cohort.placed.wait()
-            runs = {self._run(keeper, rank, cohort): rank for rank, keeper in launch.keepers.items()}
+            self._join(joint.earlier)
+            self._place(launch, ranks, joint.size)
+            for rank, actor in launch.actors.items():
+                locations[rank] = ray.get(self._first(launch, [actor.locate.remote()]))
+            joint.placed.wait()
+            runs = {self._run(actor, rank, joint): rank for rank, actor in launch.actors.items()}
             ended = self._first(launch, list(runs))
             try:
                 how, crashed = ray.get(ended)
             except ray.exceptions.RayError as error:
                 how, crashed = f"was lost with its Ray actor or node ({quote(error).splitlines()[0]})", False
-            self.switchboard.post(Exited(runs[ended], attempt, f"on {spots[runs[ended]][0]} {how}", crashed=crashed))
+            self.switchboard.post(
+                Exited(runs[ended], attempt, f"on {locations[runs[ended]][0]} {how}", crashed=crashed)
+            )
         except (InterruptedError, threading.BrokenBarrierError):
             pass
         except Refusal as refusal:
@@ -114,7 +129,7 @@ class RayExecutor(Executor):
         except Exception as error:
             self.switchboard.post(Exited(ranks[0], attempt, f"could not be started on Ray ({error})"))
         finally:
-            cohort.placed.abort()
+            joint.placed.abort()
             self._release(launch)
 
     @staticmethod
@@ -129,17 +144,16 @@ class RayExecutor(Executor):
 
     def _place(self, launch: _Launch, ranks: Sequence[int], total: int) -> None:
         if group := self._given_group:
-            slots = [
-                n for n, bundle in enumerate(group.bundle_specs) for _ in range(int(bundle.get(self._resource, 0)))
-            ]
+            slots = self._given_slots
             if len(slots) <= ranks[-1]:
                 raise Refusal(f"The layout needs {total} {self._resource}s, and the placement group has {len(slots)}.")
             bundles = [slots[rank] for rank in ranks]
         else:
-            group, bundles = self._reserve(launch, len(ranks), total), list(range(len(ranks)))
-        actor = ray.remote(Keeper)
+            group = self._reserve(launch, len(ranks), total)
+            bundles = _slots_by_host(group, self._resource)
+        actor_class = ray.remote(RankActor)
         for rank, bundle in zip(ranks, bundles, strict=True):
-            launch.keepers[rank] = actor.options(
+            launch.actors[rank] = actor_class.options(
                 num_cpus=0,  # the bundle is the reservation
                 num_gpus=int(self._resource == "GPU"),
                 max_concurrency=2,
@@ -159,28 +173,28 @@ class RayExecutor(Executor):
             )
         return group
 
-    def _run(self, keeper: Any, rank: int, cohort: _Cohort) -> Any:
-        address, gpu = cohort.spots[rank]
-        neighbours = [other for host, other in cohort.spots.values() if host == address]
+    def _run(self, actor: Any, rank: int, joint: _JointStart) -> Any:
+        address, gpu = joint.locations[rank]
+        neighbours = [other for host, other in joint.locations.values() if host == address]
         forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         # NCCL's fast paths need a rank to see its neighbours' GPUs, where Ray shows each actor only its own.
         visible = sorted(filter(None, neighbours))
         if gpu:
             forwarded["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
         index = visible.index(gpu) if gpu else None
-        rank_address = RankAddress(rank, cohort.attempt, self.switchboard.endpoint, index, address, keys=self._keys)
-        return keeper.run.remote(rank_address, cohort.program, len(neighbours), forwarded)
+        rank_address = RankAddress(rank, joint.attempt, self.switchboard.endpoint, index, address, keys=self._keys)
+        return actor.run.remote(rank_address, joint.program, len(neighbours), forwarded)
 
     @staticmethod
     def _release(launch: _Launch) -> None:
         if not ray.is_initialized():  # any call would now start a new Ray
             return
         with suppress(Exception):  # the actors, or the cluster, can be gone already
-            kills = [keeper.kill.remote() for keeper in launch.keepers.values()]
+            kills = [actor.kill.remote() for actor in launch.actors.values()]
             if kills:
                 ray.wait(kills, num_returns=len(kills), timeout=5)
-            for keeper in launch.keepers.values():
-                ray.kill(keeper)
+            for actor in launch.actors.values():
+                ray.kill(actor)
             for group in launch.groups:
                 ray.util.remove_placement_group(group)
 

@@ -16,7 +16,7 @@ from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.protocol import Failed, Output, Pong, Stepped, ToCoordinator, Vocabulary, Wake
 
-RANK_ENTRY = "dist_engine.replica.rank:main"
+RANK_ENTRY = "dist_engine.replica.entry:main"
 
 
 class Coordinator:
@@ -33,6 +33,7 @@ class Coordinator:
         self._deliver, self._fail = deliver, fail
         self.fleet = Fleet(config, executor, Program(RANK_ENTRY, msgspec.msgpack.encode(config)))
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
+        self._decoder = msgspec.msgpack.Decoder(ToCoordinator)
         self._closing = False
 
     def check(self) -> None:
@@ -44,7 +45,8 @@ class Coordinator:
     def load(self) -> None:
         self.fleet.first_startup.load()
 
-    def await_ready(self, on_progress: Callable[[], None]) -> None:
+    def await_ready(self, on_progress: Callable[[], None], vocabulary: Vocabulary | None = None) -> None:
+        self.fleet.vocabulary = vocabulary
         self.fleet.first_startup.extend_deadline()
         while not self.fleet.first_startup.all_ready:
             self._turn()
@@ -83,9 +85,13 @@ class Coordinator:
             for replica in self.fleet.replicas
         ]
 
-    def submit(self, requests: list[TrackedRequest], vocabulary: Vocabulary | None) -> None:
+    def submit(self, requests: list[TrackedRequest], vocabulary: Vocabulary | None = None) -> None:
         def add() -> None:
-            self._dispatcher.vocabulary = vocabulary or self._dispatcher.vocabulary
+            if vocabulary and not self.fleet.vocabulary:
+                self.fleet.vocabulary = vocabulary
+                for replica in self.fleet.replicas:
+                    if replica.state == "ready":
+                        self.fleet.send(replica.ranks[0], vocabulary)
             self._dispatcher.add(requests)
 
         self._switchboard.post(add)
@@ -120,9 +126,9 @@ class Coordinator:
     def _turn(self, deadline: float = math.inf) -> None:
         fleet = self.fleet
         self._switchboard.wait(min(deadline, fleet.deadline) - time.monotonic())
-        for rank, attempt, message in self._switchboard.messages():
+        for rank, attempt, data in self._switchboard.messages():
             if attempt == fleet.replica_of(rank).attempt:
-                self._handle(rank, message)
+                self._handle(rank, self._decoder.decode(data))
         for event in self._switchboard.events():
             if not isinstance(event, Exited):
                 event()

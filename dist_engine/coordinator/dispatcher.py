@@ -16,11 +16,13 @@ from msgspec import structs
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.replicas import Fleet, Replica, RestartGroup
 from dist_engine.coordinator.router import Router
-from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit, Vocabulary
+from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
 
 _SUSPECT_AFTER = 2
 # `max_tokens` often stands for the whole context, so the router expects no more than this of a request.
 _MOST_EXPECTED_OUTPUT = 512
+# To route and encode more values than this at once would hold up the tokens of the running requests.
+_MOST_VALUES_AT_ONCE = 2**17
 
 
 @dataclass(slots=True)
@@ -57,7 +59,6 @@ class Dispatcher:
         self._settings, self._fleet, self._deliver = config.settings, fleet, deliver
         self._router = Router(config.dp, fleet.replicas[0].workers[0].kv_cache_tokens)
         self._by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
-        self.vocabulary: Vocabulary | None = None
         self._tracked: dict[int, TrackedRequest] = {}
         self.held: dict[int, TrackedRequest] = {}  # those on no replica
         self._assigned: dict[int, TrackedRequest] = {}  # the others, by `id_on_replica`
@@ -65,7 +66,7 @@ class Dispatcher:
         self._quarantined: RestartGroup | None = None
         self._is_vacated = False  # nothing has been sent there since `_evict`
         self._outage_since = math.inf
-        self.deadline = math.inf  # the earliest of the held requests', while no replica is ready
+        self.deadline = math.inf  # when `dispatch` is due, even if nothing happens
 
     def add(self, requests: list[TrackedRequest]) -> None:
         for tracked in requests:
@@ -81,7 +82,19 @@ class Dispatcher:
         self._outage_since = self.deadline = math.inf
         self._isolate_next_suspect(groups)
         if others := [group for group in groups if group is not self._quarantined]:
-            self._submit([tracked for _, tracked in sorted(self.held.items()) if not tracked.is_suspect], others)
+            self._submit(self._next_batch(), others)
+
+    def _next_batch(self) -> list[TrackedRequest]:
+        """The oldest held requests that are no suspects. If some are left, the next `dispatch` is due at once."""
+        batch, values = [], 0
+        for request_id in sorted(self.held):
+            if values >= _MOST_VALUES_AT_ONCE:
+                self.deadline = time.monotonic()
+                break
+            if not (tracked := self.held[request_id]).is_suspect:
+                batch.append(tracked)
+                values += len(tracked.request.prompt) + len(tracked.output)
+        return batch
 
     def _isolate_next_suspect(self, groups: list[RestartGroup]) -> None:
         group = self._quarantined
@@ -125,9 +138,6 @@ class Dispatcher:
             request = structs.replace(tracked.request, request_id=tracked.id_on_replica, output=tracked.output)
             batches.setdefault(replica, []).append(request)
         for replica, batch in batches.items():
-            if not replica.knows_vocabulary and self.vocabulary and any(each.sampling.grammar for each in batch):
-                replica.knows_vocabulary = True
-                self._fleet.send(replica.ranks[0], self.vocabulary)
             replica.has_had_requests = True
             self._fleet.send(replica.ranks[0], Submit(batch))
 

@@ -7,6 +7,8 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
+import msgspec
+
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.startup import Startup
 from dist_engine.coordinator.stats import Stats
@@ -24,6 +26,7 @@ from dist_engine.protocol import (
     Stepped,
     Submit,
     ToRank,
+    Vocabulary,
 )
 
 log = logging.getLogger("dist_engine")
@@ -53,10 +56,9 @@ class Replica:
     stats: Stats = field(default_factory=Stats)
     requests: set[int] = field(default_factory=set)  # by the ids that the replica knows them under
     last_failure: str | None = None
-    # These three are of the present attempt.
+    # These two are of the present attempt.
     probe: int | None = None  # the id of the probe that it has yet to finish
     has_had_requests: bool = False
-    knows_vocabulary: bool = False
 
 
 @dataclass(eq=False)
@@ -114,6 +116,7 @@ class Fleet:
         self.first_startup = self._startup(range(config.dp * config.tp))
         self.groups = [RestartGroup(replicas, self.first_startup) for replicas in together]
         self.changed: list[RestartGroup] = []
+        self.vocabulary: Vocabulary | None = None
         self._probe_ids = itertools.count(-1, -1)
 
     def _startup(self, ranks: range) -> Startup:
@@ -140,14 +143,14 @@ class Fleet:
         return [group for group in ready if group.silent_seconds < _SILENT_SECONDS] or ready
 
     def send(self, rank: int, message: ToRank) -> None:
-        self._executor.switchboard.send(rank, self.replica_of(rank).attempt, message)
+        self._executor.switchboard.send(rank, self.replica_of(rank).attempt, msgspec.msgpack.encode(message))
 
     def ping(self, replica: Replica) -> None:
         replica.watchdog.unanswered_pings += 1
         self.send(replica.ranks[0], Ping())
 
     def probe(self, group: RestartGroup) -> None:
-        """Run a request of one token. Its end proves that every rank steps, and has done all that it was sent before."""
+        """Run a request of one token. Its end proves that every rank steps, and has done all that came before."""
         for replica in group.replicas:
             replica.probe = next(self._probe_ids)
             self.send(replica.ranks[0], Submit([NewRequest(replica.probe, [0], Sampling(max_tokens=1))]))
@@ -157,6 +160,8 @@ class Fleet:
         startup = group.startup
         assert startup is not None
         startup.handle(rank, message)
+        if isinstance(message, Ready) and rank == self.replica_of(rank).ranks[0] and self.vocabulary:
+            self.send(rank, self.vocabulary)  # to learn it takes seconds, which no request should wait for
         if startup is self.first_startup:
             for each in self.groups if startup.all_ready else ():
                 self._become_ready(each, startup)
@@ -261,7 +266,7 @@ class Fleet:
             # The new attempt number makes whatever the old processes still say stale.
             replica.attempt, replica.last_failure = replica.attempt + 1, str(cause)
             replica.workers, replica.load, replica.watchdog = [], Load(), Watchdog(self._tick_seconds)
-            replica.probe, replica.has_had_requests, replica.knows_vocabulary = None, False, False
+            replica.probe, replica.has_had_requests = None, False
         self._schedule_restart(group, cause)
         self.changed.append(group)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dist_engine.executors.channels import Link
+from dist_engine.replica.link import Link
 
 
 class LinkStore(dist.Store):

@@ -1,0 +1,28 @@
+"""What an executor runs for each rank: the rank's life, and the report of any error that ends it."""
+
+import traceback
+from typing import NoReturn
+
+import zmq
+
+from dist_engine.errors import Refusal
+from dist_engine.executors.channels import RankSockets
+from dist_engine.protocol import Failed
+from dist_engine.replica.link import Link
+
+
+def main(sockets: RankSockets, payload: bytes) -> NoReturn:
+    link = Link(sockets)
+    try:
+        from dist_engine.replica import rank  # here, so that a torch that cannot be imported is reported too
+
+        rank.main(link, payload)
+    except zmq.ContextTerminated:
+        raise
+    except Refusal as refusal:
+        link.send(Failed(str(refusal), refusal=True))
+    except Exception:
+        link.send(Failed(traceback.format_exc(), refusal=False))
+    # Wait to be ended: an exit could overtake the message that explains it.
+    while True:
+        link.receive()

@@ -1,0 +1,64 @@
+"""The protocol's messages, as a rank sends and receives them."""
+
+from typing import TypeVar
+
+import msgspec
+import zmq
+
+from dist_engine.executors.channels import RankSockets
+from dist_engine.protocol import Fetch, Fetched, Gathered, Masks, Publish, Share, StepPlan, ToCoordinator, ToRank
+
+T = TypeVar("T")
+_encode = msgspec.msgpack.encode
+
+
+class Link:
+    """Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent."""
+
+    def __init__(self, sockets: RankSockets) -> None:
+        self.address, self.rank = sockets.address, sockets.address.rank
+        self._sockets, self._coordinator = sockets, sockets.coordinator
+        self._decoder = msgspec.msgpack.Decoder(ToRank)
+        self._followers: list[zmq.Socket] = []
+
+    def send(self, message: ToCoordinator) -> None:
+        self._coordinator.send(_encode(message))
+
+    def receive(self) -> ToRank:
+        return self._decoder.decode(self._coordinator.recv())
+
+    def has_message(self, timeout: float | None) -> bool:
+        return bool(self._coordinator.poll(None if timeout is None else round(timeout * 1000)))
+
+    def gather(self, value: T, kind: type[T]) -> list[T]:
+        """During start-up: the values of all ranks that start together, once all have given theirs."""
+        self.send(Share(_encode(value)))
+        reply = self.receive()
+        assert isinstance(reply, Gathered)
+        return [msgspec.msgpack.decode(payload, type=kind) for payload in reply.payloads]
+
+    def publish(self, key: str, value: bytes) -> None:
+        self.send(Publish(key, value))
+
+    def fetch(self, key: str) -> bytes:
+        """During start-up: what another rank publishes under this key."""
+        self.send(Fetch(key))
+        reply = self.receive()
+        assert isinstance(reply, Fetched)
+        return reply.value
+
+    def join_replica(self, ranks: range) -> None:
+        """Connect the first of these ranks, their leader, to the others."""
+        if self.rank == ranks[0]:
+            self._followers = [self._sockets.connect_to(self.fetch(f"inbox {rank}").decode()) for rank in ranks[1:]]
+        else:
+            self._inbox, endpoint = self._sockets.open_inbox()
+            self.publish(f"inbox {self.rank}", endpoint.encode())
+
+    def to_followers(self, message: StepPlan | Masks) -> None:
+        data = _encode(message) if self._followers else b""
+        for follower in self._followers:
+            follower.send(data)
+
+    def from_leader(self, kind: type[T]) -> T:
+        return msgspec.msgpack.decode(self._inbox.recv(), type=kind)
