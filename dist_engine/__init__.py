@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from dist_engine.engine.async_llm import AsyncLLM
     from dist_engine.engine.llm import LLM
     from dist_engine.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from dist_engine.engine.params import SamplingParams, StructuredOutputsParams
+    from dist_engine.engine.params import SamplingParams, StructuredOutputsParams, TextPrompt, TokensPrompt
 
 __version__ = "0.1.0"
 __all__ = [
@@ -18,6 +18,8 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
 ]
 
 _MODULES = {
@@ -25,6 +27,8 @@ _MODULES = {
     "AsyncLLM": "async_llm",
     "SamplingParams": "params",
     "StructuredOutputsParams": "params",
+    "TextPrompt": "params",
+    "TokensPrompt": "params",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
     "RequestOutput": "outputs",

@@ -1,5 +1,10 @@
 """Where programs written for vLLM look for these."""
 
-from dist_engine.engine.params import SamplingParams, StructuredOutputsParams
+from dist_engine.engine.params import (
+    RepetitionDetectionParams,
+    RequestOutputKind,
+    SamplingParams,
+    StructuredOutputsParams,
+)
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RepetitionDetectionParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

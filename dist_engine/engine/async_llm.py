@@ -1,14 +1,15 @@
 """Streaming generation for asyncio programs."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 
 from dist_engine.engine.intake import Prompt
 from dist_engine.engine.llm import Client
 from dist_engine.engine.outputs import RequestOutput
-from dist_engine.engine.params import SamplingParams
+from dist_engine.engine.params import RequestOutputKind, SamplingParams
 from dist_engine.engine.results import Results
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
@@ -18,34 +19,61 @@ class _Aborted(EngineError):
     pass
 
 
+@dataclass
+class _RunningRequest:
+    stream: Stream | None = None  # None while the prompt is tokenized
+    aborted: bool = False
+
+
 class AsyncLLM(Client):
     """Takes the same arguments as `LLM`, and blocks while the engine starts."""
 
     @cached_property
-    def _streams(self) -> dict[str, Stream]:
+    def _running(self) -> dict[str, _RunningRequest]:
         return {}
 
     async def generate(
-        self, prompt: Prompt, sampling_params: SamplingParams | None = None, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: None = None,
     ) -> AsyncIterator[RequestOutput]:
-        """Yields all that has been generated so far, each time that grows. Closing it aborts the request."""
-        params = sampling_params or self.get_default_sampling_params()
-        (request,) = await asyncio.to_thread(self._engine.intake.prepare, [prompt], params)
+        """Yields results as `output_kind` asks: by default all so far, as it grows. Closing it aborts the request."""
+        self._check_call(lora_request)
         name = f"auto-{next(self._request_ids)}" if request_id is None else request_id
-        if name in self._streams:
+        if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
-        results = Results(name, request, self._engine.intake.tokenizer)
-        with Stream(self._engine, [request]) as stream, suppress(_Aborted):
-            self._streams[name] = stream
-            try:
-                async for deltas in stream:
-                    for delta in deltas:
-                        results.add(delta)
-                    yield results.snapshot()
-            finally:
-                del self._streams[name]
+        running = self._running[name] = _RunningRequest()  # before the first wait, so that `abort` finds it
+        try:
+            params, intake = sampling_params or self.get_default_sampling_params(), self._engine.intake
+            (request,) = await asyncio.to_thread(intake.prepare, [prompt], params)
+            if running.aborted:
+                return
+            results = Results(name, request, intake.tokenizer)
+            with Stream(self._engine, [request]) as running.stream, suppress(_Aborted):
+                async for deltas in running.stream:
+                    if any(delta.prompt_logprobs is not None for delta in deltas):  # can be millions of objects
+                        result = await asyncio.to_thread(results.update, deltas)
+                    else:
+                        result = results.update(deltas)
+                    if result.finished or params.output_kind is not RequestOutputKind.FINAL_ONLY:
+                        yield result
+        finally:
+            del self._running[name]
 
-    async def abort(self, request_id: str) -> None:
-        """End a request. Its iterator stops, with no error."""
-        if stream := self._streams.get(request_id):
-            stream.fail(_Aborted("aborted"))
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End a request, or several. Its iterator stops, with no error."""
+        names = list(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else [request_id]
+        if not all(name in self._running for name in names):
+            await asyncio.sleep(0)  # a task that was only just created has yet to begin its request
+        for running in filter(None, map(self._running.get, names)):
+            running.aborted = True
+            if running.stream:
+                running.stream.fail(_Aborted("aborted"))
+
+    async def reset_prefix_cache(self) -> bool:
+        """No later request finds what is cached now. Running requests go on. Returns True."""
+        self._engine.reset_prefix_cache()
+        return True

@@ -1,29 +1,13 @@
-"""One choice of a request in the front process: turns its tokens into text, and finds its stop strings."""
+"""One choice of a request in the front process: turns its tokens into text, and ends it at a stop string."""
+
+from collections.abc import Iterable
 
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.params import SamplingParams
-from dist_engine.engine.tokenizer import TextStream
+from dist_engine.engine.stops import RepetitionDetector, StopStrings
+from dist_engine.engine.tokenizer import Detokenizer
 from dist_engine.errors import EngineFailure, InvalidRequest
-from dist_engine.protocol import Output
-
-
-class StopStrings:
-    """Passes text on, but holds back an ending that could grow into a stop string."""
-
-    def __init__(self, stops: list[str], include: bool) -> None:
-        self._stops, self._include, self._held = stops, include, ""
-        self.found: str | None = None
-
-    def feed(self, text: str, last: bool) -> str:
-        text = self._held + text
-        # The match that ends first wins, so that the result does not depend on where the tokens are cut.
-        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
-            end, start, self.found = min(matches)
-            return text[: end if self._include else start]
-        cut = len(text) if last else min(start_of_overlap(text, stop) for stop in self._stops)
-        self._held = text[cut:]
-        return text[:cut]
+from dist_engine.protocol import FinishReason, Output, TokenLogprobs
 
 
 def start_of_overlap(text: str, stop: str) -> int:
@@ -35,33 +19,54 @@ def start_of_overlap(text: str, stop: str) -> int:
 
 
 class Choice:
-    def __init__(self, index: int, params: SamplingParams, stream: TextStream | None) -> None:
-        self._index, self._stream = index, stream
+    """Takes an output's tokens one at a time, so that the result does not depend on how steps group them."""
+
+    def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+        self._index, self._detokenizer = index, detokenizer
         self._include_stop, self._stop_ids = params.include_stop_str_in_output, params.stop_token_ids or ()
         self._stops = StopStrings(params.stop_strings, self._include_stop) if params.stop else None
+        detection = params.repetition_detection
+        self._repetition = RepetitionDetector(detection) if detection and detection.max_pattern_size else None
         self._wants_no_tokens = params.max_tokens == 0
-        self._until_stops = params.min_tokens
+        self._min_tokens, self._count = params.min_tokens, 0
+        self.prompt_logprobs: Iterable[TokenLogprobs] | None = None  # for the first delta
 
     def advance(self, output: Output) -> Delta:
-        delta = Delta(self._index, "", output.tokens, output.logprobs, output.finish_reason)
-        delta.prompt_logprobs, delta.cached_tokens = output.prompt_logprobs, output.cached_tokens
+        delta = Delta(self._index, "", output.tokens, output.logprobs, cached_tokens=output.cached_tokens)
+        delta.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        if self._wants_no_tokens and not output.error:  # the replica sampled one all the same
+            return self._cut(delta, 0, "length")
+        ending = None if output.error else output.finish_reason
+        for count, token in enumerate(output.tokens, start=1):
+            if reason := self._take(token, ending if count == len(output.tokens) else None, delta):
+                return self._cut(delta, count, reason)
         if output.error:
+            delta.finish_reason = "error"
             delta.error = (InvalidRequest if output.invalid else EngineFailure)(output.error)
-            return delta
-        if self._wants_no_tokens:  # the replica drew one all the same
-            delta.token_ids, delta.logprobs, delta.finish_reason = [], output.logprobs and [], "length"
-            return delta
-        tokens = output.tokens
-        if output.finish_reason == "stop":
-            delta.stop_reason = tokens[-1] if tokens[-1] in self._stop_ids else None
-            tokens = tokens if self._include_stop else tokens[:-1]
-        if self._stream is not None:
-            delta.text = "".join(map(self._stream.step, tokens))
-            if output.finish_reason:
-                delta.text += self._stream.flush()
-        self._until_stops -= len(output.tokens)
-        if self._stops is not None and self._until_stops < 0:
-            delta.text = self._stops.feed(delta.text, last=bool(output.finish_reason))
+        return delta
+
+    def _take(self, token: int, reason: FinishReason | None, delta: Delta) -> FinishReason | None:
+        """Add a token's text to the delta. `reason` is the replica's for ending here, and the result is the final one."""
+        self._count += 1
+        is_stop_token = reason == "stop"
+        if is_stop_token and token in self._stop_ids:
+            delta.stop_reason = token
+        if self._repetition and self._repetition.feed(token) and self._count >= self._min_tokens and not reason:
+            reason, delta.stop_reason = "repetition", "repetition_detected"
+        if self._detokenizer is None:
+            return reason
+        text = "" if is_stop_token and not self._include_stop else self._detokenizer.step(token)
+        if reason:
+            text += self._detokenizer.flush()
+        if self._stops and self._count > self._min_tokens:
+            text = self._stops.feed(text, last=bool(reason))
             if self._stops.found is not None:
-                delta.finish_reason, delta.stop_reason = "stop", self._stops.found
+                reason, delta.stop_reason = "stop", self._stops.found
+        delta.text += text
+        return reason
+
+    @staticmethod
+    def _cut(delta: Delta, count: int, reason: FinishReason) -> Delta:
+        delta.token_ids, delta.logprobs = delta.token_ids[:count], delta.logprobs and delta.logprobs[:count]
+        delta.finish_reason = reason
         return delta

@@ -1,15 +1,18 @@
 """The engine behind `LLM` and the server: starts the ranks, runs requests, and turns their tokens into deltas."""
 
 import itertools
+import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 from msgspec import structs
 
+from dist_engine import __version__
 from dist_engine.config.settings import Settings
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.dispatcher import TrackedRequest
@@ -19,8 +22,9 @@ from dist_engine.engine.console import ProgressBar, log, start_log
 from dist_engine.engine.intake import Intake, TokenizedRequest
 from dist_engine.engine.machine import set_up
 from dist_engine.engine.outputs import Delta
+from dist_engine.engine.tokenizer import Detokenizer
 from dist_engine.errors import EngineError, EngineFailure
-from dist_engine.protocol import NewRequest, Output
+from dist_engine.protocol import NewRequest, Output, TokenLogprobs
 
 # An error here means that the whole engine has ended. One request's failure is a delta.
 Event = Delta | EngineError
@@ -28,14 +32,24 @@ Event = Delta | EngineError
 Sink = Callable[[list[tuple[Any, Event]]], None]
 
 
+@dataclass(slots=True)
+class _OpenChoice:
+    choice: Choice
+    sink: Sink
+    tag: Any
+    # The request's other choices, if they wait for this one to score their prompt.
+    siblings: list[TrackedRequest] = field(default_factory=list)
+
+
 class Engine:
     """Every method may be called from any thread."""
 
     def __init__(self, settings: Settings) -> None:
         start_log()
-        started = time.monotonic()
+        log.info("dist-engine %s", __version__)
+        started, self._pid = time.monotonic(), os.getpid()
         self.failure: EngineError | None = None
-        self._open: dict[int, tuple[Choice, Sink, Any]] = {}
+        self._open: dict[int, _OpenChoice] = {}
         # Re-entrant, because the garbage collector can close an engine in the middle of any of its calls.
         self._ids, self._seeds, self._lock = itertools.count(), random.Random(settings.seed), threading.RLock()
         with ExitStack() as cleanup:
@@ -91,91 +105,119 @@ class Engine:
         return len(self._open)
 
     def waiting(self, replica: Replica) -> int:
-        """Requests that have no row yet. Those that have no replica either count for the first."""
-        held = self._coordinator.held if replica.index == 0 else 0
-        return max(len(replica.requests) - replica.load.running, 0) + held
+        return self._coordinator.waiting(replica)
+
+    def check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise EngineFailure(
+                f"This engine belongs to process {self._pid}, and cannot be used in a fork of it.",
+                'Start an engine in this process, or make the process with the "spawn" method.',
+            )
 
     def submit(
         self, requests: list[TokenizedRequest], sink: Sink, tag: Any = None, replica: int | None = None
     ) -> list[int]:
         """Start every choice of every request. Deltas number them in that order. Returns their ids, for `abort`."""
-        tracked: list[TrackedRequest] = []
-        choices: list[tuple[Choice, Sink, Any]] = []
+        self.check_process()
+        opened: dict[int, _OpenChoice] = {}
+        starting: list[TrackedRequest] = []
         for request in requests:
-            params = request.params
-            tokenizer = self.intake.tokenizer if params.detokenize else None
-            for nth in range(params.n):
-                seed = self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + nth) % 2**64
-                new = NewRequest(next(self._ids), request.prompt, structs.replace(request.sampling, seed=seed))
-                tracked.append(TrackedRequest(new, replica))
-                stream = tokenizer.stream(request.prompt, bool(params.skip_special_tokens)) if tokenizer else None
-                choices.append((Choice(len(choices), params, stream), sink, tag))
-        ids = [each.request.request_id for each in tracked]
+            first, *others = tracked = [self._track(request, nth, replica) for nth in range(request.params.n)]
+            for each in tracked:
+                choice = Choice(len(opened), request.params, self._detokenizer(request))
+                opened[each.request.request_id] = _OpenChoice(choice, sink, tag)
+            if request.sampling.prompt_logprobs is None:
+                starting += tracked
+            else:
+                starting.append(first)
+                opened[first.request.request_id].siblings = others
         with self._lock:
             if self.failure:
                 raise EngineFailure(str(self.failure))
-            self._open.update(zip(ids, choices, strict=True))
+            self._open.update(opened)
         constrained = any(request.sampling.grammar for request in requests)
-        self._coordinator.submit(tracked, self.intake.grammars.vocabulary if constrained else None)
-        return ids
+        self._coordinator.submit(starting, self.intake.grammars.vocabulary if constrained else None)
+        return list(opened)
+
+    def _track(self, request: TokenizedRequest, nth: int, replica: int | None) -> TrackedRequest:
+        given, sampling = request.params.seed, request.sampling
+        seed = self._seeds.getrandbits(64) if given is None else (int(given) + nth) % 2**64
+        sampling = structs.replace(sampling, seed=seed, prompt_logprobs=None if nth else sampling.prompt_logprobs)
+        return TrackedRequest(NewRequest(next(self._ids), request.prompt, sampling), replica)
+
+    def _detokenizer(self, request: TokenizedRequest) -> Detokenizer | None:
+        tokenizer, params = self.intake.tokenizer, request.params
+        if tokenizer is None or not params.detokenize:
+            return None
+        return Detokenizer(tokenizer, params.skip_special_tokens, request.new_text)
 
     def abort(self, ids: list[int], reason: str = "abort") -> None:
+        if os.getpid() != self._pid:  # a fork can leave a stream that it inherited
+            return
         with self._lock:
             ids = [each for each in ids if self._open.pop(each, None)]
         if ids:
             self._coordinator.end(ids, reason)
 
+    def reset_prefix_cache(self) -> None:
+        """No request that is submitted after this call finds what was cached before it."""
+        self.check_process()
+        if self.failure:
+            raise EngineFailure(str(self.failure))
+        self._coordinator.reset_prefix_cache()
+
     def _deliver(self, outputs: list[Output]) -> None:
         events: dict[Sink, list[tuple[Any, Event]]] = {}
-        stopped = []
+        stopped: list[tuple[int, str]] = []
+        failed: list[Output] = []
         for output in outputs:
             if (entry := self._open.get(output.request_id)) is None:
                 continue
-            choice, sink, tag = entry
-            delta = choice.advance(output)
-            events.setdefault(sink, []).append((tag, delta))
+            if output.prompt_logprobs is not None:
+                self._share_prompt_logprobs(entry, output.prompt_logprobs)
+            elif output.error:
+                failed += [structs.replace(output, request_id=each.request.request_id) for each in entry.siblings]
+            delta = entry.choice.advance(output)
+            events.setdefault(entry.sink, []).append((entry.tag, delta))
             if output.finish_reason:
                 self._open.pop(output.request_id, None)
             elif delta.finish_reason:
-                stopped.append(output.request_id)
-        if stopped:  # the replica knows nothing of stop strings
-            self.abort(stopped, "stop")
+                stopped.append((output.request_id, delta.finish_reason))
+        for reason in {reason for _, reason in stopped}:  # the replica knows nothing of stop strings or repetition
+            self.abort([request_id for request_id, its_reason in stopped if its_reason == reason], reason)
         for sink, batch in events.items():
             sink(batch)
+        if failed:
+            self._deliver(failed)
+
+    def _share_prompt_logprobs(self, first: _OpenChoice, scores: Iterable[TokenLogprobs]) -> None:
+        """A prompt is scored once. Its other choices start then, and find it in the prefix cache."""
+        first.choice.prompt_logprobs = scores
+        with self._lock:  # so that an abort reaches the coordinator after the requests that it names
+            siblings, first.siblings = [each for each in first.siblings if each.request.request_id in self._open], []
+            for each in siblings:
+                self._open[each.request.request_id].choice.prompt_logprobs = scores
+            if siblings:
+                self._coordinator.submit(siblings, None)
 
     def _fail(self, error: EngineError) -> None:
         with self._lock:
             self.failure = self.failure or error
             abandoned, self._open = self._open, {}
-        for _, sink, tag in abandoned.values():
-            sink([(tag, error)])
+        for entry in abandoned.values():
+            entry.sink([(entry.tag, error)])
 
     def status(self) -> dict[str, Any]:
         config = self.config
-        replicas = [
-            {
-                "rank": replica.index,
-                "state": "dead" if self.failure else replica.state,
-                "running": replica.load.running,
-                "waiting": self.waiting(replica),
-                "kv_cache_usage": replica.load.kv_cache_usage,
-                "preemptions": replica.stats.preemptions,
-                "restarts": replica.stats.restarts,
-                "prompt_tokens": replica.stats.prompt_tokens,
-                "cached_tokens": replica.stats.cached_tokens,
-                "generation_tokens": replica.stats.generation_tokens,
-                "workers": [structs.asdict(worker) for worker in replica.workers],
-            }
-            for replica in self.replicas
-        ]
         return {
             "attention_backend": self.attention_backend,
             "layout": {"tp": config.tp, "dcp": config.dcp, "dp": config.dp},
             "max_model_len": config.max_model_len,
             "kv_cache_tokens": self.kv_cache_tokens,
-            "replicas": replicas,
+            "replicas": [each | {"state": "dead"} if self.failure else each for each in self._coordinator.status()],
         }
 
     def close(self) -> None:
-        self._fail(EngineFailure("The engine is closed."))
-        self._cleanup.close()
+        if os.getpid() == self._pid:  # a fork runs the finalizers as it ends, but the ranks are not its own
+            self._fail(EngineFailure("The engine is closed."))
+            self._cleanup.close()

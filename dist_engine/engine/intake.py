@@ -1,6 +1,7 @@
 """From a caller's prompt or conversation to a request that is safe to run. Safe to call from several threads."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +29,13 @@ class TokenizedRequest:
     prompt: list[int]
     params: SamplingParams
     sampling: Sampling
+    new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
 
 
 class Intake:
     def __init__(self, config: EngineConfig) -> None:
         self._config = config
-        self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer(config)
+        self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer.of(config)
         self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
         self._template = ChatTemplate(config.settings.chat_template)
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
@@ -54,34 +56,47 @@ class Intake:
         *,
         add_special_tokens: bool = True,
         exact: bool = False,
+        new_text: bool = False,
         thought: Thought | None = None,
     ) -> list[TokenizedRequest]:
         """With `exact`, a `max_tokens` that does not fit is refused and not cut. A grammar follows any `thought`."""
         end_tokens = self.generation_config.end_tokens
         sampling = validation.check_sampling(params, self._config, end_tokens)
-        validation.check_stop_strings(params, self.tokenizer is not None)
+        validation.check_output_settings(params, self.tokenizer is not None)
         if params.structured_outputs is not None:
             grammar = self.grammars.write(params.structured_outputs, thought)
             # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
             sampling = structs.replace(sampling, grammar=grammar, stop_ids=sampling.stop_ids | end_tokens)
-        return [self._tokenize(prompt, params, sampling, add_special_tokens, exact) for prompt in prompts]
+        requests = []
+        for prompt in prompts:
+            content, salt = _read(prompt)
+            ids = self._tokenize(content, params, add_special_tokens)
+            length = validation.check_length(len(ids), params.max_tokens, self._config, exact)
+            salt = os.urandom(32) if params.skip_reading_prefix_cache else salt
+            own = structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt)
+            requests.append(TokenizedRequest(content if isinstance(content, str) else None, ids, params, own, new_text))
+        return requests
 
-    def _tokenize(
-        self, prompt: Prompt, params: SamplingParams, sampling: Sampling, special: bool, exact: bool
-    ) -> TokenizedRequest:
-        content, salt = _read(prompt)
-        keep = validation.check_truncation(params.truncate_prompt_tokens, params.max_tokens, self._config)
-        text = content if isinstance(content, str) else None
-        if text is not None:
+    def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:
+        keep, keeps_start = validation.check_truncation(params, self._config), params.truncation_side == "right"
+        if isinstance(content, str):
             tokenizer = self.require_tokenizer()
             if keep is None:
-                validation.check_characters(len(text), tokenizer.longest_token, self._config)
-            content = tokenizer.encode(text, special) if text else []
-        ids = validation.check_prompt(content, self._config)[-(keep or 0) :]
-        length = validation.check_length(len(ids), params.max_tokens, self._config, exact)
-        return TokenizedRequest(
-            text, ids, params, structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt)
-        )
+                validation.check_characters(len(content), tokenizer.longest_token, self._config)
+            else:
+                content = _shorten(content, tokenizer.max_text_bytes, keeps_start)
+            content = tokenizer.encode(content, add_special_tokens) if content else []
+        ids = validation.check_prompt(content, self._config)
+        return ids if keep is None else ids[:keep] if keeps_start else ids[-keep:]
+
+
+def _shorten(text: str, size: int, keeps_start: bool) -> str:
+    """Drop whole words until a text has `size` bytes at most. One with no such place to cut stays as it is."""
+    data = text.encode(errors="surrogatepass")
+    if len(data) <= size:
+        return text
+    kept = data[:size].rsplit(maxsplit=1) if keeps_start else data[-size:].split(maxsplit=1)[::-1]
+    return kept[0].decode(errors="surrogatepass") if len(kept) == 2 else text
 
 
 def _read(prompt: Prompt) -> tuple[Any, bytes]:
@@ -89,6 +104,9 @@ def _read(prompt: Prompt) -> tuple[Any, bytes]:
     content, salt = prompt, None
     if isinstance(prompt, Mapping):
         content, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
+        for name in ("multi_modal_data", "prompt_embeds"):
+            if prompt.get(name) is not None:
+                raise InvalidRequest(f"{name} is not supported.", name)
     if not hasattr(content, "__iter__"):
         raise InvalidRequest('A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
     if salt is not None and not (isinstance(salt, str) and salt):

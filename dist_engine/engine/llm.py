@@ -48,6 +48,11 @@ class Client:
         """End the ranks and free their memory. Also happens when the object is collected or the program ends."""
         self._finalizer()
 
+    def _check_call(self, lora_request: object) -> None:
+        self._engine.check_process()
+        if lora_request is not None:
+            raise InvalidRequest("lora_request is not supported. Merge the adapter into the model.", "lora_request")
+
     def __enter__(self) -> Self:
         return self
 
@@ -59,12 +64,18 @@ class LLM(Client):
     """Starts an engine. The keyword arguments are the command line's flags, with underscores."""
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run."""
+        self._check_call(lora_request)
         single = isinstance(prompts, str | Mapping) or (len(prompts) and hasattr(prompts[0], "__index__"))
         listed: Any = [prompts] if single else prompts
-        return self._run(self._prepare(listed, sampling_params, add_special_tokens=True), use_tqdm)
+        return self._run(self._prepare(listed, sampling_params), use_tqdm)
 
     def chat(
         self,
@@ -77,8 +88,10 @@ class LLM(Client):
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """One result for a conversation, or for each in a list of them."""
+        self._check_call(lora_request)
         several = len(messages) and isinstance(messages[0], list | tuple)
         prompts = [
             self._engine.intake.render_chat(
@@ -91,19 +104,22 @@ class LLM(Client):
             )
             for conversation in (messages if several else [messages])
         ]
-        return self._run(self._prepare(prompts, sampling_params, add_special_tokens=False), use_tqdm)
+        requests = self._prepare(prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message)
+        return self._run(requests, use_tqdm)
 
-    def _prepare(self, prompts: Sequence[Prompt], params: Params, add_special_tokens: bool) -> list[TokenizedRequest]:
+    def reset_prefix_cache(self) -> bool:
+        """No later request finds what is cached now. Running requests go on. Returns True."""
+        self._engine.reset_prefix_cache()
+        return True
+
+    def _prepare(self, prompts: Sequence[Prompt], params: Params, **options: Any) -> list[TokenizedRequest]:
         if params is None or isinstance(params, SamplingParams):
             groups = [(prompts, params or self.get_default_sampling_params())]
         elif len(params) == len(prompts):
             groups = [([prompt], each) for prompt, each in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequest(f"There are {len(prompts)} prompts, but {len(params)} SamplingParams.")
-        prepare = self._engine.intake.prepare
-        return [
-            request for some, each in groups for request in prepare(some, each, add_special_tokens=add_special_tokens)
-        ]
+        return [request for some, each in groups for request in self._engine.intake.prepare(some, each, **options)]
 
     def _run(self, requests: list[TokenizedRequest], show_progress: bool) -> list[RequestOutput]:
         choices, outputs = iter(self._finish(requests, bool(show_progress))), list[RequestOutput]()

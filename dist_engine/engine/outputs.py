@@ -1,5 +1,6 @@
 """Results, with vLLM's field names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dist_engine.errors import EngineError
@@ -49,7 +50,7 @@ class Delta:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     # These two come with a choice's first delta only.
-    prompt_logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: Iterable[TokenLogprobs] | None = None  # the same object for all choices of a request
     cached_tokens: int = 0
     error: EngineError | None = None  # with the finish reason "error"
 

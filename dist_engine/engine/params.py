@@ -1,18 +1,66 @@
 """What a caller asks of one request. `validation` checks it when the request is made."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import Any, Literal, NotRequired, Self, TypedDict
+
+# Fields of `SamplingParams` that mean nothing in an HTTP request.
+PYTHON_ONLY = frozenset({"detokenize", "output_kind", "flat_logprobs", "skip_clone", "output_text_buffer_length"})
+# Fields that we have only to refuse them by name, each with the values beside None that ask for nothing.
+UNSUPPORTED: dict[str, list[Any]] = {
+    "bad_words": [[]],
+    "extra_args": [{}],
+    "logprob_token_ids": [[]],
+    "prompt_logprob_start": [0],
+    "prompt_logprob_token_ids": [],
+    "thinking_token_budget": [-1],
+    "trace_decode_token_ids": [],
+    "watermarking": [False],
+}
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    cache_salt: NotRequired[str]
+
+
+class RequestOutputKind(Enum):
+    """What each result of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what is new
+    FINAL_ONLY = 2  # everything, once
+
+
+@dataclass
+class RepetitionDetectionParams:
+    """Ends a choice whose last tokens are one pattern, `min_count` times in a row."""
+
+    max_pattern_size: int = 0  # in tokens; 0 is off
+    min_pattern_size: int = 0
+    min_count: int = 0
 
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of these constrains the output."""
+    """Exactly one of the first five constrains the output."""
 
     json: dict[str, Any] | str | None = None  # a JSON schema
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None  # in Lark or GBNF
     json_object: bool | None = None
+    # These apply to JSON.
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False  # for objects whose schema does not say
+    whitespace_pattern: str | None = None
+    structural_tag: str | None = None  # refused
 
 
 @dataclass(kw_only=True)
@@ -40,8 +88,34 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
-    truncate_prompt_tokens: int | None = None  # keep the last so many; -1 is as many as fit
+    truncate_prompt_tokens: int | None = None  # keep so many; -1 is as many as fit
     structured_outputs: StructuredOutputsParams | None = None
+    truncation_side: Literal["left", "right"] | None = None  # the side that is cut off; None is the left
+    repetition_detection: RepetitionDetectionParams | None = None
+    skip_reading_prefix_cache: bool | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+
+    # These change no result here.
+    flat_logprobs: bool = False
+    output_text_buffer_length: int = 0
+    routed_experts_prompt_start: int = 0
+    skip_clone: bool = False
+    spaces_between_special_tokens: bool = True
+    stream_interval: int | None = None
+
+    # See `UNSUPPORTED`.
+    bad_words: list[str] | None = None
+    extra_args: dict[str, Any] | None = None
+    logprob_token_ids: list[int] | None = None
+    prompt_logprob_start: int | None = None
+    prompt_logprob_token_ids: list[list[int]] | None = None
+    thinking_token_budget: int | None = None
+    trace_decode_token_ids: list[int] | None = None
+    watermarking: bool | None = None
+
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one."""
+        return copy.deepcopy(self)
 
     @property
     def stop_strings(self) -> list[str]:

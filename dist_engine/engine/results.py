@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dist_engine.engine.intake import TokenizedRequest
 from dist_engine.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
+from dist_engine.engine.params import RequestOutputKind
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.protocol import TokenLogprobs
 
@@ -17,10 +18,9 @@ class Results:
         self._text_of = tokenizer.token_text if tokenizer and request.params.detokenize else lambda _: None
         total, tables = (None, None) if request.params.logprobs is None else (0.0, list[dict[int, Logprob]]())
         outputs = [CompletionOutput(index, "", [], total, tables) for index in range(request.params.n)]
-        self._result, self._first = (
-            RequestOutput(request_id, request.text, request.prompt, None, outputs, False),
-            first_index,
-        )
+        self._result = RequestOutput(request_id, request.text, request.prompt, None, outputs, False)
+        self._first, self._begun = first_index, False
+        self._only_news = request.params.output_kind is RequestOutputKind.DELTA
 
     def _table(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
         found = {token: Logprob(entry.logprob, entry.rank, self._text_of(token))}
@@ -30,19 +30,33 @@ class Results:
 
     def add(self, delta: Delta) -> None:
         result, index = self._result, delta.index - self._first
-        old = result.outputs[index]
-        if index == 0 and not old.token_ids:
-            result.num_cached_tokens = delta.cached_tokens
+        if index == 0 and not self._begun:
+            self._begun, result.num_cached_tokens = True, delta.cached_tokens
             if delta.prompt_logprobs is not None:
                 result.prompt_logprobs = [None, *map(self._table, result.prompt_token_ids[1:], delta.prompt_logprobs)]
         # A new object each time, so that earlier snapshots stay as they were.
+        old = result.outputs[index]
         new = result.outputs[index] = replace(
             old, text=old.text + delta.text, token_ids=old.token_ids + delta.token_ids
         )
         new.finish_reason, new.stop_reason = delta.finish_reason, str(delta.error) if delta.error else delta.stop_reason
         if delta.logprobs and old.logprobs is not None and old.cumulative_logprob is not None:
             new.logprobs = [*old.logprobs, *map(self._table, delta.token_ids, delta.logprobs)]
-            new.cumulative_logprob = old.cumulative_logprob + sum(entry.logprob for entry in delta.logprobs)
+            new.cumulative_logprob = sum((entry.logprob for entry in delta.logprobs), old.cumulative_logprob)
+
+    def update(self, deltas: list[Delta]) -> RequestOutput:
+        """Add the deltas. Returns everything so far, or only what they brought if `output_kind` says so."""
+        for delta in deltas:
+            self.add(delta)
+        snapshot = self.snapshot()
+        if self._only_news:
+            indices = sorted(delta.index - self._first for delta in deltas)
+            snapshot.outputs = [snapshot.outputs[index] for index in indices]
+            self._result.prompt_logprobs = None
+            for output in snapshot.outputs:
+                emptied = replace(output, text="", token_ids=[], logprobs=output.logprobs and [])
+                self._result.outputs[output.index] = emptied
+        return snapshot
 
     def snapshot(self) -> RequestOutput:
         outputs = self._result.outputs

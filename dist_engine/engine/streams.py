@@ -54,7 +54,7 @@ class Stream:
             self.fail(EngineFailure(f"The reader fell more than {MAX_BACKLOG} tokens behind, so the request ended."))
         else:
             self._pending.setdefault(event.index, []).append(event)
-            self._backlog += 1
+            self._backlog += len(event.token_ids)
             self._news.set()
 
     def fail(self, error: EngineError) -> None:

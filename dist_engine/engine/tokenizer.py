@@ -1,44 +1,39 @@
 """Text to token ids and back. Safe to call from several threads."""
 
-import json
+import codecs
 import re
-from functools import cache, cached_property
+import threading
+from collections.abc import Container
 from typing import Any
-
-from tokenizers.decoders import DecodeStream
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import InvalidRequest, Refusal, quote
 
+# Tokenizing takes over 100 bytes of memory for each byte of text, and cannot be interrupted.
+MAX_TEXT_BYTES = 4 << 20
+# A long context raises that limit. Real text has about four bytes to a token.
+_MAX_BYTES_PER_TOKEN = 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# How many of a prompt's last tokens are enough to decide the spacing of the next.
-_CONTEXT = 5
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+# transformers imports its modules lazily, and fails when two threads do so at once.
+_loading = threading.Lock()
 
 
-@cache
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(256) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + n): byte for n, byte in enumerate(others)}
-
-
-class Tokenizer:
-    def __init__(self, config: EngineConfig) -> None:
+def _load(config: EngineConfig) -> Any:
+    settings, files = config.settings, config.files
+    name = settings.tokenizer or files.name
+    with _loading:
         from transformers import AutoTokenizer  # takes seconds, which are spent while the ranks load
 
-        settings, files = config.settings, config.files
-        name = settings.tokenizer or files.name
         try:
-            self.pretrained: Any = AutoTokenizer.from_pretrained(
+            pretrained = AutoTokenizer.from_pretrained(
                 name,
                 revision=None if settings.tokenizer else files.revision,
                 cache_dir=files.download_dir,
                 trust_remote_code=settings.trust_remote_code,
             )
-            self._fast = self.pretrained.backend_tokenizer
             # Given only a config.json, transformers makes up a tokenizer that has nothing but special tokens.
-            if self._fast.get_vocab_size() <= len(self.pretrained.all_special_ids) + 1:
+            if pretrained.backend_tokenizer.get_vocab_size() <= len(pretrained.all_special_ids) + 1:
                 raise FileNotFoundError("there are no tokenizer files")
         except Exception as error:
             raise Refusal(
@@ -46,79 +41,110 @@ class Tokenizer:
                 "Name another with --tokenizer, allow its own code with --trust-remote-code, "
                 "or work in token ids with --skip-tokenizer-init.",
             ) from None
-        self._fast.no_truncation()
-        self._fast.no_padding()
-        decoder = self._fast.decoder
-        self._byte_level = decoder is not None and "ByteLevel" in json.dumps(json.loads(decoder.__getstate__()))
-        self._added = {index: token.content for index, token in self._fast.get_added_tokens_decoder().items()}
+    return pretrained
+
+
+def _spell_byte_level(pieces: list[str], added: Container[int]) -> list[bytes]:
+    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = {0x100 + n: byte for n, byte in enumerate(sorted({*range(256)}.difference(printable)))}
+    alphabet = set(map(chr, [*printable, *others]))
+    return [
+        piece.translate(others).encode("latin-1")
+        if token not in added and alphabet.issuperset(piece)
+        else piece.encode()
+        for token, piece in enumerate(pieces)
+    ]
+
+
+def _spell_by_decoding(pieces: list[str], backend: Any) -> list[bytes]:
+    """A decoder treats the start of a text specially, so a token is spelled as the second of a pair."""
+    alone, twice = (
+        backend.decode_batch([[token] * times for token in range(len(pieces))], skip_special_tokens=False)
+        for times in (1, 2)
+    )
+    return [
+        bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(piece)) else both[len(first) :].encode()
+        for piece, first, both in zip(pieces, alone, twice, strict=True)
+    ]
+
+
+class Tokenizer:
+    """Whatever walks the vocabulary holds the GIL, so all of that is done here, before any request."""
+
+    def __init__(self, pretrained: Any, max_model_len: int) -> None:
+        self.pretrained, self._backend = pretrained, pretrained.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self.max_text_bytes = max(MAX_TEXT_BYTES, _MAX_BYTES_PER_TOKEN * max_model_len)
+        by_id = {token: piece for piece, token in self._backend.get_vocab().items()}
+        pieces = [by_id.get(token, "") for token in range(max(by_id) + 1)]
+        self.longest_token = max(map(len, pieces))  # no token stands for more characters than this
+        added, decoder = self._backend.get_added_tokens_decoder(), self._backend.decoder
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(token for token in added if added[token].special)
+        byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+        # By id, what each token adds to a text. That need not be whole characters.
+        self.spellings = _spell_byte_level(pieces, added) if byte_level else _spell_by_decoding(pieces, self._backend)
+        spaced = (token for token, spelling in enumerate(self.spellings) if spelling[:1] == b" " and spelling.strip())
+        word = next(spaced, None)
+        self.drops_first_space = word is not None and not self._backend.decode([word], False).startswith(" ")
+
+    @classmethod
+    def of(cls, config: EngineConfig) -> "Tokenizer":
+        return cls(_load(config), config.max_model_len)
 
     @property
     def eos_token_id(self) -> int | None:
         return self.pretrained.eos_token_id
 
-    @cached_property
-    def longest_token(self) -> int:
-        """No token stands for more characters than this."""
-        return max(map(len, self._fast.get_vocab()))
-
     def is_special(self, text: str) -> bool:
         """Whether `skip_special_tokens` would drop this text."""
-        token = self._fast.token_to_id(text)
-        return token is not None and not self.decode([token], skip_special_tokens=True)
+        return self._backend.token_to_id(text) in self.special_ids
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError:
             raise InvalidRequest("The prompt holds a lone surrogate, which is not text.", "prompt") from None
-        # Unlike `encode`, the batch call lets other threads run meanwhile.
-        return self._fast.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        if size > self.max_text_bytes:
+            limit = f"at most {self.max_text_bytes} are tokenized at once"
+            raise InvalidRequest(f"The prompt has {size} bytes of text, and {limit}.", "prompt")
+        # Unlike `encode` and `decode`, the batch calls let other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
-        return self._fast.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text, which need not be whole characters. An id past the tokenizer's adds nothing."""
-        if token in self._added:
-            return self._added[token].encode()
-        piece = self._fast.id_to_token(token) or ""
-        if self._byte_level:
-            alphabet = _byte_level_alphabet()
-            return bytes(map(alphabet.__getitem__, piece)) if set(piece) <= alphabet.keys() else piece.encode()
-        if byte := _BYTE_TOKEN.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        return piece.replace("▁", " ").encode()
+        """An id past the tokenizer's adds nothing to a text."""
+        return self.spellings[token] if token < len(self.spellings) else b""
 
     def token_text(self, token: int) -> str:
         return self.token_bytes(token).decode(errors="replace")
 
-    def stream(self, prompt: list[int], skip_special_tokens: bool) -> "TextStream":
-        context = prompt[-_CONTEXT:]
-        # Half a character at the prompt's end would otherwise come out as part of the output.
-        return TextStream(self._fast, [] if self.decode(context).endswith("\ufffd") else context, skip_special_tokens)
 
+class Detokenizer:
+    """Decodes one token at a time, holding back a character until it is whole.
 
-class TextStream:
-    """Decodes one token at a time, holding back a character until it is whole."""
+    Output continues its prompt, unless it is a `new_text`: that loses the space which SentencePiece puts before
+    a text's first word.
+    """
 
-    def __init__(self, tokenizer: Any, context: list[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
-        self._stream = DecodeStream(context, skip_special_tokens=skip_special_tokens)
-        self._held: list[int] = []
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, new_text: bool) -> None:
+        self._tokenizer, self._at_start = tokenizer, new_text
+        self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        self._decoder = _Utf8Decoder("replace")
 
     def step(self, token: int) -> str:
-        try:
-            text = self._stream.step(self._tokenizer, token)
-        except Exception:  # a stray byte can change how the bytes before it decode, which the stream cannot follow
-            self._stream = DecodeStream([], skip_special_tokens=self._skip)
-            self._held.append(token)
-            return self.flush()
-        if text is None:
-            self._held.append(token)
+        if token in self._skipped:
             return ""
-        self._held.clear()
-        return text
+        spelling = self._tokenizer.token_bytes(token)
+        if self._at_start and spelling:
+            self._at_start = False
+            if spelling.startswith(b" ") and self._tokenizer.drops_first_space:
+                spelling = spelling[1:]
+        return self._decoder.decode(spelling)
 
     def flush(self) -> str:
-        held, self._held = self._held, []
-        return self._tokenizer.decode(held, skip_special_tokens=self._skip) if held else ""
+        return self._decoder.decode(b"", final=True)

@@ -11,13 +11,14 @@ from typing import Annotated, Any, cast
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.engine.params import SamplingParams
+from dist_engine.engine.params import UNSUPPORTED, RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Sampling
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_PATTERN_SIZE = 2048
 # Beyond these a value acts as its limit would, and within them no product overflows float32.
 _GREEDY_BELOW = 1e-5
 _EXTREME = 1e12
@@ -81,8 +82,12 @@ def _context(config: EngineConfig) -> str:
     return f"This model's maximum context length is {config.max_model_len} tokens (--max-model-len)"
 
 
-def check_truncation(keep: Any, max_tokens: int | None, config: EngineConfig) -> int | None:
-    """How many of a prompt's last tokens to keep, or None for all."""
+def check_truncation(params: SamplingParams, config: EngineConfig) -> int | None:
+    """How many of a prompt's tokens to keep, or None for all."""
+    keep, max_tokens = params.truncate_prompt_tokens, params.max_tokens
+    if params.truncation_side not in (None, "left", "right"):
+        side = _shown(params.truncation_side)
+        raise InvalidRequest(f'truncation_side must be "left" or "right", but is {side}.', "truncation_side")
     if keep is None:
         return None
     if keep != -1:
@@ -106,7 +111,25 @@ def check_length(prompt_len: int, max_tokens: int | None, config: EngineConfig, 
     return min(wanted, limit - prompt_len)
 
 
-def check_stop_strings(params: SamplingParams, has_tokenizer: bool) -> None:
+def check_output_settings(params: SamplingParams, has_tokenizer: bool) -> None:
+    """The settings that the front process obeys."""
+    if not isinstance(params.output_kind, RequestOutputKind):
+        raise InvalidRequest("output_kind must be a RequestOutputKind.", "output_kind")
+    if params.repetition_detection is not None:
+        _check_repetition_detection(params.repetition_detection)
+    _check_stop_strings(params, has_tokenizer)
+
+
+def _check_repetition_detection(detection: Any) -> None:
+    name = "repetition_detection"
+    if not isinstance(detection, RepetitionDetectionParams):
+        raise InvalidRequest(f"{name} must be a RepetitionDetectionParams.", name)
+    longest = _integer(f"{name}.max_pattern_size", detection.max_pattern_size, 0, MAX_PATTERN_SIZE)
+    _integer(f"{name}.min_pattern_size", detection.min_pattern_size, 0, longest)
+    _integer(f"{name}.min_count", detection.min_count, 2 if longest else 0, 2**31)
+
+
+def _check_stop_strings(params: SamplingParams, has_tokenizer: bool) -> None:
     if not isinstance(params.stop, str | list | tuple | None):
         raise InvalidRequest("stop must be a string or a list of strings.", "stop")
     stops = params.stop_strings
@@ -121,6 +144,9 @@ def check_stop_strings(params: SamplingParams, has_tokenizer: bool) -> None:
 def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: frozenset[int]) -> Sampling:
     """The settings that a request's choices share. Each then gets its own seed and length."""
     vocab_size, most_logprobs = config.model.vocab_size, config.settings.max_logprobs
+    for name, harmless in UNSUPPORTED.items():
+        if (value := getattr(params, name)) is not None and value not in harmless:
+            raise InvalidRequest(f"{name} is not supported.", name)
     _integer("n", params.n, 1, MAX_CHOICES)
     if params.seed is not None:
         _integer("seed", params.seed, -(2**63), 2**64 - 1)
