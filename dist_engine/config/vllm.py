@@ -339,10 +339,3 @@ _refuse(
     one="profiler-config",
 )
 _refuse("Drop it: unknown VLLM_* variables are ignored.", switch="fail-on-environ-validation")
-
-
-def translate(values, note):  # type: ignore[no-untyped-def]
-    """Until `LLM` calls `launch.engine_settings`."""
-    from dist_engine.config.launch import SERVE_OPTIONS, accept
-
-    return accept(values, note, SERVE_OPTIONS[:1])

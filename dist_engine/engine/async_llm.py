@@ -65,7 +65,9 @@ class AsyncLLM(Client):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End a request, or several. Its iterator stops, with no error."""
-        names = list(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else [request_id]
+        names = (
+            list(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else [request_id]
+        )
         if not all(name in self._running for name in names):
             await asyncio.sleep(0)  # a task that was only just created has yet to begin its request
         for running in filter(None, map(self._running.get, names)):

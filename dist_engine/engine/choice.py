@@ -46,7 +46,7 @@ class Choice:
         return delta
 
     def _take(self, token: int, reason: FinishReason | None, delta: Delta) -> FinishReason | None:
-        """Add a token's text to the delta. `reason` is the replica's for ending here, and the result is the final one."""
+        """Add a token's text to the delta. Takes the replica's reason to end here, and returns the final one."""
         self._count += 1
         is_stop_token = reason == "stop"
         if is_stop_token and token in self._stop_ids:

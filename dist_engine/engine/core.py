@@ -15,7 +15,7 @@ from msgspec import structs
 from dist_engine import __version__
 from dist_engine.config.settings import Settings
 from dist_engine.coordinator.coordinator import Coordinator
-from dist_engine.coordinator.dispatcher import TrackedRequest
+from dist_engine.coordinator.dispatcher import Siblings, TrackedRequest
 from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.choice import Choice
 from dist_engine.engine.console import ProgressBar, log, start_log
@@ -38,7 +38,7 @@ class _OpenChoice:
     sink: Sink
     tag: Any
     # The request's other choices, if they wait for this one to score their prompt.
-    siblings: list[TrackedRequest] = field(default_factory=list)
+    waiting: list[TrackedRequest] = field(default_factory=list)
 
 
 class Engine:
@@ -122,7 +122,7 @@ class Engine:
         opened: dict[int, _OpenChoice] = {}
         starting: list[TrackedRequest] = []
         for request in requests:
-            first, *others = tracked = [self._track(request, nth, replica) for nth in range(request.params.n)]
+            first, *others = tracked = self._track(request, replica)
             for each in tracked:
                 choice = Choice(len(opened), request.params, self._detokenizer(request))
                 opened[each.request.request_id] = _OpenChoice(choice, sink, tag)
@@ -130,7 +130,7 @@ class Engine:
                 starting += tracked
             else:
                 starting.append(first)
-                opened[first.request.request_id].siblings = others
+                opened[first.request.request_id].waiting = others
         with self._lock:
             if self.failure:
                 raise EngineFailure(str(self.failure))
@@ -139,11 +139,15 @@ class Engine:
         self._coordinator.submit(starting, self.intake.grammars.vocabulary if constrained else None)
         return list(opened)
 
-    def _track(self, request: TokenizedRequest, nth: int, replica: int | None) -> TrackedRequest:
-        given, sampling = request.params.seed, request.sampling
-        seed = self._seeds.getrandbits(64) if given is None else (int(given) + nth) % 2**64
-        sampling = structs.replace(sampling, seed=seed, prompt_logprobs=None if nth else sampling.prompt_logprobs)
-        return TrackedRequest(NewRequest(next(self._ids), request.prompt, sampling), replica)
+    def _track(self, request: TokenizedRequest, replica: int | None) -> list[TrackedRequest]:
+        """One for each choice. Only the first scores the prompt."""
+        params, siblings, tracked = request.params, Siblings(request.params.n), []
+        for nth in range(params.n):
+            seed = self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + nth) % 2**64
+            scored = None if nth else request.sampling.prompt_logprobs
+            sampling = structs.replace(request.sampling, seed=seed, prompt_logprobs=scored)
+            tracked.append(TrackedRequest(NewRequest(next(self._ids), request.prompt, sampling), replica, siblings))
+        return tracked
 
     def _detokenizer(self, request: TokenizedRequest) -> Detokenizer | None:
         tokenizer, params = self.intake.tokenizer, request.params
@@ -176,7 +180,7 @@ class Engine:
             if output.prompt_logprobs is not None:
                 self._share_prompt_logprobs(entry, output.prompt_logprobs)
             elif output.error:
-                failed += [structs.replace(output, request_id=each.request.request_id) for each in entry.siblings]
+                failed += [structs.replace(output, request_id=each.request.request_id) for each in entry.waiting]
             delta = entry.choice.advance(output)
             events.setdefault(entry.sink, []).append((entry.tag, delta))
             if output.finish_reason:
@@ -194,11 +198,11 @@ class Engine:
         """A prompt is scored once. Its other choices start then, and find it in the prefix cache."""
         first.choice.prompt_logprobs = scores
         with self._lock:  # so that an abort reaches the coordinator after the requests that it names
-            siblings, first.siblings = [each for each in first.siblings if each.request.request_id in self._open], []
-            for each in siblings:
+            others, first.waiting = [each for each in first.waiting if each.request.request_id in self._open], []
+            for each in others:
                 self._open[each.request.request_id].choice.prompt_logprobs = scores
-            if siblings:
-                self._coordinator.submit(siblings, None)
+            if others:
+                self._coordinator.submit(others, None)
 
     def _fail(self, error: EngineError) -> None:
         with self._lock:

@@ -91,12 +91,12 @@ class Intake:
 
 
 def _shorten(text: str, size: int, keeps_start: bool) -> str:
-    """Drop whole words until a text has `size` bytes at most. One with no such place to cut stays as it is."""
+    """Drop whole words until a text has `size` bytes at most. If that would leave little, it stays as it is."""
     data = text.encode(errors="surrogatepass")
     if len(data) <= size:
         return text
     kept = data[:size].rsplit(maxsplit=1) if keeps_start else data[-size:].split(maxsplit=1)[::-1]
-    return kept[0].decode(errors="surrogatepass") if len(kept) == 2 else text
+    return kept[0].decode(errors="surrogatepass") if len(kept) == 2 and len(kept[0]) > size // 2 else text
 
 
 def _read(prompt: Prompt) -> tuple[Any, bytes]:

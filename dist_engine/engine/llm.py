@@ -8,8 +8,7 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any, Self
 
-from dist_engine.config.settings import Settings
-from dist_engine.config.vllm import translate
+from dist_engine.config.launch import engine_settings
 from dist_engine.engine.console import ProgressBar, log, start_log
 from dist_engine.engine.core import Engine, Event
 from dist_engine.engine.intake import Prompt, TokenizedRequest
@@ -28,7 +27,7 @@ class Client:
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         start_log()
         settings.pop("disable_log_stats", None)  # vLLM takes it here too, but only a server logs statistics
-        self._engine = Engine(Settings.of(translate({"model": model, **settings}, log.info)))
+        self._engine = Engine(engine_settings({"model": model, **settings}, log.info))
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._request_ids = itertools.count()
 
@@ -104,7 +103,9 @@ class LLM(Client):
             )
             for conversation in (messages if several else [messages])
         ]
-        requests = self._prepare(prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message)
+        requests = self._prepare(
+            prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message
+        )
         return self._run(requests, use_tqdm)
 
     def reset_prefix_cache(self) -> bool:

@@ -30,6 +30,7 @@ def _load(config: EngineConfig) -> Any:
                 name,
                 revision=None if settings.tokenizer else files.revision,
                 cache_dir=files.download_dir,
+                local_files_only=files.offline,
                 trust_remote_code=settings.trust_remote_code,
             )
             # Given only a config.json, transformers makes up a tokenizer that has nothing but special tokens.

@@ -92,7 +92,6 @@ class Leader:
                 case Abort(request_ids):
                     self._scheduler.abort(request_ids)
                     self._grammars.drop(request_ids)
-                    self._link.send(Stepped([], self._scheduler.load))
                 case Ping():
                     self._link.send(Pong(self._scheduler.load))
                 case ResetPrefixCache():
