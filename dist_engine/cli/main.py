@@ -1,16 +1,17 @@
 """The `dist-engine` command. Each subcommand imports the engine only when it runs, so that --help is quick."""
 
+import errno
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from types import FrameType
 from typing import NoReturn
 
 from dist_engine import __version__
 from dist_engine.cli.flags import Parser
-from dist_engine.errors import EngineError, Refusal
+from dist_engine.cli.signals import StopSignals
+from dist_engine.errors import EngineError, Refusal, quote
 
 COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
@@ -19,15 +20,6 @@ COMMANDS = {
     "plan": "List the layouts that fit some GPUs. Needs no GPU and no weights.",
     "bench": "Measure any OpenAI-compatible server.",
 }
-
-
-class Terminated(KeyboardInterrupt):
-    """SIGTERM, raised so that it unwinds as Ctrl-C does."""
-
-
-def _terminate(number: int, frame: FrameType | None) -> None:
-    signal.signal(number, signal.SIG_IGN)  # a second one must not cut the clean-up short
-    raise Terminated
 
 
 def parser_for(command: str) -> Parser:
@@ -49,17 +41,33 @@ def run(words: Sequence[str]) -> int:
 
 def main(words: Sequence[str] | None = None) -> NoReturn:
     words = sys.argv[1:] if words is None else words
-    signal.signal(signal.SIGTERM, _terminate)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+    signals = StopSignals()
     try:
-        status = run(words)
-    except EngineError as error:
-        print(error, file=sys.stderr)
-        status = 2 if isinstance(error, Refusal) else 1
-    except KeyboardInterrupt as stop:
-        # For a server, being told to stop is the normal end.
-        status = 0 if words[0] == "serve" else 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT)
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        status = 128 + signal.SIGPIPE
+        try:
+            status = run(words)
+            sys.stdout.flush()
+        finally:
+            signals.ignore()
+    except BaseException as error:
+        # Whatever follows a signal is its effect: an interrupted import, for one, can raise anything.
+        if signals.first or isinstance(error, KeyboardInterrupt):
+            # For a server, being told to stop is the normal end.
+            status = 0 if "serve" in words[:1] else 128 + (signals.first or signal.SIGINT)
+        elif isinstance(error, EngineError):
+            print(error, file=sys.stderr)
+            status = 2 if isinstance(error, Refusal) else 1
+        elif isinstance(error, BrokenPipeError):  # as after `| head`
+            _discard_output()
+            status = 128 + signal.SIGPIPE
+        elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _discard_output()
+            print(f"A disk is full. {quote(error)}", file=sys.stderr)
+            status = 1
+        else:
+            raise
     sys.exit(status)
+
+
+def _discard_output() -> None:
+    """Python would try to flush it again at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

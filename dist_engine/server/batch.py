@@ -1,62 +1,129 @@
-"""Runs lines of JSON through the API, many at a time, and gives their results in order."""
+"""Runs lines of JSON through the API, many at a time, and hands over each result as soon as it is finished."""
 
-import asyncio
+import queue
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from dist_engine.engine.console import ProgressBar, log
-from dist_engine.engine.streams import Stream
+from dist_engine.engine.core import Event
+from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server.api import Api
 from dist_engine.server.bodies import Json, read_object
 from dist_engine.server.errors import ApiError
 from dist_engine.server.reply import Reply
 
-# Lines under way for each replica. A slow one holds back the output, but not the work, of this many after it.
+# Lines under way for each replica. This also bounds what piles up while the output's reader pauses.
 _WINDOW = 4096
 
 
-def run_batch(api: Api, lines: list[tuple[int, bytes]], defaults: Json, write: Callable[[Json], None]) -> int:
-    """Returns how many lines failed. Raises if the engine does."""
+@dataclass
+class _RunningLine:
+    content: Any
+    reply: Reply
+    ids: list[int]
+    deltas: list[list[Delta]]  # for each choice
+    unfinished: int
 
-    async def run_all() -> int:
-        tasks: deque[asyncio.Task[tuple[Json, bool]]] = deque()
-        waiting, failures = deque(lines), 0
+
+class Batch:
+    """Works on the calling thread. The engine's events wait in a queue, so `finish` may block for any time."""
+
+    def __init__(self, api: Api, defaults: Json, finish: Callable[[int, Json], None]) -> None:
+        self._api, self._engine, self._defaults, self._finish = api, api.engine, defaults, finish
+        self._inbox: queue.SimpleQueue[list[tuple[int, Event]]] = queue.SimpleQueue()
+        self._running: dict[int, _RunningLine] = {}
+        self._stopped = False
+        self.failures = 0
+
+    def run(self, lines: Mapping[int, bytes]) -> None:
+        """Calls `finish` with each line's number and result, in any order. Raises if the engine fails."""
+        waiting, window = deque(lines.items()), _WINDOW * self._engine.config.dp
         with ProgressBar() as bar:
-            for done in range(1, len(lines) + 1):
-                while waiting and len(tasks) < _WINDOW * api.engine.config.dp:
-                    tasks.append(asyncio.create_task(_answer(api, *waiting.popleft(), defaults)))
-                result, failed = await tasks.popleft()
-                if api.engine.failure:
-                    raise api.engine.failure
-                write(result)
-                failures += failed
+            while (waiting or self._running) and not self._stopped:
+                if waiting and len(self._running) < window and self._inbox.empty():
+                    self._start(*waiting.popleft())
+                else:
+                    self._receive()
+                done = len(lines) - len(waiting) - len(self._running)
                 bar.show("generating", done / len(lines), f" ({done} of {len(lines)} done)")
-        return failures
+        for line in self._running.values():
+            self._engine.abort(line.ids)
+        while not self._inbox.empty():
+            self._receive()
 
-    return asyncio.run(run_all())
+    def stop(self) -> None:
+        """Make `run` return, once it has handed over what is finished. Safe in a signal handler."""
+        self._stopped = True
+        self._inbox.put([])
+
+    def _start(self, number: int, line: bytes) -> None:
+        content = None
+        try:
+            content = read_object(line)
+            reply = _prepare(self._api, content, self._defaults)
+        except EngineError as error:
+            self._fail(number, content, error)
+            return
+        try:
+            ids = self._engine.submit(reply.requests, self._inbox.put, number)
+        except EngineError:
+            while not self._inbox.empty():  # what finished before the engine failed
+                self._receive()
+            raise
+        self._running[number] = _RunningLine(content, reply, ids, [[] for _ in ids], len(ids))
+
+    def _receive(self) -> None:
+        for number, event in self._inbox.get():
+            if isinstance(event, EngineError):
+                raise event
+            if (line := self._running.get(number)) is None:  # another of its choices has failed
+                continue
+            line.deltas[event.index].append(event)
+            line.unfinished -= event.finish_reason is not None
+            if event.error:
+                self._engine.abort(self._running.pop(number).ids)
+                self._fail(number, line.content, event.error)
+            elif not line.unfinished:
+                self._complete(number, self._running.pop(number))
+
+    def _complete(self, number: int, line: _RunningLine) -> None:
+        try:
+            body = line.reply.whole(list(map(join, line.deltas)))
+        except EngineError as error:
+            self._fail(number, line.content, error)
+        else:
+            self._finish(number, _result(line.content, 200, body))
+
+    def _fail(self, number: int, content: Any, error: EngineError) -> None:
+        log.error("Line %d: %s", number, repr(str(error))[1:-1])
+        self.failures += 1
+        self._finish(number, _error_result(number, content, error))
 
 
-async def _answer(api: Api, number: int, line: bytes, defaults: Json) -> tuple[Json, bool]:
-    content: Any = None
-    try:
+def unfinished_result(number: int, line: bytes) -> Json:
+    """Holds a line's place in the output of a run that ended early."""
+    content = None
+    with suppress(EngineError):
         content = read_object(line)
-        reply = _prepare(api, content, defaults)
-        with Stream(api.engine, reply.requests) as stream:
-            status, body = 200, reply.whole(await reply.gather(stream))
-    except EngineError as error:
-        problem = ApiError.of(error)
-        status, body = problem.status, problem.body
-        body["error"]["line"] = number
-        if not api.engine.failure:
-            log.error("Line %d: %s", number, repr(str(error))[1:-1])
-    if _is_batch_request(content):
-        name = f"batch_req_{uuid.uuid4().hex}"
-        response = {"status_code": status, "request_id": name, "body": body}
-        body = {"id": name, "custom_id": content.get("custom_id"), "response": response, "error": body.get("error")}
-    return body, status != 200
+    return _error_result(number, content, ApiError(503, "The run ended before this line did.", code="unfinished"))
+
+
+def _error_result(number: int, content: Any, error: EngineError) -> Json:
+    problem = ApiError.of(error)
+    return _result(content, problem.status, {"error": problem.body["error"] | {"line": number}})
+
+
+def _result(content: Any, status: int, body: Json) -> Json:
+    if not _is_batch_request(content):
+        return body
+    name = f"batch_req_{uuid.uuid4().hex}"
+    response = {"status_code": status, "request_id": name, "body": body}
+    return {"id": name, "custom_id": content.get("custom_id"), "response": response, "error": body.get("error")}
 
 
 def _is_batch_request(content: Any) -> bool:

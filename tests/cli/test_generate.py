@@ -1,9 +1,15 @@
 import json
+import os
+import re
+import signal
+import subprocess
+from contextlib import contextmanager
 
+import psutil
 import pytest
 
-from dist_engine.cli.generate import _read_lines
-from tests.support.processes import run_command
+from dist_engine.cli.results import read_lines
+from tests.support.processes import COMMAND, environment, run_command, wait_until
 
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
 LINES = [
@@ -32,4 +38,77 @@ def test_results_come_in_order_and_a_bad_line_stops_no_other(tiny, tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "in").write_text("\n".join(LINES) + "\n \n", encoding, newline="\r\n")
-    assert _read_lines(tmp_path / "in") == [(n, line.encode()) for n, line in enumerate(LINES, start=1) if line]
+    assert read_lines(tmp_path / "in") == [(n, line.encode()) for n, line in enumerate(LINES, start=1) if line]
+
+
+FLAGS = ["--device", "cpu", "--distributed-executor-backend", "inline", "--served-model-name", "m", "--max-tokens", "1"]
+ENDLESS = {"prompt": "a", "max_tokens": 30000, "ignore_eos": True}
+
+
+@contextmanager
+def generating(model, *flags, **options):
+    words = [*COMMAND, "generate", *map(str, [model.path, *FLAGS, *flags])]
+    with subprocess.Popen(words, env=environment(), stderr=subprocess.PIPE, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def write_lines(path, requests):
+    path.write_text("".join(json.dumps(request) + "\n" for request in requests))
+
+
+def rows(path):
+    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+@pytest.mark.parametrize(
+    "signals", [[signal.SIGINT, signal.SIGTERM], [signal.SIGTERM], [signal.SIGKILL]], ids=["both", "term", "kill"]
+)
+def test_every_finished_result_outlives_a_signal_and_resume_runs_only_the_rest(tiny, tmp_path, signals):
+    model, source, output = tiny(max_position_embeddings=32768), tmp_path / "in", tmp_path / "out"
+    requests = [{"prompt": [5] * (n % 20 + 1)} for n in range(40)]  # each comes twice
+    write_lines(source, [*requests[:5], ENDLESS, *requests[5:]])
+    with generating(model, "-i", source, "-o", output, "--resume") as process:
+        # Only the long line is left.
+        wait_until(lambda: len(rows(output)) + len(rows(tmp_path / "out.partial")) == 40 or process.poll(), 120)
+        finished = {json.loads(row)["id"] for row in rows(output) + rows(tmp_path / "out.partial")}
+        for number in signals:
+            process.send_signal(number)
+        assert b"Traceback" not in process.communicate()[1]
+    if signals != [signal.SIGKILL]:
+        stopped = list(map(json.loads, rows(output)))
+        assert process.returncode == 128 + signals[0] and not (tmp_path / "out.partial").exists()
+        assert stopped.pop(5)["error"]["line"] == 6 and {result["id"] for result in stopped} == finished
+    if len(signals) == 1:
+        write_lines(source, [*requests[:5], ENDLESS | {"max_tokens": 3}, *requests[5:]])
+        done = run_command("generate", model, *FLAGS, "-i", source, "-o", output, "--resume")
+        results = list(map(json.loads, rows(output)))
+        assert done.returncode == 0 and results.pop(5)["usage"]["completion_tokens"] == 3
+        assert {result["id"] for result in results} == finished and len(finished) == 40
+        assert [result["usage"]["prompt_tokens"] for result in results] == [len(each["prompt"]) for each in requests]
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_a_reader_that_pauses_costs_no_line(tiny, tmp_path):
+    """The first result fills the pipe. The second then gains more tokens than a server holds for a slow client."""
+    first = {"prompt": "a", "n": 128, "max_tokens": 8, "logprobs": 20, "ignore_eos": True}
+    write_lines(tmp_path / "in", [first, {"prompt": "a", "n": 128, "max_tokens": 540, "ignore_eos": True}])
+    model = tiny(max_position_embeddings=32768)
+    with generating(model, "-i", tmp_path / "in", stdout=subprocess.PIPE) as process:
+        start = os.read(process.stdout.fileno(), 1)
+        wait_until_idle(psutil.Process(process.pid))
+        rest, _ = process.communicate()
+    results = [json.loads(row) for row in (start + rest).splitlines()]
+    assert [result.get("usage", {}).get("completion_tokens") for result in results] == [128 * 8, 128 * 540]
+
+
+def wait_until_idle(process):
+    wait_until(lambda: process.cpu_percent(interval=2) < 5, 300)
+
+
+def test_a_full_disk_gets_one_line(tiny):
+    done = run_command("generate", tiny(), *FLAGS, "-p", "a", "-o", "/dev/full")
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert re.match("--output-file /dev/full cannot be written.*No space left", done.stderr.splitlines()[-1])

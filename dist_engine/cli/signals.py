@@ -1,0 +1,58 @@
+"""SIGINT and SIGTERM end a command by unwinding it, once."""
+
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_GRACE_SECONDS = 10
+
+
+class StopSignals:
+    """Both raise KeyboardInterrupt. A signal soon after the first must not cut the clean-up short."""
+
+    def __init__(self) -> None:
+        self.first: int | None = None
+        self._deaf_until = 0.0
+        for number in _STOPS:  # SIGINT too, since a shell's background job starts with it ignored
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.first = self.first or number
+        if time.monotonic() >= self._deaf_until:
+            self._deaf_until = time.monotonic() + _GRACE_SECONDS
+            raise KeyboardInterrupt
+
+    def ignore(self) -> None:
+        self._deaf_until = float("inf")
+
+
+@contextmanager
+def postponed(wind_up: Callable[[], None]) -> Iterator[None]:
+    """A stop signal calls `wind_up`, and takes effect when the block ends, so that it tears no write.
+
+    A block that is stuck, as on a reader that never reads, is interrupted after the grace period.
+    """
+    received: list[int] = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if not received:
+            received.append(number)
+            signal.alarm(_GRACE_SECONDS)
+            wind_up()
+
+    def give_up(number: int, frame: FrameType | None) -> None:
+        raise KeyboardInterrupt
+
+    handlers = {signal.SIGALRM: give_up} | dict.fromkeys(_STOPS, note)
+    earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
