@@ -86,8 +86,10 @@ class ServerSettings(Options):
 
     @property
     def address(self) -> str:
-        contained = os.environ.get("KUBERNETES_SERVICE_HOST") or os.environ.get("DIST_ENGINE_IN_IMAGE")
-        return self.host or ("0.0.0.0" if contained or self.host == "" else "127.0.0.1")
+        cluster = os.environ.get("KUBERNETES_SERVICE_HOST", "")
+        everywhere = "::" if ":" in cluster else "0.0.0.0"  # the kubelet probes a pod in its cluster's address family
+        contained = cluster or os.environ.get("DIST_ENGINE_IN_IMAGE")
+        return self.host or (everywhere if contained or self.host == "" else "127.0.0.1")
 
     @property
     def keys(self) -> list[str]:

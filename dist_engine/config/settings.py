@@ -134,11 +134,18 @@ class Settings(Options):
     )
     enforce_eager: bool = option(False, "Execution", "Use no CUDA graphs.")
     startup_timeout: Seconds = option(600.0, "Execution", "Seconds that start-up may go without progress.")
-    stall_timeout: Seconds = option(300.0, "Execution", "Seconds that a busy replica may go without a step.")
-    max_restarts: Annotated[int, Meta(ge=0)] = option(
-        5, "Execution", "Restarts of a replica that may fail in a row before the engine gives up. 0 restarts none."
+    stall_timeout: Seconds = option(
+        300.0, "Execution", "Seconds that a replica may owe a step, or the answer to a ping, before it is restarted."
     )
-    recovery_timeout: Seconds = option(600.0, "Execution", "Seconds that a request may wait for a replica's restart.")
+    max_restarts: Annotated[int, Meta(ge=0)] = option(
+        5,
+        "Execution",
+        "Restarts of a replica that may fail in a row before it is reported down and retried slowly. "
+        "The engine ends when all are down. 0 restarts none.",
+    )
+    recovery_timeout: Seconds = option(
+        600.0, "Execution", "Seconds that each request may wait while no replica is ready."
+    )
 
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:

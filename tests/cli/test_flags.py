@@ -177,6 +177,8 @@ def test_the_server_listens_on_loopback_except_in_a_pod(monkeypatch):
     assert ServerSettings().address == "127.0.0.1"
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "10.0.0.1")
     assert (ServerSettings().address, ServerSettings(host="::1").address) == ("0.0.0.0", "::1")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "fd00::1")
+    assert ServerSettings().address == "::"
 
 
 @pytest.mark.parametrize("command", ["", "serve", "generate", "check", "plan", "bench"])
