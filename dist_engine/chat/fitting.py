@@ -1,0 +1,192 @@
+"""Rewrites a conversation into one that a template renders whole, and changes only what that template needs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, Literal
+
+from dist_engine.chat.formats import HERMES, KIMI_K2, THINK, ReasoningFormat, ToolFormat, fill
+from dist_engine.chat.messages import Call, Message
+
+# The content of a turn that is there only because the template insists on one. Some refuse an empty one.
+FILLER = " "
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What a template needs of a conversation. With none of these, it gets the messages as they are."""
+
+    system_in_user: bool = False  # it has no system role
+    one_system: bool = False  # it has one, at the start
+    alternation: bool = False  # user and assistant take turns
+    user_first: bool = False
+    some_user: bool = False
+    some_content: bool = False  # an assistant's message cannot be empty
+    ids: Literal["any", "nine characters", "numbered"] = "any"
+    text_arguments: bool = False
+    null_content: bool = False  # beside calls
+    calls_in_content: bool = False  # it does not know calls
+    content_apart: bool = False  # a message has content or calls
+    single_calls: bool = False
+    results_in_user: bool = False  # it has no tool role
+    results_follow_calls: bool = False
+    reasoning: Literal["reasoning_content", "thinking", "content"] = "reasoning_content"  # the field that it reads
+
+
+def fit(
+    messages: list[Message], needs: Needs, calls: ToolFormat = HERMES, reasoning: ReasoningFormat = THINK
+) -> list[dict[str, Any]]:
+    """The formats are for what the template cannot write itself."""
+    messages = _fit_system(_fit_ids(messages, needs), needs)
+    if needs.single_calls:
+        messages = list(_one_call_each(messages))
+    messages = _fit_results(messages, needs)
+    if needs.calls_in_content:
+        messages = [_with_calls_in_content(message, calls) for message in messages]
+    if needs.alternation:
+        messages = _merged(messages, ("user", "assistant"))
+    if needs.reasoning == "content":
+        messages = _with_reasoning_in_content(messages, reasoning)
+    if needs.content_apart:
+        messages = [part for message in messages for part in _content_apart(message)]
+    return [_as_dict(message, needs) for message in _with_missing_turns(messages, needs)]
+
+
+def _join(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _merged(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
+    """Neighbours that have the same one of these roles become one message."""
+    result: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        if role in roles and len(run) > 1:
+            content, reasoning = _join(*(x.content for x in run)), _join(*(x.reasoning for x in run))
+            calls = tuple(call for message in run for call in message.calls)
+            run = [replace(run[-1], content=content, reasoning=reasoning, calls=calls)]
+        result += run
+    return result
+
+
+def _fit_ids(messages: list[Message], needs: Needs) -> list[Message]:
+    """Calls are numbered from the conversation's start, so that a longer one keeps its prefix."""
+    if needs.ids == "any":
+        return messages
+    result, renamed, count = [], dict[str, str](), 0
+    for message in messages:
+        calls = []
+        for call in message.calls:
+            renamed[call.id] = _new_id(call.id, call.name, count, needs)
+            calls.append(replace(call, id=renamed[call.id]))
+            count += 1
+        answered = renamed.get(message.call_id) or _new_id(message.call_id, "unknown", count, needs)
+        result.append(replace(message, calls=tuple(calls), call_id=answered * (message.role == "tool")))
+    return result
+
+
+def _new_id(old: str, name: str, index: int, needs: Needs) -> str:
+    if needs.ids == "numbered":
+        return fill(KIMI_K2.name, name=name, index=str(index))
+    return old if len(old) == 9 and old.isascii() and old.isalnum() else f"call{index:05}"
+
+
+def _fit_system(messages: list[Message], needs: Needs) -> list[Message]:
+    if not (needs.one_system or needs.system_in_user):
+        return messages
+    first, *rest = _merged(messages, ("system",))
+    # A later instruction stays where it was given.
+    rest = [replace(message, role="user") if message.role == "system" else message for message in rest]
+    if first.role == "system" and needs.system_in_user:
+        return [*_merged([replace(first, role="user"), *rest[:1]], ("user",)), *rest[1:]]
+    return [first, *rest]
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Each further call becomes a message after the result of the one before."""
+    waiting: list[Call] = []  # in reverse
+    for message in messages:
+        if message.role != "tool" or any(call.id == message.call_id for call in waiting[-1:]):
+            count = len(waiting) if message.role != "tool" else 1
+            yield from (Message("assistant", calls=(waiting.pop(),)) for _ in range(count))
+        if message.calls:
+            waiting = list(message.calls[:0:-1])
+        yield replace(message, calls=message.calls[:1])
+    yield from (Message("assistant", calls=(call,)) for call in reversed(waiting))
+
+
+def _fit_results(messages: list[Message], needs: Needs) -> list[Message]:
+    """A result that the template has no place for is given by the user."""
+    result, open_calls = [], set[str]()
+    for message in messages:
+        if message.role != "tool":
+            open_calls = {call.id for call in message.calls}
+        elif needs.results_in_user or (needs.results_follow_calls and message.call_id not in open_calls):
+            message, open_calls = Message("user", f"<tool_response>\n{message.content}\n</tool_response>"), set()
+        result.append(message)
+    return result
+
+
+def _with_calls_in_content(message: Message, form: ToolFormat) -> Message:
+    if not message.calls:
+        return message
+    written = form.write([(call.name, call.arguments) for call in message.calls])
+    return replace(message, content=_join(message.content, written), calls=())
+
+
+def _with_reasoning_in_content(messages: list[Message], form: ReasoningFormat) -> list[Message]:
+    """Only since the user last spoke: models are trained without the reasoning of turns that are over."""
+    start = max((n for n, message in enumerate(messages) if message.role == "user"), default=0)
+    return [
+        replace(message, content=form.openings[0] + message.reasoning + form.closings[0] + message.content)
+        if message.reasoning and n >= start
+        else message
+        for n, message in enumerate(messages)
+    ]
+
+
+def _content_apart(message: Message) -> list[Message]:
+    if not (message.calls and message.content.strip()):
+        return [replace(message, content="") if message.calls else message]
+    return [replace(message, calls=(), reasoning=""), replace(message, content="")]
+
+
+def _with_missing_turns(messages: list[Message], needs: Needs) -> list[Message]:
+    start = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
+    head, rest = messages[:start], messages[start:]
+    lacks_first = needs.user_first and rest and rest[0].role != "user"
+    if lacks_first or (needs.some_user and not any(message.role == "user" for message in rest)):
+        rest = [Message("user", FILLER), *rest]
+    if not needs.alternation:
+        return head + rest
+    # Calls and their results do not count as turns: the assistant's turn ends with its answer.
+    turn = "user"
+    for message in rest:
+        if message.role in ("user", "assistant"):
+            if message.role != turn:
+                head.append(Message(turn, FILLER))
+            turn = "assistant" if message.role == "user" or message.calls else "user"
+        head.append(message)
+    return head
+
+
+def _as_dict(message: Message, needs: Needs) -> dict[str, Any]:
+    result: dict[str, Any] = {**message.extra, "role": message.role, "content": message.content}
+    if message.reasoning and needs.reasoning != "content":
+        result |= dict.fromkeys(("reasoning", needs.reasoning), message.reasoning)
+    if message.call_id:
+        result["tool_call_id"] = message.call_id
+    if message.calls:
+        result["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.text if needs.text_arguments else call.arguments},
+            }
+            for call in message.calls
+        ]
+        if needs.null_content and not message.content:
+            result["content"] = None
+    elif needs.some_content and message.role == "assistant" and not message.content:
+        result["content"] = FILLER
+    return result

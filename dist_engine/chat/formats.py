@@ -1,0 +1,205 @@
+"""How each model writes its tool calls and its reasoning. The parser and the grammar both follow these."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+_HOLE = re.compile(r"\$[a-z_]+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """A reply's calls are `opening`, then each `call` with `separator` between them, then `closing`.
+
+    The text is exactly what the model's template writes. The parser is lenient about the white space in it.
+    """
+
+    opening: str = ""
+    call: str  # with holes for $name and $arguments
+    separator: str | None = ""  # None if a reply has only one call
+    closing: str = ""
+    # Each argument, with holes for $key, $value and perhaps $is_string. Without it, the arguments are a JSON object.
+    parameter: str = ""
+    quote: str = ""  # stands around strings, which have no escapes, in JSON whose keys are bare
+    name: str = "$name"  # how the name is written, perhaps with the call's $index
+    id_tag: str = ""  # may follow the name, with an id after it
+    untagged: bool = False  # a call can be bare JSON, anywhere in the text
+    end_tokens: tuple[str, ...] = ()  # with which the model ends a reply that calls
+    variants: tuple["ToolFormat", ...] = ()  # of other models that share the parser's name
+
+    @property
+    def is_object(self) -> bool:
+        """Whether a call is one JSON object, which holds the name."""
+        return self.call.startswith("{")
+
+    @property
+    def spellings(self) -> tuple["ToolFormat", ...]:
+        return (self, *self.variants)
+
+    @property
+    def markup(self) -> str:
+        """All of the fixed text."""
+        return " ".join(f"{x.opening}{x.call}{x.closing}{x.parameter}{x.quote}{x.id_tag}" for x in self.spellings)
+
+    def head(self, name: str) -> str:
+        """A call up to its arguments, with a hole for any $index."""
+        name = json.dumps(name, ensure_ascii=False)[1:-1] if self.is_object else name
+        return fill(self.call.partition("$arguments")[0], name=fill(self.name, name=name))
+
+    @property
+    def tail(self) -> str:
+        return self.call.partition("$arguments")[2]
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        """Calls, each a name and arguments, as the model would have written them."""
+        written = (
+            fill(self.head(name), index=str(index)) + self._write_arguments(arguments) + self.tail
+            for index, (name, arguments) in enumerate(calls)
+        )
+        return self.opening + (self.separator or "").join(written) + self.closing
+
+    def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
+        if not self.parameter:
+            return self.write_value(arguments)
+        return "".join(
+            fill(self.parameter, key=key, is_string="true", value=value)
+            if isinstance(value, str)
+            else fill(self.parameter, key=key, is_string="false", value=self.write_value(value))
+            for key, value in arguments.items()
+        )
+
+    def write_value(self, value: Any) -> str:
+        if self.quote and isinstance(value, str):
+            return self.quote + value + self.quote
+        if self.quote and isinstance(value, Mapping):
+            return "{" + ",".join(f"{key}:{self.write_value(each)}" for key, each in value.items()) + "}"
+        if self.quote and isinstance(value, list):
+            return "[" + ",".join(map(self.write_value, value)) + "]"
+        return json.dumps(value, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """Reasoning stands between two tags at the start of a reply. The first spelling of each is the usual one."""
+
+    openings: tuple[str, ...]
+    closings: tuple[str, ...]
+    implied: bool = False  # the model always reasons first, and at times leaves out the opening tag
+
+    @property
+    def markup(self) -> str:
+        return " ".join(self.openings + self.closings)
+
+
+def fill(pattern: str, **holes: str) -> str:
+    return _HOLE.sub(lambda hole: holes.get(hole[0][1:], hole[0]), pattern)
+
+
+@cache
+def between_holes(pattern: str) -> tuple[str, ...]:
+    return tuple(_HOLE.split(pattern))
+
+
+_OBJECT = '{"name": "$name", "arguments": $arguments}'
+# For forced calls when no parser is named.
+JSON_LIST = ToolFormat(opening="[", call=_OBJECT, separator=", ", closing="]", untagged=True)
+ARGUMENTS_ONLY = ToolFormat(call="$arguments", separator=None)
+
+HERMES = ToolFormat(
+    opening="<tool_call>\n", call=_OBJECT, separator="\n</tool_call>\n<tool_call>\n", closing="\n</tool_call>"
+)
+_LLAMA = ToolFormat(
+    call='{"name": "$name", "parameters": $arguments}', separator="; ", untagged=True, end_tokens=("<|eom_id|>",)
+)
+_QWEN3_CODER = replace(
+    HERMES, call="<function=$name>\n$arguments</function>", parameter="<parameter=$key>\n$value\n</parameter>\n"
+)
+_DEEPSEEK_V31 = ToolFormat(
+    opening="<｜tool▁calls▁begin｜>",
+    call="<｜tool▁call▁begin｜>$name<｜tool▁sep｜>$arguments<｜tool▁call▁end｜>",
+    closing="<｜tool▁calls▁end｜>",
+)
+DEEPSEEK_V32 = ToolFormat(
+    opening="<｜DSML｜function_calls>\n",
+    call='<｜DSML｜invoke name="$name">\n$arguments</｜DSML｜invoke>',
+    parameter='<｜DSML｜parameter name="$key" string="$is_string">$value</｜DSML｜parameter>\n',
+    separator="\n",
+    closing="\n</｜DSML｜function_calls>",
+)
+_GLM47 = ToolFormat(
+    call="<tool_call>$name$arguments</tool_call>",
+    parameter="<arg_key>$key</arg_key><arg_value>$value</arg_value>",
+    end_tokens=("<|observation|>",),
+)
+KIMI_K2 = ToolFormat(
+    opening="<|tool_calls_section_begin|>",
+    call="<|tool_call_begin|>$name<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
+    name="functions.$name:$index",
+    closing="<|tool_calls_section_end|>",
+)
+# Harmony's calls and reasoning are messages, whose headers can be in any order. These are the usual ones.
+HARMONY = ToolFormat(
+    call="<|channel|>commentary to=functions.$name <|constrain|>json<|message|>$arguments",
+    separator=None,
+    end_tokens=("<|call|>", "<|return|>"),
+    variants=(ToolFormat(call=" to=functions.$name<|channel|>commentary json<|message|>$arguments", separator=None),),
+)
+HARMONY_REASONING = ReasoningFormat(("<|channel|>analysis<|message|>",), ("<|end|><|start|>assistant",))
+HARMONY_ANSWERS = ("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>")
+THINK = ReasoningFormat(("<think>",), ("</think>",))
+
+TOOL_FORMATS: dict[str, ToolFormat] = {
+    "hermes": HERMES,
+    "granite4": HERMES,
+    **dict.fromkeys(
+        ("llama3_json", "llama4_json"), replace(_LLAMA, variants=(replace(_LLAMA, opening="<|python_tag|>"),))
+    ),
+    "qwen3_coder": _QWEN3_CODER,
+    "qwen3_xml": _QWEN3_CODER,
+    "deepseek_v3": replace(
+        _DEEPSEEK_V31,
+        call="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n$arguments\n```<｜tool▁call▁end｜>",
+        separator="\n",
+    ),
+    "deepseek_v31": _DEEPSEEK_V31,
+    "deepseek_v32": DEEPSEEK_V32,
+    "glm45": replace(
+        _GLM47,
+        call="<tool_call>$name\n$arguments</tool_call>",
+        parameter="<arg_key>$key</arg_key>\n<arg_value>$value</arg_value>\n",
+        separator="\n",
+    ),
+    "glm47": _GLM47,
+    "kimi_k2": KIMI_K2,
+    "minimax_m2": ToolFormat(
+        opening="<minimax:tool_call>\n",
+        call='<invoke name="$name">\n$arguments</invoke>',
+        parameter='<parameter name="$key">$value</parameter>\n',
+        separator="\n",
+        closing="\n</minimax:tool_call>",
+    ),
+    "mistral": ToolFormat(
+        call="[TOOL_CALLS]$name[ARGS]$arguments",
+        id_tag="[CALL_ID]",
+        variants=(replace(JSON_LIST, opening="[TOOL_CALLS][", untagged=False),),
+    ),
+    "gemma4": ToolFormat(
+        call="<|tool_call>call:$name$arguments<tool_call|>", quote='<|"|>', end_tokens=("<|tool_response>",)
+    ),
+    "granite": replace(JSON_LIST, opening="<|tool_call|>[", variants=(replace(JSON_LIST, opening="<tool_call>["),)),
+    "openai": HARMONY,
+}
+
+REASONING_FORMATS: dict[str, ReasoningFormat] = {
+    **dict.fromkeys(("qwen3", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3"), THINK),
+    "deepseek_r1": replace(THINK, implied=True),
+    "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
+    "gemma4": ReasoningFormat(("<|channel>thought\n", "<|channel>thought", "<|channel>"), ("<channel|>",)),
+    "granite": ReasoningFormat(
+        ("Here is my thought process:", "Here's my thought process:"), ("Here is my response:", "Here's my response:")
+    ),
+    "openai_gptoss": HARMONY_REASONING,
+}

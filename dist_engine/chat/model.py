@@ -1,0 +1,274 @@
+"""A chat request, and what it takes to run one on this model. Safe to call from several threads."""
+
+import inspect
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from dist_engine.chat import deepseek_v32, formats
+from dist_engine.chat.formats import HARMONY, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
+from dist_engine.chat.grammar import Grammar, GrammarWriter
+from dist_engine.chat.messages import Message, read_messages
+from dist_engine.chat.parser import Parser, ReplyFormat
+from dist_engine.chat.template import Template
+from dist_engine.chat.tools import ToolChoice, read_choice
+from dist_engine.config.server import ApiSettings
+from dist_engine.errors import InvalidRequest, Refusal, quote
+
+_HARMONY_TOKENS = {"<|start|>", "<|channel|>", "<|message|>", "<|end|>"}
+_THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates know one or the other
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatRequest:
+    """The fields mean what they do in OpenAI's and vLLM's chat API."""
+
+    messages: Any
+    tools: Sequence[Any] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    structured: bool = False  # the request has a `response_format`, or other structured output
+    reasoning_effort: str | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool | None = None  # None: unless the final message is continued
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """The assistant's next turn: how to generate it, and how to read it."""
+
+    prompt: str
+    grammar: Grammar | None  # if None, the request's structured output applies as it is
+    keep_special_tokens: bool
+    stop_token_ids: frozenset[int]
+    named_call: bool
+    reply: ReplyFormat
+
+    def parser(self) -> Parser:
+        return Parser(self.reply)
+
+
+class ChatModel:
+    def __init__(self, tokenizer: Any, chat_template: str | None = None, tokenizer_mode: str = "auto") -> None:
+        """`tokenizer` is transformers', or None. `chat_template` is a template, its file, or None for the model's."""
+        self._tokenizer, self._source, self._mode = tokenizer, chat_template, tokenizer_mode
+        if chat_template is not None and "{" not in chat_template:
+            try:
+                self._source = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
+            except (OSError, ValueError) as error:
+                raise Refusal(f"--chat-template is neither a template nor a readable file. {quote(error)}") from None
+        self._template_of = lru_cache(16)(self._make_template)
+        self._tags_in = lru_cache(64)(self._find_tags)
+
+    def render(self, request: ChatRequest, settings: ApiSettings | None = None) -> str:
+        """The prompt alone."""
+        return self._prompt(request, settings or ApiSettings())[0]
+
+    def prepare(self, request: ChatRequest, settings: ApiSettings) -> Turn:
+        choice = read_choice(request.tools, request.tool_choice)
+        calls, reasoning = self._formats(settings)
+        is_harmony = calls is HARMONY
+        end_tokens = calls.end_tokens if calls and (is_harmony or choice.tools) else ()
+        calls = _call_format(choice, calls, settings.enable_auto_tool_choice or is_harmony)
+        prompt, prefill = self._prompt(request, settings)
+        has_header = is_harmony and not (request.continue_final_message and prefill)
+        if reasoning:
+            reasoning, prefill = _start_of_reply(reasoning, prompt, prefill)
+        is_reasoning = reasoning is not None and _is_reasoning(reasoning, prefill)
+        markup = "".join(form.markup for form in (calls, reasoning) if form) + formats.HARMONY_ANSWERS[1] * is_harmony
+        tags = self._tags_in(markup)
+
+        grammar = None
+        if choice.forced or (request.structured and (calls or reasoning)):
+            writer = GrammarWriter(tags)
+            call_rule = calls and writer.calls(calls, choice.tools.values(), _several(request, choice))
+            may_reason = is_reasoning or not (prefill or (is_harmony and prompt.endswith(_NO_ANALYSIS)))
+            grammar = writer.write(
+                reasoning if may_reason else None,
+                is_reasoning,
+                call_rule,
+                has_answer=not choice.forced,
+                has_header=has_header or (is_harmony and is_reasoning),
+            )
+        reply = ReplyFormat(
+            reasoning=reasoning,
+            calls=calls,
+            tools=choice.tools,
+            parallel_calls=request.parallel_tool_calls,
+            constrained=grammar is not None,
+            # A grammar starts afresh, whatever the prefill has begun.
+            prefill=prefill if grammar is None or is_reasoning else "",
+            tokens_before=self._tokens_before,
+        )
+        return Turn(
+            prompt=prompt,
+            grammar=grammar,
+            keep_special_tokens=any(self._added[tag][1] for tag in tags),
+            stop_token_ids=frozenset(self._added[token][0] for token in end_tokens if token in self._added),
+            named_call=choice.mode == "named",
+            reply=reply,
+        )
+
+    def _formats(self, settings: ApiSettings) -> tuple[ToolFormat | None, ReasoningFormat | None]:
+        calls = formats.TOOL_FORMATS.get(settings.tool_call_parser or "")
+        reasoning = formats.REASONING_FORMATS.get(settings.reasoning_parser or "")
+        if calls is HARMONY or reasoning is HARMONY_REASONING or self._added.keys() >= _HARMONY_TOKENS:
+            return HARMONY, HARMONY_REASONING
+        return calls, reasoning
+
+    def _prompt(self, request: ChatRequest, settings: ApiSettings) -> tuple[str, str]:
+        """The prompt, and what a continued message has written of the reply."""
+        tools = _tools_to_describe(request, settings)
+        template, messages = self._template(request.chat_template, tools), read_messages(request.messages)
+        calls, reasoning = self._formats(settings)
+        variables = self._variables(request, settings, is_harmony=calls is HARMONY)
+        prefill = messages[-1].content if request.continue_final_message else ""
+        if reasoning and request.continue_final_message and (thought := _unfinished(messages, reasoning)) is not None:
+            # Templates close the reasoning of a message that they write, or drop it.
+            variables |= {"add_generation_prompt": True, "continue_final_message": False}
+            prompt = template.prompt(messages[:-1], tools, variables, calls, reasoning)
+            opening = reasoning.openings[0]
+            return prompt + opening * (not _ends_with(prompt, reasoning.openings)) + thought, opening + thought
+        prompt = template.prompt(messages, tools, variables, calls, reasoning)
+        if request.reasoning_effort == "none" and variables["add_generation_prompt"] and not variables["thinking"]:
+            # Some models reason whatever the template is told, unless their reasoning is over already.
+            if _ends_with(prompt, (reasoning or THINK).openings):
+                prompt += (reasoning or THINK).closings[0]
+            elif reasoning and not template.findings.has_thinking_switch:
+                prompt += (
+                    "" if _ends_with(prompt, reasoning.closings) else reasoning.openings[0] + reasoning.closings[0]
+                )
+        return prompt, prefill
+
+    def _variables(self, request: ChatRequest, settings: ApiSettings, is_harmony: bool) -> dict[str, Any]:
+        """The template's arguments. A request's own replace its `reasoning_effort`, which replaces the server's."""
+        if request.add_generation_prompt and request.continue_final_message:
+            raise InvalidRequest("continue_final_message needs add_generation_prompt false.", "continue_final_message")
+        effort, variables = request.reasoning_effort, dict[str, Any]()
+        asked = {"enable_thinking": effort != "none"} if effort else {}
+        for given in (settings.default_chat_template_kwargs or {}, asked, request.chat_template_kwargs or {}):
+            switches = [given[name] for name in _THINKING_SWITCHES if name in given]
+            variables |= (dict.fromkeys(_THINKING_SWITCHES, switches[0]) if switches else {}) | dict(given)
+        if taken := sorted(self._reserved.intersection(variables)):
+            raise InvalidRequest(f"chat_template_kwargs cannot set {', '.join(taken)}.", "chat_template_kwargs")
+        if effort:
+            variables["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort) if is_harmony else effort
+        if request.documents:
+            variables["documents"] = request.documents
+        generates = not request.continue_final_message and request.add_generation_prompt is not False
+        return variables | {
+            "add_generation_prompt": generates,
+            "continue_final_message": request.continue_final_message,
+        }
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        """These would steer transformers and not the template, and one of them would replace the template."""
+        return {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
+
+    def _template(self, source: str | None, tools: Sequence[Any] | None) -> Template:
+        if self._tokenizer is None:
+            raise InvalidRequest("This needs a tokenizer, and --skip-tokenizer-init is set. Send token ids.", "prompt")
+        source = source or self._source
+        if source is None and self._mode == "deepseek_v32":
+            return self._template_of(None, bool(tools))
+        if not (source or self._tokenizer.chat_template):
+            hint = "Give one with --chat-template, or for DeepSeek-V3.2 use --tokenizer-mode deepseek_v32."
+            raise InvalidRequest(f"This model has no chat template. {hint}", "messages")
+        try:
+            return self._template_of(self._tokenizer.get_chat_template(source, tools), bool(tools))
+        except ValueError as error:  # it has several, and none is the default
+            raise InvalidRequest(f"{error!s:.500}", "messages") from None
+
+    def _make_template(self, source: str | None, with_tools: bool) -> Template:
+        if source is None:
+            return Template(deepseek_v32.render, "", with_tools)
+        render = partial(self._tokenizer.apply_chat_template, chat_template=source, tokenize=False)
+        return Template(render, source, with_tools)
+
+    @cached_property
+    def _added(self) -> dict[str, tuple[int, bool]]:
+        """The id of each added token, and whether `skip_special_tokens` drops it."""
+        tokens = self._tokenizer.backend_tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
+        return {token.content: (index, token.special) for index, token in tokens.items()}
+
+    def _find_tags(self, markup: str) -> dict[str, int]:
+        """The tokens in some markup that llguidance counts as special, which all in angle brackets are."""
+        return {
+            text: index
+            for text, (index, special) in self._added.items()
+            if text in markup and (special or (text.startswith("<") and text.endswith(">")))
+        }
+
+    def _tokens_before(self, tokens: list[int], tag: str) -> int:
+        if tag in self._added and self._added[tag][0] in tokens:
+            return tokens.index(self._added[tag][0])
+        decode = partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
+        end = bisect_left(range(len(tokens)), True, key=lambda n: tag in decode(tokens[: n + 1]))
+        return next((n for n in range(end, max(end - len(tag), -1), -1) if tag in decode(tokens[n : end + 1])), end)
+
+
+_NO_ANALYSIS = HARMONY_REASONING.openings[0] + HARMONY_REASONING.closings[0]
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+def _call_format(choice: ToolChoice, own: ToolFormat | None, may_choose: bool) -> ToolFormat | None:
+    if choice.mode == "none":
+        return None
+    if choice.mode == "auto" and not (own and may_choose):
+        needs = "a server started with --enable-auto-tool-choice and --tool-call-parser"
+        raise InvalidRequest(f'tool_choice "auto" needs {needs}. Name a tool, or use "required".', "tool_choice")
+    return own or (formats.ARGUMENTS_ONLY if choice.mode == "named" else formats.JSON_LIST)
+
+
+def _several(request: ChatRequest, choice: ToolChoice) -> bool:
+    return request.parallel_tool_calls and choice.mode != "named"
+
+
+def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[Any] | None:
+    if request.tool_choice == "none" and settings.exclude_tools_when_tool_choice_none:
+        return None
+    if request.tools and isinstance(request.tool_choice, Mapping):
+        choice = read_choice(request.tools, request.tool_choice)
+        if not choice.forced:  # no grammar keeps the model from the others
+            return [tool for tool in request.tools if tool["function"]["name"] in choice.tools] or None
+    return request.tools or None
+
+
+def _ends_with(prompt: str, tags: tuple[str, ...]) -> bool:
+    return prompt.rstrip().endswith(tuple(tag.rstrip() for tag in tags))
+
+
+def _is_reasoning(form: ReasoningFormat, prefill: str) -> bool:
+    return prefill.lstrip().startswith(form.openings) and not any(tag in prefill for tag in form.closings)
+
+
+def _unfinished(messages: list[Message], form: ReasoningFormat) -> str | None:
+    """The final message's reasoning, if it has got no further than that."""
+    last = messages[-1]
+    if last.role != "assistant" or last.calls or len(messages) == 1:
+        return None
+    if _is_reasoning(form, last.content):
+        content = last.content.lstrip()
+        return content.removeprefix(next(tag for tag in form.openings if content.startswith(tag)))
+    return last.reasoning if last.reasoning and not last.content else None
+
+
+def _start_of_reply(form: ReasoningFormat, prompt: str, prefill: str) -> tuple[ReasoningFormat | None, str]:
+    """The reasoning that can still come, and the reply so far. A template can open the reasoning, or close it."""
+    if _is_reasoning(form, prefill):
+        return form, prefill
+    if form is HARMONY_REASONING:
+        return form, prefill and formats.HARMONY_ANSWERS[0] + prefill
+    if prefill:
+        return None, prefill.rpartition(form.closings[0])[2]
+    if _ends_with(prompt, form.closings):
+        return None, ""
+    # A model that always reasons needs no tag of its own.
+    return form, form.openings[0] * (form.implied or _ends_with(prompt, form.openings))

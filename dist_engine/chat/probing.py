@@ -1,0 +1,130 @@
+"""Finds what a template needs, by rendering small conversations and looking for each of their parts in the prompt."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count, product
+from typing import Any
+
+from dist_engine.chat.fitting import Needs, fit
+from dist_engine.chat.messages import Call, Message
+
+log = logging.getLogger("dist_engine")
+# Takes the messages, and the other arguments of a template by name.
+Render = Callable[..., str]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "A key."}},
+    "required": ["key"],
+}
+_TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Part0.", "parameters": _PARAMETERS}}]
+
+
+@dataclass(frozen=True)
+class Findings:
+    needs: Needs
+    writes_tools: bool = True
+    writes_documents: bool = True
+    has_thinking_switch: bool = False
+
+
+def _conversation(shape: str) -> tuple[list[Message], list[str]]:
+    """The messages, and the texts that must reach the prompt.
+
+    Each word is a message: s(ystem), u(ser), t(ool), or the assistant's, which is e(mpty) or has any of an a(nswer),
+    r(easoning) and c(alls).
+    """
+    messages, parts, unanswered, numbers = [], list[str](), list[str](), count(1)
+
+    def part() -> str:
+        parts.append(f"Part{next(numbers)}.")
+        return parts[-1]
+
+    for word in shape.split():
+        if word in "su":
+            messages.append(Message("system" if word == "s" else "user", part()))
+        elif word == "t":
+            messages.append(Message("tool", part(), call_id=unanswered.pop(0) if unanswered else "call_unknown"))
+        else:
+            values = [part() for _ in range(word.count("c"))]
+            calls = tuple(Call(f"call_of_{x}", "probe", f'{{"key": "{x}"}}', {"key": x}) for x in values)
+            unanswered = [call.id for call in calls]
+            messages.append(Message("assistant", part() if "a" in word else "", part() if "r" in word else "", calls))
+    return messages, parts
+
+
+class Prober:
+    def __init__(self, render: Render, with_tools: bool) -> None:
+        self._render, self._tools = render, _TOOLS if with_tools else None
+        self._needs = Needs()
+
+    def findings(self, source: str) -> Findings:
+        if not self._is_whole("u a u"):
+            log.warning("The chat template rejects or leaves out parts of a plain conversation. It is used as it is.")
+            return Findings(Needs())
+        if "<|tool_call_argument_begin|>" in source:  # the model reads the function's name from the id
+            self._needs = Needs(ids="numbered")
+        self._find_turns()
+        self._find_calls()
+        self._need("s u c t", {"system_in_user": True})
+        self._need("u rc t", {"reasoning": "thinking"}, {"reasoning": "content"})
+        thinking = [self._prompt("u", enable_thinking=on, thinking=on) for on in (True, False)]
+        return Findings(
+            self._needs,
+            writes_tools="Part0." in self._prompt("u"),
+            writes_documents="Part0." in self._prompt("u", documents=[{"title": "A", "text": "Part0.", "doc_id": 1}]),
+            has_thinking_switch=thinking[0] != thinking[1],
+        )
+
+    def keeps(self, role: str) -> bool:
+        """Whether a message with a role that OpenAI does not have reaches the prompt."""
+        return "Part0." in self._try([{"role": role, "content": "Part0."}, {"role": "user", "content": "A"}]) + (
+            self._try([{"role": "user", "content": "A"}, {"role": role, "content": "Part0."}])
+        )
+
+    def _find_turns(self) -> None:
+        self._need("u u a a u", {"alternation": True})
+        self._need("s u a u", {"system_in_user": True})
+        self._need("s s u a s u", {"one_system": True})
+        self._need("u s", {"one_system": True})
+        self._need("a u", {"user_first": True})
+        self._need("s", {"some_user": True})
+        self._need("u e u", {"some_content": True})
+
+    def _find_calls(self) -> None:
+        spellings = [
+            {"ids": ids, "text_arguments": text, "null_content": null}
+            for ids, text, null in product((self._needs.ids, "nine characters"), (False, True), (False, True))
+        ]
+        if not self._need("u c", *spellings):
+            self._needs = replace(self._needs, calls_in_content=True)
+        self._need("u c t a u", {"results_in_user": True})
+        self._need("u cc t t", {"single_calls": True}, {"results_in_user": True})
+        self._need("u ac t a u ac t", {"content_apart": True}, {"calls_in_content": True})
+        self._need("u a t u", {"results_follow_calls": True})
+        self._need("c t u", {"user_first": True})
+
+    def _need(self, shape: str, *remedies: dict[str, Any]) -> bool:
+        """Adopts the first remedy with which the conversation is whole, if it needs one. Says whether it is whole."""
+        before = self._needs
+        for remedy in ({}, *remedies):
+            self._needs = replace(before, **remedy)
+            if self._is_whole(shape):
+                return True
+        self._needs = before
+        return False
+
+    def _is_whole(self, shape: str) -> bool:
+        prompt = self._prompt(shape, enable_thinking=True, thinking=True)
+        # A template that expects text prints an object as Python does, and one that expects an object escapes text.
+        misspelled = "{'key': " in prompt or '{\\"key\\"' in prompt
+        return not misspelled and all(part in prompt for part in _conversation(shape)[1])
+
+    def _prompt(self, shape: str, **variables: Any) -> str:
+        return self._try(fit(_conversation(shape)[0], self._needs), **variables)
+
+    def _try(self, messages: list[dict[str, Any]], **variables: Any) -> str:
+        try:
+            return self._render(messages, tools=self._tools, add_generation_prompt=True, **variables)
+        except Exception:  # a template can raise anything, and does so to reject a conversation
+            return ""

@@ -1,0 +1,87 @@
+"""A chat template, and the prompt that it gives for a conversation that is fitted to it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from dist_engine.chat.fitting import fit
+from dist_engine.chat.formats import HERMES, THINK, ReasoningFormat, ToolFormat
+from dist_engine.chat.messages import Message
+from dist_engine.chat.probing import Findings, Prober, Render
+from dist_engine.errors import InvalidRequest, quote
+
+Json = Mapping[str, Any]
+_ROLES = {"system", "user", "assistant", "tool"}
+_MAX_OTHER_ROLES = 16
+
+
+class Template:
+    def __init__(self, render: Render, source: str, with_tools: bool) -> None:
+        """Many templates treat messages otherwise when there are tools, so that case is another `Template`."""
+        self._render, self._source, self._with_tools = render, source, with_tools
+
+    @cached_property
+    def findings(self) -> Findings:
+        return Prober(self._render, self._with_tools).findings(self._source)
+
+    def prompt(
+        self,
+        messages: list[Message],
+        tools: Sequence[Json] | None,
+        variables: Json,
+        calls: ToolFormat | None,
+        reasoning: ReasoningFormat | None,
+    ) -> str:
+        """The formats are the model's, where they are known."""
+        self._check_roles(messages)
+        if variables.get("documents") and not self.findings.writes_documents:
+            messages = _with_instructions(messages, "# Documents\n\n" + _json_lines(variables["documents"]))
+
+        def render(messages: list[Message], tools: Sequence[Json] | None) -> str:
+            fitted = fit(messages, self.findings.needs, calls or HERMES, reasoning or THINK)
+            return self._render(fitted, tools=tools, **variables)
+
+        attempts = [lambda: render(messages, tools)] if not tools or self.findings.writes_tools else []
+        if tools:
+            # A template that spells out schemas can fail on a valid one, which no probe foresees.
+            attempts += [lambda: render(messages, list(map(_completed, tools)))] * self.findings.writes_tools
+            attempts += [lambda: render(_with_instructions(messages, _describe(tools, calls)), None)]
+        errors = []
+        for attempt in attempts:
+            try:
+                return attempt()
+            except Exception as error:  # a template can raise anything, and does so to reject a conversation
+                errors.append(quote(error))
+        raise InvalidRequest(f"The chat template rejected the messages. {errors[0]:.500}", "messages")
+
+    def _check_roles(self, messages: list[Message]) -> None:
+        for n, role in enumerate(sorted({message.role for message in messages} - _ROLES)):
+            if n == _MAX_OTHER_ROLES:
+                raise InvalidRequest(f"The messages have more than {n} roles that are not OpenAI's.", "messages")
+            if not Prober(self._render, self._with_tools).keeps(role):
+                raise InvalidRequest(f"The chat template has no place for the role {role!r:.60}.", "messages")
+
+
+def _json_lines(values: Sequence[Any]) -> str:
+    return "\n".join(json.dumps(value, ensure_ascii=False, default=str) for value in values)
+
+
+def _completed(tool: Json) -> Json:
+    """With the fields that OpenAI lets one leave out."""
+    given = {key: value for key, value in tool["function"].items() if value is not None}
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return {"type": "function", "function": given | {key: given.get(key, defaults[key]) for key in defaults}}
+
+
+def _describe(tools: Sequence[Json], form: ToolFormat | None) -> str:
+    text = "# Tools\n\nYou can call these functions:\n" + _json_lines([tool["function"] for tool in tools])
+    return f"{text}\n\nWrite a call like this:\n{form.write([('NAME', {'KEY': 'VALUE'})])}" if form else text
+
+
+def _with_instructions(messages: list[Message], text: str) -> list[Message]:
+    first, *rest = messages
+    if first.role == "system":
+        return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+    return [Message("system", text), *messages]
