@@ -37,6 +37,8 @@ def fit(
     messages: list[Message], needs: Needs, calls: ToolFormat = HERMES, reasoning: ReasoningFormat = THINK
 ) -> list[dict[str, Any]]:
     """The formats are for what the template cannot write itself."""
+    if needs.reasoning == "content":
+        messages = _with_reasoning_in_content(messages, reasoning)
     messages = _fit_system(_fit_ids(messages, needs), needs)
     if needs.single_calls:
         messages = list(_one_call_each(messages))
@@ -45,8 +47,6 @@ def fit(
         messages = [_with_calls_in_content(message, calls) for message in messages]
     if needs.alternation:
         messages = _merged(messages, ("user", "assistant"))
-    if needs.reasoning == "content":
-        messages = _with_reasoning_in_content(messages, reasoning)
     if needs.content_apart:
         messages = [part for message in messages for part in _content_apart(message)]
     return [_as_dict(message, needs) for message in _with_missing_turns(messages, needs)]

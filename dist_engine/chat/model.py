@@ -128,7 +128,7 @@ class ChatModel:
         template, messages = self._template(request.chat_template, tools), read_messages(request.messages)
         calls, reasoning = self._formats(settings)
         variables = self._variables(request, settings, is_harmony=calls is HARMONY)
-        prefill = messages[-1].content if request.continue_final_message else ""
+        prefill = messages[-1].content if request.continue_final_message and messages[-1].role == "assistant" else ""
         if reasoning and request.continue_final_message and (thought := _unfinished(messages, reasoning)) is not None:
             # Templates close the reasoning of a message that they write, or drop it.
             variables |= {"add_generation_prompt": True, "continue_final_message": False}

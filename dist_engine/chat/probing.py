@@ -67,7 +67,8 @@ class Prober:
         self._find_turns()
         self._find_calls()
         self._need("s u c t", {"system_in_user": True})
-        self._need("u rc t", {"reasoning": "thinking"}, {"reasoning": "content"})
+        if not self._need("u rc t", {"reasoning": "thinking"}, {"reasoning": "content"}):
+            log.info("The chat template removes the reasoning from earlier messages.")
         thinking = [self._prompt("u", enable_thinking=on, thinking=on) for on in (True, False)]
         return Findings(
             self._needs,

@@ -76,7 +76,7 @@ def _completed(tool: Json) -> Json:
 
 
 def _describe(tools: Sequence[Json], form: ToolFormat | None) -> str:
-    text = "# Tools\n\nYou can call these functions:\n" + _json_lines([tool["function"] for tool in tools])
+    text = "# Tools\n\nYou can call these functions:\n" + _json_lines([x.get("function", x) for x in tools])
     return f"{text}\n\nWrite a call like this:\n{form.write([('NAME', {'KEY': 'VALUE'})])}" if form else text
 
 

@@ -63,7 +63,7 @@ def conversations(draw):
     return messages, parts
 
 
-def check_that_nothing_is_lost(model):
+def check_that_nothing_is_lost(model, removes_reasoning=False):
     @settings(max_examples=60)
     @given(conversations(), st.booleans())
     def check(conversation, with_tools):
@@ -74,7 +74,7 @@ def check_that_nothing_is_lost(model):
     check()
     thought = {"role": "assistant", "reasoning": "My thought", "tool_calls": [call("a", "{}")]}
     messages = [*USER, thought, {"role": "tool", "tool_call_id": "a", "content": "Done"}]
-    assert "My thought" in render(model, messages, tools=TOOLS, reasoning_effort="high")
+    assert removes_reasoning or "My thought" in render(model, messages, tools=TOOLS, reasoning_effort="high")
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -83,7 +83,8 @@ def test_every_conversation_reaches_the_model_whole(chat_model, template):
 
 
 def test_every_conversation_reaches_the_model_whole_through_a_published_template(chat_model, published):
-    check_that_nothing_is_lost(chat_model(published))
+    removes_reasoning = "split('</think>'" in published and "reasoning_content" not in published
+    check_that_nothing_is_lost(chat_model(published), removes_reasoning)
 
 
 def test_every_conversation_reaches_deepseek_v32_whole(chat_model):
@@ -210,8 +211,9 @@ def test_deepseek_v32_keeps_the_reasoning_since_the_user_last_spoke(chat_model):
     assert render(model, messages, chat_template_kwargs={"thinking": True}) == (
         "<｜begin▁of▁sentence｜>S<｜User｜>U1<｜Assistant｜></think>A1<｜end▁of▁sentence｜><｜User｜>U2<｜Assistant｜>"
         '<think>R2</think>\n\n<｜DSML｜function_calls>\n<｜DSML｜invoke name="trip">\n'
-        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>'
-        "<｜end▁of▁sentence｜>\n\n<function_results>\n<result>T</result>\n</function_results>\n\n<think>"
+        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        "</｜DSML｜function_calls><｜end▁of▁sentence｜>\n\n"
+        "<function_results>\n<result>T</result>\n</function_results>\n\n<think>"
     )
     assert render(model, USER).endswith("Hi<｜Assistant｜></think>")
     check_round_trip(model, "deepseek_v32")
