@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
+import msgspec
+
 from dist_engine.cli import results
 from dist_engine.cli.flags import Parser, add_serve_flags, given_values
 from dist_engine.cli.results import Earlier, Json, ResultWriter
@@ -40,7 +42,7 @@ def run(arguments: Namespace) -> int:
         name: value for name in ("max_tokens", "temperature") if (value := getattr(arguments, name)) is not None
     }
     prompts = [json.dumps(text).encode() for text in arguments.prompt or ()]
-    lines = dict(enumerate(prompts, start=1) if prompts else results.read_lines(arguments.input_file))
+    lines = dict(enumerate(prompts, start=1)) if prompts else _read_input(arguments.input_file)
     digests = {number: results.digest(line, defaults) for number, line in lines.items()}
     target = _target(arguments)
     earlier = Earlier({}, [])
@@ -74,6 +76,18 @@ def run(arguments: Namespace) -> int:
         if batch:
             batch.run(left)
     return 1 if batch and batch.failures else 0
+
+
+def _read_input(path: str) -> dict[int, bytes]:
+    lines = dict(results.read_lines(path))
+    try:
+        msgspec.json.decode(b"\n".join(lines.values()), type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        return lines
+    if len(lines) > 1:
+        hint = "Put each request on a line of its own. For an array: jq -c '.[]'"
+        raise Refusal(f"--input-file {path} is one JSON document, and not JSON Lines.", hint)
+    return lines
 
 
 def _target(arguments: Namespace) -> Path | None:

@@ -8,7 +8,9 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from dist_engine.cli.main import run
 from dist_engine.cli.results import read_lines
+from dist_engine.errors import Refusal
 from tests.support.processes import COMMAND, environment, run_command, wait_until
 
 CHAT = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
@@ -39,6 +41,12 @@ def test_results_come_in_order_and_a_bad_line_stops_no_other(tiny, tmp_path):
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "in").write_text("\n".join(LINES) + "\n \n", encoding, newline="\r\n")
     assert read_lines(tmp_path / "in") == [(n, line.encode()) for n, line in enumerate(LINES, start=1) if line]
+
+
+def test_a_json_array_is_refused_as_such(model_m):
+    (model_m / "in").write_text(json.dumps(["a", "b"], indent=1))
+    with pytest.raises(Refusal, match="one JSON document, and not JSON Lines"):
+        run(["generate", "m", "-i", "m/in"])
 
 
 FLAGS = ["--device", "cpu", "--distributed-executor-backend", "inline", "--served-model-name", "m", "--max-tokens", "1"]
