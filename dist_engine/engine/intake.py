@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msgspec import structs
 
+from dist_engine.chat.model import ChatModel, Turn
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
 from dist_engine.engine.chat import ChatTemplate
@@ -38,6 +39,8 @@ class Intake:
         self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer.of(config)
         self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
         self._template = ChatTemplate(config.settings.chat_template)
+        pretrained = self.tokenizer.pretrained if self.tokenizer else None
+        self.chat = ChatModel(pretrained, config.settings.chat_template, config.settings.tokenizer_mode)
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
 
     def require_tokenizer(self) -> Tokenizer:
@@ -57,14 +60,18 @@ class Intake:
         add_special_tokens: bool = True,
         exact: bool = False,
         new_text: bool = False,
+        turn: Turn | None = None,
         thought: Thought | None = None,
     ) -> list[TokenizedRequest]:
-        """With `exact`, a `max_tokens` that does not fit is refused and not cut. A grammar follows any `thought`."""
-        end_tokens = self.generation_config.end_tokens
+        """With `exact`, a `max_tokens` that does not fit is refused and not cut. A chat's prompt has a `turn`."""
+        end_tokens, top = self.generation_config.end_tokens, None
+        if turn:
+            end_tokens, top = end_tokens | turn.stop_token_ids, turn.grammar
+            params = replace(params, skip_special_tokens=False) if turn.keep_special_tokens else params
         sampling = validation.check_sampling(params, self._config, end_tokens)
         validation.check_output_settings(params, self.tokenizer is not None)
-        if params.structured_outputs is not None:
-            grammar = self.grammars.write(params.structured_outputs, thought)
+        if top or params.structured_outputs is not None:
+            grammar = self.grammars.write(params.structured_outputs, top, thought)
             # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
             sampling = structs.replace(sampling, grammar=grammar, stop_ids=sampling.stop_ids | end_tokens)
         requests = []

@@ -5,9 +5,11 @@ import queue
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
 
+from dist_engine.chat.model import ChatRequest
 from dist_engine.config.launch import engine_settings
 from dist_engine.engine.console import ProgressBar, log, start_log
 from dist_engine.engine.core import Engine, Event
@@ -92,17 +94,16 @@ class LLM(Client):
         """One result for a conversation, or for each in a list of them."""
         self._check_call(lora_request)
         several = len(messages) and isinstance(messages[0], list | tuple)
-        prompts = [
-            self._engine.intake.render_chat(
-                conversation,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
-                source=chat_template,
-            )
-            for conversation in (messages if several else [messages])
-        ]
+        request = ChatRequest(
+            messages=(),
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            chat_template=chat_template,
+        )
+        render = self._engine.intake.chat.render
+        prompts = [render(replace(request, messages=each)) for each in (messages if several else [messages])]
         requests = self._prepare(
             prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message
         )

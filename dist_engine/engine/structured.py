@@ -5,18 +5,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark, regex_to_lark
+from llguidance import LLMatcher, gbnf_to_lark, regex_to_lark
 
+from dist_engine.chat.grammar import Grammar
+from dist_engine.engine import schemas
 from dist_engine.engine.params import StructuredOutputsParams
+from dist_engine.engine.schemas import MAX_GRAMMAR_LENGTH
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Vocabulary
 from dist_engine.replica.grammars import grammar_tokenizer
 
-MAX_GRAMMAR_LENGTH = 512 * 1024
 _PARAM = "structured_outputs"
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
 # With no bound on white space, a model can fill all of `max_tokens` with it.
-_JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}", "coerce_one_of": True}
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,34 @@ def literal(text: str) -> str:
 
 
 def json_rule(schema: Any) -> str:
-    """A Lark expression for the JSON texts that follow a schema."""
-    try:
-        schema = json.loads(schema) if isinstance(schema, str) else schema
-        if not isinstance(schema, dict):
-            raise TypeError("it is not an object")
-        return "%json " + json.dumps(schema | {"x-guidance": _JSON_OPTIONS}, ensure_ascii=False)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequest(f"The JSON schema cannot be read: {error}.", _PARAM) from None
+    return _json_rule(schemas.enforceable(schema, "tools"), {"whitespace_pattern": _WHITESPACE})
+
+
+def _json_rule(schema: schemas.Schema, spacing: dict[str, Any]) -> str:
+    """A Lark expression for the JSON texts that follow an enforceable schema."""
+    return "%json " + json.dumps(schema | {"x-guidance": schemas.OPTIONS | spacing}, ensure_ascii=False)
+
+
+def _json_answer(wish: StructuredOutputsParams) -> str:
+    schema = {"type": "object"} if wish.json_object else schemas.enforceable(wish.json, _PARAM)
+    for part in schemas.subschemas(schema) if wish.disable_additional_properties else ():
+        if part.keys() & {"properties", "patternProperties"}:
+            part.setdefault("additionalProperties", False)
+    if wish.disable_any_whitespace:
+        return _json_rule(schema, {"whitespace_flexible": False})
+    if not isinstance(wish.whitespace_pattern, str | None):
+        raise InvalidRequest(f"{_PARAM}.whitespace_pattern must be a string.", _PARAM)
+    return _json_rule(schema, {"whitespace_pattern": wish.whitespace_pattern or _WHITESPACE})
 
 
 def _lark(wish: StructuredOutputsParams) -> str:
-    given = [name for name, value in vars(wish).items() if value is not None and value is not False]
+    if wish.structural_tag is not None:
+        raise InvalidRequest(f"{_PARAM}.structural_tag is not supported.", _PARAM)
+    given = [kind for kind in _KINDS if (value := getattr(wish, kind)) is not None and value is not False]
     if len(given) != 1:
-        raise InvalidRequest(f"{_PARAM} needs exactly one of {', '.join(vars(wish))}.", _PARAM)
+        raise InvalidRequest(f"{_PARAM} needs exactly one of {', '.join(_KINDS)}.", _PARAM)
     if wish.json is not None or wish.json_object:
-        return f"start: {json_rule({'type': 'object'} if wish.json_object else wish.json)}"
+        return f"start: {_json_answer(wish)}"
     if isinstance(wish.regex, str):
         return f"start: /{regex_to_lark(wish.regex, '')}/"
     if isinstance(wish.choice, list | tuple) and wish.choice and all(isinstance(each, str) for each in wish.choice):
@@ -69,34 +84,42 @@ def _check_length(grammar: str) -> None:
         raise InvalidRequest(f"The schema, pattern or grammar has {size}.", _PARAM)
 
 
-class GrammarWriter:
-    """Builds its vocabulary on first use, so that other requests and start-up pay nothing for it."""
-
-    def __init__(self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab_size: int) -> None:
-        self._tokenizer, self._end_tokens, self._vocab_size = tokenizer, end_tokens, vocab_size
-
-    @cached_property
-    def vocabulary(self) -> Vocabulary:
-        if self._tokenizer is None or not self._end_tokens:
-            raise InvalidRequest("Structured output needs a tokenizer and an end token.", _PARAM)
-        return Vocabulary(self._tokenizer.pretrained.backend_tokenizer.to_str(), sorted(self._end_tokens))
-
-    @cached_property
-    def _tokens(self) -> LLTokenizer:
-        vocabulary = self.vocabulary
-        try:
-            return grammar_tokenizer(vocabulary, self._vocab_size)
-        except ValueError as error:
-            raise InvalidRequest(f"Structured output cannot use this model's tokenizer: {error}", _PARAM) from None
-
-    def write(self, wish: StructuredOutputsParams, thought: Thought | None) -> str:
+def write_grammar(wish: StructuredOutputsParams | None, top: Grammar | None = None) -> str:
+    """In llguidance's format. A chat's grammar is the `top`, and says where the answer and each tool's JSON stand."""
+    top = top or Grammar("start: @answer", {}, has_answer=True)
+    parts = {}
+    for name, each in top.schemas.items():
+        schema = schemas.enforceable(each.schema, f"tool {each.tool!r:.100}", each.strict, "tools")
+        parts[name] = f"start: {_json_rule(schema, {'whitespace_pattern': _WHITESPACE})}"
+    if top.has_answer:
         if not isinstance(wish, StructuredOutputsParams):
             raise InvalidRequest(f"{_PARAM} must be a StructuredOutputsParams.", _PARAM)
-        body = _lark(wish)
-        _check_length(body)
-        # Forcing spells out all that a grammar leaves no choice in, which can be gigabytes, in the middle of a step.
-        top = '%llguidance {"no_forcing": true}\n' + (self._after(thought) if thought else "start: @body")
-        grammar = json.dumps({"grammars": [{"lark_grammar": top}, {"name": "body", "lark_grammar": body}]})
+        parts["answer"] = _lark(wish)
+        _check_length(parts["answer"])
+    # Forcing spells out all that a grammar leaves no choice in, which can be gigabytes, in the middle of a step.
+    first = {"lark_grammar": '%llguidance {"no_forcing": true}\n' + top.lark}
+    return json.dumps({"grammars": [first, *({"name": name, "lark_grammar": lark} for name, lark in parts.items())]})
+
+
+class GrammarWriter:
+    def __init__(self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab_size: int) -> None:
+        self.vocabulary: Vocabulary | None = None
+        self._vocab_size = vocab_size
+        if tokenizer and end_tokens:
+            self.vocabulary = Vocabulary(tokenizer.pretrained.backend_tokenizer.to_str(), sorted(end_tokens))
+
+    @cached_property
+    def _tokens(self) -> Any:
+        assert self.vocabulary
+        return grammar_tokenizer(self.vocabulary, self._vocab_size)
+
+    def write(self, wish: StructuredOutputsParams | None, top: Grammar | None, thought: Thought | None = None) -> str:
+        if self.vocabulary is None:
+            raise InvalidRequest("Structured output needs a tokenizer and an end token.", _PARAM)
+        if thought:
+            top = Grammar(self._after(thought), {}, True)
+        grammar = write_grammar(wish, top)
+        # This finds mistakes quickly. What it costs to compile shows only on the replica, which limits that.
         if error := LLMatcher.validate_grammar(grammar, self._tokens):
             raise InvalidRequest(f"The schema, pattern or grammar cannot be used: {error.splitlines()[0]:.300}", _PARAM)
         return grammar
@@ -105,7 +128,7 @@ class GrammarWriter:
         opening, closing = self._tag(thought.opening), self._tag(thought.closing)
         start = "thought GAP?" if thought.is_open else f"({opening} thought GAP?)?"
         rule = "thought[lazy]" if closing.startswith('"') else "thought"
-        return f"start: {start} @body\n{rule}: TEXT {closing}\nTEXT: /(.|\\n)*/\nGAP: /\\n{{1,2}}/"
+        return f"start: {start} @answer\n{rule}: TEXT {closing}\nTEXT: /(.|\\n)*/\nGAP: /\\n{{1,2}}/"
 
     def _tag(self, text: str) -> str:
         """llguidance matches a special token only by its id."""
