@@ -109,7 +109,7 @@ def add_options(parser: Parser, kinds: Sequence[type[Options]], only: Sequence[s
             title, names = item.metadata["group"], filter(None, (flag(item.name), item.metadata["short"]))
             if title not in groups:
                 groups[title] = parser.add_argument_group(title)
-            options = {"default": argparse.SUPPRESS, "help": describe(item).replace("%", "%%")}
+            options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": describe(item).replace("%", "%%")}
             options |= _ARGPARSE[_OURS[item.name]] | ({"action": _Keys} if item.name == "api_key" else {})
             if _OURS[item.name] != "switch":
                 options["metavar"] = _metavar(types[item.name])
