@@ -1,6 +1,6 @@
 """Keeps each request until it ends, so that it can carry on elsewhere when its replica dies.
 
-A request whose replica died twice is a suspect: it may be the cause. Suspects run one at a time, on a replica that is
+A request whose replica died twice in a row is a suspect: it may be the cause. Suspects run one at a time, on a replica that is
 quarantined for them. One new token clears a suspect. If the replica dies first, that request alone fails.
 """
 
@@ -19,6 +19,8 @@ from dist_engine.coordinator.router import Router
 from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
 
 _SUSPECT_AFTER = 2
+# A request that got this much further did not cause its last death. Fewer tokens could be those lost in that death.
+_FORGIVEN_AFTER_TOKENS = 8
 # `max_tokens` often stands for the whole context, so the router expects no more than this of a request.
 _MOST_EXPECTED_OUTPUT = 512
 # To route and encode more values than this at once would hold up the tokens of the running requests.
@@ -40,6 +42,7 @@ class TrackedRequest:
     siblings: Siblings = field(default_factory=Siblings)
     output: list[int] = field(default_factory=list)
     deaths: int = 0
+    output_at_death: int = 0
     # Where it runs. Its id there is new each time, so that tokens from before a move can be told apart.
     replica: Replica | None = None
     id_on_replica: int = 0
@@ -52,6 +55,10 @@ class TrackedRequest:
     @property
     def is_suspect(self) -> bool:
         return self.deaths >= _SUSPECT_AFTER
+
+    def count_death(self) -> None:
+        forgiven = len(self.output) - self.output_at_death >= _FORGIVEN_AFTER_TOKENS
+        self.deaths, self.output_at_death = 1 if forgiven else self.deaths + 1, len(self.output)
 
 
 class Dispatcher:
@@ -245,7 +252,7 @@ class Dispatcher:
                         [tracked], f"This request's replica died {deaths} times, the last with no other request."
                     )
                 else:
-                    tracked.deaths += 1
+                    tracked.count_death()
                     replica.stats.failovers += 1
                     self._hold(tracked)
 

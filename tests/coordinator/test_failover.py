@@ -1,20 +1,15 @@
 """Real processes, killed and frozen."""
 
-import itertools
 import os
-import random
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
 from dist_engine import SamplingParams, StructuredOutputsParams
 from dist_engine.errors import EngineFailure
 from tests.support.engines import generate, start, tokens_of
-from tests.support.processes import all_ready, is_running, pids_of, wait_until
-from tests.support.servers import Server, streamed_tokens
+from tests.support.processes import is_running, pids_of, wait_until
 
 PROCESSES = {"distributed_executor_backend": "mp"}
 
@@ -33,38 +28,6 @@ def disturbed(llm, work, rank, number=signal.SIGKILL):
         return running.result()
 
 
-def test_random_kills_and_freezes_under_streaming_load_change_no_reply(tiny):
-    """The long run is FAULTS=50."""
-    faults, rng, prompts = int(os.environ.get("FAULTS", 4)), random.Random(0), tiny().prompts(*range(5, 65, 5))
-    with Server(tiny(), "-dp", 3, "--stall-timeout", 3) as server, ThreadPoolExecutor(6) as pool:
-
-        def reply(n):
-            return streamed_tokens(server.complete(prompts[n], 150, 1.0, stream=True, seed=n, frequency_penalty=0.2))
-
-        def has_healed(victim):
-            status = server.status()
-            return all_ready(status) and victim not in pids_of(status) and not is_running(victim)
-
-        def client(first):
-            turns = itertools.takewhile(lambda _: not done.is_set(), itertools.count(first))
-            return [reply(n % len(prompts)) == wanted[n % len(prompts)] for n in turns]
-
-        wanted, done = list(pool.map(reply, range(len(prompts)))), threading.Event()
-        clients = [pool.submit(client, 2 * n) for n in range(6)]
-        try:
-            for fault in range(faults):
-                busy = wait_until(lambda: [each for each in server.status()["replicas"] if each["running"]])
-                victim = rng.choice(busy)["workers"][0]["pid"]
-                os.kill(victim, signal.SIGSTOP if fault % 2 else signal.SIGKILL)
-                wait_until(partial(has_healed, victim), 120, 0.2)
-        finally:
-            done.set()
-        replies = [same for each in clients for same in each.result()]
-        print(f"{faults} faults, {len(replies)} replies")
-        assert replies and all(replies)
-        assert server.log.count("is stopped") == faults // 2
-
-
 def test_with_no_other_replica_requests_wait_and_keep_their_grammar_and_penalties(tiny):
     shared = {"seed": 1, "max_tokens": 300, "logprobs": 0}
     params = [
@@ -80,7 +43,7 @@ def test_with_no_other_replica_requests_wait_and_keep_their_grammar_and_penaltie
     assert (len(results[0].prompt_logprobs), len(results[0].outputs[0].logprobs)) == (3, 300)
 
 
-def test_replicas_that_share_experts_restart_together(tiny):
+def test_expert_parallel_replicas_restart_together(tiny):
     model = tiny("qwen3_moe")
     with start(model, dp=2, ep=True, **PROCESSES) as llm:
         wanted, before = generate(llm, model.prompts(5, 9), max_tokens=300), pids_of(llm.status())

@@ -1,0 +1,35 @@
+"""An attention backend whose faults a test switches on and off, by files in $FAULT_DIR."""
+
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from dist_engine.attention import TorchBackend
+
+FAULTY = "tests.support.faults:Faulty"
+KILLS, RAISES = 433, 434  # a prompt of this many tokens does that
+
+
+def _is_on(fault):
+    return Path(os.environ["FAULT_DIR"], fault).exists()
+
+
+class Faulty(TorchBackend):
+    def __init__(self):
+        super().__init__()
+        if _is_on(f"no start for {sys.argv[1]}"):
+            raise ImportError("the library has gone")
+        while _is_on("slow start"):
+            time.sleep(0.05)
+
+    def plan(self, batch, *, tokens_across_dp=None):
+        if any(frame.f_globals["__name__"].endswith("replica.loop") for frame, _ in traceback.walk_stack(None)):
+            time.sleep(0.01)  # as if on a GPU: a reply lasts long enough to be hit, and costs little CPU time
+            if KILLS in batch.host_query_lens:
+                os.kill(os.getpid(), signal.SIGKILL)
+            if RAISES in batch.host_query_lens or _is_on("no steps"):
+                raise RuntimeError("an illegal memory access was encountered")
+        return super().plan(batch)
