@@ -10,11 +10,12 @@ from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink, words
 from dist_engine.chat.formats import ToolFormat, between_holes
 from dist_engine.chat.tools import Tool, json_type
 
-_WORD, _BARE_KEY = re.compile(r"[^,{}\[\]<`\n]*"), re.compile(r"[^,:{}\[\]<`\n]*")
+_WORD, _BARE_KEY = re.compile(r'[^,{}\[\]<`"\n]*'), re.compile(r'[^,:{}\[\]<`"\n]*')
 _KEY, _LETTERS = re.compile(r'[^<>"\n]*'), re.compile(r"[a-z]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 # Some templates write Python's, and their models have learned that.
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
+_MARKUP = ("</", "<|", "<｜", "<tool_call", "```")  # how what follows the arguments begins, in any format
 _FIRST_CHARACTERS = {"object": "{", "array": "[", "number": "-0123456789"}
 
 
@@ -32,7 +33,10 @@ def decode(text: str) -> Any:
 
 
 def copy_json(cursor: Cursor, sink: Sink, quote: str = "") -> Reading[None]:
-    """Passes on one value. Valid JSON stays as it is written, and the usual slips are repaired."""
+    """Passes on one value. Valid JSON stays as it is written, and slips are repaired where the meaning is plain.
+
+    What stays broken, such as a quote inside a string, is better refused by the client than guessed at.
+    """
     closers: list[str] = []
     comma, is_key = "", False
     while True:
@@ -41,7 +45,7 @@ def copy_json(cursor: Cursor, sink: Sink, quote: str = "") -> Reading[None]:
         mark = yield from cursor.accept('"', "'", quote or '"')
         if not first:
             return
-        if not mark and (first in "<`" or (first in "]},:" and not closers)):  # the markup after it has begun
+        if not mark and ((yield from cursor.sees(*_MARKUP)) or (first in "]},:" and not closers)):
             sink("".join(reversed(closers)))
             return
         # A comma waits for what follows it, since none may stand before a closing bracket.
@@ -60,7 +64,7 @@ def copy_json(cursor: Cursor, sink: Sink, quote: str = "") -> Reading[None]:
         elif first == ":":
             sink(cursor.read(1))
         else:
-            run = yield from cursor.take(_BARE_KEY if is_key else _WORD)
+            run = cursor.read(1) + (yield from cursor.take(_BARE_KEY if is_key else _WORD))
             word = run.rstrip()
             scalar = None if is_key else word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word)
             sink((scalar or f'"{escape(word)}"') + run[len(word) :])
@@ -122,7 +126,7 @@ class Parameters:
     def __init__(self, cursor: Cursor, sink: Sink, form: ToolFormat, tool: Tool | None) -> None:
         self._cursor, self._sink, self._tool = cursor, sink, tool
         self._before_key, *self._after_key, self._after_value = between_holes(form.parameter)
-        self._key_tag, self._end_tag = words(self._before_key)[0], words(form.tail)[0]
+        self._key_tag, self._end_tags = words(self._before_key)[0], words(form.tail + form.closing)
         # A line break that the format puts around a value is not part of it.
         self._padding = "\n" * self._after_value.startswith("\n")
         closing = self._after_value.strip()
@@ -131,6 +135,7 @@ class Parameters:
         self._ending = "\n" + form.tail + form.closing
         self._stops = self._closings + ("\n" + self._key_tag, self._ending) * bool(self._padding)
         self._seen: set[str] = set()
+        self._is_cut_off = False
 
     def copy(self) -> Reading[None]:
         self._sink("{")
@@ -140,9 +145,7 @@ class Parameters:
             self._sink(", " * bool(self._seen) + f'"{escape(key)}": ')
             self._seen.add(key)
             found = yield from self._value(self._types(key, is_string))
-            if found is False:
-                return
-        self._sink("}")
+        self._sink("" if self._is_cut_off else "}")
 
     def _types(self, key: str, is_string: str) -> frozenset[str]:
         types = (self._tool or Tool("")).types_of(key)
@@ -162,8 +165,8 @@ class Parameters:
             return None
         return key.strip(), is_string
 
-    def _value(self, types: frozenset[str]) -> Reading[tuple[str, str] | bool | None]:
-        """Reads a value and the next key. Returns that key, None after the last value, or False if it is cut off."""
+    def _value(self, types: frozenset[str]) -> Reading[tuple[str, str] | None]:
+        """Reads a value and the next key. Returns that key, if there is one."""
         cursor = self._cursor
         if self._padding:
             yield from cursor.accept(self._padding)
@@ -174,11 +177,11 @@ class Parameters:
                 return (yield from self._rest_of_value(lambda _: None))
         value = _Value(types, self._sink)
         following = yield from self._rest_of_value(value.add)
-        if following is not False:
+        if not self._is_cut_off:
             value.end()
         return following
 
-    def _rest_of_value(self, sink: Sink) -> Reading[tuple[str, str] | bool | None]:
+    def _rest_of_value(self, sink: Sink) -> Reading[tuple[str, str] | None]:
         """Nothing is escaped in a value, so a tag ends it only if what follows fits."""
         cursor = self._cursor
         while tag := (yield from cursor.until(self._stops, sink)):
@@ -188,7 +191,7 @@ class Parameters:
             if closed := tag in self._closings:
                 cursor.read(len(tag))
                 yield from cursor.take(SPACE)
-                if not (yield from cursor.peek()) or (yield from cursor.sees(self._end_tag)):
+                if not (yield from cursor.peek()) or (yield from cursor.sees(*self._end_tags)):
                     cursor.recorded()
                     return None
             found = yield from self._key()
@@ -196,6 +199,7 @@ class Parameters:
             if found and (closed or (self._tool and found[0] in self._tool.properties and found[0] not in self._seen)):
                 return found
             if closed and not (yield from cursor.peek()):
-                return None
+                break
             sink(text)
-        return False
+        self._is_cut_off = True
+        return None

@@ -48,7 +48,7 @@ def fit(
     if needs.alternation:
         messages = _merged(messages, ("user", "assistant"))
     if needs.content_apart:
-        messages = [part for message in messages for part in _content_apart(message)]
+        messages = list(_content_apart(messages, needs))
     return [_as_dict(message, needs) for message in _with_missing_turns(messages, needs)]
 
 
@@ -145,10 +145,16 @@ def _with_reasoning_in_content(messages: list[Message], form: ReasoningFormat) -
     ]
 
 
-def _content_apart(message: Message) -> list[Message]:
-    if not (message.calls and message.content.strip()):
-        return [replace(message, content="") if message.calls else message]
-    return [replace(message, calls=(), reasoning=""), replace(message, content="")]
+def _content_apart(messages: list[Message], needs: Needs) -> Iterator[Message]:
+    answered = max((n for n, x in enumerate(messages) if x.role == "assistant" and not x.calls), default=-1)
+    for n, message in enumerate(messages):
+        if message.calls and message.content.strip():
+            # To gpt-oss a message without calls is the answer, and ends the turn's reasoning, so that must wait.
+            if needs.reasoning == "thinking" and n > answered:
+                message = replace(message, reasoning=_join(message.reasoning, message.content))
+            else:
+                yield replace(message, calls=(), reasoning="")
+        yield replace(message, content="") if message.calls else message
 
 
 def _with_missing_turns(messages: list[Message], needs: Needs) -> list[Message]:

@@ -93,6 +93,10 @@ class ReasoningFormat:
     def markup(self) -> str:
         return " ".join(self.openings + self.closings)
 
+    @property
+    def empty(self) -> str:
+        return self.openings[0] + self.closings[0]
+
 
 def fill(pattern: str, **holes: str) -> str:
     return _HOLE.sub(lambda hole: holes.get(hole[0][1:], hole[0]), pattern)

@@ -9,17 +9,29 @@ from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from dist_engine.chat.formats import HARMONY_ANSWERS, ReasoningFormat, ToolFormat, fill
+from dist_engine.chat.formats import HARMONY_ANSWERS, HARMONY_REASONING, ToolFormat, fill
+from dist_engine.chat.parser import ReplyFormat
 from dist_engine.chat.tools import ALL_TYPES, Schema, Tool, constants_of, listed, properties_of, types_of
 from dist_engine.errors import InvalidRequest
 
 log = logging.getLogger("dist_engine")
 MAX_LENGTH = 4 << 20  # characters of rules and schemas
 _ANY_TEXT = "/(?s:.*)/"
+_ROOT = "#/$defs/root"
 _GAP = '"\\n"? "\\n"?'
 # llguidance's lexer is greedy and does not go back. Cut like this, no terminal runs into another one, or into JSON's.
 _TERMINALS = re.compile(r'"[^"\\]*"|\w+|.', re.DOTALL)
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3])(:[0-5][0-9]){2}(\.[0-9]+)?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+# llguidance knows these only in JSON's strings.
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@[a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+",
+}
 _UNENFORCED = (
     *("format", "not", "if", "uniqueItems", "contains", "minProperties", "maxProperties", "patternProperties"),
     *("propertyNames", "dependentRequired", "dependentSchemas"),
@@ -45,15 +57,20 @@ def _literal(text: str) -> str:
 
 
 def _rebased(schema: Any) -> Any:
-    """With its references led to `$defs.root`, so that it can stand alone."""
+    """With its references led to where `_definitions` puts the tool's schema."""
     if isinstance(schema, list):
         return [_rebased(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
     result = {key: _rebased(value) for key, value in schema.items()}
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-        result["$ref"] = "#/$defs/root" + reference[1:]
+        result["$ref"] = _ROOT + reference[1:]
     return result
+
+
+def _definitions(tool: Tool) -> Schema:
+    """What a part of a tool's schema needs to stand alone."""
+    return {"$defs": {"root": _rebased({k: v for k, v in tool.schema.items() if k not in ("$id", "$schema")})}}
 
 
 class GrammarWriter:
@@ -70,22 +87,17 @@ class GrammarWriter:
         self._schema_names: dict[tuple[str, bool], str] = {}
         self._length = 0
 
-    def write(
-        self,
-        reasoning: ReasoningFormat | None,
-        is_reasoning: bool,
-        calls: str | None,
-        has_answer: bool,
-        has_header: bool = False,
-    ) -> Grammar:
-        """`is_reasoning` if the prompt has opened the reasoning, and `has_header` if Harmony's answer needs one."""
+    def write(self, reply: ReplyFormat, *, may_reason: bool, is_reasoning: bool, has_answer: bool) -> Grammar:
+        """`is_reasoning` if the prompt has opened the reasoning. The grammar's part of the reply begins after it."""
+        is_harmony = reply.reasoning is HARMONY_REASONING
+        calls = self._calls(reply.calls, reply, has_answer) if reply.calls else ""
+        has_header = is_harmony and (is_reasoning or not reply.prefill)
         header = self.either(map(self.text, HARMONY_ANSWERS)) if has_header else ""
         start = self.either([calls] * bool(calls) + [f"{header} @answer"] * has_answer)
-        gap = "" if has_header else _GAP
-        if reasoning:
-            thought = f"{self.text_until(reasoning.closings[0])} {gap}"
-            opened = f"{self.text(reasoning.openings[0])} {thought}"
-            # Whether or not it reasons, a model may start on a new line.
+        gap = "" if is_harmony else _GAP  # a model may start its reasoning, or what follows it, on a new line
+        if reply.reasoning and may_reason:
+            thought = f"{self.text_until(reply.reasoning.closings[0])} {gap}"
+            opened = f"{self.text(reply.reasoning.openings[0])} {thought}"
             start = f"{thought} {start}" if is_reasoning else f"({gap} {opened})? {start}"
         if calls and gap and not is_reasoning:
             start = f"{start} | {gap} {calls}"
@@ -93,18 +105,32 @@ class GrammarWriter:
         rules += [f"{name}: {body}" for body, name in self._terminals.items()]
         return Grammar("\n".join([f"start: {start}", *rules, *self._named_rules]), self._schemas, has_answer)
 
-    def calls(self, form: ToolFormat, tools: Iterable[Tool], several: bool) -> str:
+    def _calls(self, form: ToolFormat, reply: ReplyFormat, beside_answer: bool) -> str:
         try:
-            arguments = {tool.name: _Arguments(self, form, tool).rule() for tool in tools}
+            arguments = {name: _Arguments(self, form, tool).rule() for name, tool in reply.tools.items()}
         except RecursionError:
             raise InvalidRequest("A tool's schema is nested too deeply.", "tools") from None
         spellings = []
         for each in form.spellings:
-            heads = {name: " /[0-9]{1,6}/ ".join(map(self.text, each.head(name).split("$index"))) for name in arguments}
-            call = self.rule(f"{self.either(f'{heads[x]} {arguments[x]}' for x in heads)} {self.text(each.tail)}")
-            more = f"({self.text(each.separator)} {call})*" if several and each.separator is not None else ""
+            if beside_answer and each.is_object and not each.opening:
+                call = self.either(self._whole_call(each, tool) for tool in reply.tools.values())
+            else:
+                heads = self.either(f"{self._head(each, name)} {rule}" for name, rule in arguments.items())
+                call = self.rule(f"{heads} {self.text(each.tail)}")
+            several = reply.parallel_calls and each.separator is not None
+            more = f"({self.text(each.separator or '')} {call})*" * several
             spellings.append(f"{self.text(each.opening)} {call} {more} {self.text(each.closing)}")
         return self.either(spellings)
+
+    def _head(self, form: ToolFormat, name: str) -> str:
+        return " /[0-9]{1,6}/ ".join(map(self.text, form.head(name).split("$index")))
+
+    def _whole_call(self, form: ToolFormat, tool: Tool) -> str:
+        """A bare call can begin like a JSON answer, and llguidance follows both only if both are schemas."""
+        keys = list(json.loads(fill(form.call, arguments="{}")))
+        properties = dict(zip(keys, [{"const": tool.name}, {"$ref": _ROOT}], strict=True))
+        schema = {"type": "object", "properties": properties, "required": keys, "additionalProperties": False}
+        return self.json(schema | _definitions(tool), tool)
 
     def rule(self, body: str, option: str = "") -> str:
         if (option, body) not in self._rules:
@@ -180,7 +206,7 @@ class _Arguments:
         """The key and schema of each, and whether it is required."""
         self._check(schema)
         required = dict.fromkeys(map(str, listed(schema, "required")), True)
-        properties = properties_of(schema) | {key: {} for key in required if key not in properties_of(schema)}
+        properties = properties_of(schema) | {key: True for key in required if key not in properties_of(schema)}
         return [(key, each, key in required) for key, each in properties.items() if each is not False]
 
     def _check(self, schema: Schema) -> None:
@@ -208,7 +234,9 @@ class _Arguments:
             tag = closing.rstrip()
             spellings.append(f"{as_string} {self._string(option, tag)} {writer.text(closing[len(tag) :])}")
         # Free text holds all JSON already, and the lexer could not follow both.
-        is_free = as_string == as_json and any(not constants_of(x) and "pattern" not in x for x in strings)
+        is_free = as_string == as_json and any(
+            not (constants_of(x) or x.keys() & {"pattern", "format"}) for x in strings
+        )
         if not is_free and (types := frozenset().union(*map(types_of, options)) - {"string"}):
             only = {"type": sorted(types)}
             schema = {"allOf": [schema if isinstance(schema, dict) else {}, only]} if strings else schema
@@ -217,8 +245,7 @@ class _Arguments:
 
     def _json(self, schema: Schema) -> str:
         if (alone := _rebased(schema)) != schema:
-            root = {key: value for key, value in self._tool.schema.items() if key not in ("$id", "$schema")}
-            alone["$defs"] = {"root": _rebased(root)}
+            alone |= _definitions(self._tool)
         return self._writer.json(alone, self._tool)
 
     def _string(self, schema: Schema, closing: str) -> str:
@@ -226,9 +253,11 @@ class _Arguments:
         writer = self._writer
         if constants := constants_of(schema):
             return writer.either(writer.text(each + closing) for each in constants if isinstance(each, str))
-        self._check(schema)
+        known = _FORMATS.get(str(schema.get("format")))
+        self._check(schema | {"format": None} if known else schema)
         least, most = _bounds(schema, "minLength", "maxLength")
         terms = [f"/(?s:.{{{least},{most}}})/"] if least or most != "" else []
+        terms += [f"/{known}/"] * bool(known)
         if "pattern" in schema:
             if pattern := _pattern(schema["pattern"]):
                 terms.append(pattern)

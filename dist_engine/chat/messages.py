@@ -10,7 +10,8 @@ from dist_engine.errors import InvalidRequest
 
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _ROLES = {"developer": "system", "function": "tool"}
-_READ = ("role", "content", "refusal", "reasoning", "reasoning_content", "tool_calls", "function_call", "tool_call_id")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_READ = (*_REASONING_FIELDS, "role", "content", "refusal", "tool_calls", "function_call", "tool_call_id")
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ def read_messages(messages: Any) -> list[Message]:
 def _message(message: Any, name: str) -> Message:
     if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
         raise InvalidRequest(f"{name} must be an object with a role.", name)
-    role = _ROLES.get(message["role"], message["role"])
+    role: str = _ROLES.get(message["role"]) or message["role"]
+    reasoning = next(filter(None, map(message.get, _REASONING_FIELDS)), None)
     texts = (content_text(message.get(key), f"{name}.{key}") for key in ("content", "refusal"))
     calls = message.get("tool_calls") or ([{"function": old}] if (old := message.get("function_call")) else [])
     if not isinstance(calls, list | tuple) or (calls and role != "assistant"):
@@ -58,7 +60,7 @@ def _message(message: Any, name: str) -> Message:
     return Message(
         role,
         content="\n".join(filter(None, texts)),
-        reasoning=content_text(message.get("reasoning_content") or message.get("reasoning"), f"{name}.reasoning"),
+        reasoning=content_text(reasoning, f"{name}.reasoning"),
         calls=tuple(_call(call, f"{name}.tool_calls[{n}]") for n, call in enumerate(calls)),
         call_id=str(message.get("tool_call_id") or ""),
         extra={key: value for key, value in message.items() if value is not None and key not in _READ},

@@ -3,22 +3,23 @@
 import inspect
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from dist_engine.chat import deepseek_v32, formats
-from dist_engine.chat.formats import HARMONY, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
+from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.grammar import Grammar, GrammarWriter
 from dist_engine.chat.messages import Message, read_messages
-from dist_engine.chat.parser import Parser, ReplyFormat
+from dist_engine.chat.parser import NAME, Parser, ReplyFormat
 from dist_engine.chat.template import Template
 from dist_engine.chat.tools import ToolChoice, read_choice
 from dist_engine.config.server import ApiSettings
 from dist_engine.errors import InvalidRequest, Refusal, quote
 
 _HARMONY_TOKENS = {"<|start|>", "<|channel|>", "<|message|>", "<|end|>"}
+_HARMONY_EFFORTS = ("low", "medium", "high")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates know one or the other
 
 
@@ -72,40 +73,25 @@ class ChatModel:
 
     def prepare(self, request: ChatRequest, settings: ApiSettings) -> Turn:
         choice = read_choice(request.tools, request.tool_choice)
-        calls, reasoning = self._formats(settings)
-        is_harmony = calls is HARMONY
-        end_tokens = calls.end_tokens if calls and (is_harmony or choice.tools) else ()
-        calls = _call_format(choice, calls, settings.enable_auto_tool_choice or is_harmony)
+        own, reasoning = self._formats(settings)
+        calls = _call_format(choice, own, may_choose=settings.enable_auto_tool_choice or own is HARMONY)
         prompt, prefill = self._prompt(request, settings)
-        has_header = is_harmony and not (request.continue_final_message and prefill)
         if reasoning:
             reasoning, prefill = _start_of_reply(reasoning, prompt, prefill)
-        is_reasoning = reasoning is not None and _is_reasoning(reasoning, prefill)
-        markup = "".join(form.markup for form in (calls, reasoning) if form) + formats.HARMONY_ANSWERS[1] * is_harmony
-        tags = self._tags_in(markup)
-
-        grammar = None
-        if choice.forced or (request.structured and (calls or reasoning)):
-            writer = GrammarWriter(tags)
-            call_rule = calls and writer.calls(calls, choice.tools.values(), _several(request, choice))
-            may_reason = is_reasoning or not (prefill or (is_harmony and prompt.endswith(_NO_ANALYSIS)))
-            grammar = writer.write(
-                reasoning if may_reason else None,
-                is_reasoning,
-                call_rule,
-                has_answer=not choice.forced,
-                has_header=has_header or (is_harmony and is_reasoning),
-            )
+        markup = " ".join(form.markup for form in (calls, reasoning) if form)
+        tags = self._tags_in(markup + " ".join(HARMONY_ANSWERS) * (own is HARMONY))
         reply = ReplyFormat(
             reasoning=reasoning,
             calls=calls,
             tools=choice.tools,
-            parallel_calls=request.parallel_tool_calls,
-            constrained=grammar is not None,
-            # A grammar starts afresh, whatever the prefill has begun.
-            prefill=prefill if grammar is None or is_reasoning else "",
+            parallel_calls=request.parallel_tool_calls and choice.mode != "named",
+            prefill=prefill,
             tokens_before=self._tokens_before,
         )
+        grammar = None
+        if choice.forced or (request.structured and (calls or reasoning)):
+            grammar, reply = _constrain(GrammarWriter(tags), reply, prompt, choice.forced)
+        end_tokens = own.end_tokens if own and (calls or own is HARMONY) else ()
         return Turn(
             prompt=prompt,
             grammar=grammar,
@@ -127,7 +113,11 @@ class ChatModel:
         tools = _tools_to_describe(request, settings)
         template, messages = self._template(request.chat_template, tools), read_messages(request.messages)
         calls, reasoning = self._formats(settings)
-        variables = self._variables(request, settings, is_harmony=calls is HARMONY)
+        variables = self._variables(request, settings)
+        if request.reasoning_effort:
+            # Harmony's template takes any word, and its model knows three.
+            known = replace(template.findings, efforts=_HARMONY_EFFORTS) if calls is HARMONY else template.findings
+            variables["reasoning_effort"] = known.nearest_effort(request.reasoning_effort)
         prefill = messages[-1].content if request.continue_final_message and messages[-1].role == "assistant" else ""
         if reasoning and request.continue_final_message and (thought := _unfinished(messages, reasoning)) is not None:
             # Templates close the reasoning of a message that they write, or drop it.
@@ -140,13 +130,11 @@ class ChatModel:
             # Some models reason whatever the template is told, unless their reasoning is over already.
             if _ends_with(prompt, (reasoning or THINK).openings):
                 prompt += (reasoning or THINK).closings[0]
-            elif reasoning and not template.findings.has_thinking_switch:
-                prompt += (
-                    "" if _ends_with(prompt, reasoning.closings) else reasoning.openings[0] + reasoning.closings[0]
-                )
+            elif reasoning and not (template.findings.has_thinking_switch or _has_closed(prompt, reasoning)):
+                prompt += reasoning.empty
         return prompt, prefill
 
-    def _variables(self, request: ChatRequest, settings: ApiSettings, is_harmony: bool) -> dict[str, Any]:
+    def _variables(self, request: ChatRequest, settings: ApiSettings) -> dict[str, Any]:
         """The template's arguments. A request's own replace its `reasoning_effort`, which replaces the server's."""
         if request.add_generation_prompt and request.continue_final_message:
             raise InvalidRequest("continue_final_message needs add_generation_prompt false.", "continue_final_message")
@@ -157,8 +145,6 @@ class ChatModel:
             variables |= (dict.fromkeys(_THINKING_SWITCHES, switches[0]) if switches else {}) | dict(given)
         if taken := sorted(self._reserved.intersection(variables)):
             raise InvalidRequest(f"chat_template_kwargs cannot set {', '.join(taken)}.", "chat_template_kwargs")
-        if effort:
-            variables["reasoning_effort"] = _HARMONY_EFFORTS.get(effort, effort) if is_harmony else effort
         if request.documents:
             variables["documents"] = request.documents
         generates = not request.continue_final_message and request.add_generation_prompt is not False
@@ -214,21 +200,25 @@ class ChatModel:
         return next((n for n in range(end, max(end - len(tag), -1), -1) if tag in decode(tokens[n : end + 1])), end)
 
 
-_NO_ANALYSIS = HARMONY_REASONING.openings[0] + HARMONY_REASONING.closings[0]
-_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
-
-
 def _call_format(choice: ToolChoice, own: ToolFormat | None, may_choose: bool) -> ToolFormat | None:
     if choice.mode == "none":
         return None
     if choice.mode == "auto" and not (own and may_choose):
         needs = "a server started with --enable-auto-tool-choice and --tool-call-parser"
         raise InvalidRequest(f'tool_choice "auto" needs {needs}. Name a tool, or use "required".', "tool_choice")
+    for name in choice.tools if own and not own.is_object else ():
+        if not (name and NAME.fullmatch(name)):
+            raise InvalidRequest(f"This model's format for calls cannot hold the name {name!r:.100}.", "tools")
     return own or (formats.ARGUMENTS_ONLY if choice.mode == "named" else formats.JSON_LIST)
 
 
-def _several(request: ChatRequest, choice: ToolChoice) -> bool:
-    return request.parallel_tool_calls and choice.mode != "named"
+def _constrain(writer: GrammarWriter, reply: ReplyFormat, prompt: str, forced: bool) -> tuple[Grammar, ReplyFormat]:
+    """A grammar goes on with reasoning that is open. After any other prefill, it starts afresh."""
+    reasoning, prefill = reply.reasoning, reply.prefill
+    is_open = reasoning is not None and _is_reasoning(reasoning, prefill)
+    is_over = reasoning is None or (not is_open and (bool(prefill) or _has_closed(prompt, reasoning)))
+    grammar = writer.write(reply, may_reason=not is_over, is_reasoning=is_open, has_answer=not forced)
+    return grammar, replace(reply, constrained=True, prefill=prefill * is_open)
 
 
 def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[Any] | None:
@@ -243,6 +233,11 @@ def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[
 
 def _ends_with(prompt: str, tags: tuple[str, ...]) -> bool:
     return prompt.rstrip().endswith(tuple(tag.rstrip() for tag in tags))
+
+
+def _has_closed(prompt: str, form: ReasoningFormat) -> bool:
+    """Whether a prompt ends after the reply's reasoning. In Harmony, any other message ends like that too."""
+    return _ends_with(prompt, (form.empty,) if form is HARMONY_REASONING else form.closings)
 
 
 def _is_reasoning(form: ReasoningFormat, prefill: str) -> bool:
@@ -265,10 +260,10 @@ def _start_of_reply(form: ReasoningFormat, prompt: str, prefill: str) -> tuple[R
     if _is_reasoning(form, prefill):
         return form, prefill
     if form is HARMONY_REASONING:
-        return form, prefill and formats.HARMONY_ANSWERS[0] + prefill
+        return form, prefill and HARMONY_ANSWERS[0] + prefill
     if prefill:
         return None, prefill.rpartition(form.closings[0])[2]
-    if _ends_with(prompt, form.closings):
+    if _has_closed(prompt, form):
         return None, ""
     # A model that always reasons needs no tag of its own.
     return form, form.openings[0] * (form.implied or _ends_with(prompt, form.openings))

@@ -13,7 +13,8 @@ from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from dist_engine.chat.formats import ARGUMENTS_ONLY, HARMONY_REASONING, ReasoningFormat, ToolFormat, between_holes
 from dist_engine.chat.tools import Tool
 
-_NAME, _LINE_BREAKS, _BETWEEN_CALLS = re.compile(r'[^<>"{\[\n]*'), re.compile(r"\n*"), re.compile(r"[\s,;]*")
+NAME = re.compile(r'[^<>"{\[\n]*')  # of a function, where it stands in markup
+_LINE_BREAKS, _BETWEEN_CALLS = re.compile(r"\n*"), re.compile(r"[\s,;]*")
 _NUMBERED_NAME = re.compile(r"^functions\.|:\d+$")
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _RECIPIENT, _CHANNEL = re.compile(r"to=([^\s<]+)"), re.compile(r"<\|channel\|>\s*(\w+)")
@@ -123,8 +124,10 @@ class Parser:
         if reply.reasoning:
             yield from self._think(reply.reasoning)
         if reply.calls is ARGUMENTS_ONLY:
-            self._start_call(next(iter(reply.tools)))
-            yield from self._cursor.until((), self._arguments)
+            yield from self._cursor.take(SPACE)
+            if (yield from self._cursor.peek()):
+                self._start_call(next(iter(reply.tools)))
+                yield from self._cursor.until((), self._arguments)
         elif reply.calls:
             yield from self._text_and_calls(reply.calls, self._text)
         else:
@@ -214,9 +217,9 @@ class Parser:
         if not (yield from cursor.expect(" ".join(words(before_name)[started:]))):
             return False
         yield from cursor.take(SPACE)
-        name = (yield from cursor.take(_NAME)).strip()
+        name = (yield from cursor.take(NAME)).strip()
         if form.id_tag and (yield from cursor.accept(form.id_tag)):
-            yield from cursor.take(_NAME)
+            yield from cursor.take(NAME)
         marked = (yield from cursor.expect(after_name)) and after_name.strip()
         yield from cursor.take(SPACE)
         first = words(form.parameter)[0] if form.parameter else "{"

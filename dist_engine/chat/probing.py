@@ -12,6 +12,7 @@ from dist_engine.chat.messages import Call, Message
 log = logging.getLogger("dist_engine")
 # Takes the messages, and the other arguments of a template by name.
 Render = Callable[..., str]
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _PARAMETERS = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "A key."}},
@@ -26,6 +27,13 @@ class Findings:
     writes_tools: bool = True
     writes_documents: bool = True
     has_thinking_switch: bool = False
+    efforts: tuple[str, ...] = EFFORTS  # the values of `reasoning_effort` that it does not reject
+
+    def nearest_effort(self, effort: str) -> str:
+        if effort not in EFFORTS:
+            return effort
+        wanted = EFFORTS.index(effort)
+        return min(reversed(self.efforts), key=lambda each: abs(EFFORTS.index(each) - wanted), default=effort)
 
 
 def _conversation(shape: str) -> tuple[list[Message], list[str]]:
@@ -56,7 +64,7 @@ def _conversation(shape: str) -> tuple[list[Message], list[str]]:
 class Prober:
     def __init__(self, render: Render, with_tools: bool) -> None:
         self._render, self._tools = render, _TOOLS if with_tools else None
-        self._needs = Needs()
+        self._needs, self._writes_tools = Needs(), False
 
     def findings(self, source: str) -> Findings:
         if not self._is_whole("u a u"):
@@ -64,6 +72,7 @@ class Prober:
             return Findings(Needs())
         if "<|tool_call_argument_begin|>" in source:  # the model reads the function's name from the id
             self._needs = Needs(ids="numbered")
+        self._writes_tools = "Part0." in self._prompt("u")
         self._find_turns()
         self._find_calls()
         self._need("s u c t", {"system_in_user": True})
@@ -72,9 +81,10 @@ class Prober:
         thinking = [self._prompt("u", enable_thinking=on, thinking=on) for on in (True, False)]
         return Findings(
             self._needs,
-            writes_tools="Part0." in self._prompt("u"),
+            writes_tools=self._writes_tools,
             writes_documents="Part0." in self._prompt("u", documents=[{"title": "A", "text": "Part0.", "doc_id": 1}]),
             has_thinking_switch=thinking[0] != thinking[1],
+            efforts=tuple(x for x in EFFORTS if self._prompt("u", reasoning_effort=x, enable_thinking=x != "none")),
         )
 
     def keeps(self, role: str) -> bool:
@@ -119,7 +129,9 @@ class Prober:
         prompt = self._prompt(shape, enable_thinking=True, thinking=True)
         # A template that expects text prints an object as Python does, and one that expects an object escapes text.
         misspelled = "{'key': " in prompt or '{\\"key\\"' in prompt
-        return not misspelled and all(part in prompt for part in _conversation(shape)[1])
+        return not misspelled and all(
+            part in prompt for part in _conversation(shape)[1] + ["Part0."] * self._writes_tools
+        )
 
     def _prompt(self, shape: str, **variables: Any) -> str:
         return self._try(fit(_conversation(shape)[0], self._needs), **variables)

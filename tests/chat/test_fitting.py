@@ -10,6 +10,7 @@ from dist_engine.config.server import ApiSettings
 from dist_engine.errors import InvalidRequest
 from tests.support.chat import REPLIES, TOOLS, USER, prepare, read_both_ways
 
+NEXT = "<|end|><|start|>assistant"
 # Each is as choosy as some published template.
 TEMPLATES = {
     "any role, no calls": "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>",
@@ -72,9 +73,12 @@ def check_that_nothing_is_lost(model, removes_reasoning=False):
         assert [part for part in parts + ["Plans a trip.", "rest"] * with_tools if part not in prompt] == []
 
     check()
-    thought = {"role": "assistant", "reasoning": "My thought", "tool_calls": [call("a", "{}")]}
-    messages = [*USER, thought, {"role": "tool", "tool_call_id": "a", "content": "Done"}]
-    assert removes_reasoning or "My thought" in render(model, messages, tools=TOOLS, reasoning_effort="high")
+    messages = [*USER]
+    for n in "12":
+        messages.append({"role": "assistant", "reasoning": f"Thought{n}", "content": "So", "tool_calls": [call(n, "")]})
+        messages.append({"role": "tool", "tool_call_id": n, "content": "Done"})
+    prompt = render(model, messages, tools=TOOLS, reasoning_effort="high")
+    assert removes_reasoning or ("Thought1" in prompt and "Thought2" in prompt)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -170,12 +174,20 @@ def test_a_role_that_the_template_would_drop_is_refused(chat_model):
         ("{{ '<think>' if thinking else '</think>' }}", "deepseek_v3", "</think>"),
         ("<think>", None, "<think></think>"),
         ("", "kimi_k2", "<think></think>"),
-        ("{{ reasoning_effort }}", "openai_gptoss", "low<|channel|>analysis<|message|><|end|><|start|>assistant"),
+        ("{{ reasoning_effort }}" + NEXT, "openai_gptoss", f"low{NEXT}<|channel|>analysis<|message|>{NEXT}"),
     ],
 )
 def test_no_reasoning_effort_turns_thinking_off(chat_model, ending, parser, wanted):
     model = chat_model("{% for m in messages %}{{ m.content }}{% endfor %}" + ending)
     assert prepare(model, None, parser, reasoning_effort="none").prompt == "Hi" + wanted
+
+
+def test_an_effort_that_the_template_rejects_becomes_the_nearest_that_it_takes(chat_model):
+    model = chat_model(
+        "{% if reasoning_effort | default('low') not in ('low', 'xhigh') %}{{ raise_exception('No') }}{% endif %}"
+        "{% for m in messages %}{{ m.content }}{% endfor %} {{ reasoning_effort }}"
+    )
+    assert [render(model, USER, reasoning_effort=effort) for effort in ("medium", "high")] == ["Hi low", "Hi xhigh"]
 
 
 def test_a_requests_variables_replace_its_effort_which_replaces_the_servers(chat_model):

@@ -1,3 +1,4 @@
+import json
 import statistics
 import sys
 import tracemalloc
@@ -27,6 +28,11 @@ from tests.support.chat import (
 CALL = '{"name": "f", "arguments": {"a": "</tool_call>西"}}'
 LLAMA = CALL.replace("arguments", "parameters")
 MEANT = ("f", {"a": "</tool_call>西"})
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),
+    lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
+    max_leaves=5,
+)
 HERMES = f"<tool_call>{CALL}</tool_call>"
 ANALYSIS, NEXT, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 
@@ -83,6 +89,12 @@ def test_arguments_stream_as_they_are_written(chat_model, parser):
         ("granite", f"[{CALL}]", "", [MEANT]),
         ("gemma4", '<|tool_call>call:f{1:{b c:<|"|>"\\,}<|"|>}}<tool_call|>', "", [("f", {"1": {"b c": '"\\,}'}})]),
         ("kimi_k2", "<|tool_call_begin|> functions.a.b:c:7 <|tool_call_argument_begin|> {}", "", [("a.b:c", {})]),
+        (
+            "qwen3_coder",
+            "<tool_call><function=f><parameter=a>1</parameter></tool_call>",
+            "",
+            [("f", {"a": 1})],
+        ),
         ("qwen3_coder", "<function=rest>\n</function>", "", [REST]),
         (
             "qwen3_coder",
@@ -132,6 +144,20 @@ def test_a_call_that_is_cut_off_does_not_look_finished(chat_model, parser):
         prepare(chat_model(), parser), REPLIES[parser][0].split("12")[0] + "Os"
     ).written
     assert (name, arguments.replace(" ", "")) == ("trip", '{"city":"Os')
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "say "hi" now"}', '{"a": 1 "b": 2}', '{"a": "x" <b> "y"}'])
+def test_arguments_whose_meaning_is_not_plain_stay_broken(chat_model, arguments):
+    result = read_both_ways(prepare(chat_model(), "mistral"), f"[TOOL_CALLS]f[ARGS]{arguments}")
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(result.written[0][1])
+
+
+@given(st.dictionaries(st.text(), JSON), st.sampled_from([None, 2]), st.booleans())
+def test_valid_json_arguments_stay_as_they_are_written(chat_model, arguments, indent, ensure_ascii):
+    written = json.dumps(arguments, indent=indent, ensure_ascii=ensure_ascii)
+    text = f'<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>'
+    assert read_both_ways(prepare(chat_model(), "hermes"), text) == Read(written=[["f", written]])
 
 
 def test_without_parallel_calls_only_the_first_counts(chat_model):
