@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "repetition"]
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -76,10 +76,11 @@ class LoadWeights(Struct, tag=True):
 
 
 class Vocabulary(Struct, tag=True):
-    """Sent before a replica's first request with a grammar."""
+    """What grammars are matched against. A leader gets it when it is ready, before any request."""
 
-    tokenizer_json: str
-    end_tokens: list[int]
+    tokens: list[bytes]  # by id, at least as many as the model has
+    special: list[int]  # the tokens that a grammar can name only by id
+    end_token: int
 
 
 class NewRequest(Struct):

@@ -90,7 +90,9 @@ class Engine:
         coordinator.load()
         self.intake = Intake(config)
         with ProgressBar() as bar:
-            coordinator.await_ready(lambda: bar.show(startup.progress[0].phase, startup.progress[0].done))
+            coordinator.await_ready(
+                lambda: bar.show(startup.progress[0].phase, startup.progress[0].done), self.intake.grammars.vocabulary
+            )
 
     @property
     def replicas(self) -> list[Replica]:
@@ -135,8 +137,7 @@ class Engine:
             if self.failure:
                 raise EngineFailure(str(self.failure))
             self._open.update(opened)
-        constrained = any(request.sampling.grammar for request in requests)
-        self._coordinator.submit(starting, self.intake.grammars.vocabulary if constrained else None)
+        self._coordinator.submit(starting)
         return list(opened)
 
     def _track(self, request: TokenizedRequest, replica: int | None) -> list[TrackedRequest]:
@@ -202,7 +203,7 @@ class Engine:
             for each in others:
                 self._open[each.request.request_id].choice.prompt_logprobs = scores
             if others:
-                self._coordinator.submit(others, None)
+                self._coordinator.submit(others)
 
     def _fail(self, error: EngineError) -> None:
         with self._lock:

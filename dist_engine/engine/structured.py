@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from llguidance import LLMatcher, gbnf_to_lark, regex_to_lark
@@ -14,7 +13,7 @@ from dist_engine.engine.schemas import MAX_GRAMMAR_LENGTH
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Vocabulary
-from dist_engine.replica.grammars import grammar_tokenizer
+from dist_engine.replica.compiler import grammar_tokenizer, special_tokens_only
 
 _PARAM = "structured_outputs"
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -101,17 +100,19 @@ def write_grammar(wish: StructuredOutputsParams | None, top: Grammar | None = No
     return json.dumps({"grammars": [first, *({"name": name, "lark_grammar": lark} for name, lark in parts.items())]})
 
 
+def vocabulary_of(tokenizer: Tokenizer, end_token: int, vocab_size: int) -> Vocabulary:
+    tokens = tokenizer.spellings + [b""] * (vocab_size - len(tokenizer.spellings))
+    # As llguidance reads a tokenizer: text cannot hold an added token that looks like a tag, marked special or not.
+    tags = {token for token in tokenizer.added_ids if tokens[token].startswith(b"<") and tokens[token].endswith(b">")}
+    return Vocabulary(tokens, sorted(tokenizer.special_ids | tags), end_token)
+
+
 class GrammarWriter:
     def __init__(self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab_size: int) -> None:
         self.vocabulary: Vocabulary | None = None
-        self._vocab_size = vocab_size
         if tokenizer and end_tokens:
-            self.vocabulary = Vocabulary(tokenizer.pretrained.backend_tokenizer.to_str(), sorted(end_tokens))
-
-    @cached_property
-    def _tokens(self) -> Any:
-        assert self.vocabulary
-        return grammar_tokenizer(self.vocabulary, self._vocab_size)
+            self.vocabulary = vocabulary_of(tokenizer, min(end_tokens), vocab_size)
+            self._tokens = grammar_tokenizer(special_tokens_only(self.vocabulary))
 
     def write(self, wish: StructuredOutputsParams | None, top: Grammar | None, thought: Thought | None = None) -> str:
         if self.vocabulary is None:
@@ -132,5 +133,9 @@ class GrammarWriter:
 
     def _tag(self, text: str) -> str:
         """llguidance matches a special token only by its id."""
-        first, *rest = self._tokens.tokenize_str(text, parse_special=True)
-        return f"<[{first}]>" if not rest and self._tokens.is_special_token(first) else literal(text)
+        found = (
+            [n for n in self.vocabulary.special if self.vocabulary.tokens[n] == text.encode()]
+            if self.vocabulary
+            else []
+        )
+        return f"<[{found[0]}]>" if found else literal(text)

@@ -1,80 +1,223 @@
-"""The state of each request's grammar, and the masks that follow from it."""
+"""The state of each request's grammar, and the masks that follow from it.
 
+A cheap mask is computed in the step. Compiling, and any mask that would hold the step up, goes to other threads,
+and only the request that needs the result waits for it.
+"""
+
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLExecutor, LLMatcher
 
+from dist_engine.errors import InvalidRequest
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Masks, NewRequest, Output, Vocabulary
+from dist_engine.replica.compiler import Compiler
+
+_THREADS = 32
+_NO_TOKEN = 2**32 - 1
+# A typical mask takes a tenth of `_CHEAP_SECONDS`. Beyond that, a step's masks together get `_SPARE_SECONDS`.
+_CHEAP_SECONDS = 0.0005
+_SPARE_SECONDS = 0.003
+# A mask's cost is guessed from the last ones. A step that has overrun by this much trusts no further guess.
+_OVERRUN_SECONDS = 0.03
 
 
-def grammar_tokenizer(vocabulary: Vocabulary, vocab_size: int) -> LLTokenizer:
-    ends = vocabulary.end_tokens
-    tokenizer = LLTokenizer(vocabulary.tokenizer_json, eos_token=ends[0])
-    if tokenizer.vocab_size < vocab_size:
-        return LLTokenizer(vocabulary.tokenizer_json, n_vocab=vocab_size, eos_token=ends[0])
-    return tokenizer
+@dataclass(eq=False)
+class _Grammar:
+    """One compilation, for the requests that waited for it together.
+
+    Their matchers are copies, which share a lexer under a lock. So while a `job` runs, no other thread uses any.
+    """
+
+    text: str
+    matcher: LLMatcher | None = None
+    users: int = 0
+    queue: deque["_Constraint"] = field(default_factory=deque)
+    job: Future[None] | None = None
+
+
+class _Constraint:
+    """One request's place in its grammar."""
+
+    def __init__(self, request: NewRequest, grammar: _Grammar, words: int) -> None:
+        self.request, self.grammar, self._words = request, grammar, words
+        self.matcher: LLMatcher | None = None
+        self.new_tokens = deque(request.output)  # that the matcher has yet to consume
+        self.mask: np.ndarray | None = None  # for the next token
+        self.failure: Output | None = None
+        self.cost = 0.0  # of a mask, in seconds beyond a cheap one
+        self.is_scheduled = self.is_queued = self.is_dropped = False
+
+    @cached_property
+    def _stop_mask(self) -> np.ndarray:
+        bits = np.zeros(self._words * 32, dtype=bool)
+        bits[list(self.request.sampling.stop_ids)] = True
+        return np.packbits(bits, bitorder="little").view(np.uint32)
+
+    def catch_up(self) -> None:
+        """Consume the new tokens without holding the GIL, which llguidance lets go only for two matchers or more."""
+        compiled = self.grammar.matcher
+        assert compiled is not None
+        self.matcher = self.matcher or compiled.deep_copy()
+        if self.new_tokens:
+            executor, second = LLExecutor(1), compiled.deep_copy()
+            while self.new_tokens and not self.is_dropped:
+                executor.consume_token_par([(self.matcher, self.new_tokens.popleft()), (second, _NO_TOKEN)])
+
+    def compute_mask(self) -> float:
+        """Returns this mask's cost."""
+        matcher, started = self.matcher, time.thread_time()
+        assert matcher is not None
+        while self.new_tokens and not self.is_dropped:
+            matcher.consume_token(self.new_tokens.popleft())
+        self.mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: self._words]
+        if matcher.is_error():
+            self.fail(f"The structured output cannot be continued: {matcher.get_error().splitlines()[0]:.300}")
+        elif matcher.is_accepting():
+            self.mask = self.mask | self._stop_mask
+        cost = max(time.thread_time() - started - _CHEAP_SECONDS, 0)
+        self.cost = max(cost, self.cost / 2 - _CHEAP_SECONDS)
+        return cost
+
+    def fail(self, message: str, invalid: bool = True) -> None:
+        self.failure = Output(self.request.request_id, [], "error", error=message, invalid=invalid)
 
 
 class Grammars:
-    """Grammars are compiled on another thread, so that the running requests do not wait."""
+    """All but `_work` runs on the step loop's thread."""
 
     def __init__(self, vocab_size: int) -> None:
-        self._vocab_size, self._pool = vocab_size, ThreadPoolExecutor(1)
-        self._queue: deque[tuple[NewRequest, Future[LLMatcher]]] = deque()
-        self._matchers: dict[int, LLMatcher] = {}
+        self._words, self._pool = ceil_div(vocab_size, 32), ThreadPoolExecutor(_THREADS, "grammar")
+        self._compiler: Compiler | None = None
+        self._constraints: dict[int, _Constraint] = {}
+        self._compiling: dict[str, _Grammar] = {}
+        self._busy: set[_Grammar] = set()
+        self._done: deque[_Constraint] = deque()
+        self._resumable: list[int] = []
 
     def learn(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer = self._pool.submit(grammar_tokenizer, vocabulary, self._vocab_size)
-        self._ends = vocabulary.end_tokens
+        self._compiler = Compiler(vocabulary)
 
-    def compile(self, request: NewRequest) -> None:
-        def build() -> LLMatcher:
-            matcher = LLMatcher(self._tokenizer.result(), request.sampling.grammar or "", log_level=0)
-            matcher.consume_tokens(request.output)
-            return matcher
-
-        self._queue.append((request, self._pool.submit(build)))
+    def close(self) -> None:
+        self.drop(list(self._constraints))
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        if self._compiler:
+            self._compiler.close()
 
     @property
-    def compiling(self) -> bool:
-        return bool(self._queue)
+    def is_working(self) -> bool:
+        """Whether `collect` will have something later."""
+        return bool(self._busy or self._done)
 
-    def compiled(self) -> Iterator[NewRequest]:
-        while self._queue and self._queue[0][1].done():
-            request, matcher = self._queue.popleft()
-            self._matchers[request.request_id] = matcher.result()
-            yield request
+    def add(self, request: NewRequest) -> None:
+        """`collect` hands the request back once it has its first mask."""
+        text = request.sampling.grammar or ""
+        grammar = self._compiling.get(text)
+        if grammar is None or grammar.matcher is not None:
+            grammar = self._compiling[text] = _Grammar(text)
+        grammar.users += 1
+        constraint = self._constraints[request.request_id] = _Constraint(request, grammar, self._words)
+        self._enqueue(constraint)
 
     def drop(self, request_ids: Iterable[int]) -> None:
-        dropped = set(request_ids)
-        self._queue = deque(entry for entry in self._queue if entry[0].request_id not in dropped)
-        for request_id in dropped:
-            self._matchers.pop(request_id, None)
+        for request_id in request_ids:
+            if constraint := self._constraints.pop(request_id, None):
+                constraint.is_dropped, grammar = True, constraint.grammar
+                grammar.users -= 1
+                if not grammar.users:
+                    self._stop_sharing(grammar)
 
     def advance(self, outputs: list[Output]) -> None:
-        for output in outputs if self._matchers else ():
+        for output in outputs if self._constraints else ():
             if output.finish_reason:
-                self._matchers.pop(output.request_id, None)
-            elif matcher := self._matchers.get(output.request_id):
-                matcher.consume_tokens(output.tokens)
+                self.drop([output.request_id])
+            elif constraint := self._constraints.get(output.request_id):
+                constraint.new_tokens += output.tokens
+                constraint.mask = None
 
-    def masks(self, request_ids: list[int]) -> tuple[Masks, list[Output]]:
-        """The masks, and an ending for each request whose grammar has failed."""
-        words = np.full((len(request_ids), ceil_div(self._vocab_size, 32)), 0xFFFFFFFF, dtype=np.uint32)
-        failures = []
+    def masks(self, request_ids: list[int]) -> tuple[Masks, list[int], list[Output]]:
+        """The masks, the requests that must pause for theirs, and an ending for each whose grammar has failed."""
+        words = np.full((len(request_ids), self._words), 0xFFFFFFFF, dtype=np.uint32)
+        late, failures, spare = [], [], _SPARE_SECONDS
         for row, request_id in zip(words, request_ids, strict=True):
-            if (matcher := self._matchers.get(request_id)) is None:  # it ended with the last step
+            if (constraint := self._constraints.get(request_id)) is None:  # it ended with the last step
                 continue
-            row[:] = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: len(row)]
-            if matcher.is_error():
-                cause = self._matchers.pop(request_id).get_error().splitlines()[0]
-                message = f"The structured output cannot be continued: {cause:.300}"
-                failures.append(Output(request_id, [], "error", error=message, invalid=True))
-            elif matcher.is_accepting():
-                for end in self._ends:
-                    row[end // 32] |= np.uint32(1 << end % 32)
-        return Masks(words.tobytes()), failures
+            if not constraint.is_queued and constraint.mask is None:
+                if constraint.grammar in self._busy or constraint.cost > max(spare, 0) or spare < -_OVERRUN_SECONDS:
+                    self._enqueue(constraint)
+                else:
+                    spare -= constraint.compute_mask()
+            if constraint.is_queued:
+                late.append(request_id)
+            elif constraint.failure:
+                failures.append(constraint.failure)
+            else:
+                assert constraint.mask is not None
+                row[:] = constraint.mask
+        self._start_jobs()
+        return Masks(words.tobytes()), late, failures
+
+    def collect(self) -> tuple[list[NewRequest], list[Output]]:
+        """From the other threads: the requests that can now be scheduled, and the endings of those that failed."""
+        ready, failures = [], []
+        self._start_jobs()
+        while self._done:
+            constraint = self._done.popleft()
+            constraint.is_queued = False
+            if constraint.is_dropped:
+                continue
+            if constraint.failure:
+                failures.append(constraint.failure)
+            elif constraint.is_scheduled:
+                self._resumable.append(constraint.request.request_id)
+            else:
+                constraint.is_scheduled = True
+                ready.append(constraint.request)
+        return ready, failures
+
+    def take_resumable(self) -> list[int]:
+        """The paused requests whose masks `collect` has found."""
+        resumable, self._resumable = self._resumable, []
+        return resumable
+
+    def _enqueue(self, constraint: _Constraint) -> None:
+        constraint.is_queued = True
+        constraint.grammar.queue.append(constraint)
+        self._busy.add(constraint.grammar)
+
+    def _stop_sharing(self, grammar: _Grammar) -> None:
+        if self._compiling.get(grammar.text) is grammar:
+            del self._compiling[grammar.text]
+
+    def _start_jobs(self) -> None:
+        for grammar in [each for each in self._busy if each.job is None or each.job.done()]:
+            if grammar.job:
+                grammar.job.result()
+                self._stop_sharing(grammar)
+            grammar.job = self._pool.submit(self._work, grammar) if grammar.queue else None
+            if grammar.job is None:
+                self._busy.remove(grammar)
+
+    def _work(self, grammar: _Grammar) -> None:
+        assert self._compiler is not None
+        error: Exception | None = None
+        if grammar.matcher is None and grammar.users:
+            try:
+                grammar.matcher = self._compiler.compile(grammar.text, lambda: grammar.users > 0)
+            except (InvalidRequest, OSError) as raised:
+                error = raised
+        while grammar.queue:
+            constraint = grammar.queue.popleft()
+            if error:
+                message = f"The schema, pattern or grammar cannot be compiled: {error}."
+                constraint.fail(message, invalid=isinstance(error, InvalidRequest))
+            elif not constraint.is_dropped:
+                constraint.catch_up()
+                constraint.compute_mask()
+            self._done.append(constraint)

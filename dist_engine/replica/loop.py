@@ -1,10 +1,11 @@
 """The step loop. Step N+1 is launched before step N's tokens are read."""
 
+import time
+from contextlib import closing
 from typing import NoReturn
 
 import torch
 
-from dist_engine.executors.channels import Link
 from dist_engine.parallel.groups import Group
 from dist_engine.protocol import (
     Abort,
@@ -20,12 +21,15 @@ from dist_engine.protocol import (
     Wake,
 )
 from dist_engine.replica.grammars import Grammars
+from dist_engine.replica.link import Link
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.worker.sampler import PendingResult
 from dist_engine.worker.worker import Worker
 
-# How often an otherwise idle leader looks whether a grammar has been compiled.
-_COMPILE_POLL_SECONDS = 0.002
+# How often a leader with nothing to step looks whether a grammar or a mask is ready.
+_GRAMMAR_POLL_SECONDS = 0.002
+# How long a leader reads messages before the running requests get their next step.
+_READ_SECONDS = 0.01
 
 
 def follow(link: Link, worker: Worker) -> NoReturn:
@@ -49,21 +53,25 @@ class Leader:
         self._wave, self._in_wave = 0, False
 
     def run(self) -> NoReturn:
-        while True:
-            self._read_messages()
-            plan = self._scheduler.schedule()
-            if self._agree(plan) if self._peers.size > 1 else plan.rows:
-                self._step(plan)
-            else:
-                self._finish()
+        stepped = False
+        with closing(self._grammars):
+            while True:
+                self._read_messages(0 if stepped else self._patience())
+                self._collect_grammars()
+                plan = self._scheduler.schedule()
+                if stepped := self._agree(plan) if self._peers.size > 1 else bool(plan.rows):
+                    self._step(plan)
+                else:
+                    self._finish()
 
     def _step(self, plan: StepPlan) -> None:
         self._link.to_followers(plan)
         hidden, masks = self._worker.forward(plan), None
         if plan.masked:  # a mask depends on the last step's token, so only the forward pass overlaps with it
             self._finish()
-            masks, failures = self._grammars.masks(self._scheduler.masked_requests())
+            masks, late, failures = self._grammars.masks(self._scheduler.masked_requests())
             self._link.to_followers(masks)
+            self._scheduler.pause(late)  # every rank samples these unmasked, and samples again once they resume
             self._end(failures)
         launched = self._worker.sample(plan, hidden, masks)
         self._finish()
@@ -74,24 +82,41 @@ class Leader:
             outputs, self._in_flight = self._scheduler.finish(self._in_flight.wait()), None
             self._link.send(Stepped(outputs, self._scheduler.load))
             self._grammars.advance(outputs)
+        self._scheduler.resume(self._grammars.take_resumable())  # the steps that they paused in are finished
+
+    def _collect_grammars(self) -> None:
+        if self._grammars.is_working:
+            ready, failures = self._grammars.collect()
+            for request in ready:
+                self._scheduler.add(request)
+            self._end(failures)
 
     def _end(self, failures: list[Output]) -> None:
         if failures:
-            self._scheduler.abort(failure.request_id for failure in failures)
+            self._abort([failure.request_id for failure in failures])
             self._link.send(Stepped(failures, self._scheduler.load))
 
-    def _read_messages(self) -> None:
-        idle = not (self._in_flight or self._in_wave or self._scheduler.has_requests)
-        timeout = (_COMPILE_POLL_SECONDS if self._grammars.compiling else None) if idle else 0
-        while self._link.has_message(timeout):
-            timeout = 0
+    def _abort(self, request_ids: list[int]) -> None:
+        self._scheduler.abort(request_ids)
+        self._grammars.drop(request_ids)
+
+    def _patience(self) -> float | None:
+        """How long to wait for a message, after a turn with no step."""
+        if self._grammars.is_working:
+            return _GRAMMAR_POLL_SECONDS
+        return 0 if self._in_wave or self._scheduler.has_requests else None
+
+    def _read_messages(self, timeout: float | None) -> None:
+        if not self._link.has_message(timeout):
+            return
+        until = time.monotonic() + _READ_SECONDS
+        while time.monotonic() < until and self._link.has_message(0):
             match self._link.receive():
                 case Submit(requests):
                     for request in requests:
-                        (self._grammars.compile if request.sampling.grammar else self._scheduler.add)(request)
+                        (self._grammars.add if request.sampling.grammar else self._scheduler.add)(request)
                 case Abort(request_ids):
-                    self._scheduler.abort(request_ids)
-                    self._grammars.drop(request_ids)
+                    self._abort(request_ids)
                 case Ping():
                     self._link.send(Pong(self._scheduler.load))
                 case ResetPrefixCache():
@@ -100,8 +125,6 @@ class Leader:
                     self._grammars.learn(vocabulary)
                 case Wake(wave):
                     self._in_wave |= wave == self._wave  # an earlier wave's call can arrive after its end
-        for request in self._grammars.compiled():
-            self._scheduler.add(request)
 
     def _agree(self, plan: StepPlan) -> bool:
         """Exchange token counts with the peers. Returns whether all of them now run a step."""
