@@ -1,16 +1,18 @@
 import asyncio
 import json
+import re
 import shutil
 import subprocess
 import sys
+import textwrap
 from contextlib import aclosing
 
 import pytest
 import torch
 
-from dist_engine import AsyncLLM, SamplingParams
+from dist_engine import AsyncLLM, SamplingParams, TokensPrompt, __version__
 from dist_engine.errors import EngineFailure, InvalidRequest, Refusal
-from dist_engine.sampling_params import StructuredOutputsParams
+from dist_engine.sampling_params import RepetitionDetectionParams, RequestOutputKind, StructuredOutputsParams
 from tests.support.checkpoints import reference_logprobs
 from tests.support.engines import generate, logprob_gaps, start, tokens_of
 from tests.support.processes import environment, wait_until
@@ -20,6 +22,25 @@ from tests.support.processes import environment, wait_until
 def llm(tiny):
     with start(tiny(), tp=2, swap_space=0, disable_log_stats=True) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def async_llm(tiny):
+    with AsyncLLM(tiny().path, device="cpu", distributed_executor_backend="inline") as running:
+        yield running
+
+
+def collect(engine, prompt, params):
+    async def use():
+        return [result async for result in engine.generate(prompt, params, lora_request=None)]
+
+    return asyncio.run(use())
+
+
+def run_script(folder, text):
+    (folder / "script.py").write_text(textwrap.dedent(text))
+    command = [sys.executable, "script.py"]
+    return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True, timeout=300)
 
 
 def test_penalties_act_as_defined_and_leave_logprobs_alone(llm, tiny):
@@ -72,7 +93,7 @@ def test_16_bit_types_stay_close_to_transformers(tiny, family, dtype):
     assert 0 < sum(gaps) / len(gaps) < 0.02
 
 
-def test_async_streaming_grows_to_the_plain_result_and_can_be_aborted(llm, tiny):
+def test_async_streaming_grows_to_the_plain_result_and_can_be_aborted(llm, async_llm):
     params = SamplingParams(temperature=0, max_tokens=20, n=2, logprobs=1, ignore_eos=True)
     endless = SamplingParams(max_tokens=500, ignore_eos=True)
 
@@ -85,14 +106,87 @@ def test_async_streaming_grows_to_the_plain_result_and_can_be_aborted(llm, tiny)
             await anext(results)
         return seen
 
-    with AsyncLLM(tiny().path, device="cpu", distributed_executor_backend="inline") as engine:
-        seen = asyncio.run(use(engine))
-        wait_until(lambda: engine.status()["replicas"][0]["running"] == 0)
-        assert engine.status()["replicas"][0]["generation_tokens"] < 500
+    before = async_llm.status()["replicas"][0]["generation_tokens"]
+    seen = asyncio.run(use(async_llm))
+    wait_until(lambda: async_llm.status()["replicas"][0]["running"] == 0)
+    assert async_llm.status()["replicas"][0]["generation_tokens"] - before < 500
     (whole,) = llm.generate("abc", params, use_tqdm=False)
     assert [result.finished for result in seen] == [False] * (len(seen) - 1) + [True]
     assert (tokens_of(seen[-1:]), seen[-1].outputs[1].text) == (tokens_of([whole]), whole.outputs[1].text)
     assert all(whole.outputs[0].text.startswith(result.outputs[0].text) for result in seen)
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+def test_an_abort_just_after_generate_ends_the_request(async_llm, turns):
+    async def read():
+        return [result async for result in async_llm.generate("abc", SamplingParams(ignore_eos=True), "early")]
+
+    async def use():
+        task = asyncio.create_task(read())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await async_llm.abort("early")
+        return await task, await read()
+
+    aborted, again = asyncio.run(use())
+    assert aborted == [] and again[-1].finished
+
+
+def test_output_kind_gives_the_same_result_in_parts_or_at_once(async_llm):
+    params = SamplingParams(n=2, seed=3, max_tokens=40, ignore_eos=True, logprobs=1, prompt_logprobs=0)
+    kinds = {kind: params.clone() for kind in RequestOutputKind}
+    for kind, each in kinds.items():
+        each.output_kind = kind
+    (*_, whole), parts, (final,) = (collect(async_llm, "abc", each) for each in kinds.values())
+    assert tokens_of([final]) == tokens_of([whole]) and final.finished
+    assert [part.finished for part in parts] == [False] * (len(parts) - 1) + [True]
+    assert [len(part.prompt_logprobs) for part in parts if part.prompt_logprobs] == [3]
+    for choice in whole.outputs:
+        own = [output for part in parts for output in part.outputs if output.index == choice.index]
+        assert "".join(output.text for output in own) == choice.text
+        assert [token for output in own for token in output.token_ids] == choice.token_ids
+        assert all(len(output.logprobs) == len(output.token_ids) for output in own)
+        assert own[-1].cumulative_logprob == pytest.approx(choice.cumulative_logprob, abs=1e-2)
+
+
+def test_a_clone_shares_nothing():
+    params = SamplingParams(stop=["a"], structured_outputs=StructuredOutputsParams(choice=["b"]))
+    clone = params.clone()
+    assert clone == params
+    clone.stop.clear()
+    clone.structured_outputs.choice.clear()
+    assert (params.stop, params.structured_outputs.choice) == (["a"], ["b"])
+
+
+def test_the_prefix_cache_can_be_reset_or_skipped(llm, tiny):
+    def cached(**params):
+        prompt = TokensPrompt(prompt_token_ids=tiny().prompts(40, seed=8)[0])
+        return llm.generate(prompt, SamplingParams(max_tokens=1, **params), lora_request=None)[0].num_cached_tokens
+
+    assert [cached(), cached(), cached(skip_reading_prefix_cache=True), cached()] == [0, 32, 0, 32]
+    assert llm.reset_prefix_cache() is True
+    assert [cached(), cached()] == [0, 32]
+
+
+def test_repetition_ends_a_request_and_frees_its_row(llm):
+    detection = RepetitionDetectionParams(max_pattern_size=2, min_count=4)
+    (result,) = generate(llm, [[1]], allowed_token_ids=[70], max_tokens=500, repetition_detection=detection)
+    assert (result.outputs[0].text, result.outputs[0].finish_reason) == ("gggg", "repetition")
+    wait_until(lambda: llm.status()["replicas"][0]["running"] == 0)
+
+
+def test_what_we_lack_of_vllms_arguments_is_refused_by_name(llm):
+    lacking = {"bad_words": ["a"], "logprob_token_ids": [1], "thinking_token_budget": 0, "truncation_side": "up"}
+    lacking |= {"repetition_detection": RepetitionDetectionParams(3), "extra_args": {"a": 1}, "output_kind": 1}
+    for name, value in lacking.items():
+        with pytest.raises(ValueError, match=name):
+            generate(llm, [[1]], **{name: value})
+    with pytest.raises(ValueError, match="lora_request"):
+        llm.chat([{"role": "user", "content": "a"}], lora_request=object())
+    with pytest.raises(ValueError, match="multi_modal_data"):
+        llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
+    harmless = {"bad_words": [], "thinking_token_budget": -1, "spaces_between_special_tokens": False}
+    assert tokens_of(generate(llm, [[1]], **harmless)) == tokens_of(generate(llm, [[1]]))
 
 
 def test_defaults_and_end_tokens_come_from_the_generation_config(tiny, tmp_path):
@@ -121,13 +215,13 @@ def test_the_engines_seed_fixes_unseeded_requests(tiny):
 
 def test_a_script_with_no_main_guard_and_its_own_attention_module_runs_dp(tiny, tmp_path):
     (tmp_path / "attention.py").write_text("raise SystemExit('shadowed')")
-    (tmp_path / "script.py").write_text(
-        f"from dist_engine import LLM\nllm = LLM({str(tiny().path)!r}, data_parallel_size=2, device='cpu')\n"
-        "print(len(llm.generate(['a', 'b', 'c'])))"
-    )
-    done = subprocess.run(
-        [sys.executable, "script.py"], cwd=tmp_path, env=environment(), capture_output=True, text=True
-    )
+    script = f"""
+        from dist_engine import LLM
+        llm = LLM({str(tiny().path)!r}, data_parallel_size=2, device="cpu")
+        print(len(llm.generate(["a", "b", "c"])))
+    """
+    done = run_script(tmp_path, script)
+    assert re.match(rf"INFO \d{{4}}-\d\d-\d\d \d\d:\d\d:\d\d dist-engine {__version__}\n", done.stderr)
     assert (done.returncode, done.stdout) == (0, "3\n")
     for said in (
         "TP 1, DCP 1, DP 2",
@@ -137,3 +231,42 @@ def test_a_script_with_no_main_guard_and_its_own_attention_module_runs_dp(tiny, 
         "Generating",
     ):
         assert said in done.stderr
+
+
+def test_a_fork_cannot_use_the_engine_and_its_end_spares_it(tiny, tmp_path):
+    script = f"""
+        import os, signal, sys
+        from dist_engine import LLM
+        llm = LLM({str(tiny().path)!r}, device="cpu")
+        if not os.fork():
+            signal.alarm(60)
+            try:
+                llm.generate("a")
+            except RuntimeError as error:
+                print("fork" in str(error))
+            sys.exit()
+        print(os.wait()[1], len(llm.generate("a")), llm.status()["replicas"][0]["restarts"])
+    """
+    done = run_script(tmp_path, script)
+    assert (done.returncode, done.stdout) == (0, "True\n0 1 0\n"), done.stderr
+
+
+def test_two_threads_can_each_start_an_engine(tiny, tmp_path):
+    script = f"""
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Barrier
+        from dist_engine import LLM
+        from dist_engine.coordinator.coordinator import Coordinator
+
+        # Both then reach the import of transformers at the same moment.
+        load, together = Coordinator.load, Barrier(2)
+        Coordinator.load = lambda self: (load(self), together.wait())
+
+        def use(prompt):
+            with LLM({str(tiny().path)!r}, device="cpu") as llm:
+                return llm.generate(prompt)[0].prompt
+
+        print(*ThreadPoolExecutor().map(use, "ab"))
+    """
+    done = run_script(tmp_path, script)
+    assert (done.returncode, done.stdout) == (0, "a b\n"), done.stderr

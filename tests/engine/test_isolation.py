@@ -1,0 +1,149 @@
+"""A costly request delays only itself. The ranks are threads here, so a test can hold up or count their work."""
+
+import asyncio
+import os
+import threading
+from contextlib import aclosing
+
+import psutil
+import pytest
+from llguidance import LLMatcher
+
+from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
+from dist_engine.replica import compiler, grammars
+from tests.support.engines import start, tokens_of
+from tests.support.processes import wait_until
+
+# llguidance needs many minutes for this one.
+ENDLESS = StructuredOutputsParams(json={"type": "number", "multipleOf": 10000019})
+LETTERS = StructuredOutputsParams(regex="[a-z]{12}")
+PLAIN = SamplingParams(max_tokens=30, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with AsyncLLM(tiny().path, device="cpu", dtype="float32", distributed_executor_backend="inline") as running:
+        yield running
+
+
+async def finish(llm, params, prompt="a", request_id=None):
+    results = [result async for result in llm.generate(prompt, params, request_id)]
+    return results[-1] if results else None
+
+
+def compilers():
+    running = psutil.process_iter(["ppid", "cmdline"])
+    return [x for x in running if x.info["ppid"] == os.getpid() and compiler.__name__ in (x.info["cmdline"] or ())]
+
+
+def test_the_vocabulary_is_learned_before_the_first_structured_request(llm, monkeypatch):
+    asyncio.run(finish(llm, PLAIN))
+    monkeypatch.setattr(compiler, "LLTokenizer", None)
+    assert len(asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].text) == 12
+
+
+def test_the_choices_of_a_request_share_one_compilation(llm, monkeypatch):
+    compiled = []
+    monkeypatch.setattr(compiler, "LLMatcher", lambda *given, **more: compiled.append(1) or LLMatcher(*given, **more))
+    result = asyncio.run(finish(llm, SamplingParams(n=32, seed=0, structured_outputs=LETTERS)))
+    assert len(compiled) == 1
+    assert len({choice.text for choice in result.outputs if choice.text.isalpha() and len(choice.text) == 12}) == 32
+
+
+def test_no_grammar_waits_for_a_costly_one_and_an_abort_ends_its_compiler(llm):
+    def busy():
+        return [process for process in compilers() if process.cpu_times().user > 1]
+
+    async def use():
+        costly = asyncio.create_task(finish(llm, SamplingParams(n=128, structured_outputs=ENDLESS), request_id="x"))
+        await asyncio.to_thread(wait_until, busy)
+        (process,) = busy()
+        cheap = await finish(llm, SamplingParams(structured_outputs=LETTERS))
+        assert len(cheap.outputs[0].text) == 12 and not costly.done()
+        await llm.abort("x")
+        assert await costly is None
+        return process
+
+    process, used = asyncio.run(use()), []
+    with pytest.raises(psutil.NoSuchProcess):
+        wait_until(lambda: used.append(process.cpu_times().user))
+    assert max(used, default=0) < compiler.MAX_COMPILE_SECONDS - 2
+
+
+def test_a_grammar_that_takes_too_long_to_compile_fails_alone(llm, monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_COMPILE_SECONDS", 0.3)
+    for process in compilers():  # the idle ones have the old limit
+        process.kill()
+    wait_until(lambda: not compilers())
+    result = asyncio.run(finish(llm, SamplingParams(n=3, structured_outputs=ENDLESS)))
+    assert [choice.finish_reason for choice in result.outputs] == ["error"] * 3
+    assert "more than 0.3 seconds to compile" in result.outputs[2].stop_reason
+    assert asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].finish_reason == "stop"
+
+
+def test_others_run_on_while_a_slow_mask_is_computed(llm, monkeypatch):
+    original, calls, release = grammars._Constraint.compute_mask, [], threading.Event()
+
+    def slow(constraint):
+        calls.append(1)
+        assert len(calls) < 3 or release.wait(60)
+        original(constraint)
+        constraint.cost = 1.0
+        return 1.0
+
+    async def use():
+        async with aclosing(llm.generate("a", SamplingParams(structured_outputs=LETTERS))) as results:
+            await anext(results)
+            await asyncio.to_thread(wait_until, lambda: len(calls) == 3)
+            assert len((await finish(llm, PLAIN)).outputs[0].token_ids) == 30 and len(calls) == 3
+            release.set()
+            return [result async for result in results][-1].outputs[0].text
+
+    monkeypatch.setattr(grammars._Constraint, "compute_mask", slow)
+    text = asyncio.run(use())
+    assert len(text) == 12 and text.isalpha()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"tp": 2, "num_gpu_blocks_override": 4, "max_model_len": 64}, {"dp": 2, "ep": True}],
+    ids=["tp and preemption", "expert parallelism"],
+)
+def test_pausing_for_masks_changes_no_token(tiny, monkeypatch, layout):
+    wish = StructuredOutputsParams(regex="[a-z]{20,30}[0-9]")
+    params = [SamplingParams(n=3, seed=1, max_tokens=40, structured_outputs=wish, presence_penalty=1), PLAIN.clone()]
+    params[1].seed, pauses = 2, []
+    original = grammars.Grammars.masks
+    monkeypatch.setattr(grammars.Grammars, "masks", lambda *x: pauses.extend((found := original(*x))[1]) or found)
+    with start(tiny("mixtral"), **layout) as engine:
+        monkeypatch.setattr(grammars, "_CHEAP_SECONDS", 100)
+        wanted, before = engine.generate(["abc", "de"], params, use_tqdm=False), len(pauses)
+        monkeypatch.setattr(grammars, "_OVERRUN_SECONDS", -100)
+        assert tokens_of(engine.generate(["abc", "de"], params, use_tqdm=False)) == tokens_of(wanted)
+        assert len(pauses) - before >= 60
+        assert "ep" in layout or engine.status()["replicas"][0]["preemptions"]
+
+
+def test_a_prompt_is_scored_once_for_all_its_choices(llm, tiny):
+    (prompt,) = tiny().prompts(70, seed=3)
+    one = asyncio.run(finish(llm, SamplingParams(prompt_logprobs=2, max_tokens=2, seed=5), prompt))
+    before = llm.status()["replicas"][0]["cached_tokens"]
+    many = asyncio.run(finish(llm, SamplingParams(prompt_logprobs=2, max_tokens=2, seed=0, n=8), prompt))
+    assert llm.status()["replicas"][0]["cached_tokens"] - before == 7 * 64
+    assert (many.prompt_logprobs, many.outputs[5].token_ids) == (one.prompt_logprobs, one.outputs[0].token_ids)
+
+
+def test_choices_that_wait_for_the_prompts_scores_fail_with_the_first(llm):
+    nothing = StructuredOutputsParams(grammar='start: start "a"')
+    result = asyncio.run(finish(llm, SamplingParams(prompt_logprobs=1, n=3, structured_outputs=nothing)))
+    assert [choice.finish_reason for choice in result.outputs] == ["error"] * 3
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_huge_word_is_refused_and_a_huge_text_is_cut_before_it_is_tokenized(llm, monkeypatch, side):
+    params = SamplingParams(truncate_prompt_tokens=5, truncation_side=side, max_tokens=1)
+    with pytest.raises(ValueError, match="15000000 bytes"):
+        asyncio.run(finish(llm, params, "a" * 15_000_000))
+    monkeypatch.setattr(llm._engine.intake.tokenizer, "max_text_bytes", 1000)
+    kept = asyncio.run(finish(llm, params, "first " + "西安 " * 2000 + "final")).prompt_token_ids
+    assert llm.get_tokenizer().decode(kept) == {"left": "final", "right": "first"}[side]
