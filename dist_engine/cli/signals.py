@@ -1,5 +1,6 @@
 """SIGINT and SIGTERM end a command by unwinding it, once."""
 
+import atexit
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -27,6 +28,8 @@ class StopSignals:
 
     def ignore(self) -> None:
         self._deaf_until = float("inf")
+        for number in _STOPS:  # Python drops its handlers while it exits, and a signal would then change the status
+            atexit.register(signal.signal, number, signal.SIG_IGN)
 
 
 @contextmanager
