@@ -21,6 +21,7 @@ from tests.support.processes import wait_until
 from tests.support.servers import Server
 
 LIMIT, PATIENCE, CONTEXT = 0.25, 6, 32768
+TINY_VOCABULARY = 512
 COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
 STALLED_READER = "a reader that stalls, n 128"
 
@@ -28,6 +29,8 @@ STALLED_READER = "a reader that stalls, n 128"
 def cases(vocab_size, letter):
     """Each case's route and body. `letter` is the id of "a"."""
     many = {"prompt": "a", "n": 128, "max_tokens": 50, "ignore_eos": True, "stream": True}
+    # On a CPU, sampling 128 rows of a large vocabulary is a long step in itself, which would hide any other cost.
+    many["temperature"] = 1 if vocab_size == TINY_VOCABULARY else 0
     endless = many | {"max_tokens": 4000}
     ids, word = list(range(vocab_size)), "a" * 15_000_000
     hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
@@ -118,7 +121,7 @@ def measure(server, path, body, reads):
 
 def main(wanted):
     worst = 0.0
-    for vocab_size, tokenizer in ((512, ()), (49152, ("--tokenizer", SMOLLM))):
+    for vocab_size, tokenizer in ((TINY_VOCABULARY, ()), (49152, ("--tokenizer", SMOLLM))):
         print(f"\n{f'{vocab_size} token ids':36} status  stream  /health", flush=True)
         with tempfile.TemporaryDirectory() as folder:
             shape = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": CONTEXT}

@@ -10,8 +10,9 @@ from contextlib import aclosing
 import pytest
 import torch
 
-from dist_engine import AsyncLLM, SamplingParams, TokensPrompt, __version__
+from dist_engine import AsyncLLM, SamplingParams, __version__
 from dist_engine.errors import EngineFailure, InvalidRequest, Refusal
+from dist_engine.inputs import TokensPrompt
 from dist_engine.sampling_params import RepetitionDetectionParams, RequestOutputKind, StructuredOutputsParams
 from tests.support.checkpoints import reference_logprobs
 from tests.support.engines import generate, logprob_gaps, start, tokens_of
@@ -166,6 +167,21 @@ def test_the_prefix_cache_can_be_reset_or_skipped(llm, tiny):
     assert [cached(), cached(), cached(skip_reading_prefix_cache=True), cached()] == [0, 32, 0, 32]
     assert llm.reset_prefix_cache() is True
     assert [cached(), cached()] == [0, 32]
+
+
+def test_an_async_engine_resets_its_prefix_cache_and_running_requests_go_on(async_llm, tiny):
+    prompt = TokensPrompt(prompt_token_ids=tiny().prompts(40, seed=8)[0])
+    params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
+
+    async def reset_while_generating():
+        results = async_llm.generate(prompt, params)
+        return [result async for result in results if await async_llm.reset_prefix_cache() is True][-1]
+
+    first = collect(async_llm, prompt, params)[-1]
+    second = asyncio.run(reset_while_generating())
+    third = collect(async_llm, prompt, params)[-1]
+    assert [result.num_cached_tokens for result in (first, second, third)] == [0, 32, 0]
+    assert tokens_of([second]) == tokens_of([first])
 
 
 def test_repetition_ends_a_request_and_frees_its_row(llm):

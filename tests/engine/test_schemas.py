@@ -2,7 +2,7 @@ import enum
 import json
 import pathlib
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
 import pytest
@@ -19,6 +19,14 @@ BYTES = LLTokenizer("byte")
 class Color(enum.Enum):
     RED = "red"
     BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
 
 
 def from_pydantic(kind):
@@ -41,7 +49,7 @@ def for_tool(schema, strict):
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 # The keyword that cannot be enforced, if any, a schema, a value that follows it and one that is still kept out.
-# The hand-written schemas have the shapes that zod gives for a record, an e-mail address and a number.
+# The literal schemas have the shapes that zod gives for a record, an e-mail address and a number.
 CASES = [
     ("uniqueItems", from_pydantic(set[str]), ["a", "b"], [1]),
     (None, from_pydantic(dict[Color, int]), {"blue": 1}, {"green": 1}),
@@ -55,6 +63,8 @@ CASES = [
         ["1"],
         [1],
     ),
+    (None, from_pydantic(Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]), {"kind": "dog"}, {"kind": "ox"}),
+    ("oneOf", holding({"oneOf": [STRING, STRING | {"maxLength": 2}]}), "abc", 1),
     (None, from_pydantic(tuple[int, str]), [1, "a"], [1, 2]),
     (None, holding({"type": "object", "propertyNames": STRING, "additionalProperties": INTEGER}), {"a": 1}, {"a": ""}),
     ("pattern", holding(STRING | {"format": "email", "pattern": r"^(?!\.)[\w.]+@\w+\.\w+$"}), "a@b.cd", "a"),

@@ -1,29 +1,11 @@
 """What docs/python.md and docs/flags.md promise. A name can be added to surface.txt, but never taken out."""
 
-import inspect
 import re
-from importlib import import_module
 from pathlib import Path
 
-from dist_engine.cli.main import COMMANDS, parser_for
-from dist_engine.server import bodies
 from tests.support.flag_reference import flag_reference
 from tests.support.processes import ROOT
-
-
-def surface():
-    for module in map(import_module, ["dist_engine", "dist_engine.attention", "dist_engine.sampling_params"]):
-        for name in module.__all__:
-            kind = getattr(module, name)
-            yield f"{module.__name__}.{name}", list(inspect.signature(kind).parameters)
-            for method, function in inspect.getmembers(kind, inspect.isfunction):
-                if not method.startswith("_"):
-                    yield f"{name}.{method}", list(inspect.signature(function).parameters)
-    for command in COMMANDS:
-        yield command, sorted(parser_for(command)._option_string_actions)
-    for body in (bodies.Completion, bodies.Chat, bodies.Tokenize, bodies.Detokenize):
-        yield f"body.{body.__name__}", sorted(body.__struct_fields__)
-    yield "routes", sorted(re.findall(r'"(/[\w/]+)"', (ROOT / "dist_engine/server/app.py").read_text()))
+from tests.support.surface import surface
 
 
 def test_the_public_surface_is_frozen():
