@@ -18,7 +18,7 @@ class LayerShape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    value_dim: int  # below `head_dim` under latent attention, where the values are the keys' first columns
+    value_dim: int  # below `head_dim` under MLA, where the values are the keys' first columns
     scale: float
     window: int | None  # how many keys a query sees, its own among them
     block_size: int

@@ -120,7 +120,7 @@ def _declares(backend: AttentionBackend, needs: Requirements, verdict: Verdict) 
         ),
     ]
     if layer.latent:
-        met.append(require(Need("latent attention", "the model"), can.latent, "It declares no `latent` support."))
+        met.append(require(Need("MLA", "the model"), can.latent, "It declares no `latent` support."))
     if needs.fp8_cache:
         met.append(require(needs.fp8_cache, can.fp8_cache, "It declares no `fp8_cache` support.", _NO_FP8))
     if window := needs.shortest_window:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
-from dist_engine.config.model import Fp8, ModelSpec
+from dist_engine.config.model import Fp8Spec, ModelSpec
 from dist_engine.config.settings import DType, Settings
 from dist_engine.errors import Refusal
 
@@ -64,7 +64,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
     model = describe((files.read_json("config.json") or {}) | (settings.hf_overrides or {}))
     if settings.quantization == "fp8" and model.fp8 is None:
-        model = structs.replace(model, fp8=Fp8(converted=True))
+        model = structs.replace(model, fp8=Fp8Spec(converted=True))
     longest = model.max_len
     if settings.disable_sliding_window:
         longest = min([longest, *filter(None, model.windows)])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from dist_engine.config.model import Experts, Latent, ModelSpec, Rope
+from dist_engine.config.model import MLASpec, ModelSpec, MoESpec, Rope
 from dist_engine.config.quantization import read_quantization
 from dist_engine.errors import Refusal, quote
 
@@ -74,8 +74,8 @@ def _phi3(config: Json) -> Json:
     return _mistral(config) | {"rope": rope}
 
 
-def _experts_everywhere(config: Json) -> Experts:
-    return Experts(
+def _experts_everywhere(config: Json) -> MoESpec:
+    return MoESpec(
         count=config["num_local_experts"],
         active=config["num_experts_per_tok"],
         width=config["intermediate_size"],
@@ -100,7 +100,7 @@ def _granite_moe(config: Json) -> Json:
 
 def _qwen3_moe(config: Json) -> Json:
     dense, every = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step", 1)
-    experts = Experts(
+    experts = MoESpec(
         count=config.get("num_local_experts") or config["num_experts"],
         active=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],
@@ -111,12 +111,12 @@ def _qwen3_moe(config: Json) -> Json:
 
 
 def _deepseek(config: Json, interleaved: bool, grouped: bool, **routing: Any) -> Json:
-    latent = Latent(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
+    latent = MLASpec(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
     rope = _rope(config, config["qk_rope_head_dim"], interleaved)
     scale = (latent.plain_dim + rope.dim) ** -0.5
     if rope.kind != "default" and rope.scaling["factor"] > 1:
         scale *= (0.1 * (rope.scaling.get("mscale_all_dim") or 0) * math.log(rope.scaling["factor"]) + 1) ** 2
-    experts = Experts(
+    experts = MoESpec(
         count=config["n_routed_experts"],
         active=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],

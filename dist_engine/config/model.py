@@ -18,7 +18,7 @@ class Rope(Struct, frozen=True):
         return self.scaling["original_max_position_embeddings"] if self.kind == "longrope" else None
 
 
-class Experts(Struct, frozen=True, kw_only=True):
+class MoESpec(Struct, frozen=True, kw_only=True):
     count: int
     active: int
     width: int
@@ -33,7 +33,7 @@ class Experts(Struct, frozen=True, kw_only=True):
     float32_router: bool = False
 
 
-class Latent(Struct, frozen=True):
+class MLASpec(Struct, frozen=True):
     """Multi-head latent attention."""
 
     query_rank: int | None
@@ -42,7 +42,7 @@ class Latent(Struct, frozen=True):
     value_dim: int
 
 
-class Fp8(Struct, frozen=True):
+class Fp8Spec(Struct, frozen=True):
     """The layers' matrices are 8-bit floats. Embeddings, the output head and routers never are."""
 
     block: tuple[int, int] | None = None  # the rows and columns that share a scale; None is whole rows
@@ -73,9 +73,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_scale: float = 1.0
-    experts: Experts | None = None
-    latent: Latent | None = None
-    fp8: Fp8 | None = None
+    experts: MoESpec | None = None
+    latent: MLASpec | None = None
+    fp8: Fp8Spec | None = None
 
     @property
     def num_layers(self) -> int:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from dist_engine.config.model import Fp8
+from dist_engine.config.model import Fp8Spec
 from dist_engine.errors import Refusal
 
 
@@ -15,7 +15,7 @@ def _unsupported(what: str) -> Refusal:
     )
 
 
-def read_quantization(saved: dict[str, Any] | None) -> Fp8 | None:
+def read_quantization(saved: dict[str, Any] | None) -> Fp8Spec | None:
     if not saved:
         return None
     method = saved.get("quant_method")
@@ -24,10 +24,10 @@ def read_quantization(saved: dict[str, Any] | None) -> Fp8 | None:
     if method != "fp8" or saved.get("fmt", "e4m3") != "e4m3":
         raise _unsupported(repr(saved["fmt"] if method == "fp8" else method or saved))
     ignored = [*(saved.get("modules_to_not_convert") or ()), *(saved.get("ignored_layers") or ())]
-    return Fp8(_block(saved.get("weight_block_size")), _patterns(ignored))
+    return Fp8Spec(_block(saved.get("weight_block_size")), _patterns(ignored))
 
 
-def _compressed_tensors(saved: dict[str, Any]) -> Fp8:
+def _compressed_tensors(saved: dict[str, Any]) -> Fp8Spec:
     if (sparsity := (saved.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise _unsupported(f"'compressed-tensors' with {sparsity} sparsity")
     if saved.get("transform_config"):
@@ -41,7 +41,7 @@ def _compressed_tensors(saved: dict[str, Any]) -> Fp8:
     if len(blocks - {None}) > 1:
         raise _unsupported("'compressed-tensors' with blocks of several sizes")
     ignored = _patterns(saved.get("ignore") or ()) if blocks else (".*",)  # it can hold the cache's scales alone
-    return Fp8(next(filter(None, blocks), None), ignored)
+    return Fp8Spec(next(filter(None, blocks), None), ignored)
 
 
 def _block(sizes: Any) -> tuple[int, int] | None:

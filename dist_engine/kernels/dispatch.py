@@ -10,23 +10,23 @@ R = TypeVar("R")
 
 
 class Fused(Generic[P, R]):
-    """Runs the function of the same module and name under `kernels.triton` or `kernels.cpu`, or else the twin."""
+    """Runs the function of the same module and name under `kernels.triton` or `kernels.cpu`, or else the reference."""
 
-    def __init__(self, twin: Callable[P, R]) -> None:
-        self.twin = twin
+    def __init__(self, reference: Callable[P, R]) -> None:
+        self.reference = reference
 
     def _under(self, kind: str) -> Callable[P, R] | None:
-        package, _, module = self.twin.__module__.rpartition(".")
+        package, _, module = self.reference.__module__.rpartition(".")
         path = f"{package}.{kind}.{module}"
-        return getattr(import_module(path), self.twin.__name__) if util.find_spec(path) else None
+        return getattr(import_module(path), self.reference.__name__) if util.find_spec(path) else None
 
     @cached_property
     def kernel(self) -> Callable[P, R]:
-        return self._under("triton") or self.twin
+        return self._under("triton") or self.reference
 
     @cached_property
     def on_cpu(self) -> Callable[P, R]:
-        return self._under("cpu") or self.twin
+        return self._under("cpu") or self.reference
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from dist_engine.config.model import Experts
+from dist_engine.config.model import MoESpec
 from dist_engine.kernels.dispatch import Fused
 from dist_engine.kernels.fp8 import Matrix
 from dist_engine.kernels.linear import feed_forward
 
 
 @Fused
-def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[Tensor, Tensor]:
+def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[Tensor, Tensor]:
     """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
     scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
     merits = scores if bias is None else scores + bias
@@ -27,7 +27,7 @@ def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[
 
 
 @Fused
-def run_experts(
+def fused_experts(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
 ) -> Tensor:
     """The weighted sum of the chosen experts' outputs, over the experts held here, which are those from `first` on.
@@ -35,7 +35,7 @@ def run_experts(
     `gate_up` is [held, 2 * width, hidden] and `down` is [held, hidden, width].
     """
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    run = feed_forward.twin if x.is_cuda else feed_forward.on_cpu
+    run = feed_forward.reference if x.is_cuda else feed_forward.on_cpu
     for expert in ids.unique().tolist():
         if 0 <= (held := expert - first) < len(gate_up):
             tokens, choices = (ids == expert).nonzero(as_tuple=True)

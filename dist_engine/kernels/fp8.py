@@ -11,7 +11,7 @@ SMALLEST_SCALE = 1e-12
 
 
 @dataclass(frozen=True)
-class Scaled:
+class Fp8Tensor:
     """Each row has its own scale for each `group` columns, so rows can be cut and stacked anywhere.
 
     A checkpoint's one scale for a tensor, or for a block of rows, is repeated to that form.
@@ -22,7 +22,7 @@ class Scaled:
     group: int
 
     @classmethod
-    def of(cls, x: Tensor) -> "Scaled":
+    def of(cls, x: Tensor) -> "Fp8Tensor":
         """With one scale for each row."""
         wide = x.float()
         scales = (wide.abs().amax(dim=-1) / LARGEST).clamp_(min=SMALLEST_SCALE)
@@ -39,14 +39,14 @@ class Scaled:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, index: int | slice) -> "Scaled":
-        return Scaled(self.values[index], self.scales[:, index], self.group)
+    def __getitem__(self, index: int | slice) -> "Fp8Tensor":
+        return Fp8Tensor(self.values[index], self.scales[:, index], self.group)
 
-    def view(self, *shape: int) -> "Scaled":
-        return Scaled(self.values.view(shape), self.scales.view(len(self.scales), *shape[:-1]), self.group)
+    def view(self, *shape: int) -> "Fp8Tensor":
+        return Fp8Tensor(self.values.view(shape), self.scales.view(len(self.scales), *shape[:-1]), self.group)
 
 
-Matrix = Tensor | Scaled
+Matrix = Tensor | Fp8Tensor
 
 
 def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -69,5 +69,5 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.dtype == FP8 else x
 
 
-def has_fp8_products(device: torch.device, dtype: torch.dtype) -> bool:
+def has_fp8_gemm(device: torch.device, dtype: torch.dtype) -> bool:
     return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 9

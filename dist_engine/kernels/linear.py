@@ -24,11 +24,11 @@ class Residual:
     scale: float = 1.0
     update: Tensor | None = None
 
-    def normalized(self, gain: Tensor) -> Tensor:
+    def normalized(self, norm_weight: Tensor) -> Tensor:
         update, self.update = self.update, None
         if update is None:
-            return rms_norm(self.total, gain, self.eps)
-        return rms_norm(update, gain, self.eps, self.total, self.scale)
+            return rms_norm(self.total, norm_weight, self.eps)
+        return rms_norm(update, norm_weight, self.eps, self.total, self.scale)
 
 
 @cache
@@ -38,7 +38,7 @@ def _is_slow_on_cpu(dtype: torch.dtype) -> bool:
     return probe is not None and not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)())
 
 
-def _widened_product(weight: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
+def _float32_gemm(weight: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
     wide, out, step = x.float().T, x.new_empty(len(x), len(weight)), _WIDENED_AT_ONCE // max(x.shape[1], 1) + 1
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
@@ -48,17 +48,21 @@ def _widened_product(weight: Matrix, bias: Tensor | None, x: Tensor) -> Tensor:
 
 @Fused
 def project(
-    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
+    weight: Matrix,
+    bias: Tensor | None,
+    x: Tensor | Residual,
+    norm_weight: Tensor | None = None,
+    activation: str | None = None,
 ) -> Tensor:
-    """`x` times the transposed weight. A `Residual` is normalised with `gain` first, which settles its update.
+    """`x` times the transposed weight. A `Residual` is normalised with `norm_weight` first, which settles its update.
 
     With an `activation`, the weight is a gate's rows and then as many others, and the result is half as wide.
     """
     if isinstance(x, Residual):
-        assert gain is not None
-        x = x.normalized(gain)
+        assert norm_weight is not None
+        x = x.normalized(norm_weight)
     if x.is_cpu and len(x) > 3 and _is_slow_on_cpu(x.dtype):
-        y = _widened_product(weight, bias, x)
+        y = _float32_gemm(weight, bias, x)
     else:
         y = F.linear(x, dequantized(weight, x.dtype), bias)
     return y if activation is None else gated_activation(y, activation)
@@ -71,7 +75,7 @@ def feed_forward(
     down: Matrix,
     down_bias: Tensor | None,
     x: Tensor | Residual,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     activation: str,
 ) -> Tensor:
-    return project.twin(down, down_bias, project.twin(gate_up, gate_up_bias, x, gain, activation))
+    return project.reference(down, down_bias, project.reference(gate_up, gate_up_bias, x, norm_weight, activation))

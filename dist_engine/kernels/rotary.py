@@ -45,7 +45,10 @@ def rotate_and_cache(
     """
     dtype = q.dtype
     if norms is not None:
-        q, k = rms_norm.twin(q.float(), norms.query, norms.eps), rms_norm.twin(k.float(), norms.key, norms.eps)
+        q, k = (
+            rms_norm.reference(q.float(), norms.query, norms.eps),
+            rms_norm.reference(k.float(), norms.key, norms.eps),
+        )
     angles = rotary.table.index_select(0, positions).unsqueeze(1)
     q, k = _rotate(q, angles, rotary), _rotate(k, angles, rotary)
     if scales != (1.0, 1.0):

@@ -32,11 +32,11 @@ def _mix(x: Tensor) -> Tensor:
 
 
 @Fused
-def draw_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, floors: Tensor | None = None) -> Tensor:
-    """An int32 token for each row of [rows, vocabulary], among logits no lower than its floor. 0 degrees is greedy."""
+def sample_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, thresholds: Tensor | None = None) -> Tensor:
+    """An int32 token for each row of [rows, vocabulary], among logits no lower than its threshold. 0 degrees is greedy."""
     scores = logits.to(torch.float32, copy=True)
-    if floors is not None:
-        scores.masked_fill_(scores < floors[:, None], -torch.inf)
+    if thresholds is not None:
+        scores.masked_fill_(scores < thresholds[:, None], -torch.inf)
     if len(rows := temperatures.nonzero().squeeze(1)):
         ids = torch.arange(scores.shape[1], dtype=torch.int32, device=scores.device)
         bits = _mix(_mix(ids ^ keys[rows, :1]) + keys[rows, 1:])
@@ -47,9 +47,9 @@ def draw_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, floors: Tens
 
 
 @Fused
-def find_floors(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+def find_thresholds(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Each row's lowest logit to keep after min-p, top-k and top-p, in that order. Ties with it are kept too."""
-    floors = torch.full_like(temperatures, -torch.inf)
+    thresholds = torch.full_like(temperatures, -torch.inf)
     for row in ((temperatures > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))).nonzero().squeeze(1).tolist():
         kept, temperature = logits[row].float(), temperatures[row]
         kept = kept[kept >= kept.max() + temperature * min_p[row].log()]
@@ -59,5 +59,5 @@ def find_floors(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tens
             kept = kept.sort(descending=True).values
             mass = ((kept - kept[0]) / temperature).exp().double().cumsum(0)
             kept = kept[: int((mass < top_p[row] * mass[-1]).sum()) + 1]
-        floors[row] = kept.min()
-    return floors
+        thresholds[row] = kept.min()
+    return thresholds

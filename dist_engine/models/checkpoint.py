@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
-from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
+from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
 from dist_engine.models.storage import Stored, WeightFile
 from dist_engine.models.weights import Catalog, Slice, Weights
 from dist_engine.parallel.layout import ceil_div
@@ -152,14 +152,14 @@ class Checkpoint(Catalog):
         source: Matrix
         if stored.dtype in _FP8_TYPES:
             group = self.group(columns[0])
-            source = Scaled(file.read(stored, rows, *columns), self._read_scales(file, stored, part, group), group)
-        elif isinstance(target, Scaled):
+            source = Fp8Tensor(file.read(stored, rows, *columns), self._read_scales(file, stored, part, group), group)
+        elif isinstance(target, Fp8Tensor):
             # A scale comes from the whole row, so that every layout holds the same values.
-            whole = Scaled.of(file.read(stored, rows).to(target.values.device))
-            source = Scaled(whole.values[:, columns[0].start : columns[0].stop], whole.scales, target.group)
+            whole = Fp8Tensor.of(file.read(stored, rows).to(target.values.device))
+            source = Fp8Tensor(whole.values[:, columns[0].start : columns[0].stop], whole.scales, target.group)
         else:
             source = file.read(stored, rows, *columns)
-        if isinstance(target, Scaled) and isinstance(source, Scaled):
+        if isinstance(target, Fp8Tensor) and isinstance(source, Fp8Tensor):
             target.values.copy_(source.values)
             target.scales.copy_(source.scales)
         elif isinstance(target, Tensor):

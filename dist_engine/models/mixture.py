@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.kernels.experts import choose_experts, run_experts
+from dist_engine.kernels.experts import fused_experts, select_experts
 from dist_engine.kernels.linear import Residual, project
 from dist_engine.models.layers import BuildContext, FeedForward, Step
 from dist_engine.models.weights import Slice
@@ -56,7 +56,7 @@ class MixtureOfExperts:
         return out if self._shared is None else out.add_(self._shared(x, None, step))
 
     def _run(self, x: Tensor, real: Tensor | None) -> Tensor:
-        ids, weights = choose_experts(project(self._router, None, x.to(self._router.dtype)), self._bias, self._spec)
+        ids, weights = select_experts(project(self._router, None, x.to(self._router.dtype)), self._bias, self._spec)
         if real is not None:
             ids = ids.masked_fill(real == 0, -1)  # padding goes to no expert
-        return run_experts(x, ids, weights, self._gate_up, self._down, self._first, self._activation)
+        return fused_experts(x, ids, weights, self._gate_up, self._down, self._first, self._activation)

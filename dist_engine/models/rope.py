@@ -15,10 +15,10 @@ def rope_table(rope: Rope, max_len: int, device: torch.device) -> Tensor:
         return torch.empty(max_len * (2 if rope.long_after else 1), rope.dim, device=device)
     # In float32, as in the models' training: late positions would get other angles in float64.
     periods = rope.theta ** (torch.arange(0, rope.dim, 2, dtype=torch.float32) / rope.dim)
-    frequencies, gain = _scaled(rope, periods)
+    frequencies, mscale = _scaled(rope, periods)
     positions = torch.arange(max_len, dtype=torch.float32, device=device)
     angles = torch.cat([torch.outer(positions, each.to(device)) for each in frequencies])
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * mscale
 
 
 def _scaled(rope: Rope, periods: Tensor) -> tuple[list[Tensor], float]:
@@ -31,10 +31,10 @@ def _scaled(rope: Rope, periods: Tensor) -> tuple[list[Tensor], float]:
         kept = ((turns - keys["low_freq_factor"]) / (keys["high_freq_factor"] - keys["low_freq_factor"])).clamp(0, 1)
         return [torch.lerp(plain / factor, plain, kept)], 1.0
     if rope.kind == "yarn":
-        return [torch.lerp(plain, plain / factor, _yarn_ramp(rope))], keys.get("attention_factor") or _yarn_gain(keys)
+        return [torch.lerp(plain, plain / factor, _yarn_ramp(rope))], keys.get("attention_factor") or _yarn_mscale(keys)
     if rope.kind == "longrope":
-        gain = keys.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
-        return [1.0 / (torch.tensor(keys[name]) * periods) for name in ("short_factor", "long_factor")], gain
+        mscale = keys.get("attention_factor") or math.sqrt(1 + math.log(max(factor, 1)) / math.log(original))
+        return [1.0 / (torch.tensor(keys[name]) * periods) for name in ("short_factor", "long_factor")], mscale
     return [plain], 1.0
 
 
@@ -52,7 +52,7 @@ def _yarn_ramp(rope: Rope) -> Tensor:
     return ((torch.arange(rope.dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)
 
 
-def _yarn_gain(keys: dict[str, Any]) -> float:
+def _yarn_mscale(keys: dict[str, Any]) -> float:
     growth = 0.1 * math.log(max(keys["factor"], 1))
     if keys.get("mscale") and keys.get("mscale_all_dim"):
         return (1 + growth * keys["mscale"]) / (1 + growth * keys["mscale_all_dim"])

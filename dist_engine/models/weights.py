@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_engine.config.model import Fp8
-from dist_engine.kernels.fp8 import FP8, Matrix, Scaled
+from dist_engine.config.model import Fp8Spec
+from dist_engine.kernels.fp8 import FP8, Fp8Tensor, Matrix
 from dist_engine.parallel.layout import ceil_div, split_width
 
 
@@ -33,7 +33,7 @@ class Catalog:
 
     has_head = False
 
-    def __init__(self, fp8: Fp8 | None) -> None:
+    def __init__(self, fp8: Fp8Spec | None) -> None:
         self.fp8 = fp8
         self._ignored = re.compile("|".join(fp8.ignored)) if fp8 and fp8.ignored else None
 
@@ -81,7 +81,7 @@ class Weights:
             return self.declare(*slices)
         group = self.catalog.group(columns)
         scales = self._allocate((ceil_div(len(columns), group), height), torch.float32)
-        self._aim(slices, matrix := Scaled(self._allocate((height, len(columns)), FP8), scales, group))
+        self._aim(slices, matrix := Fp8Tensor(self._allocate((height, len(columns)), FP8), scales, group))
         return matrix
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -98,7 +98,7 @@ class Weights:
         random = torch.Generator(self.device)
         for part, target in self.targets:
             random.manual_seed(zlib.crc32(repr(part).encode()))
-            if isinstance(target, Scaled):
+            if isinstance(target, Fp8Tensor):
                 target.values.copy_(torch.randn(target.shape, generator=random, device=self.device) * 50)
                 target.scales.fill_(0.02 / 50)
             else:

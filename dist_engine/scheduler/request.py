@@ -38,7 +38,7 @@ class Request:
 
 @dataclass(slots=True, eq=False)
 class RunningRequest:
-    """One stay of a request in the running batch. A step's result for a vacated seat is dropped."""
+    """One stay of a request in the running batch. A step's result for a vacated running is dropped."""
 
     request: Request
     row: int

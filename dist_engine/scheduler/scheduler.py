@@ -77,34 +77,34 @@ class Scheduler:
     def schedule(self) -> StepPlan:
         """Plan the next step. Unless it has no rows, its result must be handed to `finish`, in order."""
         plan = StepPlan()
-        seats: list[RunningRequest] = []
+        scheduled: list[RunningRequest] = []
         budget, preemptions = self._token_budget, self._preemptions
-        for seat in list(self._running.values()):
-            if budget and not seat.vacated and self._can_continue(seat, plan):
-                budget -= self._advance(seat, budget, plan, seats)
+        for running in list(self._running.values()):
+            if budget and not running.vacated and self._can_continue(running, plan):
+                budget -= self._advance(running, budget, plan, scheduled)
         # Whatever was admitted right after a preemption would be the next to go.
         while budget > self._spare_budget and self._preemptions == preemptions and (admitted := self._admit(plan)):
-            budget -= self._advance(admitted, budget, plan, seats)
-        if seats:
-            self._in_flight.append((plan, seats))
+            budget -= self._advance(admitted, budget, plan, scheduled)
+        if scheduled:
+            self._in_flight.append((plan, scheduled))
         return plan
 
     def masked_requests(self) -> list[int]:
         """The ids of the requests whose masks the oldest step in flight waits for."""
-        plan, seats = self._in_flight[0]
-        return [seats[plan.sampled[place]].request.id for place in plan.masked]
+        plan, scheduled = self._in_flight[0]
+        return [scheduled[plan.sampled[place]].request.id for place in plan.masked]
 
     def finish(self, result: StepResult) -> list[Output]:
-        plan, seats = self._in_flight.popleft()
+        plan, scheduled = self._in_flight.popleft()
         for index, logprobs in zip(plan.scored, result.prompt_logprobs, strict=True):
-            if not seats[index].vacated:
-                seats[index].request.prompt_logprobs += logprobs
+            if not scheduled[index].vacated:
+                scheduled[index].request.prompt_logprobs += logprobs
         outputs = []
         for place, (index, token) in enumerate(zip(plan.sampled, result.tokens, strict=True)):
-            seat = seats[index]
-            if seat.vacated or seat.request.id in self._paused:
+            running = scheduled[index]
+            if running.vacated or running.request.id in self._paused:
                 continue
-            request = seat.request
+            request = running.request
             output = Output(request.id, [token])
             if len(request.tokens) == request.prompt_len:
                 output.prefill_seconds = time.monotonic() - request.admitted_at
@@ -114,27 +114,27 @@ class Scheduler:
                 output.logprobs = [result.logprobs[place]]
             output.finish_reason = request.append(token)
             if output.finish_reason:
-                self._vacate(seat)
+                self._vacate(running)
             outputs.append(output)
         return outputs
 
-    def _can_continue(self, seat: RunningRequest, plan: StepPlan) -> bool:
+    def _can_continue(self, running: RunningRequest, plan: StepPlan) -> bool:
         """Whether a running request has a token to compute and a block for it. Preempts to make room."""
-        request = seat.request
-        if seat.length - request.prompt_len >= request.sampling.max_tokens or request.id in self._paused:
+        request = running.request
+        if running.length - request.prompt_len >= request.sampling.max_tokens or request.id in self._paused:
             return False
-        if seat.length > self._long_rope_after and not request.long_rope:
+        if running.length > self._long_rope_after and not request.long_rope:
             # Its keys must be recomputed with the long factors, once the token that crossed the limit is known.
-            if seat.length == len(request.tokens):
-                self._preempt(seat)
+            if running.length == len(request.tokens):
+                self._preempt(running)
             return False
-        if seat.length > len(seat.blocks) * self._span:
+        if running.length > len(running.blocks) * self._span:
             while not self._pool.free:
                 self._preempt(next(reversed(self._running.values())))
-                if seat.vacated:
+                if running.vacated:
                     return False
-            plan.new_blocks.append((seat.row, len(seat.blocks), block := self._pool.allocate()))
-            seat.blocks.append(block)
+            plan.new_blocks.append((running.row, len(running.blocks), block := self._pool.allocate()))
+            running.blocks.append(block)
         return True
 
     def _admit(self, plan: StepPlan) -> RunningRequest | None:
@@ -151,16 +151,16 @@ class Scheduler:
             return None
         self._pool.share(cached)
         blocks = cached + [self._pool.allocate() for _ in range(missing)]
-        seat = RunningRequest(request, self._free_rows.pop(), blocks, len(cached) * self._span, length, len(cached))
-        request.cached_tokens, request.prompt_logprobs = seat.computed, []
+        running = RunningRequest(request, self._free_rows.pop(), blocks, len(cached) * self._span, length, len(cached))
+        request.cached_tokens, request.prompt_logprobs = running.computed, []
         request.admitted_at = request.admitted_at or time.monotonic()
-        self._running[request.id] = seat
+        self._running[request.id] = running
         del self._waiting[request.id]
         plan.admitted.append(
-            Admission(seat.row, request.tokens, request.prompt_len, request.sampling, request.long_rope)
+            Admission(running.row, request.tokens, request.prompt_len, request.sampling, request.long_rope)
         )
-        plan.new_blocks += [(seat.row, place, block) for place, block in enumerate(blocks)]
-        return seat
+        plan.new_blocks += [(running.row, place, block) for place, block in enumerate(blocks)]
+        return running
 
     def _cached_prefix(self, request: Request) -> list[int]:
         if not self._prefix_caching or request.scores_prompt:
@@ -170,45 +170,45 @@ class Scheduler:
         request.hash_blocks(count, self._span)
         return self._pool.find_prefix(request.hashes[:count])
 
-    def _advance(self, seat: RunningRequest, budget: int, plan: StepPlan, seats: list[RunningRequest]) -> int:
-        count = min(seat.length - seat.computed, budget)
-        plan.rows.append(seat.row)
-        plan.starts.append(seat.computed)
+    def _advance(self, running: RunningRequest, budget: int, plan: StepPlan, scheduled: list[RunningRequest]) -> int:
+        count = min(running.length - running.computed, budget)
+        plan.rows.append(running.row)
+        plan.starts.append(running.computed)
         plan.counts.append(count)
-        if seat.computed < seat.request.prompt_len - 1 and seat.request.scores_prompt:
-            plan.scored.append(len(seats))
-        seat.computed += count
-        if seat.computed == seat.length:
-            if seat.request.sampling.grammar:
+        if running.computed < running.request.prompt_len - 1 and running.request.scores_prompt:
+            plan.scored.append(len(scheduled))
+        running.computed += count
+        if running.computed == running.length:
+            if running.request.sampling.grammar:
                 plan.masked.append(len(plan.sampled))
-            plan.sampled.append(len(seats))
-            seat.length += 1
-        seats.append(seat)
-        if seat.computed >= (seat.published + 1) * self._span:
-            self._publish(seat)
+            plan.sampled.append(len(scheduled))
+            running.length += 1
+        scheduled.append(running)
+        if running.computed >= (running.published + 1) * self._span:
+            self._publish(running)
         return count
 
-    def _publish(self, seat: RunningRequest) -> None:
+    def _publish(self, running: RunningRequest) -> None:
         """Offer full blocks for reuse, even to this same step: each layer writes all its keys before it attends."""
         if not self._prefix_caching:
             return
-        request = seat.request
-        full = min(seat.computed, len(request.tokens)) // self._span
+        request = running.request
+        full = min(running.computed, len(request.tokens)) // self._span
         request.hash_blocks(full, self._span)
-        for place in range(seat.published, full):
-            self._pool.publish(seat.blocks[place], request.hashes[place])
-        seat.published = full
+        for place in range(running.published, full):
+            self._pool.publish(running.blocks[place], request.hashes[place])
+        running.published = full
 
-    def _vacate(self, seat: RunningRequest) -> None:
-        self._publish(seat)
-        self._pool.release(seat.blocks)
-        self._free_rows.append(seat.row)
-        seat.vacated = True
-        self._paused.discard(seat.request.id)
-        del self._running[seat.request.id]
+    def _vacate(self, running: RunningRequest) -> None:
+        self._publish(running)
+        self._pool.release(running.blocks)
+        self._free_rows.append(running.row)
+        running.vacated = True
+        self._paused.discard(running.request.id)
+        del self._running[running.request.id]
 
-    def _preempt(self, seat: RunningRequest) -> None:
-        self._vacate(seat)
-        self._waiting[seat.request.id] = seat.request
-        self._waiting.move_to_end(seat.request.id, last=False)
+    def _preempt(self, running: RunningRequest) -> None:
+        self._vacate(running)
+        self._waiting[running.request.id] = running.request
+        self._waiting.move_to_end(running.request.id, last=False)
         self._preemptions += 1

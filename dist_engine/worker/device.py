@@ -7,7 +7,7 @@ import torch
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
-from dist_engine.kernels.fp8 import has_fp8_products
+from dist_engine.kernels.fp8 import has_fp8_gemm
 from dist_engine.worker.memory import free_host_memory, outside_torch
 
 
@@ -28,7 +28,7 @@ class Device:
     def notes(self) -> list[str]:
         if self._config.model.fp8 is None:
             return []
-        if has_fp8_products(self.torch, getattr(torch, self._config.dtype)):
+        if has_fp8_gemm(self.torch, getattr(torch, self._config.dtype)):
             return ["Weights are FP8, and so are the products for batches"]
         return [
             "Weights are FP8, dequantized a layer at a time: FP8 products need Hopper or later, and a 16-bit --dtype"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.kernels.sampling import draw_tokens, find_floors, noise_keys
+from dist_engine.kernels.sampling import find_thresholds, noise_keys, sample_tokens
 from dist_engine.kernels.staging import Staging
 from dist_engine.protocol import Masks, StepPlan, StepResult, TokenLogprobs
 from dist_engine.worker.adjustments import apply_masks, penalize
@@ -118,12 +118,12 @@ class Sampler:
         if plain and self._graphs and self._graphs.covers(hidden):
             return self._graphs.replay(hidden, self._draw_inputs(rows, lengths, len(hidden)))
         temperatures, keys, places = self._staging.upload(*self._draw_inputs(rows, lengths, len(rows)))
-        logits, floors = self._logits_of(hidden[: len(rows)]), None
+        logits, thresholds = self._logits_of(hidden[: len(rows)]), None
         adjusted = self._adjust(logits, np.array(rows), np.array(lengths), plan.masked, masks)
         if settings["filtered"].any():
             filters = self._staging.upload(settings["top_k"], settings["top_p"], settings["min_p"])
-            floors = find_floors(adjusted, temperatures, *filters)
-        return logits, self._keep(draw_tokens(adjusted, temperatures, keys, floors), places)
+            thresholds = find_thresholds(adjusted, temperatures, *filters)
+        return logits, self._keep(sample_tokens(adjusted, temperatures, keys, thresholds), places)
 
     def _draw_inputs(self, rows: list[int], lengths: list[int], padded_to: int) -> list[np.ndarray]:
         padding = padded_to - len(rows)
@@ -135,7 +135,7 @@ class Sampler:
         self, hidden: Tensor, temperatures: Tensor, keys: Tensor, places: Tensor
     ) -> tuple[Tensor, Tensor]:
         logits = self._logits_of(hidden)
-        return logits, self._keep(draw_tokens(logits, temperatures, keys), places)
+        return logits, self._keep(sample_tokens(logits, temperatures, keys), places)
 
     def _keep(self, tokens: Tensor, places: Tensor) -> Tensor:
         self._rows.tokens.view(-1).index_put_((places,), tokens)

@@ -15,17 +15,17 @@ def randn(*shape):
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 @pytest.mark.parametrize("rows", [2, 2102])
 def test_a_product_equals_that_in_float32(rows, tokens, activation):
-    weight, bias, x, update, gain = randn(rows, 544) / 32, randn(rows), *randn(2, tokens, 544), randn(544)
+    weight, bias, x, update, norm_weight = randn(rows, 544) / 32, randn(rows), *randn(2, tokens, 544), randn(544)
     ours, theirs = Residual(x.clone(), 1e-5, 0.5, update), Residual(x.float(), 1e-5, 0.5, update.float())
-    wanted = project.twin(weight.float(), bias.float(), theirs, gain.float(), activation)
-    assert_close(project(weight, bias, ours, gain, activation), wanted.bfloat16())
+    wanted = project.reference(weight.float(), bias.float(), theirs, norm_weight.float(), activation)
+    assert_close(project(weight, bias, ours, norm_weight, activation), wanted.bfloat16())
     assert_close(ours.total, theirs.total.bfloat16())
     assert_close(project(weight, None, x), (x.float() @ weight.float().T).bfloat16())
 
 
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize("heads", [0, 6])
-def test_rotation_and_cache_write_equal_their_twin(heads, normed):
+def test_rotation_and_cache_write_equal_their_reference(heads, normed):
     q, k, v = randn(4, heads + 4, 24).split([heads, 2, 2], dim=1)
     angles, places = torch.randn(50, 12), torch.tensor([[0, 49, 7, 7], [11, -1, 0, 5]]).int()
     rest = (
@@ -34,11 +34,11 @@ def test_rotation_and_cache_write_equal_their_twin(heads, normed):
         HeadNorms(*randn(2, 24), 1e-6) if normed else None,
     )
     theirs = (ours := randn(2, 3, 4, 2, 24)).clone()
-    assert_close(rotate_and_cache(q, k, v, *ours, *rest), rotate_and_cache.twin(q, k, v, *theirs, *rest))
+    assert_close(rotate_and_cache(q, k, v, *ours, *rest), rotate_and_cache.reference(q, k, v, *theirs, *rest))
     assert_close(ours, theirs)
 
 
-def test_with_no_compiler_the_twins_run(monkeypatch, caplog):
+def test_with_no_compiler_the_references_run(monkeypatch, caplog):
     weight, x = randn(8, 64), randn(1, 64)
     wanted = project(weight, None, x)
     monkeypatch.setenv("CC", "no-such-compiler")

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from dist_engine.config.model import Experts
-from dist_engine.kernels.experts import choose_experts, run_experts
+from dist_engine.config.model import MoESpec
+from dist_engine.kernels.experts import fused_experts, select_experts
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 ROUTINGS = [
@@ -18,11 +18,11 @@ def by_expert(ids, weights):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS, ids=str)
-def test_routing_equals_its_twin(routing):
-    spec = Experts(width=8, layers=(), **routing)
+def test_routing_equals_its_reference(routing):
+    spec = MoESpec(width=8, layers=(), **routing)
     logits, bias = randn(9, spec.count), randn(spec.count) / 4 if spec.scoring == "sigmoid" else None
-    ids, weights = by_expert(*choose_experts.kernel(logits, bias, spec))
-    wanted_ids, wanted_weights = by_expert(*choose_experts.twin(logits, bias, spec))
+    ids, weights = by_expert(*select_experts.kernel(logits, bias, spec))
+    wanted_ids, wanted_weights = by_expert(*select_experts.reference(logits, bias, spec))
     assert ids.equal(wanted_ids)
     assert_close(weights, wanted_weights)
 
@@ -30,8 +30,8 @@ def test_routing_equals_its_twin(routing):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("routing", ROUTINGS, ids=str)
 def test_a_row_of_nan_still_chooses_distinct_experts(routing):
-    spec = Experts(width=8, layers=(), **routing)
-    (ids,) = choose_experts.kernel(randn(1, spec.count) * torch.nan, None, spec)[0].tolist()
+    spec = MoESpec(width=8, layers=(), **routing)
+    (ids,) = select_experts.kernel(randn(1, spec.count) * torch.nan, None, spec)[0].tolist()
     assert len(set(ids) & set(range(spec.count))) == spec.active
 
 
@@ -39,11 +39,11 @@ def test_a_row_of_nan_still_chooses_distinct_experts(routing):
 @pytest.mark.parametrize(
     ("tokens", "held", "first", "hidden", "width"), [(1, 7, 0, 256, 128), (20, 3, 2, 48, 24), (200, 3, 4, 64, 40)]
 )
-def test_experts_equal_their_twin(dtype, tokens, held, first, hidden, width):
+def test_experts_equal_their_reference(dtype, tokens, held, first, hidden, width):
     ids = torch.rand(tokens, 7, device=DEVICE).topk(3).indices.int()
     ids[1::5] = -1
     x, weights = randn(tokens, hidden, dtype=dtype), torch.rand(tokens, 3, device=DEVICE)
     gate_up = randn(held, 2 * width, hidden, dtype=dtype) / hidden**0.5
     down = randn(held, hidden, width, dtype=dtype) / width**0.5
     arguments = (x, ids, weights, gate_up, down, first, "silu")
-    assert_close(run_experts.kernel(*arguments), run_experts.twin(*arguments))
+    assert_close(fused_experts.kernel(*arguments), fused_experts.reference(*arguments))

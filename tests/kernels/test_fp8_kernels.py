@@ -1,10 +1,10 @@
-"""Against the twins on the same FP8 weights. Batches also round their inputs to FP8, which errs by about 3%."""
+"""Against the references on the same FP8 weights. Batches also round their inputs to FP8, which errs by about 3%."""
 
 import pytest
 import torch
 
-from dist_engine.kernels.experts import run_experts
-from dist_engine.kernels.fp8 import FP8, Scaled, dequantized
+from dist_engine.kernels.experts import fused_experts
+from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.linear import Residual, feed_forward, project
 from dist_engine.kernels.rotary import Rotary, rotate_and_cache
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
@@ -15,7 +15,7 @@ DTYPE = DTYPES[-1]
 def matrix(*shape, group=None):
     groups = -(-shape[-1] // (group or shape[-1]))
     scales = (0.5 + torch.rand(groups, *shape[:-1], device=DEVICE)) / (50 * shape[-1] ** 0.5)
-    return Scaled((randn(*shape) * 50).to(FP8), scales, group or shape[-1])
+    return Fp8Tensor((randn(*shape) * 50).to(FP8), scales, group or shape[-1])
 
 
 def error(seen, wanted):
@@ -24,13 +24,13 @@ def error(seen, wanted):
 
 @pytest.mark.parametrize("group", [None, 128, 32, 8])
 @pytest.mark.parametrize(("tokens", "activation"), [(1, None), (1, "silu"), (5, "silu"), (40, None), (150, None)])
-def test_an_fp8_product_equals_its_twin(tokens, activation, group):
+def test_an_fp8_product_equals_its_reference(tokens, activation, group):
     weight, bias = matrix(96, 592, group=group), randn(96, dtype=DTYPE) / 4
-    x, update, gain = randn(tokens, 592, dtype=DTYPE), randn(tokens, 592, dtype=DTYPE), randn(592, dtype=DTYPE)
+    x, update, norm_weight = randn(tokens, 592, dtype=DTYPE), randn(tokens, 592, dtype=DTYPE), randn(592, dtype=DTYPE)
     ours, theirs = (Residual(x.clone(), 1e-5, 0.5, update) for _ in range(2))
     seen, wanted = (
-        project.kernel(weight, bias, ours, gain, activation),
-        project.twin(weight, bias, theirs, gain, activation),
+        project.kernel(weight, bias, ours, norm_weight, activation),
+        project.reference(weight, bias, theirs, norm_weight, activation),
     )
     assert error(seen, wanted) < (0.01 if tokens == 1 else 0.05)
     assert_close(ours.total, theirs.total)
@@ -38,24 +38,26 @@ def test_an_fp8_product_equals_its_twin(tokens, activation, group):
 
 @pytest.mark.parametrize("group", [None, 128])
 def test_inputs_that_fp8_holds_exactly_give_the_exact_product(group):
-    weight, x = matrix(80, 256, group=group), dequantized(Scaled.of(randn(2200, 256)), torch.float32)
+    weight, x = matrix(80, 256, group=group), dequantized(Fp8Tensor.of(randn(2200, 256)), torch.float32)
     x = (x / x.abs().amax(dim=1, keepdim=True) * 448).to(FP8).to(DTYPE) / 64
-    assert error(project.kernel(weight, None, x), project.twin(weight, None, x)) < 0.01
+    assert error(project.kernel(weight, None, x), project.reference(weight, None, x)) < 0.01
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_an_fp8_feed_forward_equals_its_twin(tokens):
+def test_an_fp8_feed_forward_equals_its_reference(tokens):
     arguments = (matrix(320, 64), None, matrix(64, 160), None, randn(tokens, 64, dtype=DTYPE), None, "silu")
-    assert error(feed_forward.kernel(*arguments), feed_forward.twin(*arguments)) < 0.06
+    assert error(feed_forward.kernel(*arguments), feed_forward.reference(*arguments)) < 0.06
 
 
 @pytest.mark.parametrize("group", [None, 64])
 @pytest.mark.parametrize("tokens", [1, 12, 90])
-def test_fp8_experts_equal_their_twin(tokens, group):
+def test_fp8_experts_equal_their_reference(tokens, group):
     ids, weights = torch.rand(tokens, 4, device=DEVICE).topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE)
     gate_up, down = matrix(3, 192, 128, group=group), matrix(3, 128, 96, group=group)
     arguments = (randn(tokens, 128, dtype=DTYPE), ids, weights, gate_up, down, 1, "silu")
-    assert error(run_experts.kernel(*arguments), run_experts.twin(*arguments)) < (0.06 if tokens == 90 else 0.01)
+    assert error(fused_experts.kernel(*arguments), fused_experts.reference(*arguments)) < (
+        0.06 if tokens == 90 else 0.01
+    )
 
 
 def test_an_fp8_cache_is_written_scaled_and_saturated():
@@ -63,6 +65,9 @@ def test_an_fp8_cache_is_written_scaled_and_saturated():
     angles, (positions, slots) = randn(9, 16), torch.tensor([[0, 8, 7, 7], [11, -1, 0, 5]], device=DEVICE).int()
     rest = (positions, slots, Rotary(torch.cat([angles.cos(), angles.sin()], dim=1)), None, (0.004, 0.5))
     ours, theirs = torch.zeros(2, 2, 3, 4, 2, 32, device=DEVICE).to(FP8)
-    assert error(rotate_and_cache.kernel(q, k, v, *ours, *rest), rotate_and_cache.twin(q, k, v, *theirs, *rest)) < 0.01
+    assert (
+        error(rotate_and_cache.kernel(q, k, v, *ours, *rest), rotate_and_cache.reference(q, k, v, *theirs, *rest))
+        < 0.01
+    )
     assert ours.float().abs().max() == 448
     assert max(map(error, ours, theirs)) < 0.01

@@ -3,7 +3,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from dist_engine.kernels.sampling import draw_tokens, find_floors, noise_keys
+from dist_engine.kernels.sampling import find_thresholds, noise_keys, sample_tokens
 from tests.support.devices import DEVICE, DTYPES, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -21,12 +21,12 @@ def keys(seeds, positions):
     return torch.from_numpy(noise_keys(np.array(seeds, dtype=np.uint64), np.array(positions))).to(DEVICE)
 
 
-@pytest.mark.parametrize("side", ["kernel", "twin"])
+@pytest.mark.parametrize("side", ["kernel", "reference"])
 def test_filters_keep_the_tokens_that_transformers_keeps(side):
     logits = randn(len(FILTERS), 9001) * 3
     logits[:, 5:50] = -torch.inf
-    floors = getattr(find_floors, side)(logits, *columns(FILTERS))
-    for row, floor, (temperature, top_k, top_p, min_p) in zip(logits, floors, FILTERS, strict=True):
+    thresholds = getattr(find_thresholds, side)(logits, *columns(FILTERS))
+    for row, threshold, (temperature, top_k, top_p, min_p) in zip(logits, thresholds, FILTERS, strict=True):
         scores = row[None].double()
         for warper in (
             TemperatureLogitsWarper(float(temperature)),
@@ -35,18 +35,20 @@ def test_filters_keep_the_tokens_that_transformers_keeps(side):
             TopPLogitsWarper(top_p),
         ):
             scores = warper(None, scores)
-        assert ((row >= floor) & row.isfinite()).equal(scores[0].isfinite())
+        assert ((row >= threshold) & row.isfinite()).equal(scores[0].isfinite())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_draws_equal_their_twin(dtype):
+def test_draws_equal_their_reference(dtype):
     rows = [*FILTERS, (0, 0, 1, 0), (1e12, 0, 1, 0), (1e-5, 5, 0.5, 0)] * 2
     logits, (temperatures, *filters) = (randn(len(rows), 5008, dtype=dtype) * 3)[:, :5001], columns(rows)
     noise = keys([2**64 - 1 - n for n in range(len(rows))], range(len(rows)))
-    floors = find_floors.twin(logits, temperatures, *filters)
-    assert find_floors.kernel(logits, temperatures, *filters).equal(floors)
-    for limit in (None, floors):
-        ours, theirs = (draw(logits, temperatures, noise, limit) for draw in (draw_tokens.kernel, draw_tokens.twin))
+    thresholds = find_thresholds.reference(logits, temperatures, *filters)
+    assert find_thresholds.kernel(logits, temperatures, *filters).equal(thresholds)
+    for limit in (None, thresholds):
+        ours, theirs = (
+            draw(logits, temperatures, noise, limit) for draw in (sample_tokens.kernel, sample_tokens.reference)
+        )
         assert ours.equal(theirs)
 
 
@@ -54,7 +56,7 @@ def test_draws_equal_their_twin(dtype):
 def test_draws_follow_the_softmax(varying):
     draws, logits = 40000, torch.linspace(-4, 2, 16, device=DEVICE)
     noise = keys(range(draws), [3] * draws) if varying == "seed" else keys([7] * draws, range(draws))
-    tokens = draw_tokens(logits.repeat(draws, 1), torch.full((draws,), 1.5, device=DEVICE), noise)
+    tokens = sample_tokens(logits.repeat(draws, 1), torch.full((draws,), 1.5, device=DEVICE), noise)
     expected = (logits / 1.5).softmax(dim=0) * draws
     chi_square = ((tokens.bincount(minlength=16) - expected) ** 2 / expected).sum()
     assert chi_square < 37.7  # the 99.9th percentile, at 15 degrees of freedom

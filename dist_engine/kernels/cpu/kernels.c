@@ -39,8 +39,8 @@ static inline void dots(const bf16 *weight, const int64_t rows[STREAMS], const f
     }
 }
 
-/* With `gain`, `update` is added to `x` in place and the sum is normalised. `gated` applies SiLU. */
-void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const bf16 *gain, bf16 *out,
+/* With `norm_weight`, `update` is added to `x` in place and the sum is normalised. `gated` applies SiLU. */
+void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const bf16 *norm_weight, bf16 *out,
              int64_t tokens, int64_t width, int64_t depth, int64_t gated, int64_t threads, double eps, double scale) {
     float *inputs = malloc(tokens * depth * sizeof(float));
     for (int64_t t = 0; t < tokens; t++) {
@@ -52,7 +52,7 @@ void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, 
         }
         float factor = 1 / sqrtf(squares / depth + eps);
         for (int64_t k = 0; k < depth; k++)
-            inputs[t * depth + (k & ~15) + k % 2 * 8 + k % 16 / 2] = wide(own[k]) * (gain ? factor * wide(gain[k]) : 1);
+            inputs[t * depth + (k & ~15) + k % 2 * 8 + k % 16 / 2] = wide(own[k]) * (norm_weight ? factor * wide(norm_weight[k]) : 1);
     }
     /* If `gated`, the first half of the streams are gate rows, and the second half their up rows. */
     int64_t outputs = gated ? STREAMS / 2 : STREAMS, share = (width + outputs - 1) / outputs;
@@ -74,15 +74,15 @@ void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, 
     free(inputs);
 }
 
-static void rotate(const bf16 *x, const bf16 *gain, const float *angles, bf16 *out, int64_t heads, int64_t dim,
+static void rotate(const bf16 *x, const bf16 *norm_weight, const float *angles, bf16 *out, int64_t heads, int64_t dim,
                    double eps) {
     for (int64_t half = dim / 2; heads--; x += dim, out += dim) {
         float squares = 0;
-        for (int64_t k = 0; gain && k < dim; k++) squares += wide(x[k]) * wide(x[k]);
+        for (int64_t k = 0; norm_weight && k < dim; k++) squares += wide(x[k]) * wide(x[k]);
         float factor = 1 / sqrtf(squares / dim + eps);
         for (int64_t k = 0; k < half; k++) {
-            float a = wide(x[k]) * (gain ? factor * wide(gain[k]) : 1);
-            float b = wide(x[half + k]) * (gain ? factor * wide(gain[half + k]) : 1);
+            float a = wide(x[k]) * (norm_weight ? factor * wide(norm_weight[k]) : 1);
+            float b = wide(x[half + k]) * (norm_weight ? factor * wide(norm_weight[half + k]) : 1);
             out[k] = narrow(a * angles[k] - b * angles[half + k]);
             out[half + k] = narrow(b * angles[k] + a * angles[half + k]);
         }
@@ -91,14 +91,14 @@ static void rotate(const bf16 *x, const bf16 *gain, const float *angles, bf16 *o
 
 /* For whole heads that rotate by halves. The rows of `q`, `k` and `v` are `stride` apart. */
 void rotate_and_cache(const bf16 *q, const bf16 *k, const bf16 *v, bf16 *out, bf16 *keys, bf16 *values,
-                      const int32_t *positions, const int32_t *slots, const float *table, const bf16 *q_gain,
-                      const bf16 *k_gain, int64_t tokens, int64_t stride, int64_t heads, int64_t kv_heads, int64_t dim,
+                      const int32_t *positions, const int32_t *slots, const float *table, const bf16 *q_norm,
+                      const bf16 *k_norm, int64_t tokens, int64_t stride, int64_t heads, int64_t kv_heads, int64_t dim,
                       double eps) {
     for (int64_t t = 0; t < tokens; t++) {
         const float *angles = table + positions[t] * dim;
-        rotate(q + t * stride, q_gain, angles, out + t * heads * dim, heads, dim, eps);
+        rotate(q + t * stride, q_norm, angles, out + t * heads * dim, heads, dim, eps);
         if (slots[t] < 0) continue;
-        rotate(k + t * stride, k_gain, angles, keys + slots[t] * kv_heads * dim, kv_heads, dim, eps);
+        rotate(k + t * stride, k_norm, angles, keys + slots[t] * kv_heads * dim, kv_heads, dim, eps);
         memcpy(values + slots[t] * kv_heads * dim, v + t * stride, kv_heads * dim * sizeof(bf16));
     }
 }

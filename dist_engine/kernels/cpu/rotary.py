@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from dist_engine.kernels import rotary as twins
+from dist_engine.kernels import rotary as references
 from dist_engine.kernels.cpu.library import addresses, library
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 
@@ -21,8 +21,8 @@ def rotate_and_cache(
     tokens, heads, dim = q.shape
     plain = v is not None and rotary.table.shape[1] == dim and not rotary.interleaved
     if not (plain and keys.dtype == torch.bfloat16 and (kernels := library())):
-        return twins.rotate_and_cache.twin(q, k, v, keys, values, positions, slots, rotary, norms, scales)
-    out, (q_gain, k_gain, eps) = q.new_empty(q.shape), (norms.query, norms.key, norms.eps) if norms else (None, None, 0)
-    tensors = addresses(q, k, v, out, keys, values, positions, slots, rotary.table, q_gain, k_gain)
+        return references.rotate_and_cache.reference(q, k, v, keys, values, positions, slots, rotary, norms, scales)
+    out, (q_norm, k_norm, eps) = q.new_empty(q.shape), (norms.query, norms.key, norms.eps) if norms else (None, None, 0)
+    tensors = addresses(q, k, v, out, keys, values, positions, slots, rotary.table, q_norm, k_norm)
     kernels.rotate_and_cache(*tensors, tokens, k.stride(0), heads, k.shape[1], dim, eps)
     return out

@@ -23,14 +23,14 @@ def _rms_norm(
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    norm_weight = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     await_inputs(PDL)
     row = tl.load(x + token * X_STRIDE + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         place = residual + token * WIDTH + columns
         row = tl.load(place, inside, 0.0).to(tl.float32) + row * scale
         tl.store(place, row, inside)
-    tl.store(out + token * WIDTH + columns, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, inside)
+    tl.store(out + token * WIDTH + columns, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * norm_weight, inside)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, scale: float = 1.0) -> Tensor:
@@ -57,7 +57,7 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
-def finish_product(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
+def epilogue(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)
     if ACTIVATION is not None:

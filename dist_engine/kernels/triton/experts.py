@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.config.model import Experts
+from dist_engine.config.model import MoESpec
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
+from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.triton import fp8
 from dist_engine.kernels.triton.elementwise import activate
 from dist_engine.kernels.triton.fp8 import scaled_dot
@@ -17,7 +17,7 @@ _INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _choose(
+def _select_experts(
     logits, bias, ids, weights, scale,
     GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, SIZE: tl.constexpr, ACTIVE: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS2: tl.constexpr, SIZE2: tl.constexpr, ACTIVE2: tl.constexpr,
@@ -56,11 +56,11 @@ def _choose(
     tl.store(weights + token * ACTIVE + choices, shares * scale, choices < ACTIVE)
 
 
-def choose_experts(logits: Tensor, bias: Tensor | None, spec: Experts) -> tuple[Tensor, Tensor]:
+def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[Tensor, Tensor]:
     tokens, size = len(logits), spec.count // spec.groups
     ids = torch.empty(tokens, spec.active, dtype=torch.int32, device=logits.device)
     weights = torch.empty_like(ids, dtype=torch.float32)
-    launch(_choose, tokens)(
+    launch(_select_experts, tokens)(
         logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
         spec.scoring == "sigmoid", spec.normalize, *map(next_power_of_2, (spec.groups, size, spec.active)),
         num_warps=1, **pdl(logits.device),
@@ -82,7 +82,7 @@ def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: 
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _multiply(
+def _gemm(
     x, x_scales, matrices, scales, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
     HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
@@ -160,14 +160,14 @@ def _tiling(pairs: int, held: int, dtype: torch.dtype, quantized: bool) -> tuple
     return (128, 64, 128, 128, 8, 4) if quantized else (128, 128, 256, 64, 8, 4)
 
 
-def run_experts(
+def fused_experts(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
 ) -> Tensor:
     (tokens, active), (held, hidden, width) = ids.shape, down.shape
     if not held or not width:
         return torch.zeros_like(x)
     pairs = tokens * active
-    rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype, isinstance(down, Scaled))
+    rows, gate_columns, down_columns, depth, warps, deep = _tiling(pairs, held, x.dtype, isinstance(down, Fp8Tensor))
     lists, counts = ids.new_empty(held, tokens), ids.new_empty(held)
     launch(_list_pairs, held)(ids, lists, counts, first, tokens, active, 2048, num_warps=8, **pdl(x.device))
     most_tiles = min(held, pairs) + pairs // rows
@@ -176,12 +176,12 @@ def run_experts(
         (x, gate_up, inner, gate_columns, activation),
         (inner, down, outputs, down_columns, None),
     ):
-        if isinstance(matrices, Scaled) and not fp8.is_native(matrices, x.dtype):
+        if isinstance(matrices, Fp8Tensor) and not fp8.is_native(matrices, x.dtype):
             matrices = dequantized(matrices, x.dtype)
         values, scales, group = fp8.unpacked(matrices)
         # Small tiles only wait for the weights, which they widen. Large ones multiply in FP8.
         inputs, input_scales, _ = fp8.unpacked(fp8.quantize(source) if scales is not None and rows >= 64 else source)
-        launch(_multiply, most_tiles * cdiv(target.shape[1], columns))(
+        launch(_gemm, most_tiles * cdiv(target.shape[1], columns))(
             inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
             next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
             fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **pdl(x.device),

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Matrix, Scaled, has_fp8_products
+from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Fp8Tensor, Matrix, has_fp8_gemm
 from dist_engine.kernels.linear import Residual
-from dist_engine.kernels.triton.elementwise import activate, finish_product
+from dist_engine.kernels.triton.elementwise import activate, epilogue
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
@@ -21,14 +21,14 @@ _FEW_TOKENS = 64
 _RESCALED_TOKENS = 512
 
 
-def is_native(matrix: Scaled, dtype: torch.dtype) -> bool:
+def is_native(matrix: Fp8Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels take it. The tensor cores sum 32 columns at a time, which must share their scale."""
     return _takes(matrix.values.device, dtype) and (len(matrix.scales) == 1 or matrix.group % 32 == 0)
 
 
 @cache
 def _takes(device: torch.device, dtype: torch.dtype) -> bool:
-    return has_fp8_products(device, dtype) or (device.type == "cpu" and dtype.itemsize == 2)  # the interpreter
+    return has_fp8_gemm(device, dtype) or (device.type == "cpu" and dtype.itemsize == 2)  # the interpreter
 
 
 def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
@@ -44,7 +44,7 @@ def depth_within(group: int, wanted: int) -> int:
 
 @triton.jit
 def _quantize(
-    x, update, gain, values, scales, eps, scale,
+    x, update, norm_weight, values, scales, eps, scale,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
@@ -54,15 +54,15 @@ def _quantize(
     if update is not None:
         row += tl.load(update + token * WIDTH + columns, inside, 0.0).to(tl.float32) * scale
         tl.store(place, row, inside)
-    if gain is not None:
-        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
     factor = tl.maximum(tl.max(tl.abs(row)) / _LARGEST, _SMALLEST_SCALE)
     tl.store(values + token * WIDTH + columns, (row * (1 / factor)).to(tl.float8e4nv), inside)
     tl.store(scales + token, factor)
 
 
-def quantize(x: Tensor | Residual, gain: Tensor | None = None) -> Scaled:
-    """`Scaled.of`, in one pass with the norm of a `Residual`."""
+def quantize(x: Tensor | Residual, norm_weight: Tensor | None = None) -> Fp8Tensor:
+    """`Fp8Tensor.of`, in one pass with the norm of a `Residual`."""
     source, update, eps, scale = (x.total, x.update, x.eps, x.scale) if isinstance(x, Residual) else (x, None, 0.0, 1.0)
     if isinstance(x, Residual):
         x.update = None
@@ -70,10 +70,10 @@ def quantize(x: Tensor | Residual, gain: Tensor | None = None) -> Scaled:
     values, scales = source.new_empty(tokens, width, dtype=FP8), source.new_empty(1, tokens, dtype=torch.float32)
     block = next_power_of_2(width)
     launch(_quantize, tokens)(
-        source.contiguous(), update, gain, values, scales, eps, float(scale), width, block,
+        source.contiguous(), update, norm_weight, values, scales, eps, float(scale), width, block,
         num_warps=min(max(block // 512, 1), 32), **pdl(source.device),
     )  # fmt: skip
-    return Scaled(values, scales, width)
+    return Fp8Tensor(values, scales, width)
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def scaled_dot(left, right, total, scales, start, ALL_ROWS: tl.constexpr, GROUP:
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _multiply(
+def _gemm(
     weight, scales, bias, x, x_scales, out, tokens,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
@@ -120,7 +120,7 @@ def _multiply(
         if ACTIVATION is not None:
             up *= tl.load(scales + N + own)[None, :]
     factors = tl.load(x_scales + index, real, 0.0)[:, None]
-    y = finish_product(total * factors, up * factors, bias, own[None, :], N, ACTIVATION)
+    y = epilogue(total * factors, up * factors, bias, own[None, :], N, ACTIVATION)
     tl.store(out + index[:, None] * N + rows[None, :], y, real[:, None] & (rows < N)[None, :])
 
 
@@ -166,9 +166,9 @@ def _quantize_gated(
     tl.store(factors + token, factor)
 
 
-def suits_library(weight: Matrix, dtype: torch.dtype) -> TypeGuard[Scaled]:
+def suits_cublas(weight: Matrix, dtype: torch.dtype) -> TypeGuard[Fp8Tensor]:
     """torch's product is faster than ours, but takes only one scale for a row."""
-    fits = isinstance(weight, Scaled) and len(weight.scales) == 1 and is_native(weight, dtype)
+    fits = isinstance(weight, Fp8Tensor) and len(weight.scales) == 1 and is_native(weight, dtype)
     return fits and not (weight.shape[0] % 16 or weight.shape[1] % 16)
 
 
@@ -177,17 +177,17 @@ def _one(device: torch.device) -> Tensor:
     return torch.ones((), device=device)
 
 
-def _library_product(weight: Scaled, x: Scaled, scaled: bool, bias: Tensor | None = None) -> Tensor:
+def _cublas_gemm(weight: Fp8Tensor, x: Fp8Tensor, scaled: bool, bias: Tensor | None = None) -> Tensor:
     """In bfloat16, whose range holds the sums of unscaled values too."""
     scales = (x.scales.view(-1, 1), weight.scales) if scaled else (_one(x.values.device),) * 2
     return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
-def quantize_product(weight: Scaled, bias: Tensor | None, x: Scaled, activation: str) -> Scaled:
+def quantize_product(weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, activation: str) -> Fp8Tensor:
     """The gated activation of a product, in FP8."""
     tokens, width, scaled = len(x), len(weight) // 2, len(x) > _RESCALED_TOKENS
-    raw, main = _library_product(weight, x, scaled), 1 << width.bit_length() - 1
-    out = Scaled(x.values.new_empty(tokens, width), torch.empty_like(x.scales), width)
+    raw, main = _cublas_gemm(weight, x, scaled), 1 << width.bit_length() - 1
+    out = Fp8Tensor(x.values.new_empty(tokens, width), torch.empty_like(x.scales), width)
     launch(_quantize_gated, tokens)(
         raw, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, width, activation, main,
         next_power_of_2(max(width - main, 16)), num_warps=min(max(main // 512, 1), 16 if scaled else 32),
@@ -204,19 +204,19 @@ def _tiling(tokens: int, width: int, gated: bool) -> tuple[int, int, int, int, i
 
 
 def multiply(
-    weight: Scaled, bias: Tensor | None, x: Scaled, dtype: torch.dtype, activation: str | None = None
+    weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, dtype: torch.dtype, activation: str | None = None
 ) -> Tensor:
     tokens, width, depth = len(x), len(weight) // (2 if activation else 1), weight.shape[1]
-    by_library = activation is None and suits_library(weight, dtype)
-    if by_library and tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
-        return _library_product(weight, x, scaled=True, bias=bias)
+    by_cublas = activation is None and suits_cublas(weight, dtype)
+    if by_cublas and tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
+        return _cublas_gemm(weight, x, scaled=True, bias=bias)
     out, (values, row_scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
-    if by_library:
-        raw, grid = _library_product(weight, x, scaled=False), (tokens, cdiv(width, 1024))
+    if by_cublas:
+        raw, grid = _cublas_gemm(weight, x, scaled=False), (tokens, cdiv(width, 1024))
         launch(_rescale, *grid)(raw, x.scales, row_scales, bias, out, width, 1024, **pdl(out.device))
         return out
     height, rows, step, warps, stages = _tiling(tokens, width, activation is not None)
-    launch(_multiply, cdiv(tokens, height) * cdiv(width, rows))(
+    launch(_gemm, cdiv(tokens, height) * cdiv(width, rows))(
         values, row_scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
         height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **pdl(out.device),
     )  # fmt: skip

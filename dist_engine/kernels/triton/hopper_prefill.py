@@ -96,7 +96,7 @@ def _release(ring, count):
 
 
 @gluon.constexpr_function
-def _product(columns):
+def _mma_layout(columns):
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
@@ -112,14 +112,16 @@ def _as_operand(weights, total, dtype: gl.constexpr):
 
 @gluon.jit
 def _start_scores(q, ring, count):
-    unset = gl.zeros([_ROWS, _KEYS], gl.float32, _product(_KEYS))
+    unset = gl.zeros([_ROWS, _KEYS], gl.float32, _mma_layout(_KEYS))
     return warpgroup_mma(q, _take(ring, count).permute([1, 0]), unset, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _weigh(scores, top, tile, positions, scale, window, masked):
     if masked:
-        behind = (positions - tile * _KEYS)[:, None] - gl.arange(0, _KEYS, gl.SliceLayout(0, _product(_KEYS)))[None, :]
+        behind = (positions - tile * _KEYS)[:, None] - gl.arange(0, _KEYS, gl.SliceLayout(0, _mma_layout(_KEYS)))[
+            None, :
+        ]
         # Unsigned, so that a key ahead of the query is further behind it than any window.
         scores = gl.where(behind.to(gl.uint32) < window.to(gl.uint32), scores, -_INF)
     new_top = gl.maximum(top, gl.max(scores, 1) * scale)
@@ -138,7 +140,7 @@ def _sweep(q, ring, count, last, first, clear, positions, scale, window):
     top = gl.full([_ROWS], -1e30, gl.float32, positions.type.layout)
     weights, top = _weigh(scores, top, last, positions, scale, window, True)
     dim: gl.constexpr = q.shape[1]
-    total, mass = gl.zeros([_ROWS, dim], gl.float32, _product(dim)), gl.sum(weights, 1)
+    total, mass = gl.zeros([_ROWS, dim], gl.float32, _mma_layout(dim)), gl.sum(weights, 1)
     operand = _as_operand(weights, total, q.dtype)
     for tile in range(last - 1, first - 1, -1):
         count += 2
@@ -178,7 +180,7 @@ def _compute(
         q.store(gl.load(queries + places[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, loading))[None, :]))
         fence_async_shared()
 
-        rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _product(_KEYS)))
+        rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _mma_layout(_KEYS)))
         positions = kv_len - query_len + gl.minimum(rows // GROUP, query_len - 1)
         # Where the window cuts nothing off, every row sees the tiles before the first row's token.
         clear = (kv_len - query_len + first_row // GROUP + 1) // _KEYS if stop <= window else 0
@@ -188,7 +190,7 @@ def _compute(
         places, real = base + (rows // GROUP * (KV_HEADS * GROUP) + rows % GROUP), rows < query_len * GROUP
         gl.store(lse + places, (top + gl.log2(mass)) * _LN2, real)
         total *= _by_row(gl.where(mass > 0, 1 / mass, 0.0), total)
-        columns = gl.arange(0, DIM, gl.SliceLayout(0, _product(DIM)))[None, :]
+        columns = gl.arange(0, DIM, gl.SliceLayout(0, _mma_layout(DIM)))[None, :]
         gl.store(out + _by_row(places, total) * DIM + columns, total, _by_row(real, total))
 
 

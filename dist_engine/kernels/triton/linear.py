@@ -7,10 +7,10 @@ from torch import Tensor
 
 from dist_engine.kernels import linear
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import Matrix, Scaled, dequantized
+from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.linear import Residual
 from dist_engine.kernels.triton import fp8
-from dist_engine.kernels.triton.elementwise import finish_product
+from dist_engine.kernels.triton.elementwise import epilogue
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
@@ -30,16 +30,16 @@ def _weights(rows, runs, K: tl.constexpr, RUN: tl.constexpr):
 
 @triton.jit
 def _inputs(token, runs, K: tl.constexpr):
-    """Eight columns of each run, and the sum of their squares before the gain."""
-    x, update, gain, total, scale = token
+    """Eight columns of each run, and the sum of their squares before the norm_weight."""
+    x, update, norm_weight, total, scale = token
     columns = runs[:, :, None] + tl.arange(0, 8)[None, None, :]
     value = tl.load(x + columns, columns < K, 0.0).to(tl.float32)
     if update is not None:
         value += tl.load(update + columns, columns < K, 0.0).to(tl.float32) * scale
         tl.store(total + columns, value, (columns < K) & (tl.program_id(0) == 0))
     squares = tl.sum(value * value, 2)
-    if gain is not None:
-        value *= tl.load(gain + columns, columns < K, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        value *= tl.load(norm_weight + columns, columns < K, 0.0).to(tl.float32)
     return value, squares
 
 
@@ -75,7 +75,7 @@ def _accumulate(
 
 @triton.jit
 def _one_token(
-    weight, scales, bias, x, update, gain, total, out, eps, scale,
+    weight, scales, bias, x, update, norm_weight, total, out, eps, scale,
     N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr,
     RUNS: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -85,7 +85,7 @@ def _one_token(
     """
     gated: tl.constexpr = ACTIVATION is not None
     rows, runs = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, RUNS)[:, None] * RUN
-    starts, token = weight + rows[None, :, None].to(tl.int64) * K, (x, update, gain, total, scale)
+    starts, token = weight + rows[None, :, None].to(tl.int64) * K, (x, update, norm_weight, total, scale)
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
     w = _weights(starts, runs, K, RUN)
     w_up = _weights(starts + N * K, runs, K, RUN) if gated else w
@@ -99,9 +99,9 @@ def _one_token(
         w_up = _weights(starts + N * K, start + runs, K, RUN) if gated else w
         state = _accumulate(state, w, w_up, token, start + runs, scales, rows, N, K, GROUP, gated)
     sums, up_sums, squares = state
-    norm = tl.rsqrt(tl.sum(squares) / K + eps) if gain is not None else 1.0
+    norm = tl.rsqrt(tl.sum(squares) / K + eps) if norm_weight is not None else 1.0
     y, up = tl.sum(sums, 0) * norm * factors, tl.sum(up_sums, 0) * norm * up_factors
-    tl.store(out + rows, finish_product(y, up, bias, rows, N, ACTIVATION))
+    tl.store(out + rows, epilogue(y, up, bias, rows, N, ACTIVATION))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -123,7 +123,7 @@ def _few_tokens(
             up_sums = tl.dot(tl.load(tile + N * K + start, inside[None, :], 0.0), value, up_sums)
     tl.store(
         out + index * N + rows[:, None],
-        finish_product(sums, up_sums, bias, rows[:, None], N, ACTIVATION),
+        epilogue(sums, up_sums, bias, rows[:, None], N, ACTIVATION),
         index < tokens,
     )
 
@@ -142,40 +142,46 @@ def _one_token_tiling(width: int, depth: int, normed: bool, gated: bool, quantiz
 
 
 def _project_one(
-    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None, activation: str | None
+    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, norm_weight: Tensor | None, activation: str | None
 ) -> Tensor:
     source = x.total if isinstance(x, Residual) else x.contiguous()
     width, depth = len(weight) // (2 if activation else 1), weight.shape[1]
     values, scales, group = fp8.unpacked(weight)
     out, quantized = source.new_empty(1, width), scales is not None
-    rows, warps = _one_token_tiling(width, depth, gain is not None, activation is not None, quantized)
+    rows, warps = _one_token_tiling(width, depth, norm_weight is not None, activation is not None, quantized)
     update, total, eps, scale = None, None, 0.0, 1.0
     if isinstance(x, Residual):
         update, x.update, eps, scale = x.update, None, x.eps, float(x.scale)
         if update is not None:
             total = x.total = torch.empty_like(source)  # other programs still read the old one
     launch(_one_token, cdiv(width, rows))(
-        values, scales, bias, source, update, gain, total, out, eps, scale, width, depth, group, activation, rows,
+        values, scales, bias, source, update, norm_weight, total, out, eps, scale, width, depth, group, activation, rows,
         32 * warps, 16 if quantized else 8, num_warps=warps, num_stages=1, **pdl(out.device),
     )  # fmt: skip
     return out
 
 
 def project(
-    weight: Matrix, bias: Tensor | None, x: Tensor | Residual, gain: Tensor | None = None, activation: str | None = None
+    weight: Matrix,
+    bias: Tensor | None,
+    x: Tensor | Residual,
+    norm_weight: Tensor | None = None,
+    activation: str | None = None,
 ) -> Tensor:
     source = x.total if isinstance(x, Residual) else x
     tokens, width, depth = len(source), len(weight) // (2 if activation else 1), weight.shape[1]
-    if isinstance(weight, Scaled) and not fp8.is_native(weight, source.dtype):
+    if isinstance(weight, Fp8Tensor) and not fp8.is_native(weight, source.dtype):
         weight = dequantized(weight, source.dtype)
-        return linear.project.twin(weight, bias, x, gain, activation)  # our kernels read their weights early
+        return linear.project.reference(
+            weight, bias, x, norm_weight, activation
+        )  # our kernels read their weights early
     if tokens == 1 and width and depth:
-        return _project_one(weight, bias, x, gain, activation)
-    if isinstance(weight, Scaled):
-        return fp8.multiply(weight, bias, fp8.quantize(x, gain), source.dtype, activation)
+        return _project_one(weight, bias, x, norm_weight, activation)
+    if isinstance(weight, Fp8Tensor):
+        return fp8.multiply(weight, bias, fp8.quantize(x, norm_weight), source.dtype, activation)
     if not (depth and tokens <= _FEW_TOKENS and len(weight) >= _MANY_ROWS and weight.itemsize == 2):
-        return linear.project.twin(weight, bias, x, gain, activation)
-    source = x.normalized(gain) if isinstance(x, Residual) and gain is not None else source.contiguous()
+        return linear.project.reference(weight, bias, x, norm_weight, activation)
+    source = x.normalized(norm_weight) if isinstance(x, Residual) and norm_weight is not None else source.contiguous()
     out = source.new_empty(tokens, width)
     launch(_few_tokens, cdiv(width, 64))(
         weight, bias, source, out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
@@ -190,12 +196,12 @@ def feed_forward(
     down: Matrix,
     down_bias: Tensor | None,
     x: Tensor | Residual,
-    gain: Tensor | None,
+    norm_weight: Tensor | None,
     activation: str,
 ) -> Tensor:
     source = x.total if isinstance(x, Residual) else x
     # The library cannot apply the activation, so that joins the pass that quantizes its result.
-    if len(source) > 1 and fp8.suits_library(gate_up, source.dtype) and fp8.suits_library(down, source.dtype):
-        inner = fp8.quantize_product(gate_up, gate_up_bias, fp8.quantize(x, gain), activation)
+    if len(source) > 1 and fp8.suits_cublas(gate_up, source.dtype) and fp8.suits_cublas(down, source.dtype):
+        inner = fp8.quantize_product(gate_up, gate_up_bias, fp8.quantize(x, norm_weight), activation)
         return fp8.multiply(down, down_bias, inner, source.dtype)
-    return project(down, down_bias, project(gate_up, gate_up_bias, x, gain, activation))
+    return project(down, down_bias, project(gate_up, gate_up_bias, x, norm_weight, activation))

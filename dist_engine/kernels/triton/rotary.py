@@ -13,7 +13,7 @@ _LARGEST = tl.constexpr(LARGEST)
 
 @triton.jit
 def _rotated(
-    source, gain, angles, eps, heads, inside,
+    source, norm_weight, angles, eps, heads, inside,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     # All loads get the same shape, and so the same layout, which saves passing them through shared memory.
@@ -29,10 +29,10 @@ def _rotated(
         partners = tl.max_contiguous(tl.multiple_of(partners, [1, 8]), [1, 8])
     x = tl.load(source + heads * DIM + columns, inside, 0.0).to(tl.float32)
     partner = tl.load(source + heads * DIM + partners, inside & turns, 0.0).to(tl.float32)
-    if gain is not None:
+    if norm_weight is not None:
         inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
-        x *= inverse * tl.load(gain + columns, columns < DIM, 0.0).to(tl.float32)
-        partner *= inverse * tl.load(gain + partners, turns, 0.0).to(tl.float32)
+        x *= inverse * tl.load(norm_weight + columns, columns < DIM, 0.0).to(tl.float32)
+        partner *= inverse * tl.load(norm_weight + partners, turns, 0.0).to(tl.float32)
     cos = tl.load(angles + pair, turns, 1.0)
     sin = tl.load(angles + HALF + pair, turns, 0.0)
     return x * cos + partner * tl.where(leads, -sin, sin)
@@ -47,7 +47,7 @@ def _store(places, x, scale, inside):
 
 @triton.jit
 def _rotate_and_cache(
-    q, k, v, out, keys, values, positions, slots, table, q_gain, k_gain, eps, k_scale, v_scale,
+    q, k, v, out, keys, values, positions, slots, table, q_norm, k_norm, eps, k_scale, v_scale,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -63,12 +63,12 @@ def _rotate_and_cache(
     if part < q_parts:
         heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < Q_HEADS) & (columns < DIM)
-        x = _rotated(q + token * Q_STRIDE, q_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
+        x = _rotated(q + token * Q_STRIDE, q_norm, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
         tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x * k_scale, inside)
     else:
         heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < KV_HEADS) & (columns < DIM)
-        x = _rotated(k + token * KV_STRIDE, k_gain, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
+        x = _rotated(k + token * KV_STRIDE, k_norm, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
         places = (slot * KV_HEADS + heads) * DIM + columns
         _store(keys + places, x, k_scale, inside & (slot >= 0))
         if v is not None:
@@ -90,11 +90,11 @@ def rotate_and_cache(
 ) -> Tensor:
     (tokens, q_heads, dim), kv_heads = q.shape, k.shape[1]
     out = q.new_empty(q.shape)
-    gains = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+    weights = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
     parts = cdiv(q_heads, _HEADS_IN_A_PROGRAM) + cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
     block = next_power_of_2(dim)
     launch(_rotate_and_cache, tokens * parts)(
-        q, k, v, out, keys, values, positions, slots, rotary.table, *gains, *scales,
+        q, k, v, out, keys, values, positions, slots, rotary.table, *weights, *scales,
         q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
         _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **pdl(q.device),
     )  # fmt: skip

@@ -21,13 +21,13 @@ def _mix(x):
 
 @triton.jit
 def _best_of_chunk(
-    logits, temperatures, keys, floors, scores, tokens, stride, VOCAB: tl.constexpr, CHUNK: tl.constexpr
+    logits, temperatures, keys, thresholds, scores, tokens, stride, VOCAB: tl.constexpr, CHUNK: tl.constexpr
 ):
     chunk, row = tl.program_id(0), tl.program_id(1)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
     score = tl.load(logits + row.to(tl.int64) * stride + ids, ids < VOCAB, -_INF).to(tl.float32)
     # A NaN, from a model that overflows float16, must not become a token outside the vocabulary.
-    score = tl.where(score >= (tl.load(floors + row) if floors is not None else -_INF), score, -_INF)
+    score = tl.where(score >= (tl.load(thresholds + row) if thresholds is not None else -_INF), score, -_INF)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         bits = _mix(_mix(ids ^ tl.load(keys + 2 * row)) + tl.load(keys + 2 * row + 1))
@@ -46,12 +46,12 @@ def _best_of_row(scores, tokens, out, CHUNKS: tl.constexpr, BLOCK: tl.constexpr)
     tl.store(out + row, tl.load(tokens + row * CHUNKS + best))
 
 
-def draw_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, floors: Tensor | None = None) -> Tensor:
+def sample_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, thresholds: Tensor | None = None) -> Tensor:
     rows, vocab = logits.shape
     chunks = cdiv(vocab, _CHUNK)
     scores, tokens, out = temperatures.new_empty(rows, chunks), keys.new_empty(rows, chunks), keys.new_empty(rows)
     launch(_best_of_chunk, chunks, rows)(
-        logits, temperatures, keys, floors, scores, tokens, logits.stride(0), vocab, _CHUNK
+        logits, temperatures, keys, thresholds, scores, tokens, logits.stride(0), vocab, _CHUNK
     )
     launch(_best_of_row, rows)(scores, tokens, out, chunks, next_power_of_2(chunks), num_warps=1)
     return out
@@ -87,29 +87,29 @@ def _bisect(row, low, top, sharpness, wanted, VOCAB: tl.constexpr, BLOCK: tl.con
 
 
 @triton.jit
-def _find_floors(
-    logits, temperatures, top_ks, top_ps, min_ps, floors, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+def _find_thresholds(
+    logits, temperatures, top_ks, top_ps, min_ps, thresholds, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr
 ):
     index = tl.program_id(0)
     row = logits + index.to(tl.int64) * stride
     temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
     top_p, min_p = tl.load(top_ps + index), tl.load(min_ps + index)
-    floor = -_INF
+    threshold = -_INF
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
         _, _, top = _survey(row, _INF, 0.0, 0.0, VOCAB, BLOCK)
-        _, floor, _ = _survey(row, top + temperature * tl.log(min_p), top, 0.0, VOCAB, BLOCK)
+        _, threshold, _ = _survey(row, top + temperature * tl.log(min_p), top, 0.0, VOCAB, BLOCK)
         if top_k > 0:
-            floor = _bisect(row, floor, top, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
+            threshold = _bisect(row, threshold, top, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
         if top_p < 1:
-            mass, _, _ = _survey(row, floor, top, 1 / temperature, VOCAB, BLOCK)
-            floor = _bisect(row, floor, top, 1 / temperature, top_p * mass, VOCAB, BLOCK)
-    tl.store(floors + index, floor)
+            mass, _, _ = _survey(row, threshold, top, 1 / temperature, VOCAB, BLOCK)
+            threshold = _bisect(row, threshold, top, 1 / temperature, top_p * mass, VOCAB, BLOCK)
+    tl.store(thresholds + index, threshold)
 
 
-def find_floors(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+def find_thresholds(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     rows, vocab = logits.shape
-    floors = torch.empty_like(temperatures)
-    launch(_find_floors, rows)(
-        logits, temperatures, top_k, top_p, min_p, floors, logits.stride(0), vocab, 8192, num_warps=32
+    thresholds = torch.empty_like(temperatures)
+    launch(_find_thresholds, rows)(
+        logits, temperatures, top_k, top_p, min_p, thresholds, logits.stride(0), vocab, 8192, num_warps=32
     )
-    return floors
+    return thresholds
