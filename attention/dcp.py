@@ -1,10 +1,14 @@
-"""Decode context parallelism, as one wrapper around any backend.
+"""Decode context parallelism (DCP), as one wrapper around any backend.
 
 Decode moves the queries to the keys: every rank attends over its own shard, and the results merge by LSE.
 Prefill moves the keys to the queries. Which collectives run follows from global lengths, so all ranks agree.
+
+Every cache that is put together here starts with a block of zeros, as the real one does: kernels read block 0 past
+a request's end, and another request's NaN there would reach the output even with no weight.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,104 +17,152 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.attention.cache import CacheSpec
-from dist_engine.attention.contract import KVCache, count_decodes, starts_of, unroll
+from dist_engine.attention.contract import AttentionBackend, KVCache, count_decodes, starts_of, unroll
+from dist_engine.attention.metadata import AttentionMetadata, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
-from dist_engine.attention.step import Attend, Planner, Spans
-from dist_engine.kernels.fp8 import as_bytes
+from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import TokenLayout, ceil_div
 from dist_engine.parallel.merge import merge_shards
 
-# Attention over some of this rank's keys: the output, with the LSE as one more column, in float32.
-Partial = Callable[[Tensor, KVCache], Tensor]
+
+def scratch_shape(groups: list[RankShapes], layout: TokenLayout, max_len: int) -> tuple[int, int]:
+    """In bytes: one layer of a full-length request, as gathered and as reordered. All cache groups share it."""
+    block_bytes = max(CacheSpec(shapes.group_layer).block_bytes for shapes in groups)
+    return 2, (layout.blocks_for(max_len) + 1) * layout.dcp * block_bytes
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some of this rank's keys. Its `attend` gives float32, with the LSE as one more column."""
+
+    backend: AttentionBackend
+    plan: Any
+
+    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+        out, lse = self.backend.attend(q, cache, self.plan, return_lse=True)
+        assert lse is not None
+        return torch.cat([out, lse.unsqueeze(-1)], dim=-1)
+
+
+@dataclass(frozen=True)
+class WindowedShard:
+    """How many local keys a window covers varies by request, which no backend's one window can express.
+
+    So the visible keys of the window's first block are copied out, and the later blocks are attended in place.
+    """
+
+    spec: CacheSpec
+    edge_blocks: Tensor  # [requests, 1]
+    edge_slots: Tensor  # [requests, block size]
+    edge: Shard
+    later: Shard
+
+    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+        copied = torch.stack([x[self.edge_blocks, self.edge_slots] for x in self.spec.stored(cache)])
+        copied = F.pad(copied, (0, 0, 0, 0, 0, 0, 1, 0))
+        both = torch.stack([self.edge.attend(q, self.spec.view(copied)), self.later.attend(q, cache)])
+        lses = both[..., -1]
+        return torch.cat([merge_shards(both[..., :-1], lses), lses.logsumexp(dim=0).unsqueeze(-1)], dim=-1)
+
+
+@dataclass(frozen=True)
+class DecodeMetadata:
+    dcp: "ShardedAttention"
+    shard: Shard | WindowedShard
+
+    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+        return self.dcp.merge(self.shard.attend(self.dcp.gather_queries(q), cache)).to(q.dtype)
+
+
+@dataclass(frozen=True)
+class PrefillMetadata:
+    dcp: "ShardedAttention"
+    blocks: Tensor
+    backend: AttentionBackend
+    plan: Any  # None on a rank that has no query heads
+
+    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+        scratch = self.dcp.gather_keys(cache, self.blocks)
+        if self.plan is None:
+            return q[..., : scratch.values.shape[-1]]
+        return self.backend.attend(q, scratch, self.plan, return_lse=True)[0]
+
+
+@dataclass(frozen=True)
+class MixedMetadata:
+    sizes: list[int]  # in tokens
+    parts: list[AttentionMetadata]
+
+    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+        return torch.cat([part.attend(x, cache) for x, part in zip(q.split(self.sizes), self.parts, strict=True)])
 
 
 class ShardedAttention:
-    def __init__(
-        self, shapes: RankShapes, layout: TokenLayout, group: Group, max_len: int, device: torch.device
-    ) -> None:
+    def __init__(self, shapes: RankShapes, layout: TokenLayout, group: Group, max_len: int, scratch: Tensor) -> None:
         self._shapes, self._layout, self._group = shapes, layout, group
-        self._spec = CacheSpec(shapes.group_layer)
+        self._spec, self._window = CacheSpec(shapes.group_layer), shapes.own_layer.window
+        self._scratch, self._scratch_blocks = scratch, layout.blocks_for(max_len)
         # Collectives carry equal shares, so each rank's heads are padded to the largest share.
         self._padded = max(len(share.query) for share in shapes.shares)
         first = shapes.group.query.start
         real = [rank * self._padded + n for rank, share in enumerate(shapes.shares) for n in range(len(share.query))]
         dealt = [[*share.query, *[first] * self._padded][: self._padded] for share in shapes.shares]
-        self._real_heads = torch.tensor(real, device=device)
-        self._dealt_heads = torch.tensor(dealt, device=device).flatten() - first
-        # Reserved before the cache is sized: one layer of a full-length request, as gathered and as reordered.
-        self._scratch_blocks = layout.blocks_for(max_len)
-        size, dtype = self._scratch_blocks * group.size * self._spec.block_bytes, shapes.group_layer.cache_dtype
-        self._gathered, self._ordered = as_bytes(torch.empty(2, size // dtype.itemsize, dtype=dtype, device=device))
+        self._even = self._padded * group.size == len(real)
+        self._real_heads = torch.tensor(real, device=scratch.device)
+        self._dealt_heads = torch.tensor(dealt, device=scratch.device).flatten() - first
 
-    def prepare(self, spans: Spans, planner: Planner) -> dict[int | None, Attend]:
-        """This step's attention, for the layers of each window."""
-        return {window: self._prepare(spans, window, planner) for window in self._shapes.windows}
-
-    def _prepare(self, spans: Spans, window: int | None, planner: Planner) -> Attend:
-        decodes = count_decodes(spans.counts)
-        parts = [(decodes, self._decode(spans[:decodes], window, planner))] if decodes else []
+    def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
+        sizes, parts = [], list[AttentionMetadata]()
+        if decodes := count_decodes(spans.counts):
+            shard = (self._shard if self._window is None else self._windowed_shard)(spans[:decodes], builder)
+            sizes, parts = [decodes], [DecodeMetadata(self, shard)]
         for requests in self._rounds(spans[decodes:]):
-            parts.append((int(requests.counts.sum()), self._prefill(requests, window, planner)))
-        if len(parts) == 1:
-            return parts[0][1]
-        sizes = [size for size, _ in parts]
-        return lambda q, cache: torch.cat([run(x, cache) for x, (_, run) in zip(q.split(sizes), parts, strict=True)])
+            sizes.append(int(requests.counts.sum()))
+            parts.append(self._prefill(requests, builder))
+        return parts[0] if len(parts) == 1 else MixedMetadata(sizes, parts)
 
-    def _decode(self, spans: Spans, window: int | None, planner: Planner) -> Attend:
-        partial = self._shard(spans, planner) if window is None else self._windowed_shard(spans, window, planner)
-        group, padded, own = self._group, self._padded, len(self._shapes.own.query)
-        even = padded * group.size == len(self._real_heads)
+    # Decode.
 
-        def attend(q: Tensor, cache: KVCache) -> Tensor:
-            q = group.all_gather(q if own == padded else F.pad(q, (0, 0, 0, padded - own)))
-            q = q.transpose(0, 1).flatten(1, 2)
-            results = partial(q.contiguous() if even else q.index_select(1, self._real_heads), cache)
-            results = results if even else results.index_select(1, self._dealt_heads)
-            results = group.all_to_all(results.unflatten(1, (group.size, padded)).transpose(0, 1))[:, :, :own]
-            return merge_shards(results[..., :-1], results[..., -1]).to(q.dtype)
+    def gather_queries(self, q: Tensor) -> Tensor:
+        """From this rank's heads to all of the group's."""
+        q = self._group.all_gather(q if q.shape[1] == self._padded else F.pad(q, (0, 0, 0, self._padded - q.shape[1])))
+        q = q.transpose(0, 1).flatten(1, 2)
+        return q.contiguous() if self._even else q.index_select(1, self._real_heads)
 
-        return attend
+    def merge(self, results: Tensor) -> Tensor:
+        """From all the group's heads over this rank's shard, to this rank's heads over all shards."""
+        results = results if self._even else results.index_select(1, self._dealt_heads)
+        results = self._group.all_to_all(results.unflatten(1, (self._group.size, self._padded)).transpose(0, 1))
+        results = results[:, :, : len(self._shapes.own.query)]
+        return merge_shards(results[..., :-1], results[..., -1])
 
-    def _partial(self, spans: Spans, kv_lens: np.ndarray, table: Tensor, planner: Planner) -> Partial:
-        plan = planner.plan(self._shapes.group_layer, spans.counts, kv_lens, table)
+    def _plan(self, name: str, spans: Spans, kv_lens: np.ndarray, table: Tensor, builder: MetadataBuilder) -> Shard:
+        return Shard(builder.backend, builder.plan(name, self._shapes.group_layer, spans.counts, kv_lens, table))
 
-        def attend(q: Tensor, cache: KVCache) -> Tensor:
-            out, lse = planner.backend.attend(q, cache, plan, return_lse=True)
-            assert lse is not None
-            return torch.cat([out, lse.unsqueeze(-1)], dim=-1)
+    def _shard(self, spans: Spans, builder: MetadataBuilder) -> Shard:
+        table = builder.block_table("shard", spans.rows, self._layout.blocks_for(int(spans.lengths.max())))
+        return self._plan("shard", spans, self._layout.local_count(spans.lengths, self._group.rank), table, builder)
 
-        return attend
-
-    def _shard(self, spans: Spans, planner: Planner) -> Partial:
-        table = planner.block_table(spans.rows, self._layout.blocks_for(int(spans.lengths.max())))
-        return self._partial(spans, self._layout.local_count(spans.lengths, self._group.rank), table, planner)
-
-    def _windowed_shard(self, spans: Spans, window: int, planner: Planner) -> Partial:
-        """How many local keys the window covers varies by request, which no backend's one window can express.
-
-        So the visible keys of the window's first block are copied out, and the later blocks are attended in place.
-        """
+    def _windowed_shard(self, spans: Spans, builder: MetadataBuilder) -> WindowedShard:
         size, rank = self._layout.block_size, self._group.rank
         stop = self._layout.local_count(spans.lengths, rank)
-        start = self._layout.local_count(np.maximum(spans.lengths - window, 0), rank)
+        start = self._layout.local_count(np.maximum(spans.lengths - (self._window or 0), 0), rank)
         edge, offset = np.divmod(start, size)
         boundary = np.minimum((edge + 1) * size, stop)
-        later = planner.block_table(spans.rows, ceil_div(int((stop - boundary).max()), size), edge + 1)
-        rest = self._partial(spans, stop - boundary, later, planner)
-        edge_blocks = planner.block_table(spans.rows, 1, edge)[:, :1]
-        copies, sources = planner.staging.upload(
-            np.arange(len(spans))[:, None], np.minimum(offset[:, None] + np.arange(size), size - 1)
+        later = builder.block_table("later", spans.rows, ceil_div(int((stop - boundary).max()), size), edge + 1)
+        copies, edge_slots = builder.upload(
+            "edge copies", 1 + np.arange(len(spans))[:, None], np.minimum(offset[:, None] + np.arange(size), size - 1)
         )
-        first = self._partial(spans, boundary - start, copies, planner)
+        return WindowedShard(
+            self._spec,
+            edge_blocks=builder.block_table("edge", spans.rows, 1, edge)[:, :1],
+            edge_slots=edge_slots,
+            edge=self._plan("edge", spans, boundary - start, copies, builder),
+            later=self._plan("later", spans, stop - boundary, later, builder),
+        )
 
-        def attend(q: Tensor, cache: KVCache) -> Tensor:
-            copied = self._spec.view(torch.stack([x[edge_blocks, sources] for x in self._spec.stored(cache)]))
-            both = torch.stack([first(q, copied), rest(q, cache)])
-            lses = both[..., -1]
-            return torch.cat([merge_shards(both[..., :-1], lses), lses.logsumexp(dim=0).unsqueeze(-1)], dim=-1)
-
-        return attend
+    # Prefill.
 
     def _rounds(self, spans: Spans) -> Iterator[Spans]:
         """Runs of requests whose keys fit in the scratch together."""
@@ -123,42 +175,35 @@ class ShardedAttention:
         if len(spans):
             yield spans[start:]
 
-    def _prefill(self, spans: Spans, window: int | None, planner: Planner) -> Attend:
-        layout, layer = self._layout, self._shapes.own_layer(window)
-        skipped = np.maximum(spans.lengths - spans.counts - (window or np.inf) + 1, 0).astype(np.int64) // layout.span
+    def _prefill(self, spans: Spans, builder: MetadataBuilder) -> PrefillMetadata:
+        layout, layer, window = self._layout, self._shapes.own_layer, self._window or np.inf
+        skipped = np.maximum(spans.lengths - spans.counts - window + 1, 0).astype(np.int64) // layout.span
         kv_lens = spans.lengths - skipped * layout.span
         sizes = layout.blocks_for(kv_lens)
-        starts = starts_of(sizes)
         # Each gathered block becomes `dcp` blocks of the scratch, so a request's table there is a plain count.
-        table = starts[:-1, None] * layout.dcp + np.arange(ceil_div(int(kv_lens.max()), layout.block_size))
+        entries = np.arange(ceil_div(int(kv_lens.max()), layout.block_size))
+        table = (1 + starts_of(sizes)[:-1, None]) * layout.dcp + entries
+        table[entries >= sizes[:, None] * layout.dcp] = NULL_BLOCK
         requests, nth = unroll(sizes)
-        rows, columns, scratch_table = planner.staging.upload(
-            spans.rows[requests], skipped[requests] + nth, np.minimum(table, starts[-1] * layout.dcp - 1)
-        )
-        blocks = planner.block_tables[rows, columns]
-        plan: Any = planner.plan(layer, spans.counts, kv_lens, scratch_table) if layer.num_heads else None
+        rows, columns, scratch_table = builder.upload("prefill", spans.rows[requests], skipped[requests] + nth, table)
+        blocks = F.pad(builder.block_tables[rows, columns], (1, 0), value=NULL_BLOCK)
+        plan = builder.plan("prefill", layer, spans.counts, kv_lens, scratch_table) if layer.num_heads else None
+        return PrefillMetadata(self, blocks, builder.backend, plan)
 
-        def attend(q: Tensor, cache: KVCache) -> Tensor:
-            scratch = self._gather(cache, blocks)
-            if not layer.num_heads:
-                return q[..., : layer.value_dim]
-            return planner.backend.attend(q, scratch, plan, return_lse=True)[0]
-
-        return attend
-
-    def _gather(self, cache: KVCache, blocks: Tensor) -> KVCache:
+    def gather_keys(self, cache: KVCache, blocks: Tensor) -> KVCache:
         """Every rank's part of `blocks`, for this rank's own KV heads, with the tokens in their order."""
         layout, stored = self._layout, self._spec.stored(cache)
+        for_gather, for_order = self._scratch.view(stored[0].dtype)
         shape = (len(stored), len(blocks), *cache.keys.shape[1:])
-        local = _carve(self._ordered, shape)
+        local = _carve(for_order, shape)
         for source, target in zip(stored, local, strict=True):
             torch.index_select(source, 0, blocks, out=target)
-        gathered = self._group.all_gather(local, out=_carve(self._gathered, (layout.dcp, *shape)))
+        gathered = self._group.all_gather(local, out=_carve(for_gather, (layout.dcp, *shape)))
         own, group = self._shapes.own.kv, self._shapes.group.kv
         # [rank, tensor, block, round, token, head, dim], where a round deals `interleave` tokens to each rank.
         rounds = gathered.narrow(4, own.start - group.start, len(own)).unflatten(3, (-1, layout.interleave))
         rounds = rounds.permute(1, 2, 3, 0, 4, 5, 6)
-        ordered = _carve(self._ordered, rounds.shape).copy_(rounds)
+        ordered = _carve(for_order, rounds.shape).copy_(rounds)
         return self._spec.view(ordered.view(len(stored), -1, layout.block_size, *ordered.shape[-2:]))
 
 

@@ -16,10 +16,10 @@ from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.cache import CacheSpec
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
-from dist_engine.kernels.capture import Recorder
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.protocol import StepPlan
+from dist_engine.protocol import SchedulerOutput
+from dist_engine.worker.cuda_graphs import GraphPool
 from dist_engine.worker.device import Device
 from dist_engine.worker.worker import Worker
 
@@ -43,10 +43,9 @@ def milliseconds(work: Callable[[], object], repeats: int = 30) -> float:
 def attention_microseconds(heads: int, dim: int, value_dim: int, tokens: int) -> float:
     """Over the caches of several layers, as in a real step, so that none stays in the L2 cache."""
     layer, blocks = LayerShape(heads, 1, dim, value_dim, dim**-0.5, None, BLOCK, torch.bfloat16), tokens // BLOCK
-    caches, backend = CacheSpec(layer, LAYERS).allocate(BATCH * blocks, GPU), TritonBackend()
-    for cache in caches:
-        cache.keys.normal_()
-        cache.values.normal_()
+    spec, backend = CacheSpec(layer), TritonBackend()
+    stored = torch.randn(LAYERS, spec.num_tensors, BATCH * blocks, *spec.block_shape, dtype=layer.dtype, device=GPU)
+    caches = [spec.view(tensors) for tensors in stored]
     table, lens = torch.randperm(BATCH * blocks, device=GPU).int().view(BATCH, -1), np.full(BATCH, tokens)
     starts = torch.arange(BATCH + 1, device=GPU).int()
     plan = backend.plan(
@@ -58,7 +57,7 @@ def attention_microseconds(heads: int, dim: int, value_dim: int, tokens: int) ->
         return [backend.attend(q, cache, plan, return_lse=True) for cache in caches]
 
     step()
-    return milliseconds(Recorder().capture(step)[0].replay) * 1e3 / LAYERS
+    return milliseconds(GraphPool().capture(step)[0].replay) * 1e3 / LAYERS
 
 
 def rank_steps() -> None:
@@ -68,11 +67,14 @@ def rank_steps() -> None:
         config = resolve(settings, "cuda")
     worker = Worker(config, ParallelRank.of(config, 0), Groups(), Device(config, 0, 0, 1), TritonBackend())
     worker.load(lambda _: None)
-    worker.allocate_cache(32 * 64, lambda _: None)
-    worker.forward(StepPlan(new_blocks=[(row, n, row * 64 + n) for row in range(32) for n in range(64)]))
+    worker.runner.allocate_cache(32 * 64)
+    worker.runner.capture_graphs(lambda phase: lambda done: None)
+    worker.forward(SchedulerOutput(new_blocks=[(0, row, n, 1 + row * 64 + n) for row in range(32) for n in range(64)]))
     for batch in (1, 32):
-        plan = StepPlan(rows=list(range(batch)), starts=[1023] * batch, counts=[1] * batch)
-        time = milliseconds(lambda plan=plan: worker.model.logits(worker.forward(plan)))
+        step = SchedulerOutput(
+            rows=list(range(batch)), starts=[1023] * batch, counts=[1] * batch, sampled=list(range(batch))
+        )
+        time = milliseconds(lambda step=step: worker.runner.model.head(worker.forward(step).tensor))
         print(f"70B shape, one rank of -tp 8, batch {batch} at 1,024 tokens: {time:.2f} ms")
 
 

@@ -10,21 +10,22 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Sampling, StepResult
-from dist_engine.replica.collector import calm_collector
+from dist_engine.replica.collector import tune_gc
 from dist_engine.scheduler.scheduler import Scheduler
 
 WAITING, STEPS = 10_000, 320
 
 
 def decode_step(running: int) -> Callable[[], None]:
-    scheduler, sampling = Scheduler(TokenLayout(16), 200_000, running, 8192), Sampling(max_tokens=10_000)
+    scheduler, sampling = Scheduler(CacheLayout(TokenLayout(16)), 200_000, running, 8192), Sampling(max_tokens=10_000)
     for index in range(running + WAITING):
         scheduler.add(NewRequest(index, random.choices(range(50000), k=random.randint(100, 200)), sampling))
 
     def step() -> None:
-        scheduler.finish(StepResult([0] * len(scheduler.schedule().sampled)))
+        scheduler.finish(StepResult([[0]] * len(scheduler.schedule().sampled)))
 
     for _ in range(50):  # the prefills
         step()
@@ -57,7 +58,7 @@ def step_microseconds(running: int) -> float:
 
 
 if __name__ == "__main__":
-    calm_collector()  # as a rank does
+    tune_gc()  # as a rank does
     for running in (100, 1000):
         best = min(step_microseconds(running) for _ in range(7))
         print(f"{running} running: {best:.0f} us a step, {best / running:.2f} for each request")

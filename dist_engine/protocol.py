@@ -6,6 +6,9 @@ from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "error", "repetition"]
 
+# Sampled in place of a token from logits that hold NaN or infinity.
+NOT_FINITE = -1
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """Validated sampling settings. Every value is safe to put in a 32-bit tensor."""
@@ -28,6 +31,11 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
+    @property
+    def size(self) -> int:
+        """About how many numbers it holds, which is what carrying it costs."""
+        return len(self.logit_bias) + len(self.allowed_ids) + len(self.stop_ids) + len(self.grammar or "") // 8
+
 
 class TokenLogprobs(Struct, array_like=True, gc=False):
     """One token's log-probability and rank, and the likeliest tokens at its position."""
@@ -36,6 +44,10 @@ class TokenLogprobs(Struct, array_like=True, gc=False):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+
+
+def pack_logprobs(entries: list[TokenLogprobs]) -> list[TokenLogprobs]:
+    return entries
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -107,7 +119,7 @@ class ResetPrefixCache(Struct, tag=True):
 
 
 class Wake(Struct, tag=True):
-    """Replicas that share experts must step. A leader sends it, and the coordinator passes it to the others."""
+    """Under expert parallelism, all replicas must step. A leader sends it, and the coordinator passes it to the others."""
 
     wave: int
 
@@ -140,6 +152,18 @@ class Checked(Struct, tag=True):
     notes: list[str]
 
 
+class GroupCapacity(Struct, frozen=True):
+    """What a cache group holds when the cache is full of the longest requests."""
+
+    layers: int
+    window: int | None
+    tokens: int
+
+    def __str__(self) -> str:
+        kind = f"a window of {self.window:,}" if self.window else "full attention"
+        return f"{self.tokens:,} tokens in {self.layers} layer{'s' * (self.layers > 1)} with {kind}"
+
+
 class Ready(Struct, tag=True):
     pid: int
     host: str
@@ -147,6 +171,8 @@ class Ready(Struct, tag=True):
     device: str
     kv_cache_tokens: int
     kv_cache_bytes: int
+    kv_cache_groups: list[GroupCapacity]
+    max_model_len: int  # under `--max-model-len auto`, the longest that fits
     graphs: int
 
 
@@ -182,28 +208,37 @@ class Admission(Struct):
     long_rope: bool
 
 
-class StepPlan(Struct, tag=True):
+class SchedulerOutput(Struct, tag=True):
+    """One step."""
+
     admitted: list[Admission] = []
-    new_blocks: list[tuple[int, int, int]] = []  # row, place in the row's block table, block
+    new_blocks: list[tuple[int, int, int, int]] = []  # cache group, row, place in the row's block table, block
+    # To be zeroed before the step.
+    zeroed_slabs: list[int] = []
+    zeroed_blocks: list[tuple[int, int]] = []  # cache group, block
     # For each request in the step: its row, its first position and its number of tokens.
     rows: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
-    sampled: list[int] = []  # which of those requests reach their last token, and so draw a new one
+    drafts: dict[int, list[int]] = {}  # for some of those requests: their last tokens in the step, which are guesses
+    sampled: list[int] = []  # which requests reach their last token, and so sample after it and after each draft
     masked: list[int] = []  # which places in `sampled` wait for a grammar's mask
-    scored: list[int] = []  # which want the log-probabilities of their prompt tokens
+    scored: list[int] = []  # which requests want the log-probabilities of their prompt tokens
     # For replicas that step together: each one's token count, and whether all of them only decode.
     tokens_across_dp: list[int] | None = None
     decode_across_dp: bool = True
 
 
+StepPlan = SchedulerOutput
+
+
 class Masks(Struct, tag=True):
-    """For each of `StepPlan.masked`, one bit for each token that may be drawn, in 32-bit words."""
+    """For each of `SchedulerOutput.masked`, one bit for each token that may be sampled, in 32-bit words."""
 
     bits: bytes
 
 
 class StepResult(Struct):
-    tokens: list[int]  # one for each of `StepPlan.sampled`
-    logprobs: dict[int, TokenLogprobs] = {}  # by place in `tokens`
-    prompt_logprobs: list[list[TokenLogprobs]] = []  # one list for each of `StepPlan.scored`
+    tokens: list[list[int]]  # for each of `SchedulerOutput.sampled`: its accepted drafts, and one more token
+    logprobs: dict[int, list[TokenLogprobs]] = {}  # by place in `tokens`
+    prompt_logprobs: list[list[TokenLogprobs]] = []  # one list for each of `SchedulerOutput.scored`

@@ -23,7 +23,7 @@ class Group:
         self.rank, self.size, self._backend = rank, size, backend
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sum in place."""
+        """Sum in rank."""
         if self.size > 1:
             _finish(self._backend.allreduce([x], _options("Allreduce", x)))
         return x
@@ -73,27 +73,27 @@ def _finish(work: Any) -> None:
 class Groups:
     tp: Group = field(default_factory=Group)
     dcp: Group = field(default_factory=Group)
-    # These two have more than one rank only where replicas share experts.
+    # These two have more than one rank only under expert parallelism.
     dp: Group = field(default_factory=Group)
     leaders: Group = field(default_factory=Group)  # always on the CPU
 
     @classmethod
-    def connect(cls, config: EngineConfig, place: ParallelRank, store: dist.Store, address: str) -> "Groups":
+    def connect(cls, config: EngineConfig, rank: ParallelRank, store: dist.Store, address: str) -> "Groups":
         """`address` is where this rank's peers can reach its host."""
         timeout = timedelta(seconds=max(config.settings.startup_timeout, config.settings.stall_timeout)) + _GRACE
 
         def join(name: str, ranks: range, device: str = config.device) -> Group:
             if len(ranks) == 1:
                 return Group()
-            rank, own_store = ranks.index(place.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
-            return Group(rank, len(ranks), _connect(own_store, rank, len(ranks), device, address, timeout))
+            index, own_store = ranks.index(rank.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
+            return Group(index, len(ranks), _connect(own_store, index, len(ranks), device, address, timeout))
 
-        tp = join("tp", place.tp_ranks)
-        dcp = tp if place.dcp == place.tp else join("dcp", place.dcp_ranks)
+        tp = join("tp", rank.tp_ranks)
+        dcp = tp if rank.dcp == rank.tp else join("dcp", rank.dcp_ranks)
         if not config.lockstep:
             return cls(tp, dcp)
-        dp = join("dp", place.dp_ranks)
-        return cls(tp, dcp, dp, join("leaders", place.dp_ranks, "cpu") if place.tp_rank == 0 else Group())
+        dp = join("dp", rank.dp_ranks)
+        return cls(tp, dcp, dp, join("leaders", rank.dp_ranks, "cpu") if rank.tp_rank == 0 else Group())
 
     def close(self) -> None:
         for item in fields(self):

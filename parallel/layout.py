@@ -137,7 +137,3 @@ class ParallelRank:
     def group_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
         """The heads of this rank's head group. The rank caches all of the group's KV heads."""
         return Heads(range(num_heads), range(num_kv_heads)).deal(self.tp // self.dcp)[self.tp_rank // self.dcp]
-
-    def own_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
-        """The rank's share of its group: the query heads whose projections it holds."""
-        return self.group_heads(num_heads, num_kv_heads).deal(self.dcp)[self.dcp_rank]

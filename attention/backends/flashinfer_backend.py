@@ -22,7 +22,7 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
-from dist_engine.kernels.staging import Staging
+from dist_engine.kernels.buffers import upload
 from dist_engine.parallel.layout import ceil_div
 
 _WORKSPACE_BYTES = 512 << 20
@@ -90,7 +90,7 @@ class FlashInferBackend(AttentionBackend):
         # A row with no keys attends to one arbitrary key instead, and `attend` overwrites its result.
         layer, lens = batch.layer, np.maximum(batch.host_kv_lens, 1)
         blocks = ceil_div(lens, layer.block_size)
-        rows, columns = Staging(batch.kv_lens.device).upload(*unroll(blocks))
+        rows, columns = upload(batch.kv_lens.device, *unroll(blocks))
         on_host = (batch.host_query_starts, starts_of(blocks), (lens - 1) % layer.block_size + 1)
         query_starts, block_starts, last_lens = (torch.from_numpy(x).int().pin_memory() for x in on_host)
         plan.wrapper.uploaded.synchronize()

@@ -19,7 +19,7 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
-from dist_engine.kernels.staging import Arena, Staging
+from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend
 from dist_engine.kernels.triton.launch import multiprocessors, runs_gluon
 from dist_engine.parallel.layout import ceil_div
@@ -33,7 +33,7 @@ _SHORTEST_SPLIT = 64
 class TritonPlan:
     batch: Batch
     work: list[Work]
-    arena: Arena | None
+    buffers: Buffers
     reach: np.ndarray  # the lengths that the decode items were dealt for
 
 
@@ -51,21 +51,20 @@ class TritonBackend(AttentionBackend):
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TritonPlan:
         if batch.layer.fp8_cache and batch.layer.head_dim % 16:  # Triton 3.6 makes misaligned accesses for those
             raise ValueError(f"an FP8 cache needs a head size that is a multiple of 16, not {batch.layer.head_dim}")
-        work, arena, device, reach = [], None, batch.kv_lens.device, _reach(batch)
+        work, buffers, reach = [], Buffers(batch.kv_lens.device, batch.static), _reach(batch)
         if batch.num_decodes:
             items, ranges, parts = _decode_items(batch, reach)
-            arena = Arena(items.size + ranges.size + 8, device) if batch.static else None
-            on_device = Staging(device, arena).upload(items, ranges)
+            on_device = buffers.upload("decode items", items, ranges)
             work.append(Work(on_device[0], batch.kv_lens, decode_tiling(batch.layer), on_device[1], parts))
         if batch.num_decodes < batch.num_requests:
             work.append(
-                Work(Staging(device).upload(_prefill_items(batch))[0], batch.kv_lens, prefill_tiling(batch.layer))
+                Work(upload(buffers.device, _prefill_items(batch))[0], batch.kv_lens, prefill_tiling(batch.layer))
             )
-        return TritonPlan(batch, work, arena, reach)
+        return TritonPlan(batch, work, buffers, reach)
 
     def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
         if (reach := _reach(batch)).tobytes() != plan.reach.tobytes():
-            Staging(batch.kv_lens.device, plan.arena).upload(*_decode_items(batch, reach)[:2])
+            plan.buffers.upload("decode items", *_decode_items(batch, reach)[:2])
             plan.reach = reach
 
     def attend(

@@ -15,8 +15,7 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
 from dist_engine.errors import quote
 from dist_engine.kernels.ahead import compiling_ahead
-from dist_engine.kernels.capture import Recorder
-from dist_engine.kernels.staging import Arena
+from dist_engine.kernels.buffers import Buffers
 from dist_engine.parallel.merge import merge_shards
 
 NO_DCP: dict[str, Any] = {"decode_context_parallel_size": 1}
@@ -155,13 +154,14 @@ class Trial:
         assert self._needs.graphs
         bench, backend, lse = self._bench, self._backend, bool(self._lse)
         options = _plan_options((len(captured),) if self._dp else None)
-        arena = Arena(1 << 16, self._needs.device)
+        buffers, graph = Buffers(self._needs.device, persistent=True), torch.cuda.CUDAGraph()
         try:
-            q, plan = bench.queries(captured), backend.plan(bench.batch(captured, arena), **options)
+            q, plan = bench.queries(captured), backend.plan(bench.batch(captured, buffers), **options)
             backend.attend(q, bench.cache, plan, **_attend_options(lse))
-            graph, result = Recorder().capture(lambda: backend.attend(q, bench.cache, plan, **_attend_options(lse)))
+            with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                result = backend.attend(q, bench.cache, plan, **_attend_options(lse))
             q.copy_(bench.queries(replayed))
-            backend.refresh(plan, bench.batch(replayed, arena), **options)
+            backend.refresh(plan, bench.batch(replayed, buffers), **options)
             graph.replay()
             outcome = self._judge(result, replayed, q, lse)
         except Exception as error:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import Batch, KVCache, LayerShape, starts_of
-from dist_engine.kernels.staging import Arena, Staging
+from dist_engine.kernels.buffers import Buffers
 from dist_engine.parallel.layout import ceil_div
 
 # Unused slots hold this much more than real keys and values, so that reading one cannot go unnoticed.
@@ -67,9 +67,10 @@ class Bench:
     def queries(self, cases: list[Case]) -> Tensor:
         return torch.cat([case.q for case in cases]).to(self._device)
 
-    def batch(self, cases: list[Case], arena: Arena | None = None) -> Batch:
-        """With an `arena`, a static batch that lies in it."""
+    def batch(self, cases: list[Case], buffers: Buffers | None = None) -> Batch:
+        """With persistent `buffers`, a static batch that lies in them."""
         query_lens, kv_lens = np.array([len(case.q) for case in cases]), np.array([case.kv_len for case in cases])
         table = np.array([case.blocks + [0] * (self._width - len(case.blocks)) for case in cases])
-        starts, lens, blocks = Staging(self._device, arena).upload(starts_of(query_lens), kv_lens, table)
-        return Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, static=arena is not None)
+        buffers = buffers or Buffers(self._device)
+        starts, lens, blocks = buffers.upload("batch", starts_of(query_lens), kv_lens, table)
+        return Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, static=buffers.persistent)

@@ -36,14 +36,15 @@ class Requirements:
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int, device: torch.device) -> "Requirements":
-        shapes, spelled = RankShapes.of(config, ParallelRank.of(config, rank)), config.settings.spelled
-        uses = [Use(shapes.group_layer, prefill=False)] if config.dcp > 1 else []
-        uses += [Use(shapes.own_layer(window), prefill=True) for window in shapes.windows if shapes.own.query]
+        uses, spelled = [], config.settings.spelled
+        for shapes in RankShapes.of_each_cache_group(config, ParallelRank.of(config, rank)):
+            uses += [Use(shapes.group_layer, prefill=False)] if config.dcp > 1 else []
+            uses += [Use(shapes.own_layer, prefill=True)] if shapes.own.query else []
         graphs = device.type == "cuda" and not config.settings.enforce_eager
         return cls(
             device=device,
-            uses=tuple(uses),
-            shortest_window=min(filter(None, shapes.windows), default=None),
+            uses=tuple(dict.fromkeys(uses)),
+            shortest_window=config.model.shortest_window,
             lse=Need("softmax LSE", spelled("decode_context_parallel_size")) if config.dcp > 1 else None,
             dp_metadata=Need("cross-DP token metadata", spelled("data_parallel_size")) if config.dp > 1 else None,
             fp8_cache=Need("FP8 cache", spelled("kv_cache_dtype")) if config.fp8_cache else None,

@@ -14,7 +14,7 @@ from dist_engine.attention.backends.split import SplitBackend
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
 from dist_engine.attention.checker.requirements import CALLS, LOADS, RESULTS, Requirements
 from dist_engine.attention.checker.verdict import Need, Verdict
-from dist_engine.attention.contract import AttentionBackend, Library
+from dist_engine.attention.contract import AttentionBackend, LayerShape, Library
 from dist_engine.errors import quote
 
 _NO_FP8 = {"kv_cache_dtype": "auto"}
@@ -29,7 +29,7 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
         return None, verdict
     backend = SplitBackend(*parts) if len(parts) > 1 else parts[0]
     try:
-        runnable = all([_declares(part, needs, verdict) for part in parts])  # noqa: C419 - each adds its failures
+        runnable = all([_declares(part, use.layer, needs, verdict) for part in parts for use in needs.uses])  # noqa: C419
         for part in parts:
             _accepts(part, needs, verdict)
     except Exception as error:  # a plugin's declarations can be anything
@@ -89,9 +89,9 @@ def _listed(values: Sequence[Any]) -> str:
     return ", ".join(map(str, values))
 
 
-def _declares(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> bool:
-    """Returns whether the backend can be run at all in these shapes."""
-    can, layer = backend.capabilities, needs.uses[0].layer
+def _declares(backend: AttentionBackend, layer: LayerShape, needs: Requirements, verdict: Verdict) -> bool:
+    """Returns whether the backend can be run at all in this shape."""
+    can = backend.capabilities
 
     def require(need: Need, met: bool, seen: str, remedy: dict[str, Any] | None = None) -> bool:
         verdict.meet(need) if met else verdict.fail(need, seen, remedy)

@@ -3,9 +3,8 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
-from dist_engine.cli.flags import Parser, add_serve_flags, build, given_values
+from dist_engine.cli.flags import Parser, add_serve_flags, given_values
 from dist_engine.cli.printing import print_json, print_table
-from dist_engine.config.server import ApiSettings, ServerSettings
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 
@@ -22,8 +21,7 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> int:
     try:
-        values = given_values(arguments)
-        settings, _, _ = build(Settings, values), build(ApiSettings, values), build(ServerSettings, values)
+        settings = Settings.of(given_values(arguments))
         from dist_engine.preflight.check import survey_backends
 
         survey = survey_backends(settings)

@@ -5,7 +5,7 @@ import shlex
 from argparse import Namespace
 from dataclasses import asdict
 
-from dist_engine.cli.flags import Parser, add_model, add_options, build, given_values
+from dist_engine.cli.flags import Parser, add_model, add_options, given_values
 from dist_engine.cli.printing import print_json, print_table
 from dist_engine.config.engine import resolve
 from dist_engine.config.options import flag
@@ -32,19 +32,19 @@ def run(arguments: Namespace) -> int:
     if not (1 <= arguments.gpus <= 65536 and 0 < arguments.gpu_memory < math.inf):
         raise Refusal("--gpus must be from 1 to 65536, and --gpu-memory above 0.")
     values = given_values(arguments)
-    config = resolve(build(Settings, values), "cuda")
-    from dist_engine.preflight.plan import plan_layouts, recommend
+    config = resolve(Settings.of(values), "cuda")
+    from dist_engine.preflight.plan import estimate_layouts, recommend
 
-    plans = plan_layouts(config, arguments.gpus, arguments.gpu_memory * _GIB)
-    if (advice := recommend(plans)) is None:
-        longest = max(plan.kv_cache_tokens for plan in plans)
+    layouts = estimate_layouts(config, arguments.gpus, arguments.gpu_memory * _GIB)
+    if (advice := recommend(layouts)) is None:
+        longest = max(each.max_model_len for each in layouts)
         raise Refusal(
             f"No layout on {arguments.gpus} GPUs of {arguments.gpu_memory:g} GiB holds the weights, at least "
-            f"{min(plan.weight_bytes for plan in plans) / _GIB:.1f} GiB on each, and a request of "
+            f"{min(each.weight_bytes for each in layouts) / _GIB:.1f} GiB on each, and a request of "
             f"{config.max_model_len:,} tokens.",
             "Use more GPUs" + (f", or --max-model-len {longest} or less." if longest else "."),
         )
-    (best, reason), fitting = advice, [plan for plan in plans if plan.fits]
+    (best, reason), fitting = advice, [each for each in layouts if each.fits]
     given = [_spelled(name, values[name]) for name in _SETTINGS if name in values]
     command = " ".join(filter(None, ["dist-engine serve", shlex.quote(values["model"]), best.flags, *given]))
     if arguments.json:
@@ -53,15 +53,19 @@ def run(arguments: Namespace) -> int:
     header = ["Layout", "Weights, GiB/GPU", "KV cache, GiB/GPU", "Tokens/replica", "Tokens in all", "Sent, KiB/token"]
     rows = [
         [
-            f"-tp {plan.tp} -dcp {plan.dcp} -dp {plan.dp}" + " experts shared" * plan.expert_parallel,
-            *(f"{size / _GIB:.1f}" for size in (plan.weight_bytes, plan.kv_cache_bytes)),
-            *(f"{count:,}" for count in (plan.kv_cache_tokens, plan.total_tokens)),
-            f"{plan.sent_bytes_per_token / 1024:,.0f}",
+            f"-tp {each.tp} -dcp {each.dcp} -dp {each.dp}" + " expert parallel" * each.expert_parallel,
+            *(f"{size / _GIB:.1f}" for size in (each.weight_bytes, each.kv_cache_bytes)),
+            *(f"{count:,}" for count in (each.kv_cache_tokens, each.total_tokens)),
+            f"{each.sent_bytes_per_token / 1024:,.0f}",
         ]
-        for plan in fitting
+        for each in fitting
     ]
     print_table(header, rows, numbers=True)
     print(f"\nRecommended:\n\n  {command}\n\n{reason}")
+    if config.fits_context_to_memory:
+        print(f"Its longest request has {best.max_model_len:,} tokens.")
+    if any(group.window for group in best.kv_cache_groups):
+        print(f"Full of its longest requests, a replica holds {', and '.join(map(str, best.kv_cache_groups))}.")
     return 0
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal, cast, get_args
 
 from msgspec import Struct, structs
@@ -9,7 +10,7 @@ from msgspec import Struct, structs
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.model import Fp8Spec, ModelSpec
-from dist_engine.config.settings import DType, Settings
+from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.errors import Refusal
 
 DeviceType = Literal["cpu", "cuda"]
@@ -42,8 +43,17 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def lockstep(self) -> bool:
-        """Whether the replicas share experts, and so must step together."""
+        """Whether expert parallelism spans several replicas, which must then step together."""
         return self.settings.enable_expert_parallel and self.dp > 1
+
+    @property
+    def fits_context_to_memory(self) -> bool:
+        """Whether `max_model_len` is still only an upper bound, which `limited_to` replaces once memory is known."""
+        return self.settings.max_model_len == LONGEST_THAT_FITS
+
+    def limited_to(self, max_model_len: int) -> "EngineConfig":
+        settings = replace(self.settings, max_model_len=max_model_len)
+        return structs.replace(self, settings=settings, max_model_len=max_model_len)
 
     @property
     def fp8_cache(self) -> bool:
@@ -61,15 +71,19 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
 
 def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
-    files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
-    model = describe((files.read_json("config.json") or {}) | (settings.hf_overrides or {}))
-    if settings.quantization == "fp8" and model.fp8 is None:
-        model = structs.replace(model, fp8=Fp8Spec(converted=True))
+    layout_problems = list(_layout_problems(settings))
+    try:
+        files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
+        model = describe(files.read_json("config.json") or {}, settings.hf_overrides)
+    except Refusal as refusal:
+        raise Refusal("\n".join([str(refusal), *layout_problems])) from None
+    if settings.quantization == "fp8" and model.quantization is None:
+        model = structs.replace(model, quantization=Fp8Spec(converted=True))
     longest = model.max_len
     if settings.disable_sliding_window:
-        longest = min([longest, *filter(None, model.windows)])
-    max_model_len = settings.max_model_len or longest
-    if problems := list(_problems(settings, model, longest)):
+        longest = min(longest, model.shortest_window or longest)
+    max_model_len = longest if settings.max_model_len == LONGEST_THAT_FITS else settings.max_model_len or longest
+    if problems := [*_problems(settings, model, longest), *layout_problems]:
         raise Refusal("\n".join(problems))
 
     on_gpu = device == "cuda"
@@ -99,13 +113,8 @@ def _divisors(number: int) -> str:
     return ", ".join(str(n) for n in range(1, min(number, 4096) + 1) if number % n == 0)
 
 
-def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[str]:
+def _layout_problems(settings: Settings) -> Iterator[str]:
     spelled, tp = settings.spelled, settings.tensor_parallel_size
-    if tp > model.num_heads:
-        yield (
-            f"{spelled('tensor_parallel_size')} is more than the model's {model.num_heads} query heads. "
-            f"Use 1 to {model.num_heads}, and --data-parallel-size for more ranks."
-        )
     if tp % settings.decode_context_parallel_size:
         yield (
             f"{spelled('decode_context_parallel_size')} does not divide {spelled('tensor_parallel_size')}. "
@@ -116,9 +125,18 @@ def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[st
             f"{spelled('cp_kv_cache_interleave_size')} does not divide {spelled('block_size')}. "
             f"Use one of: {_divisors(settings.block_size)}."
         )
-    if settings.enable_expert_parallel and model.experts is None:
+
+
+def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[str]:
+    spelled, tp = settings.spelled, settings.tensor_parallel_size
+    if tp > model.num_heads:
+        yield (
+            f"{spelled('tensor_parallel_size')} is more than the model's {model.num_heads} query heads. "
+            f"Use 1 to {model.num_heads}, and --data-parallel-size for more ranks."
+        )
+    if settings.enable_expert_parallel and not model.is_moe:
         yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."
-    if settings.quantization and model.fp8 is None:
+    if settings.quantization and model.quantization is None:
         yield f"{spelled('quantization')} names a format that this checkpoint is not in. Drop it, or use fp8."
     if (settings.max_model_len or 0) > longest:
         source = "sliding window" if longest < model.max_len else "context"

@@ -1,4 +1,4 @@
-"""Reads a config.json into a `ModelSpec`. A family is its defaults and its differences from Llama.
+"""Reads a config.json into a `ModelSpec`. A family is its model class, its defaults and how its keys describe a layer.
 
 transformers' config classes would do this, but they import torch, which would hold back every rank's
 start by seconds. A test compares the defaults here with theirs.
@@ -7,199 +7,209 @@ start by seconds. A test compares the defaults here with theirs.
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
 
 import msgspec
+from msgspec import structs
 
-from dist_engine.config.model import MLASpec, ModelSpec, MoESpec, Rope
+from dist_engine.config.hf_config import Json, longest_context, overridden, read_rope, refuse_unread_keys
+from dist_engine.config.model import AttentionSpec, LayerSpec, MLASpec, ModelSpec, MoESpec, Rope
 from dist_engine.config.quantization import read_quantization
 from dist_engine.errors import Refusal, quote
 
-Json = dict[str, Any]
-
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu"}
 ACTIVATIONS["gelu_pytorch_tanh"] = "gelu_tanh"
-ROPE_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor",),
-    "longrope": ("short_factor", "long_factor"),
-}
 COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu", "tie_word_embeddings": False}
-
-
-def _rope(config: Json, dim: int, interleaved: bool = False, renamed: Json | None = None) -> Rope:
-    scaling: Json = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    kind = scaling.get("rope_type") or scaling.get("type") or "default"
-    kind = (renamed or {}).get(kind, kind)
-    if kind not in ROPE_KEYS:
-        raise Refusal(f"RoPE type {kind!r} is not supported.", f"Supported types: {', '.join(ROPE_KEYS)}.")
-    if missing := [key for key in ROPE_KEYS[kind] if key not in scaling]:
-        raise Refusal(f"RoPE type {kind!r} needs {', '.join(missing)} in config.json.")
-    original, longest = "original_max_position_embeddings", config["max_position_embeddings"]
-    scaling[original] = config.get(original) or scaling.get(original) or longest
-    scaling["factor"] = scaling.get("factor") or longest / scaling[original]
-    return Rope(kind, scaling.get("rope_theta") or config["rope_theta"], dim, interleaved, scaling)
 
 
 def _head_dim(config: Json) -> int:
     return config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
 
 
-def _llama(config: Json) -> Json:
-    bias = config.get("attention_bias", False)
-    return {"qkv_bias": bias, "output_bias": bias, "mlp_bias": config.get("mlp_bias", False)}
-
-
-def _mistral(config: Json) -> Json:
-    return {"windows": (config.get("sliding_window"),) * config["num_hidden_layers"]}
-
-
-def _qwen2(config: Json) -> Json:
-    window = config["sliding_window"] if config.get("use_sliding_window") else None
-    layers, types = range(config["num_hidden_layers"]), config.get("layer_types")
-    slides = [types[n] == "sliding_attention" if types else n >= config["max_window_layers"] for n in layers]
-    return {"qkv_bias": True, "windows": tuple(window if slide else None for slide in slides)}
-
-
-def _qwen3(config: Json) -> Json:
-    return _qwen2(config) | _llama(config) | {"qk_norm": True, "mlp_bias": False}
-
-
-def _phi3(config: Json) -> Json:
-    scaling: Json = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    share = scaling.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1.0
-    rope = _rope(config, int(_head_dim(config) * share), renamed={"su": "longrope", "yarn": "longrope"})
-    return _mistral(config) | {"rope": rope}
-
-
-def _experts_everywhere(config: Json) -> MoESpec:
-    return MoESpec(
-        count=config["num_local_experts"],
-        active=config["num_experts_per_tok"],
-        width=config["intermediate_size"],
-        layers=tuple(range(config["num_hidden_layers"])),
-        normalize=True,
+def _layer(
+    config: Json,
+    window: int | None = None,
+    moe: MoESpec | None = None,
+    rope: Rope | None = None,
+    scale: float | None = None,
+) -> LayerSpec:
+    heads, dim = config["num_attention_heads"], _head_dim(config)
+    attention = AttentionSpec(
+        num_heads=heads,
+        num_kv_heads=config.get("num_key_value_heads") or heads,
+        head_dim=dim,
+        scale=dim**-0.5 if scale is None else scale,
+        window=window,
     )
+    rope = rope or read_rope(config, dim)
+    return LayerSpec(attention=attention, rope=rope, intermediate_size=config["intermediate_size"], moe=moe)
 
 
-def _mixtral(config: Json) -> Json:
-    return _mistral(config) | {"experts": _experts_everywhere(config)}
+def _slides(config: Json, index: int, default: bool) -> bool:
+    types = config.get("layer_types")
+    return types[index] == "sliding_attention" if types else default
 
 
-def _granite_moe(config: Json) -> Json:
-    return _llama(config) | {
-        "experts": _experts_everywhere(config),
-        "attention_scale": config.get("attention_multiplier", 1.0),
+def _llama(config: Json, index: int) -> LayerSpec:
+    return _layer(config)
+
+
+def _mistral(config: Json, index: int) -> LayerSpec:
+    return _layer(config, config["sliding_window"] if _slides(config, index, True) else None)
+
+
+def _qwen(config: Json, index: int) -> LayerSpec:
+    slides = config.get("use_sliding_window") and _slides(config, index, index >= config["max_window_layers"])
+    return _layer(config, config["sliding_window"] if slides else None)
+
+
+def _phi3(config: Json, index: int) -> LayerSpec:
+    dim = int(_head_dim(config) * (config.get("partial_rotary_factor") or 1.0))
+    rope = read_rope(config, dim, renamed={"su": "longrope", "yarn": "longrope"})
+    return _layer(config, config.get("sliding_window"), rope=rope)
+
+
+def _mixtral_moe(config: Json) -> MoESpec:
+    count, active = config["num_local_experts"], config["num_experts_per_tok"]
+    return MoESpec(count=count, active=active, width=config["intermediate_size"], normalize=True)
+
+
+def _mixtral(config: Json, index: int) -> LayerSpec:
+    return _layer(config, config.get("sliding_window"), _mixtral_moe(config))
+
+
+def _granite_moe(config: Json, index: int) -> LayerSpec:
+    return _layer(config, moe=_mixtral_moe(config), scale=config.get("attention_multiplier", 1.0))
+
+
+def _granite_multipliers(config: Json) -> Json:
+    return {
         "embedding_scale": config.get("embedding_multiplier", 1.0),
         "residual_scale": config.get("residual_multiplier", 1.0),
         "logits_scale": 1 / config.get("logits_scaling", 1.0),
     }
 
 
-def _qwen3_moe(config: Json) -> Json:
-    dense, every = config.get("mlp_only_layers") or (), config.get("decoder_sparse_step", 1)
-    experts = MoESpec(
+def _qwen3_moe(config: Json, index: int) -> LayerSpec:
+    moe = MoESpec(
         count=config.get("num_local_experts") or config["num_experts"],
         active=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],
-        layers=tuple(n for n in range(config["num_hidden_layers"]) if n not in dense and (n + 1) % every == 0),
         normalize=config.get("norm_topk_prob", False),
     )
-    return _qwen3(config | {"max_window_layers": 0, "layer_types": None}) | {"experts": experts}
+    dense = index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.get("decoder_sparse_step", 1)
+    return _layer(
+        config, config["sliding_window"] if config.get("use_sliding_window") else None, None if dense else moe
+    )
 
 
-def _deepseek(config: Json, interleaved: bool, grouped: bool, **routing: Any) -> Json:
-    latent = MLASpec(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
-    rope = _rope(config, config["qk_rope_head_dim"], interleaved)
-    scale = (latent.plain_dim + rope.dim) ** -0.5
-    if rope.kind != "default" and rope.scaling["factor"] > 1:
-        scale *= (0.1 * (rope.scaling.get("mscale_all_dim") or 0) * math.log(rope.scaling["factor"]) + 1) ** 2
-    experts = MoESpec(
+def _deepseek_moe(config: Json, grouped: bool = True) -> MoESpec:
+    return MoESpec(
         count=config["n_routed_experts"],
         active=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],
+        normalize=config.get("norm_topk_prob", False),
         shared_width=config["moe_intermediate_size"] * (config["n_shared_experts"] or 0),
-        layers=tuple(range(config["first_k_dense_replace"], config["num_hidden_layers"])),
         scale=config["routed_scaling_factor"],
         groups=config["n_group"] if grouped else 1,
         active_groups=config["topk_group"] if grouped else 1,
-        float32_router=True,
-        **routing,
     )
-    cached = {"num_kv_heads": 1, "head_dim": latent.kv_rank + rope.dim}
-    return _llama(config) | cached | {"latent": latent, "rope": rope, "attention_scale": scale, "experts": experts}
 
 
-def _deepseek_v2(config: Json) -> Json:
-    method = config.get("topk_method", "greedy")
-    if method not in ("greedy", "group_limited_greedy"):
-        raise Refusal(f"topk_method {method!r} is not supported for DeepSeek-V2.")
-    return _deepseek(config, interleaved=True, grouped=method != "greedy", normalize=False)
+def _deepseek(config: Json, index: int, moe: MoESpec, interleaved: bool) -> LayerSpec:
+    mla = MLASpec(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
+    rope = read_rope(config, config["qk_rope_head_dim"], interleaved)
+    scale = (mla.nope_dim + rope.dim) ** -0.5
+    if rope.kind != "default" and rope.scaling["factor"] > 1:
+        scale *= (0.1 * (rope.scaling.get("mscale_all_dim") or 0) * math.log(rope.scaling["factor"]) + 1) ** 2
+    heads, dim = config["num_attention_heads"], mla.kv_lora_rank + rope.dim
+    return LayerSpec(
+        attention=AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=scale, mla=mla),
+        rope=rope,
+        intermediate_size=config["intermediate_size"],
+        moe=moe if index >= config["first_k_dense_replace"] else None,
+    )
 
 
-def _deepseek_v3(config: Json) -> Json:
-    routing = {"normalize": config["norm_topk_prob"], "scoring": "sigmoid"}
-    return _deepseek(config, config["rope_interleave"], grouped=True, **routing) | {"mlp_bias": False}
+def _deepseek_v2(config: Json, index: int) -> LayerSpec:
+    grouped = config.get("topk_method") == "group_limited_greedy"
+    return _deepseek(config, index, _deepseek_moe(config, grouped), interleaved=True)
 
 
-class Family(NamedTuple):
+def _deepseek_v3(config: Json, index: int) -> LayerSpec:
+    moe = structs.replace(_deepseek_moe(config), scoring="sigmoid")
+    return _deepseek(config, index, moe, config["rope_interleave"])
+
+
+@dataclass(frozen=True)
+class Family:
     model_type: str
-    differences: Callable[[Json], Json]
-    defaults: Json
-
-
-def _family(model_type: str, differences: Callable[[Json], Json], longest: int, **defaults: Any) -> Family:
-    return Family(model_type, differences, COMMON | {"max_position_embeddings": longest} | defaults)
+    implementation: str  # module:Class, in `dist_engine.models`
+    layer: Callable[[Json, int], LayerSpec]
+    longest: int  # the default of max_position_embeddings
+    defaults: Json = field(default_factory=dict)
+    fixed: Json = field(default_factory=dict)  # see `refuse_unread_keys`
+    extras: Callable[[Json], Json] = lambda config: {}  # further fields of the `ModelSpec`
 
 
 _QWEN: Json = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _DEEPSEEK: Json = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-_DEEPSEEK_V2: Json = {"n_shared_experts": 2, "first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
-_DEEPSEEK_V3: Json = {"n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5}
+_DEEPSEEK |= {"v_head_dim": 128, "n_shared_experts": 2, "first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
+_DEEPSEEK_V3: Json = _DEEPSEEK | {"n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5}
 _DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "norm_topk_prob": True, "rope_interleave": True}
 
 FAMILIES = {
-    "LlamaForCausalLM": _family("llama", _llama, 2048),
-    "MistralForCausalLM": _family("mistral", _mistral, 131072, num_key_value_heads=8, sliding_window=4096),
-    "Qwen2ForCausalLM": _family("qwen2", _qwen2, 32768, **_QWEN),
-    "Qwen3ForCausalLM": _family("qwen3", _qwen3, 32768, head_dim=128, **_QWEN),
-    "Phi3ForCausalLM": _family("phi3", _phi3, 4096, rms_norm_eps=1e-5, original_max_position_embeddings=4096),
-    "MixtralForCausalLM": _family(
-        "mixtral", _mixtral, 131072, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6
+    "LlamaForCausalLM": Family("llama", "llama:Llama", _llama, 2048),
+    "MistralForCausalLM": Family(
+        "mistral", "mistral:Mistral", _mistral, 131072, {"num_key_value_heads": 8, "sliding_window": 4096}
     ),
-    "GraniteMoeForCausalLM": _family("granitemoe", _granite_moe, 2048),
-    "Qwen3MoeForCausalLM": _family("qwen3_moe", _qwen3_moe, 32768, num_key_value_heads=4, sliding_window=4096),
-    "DeepseekV2ForCausalLM": _family("deepseek_v2", _deepseek_v2, 2048, v_head_dim=128, **_DEEPSEEK, **_DEEPSEEK_V2),
-    "DeepseekV3ForCausalLM": _family("deepseek_v3", _deepseek_v3, 4096, v_head_dim=128, **_DEEPSEEK, **_DEEPSEEK_V3),
+    "Qwen2ForCausalLM": Family("qwen2", "qwen2:Qwen2", _qwen, 32768, _QWEN),
+    "Qwen3ForCausalLM": Family("qwen3", "qwen3:Qwen3", _qwen, 32768, _QWEN | {"head_dim": 128}),
+    "Phi3ForCausalLM": Family(
+        *("phi3", "phi3:Phi3", _phi3, 4096),
+        defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
+        fixed={"partial_rotary_factor": None},
+    ),
+    "MixtralForCausalLM": Family(
+        *("mixtral", "mixtral:Mixtral", _mixtral, 131072),
+        defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    ),
+    "GraniteMoeForCausalLM": Family(
+        "granitemoe", "granite:GraniteMoe", _granite_moe, 2048, extras=_granite_multipliers
+    ),
+    "Qwen3MoeForCausalLM": Family(
+        "qwen3_moe", "qwen3:Qwen3", _qwen3_moe, 32768, {"num_key_value_heads": 4, "sliding_window": 4096}
+    ),
+    "DeepseekV2ForCausalLM": Family(
+        *("deepseek_v2", "deepseek:Deepseek", _deepseek_v2, 2048, _DEEPSEEK),
+        fixed={
+            "topk_method": ("greedy", "group_limited_greedy"),
+            "scoring_func": ("softmax",),
+            "norm_topk_prob": (False,),
+        },
+    ),
+    "DeepseekV3ForCausalLM": Family(
+        *("deepseek_v3", "deepseek:Deepseek", _deepseek_v3, 4096, _DEEPSEEK_V3),
+        fixed={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",), "mlp_bias": (False,)},
+    ),
 }
 
 
-def describe(config: Json) -> ModelSpec:
+def describe(config: Json, overrides: Json | None = None) -> ModelSpec:
     """The model that a config.json describes, or a refusal that names what is not supported."""
     try:
-        architecture = _architecture(config)
-        # The round trip checks every value's type, which constructing a struct does not.
-        spec = msgspec.convert(msgspec.to_builtins(_fields(architecture, config)), ModelSpec)
+        spec = _read(overridden(config, overrides or {}))
     except Refusal:
         raise
     except KeyError as error:
         raise Refusal(f"config.json lacks the key {error}.") from None
-    except (
-        TypeError,
-        ValueError,
-        ArithmeticError,
-        AttributeError,
-        IndexError,
-        re.error,
-        msgspec.ValidationError,
-    ) as error:
+    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError, re.error, msgspec.DecodeError) as error:
         raise Refusal(f"config.json holds a value that cannot be used: {quote(error)}") from None
-    if min(spec.num_layers, spec.num_heads, spec.num_kv_heads, spec.vocab_size, spec.hidden_size) < 1:
-        raise Refusal("config.json gives a count of layers, heads, ids or columns that is below 1.")
-    if spec.num_heads % spec.num_kv_heads:
-        raise Refusal(f"config.json has {spec.num_heads} query heads, no multiple of its {spec.num_kv_heads} KV heads.")
+    if min(spec.num_heads, spec.num_kv_heads, spec.vocab_size, spec.hidden_size) < 1:
+        raise Refusal("config.json gives a count of heads, ids or columns that is below 1.")
+    for heads, kv_heads in ((layer.attention.num_heads, layer.attention.num_kv_heads) for layer in spec.layers):
+        if heads % kv_heads:
+            raise Refusal(f"config.json has {heads} query heads, no multiple of its {kv_heads} KV heads.")
     return spec
 
 
@@ -213,33 +223,28 @@ def _architecture(config: Json) -> str:
     raise Refusal(f"Architecture {seen} is not supported.", f"Supported architectures: {', '.join(FAMILIES)}.")
 
 
-def _fields(architecture: str, config: Json) -> Json:
-    family = FAMILIES[architecture]
-    config = family.defaults | config
+def _read(config: Json) -> ModelSpec:
+    family = FAMILIES[architecture := _architecture(config)]
+    config = COMMON | {"max_position_embeddings": family.longest} | family.defaults | config
     if config["hidden_act"] not in ACTIVATIONS:
         raise Refusal(f"Activation {config['hidden_act']!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
-    own = family.differences(config)
-    rope = own.get("rope") or _rope(config, _head_dim(config))
-    longest = config["max_position_embeddings"]
-    if rope.kind == "yarn":
-        longest = max(longest, int(rope.scaling["original_max_position_embeddings"] * rope.scaling["factor"]))
-    elif rope.kind == "linear":
-        longest = int(longest * rope.scaling["factor"])
-    return {
+    if not (layers := tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))):
+        raise Refusal("config.json gives a count of layers that is below 1.")
+    refuse_unread_keys(config, layers, {"partial_rotary_factor": (1,)} | family.fixed)
+    fields = {
         "architecture": architecture,
+        "implementation": family.implementation,
         "vocab_size": config["vocab_size"],
         "hidden_size": config["hidden_size"],
-        "intermediate_size": config["intermediate_size"],
-        "num_heads": config["num_attention_heads"],
-        "num_kv_heads": config.get("num_key_value_heads") or config["num_attention_heads"],
-        "head_dim": _head_dim(config),
-        "attention_scale": _head_dim(config) ** -0.5,
-        "windows": (None,) * config["num_hidden_layers"],
+        "layers": layers,
         "norm_eps": config["rms_norm_eps"],
         "activation": ACTIVATIONS[config["hidden_act"]],
-        "rope": rope,
-        "max_len": longest,
+        "max_len": longest_context(config, layers[0].rope),
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
-        "fp8": read_quantization(config.get("quantization_config")),
         "tied_embeddings": config["tie_word_embeddings"],
-    } | own
+        "attention_bias": config.get("attention_bias") or False,
+        "mlp_bias": config.get("mlp_bias") or False,
+        "quantization": read_quantization(config.get("quantization_config")),
+    }
+    # The round trip checks every value's type, which constructing a struct does not.
+    return msgspec.convert(msgspec.to_builtins(fields | family.extras(config)), ModelSpec)

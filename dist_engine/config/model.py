@@ -22,7 +22,6 @@ class MoESpec(Struct, frozen=True, kw_only=True):
     count: int
     active: int
     width: int
-    layers: tuple[int, ...]
     normalize: bool
     shared_width: int = 0
     scale: float = 1.0
@@ -30,16 +29,36 @@ class MoESpec(Struct, frozen=True, kw_only=True):
     scoring: Literal["softmax", "sigmoid"] = "softmax"
     groups: int = 1
     active_groups: int = 1
-    float32_router: bool = False
 
 
 class MLASpec(Struct, frozen=True):
     """Multi-head latent attention."""
 
-    query_rank: int | None
-    kv_rank: int
-    plain_dim: int  # a query head's columns that do not rotate
+    q_lora_rank: int | None
+    kv_lora_rank: int
+    nope_dim: int  # a query head's columns that do not rotate
     value_dim: int
+
+
+class AttentionSpec(Struct, frozen=True, kw_only=True):
+    """Layers in which this is equal form a cache group."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int  # of a cached key: under MLA, the latent plus the rotary columns
+    scale: float
+    window: int | None = None
+    mla: MLASpec | None = None
+
+    def within(self, max_len: int) -> "AttentionSpec":
+        return structs.replace(self, window=self.window if self.window and self.window < max_len else None)
+
+
+class LayerSpec(Struct, frozen=True, kw_only=True):
+    attention: AttentionSpec
+    rope: Rope
+    intermediate_size: int
+    moe: MoESpec | None = None  # in place of the MLP
 
 
 class Fp8Spec(Struct, frozen=True):
@@ -52,35 +71,48 @@ class Fp8Spec(Struct, frozen=True):
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
     architecture: str
+    implementation: str  # module:Class, in `dist_engine.models`
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int  # of a cached key: under latent attention, the latent plus the rotary columns
-    attention_scale: float
-    windows: tuple[int | None, ...]  # one for each layer
+    layers: tuple[LayerSpec, ...]
     norm_eps: float
     activation: str
-    rope: Rope
     max_len: int
     dtype: str
     tied_embeddings: bool
-    qkv_bias: bool = False
-    output_bias: bool = False
+    attention_bias: bool = False
     mlp_bias: bool = False
-    qk_norm: bool = False
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_scale: float = 1.0
-    experts: MoESpec | None = None
-    latent: MLASpec | None = None
-    fp8: Fp8Spec | None = None
+    quantization: Fp8Spec | None = None
 
     @property
     def num_layers(self) -> int:
-        return len(self.windows)
+        return len(self.layers)
+
+    @property
+    def num_heads(self) -> int:
+        """In the layer that has the fewest, as the next is too."""
+        return min(layer.attention.num_heads for layer in self.layers)
+
+    @property
+    def num_kv_heads(self) -> int:
+        return min(layer.attention.num_kv_heads for layer in self.layers)
+
+    @property
+    def shortest_window(self) -> int | None:
+        return min(filter(None, (layer.attention.window for layer in self.layers)), default=None)
+
+    @property
+    def is_moe(self) -> bool:
+        return any(layer.moe for layer in self.layers)
+
+    @property
+    def long_rope_after(self) -> int | None:
+        return self.layers[0].rope.long_after
 
     def within(self, max_len: int) -> "ModelSpec":
         """A window that no request can outgrow is no window, and must not rule out a backend."""
-        return structs.replace(self, windows=tuple(size if size and size < max_len else None for size in self.windows))
+        layers = (structs.replace(layer, attention=layer.attention.within(max_len)) for layer in self.layers)
+        return structs.replace(self, layers=tuple(layers))

@@ -1,1 +1,1 @@
-"""Kernels, each with a torch reference that defines what it computes and runs where the kernel cannot."""
+"""Kernels, each with a reference implementation in torch that defines what it computes. `registry` lists them."""

@@ -23,7 +23,7 @@ def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
 def compiling_ahead(device: torch.device) -> Iterator[None]:
     """Inside, a launch only starts its kernel's compilation, and leaves its outputs unwritten. The exit waits.
 
-    A compilation that fails is passed over, since the first real launch repeats it and raises.
+    A compilation that fails is ignored, since the first real launch repeats it and raises.
     """
     seen: set[Hashable] = set()
     pool = ThreadPoolExecutor(_THREADS, initializer=torch.cuda.set_device, initargs=(device,))

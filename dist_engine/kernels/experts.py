@@ -1,15 +1,15 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from dist_engine.config.model import MoESpec
-from dist_engine.kernels.dispatch import Fused
 from dist_engine.kernels.fp8 import Matrix
-from dist_engine.kernels.linear import feed_forward
+from dist_engine.kernels.gemm import linear
 
 
-@Fused
 def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[Tensor, Tensor]:
     """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
     scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
@@ -26,7 +26,6 @@ def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[
     return ids.int(), weights * spec.scale
 
 
-@Fused
 def fused_experts(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
 ) -> Tensor:
@@ -34,11 +33,23 @@ def fused_experts(
 
     `gate_up` is [held, 2 * width, hidden] and `down` is [held, hidden, width].
     """
+    return each_expert(linear, x, ids, weights, gate_up, down, first, activation)
+
+
+def each_expert(
+    linear: Callable[..., Tensor],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    first: int,
+    activation: str,
+) -> Tensor:
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    run = feed_forward.reference if x.is_cuda else feed_forward.on_cpu
     for expert in ids.unique().tolist():
         if 0 <= (held := expert - first) < len(gate_up):
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            y = run(gate_up[held], None, down[held], None, x[tokens], None, activation)
+            y = linear(linear(x[tokens], gate_up[held], None, activation), down[held])
             out.index_add_(0, tokens, y * weights[tokens, choices, None])
     return out.to(x.dtype)

@@ -49,6 +49,13 @@ class Fp8Tensor:
 Matrix = Tensor | Fp8Tensor
 
 
+def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
+    """Values, scales and group as the kernels take them. The group is 0 unless a row has several scales."""
+    if isinstance(matrix, Tensor):
+        return matrix, None, 0
+    return matrix.values, matrix.scales, matrix.group if len(matrix.scales) > 1 else 0
+
+
 def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix

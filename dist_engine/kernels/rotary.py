@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dist_engine.kernels.dispatch import Fused
-from dist_engine.kernels.elementwise import rms_norm
 from dist_engine.kernels.fp8 import as_bytes, saturated
+from dist_engine.kernels.norm import rms_norm
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class HeadNorms:
     eps: float
 
 
-@Fused
 def rotate_and_cache(
     q: Tensor,
     k: Tensor,
@@ -46,8 +44,8 @@ def rotate_and_cache(
     dtype = q.dtype
     if norms is not None:
         q, k = (
-            rms_norm.reference(q.float(), norms.query, norms.eps),
-            rms_norm.reference(k.float(), norms.key, norms.eps),
+            rms_norm(q.float(), norms.query, norms.eps),
+            rms_norm(k.float(), norms.key, norms.eps),
         )
     angles = rotary.table.index_select(0, positions).unsqueeze(1)
     q, k = _rotate(q, angles, rotary), _rotate(k, angles, rotary)

@@ -1,13 +1,13 @@
-"""Draws a token as the argmax of its scaled logit plus Gumbel noise.
+"""Samples a token as the argmax of its scaled logit plus Gumbel noise.
 
-The noise is a hash of (seed, position, token id), so neither the batch nor the rank can change a draw.
+The noise is a hash of (seed, position, token id), so neither the batch nor the rank can change a sample.
 """
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.kernels.dispatch import Fused
+from dist_engine.protocol import NOT_FINITE
 
 # Odd multipliers of a 32-bit integer hash, written as signed numbers to fit int32 arithmetic.
 MULTIPLIERS = (0x7FEB352D, 0x846CA68B - 2**32)
@@ -31,9 +31,11 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ ((x >> 16) & 0xFFFF)
 
 
-@Fused
 def sample_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, thresholds: Tensor | None = None) -> Tensor:
-    """An int32 token for each row of [rows, vocabulary], among logits no lower than its threshold. 0 degrees is greedy."""
+    """An int32 token for each row of [rows, vocabulary], among logits no lower than its top-k/top-p threshold.
+
+    A temperature of 0 is greedy. A row that holds NaN or +inf gives `NOT_FINITE`.
+    """
     scores = logits.to(torch.float32, copy=True)
     if thresholds is not None:
         scores.masked_fill_(scores < thresholds[:, None], -torch.inf)
@@ -43,14 +45,14 @@ def sample_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, thresholds
         # Small numbers give the large noise that lets a rare token win, and float32 is finest there.
         uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
         scores[rows] = scores[rows] / temperatures[rows, None] - (-(-uniform).log1p()).log()
-    return scores.argmax(dim=1).int()
+    return torch.where(scores.amax(dim=1) < torch.inf, scores.argmax(dim=1), NOT_FINITE).int()
 
 
-@Fused
 def find_thresholds(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Each row's lowest logit to keep after min-p, top-k and top-p, in that order. Ties with it are kept too."""
     thresholds = torch.full_like(temperatures, -torch.inf)
-    for row in ((temperatures > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))).nonzero().squeeze(1).tolist():
+    filtered = (temperatures > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
+    for row in (filtered & logits.amax(dim=1).isfinite()).nonzero().squeeze(1).tolist():
         kept, temperature = logits[row].float(), temperatures[row]
         kept = kept[kept >= kept.max() + temperature * min_p[row].log()]
         if 0 < top_k[row] < len(kept):

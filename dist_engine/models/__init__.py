@@ -1,1 +1,1 @@
-"""Parallel layers, one decoder for all families, and the weight loader."""
+"""One file for each model family, and the checkpoint loader."""

@@ -1,7 +1,6 @@
 """One weight file, in safetensors or torch's format, read a slice at a time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from dist_engine.errors import Refusal, quote
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Where a tensor lies: a whole stored tensor, or some rows of it, or of one expert's matrix in it."""
-
-    file: Path
-    key: str
-    shape: tuple[int, ...]
-    dtype: str
-    expert: tuple[int, ...] = ()
-    first_row: int = 0
+from dist_engine.layers.source import Stored
 
 
 class WeightFile:

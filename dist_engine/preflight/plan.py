@@ -6,15 +6,19 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from dist_engine.attention.cache import CacheMemory
+from dist_engine.attention.contract import LayerShape
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
-from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
+from dist_engine.models.loader import weight_bytes
+from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, group_capacities
+from dist_engine.parallel.layout import ParallelRank
+from dist_engine.protocol import GroupCapacity
 from dist_engine.worker import memory
-from dist_engine.worker.worker import weight_bytes
 
 
 @dataclass(frozen=True)
-class Plan:
+class Estimate:
     tp: int
     dcp: int
     dp: int
@@ -23,6 +27,8 @@ class Plan:
     weight_bytes: int
     kv_cache_bytes: int
     kv_cache_tokens: int  # in each replica
+    kv_cache_groups: list[GroupCapacity]
+    max_model_len: int  # the longest request that fits, up to the one asked for
     sent_bytes_per_token: int  # by one GPU, for a decoded token
     fits: bool
 
@@ -37,33 +43,33 @@ class Plan:
         return " ".join(words + ["--enable-expert-parallel"] * self.expert_parallel)
 
 
-def plan_layouts(config: EngineConfig, gpus: int, gpu_bytes: float) -> list[Plan]:
+def estimate_layouts(config: EngineConfig, gpus: int, gpu_bytes: float) -> list[Estimate]:
     """Every layout that uses all the GPUs, but for DCP sizes that hold hardly more than a smaller one."""
-    plans = []
+    estimates = []
     for tp in (size for size in range(1, min(gpus, config.model.num_heads) + 1) if gpus % size == 0):
-        for shared in (False, True)[: 1 + bool(config.model.experts and gpus > tp)]:
+        for spread in (False, True)[: 1 + bool(config.model.is_moe and gpus > tp)]:
             best = -1.0
             for dcp in (size for size in range(1, tp + 1) if tp % size == 0):
                 sizes: dict[str, Any] = {"tensor_parallel_size": tp, "decode_context_parallel_size": dcp}
                 settings = replace(
-                    config.settings, data_parallel_size=gpus // tp, enable_expert_parallel=shared, **sizes
+                    config.settings, data_parallel_size=gpus // tp, enable_expert_parallel=spread, **sizes
                 )
-                plan = predict(structs.replace(config, settings=settings), gpu_bytes)
-                if plan.kv_cache_tokens > 1.05 * best:
-                    plans.append(plan)
-                    best = plan.kv_cache_tokens
-                if not plan.kv_cache_tokens:  # DCP saves no weights
+                each = predict(structs.replace(config, settings=settings), gpu_bytes)
+                if each.kv_cache_tokens > 1.05 * best:
+                    estimates.append(each)
+                    best = each.kv_cache_tokens
+                if not each.kv_cache_tokens:  # DCP saves no weights
                     break
-    return plans
+    return estimates
 
 
-def recommend(plans: list[Plan]) -> tuple[Plan, str] | None:
-    fitting = [plan for plan in plans if plan.fits]
+def recommend(estimates: list[Estimate]) -> tuple[Estimate, str] | None:
+    fitting = [each for each in estimates if each.fits]
     if not fitting:
         return None
-    most = max(plan.total_tokens for plan in fitting)
-    roomy = [plan for plan in fitting if 2 * plan.total_tokens >= most]
-    best = min(roomy, key=lambda plan: (plan.sent_bytes_per_token, -plan.total_tokens))
+    most = max(each.total_tokens for each in fitting)
+    roomy = [each for each in fitting if 2 * each.total_tokens >= most]
+    best = min(roomy, key=lambda each: (each.sent_bytes_per_token, -each.total_tokens))
     if len(fitting) == 1:
         return best, "It is the only layout that fits."
     return best, (
@@ -72,47 +78,42 @@ def recommend(plans: list[Plan]) -> tuple[Plan, str] | None:
     )
 
 
-def predict(config: EngineConfig, gpu_bytes: float) -> Plan:
-    layout, places = TokenLayout.of(config), [ParallelRank.of(config, rank) for rank in range(config.tp)]
-    budget = int(gpu_bytes * config.settings.gpu_memory_utilization) - memory.outside_torch(config)
+def predict(config: EngineConfig, gpu_bytes: float) -> Estimate:
     # Widths and experts are dealt longest first, so the first rank with each count of heads is the fullest.
-    kinds: dict[tuple[int, int], tuple[ParallelRank, RankShapes]] = {}
-    for place in places:
-        shapes = RankShapes.of(config, place)
-        kinds.setdefault((len(shapes.own.query), len(shapes.group.kv)), (place, shapes))
-    weights = {kind: weight_bytes(config, place) for kind, (place, _) in kinds.items()}
-    blocks = min(
-        max(budget - weights[kind] - _working_bytes(config, shapes), 0) // shapes.cache.block_bytes
-        for kind, (_, shapes) in kinds.items()
+    kinds: dict[tuple[LayerShape, ...], ParallelRank] = {}
+    for rank in (ParallelRank.of(config, index) for index in range(config.tp)):
+        groups = RankShapes.of_each_cache_group(config, rank)
+        kinds.setdefault(tuple(layer for each in groups for layer in (each.own_layer, each.group_layer)), rank)
+    weights = {rank: weight_bytes(config, rank) for rank in kinds.values()}
+    caches, budget = {rank: CacheMemory(config, rank) for rank in weights}, memory.gpu_budget(config, gpu_bytes)
+    slabs = min(
+        memory.slabs_in(caches[rank], budget - weights[rank] - memory.estimate_working_bytes(config, rank))
+        for rank in weights
     )
-    return Plan(
-        *(config.tp, config.dcp, config.dp, config.settings.enable_expert_parallel),
+    longest = memory.longest_request(config, slabs)
+    return Estimate(
+        tp=config.tp,
+        dcp=config.dcp,
+        dp=config.dp,
+        expert_parallel=config.settings.enable_expert_parallel,
         weight_bytes=max(weights.values()),
-        kv_cache_bytes=blocks * max(shapes.cache.block_bytes for _, shapes in kinds.values()),
-        kv_cache_tokens=blocks * layout.span,
-        sent_bytes_per_token=_sent_bytes(config, RankShapes.of(config, places[0])),
-        fits=blocks >= layout.blocks_for(config.max_model_len),
+        kv_cache_bytes=slabs * max(cache.slab_bytes for cache in caches.values()),
+        kv_cache_tokens=CacheLayout.of(config).capacity(slabs, max(longest, 1)),
+        kv_cache_groups=group_capacities(config, slabs, max(longest, 1)),
+        max_model_len=longest,
+        sent_bytes_per_token=_sent_bytes(config),
+        fits=longest > 1 if config.fits_context_to_memory else longest == config.max_model_len,
     )
 
 
-def _working_bytes(config: EngineConfig, shapes: RankShapes) -> int:
-    """An estimate of what a real start measures: the largest step, the token tables and DCP's scratch."""
-    model, tokens, item = config.model, config.max_num_batched_tokens, getattr(torch, config.dtype).itemsize
-    widths = [3 * ceil_div(model.intermediate_size, config.tp), 4 * len(shapes.own.query) * model.head_dim]
-    if experts := model.experts:
-        widths.append((config.dp if config.lockstep else 1) * experts.active * (model.hidden_size + experts.width))
-    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.max_num_seqs * model.vocab_size * (item + 6)
-    blocks = TokenLayout.of(config).blocks_for(config.max_model_len)
-    scratch = 2 * blocks * config.dcp * shapes.cache.block_bytes // model.num_layers if config.dcp > 1 else 0
-    return step + scratch + 4 * config.max_num_seqs * (config.max_model_len + 2 * blocks)
-
-
-def _sent_bytes(config: EngineConfig, shapes: RankShapes) -> int:
+def _sent_bytes(config: EngineConfig) -> int:
     """For ring collectives, in which a rank sends all of a tensor but its own share, and twice that to reduce."""
     model, item, others = config.model, getattr(torch, config.dtype).itemsize, (config.tp - 1) / config.tp
     sent = others * item * (2 * (2 * model.num_layers + 1) * model.hidden_size + model.vocab_size)
-    heads, layer = max(len(share.query) for share in shapes.shares), shapes.group_layer
-    sent += model.num_layers * (config.dcp - 1) * heads * (layer.head_dim * item + (layer.value_dim + 1) * 4)
-    if config.lockstep and model.experts:
-        sent += len(model.experts.layers) * 2 * (config.dp - 1) * model.hidden_size * item
+    for group in cache_groups(model):
+        shapes = RankShapes.of(config, ParallelRank.of(config, 0), group.attention)
+        heads, layer = max(len(share.query) for share in shapes.shares), shapes.group_layer
+        sent += len(group.layers) * (config.dcp - 1) * heads * (layer.head_dim * item + (layer.value_dim + 1) * 4)
+    if config.lockstep:
+        sent += sum(layer.moe is not None for layer in model.layers) * 2 * (config.dp - 1) * model.hidden_size * item
     return round(sent)

@@ -1,6 +1,7 @@
 """What an executor runs for each rank: the rank's life, and the report of any error that ends it."""
 
 import traceback
+from contextlib import ExitStack
 from typing import NoReturn
 
 import zmq
@@ -13,16 +14,17 @@ from dist_engine.replica.link import Link
 
 def main(sockets: RankSockets, payload: bytes) -> NoReturn:
     link = Link(sockets)
-    try:
-        from dist_engine.replica import rank  # here, so that a torch that cannot be imported is reported too
+    with ExitStack() as cleanup:
+        try:
+            from dist_engine.replica import rank  # here, so that a torch that cannot be imported is reported too
 
-        rank.main(link, payload)
-    except zmq.ContextTerminated:
-        raise
-    except Refusal as refusal:
-        link.send(Failed(str(refusal), refusal=True))
-    except Exception:
-        link.send(Failed(traceback.format_exc(), refusal=False))
+            rank.main(link, payload, cleanup)
+        except zmq.ContextTerminated:
+            raise
+        except Refusal as refusal:
+            link.send(Failed(str(refusal), refusal=True))
+        except Exception:
+            link.send(Failed(traceback.format_exc(), refusal=False))
     # Wait to be ended: an exit could overtake the message that explains it.
     while True:
         link.receive()

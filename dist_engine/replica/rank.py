@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing
+from contextlib import ExitStack
+from functools import partial
 
 import msgspec
 import torch
@@ -18,20 +19,23 @@ from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
-from dist_engine.executors.channels import Link
 from dist_engine.executors.network import check_interfaces
+from dist_engine.layers.quantization import method_of
+from dist_engine.models.loader import weight_bytes
+from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import ParallelRank, TokenLayout
+from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.selftest import prove_collectives
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
-from dist_engine.replica.collector import calm_collector
+from dist_engine.replica.collector import tune_gc
 from dist_engine.replica.grammars import Grammars
+from dist_engine.replica.link import Link
 from dist_engine.replica.loop import Leader, follow
 from dist_engine.replica.store import LinkStore
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.worker.device import Device
-from dist_engine.worker.memory import weights_too_large
-from dist_engine.worker.worker import Worker, weight_bytes
+from dist_engine.worker.memory import longest_request, weights_too_large
+from dist_engine.worker.worker import Worker
 
 _REPORT_SECONDS = 0.1
 # A step takes no further prompts once it would last this long, if it has the tokens to keep the GPU busy.
@@ -40,47 +44,55 @@ _EFFICIENT_TOKENS = 2048
 
 
 @torch.inference_mode()
-def main(link: Link, payload: bytes) -> None:
+def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
+    """What goes on `cleanup` is undone only once an error has been reported, since closing an NCCL group can block."""
     config = msgspec.msgpack.decode(payload, type=EngineConfig)
-    place, address = ParallelRank.of(config, link.rank), link.address
+    rank, address = ParallelRank.of(config, link.rank), link.address
     check_interfaces(config.device)
     # Ranks that start together on one device share what is free on it.
     spot = f"{address.ip} {address.gpu}"
     device = Device(config, link.rank, address.gpu, link.gather(spot, str).count(spot))
-    choice = _check_attention(link, config, device)
-    if (weights := weight_bytes(config, place)) > (budget := min(device.budget(), device.free())):
+    selected = _check_attention(link, config, device)
+    if (weights := weight_bytes(config, rank)) > (budget := min(device.budget(), device.free())):
         raise weights_too_large(config, weights, budget)
+
     _phase(link, "testing collectives")
     store = LinkStore(link)
-    with closing(Groups.connect(config, place, store, address.ip)) as groups:
-        for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
-            prove_collectives(name, group, device.torch)
-        link.send(Checked(choice.name, choice.notes + device.notes()))
-        go_ahead = link.receive()
-        assert isinstance(go_ahead, LoadWeights)
-        _fetch_weights(link, config)
-        report = _phase(link, "loading weights")
-        worker = Worker(config, place, groups, device, choice.backend)
-        link.gather(True, bool)  # no collective may wait for another host's download
-        worker.load(report)
-        blocks = _prepare_cache(link, config, worker)
-        ready = Ready(
-            pid=os.getpid(),
-            host=socket.gethostname(),
-            address=address.ip,
-            device=str(device.torch),
-            kv_cache_tokens=blocks * TokenLayout.of(config).span,
-            kv_cache_bytes=blocks * worker.cache_spec.block_bytes,
-            graphs=len(worker.graphs.sizes) if worker.graphs else 0,
-        )
-        link.join_replica(place.tp_ranks)
-        if threading.current_thread() is threading.main_thread():
-            calm_collector()
-        link.send(ready)
-        if place.tp_rank == 0:
-            scheduler = _scheduler(config, blocks, worker.tokens_per_second)
-            Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size)).run()
-        follow(link, worker)
+    groups = Groups.connect(config, rank, store, address.ip)
+    cleanup.callback(groups.close)
+    for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
+        prove_collectives(name, group, device.torch)
+    notes = selected.notes + method_of(config.model).notes(device.torch, getattr(torch, config.dtype))
+    link.send(Checked(selected.name, notes))
+    go_ahead = link.receive()
+    assert isinstance(go_ahead, LoadWeights)
+
+    _fetch_weights(link, config)
+    report = _phase(link, "loading weights")
+    worker = Worker(config, rank, groups, device, selected.backend)
+    link.gather(True, bool)  # no collective may wait for another host's download
+    worker.load(report)
+    slabs = _prepare_cache(link, config, worker)
+    longest = longest_request(config, slabs)
+    ready = Ready(
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        address=address.ip,
+        device=str(device.torch),
+        kv_cache_tokens=CacheLayout.of(config).capacity(slabs, longest),
+        kv_cache_bytes=slabs * worker.runner.memory.slab_bytes,
+        kv_cache_groups=group_capacities(config, slabs, longest),
+        max_model_len=longest,
+        graphs=worker.runner.num_decode_graphs,
+    )
+    link.join_replica(rank.tp_ranks)
+    if threading.current_thread() is threading.main_thread():
+        tune_gc()
+    link.send(ready)
+    if rank.tp_rank == 0:
+        scheduler = _scheduler(config, slabs, worker.tokens_per_second)
+        Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size)).run()
+    follow(link, worker)
 
 
 def _fetch_weights(link: Link, config: EngineConfig) -> None:
@@ -123,21 +135,21 @@ def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
     _phase(link, "sizing the KV cache")
     worker.profile()
     link.gather(True, bool)
-    blocks = min(link.gather(worker.most_blocks(), int))
-    worker.allocate_cache(blocks, _phase(link, "capturing CUDA graphs" if worker.graphs else "allocating the KV cache"))
-    return blocks
+    slabs = min(link.gather(worker.most_slabs(), int))
+    _phase(link, "allocating the KV cache")
+    worker.runner.allocate_cache(slabs)
+    worker.runner.capture_graphs(partial(_phase, link))
+    return slabs
 
 
-def _scheduler(config: EngineConfig, blocks: int, tokens_per_second: float | None) -> Scheduler:
-    enough = None
-    if tokens_per_second and not config.settings.max_num_batched_tokens:
-        enough = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS)
+def _scheduler(config: EngineConfig, slabs: int, tokens_per_second: float | None) -> Scheduler:
+    enough = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS) if tokens_per_second else None
     return Scheduler(
-        TokenLayout.of(config),
-        blocks,
+        CacheLayout.of(config),
+        slabs,
         max_running=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
         prefix_caching=config.settings.enable_prefix_caching,
-        long_rope_after=config.model.rope.long_after,
+        long_rope_after=config.model.long_rope_after,
         enough_tokens=enough,
     )

@@ -1,9 +1,16 @@
 """The scheduler's record of a request."""
 
+import hashlib
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dist_engine.protocol import FinishReason, Sampling, TokenLogprobs
-from dist_engine.scheduler.blocks import chain_hash
+
+
+def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a block by its tokens and all before them. A collision would show one user another's text."""
+    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
 @dataclass(slots=True, eq=False)
@@ -16,6 +23,8 @@ class Request:
     hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int = 0
     admitted_at: float = 0.0
+    uses_prefix_cache: bool = True
+    runs_alone: bool = False
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @property
@@ -37,13 +46,25 @@ class Request:
 
 
 @dataclass(slots=True, eq=False)
+class BlockTable:
+    """A request's blocks in one cache group."""
+
+    blocks: list[int]
+    first: int  # the ones before it have left the window
+    sent: int  # how many the ranks have been told of
+
+
+@dataclass(slots=True, eq=False)
 class RunningRequest:
-    """One stay of a request in the running batch. A step's result for a vacated running is dropped."""
+    """One stay of a request in the running batch. A step's result for one that has left is dropped."""
 
     request: Request
     row: int
-    blocks: list[int]
     computed: int  # positions whose keys are cached, or will be by a step in flight
-    length: int  # the request's tokens, counting any that a step in flight is sampling
+    length: int  # the request's tokens, counting one that a step in flight is sampling
     published: int  # blocks offered to the prefix cache
-    vacated: bool = False
+    tables: list[BlockTable] = field(default_factory=list)
+    ready_until: float = 0  # a step can compute up to this position with the tables as they are
+    drafts: list[int] = field(default_factory=list)  # for its next step
+    waits: bool = False  # for the result of a step with drafts, or because it is paused
+    left: bool = False

@@ -1,24 +1,42 @@
 """Decides what each step computes: decode tokens and prefill chunks, oldest request first, under a token budget.
 
-A step is planned before the last one's tokens are known. Rows and blocks are nonetheless reused at once,
+A step is scheduled before the last one's tokens are known. Rows and blocks are nonetheless reused at once,
 because a rank runs steps in order: whatever a step in flight writes, the next owner overwrites.
 """
 
+import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 
-from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import Admission, Load, NewRequest, Output, StepPlan, StepResult
-from dist_engine.scheduler.blocks import BlockPool
+from dist_engine.parallel.cache_layout import CacheLayout
+from dist_engine.protocol import (
+    NOT_FINITE,
+    Admission,
+    Load,
+    NewRequest,
+    Output,
+    SchedulerOutput,
+    StepResult,
+    TokenLogprobs,
+    pack_logprobs,
+)
+from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.request import Request, RunningRequest
+
+# An admission costs the host all of its tokens and settings, even if it computes one token. This bounds a step's.
+_MOST_ADMITTED_SIZE = 1 << 18
+_OVERFLOW = (
+    "The model's logits for this request are not finite (NaN or infinity), so its activations overflowed. "
+    "In float16, --dtype bfloat16 avoids that."
+)
 
 
 class Scheduler:
     def __init__(
         self,
-        layout: TokenLayout,
-        num_blocks: int,
+        layout: CacheLayout,
+        num_slabs: int,
         max_running: int,
         token_budget: int,
         prefix_caching: bool = True,
@@ -30,14 +48,13 @@ class Scheduler:
         A long prompt still gets the whole budget, since attention is slower in small chunks.
         """
         self._spare_budget = max(token_budget - (enough_tokens or token_budget), 0)
-        self._layout, self._span = layout, layout.span
-        self._token_budget, self._prefix_caching = token_budget, prefix_caching
-        self._long_rope_after = long_rope_after or float("inf")
-        self._pool = BlockPool(num_blocks)
+        self._span, self._token_budget = layout.tokens.span, token_budget
+        self._long_rope_after = long_rope_after or math.inf
+        self._cache = KVCacheManager(layout, num_slabs, token_budget, prefix_caching)
         self._free_rows = list(reversed(range(max_running)))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, RunningRequest] = {}  # in order of admission
-        self._in_flight: deque[tuple[StepPlan, list[RunningRequest]]] = deque()
+        self._in_flight: deque[tuple[SchedulerOutput, list[RunningRequest]]] = deque()
         self._paused: set[int] = set()
         self._preemptions = 0
 
@@ -48,7 +65,7 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), 1 - self._pool.free / self._pool.size, self._preemptions)
+        return Load(len(self._running), len(self._waiting), self._cache.pool.usage, self._preemptions)
 
     def add(self, new: NewRequest) -> None:
         self._waiting[new.request_id] = Request(new.request_id, new.prompt + new.output, len(new.prompt), new.sampling)
@@ -57,158 +74,204 @@ class Scheduler:
         for request_id in request_ids:
             self._waiting.pop(request_id, None)
             if request_id in self._running:
-                self._vacate(self._running[request_id])
+                self._remove(self._running[request_id])
+
+    def propose(self, request_id: int, drafts: list[int]) -> None:
+        """Guess the tokens after a running request's last, or after the one that a step in flight samples.
+
+        Its next step computes them too, and yields one more token for each that it would have sampled itself.
+        """
+        if (running := self._running.get(request_id)) and not running.request.sampling.grammar:
+            running.drafts = drafts
 
     def pause(self, request_ids: Iterable[int]) -> None:
         """Discard what the one step in flight samples for these requests, and leave them out until `resume`."""
         for request_id in request_ids:
             if running := self._running.get(request_id):
                 self._paused.add(request_id)
-                running.computed -= 1
-                running.length -= 1
+                running.computed, running.length, running.waits = running.computed - 1, running.length - 1, True
 
     def resume(self, request_ids: Iterable[int]) -> None:
         """Call only once the step that they were paused in is finished."""
-        self._paused.difference_update(request_ids)
+        for request_id in self._paused.intersection(request_ids):
+            self._paused.remove(request_id)
+            self._running[request_id].waits = False
 
     def reset_prefix_cache(self) -> None:
-        self._pool.forget()
+        self._cache.pool.evict_all()
 
-    def schedule(self) -> StepPlan:
-        """Plan the next step. Unless it has no rows, its result must be handed to `finish`, in order."""
-        plan = StepPlan()
-        scheduled: list[RunningRequest] = []
-        budget, preemptions = self._token_budget, self._preemptions
+    # Scheduling a step.
+
+    def schedule(self) -> SchedulerOutput:
+        """The next step. Unless it has no rows, its result must be handed to `finish`, in order."""
+        step, scheduled = SchedulerOutput(), list[RunningRequest]()
+        budget, preemptions, size = self._token_budget, self._preemptions, 0
         for running in list(self._running.values()):
-            if budget and not running.vacated and self._can_continue(running, plan):
-                budget -= self._advance(running, budget, plan, scheduled)
+            if budget and not (running.left or running.waits) and self._has_work(running):
+                budget -= self._advance(running, budget, step, scheduled)
         # Whatever was admitted right after a preemption would be the next to go.
-        while budget > self._spare_budget and self._preemptions == preemptions and (admitted := self._admit(plan)):
-            budget -= self._advance(admitted, budget, plan, scheduled)
+        while budget > self._spare_budget and self._preemptions == preemptions and size < _MOST_ADMITTED_SIZE:
+            if (admitted := self._admit(step)) is None:
+                break
+            budget -= self._advance(admitted, budget, step, scheduled)
+            size += len(admitted.request.tokens) + admitted.request.sampling.size
         if scheduled:
-            self._in_flight.append((plan, scheduled))
-        return plan
+            self._in_flight.append((step, scheduled))
+        return step
 
-    def masked_requests(self) -> list[int]:
-        """The ids of the requests whose masks the oldest step in flight waits for."""
-        plan, scheduled = self._in_flight[0]
-        return [scheduled[plan.sampled[place]].request.id for place in plan.masked]
-
-    def finish(self, result: StepResult) -> list[Output]:
-        plan, scheduled = self._in_flight.popleft()
-        for index, logprobs in zip(plan.scored, result.prompt_logprobs, strict=True):
-            if not scheduled[index].vacated:
-                scheduled[index].request.prompt_logprobs += logprobs
-        outputs = []
-        for place, (index, token) in enumerate(zip(plan.sampled, result.tokens, strict=True)):
-            running = scheduled[index]
-            if running.vacated or running.request.id in self._paused:
-                continue
-            request = running.request
-            output = Output(request.id, [token])
-            if len(request.tokens) == request.prompt_len:
-                output.prefill_seconds = time.monotonic() - request.admitted_at
-                output.cached_tokens = request.cached_tokens
-                output.prompt_logprobs = request.prompt_logprobs if request.scores_prompt else None
-            if place in result.logprobs:
-                output.logprobs = [result.logprobs[place]]
-            output.finish_reason = request.append(token)
-            if output.finish_reason:
-                self._vacate(running)
-            outputs.append(output)
-        return outputs
-
-    def _can_continue(self, running: RunningRequest, plan: StepPlan) -> bool:
-        """Whether a running request has a token to compute and a block for it. Preempts to make room."""
+    def _has_work(self, running: RunningRequest) -> bool:
         request = running.request
-        if running.length - request.prompt_len >= request.sampling.max_tokens or request.id in self._paused:
+        if running.length - request.prompt_len >= request.sampling.max_tokens:
             return False
         if running.length > self._long_rope_after and not request.long_rope:
             # Its keys must be recomputed with the long factors, once the token that crossed the limit is known.
             if running.length == len(request.tokens):
                 self._preempt(running)
             return False
-        if running.length > len(running.blocks) * self._span:
-            while not self._pool.free:
-                self._preempt(next(reversed(self._running.values())))
-                if running.vacated:
-                    return False
-            plan.new_blocks.append((running.row, len(running.blocks), block := self._pool.allocate()))
-            running.blocks.append(block)
         return True
 
-    def _admit(self, plan: StepPlan) -> RunningRequest | None:
+    def _admit(self, step: SchedulerOutput) -> RunningRequest | None:
         if not (self._waiting and self._free_rows):
             return None
-        request = next(iter(self._waiting.values()))
-        length = len(request.tokens)
-        if length > self._long_rope_after and not request.long_rope:
-            request.long_rope, request.hashes = True, []
-        cached = self._cached_prefix(request)
-        # Blocks for the whole prompt are taken now, so that two long prompts cannot starve each other halfway.
-        missing = self._layout.blocks_for(length) - len(cached)
-        if missing + self._pool.count_unused(cached) > self._pool.free:
+        request, oldest = next(iter(self._waiting.values())), next(iter(self._running.values()), None)
+        if oldest and (request.runs_alone or oldest.request.runs_alone):
             return None
-        self._pool.share(cached)
-        blocks = cached + [self._pool.allocate() for _ in range(missing)]
-        running = RunningRequest(request, self._free_rows.pop(), blocks, len(cached) * self._span, length, len(cached))
+        if len(request.tokens) > self._long_rope_after and not request.long_rope:
+            request.long_rope, request.hashes = True, []
+        if (running := self._cache.admit(request, self._free_rows[-1])) is None:
+            if oldest is None:
+                self._isolate(request)
+            return None
+        self._free_rows.pop()
         request.cached_tokens, request.prompt_logprobs = running.computed, []
         request.admitted_at = request.admitted_at or time.monotonic()
         self._running[request.id] = running
         del self._waiting[request.id]
-        plan.admitted.append(
+        step.admitted.append(
             Admission(running.row, request.tokens, request.prompt_len, request.sampling, request.long_rope)
         )
-        plan.new_blocks += [(running.row, place, block) for place, block in enumerate(blocks)]
         return running
 
-    def _cached_prefix(self, request: Request) -> list[int]:
-        if not self._prefix_caching or request.scores_prompt:
-            return []
-        # The last token is always computed, since its logits are not cached.
-        count = (len(request.tokens) - 1) // self._span
-        request.hash_blocks(count, self._span)
-        return self._pool.find_prefix(request.hashes[:count])
-
-    def _advance(self, running: RunningRequest, budget: int, plan: StepPlan, scheduled: list[RunningRequest]) -> int:
-        count = min(running.length - running.computed, budget)
-        plan.rows.append(running.row)
-        plan.starts.append(running.computed)
-        plan.counts.append(count)
-        if running.computed < running.request.prompt_len - 1 and running.request.scores_prompt:
-            plan.scored.append(len(scheduled))
-        running.computed += count
-        if running.computed == running.length:
-            if running.request.sampling.grammar:
-                plan.masked.append(len(plan.sampled))
-            plan.sampled.append(len(scheduled))
+    def _advance(
+        self, running: RunningRequest, budget: int, step: SchedulerOutput, scheduled: list[RunningRequest]
+    ) -> int:
+        """Put the request's next tokens in the step. Returns how many, which is 0 if it was preempted."""
+        request, start = running.request, running.computed
+        drafts = self._take_drafts(running, budget) if running.drafts else ()
+        end = min(running.length + len(drafts), start + budget)
+        if end > running.ready_until and not self._make_room(running, end, step):
+            return 0
+        step.rows.append(running.row)
+        step.starts.append(start)
+        step.counts.append(end - start)
+        if start < request.prompt_len - 1 and request.scores_prompt:
+            step.scored.append(len(scheduled))
+        if end >= running.length:
+            if request.sampling.grammar:
+                step.masked.append(len(step.sampled))
+            if drafts:
+                step.drafts[len(scheduled)], running.waits = list(drafts), True
+            step.sampled.append(len(scheduled))
             running.length += 1
+        running.computed = end - len(drafts)  # a draft counts once it is accepted
         scheduled.append(running)
         if running.computed >= (running.published + 1) * self._span:
-            self._publish(running)
-        return count
+            self._cache.publish(running)
+        return end - start
 
-    def _publish(self, running: RunningRequest) -> None:
-        """Offer full blocks for reuse, even to this same step: each layer writes all its keys before it attends."""
-        if not self._prefix_caching:
-            return
+    def _take_drafts(self, running: RunningRequest, budget: int) -> list[int]:
+        """As many as the step, the request's length and its RoPE factors have room for."""
+        request, drafts, running.drafts = running.request, running.drafts, []
+        last = request.prompt_len + request.sampling.max_tokens - 1
+        end = min(last, running.computed + budget, math.inf if request.long_rope else self._long_rope_after)
+        return drafts[: max(int(end) - running.length, 0)]
+
+    def _make_room(self, running: RunningRequest, end: int, step: SchedulerOutput) -> bool:
+        while not self._cache.extend(running, end, step):
+            self._preempt(next(reversed(self._running.values())))
+            if running.left:
+                if not self._running:
+                    self._isolate(running.request)
+                return False
+        return True
+
+    def _isolate(self, request: Request) -> None:
+        """For a request that has no room even by itself, because its blocks lie scattered over too many slabs.
+
+        With nothing cached and no company, it fills one slab after the other, and the cache was sized for that.
+        """
+        request.runs_alone, request.uses_prefix_cache = True, False
+        self._cache.pool.evict_all()
+
+    # Taking a step's result.
+
+    def masked_requests(self) -> list[int]:
+        """The ids of the requests whose masks the oldest step in flight waits for."""
+        step, scheduled = self._in_flight[0]
+        return [scheduled[step.sampled[place]].request.id for place in step.masked]
+
+    def finish(self, result: StepResult) -> list[Output]:
+        (step, scheduled), outputs = self._in_flight.popleft(), list[Output]()
+        for index, logprobs in zip(step.scored, result.prompt_logprobs, strict=True):
+            if scheduled[index].left:
+                continue
+            scheduled[index].request.prompt_logprobs += logprobs
+            if any(math.isnan(entry.logprob) for entry in logprobs):
+                outputs += self._overflowed(scheduled[index])
+        for place, (index, tokens) in enumerate(zip(step.sampled, result.tokens, strict=True)):
+            running = scheduled[index]
+            if running.left or running.request.id in self._paused:
+                continue
+            if tokens[-1] == NOT_FINITE:
+                outputs += self._overflowed(running)
+                continue
+            if index in step.drafts:
+                running.computed, running.length = running.computed + len(tokens) - 1, running.length + len(tokens) - 1
+                running.waits = False
+            outputs.append(self._append(running, tokens, result.logprobs.get(place)))
+        return outputs
+
+    def _append(self, running: RunningRequest, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> Output:
+        request, output = running.request, Output(running.request.id, tokens, logprobs=logprobs)
+        if len(request.tokens) == request.prompt_len:
+            output.prefill_seconds = time.monotonic() - request.admitted_at
+            output.cached_tokens = request.cached_tokens
+            output.prompt_logprobs = pack_logprobs(request.prompt_logprobs) if request.scores_prompt else None
+        for count, token in enumerate(tokens, start=1):
+            if reason := request.append(token):
+                output.finish_reason, output.tokens, output.logprobs = (
+                    reason,
+                    tokens[:count],
+                    logprobs and logprobs[:count],
+                )
+                self._remove(running)
+                break
+        return output
+
+    def _overflowed(self, running: RunningRequest) -> list[Output]:
+        """Attention spreads a NaN even to the earlier tokens of its chunk, so no block of the request can be trusted.
+
+        For that same reason, a cached prefix may have brought it from another request. Then it is computed anew.
+        """
         request = running.request
-        full = min(running.computed, len(request.tokens)) // self._span
-        request.hash_blocks(full, self._span)
-        for place in range(running.published, full):
-            self._pool.publish(running.blocks[place], request.hashes[place])
-        running.published = full
+        self._cache.evict(request)
+        request.uses_prefix_cache = False
+        if request.cached_tokens:
+            self._preempt(running)
+            return []
+        self._remove(running)
+        return [Output(request.id, [], "error", error=_OVERFLOW, invalid=True)]
 
-    def _vacate(self, running: RunningRequest) -> None:
-        self._publish(running)
-        self._pool.release(running.blocks)
+    def _remove(self, running: RunningRequest) -> None:
+        self._cache.publish(running)
+        self._cache.free(running)
         self._free_rows.append(running.row)
-        running.vacated = True
+        running.left = True
         self._paused.discard(running.request.id)
         del self._running[running.request.id]
 
     def _preempt(self, running: RunningRequest) -> None:
-        self._vacate(running)
+        self._remove(running)
         self._waiting[running.request.id] = running.request
         self._waiting.move_to_end(running.request.id, last=False)
         self._preemptions += 1

@@ -7,8 +7,7 @@ import torch
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
-from dist_engine.kernels.fp8 import has_fp8_gemm
-from dist_engine.worker.memory import free_host_memory, outside_torch
+from dist_engine.worker.memory import free_host_memory, gpu_budget
 
 
 class Device:
@@ -25,15 +24,6 @@ class Device:
                 raise Refusal(f"{need}, which {torch.cuda.get_device_name()} lacks.", "Set --kv-cache-dtype auto.")
             self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
 
-    def notes(self) -> list[str]:
-        if self._config.model.fp8 is None:
-            return []
-        if has_fp8_gemm(self.torch, getattr(torch, self._config.dtype)):
-            return ["Weights are FP8, and so are the products for batches"]
-        return [
-            "Weights are FP8, dequantized a layer at a time: FP8 products need Hopper or later, and a 16-bit --dtype"
-        ]
-
     def free(self) -> int:
         if not self.is_gpu:
             return free_host_memory() // self._neighbours
@@ -44,8 +34,7 @@ class Device:
         """What this rank's tensors may take in all."""
         if not self.is_gpu:
             return self.free()
-        whole = torch.cuda.mem_get_info()[1] * self._config.settings.gpu_memory_utilization
-        return int(whole / self._sharers) - outside_torch(self._config)
+        return gpu_budget(self._config, torch.cuda.mem_get_info()[1] / self._sharers)
 
     def time(self, work: Callable[[], object]) -> float:
         torch.cuda.synchronize()

@@ -1,13 +1,19 @@
-"""How many KV blocks a rank can hold, or what to change if that is too few."""
+"""The memory model: how large a rank's KV cache is, or what to change if that is too small. `plan` uses it too."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
+from dist_engine.attention.cache import CacheMemory
+from dist_engine.attention.dcp import scratch_shape
+from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
-from dist_engine.parallel.layout import TokenLayout, ceil_div
+from dist_engine.parallel.cache_layout import CacheLayout
+from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
 
 GIB = 1 << 30
 DEFAULT_CPU_CACHE = GIB
@@ -31,40 +37,75 @@ def free_host_memory() -> int:
     return free
 
 
-def count_blocks(config: EngineConfig, block_bytes: int, room: int, free: int) -> int:
+def gpu_budget(config: EngineConfig, gpu_bytes: float) -> int:
+    """What a rank's tensors may take in all, of so much memory."""
+    return int(gpu_bytes * config.settings.gpu_memory_utilization) - outside_torch(config)
+
+
+def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
+    """What a real start measures: the largest step, the token and block tables, and DCP's scratch."""
+    model, tokens, item = config.model, config.max_num_batched_tokens, getattr(torch, config.dtype).itemsize
+    groups, layout = RankShapes.of_each_cache_group(config, rank), TokenLayout.of(config)
+    widths = [4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim for shapes in groups]
+    for layer in model.layers:
+        widths.append(3 * ceil_div(layer.intermediate_size, config.tp))
+        if moe := layer.moe:
+            widths.append((config.dp if config.lockstep else 1) * moe.active * (model.hidden_size + moe.width))
+    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.max_num_seqs * model.vocab_size * (item + 6)
+    tables = (
+        4 * config.max_num_seqs * (config.max_model_len + 2 * len(groups) * layout.blocks_for(config.max_model_len))
+    )
+    return step + tables + (math.prod(scratch_shape(groups, layout, config.max_model_len)) if config.dcp > 1 else 0)
+
+
+def slabs_in(cache: CacheMemory, size: int) -> int:
+    """How many fit in so many bytes, beside the null slab."""
+    return min(max(size // cache.slab_bytes - 1, 0), cache.most_slabs)
+
+
+def longest_request(config: EngineConfig, slabs: int) -> int:
+    return CacheLayout.of(config).longest_request(slabs, config.max_num_batched_tokens, config.max_model_len)
+
+
+def count_slabs(config: EngineConfig, cache: CacheMemory, room: int, free: int) -> int:
     """`room` is what the budget leaves for the cache, and `free` what the device has left for it."""
-    settings, needed = config.settings, TokenLayout.of(config).blocks_for(config.max_model_len)
-    most = min(max(free, 0) // block_bytes, 2**31 // settings.block_size - 1)  # slots are int32
-    if settings.num_gpu_blocks_override:
-        blocks, name, unit = settings.num_gpu_blocks_override, "num_gpu_blocks_override", 1
+    settings, layout, most = config.settings, CacheLayout.of(config), slabs_in(cache, free)
+    whole = layout.slabs_for(config.max_model_len, config.max_num_batched_tokens)
+    needed = layout.slabs_for(2, 2) if config.fits_context_to_memory else whole
+    if settings.num_gpu_blocks_override:  # so many blocks of every layer
+        name, unit = "num_gpu_blocks_override", cache.block_bytes
     elif settings.kv_cache_memory_bytes:
-        blocks, name, unit = settings.kv_cache_memory_bytes // block_bytes, "kv_cache_memory_bytes", block_bytes
+        name, unit = "kv_cache_memory_bytes", 1
     else:
-        wanted = (
-            max(room, 0) // block_bytes if config.device == "cuda" else max(DEFAULT_CPU_CACHE // block_bytes, needed)
-        )
-        blocks = min(wanted, most)
-        if blocks < needed:
-            raise _too_small(config, blocks, block_bytes, more_memory_remedies(config, free > room))
-        return blocks
-    if blocks > most:
+        on_cpu = max(DEFAULT_CPU_CACHE // cache.slab_bytes, needed)
+        if (slabs := min(slabs_in(cache, room) if config.device == "cuda" else on_cpu, most)) < needed:
+            raise _too_small(config, cache, slabs, whole, more_memory_remedies(config, free > room))
+        return slabs
+    size = getattr(settings, name) * unit
+    slabs = size // cache.slab_bytes
+    if size >= layout.tokens.blocks_for(config.max_model_len) * cache.block_bytes:
+        slabs = max(slabs, needed)  # room for a request in every layer is not lost to the rounding to slabs
+    if slabs > most:
         raise Refusal(
-            f"{settings.spelled(name)} asks for a KV cache of {gib(blocks * block_bytes)} on each rank, "
-            f"and {gib(most * block_bytes)} is free.",
-            f"Use {most * unit} or less." if most >= needed else f"Drop it, and {more_memory_remedies(config, False)}.",
+            f"{settings.spelled(name)} asks for a KV cache of {gib(size)} on each rank, "
+            f"and {gib(most * cache.slab_bytes)} is free.",
+            f"Use {most * cache.slab_bytes // unit} or less."
+            if most >= needed
+            else f"Drop it, and {more_memory_remedies(config, False)}.",
         )
-    if blocks < needed:
-        raise _too_small(config, blocks, block_bytes, f"raise {settings.spelled(name)} to {needed * unit} or more")
-    return blocks
+    if slabs < needed:
+        enough = ceil_div(whole * cache.slab_bytes, unit)
+        raise _too_small(config, cache, slabs, whole, f"raise {settings.spelled(name)} to {enough} or more")
+    return slabs
 
 
-def _too_small(config: EngineConfig, blocks: int, block_bytes: int, remedies: str) -> Refusal:
-    layout = TokenLayout.of(config)
-    shorter = f"set --max-model-len {blocks * layout.span} or less, or " if blocks else ""
+def _too_small(config: EngineConfig, cache: CacheMemory, slabs: int, needed: int, remedies: str) -> Refusal:
+    longest = longest_request(config, slabs)
+    shorter = f"set --max-model-len {longest} or less, or " if longest else ""
     return Refusal(
         f"Too little memory for the KV cache. One request of --max-model-len {config.max_model_len} needs "
-        f"{gib(layout.blocks_for(config.max_model_len) * block_bytes)} on each rank, but there is room for "
-        f"{gib(blocks * block_bytes)}, which holds {blocks * layout.span} tokens.",
+        f"{gib(needed * cache.slab_bytes)} on each rank, but there is room for "
+        f"{gib(slabs * cache.slab_bytes)}, which holds {longest} tokens.",
         f"To start, {shorter}{remedies}.",
     )
 
@@ -86,12 +127,12 @@ def more_memory_remedies(config: EngineConfig, budget_binds: bool, ranks: int = 
             remedies.append(f"use more GPUs with --tensor-parallel-size {max(ranks, config.tp + 1)} or more")
     elif config.dp > 1:
         remedies.append(f"lower {settings.spelled('data_parallel_size')}")
-    if model.experts and config.dp > 1 and not settings.enable_expert_parallel:
-        remedies.append("add --enable-expert-parallel, so that the replicas share the experts")
+    if model.is_moe and config.dp > 1 and not settings.enable_expert_parallel:
+        remedies.append("add --enable-expert-parallel, which spreads the experts over the replicas")
     if not ranks and config.tp // config.dcp > model.num_kv_heads:
         remedies.append(f"stop caching copies with --decode-context-parallel-size {config.tp}")
     if config.dtype == "float32":
         remedies.append("use --dtype bfloat16")
-    elif ranks and model.fp8 is None:
+    elif ranks and model.quantization is None:
         remedies.append("use --quantization fp8")
     return ", or ".join(remedies) or "free some memory, or use a smaller model"

@@ -94,7 +94,7 @@ def test_a_fault_that_the_layout_cannot_meet_does_not_refuse(tiny, name, layout)
 
 
 def test_a_backend_with_no_latent_attention_is_refused_for_deepseek(tiny):
-    assert "latent attention" in refusal_of(tiny("deepseek_v3"), attention_backend=plugin("DeclaresNoLse"))
+    assert "MLA" in refusal_of(tiny("deepseek_v3"), attention_backend=plugin("DeclaresNoLse"))
 
 
 def test_a_window_no_shorter_than_the_context_asks_for_nothing(tiny):

@@ -1,8 +1,11 @@
 import pytest
 from transformers import AutoConfig
 
+from dist_engine.config.engine import resolve
 from dist_engine.config.families import FAMILIES, describe
 from dist_engine.config.options import parse_size
+from dist_engine.config.settings import Settings
+from dist_engine.errors import Refusal
 
 SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 SIZES += ["num_local_experts", "num_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"]
@@ -13,11 +16,65 @@ def test_keys_that_a_config_leaves_out_take_transformers_defaults(family):
     whole = AutoConfig.for_model(family.model_type, num_experts_per_tok=2).to_dict()
     bare = {key: whole[key] for key in SIZES if key in whole} | {"model_type": family.model_type}
     ours, theirs = describe(bare), describe(whole)
-    for spec in (ours, theirs):
-        for key in ("rope_type", "rope_theta", "partial_rotary_factor"):
-            spec.rope.scaling.pop(key, None)
+    for layer in (*ours.layers, *theirs.layers):
+        layer.rope.scaling.pop("rope_type", None)
     assert ours == theirs
 
 
 def test_sizes_are_read_as_vllm_reads_them():
     assert list(map(parse_size, ["4096", "32k", "32K", "25.6k", "1M"])) == [4096, 32000, 32768, 25600, 2**20]
+
+
+LLAMA = dict.fromkeys(SIZES[:3], 64) | {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "factor": 2.0}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [{"rope_parameters": LINEAR | {"rope_theta": 1e6}}, {"rope_theta": 1e6, "rope_scaling": LINEAR}],
+    ids=["new", "old"],
+)
+@pytest.mark.parametrize(
+    ("overrides", "kind", "theta"),
+    [
+        ({"rope_scaling": YARN}, "yarn", 1e6),
+        ({"rope_parameters": YARN}, "yarn", 1e6),
+        ({"rope_parameters": YARN | {"rope_theta": 500.0}}, "yarn", 500),
+        ({"rope_theta": 500.0}, "linear", 500),
+        ({"rope_scaling": None}, "default", 1e6),
+    ],
+    ids=str,
+)
+def test_either_spelling_of_rope_overrides_either_and_theta_is_kept(saved, overrides, kind, theta):
+    rope = describe(LLAMA | saved, overrides).layers[0].rope
+    assert (rope.kind, rope.theta) == (kind, theta)
+
+
+def test_an_override_wins_under_another_name_of_its_key():
+    assert describe(LLAMA | {"dtype": "bfloat16"}, {"torch_dtype": "float16"}).dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}, "layer_types"),
+        ({"model_type": "qwen3", "num_key_value_heads": 2, "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ({"rope_scaling": {"factor": 4.0}}, "rope_type"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+    ],
+    ids=str,
+)
+def test_a_key_that_changes_the_model_and_is_not_obeyed_is_refused(changes, key):
+    with pytest.raises(Refusal, match=key):
+        describe(LLAMA | changes)
+
+
+def test_an_unknown_architecture_comes_first_and_hides_no_problem_of_the_layout(tmp_path):
+    (tmp_path / "config.json").write_text('{"architectures": ["Unheard"]}')
+    with pytest.raises(Refusal, match="(?s)^Architecture Unheard.*does not divide"):
+        resolve(Settings(model=str(tmp_path), tensor_parallel_size=3, decode_context_parallel_size=2), "cpu")

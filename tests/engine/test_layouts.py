@@ -1,6 +1,7 @@
 """No layout and no neighbour changes a result."""
 
 import threading
+import time
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dist_engine import SamplingParams
-from dist_engine.attention.cache import CacheSpec
+from dist_engine.attention.cache import CacheMemory
 from dist_engine.errors import Refusal
 from dist_engine.parallel.groups import Group
 from tests.support.backends import Recording
@@ -73,7 +74,7 @@ def test_a_vocabulary_that_does_not_divide_never_yields_its_padding(tiny, tp):
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "dcp": 2, "block_size": 8}], ids=str)
 def test_preemption_in_a_cache_full_of_large_values_changes_nothing(tiny, monkeypatch, layout):
-    allocate = CacheSpec.allocate
+    allocate = CacheMemory.allocate
 
     def allocate_dirty(*arguments):
         caches = allocate(*arguments)
@@ -81,7 +82,7 @@ def test_preemption_in_a_cache_full_of_large_values_changes_nothing(tiny, monkey
             cache.keys.fill_(1e4), cache.values.fill_(-1e4)
         return caches
 
-    monkeypatch.setattr(CacheSpec, "allocate", allocate_dirty)
+    monkeypatch.setattr(CacheMemory, "allocate", allocate_dirty)
     with start(tiny(), num_gpu_blocks_override=7, max_model_len=100, **layout) as llm:
         assert_equal_to_reference(
             tiny(), generate(llm, tiny().prompts(20, 30, 10, 25), max_tokens=50, prompt_logprobs=1)
@@ -114,12 +115,12 @@ def test_a_seeded_request_is_the_same_alone_in_company_preempted_and_on_either_r
 
 
 def test_each_rank_stores_its_share_of_the_tokens(tiny, monkeypatch):
-    allocate, caches = CacheSpec.allocate, {}
+    allocate, caches = CacheMemory.allocate, {}
 
     def remember(*arguments):
         return caches.setdefault(threading.current_thread().name, allocate(*arguments))
 
-    monkeypatch.setattr(CacheSpec, "allocate", remember)
+    monkeypatch.setattr(CacheMemory, "allocate", remember)
     with start(tiny(), tp=6, dcp=3, num_gpu_blocks_override=11) as llm:
         generate(llm, tiny().prompts(99), max_tokens=1)
         assert [int(each[0].keys.flatten(0, 1).any(dim=-1).sum()) for each in caches.values()] == [33] * 6
@@ -168,8 +169,10 @@ def test_collectives_in_each_layer_of_a_decode_step(tiny, monkeypatch, dcp, want
     assert (count(3, 2) - count(3, 1)) - (count(2, 2) - count(2, 1)) == wanted
 
 
-def test_replicas_that_share_experts_step_together_and_rest_together(tiny):
+def test_replicas_under_expert_parallelism_step_together_and_rest_together(tiny, monkeypatch):
     model, name = tiny("qwen3_moe"), "tests.support.backends:Recording"
+    exchanges, all_gather = [], Group.all_gather
+    monkeypatch.setattr(Group, "all_gather", lambda *arguments: exchanges.append(1) or all_gather(*arguments))
     with start(model, dp=2, ep=True, attention_backend=name, enable_prefix_caching=False) as llm:
 
         def counts_in(*lengths):
@@ -189,7 +192,15 @@ def test_replicas_that_share_experts_step_together_and_rest_together(tiny):
         aborted, other = llm.generate(model.prompts(5, 9), params, use_tqdm=False)
         assert len(aborted.outputs[0].token_ids) == 3
         assert_equal_to_reference(model, [other])
-        wait_until(lambda: Recording.counts.clear() or threading.Event().wait(0.3) or not Recording.counts, 5)
+
+        def resting():
+            """Idle replicas plan no attention even if they spin, so this counts their exchanges of token counts."""
+            exchanges.clear()
+            time.sleep(0.3)
+            return not exchanges
+
+        assert exchanges
+        wait_until(resting, 5)
 
 
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "dcp": 2}], ids=str)

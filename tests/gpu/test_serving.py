@@ -39,7 +39,7 @@ def test_graphs_over_nccl_equal_transformers_in_float32(tiny, layout):
     [("mistral", {"tp": 2, "dcp": 2}), ("deepseek_v3", {"tp": 2, "dcp": 2}), ("qwen3_moe", {"dp": 2, "ep": True})],
     ids=str,
 )
-def test_windows_latents_and_shared_experts_equal_transformers_in_float32(tiny, family, layout):
+def test_windows_mla_and_expert_parallelism_equal_transformers_in_float32(tiny, family, layout):
     with start_on_gpu(tiny(family), **layout) as llm:
         assert_equal_to_reference(tiny(family), serve_some(llm, tiny(family)))
 
@@ -63,7 +63,7 @@ def test_each_backend_matches_transformers(tiny, backend, layout):
 
 
 def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
-    model, drawn = tiny("qwen3", num_attention_heads=9, num_key_value_heads=3, hidden_size=72), []
+    model, sampled = tiny("qwen3", num_attention_heads=9, num_key_value_heads=3, hidden_size=72), []
     params = {
         "temperature": 0.9,
         "top_k": 40,
@@ -75,9 +75,9 @@ def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
     inline = {"distributed_executor_backend": "inline"}
     for launch, settings in ((start, {}), (start_on_gpu, inline), (start_on_gpu, inline | {"enforce_eager": True})):
         with launch(model, **settings) as llm:
-            drawn.append(tokens_of(generate(llm, model.prompts(3, 90, 20), max_tokens=20, **params)))
+            sampled.append(tokens_of(generate(llm, model.prompts(3, 90, 20), max_tokens=20, **params)))
             graphs = llm.status()["replicas"][0]["workers"][0]["graphs"]
-    assert drawn[0] == drawn[1] == drawn[2]
+    assert sampled[0] == sampled[1] == sampled[2]
     assert graphs == 0
 
 

@@ -2,18 +2,19 @@ import pytest
 import torch
 
 from dist_engine.kernels.ahead import compiling_ahead
-from dist_engine.kernels.triton.elementwise import rms_norm
+from dist_engine.kernels.registry import rotate_and_cache
+from dist_engine.kernels.rotary import Rotary
 from tests.support.devices import randn
 
 
 @pytest.mark.gpu
 def test_a_launch_ahead_runs_nothing_and_leaves_nothing_to_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    x, norm_weight = randn(3, 77), randn(77)
-    residual = torch.zeros_like(x)
-    with compiling_ahead(x.device):
-        rms_norm(x, norm_weight, 1e-6, residual)
+    (q, k, v), cache = randn(3, 1, 1, 24), torch.zeros(2, 1, 1, 1, 24, device="cuda")
+    rest = (*torch.zeros(2, 4, dtype=torch.int32, device="cuda")[:, :1], Rotary(randn(1, 24)))
+    with compiling_ahead(q.device):
+        rotate_and_cache(q, k, v, *cache, *rest)
     compiled = set(tmp_path.iterdir())
-    assert compiled and not residual.any()
-    rms_norm(x, norm_weight, 1e-6, residual)
-    assert residual.equal(x) and set(tmp_path.iterdir()) == compiled
+    assert compiled and not cache.any()
+    rotate_and_cache(q, k, v, *cache, *rest)
+    assert cache[1, 0].equal(v) and set(tmp_path.iterdir()) == compiled

@@ -8,7 +8,7 @@ import torch
 from dist_engine.attention import LayerShape, TorchBackend
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.checker.probes import Bench
-from dist_engine.kernels.staging import Arena
+from dist_engine.kernels.buffers import Buffers
 from tests.support.devices import DEVICE, DTYPES, assert_close
 from tests.support.processes import environment
 
@@ -44,19 +44,19 @@ def test_a_ragged_batch_equals_the_torch_backend(shape, dtype):
 
 def test_a_refreshed_plan_serves_other_lengths():
     bench = bench_of(SHAPES[0], torch.float16, [(1, 5), (1, 1), (1, 2600), (1, 0)])
-    backend, arena = TritonBackend(), Arena(4096, DEVICE)
-    plan = backend.plan(bench.batch(bench.cases[:2], arena))
-    backend.refresh(plan, bench.batch(bench.cases[2:], arena))
+    backend, buffers = TritonBackend(), Buffers(DEVICE, persistent=True)
+    plan = backend.plan(bench.batch(bench.cases[:2], buffers))
+    backend.refresh(plan, bench.batch(bench.cases[2:], buffers))
     assert_close(attend(backend, bench, bench.cases[2:], plan)[0], attend(TorchBackend(), bench, bench.cases[2:])[0])
 
 
 @pytest.mark.parametrize("window", [None, 100])
 def test_a_plan_serves_a_request_as_it_grows(window):
     bench = bench_of((2, 1, 32, 32, window, 16), torch.float16, [(1, length) for length in (257, 258, 320, 321)])
-    backend, arena = TritonBackend(), Arena(4096, DEVICE)
-    plan = backend.plan(bench.batch(bench.cases[1:2], arena))
+    backend, buffers = TritonBackend(), Buffers(DEVICE, persistent=True)
+    plan = backend.plan(bench.batch(bench.cases[1:2], buffers))
     for case in bench.cases:
-        backend.refresh(plan, bench.batch([case], arena))
+        backend.refresh(plan, bench.batch([case], buffers))
         assert_close(attend(backend, bench, [case], plan)[0], attend(TorchBackend(), bench, [case])[0])
 
 

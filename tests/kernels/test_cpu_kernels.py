@@ -2,8 +2,13 @@ import pytest
 import torch
 
 from dist_engine.kernels.cpu.library import library
-from dist_engine.kernels.linear import Residual, project
-from dist_engine.kernels.rotary import HeadNorms, Rotary, rotate_and_cache
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.registry import (
+    linear,
+    norm_linear,
+    rotate_and_cache,
+)
+from dist_engine.kernels.rotary import HeadNorms, Rotary
 from tests.support.devices import assert_close
 
 
@@ -14,13 +19,14 @@ def randn(*shape):
 @pytest.mark.parametrize("activation", [None, "silu", "gelu"])
 @pytest.mark.parametrize("tokens", [1, 5, 40])
 @pytest.mark.parametrize("rows", [2, 2102])
-def test_a_product_equals_that_in_float32(rows, tokens, activation):
+def test_a_linear_layer_equals_that_in_float32(rows, tokens, activation):
     weight, bias, x, update, norm_weight = randn(rows, 544) / 32, randn(rows), *randn(2, tokens, 544), randn(544)
-    ours, theirs = Residual(x.clone(), 1e-5, 0.5, update), Residual(x.float(), 1e-5, 0.5, update.float())
-    wanted = project.reference(weight.float(), bias.float(), theirs, norm_weight.float(), activation)
-    assert_close(project(weight, bias, ours, norm_weight, activation), wanted.bfloat16())
-    assert_close(ours.total, theirs.total.bfloat16())
-    assert_close(project(weight, None, x), (x.float() @ weight.float().T).bfloat16())
+    wide = AddNorm(x.float(), update.float(), norm_weight.float(), 1e-5, 0.5)
+    wanted, wanted_sum = norm_linear.reference(wide, weight.float(), bias.float(), activation)
+    seen, seen_sum = norm_linear(AddNorm(x, update, norm_weight, 1e-5, 0.5), weight, bias, activation)
+    assert_close(seen, wanted.bfloat16())
+    assert_close(seen_sum, wanted_sum.bfloat16())
+    assert_close(linear(x, weight), (wide.residual @ weight.float().T).bfloat16())
 
 
 @pytest.mark.parametrize("normed", [False, True])
@@ -40,11 +46,11 @@ def test_rotation_and_cache_write_equal_their_reference(heads, normed):
 
 def test_with_no_compiler_the_references_run(monkeypatch, caplog):
     weight, x = randn(8, 64), randn(1, 64)
-    wanted = project(weight, None, x)
+    wanted = linear(x, weight)
     monkeypatch.setenv("CC", "no-such-compiler")
     library.cache_clear()
     try:
-        assert_close(project(weight, None, x), wanted)
+        assert_close(linear(x, weight), wanted)
         assert "C compiler" in caplog.text
     finally:
         library.cache_clear()

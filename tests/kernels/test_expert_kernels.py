@@ -2,7 +2,10 @@ import pytest
 import torch
 
 from dist_engine.config.model import MoESpec
-from dist_engine.kernels.experts import fused_experts, select_experts
+from dist_engine.kernels.registry import (
+    fused_experts,
+    select_experts,
+)
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 ROUTINGS = [
@@ -19,9 +22,9 @@ def by_expert(ids, weights):
 
 @pytest.mark.parametrize("routing", ROUTINGS, ids=str)
 def test_routing_equals_its_reference(routing):
-    spec = MoESpec(width=8, layers=(), **routing)
+    spec = MoESpec(width=8, **routing)
     logits, bias = randn(9, spec.count), randn(spec.count) / 4 if spec.scoring == "sigmoid" else None
-    ids, weights = by_expert(*select_experts.kernel(logits, bias, spec))
+    ids, weights = by_expert(*select_experts.on_gpu(logits, bias, spec))
     wanted_ids, wanted_weights = by_expert(*select_experts.reference(logits, bias, spec))
     assert ids.equal(wanted_ids)
     assert_close(weights, wanted_weights)
@@ -30,8 +33,8 @@ def test_routing_equals_its_reference(routing):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("routing", ROUTINGS, ids=str)
 def test_a_row_of_nan_still_chooses_distinct_experts(routing):
-    spec = MoESpec(width=8, layers=(), **routing)
-    (ids,) = select_experts.kernel(randn(1, spec.count) * torch.nan, None, spec)[0].tolist()
+    spec = MoESpec(width=8, **routing)
+    (ids,) = select_experts.on_gpu(randn(1, spec.count) * torch.nan, None, spec)[0].tolist()
     assert len(set(ids) & set(range(spec.count))) == spec.active
 
 
@@ -46,4 +49,4 @@ def test_experts_equal_their_reference(dtype, tokens, held, first, hidden, width
     gate_up = randn(held, 2 * width, hidden, dtype=dtype) / hidden**0.5
     down = randn(held, hidden, width, dtype=dtype) / width**0.5
     arguments = (x, ids, weights, gate_up, down, first, "silu")
-    assert_close(fused_experts.kernel(*arguments), fused_experts.reference(*arguments))
+    assert_close(fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments))

@@ -3,10 +3,16 @@
 import pytest
 import torch
 
-from dist_engine.kernels.experts import fused_experts
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
-from dist_engine.kernels.linear import Residual, feed_forward, project
-from dist_engine.kernels.rotary import Rotary, rotate_and_cache
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.registry import (
+    fp8_linear,
+    fp8_mlp,
+    fp8_norm_linear,
+    fused_experts,
+    rotate_and_cache,
+)
+from dist_engine.kernels.rotary import Rotary
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 DTYPE = DTYPES[-1]
@@ -24,29 +30,26 @@ def error(seen, wanted):
 
 @pytest.mark.parametrize("group", [None, 128, 32, 8])
 @pytest.mark.parametrize(("tokens", "activation"), [(1, None), (1, "silu"), (5, "silu"), (40, None), (150, None)])
-def test_an_fp8_product_equals_its_reference(tokens, activation, group):
+def test_an_fp8_linear_layer_equals_its_reference(tokens, activation, group):
     weight, bias = matrix(96, 592, group=group), randn(96, dtype=DTYPE) / 4
     x, update, norm_weight = randn(tokens, 592, dtype=DTYPE), randn(tokens, 592, dtype=DTYPE), randn(592, dtype=DTYPE)
-    ours, theirs = (Residual(x.clone(), 1e-5, 0.5, update) for _ in range(2))
-    seen, wanted = (
-        project.kernel(weight, bias, ours, norm_weight, activation),
-        project.reference(weight, bias, theirs, norm_weight, activation),
-    )
+    arguments = (AddNorm(x, update, norm_weight, 1e-5, 0.5), weight, bias, activation)
+    (seen, seen_sum), (wanted, wanted_sum) = fp8_norm_linear.on_gpu(*arguments), fp8_norm_linear.reference(*arguments)
     assert error(seen, wanted) < (0.01 if tokens == 1 else 0.05)
-    assert_close(ours.total, theirs.total)
+    assert_close(seen_sum, wanted_sum)
 
 
 @pytest.mark.parametrize("group", [None, 128])
 def test_inputs_that_fp8_holds_exactly_give_the_exact_product(group):
     weight, x = matrix(80, 256, group=group), dequantized(Fp8Tensor.of(randn(2200, 256)), torch.float32)
     x = (x / x.abs().amax(dim=1, keepdim=True) * 448).to(FP8).to(DTYPE) / 64
-    assert error(project.kernel(weight, None, x), project.reference(weight, None, x)) < 0.01
+    assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < 0.01
 
 
 @pytest.mark.parametrize("tokens", [1, 100])
-def test_an_fp8_feed_forward_equals_its_reference(tokens):
-    arguments = (matrix(320, 64), None, matrix(64, 160), None, randn(tokens, 64, dtype=DTYPE), None, "silu")
-    assert error(feed_forward.kernel(*arguments), feed_forward.reference(*arguments)) < 0.06
+def test_an_fp8_mlp_equals_its_reference(tokens):
+    arguments = (randn(tokens, 64, dtype=DTYPE), matrix(320, 64), None, matrix(64, 160), None, "silu")
+    assert error(fp8_mlp.on_gpu(*arguments), fp8_mlp.reference(*arguments)) < 0.06
 
 
 @pytest.mark.parametrize("group", [None, 64])
@@ -55,7 +58,7 @@ def test_fp8_experts_equal_their_reference(tokens, group):
     ids, weights = torch.rand(tokens, 4, device=DEVICE).topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE)
     gate_up, down = matrix(3, 192, 128, group=group), matrix(3, 128, 96, group=group)
     arguments = (randn(tokens, 128, dtype=DTYPE), ids, weights, gate_up, down, 1, "silu")
-    assert error(fused_experts.kernel(*arguments), fused_experts.reference(*arguments)) < (
+    assert error(fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments)) < (
         0.06 if tokens == 90 else 0.01
     )
 
@@ -66,7 +69,7 @@ def test_an_fp8_cache_is_written_scaled_and_saturated():
     rest = (positions, slots, Rotary(torch.cat([angles.cos(), angles.sin()], dim=1)), None, (0.004, 0.5))
     ours, theirs = torch.zeros(2, 2, 3, 4, 2, 32, device=DEVICE).to(FP8)
     assert (
-        error(rotate_and_cache.kernel(q, k, v, *ours, *rest), rotate_and_cache.reference(q, k, v, *theirs, *rest))
+        error(rotate_and_cache.on_gpu(q, k, v, *ours, *rest), rotate_and_cache.reference(q, k, v, *theirs, *rest))
         < 0.01
     )
     assert ours.float().abs().max() == 448

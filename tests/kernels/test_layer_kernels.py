@@ -1,9 +1,17 @@
 import pytest
 import torch
 
-from dist_engine.kernels.elementwise import ACTIVATIONS, gated_activation, rms_norm
-from dist_engine.kernels.linear import Residual, project
-from dist_engine.kernels.rotary import HeadNorms, Rotary, rotate_and_cache
+from dist_engine.kernels.activation import ACTIVATIONS
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.registry import (
+    add_rms_norm,
+    gated_activation,
+    linear,
+    norm_linear,
+    rms_norm,
+    rotate_and_cache,
+)
+from dist_engine.kernels.rotary import HeadNorms, Rotary
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -12,17 +20,16 @@ pytestmark = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [48, 3584])
 def test_norm_equals_its_reference(dtype, width):
     x, weight = randn(5, width + 16, dtype=dtype)[:, :width], randn(width, dtype=dtype)
-    assert_close(rms_norm.kernel(x, weight, 1e-5), rms_norm.reference(x, weight, 1e-5))
-    ours = randn(5, width, dtype=dtype)
-    theirs = ours.clone()
-    assert_close(rms_norm.kernel(x, weight, 1e-5, ours, 0.5), rms_norm.reference(x, weight, 1e-5, theirs, 0.5))
-    assert_close(ours, theirs)
+    assert_close(rms_norm.on_gpu(x, weight, 1e-5), rms_norm.reference(x, weight, 1e-5))
+    norm = AddNorm(randn(5, width, dtype=dtype), x, weight, 1e-5, 0.5)
+    for seen, wanted in zip(add_rms_norm.on_gpu(norm), add_rms_norm.reference(norm), strict=True):
+        assert_close(seen, wanted)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_gated_activation_equals_its_reference(dtype, activation):
     x = randn(3, 2 * 1100, dtype=dtype)
-    assert_close(gated_activation.kernel(x, activation), gated_activation.reference(x, activation))
+    assert_close(gated_activation.on_gpu(x, activation), gated_activation.reference(x, activation))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +52,7 @@ def test_rotation_and_cache_write_equal_their_reference(
     ours = randn(2, 3, 4, kv_heads, dim, dtype=dtype)
     theirs, v = ours.clone(), None if start else v
     assert_close(
-        rotate_and_cache.kernel(q, k, v, *ours, positions, slots, rotary, norms),
+        rotate_and_cache.on_gpu(q, k, v, *ours, positions, slots, rotary, norms),
         rotate_and_cache.reference(q, k, v, *theirs, positions, slots, rotary, norms),
     )
     assert_close(ours, theirs)
@@ -55,22 +62,16 @@ def test_rotation_and_cache_write_equal_their_reference(
     ("tokens", "width", "depth", "activation"),
     [(1, 37, 1100, None), (1, 42, 48, "silu"), (1, 20, 2100, "silu"), (5, 6150, 136, "silu"), (32, 6150, 128, None)],
 )
-def test_a_product_equals_its_reference(dtype, tokens, width, depth, activation):
+def test_a_linear_layer_equals_its_reference(dtype, tokens, width, depth, activation):
     weight, bias = randn(width, depth, dtype=dtype) / depth**0.5, randn(width, dtype=dtype)
     x, update, norm_weight = (
         randn(tokens, depth, dtype=dtype),
         randn(tokens, depth, dtype=dtype),
         randn(depth, dtype=dtype),
     )
-    assert_close(
-        project.kernel(weight, None, x, None, activation), project.reference(weight, None, x, None, activation)
-    )
+    assert_close(linear.on_gpu(x, weight, None, activation), linear.reference(x, weight, None, activation))
     for pending in (None, update):
-        ours, theirs = (Residual(x.clone(), 1e-5, 0.5, pending) for _ in range(2))
-        seen, wanted = (
-            project.kernel(weight, bias, ours, norm_weight, activation),
-            project.reference(weight, bias, theirs, norm_weight, activation),
-        )
-        assert_close(seen, wanted)
-        assert_close(ours.total, theirs.total)
-        assert ours.update is None
+        arguments = (norm := AddNorm(x.clone(), pending, norm_weight, 1e-5, 0.5), weight, bias, activation)
+        for seen, wanted in zip(norm_linear.on_gpu(*arguments), norm_linear.reference(*arguments), strict=True):
+            assert_close(seen, wanted)
+        assert norm.residual.equal(x)

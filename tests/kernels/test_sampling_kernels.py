@@ -3,7 +3,12 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from dist_engine.kernels.sampling import find_thresholds, noise_keys, sample_tokens
+from dist_engine.kernels.registry import (
+    find_thresholds,
+    sample_tokens,
+)
+from dist_engine.kernels.sampling import noise_keys
+from dist_engine.protocol import NOT_FINITE
 from tests.support.devices import DEVICE, DTYPES, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -21,7 +26,7 @@ def keys(seeds, positions):
     return torch.from_numpy(noise_keys(np.array(seeds, dtype=np.uint64), np.array(positions))).to(DEVICE)
 
 
-@pytest.mark.parametrize("side", ["kernel", "reference"])
+@pytest.mark.parametrize("side", ["on_gpu", "reference"])
 def test_filters_keep_the_tokens_that_transformers_keeps(side):
     logits = randn(len(FILTERS), 9001) * 3
     logits[:, 5:50] = -torch.inf
@@ -39,24 +44,34 @@ def test_filters_keep_the_tokens_that_transformers_keeps(side):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_draws_equal_their_reference(dtype):
+def test_samples_equal_their_reference(dtype):
     rows = [*FILTERS, (0, 0, 1, 0), (1e12, 0, 1, 0), (1e-5, 5, 0.5, 0)] * 2
     logits, (temperatures, *filters) = (randn(len(rows), 5008, dtype=dtype) * 3)[:, :5001], columns(rows)
     noise = keys([2**64 - 1 - n for n in range(len(rows))], range(len(rows)))
     thresholds = find_thresholds.reference(logits, temperatures, *filters)
-    assert find_thresholds.kernel(logits, temperatures, *filters).equal(thresholds)
+    assert find_thresholds.on_gpu(logits, temperatures, *filters).equal(thresholds)
     for limit in (None, thresholds):
         ours, theirs = (
-            draw(logits, temperatures, noise, limit) for draw in (sample_tokens.kernel, sample_tokens.reference)
+            draw(logits, temperatures, noise, limit) for draw in (sample_tokens.on_gpu, sample_tokens.reference)
         )
         assert ours.equal(theirs)
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
-def test_draws_follow_the_softmax(varying):
+def test_samples_follow_the_softmax(varying):
     draws, logits = 40000, torch.linspace(-4, 2, 16, device=DEVICE)
     noise = keys(range(draws), [3] * draws) if varying == "seed" else keys([7] * draws, range(draws))
     tokens = sample_tokens(logits.repeat(draws, 1), torch.full((draws,), 1.5, device=DEVICE), noise)
     expected = (logits / 1.5).softmax(dim=0) * draws
     chi_square = ((tokens.bincount(minlength=16) - expected) ** 2 / expected).sum()
     assert chi_square < 37.7  # the 99.9th percentile, at 15 degrees of freedom
+
+
+@pytest.mark.parametrize("side", ["on_gpu", "reference"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_only_a_row_with_a_logit_that_is_not_finite_is_reported(side, bad):
+    logits, (temperatures, *filters) = randn(4, 3000), columns([(0, 0, 1, 0), (1, 9, 0.9, 0.1)] * 2)
+    logits[0, 2999], logits[1], logits[2:, 7] = bad, bad, 50
+    thresholds = getattr(find_thresholds, side)(logits, temperatures, *filters)
+    tokens = getattr(sample_tokens, side)(logits, temperatures, keys(range(4), range(4)), thresholds)
+    assert tokens.tolist() == [NOT_FINITE, NOT_FINITE, 7, 7]

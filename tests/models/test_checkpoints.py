@@ -178,3 +178,11 @@ def test_a_rank_takes_little_more_memory_than_its_share_while_loading(tmp_path):
             re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1] for pid in pids_of(llm.status())
         ]
     assert all(size / 2 < int(peak) * 1024 < size / 2 + 2**31 for peak in peaks), (size, peaks)
+
+
+def test_a_mistral_config_with_layer_types_is_read_as_transformers_reads_it(tiny, tmp_path):
+    kinds = ["full_attention", "sliding_attention"]
+    path = with_weights(
+        tiny("mistral").path, tmp_path / "m", tensors_of(tiny("mistral")), layer_types=kinds, head_dim=8
+    )
+    check(path, load_reference(path))

@@ -13,7 +13,7 @@ LAYOUTS = [
     {"tp": 3, "dcp": 3, "interleave": 4},
     {"tp": 6, "dcp": 6},
 ]
-SHARED_EXPERTS = [{"tp": 3}, {"dp": 2}, {"dp": 3}, {"tp": 2, "dp": 2, "dcp": 2}, {"tp": 3, "dp": 3}]
+EXPERT_PARALLEL = [{"tp": 3}, {"dp": 2}, {"dp": 3}, {"tp": 2, "dp": 2, "dcp": 2}, {"tp": 3, "dp": 3}]
 MIXTURES = ["mixtral", "qwen3_moe", "granitemoe", "deepseek_v2", "deepseek_v3"]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
@@ -31,7 +31,7 @@ def test_each_family_equals_transformers_under_each_layout(tiny, family, layout)
     check_alone_and_mixed(tiny(family), **layout)
 
 
-@pytest.mark.parametrize("layout", SHARED_EXPERTS, ids=str)
+@pytest.mark.parametrize("layout", EXPERT_PARALLEL, ids=str)
 @pytest.mark.parametrize("family", MIXTURES)
 def test_experts_spread_over_all_ranks_equal_transformers(tiny, family, layout):
     check_alone_and_mixed(tiny(family), ep=True, **layout)

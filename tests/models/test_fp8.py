@@ -13,7 +13,7 @@ from tests.support.engines import assert_equal_to_reference, generate, logprob_g
 from tests.support.fp8 import FP8, load_reference, save_fp8, with_weights
 
 LAYOUTS = [{"tp": 1}, {"tp": 2, "dp": 2}, {"tp": 3}, {"tp": 5}, {"tp": 4, "dcp": 2}, {"tp": 6, "dcp": 6}]
-SHARED_EXPERTS = [{"tp": 3, "ep": True}, {"dp": 3, "ep": True}]
+EXPERT_PARALLEL = [{"tp": 3, "ep": True}, {"dp": 3, "ep": True}]
 FORMS = ["block", "channel", "tensor"]
 
 
@@ -26,7 +26,7 @@ def check(model, **settings):
 @pytest.mark.parametrize("family", ["qwen3", "phi3", "mixtral", "granitemoe", "deepseek_v3"])
 def test_each_format_equals_transformers_on_the_dequantized_weights(tiny, tmp_path, family, form):
     model = save_fp8(tiny(family), tmp_path, form)
-    for layout in LAYOUTS + SHARED_EXPERTS * (family not in ("qwen3", "phi3")):
+    for layout in LAYOUTS + EXPERT_PARALLEL * (family not in ("qwen3", "phi3")):
         check(model, **layout)
 
 
@@ -43,8 +43,8 @@ def test_conversion_while_loading_scales_whole_rows_under_any_layout(tiny, tmp_p
 def test_weights_stay_in_8_bits(tiny, tmp_path):
     from dist_engine.config.engine import resolve
     from dist_engine.config.settings import Settings
+    from dist_engine.models.loader import weight_bytes
     from dist_engine.parallel.layout import ParallelRank
-    from dist_engine.worker.worker import weight_bytes
 
     model = tiny("llama", intermediate_size=4096)
     paths = (model.path, save_fp8(model, tmp_path, "block", block=(128, 128)).path)

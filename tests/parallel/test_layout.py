@@ -1,9 +1,13 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.config.model import AttentionSpec
 from dist_engine.errors import Refusal
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import ParallelRank, TokenLayout, split_padded, split_width
@@ -12,11 +16,13 @@ from dist_engine.parallel.selftest import prove_collectives
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), (28, 4), (40, 10), (32, 32), (64, 8), (128, 1)])
 def test_every_query_head_has_one_owner_that_caches_its_kv_head(heads, kv_heads):
+    spec = AttentionSpec(num_heads=heads, num_kv_heads=kv_heads, head_dim=8, scale=1.0)
+    config = SimpleNamespace(settings=SimpleNamespace(block_size=16), dtype="float32", fp8_cache=False)
     for tp in range(1, heads + 1):
         for dcp in (size for size in range(1, tp + 1) if tp % size == 0):
             owned = []
-            for place in (ParallelRank(rank, tp, dcp) for rank in range(tp)):
-                own, group = place.own_heads(heads, kv_heads), place.group_heads(heads, kv_heads)
+            for shapes in (RankShapes.of(config, ParallelRank(rank, tp, dcp), spec) for rank in range(tp)):
+                own, group = shapes.own, shapes.group
                 owned += own.query
                 assert set(own.kv) <= set(group.kv)
                 for nth, head in enumerate(own.query):

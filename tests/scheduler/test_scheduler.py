@@ -1,13 +1,28 @@
-"""Against a stand-in worker whose every token depends on all that its blocks hold, so a wrong block shows."""
+"""Against a stand-in worker with one memory for all cache groups, in which any wrong block shows."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Sampling, StepResult
 from dist_engine.scheduler.scheduler import Scheduler
 
-SIZE, BUDGET = 4, 9
+SIZE, BUDGET, LONGEST, STOP = 4, 9, 30, 4
+# Each cache group's window and page size. Qwen3.5's recurrent state is 96 times a block of its KV.
+GROUPS = [
+    [(None, 1)],
+    [(6, 1)],
+    [(None, 1), (5, 5)],
+    [(3, 2), (None, 3), (10, 7)],
+    [(None, 2), (7, 1), (1, 96)],
+]
+
+
+def layout_of(groups):
+    windows, pages = zip(*groups, strict=True)
+    return CacheLayout(TokenLayout(SIZE), windows, fit_slab(pages))
 
 
 def following(tokens):
@@ -15,65 +30,147 @@ def following(tokens):
 
 
 class Worker:
-    def __init__(self):
-        self.tokens, self.tables, self.cache = {}, {}, {}
+    """A cache entry is the tokens that led to it. A slab that is not zeroed remembers which group wrote to it."""
 
-    def run(self, plan):
-        self.tokens |= {new.row: list(new.tokens) for new in plan.admitted}
-        self.tables |= {(row, place): block for row, place, block in plan.new_blocks}
-        spans = list(zip(plan.rows, plan.starts, plan.counts, strict=True))
-        for row, start, count in spans:
-            self.cache |= {self.slot(row, n): self.tokens[row][n] for n in range(start, start + count)}
-        for row, start, count in (spans[index] for index in plan.sampled):
-            self.tokens[row].append(following([self.cache[self.slot(row, n)] for n in range(start + count)]))
-        return StepResult([self.tokens[plan.rows[index]][-1] for index in plan.sampled])
+    def __init__(self, layout, slabs):
+        self.layout, self.slabs, self.tokens, self.tables, self.cache, self.writers = layout, slabs, {}, {}, {}, {}
 
-    def slot(self, row, position):
-        return self.tables[row, position // SIZE], position % SIZE
+    def run(self, step):
+        self.update(step)
+        spans = list(zip(step.rows, step.starts, step.counts, strict=True))
+        for group, window in enumerate(self.layout.windows):
+            for row, start, count in spans:
+                self.write(group, row, start, start + count)
+            for row, start, count in spans:
+                self.read(group, row, max(start - (window or LONGEST) + 1, 0), start + count)
+        return StepResult([self.sample(*spans[index], step.drafts.get(index, [])) for index in step.sampled])
+
+    def update(self, step):
+        for new in step.admitted:
+            self.tokens[new.row], self.tables[new.row] = list(new.tokens), {}
+        for index, drafts in step.drafts.items():
+            self.tokens[step.rows[index]] += drafts
+        for group, row, place, block in step.new_blocks:
+            self.tables[row][group, place] = block
+        for slab in step.zeroed_slabs:
+            self.writers.pop(slab, None)
+            self.cache = {key: value for key, value in self.cache.items() if self.slab_of(*key) != slab}
+        for key in step.zeroed_blocks:
+            self.cache.pop(key, None)
+
+    def slab_of(self, group, block):
+        return block // self.layout.blocks_per_slab[group]
+
+    def write(self, group, row, start, stop):
+        for position in range(start, stop):
+            block = self.tables[row][group, position // SIZE]
+            assert 0 < self.slab_of(group, block) <= self.slabs
+            assert self.writers.setdefault(self.slab_of(group, block), group) == group, "not zeroed for this group"
+            self.cache.setdefault((group, block), {})[position % SIZE] = row, self.tokens[row][: position + 1]
+
+    def read(self, group, row, start, stop):
+        for position in range(start, stop):
+            block = self.tables[row][group, position // SIZE]
+            assert block, "read after its release"
+            assert self.cache[group, block][position % SIZE][1] == self.tokens[row][: position + 1]
+        tail = [writer for offset, (writer, _) in self.cache[group, block].items() if offset > (stop - 1) % SIZE]
+        assert set(tail) <= {row}, "another request's keys lie in the last block's tail"
+
+    def sample(self, row, start, count, drafts):
+        known = self.tokens[row] = self.tokens[row][: start + count - len(drafts)]
+        for accepted, draft in enumerate([*drafts, None]):
+            known.append(following(known))
+            if known[-1] != draft:
+                return known[-accepted - 1 :]
 
 
 def alone(prompt, most):
     tokens = list(prompt)
-    while len(tokens) < len(prompt) + most and tokens[len(prompt) :][-1:] != [4]:
+    while len(tokens) < len(prompt) + most and tokens[len(prompt) :][-1:] != [STOP]:
         tokens.append(following(tokens))
     return tokens[len(prompt) :]
 
 
 REQUESTS = st.tuples(st.integers(0, 12), st.lists(st.integers(0, 1), min_size=1, max_size=6), st.integers(1, 12))
+# Right drafts, and then wrong ones.
+DRAFTS = st.tuples(st.integers(0, 3), st.integers(0, 2))
 
 
+@pytest.mark.parametrize("groups", GROUPS, ids=str)
 @settings(max_examples=300)
 @given(
     st.lists(REQUESTS, min_size=1, max_size=12),
-    st.integers(8, 14),
+    st.integers(0, 6),
     st.dictionaries(st.integers(0, 30), st.integers(0, 11)),
+    st.dictionaries(st.integers(0, 30), DRAFTS),
 )
-def test_overlap_sharing_preemption_and_aborts_change_no_other_output(requests, blocks, aborts):
-    scheduler, worker = Scheduler(TokenLayout(SIZE), blocks, max_running=5, token_budget=BUDGET), Worker()
+def test_overlap_sharing_preemption_drafts_and_aborts_change_no_other_output(groups, requests, spare, aborts, drafts):
+    layout = layout_of(groups)
+    slabs = layout.slabs_for(LONGEST, BUDGET) + spare
+    scheduler, worker = Scheduler(layout, slabs, max_running=5, token_budget=BUDGET), Worker(layout, slabs)
     prompts = [[1] * shared + tail for shared, tail, _ in requests]
+    wanted = [alone(prompt, most) for prompt, (_, _, most) in zip(prompts, requests, strict=True)]
     outputs, in_flight = [[] for _ in requests], None
-    for step in range(1000):
-        if step < len(requests):
-            scheduler.add(
-                NewRequest(step, prompts[step], Sampling(max_tokens=requests[step][2], stop_ids=frozenset([4])))
-            )
-        scheduler.abort([aborts[step]] if step in aborts else [])
-        plan = scheduler.schedule()
-        assert sum(plan.counts) <= BUDGET and all(plan.counts)
-        launched = worker.run(plan) if plan.rows else None
+    for turn in range(1000):
+        if turn < len(requests):
+            sampling = Sampling(max_tokens=requests[turn][2], stop_ids=frozenset([STOP]))
+            scheduler.add(NewRequest(turn, prompts[turn], sampling))
+        scheduler.abort([aborts[turn]] if turn in aborts else [])
+        for index, output in enumerate(outputs) if turn in drafts else ():
+            right, wrong = drafts[turn]
+            scheduler.propose(index, wanted[index][len(output) + 1 :][:right] + [9] * wrong)
+        step = scheduler.schedule()
+        assert sum(step.counts) <= BUDGET and all(step.counts)
+        launched = worker.run(step) if step.rows else None
         for output in scheduler.finish(in_flight) if in_flight else ():
             outputs[output.request_id] += output.tokens
         in_flight = launched
-        if step >= len(requests) and not (scheduler.has_requests or in_flight):
+        if turn >= len(requests) and not (scheduler.has_requests or in_flight):
             break
-    for index, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):
-        wanted = alone(prompt, requests[index][2])
-        assert output == (wanted[: len(output)] if index in aborts.values() else wanted)
+    for index, output in enumerate(outputs):
+        assert output == (wanted[index][: len(output)] if index in aborts.values() else wanted[index])
     assert not scheduler.has_requests and scheduler.load.kv_cache_usage == 0
 
 
+def run_to_the_end(scheduler, worker):
+    """Every output, and the most of the cache that was in use."""
+    outputs, usage = [], 0
+    while scheduler.has_requests:
+        step = scheduler.schedule()
+        usage = max(usage, scheduler.load.kv_cache_usage)
+        outputs += scheduler.finish(worker.run(step)) if step.rows else []
+    return outputs, usage
+
+
+def test_a_request_takes_away_its_right_drafts_and_one_more_token():
+    layout, prompt = layout_of(GROUPS[0]), [1, 2, 3]
+    scheduler, worker, tokens = Scheduler(layout, 9, 1, BUDGET), Worker(layout, 9), list(prompt)
+    for _ in range(6):
+        tokens.append(following(tokens))
+    scheduler.add(NewRequest(0, prompt, Sampling(max_tokens=6)))
+    scheduler.finish(worker.run(scheduler.schedule()))
+    scheduler.propose(0, [*tokens[4:6], 9, tokens[7]])
+    assert [output.tokens for output in run_to_the_end(scheduler, worker)[0]] == [tokens[4:7], [tokens[7]], [tokens[8]]]
+
+
+def test_a_window_releases_its_old_blocks_and_a_prefix_still_hits():
+    layout = layout_of(GROUPS[1])
+    scheduler, worker = Scheduler(layout, 100, 1, BUDGET), Worker(layout, 100)
+    for request_id in range(2):
+        scheduler.add(NewRequest(request_id, list(range(200)), Sampling()))
+    outputs, usage = run_to_the_end(scheduler, worker)
+    assert usage <= 0.05 and [output.cached_tokens for output in outputs] == [0, 196]
+
+
 def test_a_step_with_enough_tokens_admits_no_more_but_a_long_prompt_gets_the_whole_budget():
-    scheduler = Scheduler(TokenLayout(SIZE), 100, max_running=9, token_budget=50, enough_tokens=20)
+    scheduler = Scheduler(layout_of(GROUPS[0]), 100, max_running=9, token_budget=50, enough_tokens=20)
     for request_id, length in enumerate([8, 8, 8, 60, 8]):
         scheduler.add(NewRequest(request_id, [request_id] * length, Sampling(max_tokens=9)))
     assert [scheduler.schedule().counts for _ in range(3)] == [[8, 8, 8], [1, 1, 1, 47], [1, 1, 1, 13, 8]]
+
+
+def test_a_step_admits_only_a_few_requests_with_huge_settings():
+    scheduler = Scheduler(layout_of(GROUPS[0]), 100, max_running=9, token_budget=50)
+    for request_id in range(9):
+        scheduler.add(NewRequest(request_id, [1], Sampling(allowed_ids=list(range(150_000)))))
+    assert len(scheduler.schedule().admitted) == 2

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,7 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 END = 256
+OVERFLOWING = 300
 
 # With smaller weights than these, attention hardly affects the output and a test could not fail.
 COMMON = {
@@ -87,6 +89,17 @@ def save_tiny(path, family, **changes):
     model.save_pretrained(path)
     save_byte_tokenizer(path)
     return Tiny(path, model)
+
+
+def overflowing(model, folder):
+    """A copy of a tiny checkpoint in which the token `OVERFLOWING` is infinite in float16, and is never sampled."""
+    from safetensors.torch import load_file, save_file
+
+    path = shutil.copytree(model.path, folder / "overflowing")
+    tensors = load_file(path / "model.safetensors")
+    tensors["model.embed_tokens.weight"][OVERFLOWING], tensors["lm_head.weight"][OVERFLOWING] = 1e5, 0
+    save_file(tensors, path / "model.safetensors")
+    return path
 
 
 def save_byte_tokenizer(path):

@@ -1,7 +1,7 @@
 """Starting engines, and comparing what they say with transformers."""
 
 from dist_engine import LLM, SamplingParams
-from tests.support.checkpoints import reference_logprobs
+from tests.support.checkpoints import OVERFLOWING, reference_logprobs
 
 LONG_NAMES = {"tp": "tensor_parallel_size", "dcp": "decode_context_parallel_size", "dp": "data_parallel_size"}
 LONG_NAMES |= {"ep": "enable_expert_parallel", "interleave": "cp_kv_cache_interleave_size"}
@@ -59,3 +59,19 @@ def assert_equal_to_reference(model, results, stepwise=False):
     for result in results:
         gaps = logprob_gaps(getattr(model, "model", model) if hasattr(model, "path") else model, result, stepwise)
         assert all(gap < 1e-3 for gap in gaps), f"off by {max(gaps)} for a prompt of {len(result.prompt_token_ids)}"
+
+
+def assert_overflow_harms_no_other(llm):
+    """For a model made by `overflowing`: beside the request, after it, and sharing its prompt's clean start."""
+    prefix = list(range(40, 74))
+    clean, guilty = [[1, 2, 3], [*prefix, 5], list(range(100, 121))], [[OVERFLOWING], [*prefix, OVERFLOWING, 9, 9]]
+    wanted = tokens_of(generate(llm, clean, max_tokens=3))
+    for sampling in ({}, {"temperature": 1, "top_k": 1, "top_p": 0.5}):
+        llm.reset_prefix_cache()
+        results = generate(llm, guilty + clean, max_tokens=3, **sampling)
+        for choice in (result.outputs[0] for result in results[:2]):
+            assert choice.finish_reason == "error" and "not finite" in choice.stop_reason
+        assert tokens_of(results[2:]) == wanted
+    llm.reset_prefix_cache()
+    generate(llm, guilty)
+    assert tokens_of(generate(llm, clean, max_tokens=3)) == wanted

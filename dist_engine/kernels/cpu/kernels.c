@@ -40,8 +40,8 @@ static inline void dots(const bf16 *weight, const int64_t rows[STREAMS], const f
 }
 
 /* With `norm_weight`, `update` is added to `x` in place and the sum is normalised. `gated` applies SiLU. */
-void project(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const bf16 *norm_weight, bf16 *out,
-             int64_t tokens, int64_t width, int64_t depth, int64_t gated, int64_t threads, double eps, double scale) {
+void gemv(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const bf16 *norm_weight, bf16 *out,
+          int64_t tokens, int64_t width, int64_t depth, int64_t gated, int64_t threads, double eps, double scale) {
     float *inputs = malloc(tokens * depth * sizeof(float));
     for (int64_t t = 0; t < tokens; t++) {
         bf16 *own = x + t * depth;

@@ -21,7 +21,7 @@ def rotate_and_cache(
     tokens, heads, dim = q.shape
     plain = v is not None and rotary.table.shape[1] == dim and not rotary.interleaved
     if not (plain and keys.dtype == torch.bfloat16 and (kernels := library())):
-        return references.rotate_and_cache.reference(q, k, v, keys, values, positions, slots, rotary, norms, scales)
+        return references.rotate_and_cache(q, k, v, keys, values, positions, slots, rotary, norms, scales)
     out, (q_norm, k_norm, eps) = q.new_empty(q.shape), (norms.query, norms.key, norms.eps) if norms else (None, None, 0)
     tensors = addresses(q, k, v, out, keys, values, positions, slots, rotary.table, q_norm, k_norm)
     kernels.rotate_and_cache(*tensors, tokens, k.stride(0), heads, k.shape[1], dim, eps)

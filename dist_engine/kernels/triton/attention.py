@@ -1,4 +1,4 @@
-"""Paged attention. One kernel serves prefill and decode; its torch reference is the TORCH backend.
+"""Paged attention. One kernel serves prefill and decode; its reference implementation is the TORCH backend.
 
 A program takes one work item for one KV head. An item is a tile of rows, where a row is one query head of
 one token, against a range of that request's keys. So the heads that share a KV head share its loads.

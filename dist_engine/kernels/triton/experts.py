@@ -7,9 +7,9 @@ from torch import Tensor
 
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
+from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized, unpacked
 from dist_engine.kernels.triton import fp8
-from dist_engine.kernels.triton.elementwise import activate
+from dist_engine.kernels.triton.activation import activate
 from dist_engine.kernels.triton.fp8 import scaled_dot
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
 
@@ -178,9 +178,9 @@ def fused_experts(
     ):
         if isinstance(matrices, Fp8Tensor) and not fp8.is_native(matrices, x.dtype):
             matrices = dequantized(matrices, x.dtype)
-        values, scales, group = fp8.unpacked(matrices)
+        values, scales, group = unpacked(matrices)
         # Small tiles only wait for the weights, which they widen. Large ones multiply in FP8.
-        inputs, input_scales, _ = fp8.unpacked(fp8.quantize(source) if scales is not None and rows >= 64 else source)
+        inputs, input_scales, _ = unpacked(fp8.quantize(source)[0] if scales is not None and rows >= 64 else source)
         launch(_gemm, most_tiles * cdiv(target.shape[1], columns))(
             inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
             next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,

@@ -1,7 +1,6 @@
-"""Products in FP8. The inputs are scaled token by token as they come, so no token affects another."""
+"""GEMMs in FP8. The inputs are scaled token by token as they come, so no token affects another."""
 
 from functools import cache
-from typing import TypeGuard
 
 import torch
 import triton
@@ -9,10 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Fp8Tensor, Matrix, has_fp8_gemm
-from dist_engine.kernels.linear import Residual
-from dist_engine.kernels.triton.elementwise import activate, epilogue
+from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Fp8Tensor, dequantized, has_fp8_gemm, unpacked
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.triton.activation import activate, epilogue
+from dist_engine.kernels.triton.gemm import cublas_linear
+from dist_engine.kernels.triton.gemv import gemv
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
+from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
 # Up to here the time goes to reading the weights.
@@ -31,29 +33,22 @@ def _takes(device: torch.device, dtype: torch.dtype) -> bool:
     return has_fp8_gemm(device, dtype) or (device.type == "cpu" and dtype.itemsize == 2)  # the interpreter
 
 
-def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
-    """Values, scales and group as the kernels take them. The group is 0 unless a row has several scales."""
-    if isinstance(matrix, Tensor):
-        return matrix, None, 0
-    return matrix.values, matrix.scales, matrix.group if len(matrix.scales) > 1 else 0
-
-
 def depth_within(group: int, wanted: int) -> int:
     return min(wanted, group & -group) if group else wanted
 
 
 @triton.jit
 def _quantize(
-    x, update, norm_weight, values, scales, eps, scale,
+    x, update, norm_weight, total, values, scales, eps, scale,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, place = columns < WIDTH, x + token * WIDTH + columns
-    row = tl.load(place, inside, 0.0).to(tl.float32)
+    inside = columns < WIDTH
+    row = tl.load(x + token * WIDTH + columns, inside, 0.0).to(tl.float32)
     if update is not None:
         row += tl.load(update + token * WIDTH + columns, inside, 0.0).to(tl.float32) * scale
-        tl.store(place, row, inside)
+        tl.store(total + token * WIDTH + columns, row, inside)
     if norm_weight is not None:
         row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
     factor = tl.maximum(tl.max(tl.abs(row)) / _LARGEST, _SMALLEST_SCALE)
@@ -61,24 +56,22 @@ def _quantize(
     tl.store(scales + token, factor)
 
 
-def quantize(x: Tensor | Residual, norm_weight: Tensor | None = None) -> Fp8Tensor:
-    """`Fp8Tensor.of`, in one pass with the norm of a `Residual`."""
-    source, update, eps, scale = (x.total, x.update, x.eps, x.scale) if isinstance(x, Residual) else (x, None, 0.0, 1.0)
-    if isinstance(x, Residual):
-        x.update = None
-    tokens, width = source.shape
-    values, scales = source.new_empty(tokens, width, dtype=FP8), source.new_empty(1, tokens, dtype=torch.float32)
+def quantize(x: Tensor, norm: AddNorm | None = None) -> tuple[Fp8Tensor, Tensor]:
+    """`Fp8Tensor.of`. With `norm`, `x` is its residual, and the new residual is returned too."""
+    (tokens, width), (update, total) = x.shape, pending_sum(norm)
+    norm_weight, eps, scale = (norm.weight, norm.eps, float(norm.scale)) if norm else (None, 0.0, 1.0)
+    values, scales = x.new_empty(tokens, width, dtype=FP8), x.new_empty(1, tokens, dtype=torch.float32)
     block = next_power_of_2(width)
     launch(_quantize, tokens)(
-        source.contiguous(), update, norm_weight, values, scales, eps, float(scale), width, block,
-        num_warps=min(max(block // 512, 1), 32), **pdl(source.device),
+        x.contiguous(), update, norm_weight, total, values, scales, eps, scale, width, block,
+        num_warps=min(max(block // 512, 1), 32), **pdl(x.device),
     )  # fmt: skip
-    return Fp8Tensor(values, scales, width)
+    return Fp8Tensor(values, scales, width), x if total is None else total
 
 
 @triton.jit
 def scaled_dot(left, right, total, scales, start, ALL_ROWS: tl.constexpr, GROUP: tl.constexpr):
-    """One step of a product's depth. `scales` points at the first group's, for each column of `right`."""
+    """One step of a GEMM's depth. `scales` points at the first group's, for each column of `right`."""
     if right.dtype != left.dtype:
         right = right.to(left.dtype)
     if GROUP:
@@ -166,10 +159,9 @@ def _quantize_gated(
     tl.store(factors + token, factor)
 
 
-def suits_cublas(weight: Matrix, dtype: torch.dtype) -> TypeGuard[Fp8Tensor]:
-    """torch's product is faster than ours, but takes only one scale for a row."""
-    fits = isinstance(weight, Fp8Tensor) and len(weight.scales) == 1 and is_native(weight, dtype)
-    return fits and not (weight.shape[0] % 16 or weight.shape[1] % 16)
+def _suits_cublas(weight: Fp8Tensor, dtype: torch.dtype) -> bool:
+    """cuBLAS is faster than our GEMM, but takes only one scale for a row."""
+    return len(weight.scales) == 1 and is_native(weight, dtype) and not (weight.shape[0] % 16 or weight.shape[1] % 16)
 
 
 @cache
@@ -183,8 +175,8 @@ def _cublas_gemm(weight: Fp8Tensor, x: Fp8Tensor, scaled: bool, bias: Tensor | N
     return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
-def quantize_product(weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, activation: str) -> Fp8Tensor:
-    """The gated activation of a product, in FP8."""
+def _gated_in_fp8(weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, activation: str) -> Fp8Tensor:
+    """The gated activation of a GEMM, in FP8."""
     tokens, width, scaled = len(x), len(weight) // 2, len(x) > _RESCALED_TOKENS
     raw, main = _cublas_gemm(weight, x, scaled), 1 << width.bit_length() - 1
     out = Fp8Tensor(x.values.new_empty(tokens, width), torch.empty_like(x.scales), width)
@@ -203,11 +195,11 @@ def _tiling(tokens: int, width: int, gated: bool) -> tuple[int, int, int, int, i
     return 128, 64 if gated else 128, 128, 8, 4
 
 
-def multiply(
+def _multiply(
     weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, dtype: torch.dtype, activation: str | None = None
 ) -> Tensor:
     tokens, width, depth = len(x), len(weight) // (2 if activation else 1), weight.shape[1]
-    by_cublas = activation is None and suits_cublas(weight, dtype)
+    by_cublas = activation is None and _suits_cublas(weight, dtype)
     if by_cublas and tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
         return _cublas_gemm(weight, x, scaled=True, bias=bias)
     out, (values, row_scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
@@ -221,3 +213,67 @@ def multiply(
         height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **pdl(out.device),
     )  # fmt: skip
     return out
+
+
+def _linear(
+    x: Tensor, weight: Fp8Tensor, bias: Tensor | None, activation: str | None, norm: AddNorm | None
+) -> tuple[Tensor, Tensor]:
+    if not is_native(weight, x.dtype):
+        # Not our kernels, which under PDL read their weights before the kernel that writes these has ended.
+        x, residual = add_rms_norm(norm) if norm else (x, x)
+        return cublas_linear(x, dequantized(weight, x.dtype), bias, activation), residual
+    if len(x) == 1:
+        return gemv(x, weight, bias, activation, norm)
+    quantized, residual = quantize(x, norm)
+    return _multiply(weight, bias, quantized, x.dtype, activation), residual
+
+
+def _mlp(
+    x: Tensor,
+    gate_up: Fp8Tensor,
+    gate_up_bias: Tensor | None,
+    down: Fp8Tensor,
+    down_bias: Tensor | None,
+    activation: str,
+    norm: AddNorm | None,
+) -> tuple[Tensor, Tensor]:
+    # cuBLAS cannot apply the activation, so that joins the pass that quantizes its result.
+    if len(x) > 1 and _suits_cublas(gate_up, x.dtype) and _suits_cublas(down, x.dtype):
+        quantized, residual = quantize(x, norm)
+        return _multiply(
+            down, down_bias, _gated_in_fp8(gate_up, gate_up_bias, quantized, activation), x.dtype
+        ), residual
+    inner, residual = _linear(x, gate_up, gate_up_bias, activation, norm)
+    return linear(inner, down, down_bias), residual
+
+
+def linear(x: Tensor, weight: Fp8Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    return _linear(x, weight, bias, activation, None)[0]
+
+
+def norm_linear(
+    norm: AddNorm, weight: Fp8Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> tuple[Tensor, Tensor]:
+    return _linear(norm.residual, weight, bias, activation, norm)
+
+
+def mlp(
+    x: Tensor,
+    gate_up: Fp8Tensor,
+    gate_up_bias: Tensor | None,
+    down: Fp8Tensor,
+    down_bias: Tensor | None,
+    activation: str,
+) -> Tensor:
+    return _mlp(x, gate_up, gate_up_bias, down, down_bias, activation, None)[0]
+
+
+def norm_mlp(
+    norm: AddNorm,
+    gate_up: Fp8Tensor,
+    gate_up_bias: Tensor | None,
+    down: Fp8Tensor,
+    down_bias: Tensor | None,
+    activation: str,
+) -> tuple[Tensor, Tensor]:
+    return _mlp(norm.residual, gate_up, gate_up_bias, down, down_bias, activation, norm)

@@ -1,4 +1,4 @@
-"""Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it still runs.
+"""Programmatic dependent launch (PDL): on Hopper and later, a kernel starts while the one before it still runs.
 
 A decode step is hundreds of short kernels, and this hides the gap between each two. A kernel launched this
 way must call `await_inputs` before it writes anything, or reads what an earlier kernel wrote.
@@ -23,7 +23,7 @@ def next_power_of_2(number: int) -> int:
 
 @cache
 def pdl(device: torch.device) -> dict[str, bool]:
-    """The launch arguments for a kernel that has an PDL parameter."""
+    """The launch arguments for a kernel that has a PDL parameter."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 9:
         return {"PDL": True, "launch_pdl": True}
     return {"PDL": False}

@@ -41,7 +41,7 @@ def _rotated(
 @triton.jit
 def _store(places, x, scale, inside):
     if places.dtype.element_ty == tl.float8e4nv:
-        x = tl.clamp(x.to(tl.float32) / scale, -_LARGEST, _LARGEST)
+        x = tl.clamp(x.to(tl.float32) / scale, -_LARGEST, _LARGEST, tl.PropagateNan.ALL)
     tl.store(places, x.to(places.dtype.element_ty), inside)
 
 

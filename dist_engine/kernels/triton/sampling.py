@@ -6,9 +6,11 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.sampling import MULTIPLIERS
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
+from dist_engine.protocol import NOT_FINITE
 
 _CHUNK = 2048
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
+_NOT_FINITE = tl.constexpr(NOT_FINITE)
 _INF = tl.constexpr(float("inf"))
 
 
@@ -26,8 +28,9 @@ def _best_of_chunk(
     chunk, row = tl.program_id(0), tl.program_id(1)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
     score = tl.load(logits + row.to(tl.int64) * stride + ids, ids < VOCAB, -_INF).to(tl.float32)
-    # A NaN, from a model that overflows float16, must not become a token outside the vocabulary.
-    score = tl.where(score >= (tl.load(thresholds + row) if thresholds is not None else -_INF), score, -_INF)
+    score = tl.where(score == score, score, _INF)  # so that a NaN wins, and the row is reported
+    if thresholds is not None:
+        score = tl.where((score < tl.load(thresholds + row)), -_INF, score)
     temperature = tl.load(temperatures + row)
     if temperature > 0:
         bits = _mix(_mix(ids ^ tl.load(keys + 2 * row)) + tl.load(keys + 2 * row + 1))
@@ -42,8 +45,8 @@ def _best_of_chunk(
 @triton.jit
 def _best_of_row(scores, tokens, out, CHUNKS: tl.constexpr, BLOCK: tl.constexpr):
     row, chunks = tl.program_id(0), tl.arange(0, BLOCK)
-    best = tl.argmax(tl.load(scores + row * CHUNKS + chunks, chunks < CHUNKS, -_INF), 0)
-    tl.store(out + row, tl.load(tokens + row * CHUNKS + best))
+    score, best = tl.max(tl.load(scores + row * CHUNKS + chunks, chunks < CHUNKS, -_INF), 0, return_indices=True)
+    tl.store(out + row, tl.where(score < _INF, tl.load(tokens + row * CHUNKS + best), _NOT_FINITE))
 
 
 def sample_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, thresholds: Tensor | None = None) -> Tensor:

@@ -1,0 +1,20 @@
+"""The gated activation of an MLP, such as SwiGLU."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
+    """[tokens, 2 * width] to [tokens, width]: the activated first half times the second."""
+    width = gate_up.shape[-1] // 2
+    return ACTIVATIONS[activation](gate_up[:, :width]) * gate_up[:, width:]

@@ -1,0 +1,77 @@
+"""Carries a step's small arrays to the device without making the host wait."""
+
+import math
+from collections.abc import Hashable
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# In 4-byte items. Triton compiles a kernel again for a pointer that is not aligned to 16 bytes.
+_ALIGNMENT = 4
+# Up to 64 KiB, CUDA puts the data in the command itself, so the source needs no pinning and is free at once.
+_INLINE_ITEMS = 16384
+
+
+class _Packed:
+    """Several arrays' places in one piece of device memory, and in its mirror on the host."""
+
+    def __init__(self, packed: Tensor, arrays: tuple[np.ndarray, ...]) -> None:
+        self._packed, mirror = packed, np.empty(len(packed), dtype=np.int32)
+        self._mirror, self._fields, self._tensors = torch.from_numpy(mirror), list[np.ndarray](), list[Tensor]()
+        self._pins = len(packed) > _INLINE_ITEMS and packed.is_cuda
+        for start, array in zip(accumulate((_aligned(x.size) for x in arrays), initial=0), arrays, strict=False):
+            field, tensor = mirror[start : start + array.size], packed[start : start + array.size]
+            if array.dtype.kind == "f":
+                field, tensor = field.view(np.float32), tensor.view(torch.float32)
+            self._fields.append(field.reshape(array.shape))
+            self._tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
+
+    def send(self, arrays: tuple[np.ndarray, ...]) -> list[Tensor]:
+        for field, array in zip(self._fields, arrays, strict=True):
+            field[...] = array
+        self._packed.copy_(self._mirror.pin_memory() if self._pins else self._mirror, non_blocking=True)
+        return self._tensors
+
+
+def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
+    """New tensors, filled in one copy. Integers arrive as int32 and floats as float32."""
+    return _Packed(torch.empty(_packed_size(arrays), dtype=torch.int32, device=device), arrays).send(arrays)
+
+
+class Buffers:
+    """Named device tensors. If `persistent`, a name always has the same address, as a CUDA graph needs.
+
+    A name's memory is allocated at its first use, which must therefore be its largest.
+    """
+
+    def __init__(self, device: torch.device, persistent: bool = False) -> None:
+        self.device, self.persistent = device, persistent
+        self._memory: dict[Hashable, Tensor] = {}
+        self._packed: dict[Hashable, _Packed] = {}  # making a tensor's views takes longer than sending it
+
+    def empty(self, name: Hashable, *shape: int) -> Tensor:
+        """An int32 tensor."""
+        if not self.persistent:
+            return torch.empty(shape, dtype=torch.int32, device=self.device)
+        if name not in self._memory:
+            self._memory[name] = torch.zeros(math.prod(shape), dtype=torch.int32, device=self.device)
+        return self._memory[name][: math.prod(shape)].view(shape)
+
+    def upload(self, name: Hashable, *arrays: np.ndarray) -> list[Tensor]:
+        """As the function `upload`."""
+        if not self.persistent:
+            return upload(self.device, *arrays)
+        key = (name, *[array.shape for array in arrays])
+        if (packed := self._packed.get(key)) is None:
+            packed = self._packed[key] = _Packed(self.empty(name, _packed_size(arrays)), arrays)
+        return packed.send(arrays)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _packed_size(arrays: tuple[np.ndarray, ...]) -> int:
+    return sum(_aligned(array.size) for array in arrays)

@@ -1,0 +1,61 @@
+"""Linear layers, with the norm before them and the activation after them."""
+
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.kernels.activation import gated_activation
+from dist_engine.kernels.fp8 import Matrix, dequantized
+from dist_engine.kernels.norm import AddNorm, add_rms_norm
+
+# Weights, which then stay in the processor's cache.
+_WIDENED_AT_ONCE = 1 << 20
+
+
+@cache
+def _is_slow_on_cpu(dtype: torch.dtype) -> bool:
+    """With no instructions for a 16-bit type, torch multiplies in it at a tenth of float32's speed."""
+    probe = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
+    return probe is not None and not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)())
+
+
+def _float32_gemm(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+    wide, out, step = x.float().T, x.new_empty(len(x), len(weight)), _WIDENED_AT_ONCE // max(x.shape[1], 1) + 1
+    for start in range(0, len(weight), step):
+        rows = slice(start, start + step)
+        out[:, rows] = (dequantized(weight[rows], torch.float32).float() @ wide).T
+    return out if bias is None else out.add_(bias)
+
+
+def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """`x` [tokens, in] times the transposed weight [out, in].
+
+    With an `activation`, the weight is a gate's rows and then as many others, and the result is half as wide.
+    """
+    if x.is_cpu and len(x) > 3 and _is_slow_on_cpu(x.dtype):
+        y = _float32_gemm(x, weight, bias)
+    else:
+        y = F.linear(x, dequantized(weight, x.dtype), bias)
+    return y if activation is None else gated_activation(y, activation)
+
+
+def norm_linear(
+    norm: AddNorm, weight: Matrix, bias: Tensor | None = None, activation: str | None = None
+) -> tuple[Tensor, Tensor]:
+    x, residual = add_rms_norm(norm)
+    return linear(x, weight, bias, activation), residual
+
+
+def mlp(
+    x: Tensor, gate_up: Matrix, gate_up_bias: Tensor | None, down: Matrix, down_bias: Tensor | None, activation: str
+) -> Tensor:
+    return linear(linear(x, gate_up, gate_up_bias, activation), down, down_bias)
+
+
+def norm_mlp(
+    norm: AddNorm, gate_up: Matrix, gate_up_bias: Tensor | None, down: Matrix, down_bias: Tensor | None, activation: str
+) -> tuple[Tensor, Tensor]:
+    x, residual = add_rms_norm(norm)
+    return mlp(x, gate_up, gate_up_bias, down, down_bias, activation), residual

@@ -1,0 +1,35 @@
+"""RMSNorm, alone and after a residual add."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class AddNorm(NamedTuple):
+    """The operands of RMSNorm(residual + scale * update). A kernel that takes them also returns that sum."""
+
+    residual: Tensor  # [tokens, width]
+    update: Tensor | None
+    weight: Tensor
+    eps: float
+    scale: float = 1.0
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.residual.is_cuda
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Over the last dimension of [tokens, width]."""
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
+    """The normalised sum, and the sum."""
+    residual, update, weight, eps, scale = norm
+    if update is None:
+        return rms_norm(residual, weight, eps), residual
+    total = torch.add(residual, update.float(), alpha=scale)  # the norm sees the sum before it is rounded
+    return rms_norm(total, weight, eps).to(residual.dtype), total.to(residual.dtype)

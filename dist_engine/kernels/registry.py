@@ -1,0 +1,57 @@
+"""Every kernel that the layers and the sampler call, beside its reference implementation.
+
+Attention's kernels are not here: they are backends, which the checker proves.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from dist_engine.kernels import activation, experts, gemm, norm, rotary, sampling
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+@dataclass
+class Kernel(Generic[P, R]):
+    """Runs the implementation for the device of its first argument. One that is named and missing raises."""
+
+    reference: Callable[P, R]
+    # As module:function, since Triton is imported only where it runs.
+    triton: str
+    cpu: str | None = None
+
+    @cached_property
+    def on_gpu(self) -> Callable[P, R]:
+        return pkgutil.resolve_name(f"dist_engine.kernels.triton.{self.triton}")
+
+    @cached_property
+    def on_cpu(self) -> Callable[P, R]:
+        return pkgutil.resolve_name(f"dist_engine.kernels.cpu.{self.cpu}") if self.cpu else self.reference
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        first: Any = args[0]
+        return (self.on_gpu if first.is_cuda else self.on_cpu)(*args, **kwargs)
+
+
+rms_norm = Kernel(norm.rms_norm, triton="norm:rms_norm")
+add_rms_norm = Kernel(norm.add_rms_norm, triton="norm:add_rms_norm")
+gated_activation = Kernel(activation.gated_activation, triton="activation:gated_activation")
+
+linear = Kernel(gemm.linear, triton="gemm:linear", cpu="gemm:linear")
+norm_linear = Kernel(gemm.norm_linear, triton="gemm:norm_linear", cpu="gemm:norm_linear")
+fp8_linear = Kernel(gemm.linear, triton="fp8:linear")
+fp8_norm_linear = Kernel(gemm.norm_linear, triton="fp8:norm_linear")
+fp8_mlp = Kernel(gemm.mlp, triton="fp8:mlp")
+fp8_norm_mlp = Kernel(gemm.norm_mlp, triton="fp8:norm_mlp")
+
+select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
+fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")
+
+rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
+
+sample_tokens = Kernel(sampling.sample_tokens, triton="sampling:sample_tokens")
+find_thresholds = Kernel(sampling.find_thresholds, triton="sampling:find_thresholds")

@@ -1,0 +1,53 @@
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
+
+
+@triton.jit
+def activate(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
+    elif ACTIVATION == "gelu_tanh":
+        x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        x = tl.maximum(x, 0.0)
+    return x
+
+
+@triton.jit
+def epilogue(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    """A GEMM's bias and gated activation."""
+    if bias is not None:
+        y += tl.load(bias + rows).to(tl.float32)
+    if ACTIVATION is not None:
+        if bias is not None:
+            up += tl.load(bias + N + rows).to(tl.float32)
+        y = activate(y, ACTIVATION) * up
+    return y
+
+
+@triton.jit
+def _gated_activation(
+    gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
+):
+    await_inputs(PDL)
+    parts: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // parts).to(tl.int64)
+    columns = tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, activate(gate, ACTIVATION) * up, inside)
+
+
+def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
+    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
+    launch(_gated_activation, tokens * cdiv(width, 1024))(gate_up, out, width, activation, 1024, **pdl(out.device))
+    return out

@@ -1,0 +1,70 @@
+"""Unquantized linear layers. Small batches only wait for the weights, and larger ones are left to cuBLAS."""
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.triton.activation import epilogue, gated_activation
+from dist_engine.kernels.triton.gemv import gemv
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
+from dist_engine.kernels.triton.norm import add_rms_norm
+
+# With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
+_FEW_TOKENS = 32
+_MANY_ROWS = 6144
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _skinny_gemm(
+    weight, bias, x, out, tokens,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
+    DEPTH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
+    await_inputs(PDL)
+    index = tl.arange(0, TOKENS)[None, :]
+    tile, inputs = weight + rows[:, None].to(tl.int64) * K + depth[None, :], x + index * K + depth[:, None]
+    sums, up_sums = tl.zeros([ROWS, TOKENS], tl.float32), tl.zeros([ROWS, TOKENS], tl.float32)
+    for start in range(0, K, DEPTH):
+        inside = (start + depth < K) | (K % DEPTH == 0)
+        value = tl.load(inputs + start, inside[:, None] & (index < tokens), 0.0)
+        sums = tl.dot(tl.load(tile + start, inside[None, :], 0.0), value, sums)
+        if ACTIVATION is not None:
+            up_sums = tl.dot(tl.load(tile + N * K + start, inside[None, :], 0.0), value, up_sums)
+    tl.store(
+        out + index * N + rows[:, None],
+        epilogue(sums, up_sums, bias, rows[:, None], N, ACTIVATION),
+        index < tokens,
+    )
+
+
+def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    y = F.linear(x, weight, bias)
+    return y if activation is None else gated_activation(y, activation)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    tokens, (height, depth) = len(x), weight.shape
+    if tokens == 1 and height and depth:
+        return gemv(x, weight, bias, activation)[0]
+    if not (depth and tokens <= _FEW_TOKENS and height >= _MANY_ROWS and weight.itemsize == 2):
+        return cublas_linear(x, weight, bias, activation)
+    width = height // (2 if activation else 1)
+    out = x.new_empty(tokens, width)
+    launch(_skinny_gemm, cdiv(width, 64))(
+        weight, bias, x.contiguous(), out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
+        num_warps=4, num_stages=stages(weight.device, 4), **pdl(weight.device),
+    )  # fmt: skip
+    return out
+
+
+def norm_linear(
+    norm: AddNorm, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
+) -> tuple[Tensor, Tensor]:
+    if len(norm.residual) == 1 and weight.numel():
+        return gemv(norm.residual, weight, bias, activation, norm)
+    x, residual = add_rms_norm(norm)
+    return linear(x, weight, bias, activation), residual

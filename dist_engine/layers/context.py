@@ -1,0 +1,37 @@
+"""What a layer is built from."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.config.engine import EngineConfig
+from dist_engine.config.model import ModelSpec
+from dist_engine.layers.weights import Weights
+from dist_engine.parallel.cache_layout import cache_groups
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    config: EngineConfig
+    rank: ParallelRank
+    groups: Groups
+    weights: Weights
+    rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
+
+    @property
+    def model(self) -> ModelSpec:
+        return self.config.model
+
+    def shapes(self, index: int) -> RankShapes:
+        """This rank's heads in a layer."""
+        return RankShapes.of(self.config, self.rank, self.model.layers[index].attention)
+
+    def cache_group(self, index: int) -> int:
+        return next(group for group, each in enumerate(cache_groups(self.model)) if index in each.layers)
+
+    def own_width(self, width: int) -> range:
+        """This rank's part of an MLP's width."""
+        return self.weights.method.split_width(width, self.rank.tp)[self.rank.tp_rank]

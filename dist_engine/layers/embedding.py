@@ -1,0 +1,54 @@
+"""The token embedding and the output head, each split over the TP ranks by vocabulary."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.linear import Linear
+from dist_engine.layers.quantization import UNQUANTIZED
+from dist_engine.layers.source import Slice
+from dist_engine.parallel.layout import split_padded
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def _declare(context: BuildContext, name: str) -> tuple[Tensor, range]:
+    model = context.model
+    shares, padded = split_padded(model.vocab_size, context.rank.tp)
+    ids = shares[context.rank.tp_rank]
+    return context.weights.tensor(Slice(name, (model.vocab_size, model.hidden_size), ids), padded_to=padded), ids
+
+
+class VocabParallelEmbedding:
+    def __init__(self, context: BuildContext) -> None:
+        (self.weight, self._ids), self._tp = _declare(context, EMBEDDING), context.groups.tp
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        if self._tp.size == 1:
+            return F.embedding(token_ids, self.weight)
+        local = token_ids - self._ids.start
+        elsewhere = (local < 0) | (local >= len(self._ids))
+        x = F.embedding(local.masked_fill(elsewhere, 0), self.weight).masked_fill_(elsewhere[:, None], 0)
+        return self._tp.all_reduce(x)
+
+
+class ParallelLMHead:
+    def __init__(self, context: BuildContext, embedding: VocabParallelEmbedding) -> None:
+        self._context, self._embedding, source = context, embedding.weight, context.weights.source
+        # Like transformers, trust a stored head over the config's word that it is tied.
+        untied = not context.model.tied_embeddings or (source is not None and source.find(HEAD) is not None)
+        self._linear = Linear(UNQUANTIZED, _declare(context, HEAD)[0] if untied else embedding.weight)
+
+    def tie_if_equal(self) -> None:
+        """Once loaded: drop a stored head that only repeats the embedding."""
+        own = self._linear.weight
+        if own is not self._embedding and self._context.model.tied_embeddings and own.equal(self._embedding):
+            self._context.weights.bytes -= own.nbytes
+            self._linear.weight = self._embedding
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        """[tokens, vocabulary], the same on every rank. The ids that were added as padding are cut off."""
+        logits, tp = self._linear(hidden), self._context.groups.tp
+        if tp.size > 1:
+            logits = tp.all_gather(logits).transpose(0, 1).flatten(1)
+        return logits[:, : self._context.model.vocab_size]

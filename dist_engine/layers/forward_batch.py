@@ -1,0 +1,37 @@
+"""All that a forward pass reads beside the weights."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from dist_engine.attention.contract import KVCache
+from dist_engine.attention.metadata import AttentionMetadata
+
+
+@dataclass(frozen=True)
+class GroupBatch:
+    """A step, as the layers of one cache group see it."""
+
+    slots: Tensor  # int32 [tokens]: where each token's key goes in this rank's cache, or -1
+    attention: AttentionMetadata
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    token_table: Tensor  # int32 [rows * (context + 1)]: every running request's tokens
+    token_index: Tensor  # int32 [tokens]: this step's, in that table
+    positions: Tensor  # int32 [tokens]: rows of the RoPE table
+    caches: list[KVCache]  # by layer
+    groups: list[GroupBatch]
+    # Under expert parallelism: which rows of [replicas, padded tokens] are real tokens.
+    real_across_dp: Tensor | None = None
+    # The tokens that attend and go on. The others only leave their keys and values. None is all.
+    query_rows: Tensor | None = None
+    # The batch for the last layer, if it needs fewer queries: those of the tokens that are sampled from.
+    last_layer: "ForwardBatch | None" = None
+    # Which rows of the last layer's output need logits. None is all.
+    logits_rows: Tensor | None = None
+
+    @property
+    def token_ids(self) -> Tensor:
+        return self.token_table.index_select(0, self.token_index)

@@ -1,0 +1,127 @@
+"""FP8 weights with a scale for each tensor, row or block, as saved or converted while loading."""
+
+import math
+import re
+
+import torch
+from torch import Tensor
+
+from dist_engine.config.model import Fp8Spec
+from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized, has_fp8_gemm
+from dist_engine.layers.quantization.base import Allocate, QuantizationMethod
+from dist_engine.layers.residual import Input
+from dist_engine.layers.source import Slice, Stored, WeightSource
+from dist_engine.parallel.layout import ceil_div, split_width
+
+_FP8_TYPES = {"F8_E4M3", "torch.float8_e4m3fn"}
+# Both multiply the stored values, whatever their names say.
+_SCALE_ENDINGS = ("_scale_inv", "_scale")
+_WEIGHT_SCALE = re.compile(r"(weight|_proj)_scale(_inv)?$")
+# Inputs are scaled as they come, and the zero points of symmetric formats are zero.
+_UNUSED_SCALE = re.compile(r"[._](input_scale|activation_scale|q_scale|prob_scale|zero_point)$")
+
+
+class Fp8Method(QuantizationMethod[Fp8Tensor]):
+    def __init__(self, spec: Fp8Spec) -> None:
+        self._block, self._converts = spec.block, spec.converted
+        self._ignored = re.compile("|".join(spec.ignored)) if spec.ignored else None
+
+    def notes(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        if has_fp8_gemm(device, dtype):
+            return ["Weights are FP8, and so are the GEMMs for batches"]
+        return ["Weights are FP8, dequantized a layer at a time: FP8 GEMMs need Hopper or later, and a 16-bit --dtype"]
+
+    def is_auxiliary(self, name: str) -> bool:
+        return not self._converts and bool(_WEIGHT_SCALE.search(name) or _UNUSED_SCALE.search(name))
+
+    def explains(self, stored: Stored) -> bool:
+        return super().explains(stored) or (stored.dtype in _FP8_TYPES and not self._converts)
+
+    def problem(self, stored: Stored, source: WeightSource) -> str | None:
+        if stored.dtype in _FP8_TYPES and self._find_scales(stored, source) is None:
+            return f"{stored.key} is FP8, and has no scales in the shape that config.json gives them"
+        return None
+
+    def read_dequantized(self, source: WeightSource, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
+        if stored.dtype in _FP8_TYPES:
+            return dequantized(self._read(source, stored, part), dtype)
+        return source.read(stored, *part.ranges)
+
+    def covers(self, name: str, source: WeightSource | None) -> bool:
+        if source is None or self._converts:
+            return not (self._ignored and self._ignored.match(name.removesuffix(".weight")))
+        stored = source.find(name)
+        return stored is not None and stored.dtype in _FP8_TYPES
+
+    def split_width(self, width: int, parts: int) -> list[range]:
+        """Along the scales' blocks, unless those are too few to share out evenly."""
+        block = self._block[1] if self._block else 16
+        return split_width(width, parts, block if width >= 4 * block * parts else min(block, 32))
+
+    def create_weight(self, height: int, columns: range, dtype: torch.dtype, allocate: Allocate) -> Fp8Tensor:
+        group = self._group(columns)
+        scales = allocate((ceil_div(len(columns), group), height), torch.float32)
+        return Fp8Tensor(allocate((height, len(columns)), FP8), scales, group)
+
+    def load(self, weight: Fp8Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
+        if self._converts:
+            # A scale comes from the whole row, so that every layout holds the same values.
+            rows, columns = part.ranges
+            whole = Fp8Tensor.of(source.read(stored, rows).to(weight.values.device))
+            loaded = Fp8Tensor(whole.values[:, columns.start : columns.stop], whole.scales, weight.group)
+        else:
+            loaded = self._read(source, stored, part)
+        weight.values.copy_(loaded.values)
+        weight.scales.copy_(loaded.scales)
+
+    def fill_randomly(self, weight: Fp8Tensor, part: Slice, random: torch.Generator) -> None:
+        weight.values.copy_(torch.randn(weight.shape, generator=random, device=random.device) * 50)
+        weight.scales.fill_(0.02 / 50)
+
+    def _group(self, columns: range) -> int:
+        """How many of these columns, from their first, always share a scale. A slice can start inside a block."""
+        return math.gcd(self._block[1], columns.start) if self._block else max(len(columns), 1)
+
+    def _find_scales(self, stored: Stored, source: WeightSource) -> tuple[Stored, tuple[int, int]] | None:
+        """A matrix's scales, and the rows and columns that each covers, if their count fits any of the formats."""
+        scales = next(filter(None, (source.find_key(stored.key + ending) for ending in _SCALE_ENDINGS)), None)
+        if not (scales and (saved := source.find_key(stored.key)) and len(stored.shape) == 2):
+            return None
+        (height, width), counts = saved.shape[-2:], (*scales.shape[len(stored.expert) :], 1, 1)[:2]
+        for rows, columns in filter(None, [(height, width), (1, width), self._block]):
+            if counts == (ceil_div(height, rows), ceil_div(width, columns)):
+                return scales, (rows, columns)
+        return None
+
+    def _read(self, source: WeightSource, stored: Stored, part: Slice) -> Fp8Tensor:
+        found, (rows, columns) = self._find_scales(stored, source), part.ranges
+        assert found is not None
+        scales, block, group = source.read(found[0])[stored.expert].float(), found[1], self._group(columns)
+        scales = scales.reshape((*scales.shape, 1, 1)[:2])
+        down = (torch.arange(rows.start, rows.stop) + stored.first_row) // block[0]
+        across = torch.arange(columns.start, columns.stop, group) // block[1]
+        return Fp8Tensor(source.read(stored, rows, columns), scales[down[None, :], across[:, None]], group)
+
+    def linear(self, x: Input, weight: Fp8Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
+        if isinstance(x, Tensor):
+            return kernels.fp8_linear(x, weight, bias, activation)
+        return x.fused_into(kernels.fp8_norm_linear, weight, bias, activation)
+
+    def mlp(
+        self,
+        x: Input,
+        gate_up: Fp8Tensor,
+        gate_up_bias: Tensor | None,
+        down: Fp8Tensor,
+        down_bias: Tensor | None,
+        activation: str,
+    ) -> Tensor:
+        if isinstance(x, Tensor):
+            return kernels.fp8_mlp(x, gate_up, gate_up_bias, down, down_bias, activation)
+        return x.fused_into(kernels.fp8_norm_mlp, gate_up, gate_up_bias, down, down_bias, activation)
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Fp8Tensor, down: Fp8Tensor, first: int, activation: str
+    ) -> Tensor:
+        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation)

@@ -1,0 +1,37 @@
+"""Weights in the model's own 16 or 32 bits."""
+
+import torch
+from torch import Tensor
+
+from dist_engine.kernels import registry as kernels
+from dist_engine.layers.quantization.base import Allocate, QuantizationMethod
+from dist_engine.layers.residual import Input
+from dist_engine.layers.source import Slice, Stored, WeightSource
+
+
+class UnquantizedMethod(QuantizationMethod[Tensor]):
+    def create_weight(self, height: int, columns: range, dtype: torch.dtype, allocate: Allocate) -> Tensor:
+        return allocate((height, len(columns)), dtype)
+
+    def load(self, weight: Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
+        weight.copy_(source.read_dequantized(stored, part, weight.dtype))
+
+    def fill_randomly(self, weight: Tensor, part: Slice, random: torch.Generator) -> None:
+        weight.normal_(1.0 if "norm" in part.name else 0.0, 0.02, generator=random)
+
+    def linear(self, x: Input, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
+        if isinstance(x, Tensor):
+            return kernels.linear(x, weight, bias, activation)
+        return x.fused_into(kernels.norm_linear, weight, bias, activation)
+
+    def per_head_linear(self, x: Tensor, weight: Tensor) -> Tensor:
+        """[tokens, heads, in] times [heads, in, out]."""
+        return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first: int, activation: str
+    ) -> Tensor:
+        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation)
+
+
+UNQUANTIZED = UnquantizedMethod()

@@ -1,0 +1,55 @@
+"""The one way between layers: all-reduce, residual add and RMSNorm, as one operation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.parallel.groups import Group
+
+
+class Norm(Protocol):
+    weight: Tensor
+    eps: float
+
+
+class ResidualStream:
+    """The hidden states [tokens, hidden]. A layer's output joins them at the next norm, which saves a kernel."""
+
+    def __init__(self, embeddings: Tensor, tp: Group, scale: float = 1.0) -> None:
+        self._residual, self._tp, self._scale = embeddings, tp, scale
+        self._partial: Tensor | None = None
+
+    def add(self, partial: Tensor, rows: Tensor | None = None) -> None:
+        """`partial` is this TP rank's term of a layer's output. With `rows`, the stream keeps only those."""
+        self._partial = partial
+        if rows is not None:
+            self._residual = self._residual.index_select(0, rows)
+
+    def normalized(self, norm: Norm) -> "Normalized":
+        return Normalized(self, norm)
+
+    def _advance(self, norm: Norm, kernel: Callable[..., tuple[Tensor, Tensor]], arguments: tuple[Any, ...]) -> Tensor:
+        update, self._partial = None if self._partial is None else self._tp.all_reduce(self._partial), None
+        out, self._residual = kernel(AddNorm(self._residual, update, norm.weight, norm.eps, self._scale), *arguments)
+        return out
+
+
+class Normalized(NamedTuple):
+    """A norm of the stream that is not computed yet, so that a quantization method can fuse it into its GEMV."""
+
+    stream: ResidualStream
+    norm: Norm
+
+    def tensor(self) -> Tensor:
+        return self.stream._advance(self.norm, kernels.add_rms_norm, ())
+
+    def fused_into(self, kernel: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Tensor:
+        """The result of a kernel that takes an `AddNorm` before these arguments."""
+        return self.stream._advance(self.norm, kernel, arguments)
+
+
+# What a linear layer takes.
+Input = Tensor | Normalized

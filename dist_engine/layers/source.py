@@ -1,0 +1,51 @@
+"""A checkpoint as the layers see it: the slices that they ask for, and the tensors that those come from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Rows and columns of a tensor, under the name that Llama and Qwen checkpoints would give it. None is all."""
+
+    name: str
+    shape: tuple[int, ...]
+    rows: range | None = None
+    columns: range | None = None
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        chosen = zip((self.rows, self.columns), self.shape, strict=False)
+        return tuple(range(size) if part is None else part for part, size in chosen)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where a tensor lies: a whole stored tensor, or some rows of it, or of one expert's matrix in it."""
+
+    file: Path
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    expert: tuple[int, ...] = ()
+    first_row: int = 0
+
+
+class WeightSource(Protocol):
+    def find(self, name: str) -> Stored | None:
+        """By the name that a `Slice` gives it."""
+
+    def find_key(self, key: str) -> Stored | None:
+        """A whole tensor, by the name that it was saved under."""
+
+    def read(self, stored: Stored, *ranges: range) -> Tensor:
+        """As it is stored: these rows and columns, or with no ranges the whole saved tensor."""
+
+    def read_dequantized(self, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor: ...
+
+    def cache_scales(self, attention: str) -> tuple[float, float]:
+        """What a layer's keys and values are divided by in an FP8 cache."""

@@ -1,0 +1,87 @@
+"""Llama: pre-norm layers of grouped-query attention with RoPE, and a SwiGLU MLP. Most families vary it."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from dist_engine.layers.attention import Attention, QKVParallelLinear
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.linear import RowParallelLinear
+from dist_engine.layers.mlp import GatedMLP
+from dist_engine.layers.norm import RMSNorm
+from dist_engine.layers.residual import Normalized, ResidualStream
+from dist_engine.models.base import Layer, Model
+from dist_engine.parallel.layout import scale
+
+# Half of a layer: from the normalised stream to this TP rank's term of what is added to it.
+Block = Callable[[Normalized, ForwardBatch], Tensor]
+
+
+class LlamaAttention:
+    def __init__(
+        self,
+        context: BuildContext,
+        name: str,
+        index: int,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
+    ) -> None:
+        spec, own = context.model.layers[index].attention, context.shapes(index).own.query
+        self.qkv_proj = QKVParallelLinear(context, name, index, qkv_bias)
+        self.attention = Attention(context, name, index, qk_norms)
+        self.o_proj = RowParallelLinear(
+            context, f"{name}.o_proj", spec.num_heads * spec.head_dim, scale(own, spec.head_dim), output_bias
+        )
+
+    def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
+        q, k, v = self.qkv_proj(x)
+        return self.o_proj(self.attention(q, k, v, batch).flatten(1))
+
+
+class LlamaMLP:
+    def __init__(self, context: BuildContext, name: str, index: int) -> None:
+        self.mlp = GatedMLP(context, name, context.model.layers[index].intermediate_size)
+
+    def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
+        return self.mlp(x)
+
+
+class LlamaLayer:
+    def __init__(self, context: BuildContext, name: str, self_attn: Block, mlp: Block) -> None:
+        self.input_layernorm = RMSNorm(context, f"{name}.input_layernorm")
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(context, f"{name}.post_attention_layernorm")
+        self.mlp = mlp
+
+    def __call__(self, stream: ResidualStream, batch: ForwardBatch) -> None:
+        stream.add(self.self_attn(stream.normalized(self.input_layernorm), batch), batch.query_rows)
+        stream.add(self.mlp(stream.normalized(self.post_attention_layernorm), batch))
+
+
+class Llama(Model):
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.embed_tokens = VocabParallelEmbedding(context)
+        self.layers = [self.build_layer(f"model.layers.{index}", index) for index in range(context.model.num_layers)]
+        self.norm = RMSNorm(context, "model.norm")
+        self.lm_head = ParallelLMHead(context, self.embed_tokens)
+
+    def build_layer(self, name: str, index: int) -> Layer:
+        self_attn, mlp = self.build_attention(f"{name}.self_attn", index), self.build_mlp(f"{name}.mlp", index)
+        return LlamaLayer(self.context, name, self_attn, mlp)
+
+    def build_attention(self, name: str, index: int) -> Block:
+        bias = self.context.model.attention_bias
+        return LlamaAttention(self.context, name, index, qkv_bias=bias, output_bias=bias)
+
+    def build_mlp(self, name: str, index: int) -> Block:
+        return LlamaMLP(self.context, name, index)
+
+    def embed(self, token_ids: Tensor) -> ResidualStream:
+        return ResidualStream(self.embed_tokens(token_ids), self.context.groups.tp)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)

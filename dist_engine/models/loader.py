@@ -1,0 +1,40 @@
+"""Builds a rank's part of the model that a config names, and fills its weights."""
+
+import pkgutil
+from collections.abc import Callable
+
+import torch
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.quantization import method_of
+from dist_engine.layers.weights import Weights
+from dist_engine.models.base import Model
+from dist_engine.models.checkpoint import Checkpoint
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank
+
+
+def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device: torch.device) -> Model:
+    """With its weights allocated and not yet filled. On the meta device, no weight file is opened."""
+    family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{config.model.implementation}")
+    method, form, checkpoint = method_of(config.model), config.settings.load_format, None
+    if form != "dummy" and device.type != "meta":
+        checkpoint = Checkpoint(config.files.weights(form), config.model, family, method)
+    weights = Weights(getattr(torch, config.dtype), device, method, checkpoint)
+    return family(BuildContext(config, rank, groups, weights))
+
+
+def load_weights(model: Model, report: Callable[[float], None]) -> None:
+    """`report` is told the share that is done."""
+    weights = model.context.weights
+    if isinstance(weights.source, Checkpoint):
+        weights.source.load(weights, report)
+    else:
+        weights.fill_randomly()
+    weights.source, weights.targets = None, []
+    model.lm_head.tie_if_equal()
+
+
+def weight_bytes(config: EngineConfig, rank: ParallelRank) -> int:
+    return build_model(config, rank, Groups(), torch.device("meta")).context.weights.bytes

@@ -1,0 +1,147 @@
+"""Gives requests their blocks, with one manager for each cache group, and keeps the prefix cache."""
+
+import math
+from collections.abc import Sequence
+
+from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
+from dist_engine.protocol import SchedulerOutput
+from dist_engine.scheduler.block_pool import BlockPool, GroupBlocks
+from dist_engine.scheduler.request import BlockTable, Request, RunningRequest
+
+
+class FullAttentionManager:
+    """Holds every token. Positions are counted in tokens, and hits in blocks of `span` tokens."""
+
+    def __init__(self, blocks: GroupBlocks, span: int) -> None:
+        self.blocks, self.span = blocks, span
+
+    def first_block(self, position: int) -> int:
+        """The first that the query at this position reads."""
+        return 0
+
+    def next_release(self, first: int) -> float:
+        """The position from which block `first` is no longer read."""
+        return math.inf
+
+    def reach(self, end: int, length: int) -> int:
+        """The position up to which a request needs blocks, to compute up to `end` of its `length` tokens."""
+        return max(end, length)  # the whole prompt at once, so that two long ones cannot starve each other halfway
+
+    def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
+        return next((n for n in range(most) if hashes[n] not in self.blocks.by_hash), most)
+
+
+class SlidingWindowManager(FullAttentionManager):
+    """Holds the window. Older blocks are released as the request moves on, and a hit needs only the last ones."""
+
+    def __init__(self, blocks: GroupBlocks, span: int, window: int) -> None:
+        super().__init__(blocks, span)
+        self._window = window
+
+    def first_block(self, position: int) -> int:
+        return max(position - self._window + 1, 0) // self.span
+
+    def next_release(self, first: int) -> float:
+        return (first + 1) * self.span + self._window - 1
+
+    def reach(self, end: int, length: int) -> int:
+        return end
+
+    def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
+        for block in reversed(range(most)):
+            if block < self.first_block(most * self.span):
+                break
+            if hashes[block] not in self.blocks.by_hash:
+                most = block
+        return most
+
+
+class KVCacheManager:
+    def __init__(self, layout: CacheLayout, slabs: int, token_budget: int, prefix_caching: bool) -> None:
+        self._layout, self._span, self._token_budget = layout, layout.tokens.span, token_budget
+        self._prefix_caching, self.pool = prefix_caching, BlockPool(slabs, layout.blocks_per_slab)
+        self._managers = [
+            SlidingWindowManager(blocks, self._span, window) if window else FullAttentionManager(blocks, self._span)
+            for blocks, window in zip(self.pool.groups, layout.windows, strict=True)
+        ]
+
+    def admit(self, request: Request, row: int) -> RunningRequest | None:
+        """The request with the blocks of its cached prefix, if there is room for the rest of its prompt."""
+        length, hit = len(request.tokens), self._longest_hit(request)
+        firsts = [manager.first_block(hit * self._span) for manager in self._managers]
+        missing = [
+            self._layout.peak_blocks(group, length - first * self._span, self._token_budget) - (hit - first)
+            for group, first in enumerate(firsts)
+        ]
+        if not self.pool.has_room(missing):
+            return None
+        running = RunningRequest(request, row, computed=hit * self._span, length=length, published=hit)
+        for manager, first in zip(self._managers, firsts, strict=True):
+            cached = [manager.blocks.by_hash[name] for name in request.hashes[first:hit]]
+            self.pool.share(manager.blocks, cached)
+            running.tables.append(BlockTable([NULL_BLOCK] * first + cached, first, sent=first))
+        if not self.pool.has_room(missing):  # the cached blocks were part of the room
+            self.free(running)
+            return None
+        return running
+
+    def _longest_hit(self, request: Request) -> int:
+        if not (self._prefix_caching and request.uses_prefix_cache) or request.scores_prompt:
+            return 0
+        # The last token is always computed, since its logits are not cached.
+        hit, agreed = (len(request.tokens) - 1) // self._span, -1
+        request.hash_blocks(hit, self._span)
+        while hit != agreed:  # a shorter hit can need blocks of a window that a longer one did not
+            agreed = hit
+            for manager in self._managers:
+                hit = manager.longest_hit(request.hashes, hit)
+        return hit
+
+    def extend(self, running: RunningRequest, end: int, step: SchedulerOutput) -> bool:
+        """Ready the request's tables for a step that computes up to `end`. Returns whether there was room."""
+        missing, blocks_for, pairs = [], self._layout.tokens.blocks_for, list(enumerate(running.tables))
+        for group, table in pairs:
+            self._release_behind(running, group, step)
+            missing.append(max(blocks_for(self._managers[group].reach(end, running.length)) - len(table.blocks), 0))
+        if not self.pool.has_room(missing):
+            return False
+        reached = blocks_for(end)
+        running.ready_until = reached * self._span
+        for (group, table), new in zip(pairs, self.pool.allocate(missing, step.zeroed_slabs), strict=True):
+            table.blocks += new
+            if reached > table.sent:
+                step.new_blocks += [(group, running.row, n, table.blocks[n]) for n in range(table.sent, reached)]
+                table.sent = reached
+                if end % self._span:  # kernels read its tail too, where the last owner may have left a NaN
+                    step.zeroed_blocks.append((group, table.blocks[reached - 1]))
+            running.ready_until = min(running.ready_until, self._managers[group].next_release(table.first))
+        return True
+
+    def _release_behind(self, running: RunningRequest, group: int, step: SchedulerOutput) -> None:
+        manager, table = self._managers[group], running.tables[group]
+        for index in range(table.first, manager.first_block(running.computed)):
+            self.pool.release(manager.blocks, (table.blocks[index],))
+            table.blocks[index], table.first = NULL_BLOCK, index + 1
+            step.new_blocks.append((group, running.row, index, NULL_BLOCK))
+
+    def publish(self, running: RunningRequest) -> None:
+        """Offer full blocks for reuse, even to this same step: each layer writes all its keys before it attends."""
+        request = running.request
+        full = min(running.computed, len(request.tokens)) // self._span
+        if self._prefix_caching and request.uses_prefix_cache:
+            request.hash_blocks(full, self._span)
+            for manager, table in zip(self._managers, running.tables, strict=True):
+                for index in range(max(running.published, table.first), full):
+                    manager.blocks.publish(table.blocks[index], request.hashes[index])
+        running.published = full
+
+    def evict(self, request: Request) -> None:
+        """Take every block of this request's tokens out of the prefix cache, whoever computed it."""
+        for blocks in self.pool.groups:
+            for name in blocks.by_hash.keys() & request.hashes:
+                blocks.evict(blocks.by_hash[name])
+
+    def free(self, running: RunningRequest) -> None:
+        for manager, table in zip(self._managers, running.tables, strict=True):
+            # Last block first, so that a prefix's tail is evicted before its more widely shared head.
+            self.pool.release(manager.blocks, reversed(table.blocks[table.first :]))
