@@ -46,10 +46,6 @@ class TokenLogprobs(Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
-def pack_logprobs(entries: list[TokenLogprobs]) -> list[TokenLogprobs]:
-    return entries
-
-
 class Output(Struct, array_like=True, gc=False):
     request_id: int
     tokens: list[int]
@@ -119,7 +115,7 @@ class ResetPrefixCache(Struct, tag=True):
 
 
 class Wake(Struct, tag=True):
-    """Under expert parallelism, all replicas must step. A leader sends it, and the coordinator passes it to the others."""
+    """Under expert parallelism, all replicas must step. A leader sends it, and the coordinator passes it on."""
 
     wave: int
 
@@ -227,9 +223,6 @@ class SchedulerOutput(Struct, tag=True):
     # For replicas that step together: each one's token count, and whether all of them only decode.
     tokens_across_dp: list[int] | None = None
     decode_across_dp: bool = True
-
-
-StepPlan = SchedulerOutput
 
 
 class Masks(Struct, tag=True):

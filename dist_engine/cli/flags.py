@@ -4,10 +4,10 @@ import argparse
 import difflib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import Field, fields
 from itertools import pairwise
-from typing import Any, NoReturn, TypeVar, get_type_hints
+from typing import Any, NoReturn, get_type_hints
 
 from dist_engine.cli.config_file import dotted_value, put_dotted, read_config
 from dist_engine.config import vllm
@@ -15,8 +15,6 @@ from dist_engine.config.launch import SERVE_OPTIONS, accept
 from dist_engine.config.options import Options, choices_of, flag, is_number
 from dist_engine.config.server import ServerSettings
 from dist_engine.errors import Refusal
-
-T = TypeVar("T", bound=Options)
 
 _OURS: dict[str, vllm.Arity] = {
     item.name: "switch" if item.type is bool else "many" if item.default == () else "one"
@@ -161,7 +159,3 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     if "api_key" in values and not ServerSettings.of(accepted).keys:
         log.warning("--api-key is empty and VLLM_API_KEY is not set, so requests need no key")
     return accepted
-
-
-def build(kind: type[T], values: Mapping[str, Any]) -> T:
-    return kind.of(values)

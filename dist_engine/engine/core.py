@@ -65,6 +65,8 @@ class Engine:
             f"KV cache: {tokens:,} tokens in each replica, {ready.kv_cache_bytes / 2**30:.2f} GiB on a rank. "
             f"That is {tokens / longest:.1f} requests of {longest:,} tokens"
         )
+        if len(ready.kv_cache_groups) > 1 or ready.kv_cache_groups[0].window:
+            log.info("Full of those, it holds %s", ", and ".join(map(str, ready.kv_cache_groups)))
         log.info("Engine ready in %.1f s, with %s CUDA graphs", time.monotonic() - started, ready.graphs or "no")
 
     def _log_layout(self) -> None:

@@ -8,6 +8,3 @@ def tune_gc() -> None:
     gc.freeze()  # a full collection over all that was imported would stall a step
     # By default, each step of over 700 requests starts a collection, and some of those walk the whole queue.
     gc.set_threshold(50_000)
-
-
-calm_collector = tune_gc

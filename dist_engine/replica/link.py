@@ -6,7 +6,7 @@ import msgspec
 import zmq
 
 from dist_engine.executors.channels import RankSockets
-from dist_engine.protocol import Fetch, Fetched, Gathered, Masks, Publish, Share, StepPlan, ToCoordinator, ToRank
+from dist_engine.protocol import Fetch, Fetched, Gathered, Masks, Publish, SchedulerOutput, Share, ToCoordinator, ToRank
 
 T = TypeVar("T")
 _encode = msgspec.msgpack.encode
@@ -55,7 +55,7 @@ class Link:
             self._inbox, endpoint = self._sockets.open_inbox()
             self.publish(f"inbox {self.rank}", endpoint.encode())
 
-    def to_followers(self, message: StepPlan | Masks) -> None:
+    def to_followers(self, message: SchedulerOutput | Masks) -> None:
         data = _encode(message) if self._followers else b""
         for follower in self._followers:
             follower.send(data)

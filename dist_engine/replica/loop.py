@@ -14,8 +14,8 @@ from dist_engine.protocol import (
     Ping,
     Pong,
     ResetPrefixCache,
+    SchedulerOutput,
     Stepped,
-    StepPlan,
     Submit,
     Vocabulary,
     Wake,
@@ -34,9 +34,9 @@ _READ_SECONDS = 0.01
 
 def follow(link: Link, worker: Worker) -> NoReturn:
     while True:
-        plan = link.from_leader(StepPlan)
-        hidden = worker.forward(plan)
-        worker.sample(plan, hidden, link.from_leader(Masks) if plan.masked else None)
+        step = link.from_leader(SchedulerOutput)
+        hidden = worker.forward(step)
+        worker.sample(step, hidden, link.from_leader(Masks) if step.masked else None)
 
 
 class Leader:
@@ -58,24 +58,24 @@ class Leader:
             while True:
                 self._read_messages(0 if stepped else self._patience())
                 self._collect_grammars()
-                plan = self._scheduler.schedule()
-                if stepped := self._agree(plan) if self._peers.size > 1 else bool(plan.rows):
-                    self._step(plan)
+                step = self._scheduler.schedule()
+                if stepped := self._agree(step) if self._peers.size > 1 else bool(step.rows):
+                    self._step(step)
                 else:
                     self._finish()
 
-    def _step(self, plan: StepPlan) -> None:
-        self._link.to_followers(plan)
-        hidden, masks = self._worker.forward(plan), None
-        if plan.masked:  # a mask depends on the last step's token, so only the forward pass overlaps with it
+    def _step(self, step: SchedulerOutput) -> None:
+        self._link.to_followers(step)
+        hidden, masks = self._worker.forward(step), None
+        if step.masked:  # a mask depends on the last step's token, so only the forward pass overlaps with it
             self._finish()
             masks, late, failures = self._grammars.masks(self._scheduler.masked_requests())
             self._link.to_followers(masks)
             self._scheduler.pause(late)  # every rank samples these unmasked, and samples again once they resume
             self._end(failures)
-        launched = self._worker.sample(plan, hidden, masks)
+        launched = self._worker.sample(step, hidden, masks)
         self._finish()
-        self._in_flight = launched if plan.rows else None
+        self._in_flight = launched if step.rows else None
 
     def _finish(self) -> None:
         if self._in_flight:
@@ -126,17 +126,17 @@ class Leader:
                 case Wake(wave):
                     self._in_wave |= wave == self._wave  # an earlier wave's call can arrive after its end
 
-    def _agree(self, plan: StepPlan) -> bool:
+    def _agree(self, step: SchedulerOutput) -> bool:
         """Exchange token counts with the peers. Returns whether all of them now run a step."""
-        busy, tokens = self._scheduler.has_requests, sum(plan.counts)
+        busy, tokens = self._scheduler.has_requests, sum(step.counts)
         if not self._in_wave:
             if not busy:
                 return False
             self._link.send(Wake(self._wave))
             self._in_wave = True
-        exchanged = self._peers.all_gather(torch.tensor([tokens, tokens == len(plan.rows), busy]))
+        exchanged = self._peers.all_gather(torch.tensor([tokens, tokens == len(step.rows), busy]))
         counts, decodes, busies = exchanged.T.tolist()
-        plan.tokens_across_dp, plan.decode_across_dp = counts, all(decodes)
+        step.tokens_across_dp, step.decode_across_dp = counts, all(decodes)
         if not any(busies):
             self._wave, self._in_wave = self._wave + 1, False
         return any(counts)

@@ -19,7 +19,6 @@ from dist_engine.protocol import (
     SchedulerOutput,
     StepResult,
     TokenLogprobs,
-    pack_logprobs,
 )
 from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.request import Request, RunningRequest
@@ -236,7 +235,7 @@ class Scheduler:
         if len(request.tokens) == request.prompt_len:
             output.prefill_seconds = time.monotonic() - request.admitted_at
             output.cached_tokens = request.cached_tokens
-            output.prompt_logprobs = pack_logprobs(request.prompt_logprobs) if request.scores_prompt else None
+            output.prompt_logprobs = request.prompt_logprobs if request.scores_prompt else None
         for count, token in enumerate(tokens, start=1):
             if reason := request.append(token):
                 output.finish_reason, output.tokens, output.logprobs = (
