@@ -52,7 +52,7 @@ class Grammar:
     has_answer: bool  # it refers to the request's structured output as @answer
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
@@ -152,14 +152,14 @@ class GrammarWriter:
     def text(self, text: str) -> str:
         pieces = self._tags.split(text)
         return " ".join(
-            f"<[{self._tag_tokens[piece]}]>" if n % 2 else " ".join(map(_literal, _TERMINALS.findall(piece)))
+            f"<[{self._tag_tokens[piece]}]>" if n % 2 else " ".join(map(literal, _TERMINALS.findall(piece)))
             for n, piece in enumerate(pieces)
         )
 
     def text_until(self, closing: str, text: str = _ANY_TEXT) -> str:
         """Text that matches a terminal expression, up to and with the first closing tag."""
         plain, *rest = self._tags.split(closing, maxsplit=1)
-        body = f"({text}) {_literal(plain) if plain else ''}"
+        body = f"({text}) {literal(plain) if plain else ''}"
         if body not in self._terminals:
             self._spend(len(body))
             self._terminals[body] = f"T{len(self._terminals)}"

@@ -10,14 +10,6 @@ from dist_engine.errors import EngineFailure, InvalidRequest
 from dist_engine.protocol import FinishReason, Output, TokenLogprobs
 
 
-def start_of_overlap(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(len(text) - len(stop), 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
-
-
 class Choice:
     """Takes an output's tokens one at a time, so that the result does not depend on how steps group them."""
 

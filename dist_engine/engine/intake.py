@@ -11,10 +11,9 @@ from msgspec import structs
 from dist_engine.chat.model import ChatModel, Turn
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
-from dist_engine.engine.chat import ChatTemplate
 from dist_engine.engine.generation_config import GenerationConfig
 from dist_engine.engine.params import SamplingParams
-from dist_engine.engine.structured import GrammarWriter, Thought
+from dist_engine.engine.structured import GrammarWriter
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Sampling
@@ -38,7 +37,6 @@ class Intake:
         self._config = config
         self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer.of(config)
         self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
-        self._template = ChatTemplate(config.settings.chat_template)
         pretrained = self.tokenizer.pretrained if self.tokenizer else None
         self.chat = ChatModel(pretrained, config.settings.chat_template, config.settings.tokenizer_mode)
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
@@ -47,10 +45,6 @@ class Intake:
         if self.tokenizer is None:
             raise InvalidRequest("This needs a tokenizer, and --skip-tokenizer-init is set. Send token ids.", "prompt")
         return self.tokenizer
-
-    def render_chat(self, messages: Any, **options: Any) -> str:
-        """The options are those of `ChatTemplate.render`."""
-        return self._template.render(self.require_tokenizer().pretrained, messages, **options)
 
     def prepare(
         self,
@@ -61,7 +55,6 @@ class Intake:
         exact: bool = False,
         new_text: bool = False,
         turn: Turn | None = None,
-        thought: Thought | None = None,
     ) -> list[TokenizedRequest]:
         """With `exact`, a `max_tokens` that does not fit is refused and not cut. A chat's prompt has a `turn`."""
         end_tokens, top = self.generation_config.end_tokens, None
@@ -71,7 +64,7 @@ class Intake:
         sampling = validation.check_sampling(params, self._config, end_tokens)
         validation.check_output_settings(params, self.tokenizer is not None)
         if top or params.structured_outputs is not None:
-            grammar = self.grammars.write(params.structured_outputs, top, thought)
+            grammar = self.grammars.write(params.structured_outputs, top)
             # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
             sampling = structs.replace(sampling, grammar=grammar, stop_ids=sampling.stop_ids | end_tokens)
         requests = []

@@ -1,12 +1,11 @@
 """Writes a request's structured-output wish as an llguidance grammar, and refuses one that cannot be compiled."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, gbnf_to_lark, regex_to_lark
 
-from dist_engine.chat.grammar import Grammar
+from dist_engine.chat.grammar import Grammar, literal
 from dist_engine.engine import schemas
 from dist_engine.engine.params import StructuredOutputsParams
 from dist_engine.engine.schemas import MAX_GRAMMAR_LENGTH
@@ -19,23 +18,6 @@ _PARAM = "structured_outputs"
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 # With no bound on white space, a model can fill all of `max_tokens` with it.
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,40}"
-
-
-@dataclass(frozen=True)
-class Thought:
-    """Free text between two tags, which may come before the constrained output."""
-
-    opening: str
-    closing: str
-    is_open: bool  # the prompt has given the opening tag already
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def json_rule(schema: Any) -> str:
-    return _json_rule(schemas.enforceable(schema, "tools"), {"whitespace_pattern": _WHITESPACE})
 
 
 def _json_rule(schema: schemas.Schema, spacing: dict[str, Any]) -> str:
@@ -114,28 +96,11 @@ class GrammarWriter:
             self.vocabulary = vocabulary_of(tokenizer, min(end_tokens), vocab_size)
             self._tokens = grammar_tokenizer(special_tokens_only(self.vocabulary))
 
-    def write(self, wish: StructuredOutputsParams | None, top: Grammar | None, thought: Thought | None = None) -> str:
+    def write(self, wish: StructuredOutputsParams | None, top: Grammar | None) -> str:
         if self.vocabulary is None:
             raise InvalidRequest("Structured output needs a tokenizer and an end token.", _PARAM)
-        if thought:
-            top = Grammar(self._after(thought), {}, True)
         grammar = write_grammar(wish, top)
         # This finds mistakes quickly. What it costs to compile shows only on the replica, which limits that.
         if error := LLMatcher.validate_grammar(grammar, self._tokens):
             raise InvalidRequest(f"The schema, pattern or grammar cannot be used: {error.splitlines()[0]:.300}", _PARAM)
         return grammar
-
-    def _after(self, thought: Thought) -> str:
-        opening, closing = self._tag(thought.opening), self._tag(thought.closing)
-        start = "thought GAP?" if thought.is_open else f"({opening} thought GAP?)?"
-        rule = "thought[lazy]" if closing.startswith('"') else "thought"
-        return f"start: {start} @answer\n{rule}: TEXT {closing}\nTEXT: /(.|\\n)*/\nGAP: /\\n{{1,2}}/"
-
-    def _tag(self, text: str) -> str:
-        """llguidance matches a special token only by its id."""
-        found = (
-            [n for n in self.vocabulary.special if self.vocabulary.tokens[n] == text.encode()]
-            if self.vocabulary
-            else []
-        )
-        return f"<[{found[0]}]>" if found else literal(text)

@@ -99,10 +99,6 @@ class Tokenizer:
     def eos_token_id(self) -> int | None:
         return self.pretrained.eos_token_id
 
-    def is_special(self, text: str) -> bool:
-        """Whether `skip_special_tokens` would drop this text."""
-        return self._backend.token_to_id(text) in self.special_ids
-
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
             size = len(text.encode())

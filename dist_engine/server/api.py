@@ -9,9 +9,13 @@ from dist_engine.engine.validation import check_token_ids
 from dist_engine.errors import InvalidRequest
 from dist_engine.server import bodies
 from dist_engine.server.bodies import B, Json
-from dist_engine.server.chat import ChatReply, render
+from dist_engine.server.chat import ChatReply, chat_request
 from dist_engine.server.completions import CompletionReply
 from dist_engine.server.errors import ApiError
+from dist_engine.server.messages import Messages, MessagesReply, chat_of
+from dist_engine.server.responses import Responses, ResponsesReply
+
+MAX_DETOKENIZED = 1 << 20
 
 
 class Api:
@@ -36,11 +40,24 @@ class Api:
     def chat(self, content: Any) -> ChatReply:
         return ChatReply(self._read(content, bodies.Chat), self._intake, self.names[0], self._settings)
 
+    def responses(self, content: Any) -> ResponsesReply:
+        return ResponsesReply(self._read(content, Responses), self._intake, self.names[0], self._settings)
+
+    def messages(self, content: Any) -> MessagesReply:
+        return MessagesReply(self._read(content, Messages), self._intake, self.names[0], self._settings)
+
+    def count_tokens(self, content: Any) -> Json:
+        prompt = self._render(chat_of(self._read(content, Messages)))
+        return {"input_tokens": len(self._intake.require_tokenizer().encode(prompt, add_special_tokens=False))}
+
+    def _render(self, body: bodies.Chat | bodies.Tokenize) -> str:
+        return self._intake.chat.render(chat_request(body), self._settings)
+
     def tokenize(self, content: Any) -> Json:
         body, tokenizer = self._read(content, bodies.Tokenize), self._intake.require_tokenizer()
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
-        text = render(body, self._intake, self._settings) if body.prompt is None else body.prompt
+        text = self._render(body) if body.prompt is None else body.prompt
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         tokens = tokenizer.encode(text, special)
         return {
@@ -52,6 +69,8 @@ class Api:
 
     def detokenize(self, content: Any) -> Json:
         tokens = self._read(content, bodies.Detokenize).tokens
+        if len(tokens) > MAX_DETOKENIZED:
+            raise InvalidRequest(f"tokens holds {len(tokens)} ids, and the limit is {MAX_DETOKENIZED}.", "tokens")
         check_token_ids("tokens", tokens, self.engine.config.model.vocab_size)
         return {"prompt": self._intake.require_tokenizer().decode(tokens)}
 

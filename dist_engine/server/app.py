@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,9 +21,11 @@ from dist_engine.server import bodies
 from dist_engine.server.api import Api
 from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import Gate, Traffic, queue_is_full, read_limited
+from dist_engine.server.messages import Messages
 from dist_engine.server.metrics import Metrics
 from dist_engine.server.reply import Reply
-from dist_engine.server.sending import ReplyResponse, error_response, json_response
+from dist_engine.server.responses import Responses
+from dist_engine.server.sending import REQUEST_ID, ReplyResponse, error_response, json_response
 
 # Larger bodies get threads of their own, so that no everyday request waits behind their tokenizing.
 _LARGE_BODY = 256 << 10
@@ -32,15 +35,24 @@ _REPLICA_HEADER = "X-data-parallel-rank"
 def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
     app = FastAPI(title="dist-engine", version=__version__, redoc_url=None, root_path=settings.root_path)
     app.add_middleware(Gate, keys=settings.keys, traffic=traffic, most_active=settings.max_queued_requests)
-    app.add_middleware(CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["X-Request-Id"],
+    )
 
     @app.exception_handler(EngineError)
     @app.exception_handler(HTTPException)
-    async def answer_error(_: Request, error: Any) -> Response:
-        return error_response(error if isinstance(error, EngineError) else ApiError(error.status_code, error.detail))
+    async def answer_error(request: Request, error: Any) -> Response:
+        cause = error if isinstance(error, EngineError) else ApiError(error.status_code, error.detail)
+        return error_response(request.scope, cause)
 
     _add_posts(app, api, settings)
     _add_gets(app, api, traffic)
+    if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
+        _add_dev_routes(app, api)
     return app
 
 
@@ -49,6 +61,9 @@ def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
     routes: dict[str, tuple[Callable[[Any], Any], type]] = {
         "/v1/completions": (api.completion, bodies.Completion),
         "/v1/chat/completions": (api.chat, bodies.Chat),
+        "/v1/responses": (api.responses, Responses),
+        "/v1/messages": (api.messages, Messages),
+        "/v1/messages/count_tokens": (api.count_tokens, Messages),
         "/tokenize": (api.tokenize, bodies.Tokenize),
         "/detokenize": (api.detokenize, bodies.Detokenize),
     }
@@ -56,15 +71,17 @@ def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
     def endpoint_for(handler: Callable[[Any], Any]) -> Callable[[Request], Any]:
         async def endpoint(request: Request) -> Response:
             data, loop = await read_limited(request), asyncio.get_running_loop()
-            result = await loop.run_in_executor(
-                pools[len(data) > _LARGE_BODY], lambda: handler(bodies.read_object(data))
-            )
+            pool = pools[len(data) > _LARGE_BODY]
+            result = await loop.run_in_executor(pool, lambda: handler(bodies.read_object(data)))
             if not isinstance(result, Reply):
                 return json_response(result)
             if engine.open_choices + result.choices > settings.max_queued_requests:
                 raise queue_is_full(settings.max_queued_requests)
-            for each in result.requests if settings.enable_log_requests else ():
-                log.info("Request %s: %.1000r, %.2000r", result.head["id"], each.text or each.prompt, each.params)
+            if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
+                result.request_id = request.scope[REQUEST_ID]
+            request.scope[REQUEST_ID] = result.request_id
+            if settings.enable_log_requests:
+                await loop.run_in_executor(pool, _log_request, result)
             return ReplyResponse(result, Stream(engine, result.requests, _wanted_replica(request, engine.config.dp)))
 
         return endpoint
@@ -76,6 +93,12 @@ def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
         app.post(path, name=handler.__name__, openapi_extra=described)(endpoint_for(handler))
     describe = app.openapi
     app.openapi = lambda: describe() | {"components": {"schemas": components}}  # type: ignore[method-assign]
+
+
+def _log_request(reply: Reply) -> None:
+    params = f"{reply.requests[0].params!r:.2000}"
+    for request in reply.requests:
+        log.info("Request %r: %.1000r, %s", reply.id, (request.text or request.prompt)[:1000], params)
 
 
 def _wanted_replica(request: Request, replicas: int) -> int | None:
@@ -119,3 +142,12 @@ def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
     async def model(name: str) -> Response:
         api.require_model(name)
         return json_response(api.models()[api.names.index(name)])
+
+
+def _add_dev_routes(app: FastAPI, api: Api) -> None:
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(request: Request) -> Response:
+        if request.query_params.get("reset_running_requests", "false").lower() not in ("false", "0"):
+            raise InvalidRequest("reset_running_requests is not supported.", "reset_running_requests")
+        await asyncio.to_thread(api.engine.reset_prefix_cache)
+        return json_response({"success": True})

@@ -1,118 +1,96 @@
-"""/v1/chat/completions."""
+"""/v1/chat/completions. The other chat APIs translate their requests into this one's."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import fields
 
+from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from dist_engine.chat.messages import content_text
+from dist_engine.chat.model import ChatRequest, Turn
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.chat import content_text
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.intake import Intake, TokenizedRequest
 from dist_engine.engine.outputs import Delta
-from dist_engine.engine.params import SamplingParams, StructuredOutputsParams
 from dist_engine.errors import InvalidRequest
-from dist_engine.server import tools
-from dist_engine.server.bodies import Chat, Json, Tokenize, Tool, convert
-from dist_engine.server.reasoning import ReasoningSplitter, expected_thought
-from dist_engine.server.reply import Reply
+from dist_engine.server.bodies import Chat, Json, Tokenize
+from dist_engine.server.choices import ChoicesReply
+
+_REQUEST_FIELDS = [field.name for field in fields(ChatRequest)]
 
 
-def render(body: Chat | Tokenize, intake: Intake, settings: ApiSettings) -> str:
-    variables = (settings.default_chat_template_kwargs or {}) | (body.chat_template_kwargs or {})
-    variables |= {name: value for name in ("documents", "reasoning_effort") if (value := getattr(body, name, None))}
-    asked = body.add_generation_prompt
-    return intake.render_chat(
-        body.messages,
-        tools=body.tools,
-        add_generation_prompt=not body.continue_final_message if asked is None else asked,
-        continue_final_message=body.continue_final_message,
-        variables=variables,
-    )
+def chat_request(body: Chat | Tokenize, structured: bool = False) -> ChatRequest:
+    given = {name: getattr(body, name) for name in _REQUEST_FIELDS if name in body.__struct_fields__}
+    return ChatRequest(**given, structured=structured)
 
 
-class ChatReply(Reply):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+def prepare_turn(body: Chat, intake: Intake, settings: ApiSettings, exact: bool) -> tuple[Turn, list[TokenizedRequest]]:
+    """With `exact`, a limit on the output that does not fit the context is refused and not cut."""
+    params = body.sampling({"max_tokens": None} | intake.generation_config.defaults)
+    if body.max_completion_tokens is not None:
+        params.max_tokens = body.max_completion_tokens
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
+    params.logprobs = body.top_logprobs if body.logprobs else None
+    turn = intake.chat.prepare(chat_request(body, params.structured_outputs is not None), settings)
+    prompt = {"prompt": turn.prompt, "cache_salt": body.cache_salt}
+    special, new_text = body.add_special_tokens, not body.continue_final_message
+    return turn, intake.prepare([prompt], params, add_special_tokens=special, exact=exact, turn=turn, new_text=new_text)
+
+
+class ChatReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
-        params = body.sampling({"max_tokens": None} | intake.generation_config.defaults)
-        if body.max_completion_tokens is not None:
-            params.max_tokens = body.max_completion_tokens
-        if body.top_logprobs and not body.logprobs:
-            raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        params.logprobs = body.top_logprobs if body.logprobs else None
-        reader, prompt = _arrange_tools(body, params, settings), render(body, intake, settings)
-        thought = expected_thought(settings.reasoning_parser, prompt) if settings.reasoning_parser else None
-        tags = [*(reader().tags if reader else ()), *((thought.opening, thought.closing) if thought else ())]
-        if any(map(intake.require_tokenizer().is_special, tags)):
-            params.skip_special_tokens = False
-        requests = intake.prepare(
-            [{"prompt": prompt, "cache_salt": body.cache_salt}],
-            params,
-            add_special_tokens=body.add_special_tokens,
-            exact=(body.max_tokens, body.max_completion_tokens) != (None, None),
-            thought=thought,
-        )
+        exact = (body.max_tokens, body.max_completion_tokens) != (None, None)
+        self._turn, requests = prepare_turn(body, intake, settings, exact)
         super().__init__(body, requests, model, intake.tokenizer)
         self._body, self._role, final = body, settings.response_role, body.messages[-1]
         self._echo = content_text(final.get("content"), "messages") if body.echo and final["role"] == self._role else ""
-        self._splitters = [ReasoningSplitter(thought) for _ in range(body.n)] if thought else []
-        self._readers = [reader() for _ in range(body.n)] if reader else []
+        self._parsers = [self._turn.parser() for _ in range(self.choices)]
 
-    def _choice(self, delta: Delta, first: bool) -> tuple[Json, Json]:
-        body, writer, prompt = self._body, self._logprobs[delta.index], self.requests[0].prompt
-        finish: str | None = delta.finish_reason
-        reasoning, content, calls = "", delta.text, list[Json]()
-        if self._splitters:
-            reasoning, content = self._splitters[delta.index].feed(content, bool(finish))
-        if self._readers:
-            reader = self._readers[delta.index]
-            content, calls = reader.feed(content, bool(finish))
-            calls = calls if body.parallel_tool_calls else [call for call in calls if call["index"] == 0]
-            if finish == "stop" and reader.calls and not isinstance(body.tool_choice, Tool):
-                finish = "tool_calls"
-        message = self._message(self._echo * first + content, reasoning * body.include_reasoning, calls, first)
-        choice = {
+    def _choice(self, delta: Delta, first: bool) -> Json:
+        parser = self._parsers[delta.index]
+        events = parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason))
+        called = delta.finish_reason == "stop" and parser.calls and not self._turn.named_call
+        logprobs = delta.logprobs
+        return {
             "index": delta.index,
-            "delta" if self.streamed else "message": message,
-            "logprobs": None if delta.logprobs is None else writer.for_chat(delta.token_ids, delta.logprobs),
-            "finish_reason": finish,
+            "delta" if self.streamed else "message": self._message(events, first),
+            "logprobs": None if logprobs is None else self._logprobs[delta.index].for_chat(delta.token_ids, logprobs),
+            "finish_reason": "tool_calls" if called else delta.finish_reason,
             "stop_reason": delta.stop_reason,
-            "token_ids": delta.token_ids if body.return_token_ids else None,
+            "token_ids": delta.token_ids if self._body.return_token_ids else None,
         }
-        if not first:
-            return choice, {}
-        scores = None if delta.prompt_logprobs is None else writer.for_prompt(prompt, delta.prompt_logprobs)
-        return choice, {"prompt_token_ids": prompt if body.return_token_ids else None, "prompt_logprobs": scores}
 
-    def _message(self, content: str, reasoning: str, calls: list[Json], first: bool) -> Json:
+    def _message(self, events: list[Event], first: bool) -> Json:
+        content, reasoning, calls = self._echo if first else "", "", list[Json]()
+        for event in events:
+            match event:
+                case Text():
+                    content += event.text
+                case Reasoning() if self._body.include_reasoning:
+                    reasoning += event.text
+                case CallStart():
+                    place = {"index": event.index} if self.streamed else {}
+                    function = {"name": event.name, "arguments": ""}
+                    calls.append({**place, "id": event.id, "type": "function", "function": function})
+                case Arguments() if calls:
+                    calls[-1]["function"]["arguments"] += event.text
+                case Arguments():  # of a call that began in an earlier chunk
+                    calls.append({"index": event.index, "function": {"arguments": event.text}})
         # vLLM has used both names for the reasoning.
         parts = {"reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
         if self.streamed:
             message: Json = {"role": self._role, "content": content} if first else {"content": content}
             return message | {name: part for name, part in parts.items() if part}
-        for call in calls:
-            del call["index"]
         message = {"role": self._role, "content": content or (None if calls or reasoning else ""), "refusal": None}
         return message | {name: part or None for name, part in parts.items()}
 
+    def _about_prompt(self, first: Delta) -> Json:
+        body, prompt, scores = self._body, self.requests[0].prompt, first.prompt_logprobs
+        return {
+            "prompt_token_ids": prompt if body.return_token_ids else None,
+            "prompt_logprobs": None if scores is None else self._logprobs[first.index].for_prompt(prompt, scores),
+            "prompt_text": self._turn.prompt if body.return_prompt_text else None,
+        }
 
-def _arrange_tools(body: Chat, params: SamplingParams, settings: ApiSettings) -> Callable[[], tools.CallReader] | None:
-    """What makes a reader for each choice. A forced call also sets the grammar in `params`."""
-    functions = [tool.function for tool in convert(body.tools or [], list[Tool], "tools")]
-    choice = body.tool_choice or "auto"
-    if choice == "none" or (choice == "auto" and not functions):
-        return None
-    if choice == "auto":
-        if not (settings.enable_auto_tool_choice and settings.tool_call_parser):
-            needs = "a server started with --enable-auto-tool-choice and --tool-call-parser"
-            raise InvalidRequest(f'tool_choice "auto" needs {needs}. Name a tool, or use "required".', "tool_choice")
-        return tools.READERS[settings.tool_call_parser]
-    if params.structured_outputs is not None:
-        raise InvalidRequest("A forced tool call cannot be combined with structured output.", "tool_choice")
-    if isinstance(choice, Tool):
-        functions = [function for function in functions if function.name == choice.function.name]
-    if not functions:
-        raise InvalidRequest("tool_choice asks for a function that is not in tools.", "tool_choice")
-    if isinstance(choice, Tool):
-        params.structured_outputs = StructuredOutputsParams(json=tools.arguments_schema(functions[0]))
-        return partial(tools.NamedCall, functions[0].name)
-    params.structured_outputs = tools.any_call_grammar(functions, body.parallel_tool_calls)
-    return tools.RequiredCalls
+    def _usage(self) -> Json:
+        reasoning = sum(parser.reasoning_tokens for parser in self._parsers)
+        return super()._usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning}}

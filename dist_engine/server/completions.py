@@ -6,11 +6,11 @@ from dist_engine.engine.intake import Intake
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import MAX_PROMPTS, Completion, Json
-from dist_engine.server.reply import Reply
+from dist_engine.server.choices import ChoicesReply
 
 
-class CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class CompletionReply(ChoicesReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, body: Completion, intake: Intake, model: str) -> None:
         defaults = intake.generation_config.defaults
@@ -30,8 +30,8 @@ class CompletionReply(Reply):
                 request.text if whole else intake.tokenizer.decode(request.prompt) if intake.tokenizer else ""
             )
 
-    def _choice(self, delta: Delta, first: bool) -> tuple[Json, Json]:
-        body, nth, writer = self._body, delta.index // self._n, self._logprobs[delta.index]
+    def _choice(self, delta: Delta, first: bool) -> Json:
+        body, nth = self._body, delta.index // self._n
         prompt, echoes = self.requests[nth].prompt, first and body.echo
         choice: Json = {
             "index": delta.index,
@@ -44,11 +44,12 @@ class CompletionReply(Reply):
             "prompt_logprobs": None,
         }
         if delta.logprobs is not None:
-            tokens, entries = (prompt, [None, *(delta.prompt_logprobs or ())]) if echoes else ([], [])
-            choice["logprobs"] = writer.for_completion([*tokens, *delta.token_ids], [*entries, *delta.logprobs])
+            echoed, runs = (prompt, ([None], delta.prompt_logprobs or ())) if echoes else ([], ())
+            writer = self._logprobs[delta.index]
+            choice["logprobs"] = writer.for_completion(echoed + delta.token_ids, *runs, delta.logprobs)
         if delta.prompt_logprobs is not None and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = writer.for_prompt(prompt, delta.prompt_logprobs)
-        return choice, {}
+            choice["prompt_logprobs"] = self._logprobs[delta.index].for_prompt(prompt, delta.prompt_logprobs)
+        return choice
 
 
 def _prompts(prompt: str | list[Any]) -> list[Any]:

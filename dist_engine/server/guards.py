@@ -1,15 +1,20 @@
-"""What every request passes before its route: the API key, the limit on its size, and the drain."""
+"""What every request passes before its route: its id, the API key, the limit on its size, and the drain."""
 
 import hashlib
 import hmac
+import string
+import uuid
+from collections.abc import Awaitable
 from dataclasses import dataclass
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dist_engine.server.bodies import MAX_BODY_BYTES
 from dist_engine.server.errors import ApiError
-from dist_engine.server.sending import error_response
+from dist_engine.server.reply import MAX_REQUEST_ID
+from dist_engine.server.sending import REQUEST_ID, error_response, is_anthropic, route_path
 
 OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics")
 
@@ -25,16 +30,17 @@ class Gate:
         self._app, self._traffic, self._most_active = app, traffic, most_active
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
 
-    def _bears_key(self, scope: Scope) -> bool:
-        scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+    def _bears_key(self, headers: dict[bytes, bytes]) -> bool:
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        offered = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
         # Digests have one length, and all are compared, so the time says nothing about any key.
-        digest = hashlib.sha256(key).digest()
-        return bool(sum(hmac.compare_digest(digest, each) for each in self._digests)) and scheme.lower() == b"bearer"
+        digests = [hashlib.sha256(key).digest() for key in offered]
+        return bool(sum(hmac.compare_digest(digest, each) for digest in digests for each in self._digests))
 
-    def _objection(self, scope: Scope) -> ApiError | None:
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        if self._digests and path not in OPEN_PATHS and not self._bears_key(scope):
-            return ApiError(401, "Send a valid API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+    def _objection(self, scope: Scope, headers: dict[bytes, bytes]) -> ApiError | None:
+        if self._digests and route_path(scope) not in OPEN_PATHS and not self._bears_key(headers):
+            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+            return ApiError(401, f"Send a valid API key as {ways}.", code="invalid_api_key")
         if scope["method"] == "POST" and self._traffic.draining:
             return ApiError(503, "The server is shutting down.")
         if scope["method"] == "POST" and self._traffic.active >= self._most_active:
@@ -42,14 +48,29 @@ class Gate:
         return None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if objection := self._objection(scope):
-            return await error_response(objection)(scope, receive, send)
+        headers = dict(scope["headers"])
+        given = headers.get(b"x-request-id", b"").decode(errors="replace")
+        scope[REQUEST_ID], send = given[:MAX_REQUEST_ID] or uuid.uuid4().hex, _sending_request_id(scope, send)
+        if objection := self._objection(scope, headers):
+            return await error_response(scope, objection)(scope, receive, send)
         counts = scope["method"] == "POST"
         self._traffic.active += counts
         try:
             await self._app(scope, receive, send)
         finally:
             self._traffic.active -= counts
+
+
+def _sending_request_id(scope: Scope, send: Send) -> Send:
+    def send_with_id(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            # By now the id can be the body's, which can hold anything.
+            value = quote(scope[REQUEST_ID], safe=string.punctuation).encode()
+            names = (b"x-request-id", b"request-id") if is_anthropic(scope) else (b"x-request-id",)
+            message["headers"] = [*message["headers"], *((name, value) for name in names)]
+        return send(message)
+
+    return send_with_id
 
 
 def queue_is_full(limit: int) -> ApiError:

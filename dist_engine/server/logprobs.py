@@ -1,7 +1,9 @@
 """Log-probabilities in the API's three shapes."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from dist_engine.engine.tokenizer import Tokenizer
@@ -9,6 +11,7 @@ from dist_engine.protocol import TokenLogprobs
 
 # JSON has no -inf. This is what OpenAI and vLLM write for it.
 _LOWEST = -9999.0
+_SHORT = 32
 
 
 def _finite(logprob: float) -> float:
@@ -19,6 +22,22 @@ def _top(entry: TokenLogprobs) -> list[tuple[int, float]]:
     return [(token, _finite(logprob)) for token, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)]
 
 
+def _each(write: Callable[..., Any], tokens: Sequence[int], *columns: Iterable[Any]) -> Iterable[Any]:
+    """A long list stays an iterator, and is built only as fast as it is sent."""
+    items = map(write, tokens, *columns)
+    return list(items) if len(tokens) <= _SHORT else items
+
+
+@lru_cache(maxsize=1 << 16)
+def _spelling(tokenizer: Tokenizer | None, token: int) -> tuple[bytes, str]:
+    """A token's bytes and its name. Different tokens get different names, since these are keys."""
+    spelled = tokenizer.token_bytes(token) if tokenizer else b""
+    try:
+        return spelled, spelled.decode() or f"token_id:{token}"
+    except UnicodeDecodeError:
+        return spelled, "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+
+
 class LogprobWriter:
     """For one choice, whose offset in its text it follows."""
 
@@ -27,46 +46,47 @@ class LogprobWriter:
         self._offset, self._decoder = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def _bytes(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) if self._tokenizer else b""
+        return _spelling(self._tokenizer, token)[0]
 
     def _name(self, token: int) -> str:
-        """Different tokens get different names, since these are keys."""
-        spelled = b"" if self._as_ids else self._bytes(token)
-        try:
-            return spelled.decode() or f"token_id:{token}"
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in spelled)
+        return f"token_id:{token}" if self._as_ids else _spelling(self._tokenizer, token)[1]
 
-    def for_completion(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None]) -> dict[str, Any]:
-        offsets, tables = [], []
-        for token, entry in zip(tokens, entries, strict=True):
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(self._bytes(token)))
+    def _next_offset(self, token: int) -> int:
+        offset = self._offset
+        self._offset += len(self._decoder.decode(self._bytes(token)))
+        return offset
+
+    def for_completion(self, tokens: Sequence[int], *runs: Iterable[TokenLogprobs | None]) -> dict[str, Any]:
+        """The runs, one after another, hold an entry for each token."""
+
+        def table(token: int, entry: TokenLogprobs | None) -> dict[str, float] | None:
             ranked = [(token, _finite(entry.logprob)), *reversed(_top(entry))] if entry else []
-            tables.append(dict(reversed({self._name(other): value for other, value in ranked}.items())) or None)
+            return dict(reversed({self._name(other): value for other, value in ranked}.items())) or None
+
         return {
-            "tokens": list(map(self._name, tokens)),
-            "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
-            "top_logprobs": tables,
-            "text_offset": offsets,
+            "tokens": _each(self._name, tokens),
+            "token_logprobs": _each(lambda _, entry: entry and _finite(entry.logprob), tokens, chain(*runs)),
+            "top_logprobs": _each(table, tokens, chain(*runs)),
+            "text_offset": _each(self._next_offset, tokens),
         }
 
     def for_chat(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs]) -> dict[str, Any]:
         def item(token: int, logprob: float) -> dict[str, Any]:
             return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._bytes(token))}
 
-        content = [
-            item(token, entry.logprob) | {"top_logprobs": [item(*pair) for pair in _top(entry)]}
-            for token, entry in zip(tokens, entries, strict=True)
-        ]
-        return {"content": content, "refusal": None}
+        def position(token: int, entry: TokenLogprobs) -> dict[str, Any]:
+            return item(token, entry.logprob) | {"top_logprobs": [item(*pair) for pair in _top(entry)]}
 
-    def for_prompt(self, prompt: Sequence[int], entries: Sequence[TokenLogprobs]) -> list[dict[int, Any] | None]:
-        def table(token: int, entry: TokenLogprobs) -> dict[int, Any]:
+        return {"content": _each(position, tokens, entries), "refusal": None}
+
+    def for_prompt(self, prompt: Sequence[int], entries: Iterable[TokenLogprobs]) -> Iterable[dict[int, Any] | None]:
+        def table(token: int, entry: TokenLogprobs | None) -> dict[int, Any] | None:
+            if entry is None:
+                return None
             ranked = [(entry.rank, (token, _finite(entry.logprob))), *enumerate(_top(entry), start=1)]
             return {
                 other: {"logprob": logprob, "rank": rank, "decoded_token": self._name(other)}
                 for rank, (other, logprob) in ranked
             }
 
-        return [None, *map(table, prompt[1:], entries)]
+        return _each(table, prompt, chain([None], entries))

@@ -1,97 +1,141 @@
-"""A reply to a request for generation. The plain one is the streamed one with each choice's deltas joined."""
+"""What the replies of all APIs share. A plain reply is the streamed one with each choice's deltas joined.
 
+A reply's JSON can be hundreds of megabytes. So a list in it may be an iterator, and a value that depends on such a list
+may be a function. Each is evaluated once, in order, while the reply is sent.
+"""
+
+import io
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import msgspec
 
 from dist_engine.engine.intake import TokenizedRequest
-from dist_engine.engine.outputs import Delta, join
+from dist_engine.engine.outputs import Delta
 from dist_engine.engine.streams import Stream
-from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Generation, Json, StreamOptions
-from dist_engine.server.logprobs import LogprobWriter
+from dist_engine.server.bodies import Generation, Json
+from dist_engine.server.errors import ApiError
 
 MAX_CHOICES_IN_ALL = 8192
 MAX_SIZE = 1 << 24
+MAX_LOGPROBS = 1 << 22
+MAX_REQUEST_ID = 256
 
 
 def _check_size(requests: list[TokenizedRequest], n: int) -> None:
-    """Each choice reaches its replica with a copy of its prompt and settings, so a small body can become huge."""
+    """Each choice has its own copy of the prompt, the settings and the scores, so a small body can become huge."""
     if len(requests) * n > MAX_CHOICES_IN_ALL:
         raise InvalidRequest(
             f"The prompts times n make {len(requests) * n} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n"
         )
-    shared = requests[0].sampling
+    shared, prompt_tokens = requests[0].sampling, n * sum(len(request.prompt) for request in requests)
     settings = sum(map(len, (shared.grammar or "", shared.logit_bias, shared.allowed_ids, shared.stop_ids)))
-    if (size := n * sum(len(request.prompt) + settings for request in requests)) > MAX_SIZE:
+    if (size := prompt_tokens + n * len(requests) * settings) > MAX_SIZE:
         raise InvalidRequest(
             f"Over all its choices, this request holds {size} prompt tokens, listed ids and characters of grammar. "
             f"The limit is {MAX_SIZE}: send several requests.",
             "n",
         )
+    if (count := _logprob_count(prompt_tokens, shared.prompt_logprobs)) > MAX_LOGPROBS:
+        raise InvalidRequest(
+            f"Over all its choices, this request asks for {count} log-probabilities of prompt tokens. "
+            f"The limit is {MAX_LOGPROBS}: ask for fewer, or send several requests.",
+            "prompt_logprobs",
+        )
+
+
+def _logprob_count(tokens: int, top: int | None) -> int:
+    return 0 if top is None else tokens * (1 + top)
+
+
+class _Joined:
+    """A choice's deltas as one. Kept apart, millions of them would make each garbage collection a long pause."""
+
+    def __init__(self, first: Delta) -> None:
+        self._delta = replace(first, token_ids=[], logprobs=None if first.logprobs is None else [])
+        self._text = io.StringIO(newline="")
+
+    def add(self, delta: Delta) -> None:
+        joined = self._delta
+        self._text.write(delta.text)
+        joined.token_ids += delta.token_ids
+        if joined.logprobs is not None:
+            joined.logprobs += delta.logprobs or ()
+        joined.finish_reason, joined.stop_reason = delta.finish_reason, delta.stop_reason
+
+    def delta(self) -> Delta:
+        self._delta.text = self._text.getvalue()
+        return self._delta
 
 
 class Reply(ABC):
     id_prefix: str
-    whole_object: str
-    chunk_object: str
+    named_events = False  # each event's type is also its SSE name, and no [DONE] follows the last
 
-    def __init__(
-        self, body: Generation, requests: list[TokenizedRequest], model: str, tokenizer: Tokenizer | None
-    ) -> None:
-        self.requests, self.streamed, self.choices = requests, body.stream, len(requests) * body.n
-        _check_size(requests, body.n)
-        self._n, self._options = body.n, body.stream_options or StreamOptions()
-        kind = self.chunk_object if body.stream else self.whole_object
-        self.head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "object": kind, "created": int(time.time())}
-        self.head["model"] = model
-        self._logprobs = [LogprobWriter(tokenizer, body.return_tokens_as_token_ids) for _ in range(self.choices)]
-        self._begun = [False] * self.choices
+    def __init__(self, body: Generation, requests: list[TokenizedRequest], model: str) -> None:
+        self._n = requests[0].params.n
+        _check_size(requests, self._n)
+        self.requests, self.streamed, self.choices = requests, body.stream, len(requests) * self._n
+        self.request_id = (body.request_id or uuid.uuid4().hex)[:MAX_REQUEST_ID]
+        self._model, self._created = model, int(time.time())
         self._prompt_tokens, self._generated, self._cached = sum(len(request.prompt) for request in requests), 0, 0
 
-    @abstractmethod
-    def _choice(self, delta: Delta, first: bool) -> tuple[Json, Json]:
-        """The entry of `choices`, and any fields for the object around it."""
+    @property
+    def id(self) -> str:
+        return self.id_prefix + self.request_id
 
-    def _write(self, delta: Delta) -> tuple[Json, Json]:
+    def first_events(self) -> Iterable[Json]:
+        return ()
+
+    def events(self, deltas: list[Delta]) -> Iterator[Json]:
+        for delta in deltas:
+            self._count(delta)
+            yield from self._events(delta)
+
+    def last_events(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def error_events(self, error: ApiError) -> Iterable[Json]:
+        """What ends a stream that has failed, in place of `last_events`."""
+
+    @abstractmethod
+    def _events(self, delta: Delta) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _plain(self, deltas: list[Delta]) -> Json: ...
+
+    def _count(self, delta: Delta) -> None:
         if delta.error:
             raise delta.error
-        first, self._begun[delta.index] = not self._begun[delta.index], True
         self._generated += len(delta.token_ids)
         self._cached += delta.cached_tokens if delta.index % self._n == 0 else 0
-        return self._choice(delta, first)
-
-    def _usage(self) -> Json:
-        return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
-        }
-
-    async def chunks(self, stream: Stream) -> AsyncIterator[list[Json]]:
-        """The chunks, grouped as they become ready."""
-        running_total = self._options.include_usage and self._options.continuous_usage_stats
-        async for deltas in stream:
-            yield [
-                {**self.head, "choices": [choice], "usage": self._usage() if running_total else None, **extra}
-                for choice, extra in map(self._write, deltas)
-            ]
-        if self._options.include_usage:
-            yield [{**self.head, "choices": [], "usage": self._usage()}]
 
     async def gather(self, stream: Stream) -> list[Delta]:
-        collected: list[list[Delta]] = [[] for _ in range(self.choices)]
+        """One delta for each choice, with all that it generated."""
+        joined, tokens = dict[int, _Joined](), 0
         async for deltas in stream:
             for delta in deltas:
                 if delta.error:
                     raise delta.error
-                collected[delta.index].append(delta)
-        return list(map(join, collected))
+                if delta.index not in joined:
+                    joined[delta.index] = _Joined(delta)
+                joined[delta.index].add(delta)
+                tokens += len(delta.token_ids)
+            if _logprob_count(tokens, self.requests[0].sampling.logprobs) > MAX_LOGPROBS:
+                raise InvalidRequest(f"The reply has over {MAX_LOGPROBS} log-probabilities. Stream it.", "logprobs")
+        return [joined[index].delta() for index in range(self.choices)]
 
-    def whole(self, gathered: list[Delta]) -> dict[str, Any]:
-        choices, extras = zip(*map(self._write, gathered), strict=True)
-        return {**self.head, "system_fingerprint": None, "choices": list(choices), "usage": self._usage(), **extras[0]}
+    def plain(self, gathered: list[Delta]) -> Json:
+        """The reply that is not streamed, with its lazy parts."""
+        for delta in gathered:
+            self._count(delta)
+        return self._plain(gathered)
+
+    def whole(self, gathered: list[Delta]) -> Json:
+        """The same with nothing lazy, for a caller that holds up no other."""
+        return msgspec.to_builtins(self.plain(gathered), enc_hook=lambda lazy: lazy() if callable(lazy) else list(lazy))

@@ -1,19 +1,26 @@
-"""Sends replies over HTTP, and ends a request whose client has gone."""
+"""Sends replies over HTTP, a slice at a time, and ends a request whose client has gone."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from dist_engine.engine.console import log
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError
+from dist_engine.server.bodies import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.reply import Reply
 
+REQUEST_ID = "request_id"  # in a request's scope
+# Writing this much takes a few milliseconds at most. Then other requests get their turn on the event loop.
+_SLICE_BYTES = 32 << 10
+_CLIENT_GONE = 499
 _encode = msgspec.json.encode
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -21,14 +28,56 @@ _EVENT_HEADERS = [
 ]
 
 
+def route_path(scope: Scope) -> str:
+    return scope["path"].removeprefix(scope.get("root_path", ""))
+
+
+def is_anthropic(scope: Scope) -> bool:
+    return route_path(scope).startswith("/v1/messages")
+
+
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(_encode(content), status, headers, "application/json")
 
 
-def error_response(error: EngineError) -> Response:
-    error = ApiError.of(error)
+def error_response(scope: Scope, cause: EngineError) -> Response:
+    error = _logged(scope, cause)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return json_response(error.body, error.status, headers)
+    body = error.anthropic_body(scope[REQUEST_ID]) if is_anthropic(scope) else error.body
+    return json_response(body, error.status, headers)
+
+
+def _logged(scope: Scope, cause: EngineError) -> ApiError:
+    error = ApiError.of(cause)
+    if error.status != _CLIENT_GONE:
+        # All three can hold a client's text. `repr` keeps that on one line, and away from the terminal.
+        path, request_id, reason = scope["path"][:200], scope[REQUEST_ID], str(error)[:1000]
+        log.warning("%d for %s %r, request %r: %r", error.status, scope["method"], path, request_id, reason)
+    return error
+
+
+def json_pieces(value: Any) -> Iterator[bytes]:
+    """The JSON of a reply, with its lazy parts evaluated only as the pieces are taken."""
+    try:
+        whole = _encode(value)
+    except TypeError:  # it is lazy, or holds something that is
+        pass
+    else:
+        yield whole
+        return
+    if callable(value):
+        yield from json_pieces(value())
+    elif isinstance(value, dict):
+        for n, (key, item) in enumerate(value.items()):
+            yield (b"," if n else b"{") + _encode(key) + b":"
+            yield from json_pieces(item)
+        yield b"}"
+    else:
+        yield b"["
+        for n, item in enumerate(value):
+            yield b"," if n else b""
+            yield from json_pieces(item)
+        yield b"]"
 
 
 class ReplyResponse(Response):
@@ -37,34 +86,65 @@ class ReplyResponse(Response):
     def __init__(self, reply: Reply, stream: Stream) -> None:
         super().__init__()
         self._reply, self._stream = reply, stream
+        self._unsent, self._started = bytearray(), False
+        self._gone: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        self._send, watcher = send, asyncio.create_task(self._watch(receive))
         try:
             with self._stream:
                 if self._reply.streamed:
-                    return await self._send_events(send)
-                gathered = await self._reply.gather(self._stream)
-            # With log-probabilities, this can be millions of objects.
-            response = await asyncio.to_thread(lambda: json_response(self._reply.whole(gathered)))
+                    await self._write_events(scope)
+                else:
+                    await self._write(json_pieces(self._reply.plain(await self._reply.gather(self._stream))))
+            await self._flush(last=True)
         except EngineError as error:
-            response = error_response(error)
+            await error_response(scope, error)(scope, receive, send)
         finally:
             watcher.cancel()
-        await response(scope, receive, send)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._stream.fail(ApiError(499, "The client has gone."))
+        self._gone = ApiError(_CLIENT_GONE, "The client has gone.")
+        self._stream.fail(self._gone)
 
-    async def _send_events(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        ending = b"data: [DONE]\n\n"
+    async def _write_events(self, scope: Scope) -> None:
+        reply = self._reply
+        await self._write(self._framed(reply.first_events()))
+        await self._flush()
         try:
-            async for chunks in self._reply.chunks(self._stream):
-                events = b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
-                await send({"type": "http.response.body", "body": events, "more_body": True})
+            async for deltas in self._stream:
+                await self._write(self._framed(reply.events(deltas)))
+                await self._flush()
+            ending = reply.last_events()
         except EngineError as error:
-            ending = b"data: %b\n\n%b" % (_encode(ApiError.of(error).body), ending)
-        await send({"type": "http.response.body", "body": ending})
+            ending = reply.error_events(_logged(scope, error))
+        await self._write(self._framed(ending))
+        self._unsent += b"" if reply.named_events else b"data: [DONE]\n\n"
+
+    def _framed(self, events: Iterable[Json]) -> Iterator[bytes]:
+        for event in events:
+            yield b"event: %b\ndata: " % event["type"].encode() if self._reply.named_events else b"data: "
+            yield from json_pieces(event)
+            yield b"\n\n"
+
+    async def _write(self, pieces: Iterator[bytes]) -> None:
+        for piece in pieces:
+            self._unsent += piece
+            if len(self._unsent) >= _SLICE_BYTES:
+                await self._flush()
+                await asyncio.sleep(0)
+                if self._gone:
+                    raise self._gone
+
+    async def _flush(self, last: bool = False) -> None:
+        """Waits while the client's connection is full, so a slow reader slows only its own reply."""
+        body = bytes(self._unsent)
+        self._unsent.clear()
+        if not self._started:
+            self._started, headers = True, _EVENT_HEADERS if self._reply.streamed else _JSON_HEADERS
+            length = [(b"content-length", b"%d" % len(body))] if last else []
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers + length})
+        if body or last:
+            await self._send({"type": "http.response.body", "body": body, "more_body": not last})

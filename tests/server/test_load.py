@@ -1,6 +1,7 @@
 import asyncio
 import json
 import socket
+from contextlib import closing
 
 import aiohttp
 import psutil
@@ -71,3 +72,39 @@ def test_a_client_that_never_reads_is_cut_off_and_holds_up_no_one(server):
         assert server.metric("vllm:generation_tokens_total") - before < 200 * 500
         reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         assert b"tokens behind" in reader.makefile("rb").read()[-500:]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt_logprobs": 20}, {"echo": True, "logprobs": 20}, {"return_token_ids": True, "n": 128}],
+    ids=["prompt_logprobs", "echo", "token_ids"],
+)
+def test_a_large_reply_is_written_in_small_slices(server, tiny, fields, stream):
+    """Each HTTP chunk is what the event loop wrote without a pause."""
+    (prompt,) = tiny().prompts(500)
+    body = {"prompt": prompt, "n": 3, "max_tokens": 1, "temperature": 0, "stream": stream} | fields
+    with closing(server.open("/v1/completions", body)) as connection:
+        response, slices = connection.getresponse(), []
+        assert response.chunked
+        while size := int(response.fp.readline(), 16):
+            slices.append(response.fp.read(size + 2)[:-2])
+    assert max(map(len, slices)) < 40_000 < sum(map(len, slices)) / 5
+    replies = [json.loads(text) for text in b"".join(slices).split(b"data: ") if text.startswith(b"{")]
+    choices = [choice for reply in replies for choice in reply["choices"]]
+    assert sorted(choice["index"] for choice in choices) == list(range(body["n"]))
+    for choice in choices:
+        listed = choice["prompt_logprobs"] or choice["prompt_token_ids"] or choice["logprobs"]["top_logprobs"][:-1]
+        assert len(listed) == len(prompt)
+
+
+def test_a_plain_reply_that_is_sent_in_slices_equals_the_stream(server):
+    fields = {"messages": "Hi", "n": 3, "max_tokens": 60, "logprobs": True, "top_logprobs": 20, "ignore_eos": True}
+    plain = server.chat(**fields)
+    *chunks, last = server.chat(**fields, stream=True, stream_options={"include_usage": True})
+    assert plain.usage.completion_tokens == last.usage.completion_tokens == 180
+    for choice in plain.choices:
+        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(each.delta.content for each in own) == choice.message.content
+        streamed = [entry.token for each in own for entry in each.logprobs.content]
+        assert streamed == [entry.token for entry in choice.logprobs.content]

@@ -106,6 +106,11 @@ def test_a_number_that_is_not_finite_is_refused_in_every_field(server, number):
         ({"min_tokens": 9}, "min_tokens"),
         ({"allowed_token_ids": []}, "is empty"),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
+        ({"prompt": [1] * 8000, "n": 30, "prompt_logprobs": 20}, "limit is 4194304"),
+        ({"thinking_token_budget": 0}, "thinking_token_budget"),
+        ({"logprob_token_ids": [1], "logprobs": 1}, "logprob_token_ids"),
+        ({"bad_words": ["a"]}, "bad_words"),
+        ({"vllm_xargs": {"a": 1}}, "vllm_xargs"),
         ({"structured_outputs": {"regex": "("}}, "invalid regex"),
         ({"structured_outputs": {"json": {"type": "nothing"}}}, "nothing"),
         ({"structured_outputs": {"json": {"description": "a" * 600_000}}}, "limit is 524288"),
@@ -123,12 +128,18 @@ def test_a_bad_request_is_refused_by_name_before_any_stream_starts(server, field
 def test_bodies_past_the_limits_are_refused(server):
     assert "64 levels" in refused(server, b'{"prompt": "a", "x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}")
     assert "lists and objects" in refused(server, {"prompt": "a", "x": [[]] * 300_000})
+    assert "strings and keys" in refused(server, {"prompt": "a", "logit_bias": dict.fromkeys(range(300_000), 0)})
+    assert "2000000 values" in refused(server, {"prompt": [1] * 2_000_001})
+    assert "limit is 1048576" in refused(server, {"tokens": [1] * 1_048_577}, "/detokenize")
+    assert "limit" in refused(server, {"prompt": "a" * 15_000_000}, "/tokenize")
+    assert server.call("/v1/completions", {"prompt": "a", "max_tokens": 1, "user": '",' * 2_100_000})[0] == 200
     assert "not valid JSON" in refused(server, b'{"prompt": "\xff"}')
     assert server.call("/v1/completions", {"prompt": '\\"' + "[" * 100, "max_tokens": 1})[0] == 200
     assert server.call("/v1/completions", b"", {"Content-Length": str(bodies.MAX_BODY_BYTES + 1)})[0] == 413
     assert server.call("/v1/completions", iter([b" " * (1 << 20)] * 16 + [b" "]))[0] == 413
     assert "nothing" in refused(server, {"model": "nothing", "prompt": "a"}, status=404)
     refused(server, {}, "/v1/embeddings", 404)
+    refused(server, {}, "/reset_prefix_cache", 404)
 
 
 @pytest.mark.parametrize(
@@ -137,8 +148,8 @@ def test_bodies_past_the_limits_are_refused(server):
     ids=str,
 )
 def test_an_extreme_filter_acts_as_greedy(server, extreme):
-    drawn = server.complete("abc", **{"temperature": 1} | extreme)
-    assert drawn.choices[0].token_ids == server.complete("abc").choices[0].token_ids
+    sampled = server.complete("abc", **{"temperature": 1} | extreme)
+    assert sampled.choices[0].token_ids == server.complete("abc").choices[0].token_ids
 
 
 def test_other_extreme_values_act_as_their_limits(server):
@@ -243,6 +254,32 @@ def test_token_limits_and_stops(server):
     assert first(allowed_token_ids=[END], ignore_eos=True, skip_special_tokens=False, max_tokens=1).text == "<end>"
     assert first(truncate_prompt_tokens=2).prompt_token_ids == [4, 5]
     assert first(**dict.fromkeys(["stop", "n", "seed", "logprobs", "top_p", "echo"])).token_ids == first().token_ids
+
+
+def test_vllms_newer_fields_are_obeyed(server):
+    (choice,) = server.complete([3, 4, 5], truncate_prompt_tokens=2, truncation_side="right").choices
+    assert choice.prompt_token_ids == [3, 4]
+    detection = {"max_pattern_size": 2, "min_count": 3}
+    (choice,) = server.complete("a", allowed_token_ids=[70], repetition_detection=detection).choices
+    assert (choice.text, choice.finish_reason) == ("ggg", "repetition")
+    assert server.chat(max_tokens=1, return_prompt_text=True).prompt_text == "<|user|>Hi\n<|assistant|>"
+    assert server.complete("a", request_id="mine").id == "cmpl-mine"
+
+
+def test_what_a_grammar_cannot_enforce_is_refused_only_under_strict(server):
+    schema = {"type": "array", "uniqueItems": True}
+
+    def response_format(strict):
+        return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}}
+
+    def forced_call(strict):
+        function = {"name": "tag", "parameters": {"properties": {"tags": schema}}, "strict": strict}
+        return {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+
+    for fields, cause in ((response_format, "uniqueItems"), (forced_call, "tag.*uniqueItems|uniqueItems.*tag")):
+        assert server.chat(max_tokens=1, **fields(False)).usage.completion_tokens == 1
+        with pytest.raises(openai.BadRequestError, match=cause):
+            server.chat(max_tokens=1, **fields(True))
 
 
 def test_numbers_written_as_floats_or_text_are_read_and_text_stays_text(server):

@@ -1,0 +1,68 @@
+"""The shape that completions and chat completions share: a list of choices, whole or in chunks."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import cached_property, partial
+
+from dist_engine.engine.intake import TokenizedRequest
+from dist_engine.engine.outputs import Delta
+from dist_engine.engine.tokenizer import Tokenizer
+from dist_engine.server.bodies import Choices, Json, StreamOptions
+from dist_engine.server.errors import ApiError
+from dist_engine.server.logprobs import LogprobWriter
+from dist_engine.server.reply import Reply
+
+
+class ChoicesReply(Reply):
+    whole_object: str
+    chunk_object: str
+
+    def __init__(
+        self, body: Choices, requests: list[TokenizedRequest], model: str, tokenizer: Tokenizer | None
+    ) -> None:
+        super().__init__(body, requests, model)
+        self._options, self._begun = body.stream_options or StreamOptions(), [False] * self.choices
+        new_writer = partial(LogprobWriter, tokenizer, body.return_tokens_as_token_ids)
+        self._logprobs = defaultdict[int, LogprobWriter](new_writer)
+
+    @abstractmethod
+    def _choice(self, delta: Delta, first: bool) -> Json:
+        """The entry of `choices`."""
+
+    def _about_prompt(self, first: Delta) -> Json:
+        """Fields for the object around a choice's first delta."""
+        return {}
+
+    @cached_property
+    def _head(self) -> Json:
+        kind = self.chunk_object if self.streamed else self.whole_object
+        return {"id": self.id, "object": kind, "created": self._created, "model": self._model}
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": self._prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": self._cached},
+        }
+
+    def _events(self, delta: Delta) -> Iterable[Json]:
+        first, self._begun[delta.index] = not self._begun[delta.index], True
+        chunk = {**self._head, "choices": [self._choice(delta, first)], "usage": None}
+        if self._options.include_usage and self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage()
+        return (chunk | self._about_prompt(delta) if first else chunk,)
+
+    def last_events(self) -> Iterable[Json]:
+        return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else ()
+
+    def error_events(self, error: ApiError) -> Iterable[Json]:
+        return [error.body]
+
+    def _plain(self, deltas: list[Delta]) -> Json:
+        choices = (self._choice(delta, first=True) for delta in deltas)
+        rest = {"choices": choices, "usage": self._usage}
+        if len(deltas) == 1:  # most replies, which then need only one call of the encoder
+            rest = {"choices": list(choices), "usage": self._usage()}
+        return {**self._head, "system_fingerprint": None, **rest, **self._about_prompt(deltas[0])}

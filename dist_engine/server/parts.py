@@ -1,0 +1,96 @@
+"""The shape that Responses and Messages share: one answer in parts, each reasoning, text or a tool call."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from dist_engine.chat.events import Arguments, CallStart, Reasoning, Text
+from dist_engine.config.server import ApiSettings
+from dist_engine.engine.intake import Intake
+from dist_engine.engine.outputs import Delta
+from dist_engine.errors import InvalidRequest
+from dist_engine.server.bodies import Chat, Generation, Json
+from dist_engine.server.chat import prepare_turn
+from dist_engine.server.reply import Reply
+
+
+def as_chat(body: Generation, **translated: Any) -> Chat:
+    """A chat request of the translated fields that are not None, and otherwise of the body's sampling fields."""
+    if body.n not in (None, 1):
+        raise InvalidRequest("This API gives one answer. For n, use /v1/chat/completions.", "n")
+    if body.prompt_logprobs is not None:
+        raise InvalidRequest("This API has no place for prompt_logprobs. Use /v1/chat/completions.", "prompt_logprobs")
+    shared = {name: getattr(body, name) for name in Generation.__struct_fields__}
+    return Chat(**shared | {name: value for name, value in translated.items() if value is not None})
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+    """A tool as chat completions write it, which is what chat templates expect."""
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+@dataclass
+class Part:
+    index: int
+    start: Text | Reasoning | CallStart
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        """Of a call, its arguments."""
+        return "".join(self.pieces)
+
+
+class PartsReply(Reply):
+    """One part is open at a time. A subclass says which events open it, add to it and close it."""
+
+    named_events = True
+
+    def __init__(self, chat: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
+        # Agents ask for the most that any model could write, so a limit past the context is cut to it.
+        turn, requests = prepare_turn(chat, intake, settings, exact=False)
+        super().__init__(chat, requests, model)
+        self._parser, self._include_reasoning = turn.parser(), chat.include_reasoning
+        self._parts: list[Part] = []
+
+    @abstractmethod
+    def _open(self, part: Part) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _add(self, part: Part, text: str) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _close(self, part: Part, cut_off: bool) -> Iterable[Json]: ...
+
+    @abstractmethod
+    def _result(self, last: Delta) -> Json:
+        """The plain reply, once every part is closed."""
+
+    def _events(self, delta: Delta) -> Iterator[Json]:
+        parts = self._parts
+        for event in self._parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason)):
+            if isinstance(event, Reasoning) and not self._include_reasoning:
+                continue
+            continues = isinstance(event, Text | Reasoning) and parts and type(event) is type(parts[-1].start)
+            if not (continues or isinstance(event, Arguments)):
+                if parts:
+                    yield from self._close(parts[-1], cut_off=False)
+                parts.append(Part(len(parts), event))
+                yield from self._open(parts[-1])
+            if not isinstance(event, CallStart):
+                parts[-1].pieces.append(event.text)
+                yield from self._add(parts[-1], event.text)
+        if delta.finish_reason and parts:
+            yield from self._close(parts[-1], cut_off=delta.finish_reason != "stop")
+
+    def _plain(self, deltas: list[Delta]) -> Json:
+        (delta,) = deltas
+        for _ in self._events(delta):
+            pass
+        return self._result(delta)
