@@ -1,9 +1,12 @@
 import random
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 
 import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from dist_engine.engine.params import StructuredOutputsParams
@@ -151,3 +154,22 @@ def test_what_a_format_cannot_enforce_is_logged_or_under_strict_refused(chat_mod
 def test_a_wrong_choice_of_tools_is_refused_by_name(chat_model, fields, cause):
     with pytest.raises(InvalidRequest, match=cause):
         prepare(chat_model(), **fields)
+
+
+KEYWORDS = "type properties required items prefixItems enum const anyOf allOf $ref $defs additionalProperties pattern"
+KEYWORDS += " minLength maxItems format a"
+ODD = st.recursive(
+    st.sampled_from([None, True, False, -1, 2, 1.5, "", "a", "(", "string", "object", "array", "#", "#/properties/a"]),
+    lambda x: st.lists(x, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS.split()), x, max_size=3),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(["qwen3_coder", "deepseek_v32", "gemma4", "llama3_json"]), ODD, ODD, st.booleans())
+def test_no_schema_gives_an_error_but_a_refusal(chat_model, parser, root, city, forced):
+    schema = {"properties": {"city": city, "a": root}} | (root if isinstance(root, dict) else {})
+    fields = {"tools": [{"function": {"name": "trip", "parameters": schema}}], "structured": True}
+    with suppress(InvalidRequest):
+        turn = prepare(chat_model(), parser, tool_choice="required" if forced else "auto", **fields)
+        assert read_both_ways(turn, REPLIES[parser][0]).calls[0][0] == "trip"

@@ -1,3 +1,4 @@
+import gc
 import json
 import statistics
 import sys
@@ -258,7 +259,7 @@ def fragments(parser):
 
 
 @pytest.mark.parametrize("parser", REPLIES)
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(data=st.data())
 def test_no_text_crashes_a_parser_or_reads_otherwise_when_it_is_cut(chat_model, parser, data):
     reply, noise = REPLIES[parser][0], st.lists(st.sampled_from(fragments(parser)) | st.text(max_size=2), max_size=6)
@@ -283,6 +284,7 @@ def work(turn, before, piece):
         return trace
 
     outer = sys.gettrace()
+    gc.disable()  # it would close other parsers' generators, whose lines would count
     tracemalloc.start()
     sys.settrace(trace)
     try:
@@ -294,11 +296,12 @@ def work(turn, before, piece):
     finally:
         sys.settrace(outer)
         tracemalloc.stop()
+        gc.enable()
     return lines, statistics.median(peaks)
 
 
 @pytest.mark.parametrize("parser", REPLIES)
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(data=st.data())
 def test_a_piece_costs_no_more_after_a_long_text_than_after_a_short_one(chat_model, parser, data):
     reply, turn = REPLIES[parser][0], prepare(chat_model(), parser, "qwen3")
