@@ -149,8 +149,10 @@ class Settings(Options):
 
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:
-        empty = cls.read(values)[0].get("max_model_len") == 0
-        return super().problems(values) + ["--max-model-len cannot be 0. Give a number of tokens, or auto."] * empty
+        problems = super().problems(values)
+        if cls.read(values)[0].get("max_model_len") == 0:
+            problems.append("--max-model-len cannot be 0. Give a number of tokens, or auto.")
+        return problems
 
     @property
     def ranks(self) -> int:

@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from os import PathLike
+from typing import Any
 
 from dist_engine.engine.intake import Prompt
 from dist_engine.engine.llm import Client
@@ -28,9 +29,9 @@ class _RunningRequest:
 class AsyncLLM(Client):
     """Takes the same arguments as `LLM`, and blocks while the engine starts."""
 
-    @cached_property
-    def _running(self) -> dict[str, _RunningRequest]:
-        return {}
+    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
+        super().__init__(model, **settings)
+        self._running: dict[str, _RunningRequest] = {}
 
     async def generate(
         self,
@@ -65,9 +66,8 @@ class AsyncLLM(Client):
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End a request, or several. Its iterator stops, with no error."""
-        names = (
-            list(request_id) if isinstance(request_id, Iterable) and not isinstance(request_id, str) else [request_id]
-        )
+        several = isinstance(request_id, Iterable) and not isinstance(request_id, str)
+        names: list[Any] = list(request_id) if several else [request_id]
         if not all(name in self._running for name in names):
             await asyncio.sleep(0)  # a task that was only just created has yet to begin its request
         for running in filter(None, map(self._running.get, names)):

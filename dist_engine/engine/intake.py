@@ -87,7 +87,9 @@ class Intake:
                 content = _shorten(content, tokenizer.max_text_bytes, keeps_start)
             content = tokenizer.encode(content, add_special_tokens) if content else []
         ids = validation.check_prompt(content, self._config)
-        return ids if keep is None else ids[:keep] if keeps_start else ids[-keep:]
+        if keep is None:
+            return ids
+        return ids[:keep] if keeps_start else ids[-keep:]
 
 
 def _shorten(text: str, size: int, keeps_start: bool) -> str:
@@ -95,8 +97,9 @@ def _shorten(text: str, size: int, keeps_start: bool) -> str:
     data = text.encode(errors="surrogatepass")
     if len(data) <= size:
         return text
-    kept = data[:size].rsplit(maxsplit=1) if keeps_start else data[-size:].split(maxsplit=1)[::-1]
-    return kept[0].decode(errors="surrogatepass") if len(kept) == 2 and len(kept[0]) > size // 2 else text
+    # The word at the cut may be torn, even within a character.
+    kept = b"".join(data[:size].rsplit(maxsplit=1)[:-1] if keeps_start else data[-size:].split(maxsplit=1)[1:])
+    return kept.decode(errors="surrogatepass") if len(kept) > size // 2 else text
 
 
 def _read(prompt: Prompt) -> tuple[Any, bytes]:

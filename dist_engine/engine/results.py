@@ -20,7 +20,7 @@ class Results:
         outputs = [CompletionOutput(index, "", [], total, tables) for index in range(request.params.n)]
         self._result = RequestOutput(request_id, request.text, request.prompt, None, outputs, False)
         self._first, self._begun = first_index, False
-        self._only_news = request.params.output_kind is RequestOutputKind.DELTA
+        self._only_deltas = request.params.output_kind is RequestOutputKind.DELTA
 
     def _table(self, token: int, entry: TokenLogprobs) -> dict[int, Logprob]:
         found = {token: Logprob(entry.logprob, entry.rank, self._text_of(token))}
@@ -49,7 +49,7 @@ class Results:
         for delta in deltas:
             self.add(delta)
         snapshot = self.snapshot()
-        if self._only_news:
+        if self._only_deltas:
             indices = sorted(delta.index - self._first for delta in deltas)
             snapshot.outputs = [snapshot.outputs[index] for index in indices]
             self._result.prompt_logprobs = None

@@ -28,7 +28,7 @@ class StopStrings:
                 return text[: end if self._include else end - len(self.found)]
         cut = len(text) if last else 0
         while cut < len(text) and not self._begins_a_stop(text[cut:]):
-            cut += 1  # a character is passed over only once
+            cut += 1  # each character gets here once, so this is linear in all
         self._held = text[cut:]
         return text[:cut]
 

@@ -1,4 +1,4 @@
-"""Writes a request's structured-output wish as an llguidance grammar, and refuses one that cannot be compiled."""
+"""Writes a request's structured output as an llguidance grammar, and refuses one that cannot be compiled."""
 
 import json
 from typing import Any
@@ -25,34 +25,38 @@ def _json_rule(schema: schemas.Schema, spacing: dict[str, Any]) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": schemas.OPTIONS | spacing}, ensure_ascii=False)
 
 
-def _json_answer(wish: StructuredOutputsParams) -> str:
-    schema = {"type": "object"} if wish.json_object else schemas.enforceable(wish.json, _PARAM)
-    for part in schemas.subschemas(schema) if wish.disable_additional_properties else ():
+def _json_answer(params: StructuredOutputsParams) -> str:
+    schema = {"type": "object"} if params.json_object else schemas.enforceable(params.json, _PARAM)
+    for part in schemas.subschemas(schema) if params.disable_additional_properties else ():
         if part.keys() & {"properties", "patternProperties"}:
             part.setdefault("additionalProperties", False)
-    if wish.disable_any_whitespace:
+    if params.disable_any_whitespace:
         return _json_rule(schema, {"whitespace_flexible": False})
-    if not isinstance(wish.whitespace_pattern, str | None):
+    if not isinstance(params.whitespace_pattern, str | None):
         raise InvalidRequest(f"{_PARAM}.whitespace_pattern must be a string.", _PARAM)
-    return _json_rule(schema, {"whitespace_pattern": wish.whitespace_pattern or _WHITESPACE})
+    return _json_rule(schema, {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE})
 
 
-def _lark(wish: StructuredOutputsParams) -> str:
-    if wish.structural_tag is not None:
+def _lark(params: StructuredOutputsParams) -> str:
+    if params.structural_tag is not None:
         raise InvalidRequest(f"{_PARAM}.structural_tag is not supported.", _PARAM)
-    given = [kind for kind in _KINDS if (value := getattr(wish, kind)) is not None and value is not False]
+    given = [kind for kind in _KINDS if (value := getattr(params, kind)) is not None and value is not False]
     if len(given) != 1:
         raise InvalidRequest(f"{_PARAM} needs exactly one of {', '.join(_KINDS)}.", _PARAM)
-    if wish.json is not None or wish.json_object:
-        return f"start: {_json_answer(wish)}"
-    if isinstance(wish.regex, str):
-        return f"start: /{regex_to_lark(wish.regex, '')}/"
-    if isinstance(wish.choice, list | tuple) and wish.choice and all(isinstance(each, str) for each in wish.choice):
-        return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, wish.choice))}"
-    if isinstance(wish.grammar, str):
-        _check_length(wish.grammar)
+    if params.json is not None or params.json_object:
+        return f"start: {_json_answer(params)}"
+    if isinstance(params.regex, str):
+        return f"start: /{regex_to_lark(params.regex, '')}/"
+    if (
+        isinstance(params.choice, list | tuple)
+        and params.choice
+        and all(isinstance(each, str) for each in params.choice)
+    ):
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(literal, params.choice))}"
+    if isinstance(params.grammar, str):
+        _check_length(params.grammar)
         try:
-            return gbnf_to_lark.any_to_lark(wish.grammar)
+            return gbnf_to_lark.any_to_lark(params.grammar)
         except Exception as error:
             raise InvalidRequest(f"The grammar is neither Lark nor GBNF: {error!s:.300}", _PARAM) from None
     wanted = "a list of at least one string" if given == ["choice"] else "a string"
@@ -65,7 +69,7 @@ def _check_length(grammar: str) -> None:
         raise InvalidRequest(f"The schema, pattern or grammar has {size}.", _PARAM)
 
 
-def write_grammar(wish: StructuredOutputsParams | None, top: Grammar | None = None) -> str:
+def write_grammar(params: StructuredOutputsParams | None, top: Grammar | None = None) -> str:
     """In llguidance's format. A chat's grammar is the `top`, and says where the answer and each tool's JSON stand."""
     top = top or Grammar("start: @answer", {}, has_answer=True)
     parts = {}
@@ -73,9 +77,9 @@ def write_grammar(wish: StructuredOutputsParams | None, top: Grammar | None = No
         schema = schemas.enforceable(each.schema, f"tool {each.tool!r:.100}", each.strict, "tools")
         parts[name] = f"start: {_json_rule(schema, {'whitespace_pattern': _WHITESPACE})}"
     if top.has_answer:
-        if not isinstance(wish, StructuredOutputsParams):
+        if not isinstance(params, StructuredOutputsParams):
             raise InvalidRequest(f"{_PARAM} must be a StructuredOutputsParams.", _PARAM)
-        parts["answer"] = _lark(wish)
+        parts["answer"] = _lark(params)
         _check_length(parts["answer"])
     # Forcing spells out all that a grammar leaves no choice in, which can be gigabytes, in the middle of a step.
     first = {"lark_grammar": '%llguidance {"no_forcing": true}\n' + top.lark}
@@ -96,10 +100,10 @@ class GrammarWriter:
             self.vocabulary = vocabulary_of(tokenizer, min(end_tokens), vocab_size)
             self._tokens = grammar_tokenizer(special_tokens_only(self.vocabulary))
 
-    def write(self, wish: StructuredOutputsParams | None, top: Grammar | None) -> str:
+    def write(self, params: StructuredOutputsParams | None, top: Grammar | None) -> str:
         if self.vocabulary is None:
             raise InvalidRequest("Structured output needs a tokenizer and an end token.", _PARAM)
-        grammar = write_grammar(wish, top)
+        grammar = write_grammar(params, top)
         # This finds mistakes quickly. What it costs to compile shows only on the replica, which limits that.
         if error := LLMatcher.validate_grammar(grammar, self._tokens):
             raise InvalidRequest(f"The schema, pattern or grammar cannot be used: {error.splitlines()[0]:.300}", _PARAM)

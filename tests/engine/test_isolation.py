@@ -110,8 +110,11 @@ def test_others_run_on_while_a_slow_mask_is_computed(llm, monkeypatch):
     ids=["tp and preemption", "expert parallelism"],
 )
 def test_pausing_for_masks_changes_no_token(tiny, monkeypatch, layout):
-    wish = StructuredOutputsParams(regex="[a-z]{20,30}[0-9]")
-    params = [SamplingParams(n=3, seed=1, max_tokens=40, structured_outputs=wish, presence_penalty=1), PLAIN.clone()]
+    word = StructuredOutputsParams(regex="[a-z]{20,30}[0-9]")
+    params = [
+        SamplingParams(n=3, seed=1, max_tokens=40, structured_outputs=word, presence_penalty=1),
+        PLAIN.clone(),
+    ]
     params[1].seed, pauses = 2, []
     original = grammars.Grammars.masks
     monkeypatch.setattr(grammars.Grammars, "masks", lambda *x: pauses.extend((found := original(*x))[1]) or found)

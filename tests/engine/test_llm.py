@@ -50,7 +50,7 @@ def test_penalties_act_as_defined_and_leave_logprobs_alone(llm, tiny):
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.4, "frequency_penalty": -0.7}
     (result,) = generate(llm, tiny().prompts(30), max_tokens=40, **penalties)
     tokens = list(result.prompt_token_ids)
-    for drawn in result.outputs[0].token_ids:
+    for sampled in result.outputs[0].token_ids:
         with torch.inference_mode():
             logits = tiny().model(torch.tensor([tokens])).logits[:, -1]
             counts = torch.tensor(tokens[30:], dtype=torch.long).bincount(minlength=301)
@@ -59,15 +59,17 @@ def test_penalties_act_as_defined_and_leave_logprobs_alone(llm, tiny):
                 + 0.7 * counts
                 - 0.4 * (counts > 0)
             )
-        assert drawn == logits.argmax()
-        tokens.append(drawn)
+        assert sampled == logits.argmax()
+        tokens.append(sampled)
     assert max(logprob_gaps(tiny().model, result)) < 1e-3
     assert tokens_of([result]) != tokens_of(generate(llm, tiny().prompts(30), max_tokens=40))
 
 
-def test_top_k_draws_only_and_all_of_the_likeliest(llm, tiny):
-    drawn = tokens_of(generate(llm, [[5, 6]], n=128, max_tokens=1, temperature=3, top_k=4, seed=0))
-    assert {tokens[0] for tokens in drawn} == set(reference_logprobs(tiny().model, [5, 6])[-1].topk(4).indices.tolist())
+def test_top_k_samples_only_and_all_of_the_likeliest(llm, tiny):
+    sampled = tokens_of(generate(llm, [[5, 6]], n=128, max_tokens=1, temperature=3, top_k=4, seed=0))
+    assert {tokens[0] for tokens in sampled} == set(
+        reference_logprobs(tiny().model, [5, 6])[-1].topk(4).indices.tolist()
+    )
 
 
 def test_chat_and_structured_output(llm):
@@ -221,12 +223,12 @@ def test_defaults_and_end_tokens_come_from_the_generation_config(tiny, tmp_path)
 
 
 def test_the_engines_seed_fixes_unseeded_requests(tiny):
-    def drawn(seed):
+    def sampled(seed):
         with start(tiny(), seed=seed) as engine:
             return tokens_of(generate(engine, [[1], [1]], temperature=2))
 
-    first = drawn(1)
-    assert first == drawn(1) != drawn(2) and first[0] != first[1]
+    first = sampled(1)
+    assert first == sampled(1) != sampled(2) and first[0] != first[1]
 
 
 def test_a_script_with_no_main_guard_and_its_own_attention_module_runs_dp(tiny, tmp_path):
