@@ -19,6 +19,10 @@ from dist_engine.protocol import Failed, Output, Pong, Stepped, ToCoordinator, V
 RANK_ENTRY = "dist_engine.replica.entry:main"
 
 
+def _program(config: EngineConfig) -> Program:
+    return Program(RANK_ENTRY, msgspec.msgpack.encode(config))
+
+
 class Coordinator:
     """`deliver` and `fail` are called on the coordinator's thread."""
 
@@ -31,7 +35,7 @@ class Coordinator:
     ) -> None:
         self._config, self._executor, self._switchboard = config, executor, executor.switchboard
         self._deliver, self._fail = deliver, fail
-        self.fleet = Fleet(config, executor, Program(RANK_ENTRY, msgspec.msgpack.encode(config)))
+        self.fleet = Fleet(config, executor, _program(config))
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
         self._decoder = msgspec.msgpack.Decoder(ToCoordinator)
         self._closing = False
@@ -53,6 +57,10 @@ class Coordinator:
             on_progress()
         self._dispatcher = Dispatcher(self._config, self.fleet, self._deliver)
         self._thread.start()
+
+    def restart_with(self, config: EngineConfig) -> None:
+        """Replicas that restart from now on get this config."""
+        self.fleet.program = _program(config)
 
     @property
     def held(self) -> int:
@@ -80,21 +88,13 @@ class Coordinator:
                 "prompt_tokens": replica.stats.prompt_tokens,
                 "cached_tokens": replica.stats.cached_tokens,
                 "generation_tokens": replica.stats.generation_tokens,
-                "workers": [msgspec.structs.asdict(worker) for worker in replica.workers],
+                "workers": msgspec.to_builtins(replica.workers),
             }
             for replica in self.fleet.replicas
         ]
 
-    def submit(self, requests: list[TrackedRequest], vocabulary: Vocabulary | None = None) -> None:
-        def add() -> None:
-            if vocabulary and not self.fleet.vocabulary:
-                self.fleet.vocabulary = vocabulary
-                for replica in self.fleet.replicas:
-                    if replica.state == "ready":
-                        self.fleet.send(replica.ranks[0], vocabulary)
-            self._dispatcher.add(requests)
-
-        self._switchboard.post(add)
+    def submit(self, requests: list[TrackedRequest]) -> None:
+        self._switchboard.post(lambda: self._dispatcher.add(requests))
 
     def end(self, request_ids: list[int], reason: str) -> None:
         self._switchboard.post(lambda: self._dispatcher.end(request_ids, reason))

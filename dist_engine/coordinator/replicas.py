@@ -106,7 +106,7 @@ class Fleet:
     """Raises from any method when the engine cannot go on. Collects in `changed` the groups that died or recovered."""
 
     def __init__(self, config: EngineConfig, executor: Executor, program: Program) -> None:
-        self._config, self._settings, self._executor, self._program = config, config.settings, executor, program
+        self._config, self._settings, self._executor, self.program = config, config.settings, executor, program
         self._tick_seconds, self._next_tick = min(_TICK_SECONDS, self._settings.stall_timeout / 4), 0.0
         self.replicas = [
             Replica(n, range(n * config.tp, (n + 1) * config.tp), Watchdog(self._tick_seconds))
@@ -124,7 +124,7 @@ class Fleet:
 
     def start(self) -> None:
         self.first_startup.extend_deadline()
-        self._executor.start(self.first_startup.ranks, 0, self._program)
+        self._executor.start(self.first_startup.ranks, 0, self.program)
 
     def stop(self) -> None:
         self._executor.stop(self.first_startup.ranks)
@@ -292,4 +292,4 @@ class Fleet:
         group.enter("starting")
         for replica in group.replicas:
             replica.stats.restarts += 1
-        self._executor.start(group.ranks, group.replicas[0].attempt, self._program)
+        self._executor.start(group.ranks, group.replicas[0].attempt, self.program)

@@ -95,6 +95,13 @@ class Engine:
             coordinator.await_ready(
                 lambda: bar.show(startup.progress[0].phase, startup.progress[0].done), self.intake.grammars.vocabulary
             )
+        if config.fits_context_to_memory:
+            self._limit_context(min(ready.max_model_len for ready in startup.ready.values()))
+
+    def _limit_context(self, max_model_len: int) -> None:
+        """It is fixed from here on: a replica that restarted with less could not take over every request."""
+        self.config = self.intake.config = self.config.limited_to(max_model_len)
+        self._coordinator.restart_with(self.config)
 
     @property
     def replicas(self) -> list[Replica]:

@@ -34,7 +34,7 @@ class TokenizedRequest:
 
 class Intake:
     def __init__(self, config: EngineConfig) -> None:
-        self._config = config
+        self.config = config
         self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer.of(config)
         self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
         pretrained = self.tokenizer.pretrained if self.tokenizer else None
@@ -61,7 +61,7 @@ class Intake:
         if turn:
             end_tokens, top = end_tokens | turn.stop_token_ids, turn.grammar
             params = replace(params, skip_special_tokens=False) if turn.keep_special_tokens else params
-        sampling = validation.check_sampling(params, self._config, end_tokens)
+        sampling = validation.check_sampling(params, self.config, end_tokens)
         validation.check_output_settings(params, self.tokenizer is not None)
         if top or params.structured_outputs is not None:
             grammar = self.grammars.write(params.structured_outputs, top)
@@ -71,22 +71,22 @@ class Intake:
         for prompt in prompts:
             content, salt = _read(prompt)
             ids = self._tokenize(content, params, add_special_tokens)
-            length = validation.check_length(len(ids), params.max_tokens, self._config, exact)
+            length = validation.check_length(len(ids), params.max_tokens, self.config, exact)
             salt = os.urandom(32) if params.skip_reading_prefix_cache else salt
             own = structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt)
             requests.append(TokenizedRequest(content if isinstance(content, str) else None, ids, params, own, new_text))
         return requests
 
     def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:
-        keep, keeps_start = validation.check_truncation(params, self._config), params.truncation_side == "right"
+        keep, keeps_start = validation.check_truncation(params, self.config), params.truncation_side == "right"
         if isinstance(content, str):
             tokenizer = self.require_tokenizer()
             if keep is None:
-                validation.check_characters(len(content), tokenizer.longest_token, self._config)
+                validation.check_characters(len(content), tokenizer.longest_token, self.config)
             else:
                 content = _shorten(content, tokenizer.max_text_bytes, keeps_start)
             content = tokenizer.encode(content, add_special_tokens) if content else []
-        ids = validation.check_prompt(content, self._config)
+        ids = validation.check_prompt(content, self.config)
         if keep is None:
             return ids
         return ids[:keep] if keeps_start else ids[-keep:]
