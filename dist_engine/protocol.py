@@ -1,13 +1,15 @@
 """The messages between the coordinator and the ranks, and from a replica's leader to its followers."""
 
+from collections.abc import Iterator
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 FinishReason = Literal["stop", "length", "error", "repetition"]
 
 # Sampled in place of a token from logits that hold NaN or infinity.
 NOT_FINITE = -1
+_CHUNK = 256  # entries of `PackedLogprobs`
 
 
 class Sampling(Struct, frozen=True, kw_only=True):
@@ -46,13 +48,26 @@ class TokenLogprobs(Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+class PackedLogprobs(Struct, array_like=True):
+    """A prompt's entries, decoded only as they are read. Decoding millions of numbers at once would stall a process."""
+
+    chunks: list[bytes] = []
+
+    def extend(self, entries: list[TokenLogprobs]) -> None:
+        self.chunks += [msgpack.encode(entries[at : at + _CHUNK]) for at in range(0, len(entries), _CHUNK)]
+
+    def __iter__(self) -> Iterator[TokenLogprobs]:
+        for chunk in self.chunks:
+            yield from msgpack.decode(chunk, type=list[TokenLogprobs])
+
+
 class Output(Struct, array_like=True, gc=False):
     request_id: int
     tokens: list[int]
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None
     # These three come with a request's first token only.
-    prompt_logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: PackedLogprobs | None = None
     cached_tokens: int = 0
     prefill_seconds: float = 0.0  # since the scheduler first admitted the request
     error: str | None = None

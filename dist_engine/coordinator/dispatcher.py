@@ -100,7 +100,7 @@ class Dispatcher:
                 break
             if not (tracked := self.held[request_id]).is_suspect:
                 batch.append(tracked)
-                values += len(tracked.request.prompt) + len(tracked.output)
+                values += len(tracked.request.prompt) + len(tracked.output) + tracked.request.sampling.size
         return batch
 
     def _isolate_next_suspect(self, groups: list[RestartGroup]) -> None:

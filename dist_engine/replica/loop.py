@@ -40,7 +40,7 @@ def follow(link: Link, worker: Worker) -> NoReturn:
 
 
 class Leader:
-    """A replica's first rank. `peers` are the leaders that it steps with, where replicas share experts.
+    """A replica's first rank. `peers` are the leaders that it steps with, under expert parallelism.
 
     Those run in numbered waves. A wave starts when any of them gets work, and ends only when they all
     agree that none has any. In between they wait on their sockets, never inside a collective.

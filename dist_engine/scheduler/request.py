@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dist_engine.protocol import FinishReason, Sampling, TokenLogprobs
+from dist_engine.protocol import FinishReason, PackedLogprobs, Sampling
 
 
 def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
@@ -25,7 +25,7 @@ class Request:
     admitted_at: float = 0.0
     uses_prefix_cache: bool = True
     runs_alone: bool = False
-    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
     def scores_prompt(self) -> bool:

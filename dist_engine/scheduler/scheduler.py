@@ -16,6 +16,7 @@ from dist_engine.protocol import (
     Load,
     NewRequest,
     Output,
+    PackedLogprobs,
     SchedulerOutput,
     StepResult,
     TokenLogprobs,
@@ -142,7 +143,7 @@ class Scheduler:
                 self._isolate(request)
             return None
         self._free_rows.pop()
-        request.cached_tokens, request.prompt_logprobs = running.computed, []
+        request.cached_tokens, request.prompt_logprobs = running.computed, PackedLogprobs()
         request.admitted_at = request.admitted_at or time.monotonic()
         self._running[request.id] = running
         del self._waiting[request.id]
@@ -214,7 +215,7 @@ class Scheduler:
         for index, logprobs in zip(step.scored, result.prompt_logprobs, strict=True):
             if scheduled[index].left:
                 continue
-            scheduled[index].request.prompt_logprobs += logprobs
+            scheduled[index].request.prompt_logprobs.extend(logprobs)
             if any(math.isnan(entry.logprob) for entry in logprobs):
                 outputs += self._overflowed(scheduled[index])
         for place, (index, tokens) in enumerate(zip(step.sampled, result.tokens, strict=True)):

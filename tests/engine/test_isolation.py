@@ -5,13 +5,17 @@ import os
 import threading
 from contextlib import aclosing
 
+import msgspec
 import psutil
 import pytest
 from llguidance import LLMatcher
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
+from dist_engine.coordinator import dispatcher
+from dist_engine.coordinator.replicas import Fleet
+from dist_engine.protocol import Submit, TokenLogprobs
 from dist_engine.replica import compiler, grammars
-from tests.support.engines import start, tokens_of
+from tests.support.engines import logprob_gaps, start, tokens_of
 from tests.support.processes import wait_until
 
 # llguidance needs many minutes for this one.
@@ -134,6 +138,33 @@ def test_a_prompt_is_scored_once_for_all_its_choices(llm, tiny):
     many = asyncio.run(finish(llm, SamplingParams(prompt_logprobs=2, max_tokens=2, seed=0, n=8), prompt))
     assert llm.status()["replicas"][0]["cached_tokens"] - before == 7 * 64
     assert (many.prompt_logprobs, many.outputs[5].token_ids) == (one.prompt_logprobs, one.outputs[0].token_ids)
+
+
+def test_a_long_prompts_scores_reach_the_front_process_packed_and_whole(llm, tiny, monkeypatch):
+    (prompt,), decoded, decode = tiny().prompts(500, seed=4), [], msgspec.msgpack.decode
+
+    def note_size(data, **options):
+        result = decode(data, **options)
+        decoded.extend([len(result)] if options.get("type") == list[TokenLogprobs] else [])
+        return result
+
+    monkeypatch.setattr(msgspec.msgpack, "decode", note_size)
+    params = SamplingParams(prompt_logprobs=3, logprobs=0, max_tokens=1, temperature=0)
+    result = asyncio.run(finish(llm, params, prompt))
+    assert decoded == [256, 243] and max(logprob_gaps(tiny().model, result)) < 1e-3
+
+
+def test_choices_with_large_settings_go_to_the_replica_a_few_at_a_time(llm, monkeypatch):
+    sizes, send = [], Fleet.send
+
+    def note_size(fleet, rank, message):
+        sizes.extend([len(message.requests)] if isinstance(message, Submit) else [])
+        send(fleet, rank, message)
+
+    monkeypatch.setattr(Fleet, "send", note_size)
+    monkeypatch.setattr(dispatcher, "_MOST_VALUES_AT_ONCE", 1000)
+    asyncio.run(finish(llm, SamplingParams(n=10, max_tokens=1, logit_bias=dict.fromkeys(range(300), 1))))
+    assert sizes == [4, 4, 2]
 
 
 def test_choices_that_wait_for_the_prompts_scores_fail_with_the_first(llm):
