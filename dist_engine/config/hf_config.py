@@ -18,6 +18,8 @@ _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 # These stand at the top level or among the RoPE parameters, and outlive a change of the scaling.
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor")
 _SYNONYMS = (("dtype", "torch_dtype"), ("num_local_experts", "num_experts", "n_routed_experts"))
+# What a multimodal model says of these outranks what its text model says.
+_OF_THE_WHOLE = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 # Keys with which transformers or a checkpoint's own code computes another model, and the values that we compute.
 _FIXED: Json = {
     "is_causal": (True,),
@@ -38,6 +40,13 @@ def overridden(config: Json, overrides: Json) -> Json:
         if given := [name for name in names if name in overrides]:
             merged |= dict.fromkeys(names, overrides[given[0]])
     return merged
+
+
+def text_model(config: Json, overrides: Json) -> Json:
+    """A multimodal model's `text_config`. An override reaches it from under that key, or from the top level."""
+    outer = {key: config[key] for key in _OF_THE_WHOLE if config.get(key) is not None}
+    text = overridden(config["text_config"], outer)
+    return overridden(overridden(text, overrides), overrides.get("text_config") or {})
 
 
 def _one_rope_spelling(config: Json) -> Json:

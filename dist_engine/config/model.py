@@ -72,6 +72,7 @@ class Fp8Spec(Struct, frozen=True):
 class ModelSpec(Struct, frozen=True, kw_only=True):
     architecture: str
     implementation: str  # module:Class, in `dist_engine.models`
+    multimodal: bool = False  # of which only the text model is described, and loaded
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]

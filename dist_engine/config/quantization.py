@@ -54,5 +54,6 @@ def _block(sizes: Any) -> tuple[int, int] | None:
 
 
 def _patterns(names: Iterable[str]) -> tuple[str, ...]:
+    names = (re.sub(r"^(model\.)?language_model\.(model\.)?", "", name) for name in names)
     patterns = (name[3:] if name.startswith("re:") else rf"(.*\.)?{re.escape(name)}(\.|$)" for name in names)
     return tuple(re.compile(pattern).pattern for pattern in patterns)

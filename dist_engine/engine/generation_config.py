@@ -21,7 +21,8 @@ class GenerationConfig:
     def of(cls, config: EngineConfig, tokenizer_end: int | None) -> "GenerationConfig":
         model = (config.files.read_json("config.json") or {}) | (config.settings.hf_overrides or {})
         saved = config.files.read_json("generation_config.json") or {}
-        ends = saved.get("eos_token_id", model.get("eos_token_id"))
+        text_model = model.get("text_config") or {}
+        ends = saved.get("eos_token_id", model.get("eos_token_id", text_model.get("eos_token_id")))
         ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer_end]
         saved = _sampling_source(config, saved) | (config.settings.override_generation_config or {})
         defaults = {key: saved[key] for key in _SAMPLING_KEYS if saved.get(key) is not None}

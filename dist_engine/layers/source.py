@@ -1,6 +1,6 @@
 """A checkpoint as the layers see it: the slices that they ask for, and the tensors that those come from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -16,6 +16,7 @@ class Slice:
     shape: tuple[int, ...]
     rows: range | None = None
     columns: range | None = None
+    offset: float = field(default=0.0, repr=False)  # added to an unquantized tensor's stored values
 
     @property
     def ranges(self) -> tuple[range, ...]:

@@ -19,8 +19,17 @@ from dist_engine.layers.weights import Target, Weights
 from dist_engine.models.base import Model
 from dist_engine.models.storage import WeightFile
 
-# A model that was saved without its head has no prefix.
-_BARE_MODEL = (r"^(?=embed_tokens\.|layers\.|norm\.)", "model.")
+_RENAMES = (
+    # A multimodal model's text model, as published and as transformers names it.
+    (r"^language_model\.lm_head\.", "lm_head."),
+    (r"^(model\.)?language_model\.(model\.)?", "model."),
+    # A model that was saved without its head has no prefix.
+    (r"^(?=embed_tokens\.|layers\.|norm\.)", "model."),
+)
+# The vision and audio towers, their projectors, and a draft head.
+_OTHER_MODELS = re.compile(
+    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(multi_modal|mm)_projector|mtp)\."
+)
 # A mapped file's pages count as this process's memory until it is closed, so it is reopened this often.
 _MAPPED_ELEMENTS = 1 << 27
 _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
@@ -46,8 +55,10 @@ class Checkpoint:
 
     def _list(self, stored: Stored) -> None:
         self._by_key[name := stored.key] = stored
-        for pattern, replacement in (_BARE_MODEL, *self._family.renames):
+        for pattern, replacement in (*_RENAMES, *self._family.renames):
             name = re.sub(pattern, replacement, name)
+        if _OTHER_MODELS.match(name):
+            return
         if match := _CACHE_SCALE.fullmatch(name):
             for kind in match[2] or match[3]:
                 self._cache_scales[match[1], kind] = float(self.read(stored).float().max())

@@ -3,6 +3,7 @@ from transformers import AutoConfig
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.families import FAMILIES, describe
+from dist_engine.config.families.common import Wrapper
 from dist_engine.config.options import parse_size
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -11,10 +12,16 @@ SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 SIZES += ["num_local_experts", "num_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"]
 
 
+def sizes_alone(config):
+    return {key: config[key] for key in [*SIZES, "model_type"] if key in config}
+
+
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=lambda family: family.model_type)
 def test_keys_that_a_config_leaves_out_take_transformers_defaults(family):
     whole = AutoConfig.for_model(family.model_type, num_experts_per_tok=2).to_dict()
-    bare = {key: whole[key] for key in SIZES if key in whole} | {"model_type": family.model_type}
+    bare = sizes_alone(whole)
+    if isinstance(family, Wrapper):
+        bare |= {"text_config": sizes_alone(whole["text_config"]), "tie_word_embeddings": whole["tie_word_embeddings"]}
     ours, theirs = describe(bare), describe(whole)
     for layer in (*ours.layers, *theirs.layers):
         layer.rope.scaling.pop("rope_type", None)
@@ -49,6 +56,13 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
 def test_either_spelling_of_rope_overrides_either_and_theta_is_kept(saved, overrides, kind, theta):
     rope = describe(LLAMA | saved, overrides).layers[0].rope
     assert (rope.kind, rope.theta) == (kind, theta)
+
+
+@pytest.mark.parametrize("overrides", [{"rope_scaling": YARN}, {"text_config": {"rope_scaling": YARN}}], ids=str)
+def test_an_override_reaches_the_text_model_of_a_multimodal_one(overrides):
+    saved = {"model_type": "qwen3_vl", "dtype": "bfloat16", "text_config": LLAMA | {"num_key_value_heads": 2}}
+    model = describe(saved, overrides)
+    assert (model.layers[0].rope.kind, model.hidden_size, model.dtype) == ("yarn", 64, "bfloat16")
 
 
 def test_an_override_wins_under_another_name_of_its_key():

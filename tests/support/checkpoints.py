@@ -43,6 +43,7 @@ _DEEPSEEK = _EXPERTS | {
     "n_group": 3,
     "topk_group": 2,
 }
+_MROPE = {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -61,6 +62,13 @@ FAMILIES = {
     },
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
+    "qwen3_vl": {"head_dim": 16, "rope_parameters": _MROPE},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+_QWEN_VISION |= {"num_position_embeddings": 16, "patch_size": 2, "deepstack_visual_indexes": [0]}
+# The rest of a multimodal model's config. The keys above, and a test's changes, are its `text_config`.
+WRAPPERS = {
+    "qwen3_vl": {"vision_config": _QWEN_VISION},
 }
 
 
@@ -71,15 +79,19 @@ class Tiny:
 
     def prompts(self, *lengths, seed=0):
         rng = random.Random(seed)
-        return [rng.choices(range(self.model.config.vocab_size), k=length) for length in lengths]
+        return [rng.choices(range(self.model.config.get_text_config().vocab_size), k=length) for length in lengths]
 
 
 def save_tiny(path, family, **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **copy.deepcopy(COMMON | FAMILIES[family] | changes))
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    keys = COMMON | FAMILIES[family] | changes
+    if family in WRAPPERS:
+        keys = WRAPPERS[family] | {"text_config": keys, "initializer_range": keys["initializer_range"]}
+    config = AutoConfig.for_model(family, **copy.deepcopy(keys))
+    auto = AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
+    model = auto.from_config(config, dtype=torch.float32).eval()
     # transformers starts biases at 0 and norms at 1, where dropping one would go unseen.
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:

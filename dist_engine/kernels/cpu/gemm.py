@@ -44,5 +44,6 @@ def _gemv(
         x, update = x.clone(), update.contiguous()  # the kernel leaves the sum in `x`
     out = x.new_empty(tokens, len(weight) // (1 + gated))
     tensors = addresses(weight, bias, x, update, norm_weight, out)
-    kernels.gemv(*tensors, tokens, out.shape[1], depth, gated, torch.get_num_threads(), eps, scale)
+    norm_itemsize = norm.weight.itemsize if norm else 0
+    kernels.gemv(*tensors, tokens, out.shape[1], depth, gated, torch.get_num_threads(), norm_itemsize, eps, scale)
     return out, x

@@ -17,6 +17,11 @@ static inline bf16 narrow(float x) {
     return x != x ? 0x7FC0 : (both.bits + 0x7FFF + (both.bits >> 16 & 1)) >> 16;
 }
 
+/* A norm's weights are bfloat16 or float32. */
+static inline float norm_at(const void *weight, int64_t itemsize, int64_t k) {
+    return itemsize == 4 ? ((const float *)weight)[k] : wide(((const bf16 *)weight)[k]);
+}
+
 /* A core reads several streams that lie far apart in two thirds of the time that it needs for one. */
 enum { STREAMS = 4 };
 
@@ -40,8 +45,9 @@ static inline void dots(const bf16 *weight, const int64_t rows[STREAMS], const f
 }
 
 /* With `norm_weight`, `update` is added to `x` in place and the sum is normalised. `gated` applies SiLU. */
-void gemv(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const bf16 *norm_weight, bf16 *out,
-          int64_t tokens, int64_t width, int64_t depth, int64_t gated, int64_t threads, double eps, double scale) {
+void gemv(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, const void *norm_weight, bf16 *out,
+          int64_t tokens, int64_t width, int64_t depth, int64_t gated, int64_t threads, int64_t norm_itemsize,
+          double eps, double scale) {
     float *inputs = malloc(tokens * depth * sizeof(float));
     for (int64_t t = 0; t < tokens; t++) {
         bf16 *own = x + t * depth;
@@ -52,7 +58,8 @@ void gemv(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, con
         }
         float factor = 1 / sqrtf(squares / depth + eps);
         for (int64_t k = 0; k < depth; k++)
-            inputs[t * depth + (k & ~15) + k % 2 * 8 + k % 16 / 2] = wide(own[k]) * (norm_weight ? factor * wide(norm_weight[k]) : 1);
+            inputs[t * depth + (k & ~15) + k % 2 * 8 + k % 16 / 2] =
+                wide(own[k]) * (norm_weight ? factor * norm_at(norm_weight, norm_itemsize, k) : 1);
     }
     /* If `gated`, the first half of the streams are gate rows, and the second half their up rows. */
     int64_t outputs = gated ? STREAMS / 2 : STREAMS, share = (width + outputs - 1) / outputs;
@@ -74,15 +81,15 @@ void gemv(const bf16 *weight, const bf16 *bias, bf16 *x, const bf16 *update, con
     free(inputs);
 }
 
-static void rotate(const bf16 *x, const bf16 *norm_weight, const float *angles, bf16 *out, int64_t heads, int64_t dim,
-                   double eps) {
+static void rotate(const bf16 *x, const void *norm_weight, const float *angles, bf16 *out, int64_t heads, int64_t dim,
+                   int64_t norm_itemsize, double eps) {
     for (int64_t half = dim / 2; heads--; x += dim, out += dim) {
         float squares = 0;
         for (int64_t k = 0; norm_weight && k < dim; k++) squares += wide(x[k]) * wide(x[k]);
         float factor = 1 / sqrtf(squares / dim + eps);
         for (int64_t k = 0; k < half; k++) {
-            float a = wide(x[k]) * (norm_weight ? factor * wide(norm_weight[k]) : 1);
-            float b = wide(x[half + k]) * (norm_weight ? factor * wide(norm_weight[half + k]) : 1);
+            float a = wide(x[k]) * (norm_weight ? factor * norm_at(norm_weight, norm_itemsize, k) : 1);
+            float b = wide(x[half + k]) * (norm_weight ? factor * norm_at(norm_weight, norm_itemsize, half + k) : 1);
             out[k] = narrow(a * angles[k] - b * angles[half + k]);
             out[half + k] = narrow(b * angles[k] + a * angles[half + k]);
         }
@@ -91,14 +98,14 @@ static void rotate(const bf16 *x, const bf16 *norm_weight, const float *angles, 
 
 /* For whole heads that rotate by halves. The rows of `q`, `k` and `v` are `stride` apart. */
 void rotate_and_cache(const bf16 *q, const bf16 *k, const bf16 *v, bf16 *out, bf16 *keys, bf16 *values,
-                      const int32_t *positions, const int32_t *slots, const float *table, const bf16 *q_norm,
-                      const bf16 *k_norm, int64_t tokens, int64_t stride, int64_t heads, int64_t kv_heads, int64_t dim,
-                      double eps) {
+                      const int32_t *positions, const int32_t *slots, const float *table, const void *q_norm,
+                      const void *k_norm, int64_t tokens, int64_t stride, int64_t heads, int64_t kv_heads, int64_t dim,
+                      int64_t norm_itemsize, double eps) {
     for (int64_t t = 0; t < tokens; t++) {
         const float *angles = table + positions[t] * dim;
-        rotate(q + t * stride, q_norm, angles, out + t * heads * dim, heads, dim, eps);
+        rotate(q + t * stride, q_norm, angles, out + t * heads * dim, heads, dim, norm_itemsize, eps);
         if (slots[t] < 0) continue;
-        rotate(k + t * stride, k_norm, angles, keys + slots[t] * kv_heads * dim, kv_heads, dim, eps);
+        rotate(k + t * stride, k_norm, angles, keys + slots[t] * kv_heads * dim, kv_heads, dim, norm_itemsize, eps);
         memcpy(values + slots[t] * kv_heads * dim, v + t * stride, kv_heads * dim * sizeof(bf16));
     }
 }

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dist_engine.errors import quote
 
-_SIGNATURES = {"gemv": (6, 5, 2), "rotate_and_cache": (11, 5, 1)}  # pointers, integers, floats
+_SIGNATURES = {"gemv": (6, 6, 2), "rotate_and_cache": (11, 6, 1)}  # pointers, integers, floats
 
 
 @cache

@@ -15,6 +15,8 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
 
     def load(self, weight: Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
         weight.copy_(source.read_dequantized(stored, part, weight.dtype))
+        if part.offset:
+            weight.add_(part.offset)
 
     def fill_randomly(self, weight: Tensor, part: Slice, random: torch.Generator) -> None:
         weight.normal_(1.0 if "norm" in part.name else 0.0, 0.02, generator=random)

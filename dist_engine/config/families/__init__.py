@@ -1,0 +1,94 @@
+"""Reads a config.json into a `ModelSpec`. A family is its model class, its defaults and how its keys describe a layer.
+
+transformers' config classes would do this, but they import torch, which would hold back every rank's
+start by seconds. A test compares the defaults here with theirs.
+"""
+
+import re
+
+import msgspec
+
+from dist_engine.config.families import deepseek, granite, llama, mistral, phi, qwen
+from dist_engine.config.families.common import Family, Wrapper
+from dist_engine.config.hf_config import Json, longest_context, overridden, refuse_unread_keys, text_model
+from dist_engine.config.model import ModelSpec
+from dist_engine.config.quantization import read_quantization
+from dist_engine.errors import Refusal, quote
+
+FAMILIES: dict[str, Family | Wrapper] = {
+    "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
+    "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "GraniteMoeForCausalLM": granite.GRANITE_MOE,
+    "LlamaForCausalLM": llama.LLAMA,
+    "MistralForCausalLM": mistral.MISTRAL,
+    "MixtralForCausalLM": mistral.MIXTRAL,
+    "Phi3ForCausalLM": phi.PHI3,
+    "Qwen2ForCausalLM": qwen.QWEN2,
+    "Qwen3ForCausalLM": qwen.QWEN3,
+    "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
+    "Qwen3VLForConditionalGeneration": qwen.QWEN3_VL,
+}
+
+ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu"}
+ACTIVATIONS["gelu_pytorch_tanh"] = "gelu_tanh"
+COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu", "tie_word_embeddings": False}
+
+
+def describe(config: Json, overrides: Json | None = None) -> ModelSpec:
+    """The model that a config.json describes, or a refusal that names what is not supported."""
+    try:
+        spec = _read(config, overrides or {})
+    except Refusal:
+        raise
+    except KeyError as error:
+        raise Refusal(f"config.json lacks the key {error}.") from None
+    except (TypeError, ValueError, ArithmeticError, AttributeError, IndexError, re.error, msgspec.DecodeError) as error:
+        raise Refusal(f"config.json holds a value that cannot be used: {quote(error)}") from None
+    if min(spec.num_heads, spec.num_kv_heads, spec.vocab_size, spec.hidden_size) < 1:
+        raise Refusal("config.json gives a count of heads, ids or columns that is below 1.")
+    for heads, kv_heads in ((layer.attention.num_heads, layer.attention.num_kv_heads) for layer in spec.layers):
+        if heads % kv_heads:
+            raise Refusal(f"config.json has {heads} query heads, no multiple of its {kv_heads} KV heads.")
+    return spec
+
+
+def _architecture(config: Json) -> str:
+    by_type = [name for name, family in FAMILIES.items() if family.model_type == config.get("model_type")]
+    named = config.get("architectures") or by_type
+    for name in named:
+        if name in FAMILIES:
+            return name
+    seen = ", ".join(named) or config.get("model_type")
+    raise Refusal(f"Architecture {seen} is not supported.", f"Supported architectures: {', '.join(FAMILIES)}.")
+
+
+def _read(saved: Json, overrides: Json) -> ModelSpec:
+    family = FAMILIES[architecture := _architecture(saved | overrides)]
+    multimodal = isinstance(family, Wrapper) or bool(saved.get("text_config"))
+    config = text_model(saved, overrides) if multimodal else overridden(saved, overrides)
+    if isinstance(family, Wrapper):
+        family = next((each for each in family.text if each.model_type == config.get("model_type")), family.text[0])
+    config = COMMON | {"max_position_embeddings": family.longest} | family.defaults | config
+    if config["hidden_act"] not in ACTIVATIONS:
+        raise Refusal(f"Activation {config['hidden_act']!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
+    if not (layers := tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))):
+        raise Refusal("config.json gives a count of layers that is below 1.")
+    refuse_unread_keys(config, layers, {"partial_rotary_factor": (1,)} | family.fixed)
+    fields = {
+        "architecture": architecture,
+        "implementation": family.implementation,
+        "multimodal": multimodal,
+        "vocab_size": config["vocab_size"],
+        "hidden_size": config["hidden_size"],
+        "layers": layers,
+        "norm_eps": config["rms_norm_eps"],
+        "activation": ACTIVATIONS[config["hidden_act"]],
+        "max_len": longest_context(config, layers[0].rope),
+        "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
+        "tied_embeddings": config["tie_word_embeddings"],
+        "attention_bias": config.get("attention_bias") or False,
+        "mlp_bias": config.get("mlp_bias") or False,
+        "quantization": read_quantization(config.get("quantization_config")),
+    }
+    # The round trip checks every value's type, which constructing a struct does not.
+    return msgspec.convert(msgspec.to_builtins(fields | family.extras(config)), ModelSpec)

@@ -1,0 +1,66 @@
+"""DeepSeek-V2, V3 and R1."""
+
+import math
+
+from msgspec import structs
+
+from dist_engine.config.families.common import Family
+from dist_engine.config.hf_config import Json, read_rope
+from dist_engine.config.model import AttentionSpec, LayerSpec, MLASpec, MoESpec
+
+
+def deepseek_experts(config: Json, grouped: bool = True) -> MoESpec:
+    return MoESpec(
+        count=config["n_routed_experts"],
+        active=config["num_experts_per_tok"],
+        width=config["moe_intermediate_size"],
+        normalize=config.get("norm_topk_prob", False),
+        shared_width=config["moe_intermediate_size"] * (config["n_shared_experts"] or 0),
+        scale=config["routed_scaling_factor"],
+        groups=config["n_group"] if grouped else 1,
+        active_groups=config["topk_group"] if grouped else 1,
+    )
+
+
+def _deepseek(config: Json, index: int, moe: MoESpec, interleaved: bool) -> LayerSpec:
+    mla = MLASpec(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
+    rope = read_rope(config, config["qk_rope_head_dim"], interleaved)
+    scale = (mla.nope_dim + rope.dim) ** -0.5
+    if rope.kind != "default" and rope.scaling["factor"] > 1:
+        scale *= (0.1 * (rope.scaling.get("mscale_all_dim") or 0) * math.log(rope.scaling["factor"]) + 1) ** 2
+    heads, dim = config["num_attention_heads"], mla.kv_lora_rank + rope.dim
+    return LayerSpec(
+        attention=AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=scale, mla=mla),
+        rope=rope,
+        intermediate_size=config["intermediate_size"],
+        moe=moe if index >= config["first_k_dense_replace"] else None,
+    )
+
+
+def _deepseek_v2(config: Json, index: int) -> LayerSpec:
+    grouped = config.get("topk_method") == "group_limited_greedy"
+    return _deepseek(config, index, deepseek_experts(config, grouped), interleaved=True)
+
+
+def _deepseek_v3(config: Json, index: int) -> LayerSpec:
+    moe = structs.replace(deepseek_experts(config), scoring="sigmoid")
+    return _deepseek(config, index, moe, config["rope_interleave"])
+
+
+_DEEPSEEK: Json = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+_DEEPSEEK |= {"v_head_dim": 128, "n_shared_experts": 2, "first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
+_DEEPSEEK_V3: Json = _DEEPSEEK | {"n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5}
+_DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "norm_topk_prob": True, "rope_interleave": True}
+
+DEEPSEEK_V2 = Family(
+    *("deepseek_v2", "deepseek:Deepseek", _deepseek_v2, 2048, _DEEPSEEK),
+    fixed={
+        "topk_method": ("greedy", "group_limited_greedy"),
+        "scoring_func": ("softmax",),
+        "norm_topk_prob": (False,),
+    },
+)
+DEEPSEEK_V3 = Family(
+    *("deepseek_v3", "deepseek:Deepseek", _deepseek_v3, 4096, _DEEPSEEK_V3),
+    fixed={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",), "mlp_bias": (False,)},
+)

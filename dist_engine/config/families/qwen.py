@@ -1,0 +1,41 @@
+"""Qwen2, Qwen2.5, Qwen3 and the text model of Qwen3-VL."""
+
+from dist_engine.config.families.common import Family, Wrapper, gqa_layer, slides
+from dist_engine.config.hf_config import Json
+from dist_engine.config.model import LayerSpec, MoESpec
+
+
+def _qwen(config: Json, index: int) -> LayerSpec:
+    windowed = config.get("use_sliding_window") and slides(config, index, index >= config["max_window_layers"])
+    return gqa_layer(config, config["sliding_window"] if windowed else None)
+
+
+def qwen_experts(config: Json, index: int) -> MoESpec | None:
+    """None for a layer that is dense."""
+    moe = MoESpec(
+        count=config.get("num_local_experts") or config["num_experts"],
+        active=config["num_experts_per_tok"],
+        width=config["moe_intermediate_size"],
+        normalize=config.get("norm_topk_prob", False),
+    )
+    dense = index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.get("decoder_sparse_step", 1)
+    return None if dense else moe
+
+
+def _qwen3_moe(config: Json, index: int) -> LayerSpec:
+    window = config["sliding_window"] if config.get("use_sliding_window") else None
+    return gqa_layer(config, window, qwen_experts(config, index))
+
+
+_QWEN: Json = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+
+QWEN2 = Family("qwen2", "qwen2:Qwen2", _qwen, 32768, _QWEN)
+QWEN3 = Family("qwen3", "qwen3:Qwen3", _qwen, 32768, _QWEN | {"head_dim": 128})
+QWEN3_MOE = Family("qwen3_moe", "qwen3:Qwen3", _qwen3_moe, 32768, {"num_key_value_heads": 4, "sliding_window": 4096})
+
+# A text token has the same position on all three axes of M-RoPE, which is then plain RoPE.
+_QWEN3_VL_TEXT = Family(
+    *("qwen3_vl_text", "qwen3:Qwen3", lambda config, index: gqa_layer(config), 128000),
+    defaults={"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
+)
+QWEN3_VL = Wrapper("qwen3_vl", (_QWEN3_VL_TEXT,))
