@@ -57,9 +57,8 @@ class TritonBackend(AttentionBackend):
             on_device = buffers.upload("decode items", items, ranges)
             work.append(Work(on_device[0], batch.kv_lens, decode_tiling(batch.layer), on_device[1], parts))
         if batch.num_decodes < batch.num_requests:
-            work.append(
-                Work(upload(buffers.device, _prefill_items(batch))[0], batch.kv_lens, prefill_tiling(batch.layer))
-            )
+            tiling = prefill_tiling(batch.layer, buffers.device)
+            work.append(Work(upload(buffers.device, _prefill_items(batch, tiling.rows))[0], batch.kv_lens, tiling))
         return TritonPlan(batch, work, buffers, reach)
 
     def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
@@ -78,10 +77,14 @@ class TritonBackend(AttentionBackend):
         return out, lse if return_lse else None
 
 
+def uses_gluon(layer: LayerShape, device: torch.device) -> bool:
+    shaped = layer.head_dim in (64, 128, 256) and not layer.latent and layer.block_size % 16 == 0
+    return shaped and layer.cache_dtype.itemsize == 2 and runs_gluon(device)
+
+
 @cache
 def _prefill_kernel(layer: LayerShape, device: torch.device) -> Callable[..., None]:
-    shaped = layer.head_dim in (64, 128) and not layer.latent and layer.block_size % 16 == 0
-    if not (shaped and layer.cache_dtype.itemsize == 2 and runs_gluon(device)):
+    if not uses_gluon(layer, device):
         return attend
     from dist_engine.kernels.triton import hopper_prefill
 
@@ -96,7 +99,9 @@ def decode_tiling(layer: LayerShape) -> Tiling:
     return Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
 
 
-def prefill_tiling(layer: LayerShape) -> Tiling:
+def prefill_tiling(layer: LayerShape, device: torch.device) -> Tiling:
+    if uses_gluon(layer, device):
+        return Tiling(128, 128, 4, 6) if layer.head_dim <= 128 else Tiling(128, 64, 4, 5)
     if layer.dtype == torch.float32:
         return decode_tiling(layer)
     return Tiling(128, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
@@ -136,8 +141,8 @@ def _decode_items(batch: Batch, stops: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return items, np.stack([parts[:-1], parts[1:]], axis=1), spare + min(spare, len(stops))
 
 
-def _prefill_items(batch: Batch) -> np.ndarray:
-    layer, rows = batch.layer, prefill_tiling(batch.layer).rows
+def _prefill_items(batch: Batch, rows: int) -> np.ndarray:
+    layer = batch.layer
     group = layer.num_heads // layer.num_kv_heads
     requests, tile = unroll(ceil_div(batch.host_query_lens[batch.num_decodes :] * group, rows))
     requests += batch.num_decodes

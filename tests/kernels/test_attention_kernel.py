@@ -19,6 +19,8 @@ SHAPES = [
     (2, 2, 8, 8, 200, 3),
     (36, 1, 72, 64, None, 32),
     (5, 1, 576, 512, None, 16),
+    (4, 1, 256, 256, 100, 16),
+    (8, 1, 512, 512, None, 16),
 ]
 
 
@@ -68,7 +70,16 @@ def test_the_kernel_that_the_interpreter_cannot_run_compiles_for_hopper():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(28, 4, 128, 128, None, 16), (16, 8, 128, 128, 300, 48), (3, 3, 64, 64, None, 256)], ids=str
+    "shape",
+    [
+        (28, 4, 128, 128, None, 16),
+        (16, 8, 128, 128, 300, 48),
+        (3, 3, 64, 64, None, 256),
+        (16, 4, 256, 256, None, 16),
+        (4, 2, 256, 256, 300, 128),
+        (8, 1, 512, 512, None, 16),
+    ],
+    ids=str,
 )
 def test_long_prefills_that_outnumber_the_multiprocessors_equal_the_torch_backend(shape):
     bench = bench_of(shape, torch.bfloat16, [(1100, 1100), (1, 0), (129, 1500), (128, 128), *[(70, 333)] * 50])

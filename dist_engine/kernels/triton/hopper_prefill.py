@@ -1,7 +1,8 @@
 """Prefill attention for Hopper, in Gluon: Triton with the copies and the waits left to the programmer.
 
 One program runs on each multiprocessor, through a share of the jobs. A job is a work item for one KV head. One warp
-copies its pages into a ring of tiles in shared memory, and two warp groups each take half of its rows.
+copies its pages into a ring of tiles in shared memory, and two warp groups each take half of its rows. Keys and values
+take turns in the ring's slots, of which there are as many as the tiling has stages.
 """
 
 import math
@@ -26,9 +27,7 @@ _WIDTH = gl.constexpr(len(ITEM))
 _INF = gl.constexpr(float("inf"))
 _LN2 = gl.constexpr(math.log(2))
 _ROWS = gl.constexpr(64)  # of one warp group
-_KEYS = gl.constexpr(128)
 _COLUMNS = gl.constexpr(64)  # of one copy: the 128 bytes over which shared memory is swizzled
-_SLOTS = gl.constexpr(6)  # keys and values take turns in them
 _SWIZZLED = gl.NVMMASharedLayout(128, 16, 2)
 
 
@@ -47,10 +46,10 @@ def _count_turns(jobs):
 
 @gluon.jit
 def _fetch(source, rows, column, pieces, ring, count, DIM: gl.constexpr):
-    _, full, empty = ring
-    slot = count % _SLOTS
-    mbarrier.wait(empty.index(slot), (count // _SLOTS & 1) ^ 1)
-    mbarrier.expect(full.index(slot), _KEYS * DIM * 2)
+    tiles, full, empty = ring
+    slot = count % tiles.shape[0]
+    mbarrier.wait(empty.index(slot), (count // tiles.shape[0] & 1) ^ 1)
+    mbarrier.expect(full.index(slot), tiles.shape[1] * DIM * 2)
     for piece in gl.static_range(len(rows)):
         for band in gl.static_range(DIM // _COLUMNS):
             target = pieces.index((slot * (DIM // _COLUMNS) + band) * len(rows) + piece)
@@ -60,7 +59,7 @@ def _fetch(source, rows, column, pieces, ring, count, DIM: gl.constexpr):
 @gluon.jit
 def _feed(
     keys, values, tables, table_stride, items, jobs, pieces, ring,
-    KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr,
+    KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, KEYS: gl.constexpr,
 ):  # fmt: skip
     """Copy each job's tiles of keys and values into the ring, from the last to the first."""
     height: gl.constexpr = pieces.shape[1]
@@ -70,10 +69,10 @@ def _feed(
         item, column = items + job // KV_HEADS * _WIDTH, job % KV_HEADS * DIM
         table = tables + gl.load(item).to(gl.int64) * table_stride
         start, stop = gl.load(item + 4), gl.load(item + 5)
-        for tile in range((stop - 1) // _KEYS, start // _KEYS - 1, -1):
+        for tile in range((stop - 1) // KEYS, start // KEYS - 1, -1):
             rows = ()
-            for offset in gl.static_range(0, _KEYS, height):
-                key = tile * _KEYS + offset
+            for offset in gl.static_range(0, KEYS, height):
+                key = tile * KEYS + offset
                 # Past the end this reads the last block again, whose values are finite and get no weight.
                 block = gl.load(table + gl.minimum(key, stop - 1) // PAGE)
                 rows += (block * PAGE + key % PAGE,)  # type: ignore[assignment]
@@ -85,14 +84,14 @@ def _feed(
 @gluon.jit
 def _take(ring, count):
     tiles, full, _ = ring
-    mbarrier.wait(full.index(count % _SLOTS), count // _SLOTS & 1)
-    return tiles.index(count % _SLOTS)
+    mbarrier.wait(full.index(count % tiles.shape[0]), count // tiles.shape[0] & 1)
+    return tiles.index(count % tiles.shape[0])
 
 
 @gluon.jit
 def _release(ring, count):
-    _, _, empty = ring
-    mbarrier.arrive(empty.index(count % _SLOTS))
+    tiles, _, empty = ring
+    mbarrier.arrive(empty.index(count % tiles.shape[0]))
 
 
 @gluon.constexpr_function
@@ -111,17 +110,15 @@ def _as_operand(weights, total, dtype: gl.constexpr):
 
 
 @gluon.jit
-def _start_scores(q, ring, count):
-    unset = gl.zeros([_ROWS, _KEYS], gl.float32, _mma_layout(_KEYS))
+def _start_scores(q, ring, count, KEYS: gl.constexpr):
+    unset = gl.zeros([_ROWS, KEYS], gl.float32, _mma_layout(KEYS))
     return warpgroup_mma(q, _take(ring, count).permute([1, 0]), unset, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _weigh(scores, top, tile, positions, scale, window, masked):
+def _weigh(scores, top, tile, positions, scale, window, masked, KEYS: gl.constexpr):
     if masked:
-        behind = (positions - tile * _KEYS)[:, None] - gl.arange(0, _KEYS, gl.SliceLayout(0, _mma_layout(_KEYS)))[
-            None, :
-        ]
+        behind = (positions - tile * KEYS)[:, None] - gl.arange(0, KEYS, gl.SliceLayout(0, _mma_layout(KEYS)))[None, :]
         # Unsigned, so that a key ahead of the query is further behind it than any window.
         scores = gl.where(behind.to(gl.uint32) < window.to(gl.uint32), scores, -_INF)
     new_top = gl.maximum(top, gl.max(scores, 1) * scale)
@@ -129,26 +126,26 @@ def _weigh(scores, top, tile, positions, scale, window, masked):
 
 
 @gluon.jit
-def _sweep(q, ring, count, last, first, clear, positions, scale, window):
+def _sweep(q, ring, count, last, first, clear, positions, scale, window, KEYS: gl.constexpr):
     """A running softmax in base 2 over tiles `last` down to `first`. Those below `clear` need no mask.
 
     While one tile's weights are computed, the tensor cores apply those of the tile before.
     """
-    scores = warpgroup_mma_wait(0, [_start_scores(q, ring, count)])
+    scores = warpgroup_mma_wait(0, [_start_scores(q, ring, count, KEYS)])
     _release(ring, count)
     # The maximum starts finite, so that a row that sees no key yet never computes inf - inf.
     top = gl.full([_ROWS], -1e30, gl.float32, positions.type.layout)
-    weights, top = _weigh(scores, top, last, positions, scale, window, True)
+    weights, top = _weigh(scores, top, last, positions, scale, window, True, KEYS)
     dim: gl.constexpr = q.shape[1]
     total, mass = gl.zeros([_ROWS, dim], gl.float32, _mma_layout(dim)), gl.sum(weights, 1)
     operand = _as_operand(weights, total, q.dtype)
     for tile in range(last - 1, first - 1, -1):
         count += 2
-        pending_scores = _start_scores(q, ring, count)
+        pending_scores = _start_scores(q, ring, count, KEYS)
         pending_total = warpgroup_mma(operand, _take(ring, count - 1), total, is_async=True)
         scores = warpgroup_mma_wait(1, [pending_scores])
         _release(ring, count)
-        weights, new_top = _weigh(scores, top, tile, positions, scale, window, tile >= clear)
+        weights, new_top = _weigh(scores, top, tile, positions, scale, window, tile >= clear, KEYS)
         decay, top = gl.exp2(top - new_top), new_top
         mass = mass * decay + gl.sum(weights, 1)
         # This has arrived already, but its branch keeps the assembler from moving the next wait before the softmax.
@@ -167,6 +164,7 @@ def _compute(
     queries, out, lse, kv_lens, items, jobs, scale, window, staged, ring,
     HALF: gl.constexpr, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr,
 ):  # fmt: skip
+    KEYS: gl.constexpr = ring[0].shape[1]
     loading: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
     q, count = staged.index(HALF), 0
     for turn in range(_count_turns(jobs)):
@@ -180,12 +178,12 @@ def _compute(
         q.store(gl.load(queries + places[:, None] * DIM + gl.arange(0, DIM, gl.SliceLayout(0, loading))[None, :]))
         fence_async_shared()
 
-        rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _mma_layout(_KEYS)))
+        rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, _mma_layout(KEYS)))
         positions = kv_len - query_len + gl.minimum(rows // GROUP, query_len - 1)
         # Where the window cuts nothing off, every row sees the tiles before the first row's token.
-        clear = (kv_len - query_len + first_row // GROUP + 1) // _KEYS if stop <= window else 0
-        last, first = (stop - 1) // _KEYS, start // _KEYS
-        total, top, mass, count = _sweep(q, ring, count, last, first, clear, positions, scale, window)
+        clear = (kv_len - query_len + first_row // GROUP + 1) // KEYS if stop <= window else 0
+        last, first = (stop - 1) // KEYS, start // KEYS
+        total, top, mass, count = _sweep(q, ring, count, last, first, clear, positions, scale, window, KEYS)
 
         places, real = base + (rows // GROUP * (KV_HEADS * GROUP) + rows % GROUP), rows < query_len * GROUP
         gl.store(lse + places, (top + gl.log2(mass)) * _LN2, real)
@@ -197,16 +195,17 @@ def _compute(
 @gluon.jit(do_not_specialize=["jobs", "window", "table_stride"])
 def _prefill(
     queries, keys, values, tables, kv_lens, items, out, lse, scale, jobs, window, table_stride,
-    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
+    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, PAGE: gl.constexpr, KEYS: gl.constexpr,
+    SLOTS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     height: gl.constexpr = keys.block_shape[0]
     staged = gl.allocate_shared_memory(keys.dtype, [2, _ROWS, DIM], keys.layout)
-    tiles = gl.allocate_shared_memory(keys.dtype, [_SLOTS, _KEYS, DIM], keys.layout)
+    tiles = gl.allocate_shared_memory(keys.dtype, [SLOTS, KEYS, DIM], keys.layout)
     # A tile is stored as bands of 64 columns, one after the other, so a page is one piece of each band.
-    pieces = tiles._reinterpret(keys.dtype, [_SLOTS * DIM // _COLUMNS * _KEYS // height, height, _COLUMNS], keys.layout)
-    full = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(_SLOTS):
+    pieces = tiles._reinterpret(keys.dtype, [SLOTS * DIM // _COLUMNS * KEYS // height, height, _COLUMNS], keys.layout)
+    full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(SLOTS):
         mbarrier.init(full.index(slot), 1)
         mbarrier.init(empty.index(slot), 2)
     fence_async_shared()
@@ -216,13 +215,13 @@ def _prefill(
     gl.warp_specialize([
         (_compute, (queries, out, lse, kv_lens, items, jobs, scale, window, staged, ring, 0, GROUP, KV_HEADS, DIM)),
         (_compute, (queries, out, lse, kv_lens, items, jobs, scale, window, staged, ring, 1, GROUP, KV_HEADS, DIM)),
-        (_feed, (keys, values, tables, table_stride, items, jobs, pieces, ring, KV_HEADS, DIM, PAGE)),
+        (_feed, (keys, values, tables, table_stride, items, jobs, pieces, ring, KV_HEADS, DIM, PAGE, KEYS)),
     ], [4, 1], [232, 40])  # fmt: skip
 
 
-def _descriptor(cache: Tensor) -> TensorDescriptor:
+def _descriptor(cache: Tensor, keys: int) -> TensorDescriptor:
     blocks, page, heads, dim = cache.shape
-    piece = [math.gcd(page, _KEYS.value), _COLUMNS.value]
+    piece = [math.gcd(page, keys), _COLUMNS.value]
     return TensorDescriptor(cache, [blocks * page, heads * dim], [heads * dim, 1], piece, _SWIZZLED)
 
 
@@ -238,9 +237,10 @@ def attend(
     window: int,
 ) -> None:
     """As `attention.attend`, for prefill items of 128 rows."""
-    (_, heads, dim), (_, page, kv_heads, _) = q.shape, keys.shape
+    (_, heads, dim), (_, page, kv_heads, _), tiling = q.shape, keys.shape, work.tiling
     jobs = len(work.items) * kv_heads
     launch(_prefill, min(jobs, multiprocessors(q.device)))(
-        q, _descriptor(keys), _descriptor(values), table, work.kv_lens, work.items, out, lse, scale / _LN2.value, jobs,
-        window or 2**31 - 1, table.stride(0), heads // kv_heads, kv_heads, dim, page, num_warps=4, **pdl(q.device),
+        q, _descriptor(keys, tiling.keys), _descriptor(values, tiling.keys), table, work.kv_lens, work.items, out, lse,
+        scale / _LN2.value, jobs, window or 2**31 - 1, table.stride(0), heads // kv_heads, kv_heads, dim, page,
+        tiling.keys, tiling.stages, num_warps=tiling.warps, **pdl(q.device),
     )  # fmt: skip
