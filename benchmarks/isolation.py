@@ -31,7 +31,7 @@ def cases(vocab_size, letter):
     many = {"prompt": "a", "n": 128, "max_tokens": 50, "ignore_eos": True, "stream": True}
     # On a CPU, sampling 128 rows of a large vocabulary is a long step in itself, which would hide any other cost.
     many["temperature"] = 1 if vocab_size == TINY_VOCABULARY else 0
-    endless = many | {"max_tokens": 4000}
+    one, endless = many | {"n": 1}, many | {"max_tokens": 4000}
     ids, word = list(range(vocab_size)), "a" * 15_000_000
     hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
     history = [{"role": role, "content": "Hello"} for _ in range(10_000) for role in ("user", "assistant")]
@@ -43,13 +43,16 @@ def cases(vocab_size, letter):
         schemas = ({"type": "object", "properties": {f"p{n}": {"maxLength": n + 1}}} for n in range(count))
         return [{"type": "function", "function": {"name": f"f{n}", "parameters": x}} for n, x in enumerate(schemas)]
 
+    patterns = {f"^x{n}y": {"type": "string"} for n in range(5000)}
     stops = ["a" * (300 + n) + "b" + "a" * 600 for n in range(64)]
     return {
         "nothing": ("/version", None),
         "n 128": (COMPLETE, many),
-        "the first structured request": structured(many | {"n": 1}, json_object=True),
+        "the first structured request": structured(one, json_object=True),
         "a costly schema, n 128": structured(many, json={"type": "integer", "multipleOf": 86400000}),
         "a schema that never compiles": structured(many, json={"type": "number", "multipleOf": 10000019}),
+        "a schema that is slow to check": structured(one, json={"patternProperties": patterns}),
+        "a schema that crashes llguidance": structured(one, json={"properties": dict.fromkeys(range(30_000), True)}),
         "a slow mask": structured(endless | {"n": 1, "min_tokens": 4000}, grammar="start: x\nx: x x | /[a-z ]/"),
         "a slow mask, n 128": structured(endless | {"min_tokens": 4000}, grammar="start: x\nx: x x | /[a-z ]/"),
         "30,000 choices, n 16": structured(many | {"n": 16}, choice=[f"word {n}" for n in range(30_000)]),

@@ -1,1 +1,1 @@
-"""`LLM` and its async twin: wiring, tokenizer, detokenizer, stop strings and the request validator."""
+"""`LLM` and `AsyncLLM`: input processing, the request validator and output processing."""

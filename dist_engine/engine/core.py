@@ -58,6 +58,7 @@ class Engine:
             cleanup.callback(self._coordinator.close)
             self._log_layout()
             self._start(executor.shares_files)
+            cleanup.callback(self.intake.grammars.close)
             self._cleanup = cleanup.pop_all()
         ready, longest = self.replicas[0].workers[0], self.config.max_model_len
         self.kv_cache_tokens = tokens = ready.kv_cache_tokens

@@ -63,6 +63,10 @@ class StructuredOutputsParams:
     structural_tag: str | None = None  # refused
 
 
+class StrictResponseFormat(StructuredOutputsParams):
+    """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused, and not only logged."""
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """The arguments mean what vLLM's do."""

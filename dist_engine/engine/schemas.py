@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +12,7 @@ from dist_engine.errors import InvalidRequest
 
 Schema = dict[str, Any]
 MAX_GRAMMAR_LENGTH = 512 * 1024
-# Agents send the same tools on every turn. Schemas up to this length are examined, and logged, once.
+# Agents send the same tools on every turn. Schemas up to this length are examined once.
 _CACHED_LENGTH = 16 * 1024
 _MOST_PROBES = 1000
 # With `lenient`, llguidance skips a keyword or a format that it lacks, and warns.
@@ -25,23 +25,29 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 _MAP_TO_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
-def enforceable(schema: Any, owner: str, strict: bool = False, param: str | None = None) -> Schema:
+@lru_cache(maxsize=2048)
+def warn_once(message: str) -> None:
+    logging.getLogger("dist_engine").warning("%s", message)
+
+
+def enforceable(schema: Any, owner: str, param: str, warn: Callable[[str], None], strict: bool = False) -> Schema:
     """A copy of a schema, or of its JSON text, that llguidance takes with `OPTIONS`.
 
-    What it cannot enforce is logged, or refused if `strict`. `owner` says whose schema it is.
+    What it cannot enforce goes to `warn`, or is refused if `strict`. `owner` says whose schema it is.
     """
-    param = param or owner
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
         if len(text) > MAX_GRAMMAR_LENGTH:
             raise ValueError(f"it has {len(text)} characters, and the limit is {MAX_GRAMMAR_LENGTH}")
         fit = _fit if len(text) <= _CACHED_LENGTH else _fit.__wrapped__
-        fitted, skipped = fit(text, owner, strict)
+        fitted, skipped = fit(text)
         result = json.loads(fitted)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequest(f"The JSON schema of {owner} cannot be used: {error!s:.300}", param) from None
     if strict and skipped:
         raise InvalidRequest(f"The schema of {owner} is strict, but this cannot be enforced: {skipped}.", param)
+    if skipped:
+        warn(f"Not enforced in the schema of {owner}: {skipped!r}")
     return result
 
 
@@ -58,7 +64,7 @@ def subschemas(root: Schema) -> Iterator[Schema]:
 
 
 @lru_cache(maxsize=2048)
-def _fit(text: str, owner: str, strict: bool) -> tuple[str, str]:
+def _fit(text: str) -> tuple[str, str]:
     """The schema's new text, and what will not be enforced."""
     root = json.loads(text)
     if not isinstance(root, dict):
@@ -72,8 +78,6 @@ def _fit(text: str, owner: str, strict: bool) -> tuple[str, str]:
     if failed:
         raise ValueError(" ".join(messages[0].split()))
     skipped = f"{'; '.join(dict.fromkeys([*dropped, *messages])):.500}"
-    if skipped and not strict:
-        logging.getLogger("dist_engine").warning("Not enforced in the schema of %s: %r", owner, skipped)
     return json.dumps(root), skipped
 
 

@@ -1,28 +1,15 @@
-"""Compiles grammars within a limit. As a program, it is the process that tries them first.
+"""Compiles grammars. Each is first tried in a process of its own, and only one that gets through in the rank."""
 
-A few bytes of schema can keep llguidance busy for many minutes, and a thread cannot be stopped. So a grammar is
-first compiled in a process, which can. Only one that gets through is compiled in the rank.
-"""
-
-import os
-import signal
-import subprocess
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from functools import cached_property
 
-import msgspec
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
-from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Vocabulary
+from dist_engine.replica.process_pool import ProcessPool
 
-# Of CPU time, so that whether a grammar is served does not depend on the load.
 MAX_COMPILE_SECONDS = 10.0
-_CANCEL_POLL_SECONDS = 0.05
-_MOST_IDLE_PROCESSES = 4
 
 
 @dataclass
@@ -43,96 +30,37 @@ def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary.tokens, vocabulary.special, vocabulary.end_token)))
 
 
-def special_tokens_only(vocabulary: Vocabulary) -> Vocabulary:
-    """Enough to compile a grammar against, and quick to learn."""
-    tokens = [b""] * len(vocabulary.tokens)
-    for token in vocabulary.special:
-        tokens[token] = vocabulary.tokens[token]
-    return msgspec.structs.replace(vocabulary, tokens=tokens)
-
-
-class _TrialProcess:
-    """Reads its settings and then one grammar a line, and answers each with an empty line."""
+class TrialCompiler:
+    """Knows only the special tokens. That is enough to compile against, and quick for a new process to learn."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self._process.stdin and self._process.stdout
-        self._input, self._output = self._process.stdin, self._process.stdout
-        self._send((vocabulary, MAX_COMPILE_SECONDS))
+        tokens = [b""] * len(vocabulary.tokens)
+        for token in vocabulary.special:
+            tokens[token] = vocabulary.tokens[token]
+        self._vocabulary = Vocabulary(tokens, vocabulary.special, vocabulary.end_token)
 
-    @property
-    def is_alive(self) -> bool:
-        return self._process.poll() is None
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        """Made in the process that uses it, since it cannot be pickled."""
+        return grammar_tokenizer(self._vocabulary)
 
-    def _send(self, message: object) -> None:
-        with suppress(BrokenPipeError):  # the missing answer tells of that
-            self._input.write(msgspec.json.encode(message) + b"\n")
-            self._input.flush()
+    def find_mistake(self, grammar: str) -> str:
+        """Empty if there is none. This skips the part of compiling that is usually the costly one."""
+        return LLMatcher.validate_grammar(grammar, self._tokenizer)
 
-    def attempt(self, grammar: str, is_wanted: Callable[[], bool]) -> None:
-        self._send(grammar)
-        while not wait([self._output.fileno()], _CANCEL_POLL_SECONDS):
-            if not is_wanted():
-                raise InvalidRequest("nobody waits for it")
-        if not self._output.readline():
-            if (status := self._process.wait()) == -signal.SIGPROF:
-                raise InvalidRequest(f"it takes more than {MAX_COMPILE_SECONDS:g} seconds to compile")
-            raise InvalidRequest(f"its compiler ended with status {status}")
-
-    def close(self) -> None:
-        self._process.kill()
-        with suppress(BrokenPipeError), self._process:  # closes the pipes, and waits
-            pass
+    def compile(self, grammar: str) -> None:
+        LLMatcher(self._tokenizer, grammar, log_level=0)
 
 
 class Compiler:
-    """`compile` blocks, and may be called from several threads."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._tokenizer, self._for_trials = grammar_tokenizer(vocabulary), special_tokens_only(vocabulary)
-        self._idle: list[_TrialProcess] = []
+        self._tokenizer = grammar_tokenizer(vocabulary)
+        self._trials = ProcessPool(TrialCompiler(vocabulary).compile)
 
     def compile(self, grammar: str, is_wanted: Callable[[], bool]) -> LLMatcher:
-        """Raises `InvalidRequest` past the limit, and soon after the grammar is no longer wanted."""
-        process = self._take_process()
-        try:
-            process.attempt(grammar, is_wanted)
-        except InvalidRequest:
-            process.close()
-            raise
-        if len(self._idle) < _MOST_IDLE_PROCESSES:
-            self._idle.append(process)
-        else:
-            process.close()
+        """Blocks, on any thread. Raises `CallEnded` past the limit, and soon after the grammar is no longer wanted."""
+        self._trials.call(grammar, seconds=MAX_COMPILE_SECONDS, is_wanted=is_wanted)
         return LLMatcher(self._tokenizer, grammar, log_level=0)
 
-    def _take_process(self) -> _TrialProcess:
-        with suppress(IndexError):
-            while not (process := self._idle.pop()).is_alive:
-                process.close()
-            return process
-        return _TrialProcess(self._for_trials)
-
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop().close()
-
-
-def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    os.nice(5)  # the ranks come first
-    vocabulary, seconds = msgspec.json.decode(sys.stdin.buffer.readline(), type=tuple[Vocabulary, float])
-    tokenizer = grammar_tokenizer(vocabulary)
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process, even if the rank has gone
-        LLMatcher(tokenizer, msgspec.json.decode(line), log_level=0)
-        print(flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        self._trials.close()

@@ -14,10 +14,10 @@ from functools import cached_property
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 
-from dist_engine.errors import InvalidRequest
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Masks, NewRequest, Output, Vocabulary
 from dist_engine.replica.compiler import Compiler
+from dist_engine.replica.process_pool import CallEnded
 
 _THREADS = 32
 _NO_TOKEN = 2**32 - 1
@@ -210,13 +210,13 @@ class Grammars:
         if grammar.matcher is None and grammar.users:
             try:
                 grammar.matcher = self._compiler.compile(grammar.text, lambda: grammar.users > 0)
-            except (InvalidRequest, OSError) as raised:
+            except (CallEnded, OSError) as raised:
                 error = raised
         while grammar.queue:
             constraint = grammar.queue.popleft()
             if error:
                 message = f"The schema, pattern or grammar cannot be compiled: {error}."
-                constraint.fail(message, invalid=isinstance(error, InvalidRequest))
+                constraint.fail(message, invalid=isinstance(error, CallEnded))
             elif not constraint.is_dropped:
                 constraint.catch_up()
                 constraint.compute_mask()

@@ -9,8 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from dist_engine.engine.params import PYTHON_ONLY, SamplingParams, StructuredOutputsParams
-from dist_engine.engine.schemas import enforceable
+from dist_engine.engine.params import PYTHON_ONLY, SamplingParams, StrictResponseFormat, StructuredOutputsParams
 from dist_engine.errors import InvalidRequest
 
 # Parsing lets no other thread run. These limits keep it to about a tenth of a second.
@@ -96,9 +95,8 @@ class Choices(Generation, kw_only=True):
             return StructuredOutputsParams(json_object=True)
         if wanted.json_schema is None or wanted.json_schema.schema is None:
             raise InvalidRequest("response_format needs json_schema.schema.", "response_format")
-        if wanted.json_schema.strict:
-            enforceable(wanted.json_schema.schema, "response_format", strict=True)
-        return StructuredOutputsParams(json=wanted.json_schema.schema)
+        kind = StrictResponseFormat if wanted.json_schema.strict else StructuredOutputsParams
+        return kind(json=wanted.json_schema.schema)
 
 
 def _read_structured(given: Json) -> StructuredOutputsParams:

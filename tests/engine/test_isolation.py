@@ -1,6 +1,7 @@
 """A costly request delays only itself. The ranks are threads here, so a test can hold up or count their work."""
 
 import asyncio
+import enum
 import os
 import threading
 from contextlib import aclosing
@@ -13,10 +14,11 @@ from llguidance import LLMatcher
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
 from dist_engine.coordinator import dispatcher
 from dist_engine.coordinator.replicas import Fleet
+from dist_engine.engine import structured
 from dist_engine.protocol import Submit, TokenLogprobs
-from dist_engine.replica import compiler, grammars
+from dist_engine.replica import compiler, grammars, process_pool
 from tests.support.engines import logprob_gaps, start, tokens_of
-from tests.support.processes import wait_until
+from tests.support.processes import is_running, wait_until
 
 # llguidance needs many minutes for this one.
 ENDLESS = StructuredOutputsParams(json={"type": "number", "multipleOf": 10000019})
@@ -37,7 +39,7 @@ async def finish(llm, params, prompt="a", request_id=None):
 
 def compilers():
     running = psutil.process_iter(["ppid", "cmdline"])
-    return [x for x in running if x.info["ppid"] == os.getpid() and compiler.__name__ in (x.info["cmdline"] or ())]
+    return [x for x in running if x.info["ppid"] == os.getpid() and process_pool.__name__ in (x.info["cmdline"] or ())]
 
 
 def test_the_vocabulary_is_learned_before_the_first_structured_request(llm, monkeypatch):
@@ -76,13 +78,53 @@ def test_no_grammar_waits_for_a_costly_one_and_an_abort_ends_its_compiler(llm):
 
 def test_a_grammar_that_takes_too_long_to_compile_fails_alone(llm, monkeypatch):
     monkeypatch.setattr(compiler, "MAX_COMPILE_SECONDS", 0.3)
-    for process in compilers():  # the idle ones have the old limit
-        process.kill()
-    wait_until(lambda: not compilers())
     result = asyncio.run(finish(llm, SamplingParams(n=3, structured_outputs=ENDLESS)))
     assert [choice.finish_reason for choice in result.outputs] == ["error"] * 3
     assert "more than 0.3 seconds to compile" in result.outputs[2].stop_reason
     assert asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"json": {"patternProperties": {f"^x{n}y": {"type": "string"} for n in range(5000)}}},
+        {"grammar": "root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(15_000)) + 'r15000 ::= "b"'},
+    ],
+    ids=["schema", "GBNF"],
+)
+def test_a_grammar_that_takes_minutes_even_to_check_is_refused(llm, monkeypatch, fields):
+    monkeypatch.setattr(structured, "MAX_CHECK_SECONDS", 0.3)
+    with pytest.raises(ValueError, match="more than 0.3 seconds"):
+        asyncio.run(finish(llm, SamplingParams(structured_outputs=StructuredOutputsParams(**fields))))
+
+
+def test_a_schema_that_overflows_llguidances_stack_is_refused(llm):
+    wide = StructuredOutputsParams(json={"properties": {f"p{n}": {} for n in range(30_000)}})
+    with pytest.raises(ValueError, match="too large"):
+        asyncio.run(finish(llm, SamplingParams(structured_outputs=wide)))
+    assert asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].finish_reason == "stop"
+
+
+def test_a_compiler_that_was_killed_while_idle_costs_no_request(llm):
+    asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS)))
+    idle = compilers()
+    for process in idle:
+        process.kill()
+    wait_until(lambda: not any(is_running(process.pid) or process.num_threads() > 1 for process in idle))
+    assert idle and len(asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].text) == 12
+
+
+def test_a_callers_own_types_and_a_schemas_warnings_cross_to_and_from_the_compiler(llm, caplog):
+    side = enum.StrEnum("Side", ["left"])
+    result = asyncio.run(finish(llm, SamplingParams(structured_outputs=StructuredOutputsParams(choice=list(side)))))
+    assert result.outputs[0].text == "left"
+    odd = SamplingParams(max_tokens=1, structured_outputs=StructuredOutputsParams(json={"format": "postcode"}))
+    for _ in range(2):
+        asyncio.run(finish(llm, odd))
+    assert caplog.text.count("postcode") == 1
+    for wrong in (StructuredOutputsParams(json=side), StructuredOutputsParams(regex="\ud800")):
+        with pytest.raises(ValueError, match="only what JSON can"):
+            asyncio.run(finish(llm, SamplingParams(structured_outputs=wrong)))
 
 
 def test_others_run_on_while_a_slow_mask_is_computed(llm, monkeypatch):

@@ -67,9 +67,7 @@ def test_penalties_act_as_defined_and_leave_logprobs_alone(llm, tiny):
 
 def test_top_k_samples_only_and_all_of_the_likeliest(llm, tiny):
     sampled = tokens_of(generate(llm, [[5, 6]], n=128, max_tokens=1, temperature=3, top_k=4, seed=0))
-    assert {tokens[0] for tokens in sampled} == set(
-        reference_logprobs(tiny().model, [5, 6])[-1].topk(4).indices.tolist()
-    )
+    assert {token for (token,) in sampled} == set(reference_logprobs(tiny().model, [5, 6])[-1].topk(4).indices.tolist())
 
 
 def test_chat_and_structured_output(llm):
