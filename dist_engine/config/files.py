@@ -105,18 +105,20 @@ class ModelFiles(Struct, frozen=True):
         if load_format == "dummy":
             return []
         wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
-        # The cache goes first, so that a restart needs no hub. Only what it lacks is worth asking for in any case.
-        cache, anywhere = (structs.replace(self, offline=offline) for offline in (True, False))
-        for files, name in itertools.product((cache, anywhere), wanted):
+        for files, name in itertools.product(self._cache_then_hub(), wanted):
             if whole := files.find(name):
                 return [whole]
             if index := files.read_json(f"{name}.index.json"):
                 with ThreadPoolExecutor(8) as pool:
-                    return list(pool.map(anywhere._shard, self._shard_names(index, name)))
+                    return list(pool.map(self._shard, self._shard_names(index, name)))
         raise Refusal(
             f"Model {self.name!r} has no {' or '.join(wanted)}, whole or in shards.",
             "To run without weights, use --load-format dummy.",
         )
+
+    def _cache_then_hub(self) -> list["ModelFiles"]:
+        """A restart must need no hub. Weights that the cache lacks are worth asking for, even if the hub was down."""
+        return [structs.replace(self, offline=True), structs.replace(self, offline=False)]
 
     def _shard_names(self, index: dict[str, Any], name: str) -> list[str]:
         files = index.get("weight_map")
@@ -125,10 +127,10 @@ class ModelFiles(Struct, frozen=True):
         return sorted(set(files.values()))
 
     def _shard(self, filename: str) -> Path:
-        path = self.find(filename)
-        if path is None:
-            raise Refusal(f"Model {self.name!r} lacks {filename}, which its weight index names.")
-        return path
+        for files in self._cache_then_hub():
+            if path := files.find(filename):
+                return path
+        raise Refusal(f"Model {self.name!r} lacks {filename}, which its weight index names.")
 
 
 _NAME_HINT = (

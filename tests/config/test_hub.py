@@ -1,14 +1,20 @@
 """Downloads, from a stand-in for the hub on loopback."""
 
 import hashlib
+import json
+import os
 import shutil
+import signal
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.processes import run_command
+from dist_engine.config.files import ModelFiles
+from dist_engine.errors import Refusal
+from tests.support.processes import pids_of, run_command
+from tests.support.servers import Server
 
 COMMIT = "a" * 40
 
@@ -20,7 +26,10 @@ class Hub(BaseHTTPRequestHandler):
         _, resolves, rest = self.path.partition("/resolve/")
         revision, _, name = rest.partition("/")
         file, status, headers = self.server.folder / name, 200, {"X-Repo-Commit": COMMIT}
-        if self.headers.get("Authorization") != "Bearer hf_right":
+        self.server.requests.append(self.path)
+        if self.server.is_down:
+            status, headers = 503, {}
+        elif self.headers.get("Authorization") != "Bearer hf_right":
             status, headers = 401, {"X-Error-Code": "GatedRepo"}
         elif resolves and revision not in ("v2", COMMIT):
             status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
@@ -45,6 +54,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tiny, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.downloads = shutil.copytree(tiny().path, tmp_path / "hub"), Counter()
+        server.requests, server.is_down = [], False
         for stray in ("pytorch_model.bin", "consolidated.safetensors"):
             (server.folder / stray).write_text("large")
         server.env = {
@@ -78,3 +88,30 @@ def test_what_the_hub_denies_is_refused_with_the_remedy(hub):
     ):
         assert done.returncode == 2
         assert remedy in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_cached_sharded_model_starts_while_the_hub_is_down_and_restarts_without_asking_it(hub, tiny, tmp_path):
+    # As `hf download` leaves a cache: with no record of the files that the model does not have.
+    repository = tmp_path / "home/hub/models--acme--gated"
+    snapshot = shutil.copytree(tiny().path, repository / "snapshots" / COMMIT, ignore=lambda *_: ["model.safetensors"])
+    tiny().model.save_pretrained(snapshot, max_shard_size="100KB")
+    (snapshot / "generation_config.json").unlink()
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(COMMIT)
+    hub.is_down = True
+    with Server("acme/gated", env=hub.env) as server:
+        wanted = server.complete("abc").choices[0].text
+        assert "the hub is down" in server.log
+        assert [path for path in hub.requests if "acme" in path] == ["/acme/gated/resolve/main/config.json"]
+        hub.requests.clear()
+        (repository / "refs/main").write_text("b" * 40)  # the branch moves on
+        os.kill(pids_of(server.status())[0], signal.SIGKILL)
+        assert server.complete("abc").choices[0].text == wanted
+        assert server.status()["replicas"][0]["restarts"] == 1 and not hub.requests
+
+
+@pytest.mark.parametrize("weight_map", [["a.safetensors"], {"a": ["a.safetensors"]}, {}, None])
+def test_a_malformed_weight_index_is_refused_by_name(tmp_path, weight_map):
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(Refusal, match="model.safetensors.index.json .* weight_map must map"):
+        ModelFiles(str(tmp_path)).weights("auto")
