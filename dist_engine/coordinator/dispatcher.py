@@ -1,7 +1,7 @@
 """Keeps each request until it ends, so that it can carry on elsewhere when its replica dies.
 
-A request whose replica died twice in a row is a suspect: it may be the cause. Suspects run one at a time, on a replica that is
-quarantined for them. One new token clears a suspect. If the replica dies first, that request alone fails.
+A request whose replica died twice in a row is a suspect: it may be the cause. Suspects run one at a time, on a replica
+that is quarantined for them. One new token clears a suspect. If the replica dies first, that request alone fails.
 """
 
 import itertools
@@ -19,6 +19,7 @@ from dist_engine.coordinator.router import Router
 from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
 
 _SUSPECT_AFTER = 2
+_GUILTY = f"This request's replica died {_SUSPECT_AFTER + 1} times, the last with no other request."
 # A request that got this much further did not cause its last death. Fewer tokens could be those lost in that death.
 _FORGIVEN_AFTER_TOKENS = 8
 # `max_tokens` often stands for the whole context, so the router expects no more than this of a request.
@@ -57,8 +58,10 @@ class TrackedRequest:
         return self.deaths >= _SUSPECT_AFTER
 
     def count_death(self) -> None:
-        forgiven = len(self.output) - self.output_at_death >= _FORGIVEN_AFTER_TOKENS
-        self.deaths, self.output_at_death = 1 if forgiven else self.deaths + 1, len(self.output)
+        if len(self.output) - self.output_at_death >= _FORGIVEN_AFTER_TOKENS:
+            self.deaths = 0
+        self.deaths += 1
+        self.output_at_death = len(self.output)
 
 
 class Dispatcher:
@@ -104,6 +107,7 @@ class Dispatcher:
         return batch
 
     def _isolate_next_suspect(self, groups: list[RestartGroup]) -> None:
+        """Take the next of these steps: quarantine a group, empty it, await its probe, and send it one suspect."""
         group = self._quarantined
         if group and any(tracked.is_suspect for tracked in self._requests_on(group)):
             return
@@ -111,9 +115,9 @@ class Dispatcher:
         if suspect is None:
             self._quarantined = None
         elif group is None or group not in groups:
-            self._quarantined = min(groups, key=lambda each: sum(len(replica.requests) for replica in each.replicas))
+            self._quarantined = min(groups, key=lambda each: len(self._requests_on(each)))
             self._evict(self._quarantined)
-        elif not self._is_vacated:  # of the last suspect
+        elif not self._is_vacated:  # the last suspect is cleared, and may still run there
             self._evict(group)
         elif not group.is_probing:
             self._is_vacated = False
@@ -247,10 +251,7 @@ class Dispatcher:
             self._router.rejoin(replica.index)
             for tracked in [self._assigned[each] for each in sorted(replica.requests)]:
                 if tracked.is_suspect:
-                    deaths = tracked.deaths + 1
-                    self._fail(
-                        [tracked], f"This request's replica died {deaths} times, the last with no other request."
-                    )
+                    self._fail([tracked], _GUILTY)
                 else:
                     tracked.count_death()
                     replica.stats.failovers += 1
@@ -271,9 +272,8 @@ class Dispatcher:
         }
         self.deadline = min((deadline for deadline in deadlines.values() if deadline > now), default=math.inf)
         if expired := [tracked for tracked, deadline in deadlines.items() if deadline <= now]:
-            self._fail(
-                expired, f"No replica was ready again within {self._settings.spelled('recovery_timeout')} seconds."
-            )
+            limit = self._settings.spelled("recovery_timeout")
+            self._fail(expired, f"No replica was ready again within {limit} seconds.")
 
     def _fail(self, requests: list[TrackedRequest], message: str) -> None:
         for tracked in requests:

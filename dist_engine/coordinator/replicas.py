@@ -81,8 +81,9 @@ class RestartGroup:
         return self.replicas[0].state
 
     def enter(self, state: State) -> None:
-        # A replica that is down stays so through its retries, until one succeeds.
-        for replica in self.replicas if self.state != "down" or state == "ready" else ():
+        if self.state == "down" and state != "ready":  # it stays down through its retries, until one succeeds
+            return
+        for replica in self.replicas:
             replica.state = state
 
     @property
@@ -163,8 +164,9 @@ class Fleet:
         if isinstance(message, Ready) and rank == self.replica_of(rank).ranks[0] and self.vocabulary:
             self.send(rank, self.vocabulary)  # to learn it takes seconds, which no request should wait for
         if startup is self.first_startup:
-            for each in self.groups if startup.all_ready else ():
-                self._become_ready(each, startup)
+            if startup.all_ready:
+                for each in self.groups:
+                    self._become_ready(each, startup)
             return
         startup.load()
         if startup.all_ready:  # a replica that cannot step must not get a user's request, and cast the blame on it
