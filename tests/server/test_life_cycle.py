@@ -58,6 +58,19 @@ def test_sigterm_to_the_whole_group_lets_streams_finish_and_turns_new_requests_a
         assert server.process.wait(10) == 0
 
 
+@pytest.mark.parametrize("phase", ["passed every check", "Serving on"])
+def test_sigint_and_then_sigterms_end_the_server_cleanly(tiny, scratch, phase):
+    with Server(tiny(), env={"TMPDIR": str(scratch)}, wait=False) as server:
+        server.await_log(phase)
+        server.process.send_signal(signal.SIGINT)
+        # Only while there is something to tidy up: in its last moments, Python heeds no handler.
+        while server.process.poll() is None and (phase == "Serving on" or list(scratch.glob("dist-engine-*"))):
+            server.process.send_signal(signal.SIGTERM)
+            time.sleep(0.005)
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log and not list(scratch.glob("dist-engine-*"))
+
+
 def test_a_taken_port_is_refused_before_any_rank_starts(tiny):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = run_command("serve", tiny(), "--port", taken.getsockname()[1])
