@@ -128,6 +128,3 @@ class RankSockets:
     def close(self) -> None:
         for opened in self._opened:
             opened.close()
-
-
-Link = Any  # moved to replica/link.py
