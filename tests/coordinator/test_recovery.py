@@ -8,13 +8,14 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from dist_engine.errors import EngineFailure
 from tests.support.engines import generate, start
-from tests.support.faults import FAULTY, RAISES
+from tests.support.faults import FAULTY, FAULTY_WITH_GRAPHS, RAISES
 from tests.support.processes import COMMAND, all_ready, pids_of, wait_until
 from tests.support.servers import Server, streamed_tokens
 
@@ -126,7 +127,7 @@ def test_a_replica_that_cannot_restart_is_reported_down_and_is_taken_back_later(
 @pytest.fixture
 def start_faulty(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT_DIR", str(tmp_path))
-    return lambda **settings: start(tiny(), distributed_executor_backend="mp", attention_backend=FAULTY, **settings)
+    return partial(start, tiny(), distributed_executor_backend="mp", attention_backend=FAULTY)
 
 
 def test_each_request_waits_for_a_restart_until_a_deadline_of_its_own(start_faulty, tmp_path):
@@ -154,3 +155,11 @@ def test_a_crash_loop_and_a_restart_that_cannot_step_both_count(start_faulty, tm
         with pytest.raises(EngineFailure, match="(?s)--max-restarts 2 tries.*running a first step.*illegal memory"):
             generate(llm, [[1]])
         assert llm.status()["replicas"][0]["restarts"] == 2
+
+
+def test_a_ranks_error_is_reported_though_closing_its_group_waits_for_its_graphs(start_faulty):
+    with (
+        start_faulty(tp=2, attention_backend=FAULTY_WITH_GRAPHS, max_restarts=0, stall_timeout=20) as llm,
+        pytest.raises(EngineFailure, match="(?s)failed while serving.*illegal memory access"),
+    ):
+        generate(llm, [[7] * RAISES])

@@ -8,8 +8,10 @@ import traceback
 from pathlib import Path
 
 from dist_engine.attention import TorchBackend
+from dist_engine.parallel import groups
 
 FAULTY = "tests.support.faults:Faulty"
+FAULTY_WITH_GRAPHS = "tests.support.faults:FaultyWithGraphs"
 KILLS, RAISES = 433, 434  # a prompt of this many tokens does that
 
 
@@ -33,3 +35,24 @@ class Faulty(TorchBackend):
             if RAISES in batch.host_query_lens or _is_on("no steps"):
                 raise RuntimeError("an illegal memory access was encountered")
         return super().plan(batch)
+
+
+class _CapturedGroup:
+    """A stand-in for an NCCL group whose collectives are in CUDA graphs, which its destructor waits for."""
+
+    def __init__(self, gloo):
+        self._gloo = gloo
+
+    def __getattr__(self, name):
+        return getattr(self._gloo, name)
+
+    def __del__(self):
+        time.sleep(3600)
+
+
+class FaultyWithGraphs(Faulty):
+    """Only for ranks that are processes. A rank makes its backend before its groups."""
+
+    def __init__(self, connect=groups._connect):
+        super().__init__()
+        groups._connect = lambda *arguments: _CapturedGroup(connect(*arguments))
