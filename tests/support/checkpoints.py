@@ -103,13 +103,13 @@ def save_tiny(path, family, **changes):
     return Tiny(path, model)
 
 
-def overflowing(model, folder):
+def overflowing(model, folder, value=1e5):
     """A copy of a tiny checkpoint in which the token `OVERFLOWING` is infinite in float16, and is never sampled."""
     from safetensors.torch import load_file, save_file
 
     path = shutil.copytree(model.path, folder / "overflowing")
     tensors = load_file(path / "model.safetensors")
-    tensors["model.embed_tokens.weight"][OVERFLOWING], tensors["lm_head.weight"][OVERFLOWING] = 1e5, 0
+    tensors["model.embed_tokens.weight"][OVERFLOWING], tensors["lm_head.weight"][OVERFLOWING] = value, 0
     save_file(tensors, path / "model.safetensors")
     return path
 
