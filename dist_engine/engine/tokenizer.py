@@ -105,8 +105,8 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise InvalidRequest("The prompt holds a lone surrogate, which is not text.", "prompt") from None
         if size > self.max_text_bytes:
-            limit = f"at most {self.max_text_bytes} are tokenized at once"
-            raise InvalidRequest(f"The prompt has {size} bytes of text, and {limit}.", "prompt")
+            message = f"The prompt has {size} bytes of text, and the limit is {self.max_text_bytes}."
+            raise InvalidRequest(message, "prompt")
         # Unlike `encode` and `decode`, the batch calls let other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
