@@ -18,3 +18,8 @@ def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     """[tokens, 2 * width] to [tokens, width]: the activated first half times the second."""
     width = gate_up.shape[-1] // 2
     return ACTIVATIONS[activation](gate_up[:, :width]) * gate_up[:, width:]
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """Both are [tokens, width]."""
+    return (x * gate.float().sigmoid()).to(x.dtype)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from dist_engine.kernels import activation, experts, gemm, norm, rotary, sampling
+from dist_engine.kernels import activation, delta_net, experts, gemm, norm, rotary, sampling
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -40,6 +40,7 @@ class Kernel(Generic[P, R]):
 rms_norm = Kernel(norm.rms_norm, triton="norm:rms_norm")
 add_rms_norm = Kernel(norm.add_rms_norm, triton="norm:add_rms_norm")
 gated_activation = Kernel(activation.gated_activation, triton="activation:gated_activation")
+sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
 
 linear = Kernel(gemm.linear, triton="gemm:linear", cpu="gemm:linear")
 norm_linear = Kernel(gemm.norm_linear, triton="gemm:norm_linear", cpu="gemm:norm_linear")
@@ -52,6 +53,7 @@ select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
 fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")
 
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
+gated_delta_net = Kernel(delta_net.gated_delta_net, triton="delta_net:gated_delta_net")
 
 sample_tokens = Kernel(sampling.sample_tokens, triton="sampling:sample_tokens")
 find_thresholds = Kernel(sampling.find_thresholds, triton="sampling:find_thresholds")

@@ -51,3 +51,20 @@ def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
     launch(_gated_activation, tokens * cdiv(width, 1024))(gate_up, out, width, activation, 1024, **pdl(out.device))
     return out
+
+
+@triton.jit
+def _sigmoid_gate(x, gate, out, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    await_inputs(PDL)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    factors = tl.sigmoid(tl.load(gate + token * GATE_STRIDE + columns, columns < WIDTH).to(tl.float32))
+    places = token * WIDTH + columns
+    tl.store(out + places, tl.load(x + places, columns < WIDTH) * factors, columns < WIDTH)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    (tokens, width), out = x.shape, x.new_empty(x.shape)
+    launch(_sigmoid_gate, tokens, cdiv(width, 1024))(
+        x.contiguous(), gate, out, gate.stride(0), width, 1024, **pdl(x.device)
+    )
+    return out

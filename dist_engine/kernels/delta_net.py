@@ -1,0 +1,90 @@
+"""The gated delta net between its two projections: a causal convolution, the gated delta rule and a gated RMSNorm."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Tokens that the prefill kernels take at a time.
+CHUNK = 64
+L2_EPS = 1e-6
+
+
+@dataclass(frozen=True)
+class DeltaNetWeights:
+    """A rank's part. Its value head `h` reads its key head `(h + offset) // group`."""
+
+    conv: Tensor  # [query, key and value channels, 1, taps]
+    a_log: Tensor  # float32 [value heads]
+    dt_bias: Tensor  # float32 [value heads]
+    norm: Tensor  # [value dim]
+    eps: float
+    key_heads: int
+    group: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class StateCache:
+    """One layer's states. Entry 0 is all zeros, and is never written.
+
+    A value head keeps its own copy of its key head's convolution inputs, so that heads can be updated independently.
+    """
+
+    recurrent: Tensor  # float32 [entries, value heads, value dim, key dim]
+    conv: Tensor  # [entries, value heads, taps - 1, 2 * key dim + value dim]
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """A step's requests, in int32. Each reads the state at its source, and leaves the new one at its target."""
+
+    decodes: Tensor  # [requests with one token, 3]: the token, source, target
+    prefills: Tensor  # [the others, 5]: first token, tokens, source, target, first chunk
+    chunks: Tensor  # [their chunks, 3]: first token, tokens, and the source or, after a request's first chunk, -1
+
+
+def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+    """`x` is [tokens, queries | keys | values | output gates | betas | decays | padding]. Gives [tokens, values]."""
+    heads, dim = cache.recurrent.shape[1:3]
+    out = x.new_empty(len(x), heads * dim)
+    requests = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
+    for first, count, source, target in requests + batch.prefills[:, :4].tolist():
+        tokens = slice(first, first + count)
+        out[tokens], recurrent, conv = _one_request(x[tokens], weights, cache.recurrent[source], cache.conv[source])
+        if target:
+            cache.recurrent[target], cache.conv[target] = recurrent, conv
+    return out
+
+
+def _one_request(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    (heads, value_dim, key_dim), (channels, _, taps) = state.shape, weights.conv.shape
+    qkv, z, b, a = x[:, : channels + heads * (value_dim + 2)].split([channels, heads * value_dim, heads, heads], dim=1)
+    inputs = torch.cat([history.transpose(0, 1), _by_value_head(qkv, weights, state)])
+    filters = _by_value_head(weights.conv[:, 0].T, weights, state).float()
+    convolved = F.silu(sum((inputs[tap : tap + len(x)] * filters[tap] for tap in range(taps)), torch.zeros(())))
+    q, k, v = convolved.split([key_dim, key_dim, value_dim], dim=2)
+    q, k = _l2_normalized(q) * key_dim**-0.5, _l2_normalized(k)
+    betas, decays = b.float().sigmoid(), (-weights.a_log.exp() * F.softplus(a.float() + weights.dt_bias)).exp()
+    state, out = state.clone(), torch.empty_like(v)
+    for token in range(len(x)):
+        state *= decays[token, :, None, None]
+        error = v[token] - (state @ k[token, :, :, None])[..., 0]
+        state.baddbmm_((error * betas[token, :, None])[:, :, None], k[token, :, None, :])
+        out[token] = (state @ q[token, :, :, None])[..., 0]
+    out = F.rms_norm(out, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(z.float())
+    return out, state, inputs[len(x) :].transpose(0, 1)
+
+
+def _by_value_head(channels: Tensor, weights: DeltaNetWeights, state: Tensor) -> Tensor:
+    """From [rows, all queries | all keys | all values] to [rows, value heads, query | key | value]."""
+    (heads, value_dim, key_dim), rows = state.shape, len(channels)
+    q, k, v = channels.split([weights.key_heads * key_dim] * 2 + [heads * value_dim], dim=1)
+    owners = (torch.arange(heads, device=state.device) + weights.offset) // weights.group
+    q, k = (each.reshape(rows, -1, key_dim)[:, owners] for each in (q, k))
+    return torch.cat([q, k, v.reshape(rows, heads, value_dim)], dim=2)
+
+
+def _l2_normalized(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + L2_EPS)

@@ -1,0 +1,316 @@
+"""The gated delta net. A decode is one kernel, which reads and writes each state once.
+
+A prefill goes in chunks. With the cumulative log-decays g and the state S before a chunk, its updates are
+U = T (V - exp(g) K S), where T inverts a triangular matrix of the chunk's own keys. Only S passes between chunks,
+so the convolution and all the inverses are computed side by side first. S is kept transposed, [value dim, key dim],
+which leaves the left operand of every GEMM in the scan in registers.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.delta_net import CHUNK, L2_EPS, DeltaNetWeights, StateBatch, StateCache
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
+
+_CHUNK = tl.constexpr(CHUNK)
+_L2_EPS = tl.constexpr(L2_EPS)
+
+
+class Shape(NamedTuple):
+    """Known while compiling. A block is a size rounded up to a power of two."""
+
+    heads: int
+    key_heads: int
+    group: int
+    offset: int
+    key_dim: int
+    key_block: int
+    value_dim: int
+    value_block: int
+    taps: int
+    taps_block: int
+    # In a token's row of `x`: the row's length, and where its parts start.
+    row: int
+    keys: int
+    values: int
+    gates: int
+    betas: int
+    decays: int
+    # Of the caches.
+    state_stride: int
+    history_stride: int
+    history_row: int
+    history_block: int
+
+
+@triton.jit
+def _dot(a, b, total=None):
+    return tl.dot(a, b, total, input_precision="ieee")
+
+
+@triton.jit
+def _silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def _log_decay(a, a_log, dt_bias):
+    a = a.to(tl.float32) + tl.load(dt_bias)
+    small = tl.exp(-tl.abs(a))
+    # The series keeps the softplus of a very negative input, which 1 + small would round away.
+    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+    return -tl.exp(tl.load(a_log)) * softplus
+
+
+@triton.jit
+def _history(histories, entry, head, S: tl.constexpr):
+    return histories + entry.to(tl.int64) * S.history_stride + head * (S.taps - 1) * S.history_row
+
+
+@triton.jit
+def _keep_history(x, histories, source, target, head, count, S: tl.constexpr):
+    """Leave a head's last inputs to the convolution, after the `count` tokens at `x`."""
+    taps, columns = tl.arange(0, S.taps_block)[:, None], tl.arange(0, S.history_block)[None, :]
+    q_at, v_at = (head + S.offset) // S.group * S.key_dim, S.values + head * S.value_dim - 2 * S.key_dim
+    starts = tl.where(columns < S.key_dim, q_at, tl.where(columns < 2 * S.key_dim, S.keys + q_at - S.key_dim, v_at))
+    tokens, inside = count + taps + (1 - S.taps), (taps < S.taps - 1) & (columns < S.history_row) & (target > 0)
+    fresh = tl.load(x + tokens.to(tl.int64) * S.row + starts + columns, inside & (tokens >= 0))
+    older = _history(histories, source, head, S) + (count + taps) * S.history_row + columns
+    inputs = tl.where(tokens >= 0, fresh, tl.load(older, inside & (tokens < 0)))
+    tl.debug_barrier()  # it can shift in place
+    tl.store(_history(histories, target, head, S) + taps * S.history_row + columns, inputs, inside)
+
+
+@triton.jit
+def _convolve_token(x, filters, history, DIM: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr):
+    columns, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    for tap in tl.static_range(tl.constexpr(S.taps)):
+        inputs = tl.load((history + tap * S.history_row if tap < S.taps - 1 else x) + columns, columns < DIM, 0.0)
+        total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(tl.float32)
+    return _silu(total)
+
+
+@triton.jit
+def _decode(x, out, states, histories, requests, conv, a_log, dt_bias, norm, eps, S: tl.constexpr, PDL: tl.constexpr):
+    request, head = requests + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
+    token, source, target = tl.load(request).to(tl.int64), tl.load(request + 1), tl.load(request + 2)
+    values, keys = tl.arange(0, S.value_block), tl.arange(0, S.key_block)
+    inside = (values < S.value_dim)[:, None] & (keys < S.key_dim)[None, :]
+    places = (head * S.value_dim + values[:, None]) * S.key_dim + keys[None, :]
+    # An earlier step wrote it, so it is on its way before this step's input exists.
+    state = tl.load(states + source.to(tl.int64) * S.state_stride + places, inside, 0.0)
+    await_inputs(PDL)
+    x, history = x + token * S.row, _history(histories, source, head, S)
+    q_at = (head + S.offset) // S.group * S.key_dim
+    k_at, v_at = S.keys + q_at, S.values + head * S.value_dim
+    q = _convolve_token(x + q_at, conv + q_at * S.taps, history, S.key_dim, S.key_block, S)
+    k = _convolve_token(x + k_at, conv + k_at * S.taps, history + S.key_dim, S.key_dim, S.key_block, S)
+    v = _convolve_token(x + v_at, conv + v_at * S.taps, history + 2 * S.key_dim, S.value_dim, S.value_block, S)
+    gate = tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32)
+    gate = _silu(gate) * tl.load(norm + values, values < S.value_dim, 0.0)
+    beta = tl.sigmoid(tl.load(x + S.betas + head).to(tl.float32))
+    state *= tl.exp(_log_decay(tl.load(x + S.decays + head), a_log + head, dt_bias + head))
+    _keep_history(x, histories, source, target, head, 1, S)
+    q *= tl.rsqrt((tl.sum(q * q) + _L2_EPS) * S.key_dim)
+    k *= tl.rsqrt(tl.sum(k * k) + _L2_EPS)
+    state += ((v - tl.sum(state * k[None, :], 1)) * beta)[:, None] * k[None, :]
+    tl.store(states + target.to(tl.int64) * S.state_stride + places, state, inside & (target > 0))
+    y = tl.sum(state * q[None, :], 1)
+    y *= tl.rsqrt(tl.sum(y * y) / S.value_dim + eps) * gate
+    tl.store(out + (token * S.heads + head) * S.value_dim + values, y, values < S.value_dim)
+
+
+@triton.jit
+def _convolve_chunk(x, filters, history, count, source, DIM: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr):
+    rows, columns = tl.arange(0, _CHUNK)[:, None], tl.arange(0, BLOCK)[None, :]
+    total, inside = tl.zeros([_CHUNK, BLOCK], tl.float32), (rows < count) & (columns < DIM)
+    for tap in tl.static_range(tl.constexpr(S.taps)):
+        earlier = rows + (tap + 1 - S.taps)
+        inputs = tl.load(x + earlier * S.row + columns, inside & ((earlier >= 0) | (source < 0)), 0.0)
+        total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(tl.float32)
+    if source > 0:
+        for tap in tl.static_range(tl.constexpr(S.taps - 1)):
+            inputs = tl.load(history + (rows + tap) * S.history_row + columns, inside & (rows + tap < S.taps - 1), 0.0)
+            total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(
+                tl.float32
+            )
+    return _silu(total), rows * S.gates + columns, inside
+
+
+@triton.jit
+def _convolve(x, qkv, histories, chunks, conv, S: tl.constexpr, PDL: tl.constexpr):
+    """One chunk of one query, key or value head. Queries and keys leave normalised."""
+    parts: tl.constexpr = 2 * S.key_heads + S.heads
+    chunk, part = chunks + tl.program_id(0) // parts * 3, tl.program_id(0) % parts
+    first, count, source = tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.load(chunk + 2)
+    await_inputs(PDL)
+    x, qkv = x + first * S.row, qkv + first * S.gates
+    if part < 2 * S.key_heads:
+        at, is_key = part * S.key_dim, part // S.key_heads
+        history = _history(histories, source, tl.maximum(part % S.key_heads * S.group - S.offset, 0), S)
+        y, places, inside = _convolve_chunk(
+            x + at, conv + at * S.taps, history + is_key * S.key_dim, count, source, S.key_dim, S.key_block, S
+        )
+        y *= tl.rsqrt((tl.sum(y * y, 1) + _L2_EPS) * tl.where(is_key > 0, 1, S.key_dim))[:, None]
+        tl.store(qkv + at + places, y, inside)
+    else:
+        head = part - 2 * S.key_heads
+        at, history = S.values + head * S.value_dim, _history(histories, source, head, S) + 2 * S.key_dim
+        v, v_places, v_inside = _convolve_chunk(
+            x + at, conv + at * S.taps, history, count, source, S.value_dim, S.value_block, S
+        )
+        tl.store(qkv + at + v_places, v, v_inside)
+
+
+@triton.jit
+def _queries_and_keys(qkv, head, count, S: tl.constexpr):
+    rows, columns = tl.arange(0, _CHUNK)[:, None], tl.arange(0, S.key_block)[None, :]
+    places, inside = qkv + (head + S.offset) // S.group * S.key_dim + rows * S.gates + columns, rows < count
+    if S.key_dim < S.key_block:
+        inside &= columns < S.key_dim
+    return tl.load(places, inside, 0.0), tl.load(places + S.keys, inside, 0.0)
+
+
+@triton.jit
+def _solve(x, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.constexpr, PDL: tl.constexpr):
+    """For one chunk and head: T, the decayed products of its queries and keys, and g."""
+    job = tl.program_id(0).to(tl.int64)
+    chunk, head = chunks + job // S.heads * 3, tl.program_id(0) % S.heads
+    first, count, index = tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.arange(0, _CHUNK)
+    await_inputs(PDL)
+    q, k = _queries_and_keys(qkv + first * S.gates, head, count, S)
+    x += (first + index) * S.row + head
+    beta = tl.where(index < count, tl.sigmoid(tl.load(x + S.betas, index < count, 0.0).to(tl.float32)), 0.0)
+    g = _log_decay(tl.load(x + S.decays, index < count, 0.0), a_log + head, dt_bias + head)
+    g = tl.cumsum(tl.where(index < count, g, 0.0), 0)
+    tl.store(log_decays + job * _CHUNK + index, g)
+    rows, columns = index[:, None], index[None, :]
+    decay = tl.where(rows >= columns, tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0)), 0.0)
+    square = (job * _CHUNK + rows) * _CHUNK + columns
+    tl.store(scores + square, _dot(q, tl.trans(k)) * decay)
+    # No entry exceeds 1, so float16 holds them, with three more bits than bfloat16.
+    dtype: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
+    lower = _dot(k, tl.trans(k)) * decay * beta[:, None]
+    # From the inverses of the diagonal blocks to those of blocks twice as large. Summing powers would be unstable.
+    inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
+    for level in tl.static_range(1, 6):
+        joining, known = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(dtype), inverse.to(dtype)
+        inverse = _dot(_dot(known, joining).to(dtype), known, inverse)
+    tl.store(inverses + square, inverse * beta[None, :])
+
+
+@triton.jit
+def _scan(
+    x, qkv, inverses, scores, log_decays, out, states, histories, requests,
+    S: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Carries some rows of one head's state through a request's chunks."""
+    parts: tl.constexpr = (S.value_dim + ROWS - 1) // ROWS
+    request, head = requests + tl.program_id(0) // (parts * S.heads) * 5, tl.program_id(0) // parts % S.heads
+    first, count = tl.load(request).to(tl.int64), tl.load(request + 1)
+    source, target, job = tl.load(request + 2), tl.load(request + 3), tl.load(request + 4).to(tl.int64) * S.heads + head
+    values, keys = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS), tl.arange(0, S.key_block)
+    real = (values < S.value_dim) | (S.value_dim % ROWS == 0)
+    places = (head * S.value_dim + values[:, None]) * S.key_dim + keys[None, :]
+    inside, index = real[:, None] & (keys < S.key_dim)[None, :], tl.arange(0, _CHUNK)
+    state = tl.load(states + source.to(tl.int64) * S.state_stride + places, inside, 0.0)
+    square = index[:, None] * _CHUNK + index[None, :]
+    dtype: tl.constexpr = qkv.dtype.element_ty
+    await_inputs(PDL)
+    for start in range(0, count, _CHUNK):
+        here, token = job + start // _CHUNK * S.heads, first + start
+        q, k = _queries_and_keys(qkv + token * S.gates, head, count - start, S)
+        present = real[:, None] & (index < count - start)[None, :]
+        at = head * S.value_dim + values[:, None]
+        v = tl.load(qkv + token * S.gates + S.values + at + index[None, :] * S.gates, present, 0.0)
+        g, last = tl.load(log_decays + here * _CHUNK + index), tl.load(log_decays + here * _CHUNK + _CHUNK - 1)
+        inverse, score = (
+            tl.load(inverses + here * _CHUNK * _CHUNK + square),
+            tl.load(scores + here * _CHUNK * _CHUNK + square),
+        )
+        before, decay = state.to(dtype), tl.exp(g)[None, :]
+        error = v - _dot(before, tl.trans(k)) * decay
+        y = _dot(before, tl.trans(q)) * decay
+        update = _dot(error.to(dtype), tl.trans(inverse))
+        y = _dot(update.to(dtype), tl.trans(score), y)
+        state = _dot((update * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last))
+        tl.store(out + token * (S.heads * S.value_dim) + at + index[None, :] * (S.heads * S.value_dim), y, present)
+    tl.store(states + target.to(tl.int64) * S.state_stride + places, state, inside & (target > 0))
+    if tl.program_id(0) % parts == 0:
+        _keep_history(x + first * S.row, histories, source, target, head, count, S)
+
+
+@triton.jit
+def _gated_rms_norm(x, out, chunks, norm, eps, S: tl.constexpr, PDL: tl.constexpr):
+    chunk, head = chunks + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
+    first, count = tl.load(chunk).to(tl.int64), tl.load(chunk + 1)
+    rows, columns = tl.arange(0, _CHUNK)[:, None], tl.arange(0, S.value_block)[None, :]
+    inside = (rows < count) & (columns < S.value_dim)
+    factors = tl.load(norm + columns, columns < S.value_dim, 0.0).to(tl.float32)
+    await_inputs(PDL)
+    places = out + ((first + rows) * S.heads + head) * S.value_dim + columns
+    y = tl.load(places, inside, 0.0).to(tl.float32)
+    gate = tl.load(x + (first + rows) * S.row + S.gates + head * S.value_dim + columns, inside, 0.0).to(tl.float32)
+    tl.store(places, y * tl.rsqrt(tl.sum(y * y, 1) / S.value_dim + eps)[:, None] * factors * _silu(gate), inside)
+
+
+def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
+    (_, heads, value_dim, key_dim), (channels, _, taps) = cache.recurrent.shape, weights.conv.shape
+    return Shape(
+        heads=heads,
+        key_heads=weights.key_heads,
+        group=weights.group,
+        offset=weights.offset,
+        key_dim=key_dim,
+        key_block=max(next_power_of_2(key_dim), 16),
+        value_dim=value_dim,
+        value_block=max(next_power_of_2(value_dim), 16),
+        taps=taps,
+        taps_block=next_power_of_2(taps),
+        row=x.stride(0),
+        keys=weights.key_heads * key_dim,
+        values=2 * weights.key_heads * key_dim,
+        gates=channels,
+        betas=channels + heads * value_dim,
+        decays=channels + heads * (value_dim + 1),
+        state_stride=cache.recurrent.stride(0),
+        history_stride=cache.conv.stride(0),
+        history_row=cache.conv.stride(2),
+        history_block=next_power_of_2(cache.conv.stride(2)),
+    )
+
+
+def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+    shape, options = _shape(x, weights, cache), pdl(x.device)
+    out, heads, rates = (
+        x.new_empty(len(x), shape.heads * shape.value_dim),
+        shape.heads,
+        (weights.a_log, weights.dt_bias),
+    )
+    if decodes := len(batch.decodes):
+        launch(_decode, decodes * heads)(
+            x, out, cache.recurrent, cache.conv, batch.decodes, weights.conv, *rates, weights.norm, weights.eps, shape,
+            num_warps=4, **options,
+        )  # fmt: skip
+    if chunks := len(batch.chunks):
+        qkv, (inverses, scores) = x.new_empty(len(x), shape.gates), x.new_empty(2, chunks, heads, CHUNK, CHUNK)
+        log_decays, rows = x.new_empty(chunks, heads, CHUNK, dtype=torch.float32), min(shape.value_block, 64)
+        launch(_convolve, chunks * (2 * shape.key_heads + heads))(
+            x, qkv, cache.conv, batch.chunks, weights.conv, shape, num_warps=8, **options
+        )
+        launch(_solve, chunks * heads)(
+            x, qkv, inverses, scores, log_decays, batch.chunks, *rates, shape, num_warps=4, **options
+        )
+        launch(_scan, len(batch.prefills) * heads * cdiv(shape.value_dim, rows))(
+            x, qkv, inverses, scores, log_decays, out, cache.recurrent, cache.conv, batch.prefills, shape, rows,
+            num_warps=4, num_stages=stages(x.device, 3) if x.itemsize == 2 else 1, **options,
+        )  # fmt: skip
+        launch(_gated_rms_norm, chunks * heads)(
+            x, out, batch.chunks, weights.norm, weights.eps, shape, num_warps=8, **options
+        )
+    return out
