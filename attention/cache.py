@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +11,15 @@ from torch import Tensor
 from dist_engine.attention.contract import KVCache, LayerShape
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels.buffers import upload
+from dist_engine.kernels.delta_net import StateCache
 from dist_engine.kernels.fp8 import as_bytes
-from dist_engine.parallel.cache_layout import CacheLayout, cache_groups
-from dist_engine.parallel.layout import ParallelRank, ceil_div
+from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, state_group
+from dist_engine.parallel.layout import ParallelRank, ceil_div, split_evenly
+
+# States are addressed in units of so many bytes, since their size need not divide a slab's.
+_STATE_UNIT = 256
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,40 @@ class CacheSpec:
         return tuple(map(as_bytes, (cache.keys, cache.values)[: self.num_tensors]))
 
 
+@dataclass(frozen=True)
+class StateSpec:
+    """What one layer with a recurrent state stores for a request."""
+
+    spec: DeltaNetSpec
+    heads: int
+    dtype: torch.dtype
+
+    @property
+    def part_bytes(self) -> list[int]:
+        sizes = self.spec.head_bytes(self.dtype.itemsize)
+        return [ceil_div(self.heads * size, _STATE_UNIT) * _STATE_UNIT for size in sizes]
+
+    def view(self, memory: Tensor) -> StateCache:
+        """An entry starts at every unit of `memory`, so neighbouring ones overlap."""
+        spec, entries = self.spec, (len(memory) - sum(self.part_bytes)) // _STATE_UNIT + 1
+
+        def entries_of(flat: Tensor, rows: int, columns: int) -> Tensor:
+            strides = (_STATE_UNIT // flat.itemsize, rows * columns, columns, 1)
+            return flat.as_strided((entries, self.heads, rows, columns), strides)
+
+        conv = memory[self.part_bytes[0] :].view(self.dtype)
+        return StateCache(
+            entries_of(memory.view(torch.float32), spec.value_dim, spec.key_dim),
+            entries_of(conv, spec.conv_taps - 1, 2 * spec.key_dim + spec.value_dim),
+        )
+
+
+class _Group(NamedTuple):
+    tensors: int
+    size: int  # the bytes of a block in one tensor
+    unit: int  # the bytes that its table entries count in
+
+
 class CacheMemory:
     """Backends need each layer's keys and values as contiguous tensors of blocks, although the groups share slabs.
 
@@ -59,36 +99,50 @@ class CacheMemory:
     def __init__(self, config: EngineConfig, rank: ParallelRank) -> None:
         self._layers = [group.layers for group in cache_groups(config.model)]
         self._specs = [CacheSpec(shapes.group_layer) for shapes in RankShapes.of_each_cache_group(config, rank)]
-        self._per_slab = CacheLayout.of(config).blocks_per_slab
-        tensors = [len(layers) * spec.num_tensors for layers, spec in zip(self._layers, self._specs, strict=True)]
-        self._planes = math.gcd(*tensors)
-        self._strides = [count // self._planes for count in tensors]
-        self._units = [spec.tensor_block_bytes for spec in self._specs]
-        needed = max(map(math.prod, zip(self._per_slab, self._strides, self._units, strict=True)))
-        self._width = ceil_div(needed, math.lcm(*self._units)) * math.lcm(*self._units)  # of a slab, in one plane
-        self._by_group = np.array([self._per_slab, self._units, self._strides])
+        self._groups = groups = [
+            _Group(len(layers) * spec.num_tensors, spec.tensor_block_bytes, spec.tensor_block_bytes)
+            for layers, spec in zip(self._layers, self._specs, strict=True)
+        ]
+        # A block of every layer that has keys and values.
+        self.block_bytes = sum(group.tensors * group.size for group in groups)
+        slot_bytes = min(group.size for group in groups) // config.settings.block_size
+        self.state_spec, self._state_layers = None, tuple[int, ...]()
+        if states := state_group(config.model):
+            heads = len(split_evenly(states.spec.value_heads, rank.tp)[rank.tp_rank])
+            self.state_spec = StateSpec(states.spec, heads, getattr(torch, config.dtype))
+            self._state_layers, slot_bytes = states.layers, min(slot_bytes, _STATE_UNIT)
+            groups.append(_Group(len(states.layers), sum(self.state_spec.part_bytes), _STATE_UNIT))
+        self._planes, per_slab = math.gcd(*(group.tensors for group in groups)), CacheLayout.of(config).blocks_per_slab
+        units = [group.unit for group in groups]
+        strides = [group.tensors // self._planes * group.size // group.unit for group in groups]
+        needed = max(map(math.prod, zip(per_slab, units, strides, strict=True)))
+        self._width = ceil_div(needed, math.lcm(*units)) * math.lcm(*units)  # of a slab, in one plane
+        self._by_group = np.array([per_slab, units, strides])
         self.slab_bytes = self._planes * self._width
-        # A block of every layer.
-        self.block_bytes = sum(count * unit for count, unit in zip(tensors, self._units, strict=True))
-        # Slots are int32.
-        self.most_slabs = 2**31 // (config.settings.block_size * self._width // min(self._units)) - 2
+        self.most_slabs = 2**31 // (self._width // slot_bytes) - 2  # slots and table entries are int32
 
-    def allocate(self, slabs: int, device: torch.device) -> list[KVCache]:
-        """One cache for each layer, in so many zeroed slabs and the null slab."""
+    def allocate(self, slabs: int, device: torch.device) -> tuple[dict[int, KVCache], dict[int, StateCache]]:
+        """Each layer's cache, in so many zeroed slabs and the null slab."""
         shape = (self._planes, (slabs + 1) * self._width)
         if device.type == "cpu":
             # numpy leaves the zeroing to the system, which does it as each page is first touched.
             self._storage = torch.from_numpy(np.zeros(shape, dtype=np.uint8))
         else:
             self._storage = torch.zeros(shape, dtype=torch.uint8, device=device)
-        caches = {}
-        for layers, spec, stride in zip(self._layers, self._specs, self._strides, strict=True):
-            blocks = self._storage.view(spec.layer.cache_dtype).view(self._planes, -1, *spec.block_shape)
-            count = blocks.shape[1] - stride + 1
-            tensors = [plane[start : start + count] for start in range(stride) for plane in blocks]
+        caches, states = {}, {}
+        for layers, spec, group in zip(self._layers, self._specs, self._groups, strict=False):
+            tensors = [x.view(spec.layer.cache_dtype).view(-1, *spec.block_shape) for x in self._tensors(group)]
             for nth, layer in enumerate(layers):
                 caches[layer] = spec.view(tensors[nth * spec.num_tensors : (nth + 1) * spec.num_tensors])
-        return [caches[layer] for layer in sorted(caches)]
+        if self.state_spec:
+            states = dict(
+                zip(self._state_layers, map(self.state_spec.view, self._tensors(self._groups[-1])), strict=True)
+            )
+        return caches, states
+
+    def _tensors(self, group: _Group) -> list[Tensor]:
+        starts = range(0, group.tensors // self._planes * group.size, group.size)
+        return [plane[start : start + len(plane) - starts[-1]] for start in starts for plane in self._storage]
 
     def table_entries(self, groups: np.ndarray | int, blocks: np.ndarray) -> np.ndarray:
         """From the scheduler's block ids to this rank's, which depend on how many heads it holds."""
@@ -96,9 +150,12 @@ class CacheMemory:
         slab, nth = np.divmod(blocks, per_slab)
         return slab * (self._width // unit) + nth * stride
 
+    def state_entries(self, blocks: np.ndarray) -> np.ndarray:
+        return self.table_entries(-1, blocks)
+
     def zero_blocks(self, group: int, blocks: np.ndarray) -> None:
-        entries = self.table_entries(group, blocks)[:, None] + np.arange(self._strides[group])
-        self._zero(entries.ravel(), self._units[group])
+        _, unit, stride = self._by_group[:, group].tolist()
+        self._zero((self.table_entries(group, blocks)[:, None] + np.arange(stride)).ravel(), unit)
 
     def zero_slabs(self, slabs: np.ndarray) -> None:
         self._zero(slabs, self._width)

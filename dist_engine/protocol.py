@@ -169,10 +169,14 @@ class GroupCapacity(Struct, frozen=True):
     layers: int
     window: int | None
     tokens: int
+    states: int | None = None  # in place of tokens, for layers with a recurrent state
 
     def __str__(self) -> str:
+        layers = f"{self.layers} layer{'s' * (self.layers > 1)}"
+        if self.states is not None:
+            return f"{self.states:,} recurrent states in {layers}"
         kind = f"a window of {self.window:,}" if self.window else "full attention"
-        return f"{self.tokens:,} tokens in {self.layers} layer{'s' * (self.layers > 1)} with {kind}"
+        return f"{self.tokens:,} tokens in {layers} with {kind}"
 
 
 class Ready(Struct, tag=True):
@@ -224,6 +228,8 @@ class SchedulerOutput(Struct, tag=True):
 
     admitted: list[Admission] = []
     new_blocks: list[tuple[int, int, int, int]] = []  # cache group, row, place in the row's block table, block
+    # Row, the block that the step reads its recurrent state from, and the one that holds it from then on.
+    moved_states: list[tuple[int, int, int]] = []
     # To be zeroed before the step.
     zeroed_slabs: list[int] = []
     zeroed_blocks: list[tuple[int, int]] = []  # cache group, block

@@ -8,16 +8,19 @@ import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import count
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec, ModelSpec
+from dist_engine.config.model import AttentionSpec, DeltaNetSpec, ModelSpec
 from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
 from dist_engine.protocol import GroupCapacity
 
 NULL_BLOCK = 0
 # The share of a slab that a group's blocks may leave unused.
 _MOST_WASTE = 0.05
+# A snapshot of a state is taken only if the tokens that it saves have this share of its bytes in keys and values.
+_SNAPSHOT_WORTH = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,25 @@ class CacheGroup:
     layers: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class StateGroup:
+    """The layers with a recurrent state. A block of theirs is one request's state in all of them."""
+
+    spec: DeltaNetSpec
+    layers: tuple[int, ...]
+
+
+def state_group(model: ModelSpec) -> StateGroup | None:
+    specs = {index: layer.delta_net for index, layer in enumerate(model.layers) if layer.delta_net}
+    return StateGroup(specs[min(specs)], tuple(specs)) if specs else None
+
+
 def cache_groups(model: ModelSpec) -> list[CacheGroup]:
+    """The groups that hold keys and values."""
     layers: dict[AttentionSpec, list[int]] = {}
     for index, layer in enumerate(model.layers):
-        layers.setdefault(layer.attention, []).append(index)
+        if not layer.delta_net:
+            layers.setdefault(layer.attention, []).append(index)
     return [CacheGroup(attention, tuple(indices)) for attention, indices in layers.items()]
 
 
@@ -44,22 +62,37 @@ def fit_slab(page_sizes: Sequence[int]) -> tuple[int, ...]:
 @dataclass(frozen=True)
 class CacheLayout:
     tokens: TokenLayout
-    # One entry for each group.
-    windows: tuple[int | None, ...] = (None,)
-    blocks_per_slab: tuple[int, ...] = (1,)
+    windows: tuple[int | None, ...] = (None,)  # of each group that holds keys and values
+    blocks_per_slab: tuple[int, ...] = (1,)  # for each of those, and then for the recurrent states if there are any
 
     @classmethod
     def of(cls, config: EngineConfig) -> "CacheLayout":
         groups, fullest = cache_groups(config.model), ParallelRank.of(config, 0)
-        page_sizes = []
+        page_sizes, itemsize = [], 4 if config.dtype == "float32" else 2
+        number_bytes = config.settings.block_size * (1 if config.fp8_cache else itemsize)
         for group in groups:
             spec = group.attention
             heads = len(fullest.group_heads(spec.num_heads, spec.num_kv_heads).kv)
-            page_sizes.append(len(group.layers) * (1 if spec.mla else 2) * heads * spec.head_dim)
+            page_sizes.append(len(group.layers) * (1 if spec.mla else 2) * heads * spec.head_dim * number_bytes)
+        if states := state_group(config.model):
+            heads = ceil_div(states.spec.value_heads, config.tp)
+            page_sizes.append(len(states.layers) * heads * sum(states.spec.head_bytes(itemsize)))
         return cls(TokenLayout.of(config), tuple(group.attention.window for group in groups), fit_slab(page_sizes))
+
+    @property
+    def has_states(self) -> bool:
+        return len(self.blocks_per_slab) > len(self.windows)
+
+    @property
+    def snapshot_spacing(self) -> int:
+        *token_groups, states = self.blocks_per_slab
+        tokens = self.tokens.span / sum(states / per_slab for per_slab in token_groups)
+        return math.ceil(tokens * _SNAPSHOT_WORTH)
 
     def peak_blocks(self, group: int, length: int, chunk: int) -> int:
         """The most that a request of this length holds, if a step computes up to `chunk` of its tokens."""
+        if group == len(self.windows):
+            return 2  # a step can read one state and write another
         window, whole = self.windows[group], self.tokens.blocks_for(length)
         return whole if window is None else min(whole, self.tokens.blocks_for(window - 1 + chunk) + 1)
 
@@ -81,11 +114,18 @@ class CacheLayout:
 
     def _scaled(self, blocks: int, slabs: int, length: int) -> int:
         """The tokens in so many blocks of each request that fits."""
-        parts = math.lcm(*self.blocks_per_slab)
-        each = sum(self.peak_blocks(n, length, 1) * parts // per for n, per in enumerate(self.blocks_per_slab))
-        return blocks * slabs * parts // each * self.tokens.span
+        return math.floor(blocks * self.requests(slabs, length)) * self.tokens.span
+
+    def requests(self, slabs: int, length: int) -> Fraction:
+        """How many decoding requests of this length fill the cache."""
+        held = [self.peak_blocks(group, length, 1) for group in range(len(self.windows))] + [1] * self.has_states
+        return slabs / sum(map(Fraction, held, self.blocks_per_slab), Fraction())
 
 
 def group_capacities(config: EngineConfig, slabs: int, length: int) -> list[GroupCapacity]:
-    held = zip(cache_groups(config.model), CacheLayout.of(config).group_tokens(slabs, length), strict=True)
-    return [GroupCapacity(len(group.layers), group.attention.window, tokens) for group, tokens in held]
+    layout = CacheLayout.of(config)
+    held = zip(cache_groups(config.model), layout.group_tokens(slabs, length), strict=True)
+    capacities = [GroupCapacity(len(group.layers), group.attention.window, tokens) for group, tokens in held]
+    if states := state_group(config.model):
+        capacities.append(GroupCapacity(len(states.layers), None, 0, math.floor(layout.requests(slabs, length))))
+    return capacities

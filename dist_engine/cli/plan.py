@@ -64,7 +64,7 @@ def run(arguments: Namespace) -> int:
     print(f"\nRecommended:\n\n  {command}\n\n{reason}")
     if config.fits_context_to_memory:
         print(f"Its longest request has {best.max_model_len:,} tokens.")
-    if any(group.window for group in best.kv_cache_groups):
+    if len(best.kv_cache_groups) > 1 or best.kv_cache_groups[0].window:
         print(f"Full of its longest requests, a replica holds {', and '.join(map(str, best.kv_cache_groups))}.")
     return 0
 

@@ -88,11 +88,11 @@ def refuse_unread_keys(config: Json, layers: tuple[LayerSpec, ...], fixed: Json)
     for key, values in (_FIXED | fixed).items():
         if values is not None and config.get(key) not in (None, *values):
             raise _not_obeyed(key, config[key])
-    kinds = ["sliding_attention" if layer.attention.window else "full_attention" for layer in layers]
-    for index, kind in enumerate((config.get("layer_types") or ())[: len(kinds)]):
+    for index, (layer, kind) in enumerate(zip(layers, config.get("layer_types") or (), strict=False)):
+        read = "linear" if layer.delta_net else "sliding" if layer.attention.window else "full"
         # Without a window's length, a sliding layer is a full one.
         unbounded = not config.get("sliding_window") or config.get("use_sliding_window") is False
-        if kind != kinds[index] and not (kind == "sliding_attention" and unbounded):
+        if kind != f"{read}_attention" and not (kind == "sliding_attention" and unbounded):
             raise _not_obeyed(f"layer_types[{index}]", kind)
 
 

@@ -54,11 +54,26 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
         return structs.replace(self, window=self.window if self.window and self.window < max_len else None)
 
 
+class DeltaNetSpec(Struct, frozen=True, kw_only=True):
+    """The gated delta net, which keeps a recurrent state of a fixed size in place of keys and values."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_taps: int
+
+    def head_bytes(self, itemsize: int) -> tuple[int, int]:
+        """A value head's state, which is float32, and its convolution's last inputs."""
+        return 4 * self.key_dim * self.value_dim, itemsize * (self.conv_taps - 1) * (2 * self.key_dim + self.value_dim)
+
+
 class LayerSpec(Struct, frozen=True, kw_only=True):
     attention: AttentionSpec
     rope: Rope
     intermediate_size: int
     moe: MoESpec | None = None  # in place of the MLP
+    delta_net: DeltaNetSpec | None = None  # in place of attention
 
 
 class Fp8Spec(Struct, frozen=True):
@@ -95,7 +110,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def num_heads(self) -> int:
         """In the layer that has the fewest, as the next is too."""
-        return min(layer.attention.num_heads for layer in self.layers)
+        heads = (layer.delta_net.value_heads if layer.delta_net else layer.attention.num_heads for layer in self.layers)
+        return min(heads)
 
     @property
     def num_kv_heads(self) -> int:

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from dist_engine.attention.contract import KVCache
 from dist_engine.attention.metadata import AttentionMetadata
+from dist_engine.attention.state import StateMetadata
+from dist_engine.kernels.delta_net import StateCache
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,11 @@ class ForwardBatch:
     token_table: Tensor  # int32 [rows * (context + 1)]: every running request's tokens
     token_index: Tensor  # int32 [tokens]: this step's, in that table
     positions: Tensor  # int32 [tokens]: rows of the RoPE table
-    caches: list[KVCache]  # by layer
+    caches: dict[int, KVCache]  # by layer
     groups: list[GroupBatch]
+    # For the layers with a recurrent state.
+    state_caches: dict[int, StateCache]
+    states: StateMetadata | None
     # Under expert parallelism: which rows of [replicas, padded tokens] are real tokens.
     real_across_dp: Tensor | None = None
     # The tokens that attend and go on. The others only leave their keys and values. None is all.

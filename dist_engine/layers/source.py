@@ -20,7 +20,7 @@ class Slice:
 
     @property
     def ranges(self) -> tuple[range, ...]:
-        chosen = zip((self.rows, self.columns), self.shape, strict=False)
+        chosen = zip((self.rows, self.columns, None), self.shape, strict=False)
         return tuple(range(size) if part is None else part for part, size in chosen)
 
 

@@ -50,10 +50,10 @@ class LlamaMLP:
 
 
 class LlamaLayer:
-    def __init__(self, context: BuildContext, name: str, self_attn: Block, mlp: Block) -> None:
-        self.input_layernorm = RMSNorm(context, f"{name}.input_layernorm")
+    def __init__(self, context: BuildContext, name: str, self_attn: Block, mlp: Block, norm_offset: float) -> None:
+        self.input_layernorm = RMSNorm(context, f"{name}.input_layernorm", offset=norm_offset)
         self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(context, f"{name}.post_attention_layernorm")
+        self.post_attention_layernorm = RMSNorm(context, f"{name}.post_attention_layernorm", offset=norm_offset)
         self.mlp = mlp
 
     def __call__(self, stream: ResidualStream, batch: ForwardBatch) -> None:
@@ -62,16 +62,18 @@ class LlamaLayer:
 
 
 class Llama(Model):
+    norm_offset = 0.0
+
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         self.embed_tokens = VocabParallelEmbedding(context)
         self.layers = [self.build_layer(f"model.layers.{index}", index) for index in range(context.model.num_layers)]
-        self.norm = RMSNorm(context, "model.norm")
+        self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
         self.lm_head = ParallelLMHead(context, self.embed_tokens)
 
     def build_layer(self, name: str, index: int) -> Layer:
         self_attn, mlp = self.build_attention(f"{name}.self_attn", index), self.build_mlp(f"{name}.mlp", index)
-        return LlamaLayer(self.context, name, self_attn, mlp)
+        return LlamaLayer(self.context, name, self_attn, mlp, self.norm_offset)
 
     def build_attention(self, name: str, index: int) -> Block:
         bias = self.context.model.attention_bias

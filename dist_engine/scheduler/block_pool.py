@@ -24,6 +24,9 @@ class GroupBlocks:
     def blocks_in(self, slab: int) -> range:
         return range(slab * self.per_slab, (slab + 1) * self.per_slab)
 
+    def caches_any(self, slab: int) -> bool:
+        return not self.hash_of.keys().isdisjoint(self.blocks_in(slab))
+
     def slabs_needed(self, blocks: int) -> int:
         return ceil_div(max(blocks - len(self.blank) - len(self.evictable), 0), self.per_slab)
 
@@ -74,7 +77,8 @@ class BlockPool:
     def _take(self, group: GroupBlocks, reserved_slabs: int, regrouped: list[int]) -> int:
         if group.blank:
             block = next(reversed(group.blank))
-        elif self.slabs - len(self._busy) > reserved_slabs:
+        # Or a few long requests would leave a block in every slab, and none for the other groups.
+        elif self.slabs - len(self._busy) - reserved_slabs > len(group.evictable) // group.per_slab:
             block = self._claim_slab(group, regrouped) * group.per_slab
         else:
             group.evict(block := next(iter(group.evictable)))
@@ -121,10 +125,16 @@ class BlockPool:
         del self._busy[slab]
         for block in group.blocks_in(slab):
             group.withdraw(block)
-        if group.hash_of.keys().isdisjoint(group.blocks_in(slab)):
-            self._empty.append(slab)
-        else:
+        if group.caches_any(slab):
             self._cached[slab] = None
+        else:
+            self._empty.append(slab)
+
+    def evict(self, group: GroupBlocks, block: int) -> None:
+        group.evict(block)
+        if (slab := block // group.per_slab) in self._cached and not group.caches_any(slab):
+            del self._cached[slab]
+            self._empty.append(slab)
 
     def evict_all(self) -> None:
         for group in self.groups:

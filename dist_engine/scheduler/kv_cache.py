@@ -7,6 +7,7 @@ from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
 from dist_engine.protocol import SchedulerOutput
 from dist_engine.scheduler.block_pool import BlockPool, GroupBlocks
 from dist_engine.scheduler.request import BlockTable, Request, RunningRequest
+from dist_engine.scheduler.states import StateManager
 
 
 class FullAttentionManager:
@@ -56,23 +57,42 @@ class SlidingWindowManager(FullAttentionManager):
         return most
 
 
+def _longest_hit(managers: Sequence[FullAttentionManager | StateManager], hashes: Sequence[bytes], most: int) -> int:
+    agreed = -1
+    while most != agreed:  # a shorter hit can need blocks of a window that a longer one did not
+        agreed = most
+        for manager in managers:
+            most = manager.longest_hit(hashes, most)
+    return most
+
+
 class KVCacheManager:
     def __init__(self, layout: CacheLayout, slabs: int, token_budget: int, prefix_caching: bool) -> None:
         self._layout, self._span, self._token_budget = layout, layout.tokens.span, token_budget
         self._prefix_caching, self.pool = prefix_caching, BlockPool(slabs, layout.blocks_per_slab)
         self._managers = [
             SlidingWindowManager(blocks, self._span, window) if window else FullAttentionManager(blocks, self._span)
-            for blocks, window in zip(self.pool.groups, layout.windows, strict=True)
+            for blocks, window in zip(self.pool.groups, layout.windows, strict=False)
         ]
+        self.states = StateManager(self.pool, self._span, layout.snapshot_spacing) if layout.has_states else None
 
     def admit(self, request: Request, row: int) -> RunningRequest | None:
         """The request with the blocks of its cached prefix, if there is room for the rest of its prompt."""
-        length, hit = len(request.tokens), self._longest_hit(request)
+        caches, length = self._prefix_caching and request.uses_prefix_cache, len(request.tokens)
+        # The last token is always computed, since its logits are not cached.
+        most = (length - 1) // self._span if caches and not request.scores_prompt else 0
+        request.hash_blocks(most, self._span)
+        hit = matched = _longest_hit(self._managers, request.hashes, most)
+        if self.states:
+            hit = _longest_hit([self.states, *self._managers], request.hashes, matched)
+            if self.states.is_coming(request.hashes[hit:most]):
+                return None  # rather than compute the same prefix beside another request
         firsts = [manager.first_block(hit * self._span) for manager in self._managers]
         missing = [
             self._layout.peak_blocks(group, length - first * self._span, self._token_budget) - (hit - first)
             for group, first in enumerate(firsts)
         ]
+        missing += [2 if request.sampling.grammar else 1] if self.states else []
         if not self.pool.has_room(missing):
             return None
         running = RunningRequest(request, row, computed=hit * self._span, length=length, published=hit)
@@ -80,22 +100,12 @@ class KVCacheManager:
             cached = [manager.blocks.by_hash[name] for name in request.hashes[first:hit]]
             self.pool.share(manager.blocks, cached)
             running.tables.append(BlockTable([NULL_BLOCK] * first + cached, first, sent=first))
+        if self.states:
+            self.states.admit(running, matched, caches)
         if not self.pool.has_room(missing):  # the cached blocks were part of the room
             self.free(running)
             return None
         return running
-
-    def _longest_hit(self, request: Request) -> int:
-        if not (self._prefix_caching and request.uses_prefix_cache) or request.scores_prompt:
-            return 0
-        # The last token is always computed, since its logits are not cached.
-        hit, agreed = (len(request.tokens) - 1) // self._span, -1
-        request.hash_blocks(hit, self._span)
-        while hit != agreed:  # a shorter hit can need blocks of a window that a longer one did not
-            agreed = hit
-            for manager in self._managers:
-                hit = manager.longest_hit(request.hashes, hit)
-        return hit
 
     def extend(self, running: RunningRequest, end: int, step: SchedulerOutput) -> bool:
         """Ready the request's tables for a step that computes up to `end`. Returns whether there was room."""
@@ -103,11 +113,12 @@ class KVCacheManager:
         for group, table in pairs:
             self._release_behind(running, group, step)
             missing.append(max(blocks_for(self._managers[group].reach(end, running.length)) - len(table.blocks), 0))
+        missing += [self.states.needs_block(running)] if self.states else []
         if not self.pool.has_room(missing):
             return False
-        reached = blocks_for(end)
+        reached, allocated = blocks_for(end), self.pool.allocate(missing, step.zeroed_slabs)
         running.ready_until = reached * self._span
-        for (group, table), new in zip(pairs, self.pool.allocate(missing, step.zeroed_slabs), strict=True):
+        for (group, table), new in zip(pairs, allocated, strict=False):
             table.blocks += new
             if reached > table.sent:
                 step.new_blocks += [(group, running.row, n, table.blocks[n]) for n in range(table.sent, reached)]
@@ -115,6 +126,8 @@ class KVCacheManager:
                 if end % self._span:  # kernels read its tail too, where the last owner may have left a NaN
                     step.zeroed_blocks.append((group, table.blocks[reached - 1]))
             running.ready_until = min(running.ready_until, self._managers[group].next_release(table.first))
+        if self.states:
+            self.states.advance(running, allocated[-1], step)
         return True
 
     def _release_behind(self, running: RunningRequest, group: int, step: SchedulerOutput) -> None:
@@ -139,9 +152,11 @@ class KVCacheManager:
         """Take every block of this request's tokens out of the prefix cache, whoever computed it."""
         for blocks in self.pool.groups:
             for name in blocks.by_hash.keys() & request.hashes:
-                blocks.evict(blocks.by_hash[name])
+                self.pool.evict(blocks, blocks.by_hash[name])
 
     def free(self, running: RunningRequest) -> None:
         for manager, table in zip(self._managers, running.tables, strict=True):
             # Last block first, so that a prefix's tail is evicted before its more widely shared head.
             self.pool.release(manager.blocks, reversed(table.blocks[table.first :]))
+        if self.states:
+            self.states.free(running)

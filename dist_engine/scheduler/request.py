@@ -55,6 +55,18 @@ class BlockTable:
 
 
 @dataclass(slots=True, eq=False)
+class RecurrentState:
+    """A request's block in the cache group of recurrent states."""
+
+    block: int  # holds its state after the steps that are scheduled
+    next_snapshot: float  # from this position on, it takes one at every block
+    is_own: bool = False  # else it is a snapshot or the null block, which must not be overwritten
+    stops: list[int] = field(default_factory=list)  # the positions at which a step must end
+    coming: dict[int, bytes] = field(default_factory=dict)  # the snapshots to take in its prompt, by position
+    latest: bytes = b""  # the snapshot that its next one replaces
+
+
+@dataclass(slots=True, eq=False)
 class RunningRequest:
     """One stay of a request in the running batch. A step's result for one that has left is dropped."""
 
@@ -64,6 +76,7 @@ class RunningRequest:
     length: int  # the request's tokens, counting one that a step in flight is sampling
     published: int  # blocks offered to the prefix cache
     tables: list[BlockTable] = field(default_factory=list)
+    state: RecurrentState | None = None
     ready_until: float = 0  # a step can compute up to this position with the tables as they are
     drafts: list[int] = field(default_factory=list)  # for its next step
     waits: bool = False  # for the result of a step with drafts, or because it is paused

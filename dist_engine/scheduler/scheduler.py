@@ -51,6 +51,7 @@ class Scheduler:
         self._span, self._token_budget = layout.tokens.span, token_budget
         self._long_rope_after = long_rope_after or math.inf
         self._cache = KVCacheManager(layout, num_slabs, token_budget, prefix_caching)
+        self._states = self._cache.states
         self._free_rows = list(reversed(range(max_running)))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, RunningRequest] = {}  # in order of admission
@@ -81,7 +82,9 @@ class Scheduler:
 
         Its next step computes them too, and yields one more token for each that it would have sampled itself.
         """
-        if (running := self._running.get(request_id)) and not running.request.sampling.grammar:
+        running = self._running.get(request_id)
+        # A mask would depend on the drafts, and a recurrent state could not forget a wrong one.
+        if running and not (running.request.sampling.grammar or running.state):
             running.drafts = drafts
 
     def pause(self, request_ids: Iterable[int]) -> None:
@@ -90,6 +93,8 @@ class Scheduler:
             if running := self._running.get(request_id):
                 self._paused.add(request_id)
                 running.computed, running.length, running.waits = running.computed - 1, running.length - 1, True
+                if self._states:
+                    self._states.rewind(running)
 
     def resume(self, request_ids: Iterable[int]) -> None:
         """Call only once the step that they were paused in is finished."""
@@ -106,6 +111,8 @@ class Scheduler:
         """The next step. Unless it has no rows, its result must be handed to `finish`, in order."""
         step, scheduled = SchedulerOutput(), list[RunningRequest]()
         budget, preemptions, size = self._token_budget, self._preemptions, 0
+        if self._states:
+            self._states.begin_step()
         for running in list(self._running.values()):
             if budget and not (running.left or running.waits) and self._has_work(running):
                 budget -= self._advance(running, budget, step, scheduled)
@@ -115,6 +122,8 @@ class Scheduler:
                 break
             budget -= self._advance(admitted, budget, step, scheduled)
             size += len(admitted.request.tokens) + admitted.request.sampling.size
+        if self._states:
+            self._states.end_step(step)
         if scheduled:
             self._in_flight.append((step, scheduled))
         return step
@@ -159,6 +168,8 @@ class Scheduler:
         request, start = running.request, running.computed
         drafts = self._take_drafts(running, budget) if running.drafts else ()
         end = min(running.length + len(drafts), start + budget)
+        if running.state and end - start > 1:
+            end = min([end, *(stop for stop in running.state.stops if stop > start)])
         if end > running.ready_until and not self._make_room(running, end, step):
             return 0
         step.rows.append(running.row)

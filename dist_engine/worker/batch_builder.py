@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,14 +12,22 @@ from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcro
 from dist_engine.attention.dcp import ShardedAttention, scratch_shape
 from dist_engine.attention.metadata import AttentionMetadata, LocalAttention, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.state import LocalStates, StateMetadata
 from dist_engine.kernels.buffers import Buffers
+from dist_engine.kernels.delta_net import StateCache
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
+from dist_engine.parallel.cache_layout import state_group
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import SchedulerOutput
 from dist_engine.worker.input_batch import InputBatch
 
 KeptPlans = dict[Hashable, Any]
+
+
+class StepMetadata(NamedTuple):
+    groups: list[AttentionMetadata]
+    states: StateMetadata | None
 
 
 def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
@@ -36,10 +44,13 @@ class BatchBuilder:
     def __init__(self, context: BuildContext, backend: AttentionBackend, inputs: InputBatch) -> None:
         config, self._backend, self._inputs = context.config, backend, inputs
         self._config, self._layout, self._dcp_rank = config, TokenLayout.of(config), context.rank.dcp_rank
-        self._transient, self._last_group = Buffers(inputs.device), context.cache_group(config.model.num_layers - 1)
+        self._transient, self._has_states = Buffers(inputs.device), state_group(config.model) is not None
+        last = config.model.num_layers - 1
+        self._last_group = None if config.model.layers[last].delta_net else context.cache_group(last)
         self._block_tables = inputs.block_tables.unbind()
         self.shapes = RankShapes.of_each_cache_group(config, context.rank)
-        self.caches: list[KVCache] = []
+        self.caches: dict[int, KVCache] = {}
+        self.state_caches: dict[int, StateCache] = {}
         self._attention: list[LocalAttention | ShardedAttention] = list(map(LocalAttention, self.shapes))
         if config.dcp > 1:
             size = scratch_shape(self.shapes, self._layout, config.max_model_len)
@@ -52,10 +63,10 @@ class BatchBuilder:
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
         """An idle replica under expert parallelism computes one token that means nothing."""
         spans, rows = self._spans(step, 1 - len(step.rows)), logits_rows(step)
-        batch = self._batch(step, spans, self._transient, self.attention(step, spans))
+        batch = self._batch(step, spans, self._transient, self.metadata(step, spans))
         if rows is None:
             return batch
-        if step.scored or step.drafts or batch.real_across_dp is not None:
+        if step.scored or step.drafts or batch.real_across_dp is not None or self._last_group is None:
             return replace(batch, logits_rows=self._transient.upload("logits rows", rows)[0])
         # Of all but each request's last token, the last layer needs only the keys and values.
         last, sampled = self._transient.upload("last", spans.counts.cumsum() - 1, np.array(step.sampled, dtype=int))
@@ -69,19 +80,24 @@ class BatchBuilder:
     def for_decode_graph(self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans) -> ForwardBatch:
         """Padded to `size` requests. Building it again refreshes `buffers` and `plans` in place."""
         spans = self._spans(step, size - len(step.rows))
-        attention = [self._metadata(group, step, spans, buffers, plans) for group in range(len(self._attention))]
-        return self._batch(step, spans, buffers, attention)
+        return self._batch(step, spans, buffers, self._step_metadata(step, spans, buffers, plans))
 
     def for_piecewise_graph(
-        self, step: SchedulerOutput, size: int, buffers: Buffers, attention: list[AttentionMetadata]
+        self, step: SchedulerOutput, size: int, buffers: Buffers, metadata: StepMetadata
     ) -> ForwardBatch:
         """Padded to `size` tokens."""
-        return self._batch(step, self._spans(step, size - sum(step.counts)), buffers, attention)
+        return self._batch(step, self._spans(step, size - sum(step.counts)), buffers, metadata)
 
-    def attention(self, step: SchedulerOutput, spans: Spans | None = None) -> list[AttentionMetadata]:
-        """Each cache group's, outside any graph."""
-        spans = self._spans(step, 0) if spans is None else spans
-        return [self._metadata(group, step, spans, self._transient, None) for group in range(len(self._attention))]
+    def metadata(self, step: SchedulerOutput, spans: Spans | None = None) -> StepMetadata:
+        """For use outside any graph."""
+        return self._step_metadata(step, self._spans(step, 0) if spans is None else spans, self._transient, None)
+
+    def _step_metadata(
+        self, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
+    ) -> StepMetadata:
+        groups = [self._metadata(group, step, spans, buffers, plans) for group in range(len(self._attention))]
+        states = LocalStates.of(spans.counts, self._inputs.states[spans.rows], buffers) if self._has_states else None
+        return StepMetadata(groups, states)
 
     def _spans(self, step: SchedulerOutput, padding: int) -> Spans:
         counts, rows = np.array(step.counts + [1] * padding), np.array(step.rows + [self._inputs.spare] * padding)
@@ -94,9 +110,7 @@ class BatchBuilder:
         builder = MetadataBuilder(self._backend, group, self._block_tables[group], buffers, across_dp, plans)
         return self._attention[group].metadata(spans, builder)
 
-    def _batch(
-        self, step: SchedulerOutput, spans: Spans, buffers: Buffers, attention: list[AttentionMetadata]
-    ) -> ForwardBatch:
+    def _batch(self, step: SchedulerOutput, spans: Spans, buffers: Buffers, metadata: StepMetadata) -> ForwardBatch:
         inputs, rows, positions = self._inputs, spans.rows, spans.lengths - spans.counts
         if spans.counts.sum() > len(rows):
             owners, nth = unroll(spans.counts)
@@ -112,7 +126,9 @@ class BatchBuilder:
             token_index=token_index,
             positions=rope_rows,
             caches=self.caches,
-            groups=list(map(GroupBatch, slots, attention)),
+            groups=list(map(GroupBatch, slots, metadata.groups)),
+            state_caches=self.state_caches,
+            states=metadata.states,
             real_across_dp=self._real_across_dp(step, len(rows), buffers),
         )
 

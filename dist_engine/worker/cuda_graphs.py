@@ -10,21 +10,20 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.attention.contract import KVCache
-from dist_engine.attention.metadata import AttentionMetadata
+from dist_engine.attention.cache import StateSpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels.buffers import Buffers
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.groups import Group
 from dist_engine.protocol import SchedulerOutput
-from dist_engine.worker.batch_builder import BatchBuilder, KeptPlans
+from dist_engine.worker.batch_builder import BatchBuilder, KeptPlans, StepMetadata
 
 T = TypeVar("T")
 # A step of so many decodes that changes no request. If the flag is set, they differ in their tokens and lengths.
@@ -138,40 +137,44 @@ class DecodeGraphs:
         return chosen.hidden
 
 
-@dataclass
 class _GraphBreak:
     """Stands for a cache group's attention in piecewise graphs. All its layers hand over through two buffers."""
 
-    group: int
-    queries: Tensor
-    outputs: Tensor
-    on_break: Callable[["_GraphBreak", KVCache], None]
+    def __init__(self, group: int, outputs: Tensor, on_break: Callable[["_GraphBreak", tuple[Any, ...]], None]) -> None:
+        self.group, self.outputs, self._on_break = group, outputs, on_break
+        self.inputs = outputs[:0]
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
-        self.queries[: len(q)] = q
-        self.on_break(self, cache)
-        return self.outputs[: len(q)]
+    def attend(self, x: Tensor, *operands: Any) -> Tensor:
+        if not len(self.inputs):  # in the first warm-up
+            self.inputs = x.new_zeros(len(self.outputs), *x.shape[1:])
+        self.inputs[: len(x)] = x
+        self._on_break(self, operands)
+        return self.outputs[: len(x)]
 
 
 @dataclass
 class _Pieces:
     graphs: list[torch.cuda.CUDAGraph] = field(default_factory=list)
-    breaks: list[tuple[_GraphBreak, KVCache]] = field(default_factory=list)  # between each two graphs
+    breaks: list[tuple[_GraphBreak, tuple[Any, ...]]] = field(default_factory=list)  # between each two graphs
     hidden: Tensor = field(default_factory=Tensor)
 
 
 class PiecewiseGraphs:
     """For small steps that hold a prefill, whose hundreds of launches would take longer than their work."""
 
-    def __init__(self, model: Model, builder: BatchBuilder, device: torch.device, most_tokens: int) -> None:
+    def __init__(
+        self, model: Model, builder: BatchBuilder, device: torch.device, most_tokens: int, state: StateSpec | None
+    ) -> None:
         self._model, self._builder, self._buffers = model, builder, Buffers(device, persistent=True)
         self.sizes = list(_PIECEWISE_SIZES[: bisect_left(_PIECEWISE_SIZES, most_tokens) + 1])
         self._pieces: dict[int, _Pieces] = {}
         self._capturing: _Pieces | None = None
-        self._breaks: list[AttentionMetadata] = []
-        for group, layer in enumerate(shapes.own_layer for shapes in builder.shapes):
-            zeros = partial(torch.zeros, self.sizes[-1], layer.num_heads, dtype=layer.dtype, device=device)
-            self._breaks.append(_GraphBreak(group, zeros(layer.head_dim), zeros(layer.value_dim), self._cut))
+        layers = [shapes.own_layer for shapes in builder.shapes]
+        zeros = partial(torch.zeros, self.sizes[-1], dtype=layers[0].dtype, device=device)
+        self._breaks = StepMetadata(
+            [_GraphBreak(n, zeros(layer.num_heads, layer.value_dim), self._cut) for n, layer in enumerate(layers)],
+            _GraphBreak(len(layers), zeros(state.heads * state.spec.value_dim), self._cut) if state else None,
+        )
 
     def capture(self, dummy: DummyDecodes) -> Iterator[Replayed]:
         """As `DecodeGraphs.capture`. Attention, which the checker has proven, is left out of the comparison."""
@@ -187,9 +190,9 @@ class PiecewiseGraphs:
     def _batch(self, step: SchedulerOutput, size: int) -> ForwardBatch:
         return self._builder.for_piecewise_graph(step, size, self._buffers, self._breaks)
 
-    def _cut(self, where: _GraphBreak, cache: KVCache) -> None:
+    def _cut(self, where: _GraphBreak, operands: tuple[Any, ...]) -> None:
         if self._capturing:
-            self._capturing.breaks.append((where, cache))
+            self._capturing.breaks.append((where, operands))
             self._pool.cut()
 
     def _replay_alone(self, step: SchedulerOutput, size: int) -> Tensor:
@@ -205,9 +208,10 @@ class PiecewiseGraphs:
         pieces, count = self._pieces[size], sum(step.counts)
         self._batch(step, size)
         pieces.graphs[0].replay()
-        attention = self._builder.attention(step)
-        for (where, cache), graph in zip(pieces.breaks, pieces.graphs[1:], strict=True):
-            where.outputs[:count] = attention[where.group].attend(where.queries[:count], cache)
+        metadata = self._builder.metadata(step)
+        attention: list[Any] = [*metadata.groups, metadata.states]
+        for (where, operands), graph in zip(pieces.breaks, pieces.graphs[1:], strict=True):
+            where.outputs[:count] = attention[where.group].attend(where.inputs[:count], *operands)
             graph.replay()
         return pieces.hidden[:count]
 

@@ -29,6 +29,8 @@ class InputBatch:
         # [groups, rows, blocks]. An entry that a request does not use names the null block.
         self.host_block_tables = np.zeros((len(cache_groups(config.model)), rows, blocks), dtype=np.int32)
         self.block_tables = torch.zeros(self.host_block_tables.shape, dtype=torch.int32, device=device)
+        # [rows, 2]: the entry that this step reads a recurrent state from, and the one that it writes.
+        self.states = np.zeros((rows, 2), dtype=np.int32)
         # Sampled tokens land here, so the next step can read them before the host has seen them.
         self.row_length = config.max_model_len + 1
         if device.type == "cpu":  # takes memory only where it is used
@@ -50,6 +52,8 @@ class InputBatch:
             self.tokens[step.rows[index], end - len(drafts) : end] = upload(self.device, np.array(drafts))[0]
         if step.new_blocks:
             self._set_blocks(*np.array(step.new_blocks).T)
+        if self._memory.state_spec:
+            self._move_states(np.array(step.moved_states, dtype=int).reshape(-1, 3))
         if step.zeroed_slabs:
             self._memory.zero_slabs(np.array(step.zeroed_slabs))
         if step.zeroed_blocks:
@@ -63,6 +67,10 @@ class InputBatch:
             self.device, np.ravel_multi_index((groups, rows, columns), self.block_tables.shape), entries
         )
         self.block_tables.view(-1).index_put_((where,), what)
+
+    def _move_states(self, moves: np.ndarray) -> None:
+        self.states[:, 0] = self.states[:, 1]
+        self.states[moves[:, 0]] = self._memory.state_entries(moves[:, 1:])
 
     def _admit(self, new: Admission) -> None:
         sampling = new.sampling

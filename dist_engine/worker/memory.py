@@ -12,6 +12,7 @@ from dist_engine.attention.dcp import scratch_shape
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
+from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
 
@@ -49,6 +50,11 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     widths = [4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim for shapes in groups]
     for layer in model.layers:
         widths.append(3 * ceil_div(layer.intermediate_size, config.tp))
+        if net := layer.delta_net:  # its projections, their convolution, the chunks' two matrices and the output
+            heads = ceil_div(net.value_heads, config.tp)
+            widths.append(
+                4 * ceil_div(net.key_heads, config.tp) * net.key_dim + heads * (4 * net.value_dim + 2 * CHUNK)
+            )
         if moe := layer.moe:
             widths.append((config.dp if config.lockstep else 1) * moe.active * (model.hidden_size + moe.width))
     step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.max_num_seqs * model.vocab_size * (item + 6)

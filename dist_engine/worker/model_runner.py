@@ -10,7 +10,7 @@ from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.kernels.buffers import upload
 from dist_engine.models.base import Model
-from dist_engine.parallel.cache_layout import CacheLayout
+from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
 from dist_engine.protocol import Admission, Masks, Sampling, SchedulerOutput
 from dist_engine.worker import cuda_graphs
 from dist_engine.worker.batch_builder import BatchBuilder, logits_rows
@@ -32,7 +32,9 @@ class ModelRunner:
         self._decode = DecodeGraphs(model, self._builder, device, config.max_num_seqs) if graphs else None
         self._piecewise = None
         if graphs and not config.lockstep:  # under expert parallelism, the replicas would have to agree on a size
-            self._piecewise = PiecewiseGraphs(model, self._builder, device, config.max_num_batched_tokens)
+            self._piecewise = PiecewiseGraphs(
+                model, self._builder, device, config.max_num_batched_tokens, self.memory.state_spec
+            )
         self._captured = False
 
     @property
@@ -53,7 +55,7 @@ class ModelRunner:
         return self._sampler.sample(step, hidden, masks)
 
     def allocate_cache(self, slabs: int) -> None:
-        self._builder.caches = self.memory.allocate(slabs, self._device)
+        self._builder.caches, self._builder.state_caches = self.memory.allocate(slabs, self._device)
 
     def dummy_step(self, counts: list[int], sampling: Sampling, start: int = 0) -> SchedulerOutput:
         """On the spare row, so it changes no request."""
@@ -81,7 +83,7 @@ class ModelRunner:
         for each in replays:
             cuda_graphs.prove(each, tp)
         self.inputs.update(self.dummy_step([1], Sampling()))  # which takes the prompt's blocks from the spare row
-        self.memory.zero_slabs(1 + np.arange(len(self._builder.shapes)))
+        self.memory.zero_slabs(1 + np.arange(len(CacheLayout.of(self._config).blocks_per_slab)))
         self._captured = True
 
     def _cache_a_prompt(self) -> int:
@@ -91,8 +93,10 @@ class ModelRunner:
         tokens = np.linspace(0, config.model.vocab_size - 1, length + 2, dtype=int)[1:-1].tolist()
         step = self.dummy_step([length], Sampling())
         step.rows, step.admitted = [0], [Admission(row, tokens, length, Sampling(), long_rope=False) for row in rows]
-        for group, per_slab in enumerate(layout.blocks_per_slab):
-            step.new_blocks += [(group, row, 0, (1 + group) * per_slab) for row in rows]
+        blocks = [(1 + group) * per_slab for group, per_slab in enumerate(layout.blocks_per_slab)]
+        step.new_blocks = [(group, row, 0, blocks[group]) for group in range(len(layout.windows)) for row in rows]
+        if layout.has_states:
+            step.moved_states = [(0, NULL_BLOCK, blocks[-1]), (self.inputs.spare, blocks[-1], NULL_BLOCK)]
         self.forward(step)
         return length
 

@@ -4,15 +4,27 @@ import statistics
 from importlib.util import find_spec
 
 import pytest
+import torch
 
-from tests.support.checkpoints import FAMILIES
-from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, start_on_gpu, tokens_of
+from dist_engine.errors import Refusal
+from dist_engine.layers.forward_batch import ForwardBatch
+from tests.support.checkpoints import FAMILIES, overflowing
+from tests.support.engines import (
+    assert_equal_to_reference,
+    assert_overflow_harms_no_other,
+    generate,
+    logprob_gaps,
+    start,
+    start_on_gpu,
+    tokens_of,
+)
 from tests.support.fp8 import save_fp8
 
 pytestmark = pytest.mark.gpu
 
 # The libraries want a head size of 64 or more.
 WIDE = {"head_dim": 64, "hidden_size": 96, "initializer_range": 0.1}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "num_hidden_layers": 3, "max_window_layers": 1}
 LIBRARIES = {"FLASH_ATTN": "flash_attn", "FLASHINFER": "flashinfer"}
 
 
@@ -42,6 +54,41 @@ def test_graphs_over_nccl_equal_transformers_in_float32(tiny, layout):
 def test_windows_mla_and_expert_parallelism_equal_transformers_in_float32(tiny, family, layout):
     with start_on_gpu(tiny(family), **layout) as llm:
         assert_equal_to_reference(tiny(family), serve_some(llm, tiny(family)))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "layout"),
+    [
+        ("qwen3", WINDOWED, {"tp": 2, "dcp": 2}),
+        ("qwen3_5", {}, {"distributed_executor_backend": "inline"}),
+        ("qwen3_next", {}, {"tp": 4, "dcp": 2}),
+    ],
+    ids=["windows", "states", "states under DCP"],
+)
+def test_several_cache_groups_equal_transformers_in_float32_cold_and_cached(tiny, family, changes, layout):
+    model = tiny(family, **changes)
+    with start_on_gpu(model, **layout) as llm:
+        cold, cached = serve_some(llm, model), serve_some(llm, model)
+    assert_equal_to_reference(model, cold + cached)
+    assert max(result.num_cached_tokens for result in cached) == 288
+
+
+@pytest.mark.parametrize(("family", "layout"), [("llama", {}), ("qwen3_next", {"tp": 2, "dcp": 2})], ids=str)
+def test_an_overflow_harms_no_other_request(tiny, tmp_path, family, layout):
+    with start_on_gpu(overflowing(tiny(family), tmp_path), dtype="float16", **layout) as llm:
+        assert_overflow_harms_no_other(llm)
+
+
+def test_a_graph_that_differs_from_an_eager_step_is_refused(tiny, monkeypatch):
+    """As if it had been captured with a tensor that a step does not refresh."""
+    monkeypatch.setattr(ForwardBatch, "token_ids", property(stale_token_ids))
+    with pytest.raises(Refusal, match=r"CUDA graph of \d+ decodes differs from an eager step"):
+        start_on_gpu(tiny(), distributed_executor_backend="inline")
+
+
+def stale_token_ids(batch):
+    ids = batch.token_table.index_select(0, batch.token_index)
+    return ids * 0 if torch.cuda.is_current_stream_capturing() else ids
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,15 +1,23 @@
-"""Against a stand-in worker with one memory for all cache groups, in which any wrong block shows."""
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NewRequest, Sampling, StepResult
+from dist_engine.protocol import NewRequest, Sampling
 from dist_engine.scheduler.scheduler import Scheduler
+from tests.support.stand_in_worker import (
+    BUDGET,
+    LONGEST,
+    REQUESTS,
+    SIZE,
+    STOP,
+    Worker,
+    alone,
+    following,
+    run_to_the_end,
+)
 
-SIZE, BUDGET, LONGEST, STOP = 4, 9, 30, 4
 # Each cache group's window and page size. Qwen3.5's recurrent state is 96 times a block of its KV.
 GROUPS = [
     [(None, 1)],
@@ -25,73 +33,6 @@ def layout_of(groups):
     return CacheLayout(TokenLayout(SIZE), windows, fit_slab(pages))
 
 
-def following(tokens):
-    return hash(tuple(tokens)) % 5
-
-
-class Worker:
-    """A cache entry is the tokens that led to it. A slab that is not zeroed remembers which group wrote to it."""
-
-    def __init__(self, layout, slabs):
-        self.layout, self.slabs, self.tokens, self.tables, self.cache, self.writers = layout, slabs, {}, {}, {}, {}
-
-    def run(self, step):
-        self.update(step)
-        spans = list(zip(step.rows, step.starts, step.counts, strict=True))
-        for group, window in enumerate(self.layout.windows):
-            for row, start, count in spans:
-                self.write(group, row, start, start + count)
-            for row, start, count in spans:
-                self.read(group, row, max(start - (window or LONGEST) + 1, 0), start + count)
-        return StepResult([self.sample(*spans[index], step.drafts.get(index, [])) for index in step.sampled])
-
-    def update(self, step):
-        for new in step.admitted:
-            self.tokens[new.row], self.tables[new.row] = list(new.tokens), {}
-        for index, drafts in step.drafts.items():
-            self.tokens[step.rows[index]] += drafts
-        for group, row, place, block in step.new_blocks:
-            self.tables[row][group, place] = block
-        for slab in step.zeroed_slabs:
-            self.writers.pop(slab, None)
-            self.cache = {key: value for key, value in self.cache.items() if self.slab_of(*key) != slab}
-        for key in step.zeroed_blocks:
-            self.cache.pop(key, None)
-
-    def slab_of(self, group, block):
-        return block // self.layout.blocks_per_slab[group]
-
-    def write(self, group, row, start, stop):
-        for position in range(start, stop):
-            block = self.tables[row][group, position // SIZE]
-            assert 0 < self.slab_of(group, block) <= self.slabs
-            assert self.writers.setdefault(self.slab_of(group, block), group) == group, "not zeroed for this group"
-            self.cache.setdefault((group, block), {})[position % SIZE] = row, self.tokens[row][: position + 1]
-
-    def read(self, group, row, start, stop):
-        for position in range(start, stop):
-            block = self.tables[row][group, position // SIZE]
-            assert block, "read after its release"
-            assert self.cache[group, block][position % SIZE][1] == self.tokens[row][: position + 1]
-        tail = [writer for offset, (writer, _) in self.cache[group, block].items() if offset > (stop - 1) % SIZE]
-        assert set(tail) <= {row}, "another request's keys lie in the last block's tail"
-
-    def sample(self, row, start, count, drafts):
-        known = self.tokens[row] = self.tokens[row][: start + count - len(drafts)]
-        for accepted, draft in enumerate([*drafts, None]):
-            known.append(following(known))
-            if known[-1] != draft:
-                return known[-accepted - 1 :]
-
-
-def alone(prompt, most):
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + most and tokens[len(prompt) :][-1:] != [STOP]:
-        tokens.append(following(tokens))
-    return tokens[len(prompt) :]
-
-
-REQUESTS = st.tuples(st.integers(0, 12), st.lists(st.integers(0, 1), min_size=1, max_size=6), st.integers(1, 12))
 # Right drafts, and then wrong ones.
 DRAFTS = st.tuples(st.integers(0, 3), st.integers(0, 2))
 
@@ -130,16 +71,6 @@ def test_overlap_sharing_preemption_drafts_and_aborts_change_no_other_output(gro
     for index, output in enumerate(outputs):
         assert output == (wanted[index][: len(output)] if index in aborts.values() else wanted[index])
     assert not scheduler.has_requests and scheduler.load.kv_cache_usage == 0
-
-
-def run_to_the_end(scheduler, worker):
-    """Every output, and the most of the cache that was in use."""
-    outputs, usage = [], 0
-    while scheduler.has_requests:
-        step = scheduler.schedule()
-        usage = max(usage, scheduler.load.kv_cache_usage)
-        outputs += scheduler.finish(worker.run(step)) if step.rows else []
-    return outputs, usage
 
 
 def test_a_request_takes_away_its_right_drafts_and_one_more_token():

@@ -44,6 +44,11 @@ _DEEPSEEK = _EXPERTS | {
     "topk_group": 2,
 }
 _MROPE = {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+# A rank's value heads can start in the middle of a key head's, and the second layer's output needs the first's state.
+_HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
+_HYBRID |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 8}
+_HYBRID |= {"linear_value_head_dim": 12, "head_dim": 32}
+_HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 40}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -62,12 +67,17 @@ FAMILIES = {
     },
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
+    "qwen3_next": _HYBRID_EXPERTS | {"mlp_only_layers": [0]},
+    "qwen3_5": _HYBRID | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}},
+    "qwen3_5_moe": _HYBRID_EXPERTS | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}},
     "qwen3_vl": {"head_dim": 16, "rope_parameters": _MROPE},
 }
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 _QWEN_VISION |= {"num_position_embeddings": 16, "patch_size": 2, "deepstack_visual_indexes": [0]}
 # The rest of a multimodal model's config. The keys above, and a test's changes, are its `text_config`.
 WRAPPERS = {
+    "qwen3_5": {"vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION},
 }
 
@@ -94,7 +104,9 @@ def save_tiny(path, family, **changes):
     model = auto.from_config(config, dtype=torch.float32).eval()
     # transformers starts biases at 0 and norms at 1, where dropping one would go unseen.
     for name, tensor in model.state_dict().items():
-        if tensor.ndim == 1:
+        if name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
+            tensor.normal_(-3.0, 1.0)
+        elif tensor.ndim == 1:
             tensor.normal_(1.0 if "norm" in name else 0.0, 0.2)
         elif name.endswith(("gate.weight", "router.weight")):
             tensor.normal_(0.0, 0.2)

@@ -8,7 +8,7 @@ import re
 
 import msgspec
 
-from dist_engine.config.families import deepseek, granite, llama, mistral, phi, qwen
+from dist_engine.config.families import deepseek, granite, llama, mistral, phi, qwen, qwen3_5
 from dist_engine.config.families.common import Family, Wrapper
 from dist_engine.config.hf_config import Json, longest_context, overridden, refuse_unread_keys, text_model
 from dist_engine.config.model import ModelSpec
@@ -26,6 +26,11 @@ FAMILIES: dict[str, Family | Wrapper] = {
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
+    "Qwen3NextForCausalLM": qwen3_5.QWEN3_NEXT,
+    "Qwen3_5ForCausalLM": qwen3_5.TEXT,
+    "Qwen3_5ForConditionalGeneration": qwen3_5.QWEN3_5,
+    "Qwen3_5MoeForCausalLM": qwen3_5.MOE_TEXT,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_5.QWEN3_5_MOE,
     "Qwen3VLForConditionalGeneration": qwen.QWEN3_VL,
 }
 
@@ -73,6 +78,8 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
         raise Refusal(f"Activation {config['hidden_act']!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
     if not (layers := tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))):
         raise Refusal("config.json gives a count of layers that is below 1.")
+    if all(layer.delta_net for layer in layers):
+        raise Refusal("config.json gives no layer full attention, and at least one needs it.")
     refuse_unread_keys(config, layers, {"partial_rotary_factor": (1,)} | family.fixed)
     fields = {
         "architecture": architecture,

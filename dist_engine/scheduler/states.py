@@ -1,0 +1,106 @@
+"""The cache group of recurrent states: one block for each running request, and snapshots for the prefix cache.
+
+A step reads a state from one block and can write it to another. So a snapshot is never copied: a request that is at
+the right position moves on to a new block, and leaves its old one in the prefix cache. It does so
+
+- where its cached keys and values ended with no snapshot, since other prompts branch there too;
+- near the end of its prompt, where the conversation's next turn still matches;
+- at each later block, in place of the snapshot before, so that one is left at the end of its reply.
+"""
+
+import math
+from collections.abc import Sequence
+
+from dist_engine.parallel.cache_layout import NULL_BLOCK
+from dist_engine.protocol import SchedulerOutput
+from dist_engine.scheduler.block_pool import BlockPool
+from dist_engine.scheduler.request import RecurrentState, RunningRequest
+
+# A chat template rewrites a prompt's last few tokens, such as an opening <think>, once the reply follows them.
+_REWRITTEN_TOKENS = 8
+
+
+class StateManager:
+    def __init__(self, pool: BlockPool, span: int, spacing: int) -> None:
+        """A snapshot that would save fewer than `spacing` tokens is not worth its memory."""
+        self._pool, self.blocks, self._span, self._spacing = pool, pool.groups[-1], span, spacing
+        self._one_block = [0] * (len(pool.groups) - 1) + [1]
+        self._coming: set[bytes] = set()  # the snapshots that running prefills will leave
+        self._due: list[tuple[RunningRequest, int]] = []  # who starts this step at a snapshot's position
+        self._left: dict[RunningRequest, int] = {}  # the blocks that the last step only read
+
+    def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
+        return next((count for count in range(most, 0, -1) if hashes[count - 1] in self.blocks.by_hash), 0)
+
+    def is_coming(self, hashes: Sequence[bytes]) -> bool:
+        return bool(self._coming) and not self._coming.isdisjoint(hashes)
+
+    def admit(self, running: RunningRequest, matched: int, snapshots: bool) -> None:
+        """`matched` is how many of the request's blocks of keys and values were cached."""
+        request, start, span = running.request, running.computed, self._span
+        block = self.blocks.by_hash[request.hashes[start // span - 1]] if start else NULL_BLOCK
+        self._pool.share(self.blocks, [block] if block else [])
+        state = running.state = RecurrentState(block, next_snapshot=start + self._spacing if snapshots else math.inf)
+        for position in sorted((matched * span, (request.prompt_len - _REWRITTEN_TOKENS) // span * span)):
+            if position >= state.next_snapshot:
+                request.hash_blocks(position // span, span)
+                state.coming[position] = request.hashes[position // span - 1]
+                state.next_snapshot = position + self._spacing
+        self._coming.update(state.coming.values())
+        # `rewind` undoes a whole step, which must then be the one token that a pause takes back.
+        state.stops = [*state.coming, running.length - 1] if request.sampling.grammar else [*state.coming]
+
+    def needs_block(self, running: RunningRequest) -> bool:
+        """A request with a grammar never overwrites its state, since a step whose mask is late is run again."""
+        assert running.state is not None
+        return not running.state.is_own or bool(running.request.sampling.grammar)
+
+    def advance(self, running: RunningRequest, new: list[int], step: SchedulerOutput) -> None:
+        """`new` holds a block if `needs_block` asked for one."""
+        state, position = running.state, running.computed
+        assert state is not None
+        if new:
+            self._move(running, new[0], step)
+        if position in state.coming or (position >= state.next_snapshot and position % self._span == 0):
+            self._due.append((running, position))
+        if running.request.sampling.grammar:
+            running.ready_until = 0
+
+    def _move(self, running: RunningRequest, block: int, step: SchedulerOutput) -> None:
+        assert running.state is not None
+        step.moved_states.append((running.row, running.state.block, block))
+        self._left[running], running.state.block, running.state.is_own = running.state.block, block, True
+
+    def begin_step(self) -> None:
+        """Had these been released at once, the step that read them could have zeroed or overwritten them."""
+        self._pool.release(self.blocks, filter(None, self._left.values()))
+        self._left.clear()
+
+    def end_step(self, step: SchedulerOutput) -> None:
+        """Take the step's snapshots with the room that is left, so that none causes a preemption."""
+        for running, position in self._due:
+            request, state = running.request, running.state
+            assert state is not None
+            request.hash_blocks(position // self._span, self._span)
+            name, kept = request.hashes[position // self._span - 1], state.coming.pop(position, None)
+            self._coming.discard(name)
+            if name in self.blocks.by_hash:
+                continue
+            if state.latest in self.blocks.by_hash:
+                self._pool.evict(self.blocks, self.blocks.by_hash[state.latest])
+            if running not in self._left and self._pool.has_room(self._one_block):
+                self._move(running, self._pool.allocate(self._one_block, step.zeroed_slabs)[-1][0], step)
+            if running in self._left:
+                self.blocks.publish(self._left[running], name)
+                state.latest = b"" if kept else name
+        self._due.clear()
+
+    def rewind(self, running: RunningRequest) -> None:
+        """Go back to the state before the last step that was scheduled."""
+        assert running.state is not None
+        self._left[running], running.state.block = running.state.block, self._left[running]
+
+    def free(self, running: RunningRequest) -> None:
+        assert running.state is not None
+        self._coming.difference_update(running.state.coming.values())
+        self._pool.release(self.blocks, [running.state.block] if running.state.block else [])

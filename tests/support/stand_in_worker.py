@@ -1,0 +1,99 @@
+"""A worker for the scheduler's tests, with one memory for all cache groups, in which any wrong block shows."""
+
+from hypothesis import strategies as st
+
+from dist_engine.protocol import StepResult
+
+SIZE, BUDGET, LONGEST, STOP = 4, 9, 30, 4
+
+
+def following(tokens):
+    return hash(tuple(tokens)) % 5
+
+
+class Worker:
+    """A cache entry is the tokens that led to it. A slab that is not zeroed remembers which group wrote to it."""
+
+    def __init__(self, layout, slabs):
+        self.layout, self.slabs, self.tokens, self.tables, self.cache, self.writers = layout, slabs, {}, {}, {}, {}
+        self.states = {}
+
+    def run(self, step):
+        self.update(step)
+        spans = list(zip(step.rows, step.starts, step.counts, strict=True))
+        for group, window in enumerate(self.layout.windows):
+            for row, start, count in spans:
+                self.write(group, row, start, start + count)
+            for row, start, count in spans:
+                self.read(group, row, max(start - (window or start + 1) + 1, 0), start + count)
+        if self.layout.has_states:
+            self.advance_states(step, spans)
+        return StepResult([self.sample(*spans[index], step.drafts.get(index, [])) for index in step.sampled])
+
+    def update(self, step):
+        for new in step.admitted:
+            self.tokens[new.row], self.tables[new.row] = list(new.tokens), {}
+        for index, drafts in step.drafts.items():
+            self.tokens[step.rows[index]] += drafts
+        for group, row, place, block in step.new_blocks:
+            self.tables[row][group, place] = block
+        for slab in step.zeroed_slabs:
+            self.writers.pop(slab, None)
+            self.cache = {key: value for key, value in self.cache.items() if self.slab_of(*key) != slab}
+        for key in step.zeroed_blocks:
+            self.cache.pop(key, None)
+
+    def slab_of(self, group, block):
+        return block // self.layout.blocks_per_slab[group]
+
+    def write(self, group, row, start, stop):
+        for position in range(start, stop):
+            block = self.tables[row][group, position // SIZE]
+            assert 0 < self.slab_of(group, block) <= self.slabs
+            assert self.writers.setdefault(self.slab_of(group, block), group) == group, "not zeroed for this group"
+            self.cache.setdefault((group, block), {})[position % SIZE] = row, self.tokens[row][: position + 1]
+
+    def read(self, group, row, start, stop):
+        for position in range(start, stop):
+            block = self.tables[row][group, position // SIZE]
+            assert block, "read after its release"
+            assert self.cache[group, block][position % SIZE][1] == self.tokens[row][: position + 1]
+        tail = [writer for offset, (writer, _) in self.cache[group, block].items() if offset > (stop - 1) % SIZE]
+        assert set(tail) <= {row}, "another request's keys lie in the last block's tail"
+
+    def advance_states(self, step, spans):
+        group, moves = len(self.layout.windows), {row: blocks for row, *blocks in step.moved_states}
+        blocks = [moves.get(row) or [self.states[row]] * 2 for row, _, _ in spans]
+        for (row, start, count), (source, target) in zip(spans, blocks, strict=True):
+            assert sum(target in pair for pair in blocks) == 1, "requests run side by side, so this is a race"
+            assert (self.cache[group, source] if source else []) == self.tokens[row][:start]
+            assert 0 < self.slab_of(group, target) <= self.slabs
+            assert self.writers.setdefault(self.slab_of(group, target), group) == group, "not zeroed for this group"
+            self.cache[group, target], self.states[row] = self.tokens[row][: start + count], target
+
+    def sample(self, row, start, count, drafts):
+        known = self.tokens[row] = self.tokens[row][: start + count - len(drafts)]
+        for accepted, draft in enumerate([*drafts, None]):
+            known.append(following(known))
+            if known[-1] != draft:
+                return known[-accepted - 1 :]
+
+
+def alone(prompt, most, stop=STOP):
+    tokens = list(prompt)
+    while len(tokens) < len(prompt) + most and tokens[len(prompt) :][-1:] != [stop]:
+        tokens.append(following(tokens))
+    return tokens[len(prompt) :]
+
+
+REQUESTS = st.tuples(st.integers(0, 12), st.lists(st.integers(0, 1), min_size=1, max_size=6), st.integers(1, 12))
+
+
+def run_to_the_end(scheduler, worker):
+    """Every output, and the most of the cache that was in use."""
+    outputs, usage = [], 0
+    while scheduler.has_requests:
+        step = scheduler.schedule()
+        usage = max(usage, scheduler.load.kv_cache_usage)
+        outputs += scheduler.finish(worker.run(step)) if step.rows else []
+    return outputs, usage
