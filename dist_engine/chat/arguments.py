@@ -49,7 +49,7 @@ def copy_json(cursor: Cursor, sink: Sink, quote: str = "") -> Reading[None]:
             sink("".join(reversed(closers)))
             return
         # A comma waits for what follows it, since none may stand before a closing bracket.
-        sink(comma * (first not in "]}") + space * bool(closers))
+        sink(("" if first in "]}" else comma) + (space if closers else ""))
         comma = ""
         if mark:
             yield from _copy_string(cursor, sink, mark, escapes=mark != quote)
@@ -128,12 +128,12 @@ class Parameters:
         self._before_key, *self._after_key, self._after_value = between_holes(form.parameter)
         self._key_tag, self._end_tags = words(self._before_key)[0], words(form.tail + form.closing)
         # A line break that the format puts around a value is not part of it.
-        self._padding = "\n" * self._after_value.startswith("\n")
+        self._padding = "\n" if self._after_value.startswith("\n") else ""
         closing = self._after_value.strip()
         self._closings = (self._padding + closing, closing)
         # Models that write it on a line of its own at times leave it out, before a parameter or the end of the call.
         self._ending = "\n" + form.tail + form.closing
-        self._stops = self._closings + ("\n" + self._key_tag, self._ending) * bool(self._padding)
+        self._stops = (*self._closings, "\n" + self._key_tag, self._ending) if self._padding else self._closings
         self._seen: set[str] = set()
         self._is_cut_off = False
 
@@ -142,7 +142,7 @@ class Parameters:
         found = yield from self._key()
         while found:
             key, is_string = found
-            self._sink(", " * bool(self._seen) + f'"{escape(key)}": ')
+            self._sink((", " if self._seen else "") + f'"{escape(key)}": ')
             self._seen.add(key)
             found = yield from self._value(self._types(key, is_string))
         self._sink("" if self._is_cut_off else "}")

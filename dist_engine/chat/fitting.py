@@ -81,7 +81,7 @@ def _fit_ids(messages: list[Message], needs: Needs) -> list[Message]:
             calls.append(replace(call, id=renamed[call.id]))
             count += 1
         answered = renamed.get(message.call_id) or _new_id(message.call_id, "unknown", count, needs)
-        result.append(replace(message, calls=tuple(calls), call_id=answered * (message.role == "tool")))
+        result.append(replace(message, calls=tuple(calls), call_id=answered if message.role == "tool" else ""))
     return result
 
 

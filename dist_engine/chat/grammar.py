@@ -93,7 +93,8 @@ class GrammarWriter:
         calls = self._calls(reply.calls, reply, has_answer) if reply.calls else ""
         has_header = is_harmony and (is_reasoning or not reply.prefill)
         header = self.either(map(self.text, HARMONY_ANSWERS)) if has_header else ""
-        start = self.either([calls] * bool(calls) + [f"{header} @answer"] * has_answer)
+        answer = f"{header} @answer" if has_answer else ""
+        start = self.either(filter(None, (calls, answer)))
         gap = "" if is_harmony else _GAP  # a model may start its reasoning, or what follows it, on a new line
         if reply.reasoning and may_reason:
             thought = f"{self.text_until(reply.reasoning.closings[0])} {gap}"
@@ -118,7 +119,7 @@ class GrammarWriter:
                 heads = self.either(f"{self._head(each, name)} {rule}" for name, rule in arguments.items())
                 call = self.rule(f"{heads} {self.text(each.tail)}")
             several = reply.parallel_calls and each.separator is not None
-            more = f"({self.text(each.separator or '')} {call})*" * several
+            more = f"({self.text(each.separator or '')} {call})*" if several else ""
             spellings.append(f"{self.text(each.opening)} {call} {more} {self.text(each.closing)}")
         return self.either(spellings)
 
@@ -216,7 +217,7 @@ class _Arguments:
         writer = self._writer
         before_key, after_key = self._form.parameter.split("$key")
         members = [
-            self._parameter(writer.text(before_key + key), after_key, each) + "?" * (not required)
+            self._parameter(writer.text(before_key + key), after_key, each) + ("" if required else "?")
             for key, each, required in self._members(schema)
         ]
         others = schema.get("additionalProperties", not members)
@@ -257,7 +258,8 @@ class _Arguments:
         self._check(schema | {"format": None} if known else schema)
         least, most = _bounds(schema, "minLength", "maxLength")
         terms = [f"/(?s:.{{{least},{most}}})/"] if least or most != "" else []
-        terms += [f"/{known}/"] * bool(known)
+        if known:
+            terms.append(f"/{known}/")
         if "pattern" in schema:
             if pattern := _pattern(schema["pattern"]):
                 terms.append(pattern)
@@ -278,8 +280,8 @@ class _Arguments:
             first = writer.rule(f"({other} {later})?")
         for key, each, required in reversed(members):
             member = writer.rule(f"{writer.text(key + ':')} {self._value(each)}")
-            first = writer.either([f"{member} {later}"] + [first] * (not required))
-            later = writer.rule(f'("," {member}){"?" * (not required)} {later}')
+            first = writer.rule(f"{member} {later}" if required else f"{member} {later} | {first}")
+            later = writer.rule(f'("," {member}){"" if required else "?"} {later}')
         return f'"{{" {first} "}}"'
 
     def _value(self, schema: Any) -> str:
@@ -314,7 +316,7 @@ class _Arguments:
         if most == 0:
             return '"[" "]"'
         more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{most and int(most) - 1}}}'
-        return f'"[" ({item} {more}){"?" * (not least)} "]"'
+        return f'"[" ({item} {more}){"" if least else "?"} "]"'
 
 
 def _bounds(schema: Schema, low: str, high: str) -> tuple[int, int | str]:

@@ -79,7 +79,7 @@ class ChatModel:
         if reasoning:
             reasoning, prefill = _start_of_reply(reasoning, prompt, prefill)
         markup = " ".join(form.markup for form in (calls, reasoning) if form)
-        tags = self._tags_in(markup + " ".join(HARMONY_ANSWERS) * (own is HARMONY))
+        tags = self._tags_in(markup + " ".join(HARMONY_ANSWERS) if own is HARMONY else markup)
         reply = ReplyFormat(
             reasoning=reasoning,
             calls=calls,
@@ -124,14 +124,12 @@ class ChatModel:
             variables |= {"add_generation_prompt": True, "continue_final_message": False}
             prompt = template.prompt(messages[:-1], tools, variables, calls, reasoning)
             opening = reasoning.openings[0]
-            return prompt + opening * (not _ends_with(prompt, reasoning.openings)) + thought, opening + thought
+            if not _ends_with(prompt, reasoning.openings):
+                prompt += opening
+            return prompt + thought, opening + thought
         prompt = template.prompt(messages, tools, variables, calls, reasoning)
         if request.reasoning_effort == "none" and variables["add_generation_prompt"] and not variables["thinking"]:
-            # Some models reason whatever the template is told, unless their reasoning is over already.
-            if _ends_with(prompt, (reasoning or THINK).openings):
-                prompt += (reasoning or THINK).closings[0]
-            elif reasoning and not (template.findings.has_thinking_switch or _has_closed(prompt, reasoning)):
-                prompt += reasoning.empty
+            prompt = _without_reasoning(prompt, reasoning, template.findings.has_thinking_switch)
         return prompt, prefill
 
     def _variables(self, request: ChatRequest, settings: ApiSettings) -> dict[str, Any]:
@@ -218,7 +216,7 @@ def _constrain(writer: GrammarWriter, reply: ReplyFormat, prompt: str, forced: b
     is_open = reasoning is not None and _is_reasoning(reasoning, prefill)
     is_over = reasoning is None or (not is_open and (bool(prefill) or _has_closed(prompt, reasoning)))
     grammar = writer.write(reply, may_reason=not is_over, is_reasoning=is_open, has_answer=not forced)
-    return grammar, replace(reply, constrained=True, prefill=prefill * is_open)
+    return grammar, replace(reply, constrained=True, prefill=prefill if is_open else "")
 
 
 def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[Any] | None:
@@ -238,6 +236,15 @@ def _ends_with(prompt: str, tags: tuple[str, ...]) -> bool:
 def _has_closed(prompt: str, form: ReasoningFormat) -> bool:
     """Whether a prompt ends after the reply's reasoning. In Harmony, any other message ends like that too."""
     return _ends_with(prompt, (form.empty,) if form is HARMONY_REASONING else form.closings)
+
+
+def _without_reasoning(prompt: str, form: ReasoningFormat | None, has_switch: bool) -> str:
+    """Some models reason whatever the template is told, unless their reasoning is over already."""
+    if _ends_with(prompt, (form or THINK).openings):
+        return prompt + (form or THINK).closings[0]
+    if form and not (has_switch or _has_closed(prompt, form)):
+        return prompt + form.empty
+    return prompt
 
 
 def _is_reasoning(form: ReasoningFormat, prefill: str) -> bool:
@@ -266,4 +273,4 @@ def _start_of_reply(form: ReasoningFormat, prompt: str, prefill: str) -> tuple[R
     if _has_closed(prompt, form):
         return None, ""
     # A model that always reasons needs no tag of its own.
-    return form, form.openings[0] * (form.implied or _ends_with(prompt, form.openings))
+    return form, form.openings[0] if form.implied or _ends_with(prompt, form.openings) else ""

@@ -151,7 +151,8 @@ class Parser:
             cursor.record()
             yield from cursor.take(SPACE)
             repeated = yield from cursor.accept(*form.openings)
-            self._reasoning(cursor.recorded() * (not repeated))
+            skipped = cursor.recorded()
+            self._reasoning("" if repeated else skipped)
         call_tags = _call_tags(calls) if calls and not self._reply.constrained else ()
         tag = yield from cursor.until(form.closings + call_tags, self._reasoning)
         if calls and tag in call_tags:
@@ -162,7 +163,7 @@ class Parser:
             if not closing:
                 cursor.add(held, last=True)
                 yield from self._text_and_calls(calls, self._reasoning)
-                self._end_reasoning(tag * bool(self.calls))
+                self._end_reasoning(tag if self.calls else "")
                 return
             self._reasoning(held)
             tag = closing
@@ -173,7 +174,7 @@ class Parser:
 
     def _text_and_calls(self, form: ToolFormat, sink: Sink) -> Reading[None]:
         cursor = self._cursor
-        tags = _call_tags(form) + ("{", "[") * form.untagged
+        tags = (*_call_tags(form), "{", "[") if form.untagged else _call_tags(form)
         if self._reply.constrained:
             sink((yield from cursor.take(SPACE)))
         while tag := (yield from cursor.sees(*tags) if self._reply.constrained else cursor.until(tags, sink)):
@@ -189,7 +190,8 @@ class Parser:
     def _calls(self, form: ToolFormat, tag: str) -> Reading[bool]:
         """Reads the calls that start at a tag. What is no part of one is left in the cursor's recording."""
         cursor, tagged, called = self._cursor, tag not in "{[", False
-        cursor.read(len(tag) * tagged)
+        if tagged:
+            cursor.read(len(tag))
         # Where there is no opening, the tag is the start of the call itself.
         started = not form.is_object and tag == words(between_holes(form.call)[0])[0]
         yield from cursor.take(SPACE)
@@ -214,7 +216,8 @@ class Parser:
         """Reads a call whose name stands in the markup."""
         cursor = self._cursor
         before_name, after_name, after_arguments = between_holes(form.call)
-        if not (yield from cursor.expect(" ".join(words(before_name)[started:]))):
+        unread = words(before_name)[1:] if started else words(before_name)
+        if not (yield from cursor.expect(" ".join(unread))):
             return False
         yield from cursor.take(SPACE)
         name = (yield from cursor.take(NAME)).strip()
@@ -302,7 +305,7 @@ class Parser:
                 yield from self._message_call(name)
                 previous = None
             else:
-                self._emit(kind, "\n" * (kind is previous) + start)
+                self._emit(kind, "\n" + start if kind is previous else start)
                 yield from cursor.until(_MESSAGE_ENDS, self._reasoning if kind is Reasoning else self._message_text)
                 previous = kind
             yield from cursor.accept("<|end|>", "<|call|>", "<|return|>")

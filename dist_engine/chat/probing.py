@@ -129,9 +129,8 @@ class Prober:
         prompt = self._prompt(shape, enable_thinking=True, thinking=True)
         # A template that expects text prints an object as Python does, and one that expects an object escapes text.
         misspelled = "{'key': " in prompt or '{\\"key\\"' in prompt
-        return not misspelled and all(
-            part in prompt for part in _conversation(shape)[1] + ["Part0."] * self._writes_tools
-        )
+        has_tools = "Part0." in prompt or not self._writes_tools
+        return has_tools and not misspelled and all(part in prompt for part in _conversation(shape)[1])
 
     def _prompt(self, shape: str, **variables: Any) -> str:
         return self._try(fit(_conversation(shape)[0], self._needs), **variables)

@@ -1,6 +1,7 @@
 """A chat template, and the prompt that it gives for a conversation that is fitted to it."""
 
 import json
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,21 @@ from dist_engine.errors import InvalidRequest, quote
 Json = Mapping[str, Any]
 _ROLES = {"system", "user", "assistant", "tool"}
 _MAX_OTHER_ROLES = 16
+# Of CPU time. Some templates go through all messages for each message, and would take hours on a long conversation.
+MAX_RENDER_SECONDS = 10.0
+
+
+class _TimedMessage(dict[str, Any]):
+    """Ends the template that reads it after a deadline, since nothing can interrupt a thread from outside."""
+
+    def __init__(self, message: Json, deadline: float) -> None:
+        super().__init__(message)
+        self._deadline = deadline
+
+    def __getitem__(self, key: str) -> Any:
+        if time.thread_time() > self._deadline:
+            raise TimeoutError
+        return super().__getitem__(key)
 
 
 class Template:
@@ -39,19 +55,23 @@ class Template:
         if variables.get("documents") and not self.findings.writes_documents:
             messages = _with_instructions(messages, "# Documents\n\n" + _json_lines(variables["documents"]))
 
-        def render(messages: list[Message], tools: Sequence[Json] | None) -> str:
-            fitted = fit(messages, self.findings.needs, calls or HERMES, reasoning or THINK)
-            return self._render(fitted, tools=tools, **variables)
-
-        attempts = [lambda: render(messages, tools)] if not tools or self.findings.writes_tools else []
-        if tools:
+        attempts: list[tuple[list[Message], Sequence[Json] | None]] = []
+        if not tools or self.findings.writes_tools:
+            attempts.append((messages, tools))
+        if tools and self.findings.writes_tools:
             # A template that spells out schemas can fail on a valid one, which no probe foresees.
-            attempts += [lambda: render(messages, list(map(_completed, tools)))] * self.findings.writes_tools
-            attempts += [lambda: render(_with_instructions(messages, _describe(tools, calls)), None)]
-        errors = []
-        for attempt in attempts:
+            attempts.append((messages, list(map(_completed, tools))))
+        if tools:
+            attempts.append((_with_instructions(messages, _describe(tools, calls)), None))
+
+        errors, deadline = [], time.thread_time() + MAX_RENDER_SECONDS
+        for conversation, described in attempts:
+            fitted = fit(conversation, self.findings.needs, calls or HERMES, reasoning or THINK)
             try:
-                return attempt()
+                return self._render([_TimedMessage(each, deadline) for each in fitted], tools=described, **variables)
+            except TimeoutError:
+                limit = f"more than {MAX_RENDER_SECONDS:g} s for {len(messages)} messages"
+                raise InvalidRequest(f"The chat template needs {limit}. Send fewer.", "messages") from None
             except Exception as error:  # a template can raise anything, and does so to reject a conversation
                 errors.append(quote(error))
         raise InvalidRequest(f"The chat template rejected the messages. {errors[0]:.500}", "messages")

@@ -27,8 +27,8 @@ from dist_engine.server.reply import Reply
 from dist_engine.server.responses import Responses
 from dist_engine.server.sending import REQUEST_ID, ReplyResponse, error_response, json_response
 
-# Larger bodies get threads of their own, so that no everyday request waits behind their tokenizing.
-_LARGE_BODY = 256 << 10
+# Larger bodies get threads of their own, so that no everyday request waits behind their template or tokenizing.
+_LARGE_BYTES, _LARGE_OBJECTS = 256 << 10, 1000
 _REPLICA_HEADER = "X-data-parallel-rank"
 
 
@@ -57,7 +57,7 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
 
 
 def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
-    engine, pools = api.engine, (ThreadPoolExecutor(4), ThreadPoolExecutor(2))
+    engine, small_pool, large_pool = api.engine, ThreadPoolExecutor(4), ThreadPoolExecutor(2)
     routes: dict[str, tuple[Callable[[Any], Any], type]] = {
         "/v1/completions": (api.completion, bodies.Completion),
         "/v1/chat/completions": (api.chat, bodies.Chat),
@@ -71,7 +71,7 @@ def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
     def endpoint_for(handler: Callable[[Any], Any]) -> Callable[[Request], Any]:
         async def endpoint(request: Request) -> Response:
             data, loop = await read_limited(request), asyncio.get_running_loop()
-            pool = pools[len(data) > _LARGE_BODY]
+            pool = large_pool if len(data) > _LARGE_BYTES or data.count(b"{") > _LARGE_OBJECTS else small_pool
             result = await loop.run_in_executor(pool, lambda: handler(bodies.read_object(data)))
             if not isinstance(result, Reply):
                 return json_response(result)

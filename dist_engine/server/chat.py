@@ -44,15 +44,19 @@ class ChatReply(ChoicesReply):
         self._body, self._role, final = body, settings.response_role, body.messages[-1]
         self._echo = content_text(final.get("content"), "messages") if body.echo and final["role"] == self._role else ""
         self._parsers = [self._turn.parser() for _ in range(self.choices)]
+        self._parsed: list[list[Event]] = [[]] * self.choices  # of each choice's latest delta
+
+    def _take(self, delta: Delta) -> None:
+        super()._take(delta)
+        parser = self._parsers[delta.index]
+        self._parsed[delta.index] = parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason))
 
     def _choice(self, delta: Delta, first: bool) -> Json:
-        parser = self._parsers[delta.index]
-        events = parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason))
-        called = delta.finish_reason == "stop" and parser.calls and not self._turn.named_call
+        called = delta.finish_reason == "stop" and self._parsers[delta.index].calls and not self._turn.named_call
         logprobs = delta.logprobs
         return {
             "index": delta.index,
-            "delta" if self.streamed else "message": self._message(events, first),
+            "delta" if self.streamed else "message": self._message(self._parsed[delta.index], first),
             "logprobs": None if logprobs is None else self._logprobs[delta.index].for_chat(delta.token_ids, logprobs),
             "finish_reason": "tool_calls" if called else delta.finish_reason,
             "stop_reason": delta.stop_reason,

@@ -61,8 +61,8 @@ class ChoicesReply(Reply):
         return [error.body]
 
     def _plain(self, deltas: list[Delta]) -> Json:
-        choices = (self._choice(delta, first=True) for delta in deltas)
-        rest = {"choices": choices, "usage": self._usage}
+        choices: Iterable[Json] = (self._choice(delta, first=True) for delta in deltas)
         if len(deltas) == 1:  # most replies, which then need only one call of the encoder
-            rest = {"choices": list(choices), "usage": self._usage()}
-        return {**self._head, "system_fingerprint": None, **rest, **self._about_prompt(deltas[0])}
+            choices = list(choices)
+        rest = {"system_fingerprint": None, "choices": choices, "usage": self._usage()}
+        return self._head | rest | self._about_prompt(deltas[0])

@@ -1,7 +1,6 @@
 """What the replies of all APIs share. A plain reply is the streamed one with each choice's deltas joined.
 
-A reply's JSON can be hundreds of megabytes. So a list in it may be an iterator, and a value that depends on such a list
-may be a function. Each is evaluated once, in order, while the reply is sent.
+A reply's JSON can be hundreds of megabytes. So a list in it may be an iterator, which is evaluated while it is sent.
 """
 
 import io
@@ -93,7 +92,7 @@ class Reply(ABC):
 
     def events(self, deltas: list[Delta]) -> Iterator[Json]:
         for delta in deltas:
-            self._count(delta)
+            self._take(delta)
             yield from self._events(delta)
 
     def last_events(self) -> Iterable[Json]:
@@ -109,7 +108,8 @@ class Reply(ABC):
     @abstractmethod
     def _plain(self, deltas: list[Delta]) -> Json: ...
 
-    def _count(self, delta: Delta) -> None:
+    def _take(self, delta: Delta) -> None:
+        """Each delta passes through this once, before anything is written for it."""
         if delta.error:
             raise delta.error
         self._generated += len(delta.token_ids)
@@ -131,11 +131,11 @@ class Reply(ABC):
         return [joined[index].delta() for index in range(self.choices)]
 
     def plain(self, gathered: list[Delta]) -> Json:
-        """The reply that is not streamed, with its lazy parts."""
+        """The reply that is not streamed, with its iterators."""
         for delta in gathered:
-            self._count(delta)
+            self._take(delta)
         return self._plain(gathered)
 
     def whole(self, gathered: list[Delta]) -> Json:
-        """The same with nothing lazy, for a caller that holds up no other."""
-        return msgspec.to_builtins(self.plain(gathered), enc_hook=lambda lazy: lazy() if callable(lazy) else list(lazy))
+        """The same with lists for them, for a caller that holds up no other."""
+        return msgspec.to_builtins(self.plain(gathered), enc_hook=list)

@@ -168,6 +168,11 @@ def _tool_choice(given: str | Json) -> str | Json:
 
 # From the chat events to the reply.
 
+_ECHOED = (
+    *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
+    *("reasoning", "truncation", "metadata"),
+)
+
 
 class ResponsesReply(PartsReply):
     id_prefix = "resp_"
@@ -264,7 +269,6 @@ class ResponsesReply(PartsReply):
 
     def _response(self, status: str) -> Json:
         body, params = self._body, self.requests[0].params
-        echoed = "instructions max_output_tokens tools tool_choice parallel_tool_calls reasoning truncation metadata"
         return {
             "id": self.id,
             "object": "response",
@@ -273,7 +277,7 @@ class ResponsesReply(PartsReply):
             "status": status,
             "output": list(self._output),
             **dict.fromkeys(("usage", "error", "incomplete_details", "completed_at", "previous_response_id")),
-            **{name: getattr(body, name) for name in echoed.split()},
+            **{name: getattr(body, name) for name in _ECHOED},
             "text": {"format": body.text.format or {"type": "text"}},
             "temperature": params.temperature,
             "top_p": params.top_p,

@@ -18,6 +18,8 @@ from dist_engine.server.reply import Reply
 REQUEST_ID = "request_id"  # in a request's scope
 # Writing this much takes a few milliseconds at most. Then other requests get their turn on the event loop.
 _SLICE_BYTES = 32 << 10
+# Parsing can take over 10 microseconds for each character, so a longer text is parsed in a thread.
+_LONG_TEXT = 4096
 _CLIENT_GONE = 499
 _encode = msgspec.json.encode
 _JSON_HEADERS = [(b"content-type", b"application/json")]
@@ -57,17 +59,15 @@ def _logged(scope: Scope, cause: EngineError) -> ApiError:
 
 
 def json_pieces(value: Any) -> Iterator[bytes]:
-    """The JSON of a reply, with its lazy parts evaluated only as the pieces are taken."""
+    """The JSON of a reply, with its iterators evaluated only as the pieces are taken."""
     try:
         whole = _encode(value)
-    except TypeError:  # it is lazy, or holds something that is
+    except TypeError:  # it is an iterator, or holds one
         pass
     else:
         yield whole
         return
-    if callable(value):
-        yield from json_pieces(value())
-    elif isinstance(value, dict):
+    if isinstance(value, dict):
         for n, (key, item) in enumerate(value.items()):
             yield (b"," if n else b"{") + _encode(key) + b":"
             yield from json_pieces(item)
@@ -96,7 +96,7 @@ class ReplyResponse(Response):
                 if self._reply.streamed:
                     await self._write_events(scope)
                 else:
-                    await self._write(json_pieces(self._reply.plain(await self._reply.gather(self._stream))))
+                    await self._write_plain()
             await self._flush(last=True)
         except EngineError as error:
             await error_response(scope, error)(scope, receive, send)
@@ -108,6 +108,11 @@ class ReplyResponse(Response):
             pass
         self._gone = ApiError(_CLIENT_GONE, "The client has gone.")
         self._stream.fail(self._gone)
+
+    async def _write_plain(self) -> None:
+        reply, deltas = self._reply, await self._reply.gather(self._stream)
+        is_long = sum(len(delta.text) for delta in deltas) > _LONG_TEXT
+        await self._write(json_pieces(await asyncio.to_thread(reply.plain, deltas) if is_long else reply.plain(deltas)))
 
     async def _write_events(self, scope: Scope) -> None:
         reply = self._reply

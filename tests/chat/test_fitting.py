@@ -134,7 +134,11 @@ def check_round_trip(model, parser):
 def test_a_call_that_a_published_template_writes_parses_back(chat_model, published):
     messages = [*USER, {"role": "assistant", "tool_calls": [call("a", '{"city": "Oslo"}')]}]
     prompt = render(chat_model(published), messages, tools=TOOLS)
-    for parser in next((names for mark, names in PARSERS.items() if mark in prompt), ["hermes"]):
+    parsers = next((names for mark, names in PARSERS.items() if mark in prompt), ["hermes"])
+    if "tool_calls" not in published:
+        pytest.skip("this template writes no calls")
+    assert parsers != ["hermes"] or "<tool_call>" in published, "the call was written for the template, not by it"
+    for parser in parsers:
         check_round_trip(chat_model(published), parser)
 
 
@@ -150,6 +154,14 @@ def test_results_keep_to_their_calls_when_ids_are_shortened_and_calls_are_parted
     prompt = render(model, [*USER, {"role": "assistant", "tool_calls": calls}, *results])
     pairs = re.findall(r'<call (\w{9})>{"name": "(.)".*?<result \1>\2', prompt)
     assert [name for _, name in pairs] == ["f", "g"] and pairs[0][0] != pairs[1][0]
+
+
+def test_a_template_that_takes_too_long_is_ended(chat_model, monkeypatch):
+    model = chat_model("{% for m in messages %}{{ m.content }}{% for x in messages if x.a %}{% endfor %}{% endfor %}")
+    monkeypatch.setattr("dist_engine.chat.template.MAX_RENDER_SECONDS", 0.2)
+    with pytest.raises(InvalidRequest, match=r"more than 0\.2 s for 3000 messages"):
+        render(model, USER * 3000)
+    assert render(model, USER * 2) == "HiHi"
 
 
 def test_a_developer_message_is_a_system_message(chat_model):
