@@ -17,6 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.responses import Response, ResponseStreamEvent
 
+from dist_engine.server.bodies import Chat, Completion
+from dist_engine.server.messages import Messages
+from dist_engine.server.responses import Responses
 from tests.support.processes import ROOT, pids_of
 from tests.support.scripted import ANSWER, ARGUMENTS, FLAGS, PREFACE, THOUGHT, save_scripted
 from tests.support.servers import Server
@@ -219,6 +222,12 @@ def test_messages_says_why_it_stopped(claude):
     assert stop("a" * room) == ("model_context_window_exceeded", None, "thinking")
 
 
+def test_a_long_plain_reply_is_parsed_like_a_short_one(server):
+    reply = server.chat(tools=CHAT_TOOLS, n=128)
+    assert reply.usage.completion_tokens_details.reasoning_tokens == 128 * THOUGHT_TOKENS
+    assert [choice.message.tool_calls[0].function.arguments for choice in reply.choices] == [ARGUMENTS] * 128
+
+
 # Features, alone and together.
 
 
@@ -344,6 +353,17 @@ def test_responses_refuses_by_name(server, fields, cause):
 def test_messages_refuses_by_name(claude, fields, cause):
     with pytest.raises(anthropic.BadRequestError, match=cause):
         claude.create(**{"model": "m", "messages": HI, "max_tokens": 9, "stream": True} | fields)
+
+
+def test_every_request_field_of_vllm_is_read_or_refused_or_said_to_change_nothing(server):
+    rows = re.findall(r"\| Accepted, and change nothing \|.*", (ROOT / "docs/api.md").read_text())
+    harmless = set(re.findall(r"`(\w+)`", " ".join(rows)))
+    sections = (ROOT / "tests/server/vllm_fields.txt").read_text().split("\n\n")[1:]
+    for section, kind in zip(sections, (Completion, Chat, Responses, Messages), strict=True):
+        path, *names = section.split()
+        for name in set(names) - set(kind.__struct_fields__):
+            status, reply = server.call(path, SMALLEST.get(path, {"prompt": "Hi"}) | {name: 1})
+            assert name in harmless if status == 200 else reply["error"]["message"] == f"{name} is not supported."
 
 
 @pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens"])
