@@ -46,8 +46,10 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
     @app.exception_handler(EngineError)
     @app.exception_handler(HTTPException)
     async def answer_error(request: Request, error: Any) -> Response:
-        cause = error if isinstance(error, EngineError) else ApiError(error.status_code, error.detail)
-        return error_response(request.scope, cause)
+        if isinstance(error, HTTPException):
+            route = f"{request.method} {request.scope['path']!r:.200}"
+            error = ApiError(error.status_code, f"{error.detail}: there is no route {route}. /docs lists the routes.")
+        return error_response(request.scope, error)
 
     _add_posts(app, api, settings)
     _add_gets(app, api, traffic)
@@ -142,6 +144,10 @@ def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
     async def model(name: str) -> Response:
         api.require_model(name)
         return json_response(api.models()[api.names.index(name)])
+
+    @app.get("/v1/responses/{_:path}", include_in_schema=False)
+    async def stored_response() -> Response:
+        raise ApiError(404, "This server stores no responses. Keep a response's output, and send it back in input.")
 
 
 def _add_dev_routes(app: FastAPI, api: Api) -> None:

@@ -4,9 +4,9 @@ import itertools
 import time
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, field, structs
+from msgspec import Meta, Struct, field, structs
 
 from dist_engine.chat import events
 from dist_engine.chat.messages import content_text
@@ -43,7 +43,7 @@ class Responses(Generation, kw_only=True):
     )
     input: str | list[Json]
     instructions: str | None = None
-    max_output_tokens: int | None = None
+    max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
     tools: list[Json] = field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True

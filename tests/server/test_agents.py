@@ -321,6 +321,7 @@ def test_messages_in_a_row_are_one_turn_and_a_failed_tool_says_so(server, claude
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"background": True}, "background"),
+        ({"max_output_tokens": -1}, "max_output_tokens"),
         ({"truncation": "auto"}, "truncation"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\] has type .{1,2}web_search"),
         ({"tool_choice": {"type": "file_search"}}, "file_search"),
@@ -353,6 +354,13 @@ def test_responses_refuses_by_name(server, fields, cause):
 def test_messages_refuses_by_name(claude, fields, cause):
     with pytest.raises(anthropic.BadRequestError, match=cause):
         claude.create(**{"model": "m", "messages": HI, "max_tokens": 9, "stream": True} | fields)
+
+
+def test_a_route_that_is_missing_is_named(server):
+    with pytest.raises(openai.NotFoundError, match="stores no responses"):
+        server.client.responses.retrieve("resp_1")
+    with pytest.raises(openai.NotFoundError, match=r"no route POST .{1,2}/v1/embeddings"):
+        server.client.embeddings.create(model="m", input="Hi")
 
 
 def test_every_request_field_of_vllm_is_read_or_refused_or_said_to_change_nothing(server):

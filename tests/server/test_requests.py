@@ -131,7 +131,7 @@ def test_bodies_past_the_limits_are_refused(server):
     assert "strings and keys" in refused(server, {"prompt": "a", "logit_bias": dict.fromkeys(range(300_000), 0)})
     assert "2000000 values" in refused(server, {"prompt": [1] * 2_000_001})
     assert "limit is 1048576" in refused(server, {"tokens": [1] * 1_048_577}, "/detokenize")
-    assert "at most 4194304" in refused(server, {"prompt": "a" * 15_000_000}, "/tokenize")
+    assert "limit is 4194304" in refused(server, {"prompt": "a" * 15_000_000}, "/tokenize")
     assert server.call("/v1/completions", {"prompt": "a", "max_tokens": 1, "user": '",' * 2_100_000})[0] == 200
     assert "not valid JSON" in refused(server, b'{"prompt": "\xff"}')
     assert server.call("/v1/completions", {"prompt": '\\"' + "[" * 100, "max_tokens": 1})[0] == 200
