@@ -33,7 +33,7 @@ def cases(vocab_size, letter):
     many["temperature"] = 1 if vocab_size == TINY_VOCABULARY else 0
     one, endless = many | {"n": 1}, many | {"max_tokens": 4000}
     ids, word = list(range(vocab_size)), "a" * 15_000_000
-    hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20}
+    hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20, "truncate_prompt_tokens": 100}
     history = [{"role": role, "content": "Hello"} for _ in range(10_000) for role in ("user", "assistant")]
 
     def structured(body, **wish):
@@ -70,7 +70,7 @@ def cases(vocab_size, letter):
         "4 MB of words, /tokenize": ("/tokenize", {"prompt": "word " * 800_000}),
         "a million ids, /detokenize": ("/detokenize", {"tokens": [letter] * 1_000_000}),
         "1,000 tools, one required": (CHAT, hello | {"tools": tools(1000), "tool_choice": "required"}),
-        "20,000 messages": (CHAT, hello | {"messages": history, "truncate_prompt_tokens": 100}),
+        "20,000 messages": (CHAT, hello | {"messages": history}),
         STALLED_READER: (COMPLETE, endless | {"logprobs": 20}),
     }
 

@@ -332,4 +332,6 @@ def _pattern(pattern: Any) -> str | None:
     anchors = pattern.startswith("^"), pattern.endswith("$") and not pattern.endswith("\\$")
     before, after = ("" if anchored else "(?s:.*)" for anchored in anchors)
     terminal = f"/{before}(?:{regex_to_lark(pattern[anchors[0] : len(pattern) - anchors[1]], 'dw')}){after}/"
-    return None if LLMatcher.validate_grammar(f"start: {terminal}") else terminal
+    # Folding the case of wide classes takes seconds, and nothing limits that here. Any other flag is as valid.
+    probe = re.sub(r"(\(\?[a-zA-Z-]*)i", r"\1U", terminal)
+    return None if LLMatcher.validate_grammar(f"start: {probe}") else terminal

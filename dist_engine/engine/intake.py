@@ -63,10 +63,6 @@ class Intake:
             params = replace(params, skip_special_tokens=False) if turn.keep_special_tokens else params
         sampling = validation.check_sampling(params, self.config, end_tokens)
         validation.check_output_settings(params, self.tokenizer is not None)
-        if top or params.structured_outputs is not None:
-            grammar = self.grammars.write(params.structured_outputs, top)
-            # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
-            sampling = structs.replace(sampling, grammar=grammar, stop_ids=sampling.stop_ids | end_tokens)
         requests = []
         for prompt in prompts:
             content, salt = _read(prompt)
@@ -75,6 +71,11 @@ class Intake:
             salt = os.urandom(32) if params.skip_reading_prefix_cache else salt
             own = structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt)
             requests.append(TokenizedRequest(content if isinstance(content, str) else None, ids, params, own, new_text))
+        if top or params.structured_outputs is not None:  # last, since it is the slowest check
+            grammar = self.grammars.write(params.structured_outputs, top)
+            # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
+            changes = {"grammar": grammar, "stop_ids": sampling.stop_ids | end_tokens}
+            return [replace(each, sampling=structs.replace(each.sampling, **changes)) for each in requests]
         return requests
 
     def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:

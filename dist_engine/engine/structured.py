@@ -18,7 +18,7 @@ from dist_engine.replica.compiler import TrialCompiler
 from dist_engine.replica.process_pool import CallEnded, ProcessPool
 
 # Of CPU time, to write and check one request's grammar. It holds one of the few threads that take in requests.
-MAX_CHECK_SECONDS = 3.0
+MAX_CHECK_SECONDS = 5.0
 _PARAM = "structured_outputs"
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 # With no bound on white space, a model can fill all of `max_tokens` with it.

@@ -5,6 +5,7 @@ import enum
 import os
 import threading
 from contextlib import aclosing
+from types import SimpleNamespace
 
 import msgspec
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from llguidance import LLMatcher
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
+from dist_engine.chat import grammar as chat_grammar
 from dist_engine.coordinator import dispatcher
 from dist_engine.coordinator.replicas import Fleet
 from dist_engine.engine import structured
@@ -96,6 +98,17 @@ def test_a_grammar_that_takes_minutes_even_to_check_is_refused(llm, monkeypatch,
     monkeypatch.setattr(structured, "MAX_CHECK_SECONDS", 0.3)
     with pytest.raises(ValueError, match="more than 0.3 seconds"):
         asyncio.run(finish(llm, SamplingParams(structured_outputs=StructuredOutputsParams(**fields))))
+
+
+def test_a_prompt_that_is_too_long_is_refused_before_its_grammar_is_checked(llm):
+    with pytest.raises(ValueError, match="maximum context length"):
+        asyncio.run(finish(llm, SamplingParams(structured_outputs=StructuredOutputsParams(regex="(")), [5] * 600))
+
+
+def test_a_tools_pattern_is_probed_without_folding_its_case(monkeypatch):
+    probes = []
+    monkeypatch.setattr(chat_grammar, "LLMatcher", SimpleNamespace(validate_grammar=probes.append))
+    assert "(?i)a(?si:b)" in chat_grammar._pattern("(?i)a(?si:b)") and "i" not in probes[0]
 
 
 def test_a_schema_that_overflows_llguidances_stack_is_refused(llm):
