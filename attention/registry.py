@@ -3,11 +3,12 @@
 import os
 import pkgutil
 import sys
-from importlib import metadata, util
+from importlib import metadata
 
 import torch
+from msgspec import Struct
 
-from dist_engine.attention.backends import flash_attn_backend
+from dist_engine.attention.backends import flash_attn_backend, flashinfer_backend
 from dist_engine.attention.contract import AttentionBackend
 
 ENTRY_POINTS = "dist_engine.attention_backends"
@@ -48,12 +49,27 @@ def auto_order(device: str) -> list[str]:
 
 def builds_for_minutes(name: str, device: str) -> bool:
     """Whether trying a backend could start a long build, which only a user who names it should wait for."""
-    return (
-        name == "FLASHINFER"
-        and device == "cuda"
-        and util.find_spec("flashinfer") is not None
-        and util.find_spec("flashinfer_jit_cache") is None
-    )
+    return name == "FLASHINFER" and device == "cuda" and flashinfer_backend.builds_its_kernels()
+
+
+class Candidates(Struct, frozen=True):
+    """The backends that may be tried without being named. They depend on a node's GPU and on its packages."""
+
+    auto_order: list[str]
+    known: list[str]  # which a hint may offer
+    slow_to_build: list[str]
+
+    @classmethod
+    def here(cls, device: str) -> "Candidates":
+        known = known_names()
+        return cls(auto_order(device), known, [name for name in known if builds_for_minutes(name, device)])
+
+    @classmethod
+    def agreed(cls, each: list["Candidates"]) -> "Candidates":
+        """The first rank's order, the names that all ranks know, and those that any would have to build."""
+        known = [name for name in each[0].known if all(name in rank.known for rank in each)]
+        slow = [name for name in known if any(name in rank.slow_to_build for rank in each)]
+        return cls(each[0].auto_order, known, slow)
 
 
 def not_tried(name: str) -> str:

@@ -1,8 +1,9 @@
-"""flash-attn 4 on Hopper and later, and the flash-attn 2 package on older GPUs."""
+"""flash-attn 4, and the flash-attn 2 package where only that is installed."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -52,6 +53,12 @@ class FlashAttn4Backend(AttentionBackend):
             return_lse=return_lse,
         )
         return out, lse.T if return_lse else None
+
+
+class RecentFlashAttn4Backend(FlashAttn4Backend):
+    """For compute capabilities 8 and 12, where early betas read no paged cache."""
+
+    library = Library("flash-attn-4", "from 4.0.0b43", "pip install 'flash-attn-4==4.0.0b43'")
 
 
 class FlashAttn2Backend(AttentionBackend):
@@ -105,6 +112,13 @@ class FlashAttn2Backend(AttentionBackend):
 
 
 def for_this_gpu() -> type[AttentionBackend]:
-    """Version 4 reads a paged cache on compute capabilities 9 to 11 only."""
     major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 9
-    return FlashAttn4Backend if 9 <= major <= 11 else FlashAttn2Backend
+    if 9 <= major <= 11:
+        return FlashAttn4Backend
+    only_version_2 = _is_installed("flash-attn") and not _is_installed("flash-attn-4")
+    return FlashAttn2Backend if only_version_2 else RecentFlashAttn4Backend
+
+
+def _is_installed(distribution: str) -> bool:
+    """By its distribution, since both versions are imported as `flash_attn`."""
+    return any(metadata.distributions(name=distribution))

@@ -1,10 +1,13 @@
 """FlashInfer's paged `fa2` kernels. Its tensor-core decode is these same kernels, so one build serves all batches."""
 
 import math
+import os
+import shutil
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import util
 from typing import Any
 
 import numpy as np
@@ -22,6 +25,7 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
+from dist_engine.errors import Refusal
 from dist_engine.kernels.buffers import upload
 from dist_engine.parallel.layout import ceil_div
 
@@ -42,6 +46,17 @@ class FlashInferPlan:
     wrapper: _Wrapper
 
 
+def builds_its_kernels() -> bool:
+    return util.find_spec("flashinfer") is not None and util.find_spec("flashinfer_jit_cache") is None
+
+
+def _nvcc() -> str:
+    """Where FlashInfer looks for it."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    usual = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
+    return os.environ.get("FLASHINFER_NVCC", usual)
+
+
 class FlashInferBackend(AttentionBackend):
     capabilities = Capabilities(
         devices=("cuda",),
@@ -57,6 +72,11 @@ class FlashInferBackend(AttentionBackend):
     def __init__(self) -> None:
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
+        if builds_its_kernels() and not shutil.which(nvcc := _nvcc()):
+            raise Refusal(
+                f"FlashInfer builds its kernels with nvcc, and {nvcc} was not found. "
+                "Install the CUDA toolkit and set CUDA_HOME, or install flashinfer-jit-cache, which has them built."
+            )
         self._wrapper_type = BatchPrefillWithPagedKVCacheWrapper
         self._idle: list[_Wrapper] = []
 

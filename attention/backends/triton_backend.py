@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 
 from dist_engine.attention.contract import (
@@ -20,13 +21,16 @@ from dist_engine.attention.contract import (
     unroll,
 )
 from dist_engine.kernels.buffers import Buffers, upload
-from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend
-from dist_engine.kernels.triton.launch import multiprocessors, runs_gluon
+from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend, fit_tiling
+from dist_engine.kernels.triton.launch import multiprocessors
 from dist_engine.parallel.layout import ceil_div
 
 # Decode splits its keys until there are about this many programs for each multiprocessor.
 _PROGRAMS_PER_SM = 4
 _SHORTEST_SPLIT = 64
+# The language still changes between Triton's releases.
+_GLUON_RELEASES = ("3.6", "3.7", "3.8")
 
 
 @dataclass
@@ -55,7 +59,8 @@ class TritonBackend(AttentionBackend):
         if batch.num_decodes:
             items, ranges, parts = _decode_items(batch, reach)
             on_device = buffers.upload("decode items", items, ranges)
-            work.append(Work(on_device[0], batch.kv_lens, decode_tiling(batch.layer), on_device[1], parts))
+            tiling = decode_tiling(batch.layer, buffers.device)
+            work.append(Work(on_device[0], batch.kv_lens, tiling, on_device[1], parts))
         if batch.num_decodes < batch.num_requests:
             tiling = prefill_tiling(batch.layer, buffers.device)
             work.append(Work(upload(buffers.device, _prefill_items(batch, tiling.rows))[0], batch.kv_lens, tiling))
@@ -77,9 +82,21 @@ class TritonBackend(AttentionBackend):
         return out, lse if return_lse else None
 
 
+def gluon_lacks(layer: LayerShape, device: torch.device) -> list[str]:
+    """What the fastest prefill kernel needs, and does not have here."""
+    release = ".".join(triton.__version__.split(".")[:2])
+    needs = {
+        "a Hopper GPU": gpu_of(device).capability[0] == 9,
+        f"Triton {_GLUON_RELEASES[0]} to {_GLUON_RELEASES[-1]}, not {release}": release in _GLUON_RELEASES,
+        "heads of 64, 128 or 256, without MLA": layer.head_dim in (64, 128, 256) and not layer.latent,
+        "a 16-bit cache": layer.cache_dtype.itemsize == 2,
+        "a --block-size that is a multiple of 16": layer.block_size % 16 == 0,
+    }
+    return [need for need, met in needs.items() if not met]
+
+
 def uses_gluon(layer: LayerShape, device: torch.device) -> bool:
-    shaped = layer.head_dim in (64, 128, 256) and not layer.latent and layer.block_size % 16 == 0
-    return shaped and layer.cache_dtype.itemsize == 2 and runs_gluon(device)
+    return not gluon_lacks(layer, device)
 
 
 @cache
@@ -91,20 +108,28 @@ def _prefill_kernel(layer: LayerShape, device: torch.device) -> Callable[..., No
     return hopper_prefill.attend
 
 
-def decode_tiling(layer: LayerShape) -> Tiling:
+@cache
+def decode_tiling(layer: LayerShape, device: torch.device) -> Tiling:
     if layer.dtype == torch.float32:
-        return Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
-    if layer.head_dim <= 128:
-        return Tiling(16, 64, 4, 3)
-    return Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
+        tuned = Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
+    elif layer.head_dim <= 128:
+        tuned = Tiling(16, 64, 4, 3)
+    else:
+        tuned = Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
+    return _fitted(tuned, layer, device)
 
 
+@cache
 def prefill_tiling(layer: LayerShape, device: torch.device) -> Tiling:
     if uses_gluon(layer, device):
         return Tiling(128, 128, 4, 6) if layer.head_dim <= 128 else Tiling(128, 64, 4, 5)
     if layer.dtype == torch.float32:
-        return decode_tiling(layer)
-    return Tiling(128, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
+        return decode_tiling(layer, device)
+    return _fitted(Tiling(128, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2), layer, device)
+
+
+def _fitted(tiling: Tiling, layer: LayerShape, device: torch.device) -> Tiling:
+    return fit_tiling(tiling, layer.head_dim, layer.value_dim, layer.dtype.itemsize, gpu_of(device))
 
 
 def _longest_first(columns: tuple[np.ndarray | int, ...], rows: int = 0) -> np.ndarray:
@@ -123,7 +148,7 @@ def _reach(batch: Batch) -> np.ndarray:
 
 
 def _decode_items(batch: Batch, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    layer, tiling = batch.layer, decode_tiling(batch.layer)
+    layer, tiling = batch.layer, decode_tiling(batch.layer, batch.kv_lens.device)
     tiles = ceil_div(layer.num_heads // layer.num_kv_heads, tiling.rows)
     spare = max(multiprocessors(batch.kv_lens.device) * _PROGRAMS_PER_SM // (layer.num_kv_heads * tiles), 1)
     visible = stops if layer.window is None else np.minimum(stops, layer.window + _SHORTEST_SPLIT - 1)

@@ -8,11 +8,13 @@ from typing import Any
 from msgspec import structs
 
 from dist_engine.attention import registry
+from dist_engine.attention.checker.fallbacks import graph_fallbacks
 from dist_engine.attention.checker.verdict import Failure, Verdict
 from dist_engine.attention.contract import AttentionBackend
+from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.options import flag
-from dist_engine.errors import Refusal
+from dist_engine.errors import EngineFailure, Refusal
 
 # Checks a backend under a configuration: this rank's instance if it passed, and the verdict of each rank.
 Examine = Callable[[str, EngineConfig], tuple[AttentionBackend | None, dict[int, Verdict]]]
@@ -29,34 +31,59 @@ def passes(verdicts: dict[int, Verdict]) -> bool:
     return not any(verdict.failures for verdict in verdicts.values())
 
 
-def choose_backend(config: EngineConfig, examine: Examine, order: list[str] | None = None) -> SelectedBackend:
-    """Every rank runs this on the same verdicts and the same `order` for auto, so all take the same path."""
-    named = registry.canonical(config.attention_backend)
+def by_rank(verdicts: list[Verdict]) -> dict[int, Verdict]:
+    """A gather pairs whatever each rank sends next, so one backend's verdict must not pass for another's."""
+    if len(checked := _holders({rank: [verdict.backend] for rank, verdict in enumerate(verdicts)})) > 1:
+        seen = "; ".join(f"{name} on {_ranks(ranks)}" for name, ranks in checked.items())
+        raise EngineFailure(f"The ranks checked different backends: {seen}.", "Install one dist-engine on all nodes.")
+    return dict(enumerate(verdicts))
+
+
+def choose_backend(config: EngineConfig, examine: Examine, candidates: Candidates | None = None) -> SelectedBackend:
+    """Every rank runs this on the same verdicts and the same candidates, so all take the same path."""
+    named, candidates = registry.canonical(config.attention_backend), candidates or Candidates.here(config.device)
     notes, refusals = [], []
-    for name in (order or registry.auto_order(config.device)) if named == "AUTO" else [named]:
-        if named == "AUTO" and registry.builds_for_minutes(name, config.device):
+    for name in candidates.auto_order if named == "AUTO" else [named]:
+        if named == "AUTO" and name in candidates.slow_to_build:
             notes.append(registry.not_tried(name))
             continue
         backend, verdicts = examine(name, config)
         if backend and passes(verdicts):
-            return SelectedBackend(name, backend, notes + _version_notes(verdicts))
+            notes += _version_notes(verdicts) + _rank_notes(verdicts) + graph_fallbacks(name, backend, config)
+            return SelectedBackend(name, backend, notes)
         failure = next(failure for verdict in verdicts.values() for failure in verdict.failures)
         notes.append(f"{name} was skipped: it lacks {failure.need}: {' '.join(failure.seen.splitlines())}")
         refusals.append(_explain(name, verdicts))
         last = name, verdicts
-    raise Refusal("\n\n".join(refusals), _hint(*last, config, examine))
+    raise Refusal("\n\n".join(refusals), _hint(*last, config, examine, candidates))
 
 
 def _ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
+def _holders(said: dict[int, list[str]]) -> dict[str, list[int]]:
+    """From what each rank says to the ranks that say each thing."""
+    holders: dict[str, list[int]] = {}
+    for rank, things in said.items():
+        for thing in things:
+            holders.setdefault(thing, []).append(rank)
+    return holders
+
+
+def _where(ranks: list[int], verdicts: dict[int, Verdict]) -> str:
+    return "" if len(ranks) == len(verdicts) else f" (only on {_ranks(ranks)})"
+
+
+def _rank_notes(verdicts: dict[int, Verdict]) -> list[str]:
+    holders = _holders({rank: verdict.notes for rank, verdict in verdicts.items()})
+    return [note + _where(ranks, verdicts) for note, ranks in holders.items()]
+
+
 def _version_notes(verdicts: dict[int, Verdict]) -> list[str]:
     notes = []
     for library in dict.fromkeys(name for verdict in verdicts.values() for name in verdict.versions):
-        holders: dict[str, list[int]] = {}
-        for rank, verdict in verdicts.items():
-            holders.setdefault(verdict.versions.get(library, "unknown"), []).append(rank)
+        holders = _holders({rank: [verdict.versions.get(library, "unknown")] for rank, verdict in verdicts.items()})
         if len(holders) > 1:
             seen = "; ".join(f"{version} on {_ranks(ranks)}" for version, ranks in holders.items())
             notes.append(f"Ranks differ in {library}: {seen}.")
@@ -70,17 +97,18 @@ def _explain(name: str, verdicts: dict[int, Verdict]) -> str:
             failing.setdefault(str(failure.need), (failure, []))[1].append(rank)
     paragraphs = []
     for need, (failure, ranks) in failing.items():
-        where = "" if len(ranks) == len(verdicts) else f" (only on {_ranks(ranks)})"
-        paragraphs.append(f"{need}{where}\n{textwrap.indent(failure.seen, '  ')}")
+        paragraphs.append(f"{need}{_where(ranks, verdicts)}\n{textwrap.indent(failure.seen, '  ')}")
     body = textwrap.indent("\n\n".join(paragraphs + _version_notes(verdicts)), "  ")
     return f"Attention backend {name} cannot run this configuration.\n\n{body}"
 
 
-def _hint(name: str, verdicts: dict[int, Verdict], config: EngineConfig, examine: Examine) -> str:
+def _hint(
+    name: str, verdicts: dict[int, Verdict], config: EngineConfig, examine: Examine, candidates: Candidates
+) -> str:
     others = [
         other
-        for other in registry.known_names()
-        if other != name and not registry.builds_for_minutes(other, config.device) and passes(examine(other, config)[1])
+        for other in candidates.known
+        if other != name and other not in candidates.slow_to_build and passes(examine(other, config)[1])
     ]
     ways = []
     if others:

@@ -93,7 +93,7 @@ class Trial:
             verdict.fail(self._lse, outcome.wrong_lse, NO_DCP)
         if not outcome.wrong:
             return outcome
-        seen = f"On {name}: {outcome.wrong}"
+        seen = f"On {name}{self._in_shape()}: {outcome.wrong}"
         dp_seen = f"{seen}\nIt passes without `tokens_across_dp` (num_tokens_across_dp, max_num_tokens_across_dp)."
         lse_seen = f"{seen}\nIt passes without `return_lse=True`."
         if self._lse and not all(case.kv_len for case in cases):
@@ -112,6 +112,13 @@ class Trial:
         else:
             verdict.fail(RESULTS, seen)
         return outcome
+
+    def _in_shape(self) -> str:
+        """Which of the model's layer shapes this is, if it has several."""
+        layer = self._use.layer
+        window = f" and a window of {layer.window}" if layer.window else ""
+        shape = f", with {layer.num_heads} query and {layer.num_kv_heads} KV heads of {layer.head_dim}{window}"
+        return shape if len(self._needs.uses) > 1 else ""
 
     def _attempt(self, cases: list[Case], counts: tuple[int, ...] | None, lse: bool) -> Outcome:
         q = self._bench.queries(cases)

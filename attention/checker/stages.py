@@ -12,10 +12,11 @@ import torch
 from dist_engine.attention import registry
 from dist_engine.attention.backends.split import SplitBackend
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
+from dist_engine.attention.checker.fallbacks import kernel_fallbacks
 from dist_engine.attention.checker.requirements import CALLS, LOADS, RESULTS, Requirements
 from dist_engine.attention.checker.verdict import Need, Verdict
 from dist_engine.attention.contract import AttentionBackend, LayerShape, Library
-from dist_engine.errors import quote
+from dist_engine.errors import Refusal, quote
 
 _NO_FP8 = {"kv_cache_dtype": "auto"}
 _ABI_SIGNS = re.compile(r"undefined symbol|libtorch|libc10|libcudart|\bABI\b|symbol not found", re.IGNORECASE)
@@ -40,7 +41,10 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
             _computes(backend, needs, verdict)
         except Exception as error:  # a kernel's fault on a GPU shows later, and in every call from then on
             verdict.fail(RESULTS, f"The device failed during the probes: {quote(error)}")
-    return (None if verdict.failures else backend), verdict
+    if verdict.failures:
+        return None, verdict
+    verdict.notes = kernel_fallbacks(name, needs)
+    return backend, verdict
 
 
 def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
@@ -65,6 +69,9 @@ def _load(name: str, verdict: Verdict) -> AttentionBackend | None:
         elif name == "TRITON":
             verdict.versions["triton"] = _version("triton")
         backend = kind()
+    except Refusal as refusal:  # the library is there, and the backend says what else is missing
+        verdict.fail(LOADS, str(refusal))
+        return None
     except (Exception, SystemExit) as error:
         advice = f"Install it with: {library.install}" if library else ""
         if _ABI_SIGNS.search(str(error)):

@@ -27,6 +27,7 @@ class Verdict(Struct):
     failures: list[Failure] = []
     proven: list[str] = []  # the `what` of each need that was put to the test and met
     errors: dict[str, float] = {}  # the largest measured errors, by the `what` of their need
+    notes: list[str] = []  # the slower paths that this rank will take
 
     def fail(self, need: Need, seen: str, remedy: dict[str, Any] | None = None) -> None:
         """Keep the first failure of each need. Later ones mostly follow from it."""

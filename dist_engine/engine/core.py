@@ -84,7 +84,7 @@ class Engine:
         config, coordinator, startup = self.config, self._coordinator, self._coordinator.fleet.first_startup
         log.info("Starting the ranks and checking attention backend %s", config.attention_backend)
         coordinator.check()
-        for note in startup.checked[0].notes:
+        for note in dict.fromkeys(note for checked in startup.checked.values() for note in checked.notes):
             log.info("%s", note)
         self.attention_backend = startup.checked[0].backend
         log.info("Attention backend: %s, which passed every check on every rank", self.attention_backend)

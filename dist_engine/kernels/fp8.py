@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dist_engine.kernels.gpu import gpu_of
+
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 SMALLEST_SCALE = 1e-12
@@ -77,4 +79,4 @@ def as_bytes(x: Tensor) -> Tensor:
 
 
 def has_fp8_gemm(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype.itemsize == 2 and torch.cuda.get_device_capability(device)[0] >= 9
+    return dtype.itemsize == 2 and gpu_of(device).capability >= (9, 0)

@@ -7,6 +7,7 @@ import torch
 
 from dist_engine.attention import registry
 from dist_engine.attention.checker.choice import choose_backend
+from dist_engine.attention.checker.prerequisites import prepare_gpu
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.checker.verdict import Verdict
@@ -36,7 +37,7 @@ def survey_backends(settings: Settings) -> Survey:
     if config.device == "cuda":
         if device.index >= torch.cuda.device_count():
             raise Refusal(f"--device-ids names GPU {device.index}, and torch sees {torch.cuda.device_count()}.")
-        torch.cuda.set_device(device)
+        prepare_gpu(config, device)
     survey = Survey(config, torch.cuda.get_device_name(device) if config.device == "cuda" else "cpu")
     examined: dict[str, Examined] = {}
 

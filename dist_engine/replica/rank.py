@@ -12,12 +12,12 @@ from functools import partial
 import msgspec
 import torch
 
-from dist_engine.attention import registry
-from dist_engine.attention.checker.choice import SelectedBackend, choose_backend
+from dist_engine.attention.checker.choice import SelectedBackend, by_rank, choose_backend
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
+from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
 from dist_engine.executors.network import check_interfaces
 from dist_engine.layers.quantization import method_of
@@ -122,11 +122,11 @@ def _check_attention(link: Link, config: EngineConfig, device: Device) -> Select
     def examine(name: str, variant: EngineConfig) -> tuple[AttentionBackend | None, dict[int, Verdict]]:
         _phase(link, f"checking attention backend {name}")
         backend, verdict = check_backend(name, Requirements.of(variant, link.rank, device.torch))
-        return backend, dict(enumerate(link.gather(verdict, Verdict)))
+        return backend, by_rank(link.gather(verdict, Verdict))
 
-    # Ranks on different kinds of GPU would each try the backends in an order of their own.
-    order, *_ = link.gather(registry.auto_order(config.device), list[str])
-    return choose_backend(config, examine, order)
+    # Ranks with other GPUs or other packages would each try backends of their own.
+    candidates = Candidates.agreed(link.gather(Candidates.here(config.device), Candidates))
+    return choose_backend(config, examine, candidates)
 
 
 def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from dist_engine.attention.checker.prerequisites import prepare_gpu
 from dist_engine.config.engine import EngineConfig
-from dist_engine.errors import Refusal
 from dist_engine.worker.memory import free_host_memory, gpu_budget
 
 
@@ -18,10 +18,7 @@ class Device:
         if gpu is not None:
             self.torch = torch.device("cuda", gpu)
             self._sharers = config.device_ids.count(config.device_ids[rank])
-            torch.cuda.set_device(self.torch)
-            if config.fp8_cache and torch.cuda.get_device_capability() < (8, 9):
-                need = f"{config.settings.spelled('kv_cache_dtype')} needs compute capability 8.9 or later"
-                raise Refusal(f"{need}, which {torch.cuda.get_device_name()} lacks.", "Set --kv-cache-dtype auto.")
+            prepare_gpu(config, self.torch)
             self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
 
     def free(self) -> int:

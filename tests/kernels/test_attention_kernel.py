@@ -1,16 +1,15 @@
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
 from dist_engine.attention import LayerShape, TorchBackend
-from dist_engine.attention.backends.triton_backend import TritonBackend
+from dist_engine.attention.backends import triton_backend
+from dist_engine.attention.backends.triton_backend import TritonBackend, prefill_tiling
 from dist_engine.attention.checker.probes import Bench
 from dist_engine.kernels.buffers import Buffers
+from dist_engine.kernels.gpu import Gpu
 from tests.support.devices import DEVICE, DTYPES, assert_close
-from tests.support.processes import environment
 
 # query heads, KV heads, head size, value size, window, block size
 SHAPES = [
@@ -62,10 +61,15 @@ def test_a_plan_serves_a_request_as_it_grows(window):
         assert_close(attend(backend, bench, [case], plan)[0], attend(TorchBackend(), bench, [case])[0])
 
 
-def test_the_kernel_that_the_interpreter_cannot_run_compiles_for_hopper():
-    command = [sys.executable, "-m", "tests.support.hopper_build"]
-    assembly = subprocess.check_output(command, env=environment(), text=True)
-    assert assembly.count(".target sm_90a") == 2 and "wgmma.mma_async" in assembly
+@pytest.mark.parametrize("shape", [(128, 1, 576, 512, None, 16), (8, 1, 512, 512, None, 16)], ids=str)
+def test_the_tiles_for_a_gpu_with_less_shared_memory_give_the_same_results(shape, monkeypatch):
+    bench = bench_of(shape, torch.float16, [(1, 150), (5, 70)])
+    tuned = prefill_tiling(bench.layer, DEVICE)
+    monkeypatch.setattr(triton_backend, "gpu_of", lambda device: Gpu((8, 9), 99 << 10, 58))
+    for name in ("decode_tiling", "prefill_tiling"):
+        monkeypatch.setattr(triton_backend, name, getattr(triton_backend, name).__wrapped__)
+    assert triton_backend.prefill_tiling(bench.layer, DEVICE).rows < tuned.rows
+    assert_close(*(attend(kind(), bench, bench.cases)[0] for kind in (TritonBackend, TorchBackend)))
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ A program takes one work item for one KV head. An item is a tile of rows, where 
 one token, against a range of that request's keys. So the heads that share a KV head share its loads.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.gpu import Gpu
 from dist_engine.kernels.triton.launch import await_inputs, next_power_of_2, pdl, stages
 
 # An item's columns. `part` is its place in the scratch for partial results, or -1 if it covers all its keys.
@@ -166,6 +167,33 @@ class Work:
     num_parts: int = 0
 
 
+def _widths(dim: int, value_dim: int) -> tuple[int, int, int]:
+    """tl.dot needs powers of two from 16 up, so 576 columns of keys go as 512 and 64. The third is the values'."""
+    main = max(1 << (dim.bit_length() - 1), 16)
+    rest = max(next_power_of_2(dim - main), 16) if dim > main else 0
+    return main, rest, max(next_power_of_2(value_dim), 16)
+
+
+def fit_tiling(tiling: Tiling, dim: int, value_dim: int, itemsize: int, gpu: Gpu) -> Tiling:
+    """A tiling that was tuned on Hopper, halved until it fits this GPU's shared memory."""
+    if gpu.fits_tuned_tiles and gpu.capability < (10, 0):
+        return tiling
+    if gpu.capability < (8, 0):  # Triton multiplies in float32 there, without tensor cores
+        itemsize = 4
+    main, rest, values = _widths(dim, value_dim)
+    if gpu.capability[0] in (10, 11):  # their tensor cores read shared memory while the next tile arrives
+        key_columns = 2 * (main + rest + values)
+    else:  # under MLA the keys serve as the values
+        key_columns = main + rest + (0 if value_dim < dim and values == main else values)
+    rows, keys = tiling.rows, tiling.keys
+    # Shared memory holds the queries, the keys with their values, and the scores.
+    while (rows * (main + rest) + keys * key_columns + rows * keys) * itemsize > gpu.shared_memory:
+        if rows == keys == 16:
+            break
+        rows, keys = (rows // 2, keys) if rows > keys else (rows, keys // 2)
+    return replace(tiling, rows=rows, keys=keys)
+
+
 def attend(
     q: Tensor,
     keys: Tensor,
@@ -179,10 +207,7 @@ def attend(
 ) -> None:
     """Fill the rows of `out` and `lse` that `work` covers. A window of 0 is none."""
     (_, heads, dim), (_, page, kv_heads, value_dim), tiling = q.shape, values.shape, work.tiling
-    # tl.dot needs powers of two from 16 up, so 576 columns go as 512 and 64, and 96 as 64 and 32.
-    main = max(1 << (dim.bit_length() - 1), 16)
-    rest = max(next_power_of_2(dim - main), 16) if dim > main else 0
-    padded = max(next_power_of_2(value_dim), 16)
+    main, rest, padded = _widths(dim, value_dim)
     # Triton 3.6 misaligns its pipelined copies of FP8 rows that are no multiple of 32 bytes.
     depth = 1 if keys.itemsize == 1 and dim % 32 else stages(q.device, tiling.stages)
     parts = part_lses = None

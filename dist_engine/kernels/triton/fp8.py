@@ -13,7 +13,7 @@ from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.triton.activation import activate, epilogue
 from dist_engine.kernels.triton.gemm import cublas_linear
 from dist_engine.kernels.triton.gemv import gemv
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
@@ -207,10 +207,11 @@ def _multiply(
         raw, grid = _cublas_gemm(weight, x, scaled=False), (tokens, cdiv(width, 1024))
         launch(_rescale, *grid)(raw, x.scales, row_scales, bias, out, width, 1024, **pdl(out.device))
         return out
-    height, rows, step, warps, stages = _tiling(tokens, width, activation is not None)
+    height, rows, step, warps, deep = _tiling(tokens, width, activation is not None)
     launch(_gemm, cdiv(tokens, height) * cdiv(width, rows))(
         values, row_scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
-        height, rows, depth_within(group, step), num_warps=warps, num_stages=stages, **pdl(out.device),
+        height, rows, depth_within(group, step), num_warps=warps, num_stages=stages(out.device, deep),
+        **pdl(out.device),
     )  # fmt: skip
     return out
 

@@ -1,0 +1,34 @@
+"""What the kernels need to know of a GPU, to choose their tiles and their instructions."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+_HOPPERS_SHARED_MEMORY = 227 << 10
+
+
+class Gpu(NamedTuple):
+    capability: tuple[int, int]
+    shared_memory: int  # the most bytes that one program can have
+    multiprocessors: int
+
+    @property
+    def has_pdl(self) -> bool:
+        return self.capability >= (9, 0)
+
+    @property
+    def fits_tuned_tiles(self) -> bool:
+        """Tiles are tuned on Hopper. Other GPUs can have less than half its shared memory."""
+        return self.shared_memory >= _HOPPERS_SHARED_MEMORY
+
+
+_INTERPRETER = Gpu((0, 0), _HOPPERS_SHARED_MEMORY, 8)
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type == "cpu":
+        return _INTERPRETER
+    found: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
+    return Gpu((found.major, found.minor), found.shared_memory_per_block_optin, found.multi_processor_count)

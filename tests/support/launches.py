@@ -1,0 +1,102 @@
+"""Calls of every Triton kernel at real models' shapes, for `offline_build`. Tensors have no memory there."""
+
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+
+from dist_engine.attention import LayerShape
+from dist_engine.attention.backends.triton_backend import TritonBackend
+from dist_engine.attention.cache import CacheSpec
+from dist_engine.attention.contract import Batch
+from dist_engine.config.model import MoESpec
+from dist_engine.kernels import registry
+from dist_engine.kernels.fp8 import FP8, Fp8Tensor
+from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.rotary import HeadNorms, Rotary
+
+# Query heads, KV heads, head size and value size.
+HEADS = {
+    "Qwen2.5-7B": (28, 4, 128, 128),
+    "Qwen3.5-9B": (16, 4, 256, 256),
+    "Gemma-4-31B": (32, 4, 512, 512),
+    "DeepSeek-V3": (128, 1, 576, 512),
+}
+MORE_HEADS = {"gpt-oss": (64, 8, 64, 64), "Phi-3": (32, 32, 96, 96), "DeepSeek-V2-Lite": (16, 1, 576, 512)}
+
+
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int32)
+
+
+def attention(heads, dtype, window=None, fp8_cache=False):
+    """One decode and one prefill."""
+    layer = LayerShape(*heads, 0.1, window, 16, dtype, fp8_cache)
+    batch = Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))
+    spec, backend = CacheSpec(layer), TritonBackend()
+    cache = spec.view(torch.empty(spec.num_tensors, 512, *spec.block_shape, dtype=layer.cache_dtype))
+    backend.attend(torch.empty(513, layer.num_heads, layer.head_dim, dtype=dtype), cache, backend.plan(batch))
+
+
+def matrix(*shape, dtype, group=None):
+    """With a `group` of columns for each scale, in FP8. 0 is the whole row."""
+    if group is None:
+        return torch.empty(shape, dtype=dtype)
+    group = group or shape[-1]
+    return Fp8Tensor(torch.empty(shape, dtype=FP8), torch.empty(shape[-1] // group, *shape[:-1]), group)
+
+
+def mlp(tokens, dtype, group=None):
+    """Qwen2.5-7B's."""
+    x, gate_up, down = (
+        torch.empty(tokens, 3584, dtype=dtype),
+        matrix(2 * 18944, 3584, dtype=dtype, group=group),
+        matrix(3584, 18944, dtype=dtype, group=group),
+    )
+    norm = AddNorm(x, x, x[0], 1e-6)
+    if group is None:
+        registry.linear.on_gpu(registry.norm_linear.on_gpu(norm, gate_up, None, "silu")[0], down)
+    else:
+        registry.fp8_norm_mlp.on_gpu(norm, gate_up, None, down, None, "silu")
+        registry.fp8_linear.on_gpu(x, gate_up, None, "silu")
+
+
+def moe(tokens, dtype, group=None):
+    """Qwen3-30B-A3B's."""
+    spec = MoESpec(count=128, active=8, width=768, normalize=True)
+    ids, weights = registry.select_experts.on_gpu(torch.empty(tokens, 128, dtype=dtype), None, spec)
+    gate_up, down = (matrix(128, *shape, dtype=dtype, group=group) for shape in ((2 * 768, 2048), (2048, 768)))
+    registry.fused_experts.on_gpu(torch.empty(tokens, 2048, dtype=dtype), ids, weights, gate_up, down, 0, "silu")
+
+
+def rotary(dtype, cache_dtype):
+    """Qwen3-8B's."""
+    q, k, v = torch.empty(64, 48, 128, dtype=dtype).split([32, 8, 8], dim=1)
+    cache, norms = torch.empty(2, 512, 16, 8, 128, dtype=cache_dtype), HeadNorms(q[0, 0], k[0, 0], 1e-6)
+    registry.rotate_and_cache.on_gpu(q, k, v, *cache, ints(64), ints(64), Rotary(torch.empty(4096, 128)), norms)
+
+
+def sampling(dtype):
+    logits, each = torch.empty(64, 151936, dtype=dtype), torch.empty(64)
+    thresholds = registry.find_thresholds.on_gpu(logits, each, ints(64), each, each)
+    registry.sample_tokens.on_gpu(logits, each, ints(64, 2), thresholds)
+
+
+def launches(capability, everything):
+    """By name. The default reaches every kernel, and each of the tilings that take much shared memory."""
+    if capability < (8, 0):  # these take long to compile, and MLA fits in no tile
+        return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
+    half, has_fp8 = torch.bfloat16, capability >= (8, 9)
+    calls = [partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
+    for dtype in (half, torch.float32) if everything else (half,):
+        for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
+            calls.append(partial(attention, heads, dtype))
+            if everything:
+                calls.append(partial(attention, heads, dtype, window=1024))
+            if everything and has_fp8:
+                calls.append(partial(attention, heads, dtype, fp8_cache=True))
+        groups = (None, 0, 128) if capability >= (9, 0) and dtype == half else (None,)
+        for layer, tokens, group in product((mlp, moe), (1, 32, 2048), groups):
+            calls.append(partial(layer, tokens, dtype, group))
+    return {" ".join(map(str, [call.func.__name__, *call.args, *call.keywords])): call for call in calls}
