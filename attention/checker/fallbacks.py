@@ -14,9 +14,7 @@ def kernel_fallbacks(name: str, needs: Requirements) -> list[str]:
     if not gpu.has_pdl:
         notes.append("Kernels are launched without PDL, which needs compute capability 9.0 or later.")
     if not gpu.fits_tuned_tiles:
-        notes.append(
-            f"Kernels use smaller tiles, to fit {gpu.shared_memory >> 10} KiB of shared memory."
-        )
+        notes.append(f"Kernels use smaller tiles, to fit {gpu.shared_memory >> 10} KiB of shared memory.")
     if name.partition("+")[0] == "TRITON":
         from dist_engine.attention.backends.triton_backend import gluon_lacks
 
@@ -33,7 +31,5 @@ def graph_fallbacks(name: str, backend: AttentionBackend, config: EngineConfig) 
     if not backend.capabilities.graphs:
         return [f"Steps run without CUDA graphs, since attention backend {name} declares none."]
     if config.lockstep:
-        return [
-            "Steps with prompts run without CUDA graphs, since the experts are split across DP replicas."
-        ]
+        return ["Steps with prompts run without CUDA graphs, since the experts are split across DP replicas."]
     return []

@@ -12,6 +12,7 @@ from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import Batch
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
+from dist_engine.kernels.delta_net import DeltaNetWeights, StateBatch, StateCache
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.rotary import HeadNorms, Rotary
@@ -77,6 +78,16 @@ def rotary(dtype, cache_dtype):
     registry.rotate_and_cache.on_gpu(q, k, v, *cache, ints(64), ints(64), Rotary(torch.empty(4096, 128)), norms)
 
 
+def delta_net(dtype):
+    """Qwen3.5-9B's, and the gate of its attention layers."""
+    conv, rates = torch.empty(8192, 1, 4, dtype=dtype), torch.empty(32)
+    weights = DeltaNetWeights(conv, rates, rates, torch.empty(128, dtype=dtype), 1e-6, key_heads=16, group=2, offset=0)
+    cache = StateCache(torch.empty(8, 32, 128, 128), torch.empty(8, 32, 3, 384, dtype=dtype))
+    x, batch = torch.empty(513, 8192 + 4096 + 64, dtype=dtype), StateBatch(ints(1, 3), ints(1, 5), ints(8, 3))
+    out = registry.gated_delta_net.on_gpu(x, weights, cache, batch)
+    registry.sigmoid_gate.on_gpu(out, out)
+
+
 def sampling(dtype):
     logits, each = torch.empty(64, 151936, dtype=dtype), torch.empty(64)
     thresholds = registry.find_thresholds.on_gpu(logits, each, ints(64), each, each)
@@ -90,6 +101,7 @@ def launches(capability, everything):
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
     calls = [partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
     for dtype in (half, torch.float32) if everything else (half,):
+        calls.append(partial(delta_net, dtype))
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))
             if everything:
