@@ -8,6 +8,8 @@ from typing import is_typeddict
 
 from dist_engine.cli.main import COMMANDS, parser_for
 from dist_engine.server import bodies
+from dist_engine.server.messages import Messages
+from dist_engine.server.responses import Responses
 from tests.support.processes import ROOT
 
 MODULES = ["dist_engine", "dist_engine.attention", "dist_engine.inputs", "dist_engine.sampling_params"]
@@ -30,7 +32,7 @@ def surface():
                     yield f"{name}.{method}", parts_of(function)
     for command in COMMANDS:
         yield command, sorted(parser_for(command)._option_string_actions)
-    for body in (bodies.Completion, bodies.Chat, bodies.Tokenize, bodies.Detokenize):
+    for body in (bodies.Completion, bodies.Chat, bodies.Tokenize, bodies.Detokenize, Responses, Messages):
         yield f"body.{body.__name__}", sorted(body.__struct_fields__)
     yield "routes", sorted(re.findall(r'"(/[\w/]+)"', (ROOT / "dist_engine/server/app.py").read_text()))
 
