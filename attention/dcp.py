@@ -20,6 +20,7 @@ from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import AttentionBackend, KVCache, count_decodes, starts_of, unroll
 from dist_engine.attention.metadata import AttentionMetadata, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.kernels import registry as kernels
 from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import TokenLayout, ceil_div
@@ -71,8 +72,8 @@ class DecodeMetadata:
     dcp: "ShardedAttention"
     shard: Shard | WindowedShard
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
-        return self.dcp.merge(self.shard.attend(self.dcp.gather_queries(q), cache)).to(q.dtype)
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+        return self.dcp.merge(self.shard.attend(self.dcp.gather_queries(q), cache), sinks).to(q.dtype)
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,13 @@ class PrefillMetadata:
     backend: AttentionBackend
     plan: Any  # None on a rank that has no query heads
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
         scratch = self.dcp.gather_keys(cache, self.blocks)
         if self.plan is None:
             return q[..., : scratch.values.shape[-1]]
-        return self.backend.attend(q, scratch, self.plan, return_lse=True)[0]
+        out, lse = self.backend.attend(q, scratch, self.plan, return_lse=True)
+        assert lse is not None
+        return out if sinks is None else kernels.apply_sinks(out, lse, sinks)
 
 
 @dataclass(frozen=True)
@@ -94,8 +97,9 @@ class MixedMetadata:
     sizes: list[int]  # in tokens
     parts: list[AttentionMetadata]
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
-        return torch.cat([part.attend(x, cache) for x, part in zip(q.split(self.sizes), self.parts, strict=True)])
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+        parts = zip(q.split(self.sizes), self.parts, strict=True)
+        return torch.cat([part.attend(x, cache, sinks) for x, part in parts])
 
 
 class ShardedAttention:
@@ -130,12 +134,14 @@ class ShardedAttention:
         q = q.transpose(0, 1).flatten(1, 2)
         return q.contiguous() if self._even else q.index_select(1, self._real_heads)
 
-    def merge(self, results: Tensor) -> Tensor:
+    def merge(self, results: Tensor, sinks: Tensor | None) -> Tensor:
         """From all the group's heads over this rank's shard, to this rank's heads over all shards."""
         results = results if self._even else results.index_select(1, self._dealt_heads)
         results = self._group.all_to_all(results.unflatten(1, (self._group.size, self._padded)).transpose(0, 1))
         results = results[:, :, : len(self._shapes.own.query)]
-        return merge_shards(results[..., :-1], results[..., -1])
+        out = merge_shards(results[..., :-1], lses := results[..., -1])
+        # On each shard, a sink would count once for every rank.
+        return out if sinks is None else kernels.apply_sinks(out, lses.logsumexp(dim=0), sinks)
 
     def _plan(self, name: str, spans: Spans, kv_lens: np.ndarray, table: Tensor, builder: MetadataBuilder) -> Shard:
         return Shard(builder.backend, builder.plan(name, self._shapes.group_layer, spans.counts, kv_lens, table))

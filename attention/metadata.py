@@ -10,13 +10,14 @@ from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, Batch, KVCache, LayerShape, TokensAcrossDP, starts_of
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.buffers import Buffers
 from dist_engine.parallel.layout import ceil_div
 
 
 class AttentionMetadata(Protocol):
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
-        """From the rank's own query heads and a layer's cache, to their outputs."""
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+        """From the rank's own query heads and a layer's cache, to their outputs. `sinks` has a logit for each head."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,12 @@ class LocalMetadata:
     backend: AttentionBackend
     plan: Any
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
-        return self.backend.attend(q, cache, self.plan)[0]
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+        if sinks is None:
+            return self.backend.attend(q, cache, self.plan)[0]
+        out, lse = self.backend.attend(q, cache, self.plan, return_lse=True)
+        assert lse is not None
+        return kernels.apply_sinks(out, lse, sinks)
 
 
 class LocalAttention:

@@ -48,7 +48,7 @@ def cache_groups(model: ModelSpec) -> list[CacheGroup]:
     """The groups that hold keys and values."""
     layers: dict[AttentionSpec, list[int]] = {}
     for index, layer in enumerate(model.layers):
-        if not layer.delta_net:
+        if not layer.delta_net and layer.kv_from is None:
             layers.setdefault(layer.attention, []).append(index)
     return [CacheGroup(attention, tuple(indices)) for attention, indices in layers.items()]
 

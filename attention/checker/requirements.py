@@ -41,11 +41,13 @@ class Requirements:
             uses += [Use(shapes.group_layer, prefill=False)] if config.dcp > 1 else []
             uses += [Use(shapes.own_layer, prefill=True)] if shapes.own.query else []
         graphs = device.type == "cuda" and not config.settings.enforce_eager
+        lse_for = [spelled("decode_context_parallel_size")] * (config.dcp > 1)
+        lse_for += ["the model's attention sinks"] * config.model.has_sinks
         return cls(
             device=device,
             uses=tuple(dict.fromkeys(uses)),
             shortest_window=config.model.shortest_window,
-            lse=Need("softmax LSE", spelled("decode_context_parallel_size")) if config.dcp > 1 else None,
+            lse=Need("softmax LSE", " and ".join(lse_for)) if lse_for else None,
             dp_metadata=Need("cross-DP token metadata", spelled("data_parallel_size")) if config.dp > 1 else None,
             fp8_cache=Need("FP8 cache", spelled("kv_cache_dtype")) if config.fp8_cache else None,
             graphs=Need("CUDA graphs", "running without --enforce-eager") if graphs else None,

@@ -10,6 +10,7 @@ Json = dict[str, Any]
 _ROPE_NEEDS = {
     "default": (),
     "linear": ("factor",),
+    "proportional": (),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor",),
     "longrope": ("short_factor", "long_factor"),
@@ -58,7 +59,10 @@ def _one_rope_spelling(config: Json) -> Json:
     return {key: config[key] for key in config.keys() - _ROPE_SPELLINGS} | base | {"rope_parameters": scaling}
 
 
-def read_rope(config: Json, dim: int, interleaved: bool = False, renamed: Json | None = None) -> Rope:
+def read_rope(
+    config: Json, dim: int, interleaved: bool = False, renamed: Json | None = None, obeyed: tuple[str, ...] = ()
+) -> Rope:
+    """`renamed` has the family's own names for RoPE types, and `obeyed` the keys that other families refuse."""
     scaling: Json = dict(config.get("rope_parameters") or {})
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     kind = (renamed or {}).get(kind, kind)
@@ -66,8 +70,8 @@ def read_rope(config: Json, dim: int, interleaved: bool = False, renamed: Json |
         raise Refusal(f"RoPE type {kind!r} is not supported.", f"Supported types: {', '.join(_ROPE_NEEDS)}.")
     if missing := [key for key in _ROPE_NEEDS[kind] if key not in scaling]:
         raise Refusal(f"RoPE type {kind!r} needs {', '.join(missing)} in config.json.")
-    if unread := [key for key in _FIXED_IN_ROPE if scaling.get(key)]:
-        raise _not_obeyed(unread[0], scaling[unread[0]])
+    if unread := [key for key in _FIXED_IN_ROPE if scaling.get(key) and key not in obeyed]:
+        raise not_obeyed(unread[0], scaling[unread[0]])
     if "factor" in scaling and not {"rope_type", "type"} & scaling.keys():
         raise Refusal("The RoPE scaling has a factor but no rope_type.", f"Name one of: {', '.join(_ROPE_NEEDS)}.")
     original, longest = "original_max_position_embeddings", config["max_position_embeddings"]
@@ -87,16 +91,17 @@ def refuse_unread_keys(config: Json, layers: tuple[LayerSpec, ...], fixed: Json)
     """`fixed` adds a family's own keys to those above, or frees one that it reads by giving None for it."""
     for key, values in (_FIXED | fixed).items():
         if values is not None and config.get(key) not in (None, *values):
-            raise _not_obeyed(key, config[key])
+            raise not_obeyed(key, config[key])
     for index, (layer, kind) in enumerate(zip(layers, config.get("layer_types") or (), strict=False)):
         read = "linear" if layer.delta_net else "sliding" if layer.attention.window else "full"
         # Without a window's length, a sliding layer is a full one.
         unbounded = not config.get("sliding_window") or config.get("use_sliding_window") is False
-        if kind != f"{read}_attention" and not (kind == "sliding_attention" and unbounded):
-            raise _not_obeyed(f"layer_types[{index}]", kind)
+        spelled = "full_attention" if kind == "attention" else kind  # as Granite has it
+        if spelled != f"{read}_attention" and not (kind == "sliding_attention" and unbounded):
+            raise not_obeyed(f"layer_types[{index}]", kind)
 
 
-def _not_obeyed(key: str, value: Any) -> Refusal:
+def not_obeyed(key: str, value: Any) -> Refusal:
     return Refusal(
         f"config.json sets {key} to {value!r:.80}, which changes the model and is not supported for this architecture.",
         "If the checkpoint was not trained with it, remove it or set it to null with --hf-overrides.",

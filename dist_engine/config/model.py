@@ -49,6 +49,7 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     scale: float
     window: int | None = None
     mla: MLASpec | None = None
+    sinks: bool = False  # each head has a learned logit that takes part in the softmax, and has no value
 
     def within(self, max_len: int) -> "AttentionSpec":
         return structs.replace(self, window=self.window if self.window and self.window < max_len else None)
@@ -72,8 +73,10 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     attention: AttentionSpec
     rope: Rope
     intermediate_size: int
-    moe: MoESpec | None = None  # in place of the MLP
+    moe: MoESpec | None = None  # in place of the MLP, or in Gemma 4 beside it
     delta_net: DeltaNetSpec | None = None  # in place of attention
+    kv_from: int | None = None  # the earlier layer whose cache it reads. Such layers come last, and cache nothing.
+    k_is_v: bool = False  # one projection gives both the keys and the values
 
 
 class Fp8Spec(Struct, frozen=True):
@@ -98,9 +101,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     attention_bias: bool = False
     mlp_bias: bool = False
+    qk_norm: bool = False  # for a family that has it in only some sizes
+    per_layer_input_size: int = 0  # the width of each layer's own token embedding
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_scale: float = 1.0
+    logits_cap: float | None = None
     quantization: Fp8Spec | None = None
 
     @property
@@ -120,6 +126,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def shortest_window(self) -> int | None:
         return min(filter(None, (layer.attention.window for layer in self.layers)), default=None)
+
+    @property
+    def has_sinks(self) -> bool:
+        return any(layer.attention.sinks for layer in self.layers)
 
     @property
     def is_moe(self) -> bool:

@@ -21,7 +21,7 @@ def read_quantization(saved: dict[str, Any] | None) -> Fp8Spec | None:
     method = saved.get("quant_method")
     if method == "compressed-tensors":
         return _compressed_tensors(saved)
-    if method != "fp8" or saved.get("fmt", "e4m3") != "e4m3":
+    if method != "fp8" or saved.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _unsupported(repr(saved["fmt"] if method == "fp8" else method or saved))
     ignored = [*(saved.get("modules_to_not_convert") or ()), *(saved.get("ignored_layers") or ())]
     return Fp8Spec(_block(saved.get("weight_block_size")), _patterns(ignored))

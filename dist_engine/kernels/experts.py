@@ -9,8 +9,14 @@ from dist_engine.config.model import MoESpec
 from dist_engine.kernels.fp8 import Matrix
 from dist_engine.kernels.gemm import linear
 
+# Of `gate_up` [held, 2 * width], and of `down` [held, hidden].
+ExpertBiases = tuple[Tensor | None, Tensor | None]
+NO_BIASES: ExpertBiases = (None, None)
 
-def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[Tensor, Tensor]:
+
+def select_experts(
+    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
     scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
     merits = scores if bias is None else scores + bias
@@ -23,17 +29,26 @@ def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[
     weights = scores.gather(1, ids)
     if spec.normalize:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    if expert_scales is not None:
+        weights = weights * expert_scales[ids]
     return ids.int(), weights * spec.scale
 
 
 def fused_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    first: int,
+    activation: str,
+    biases: ExpertBiases = NO_BIASES,
 ) -> Tensor:
     """The weighted sum of the chosen experts' outputs, over the experts held here, which are those from `first` on.
 
     `gate_up` is [held, 2 * width, hidden] and `down` is [held, hidden, width].
     """
-    return each_expert(linear, x, ids, weights, gate_up, down, first, activation)
+    return each_expert(linear, x, ids, weights, gate_up, down, first, activation, biases)
 
 
 def each_expert(
@@ -45,11 +60,13 @@ def each_expert(
     down: Matrix,
     first: int,
     activation: str,
+    biases: ExpertBiases = NO_BIASES,
 ) -> Tensor:
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert in ids.unique().tolist():
         if 0 <= (held := expert - first) < len(gate_up):
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            y = linear(linear(x[tokens], gate_up[held], None, activation), down[held])
+            gate_up_bias, down_bias = (None if bias is None else bias[held] for bias in biases)
+            y = linear(linear(x[tokens], gate_up[held], gate_up_bias, activation), down[held], down_bias)
             out.index_add_(0, tokens, y * weights[tokens, choices, None])
     return out.to(x.dtype)

@@ -33,3 +33,14 @@ def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
         return rms_norm(residual, weight, eps), residual
     total = torch.add(residual, update.float(), alpha=scale)  # the norm sees the sum before it is rounded
     return rms_norm(total, weight, eps).to(residual.dtype), total.to(residual.dtype)
+
+
+def add_normalized(residual: Tensor, update: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
+    """(residual + RMSNorm(update)) * scale, where `scale` has one element."""
+    total = residual + rms_norm(update.float(), weight, eps)
+    return (total if scale is None else total * scale).to(residual.dtype)
+
+
+def sum_squares(q: Tensor, k: Tensor, q_share: float, k_share: float) -> Tensor:
+    """float32 [tokens, 2]: each one's sum of squares over its [heads, dim], times its share."""
+    return torch.stack([x.float().square().sum(dim=(1, 2)) * share for x, share in ((q, q_share), (k, k_share))], dim=1)

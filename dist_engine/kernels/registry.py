@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from dist_engine.kernels import activation, delta_net, experts, gemm, norm, rotary, sampling
+from dist_engine.kernels import activation, delta_net, experts, gemm, norm, rotary, sampling, sinks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -39,6 +39,8 @@ class Kernel(Generic[P, R]):
 
 rms_norm = Kernel(norm.rms_norm, triton="norm:rms_norm")
 add_rms_norm = Kernel(norm.add_rms_norm, triton="norm:add_rms_norm")
+add_normalized = Kernel(norm.add_normalized, triton="norm:add_normalized")
+sum_squares = Kernel(norm.sum_squares, triton="norm:sum_squares")
 gated_activation = Kernel(activation.gated_activation, triton="activation:gated_activation")
 sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
 
@@ -54,6 +56,7 @@ fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cp
 
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
 gated_delta_net = Kernel(delta_net.gated_delta_net, triton="delta_net:gated_delta_net")
+apply_sinks = Kernel(sinks.apply_sinks, triton="sinks:apply_sinks")
 
 sample_tokens = Kernel(sampling.sample_tokens, triton="sampling:sample_tokens")
 find_thresholds = Kernel(sampling.find_thresholds, triton="sampling:find_thresholds")

@@ -14,13 +14,15 @@ class Rotary:
     table: Tensor  # float32 [positions, rotary columns]: the cosines, then the sines
     start: int = 0  # a head's first rotary column
     interleaved: bool = False
+    query_scales: Tensor | None = None  # float32 [positions]
 
 
 @dataclass(frozen=True)
 class HeadNorms:
-    query: Tensor
+    query: Tensor  # [dim], or [heads * dim] for a norm across the heads
     key: Tensor
     eps: float
+    values: bool = False  # whether they are normalised too, with no weight
 
 
 def rotate_and_cache(
@@ -34,27 +36,33 @@ def rotate_and_cache(
     rotary: Rotary,
     norms: HeadNorms | None = None,
     scales: tuple[float, float] = (1.0, 1.0),
+    mean_squares: Tensor | None = None,
 ) -> Tensor:
     """Return the rotated queries, and store the rotated keys and the values at `slots`, except where that is -1.
 
     `q`, `k` and `v` are [tokens, heads, dim]. `keys` and `values` are [blocks, block size, heads, dim].
     `v` is None where the values are part of the keys. Keys and values are stored divided by their `scales`,
-    and the queries are multiplied by the keys'.
+    and the queries are multiplied by the keys'. With `mean_squares` [tokens, 2] of the queries and the keys,
+    the norms span all heads, of which these can be some.
     """
     dtype = q.dtype
-    if norms is not None:
-        q, k = (
-            rms_norm(q.float(), norms.query, norms.eps),
-            rms_norm(k.float(), norms.key, norms.eps),
-        )
+    if norms is not None and mean_squares is not None:
+        factors = torch.rsqrt(mean_squares + norms.eps)[..., None, None]
+        q, k = q * factors[:, 0] * norms.query.view(q.shape[1:]), k * factors[:, 1] * norms.key.view(k.shape[1:])
+    elif norms is not None:
+        q, k = rms_norm(q.float(), norms.query, norms.eps), rms_norm(k.float(), norms.key, norms.eps)
+        if norms.values and v is not None:
+            v = rms_norm(v.float(), v.new_ones(()), norms.eps)
     angles = rotary.table.index_select(0, positions).unsqueeze(1)
     q, k = _rotate(q, angles, rotary), _rotate(k, angles, rotary)
+    if rotary.query_scales is not None:
+        q *= rotary.query_scales.index_select(0, positions)[:, None, None]
     if scales != (1.0, 1.0):
         q, k, v = q * scales[0], k / scales[0], None if v is None else v.float() / scales[1]
     stored = (slots >= 0).nonzero().squeeze(1)
     places = slots[stored].long()
     for cache, new in ((keys, k), (values, v)):
-        if new is not None:
+        if new is not None and new.shape[1]:
             as_bytes(cache).flatten(0, 1).index_copy_(0, places, as_bytes(saturated(new[stored], cache.dtype)))
     return q.to(dtype)
 

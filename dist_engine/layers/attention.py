@@ -1,5 +1,6 @@
 """Attention over the paged KV cache, from a layer's projections to its heads' outputs."""
 
+import torch
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
@@ -7,9 +8,9 @@ from dist_engine.kernels.rotary import HeadNorms
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ColumnParallelLinear, Shard
-from dist_engine.layers.norm import RMSNorm
-from dist_engine.layers.residual import Input
+from dist_engine.layers.residual import Input, Norm
 from dist_engine.layers.rotary import rotary_embedding
+from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import scale
 
 
@@ -17,20 +18,20 @@ class QKVParallelLinear:
     """A rank's own query heads, and all the KV heads of its DCP group."""
 
     def __init__(self, context: BuildContext, name: str, index: int, bias: bool = False) -> None:
-        spec, shapes = context.model.layers[index].attention, context.shapes(index)
-        query, kv, dim = shapes.own.query, shapes.group.kv, spec.head_dim
+        layer, shapes = context.model.layers[index], context.shapes(index)
+        query, kv, dim = shapes.own.query, shapes.group.kv, layer.attention.head_dim
+        kinds = "" if layer.kv_from is not None else "k" if layer.k_is_v else "kv"
         self._linear = ColumnParallelLinear(
             context,
             context.model.hidden_size,
-            Shard(f"{name}.q_proj", spec.num_heads * dim, scale(query, dim)),
-            Shard(f"{name}.k_proj", spec.num_kv_heads * dim, scale(kv, dim)),
-            Shard(f"{name}.v_proj", spec.num_kv_heads * dim, scale(kv, dim)),
+            Shard(f"{name}.q_proj", layer.attention.num_heads * dim, scale(query, dim)),
+            *(Shard(f"{name}.{kind}_proj", layer.attention.num_kv_heads * dim, scale(kv, dim)) for kind in kinds),
             bias=bias,
         )
-        self._dim, self._heads = dim, [len(query), len(kv), len(kv)]
+        self._dim, self._heads = dim, [len(query), *(len(kv) * (kind in kinds) for kind in "kv")]
 
     def __call__(self, x: Input) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [tokens, heads, head dim]."""
+        """Queries, keys and values, each [tokens, heads, head dim]. One that the layer lacks has no heads."""
         return self._linear(x).unflatten(1, (-1, self._dim)).split_with_sizes(self._heads, dim=1)
 
 
@@ -41,20 +42,38 @@ class Attention:
     """
 
     def __init__(
-        self, context: BuildContext, name: str, index: int, qk_norms: tuple[RMSNorm, RMSNorm] | None = None
+        self,
+        context: BuildContext,
+        name: str,
+        index: int,
+        qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
     ) -> None:
-        layer, source = context.model.layers[index], context.weights.source
-        self._index, self._group, mla = index, context.cache_group(index), layer.attention.mla
+        layer, weights, owner = context.model.layers[index], context.weights, context.cache_owner(index)
+        self._index, self._group, mla = owner, context.cache_group(index), layer.attention.mla
         self._rotary = rotary_embedding(context, layer.rope, start=mla.kv_lora_rank if mla else 0)
-        self._norms = HeadNorms(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else None
-        self._scales = source.cache_scales(name) if source and context.config.fp8_cache else (1.0, 1.0)
+        self._norms = self._sinks = None
+        if qk_norms:
+            self._norms = HeadNorms(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps, value_norm)
+        if layer.attention.sinks:
+            part = Slice(f"{name}.sinks", (layer.attention.num_heads,), context.shapes(index).own.query)
+            self._sinks = weights.tensor(part, dtype=torch.float32)
+        self._scales = (1.0, 1.0)
+        if weights.source and context.config.fp8_cache:
+            self._scales = weights.source.cache_scales(name.replace(f".{index}.", f".{owner}."))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor | None, batch: ForwardBatch) -> Tensor:
-        """[`batch.query_rows`, heads, value dim]. `v` is None under MLA, whose values are part of the keys."""
-        group, cache = batch.groups[self._group], batch.caches[self._index]
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor | None, batch: ForwardBatch, mean_squares: Tensor | None = None
+    ) -> Tensor:
+        """[`batch.query_rows`, heads, value dim]. `v` is None under MLA, whose values are part of the keys.
+
+        `mean_squares` [tokens, 2] is for QK norms that span all heads.
+        """
+        group, cache, rows = batch.groups[self._group], batch.caches[self._index], batch.query_rows
         q = kernels.rotate_and_cache(
-            q, k, v, cache.keys, cache.values, batch.positions, group.slots, self._rotary, self._norms, self._scales
-        )
-        out = group.attention.attend(q if batch.query_rows is None else q.index_select(0, batch.query_rows), cache)
+            q, k, v, cache.keys, cache.values, batch.positions, group.slots, self._rotary, self._norms, self._scales,
+            mean_squares,
+        )  # fmt: skip
+        out = group.attention.attend(q if rows is None else q.index_select(0, rows), cache, self._sinks)
         value_scale = self._scales[0 if v is None else 1]
         return out if value_scale == 1 else out * value_scale

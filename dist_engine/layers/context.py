@@ -29,7 +29,13 @@ class BuildContext:
         """This rank's heads in a layer."""
         return RankShapes.of(self.config, self.rank, self.model.layers[index].attention)
 
+    def cache_owner(self, index: int) -> int:
+        """The layer whose keys and values this one attends to, which is usually itself."""
+        owner = self.model.layers[index].kv_from
+        return index if owner is None else owner
+
     def cache_group(self, index: int) -> int:
+        index = self.cache_owner(index)
         return next(group for group, each in enumerate(cache_groups(self.model)) if index in each.layers)
 
     def own_width(self, width: int) -> range:

@@ -12,16 +12,17 @@ from dist_engine.parallel.layout import split_padded
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def _declare(context: BuildContext, name: str) -> tuple[Tensor, range]:
+def _declare(context: BuildContext, name: str, width: int) -> tuple[Tensor, range]:
     model = context.model
     shares, padded = split_padded(model.vocab_size, context.rank.tp)
     ids = shares[context.rank.tp_rank]
-    return context.weights.tensor(Slice(name, (model.vocab_size, model.hidden_size), ids), padded_to=padded), ids
+    return context.weights.tensor(Slice(name, (model.vocab_size, width), ids), padded_to=padded), ids
 
 
 class VocabParallelEmbedding:
-    def __init__(self, context: BuildContext) -> None:
-        (self.weight, self._ids), self._tp = _declare(context, EMBEDDING), context.groups.tp
+    def __init__(self, context: BuildContext, name: str = EMBEDDING, width: int | None = None) -> None:
+        self.weight, self._ids = _declare(context, name, width or context.model.hidden_size)
+        self._tp = context.groups.tp
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         if self._tp.size == 1:
@@ -37,7 +38,8 @@ class ParallelLMHead:
         self._context, self._embedding, source = context, embedding.weight, context.weights.source
         # Like transformers, trust a stored head over the config's word that it is tied.
         untied = not context.model.tied_embeddings or (source is not None and source.find(HEAD) is not None)
-        self._linear = Linear(UNQUANTIZED, _declare(context, HEAD)[0] if untied else embedding.weight)
+        weight = _declare(context, HEAD, context.model.hidden_size)[0] if untied else embedding.weight
+        self._linear = Linear(UNQUANTIZED, weight)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""

@@ -61,9 +61,16 @@ class UnquantizedLinear(Linear):
     """Whole on every rank, and never quantized. It can compute in another type than the model's."""
 
     def __init__(
-        self, context: BuildContext, name: str, in_size: int, out_size: int, dtype: torch.dtype | None = None
+        self,
+        context: BuildContext,
+        name: str,
+        in_size: int,
+        out_size: int,
+        dtype: torch.dtype | None = None,
+        bias: bool = False,
     ) -> None:
-        super().__init__(UNQUANTIZED, context.weights.tensor(Slice(f"{name}.weight", (out_size, in_size)), dtype=dtype))
+        weight = context.weights.tensor(Slice(f"{name}.weight", (out_size, in_size)), dtype=dtype)
+        super().__init__(UNQUANTIZED, weight, context.weights.vector(f"{name}.bias", out_size, dtype) if bias else None)
 
 
 class PerHeadLinear:

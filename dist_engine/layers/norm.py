@@ -22,3 +22,10 @@ class RMSNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         return kernels.rms_norm(x, self.weight, self.eps)
+
+
+class ShardedRMSNorm:
+    """The weights for this rank's columns of a norm that spans the TP ranks."""
+
+    def __init__(self, context: BuildContext, name: str, size: int, own: range) -> None:
+        self.weight, self.eps = context.weights.tensor(Slice(f"{name}.weight", (size,), own)), context.model.norm_eps

@@ -37,6 +37,21 @@ class ResidualStream:
         return out
 
 
+class SandwichStream(ResidualStream):
+    """For layers that normalise a block's output too. It is whole by then, and joins the stream at once."""
+
+    @property
+    def hidden(self) -> Tensor:
+        return self._residual
+
+    def add_normalized(
+        self, update: Tensor, norm: Norm, rows: Tensor | None = None, scale: Tensor | None = None
+    ) -> None:
+        """With `rows`, the stream keeps only those. `scale` multiplies the sum."""
+        residual = self._residual if rows is None else self._residual.index_select(0, rows)
+        self._residual = kernels.add_normalized(residual, update, norm.weight, norm.eps, scale)
+
+
 class Normalized(NamedTuple):
     """A norm of the stream that is not computed yet, so that a quantization method can fuse it into its GEMV."""
 

@@ -18,7 +18,19 @@ def rotary_embedding(context: BuildContext, rope: Rope, start: int = 0) -> Rotar
         # Rounded as transformers and vLLM round it.
         tables[key] = _table(rope, context.config.max_model_len, weights.device).to(weights.dtype).float()
         weights.bytes += tables[key].nbytes
-    return Rotary(tables[key], start, rope.interleaved)
+    return Rotary(tables[key], start, rope.interleaved, _query_scales(context, rope))
+
+
+def _query_scales(context: BuildContext, rope: Rope) -> Tensor | None:
+    """Llama 4's scaling: a query grows with the logarithm of how many original contexts lie before it."""
+    beta, original = rope.scaling.get("llama_4_scaling_beta"), rope.scaling["original_max_position_embeddings"]
+    if not beta or context.config.max_model_len <= original:
+        return None
+    if (key := f"queries {beta} {original}") not in context.rope_tables:
+        contexts = torch.arange(context.config.max_model_len, device=context.weights.device) // original
+        context.rope_tables[key] = 1 + beta * contexts.float().log1p()
+        context.weights.bytes += context.rope_tables[key].nbytes
+    return context.rope_tables[key]
 
 
 def _table(rope: Rope, max_len: int, device: torch.device) -> Tensor:
@@ -38,6 +50,9 @@ def _scaled(rope: Rope, periods: Tensor) -> tuple[list[Tensor], float]:
     factor, original = keys["factor"], keys["original_max_position_embeddings"]
     if rope.kind == "linear":
         return [plain / factor], 1.0
+    if rope.kind == "proportional":  # the slowest pairs do not turn at all
+        turning = int(keys.get("partial_rotary_factor", 1.0) * rope.dim // 2)
+        return [plain / factor * (torch.arange(len(plain)) < turning)], 1.0
     if rope.kind == "llama3":
         turns = original * plain / (2 * math.pi)
         kept = ((turns - keys["low_freq_factor"]) / (keys["high_freq_factor"] - keys["low_freq_factor"])).clamp(0, 1)

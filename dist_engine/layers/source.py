@@ -16,7 +16,9 @@ class Slice:
     shape: tuple[int, ...]
     rows: range | None = None
     columns: range | None = None
-    offset: float = field(default=0.0, repr=False)  # added to an unquantized tensor's stored values
+    # An unquantized tensor holds its stored values times `factor`, plus `offset`.
+    factor: float = field(default=1.0, repr=False)
+    offset: float = field(default=0.0, repr=False)
 
     @property
     def ranges(self) -> tuple[range, ...]:
@@ -34,6 +36,8 @@ class Stored:
     dtype: str
     expert: tuple[int, ...] = ()
     first_row: int = 0
+    row_step: int = 1  # 2 where a gate's rows alternate with the others
+    transposed: bool = False  # saved as [in, out]. `shape` and the rows are still those of [out, in].
 
 
 class WeightSource(Protocol):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -12,14 +12,18 @@ from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import ResidualStream
 
-Layer = Callable[[ResidualStream, ForwardBatch], None]
+# It takes the stream that its model's `embed` returns.
+Layer = Callable[[Any, ForwardBatch], None]
+# From the names in a family's checkpoints to those that its layers declare: a pattern and its replacement.
+Renames = Sequence[tuple[str, str]]
 
 
 class Model(ABC):
     """One rank's part of a model. Building it declares its weights, which the loader fills."""
 
-    # From the names in the family's checkpoints to those that its layers declare: a pattern and its replacement.
-    renames: ClassVar[Sequence[tuple[str, str]]] = ()
+    renames: ClassVar[Renames] = ()
+    # Whether fused experts are saved as [in, out], with a gate's columns and the others alternating.
+    interleaved_experts: ClassVar[bool] = False
 
     layers: Sequence[Layer]
     norm: RMSNorm

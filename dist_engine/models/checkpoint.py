@@ -32,6 +32,7 @@ _OTHER_MODELS = re.compile(
 )
 # A mapped file's pages count as this process's memory until it is closed, so it is reopened this often.
 _MAPPED_ELEMENTS = 1 << 27
+_FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|down_proj)(?P<bias>_bias)?")
 _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
 
 
@@ -76,11 +77,16 @@ class Checkpoint:
 
     def _unstack(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         shape = stored.shape
-        if name.endswith((".experts.gate_up_proj", ".experts.down_proj")) and len(shape) == 3:
-            prefix, _, kind = name.rpartition(".")
+        if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(shape) == (2 if fused["bias"] else 3):
+            transposed = not fused["bias"] and self._is_transposed(fused["kind"], shape)
+            each = replace(stored, shape=shape[:0:-1] if transposed else shape[1:], transposed=transposed)
             for expert in range(shape[0]):
-                matrix = replace(stored, shape=shape[1:], expert=(expert,))
-                yield from self._unstack(f"{prefix}.{expert}.{kind}.weight", matrix)
+                own_name = f"{fused['prefix']}.{expert}.{fused['kind']}.{'bias' if fused['bias'] else 'weight'}"
+                yield from self._unstack(own_name, replace(each, expert=(expert,)))
+        elif ".gate_up_proj." in name and stored.expert and self._family.interleaved_experts:
+            for row, kind in enumerate(("gate_proj", "up_proj")):
+                half = replace(stored, shape=(shape[0] // 2, *shape[1:]), first_row=row, row_step=2)
+                yield name.replace("gate_up_proj", kind), half
         elif ".gate_up_proj." in name:
             yield from _split(name, stored, "gate_up_proj", gate_proj=shape[0] // 2, up_proj=shape[0] - shape[0] // 2)
         elif ".qkv_proj." in name:
@@ -88,6 +94,10 @@ class Checkpoint:
             yield from _split(name, stored, "qkv_proj", q_proj=shape[0] - 2 * kv, k_proj=kv, v_proj=kv)
         else:
             yield name, stored
+
+    def _is_transposed(self, kind: str, shape: tuple[int, ...]) -> bool:
+        """Qwen3-VL's fused experts are saved either way round, so transformers too goes by their shape."""
+        return self._family.interleaved_experts or shape[1 if kind == "down_proj" else 2] != self._model.hidden_size
 
     def _file(self, path: Path) -> WeightFile:
         if path not in self._open:

@@ -11,7 +11,7 @@ from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import RowParallelLinear
 from dist_engine.layers.mlp import GatedMLP
 from dist_engine.layers.norm import RMSNorm
-from dist_engine.layers.residual import Normalized, ResidualStream
+from dist_engine.layers.residual import Norm, Normalized, ResidualStream
 from dist_engine.models.base import Layer, Model
 from dist_engine.parallel.layout import scale
 
@@ -27,11 +27,12 @@ class LlamaAttention:
         index: int,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        qk_norms: tuple[RMSNorm, RMSNorm] | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
     ) -> None:
         spec, own = context.model.layers[index].attention, context.shapes(index).own.query
         self.qkv_proj = QKVParallelLinear(context, name, index, qkv_bias)
-        self.attention = Attention(context, name, index, qk_norms)
+        self.attention = Attention(context, name, index, qk_norms, value_norm)
         self.o_proj = RowParallelLinear(
             context, f"{name}.o_proj", spec.num_heads * spec.head_dim, scale(own, spec.head_dim), output_bias
         )

@@ -40,7 +40,11 @@ class WeightFile:
         return self._safe.get_tensor(key) if self._pickled is None else self._pickled[key]
 
     def read(self, stored: Stored, rows: range, *columns: range) -> Tensor:
-        index = [slice(rows.start + stored.first_row, rows.stop + stored.first_row)]
-        index = [slice(n, n + 1) for n in stored.expert] + index + [slice(x.start, x.stop) for x in columns]
+        first, step = stored.first_row, stored.row_step
+        # safetensors takes no step, so alternating rows are read with those between them.
+        index = [slice((first // step + rows.start) * step, (first // step + rows.stop) * step)]
+        index += [slice(x.start, x.stop) for x in columns] or [slice(None)] * (len(stored.shape) - 1)
+        index = [slice(n, n + 1) for n in stored.expert] + (index[::-1] if stored.transposed else index)
         source = self._safe.get_slice(stored.key) if self._pickled is None else self._pickled[stored.key]
-        return source[tuple(index)].squeeze(0) if stored.expert else source[tuple(index)]
+        x = source[tuple(index)].squeeze(0) if stored.expert else source[tuple(index)]
+        return (x.T if stored.transposed else x)[first % step :: step]

@@ -3,8 +3,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.activation import SWIGLU_ALPHA, SWIGLU_LIMIT
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
+
+_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 @triton.jit
@@ -21,6 +24,16 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 
 @triton.jit
+def apply_gate(gate, up, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "clamped_swiglu":
+        gate = tl.minimum(gate, _LIMIT, tl.PropagateNan.ALL)
+        y = gate * tl.sigmoid(_ALPHA * gate) * (tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1)
+    else:
+        y = activate(gate, ACTIVATION) * up
+    return y
+
+
+@triton.jit
 def epilogue(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
     """A GEMM's bias and gated activation."""
     if bias is not None:
@@ -28,7 +41,7 @@ def epilogue(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
     if ACTIVATION is not None:
         if bias is not None:
             up += tl.load(bias + N + rows).to(tl.float32)
-        y = activate(y, ACTIVATION) * up
+        y = apply_gate(y, up, ACTIVATION)
     return y
 
 
@@ -43,7 +56,7 @@ def _gated_activation(
     inside = columns < WIDTH
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, activate(gate, ACTIVATION) * up, inside)
+    tl.store(out + token * WIDTH + columns, apply_gate(gate, up, ACTIVATION), inside)
 
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized, unpacked
 from dist_engine.kernels.triton import fp8
-from dist_engine.kernels.triton.activation import activate
+from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.fp8 import scaled_dot
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
 
@@ -18,7 +19,7 @@ _INF = tl.constexpr(float("inf"))
 
 @triton.jit
 def _select_experts(
-    logits, bias, ids, weights, scale,
+    logits, bias, expert_scales, ids, weights, scale,
     GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr, SIZE: tl.constexpr, ACTIVE: tl.constexpr,
     SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr, GROUPS2: tl.constexpr, SIZE2: tl.constexpr, ACTIVE2: tl.constexpr,
     PDL: tl.constexpr,
@@ -52,18 +53,22 @@ def _select_experts(
         merits = tl.where(taken, -_INF, merits)
     if NORMALIZE:
         shares /= tl.sum(shares) + 1e-20
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen)
     tl.store(ids + token * ACTIVE + choices, chosen, choices < ACTIVE)
     tl.store(weights + token * ACTIVE + choices, shares * scale, choices < ACTIVE)
 
 
-def select_experts(logits: Tensor, bias: Tensor | None, spec: MoESpec) -> tuple[Tensor, Tensor]:
+def select_experts(
+    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, size = len(logits), spec.count // spec.groups
     ids = torch.empty(tokens, spec.active, dtype=torch.int32, device=logits.device)
     weights = torch.empty_like(ids, dtype=torch.float32)
     launch(_select_experts, tokens)(
-        logits, bias, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size, spec.active,
-        spec.scoring == "sigmoid", spec.normalize, *map(next_power_of_2, (spec.groups, size, spec.active)),
-        num_warps=1, **pdl(logits.device),
+        logits, bias, expert_scales, ids, weights, float(spec.scale), spec.groups, spec.active_groups, size,
+        spec.active, spec.scoring == "sigmoid", spec.normalize,
+        *map(next_power_of_2, (spec.groups, size, spec.active)), num_warps=1, **pdl(logits.device),
     )  # fmt: skip
     return ids, weights
 
@@ -83,7 +88,7 @@ def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
-    x, x_scales, matrices, scales, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
+    x, x_scales, matrices, scales, bias, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
     HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -120,9 +125,8 @@ def _gemm(
             up *= tl.load(factors + N)[None, :]
     if x_scales is not None:
         total, up = total * tl.load(x_scales + sources)[:, None], up * tl.load(x_scales + sources)[:, None]
-    if ACTIVATION is not None:
-        total = activate(total, ACTIVATION) * up
-    else:
+    total = epilogue(total, up, bias, own[None, :], N, ACTIVATION)
+    if ACTIVATION is None:
         total *= tl.load(weights + pairs)[:, None]
     tl.store(out + pairs[:, None] * N + columns[None, :], total, real[:, None] & (columns < N)[None, :])
 
@@ -161,7 +165,14 @@ def _tiling(pairs: int, held: int, dtype: torch.dtype, quantized: bool) -> tuple
 
 
 def fused_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, first: int, activation: str
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    first: int,
+    activation: str,
+    biases: ExpertBiases = NO_BIASES,
 ) -> Tensor:
     (tokens, active), (held, hidden, width) = ids.shape, down.shape
     if not held or not width:
@@ -172,9 +183,9 @@ def fused_experts(
     launch(_list_pairs, held)(ids, lists, counts, first, tokens, active, 2048, num_warps=8, **pdl(x.device))
     most_tiles = min(held, pairs) + pairs // rows
     inner, outputs, out = x.new_empty(pairs, width), x.new_empty(pairs, hidden), torch.empty_like(x)
-    for source, matrices, target, columns, applied in (
-        (x, gate_up, inner, gate_columns, activation),
-        (inner, down, outputs, down_columns, None),
+    for source, matrices, bias, target, columns, applied in (
+        (x, gate_up, biases[0], inner, gate_columns, activation),
+        (inner, down, biases[1], outputs, down_columns, None),
     ):
         if isinstance(matrices, Fp8Tensor) and not fp8.is_native(matrices, x.dtype):
             matrices = dequantized(matrices, x.dtype)
@@ -182,7 +193,7 @@ def fused_experts(
         # Small tiles only wait for the weights, which they widen. Large ones multiply in FP8.
         inputs, input_scales, _ = unpacked(fp8.quantize(source)[0] if scales is not None and rows >= 64 else source)
         launch(_gemm, most_tiles * cdiv(target.shape[1], columns))(
-            inputs, input_scales, values, scales, target, weights, lists, counts, tokens, group, held,
+            inputs, input_scales, values, scales, bias, target, weights, lists, counts, tokens, group, held,
             next_power_of_2(held), active, target.shape[1], source.shape[1], applied, rows, columns,
             fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **pdl(x.device),
         )  # fmt: skip

@@ -10,7 +10,7 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Fp8Tensor, dequantized, has_fp8_gemm, unpacked
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.triton.activation import activate, epilogue
+from dist_engine.kernels.triton.activation import apply_gate, epilogue
 from dist_engine.kernels.triton.gemm import cublas_linear
 from dist_engine.kernels.triton.gemv import gemv
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
@@ -139,7 +139,7 @@ def _rescale(raw, x_scales, scales, bias, out, N: tl.constexpr, BLOCK: tl.conste
 def _gated(raw, token, factor, scales, bias, columns, N: tl.constexpr, ACTIVATION: tl.constexpr):
     gate = _rescaled(raw, token, factor, scales, bias, columns, N, 2 * N)
     up_scales, up_bias = None if scales is None else scales + N, None if bias is None else bias + N
-    return activate(gate, ACTIVATION) * _rescaled(raw + N, token, factor, up_scales, up_bias, columns, N, 2 * N)
+    return apply_gate(gate, _rescaled(raw + N, token, factor, up_scales, up_bias, columns, N, 2 * N), ACTIVATION)
 
 
 @triton.jit

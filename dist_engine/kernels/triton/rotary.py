@@ -13,7 +13,7 @@ _LARGEST = tl.constexpr(LARGEST)
 
 @triton.jit
 def _rotated(
-    source, norm_weight, angles, eps, heads, inside,
+    source, norm_weight, mean_squares, nth, angles, eps, heads, inside,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     # All loads get the same shape, and so the same layout, which saves passing them through shared memory.
@@ -29,7 +29,11 @@ def _rotated(
         partners = tl.max_contiguous(tl.multiple_of(partners, [1, 8]), [1, 8])
     x = tl.load(source + heads * DIM + columns, inside, 0.0).to(tl.float32)
     partner = tl.load(source + heads * DIM + partners, inside & turns, 0.0).to(tl.float32)
-    if norm_weight is not None:
+    if mean_squares is not None:
+        inverse = tl.rsqrt(tl.load(mean_squares + nth) + eps)
+        x *= inverse * tl.load(norm_weight + heads * DIM + columns, inside, 0.0).to(tl.float32)
+        partner *= inverse * tl.load(norm_weight + heads * DIM + partners, inside & turns, 0.0).to(tl.float32)
+    elif norm_weight is not None:
         inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
         x *= inverse * tl.load(norm_weight + columns, columns < DIM, 0.0).to(tl.float32)
         partner *= inverse * tl.load(norm_weight + partners, turns, 0.0).to(tl.float32)
@@ -47,7 +51,8 @@ def _store(places, x, scale, inside):
 
 @triton.jit
 def _rotate_and_cache(
-    q, k, v, out, keys, values, positions, slots, table, q_norm, k_norm, eps, k_scale, v_scale,
+    q, k, v, out, keys, values, positions, slots, table, query_scales, mean_squares, k_scale, v_scale,
+    q_norm, k_norm, eps, V_NORM: tl.constexpr,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
@@ -56,23 +61,35 @@ def _rotate_and_cache(
     q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
     parts: tl.constexpr = q_parts + (KV_HEADS + HEADS - 1) // HEADS
     token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
-    angles = table + tl.load(positions + token).to(tl.int64) * 2 * HALF
+    position = tl.load(positions + token).to(tl.int64)
+    angles = table + position * 2 * HALF
     columns = tl.arange(0, BLOCK)[None, :]
     slot = tl.load(slots + token).to(tl.int64)
     await_inputs(PDL)
     if part < q_parts:
         heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < Q_HEADS) & (columns < DIM)
-        x = _rotated(q + token * Q_STRIDE, q_norm, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
+        x = _rotated(
+            q + token * Q_STRIDE, q_norm, mean_squares, 2 * token, angles, eps, heads, inside,
+            DIM, START, HALF, INTERLEAVED, BLOCK,
+        )  # fmt: skip
+        if query_scales is not None:
+            x *= tl.load(query_scales + position)
         tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x * k_scale, inside)
     else:
         heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < KV_HEADS) & (columns < DIM)
-        x = _rotated(k + token * KV_STRIDE, k_norm, angles, eps, heads, inside, DIM, START, HALF, INTERLEAVED, BLOCK)
+        x = _rotated(
+            k + token * KV_STRIDE, k_norm, mean_squares, 2 * token + 1, angles, eps, heads, inside,
+            DIM, START, HALF, INTERLEAVED, BLOCK,
+        )  # fmt: skip
         places = (slot * KV_HEADS + heads) * DIM + columns
         _store(keys + places, x, k_scale, inside & (slot >= 0))
         if v is not None:
             value = tl.load(v + token * KV_STRIDE + heads * DIM + columns, inside)
+            if V_NORM:
+                value = tl.where(inside, value.to(tl.float32), 0.0)
+                value *= tl.rsqrt(tl.sum(value * value, 1) / DIM + eps)[:, None]
             _store(values + places, value, v_scale, inside & (slot >= 0))
 
 
@@ -87,15 +104,16 @@ def rotate_and_cache(
     rotary: Rotary,
     norms: HeadNorms | None = None,
     scales: tuple[float, float] = (1.0, 1.0),
+    mean_squares: Tensor | None = None,
 ) -> Tensor:
     (tokens, q_heads, dim), kv_heads = q.shape, k.shape[1]
     out = q.new_empty(q.shape)
-    weights = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+    weights = (norms.query, norms.key, norms.eps, norms.values) if norms else (None, None, 0.0, False)
     parts = cdiv(q_heads, _HEADS_IN_A_PROGRAM) + cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
     block = next_power_of_2(dim)
     launch(_rotate_and_cache, tokens * parts)(
-        q, k, v, out, keys, values, positions, slots, rotary.table, *weights, *scales,
-        q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2, rotary.interleaved,
-        _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **pdl(q.device),
+        q, k, v, out, keys, values, positions, slots, rotary.table, rotary.query_scales, mean_squares, *scales,
+        *weights, q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2,
+        rotary.interleaved, _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **pdl(q.device),
     )  # fmt: skip
     return out

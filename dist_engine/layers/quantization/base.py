@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice, Stored, WeightSource
 from dist_engine.parallel.layout import split_width
@@ -75,6 +76,14 @@ class QuantizationMethod(ABC, Generic[W]):
 
     @abstractmethod
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: W, down: W, first: int, activation: str
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: W,
+        down: W,
+        first: int,
+        activation: str,
+        biases: ExpertBiases,
     ) -> Tensor:
         """As the kernel `fused_experts`."""

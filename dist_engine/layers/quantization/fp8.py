@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dist_engine.config.model import Fp8Spec
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized, has_fp8_gemm
 from dist_engine.layers.quantization.base import Allocate, QuantizationMethod
 from dist_engine.layers.residual import Input
@@ -89,9 +90,10 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         if not (scales and (saved := source.find_key(stored.key)) and len(stored.shape) == 2):
             return None
         (height, width), counts = saved.shape[-2:], (*scales.shape[len(stored.expert) :], 1, 1)[:2]
-        for rows, columns in filter(None, [(height, width), (1, width), self._block]):
+        one_row = (height, 1) if stored.transposed else (1, width)
+        for rows, columns in filter(None, [(height, width), one_row, self._block]):
             if counts == (ceil_div(height, rows), ceil_div(width, columns)):
-                return scales, (rows, columns)
+                return scales, (columns, rows) if stored.transposed else (rows, columns)
         return None
 
     def _read(self, source: WeightSource, stored: Stored, part: Slice) -> Fp8Tensor:
@@ -99,7 +101,8 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         assert found is not None
         scales, block, group = source.read(found[0])[stored.expert].float(), found[1], self._group(columns)
         scales = scales.reshape((*scales.shape, 1, 1)[:2])
-        down = (torch.arange(rows.start, rows.stop) + stored.first_row) // block[0]
+        scales = scales.T if stored.transposed else scales
+        down = (torch.arange(rows.start, rows.stop) * stored.row_step + stored.first_row) // block[0]
         across = torch.arange(columns.start, columns.stop, group) // block[1]
         return Fp8Tensor(source.read(stored, rows, columns), scales[down[None, :], across[:, None]], group)
 
@@ -122,6 +125,14 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         return x.fused_into(kernels.fp8_norm_mlp, gate_up, gate_up_bias, down, down_bias, activation)
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Fp8Tensor, down: Fp8Tensor, first: int, activation: str
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Fp8Tensor,
+        down: Fp8Tensor,
+        first: int,
+        activation: str,
+        biases: ExpertBiases,
     ) -> Tensor:
-        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation)
+        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.layers.quantization.base import Allocate, QuantizationMethod
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice, Stored, WeightSource
@@ -14,12 +15,14 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
         return allocate((height, len(columns)), dtype)
 
     def load(self, weight: Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
-        weight.copy_(source.read_dequantized(stored, part, weight.dtype))
-        if part.offset:
-            weight.add_(part.offset)
+        values = source.read_dequantized(stored, part, weight.dtype)
+        weight.copy_(values.to(weight.device) if stored.transposed else values)  # a GPU transposes far faster
+        if (part.factor, part.offset) != (1, 0):
+            weight.mul_(part.factor).add_(part.offset)
 
     def fill_randomly(self, weight: Tensor, part: Slice, random: torch.Generator) -> None:
-        weight.normal_(1.0 if "norm" in part.name else 0.0, 0.02, generator=random)
+        multiplies = "norm" in part.name or part.name.endswith(("scale", "scalar"))
+        weight.normal_(part.factor if multiplies else 0.0, 0.02 * part.factor, generator=random)
 
     def linear(self, x: Input, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
         if isinstance(x, Tensor):
@@ -31,9 +34,17 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
         return torch.bmm(x.transpose(0, 1), weight).transpose(0, 1)
 
     def experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, first: int, activation: str
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Tensor,
+        down: Tensor,
+        first: int,
+        activation: str,
+        biases: ExpertBiases,
     ) -> Tensor:
-        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation)
+        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)
 
 
 UNQUANTIZED = UnquantizedMethod()

@@ -1,0 +1,8 @@
+"""Attention sinks, from the LSE of attention without them."""
+
+from torch import Tensor
+
+
+def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """[tokens, heads, dim], [tokens, heads] and [heads]. A sink only adds exp(sink) to the softmax's denominator."""
+    return (out * (lse - sinks).sigmoid().unsqueeze(-1)).to(out.dtype)
