@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3: MLA, and after a few dense layers, many small routed experts beside shared ones.
+"""DeepSeek-V2, V3 and Kimi K2: MLA, and after a few dense layers, many small routed experts beside shared ones.
 
 The embedding, the layers' pre-norm frame and the head are Llama's. The two versions differ in how the router
 scores and groups its experts, which their configs describe.
@@ -81,6 +81,8 @@ class DeepseekMoE:
 
 
 class Deepseek(Llama):
+    renames = ((r"^model\.blocks\.", "model.layers."),)  # as transformers saves Kimi K2.5
+
     def build_attention(self, name: str, index: int) -> Block:
         return DeepseekAttention(self.context, name, index)
 

@@ -1,4 +1,7 @@
-"""Mistral: Llama with no biases, and with a sliding window in all layers or some, which its config describes."""
+"""Mistral, Ministral and Mistral 3: Llama with no biases.
+
+Their configs describe the rest: a sliding window in all layers or some, and queries that grow with their position.
+"""
 
 from dist_engine.models.llama import Block, Llama, LlamaAttention
 

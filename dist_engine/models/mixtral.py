@@ -1,11 +1,14 @@
 """Mixtral: Mistral with a mixture of experts in place of each MLP."""
 
+from typing import ClassVar
+
 from torch import Tensor
 
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.moe import FusedMoE, Router
 from dist_engine.layers.residual import Normalized
+from dist_engine.models.base import Renames
 from dist_engine.models.llama import Block
 from dist_engine.models.mistral import Mistral
 
@@ -21,7 +24,7 @@ class SparseMoE:
 
 
 class Mixtral(Mistral):
-    renames = (
+    renames: ClassVar[Renames] = (
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.w1\.", ".gate_proj."),
         (r"\.w2\.", ".down_proj."),

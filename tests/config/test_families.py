@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 from transformers import AutoConfig
 
@@ -10,6 +12,8 @@ from dist_engine.errors import Refusal
 
 SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"]
 SIZES += ["num_local_experts", "num_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"]
+# By default Granite 4's layers are Mamba's, and Mistral 3's text model is one published size.
+NOT_DEFAULT = {"granitemoehybrid": {"layer_types": ["attention"] * 32}, "mistral3": {"text_config": {}}}
 
 
 def sizes_alone(config):
@@ -18,13 +22,15 @@ def sizes_alone(config):
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=lambda family: family.model_type)
 def test_keys_that_a_config_leaves_out_take_transformers_defaults(family):
-    whole = AutoConfig.for_model(family.model_type, num_experts_per_tok=2).to_dict()
-    bare = sizes_alone(whole)
+    given = {"num_experts_per_tok": 2} | NOT_DEFAULT.get(family.model_type, {})
+    whole = AutoConfig.for_model(family.model_type, **copy.deepcopy(given)).to_dict()
+    bare = sizes_alone(whole) | given
     if isinstance(family, Wrapper):
         bare |= {"text_config": sizes_alone(whole["text_config"]), "tie_word_embeddings": whole["tie_word_embeddings"]}
     ours, theirs = describe(bare), describe(whole)
     for layer in (*ours.layers, *theirs.layers):
-        layer.rope.scaling.pop("rope_type", None)
+        for unread in ("rope_type", "type", "max_position_embeddings"):
+            layer.rope.scaling.pop(unread, None)
     assert ours == theirs
 
 

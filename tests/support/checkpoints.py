@@ -49,6 +49,16 @@ _HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_a
 _HYBRID |= {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 8}
 _HYBRID |= {"linear_value_head_dim": 12, "head_dim": 32}
 _HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 40}
+_MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 32.0, "original_max_position_embeddings": 16}
+_MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+_GRANITE = {
+    "attention_multiplier": 0.25,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
+_GEMMA = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 5.0, "pad_token_id": 0}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -57,21 +67,39 @@ FAMILIES = {
     "phi3": {},
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
     "qwen3_moe": _EXPERTS | {"num_experts": 7, "norm_topk_prob": True, "head_dim": 16, "mlp_only_layers": [0]},
-    "granitemoe": {
-        "num_local_experts": 6,
-        "num_experts_per_tok": 3,
-        "attention_multiplier": 0.25,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "logits_scaling": 2.0,
-    },
+    "granitemoe": _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
     "qwen3_next": _HYBRID_EXPERTS | {"mlp_only_layers": [0]},
     "qwen3_5": _HYBRID | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}},
     "qwen3_5_moe": _HYBRID_EXPERTS | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}},
     "qwen3_vl": {"head_dim": 16, "rope_parameters": _MROPE},
+    "qwen3_vl_moe": _EXPERTS
+    | {"num_experts": 7, "moe_intermediate_size": 32, "head_dim": 16, "rope_parameters": _MROPE},
+    "kimi_k25": _DEEPSEEK | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1},
+    "ministral": {"head_dim": 8, "sliding_window": 9, "layer_types": ["full_attention", "sliding_attention"]},
+    "mistral3": {"model_type": "ministral3", "head_dim": 16, "rope_parameters": _MINISTRAL3_ROPE},
+    "glm4_moe": _EXPERTS
+    | {"n_routed_experts": 7, "routed_scaling_factor": 1.5}
+    | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16, "partial_rotary_factor": 0.5},
+    # As in the published sizes, an expert's width is the hidden size, so a shape does not tell which way it was saved.
+    "gpt_oss": {"intermediate_size": 48, "num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16}
+    | {"sliding_window": 9, "max_position_embeddings": 131072},
+    "granitemoehybrid": _GRANITE
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 2}
+    | {"num_local_experts": 0, "shared_intermediate_size": 64},
+    "gemma3": _GEMMA | {"query_pre_attn_scalar": 24, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    # Like Gemma 4's large sizes, and then like its small ones.
+    "gemma4": _GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+    | {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 2, "moe_intermediate_size": 24},
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2]}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 301},
 }
+_VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 _QWEN_VISION |= {"num_position_embeddings": 16, "patch_size": 2, "deepstack_visual_indexes": [0]}
 # The rest of a multimodal model's config. The keys above, and a test's changes, are its `text_config`.
@@ -79,6 +107,11 @@ WRAPPERS = {
     "qwen3_5": {"vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION},
+    "qwen3_vl_moe": {"vision_config": _QWEN_VISION},
+    "kimi_k25": {"vision_config": _VISION, "projection_hidden_size": 16, "tie_word_embeddings": False},
+    "mistral3": {"vision_config": _VISION | {"head_dim": 8}, "tie_word_embeddings": False},
+    "gemma3": {"vision_config": _VISION},
+    "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}},
 }
 
 
@@ -106,8 +139,8 @@ def save_tiny(path, family, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
-        elif tensor.ndim == 1:
-            tensor.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        elif tensor.ndim == 1 or name.endswith("_bias"):
+            tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.2)
         elif name.endswith(("gate.weight", "router.weight")):
             tensor.normal_(0.0, 0.2)
     model.save_pretrained(path)

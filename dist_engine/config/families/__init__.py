@@ -8,7 +8,19 @@ import re
 
 import msgspec
 
-from dist_engine.config.families import deepseek, granite, llama, mistral, phi, qwen, qwen3_5
+from dist_engine.config.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    llama,
+    minimax,
+    mistral,
+    phi,
+    qwen,
+    qwen3_5,
+)
 from dist_engine.config.families.common import Family, Wrapper
 from dist_engine.config.hf_config import Json, longest_context, overridden, refuse_unread_keys, text_model
 from dist_engine.config.model import ModelSpec
@@ -18,8 +30,21 @@ from dist_engine.errors import Refusal, quote
 FAMILIES: dict[str, Family | Wrapper] = {
     "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
     "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "Gemma3ForCausalLM": gemma.GEMMA3_TEXT,
+    "Gemma3ForConditionalGeneration": gemma.GEMMA3,
+    "Gemma4ForCausalLM": gemma.GEMMA4_TEXT,
+    "Gemma4ForConditionalGeneration": gemma.GEMMA4,
+    "Glm4MoeForCausalLM": glm.GLM4_MOE,
+    "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
+    "GraniteMoeHybridForCausalLM": granite.GRANITE4,
+    "KimiK25ForConditionalGeneration": deepseek.KIMI_K25,
+    "Kimi_K25ForConditionalGeneration": deepseek.KIMI_K25,  # as transformers saves it
     "LlamaForCausalLM": llama.LLAMA,
+    "MiniMaxM2ForCausalLM": minimax.MINIMAX_M2,
+    "MinistralForCausalLM": mistral.MINISTRAL,
+    "Ministral3ForCausalLM": mistral.MINISTRAL3,
+    "Mistral3ForConditionalGeneration": mistral.MISTRAL3,
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
     "Phi3ForCausalLM": phi.PHI3,
@@ -32,6 +57,7 @@ FAMILIES: dict[str, Family | Wrapper] = {
     "Qwen3_5MoeForCausalLM": qwen3_5.MOE_TEXT,
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.QWEN3_5_MOE,
     "Qwen3VLForConditionalGeneration": qwen.QWEN3_VL,
+    "Qwen3VLMoeForConditionalGeneration": qwen.QWEN3_VL_MOE,
 }
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu"}
@@ -74,8 +100,8 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
     if isinstance(family, Wrapper):
         family = next((each for each in family.text if each.model_type == config.get("model_type")), family.text[0])
     config = COMMON | {"max_position_embeddings": family.longest} | family.defaults | config
-    if config["hidden_act"] not in ACTIVATIONS:
-        raise Refusal(f"Activation {config['hidden_act']!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
+    if (activation := config[family.activation_key]) not in ACTIVATIONS:
+        raise Refusal(f"Activation {activation!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
     if not (layers := tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))):
         raise Refusal("config.json gives a count of layers that is below 1.")
     if all(layer.delta_net for layer in layers):
@@ -89,7 +115,7 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
         "hidden_size": config["hidden_size"],
         "layers": layers,
         "norm_eps": config["rms_norm_eps"],
-        "activation": ACTIVATIONS[config["hidden_act"]],
+        "activation": ACTIVATIONS[activation],
         "max_len": longest_context(config, layers[0].rope),
         "dtype": config.get("dtype") or config.get("torch_dtype") or "float32",
         "tied_embeddings": config["tie_word_embeddings"],

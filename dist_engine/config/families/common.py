@@ -16,6 +16,7 @@ class Family:
     defaults: Json = field(default_factory=dict)
     fixed: Json = field(default_factory=dict)  # see `refuse_unread_keys`
     extras: Callable[[Json], Json] = lambda config: {}  # further fields of the `ModelSpec`
+    activation_key: str = "hidden_act"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-"""DeepSeek-V2, V3 and R1."""
+"""DeepSeek-V2, V3 and R1, and Kimi K2 to K2.7, whose text model is DeepSeek-V3."""
 
 import math
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family
+from dist_engine.config.families.common import Family, Wrapper
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import AttentionSpec, LayerSpec, MLASpec, MoESpec
 
@@ -64,3 +64,4 @@ DEEPSEEK_V3 = Family(
     *("deepseek_v3", "deepseek:Deepseek", _deepseek_v3, 4096, _DEEPSEEK_V3),
     fixed={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",), "mlp_bias": (False,)},
 )
+KIMI_K25 = Wrapper("kimi_k25", (DEEPSEEK_V3,))

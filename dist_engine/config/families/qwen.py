@@ -38,4 +38,10 @@ _QWEN3_VL_TEXT = Family(
     *("qwen3_vl_text", "qwen3:Qwen3", lambda config, index: gqa_layer(config), 128000),
     defaults={"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
 )
+_QWEN3_VL_MOE_TEXT = Family(
+    *("qwen3_vl_moe_text", "qwen3:Qwen3", _qwen3_moe, 128000),
+    defaults={"num_key_value_heads": 16, "rope_theta": 5e5, "norm_topk_prob": True},
+    fixed={"norm_topk_prob": (True,)},
+)
+QWEN3_VL_MOE = Wrapper("qwen3_vl_moe", (_QWEN3_VL_MOE_TEXT,))
 QWEN3_VL = Wrapper("qwen3_vl", (_QWEN3_VL_TEXT,))

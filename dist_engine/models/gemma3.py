@@ -1,0 +1,60 @@
+"""Gemma 3: a norm before and after each block, QK norms, and five windowed layers to each full one.
+
+Every norm multiplies by 1 + w. The config gives each layer its window and its RoPE.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.mlp import GatedMLP
+from dist_engine.layers.norm import RMSNorm
+from dist_engine.layers.residual import SandwichStream
+from dist_engine.models.base import Layer, Model
+from dist_engine.models.llama import LlamaAttention
+
+
+class Gemma3Layer:
+    def __init__(self, context: BuildContext, name: str, index: int) -> None:
+        layer, bias, norm = context.model.layers[index], context.model.attention_bias, partial(RMSNorm, offset=1.0)
+        q_norm, k_norm = (norm(context, f"{name}.self_attn.{kind}_norm", layer.attention.head_dim) for kind in "qk")
+        self.input_layernorm = norm(context, f"{name}.input_layernorm")
+        self.self_attn = LlamaAttention(context, f"{name}.self_attn", index, bias, bias, (q_norm, k_norm))
+        self.post_attention_layernorm = norm(context, f"{name}.post_attention_layernorm")
+        self.pre_feedforward_layernorm = norm(context, f"{name}.pre_feedforward_layernorm")
+        self.mlp = GatedMLP(context, f"{name}.mlp", layer.intermediate_size)
+        self.post_feedforward_layernorm = norm(context, f"{name}.post_feedforward_layernorm")
+        self._tp = context.groups.tp
+
+    def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> None:
+        attended = self._tp.all_reduce(self.self_attn(stream.normalized(self.input_layernorm), batch))
+        stream.add_normalized(attended, self.post_attention_layernorm, batch.query_rows)
+        fed = self._tp.all_reduce(self.mlp(stream.normalized(self.pre_feedforward_layernorm)))
+        stream.add_normalized(fed, self.post_feedforward_layernorm)
+
+
+class Gemma3(Model):
+    norm_offset = 1.0
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        self.embed_tokens = VocabParallelEmbedding(context)
+        self.layers = [self.build_layer(f"model.layers.{index}", index) for index in range(context.model.num_layers)]
+        self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
+        self.lm_head = ParallelLMHead(context, self.embed_tokens)
+        # Rounded to the model's type, as it was in training.
+        self._embedding_scale = torch.tensor(context.model.embedding_scale, dtype=context.weights.dtype).item()
+
+    def build_layer(self, name: str, index: int) -> Layer:
+        return Gemma3Layer(self.context, name, index)
+
+    def embed(self, token_ids: Tensor) -> SandwichStream:
+        return SandwichStream(self.embed_tokens(token_ids).mul_(self._embedding_scale), self.context.groups.tp)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        logits, cap = self.lm_head(hidden), self.context.model.logits_cap
+        return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)
