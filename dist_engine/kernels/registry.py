@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from dist_engine.kernels import activation, delta_net, experts, gemm, norm, rotary, sampling, sinks
+from dist_engine.kernels import activation, delta_net, experts, gemm, norm, rotary, sampling, sinks, zeroing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,6 +55,7 @@ select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
 fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")
 
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
+zero_pieces = Kernel(zeroing.zero_pieces, triton="zeroing:zero_pieces")
 gated_delta_net = Kernel(delta_net.gated_delta_net, triton="delta_net:gated_delta_net")
 apply_sinks = Kernel(sinks.apply_sinks, triton="sinks:apply_sinks")
 

@@ -12,6 +12,7 @@ from dist_engine.errors import Refusal
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
 from dist_engine.models.loader import build_model, load_weights
+from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, split_evenly
 from dist_engine.protocol import Sampling, SchedulerOutput
@@ -61,7 +62,9 @@ class Worker:
         config, dummy = self._config, self.runner.dummy_step
         for sampling in _WARM_UP_SAMPLING:
             yield dummy([1], structs.replace(sampling, logprobs=logprobs))
-        yield dummy([1] * min(2, config.max_num_seqs), Sampling())
+        step = dummy([1] * min(2, config.max_num_seqs), Sampling())
+        step.zeroed_slabs, step.zeroed_blocks = [0], [(n, NULL_BLOCK) for n in range(len(cache_groups(config.model)))]
+        yield step
         for count in _WARM_UP_COUNTS:
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
 
