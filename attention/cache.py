@@ -12,6 +12,7 @@ from dist_engine.attention.contract import KVCache, LayerShape
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import DeltaNetSpec
+from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.buffers import upload
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.kernels.fp8 import as_bytes
@@ -64,22 +65,19 @@ class StateSpec:
 
     @property
     def part_bytes(self) -> list[int]:
-        sizes = self.spec.head_bytes(self.dtype.itemsize)
+        sizes = map(math.prod, self.spec.head_parts(self.dtype.itemsize))
         return [ceil_div(self.heads * size, _STATE_UNIT) * _STATE_UNIT for size in sizes]
 
     def view(self, memory: Tensor) -> StateCache:
         """An entry starts at every unit of `memory`, so neighbouring ones overlap."""
-        spec, entries = self.spec, (len(memory) - sum(self.part_bytes)) // _STATE_UNIT + 1
-
-        def entries_of(flat: Tensor, rows: int, columns: int) -> Tensor:
-            strides = (_STATE_UNIT // flat.itemsize, rows * columns, columns, 1)
-            return flat.as_strided((entries, self.heads, rows, columns), strides)
-
-        conv = memory[self.part_bytes[0] :].view(self.dtype)
-        return StateCache(
-            entries_of(memory.view(torch.float32), spec.value_dim, spec.key_dim),
-            entries_of(conv, spec.conv_taps - 1, 2 * spec.key_dim + spec.value_dim),
-        )
+        entries, parts = (len(memory) - sum(self.part_bytes)) // _STATE_UNIT + 1, []
+        for (rows, columns, itemsize), size in zip(
+            self.spec.head_parts(self.dtype.itemsize), self.part_bytes, strict=True
+        ):
+            flat, memory = memory.view(torch.float32 if itemsize == 4 else self.dtype), memory[size:]
+            strides = (_STATE_UNIT // itemsize, rows * columns, columns, 1)
+            parts.append(flat.as_strided((entries, self.heads, rows, columns), strides))
+        return StateCache(*parts)
 
 
 class _Group(NamedTuple):
@@ -161,6 +159,4 @@ class CacheMemory:
         self._zero(slabs, self._width)
 
     def _zero(self, indices: np.ndarray, size: int) -> None:
-        pieces = self._storage.view(self._planes, -1, size)
-        words = pieces if size % 8 else pieces.view(torch.int64)
-        words.index_fill_(1, upload(words.device, indices)[0].long(), 0)
+        kernels.zero_pieces(self._storage.view(self._planes, -1, size), upload(self._storage.device, indices)[0])

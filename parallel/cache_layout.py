@@ -76,7 +76,7 @@ class CacheLayout:
             page_sizes.append(len(group.layers) * (1 if spec.mla else 2) * heads * spec.head_dim * number_bytes)
         if states := state_group(config.model):
             heads = ceil_div(states.spec.value_heads, config.tp)
-            page_sizes.append(len(states.layers) * heads * sum(states.spec.head_bytes(itemsize)))
+            page_sizes.append(len(states.layers) * heads * sum(map(math.prod, states.spec.head_parts(itemsize))))
         return cls(TokenLayout.of(config), tuple(group.attention.window for group in groups), fit_slab(page_sizes))
 
     @property

@@ -64,9 +64,10 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
     value_dim: int
     conv_taps: int
 
-    def head_bytes(self, itemsize: int) -> tuple[int, int]:
-        """A value head's state, which is float32, and its convolution's last inputs."""
-        return 4 * self.key_dim * self.value_dim, itemsize * (self.conv_taps - 1) * (2 * self.key_dim + self.value_dim)
+    def head_parts(self, itemsize: int) -> list[tuple[int, int, int]]:
+        """The rows, columns and item size of a value head's state, pending updates and last convolution inputs."""
+        keys, values = self.key_dim, self.value_dim
+        return [(values, keys, 4), (3, keys + values + 4, 4), (self.conv_taps - 1, 2 * keys + values, itemsize)]
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):

@@ -30,10 +30,23 @@ class StateCache:
     """One layer's states. Entry 0 is all zeros, and is never written.
 
     A value head keeps its own copy of its key head's convolution inputs, so that heads can be updated independently.
+    Writing a state costs as much as reading it, so a kernel may note a decode's update and leave the state as it is.
     """
 
     recurrent: Tensor  # float32 [entries, value heads, value dim, key dim]
+    # float32 [entries, value heads, updates, key | change of the values | decay | whether it is pending | padding]
+    pending: Tensor
     conv: Tensor  # [entries, value heads, taps - 1, 2 * key dim + value dim]
+
+    def current(self, entry: int) -> Tensor:
+        """A copy of a state, with its pending updates."""
+        state, (value_dim, key_dim) = self.recurrent[entry], self.recurrent.shape[2:]
+        for update in self.pending[entry, :, :, None].unbind(1):
+            k, change, decay, is_pending, _ = update.tensor_split(
+                [key_dim, *(key_dim + value_dim + n for n in range(3))], 2
+            )
+            state = torch.where(is_pending == 1, state * decay + change.mT * k, state)
+        return state
 
 
 @dataclass(frozen=True)
@@ -52,9 +65,9 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batc
     requests = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
     for first, count, source, target in requests + batch.prefills[:, :4].tolist():
         tokens = slice(first, first + count)
-        out[tokens], recurrent, conv = _one_request(x[tokens], weights, cache.recurrent[source], cache.conv[source])
+        out[tokens], recurrent, conv = _one_request(x[tokens], weights, cache.current(source), cache.conv[source])
         if target:
-            cache.recurrent[target], cache.conv[target] = recurrent, conv
+            cache.recurrent[target], cache.pending[target], cache.conv[target] = recurrent, 0, conv
     return out
 
 
@@ -67,7 +80,7 @@ def _one_request(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Te
     q, k, v = convolved.split([key_dim, key_dim, value_dim], dim=2)
     q, k = _l2_normalized(q) * key_dim**-0.5, _l2_normalized(k)
     betas, decays = b.float().sigmoid(), (-weights.a_log.exp() * F.softplus(a.float() + weights.dt_bias)).exp()
-    state, out = state.clone(), torch.empty_like(v)
+    out = torch.empty_like(v)
     for token in range(len(x)):
         state *= decays[token, :, None, None]
         error = v[token] - (state @ k[token, :, :, None])[..., 0]

@@ -95,12 +95,12 @@ def test_a_killed_replicas_streams_continue_unchanged(tiny):
 
 
 def test_plan_counts_a_state_for_each_request(tmp_path):
-    """Qwen3.5-9B has 32 KiB of keys and values for a token, and 48 MiB of state and 2 of convolution inputs."""
+    """Qwen3.5-9B has 32 KiB of keys and values for a token, and 48 MiB of state with 4 more of recent inputs."""
     config = {"model_type": "qwen3_5_text", "vocab_size": 248320, "hidden_size": 4096, "intermediate_size": 12288}
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 32, "num_attention_heads": 16}))
     done = run_command("plan", tmp_path, "--gpus", 1, "--gpu-memory", 80, "--max-model-len", 2048, "--json")
     plan = json.loads(done.stdout)["recommended"]
-    requests = plan["kv_cache_bytes"] / (2048 * 32 * 2**10 + 50 * 2**20)
+    requests = plan["kv_cache_bytes"] / (2048 * 32 * 2**10 + 52 * 2**20)
     assert plan["weight_bytes"] == pytest.approx(2 * 8.95e9, rel=0.01)
     assert plan["kv_cache_tokens"] == pytest.approx(2048 * requests, rel=0.02)
     assert plan["kv_cache_groups"][1]["states"] == pytest.approx(requests, rel=0.02)

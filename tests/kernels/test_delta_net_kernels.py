@@ -23,6 +23,7 @@ def operands(shape, dtype, tokens):
     weights = DeltaNetWeights(conv, randn(heads) - 2, randn(heads), norm, 1e-6, key_heads, group, offset)
     cache = StateCache(
         torch.zeros(9, heads, value_dim, key_dim, device=DEVICE),
+        torch.zeros(9, heads, 3, key_dim + value_dim + 4, device=DEVICE),
         torch.zeros(9, heads, taps - 1, 2 * key_dim + value_dim, dtype=dtype, device=DEVICE),
     )
     return randn(tokens, channels + heads * (value_dim + 2) + 2, dtype=dtype), weights, cache
@@ -33,10 +34,11 @@ def batch(counts, states):
 
 
 def assert_kernels_equal_reference(x, weights, cache, step):
-    copy = StateCache(cache.recurrent.clone(), cache.conv.clone())
+    copy = StateCache(cache.recurrent.clone(), cache.pending.clone(), cache.conv.clone())
     assert_close(kernels.gated_delta_net(x, weights, cache, step), delta_net.gated_delta_net(x, weights, copy, step))
-    assert_close(cache.recurrent.to(x.dtype), copy.recurrent.to(x.dtype))
-    assert cache.conv.equal(copy.conv) and not cache.conv[0].any() and not cache.recurrent[0].any()
+    for entry in range(len(cache.recurrent)):
+        assert_close(cache.current(entry).to(x.dtype), copy.current(entry).to(x.dtype))
+    assert cache.conv.equal(copy.conv) and not any(part[0].any() for part in vars(cache).values())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -62,3 +64,16 @@ def test_a_request_that_is_not_finite_leaves_its_neighbours_alone():
     x[5:14] = torch.nan
     seen = kernels.gated_delta_net(x, weights, cache, step)
     assert seen[:5].equal(wanted[:5]) and seen[14:].equal(wanted[14:])
+
+
+def test_decodes_leave_updates_pending_which_every_later_step_applies():
+    x, weights, cache = operands(SHAPES[0], torch.float32, 60)
+    steps = [(1, 0, 1), *[(1, 1, 1)] * 6, (3, 1, 1), (1, 1, 1), (1, 1, 2), (1, 2, 2), (4, 2, 3), (1, 3, 3)]
+    seen, pending, start = [], [], 0
+    for count, *states in steps:
+        seen.append(
+            kernels.gated_delta_net(x[start : (start := start + count)], weights, cache, batch([count], [states]))
+        )
+        pending.append(int(cache.pending[states[1], 0, :, -3].sum()))
+    assert_close(torch.cat(seen), delta_net.gated_delta_net(x[:start], weights, cache, batch([start], [(0, 0)])))
+    assert pending == [0, 1, 2, 3, 0, 1, 2, 0, 1, 0, 1, 0, 1]

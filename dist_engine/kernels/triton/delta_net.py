@@ -1,4 +1,4 @@
-"""The gated delta net. A decode is one kernel, which reads and writes each state once.
+"""The gated delta net. A decode is one kernel, which reads each state once and writes it every few tokens.
 
 A prefill goes in chunks. With the cumulative log-decays g and the state S before a chunk, its updates are
 U = T (V - exp(g) K S), where T inverts a triangular matrix of the chunk's own keys. Only S passes between chunks,
@@ -19,6 +19,8 @@ from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_
 
 _CHUNK = tl.constexpr(CHUNK)
 _L2_EPS = tl.constexpr(L2_EPS)
+# The registers of a thread with which a multiprocessor holds three programs of four warps.
+_THREE_PROGRAMS = 168
 
 
 class Shape(NamedTuple):
@@ -43,6 +45,9 @@ class Shape(NamedTuple):
     decays: int
     # Of the caches.
     state_stride: int
+    updates: int
+    update_stride: int
+    update_row: int
     history_stride: int
     history_row: int
     history_block: int
@@ -59,12 +64,13 @@ def _silu(x):
 
 
 @triton.jit
-def _log_decay(a, a_log, dt_bias):
-    a = a.to(tl.float32) + tl.load(dt_bias)
+def _log_decay(a, rates):
+    a_log, dt_bias = rates
+    a = a.to(tl.float32) + dt_bias
     small = tl.exp(-tl.abs(a))
     # The series keeps the softplus of a very negative input, which 1 + small would round away.
     softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
-    return -tl.exp(tl.load(a_log)) * softplus
+    return -tl.exp(a_log) * softplus
 
 
 @triton.jit
@@ -87,42 +93,102 @@ def _keep_history(x, histories, source, target, head, count, S: tl.constexpr):
 
 
 @triton.jit
-def _convolve_token(x, filters, history, DIM: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr):
-    columns, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
-    for tap in tl.static_range(tl.constexpr(S.taps)):
-        inputs = tl.load((history + tap * S.history_row if tap < S.taps - 1 else x) + columns, columns < DIM, 0.0)
-        total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(tl.float32)
-    return _silu(total)
+def _updates(pending, entry, head, S: tl.constexpr):
+    return pending + entry.to(tl.int64) * S.update_stride + head * S.updates * S.update_row
 
 
 @triton.jit
-def _decode(x, out, states, histories, requests, conv, a_log, dt_bias, norm, eps, S: tl.constexpr, PDL: tl.constexpr):
+def _state_places(states, entry, head, values, S: tl.constexpr):
+    keys = tl.arange(0, S.key_block)[None, :]
+    places = states + entry.to(tl.int64) * S.state_stride + (head * S.value_dim + values[:, None]) * S.key_dim + keys
+    return places, (values < S.value_dim)[:, None] & (keys < S.key_dim)
+
+
+@triton.jit
+def _load_state(states, pending, entry, head, values, S: tl.constexpr):
+    """Some rows of a state with its pending updates, and how many those are."""
+    places, inside = _state_places(states, entry, head, values, S)
+    state, keys, count = tl.load(places, inside, 0.0), tl.arange(0, S.key_block), 0
+    for nth in tl.static_range(tl.constexpr(S.updates)):
+        # Reading what is not pending is faster than waiting to learn which are.
+        update = _updates(pending, entry, head, S) + nth * S.update_row
+        k = tl.load(update + keys, keys < S.key_dim, 0.0)
+        change = tl.load(update + S.key_dim + values, values < S.value_dim, 0.0)
+        decay, is_pending = (
+            tl.load(update + S.key_dim + S.value_dim),
+            tl.load(update + S.key_dim + S.value_dim + 1) == 1,
+        )
+        k, change = tl.where(is_pending, k, 0.0), tl.where(is_pending, change, 0.0)
+        state = state * tl.where(is_pending, decay, 1.0) + change[:, None] * k[None, :]
+        count += is_pending.to(tl.int32)
+    return state, count
+
+
+@triton.jit
+def _clear_updates(pending, entry, head, S: tl.constexpr):
+    for nth in tl.static_range(tl.constexpr(S.updates)):
+        tl.store(_updates(pending, entry, head, S) + nth * S.update_row + S.key_dim + S.value_dim + 1, 0.0, entry > 0)
+
+
+@triton.jit
+def _convolve_history(history, filters, DIM: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr):
+    """The convolution without the next token, and that token's factors."""
+    columns, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
+    for tap in tl.static_range(tl.constexpr(S.taps - 1)):
+        inputs = tl.load(history + tap * S.history_row + columns, columns < DIM, 0.0)
+        total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(tl.float32)
+    return total, tl.load(filters + columns * S.taps + S.taps - 1, columns < DIM, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _convolve_token(x, earlier, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    total, factors = earlier
+    columns = tl.arange(0, BLOCK)
+    return _silu(total + tl.load(x + columns, columns < DIM, 0.0).to(tl.float32) * factors)
+
+
+@triton.jit
+def _decode(
+    x, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps, S: tl.constexpr, PDL: tl.constexpr
+):
     request, head = requests + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
     token, source, target = tl.load(request).to(tl.int64), tl.load(request + 1), tl.load(request + 2)
     values, keys = tl.arange(0, S.value_block), tl.arange(0, S.key_block)
-    inside = (values < S.value_dim)[:, None] & (keys < S.key_dim)[None, :]
-    places = (head * S.value_dim + values[:, None]) * S.key_dim + keys[None, :]
-    # An earlier step wrote it, so it is on its way before this step's input exists.
-    state = tl.load(states + source.to(tl.int64) * S.state_stride + places, inside, 0.0)
-    await_inputs(PDL)
-    x, history = x + token * S.row, _history(histories, source, head, S)
-    q_at = (head + S.offset) // S.group * S.key_dim
+    q_at, history = (head + S.offset) // S.group * S.key_dim, _history(histories, source, head, S)
     k_at, v_at = S.keys + q_at, S.values + head * S.value_dim
-    q = _convolve_token(x + q_at, conv + q_at * S.taps, history, S.key_dim, S.key_block, S)
-    k = _convolve_token(x + k_at, conv + k_at * S.taps, history + S.key_dim, S.key_dim, S.key_block, S)
-    v = _convolve_token(x + v_at, conv + v_at * S.taps, history + 2 * S.key_dim, S.value_dim, S.value_block, S)
-    gate = tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32)
-    gate = _silu(gate) * tl.load(norm + values, values < S.value_dim, 0.0)
+    # An earlier step wrote all of this, so it is read before this step's input exists.
+    q_earlier = _convolve_history(history, conv + q_at * S.taps, S.key_dim, S.key_block, S)
+    k_earlier = _convolve_history(history + S.key_dim, conv + k_at * S.taps, S.key_dim, S.key_block, S)
+    v_earlier = _convolve_history(history + 2 * S.key_dim, conv + v_at * S.taps, S.value_dim, S.value_block, S)
+    factors, rates = tl.load(norm + values, values < S.value_dim, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head))
+    state, count = _load_state(states, pending, source, head, values, S)
+    await_inputs(PDL)
+    x += token * S.row
+    q = _convolve_token(x + q_at, q_earlier, S.key_dim, S.key_block)
+    k = _convolve_token(x + k_at, k_earlier, S.key_dim, S.key_block)
+    v = _convolve_token(x + v_at, v_earlier, S.value_dim, S.value_block)
+    factors *= _silu(tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32))
     beta = tl.sigmoid(tl.load(x + S.betas + head).to(tl.float32))
-    state *= tl.exp(_log_decay(tl.load(x + S.decays + head), a_log + head, dt_bias + head))
+    decay = tl.exp(_log_decay(tl.load(x + S.decays + head), rates))
     _keep_history(x, histories, source, target, head, 1, S)
     q *= tl.rsqrt((tl.sum(q * q) + _L2_EPS) * S.key_dim)
     k *= tl.rsqrt(tl.sum(k * k) + _L2_EPS)
-    state += ((v - tl.sum(state * k[None, :], 1)) * beta)[:, None] * k[None, :]
-    tl.store(states + target.to(tl.int64) * S.state_stride + places, state, inside & (target > 0))
+    change = (v - tl.sum(state * k[None, :], 1) * decay) * beta
+    state = state * decay + change[:, None] * k[None, :]
     y = tl.sum(state * q[None, :], 1)
-    y *= tl.rsqrt(tl.sum(y * y) / S.value_dim + eps) * gate
+    y *= tl.rsqrt(tl.sum(y * y) / S.value_dim + eps) * factors
     tl.store(out + (token * S.heads + head) * S.value_dim + values, y, values < S.value_dim)
+    writes = (source != target) | (count == S.updates)
+    places, inside = _state_places(states, target, head, values, S)
+    tl.store(places, state, inside & writes & (target > 0))
+    if writes:
+        _clear_updates(pending, target, head, S)
+    elif target > 0:
+        update = _updates(pending, target, head, S) + count * S.update_row
+        tl.store(update + keys, k, keys < S.key_dim)
+        tl.store(update + S.key_dim + values, change, values < S.value_dim)
+        tl.store(update + S.key_dim + S.value_dim, decay)
+        tl.store(update + S.key_dim + S.value_dim + 1, 1.0)
 
 
 @triton.jit
@@ -186,7 +252,7 @@ def _solve(x, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.c
     q, k = _queries_and_keys(qkv + first * S.gates, head, count, S)
     x += (first + index) * S.row + head
     beta = tl.where(index < count, tl.sigmoid(tl.load(x + S.betas, index < count, 0.0).to(tl.float32)), 0.0)
-    g = _log_decay(tl.load(x + S.decays, index < count, 0.0), a_log + head, dt_bias + head)
+    g = _log_decay(tl.load(x + S.decays, index < count, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head)))
     g = tl.cumsum(tl.where(index < count, g, 0.0), 0)
     tl.store(log_decays + job * _CHUNK + index, g)
     rows, columns = index[:, None], index[None, :]
@@ -206,7 +272,7 @@ def _solve(x, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.c
 
 @triton.jit
 def _scan(
-    x, qkv, inverses, scores, log_decays, out, states, histories, requests,
+    qkv, inverses, scores, log_decays, out, states, pending, requests,
     S: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Carries some rows of one head's state through a request's chunks."""
@@ -214,11 +280,9 @@ def _scan(
     request, head = requests + tl.program_id(0) // (parts * S.heads) * 5, tl.program_id(0) // parts % S.heads
     first, count = tl.load(request).to(tl.int64), tl.load(request + 1)
     source, target, job = tl.load(request + 2), tl.load(request + 3), tl.load(request + 4).to(tl.int64) * S.heads + head
-    values, keys = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS), tl.arange(0, S.key_block)
+    values, index = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS), tl.arange(0, _CHUNK)
     real = (values < S.value_dim) | (S.value_dim % ROWS == 0)
-    places = (head * S.value_dim + values[:, None]) * S.key_dim + keys[None, :]
-    inside, index = real[:, None] & (keys < S.key_dim)[None, :], tl.arange(0, _CHUNK)
-    state = tl.load(states + source.to(tl.int64) * S.state_stride + places, inside, 0.0)
+    state, _ = _load_state(states, pending, source, head, values, S)
     square = index[:, None] * _CHUNK + index[None, :]
     dtype: tl.constexpr = qkv.dtype.element_ty
     await_inputs(PDL)
@@ -240,13 +304,13 @@ def _scan(
         y = _dot(update.to(dtype), tl.trans(score), y)
         state = _dot((update * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last))
         tl.store(out + token * (S.heads * S.value_dim) + at + index[None, :] * (S.heads * S.value_dim), y, present)
-    tl.store(states + target.to(tl.int64) * S.state_stride + places, state, inside & (target > 0))
-    if tl.program_id(0) % parts == 0:
-        _keep_history(x + first * S.row, histories, source, target, head, count, S)
+    places, inside = _state_places(states, target, head, values, S)
+    tl.store(places, state, inside & (target > 0))
 
 
-@triton.jit
-def _gated_rms_norm(x, out, chunks, norm, eps, S: tl.constexpr, PDL: tl.constexpr):
+@triton.jit(do_not_specialize=["num_requests"])
+def _finish(x, out, pending, histories, chunks, requests, num_requests, norm, eps, S: tl.constexpr, PDL: tl.constexpr):
+    """A chunk's gated RMSNorm. The first programs also replace what the other kernels had to read until now."""
     chunk, head = chunks + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
     first, count = tl.load(chunk).to(tl.int64), tl.load(chunk + 1)
     rows, columns = tl.arange(0, _CHUNK)[:, None], tl.arange(0, S.value_block)[None, :]
@@ -257,6 +321,11 @@ def _gated_rms_norm(x, out, chunks, norm, eps, S: tl.constexpr, PDL: tl.constexp
     y = tl.load(places, inside, 0.0).to(tl.float32)
     gate = tl.load(x + (first + rows) * S.row + S.gates + head * S.value_dim + columns, inside, 0.0).to(tl.float32)
     tl.store(places, y * tl.rsqrt(tl.sum(y * y, 1) / S.value_dim + eps)[:, None] * factors * _silu(gate), inside)
+    if tl.program_id(0) // S.heads < num_requests:
+        request = requests + tl.program_id(0) // S.heads * 5
+        start, source, target = tl.load(request).to(tl.int64), tl.load(request + 2), tl.load(request + 3)
+        _keep_history(x + start * S.row, histories, source, target, head, tl.load(request + 1), S)
+        _clear_updates(pending, target, head, S)
 
 
 def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
@@ -279,6 +348,9 @@ def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
         betas=channels + heads * value_dim,
         decays=channels + heads * (value_dim + 1),
         state_stride=cache.recurrent.stride(0),
+        updates=cache.pending.shape[2],
+        update_stride=cache.pending.stride(0),
+        update_row=cache.pending.stride(2),
         history_stride=cache.conv.stride(0),
         history_row=cache.conv.stride(2),
         history_block=next_power_of_2(cache.conv.stride(2)),
@@ -287,30 +359,29 @@ def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
     shape, options = _shape(x, weights, cache), pdl(x.device)
-    out, heads, rates = (
-        x.new_empty(len(x), shape.heads * shape.value_dim),
-        shape.heads,
-        (weights.a_log, weights.dt_bias),
-    )
+    heads, rates, norm = shape.heads, (weights.a_log, weights.dt_bias), (weights.norm, weights.eps)
+    out, states = x.new_empty(len(x), heads * shape.value_dim), (cache.recurrent, cache.pending)
     if decodes := len(batch.decodes):
         launch(_decode, decodes * heads)(
-            x, out, cache.recurrent, cache.conv, batch.decodes, weights.conv, *rates, weights.norm, weights.eps, shape,
-            num_warps=4, **options,
+            x, out, *states, cache.conv, batch.decodes, weights.conv, *rates, *norm, shape,
+            num_warps=4, maxnreg=_THREE_PROGRAMS, **options,
         )  # fmt: skip
     if chunks := len(batch.chunks):
         qkv, (inverses, scores) = x.new_empty(len(x), shape.gates), x.new_empty(2, chunks, heads, CHUNK, CHUNK)
-        log_decays, rows = x.new_empty(chunks, heads, CHUNK, dtype=torch.float32), min(shape.value_block, 64)
+        solved = inverses, scores, x.new_empty(chunks, heads, CHUNK, dtype=torch.float32)
+        requests, rows = len(batch.prefills), min(shape.value_block, 64)
         launch(_convolve, chunks * (2 * shape.key_heads + heads))(
             x, qkv, cache.conv, batch.chunks, weights.conv, shape, num_warps=8, **options
         )
         launch(_solve, chunks * heads)(
-            x, qkv, inverses, scores, log_decays, batch.chunks, *rates, shape, num_warps=4, **options
+            x, qkv, *solved, batch.chunks, *rates, shape, num_warps=4, maxnreg=_THREE_PROGRAMS, **options
         )
-        launch(_scan, len(batch.prefills) * heads * cdiv(shape.value_dim, rows))(
-            x, qkv, inverses, scores, log_decays, out, cache.recurrent, cache.conv, batch.prefills, shape, rows,
-            num_warps=4, num_stages=stages(x.device, 3) if x.itemsize == 2 else 1, **options,
+        launch(_scan, requests * heads * cdiv(shape.value_dim, rows))(
+            qkv, *solved, out, *states, batch.prefills, shape, rows,
+            num_warps=4, num_stages=stages(x.device, 2) if x.itemsize == 2 else 1, **options,
         )  # fmt: skip
-        launch(_gated_rms_norm, chunks * heads)(
-            x, out, batch.chunks, weights.norm, weights.eps, shape, num_warps=8, **options
-        )
+        launch(_finish, chunks * heads)(
+            x, out, cache.pending, cache.conv, batch.chunks, batch.prefills, requests, *norm, shape,
+            num_warps=16, **options,
+        )  # fmt: skip
     return out
