@@ -19,7 +19,7 @@ def test_the_context_is_what_fits_everywhere_and_after_a_restart(tiny):
         assert status["max_model_len"] == server.call("/tokenize", {"prompt": "a"})[1]["max_model_len"] == FITS
         assert [model.max_model_len for model in server.client.models.list()] == [FITS]
         (worker,) = status["replicas"][0]["workers"]
-        assert worker["kv_cache_groups"] == [{"layers": 2, "window": None, "tokens": FITS}]
+        assert worker["kv_cache_groups"] == [{"layers": 2, "window": None, "tokens": FITS, "states": None}]
         code, refusal = server.call("/v1/completions", {"prompt": [5] * FITS})
         assert code == 400 and f"{FITS} tokens" in refusal["error"]["message"]
 
