@@ -11,6 +11,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
 
 from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
@@ -88,13 +89,23 @@ def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
 
         return endpoint
 
-    kinds = [kind for _, kind in routes.values()]
-    schemas, components = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
-    for (path, (handler, _)), schema in zip(routes.items(), schemas, strict=True):
-        described = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-        app.post(path, name=handler.__name__, openapi_extra=described)(endpoint_for(handler))
-    describe = app.openapi
-    app.openapi = lambda: describe() | {"components": {"schemas": components}}  # type: ignore[method-assign]
+    # Plain routes, tried first: FastAPI's own would solve dependencies for each request, and these have none.
+    app.router.routes[:0] = [Route(path, endpoint_for(each), methods=["POST"]) for path, (each, _) in routes.items()]
+    _describe_posts(app, {path: kind for path, (_, kind) in routes.items()})
+
+
+def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
+    schemas, components = msgspec.json.schema_components(kinds.values(), ref_template="#/components/schemas/{name}")
+    describe, paths = app.openapi, {}
+    for path, schema in zip(kinds, schemas, strict=True):
+        body = {"required": True, "content": {"application/json": {"schema": schema}}}
+        paths[path] = {"post": {"requestBody": body, "responses": {"200": {"description": "The reply"}}}}
+
+    def openapi() -> dict[str, Any]:
+        others = describe()
+        return others | {"paths": paths | others["paths"], "components": {"schemas": components}}
+
+    app.openapi = openapi  # type: ignore[method-assign]
 
 
 def _log_request(reply: Reply) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, TypeVar, get_type_hints
 
 import msgspec
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from dist_engine.engine.params import PYTHON_ONLY, SamplingParams, StrictResponseFormat, StructuredOutputsParams
 from dist_engine.errors import InvalidRequest
@@ -79,7 +79,8 @@ class Choices(Generation, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
     def sampling(self, defaults: Json) -> SamplingParams:
-        given = {name: value for name in SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
+        values = structs.asdict(self)
+        given = {name: values[name] for name in SAMPLING_FIELDS if values[name] is not None}
         params = SamplingParams(**defaults | given, structured_outputs=self._structured())
         if self.best_of not in (None, params.n):
             raise InvalidRequest("best_of is not supported. Use n, and choose among the results.", "best_of")
@@ -160,8 +161,8 @@ def read_body(content: Any, kind: type[B]) -> B:
     if not isinstance(content, dict):
         raise InvalidRequest("The request must be a JSON object.")
     given = {name: value for name, value in content.items() if value is not None}
-    for name in kind.lacking:
-        if given.get(name):
+    for name, value in given.items():
+        if value and name in kind.lacking:
             raise InvalidRequest(f"{name} is not supported.", name)
     if old := {new: given[name] for name, new in _OLD_STRUCTURED.items() if name in given}:
         given.setdefault("structured_outputs", old)

@@ -3,7 +3,6 @@
 import hashlib
 import hmac
 import string
-import uuid
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -13,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dist_engine.server.bodies import MAX_BODY_BYTES
 from dist_engine.server.errors import ApiError
-from dist_engine.server.reply import MAX_REQUEST_ID
+from dist_engine.server.reply import MAX_REQUEST_ID, new_request_id
 from dist_engine.server.sending import REQUEST_ID, error_response, is_anthropic, route_path
 
 OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics")
@@ -50,7 +49,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         given = headers.get(b"x-request-id", b"").decode(errors="replace")
-        scope[REQUEST_ID], send = given[:MAX_REQUEST_ID] or uuid.uuid4().hex, _sending_request_id(scope, send)
+        scope[REQUEST_ID] = given[:MAX_REQUEST_ID] or new_request_id()
+        send = _sending_request_id(scope, send)
         if objection := self._objection(scope, headers):
             return await error_response(scope, objection)(scope, receive, send)
         counts = scope["method"] == "POST"

@@ -4,8 +4,8 @@ A reply's JSON can be hundreds of megabytes. So a list in it may be an iterator,
 """
 
 import io
+import os
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -23,6 +23,10 @@ MAX_CHOICES_IN_ALL = 8192
 MAX_SIZE = 1 << 24
 MAX_LOGPROBS = 1 << 22
 MAX_REQUEST_ID = 256
+
+
+def new_request_id() -> str:
+    return os.urandom(16).hex()
 
 
 def _check_size(requests: list[TokenizedRequest], n: int) -> None:
@@ -79,7 +83,7 @@ class Reply(ABC):
         self._n = requests[0].params.n
         _check_size(requests, self._n)
         self.requests, self.streamed, self.choices = requests, body.stream, len(requests) * self._n
-        self.request_id = (body.request_id or uuid.uuid4().hex)[:MAX_REQUEST_ID]
+        self.request_id = (body.request_id or new_request_id())[:MAX_REQUEST_ID]
         self._model, self._created = model, int(time.time())
         self._prompt_tokens, self._generated, self._cached = sum(len(request.prompt) for request in requests), 0, 0
 
