@@ -125,7 +125,11 @@ def prefill_tiling(layer: LayerShape, device: torch.device) -> Tiling:
         return Tiling(128, 128, 4, 6) if layer.head_dim <= 128 else Tiling(128, 64, 4, 5)
     if layer.dtype == torch.float32:
         return decode_tiling(layer, device)
-    return _fitted(Tiling(128, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2), layer, device)
+    if layer.head_dim <= 128:
+        tuned = Tiling(128, 64, 4, 3)
+    else:
+        tuned = Tiling(128, 64, 8, 3) if layer.value_dim == layer.head_dim == 256 else Tiling(64, 32, 8, 2)
+    return _fitted(tuned, layer, device)
 
 
 def _fitted(tiling: Tiling, layer: LayerShape, device: torch.device) -> Tiling:

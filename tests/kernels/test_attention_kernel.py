@@ -94,7 +94,7 @@ def test_long_prefills_that_outnumber_the_multiprocessors_equal_the_torch_backen
     torch.testing.assert_close(lse, wanted_lse, rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("shape", [SHAPES[0], (16, 1, 576, 512, None, 16)], ids=str)
+@pytest.mark.parametrize("shape", [SHAPES[0], (16, 1, 576, 512, None, 16), (8, 2, 256, 256, None, 16)], ids=str)
 def test_an_fp8_cache_equals_the_torch_backend(shape):
     layer = replace(bench_of(shape, DTYPES[-1], [(1, 1)]).layer, fp8_cache=True)
     bench = Bench(layer, [(1, 1), (1, 530), (21, 21), (6, 140)], DEVICE)
