@@ -293,14 +293,13 @@ def _scan(
         at = head * S.value_dim + values[:, None]
         v = tl.load(qkv + token * S.gates + S.values + at + index[None, :] * S.gates, present, 0.0)
         g, last = tl.load(log_decays + here * _CHUNK + index), tl.load(log_decays + here * _CHUNK + _CHUNK - 1)
-        inverse, score = (
-            tl.load(inverses + here * _CHUNK * _CHUNK + square),
-            tl.load(scores + here * _CHUNK * _CHUNK + square),
-        )
         before, decay = state.to(dtype), tl.exp(g)[None, :]
         error = v - _dot(before, tl.trans(k)) * decay
         y = _dot(before, tl.trans(q)) * decay
+        # Loaded no earlier than needed, so that in float32 these reuse the queries' shared memory.
+        inverse = tl.load(inverses + here * _CHUNK * _CHUNK + square)
         update = _dot(error.to(dtype), tl.trans(inverse))
+        score = tl.load(scores + here * _CHUNK * _CHUNK + square)
         y = _dot(update.to(dtype), tl.trans(score), y)
         state = _dot((update * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last))
         tl.store(out + token * (S.heads * S.value_dim) + at + index[None, :] * (S.heads * S.value_dim), y, present)
