@@ -79,13 +79,24 @@ def rotary(dtype, cache_dtype):
 
 
 def delta_net(dtype):
-    """Qwen3.5-9B's, and the gate of its attention layers."""
+    """Qwen3.5-9B's."""
     conv, rates = torch.empty(8192, 1, 4, dtype=dtype), torch.empty(32)
     weights = DeltaNetWeights(conv, rates, rates, torch.empty(128, dtype=dtype), 1e-6, key_heads=16, group=2, offset=0)
-    cache = StateCache(torch.empty(8, 32, 128, 128), torch.empty(8, 32, 3, 384, dtype=dtype))
+    cache = StateCache(
+        torch.empty(8, 32, 128, 128), torch.empty(8, 32, 3, 260), torch.empty(8, 32, 3, 384, dtype=dtype)
+    )
     x, batch = torch.empty(513, 8192 + 4096 + 64, dtype=dtype), StateBatch(ints(1, 3), ints(1, 5), ints(8, 3))
-    out = registry.gated_delta_net.on_gpu(x, weights, cache, batch)
-    registry.sigmoid_gate.on_gpu(out, out)
+    registry.gated_delta_net.on_gpu(x, weights, cache, batch)
+
+
+def small_kernels(dtype):
+    x = torch.empty(64, 4096, dtype=dtype)
+    heads = x.view(64, 64, 64)
+    registry.sigmoid_gate.on_gpu(x, x)
+    registry.add_normalized.on_gpu(x, x, x[0], 1e-6)
+    registry.sum_squares.on_gpu(heads[:, :48], heads[:, 48:56], 1.0, 1.0)
+    registry.apply_sinks.on_gpu(heads, torch.empty(64, 64), torch.empty(64))
+    registry.zero_pieces.on_gpu(torch.empty(2, 512, 1 << 16, dtype=torch.uint8), ints(4))
 
 
 def sampling(dtype):
@@ -99,7 +110,7 @@ def launches(capability, everything):
     if capability < (8, 0):  # these take long to compile, and MLA fits in no tile
         return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
-    calls = [partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
+    calls = [partial(small_kernels, half), partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
     for dtype in (half, torch.float32) if everything else (half,):
         calls.append(partial(delta_net, dtype))
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
