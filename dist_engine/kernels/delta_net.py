@@ -34,18 +34,18 @@ class StateCache:
     """
 
     recurrent: Tensor  # float32 [entries, value heads, value dim, key dim]
-    # float32 [entries, value heads, updates, key | change of the values | decay | whether it is pending | padding]
+    # float32 [entries, value heads, updates, key | change of the values | decay | padding]. The first row ends
+    # with their count.
     pending: Tensor
     conv: Tensor  # [entries, value heads, taps - 1, 2 * key dim + value dim]
 
     def current(self, entry: int) -> Tensor:
         """A copy of a state, with its pending updates."""
         state, (value_dim, key_dim) = self.recurrent[entry], self.recurrent.shape[2:]
-        for update in self.pending[entry, :, :, None].unbind(1):
-            k, change, decay, is_pending, _ = update.tensor_split(
-                [key_dim, *(key_dim + value_dim + n for n in range(3))], 2
-            )
-            state = torch.where(is_pending == 1, state * decay + change.mT * k, state)
+        rows = self.pending[entry, :, :, None]
+        for nth, update in enumerate(rows.unbind(1)):
+            k, change, decay = update[..., : key_dim + value_dim + 1].split([key_dim, value_dim, 1], dim=2)
+            state = torch.where(nth < rows[:, 0, :, -1:], state * decay + change.mT * k, state)
         return state
 
 

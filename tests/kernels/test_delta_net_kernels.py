@@ -74,6 +74,6 @@ def test_decodes_leave_updates_pending_which_every_later_step_applies():
         seen.append(
             kernels.gated_delta_net(x[start : (start := start + count)], weights, cache, batch([count], [states]))
         )
-        pending.append(int(cache.pending[states[1], 0, :, -3].sum()))
+        pending.append(int(cache.pending[states[1], 0, 0, -1]))
     assert_close(torch.cat(seen), delta_net.gated_delta_net(x[:start], weights, cache, batch([start], [(0, 0)])))
     assert pending == [0, 1, 2, 3, 0, 1, 2, 0, 1, 0, 1, 0, 1]

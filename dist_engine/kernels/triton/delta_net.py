@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import CHUNK, L2_EPS, DeltaNetWeights, StateBatch, StateCache
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, multiprocessors, next_power_of_2, pdl, stages
 
 _CHUNK = tl.constexpr(CHUNK)
 _L2_EPS = tl.constexpr(L2_EPS)
@@ -55,7 +55,8 @@ class Shape(NamedTuple):
 
 @triton.jit
 def _dot(a, b, total=None):
-    return tl.dot(a, b, total, input_precision="ieee")
+    # Only for float32, whose "ieee" GEMMs are unrolled into so much code that these kernels take minutes to compile.
+    return tl.dot(a, b, total, input_precision="tf32x3")
 
 
 @triton.jit
@@ -98,6 +99,11 @@ def _updates(pending, entry, head, S: tl.constexpr):
 
 
 @triton.jit
+def _count(pending, entry, head, S: tl.constexpr):
+    return _updates(pending, entry, head, S) + S.update_row - 1
+
+
+@triton.jit
 def _state_places(states, entry, head, values, S: tl.constexpr):
     keys = tl.arange(0, S.key_block)[None, :]
     places = states + entry.to(tl.int64) * S.state_stride + (head * S.value_dim + values[:, None]) * S.key_dim + keys
@@ -108,26 +114,14 @@ def _state_places(states, entry, head, values, S: tl.constexpr):
 def _load_state(states, pending, entry, head, values, S: tl.constexpr):
     """Some rows of a state with its pending updates, and how many those are."""
     places, inside = _state_places(states, entry, head, values, S)
-    state, keys, count = tl.load(places, inside, 0.0), tl.arange(0, S.key_block), 0
-    for nth in tl.static_range(tl.constexpr(S.updates)):
-        # Reading what is not pending is faster than waiting to learn which are.
-        update = _updates(pending, entry, head, S) + nth * S.update_row
+    state, keys, update = tl.load(places, inside, 0.0), tl.arange(0, S.key_block), _updates(pending, entry, head, S)
+    count = tl.load(_count(pending, entry, head, S)).to(tl.int32)
+    for _ in range(count):
         k = tl.load(update + keys, keys < S.key_dim, 0.0)
         change = tl.load(update + S.key_dim + values, values < S.value_dim, 0.0)
-        decay, is_pending = (
-            tl.load(update + S.key_dim + S.value_dim),
-            tl.load(update + S.key_dim + S.value_dim + 1) == 1,
-        )
-        k, change = tl.where(is_pending, k, 0.0), tl.where(is_pending, change, 0.0)
-        state = state * tl.where(is_pending, decay, 1.0) + change[:, None] * k[None, :]
-        count += is_pending.to(tl.int32)
+        state = state * tl.load(update + S.key_dim + S.value_dim) + change[:, None] * k[None, :]
+        update += S.update_row
     return state, count
-
-
-@triton.jit
-def _clear_updates(pending, entry, head, S: tl.constexpr):
-    for nth in tl.static_range(tl.constexpr(S.updates)):
-        tl.store(_updates(pending, entry, head, S) + nth * S.update_row + S.key_dim + S.value_dim + 1, 0.0, entry > 0)
 
 
 @triton.jit
@@ -148,9 +142,21 @@ def _convolve_token(x, earlier, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def _prefetch(start, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """Ask for so many items to be brought into the L2 cache."""
+    line: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
+    places = start + tl.minimum(tl.arange(0, (BLOCK + line - 1) // line) * line, COUNT - 1)
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places.to(tl.int64)], tl.int32, False, 1
+    )
+
+
+@triton.jit
 def _decode(
-    x, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps, S: tl.constexpr, PDL: tl.constexpr
-):
+    x, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
+    S: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A state fills so many registers that few programs run at once, those of `AHEAD` requests."""
     request, head = requests + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
     token, source, target = tl.load(request).to(tl.int64), tl.load(request + 1), tl.load(request + 2)
     values, keys = tl.arange(0, S.value_block), tl.arange(0, S.key_block)
@@ -162,6 +168,16 @@ def _decode(
     v_earlier = _convolve_history(history + 2 * S.key_dim, conv + v_at * S.taps, S.value_dim, S.value_block, S)
     factors, rates = tl.load(norm + values, values < S.value_dim, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head))
     state, count = _load_state(states, pending, source, head, values, S)
+    if PDL and tl.program_id(0) + AHEAD * S.heads < tl.num_programs(0):
+        # So that memory is kept busy while this program computes.
+        later, size = tl.load(request + AHEAD * 3 + 1), S.value_dim * S.key_dim
+        _prefetch(
+            states + later.to(tl.int64) * S.state_stride + head * size,
+            S.value_dim * S.key_dim,
+            S.value_block * S.key_block,
+        )
+        _prefetch(_updates(pending, later, head, S), S.updates * S.update_row, 4 * S.history_block)
+        _prefetch(_history(histories, later, head, S), (S.taps - 1) * S.history_row, S.taps_block * S.history_block)
     await_inputs(PDL)
     x += token * S.row
     q = _convolve_token(x + q_at, q_earlier, S.key_dim, S.key_block)
@@ -181,14 +197,12 @@ def _decode(
     writes = (source != target) | (count == S.updates)
     places, inside = _state_places(states, target, head, values, S)
     tl.store(places, state, inside & writes & (target > 0))
-    if writes:
-        _clear_updates(pending, target, head, S)
-    elif target > 0:
+    tl.store(_count(pending, target, head, S), tl.where(writes, 0.0, count + 1.0), target > 0)
+    if (target > 0) & ~writes:
         update = _updates(pending, target, head, S) + count * S.update_row
         tl.store(update + keys, k, keys < S.key_dim)
         tl.store(update + S.key_dim + values, change, values < S.value_dim)
         tl.store(update + S.key_dim + S.value_dim, decay)
-        tl.store(update + S.key_dim + S.value_dim + 1, 1.0)
 
 
 @triton.jit
@@ -324,7 +338,7 @@ def _finish(x, out, pending, histories, chunks, requests, num_requests, norm, ep
         request = requests + tl.program_id(0) // S.heads * 5
         start, source, target = tl.load(request).to(tl.int64), tl.load(request + 2), tl.load(request + 3)
         _keep_history(x + start * S.row, histories, source, target, head, tl.load(request + 1), S)
-        _clear_updates(pending, target, head, S)
+        tl.store(_count(pending, target, head, S), 0.0, target > 0)
 
 
 def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
@@ -363,7 +377,7 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batc
     if decodes := len(batch.decodes):
         launch(_decode, decodes * heads)(
             x, out, *states, cache.conv, batch.decodes, weights.conv, *rates, *norm, shape,
-            num_warps=4, maxnreg=_THREE_PROGRAMS, **options,
+            cdiv(2 * multiprocessors(x.device), heads), num_warps=4, **options,
         )  # fmt: skip
     if chunks := len(batch.chunks):
         qkv, (inverses, scores) = x.new_empty(len(x), shape.gates), x.new_empty(2, chunks, heads, CHUNK, CHUNK)

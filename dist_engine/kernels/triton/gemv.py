@@ -105,7 +105,7 @@ def _tiling(width: int, depth: int, normed: bool, gated: bool, quantized: bool) 
             return 4, 1
         return (8, next_power_of_2(cdiv(depth, 512))) if depth <= 4096 else (4 if normed else 2, 8)
     if gated:
-        return 2, 2
+        return 2, 4 if depth >= 4096 and depth % 1024 == 0 else 2
     if normed:
         return 4, 8 if width <= 512 else 4 if depth > 2048 else 2
     return 4 if width > 2048 and depth <= 8192 else 2, 8 if depth > 2048 else 4
