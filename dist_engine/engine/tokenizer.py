@@ -7,6 +7,8 @@ from collections.abc import Container
 from typing import Any
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.files import ModelFiles
+from dist_engine.engine.kimi_tokenizer import load_kimi_tokenizer
 from dist_engine.errors import InvalidRequest, Refusal, quote
 
 # Tokenizing takes over 100 bytes of memory for each byte of text, and cannot be interrupted.
@@ -26,7 +28,12 @@ def _load(config: EngineConfig) -> Any:
         from transformers import AutoTokenizer  # takes seconds, which are spent while the ranks load
 
         try:
-            pretrained = AutoTokenizer.from_pretrained(
+            own = (
+                ModelFiles(name, download_dir=files.download_dir, offline=files.offline)
+                if settings.tokenizer
+                else files
+            )
+            pretrained = load_kimi_tokenizer(own) or AutoTokenizer.from_pretrained(
                 name,
                 revision=None if settings.tokenizer else files.revision,
                 cache_dir=files.download_dir,
