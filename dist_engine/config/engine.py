@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Literal, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from msgspec import Struct, structs
 
@@ -74,7 +74,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     layout_problems = list(_layout_problems(settings))
     try:
         files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
-        model = describe(files.read_json("config.json") or {}, settings.hf_overrides)
+        model = describe(_saved_config(files), settings.hf_overrides)
     except Refusal as refusal:
         raise Refusal("\n".join([str(refusal), *layout_problems])) from None
     if settings.quantization == "fp8" and model.quantization is None:
@@ -99,6 +99,15 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         max_num_batched_tokens=budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
     )
+
+
+def _saved_config(files: ModelFiles) -> dict[str, Any]:
+    """ModelOpt can describe its quantization in a file of its own."""
+    config = files.read_json("config.json") or {}
+    if not config.get("quantization_config") and (own := files.read_json("hf_quant_config.json")):
+        block = own.get("quantization")
+        config["quantization_config"] = {"quant_method": "modelopt"} | (block if isinstance(block, dict) else own)
+    return config
 
 
 def _dtype(settings: Settings, model: ModelSpec, on_gpu: bool) -> DType:

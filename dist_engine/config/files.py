@@ -57,7 +57,9 @@ class ModelFiles(Struct, frozen=True):
         except errors.RevisionNotFoundError:
             raise Refusal(f"Model {self.name!r} has no --revision {self.revision}.") from None
         except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
-            if is_offline_mode() and filename != "config.json":
+            # A mirror's 404 can lack the header by which the client knows that a file is absent.
+            absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+            if (absent or is_offline_mode()) and filename != "config.json":
                 return None
             seen = quote(error).splitlines()[0]
             raise Refusal(f"Cannot get {filename} of model {self.name!r}. {seen}", _NAME_HINT) from None

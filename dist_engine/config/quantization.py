@@ -1,4 +1,4 @@
-"""Reads a config.json's `quantization_config`. FP8 is supported, in two formats; all else is refused by name."""
+"""Reads a config.json's `quantization_config`. FP8 is supported, in three formats; all else is refused by name."""
 
 import re
 from collections.abc import Iterable
@@ -21,10 +21,18 @@ def read_quantization(saved: dict[str, Any] | None) -> Fp8Spec | None:
     method = saved.get("quant_method")
     if method == "compressed-tensors":
         return _compressed_tensors(saved)
+    if method == "modelopt":
+        return _modelopt(saved)
     if method != "fp8" or saved.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _unsupported(repr(saved["fmt"] if method == "fp8" else method or saved))
     ignored = [*(saved.get("modules_to_not_convert") or ()), *(saved.get("ignored_layers") or ())]
     return Fp8Spec(_block(saved.get("weight_block_size")), _patterns(ignored))
+
+
+def _modelopt(saved: dict[str, Any]) -> Fp8Spec:
+    if saved.get("quant_algo") != "FP8":
+        raise _unsupported(f"'modelopt' with {saved.get('quant_algo')}")
+    return Fp8Spec(None, _patterns(saved.get("exclude_modules") or saved.get("ignore") or ()))
 
 
 def _compressed_tensors(saved: dict[str, Any]) -> Fp8Spec:
@@ -55,5 +63,10 @@ def _block(sizes: Any) -> tuple[int, int] | None:
 
 def _patterns(names: Iterable[str]) -> tuple[str, ...]:
     names = (re.sub(r"^(model\.)?language_model\.(model\.)?", "", name) for name in names)
-    patterns = (name[3:] if name.startswith("re:") else rf"(.*\.)?{re.escape(name)}(\.|$)" for name in names)
+    patterns = (name[3:] if name.startswith("re:") else _module_pattern(name) for name in names)
     return tuple(re.compile(pattern).pattern for pattern in patterns)
+
+
+def _module_pattern(name: str) -> str:
+    """A module and all that is in it. A star is any text."""
+    return r"(.*\.)?" + ".*".join(map(re.escape, name.split("*"))) + r"(\.|$)"
