@@ -90,7 +90,8 @@ def content_text(content: Any, name: str) -> str:
     for part in content:
         kind = str(part.get("type")) if isinstance(part, Mapping) else None
         if kind is not None and kind not in _TEXT_PARTS:
-            raise InvalidRequest(f"{name} has a part of type {kind!r:.60}. Only text is supported.", name)
+            why = "Only text is supported, since the engine loads no model's vision or audio tower."
+            raise InvalidRequest(f"{name} has a part of type {kind!r:.60}. {why}", name)
         texts.append(part.get(_TEXT_PARTS[kind]) if kind else part)
         if not isinstance(texts[-1], str):
             raise InvalidRequest(f"{name} has a part with no text.", name)

@@ -129,6 +129,12 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return min(filter(None, (layer.attention.window for layer in self.layers)), default=None)
 
     @property
+    def notes(self) -> list[str]:
+        """For the start-up log."""
+        text_only = f"{self.architecture} serves text only: its vision tower and any audio tower are not loaded"
+        return [text_only] if self.multimodal else []
+
+    @property
     def has_sinks(self) -> bool:
         return any(layer.attention.sinks for layer in self.layers)
 

@@ -120,7 +120,7 @@ _refuse(
     many="allowed-media-domains",
 )
 _ignore(
-    "only text models are supported",
+    "only the text model is ever loaded",
     switch="""language-model-only skip-mm-profiling interleave-mm-strings mm-device-do-normalize
         disable-chunked-mm-input enable-shm-tensor-arena""",
     one="""mm-processor-cache-gb mm-processor-cache-type mm-processor-device mm-hasher-algorithm

@@ -52,7 +52,7 @@ def survey_backends(settings: Settings) -> Survey:
 
     try:
         choice = choose_backend(config, examine)
-        survey.chosen, survey.notes = choice.name, choice.notes
+        survey.chosen, survey.notes = choice.name, config.model.notes + choice.notes
     except Refusal as refusal:
         survey.refusal = str(refusal)
     for name in registry.known_names():
