@@ -97,6 +97,13 @@ def test_a_backend_with_no_latent_attention_is_refused_for_deepseek(tiny):
     assert "MLA" in refusal_of(tiny("deepseek_v3"), attention_backend=plugin("DeclaresNoLse"))
 
 
+@pytest.mark.parametrize("name", ["DeclaresNoLse", "Base2"])
+def test_attention_sinks_need_a_right_lse_under_any_layout(tiny, name):
+    refusal = refusal_of(tiny("gpt_oss"), attention_backend=plugin(name), max_model_len=64)
+    assert "softmax LSE, needed by the model's attention sinks" in refusal
+    assert advice_in(refusal) == [{"attention_backend": "TORCH"}]
+
+
 def test_a_window_no_shorter_than_the_context_asks_for_nothing(tiny):
     start(tiny("phi3", sliding_window=262144), attention_backend=plugin("IgnoresTheWindow")).close()
 

@@ -16,6 +16,13 @@ SIZES += ["num_local_experts", "num_experts", "n_routed_experts", "num_experts_p
 NOT_DEFAULT = {"granitemoehybrid": {"layer_types": ["attention"] * 32}, "mistral3": {"text_config": {}}}
 
 
+def without_unread_rope_keys(model):
+    for layer in model.layers:
+        for unread in ("rope_type", "type", "max_position_embeddings"):
+            layer.rope.scaling.pop(unread, None)
+    return model
+
+
 def sizes_alone(config):
     return {key: config[key] for key in [*SIZES, "model_type"] if key in config}
 
@@ -27,11 +34,7 @@ def test_keys_that_a_config_leaves_out_take_transformers_defaults(family):
     bare = sizes_alone(whole) | given
     if isinstance(family, Wrapper):
         bare |= {"text_config": sizes_alone(whole["text_config"]), "tie_word_embeddings": whole["tie_word_embeddings"]}
-    ours, theirs = describe(bare), describe(whole)
-    for layer in (*ours.layers, *theirs.layers):
-        for unread in ("rope_type", "type", "max_position_embeddings"):
-            layer.rope.scaling.pop(unread, None)
-    assert ours == theirs
+    assert without_unread_rope_keys(describe(bare)) == without_unread_rope_keys(describe(whole))
 
 
 def test_sizes_are_read_as_vllm_reads_them():
@@ -40,6 +43,7 @@ def test_sizes_are_read_as_vllm_reads_them():
 
 LLAMA = dict.fromkeys(SIZES[:3], 64) | {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+TWO_EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 
 
@@ -71,6 +75,25 @@ def test_an_override_reaches_the_text_model_of_a_multimodal_one(overrides):
     assert (model.layers[0].rope.kind, model.hidden_size, model.dtype) == ("yarn", 64, "bfloat16")
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"model_type": "gemma3_text", "rope_scaling": LINEAR, "rope_local_base_freq": 500, "sliding_window_pattern": 3},
+        {"model_type": "gemma4_text", "attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64},
+        {"model_type": "gemma4_text", "num_global_key_value_heads": 1, "num_kv_shared_layers": 18},
+    ],
+    ids=str,
+)
+def test_googles_spelling_of_gemma_is_read_as_transformers_respells_it(saved):
+    ours, theirs = describe(saved), describe(AutoConfig.for_model(**copy.deepcopy(saved)).to_dict())
+    assert without_unread_rope_keys(ours) == without_unread_rope_keys(theirs)
+
+
+def test_minimaxs_own_key_says_how_much_of_a_head_rotates():
+    saved = LLAMA | TWO_EXPERTS | {"model_type": "minimax_m2", "num_key_value_heads": 2}
+    assert describe(saved | {"rotary_dim": 64}) == describe(saved | {"partial_rotary_factor": 0.5}) != describe(saved)
+
+
 def test_an_override_wins_under_another_name_of_its_key():
     assert describe(LLAMA | {"dtype": "bfloat16"}, {"torch_dtype": "float16"}).dtype == "float16"
 
@@ -80,6 +103,14 @@ def test_an_override_wins_under_another_name_of_its_key():
     [
         ({"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 8}, "layer_types"),
         ({"model_type": "qwen3", "num_key_value_heads": 2, "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}, "Layer 1 .* Mamba"),
+        ({"model_type": "gpt_oss", "swiglu_limit": 5, **TWO_EXPERTS}, "swiglu_limit"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"1": {"sliding_window": 4}}}, "per_layer_config"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"model_type": "minimax_m2", "attn_type_list": [1, 0], **TWO_EXPERTS}, "attn_type_list"),
+        ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -96,5 +127,5 @@ def test_a_key_that_changes_the_model_and_is_not_obeyed_is_refused(changes, key)
 
 def test_an_unknown_architecture_comes_first_and_hides_no_problem_of_the_layout(tmp_path):
     (tmp_path / "config.json").write_text('{"architectures": ["Unheard"]}')
-    with pytest.raises(Refusal, match="(?s)^Architecture Unheard.*does not divide"):
+    with pytest.raises(Refusal, match="(?s)^Architecture Unheard.*Supported .*GptOssForCausalLM.*does not divide"):
         resolve(Settings(model=str(tmp_path), tensor_parallel_size=3, decode_context_parallel_size=2), "cpu")

@@ -2,6 +2,8 @@ import pytest
 import torch
 
 from dist_engine.config.model import MoESpec
+from dist_engine.kernels.activation import CLAMPED_SWIGLU
+from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.registry import (
     fused_experts,
     select_experts,
@@ -50,3 +52,22 @@ def test_experts_equal_their_reference(dtype, tokens, held, first, hidden, width
     down = randn(held, hidden, width, dtype=dtype) / width**0.5
     arguments = (x, ids, weights, gate_up, down, first, "silu")
     assert_close(fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments))
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize(("tokens", "down_bias"), [(1, True), (9, False), (9, True)])
+def test_experts_with_biases_and_a_clamped_swiglu_equal_their_reference(tokens, down_bias, quantized):
+    ids, weights = torch.rand(tokens, 5, device=DEVICE).topk(3).indices.int(), torch.rand(tokens, 3, device=DEVICE)
+    matrices = randn(4, 80, 48) / 2, randn(4, 48, 40) / 64  # large enough to be clamped
+    gate_up, down = map(Fp8Tensor.of, matrices) if quantized else matrices
+    biases = (randn(4, 80) * 4).half(), randn(4, 48).half() if down_bias else None
+    if not quantized:
+        gate_up, down = gate_up.half(), down.half()
+    arguments = (randn(tokens, 48).half(), ids, weights / 4, gate_up, down, 1, CLAMPED_SWIGLU, biases)
+    assert_close(fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments))
+
+
+def test_routing_with_a_scale_for_each_expert_equals_its_reference():
+    arguments = randn(9, 12), None, MoESpec(count=12, active=3, width=8, normalize=True), randn(12)
+    seen, wanted = (by_expert(*each(*arguments))[1] for each in (select_experts.on_gpu, select_experts.reference))
+    assert_close(seen, wanted)

@@ -4,12 +4,15 @@ import torch
 from dist_engine.kernels.activation import ACTIVATIONS
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.registry import (
+    add_normalized,
     add_rms_norm,
+    apply_sinks,
     gated_activation,
     linear,
     norm_linear,
     rms_norm,
     rotate_and_cache,
+    sum_squares,
 )
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
@@ -75,3 +78,33 @@ def test_a_linear_layer_equals_its_reference(dtype, tokens, width, depth, activa
         for seen, wanted in zip(norm_linear.on_gpu(*arguments), norm_linear.reference(*arguments), strict=True):
             assert_close(seen, wanted)
         assert norm.residual.equal(x)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_adding_a_normalized_update_equals_its_reference(dtype, scaled):
+    arguments = *randn(2, 5, 2816, dtype=dtype), randn(2816), 1e-6, randn(1, dtype=dtype) if scaled else None
+    assert_close(add_normalized.on_gpu(*arguments), add_normalized.reference(*arguments))
+
+
+@pytest.mark.parametrize("heads", [0, 3, 20])
+def test_sinks_equal_their_reference(dtype, heads):
+    out, lse, sinks = randn(4, heads, 24, dtype=dtype), randn(heads, 4).T * 3, randn(heads)
+    assert_close(apply_sinks.on_gpu(out, lse, sinks), apply_sinks.reference(out, lse, sinks))
+
+
+@pytest.mark.parametrize("variant", ["query scales", "keys are values", "no keys", "across heads"])
+def test_the_families_variants_of_the_rotation_equal_their_reference(dtype, variant):
+    q, k, v, none = randn(4, 11, 24, dtype=dtype).split([5, 3, 3, 0], dim=1)
+    angles, norms, squares = randn(50, 8), HeadNorms(randn(24), randn(24), 1e-6, values=True), None
+    rotary = Rotary(torch.cat([angles.cos(), angles.sin()], 1), query_scales=randn(50) if "scales" in variant else None)
+    k, v = {"keys are values": (k, k), "no keys": (none, none)}.get(variant, (k, v))
+    if variant == "across heads":
+        norms, squares = HeadNorms(randn(5 * 24), randn(3 * 24), 1e-6), sum_squares.on_gpu(q, k, 0.01, 0.02)
+        assert_close(squares, sum_squares.reference(q, k, 0.01, 0.02))
+    positions, slots = (torch.tensor(x, dtype=torch.int32, device=DEVICE) for x in ([0, 49, 7, 7], [11, -1, 0, 5]))
+    theirs, rest = (ours := randn(2, 3, 4, 3, 24, dtype=dtype)).clone(), (positions, slots, rotary, norms)
+    assert_close(
+        rotate_and_cache.on_gpu(q, k, v, *ours, *rest, mean_squares=squares),
+        rotate_and_cache.reference(q, k, v, *theirs, *rest, mean_squares=squares),
+    )
+    assert_close(ours, theirs)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import statistics
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from dist_engine.errors import Refusal
-from tests.support.checkpoints import Tiny
-from tests.support.engines import assert_equal_to_reference, generate, start, tokens_of
+from tests.support.checkpoints import Tiny, auto_class, reference_logprobs
+from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, tokens_of
 from tests.support.fp8 import load_reference, with_weights
 from tests.support.processes import pids_of
 
@@ -77,13 +78,28 @@ def test_bin_weights_load_and_run_no_code(tiny, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "granitemoe", "deepseek_v3", "minimax_m2", "glm4_moe"])
 def test_experts_stored_fused_load_like_those_stored_one_by_one(tiny, tmp_path, family):
     fused = {name: tensor.clone() for name, tensor in tiny(family).model.state_dict().items()}
     assert any(tensor.ndim == 3 for tensor in fused.values())
     path = with_weights(tiny(family).path, tmp_path / "m", fused)
     check(path, tiny(family).model)
     check(path, tiny(family).model, ep=True)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "kimi_k25"])
+@pytest.mark.parametrize(
+    ("body", "head"), [("model.language_model.", "lm_head."), ("language_model.model.", "language_model.lm_head.")]
+)
+def test_a_text_model_loads_under_either_name_beside_a_tower_and_a_draft_head(
+    tiny, tmp_path, caplog, family, body, head
+):
+    caplog.set_level("INFO", "dist_engine")
+    tensors = {"mtp.fc.weight": torch.ones(3)}
+    for name, tensor in tiny(family).model.state_dict().items():
+        tensors[name.replace("model.language_model.", body).replace("lm_head.", head)] = tensor.clone()
+    check(with_weights(tiny(family).path, tmp_path / "m", tensors), tiny(family).model)
+    assert caplog.text.count("vision tower and any audio tower are not loaded") == 1
 
 
 def test_a_template_that_adds_the_start_token_gets_no_second_one(tiny, tmp_path):
@@ -153,6 +169,18 @@ def test_dummy_weights_need_only_a_config_and_agree_between_replicas(tiny, tmp_p
     with start(tmp_path, load_format="dummy", skip_tokenizer_init=True, dp=2) as llm:
         first, second = tokens_of(generate(llm, [[1, 2], [1, 2]]))
     assert first == second
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gemma4_text", "gpt_oss", "minimax_m2"])
+def test_bfloat16_on_the_cpu_is_as_close_to_float32_as_in_transformers(tiny, family):
+    """The hidden size is one that the C kernels take."""
+    model = tiny(family, hidden_size=96, initializer_range=0.05)
+    with start(model, dtype="bfloat16") as llm:
+        results = generate(llm, model.prompts(3, 12, 30, 7), max_tokens=16)
+    narrow = auto_class(family).from_pretrained(model.path, dtype=torch.bfloat16)
+    texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+    theirs = torch.cat([reference_logprobs(narrow, x) - reference_logprobs(model.model, x) for x in texts]).abs().mean()
+    assert statistics.mean(gap for result in results for gap in logprob_gaps(model.model, result)) < 1.5 * theirs
 
 
 def test_a_rank_takes_little_more_memory_than_its_share_while_loading(tmp_path):

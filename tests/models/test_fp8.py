@@ -30,6 +30,48 @@ def test_each_format_equals_transformers_on_the_dequantized_weights(tiny, tmp_pa
         check(model, **layout)
 
 
+@pytest.mark.parametrize(
+    ("family", "form", "layout"),
+    [
+        ("glm4_moe", "channel", {"tp": 3}),
+        ("minimax_m2", "block", {"tp": 3, "ep": True}),
+        ("mistral3", "tensor", {"tp": 2, "dcp": 2}),
+        ("gemma3", "channel", {"tp": 2}),
+        ("gemma4", "block", {"tp": 3}),
+        ("gemma4_text", "channel", {"tp": 2}),
+        ("granitemoehybrid", "channel", {"tp": 3}),
+        ("gpt_oss", "block", {"tp": 3}),
+    ],
+    ids=str,
+)
+def test_each_family_loads_in_fp8(tiny, tmp_path, family, form, layout):
+    check(save_fp8(tiny(family), tmp_path, form, block=(16, 16)), **layout)
+
+
+def test_qwen3_vls_experts_load_transposed_as_they_are_published(tiny, tmp_path):
+    model = save_fp8(tiny("qwen3_vl_moe"), tmp_path, "block", block=(16, 16))
+    for source, reference in ((model.path, model.model), (tiny("qwen3_vl_moe").path, tiny("qwen3_vl_moe").model)):
+        saved = load_file(source / "model.safetensors")
+        turned = {name: x.mT.contiguous() if ".experts." in name else x for name, x in saved.items()}
+        shapes = {each["model.language_model.layers.0.mlp.experts.down_proj"].shape for each in (saved, turned)}
+        assert shapes == {(7, 48, 32), (7, 32, 48)}
+        check(Tiny(source, reference), tp=3)
+        check(Tiny(with_weights(source, tmp_path / f"turned-{source.name}", turned), reference), tp=3)
+
+
+def test_modelopts_fp8_is_found_in_its_own_file(tiny, tmp_path):
+    model = save_fp8(tiny("llama"), tmp_path, "tensor")
+    tensors = {name: x.squeeze() for name, x in load_file(model.path / "model.safetensors").items()}
+    tensors["model.layers.0.mlp.up_proj.input_scale"] = torch.tensor(0.5)
+    path = with_weights(model.path, tmp_path / "m", tensors, quantization_config=None)
+    own = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
+    (path / "hf_quant_config.json").write_text(json.dumps(own))
+    check(Tiny(path, model.model), tp=2)
+    (path / "hf_quant_config.json").write_text(json.dumps(own).replace("FP8", "NVFP4"))
+    with pytest.raises(Refusal, match="NVFP4 is not supported"):
+        start(path)
+
+
 def test_layers_that_a_checkpoint_leaves_in_16_bits_stay_so(tiny, tmp_path):
     check(save_fp8(tiny("qwen2"), tmp_path, "block", keep=["layers.0.mlp.down", "layers.1.self_attn.k_proj"]), tp=2)
 
@@ -114,6 +156,15 @@ def rounding_its_cache(path, key_scale, value_scale):
     model = load_reference(path)
     model.set_attn_implementation("rounded")
     return model
+
+
+def test_a_layer_that_shares_a_cache_takes_its_owners_scales(tiny, tmp_path):
+    model, tensors = tiny("gemma4_text"), load_file(tiny("gemma4_text").path / "model.safetensors")
+    for layer in range(3):
+        tensors |= {f"model.layers.{layer}.self_attn.{kind}_scale": torch.tensor([0.03]) for kind in "kv"}
+    with start(with_weights(model.path, tmp_path / "m", tensors), kv_cache_dtype="fp8") as llm:
+        results = generate(llm, model.prompts(3, 2))  # within the window, which that reference lacks
+    assert mean_gap(rounding_its_cache(model.path, 0.03, 0.03), results) < 1e-3
 
 
 def mean_gap(model, results):

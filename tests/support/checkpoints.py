@@ -51,6 +51,7 @@ _HYBRID |= {"linear_value_head_dim": 12, "head_dim": 32}
 _HYBRID_EXPERTS = _HYBRID | _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 40}
 _MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 32.0, "original_max_position_embeddings": 16}
 _MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+_GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "truncate": False}
 _GRANITE = {
     "attention_multiplier": 0.25,
     "embedding_multiplier": 3.0,
@@ -85,7 +86,7 @@ FAMILIES = {
     "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16, "partial_rotary_factor": 0.5},
     # As in the published sizes, an expert's width is the hidden size, so a shape does not tell which way it was saved.
     "gpt_oss": {"intermediate_size": 48, "num_local_experts": 5, "num_experts_per_tok": 2, "head_dim": 16}
-    | {"sliding_window": 9, "max_position_embeddings": 131072},
+    | {"sliding_window": 9, "rope_parameters": _GPT_OSS_ROPE},
     "granitemoehybrid": _GRANITE
     | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 2}
     | {"num_local_experts": 0, "shared_intermediate_size": 64},
@@ -125,16 +126,24 @@ class Tiny:
         return [rng.choices(range(self.model.config.get_text_config().vocab_size), k=length) for length in lengths]
 
 
-def save_tiny(path, family, **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+def auto_class(family):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
+
+
+def random_model(family, keys, dtype):
+    from transformers import AutoConfig
 
     torch.manual_seed(0)
-    keys = COMMON | FAMILIES[family] | changes
     if family in WRAPPERS:
-        keys = WRAPPERS[family] | {"text_config": keys, "initializer_range": keys["initializer_range"]}
+        keys = WRAPPERS[family] | {"text_config": keys, "initializer_range": keys.get("initializer_range", 0.02)}
     config = AutoConfig.for_model(family, **copy.deepcopy(keys))
-    auto = AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
-    model = auto.from_config(config, dtype=torch.float32).eval()
+    return auto_class(family).from_config(config, dtype=dtype).eval()
+
+
+def save_tiny(path, family, **changes):
+    model = random_model(family, COMMON | FAMILIES[family] | changes, torch.float32)
     # transformers starts biases at 0 and norms at 1, where dropping one would go unseen.
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten

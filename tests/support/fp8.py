@@ -7,10 +7,10 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import Tiny
+from tests.support.checkpoints import Tiny, auto_class
 
 FP8 = torch.float8_e4m3fn
-MATRICES = re.compile(r"(_proj|_with_mqa|\.w[123]|put_linear)\.weight$")
+MATRICES = re.compile(r"(_proj|_with_mqa|\.w[123]|put_linear)\.weight$|experts\.\w+_proj$")
 
 
 def _compressed(strategy):
@@ -44,9 +44,9 @@ def with_weights(source, path, tensors, **config):
 
 
 def load_reference(path):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+    return auto_class(AutoConfig.from_pretrained(path).model_type).from_pretrained(path, dtype=torch.float32).eval()
 
 
 def save_fp8(tiny, folder, form, block=(16, 32), keep=()):

@@ -12,6 +12,7 @@ from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import Batch
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
+from dist_engine.kernels.activation import CLAMPED_SWIGLU
 from dist_engine.kernels.delta_net import DeltaNetWeights, StateBatch, StateCache
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
@@ -78,6 +79,33 @@ def rotary(dtype, cache_dtype):
     registry.rotate_and_cache.on_gpu(q, k, v, *cache, ints(64), ints(64), Rotary(torch.empty(4096, 128)), norms)
 
 
+def gpt_oss(tokens, dtype):
+    """gpt-oss-20b's sinks and experts."""
+    registry.apply_sinks.on_gpu(torch.empty(tokens, 64, 64, dtype=dtype), torch.empty(tokens, 64), torch.empty(64))
+    x, gate_up, down = (torch.empty(*rows, 2880, dtype=dtype) for rows in ((tokens,), (32, 2 * 2880), (32, 2880)))
+    biases, ids, weights = (gate_up[..., 0], down[..., 0]), ints(tokens, 4), torch.empty(tokens, 4)
+    registry.fused_experts.on_gpu(x, ids, weights, gate_up, down, 0, CLAMPED_SWIGLU, biases)
+
+
+def gemma4(dtype):
+    """Gemma-4-26B-A4B's router, sandwich norm and full layers, and a layer that computes no keys."""
+    x, spec = torch.empty(64, 2816, dtype=dtype), MoESpec(count=128, active=8, width=704, normalize=True)
+    registry.select_experts.on_gpu(torch.empty(64, 128, dtype=dtype), None, spec, torch.empty(128))
+    registry.add_normalized.on_gpu(x, x, x[0], 1e-6, x[0, :1])
+    q, k, none = torch.empty(64, 18, 512, dtype=dtype).split([16, 2, 0], dim=1)
+    cache, norms = torch.empty(2, 512, 16, 2, 512, dtype=dtype), HeadNorms(q[0, 0], k[0, 0], 1e-6, values=True)
+    for keys in (k, none):
+        registry.rotate_and_cache.on_gpu(q, keys, keys, *cache, ints(64), ints(64), Rotary(torch.empty(9, 512)), norms)
+
+
+def minimax(dtype):
+    """MiniMax-M2's norm across the heads, and with it Ministral 3's scales on the queries."""
+    q, k, v = torch.empty(64, 64, 128, dtype=dtype).split([48, 8, 8], dim=1)
+    cache, norms = torch.empty(2, 512, 16, 8, 128, dtype=dtype), HeadNorms(q[0].flatten(), k[0].flatten(), 1e-6)
+    rope, squares = Rotary(torch.empty(9, 64), query_scales=torch.empty(9)), registry.sum_squares.on_gpu(q, k, 0.5, 0.5)
+    registry.rotate_and_cache.on_gpu(q, k, v, *cache, ints(64), ints(64), rope, norms, mean_squares=squares)
+
+
 def delta_net(dtype):
     """Qwen3.5-9B's."""
     conv, rates = torch.empty(8192, 1, 4, dtype=dtype), torch.empty(32)
@@ -111,6 +139,8 @@ def launches(capability, everything):
         return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
     calls = [partial(small_kernels, half), partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
+    if everything:
+        calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):
         calls.append(partial(delta_net, dtype))
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():

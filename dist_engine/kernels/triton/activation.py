@@ -27,7 +27,7 @@ def activate(x, ACTIVATION: tl.constexpr):
 def apply_gate(gate, up, ACTIVATION: tl.constexpr):
     if ACTIVATION == "clamped_swiglu":
         gate = tl.minimum(gate, _LIMIT, tl.PropagateNan.ALL)
-        y = gate * tl.sigmoid(_ALPHA * gate) * (tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1)
+        y = gate * tl.sigmoid(gate * _ALPHA) * (tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1)
     else:
         y = activate(gate, ACTIVATION) * up
     return y

@@ -90,10 +90,11 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         if not (scales and (saved := source.find_key(stored.key)) and len(stored.shape) == 2):
             return None
         (height, width), counts = saved.shape[-2:], (*scales.shape[len(stored.expert) :], 1, 1)[:2]
-        one_row = (height, 1) if stored.transposed else (1, width)
-        for rows, columns in filter(None, [(height, width), one_row, self._block]):
+        if stored.transposed:
+            height, width, counts = width, height, counts[::-1]
+        for rows, columns in filter(None, [(height, width), (1, width), self._block]):
             if counts == (ceil_div(height, rows), ceil_div(width, columns)):
-                return scales, (columns, rows) if stored.transposed else (rows, columns)
+                return scales, (rows, columns)
         return None
 
     def _read(self, source: WeightSource, stored: Stored, part: Slice) -> Fp8Tensor:

@@ -1,0 +1,87 @@
+"""Published config files and launch lines, from the folder that MODEL_CONFIG_DIR names.
+
+It has a folder for each model, named OWNER--MODEL. The launch lines are in launch-lines.txt beside it.
+"""
+
+import json
+import os
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+
+from dist_engine.cli.main import run
+from dist_engine.config.engine import resolve
+from dist_engine.config.settings import Settings
+from dist_engine.errors import Refusal
+from dist_engine.models.loader import weight_bytes
+from dist_engine.parallel.layout import ParallelRank
+
+FOLDER = Path(os.environ["MODEL_CONFIG_DIR"]) if "MODEL_CONFIG_DIR" in os.environ else None
+MODELS = sorted(each.name for each in FOLDER.iterdir()) if FOLDER else []
+LINES = (FOLDER.parent / "launch-lines.txt").read_text().splitlines() if FOLDER else []
+# What the engine lacks for a model, as its refusal must name it.
+LACKING = {
+    "deepseek-ai--DeepSeek-V3.2": "Architecture DeepseekV32ForCausalLM",
+    "deepseek-ai--DeepSeek-V4-Flash": "Architecture DeepseekV4ForCausalLM",
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Architecture NemotronHForCausalLM",
+    "zai-org--GLM-5.2-FP8": "Architecture GlmMoeDsaForCausalLM",
+    "moonshotai--Kimi-K2.5": "Quantization .* int4",
+    "nvidia--Gemma-4-31B-IT-NVFP4": "Quantization .*NVFP4",
+    "nvidia--Qwen3-235B-A22B-NVFP4": "Quantization .*NVFP4",
+    "nvidia--Qwen3.6-27B-NVFP4": "Quantization 'modelopt'",
+    "openai--gpt-oss-120b": "Quantization 'mxfp4'",
+}
+IN_16_BITS = {"quantization_config": None}
+
+
+def lacks_architecture(model):
+    return LACKING.get(model, "").startswith("Architecture")
+
+
+@pytest.mark.parametrize("model", [each for each in MODELS if each in LACKING])
+def test_a_model_that_needs_what_we_lack_is_refused_for_that(model):
+    with pytest.raises(Refusal, match=f"^{LACKING[model]}"):
+        resolve(Settings(model=str(FOLDER / model)), "cpu")
+
+
+def count_text_parameters(folder):
+    from transformers import AutoConfig, AutoModel
+
+    saved = json.loads((folder / "config.json").read_text())
+    saved = {key: value for key, value in saved.items() if key not in ("auto_map", "quantization_config")}
+    if saved["model_type"] == "kimi_k2":
+        saved["model_type"] = "deepseek_v3"
+    config = AutoConfig.for_model(**saved)
+    text = config.get_text_config()
+    with torch.device("meta"):
+        body = AutoModel.from_config(text).num_parameters()
+    return body + (0 if config.tie_word_embeddings else text.vocab_size * text.hidden_size)
+
+
+@pytest.mark.parametrize("model", [each for each in MODELS if not lacks_architecture(each)])
+def test_a_model_has_as_many_weights_as_in_transformers(model):
+    config = resolve(
+        Settings(model=str(FOLDER / model), hf_overrides=IN_16_BITS, dtype="float32", max_model_len=2), "cpu"
+    )
+    assert weight_bytes(config, ParallelRank(0)) / 4 == pytest.approx(count_text_parameters(FOLDER / model), rel=1e-6)
+
+
+@pytest.mark.usefixtures("without_interpreter")
+@pytest.mark.parametrize("line", [each for each in LINES if not each.startswith("#")], ids=lambda line: line[:60])
+def test_a_launch_line_passes_check_but_for_what_we_lack(line, capsys):
+    model, *flags = shlex.split(line)
+    command = ["check", str(FOLDER / model), "--device", "cpu", "--json"]
+    if model in LACKING:
+        with pytest.raises(Refusal, match=f"^{LACKING[model]}"):
+            run(command + flags)
+        if lacks_architecture(model):
+            return
+        flags += ["--hf-overrides", json.dumps(IN_16_BITS)]
+    if "--pipeline-parallel-size" in flags:
+        with pytest.raises(Refusal, match="^--pipeline-parallel-size 2 is not supported[^\n]*$"):
+            run(command + flags)
+        flags[flags.index("--pipeline-parallel-size") + 1] = "1"
+    capsys.readouterr()
+    assert run(command + flags) == 0 and json.loads(capsys.readouterr().out)["ok"]
