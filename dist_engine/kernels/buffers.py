@@ -49,15 +49,19 @@ class Buffers:
     def __init__(self, device: torch.device, persistent: bool = False) -> None:
         self.device, self.persistent = device, persistent
         self._memory: dict[Hashable, Tensor] = {}
-        self._packed: dict[Hashable, _Packed] = {}  # making a tensor's views takes longer than sending it
+        # Making a tensor's views takes longer than sending it.
+        self._views: dict[Hashable, Tensor] = {}
+        self._packed: dict[Hashable, _Packed] = {}
 
     def empty(self, name: Hashable, *shape: int) -> Tensor:
         """An int32 tensor."""
         if not self.persistent:
             return torch.empty(shape, dtype=torch.int32, device=self.device)
-        if name not in self._memory:
-            self._memory[name] = torch.zeros(math.prod(shape), dtype=torch.int32, device=self.device)
-        return self._memory[name][: math.prod(shape)].view(shape)
+        if (view := self._views.get((name, shape))) is None:
+            if name not in self._memory:
+                self._memory[name] = torch.zeros(math.prod(shape), dtype=torch.int32, device=self.device)
+            view = self._views[name, shape] = self._memory[name][: math.prod(shape)].view(shape)
+        return view
 
     def upload(self, name: Hashable, *arrays: np.ndarray) -> list[Tensor]:
         """As the function `upload`."""
