@@ -85,7 +85,7 @@ def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
 
 def _attend_with_lse(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: LayerShape) -> tuple[Tensor, Tensor]:
     requests, heads, queries, dim = q.shape
-    # A KV head's query heads become more rows of one product, so that no key is copied for each of them.
+    # A KV head's query heads become more rows of one GEMM, so that no key is copied for each of them.
     scores = (q * layer.scale).reshape(requests, layer.num_kv_heads, -1, dim) @ k.transpose(2, 3)
     scores = scores.view(requests, heads, queries, -1).masked_fill_(~visible, -torch.inf)
     lse = scores.logsumexp(dim=-1)

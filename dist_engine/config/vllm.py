@@ -98,7 +98,7 @@ _refuse(
     many="lora-modules lora-target-modules",
 )
 _ignore(
-    "no model has a recurrent state",
+    "recurrent states are float32, with one set of kernels and one way to take snapshots",
     switch="enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint use-replayssm",
     one="""mamba-backend mamba-ssu-algorithm mamba-prefill-backend mamba-cache-philox-rounds mamba-cache-dtype
         mamba-ssm-cache-dtype mamba-block-size replayssm-buffer-len gdn-prefill-backend kda-prefill-backend

@@ -52,17 +52,17 @@ def test_samples_equal_their_reference(dtype):
     assert find_thresholds.on_gpu(logits, temperatures, *filters).equal(thresholds)
     for limit in (None, thresholds):
         ours, theirs = (
-            draw(logits, temperatures, noise, limit) for draw in (sample_tokens.on_gpu, sample_tokens.reference)
+            sample(logits, temperatures, noise, limit) for sample in (sample_tokens.on_gpu, sample_tokens.reference)
         )
         assert ours.equal(theirs)
 
 
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_samples_follow_the_softmax(varying):
-    draws, logits = 40000, torch.linspace(-4, 2, 16, device=DEVICE)
-    noise = keys(range(draws), [3] * draws) if varying == "seed" else keys([7] * draws, range(draws))
-    tokens = sample_tokens(logits.repeat(draws, 1), torch.full((draws,), 1.5, device=DEVICE), noise)
-    expected = (logits / 1.5).softmax(dim=0) * draws
+    samples, logits = 40000, torch.linspace(-4, 2, 16, device=DEVICE)
+    noise = keys(range(samples), [3] * samples) if varying == "seed" else keys([7] * samples, range(samples))
+    tokens = sample_tokens(logits.repeat(samples, 1), torch.full((samples,), 1.5, device=DEVICE), noise)
+    expected = (logits / 1.5).softmax(dim=0) * samples
     chi_square = ((tokens.bincount(minlength=16) - expected) ** 2 / expected).sum()
     assert chi_square < 37.7  # the 99.9th percentile, at 15 degrees of freedom
 

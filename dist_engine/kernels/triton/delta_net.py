@@ -258,7 +258,7 @@ def _queries_and_keys(qkv, head, count, S: tl.constexpr):
 
 @triton.jit
 def _solve(x, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.constexpr, PDL: tl.constexpr):
-    """For one chunk and head: T, the decayed products of its queries and keys, and g."""
+    """For one chunk and head: T, its decayed attention scores, and g."""
     job = tl.program_id(0).to(tl.int64)
     chunk, head = chunks + job // S.heads * 3, tl.program_id(0) % S.heads
     first, count, index = tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.arange(0, _CHUNK)
