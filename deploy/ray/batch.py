@@ -14,6 +14,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 for size in ("--tp", "--dcp", "--dp"):
     parser.add_argument(size, type=int, default=1)
+parser.add_argument("--device", default="auto", help="cuda waits for nodes with GPUs that have not joined yet")
 arguments = parser.parse_args()
 
 with LLM(
@@ -21,6 +22,7 @@ with LLM(
     tensor_parallel_size=arguments.tp,
     decode_context_parallel_size=arguments.dcp,
     data_parallel_size=arguments.dp,
+    device=arguments.device,
     distributed_executor_backend="ray",
 ) as llm:
     for result in llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=32)):

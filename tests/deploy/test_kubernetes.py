@@ -125,6 +125,7 @@ def test_every_pod_has_what_serving_needs(base):
         assert all("valueFrom" in each for each in container["env"] if each["name"].endswith(("_TOKEN", "_KEY")))
         if "nvidia.com/gpu" in container["resources"]["limits"]:
             assert pod["initContainers"][0]["command"] == ["dist-engine", "check"]
+            assert "device: cuda" in config_of(base) or pod["initContainers"][0]["args"][-2:] == ["--device", "cuda"]
         if container["name"] in ("serve", "leader"):
             drain = (
                 yaml.safe_load(config_of(base))["shutdown-timeout"]
@@ -138,8 +139,14 @@ def config_of(base):
 
 
 def start_container(hosts, base, container, address, model):
-    """With its own words and environment, but for the paths of its volumes, the model and the secrets' values."""
-    (hosts.folder / "config.yaml").write_text(config_of(base).replace(SMOLLM, str(model.path)))
+    """With its own words and environment, but for the paths of its volumes, the model, the device and the secrets."""
+
+    def localised(text):
+        return (
+            text.replace("/etc/dist-engine", str(hosts.folder)).replace(SMOLLM, str(model.path)).replace("cuda", "cpu")
+        )
+
+    (hosts.folder / "config.yaml").write_text(localised(config_of(base)))
     given = hosts.env | {"POD_IP": address, "HF_TOKEN": "hf_x", "VLLM_API_KEY": "key"}
     env = {each["name"]: each.get("value") or given[each["name"]] for each in container["env"]}
     env |= dict(re.findall(r"(DIST_ENGINE\w+)=(\S+)", DOCKERFILE)) | {
@@ -148,8 +155,7 @@ def start_container(hosts, base, container, address, model):
     }
     words = container.get("command", json.loads(re.search(r"ENTRYPOINT (.*)", DOCKERFILE)[1])) + container["args"]
     words = [re.sub(r"\$\((\w+)\)", lambda match: env[match[1]], word) for word in words]
-    words = [word.replace("/etc/dist-engine", str(hosts.folder)).replace(SMOLLM, str(model.path)) for word in words]
-    return hosts.start(address, *words, env=env)
+    return hosts.start(address, *map(localised, words), env=env)
 
 
 def passes(probe, container, address):

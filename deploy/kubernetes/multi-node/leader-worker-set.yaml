@@ -66,7 +66,7 @@ spec:
             args:
               - >-
                 ray start --head --port=6379 --node-ip-address=$(POD_IP) --include-dashboard=false &&
-                RAY_ADDRESS=$(POD_IP):6379 exec dist-engine serve --config /etc/dist-engine/config.yaml
+                RAY_ADDRESS=auto exec dist-engine serve --config /etc/dist-engine/config.yaml
             env: *env
             resources: *resources
             securityContext: *restricted

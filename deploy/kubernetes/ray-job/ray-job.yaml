@@ -3,7 +3,7 @@ kind: RayJob
 metadata:
   name: dist-engine-batch
 spec:
-  entrypoint: python /opt/dist-engine/deploy/ray/batch.py HuggingFaceTB/SmolLM2-135M-Instruct --dp 2
+  entrypoint: python /opt/dist-engine/deploy/ray/batch.py HuggingFaceTB/SmolLM2-135M-Instruct --dp 2 --device cuda
   submissionMode: HTTPMode  # which needs no pod of its own
   shutdownAfterJobFinishes: true
   rayClusterSpec:
@@ -32,7 +32,7 @@ spec:
               - name: check
                 image: dist-engine
                 command: [dist-engine, check]
-                args: [HuggingFaceTB/SmolLM2-135M-Instruct, --data-parallel-size, "2"]
+                args: [HuggingFaceTB/SmolLM2-135M-Instruct, --data-parallel-size, "2", --device, cuda]
                 env: &env
                   - name: HF_TOKEN
                     valueFrom:
