@@ -1,11 +1,13 @@
 """A real Ray cluster of two nodes, with one CPU each, so that any two ranks are on different hosts."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 
 from tests.support.checkpoints import SMOLLM, reference_logprobs
@@ -32,11 +34,26 @@ def addresses_of(server):
 
 
 def run_python(cluster, code):
+    """The list that the code prints. Ray prints its news of dead nodes there too."""
     done = subprocess.run(
         [sys.executable, "-c", code], env=environment(**cluster.driver), capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(re.findall(r"^\[.*\]$", done.stdout, re.MULTILINE)[-1])
+
+
+def remove_nodes(cluster, *nodes):
+    """And wait until Ray knows, so that the next test places nothing there."""
+    code = """
+import ray, time
+ray.init()
+while any(node["Alive"] and (node["NodeManagerAddress"] == %r or "GPU" in node["Resources"]) for node in ray.nodes()):
+    time.sleep(0.2)
+print([])
+"""
+    for node in nodes:
+        cluster.end(node)
+    run_python(cluster, code % SPARE)
 
 
 def test_tp_with_dcp_across_the_nodes_equals_transformers_and_frees_them(cluster, tiny):
@@ -82,6 +99,8 @@ print(json.dumps(ray.get(work.options(scheduling_strategy=Within(group)).remote(
 def test_the_ray_jobs_entry_point_runs_by_ray_job_submit(cluster, tiny):
     job = yaml.safe_load((ROOT / "deploy/kubernetes/ray-job/ray-job.yaml").read_text())
     entry = job["spec"]["entrypoint"].replace("/opt/dist-engine", str(ROOT)).replace(SMOLLM, str(tiny().path))
+    assert entry.endswith("--device cuda")  # or a job whose GPU nodes are late would run on the CPU
+    entry = entry.removesuffix("cuda") + "cpu"
     submit = [cluster.ray, "job", "submit", "--address=http://127.0.0.1:8265", "--", *shlex.split(entry)]
     done = subprocess.run(submit, env=environment(**cluster.env, POD_IP=HEAD), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -98,17 +117,49 @@ def test_a_node_that_ends_in_mid_stream_loses_no_request_and_another_takes_its_p
         assert all(replica["running"] for replica in server.status()["replicas"])
         cluster.end(cluster.worker)
         assert [streamed_tokens([first, *rest]) for first, rest in zip(firsts, streams, strict=True)] == [wanted] * 4
-        cluster.start_ray(SPARE, "--num-cpus=1", "--num-gpus=1")
+        assert "pass --device cuda" in server.log
+        spare = cluster.start_ray(SPARE, "--num-cpus=1")
         wait_until(lambda: all_ready(server.status()) and SPARE in addresses_of(server), 120)
+    remove_nodes(cluster, spare)
+    cluster.worker = cluster.start_ray(WORKER, "--num-cpus=1")
 
 
-def test_a_driver_with_no_gpu_places_ranks_on_the_clusters_and_reports_their_errors(cluster, tiny):
-    """The node above claims a GPU that it does not have."""
+@pytest.fixture
+def gpu_nodes(cluster):
+    """Two more nodes, which claim two GPUs each and have none."""
+    nodes = [cluster.start_ray(address, "--num-cpus=0", "--num-gpus=2") for address in (WORKER, SPARE)]
+    yield
+    remove_nodes(cluster, *nodes)
+
+
+def test_neighbouring_ranks_share_a_host_though_the_bundles_alternate(cluster, gpu_nodes):
+    code = f"""
+import json, ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
+
+@ray.remote(num_cpus=0)
+def work():
+    from dist_engine.executors.base import Program
+    from dist_engine.executors.ray_executor import RayExecutor
+    executor, hosts = RayExecutor(4, True, 60), {{}}
+    executor.start(range(4), 0, Program("tests.support.hosts:report_address", b""))
+    while len(hosts) < 4:
+        executor.switchboard.wait(1)
+        assert not (events := executor.switchboard.events()), events
+        hosts |= {{rank: data.decode() for rank, _, data in executor.switchboard.messages()}}
+    executor.close()
+    return [hosts[rank] for rank in range(4)]
+
+ray.init()
+group = ray.util.placement_group([{{"GPU": 1, "node:" + host: 0.01}} for host in {[WORKER, SPARE] * 2}])
+print(json.dumps(ray.get(work.options(scheduling_strategy=Within(group)).remote())))
+"""
+    assert run_python(cluster, code) == [WORKER, WORKER, SPARE, SPARE]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks would find a real GPU")
+def test_a_driver_with_no_gpu_places_ranks_on_the_clusters_and_reports_their_errors(cluster, gpu_nodes, tiny):
     env = cluster.driver | {"CUDA_VISIBLE_DEVICES": ""}
-    if pytest.importorskip("torch").cuda.is_available() or not run_python(
-        cluster, "import ray; ray.init(); print(ray.cluster_resources().get('GPU', 0))"
-    ):
-        pytest.skip("needs the node that the test before starts, and no real GPU")
     done = run_command("generate", tiny(), "-p", "a", env=env)
     assert done.returncode == 1
     assert "on cuda" in done.stderr and "Rank 0 failed" in done.stderr and "set_device" in done.stderr

@@ -83,6 +83,12 @@ class Hosts:
         process.wait()
 
 
+def report_address(sockets, payload):
+    """A rank that only says where it is."""
+    sockets.coordinator.send(sockets.address.ip.encode())
+    sockets.coordinator.recv()
+
+
 def ranks_under(process):
     children = psutil.Process(process.pid).children(recursive=True)
     return [child for child in children if "dist_engine.executors.child" in _words_of(child)]
