@@ -78,5 +78,5 @@ def test_deepseek_r1_fits_8_gpus_of_141_gib(command):
 @pytest.mark.parametrize(
     ("config", "flags"), [(R1, "-tp 8 -dcp 8"), (R1, "-dp 8 --enable-expert-parallel"), (KIMI_K2, "-tp 16 -dcp 16")]
 )
-def test_the_largest_latent_models_pass_check(command, config, flags):
+def test_the_largest_mla_models_pass_check(command, config, flags):
     assert command(config, "check", f"{flags} --json")["ok"]

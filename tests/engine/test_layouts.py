@@ -77,10 +77,10 @@ def test_preemption_in_a_cache_full_of_large_values_changes_nothing(tiny, monkey
     allocate = CacheMemory.allocate
 
     def allocate_dirty(*arguments):
-        caches = allocate(*arguments)
-        for cache in caches:
+        caches, states = allocate(*arguments)
+        for cache in caches.values():
             cache.keys.fill_(1e4), cache.values.fill_(-1e4)
-        return caches
+        return caches, states
 
     monkeypatch.setattr(CacheMemory, "allocate", allocate_dirty)
     with start(tiny(), num_gpu_blocks_override=7, max_model_len=100, **layout) as llm:
@@ -118,7 +118,8 @@ def test_each_rank_stores_its_share_of_the_tokens(tiny, monkeypatch):
     allocate, caches = CacheMemory.allocate, {}
 
     def remember(*arguments):
-        return caches.setdefault(threading.current_thread().name, allocate(*arguments))
+        caches[threading.current_thread().name], _ = allocated = allocate(*arguments)
+        return allocated
 
     monkeypatch.setattr(CacheMemory, "allocate", remember)
     with start(tiny(), tp=6, dcp=3, num_gpu_blocks_override=11) as llm:

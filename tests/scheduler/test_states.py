@@ -108,3 +108,14 @@ def test_conversations_hit_as_with_attention_in_every_layer(gib, keeps_replies):
     ours = hit_rate(layout, (gib << 20) // state, 16, keeps_replies)
     theirs = hit_rate(attention, (gib << 20) // (4 * block), 16, keeps_replies)
     assert ours >= 0.9 * theirs > 0
+
+
+def test_a_long_reply_amid_many_prompts_leaves_slabs_for_their_states():
+    """Each of its blocks could land in a slab of its own, and keep that from ever holding a state."""
+    scheduler = Scheduler(hybrid(1, 32), 40, max_running=3, token_budget=500)
+    scheduler.add(NewRequest(0, [0], Sampling(max_tokens=400)))
+    for turn in range(1, 400):
+        scheduler.add(NewRequest(turn, [turn] * 100, Sampling()))
+        for _ in range(2):
+            scheduler.finish(StepResult([[1]] * len(scheduler.schedule().sampled))) if scheduler.has_requests else None
+        assert scheduler.load.waiting == 0
