@@ -48,6 +48,7 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     model, tokens, item = config.model, config.max_num_batched_tokens, getattr(torch, config.dtype).itemsize
     groups, layout = RankShapes.of_each_cache_group(config, rank), TokenLayout.of(config)
     widths = [4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim for shapes in groups]
+    widths.append(3 * model.num_layers * model.per_layer_input_size)
     for layer in model.layers:
         widths.append(3 * ceil_div(layer.intermediate_size, config.tp))
         if net := layer.delta_net:  # its projections, their convolution, the chunks' two matrices and the output
