@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.mlp import GatedMLP
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import SandwichStream
-from dist_engine.models.base import Layer, Model
-from dist_engine.models.llama import LlamaAttention
+from dist_engine.models.base import Layer
+from dist_engine.models.llama import Llama, LlamaAttention
 
 
 class Gemma3Layer:
@@ -37,15 +36,11 @@ class Gemma3Layer:
         stream.add_normalized(fed, self.post_feedforward_layernorm)
 
 
-class Gemma3(Model):
+class Gemma3(Llama):
     norm_offset = 1.0
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
-        self.embed_tokens = VocabParallelEmbedding(context)
-        self.layers = [self.build_layer(f"model.layers.{index}", index) for index in range(context.model.num_layers)]
-        self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
-        self.lm_head = ParallelLMHead(context, self.embed_tokens)
         # Rounded to the model's type, as it was in training.
         self._embedding_scale = torch.tensor(context.model.embedding_scale, dtype=context.weights.dtype).item()
 

@@ -99,7 +99,7 @@ GEMMA3_TEXT = Family(
 GEMMA4_TEXT = Family(
     *("gemma4_text", "gemma4:Gemma4", _gemma4, 131072, _GEMMA4),
     # With "vision", only an image's tokens attend both ways.
-    fixed={"final_logit_softcapping": None, "per_layer_config": None, "use_bidirectional_attention": ("vision",)},
+    fixed={"use_bidirectional_attention": (False, "vision"), "final_logit_softcapping": None, "per_layer_config": None},
     extras=_gemma4_extras,
     activation_key="hidden_activation",
 )
