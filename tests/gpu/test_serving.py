@@ -134,6 +134,7 @@ def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
         ("qwen3", "channel", {}),
         ("qwen3", "block", {"tp": 2, "dcp": 2, "kv_cache_dtype": "fp8"}),
         ("qwen3_moe", "tensor", {}),
+        ("qwen3_5", "block", {}),
         ("deepseek_v3", "block", {"dp": 2, "ep": True, "kv_cache_dtype": "fp8"}),
     ],
     ids=str,

@@ -41,6 +41,9 @@ def test_each_format_equals_transformers_on_the_dequantized_weights(tiny, tmp_pa
         ("gemma4_text", "channel", {"tp": 2}),
         ("granitemoehybrid", "channel", {"tp": 3}),
         ("gpt_oss", "block", {"tp": 3}),
+        ("qwen3_5", "block", {"tp": 4, "dcp": 2}),
+        ("qwen3_5_moe", "channel", {"tp": 1}),
+        ("qwen3_next", "block", {"tp": 3}),
     ],
     ids=str,
 )
