@@ -38,8 +38,8 @@ class Shape(NamedTuple):
     taps_block: int
     # In a token's row of `x`: the row's length, and where its parts start.
     row: int
-    keys: int
-    values: int
+    k_start: int
+    v_start: int  # not `values`, which under Triton 3.8 names the tuple's own items
     gates: int
     betas: int
     decays: int
@@ -83,8 +83,8 @@ def _history(histories, entry, head, S: tl.constexpr):
 def _keep_history(x, histories, source, target, head, count, S: tl.constexpr):
     """Leave a head's last inputs to the convolution, after the `count` tokens at `x`."""
     taps, columns = tl.arange(0, S.taps_block)[:, None], tl.arange(0, S.history_block)[None, :]
-    q_at, v_at = (head + S.offset) // S.group * S.key_dim, S.values + head * S.value_dim - 2 * S.key_dim
-    starts = tl.where(columns < S.key_dim, q_at, tl.where(columns < 2 * S.key_dim, S.keys + q_at - S.key_dim, v_at))
+    q_at, v_at = (head + S.offset) // S.group * S.key_dim, S.v_start + head * S.value_dim - 2 * S.key_dim
+    starts = tl.where(columns < S.key_dim, q_at, tl.where(columns < 2 * S.key_dim, S.k_start + q_at - S.key_dim, v_at))
     tokens, inside = count + taps + (1 - S.taps), (taps < S.taps - 1) & (columns < S.history_row) & (target > 0)
     fresh = tl.load(x + tokens.to(tl.int64) * S.row + starts + columns, inside & (tokens >= 0))
     older = _history(histories, source, head, S) + (count + taps) * S.history_row + columns
@@ -161,7 +161,7 @@ def _decode(
     token, source, target = tl.load(request).to(tl.int64), tl.load(request + 1), tl.load(request + 2)
     values, keys = tl.arange(0, S.value_block), tl.arange(0, S.key_block)
     q_at, history = (head + S.offset) // S.group * S.key_dim, _history(histories, source, head, S)
-    k_at, v_at = S.keys + q_at, S.values + head * S.value_dim
+    k_at, v_at = S.k_start + q_at, S.v_start + head * S.value_dim
     # An earlier step wrote all of this, so it is read before this step's input exists.
     q_earlier = _convolve_history(history, conv + q_at * S.taps, S.key_dim, S.key_block, S)
     k_earlier = _convolve_history(history + S.key_dim, conv + k_at * S.taps, S.key_dim, S.key_block, S)
@@ -240,7 +240,7 @@ def _convolve(x, qkv, histories, chunks, conv, S: tl.constexpr, PDL: tl.constexp
         tl.store(qkv + at + places, y, inside)
     else:
         head = part - 2 * S.key_heads
-        at, history = S.values + head * S.value_dim, _history(histories, source, head, S) + 2 * S.key_dim
+        at, history = S.v_start + head * S.value_dim, _history(histories, source, head, S) + 2 * S.key_dim
         v, v_places, v_inside = _convolve_chunk(
             x + at, conv + at * S.taps, history, count, source, S.value_dim, S.value_block, S
         )
@@ -253,7 +253,7 @@ def _queries_and_keys(qkv, head, count, S: tl.constexpr):
     places, inside = qkv + (head + S.offset) // S.group * S.key_dim + rows * S.gates + columns, rows < count
     if S.key_dim < S.key_block:
         inside &= columns < S.key_dim
-    return tl.load(places, inside, 0.0), tl.load(places + S.keys, inside, 0.0)
+    return tl.load(places, inside, 0.0), tl.load(places + S.k_start, inside, 0.0)
 
 
 @triton.jit
@@ -305,7 +305,7 @@ def _scan(
         q, k = _queries_and_keys(qkv + token * S.gates, head, count - start, S)
         present = real[:, None] & (index < count - start)[None, :]
         at = head * S.value_dim + values[:, None]
-        v = tl.load(qkv + token * S.gates + S.values + at + index[None, :] * S.gates, present, 0.0)
+        v = tl.load(qkv + token * S.gates + S.v_start + at + index[None, :] * S.gates, present, 0.0)
         g, last = tl.load(log_decays + here * _CHUNK + index), tl.load(log_decays + here * _CHUNK + _CHUNK - 1)
         before, decay = state.to(dtype), tl.exp(g)[None, :]
         error = v - _dot(before, tl.trans(k)) * decay
@@ -355,8 +355,8 @@ def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
         taps=taps,
         taps_block=next_power_of_2(taps),
         row=x.stride(0),
-        keys=weights.key_heads * key_dim,
-        values=2 * weights.key_heads * key_dim,
+        k_start=weights.key_heads * key_dim,
+        v_start=2 * weights.key_heads * key_dim,
         gates=channels,
         betas=channels + heads * value_dim,
         decays=channels + heads * (value_dim + 1),
