@@ -25,6 +25,12 @@ pytestmark = pytest.mark.gpu
 # The libraries want a head size of 64 or more.
 WIDE = {"head_dim": 64, "hidden_size": 96, "initializer_range": 0.1}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 20, "num_hidden_layers": 3, "max_window_layers": 1}
+FP8_SIZES = {
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+    # Two layers, as the others have, and heads wide enough that rounding does not decide their keys' direction.
+    "qwen3_5": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+}
 LIBRARIES = {"FLASH_ATTN": "flash_attn", "FLASHINFER": "flashinfer"}
 
 
@@ -140,7 +146,7 @@ def test_seeded_sampling_is_the_same_eagerly_under_graphs_and_on_the_cpu(tiny):
     ids=str,
 )
 def test_fp8_stays_close_to_transformers_on_the_dequantized_weights(tiny, tmp_path, family, form, settings):
-    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64} if family == "deepseek_v3" else {}
+    sizes = FP8_SIZES.get(family, {})
     model = save_fp8(tiny(family, hidden_size=192, initializer_range=0.04, **sizes), tmp_path, form, block=(32, 32))
     with start_on_gpu(model, dtype="bfloat16", max_num_batched_tokens=256, **settings) as llm:
         gaps = [gap for result in serve_some(llm, model) for gap in logprob_gaps(model.model, result)]

@@ -148,6 +148,8 @@ def save_tiny(path, family, **changes):
     for name, tensor in model.state_dict().items():
         if name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
+        elif "norm" in name and "linear_attn" not in name and family.startswith(("qwen3_5", "qwen3_next")):
+            tensor.normal_(0.0, 0.2)  # these multiply by 1 + w
         elif tensor.ndim == 1 or name.endswith("_bias"):
             tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.2)
         elif name.endswith(("gate.weight", "router.weight")):
