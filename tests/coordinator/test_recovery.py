@@ -7,7 +7,7 @@ import socket
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -55,19 +55,14 @@ def await_successor(server, pid):
 
 
 def test_a_frozen_replica_is_avoided_and_then_restarted_though_every_client_hangs_up(server):
-    def is_answered():
-        with closing(server.open("/v1/completions", {"prompt": prompt, "max_tokens": 1})) as connection:
-            connection.sock.settimeout(0.5)
-            with suppress(TimeoutError):
-                return connection.getresponse().status == 200
-
-    prompt = list(range(200))
-    server.call("/v1/completions", {"prompt": prompt, "max_tokens": 1}, {"X-data-parallel-rank": "0"})
-    pid = kill(server, 0, signal.SIGSTOP)  # the one that has this prompt cached
-    wait_until(is_answered, 30)
-    frozen = replica(server, 0)
-    assert frozen["state"] == "ready" and frozen["workers"][0]["pid"] == pid and frozen["silent_seconds"] >= 1
+    failovers, pid = server.metric("dist_engine:request_failovers_total"), kill(server, 0, signal.SIGSTOP)
+    while (frozen := replica(server, 0))["state"] == "ready" and frozen["silent_seconds"] < 1.5:
+        with closing(server.open("/v1/completions", {"prompt": [1, 2, 3]}, {"X-data-parallel-rank": "0"})):
+            time.sleep(0.2)
+    assert frozen["state"] == "ready" and frozen["workers"][0]["pid"] == pid
+    server.complete([[n] * 40 for n in range(8)], 1)  # any that went to the frozen replica would have to fail over
     await_successor(server, pid)
+    assert server.metric("dist_engine:request_failovers_total") == failovers
     assert "Rank 0 is stopped" in replica(server, 0)["last_failure"]
 
 
