@@ -54,7 +54,7 @@ def _logged(scope: Scope, cause: EngineError) -> ApiError:
     if error.status != _CLIENT_GONE:
         # All three can hold a client's text. `repr` keeps that on one line, and away from the terminal.
         path, request_id, reason = scope["path"][:200], scope[REQUEST_ID], str(error)[:1000]
-        log.warning("%d for %s %r, request %r: %r", error.status, scope["method"], path, request_id, reason)
+        log.warning("%d for %r, request %r: %r", error.status, path, request_id, reason)
     return error
 
 

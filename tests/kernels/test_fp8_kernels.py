@@ -40,7 +40,7 @@ def test_an_fp8_linear_layer_equals_its_reference(tokens, activation, group):
 
 
 @pytest.mark.parametrize("group", [None, 128])
-def test_inputs_that_fp8_holds_exactly_give_the_exact_product(group):
+def test_inputs_that_fp8_holds_exactly_give_the_exact_result(group):
     weight, x = matrix(80, 256, group=group), dequantized(Fp8Tensor.of(randn(2200, 256)), torch.float32)
     x = (x / x.abs().amax(dim=1, keepdim=True) * 448).to(FP8).to(DTYPE) / 64
     assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < 0.01

@@ -475,9 +475,9 @@ def test_each_refusal_is_logged_with_its_reason_on_one_line(server):
     server.call("/v1/responses", {"input": "Hi", "background": True}, {"X-Request-Id": "r1"})
     server.call("/v1/completions", {"prompt": "a", "structured_outputs": {"x\nforged\x1b": 1}}, {"X-Request-Id": "r2"})
     server.call("/a%0Aforged", None, {"X-Request-Id": "r3", "Authorization": ""})
-    assert "400 for POST '/v1/responses', request 'r1': 'background is not supported.'" in server.log
+    assert "400 for '/v1/responses', request 'r1': 'background is not supported.'" in server.log
     assert r"request 'r2': 'structured_outputs.x\nforged\x1b is not supported.'" in server.log
-    assert r"401 for GET '/a\nforged', request 'r3'" in server.log
+    assert r"401 for '/a\nforged', request 'r3'" in server.log
     assert "\nforged" not in server.log
 
 
