@@ -16,7 +16,7 @@ from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.buffers import upload
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.kernels.fp8 import as_bytes
-from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, state_group
+from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, cached_layers, state_group
 from dist_engine.parallel.layout import ParallelRank, ceil_div, split_evenly
 
 # States are addressed in units of so many bytes, since their size need not divide a slab's.
@@ -92,10 +92,13 @@ class CacheMemory:
     So the memory is several planes, and a slab is the same range of each. A group deals its tensors over the planes.
     If it has `stride` tensors for each plane, those are views of the plane that start one block apart, and a block
     table names only every `stride`th block of them. With one group, each tensor is simply a plane.
+
+    A pipeline stage has the same slabs and blocks as the others, but only its own layers' tensors in them.
     """
 
     def __init__(self, config: EngineConfig, rank: ParallelRank) -> None:
-        self._layers = [group.layers for group in cache_groups(config.model)]
+        own = cached_layers(config, rank)
+        self._layers = [[layer for layer in group.layers if layer in own] for group in cache_groups(config.model)]
         self._specs = [CacheSpec(shapes.group_layer) for shapes in RankShapes.of_each_cache_group(config, rank)]
         self._groups = groups = [
             _Group(len(layers) * spec.num_tensors, spec.tensor_block_bytes, spec.tensor_block_bytes)
@@ -104,12 +107,13 @@ class CacheMemory:
         # A block of every layer that has keys and values.
         self.block_bytes = sum(group.tensors * group.size for group in groups)
         slot_bytes = min(group.size for group in groups) // config.settings.block_size
-        self.state_spec, self._state_layers = None, tuple[int, ...]()
+        self.state_spec, self._state_layers = None, list[int]()
         if states := state_group(config.model):
             heads = len(split_evenly(states.spec.value_heads, rank.tp)[rank.tp_rank])
             self.state_spec = StateSpec(states.spec, heads, getattr(torch, config.dtype))
-            self._state_layers, slot_bytes = states.layers, min(slot_bytes, _STATE_UNIT)
-            groups.append(_Group(len(states.layers), sum(self.state_spec.part_bytes), _STATE_UNIT))
+            self._state_layers = [layer for layer in states.layers if layer in own]
+            slot_bytes = min(slot_bytes, _STATE_UNIT)
+            groups.append(_Group(len(self._state_layers), sum(self.state_spec.part_bytes), _STATE_UNIT))
         self._planes, per_slab = math.gcd(*(group.tensors for group in groups)), CacheLayout.of(config).blocks_per_slab
         units = [group.unit for group in groups]
         strides = [group.tensors // self._planes * group.size // group.unit for group in groups]
@@ -117,6 +121,8 @@ class CacheMemory:
         self._width = ceil_div(needed, math.lcm(*units)) * math.lcm(*units)  # of a slab, in one plane
         self._by_group = np.array([per_slab, units, strides])
         self.slab_bytes = self._planes * self._width
+        if rank.pp > 1:  # a block also takes the room of the layers that other stages hold
+            self.block_bytes = math.ceil(sum(self.slab_bytes / count for count in per_slab[: len(self._layers)]))
         self.most_slabs = 2**31 // (self._width // slot_bytes) - 2  # slots and table entries are int32
 
     def allocate(self, slabs: int, device: torch.device) -> tuple[dict[int, KVCache], dict[int, StateCache]]:
@@ -153,7 +159,8 @@ class CacheMemory:
 
     def zero_blocks(self, group: int, blocks: np.ndarray) -> None:
         _, unit, stride = self._by_group[:, group].tolist()
-        self._zero((self.table_entries(group, blocks)[:, None] + np.arange(stride)).ravel(), unit)
+        if stride:
+            self._zero((self.table_entries(group, blocks)[:, None] + np.arange(stride)).ravel(), unit)
 
     def zero_slabs(self, slabs: np.ndarray) -> None:
         self._zero(slabs, self._width)

@@ -9,6 +9,8 @@ FinishReason = Literal["stop", "length", "error", "repetition"]
 
 # Sampled in place of a token from logits that hold NaN or infinity.
 NOT_FINITE = -1
+# In place of a draft token that the drafter has left in the token table, and that no host has read.
+ON_DEVICE = -2
 _CHUNK = 256  # entries of `PackedLogprobs`
 
 
@@ -79,6 +81,10 @@ class Load(Struct):
     waiting: int = 0
     kv_cache_usage: float = 0.0
     preemptions: int = 0
+    # Since the replica started: how often a request verified drafts, their tokens, and the accepted ones at each place.
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_per_position: list[int] = []
 
 
 # From the coordinator to a rank.
@@ -230,6 +236,10 @@ class SchedulerOutput(Struct, tag=True):
     new_blocks: list[tuple[int, int, int, int]] = []  # cache group, row, place in the row's block table, block
     # Row, the block that the step reads its recurrent state from, and the one that holds it from then on.
     moved_states: list[tuple[int, int, int]] = []
+    # A block of states that has verified drafts, and how many of them it must forget before the step.
+    rejected: list[tuple[int, int]] = []
+    # Row, position and token, for a first pipeline stage, which has not seen what the last one sampled.
+    new_tokens: list[tuple[int, int, int]] = []
     # To be zeroed before the step.
     zeroed_slabs: list[int] = []
     zeroed_blocks: list[tuple[int, int]] = []  # cache group, block
@@ -241,18 +251,35 @@ class SchedulerOutput(Struct, tag=True):
     sampled: list[int] = []  # which requests reach their last token, and so sample after it and after each draft
     masked: list[int] = []  # which places in `sampled` wait for a grammar's mask
     scored: list[int] = []  # which requests want the log-probabilities of their prompt tokens
-    # For replicas that step together: each one's token count, and whether all of them only decode.
+    # Which places in `sampled` the drafter continues after the step, and by how many tokens.
+    drafting: list[int] = []
+    draft_length: int = 0
+    # For replicas that step together: each one's token count, whether all of them only decode, and for each one
+    # the number of requests that its drafter continues and the draft length.
     tokens_across_dp: list[int] | None = None
     decode_across_dp: bool = True
+    drafting_across_dp: list[tuple[int, int]] | None = None
+
+    @property
+    def num_drafts(self) -> int:
+        return sum(map(len, self.drafts.values()))
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether each request brings one token, beside its drafts."""
+        return sum(self.counts) == len(self.rows) + self.num_drafts
 
 
 class Masks(Struct, tag=True):
-    """For each of `SchedulerOutput.masked`, one bit for each token that may be sampled, in 32-bit words."""
+    """For each of `SchedulerOutput.masked`, and again after each of its drafts: which tokens may be sampled."""
 
-    bits: bytes
+    bits: bytes  # one for each token, in 32-bit words
+    # By place in `sampled`: how many drafts can be accepted, for requests whose later masks were not computed.
+    usable_drafts: dict[int, int] = {}
 
 
 class StepResult(Struct):
     tokens: list[list[int]]  # for each of `SchedulerOutput.sampled`: its accepted drafts, and one more token
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by place in `tokens`
     prompt_logprobs: list[list[TokenLogprobs]] = []  # one list for each of `SchedulerOutput.scored`
+    drafts: list[list[int]] = []  # for each of `SchedulerOutput.drafting`

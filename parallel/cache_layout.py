@@ -47,10 +47,16 @@ def state_group(model: ModelSpec) -> StateGroup | None:
 def cache_groups(model: ModelSpec) -> list[CacheGroup]:
     """The groups that hold keys and values."""
     layers: dict[AttentionSpec, list[int]] = {}
-    for index, layer in enumerate(model.layers):
+    for index, layer in enumerate(model.layers + model.draft_layers):
         if not layer.delta_net and layer.kv_from is None:
             layers.setdefault(layer.attention, []).append(index)
     return [CacheGroup(attention, tuple(indices)) for attention, indices in layers.items()]
+
+
+def cached_layers(config: EngineConfig, rank: ParallelRank) -> range:
+    """Those of the rank's stage, and in the last stage the drafter's too."""
+    own = config.stages[rank.stage]
+    return range(own.start, own.stop + len(config.model.draft_layers) * rank.in_last_stage)
 
 
 def fit_slab(page_sizes: Sequence[int]) -> tuple[int, ...]:

@@ -52,6 +52,14 @@ class Group:
         _finish(self._backend._reduce_scatter_base(out.view(-1), x.contiguous().view(-1), _options("ReduceScatter", x)))
         return out
 
+    def send(self, x: Tensor, to: int) -> Any:
+        """Returns at once. `x` must stay as it is until the result's `wait` has been called."""
+        return self._backend.send([x], to, 0)
+
+    def receive(self, out: Tensor, sender: int) -> Tensor:
+        self._backend.recv([out], sender, 0).wait()
+        return out
+
     def close(self) -> None:
         """Drop the connections, which fails any peer that still waits on this rank."""
         self._backend = None
@@ -76,6 +84,9 @@ class Groups:
     # These two have more than one rank only under expert parallelism.
     dp: Group = field(default_factory=Group)
     leaders: Group = field(default_factory=Group)  # always on the CPU
+    # Under pipeline parallelism: this rank and its counterpart in a neighbouring stage. The later stage is rank 0.
+    previous_stage: Group = field(default_factory=Group)
+    next_stage: Group = field(default_factory=Group)
 
     @classmethod
     def connect(cls, config: EngineConfig, rank: ParallelRank, store: dist.Store, address: str) -> "Groups":
@@ -88,12 +99,19 @@ class Groups:
             index, own_store = ranks.index(rank.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
             return Group(index, len(ranks), _connect(own_store, index, len(ranks), device, address, timeout))
 
+        def stage_pair(later: int) -> range:
+            return range(later, later + 2 * rank.tp, rank.tp)
+
         tp = join("tp", rank.tp_ranks)
         dcp = tp if rank.dcp == rank.tp else join("dcp", rank.dcp_ranks)
-        if not config.lockstep:
-            return cls(tp, dcp)
-        dp = join("dp", rank.dp_ranks)
-        return cls(tp, dcp, dp, join("leaders", rank.dp_ranks, "cpu") if rank.tp_rank == 0 else Group())
+        return cls(
+            tp,
+            dcp,
+            dp=join("dp", rank.dp_ranks) if config.lockstep else Group(),
+            leaders=join("leaders", rank.dp_ranks, "cpu") if config.lockstep and rank.is_leader else Group(),
+            previous_stage=join("pp", stage_pair(rank.rank)) if rank.stage else Group(),
+            next_stage=Group() if rank.in_last_stage else join("pp", stage_pair(rank.rank - rank.tp)),
+        )
 
     def close(self) -> None:
         for item in fields(self):

@@ -99,20 +99,45 @@ class TokenLayout:
 
 @dataclass(frozen=True)
 class ParallelRank:
-    """One rank's place in the grid of `dp` replicas of `tp` ranks."""
+    """One rank's place in the grid of `dp` replicas of `pp` stages of `tp` ranks.
+
+    A replica's ranks begin with its last stage, so that the rank that schedules a step also samples its tokens.
+    """
 
     rank: int
     tp: int = 1
     dcp: int = 1
     dp: int = 1
+    pp: int = 1
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int) -> "ParallelRank":
-        return cls(rank, config.tp, config.dcp, config.dp)
+        return cls(rank, config.tp, config.dcp, config.dp, config.pp)
 
     @property
     def replica(self) -> int:
-        return self.rank // self.tp
+        return self.rank // (self.pp * self.tp)
+
+    @property
+    def replica_ranks(self) -> range:
+        return range(self.replica * self.pp * self.tp, (self.replica + 1) * self.pp * self.tp)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == self.replica_ranks[0]
+
+    @property
+    def stage(self) -> int:
+        return self.pp - 1 - self.rank // self.tp % self.pp
+
+    @property
+    def in_last_stage(self) -> bool:
+        return self.stage == self.pp - 1
+
+    @property
+    def ep_rank(self) -> int:
+        """Its place among the ranks of its stage in all replicas."""
+        return self.replica * self.tp + self.tp_rank
 
     @property
     def tp_rank(self) -> int:
@@ -124,7 +149,7 @@ class ParallelRank:
 
     @property
     def tp_ranks(self) -> range:
-        return range(self.replica * self.tp, (self.replica + 1) * self.tp)
+        return range(self.rank - self.tp_rank, self.rank - self.tp_rank + self.tp)
 
     @property
     def dcp_ranks(self) -> range:
@@ -132,7 +157,8 @@ class ParallelRank:
 
     @property
     def dp_ranks(self) -> range:
-        return range(self.tp_rank, self.dp * self.tp, self.tp)
+        size = self.pp * self.tp
+        return range(self.rank % size, self.dp * size, size)
 
     def group_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
         """The heads of this rank's head group. The rank caches all of the group's KV heads."""

@@ -11,6 +11,7 @@ from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.model import Fp8Spec, ModelSpec
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
+from dist_engine.config.stages import legal_cuts, split_layers
 from dist_engine.errors import Refusal
 
 DeviceType = Literal["cpu", "cuda"]
@@ -36,6 +37,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def dp(self) -> int:
         return self.settings.data_parallel_size
+
+    @property
+    def pp(self) -> int:
+        return self.settings.pipeline_parallel_size
+
+    @property
+    def stages(self) -> list[range]:
+        """Each pipeline stage's layers."""
+        return split_layers(self.model, self.pp)
 
     @property
     def dcp(self) -> int:
@@ -65,9 +75,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def layout(self) -> str:
-        return (
-            f"TP {self.tp}, DCP {self.dcp}, DP {self.dp}" + ", expert parallel" * self.settings.enable_expert_parallel
-        )
+        stages, experts = f"PP {self.pp}, " * (self.pp > 1), ", expert parallel" * self.settings.enable_expert_parallel
+        return f"TP {self.tp}, DCP {self.dcp}, {stages}DP {self.dp}{experts}"
 
 
 def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
@@ -142,6 +151,12 @@ def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[st
         yield (
             f"{spelled('tensor_parallel_size')} is more than the model's {model.num_heads} query heads. "
             f"Use 1 to {model.num_heads}, and --data-parallel-size for more ranks."
+        )
+    if settings.pipeline_parallel_size > (most := len(legal_cuts(model)) + 1):
+        why = ", since those that share a KV cache must stay on one stage" * (most < model.num_layers)
+        yield (
+            f"{spelled('pipeline_parallel_size')} is more than the {most} stages that the model's {model.num_layers} "
+            f"layers can form{why}. Use 1 to {most}."
         )
     if settings.enable_expert_parallel and not model.is_moe:
         yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."

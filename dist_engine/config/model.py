@@ -109,6 +109,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     logits_scale: float = 1.0
     logits_cap: float | None = None
     quantization: Fp8Spec | None = None
+    # A drafter's layers are numbered after its target's, so that they join the same cache groups.
+    draft_layers: tuple[LayerSpec, ...] = ()
+    first_layer: int = 0  # in a drafter's description, whose `layers` begin with the target's
+    # The layers whose inputs a draft head reads. `num_layers` stands for the final hidden states.
+    feature_layers: tuple[int, ...] = ()
 
     @property
     def num_layers(self) -> int:

@@ -81,7 +81,12 @@ class Settings(Options):
     )
     max_logprobs: Annotated[int, Meta(ge=0)] = option(20, "Model", "Most log-probabilities for one token.")
 
-    tensor_parallel_size: Count = option(1, "Layout", "Ranks in a replica, up to the number of query heads.", "-tp")
+    tensor_parallel_size: Count = option(
+        1, "Layout", "Ranks that split each layer, up to the number of query heads.", "-tp"
+    )
+    pipeline_parallel_size: Count = option(
+        1, "Layout", "Pipeline stages in a replica, each with its own layers and TP ranks.", "-pp"
+    )
     data_parallel_size: Count = option(1, "Layout", "Replicas.", "-dp")
     decode_context_parallel_size: Count = option(
         1, "Layout", "Ranks that split one head group's cached tokens. Divides the TP size.", "-dcp"
@@ -155,5 +160,9 @@ class Settings(Options):
         return problems
 
     @property
+    def replica_size(self) -> int:
+        return self.pipeline_parallel_size * self.tensor_parallel_size
+
+    @property
     def ranks(self) -> int:
-        return self.data_parallel_size * self.tensor_parallel_size
+        return self.data_parallel_size * self.replica_size

@@ -59,7 +59,6 @@ SHORT = {
     "nnodes": "-n",
     "node_rank": "-r",
     "optimization_level": "-O",
-    "pipeline_parallel_size": "-pp",
     "prefill_context_parallel_size": "-pcp",
     "speculative_config": "-sc",
 }
@@ -131,12 +130,7 @@ _ignore(
 
 # Parallelism
 _ON_RAY = "To span hosts, use --distributed-executor-backend ray."
-_refuse(
-    "Multiply --tensor-parallel-size by it: any size up to the model's query heads works, across hosts too.",
-    unless=("1",),
-    one="pipeline-parallel-size",
-)
-_ignore("there are no pipeline stages", one="pp-microbatch-min-tokens")
+_ignore("the scheduler spreads the work over the stages by itself", one="pp-microbatch-min-tokens")
 _refuse(
     "Drop it. --decode-context-parallel-size splits a long context's KV cache.",
     unless=("1",),

@@ -19,11 +19,20 @@ class BuildContext:
     rank: ParallelRank
     groups: Groups
     weights: Weights
+    layers: range  # those to build: a pipeline stage's, or a drafter's
     rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
 
     @property
     def model(self) -> ModelSpec:
         return self.config.model
+
+    @property
+    def has_first_layer(self) -> bool:
+        return self.layers.start == self.model.first_layer
+
+    @property
+    def has_last_layer(self) -> bool:
+        return self.layers.stop == self.model.num_layers
 
     def shapes(self, index: int) -> RankShapes:
         """This rank's heads in a layer."""

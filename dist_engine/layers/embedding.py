@@ -34,17 +34,18 @@ class VocabParallelEmbedding:
 
 
 class ParallelLMHead:
-    def __init__(self, context: BuildContext, embedding: VocabParallelEmbedding) -> None:
-        self._context, self._embedding, source = context, embedding.weight, context.weights.source
+    def __init__(self, context: BuildContext, embedding: VocabParallelEmbedding | None) -> None:
+        self._context, source = context, context.weights.source
+        self._embedding = embedding.weight if embedding and context.model.tied_embeddings else None
         # Like transformers, trust a stored head over the config's word that it is tied.
-        untied = not context.model.tied_embeddings or (source is not None and source.find(HEAD) is not None)
-        weight = _declare(context, HEAD, context.model.hidden_size)[0] if untied else embedding.weight
+        untied = self._embedding is None or (source is not None and source.find(HEAD) is not None)
+        weight = _declare(context, HEAD, context.model.hidden_size)[0] if untied else self._embedding
         self._linear = Linear(UNQUANTIZED, weight)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""
         own = self._linear.weight
-        if own is not self._embedding and self._context.model.tied_embeddings and own.equal(self._embedding):
+        if self._embedding is not None and own is not self._embedding and own.equal(self._embedding):
             self._context.weights.bytes -= own.nbytes
             self._linear.weight = self._embedding
 

@@ -1,6 +1,6 @@
 """All that a forward pass reads beside the weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -36,6 +36,11 @@ class ForwardBatch:
     last_layer: "ForwardBatch | None" = None
     # Which rows of the last layer's output need logits. None is all.
     logits_rows: Tensor | None = None
+    # Each [tokens, ...], by name: what the stage before sent, and where to put what the next one or a drafter reads.
+    received: dict[str, Tensor] = field(default_factory=dict)
+    passed_on: dict[str, Tensor] = field(default_factory=dict)
+    # For a draft head, [tokens, hidden]: the states at these positions. Its tokens are the ones after them.
+    target_hidden: Tensor | None = None
 
     @property
     def token_ids(self) -> Tensor:

@@ -21,6 +21,16 @@ class ResidualStream:
     def __init__(self, embeddings: Tensor, tp: Group, scale: float = 1.0) -> None:
         self._residual, self._tp, self._scale = embeddings, tp, scale
         self._partial: Tensor | None = None
+        # What else a layer leaves for later ones, each [tokens, ...]. The model declares it, so that it crosses stages.
+        self.carried: dict[str, Tensor] = {}
+
+    @property
+    def hidden(self) -> Tensor:
+        """With the last layer's output added."""
+        if self._partial is not None:
+            self._residual = self._residual.add(self._tp.all_reduce(self._partial), alpha=self._scale)
+            self._partial = None
+        return self._residual
 
     def add(self, partial: Tensor, rows: Tensor | None = None) -> None:
         """`partial` is this TP rank's term of a layer's output. With `rows`, the stream keeps only those."""
@@ -39,10 +49,6 @@ class ResidualStream:
 
 class SandwichStream(ResidualStream):
     """For layers that normalise a block's output too. It is whole by then, and joins the stream at once."""
-
-    @property
-    def hidden(self) -> Tensor:
-        return self._residual
 
     def add_normalized(
         self, update: Tensor, norm: Norm, rows: Tensor | None = None, scale: Tensor | None = None

@@ -47,8 +47,11 @@ class Gemma3(Llama):
     def build_layer(self, name: str, index: int) -> Layer:
         return Gemma3Layer(self.context, name, index)
 
+    def stream(self, hidden: Tensor) -> SandwichStream:
+        return SandwichStream(hidden, self.context.groups.tp)
+
     def embed(self, token_ids: Tensor) -> SandwichStream:
-        return SandwichStream(self.embed_tokens(token_ids).mul_(self._embedding_scale), self.context.groups.tp)
+        return self.stream(self.embed_tokens(token_ids).mul_(self._embedding_scale))
 
     def head(self, hidden: Tensor) -> Tensor:
         logits, cap = self.lm_head(hidden), self.context.model.logits_cap

@@ -18,13 +18,11 @@ from dist_engine.layers.moe import FusedMoE, Router
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import Normalized, SandwichStream
 from dist_engine.layers.source import Slice
-from dist_engine.models.base import Layer
+from dist_engine.models.base import Activation, Layer
 from dist_engine.models.gemma3 import Gemma3
 from dist_engine.models.llama import LlamaAttention
 
-
-class Gemma4Stream(SandwichStream):
-    per_layer_inputs: Tensor  # [tokens, layers, width]
+_PER_LAYER_INPUTS = "per-layer inputs"
 
 
 class Gemma4Attention(LlamaAttention):
@@ -75,7 +73,8 @@ class PerLayerEmbedding:
 
     def __init__(self, context: BuildContext) -> None:
         model, self._width = context.model, context.model.per_layer_input_size
-        self._layers, total = model.num_layers, model.num_layers * self._width
+        self._layers = model.num_layers - model.first_layer
+        total = self._layers * self._width
         self.embed_tokens = VocabParallelEmbedding(context, "model.embed_tokens_per_layer.weight", total)
         self.projection = ReplicatedLinear(context, "model.per_layer_model_projection", model.hidden_size, total)
         self.norm = RMSNorm(context, "model.per_layer_projection_norm", self._width)
@@ -94,10 +93,10 @@ class PerLayerInput:
         self.gate = ReplicatedLinear(context, f"{name}.per_layer_input_gate", hidden, width)
         self.projection = ReplicatedLinear(context, f"{name}.per_layer_projection", width, hidden)
         self.post_norm = RMSNorm(context, f"{name}.post_per_layer_input_norm")
-        self._index, self._activation = index, context.model.activation
+        self._index, self._activation = index - context.model.first_layer, context.model.activation
 
-    def __call__(self, stream: Gemma4Stream, batch: ForwardBatch) -> Tensor:
-        own = stream.per_layer_inputs[:, self._index]
+    def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> Tensor:
+        own = stream.carried[_PER_LAYER_INPUTS][:, self._index]
         own = own if batch.query_rows is None else own.index_select(0, batch.query_rows)
         return self.projection(
             kernels.gated_activation(torch.cat([self.gate(stream.hidden), own], 1), self._activation)
@@ -118,7 +117,7 @@ class Gemma4Layer:
         self.layer_scalar = context.weights.vector(f"{name}.layer_scalar", 1)
         self._tp = context.groups.tp
 
-    def __call__(self, stream: Gemma4Stream, batch: ForwardBatch) -> None:
+    def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> None:
         attended = self._tp.all_reduce(self.self_attn(stream.normalized(self.input_layernorm), batch))
         stream.add_normalized(attended, self.post_attention_layernorm, batch.query_rows)
         update = self._tp.all_reduce(self.mlp(stream.normalized(self.pre_feedforward_layernorm)))
@@ -136,13 +135,22 @@ class Gemma4(Gemma3):
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
-        self.embed_per_layer = PerLayerEmbedding(context) if context.model.per_layer_input_size else None
+        self.embed_per_layer = None
+        if not context.has_first_layer:
+            context.weights.other_stages += ("model.embed_tokens_per_layer.", "model.per_layer_")
+        elif context.model.per_layer_input_size:
+            self.embed_per_layer = PerLayerEmbedding(context)
 
     def build_layer(self, name: str, index: int) -> Layer:
         return Gemma4Layer(self.context, name, index)
 
-    def embed(self, token_ids: Tensor) -> Gemma4Stream:
-        stream = Gemma4Stream(super().embed(token_ids).hidden, self.context.groups.tp)
+    def embed(self, token_ids: Tensor) -> SandwichStream:
+        stream = super().embed(token_ids)
         if self.embed_per_layer:
-            stream.per_layer_inputs = self.embed_per_layer(token_ids, stream.hidden)
+            stream.carried[_PER_LAYER_INPUTS] = self.embed_per_layer(token_ids, stream.hidden)
         return stream
+
+    def activations(self) -> dict[str, Activation]:
+        model = self.context.model
+        inputs = Activation((model.num_layers, model.per_layer_input_size), self.context.weights.dtype)
+        return super().activations() | ({_PER_LAYER_INPUTS: inputs} if model.per_layer_input_size else {})

@@ -28,9 +28,7 @@ class GraniteMoe(Llama):
         return SparseMoE(self.context, name, index)
 
     def embed(self, token_ids: Tensor) -> ResidualStream:
-        model = self.context.model
-        embeddings = self.embed_tokens(token_ids).mul_(model.embedding_scale)
-        return ResidualStream(embeddings, self.context.groups.tp, model.residual_scale)
+        return self.stream(self.embed_tokens(token_ids).mul_(self.context.model.embedding_scale))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden).mul_(self.context.model.logits_scale)

@@ -67,10 +67,17 @@ class Llama(Model):
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
-        self.embed_tokens = VocabParallelEmbedding(context)
-        self.layers = [self.build_layer(f"model.layers.{index}", index) for index in range(context.model.num_layers)]
-        self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
-        self.lm_head = ParallelLMHead(context, self.embed_tokens)
+        model, embedding = context.model, None
+        names = {model.first_layer + n: f"model.layers.{n}" for n in range(model.num_layers - model.first_layer)}
+        if context.has_first_layer or (context.has_last_layer and model.tied_embeddings):
+            embedding = self.embed_tokens = VocabParallelEmbedding(context)
+        self.layers = [self.build_layer(names.pop(index), index) for index in context.layers]
+        if context.has_last_layer:
+            self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
+            self.lm_head = ParallelLMHead(context, embedding)
+        if names:
+            context.weights.other_stages += ("model.embed_tokens.", "model.norm.", "lm_head.")
+            context.weights.other_stages += tuple(f"{name}." for name in names.values())
 
     def build_layer(self, name: str, index: int) -> Layer:
         self_attn, mlp = self.build_attention(f"{name}.self_attn", index), self.build_mlp(f"{name}.mlp", index)
@@ -84,7 +91,7 @@ class Llama(Model):
         return LlamaMLP(self.context, name, index)
 
     def embed(self, token_ids: Tensor) -> ResidualStream:
-        return ResidualStream(self.embed_tokens(token_ids), self.context.groups.tp)
+        return self.stream(self.embed_tokens(token_ids))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)

@@ -22,7 +22,7 @@ def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device
     if form != "dummy" and device.type != "meta":
         checkpoint = Checkpoint(config.files.weights(form), config.model, family, method)
     weights = Weights(getattr(torch, config.dtype), device, method, checkpoint)
-    return family(BuildContext(config, rank, groups, weights))
+    return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage]))
 
 
 def load_weights(model: Model, report: Callable[[float], None]) -> None:
@@ -33,7 +33,8 @@ def load_weights(model: Model, report: Callable[[float], None]) -> None:
     else:
         weights.fill_randomly()
     weights.source, weights.targets = None, []
-    model.lm_head.tie_if_equal()
+    if model.context.has_last_layer:
+        model.lm_head.tie_if_equal()
 
 
 def weight_bytes(config: EngineConfig, rank: ParallelRank) -> int:

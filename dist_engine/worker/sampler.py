@@ -54,6 +54,8 @@ class PendingResult:
     tokens: Tensor | None = None  # one for each sampled position
     logprobs: list[tuple[list[int], _Scores]] = field(default_factory=list)  # with their places in `tokens`
     prompt_logprobs: list[list[_Scores]] = field(default_factory=list)
+    drafts: Tensor | None = None  # beside `tokens`: the draft that each sample is compared with
+    usable_drafts: dict[int, int] = field(default_factory=dict)
     done: torch.cuda.Event | None = None
 
     def wait(self) -> StepResult:
@@ -67,16 +69,26 @@ class PendingResult:
         if not self.step.drafts:
             result.tokens, result.logprobs = [[token] for token in tokens], {n: [row] for n, row in scores.items()}
             return result
-        start = 0
-        for place, index in enumerate(self.step.sampled):
-            drafts = self.step.drafts.get(index, [])
-            # A sample counts only if it was taken after drafts that all equal the samples before it.
-            accepted = next((n for n, draft in enumerate(drafts) if draft != tokens[start + n]), len(drafts))
-            result.tokens.append(tokens[start : start + accepted + 1])
-            if start in scores:
-                result.logprobs[place] = [scores[start + n] for n in range(accepted + 1)]
-            start += len(drafts) + 1
+        for place, kept in enumerate(self.kept_positions()):
+            result.tokens.append(tokens[kept.start : kept.stop])
+            if kept.start in scores:
+                result.logprobs[place] = [scores[n] for n in kept]
         return result
+
+    def kept_positions(self) -> list[range]:
+        """For each sampled request, the sampled positions that count. With drafts, this waits for the device."""
+        if self.tokens is None or self.drafts is None:
+            return [range(place, place + 1) for place in range(len(self.step.sampled))]
+        if self.done is not None:
+            self.done.synchronize()
+        tokens, drafts, kept, start = self.tokens.tolist(), self.drafts.tolist(), [], 0
+        for place, index in enumerate(self.step.sampled):
+            count = len(self.step.drafts.get(index, ()))
+            last = start + self.usable_drafts.get(place, count)
+            # A sample counts only if it was taken after drafts that all equal the samples before it.
+            kept.append(range(start, 1 + next((n for n in range(start, last) if drafts[n] != tokens[n]), last)))
+            start += count + 1
+        return kept
 
 
 class _Positions(NamedTuple):
@@ -91,17 +103,18 @@ class _Positions(NamedTuple):
         if not step.drafts:
             rows = [step.rows[index] for index in step.sampled]
             return cls(rows, [step.starts[index] + step.counts[index] for index in step.sampled], step.masked)
-        positions = cls([], [], [])
+        positions, masked = cls([], [], []), set(step.masked)
         for place, index in enumerate(step.sampled):
             end, drafts = step.starts[index] + step.counts[index], len(step.drafts.get(index, ()))
-            positions.masked.extend([len(positions.rows)] * (place in step.masked))
+            if place in masked:
+                positions.masked.extend(range(len(positions.rows), len(positions.rows) + drafts + 1))
             positions.rows.extend([step.rows[index]] * (drafts + 1))
             positions.lengths.extend(range(end - drafts, end + 1))
         return positions
 
 
 class Sampler:
-    """Every rank of a replica samples the same tokens. Only one that `reports` sends anything to its host."""
+    """Every rank of a replica samples the same tokens. Only one that `reports` takes log-probabilities."""
 
     def __init__(self, inputs: InputBatch, logits_of: Callable[[Tensor], Tensor], reports: bool) -> None:
         self._inputs, self._logits_of, self._reports, self._device = inputs, logits_of, reports, inputs.device
@@ -109,6 +122,8 @@ class Sampler:
 
     def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingResult:
         result, positions = PendingResult(step), _Positions.of(step)
+        if step.drafts:  # which the samples are about to overwrite
+            result.drafts, result.usable_drafts = self._read_drafts(positions), masks.usable_drafts if masks else {}
         start = len(positions.rows)
         for index in step.scored:
             chunk = hidden.tensor[start : (start := start + step.counts[index])]
@@ -116,12 +131,18 @@ class Sampler:
         if step.sampled:
             settings = self._inputs.settings.take(positions.rows)  # many times faster than indexing
             logits, tokens = self._sample(hidden, positions, settings, masks)
+            if self._reports or step.drafts:
+                result.tokens = _to_host(tokens[: len(settings)])
             if self._reports:
-                self._report(logits, tokens[: len(settings)], settings["logprobs"], result)
-        if self._reports and self._device.type == "cuda":
+                self._report(logits, tokens, settings["logprobs"], result)
+        if (self._reports or step.drafts) and self._device.type == "cuda":
             result.done = torch.cuda.Event()
             result.done.record()
         return result
+
+    def _read_drafts(self, positions: _Positions) -> Tensor:
+        (places,) = upload(self._device, np.array(positions.rows) * self._inputs.row_length + positions.lengths)
+        return _to_host(self._inputs.flat_tokens.index_select(0, places))
 
     def _sample(
         self, hidden: HiddenStates, positions: _Positions, settings: np.ndarray, masks: Masks | None
@@ -175,7 +196,6 @@ class Sampler:
         return tokens
 
     def _report(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
-        result.tokens = _to_host(tokens)
         for some in _slices(np.flatnonzero(counts >= 0)):
             (index,) = upload(self._device, some)
             result.logprobs.append((some.tolist(), _Scores(logits[index], tokens[index], counts[some].tolist())))

@@ -56,8 +56,8 @@ def test_vllms_spellings_are_understood(line, wanted):
     ("line", "said"),
     [
         (
-            "m --pipeline-parallel-size 2",
-            "--pipeline-parallel-size 2 is not supported. Multiply --tensor-parallel-size",
+            "m --prefill-context-parallel-size 2",
+            "--prefill-context-parallel-size 2 is not supported. Drop it",
         ),
         ("m --data-parallel-size-local 2", "--data-parallel-size-local is not supported.*ray"),
         ("--enable-lora m --lora-modules a=b c=d", "--enable-lora is not supported.*\n--lora-modules"),
@@ -122,7 +122,7 @@ def test_every_flag_that_a_hint_recommends_is_one_of_ours():
 
 def test_a_flag_that_changes_nothing_gets_one_line(caplog):
     caplog.set_level("INFO", "dist_engine")
-    line = "m --limit-mm-per-prompt.video 0 --mm-encoder-tp-mode data -pp 1 --no-enable-lora --kernel-config.a=False"
+    line = "m --limit-mm-per-prompt.video 0 --mm-encoder-tp-mode data -pcp 1 --no-enable-lora --kernel-config.a=False"
     assert read(line) == Settings(model="m")
     assert [" changes nothing here: " in message for message in caplog.messages] == [True] * 5
 
