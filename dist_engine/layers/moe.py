@@ -61,7 +61,7 @@ class FusedMoE:
         rank, weights, hidden = context.rank, context.weights, context.model.hidden_size
         held, own = range(spec.count), context.own_width(spec.width)
         if context.config.settings.enable_expert_parallel:
-            held, own = split_evenly(spec.count, rank.dp * rank.tp)[rank.rank], range(spec.width)
+            held, own = split_evenly(spec.count, rank.dp * rank.tp)[rank.ep_rank], range(spec.width)
         names = [[f"{name}.{expert}.{kind}.weight" for kind in _MATRICES] for expert in range(spec.count)]
         weights.elsewhere.update(each for expert in range(spec.count) if expert not in held for each in names[expert])
         gate_up = [Slice(each, (spec.width, hidden), own) for expert in held for each in names[expert][:2]]

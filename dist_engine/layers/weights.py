@@ -29,6 +29,7 @@ class Weights:
         self.dtype, self.device, self.method, self.source = dtype, device, method, source
         self.targets: list[Target] = []
         self.elsewhere: set[str] = set()  # the model's tensors of which this rank holds nothing
+        self.other_stages: tuple[str, ...] = ()  # how the names begin that other pipeline stages hold
         self.bytes = 0
 
     def tensor(self, *slices: Slice, padded_to: int = 0, dtype: torch.dtype | None = None) -> Tensor:

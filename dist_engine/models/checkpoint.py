@@ -55,25 +55,25 @@ class Checkpoint:
             self._by_name[EMBEDDING] = self._by_name.pop(HEAD)
 
     def _list(self, stored: Stored) -> None:
-        self._by_key[name := stored.key] = stored
+        self._by_key[renamed := stored.key] = stored
         for pattern, replacement in (*_RENAMES, *self._family.renames):
-            name = re.sub(pattern, replacement, name)
-        if _OTHER_MODELS.match(name):
+            renamed = re.sub(pattern, replacement, renamed)
+        if (name := self.select(renamed)) is None:
             return
         if match := _CACHE_SCALE.fullmatch(name):
             for kind in match[2] or match[3]:
                 self._cache_scales[match[1], kind] = float(self.read(stored).float().max())
-        elif not (self._is_unused(name) or self._method.is_auxiliary(name)):
+        elif not (".rotary_emb." in name or self._method.is_auxiliary(name)):  # old files store RoPE's frequencies
             if not self._method.explains(stored):
                 raise Refusal(
                     f"Tensor {stored.key} in {stored.file.name} is {stored.dtype}, which config.json does not explain."
                 )
             self._by_name.update(self._unstack(name, stored))
 
-    def _is_unused(self, name: str) -> bool:
-        """Old checkpoints store RoPE's frequencies, and DeepSeek's keep a draft layer after the last."""
+    def select(self, name: str) -> str | None:
+        """The name that the layers know a tensor by. None for another model's, such as a draft layer after the last."""
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        return ".rotary_emb." in name or bool(layer and int(layer[1]) >= self._model.num_layers)
+        return None if _OTHER_MODELS.match(name) or (layer and int(layer[1]) >= self._model.num_layers) else name
 
     def _unstack(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         shape = stored.shape
@@ -127,7 +127,7 @@ class Checkpoint:
         wanted = {target.part.name: target.part.shape for target in weights.targets}
         problems = [f"{name} is missing" for name in sorted(wanted.keys() - self._by_name.keys())]
         for name, stored in self._by_name.items():
-            if name not in wanted and name not in weights.elsewhere:
+            if name not in wanted and name not in weights.elsewhere and not name.startswith(weights.other_stages):
                 problems.append(f"{stored.key} is not part of the model")
             elif wanted.get(name, stored.shape) != stored.shape:
                 problems.append(f"{name} has shape {list(stored.shape)} in place of {list(wanted[name])}")
