@@ -109,12 +109,12 @@ class Fleet:
     def __init__(self, config: EngineConfig, executor: Executor, program: Program) -> None:
         self._config, self._settings, self._executor, self.program = config, config.settings, executor, program
         self._tick_seconds, self._next_tick = min(_TICK_SECONDS, self._settings.stall_timeout / 4), 0.0
+        size = self._settings.replica_size
         self.replicas = [
-            Replica(n, range(n * config.tp, (n + 1) * config.tp), Watchdog(self._tick_seconds))
-            for n in range(config.dp)
+            Replica(n, range(n * size, (n + 1) * size), Watchdog(self._tick_seconds)) for n in range(config.dp)
         ]
         together = [self.replicas] if config.lockstep else [[replica] for replica in self.replicas]
-        self.first_startup = self._startup(range(config.dp * config.tp))
+        self.first_startup = self._startup(range(self._settings.ranks))
         self.groups = [RestartGroup(replicas, self.first_startup) for replicas in together]
         self.changed: list[RestartGroup] = []
         self.vocabulary: Vocabulary | None = None
@@ -133,7 +133,7 @@ class Fleet:
             group.enter("dead")
 
     def replica_of(self, rank: int) -> Replica:
-        return self.replicas[rank // self._config.tp]
+        return self.replicas[rank // self._settings.replica_size]
 
     def group_of(self, replica: Replica) -> RestartGroup:
         return self.groups[0 if self._config.lockstep else replica.index]

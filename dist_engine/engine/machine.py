@@ -111,7 +111,7 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
 
     # The wait for a place ends before the start-up deadline, whose message would say less.
     patience = max(settings.startup_timeout / 2, settings.startup_timeout - 30)
-    return config, RayExecutor(config.tp, config.device == "cuda", patience)
+    return config, RayExecutor(settings.replica_size, config.device == "cuda", patience)
 
 
 def _check_gpus(config: EngineConfig, gpus: int) -> None:
