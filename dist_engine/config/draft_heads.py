@@ -1,0 +1,118 @@
+"""Describes the draft heads, which read their target's hidden states: MTP layers and EAGLE-3."""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from dist_engine.config.families import describe
+from dist_engine.config.hf_config import Json, overridden, text_model
+from dist_engine.config.model import ModelSpec
+from dist_engine.config.options import Count
+from dist_engine.errors import Refusal, quote
+
+# By the target's class: the head's class, and the key that counts its layers.
+_MTP = {
+    "deepseek:Deepseek": ("mtp:DeepseekMtp", "num_nextn_predict_layers"),
+    "glm4_moe:Glm4Moe": ("mtp:Glm4MoeMtp", "num_nextn_predict_layers"),
+    "qwen3_5:Qwen3Next": ("mtp:Qwen35Mtp", "num_nextn_predict_layers"),
+    "qwen3_5:Qwen35": ("mtp:Qwen35Mtp", "mtp_num_hidden_layers"),
+}
+_EAGLE3_LAYERS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+# Variants that NVIDIA's heads can name, and the values that we compute.
+_EAGLE3_FIXED = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+}
+
+
+class Eagle3Spec(Struct, frozen=True, kw_only=True):
+    """The switches have their names in the `speculators` package."""
+
+    feature_layers: tuple[int, ...]  # the target's layers whose inputs it reads
+    draft_vocab_size: Count
+    num_tokens: Annotated[int, Meta(ge=1, le=32)] | None = None  # the draft length that the checkpoint suggests
+    norm_before_residual: bool = False  # the first layer's residual is the normalised hidden states
+    norm_before_fc: bool = False  # one norm over all the features
+    fc_norm: bool = False  # one norm for each feature
+    norm_output: bool = False  # the next pass reads the output after the final norm
+    embed_requires_grad: bool = False  # it has trained an embedding of its own
+
+
+def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
+    """The first MTP layer in the target's checkpoint, which makes every token of a draft."""
+    if target.implementation not in _MTP:
+        raise Refusal(
+            f"The method mtp needs the MTP layer of a DeepSeek, GLM, Qwen3.5 or Qwen3-Next model, "
+            f"and this is a {target.architecture}. Use the method eagle3, draft_model or ngram."
+        )
+    implementation, key = _MTP[target.implementation]
+    config = text_model(saved, overrides) if target.multimodal else overridden(saved, overrides)
+    # Qwen3-Next is published with the layer and without the key.
+    if not config.get(key, target.architecture == "Qwen3NextForCausalLM"):
+        raise Refusal(
+            f"The method mtp needs an MTP layer, and config.json's {key} counts none. "
+            "Use the method eagle3, draft_model or ngram."
+        )
+    if config.get("mtp_use_dedicated_embeddings"):
+        raise Refusal("config.json sets mtp_use_dedicated_embeddings, which is not supported. Use another method.")
+    layer = structs.replace(target.layers[-1], delta_net=None)
+    return structs.replace(target, implementation=implementation, layers=(layer,))
+
+
+def is_eagle3(config: Json) -> bool:
+    named = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "eagle3" in named or ("draft_vocab_size" in config and "speculators_model_type" not in config)
+
+
+def describe_eagle3(config: Json, target: ModelSpec) -> tuple[ModelSpec, Eagle3Spec]:
+    """From either layout: that of EAGLE's authors, or of `speculators`, which nests the layers' keys."""
+    if not is_eagle3(config):
+        raise Refusal("Its config.json is not that of an EAGLE-3 head. A whole model needs the method draft_model.")
+    try:
+        nested = config.get("eagle_config") or {}
+        for key, value in _EAGLE3_FIXED.items():
+            if nested.get(key, value) != value:
+                raise Refusal(f"Its config.json sets eagle_config.{key} to {nested[key]}, which is not supported.")
+        model = _eagle3_layers(config.get("transformer_layer_config") or config, config.get("quantization_config"))
+        proposals = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
+        keys = {key: value for key, value in (nested | config).items() if value is not None}
+        keys = {"draft_vocab_size": model.vocab_size} | keys | {"num_tokens": proposals[0].get("speculative_tokens")}
+        count = target.num_layers
+        keys["feature_layers"] = keys.get("eagle_aux_hidden_state_layer_ids") or (2, count // 2, count - 3)
+        spec = msgspec.convert(keys, Eagle3Spec)
+    except (TypeError, AttributeError, LookupError, msgspec.ValidationError) as error:
+        raise Refusal(f"Its config.json holds a value that cannot be used: {quote(error)}") from None
+    if list(spec.feature_layers) != [index for index in range(count) if index in spec.feature_layers]:
+        raise Refusal(
+            f"It reads the inputs of layers {list(spec.feature_layers)}, "
+            f"which must be in rising order and among the target's {count}."
+        )
+    if (width := keys.get("target_hidden_size", model.hidden_size)) != model.hidden_size:
+        raise Refusal(f"Its target_hidden_size {width} is not its hidden size {model.hidden_size}, as it must be.")
+    if spec.draft_vocab_size > model.vocab_size:
+        raise Refusal(f"Its draft_vocab_size {spec.draft_vocab_size} is more than its vocab_size {model.vocab_size}.")
+    return model, spec
+
+
+def _eagle3_layers(saved: Json, quantization: Json | None) -> ModelSpec:
+    """Llama's or Qwen3's layers. Unlike those families', they can have any windows and rotate part of a head."""
+    config, kind = overridden(saved, {}), saved.get("model_type", "llama")
+    if kind not in _EAGLE3_LAYERS:
+        raise Refusal(f"Its layers are of the type {kind}. Supported types: {', '.join(_EAGLE3_LAYERS)}.")
+    plain = dict.fromkeys(("layer_types", "use_sliding_window", "partial_rotary_factor"))
+    model = describe(config | plain | {"architectures": [_EAGLE3_LAYERS[kind]], "quantization_config": quantization})
+    layers = []
+    for layer, kind in zip(model.layers, config.get("layer_types") or [None] * model.num_layers, strict=False):
+        window = config.get("sliding_window") if kind == "sliding_attention" else None
+        rope = structs.replace(layer.rope, dim=int(layer.rope.dim * (config.get("partial_rotary_factor") or 1)))
+        layers.append(structs.replace(layer, attention=structs.replace(layer.attention, window=window), rope=rope))
+    return structs.replace(
+        model,
+        implementation="eagle3:Eagle3",
+        layers=tuple(layers),
+        tied_embeddings=False,
+        qk_norm=model.architecture == _EAGLE3_LAYERS["qwen3"],
+    )

@@ -1,0 +1,232 @@
+"""Reads --speculative-config, describes its drafter, and refuses one that does not fit its target."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, structs
+
+from dist_engine.config.draft_heads import Eagle3Spec, describe_eagle3, describe_mtp, is_eagle3
+from dist_engine.config.families import describe
+from dist_engine.config.files import ModelFiles
+from dist_engine.config.model import ModelSpec
+from dist_engine.config.options import Count, flag
+from dist_engine.config.settings import Settings
+from dist_engine.errors import Refusal
+
+Method = Literal["mtp", "eagle3", "draft_model", "ngram"]
+
+_METHODS: dict[str, Method] = {"mtp": "mtp", "eagle3": "eagle3", "draft_model": "draft_model", "ngram": "ngram"}
+_OTHER_NAMES: dict[str, Method] = {"[ngram]": "ngram", "ngram_gpu": "ngram"}
+_OTHER_NAMES |= dict.fromkeys(("deepseek_mtp", "glm4_moe_mtp", "qwen3_next_mtp", "qwen3_5_mtp"), "mtp")
+_SHORT_FLAGS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+# vLLM's keys on which no result depends, and what happens in their place.
+_IGNORED = {
+    "draft_tensor_parallel_size": "the drafter is split like its target",
+    "quantization": "a drafter runs in the format of its checkpoint",
+    **dict.fromkeys(
+        ("enforce_eager", "attention_backend", "moe_backend", "kv_cache_dtype", "max_model_len", "code_revision"),
+        "the drafter runs with its target's settings",
+    ),
+    "disable_by_batch_size": "the draft length follows acceptance and load",
+    **dict.fromkeys(
+        ("draft_sample_method", "use_local_argmax_reduction", "disable_padded_drafter_batch"),
+        "drafts are always sampled as their target's tokens are",
+    ),
+}
+_DEFAULT_LOOKUP = 5  # as in vLLM
+_EXAMPLE = """For example: --speculative-config '{"method": "ngram", "num_speculative_tokens": 4}'."""
+
+
+class _Keys(Struct, kw_only=True):
+    method: str | None = None
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=32)] | None = None
+    num_speculative_tokens_per_batch_size: tuple[tuple[Count, Count, Annotated[int, Meta(ge=0)]], ...] = ()
+    prompt_lookup_min: Count | None = None
+    prompt_lookup_max: Count | None = None
+
+
+class Speculation(Struct, frozen=True, kw_only=True):
+    method: Method
+    num_tokens: int  # the most in one draft
+    # The fewest and the most running requests, and the draft length that they get in place of the measured one.
+    fixed_lengths: tuple[tuple[int, int, int], ...] = ()
+    # The shortest and the longest run of last tokens that `ngram` looks for.
+    lookup_min: int = 0
+    lookup_max: int = 0
+    # The drafter, for all but `ngram`. Its spec lists the target's layers before its own.
+    model: ModelSpec | None = None
+    files: ModelFiles | None = None
+    eagle3: Eagle3Spec | None = None
+    notes: tuple[str, ...] = ()  # for the start-up log
+
+    def beside(self, target: ModelSpec) -> ModelSpec:
+        """The target's spec, with what the drafter adds to its cache and reads from its layers."""
+        features = self.eagle3.feature_layers if self.eagle3 else (target.num_layers,) if self.method == "mtp" else ()
+        layers = self.model.layers[target.num_layers :] if self.model else ()
+        return structs.replace(target, draft_layers=layers, feature_layers=features)
+
+
+def read_speculation(settings: Settings, files: ModelFiles, target: ModelSpec, max_len: int) -> Speculation | None:
+    if (given := _given(settings)) is None:
+        return None
+    keys = _read_keys(given)
+    notes = tuple(f"{_key(name)} changes nothing here: {_IGNORED[name]}" for name in given if name in _IGNORED)
+    method = _METHODS.get(keys.method or "") or _OTHER_NAMES.get(keys.method or "")
+    if keys.method and not method:
+        raise Refusal(f"Speculation method {keys.method!r} is not supported. Use one of: {', '.join(_METHODS)}.")
+    if method == "ngram" or (not method and _names_ngram(keys.model)):
+        return _ngram(keys, notes)
+    if not keys.model and method != "mtp":
+        needs = f"a model for the method {method}" if method else "a method or a model"
+        raise Refusal(f"--speculative-config needs {needs}. {_EXAMPLE}")
+    notes += tuple(
+        f"{_key(name)} changes nothing here: it is for the method ngram"
+        for name in ("prompt_lookup_min", "prompt_lookup_max")
+        if name in given
+    )
+
+    eagle3 = None
+    if method == "mtp":
+        if keys.model not in (None, settings.model, files.name):
+            raise Refusal(f"The method mtp reads the target's own checkpoint. Drop {_key('model')} {keys.model}.")
+        drafter = describe_mtp(files.read_config(), settings.hf_overrides or {}, target)
+    else:
+        assert keys.model is not None
+        try:
+            files = ModelFiles(keys.model, keys.revision, settings.download_dir).pinned()
+            config = files.read_config()
+            method = method or ("eagle3" if is_eagle3(config) else "draft_model")
+            if method == "eagle3":
+                drafter, eagle3 = describe_eagle3(config, target)
+            elif is_eagle3(config):
+                raise Refusal("It is an EAGLE-3 head. Use the method eagle3.")
+            else:
+                drafter = describe(config)
+        except Refusal as refusal:
+            raise Refusal(f"The drafter {keys.model!r} cannot be used. {refusal}") from None
+        if misfits := list(_misfits(settings, drafter, target, method, max_len)):
+            raise Refusal("\n".join(f"The drafter {keys.model!r} {misfit}" for misfit in misfits))
+    # A draft is only a guess, so the drafter can lose its windows where the user wants none.
+    drafter = drafter.within(0 if settings.disable_sliding_window else max_len)
+    count = _num_tokens(keys, 1 if method == "mtp" else eagle3.num_tokens if eagle3 else None)
+    return Speculation(
+        method=method,
+        num_tokens=count,
+        fixed_lengths=_fixed_lengths(keys, count),
+        model=_after(target.within(max_len), drafter),
+        files=files,
+        eagle3=eagle3,
+        notes=notes,
+    )
+
+
+def _key(name: str) -> str:
+    return f"--speculative-config.{name}"
+
+
+def _names_ngram(model: str | None) -> bool:
+    return model in ("ngram", "[ngram]")
+
+
+def _given(settings: Settings) -> dict[str, Any] | None:
+    """The JSON flag and the short ones as one mapping, or None if no flag asks for speculation."""
+    given = {name: value for name, value in (settings.speculative_config or {}).items() if value is not None}
+    if isinstance(given.get("model"), os.PathLike):
+        given["model"] = os.fspath(given["model"])
+    for name, key in _SHORT_FLAGS.items():
+        if (value := getattr(settings, name)) is not None and given.setdefault(key, value) != value:
+            raise Refusal(f"{flag(name)} {value} conflicts with {_key(key)} {given[key]}. Keep one.")
+    return given if given or settings.speculative_config is not None else None
+
+
+def _read_keys(given: dict[str, Any]) -> _Keys:
+    known, problems = _Keys.__struct_fields__, []
+    for name in (name for name in given if name not in known and name not in _IGNORED):
+        close = difflib.get_close_matches(name, [*known, *_IGNORED], n=1, cutoff=0.75)
+        hint = f"Did you mean {close[0]}?" if close else f"The keys are: {', '.join(known)}."
+        problems.append(f"{_key(name)} is not supported. {hint}")
+    if problems:
+        raise Refusal("\n".join(problems))
+    try:
+        return msgspec.convert(given, _Keys, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refusal(f"--speculative-config holds a value that cannot be used: {error}.") from None
+
+
+def _num_tokens(keys: _Keys, default: int | None) -> int:
+    if not (count := keys.num_speculative_tokens or default):
+        raise Refusal(f"--speculative-config needs num_speculative_tokens, the most tokens in a draft. {_EXAMPLE}")
+    return count
+
+
+def _fixed_lengths(keys: _Keys, longest: int) -> tuple[tuple[int, int, int], ...]:
+    ranges, taken = sorted(keys.num_speculative_tokens_per_batch_size), 0
+    for first, last, _ in ranges:
+        if not taken < first <= last:
+            raise Refusal(
+                f"In {_key('num_speculative_tokens_per_batch_size')}, the range from {first} to {last} is empty or "
+                "overlaps another. Give each as [first batch size, last batch size, draft length]."
+            )
+        taken = last
+    return tuple((first, last, min(length, longest)) for first, last, length in ranges)
+
+
+def _ngram(keys: _Keys, notes: tuple[str, ...]) -> Speculation:
+    if keys.model and not _names_ngram(keys.model):
+        raise Refusal(f"The method ngram drafts from a request's own tokens. Drop {_key('model')} {keys.model}.")
+    shortest = keys.prompt_lookup_min or keys.prompt_lookup_max or _DEFAULT_LOOKUP
+    longest = keys.prompt_lookup_max or shortest
+    if shortest > longest:
+        raise Refusal(f"{_key('prompt_lookup_min')} {shortest} is more than prompt_lookup_max {longest}.")
+    count = _num_tokens(keys, None)
+    return Speculation(
+        method="ngram",
+        num_tokens=count,
+        fixed_lengths=_fixed_lengths(keys, count),
+        lookup_min=shortest,
+        lookup_max=longest,
+        notes=notes,
+    )
+
+
+def _misfits(settings: Settings, drafter: ModelSpec, target: ModelSpec, method: Method, max_len: int) -> Iterator[str]:
+    if drafter.vocab_size != target.vocab_size:
+        yield (
+            f"has a vocabulary of {drafter.vocab_size} ids, and its target one of {target.vocab_size}. "
+            "Use a drafter with the target's vocabulary."
+        )
+    if method == "eagle3" and drafter.hidden_size != target.hidden_size:
+        yield (
+            f"has a hidden size of {drafter.hidden_size}, and its target one of {target.hidden_size}. "
+            "Use a head that was trained for this target."
+        )
+    if settings.tensor_parallel_size > drafter.num_heads:
+        yield (
+            f"is split like its target, and has {drafter.num_heads} query heads, "
+            f"too few for {settings.spelled('tensor_parallel_size')}. Use 1 to {drafter.num_heads}."
+        )
+    if any(layer.delta_net for layer in drafter.layers):
+        yield "is a hybrid, and a drafter cannot have a recurrent state. Use one with only attention."
+    # An EAGLE-3 head names the length of its training samples, and runs at any length.
+    if method == "draft_model" and drafter.max_len < max_len:
+        yield (
+            f"has a context of {drafter.max_len} tokens, and requests can have {max_len}. "
+            f"Use --max-model-len {drafter.max_len} or less."
+        )
+    if drafter.long_rope_after != target.long_rope_after:
+        yield "and its target must both use LongRoPE from the same length, or neither. Use another drafter."
+
+
+def _after(target: ModelSpec, drafter: ModelSpec) -> ModelSpec:
+    """Number the drafter's layers after the target's, so that the two share their cache groups."""
+    first = target.num_layers
+    own = (
+        layer if layer.kv_from is None else structs.replace(layer, kv_from=first + layer.kv_from)
+        for layer in drafter.layers
+    )
+    return structs.replace(drafter, layers=(*target.layers, *own), first_layer=first)

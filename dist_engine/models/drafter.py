@@ -1,0 +1,92 @@
+"""What every drafter is. A small model is one as it is, and a draft head also reads its target's hidden states."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from msgspec import structs
+from torch import Tensor
+
+from dist_engine.config.model import ModelSpec
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.embedding import VocabParallelEmbedding
+from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.residual import ResidualStream
+from dist_engine.models.base import Model
+
+
+class Drafter(Model):
+    """`head` gives logits over the target's vocabulary."""
+
+    def begin(self, batch: ForwardBatch) -> ResidualStream:
+        return self.embed(batch.token_ids)
+
+    def output(self, stream: ResidualStream) -> Tensor:
+        return stream.normalized(self.norm).tensor()
+
+    def write_cache(self, stream: ResidualStream, batch: ForwardBatch) -> None:
+        """The last layer as far as its keys and values."""
+        layer: Any = self.layers[-1]
+        layer.self_attn(stream.normalized(layer.input_layernorm), batch)
+
+    def forward(self, batch: ForwardBatch) -> Tensor:
+        """What `head` and a draft head's next pass take. With no query rows it only keeps its cache up to date.
+
+        The last layer's MLP and all-reduces are then left out, so under expert parallelism all replicas must agree.
+        """
+        stream, last = self.begin(batch), batch.last_layer or batch
+        for layer in self.layers[:-1]:
+            layer(stream, batch)
+        if last.query_rows is not None and not len(last.query_rows):
+            self.write_cache(stream, last)
+            return batch.positions.new_empty(0, self.context.model.hidden_size, dtype=self.context.weights.dtype)
+        self.layers[-1](stream, last)
+        hidden = self.output(stream)
+        return hidden if batch.logits_rows is None else hidden.index_select(0, batch.logits_rows)
+
+    def finish_loading(self) -> None:
+        """Called once its own weights and its target's are filled."""
+
+
+class DraftModel(Drafter):
+    def __init__(self, model: Model) -> None:
+        super().__init__(model.context)
+        self._model, self.layers, self.norm, self.lm_head = model, model.layers, model.norm, model.lm_head
+
+    def embed(self, token_ids: Tensor) -> ResidualStream:
+        return self._model.embed(token_ids)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self._model.head(hidden)
+
+
+class DraftHead(Drafter):
+    """From the hidden states at a position and the token after it, it guesses the token after that."""
+
+    reads_hidden: ClassVar[bool] = True
+
+    def __init__(self, context: BuildContext, target: Model) -> None:
+        # Not the next class's, which for an MTP head is its family, and would build the whole model.
+        Model.__init__(self, context)
+        self.target = target
+
+    @classmethod
+    @abstractmethod
+    def owns(cls, name: str, model: ModelSpec) -> bool:
+        """Whether a tensor of the checkpoint is one of the head's weights."""
+
+    def combine(self, features: Tensor) -> Tensor:
+        """From the target's features, [tokens, features, hidden], to the first pass's `target_hidden`."""
+        return features.flatten(1)
+
+    def embed(self, token_ids: Tensor) -> ResidualStream:
+        raise TypeError("A draft head's stream begins with hidden states, and not with tokens alone.")
+
+    def target_embedding(self) -> VocabParallelEmbedding:
+        """A last pipeline stage has none of its own, and then loads one among the target's weights."""
+        return getattr(self.target, "embed_tokens", None) or VocabParallelEmbedding(self.target.context)
+
+
+def varied(context: BuildContext, **sizes: int) -> BuildContext:
+    """For a layer whose sizes are not those of its model."""
+    return replace(context, config=structs.replace(context.config, model=structs.replace(context.model, **sizes)))

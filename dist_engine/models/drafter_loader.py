@@ -1,0 +1,82 @@
+"""Builds a rank's part of the drafter that a config names, and fills its weights."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec import structs
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.config.model import ModelSpec
+from dist_engine.errors import Refusal
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.quantization import QuantizationMethod, method_of
+from dist_engine.layers.weights import Weights
+from dist_engine.models.base import Model
+from dist_engine.models.checkpoint import Checkpoint
+from dist_engine.models.drafter import Drafter, DraftHead, DraftModel
+from dist_engine.models.loader import build_model, load_weights
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank
+
+
+class _DrafterCheckpoint(Checkpoint):
+    def __init__(
+        self, paths: list[Path], model: ModelSpec, family: type[Model], method: QuantizationMethod[Any]
+    ) -> None:
+        self._drafter = model
+        # The files know nothing of the target's layers.
+        super().__init__(paths, structs.replace(model, layers=model.layers[model.first_layer :]), family, method)
+
+    def select(self, name: str) -> str | None:
+        if not issubclass(self._family, DraftHead):
+            return super().select(name)
+        return name if self._family.owns(name, self._drafter) else None
+
+
+def has_drafter(config: EngineConfig, rank: ParallelRank) -> bool:
+    return bool(config.speculation and config.speculation.model) and rank.in_last_stage
+
+
+def build_drafter(target: Model) -> Drafter:
+    """With its weights allocated and not yet filled. Call it before the target loads, to whose weights it can add."""
+    beside, speculation = target.context, target.context.config.speculation
+    assert speculation and speculation.model and speculation.files
+    model, device, form = speculation.model, beside.weights.device, beside.config.settings.load_format
+    config, groups = structs.replace(beside.config, model=model, files=speculation.files), beside.groups
+    if speculation.method != "mtp":  # its experts, if it has any, are few, and replicas need not wait for each other
+        config = structs.replace(config, settings=replace(config.settings, enable_expert_parallel=False))
+        groups = replace(groups, dp=Groups().dp)
+    family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{model.implementation}")
+    method, checkpoint = method_of(model), None
+    try:
+        if form != "dummy" and device.type != "meta":
+            checkpoint = _DrafterCheckpoint(config.files.weights(form), model, family, method)
+        weights = Weights(beside.weights.dtype, device, method, checkpoint)
+        layers = range(model.first_layer, model.num_layers)
+        context = BuildContext(config, beside.rank, groups, weights, layers, beside.rope_tables)
+        drafter = family(context, target) if issubclass(family, DraftHead) else DraftModel(family(context))
+        if checkpoint:  # now, and not after minutes of loading the target
+            checkpoint.verify(weights)
+    except Refusal as refusal:
+        what = "MTP layer in" if speculation.method == "mtp" else "drafter"
+        raise Refusal(f"The {what} {config.files.name!r} cannot be used. {refusal}") from None
+    return drafter
+
+
+def load_drafter(drafter: Drafter, report: Callable[[float], None]) -> None:
+    """After the target's weights. `report` is told the share that is done."""
+    load_weights(drafter, report)
+    drafter.finish_loading()
+
+
+def drafter_bytes(config: EngineConfig, rank: ParallelRank) -> int:
+    """What the drafter adds to a rank's weights."""
+    if not has_drafter(config, rank):
+        return 0
+    target = build_model(config, rank, Groups(), torch.device("meta"))
+    alone = target.context.weights.bytes
+    return build_drafter(target).context.weights.bytes + target.context.weights.bytes - alone

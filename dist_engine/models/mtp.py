@@ -1,0 +1,83 @@
+"""Multi-token prediction (MTP): one more layer of the target's family, with the target's embedding and output head.
+
+Its input is a projection of the normalised embedding and the normalised hidden states, side by side.
+"""
+
+from abc import abstractmethod
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_engine.config.model import ModelSpec
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.linear import ReplicatedLinear
+from dist_engine.layers.norm import RMSNorm
+from dist_engine.layers.residual import ResidualStream
+from dist_engine.models.base import Model, Renames
+from dist_engine.models.deepseek import Deepseek
+from dist_engine.models.drafter import DraftHead
+from dist_engine.models.glm4_moe import Glm4Moe
+from dist_engine.models.llama import Llama
+from dist_engine.models.qwen3_5 import Qwen35
+
+
+class MtpNames(NamedTuple):
+    """Where a family's checkpoints keep each part."""
+
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    layer: str
+    norm: str
+
+
+class Mtp(DraftHead, Llama):
+    def __init__(self, context: BuildContext, target: Model) -> None:
+        super().__init__(context, target)
+        names, hidden = self.names(context.model), context.model.hidden_size
+        self.embed_tokens, self.lm_head = self.target_embedding(), target.lm_head
+        self.embedding_norm = RMSNorm(context, names.embedding_norm, offset=self.norm_offset)
+        self.hidden_norm = RMSNorm(context, names.hidden_norm, offset=self.norm_offset)
+        self.projection = ReplicatedLinear(context, names.projection, 2 * hidden, hidden)
+        self.layers = [self.build_layer(names.layer, context.layers.start)]
+        self.norm = RMSNorm(context, names.norm, offset=self.norm_offset)
+
+    @staticmethod
+    @abstractmethod
+    def names(model: ModelSpec) -> MtpNames: ...
+
+    @classmethod
+    def owns(cls, name: str, model: ModelSpec) -> bool:
+        copy_of_the_targets = ".embed_tokens." in name or ".shared_head.head." in name
+        return name.startswith(tuple(f"{part}." for part in cls.names(model))) and not copy_of_the_targets
+
+    def begin(self, batch: ForwardBatch) -> ResidualStream:
+        assert batch.target_hidden is not None
+        both = self.embedding_norm(self.embed_tokens(batch.token_ids)), self.hidden_norm(batch.target_hidden)
+        return self.stream(self.projection(torch.cat(both, dim=1)))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+
+class DeepseekMtp(Mtp, Deepseek):
+    @staticmethod
+    def names(model: ModelSpec) -> MtpNames:
+        layer = f"model.layers.{model.first_layer}"
+        return MtpNames(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm")
+
+
+class Glm4MoeMtp(DeepseekMtp, Glm4Moe):
+    pass
+
+
+class Qwen35Mtp(Mtp, Qwen35):
+    """Qwen3-Next's is the same, since the two differ only in their delta nets."""
+
+    renames: ClassVar[Renames] = ((r"^model\.mtp\.", "mtp."),)
+
+    @staticmethod
+    def names(model: ModelSpec) -> MtpNames:
+        return MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")

@@ -1,0 +1,259 @@
+"""Tiny targets with drafters of every kind and quality, and references for the drafters on transformers' layers.
+
+A head cannot repeat its target's layers. So a good one goes by the last token alone, and its target's embedding is
+scaled up until that token decides nearly always, or about half the time. Such a "perfect" drafter is right for some
+95% of tokens, and its target's log-probabilities depend only a little on the context. "partly right" and "useless"
+pairs show a wrong cache far more clearly.
+"""
+
+import copy
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from tests.support.checkpoints import COMMON, FAMILIES, WRAPPERS, Tiny, save_tiny
+
+QUALITIES = ("perfect", "partly right", "useless")
+MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe")
+# Of the embedding's values. A tiny model's layers add about 3 in all.
+_EMBEDDING_SCALES = {"perfect": 150.0, "partly right": 7.0}
+
+
+@dataclass
+class Pair:
+    target: Tiny
+    speculative_config: dict  # with no num_speculative_tokens
+    reference: nn.Module  # the drafter
+
+    @torch.inference_mode()
+    def draft_logits(self, tokens, drafts=()):
+        """After each token but the first, and then after each draft: [len(tokens) - 1 + len(drafts), vocabulary].
+
+        The target has run all tokens but the last, which it has only sampled.
+        """
+        ids = torch.tensor([[*tokens, *drafts]], device=self.target.model.device)
+        if self.speculative_config["method"] == "draft_model":
+            return self.reference(ids, use_cache=False).logits[0, 1:]
+        seen = self.target.model(ids[:, : len(tokens) - 1], use_cache=False, output_hidden_states=True)
+        hidden = self.reference.combine(seen.hidden_states)
+        for stop in range(len(tokens), ids.shape[1] + 1):
+            output, logits = self.reference(ids[:, 1:stop], hidden)
+            hidden = torch.cat([hidden, output[:, -1:]], dim=1)
+        return logits[0]
+
+
+@torch.no_grad()
+def save_pair(folder, method, family="llama", quality="partly right", drafter=None, **changes):
+    """`changes` are to the target's config. `drafter` has the keyword arguments of that method's writer below."""
+    folder, drafter = Path(folder), drafter or {}
+    is_hybrid = "linear_attention" in (FAMILIES[family] | changes).get("layer_types", ())
+    by_last_token = quality != "useless" and (method != "draft_model" or is_hybrid)
+    target = save_tiny(folder / "target", family, **{"tie_word_embeddings": False} | changes)
+    if by_last_token:
+        target.model.get_input_embeddings().weight.normal_(0, _EMBEDDING_SCALES[quality])
+        target.model.save_pretrained(target.path)
+    if method == "mtp":
+        return Pair(target, {"method": method}, _add_mtp(target, family, changes, by_last_token))
+    path = folder / "drafter"
+    if method == "eagle3":
+        reference = _save_eagle3(path, target, quality, **drafter)
+    elif is_hybrid or quality == "useless" or drafter:
+        reference = _save_other_model(path, target, by_last_token, **drafter)
+    else:
+        reference = _save_copy(path, target, noise=0.0 if quality == "perfect" else 0.015)
+    return Pair(target, {"method": method, "model": str(path)}, reference)
+
+
+def _randomize(module, norm_centre=1.0):
+    for name, tensor in module.named_parameters():
+        tensor.normal_(norm_centre if "norm" in name else 0.0, 0.2)
+
+
+def _final_factors(target):
+    """What the target's last norm multiplies by."""
+    return target.model.get_decoder().norm(torch.ones(target.model.config.get_text_config().hidden_size))
+
+
+def _save_copy(path, target, noise):
+    model = copy.deepcopy(target.model)
+    for tensor in model.parameters():
+        tensor.add_(torch.randn_like(tensor), alpha=noise)
+    model.save_pretrained(path)
+    return model
+
+
+def _save_other_model(path, target, by_last_token, family="llama", **changes):
+    vocab_size = target.model.config.get_text_config().vocab_size
+    model = save_tiny(path, family, vocab_size=vocab_size, **changes).model
+    if by_last_token:
+        model.model.embed_tokens.weight.copy_(target.model.get_input_embeddings().weight * 100)
+        model.model.norm.weight.copy_(_final_factors(target))
+        model.lm_head.weight.copy_(target.model.lm_head.weight)
+    else:  # both were made from the same seed
+        model.lm_head.weight.normal_(0.0, 0.2)
+    model.save_pretrained(path)
+    return model
+
+
+class MtpReference(nn.Module):
+    """`body` is a model of the target's family with one layer, whose last norm is the MTP layer's."""
+
+    def __init__(self, target, body):
+        super().__init__()
+        self.embed_tokens, self.lm_head, self.body = target.get_input_embeddings(), target.lm_head, body
+        hidden, eps = body.config.hidden_size, body.config.rms_norm_eps
+        self.enorm, self.hnorm = (type(body.norm)(hidden, eps=eps) for _ in range(2))
+        self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
+
+    def combine(self, hidden_states):
+        return hidden_states[-1]  # which transformers has normalised
+
+    def forward(self, ids, hidden):
+        x = self.eh_proj(torch.cat([self.enorm(self.embed_tokens(ids)), self.hnorm(hidden)], dim=-1))
+        output = self.body(inputs_embeds=x, use_cache=False).last_hidden_state
+        return output, self.lm_head(output)
+
+
+def _add_mtp(target, family, changes, by_last_token):
+    keys, is_qwen = COMMON | FAMILIES[family] | changes, family.startswith("qwen")
+    one_layer = {"num_hidden_layers": 1}
+    one_layer |= {"layer_types": ["full_attention"], "mlp_only_layers": []} if is_qwen else {"first_k_dense_replace": 0}
+    donor = save_tiny(target.path.parent / "mtp layer", family, **changes | one_layer)
+    mtp, hidden = MtpReference(target.model, donor.model.get_decoder()), keys["hidden_size"]
+    for norm in (mtp.enorm, mtp.hnorm):
+        norm.weight.normal_(0.0 if is_qwen else 1.0, 0.2)
+    mtp.eh_proj.weight.normal_(0.0, keys["initializer_range"])
+    if by_last_token:
+        mtp.enorm.weight.fill_(0.0 if is_qwen else 1.0)
+        mtp.eh_proj.weight.add_(torch.eye(hidden, 2 * hidden), alpha=300)
+        mtp.body.norm.weight.copy_(target.model.get_decoder().norm.weight)
+
+    layer = "mtp.layers.0" if is_qwen else f"model.layers.{keys['num_hidden_layers']}"
+    parts = {"enorm": mtp.enorm, "hnorm": mtp.hnorm, "eh_proj": mtp.eh_proj, "shared_head.norm": mtp.body.norm}
+    if is_qwen:
+        names = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    else:  # whose checkpoints repeat the target's embedding and head
+        parts |= {"embed_tokens": mtp.embed_tokens, "shared_head.head": mtp.lm_head}
+        names = [f"{layer}.{name}" for name in parts]
+    tensors = load_file(target.path / "model.safetensors")
+    tensors |= {f"{name}.weight": part.weight.clone() for name, part in zip(names, parts.values(), strict=True)}
+    for name, tensor in load_file(donor.path / "model.safetensors").items():
+        if match := re.search(r"(?:^model|language_model)\.layers\.0(\..*)", name):
+            tensors[layer + match[1]] = tensor
+    save_file(tensors, target.path / "model.safetensors")
+
+    config = json.loads((target.path / "config.json").read_text())
+    if family != "qwen3_next":  # which is published without such a key
+        text = config["text_config"] if family in WRAPPERS else config
+        text["mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers"] = 1
+    (target.path / "config.json").write_text(json.dumps(config))
+    return mtp
+
+
+class _Eagle3FirstLayer(nn.Module):
+    """Takes over a Llama or Qwen3 layer's modules. It is given the embeddings beforehand."""
+
+    def __init__(self, layer, config, norm_before_residual):
+        super().__init__()
+        for name, module in layer.named_children():
+            self.add_module(name, module)
+        for name in ("q_proj", "k_proj", "v_proj"):
+            width = getattr(self.self_attn, name).out_features
+            setattr(self.self_attn, name, nn.Linear(2 * config.hidden_size, width, bias=config.attention_bias))
+        self.hidden_norm, self.norm_before_residual = copy.deepcopy(self.input_layernorm), norm_before_residual
+
+    def forward(self, hidden, **batch):
+        both = torch.cat([self.input_layernorm(self.embeddings), self.hidden_norm(hidden)], dim=-1)
+        x = (self.hidden_norm(hidden) if self.norm_before_residual else hidden) + self.self_attn(both, **batch)[0]
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Eagle3Reference(nn.Module):
+    """Its tensors have their names in the `speculators` package."""
+
+    def __init__(self, config, switches, features, draft_vocab_size):
+        from transformers import AutoModel
+
+        super().__init__()
+        body, hidden = AutoModel.from_config(config).eval(), config.hidden_size
+        body.layers[0] = _Eagle3FirstLayer(body.layers[0], config, switches.get("norm_before_residual"))
+        self.embed_tokens, self.layers, self.norm, body.norm = body.embed_tokens, body.layers, body.norm, nn.Identity()
+        self.fc = nn.Linear(len(features) * hidden, hidden, bias=False)
+        self.lm_head = nn.Linear(hidden, draft_vocab_size, bias=False)
+        if switches.get("norm_before_fc"):
+            self.input_norm = type(self.norm)(len(features) * hidden, config.rms_norm_eps)
+        if switches.get("fc_norm"):
+            self.fc_norm = nn.ModuleList(copy.deepcopy(self.norm) for _ in features)
+        ids = torch.randperm(config.vocab_size)[:draft_vocab_size].sort().values
+        self.register_buffer("d2t", ids - torch.arange(draft_vocab_size))
+        self.register_buffer("t2d", torch.isin(torch.arange(config.vocab_size), ids))
+        self.run_layers, self.switches, self.features = body.forward, switches, features
+
+    def combine(self, hidden_states):
+        parts = [hidden_states[index] for index in self.features]
+        if self.switches.get("fc_norm"):
+            parts = [norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)]
+        x = torch.cat(parts, dim=-1)
+        return self.fc(self.input_norm(x) if self.switches.get("norm_before_fc") else x)
+
+    def forward(self, ids, hidden):
+        self.layers[0].embeddings = self.embed_tokens(ids)
+        output = self.run_layers(inputs_embeds=hidden, use_cache=False).last_hidden_state
+        logits = output.new_full((*ids.shape, len(self.t2d)), -torch.inf)
+        logits[..., self.t2d] = self.lm_head(self.norm(output))
+        return self.norm(output) if self.switches.get("norm_output") else output, logits
+
+
+def _save_eagle3(path, target, quality, layout=None, switches=None, own_embedding=False, **changes):
+    """`layout` is "original" or "speculators", `switches` are top-level keys, and `changes` are to the layers' keys."""
+    from transformers import AutoConfig
+
+    text, switches = target.model.config.get_text_config(), dict(switches or {})
+    keys = COMMON | {"num_hidden_layers": 1, "vocab_size": text.vocab_size, "hidden_size": text.hidden_size}
+    if quality != "useless":
+        keys |= {"head_dim": 64, "rope_theta": 1e4}
+        switches["norm_before_residual"] = True
+    keys, layout = keys | changes, layout or ("original" if quality == "useless" else "speculators")
+    config = AutoConfig.for_model(keys.pop("model_type", "llama"), **keys)
+    count = text.num_hidden_layers
+    features = [2, count // 2, count - 3] if count >= 7 else list(range(count))[-3:]
+    draft_vocab_size = text.vocab_size if quality == "perfect" else text.vocab_size * 7 // 8
+    eagle = Eagle3Reference(config, switches, features, draft_vocab_size)
+    _randomize(eagle)
+    if not own_embedding:
+        eagle.embed_tokens.weight.copy_(target.model.get_input_embeddings().weight)
+    if quality != "useless":
+        _pass_last_token_on(eagle, target, config)
+
+    tensors, named = eagle.state_dict(), {} if count >= 7 else {"eagle_aux_hidden_state_layer_ids": features}
+    if layout == "original":
+        tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
+        if not own_embedding:
+            del tensors["embed_tokens.weight"]
+        saved = config.to_diff_dict() | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": named}
+    else:
+        saved = {"architectures": ["Eagle3DraftModel"], "speculators_model_type": "eagle3", **named}
+        saved["transformer_layer_config"] = config.to_diff_dict()
+        saved["speculators_config"] = {"proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": 3}]}
+    path.mkdir()
+    save_file(tensors, path / "model.safetensors")
+    (path / "config.json").write_text(json.dumps(saved | switches | {"draft_vocab_size": draft_vocab_size}))
+    return eagle
+
+
+def _pass_last_token_on(eagle, target, config):
+    """The embedding reaches the output only through attention, so each token attends to itself."""
+    layer, attention, hidden = eagle.layers[0], eagle.layers[0].self_attn, config.hidden_size
+    of_embedding = torch.eye(config.head_dim, 2 * hidden) * (torch.arange(2 * hidden) < hidden)
+    layer.input_layernorm.weight.fill_(1.0)
+    attention.q_proj.weight.copy_(3 * of_embedding.repeat(config.num_attention_heads, 1))
+    attention.k_proj.weight.copy_(3 * of_embedding.repeat(config.num_key_value_heads, 1))
+    attention.v_proj.weight.copy_(of_embedding.repeat(config.num_key_value_heads, 1))
+    attention.o_proj.weight.copy_(50 * torch.eye(hidden, config.head_dim).repeat(1, config.num_attention_heads))
+    eagle.norm.weight.copy_(_final_factors(target))
+    eagle.lm_head.weight.copy_(target.model.lm_head.weight[eagle.t2d])
