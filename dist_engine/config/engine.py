@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal, cast, get_args
+from typing import Literal, cast, get_args
 
 from msgspec import Struct, structs
 
@@ -11,6 +11,7 @@ from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.model import Fp8Spec, ModelSpec
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
+from dist_engine.config.speculative import Speculation, read_speculation
 from dist_engine.config.stages import legal_cuts, split_layers
 from dist_engine.errors import Refusal
 
@@ -29,6 +30,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     max_num_batched_tokens: int
     attention_backend: str
+    speculation: Speculation | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        """For the start-up log."""
+        return [*self.model.notes, *(self.speculation.notes if self.speculation else ())]
 
     @property
     def tp(self) -> int:
@@ -83,7 +90,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     layout_problems = list(_layout_problems(settings))
     try:
         files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
-        model = describe(_saved_config(files), settings.hf_overrides)
+        model = describe(files.read_config(), settings.hf_overrides)
     except Refusal as refusal:
         raise Refusal("\n".join([str(refusal), *layout_problems])) from None
     if settings.quantization == "fp8" and model.quantization is None:
@@ -92,31 +99,29 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     if settings.disable_sliding_window:
         longest = min(longest, model.shortest_window or longest)
     max_model_len = longest if settings.max_model_len == LONGEST_THAT_FITS else settings.max_model_len or longest
-    if problems := [*_problems(settings, model, longest), *layout_problems]:
+    problems = [*_problems(settings, model, longest), *layout_problems]
+    try:
+        speculation = read_speculation(settings, files, model, max_model_len)
+    except Refusal as refusal:
+        problems.append(str(refusal))
+    if problems:
         raise Refusal("\n".join(problems))
+    model = model.within(max_model_len)
 
     on_gpu = device == "cuda"
     budget = settings.max_num_batched_tokens or (8192 if on_gpu else 2048)
     return EngineConfig(
         settings=settings,
         files=files,
-        model=model.within(max_model_len),
+        model=speculation.beside(model) if speculation else model,
         device=device,
         dtype=_dtype(settings, model, on_gpu),
         max_model_len=max_model_len,
         max_num_seqs=min(settings.max_num_seqs or (512 if on_gpu else 256), budget),
         max_num_batched_tokens=budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
+        speculation=speculation,
     )
-
-
-def _saved_config(files: ModelFiles) -> dict[str, Any]:
-    """ModelOpt can describe its quantization in a file of its own."""
-    config = files.read_json("config.json") or {}
-    if not config.get("quantization_config") and (own := files.read_json("hf_quant_config.json")):
-        block = own.get("quantization")
-        config["quantization_config"] = {"quant_method": "modelopt"} | (block if isinstance(block, dict) else own)
-    return config
 
 
 def _dtype(settings: Settings, model: ModelSpec, on_gpu: bool) -> DType:

@@ -102,6 +102,14 @@ class ModelFiles(Struct, frozen=True):
             raise Refusal(f"{path} does not hold a JSON object.")
         return content
 
+    def read_config(self) -> dict[str, Any]:
+        """config.json. ModelOpt can describe its quantization in a file of its own."""
+        config = self.read_json("config.json") or {}
+        if not config.get("quantization_config") and (own := self.read_json("hf_quant_config.json")):
+            block = own.get("quantization")
+            config["quantization_config"] = {"quant_method": "modelopt"} | (block if isinstance(block, dict) else own)
+        return config
+
     def weights(self, load_format: str) -> list[Path]:
         """The files that transformers would read. Stray ones beside them are neither fetched nor opened."""
         if load_format == "dummy":

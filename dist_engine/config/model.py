@@ -141,7 +141,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def has_sinks(self) -> bool:
-        return any(layer.attention.sinks for layer in self.layers)
+        return any(layer.attention.sinks for layer in self.layers + self.draft_layers)
 
     @property
     def is_moe(self) -> bool:

@@ -131,6 +131,20 @@ class Settings(Options):
         parse=parse_size,
     )
 
+    speculative_config: dict[str, Any] | None = option(
+        None,
+        "Speculative decoding",
+        "JSON with a `method` (mtp, eagle3, draft_model or ngram), the drafter's `model` and `revision`, "
+        "`num_speculative_tokens`, and for ngram `prompt_lookup_min` and `prompt_lookup_max`.",
+        "-sc",
+        parse=msgspec.json.decode,
+    )
+    spec_method: str | None = option(None, "Speculative decoding", "The same as --speculative-config.method.")
+    spec_model: str | None = option(None, "Speculative decoding", "The same as --speculative-config.model.")
+    spec_tokens: Count | None = option(
+        None, "Speculative decoding", "The same as --speculative-config.num_speculative_tokens: the longest draft."
+    )
+
     attention_backend: str | None = option(
         None,
         "Execution",

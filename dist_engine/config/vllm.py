@@ -228,10 +228,6 @@ _refuse("Use --max-num-seqs.", one="max-num-active-seqs")
 _refuse("Limit the queue in requests, with --max-queued-requests.", one="max-num-queued-tokens")
 _refuse("Drop it: steps always overlap.", unless=("1",), one="num-scheduler-steps")
 _refuse("Drop it: tokens are joined only for a reader that lags.", unless=("1",), one="stream-interval")
-_refuse(
-    "Drop it: the output has the same distribution without speculation.",
-    one="speculative-config spec-method spec-model spec-tokens",
-)
 
 # Kernels and graphs
 _ignore(
@@ -326,7 +322,7 @@ _refuse(
     one="otlp-traces-endpoint kv-cache-metrics-sample custom-histogram-buckets",
     many="collect-detailed-traces",
 )
-_refuse("Drop it: there is no speculation to measure.", unless=("none",), one="per-request-spec-decode-metrics")
+_refuse("Drop it: /metrics counts drafts for each replica.", unless=("none",), one="per-request-spec-decode-metrics")
 _refuse(
     "Drop it, or start the whole server under a profiler.",
     switch="ray-workers-use-nsight enable-layerwise-nvtx-tracing",

@@ -63,7 +63,7 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
         prove_collectives(name, group, device.torch)
     notes = selected.notes + method_of(config.model).notes(device.torch, getattr(torch, config.dtype))
-    link.send(Checked(selected.name, config.model.notes + notes))
+    link.send(Checked(selected.name, config.notes + notes))
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)
 

@@ -61,8 +61,6 @@ def test_vllms_spellings_are_understood(line, wanted):
         ),
         ("m --data-parallel-size-local 2", "--data-parallel-size-local is not supported.*ray"),
         ("--enable-lora m --lora-modules a=b c=d", "--enable-lora is not supported.*\n--lora-modules"),
-        ("m --speculative-config '{}'", "--speculative-config is not supported"),
-        ("m --speculative-config.method ngram", "--speculative-config is not supported"),
         ("m --kv-transfer-config '{}'", "--kv-transfer-config is not supported"),
         ("m --limit-mm-per-prompt '{}'", "Only text models"),
         ("m --quantization awq", "--quantization cannot be 'awq'"),
