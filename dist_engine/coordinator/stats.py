@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 
-from dist_engine.protocol import Output
+from dist_engine.protocol import Load, Output
 
 _SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0]
 _SECONDS += [40.0, 80.0, 160.0, 640.0, 2560.0]
@@ -30,6 +31,9 @@ class Stats:
     cached_tokens: int = 0
     generation_tokens: int = 0
     preemptions: int = 0
+    drafts: int = 0  # that were verified
+    draft_tokens: int = 0
+    accepted_per_position: Counter[int] = field(default_factory=Counter)
     restarts: int = 0
     failovers: int = 0  # requests that outlived this replica
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0, abort=0, error=0))
@@ -42,6 +46,21 @@ class Stats:
     prompt_length: Histogram = field(default_factory=partial(Histogram, _TOKENS))
     output_length: Histogram = field(default_factory=partial(Histogram, _TOKENS))
     longest_output: Histogram = field(default_factory=partial(Histogram, _TOKENS))
+
+    @property
+    def accepted_tokens(self) -> int:
+        return self.accepted_per_position.total()
+
+    def on_load(self, earlier: Load, load: Load) -> None:
+        """A replica counts from its own start, and its first report follows an empty one."""
+        self.preemptions += load.preemptions - earlier.preemptions
+        if load.drafts != earlier.drafts:
+            self.drafts += load.drafts - earlier.drafts
+            self.draft_tokens += load.draft_tokens - earlier.draft_tokens
+            for position, (old, new) in enumerate(
+                zip_longest(earlier.accepted_per_position, load.accepted_per_position, fillvalue=0)
+            ):
+                self.accepted_per_position[position] += new - old
 
     def on_first_token(self, output: Output, prompt_tokens: int, seconds: float) -> None:
         self.prompt_tokens += prompt_tokens

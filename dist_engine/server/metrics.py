@@ -22,6 +22,11 @@ _COUNTERS = {
     "dist_engine:replica_restarts": ("restarts", "Restarts of the replica."),
     "dist_engine:request_failovers": ("failovers", "Requests that carried on after the replica died."),
 }
+_DRAFT_COUNTERS = {
+    "vllm:spec_decode_num_drafts": ("drafts", "Drafts verified, one for each request in a step."),
+    "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
+    "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted."),
+}
 _HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": ("first_token", "From arrival to the first token."),
     "vllm:inter_token_latency_seconds": ("between_tokens", "From one token to the next."),
@@ -47,7 +52,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
-        for name, (field, meaning) in _COUNTERS.items():
+        if speculation := self._engine.config.speculation:
+            yield self._accepted_per_position(speculation.num_tokens)
+        for name, (field, meaning) in (_COUNTERS | _DRAFT_COUNTERS if speculation else _COUNTERS).items():
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             for labels, replica in self._replicas:
                 counter.add_metric(labels, getattr(replica.stats, field))
@@ -64,6 +71,14 @@ class Metrics(Collector):
                 buckets = zip([*map(str, observed.bounds), "+Inf"], accumulate(observed.counts), strict=True)
                 histogram.add_metric(labels, list(buckets), observed.total)
             yield histogram
+
+    def _accepted_per_position(self, positions: int) -> Metric:
+        name, meaning = "vllm:spec_decode_num_accepted_tokens_per_pos", "Tokens accepted at each place in a draft."
+        counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
+        for labels, replica in self._replicas:
+            for position in range(positions):
+                counter.add_metric([*labels, str(position)], replica.stats.accepted_per_position[position])
+        return counter
 
     def _gauges(self) -> Iterator[Metric]:
         engine, settings = self._engine, self._engine.config.settings
@@ -100,14 +115,15 @@ class Metrics(Collector):
 class Activity:
     """Says what the engine has done since it was last asked."""
 
+    _FIELDS = ("prompt_tokens", "cached_tokens", "generation_tokens", "drafts", "draft_tokens", "accepted_tokens")
+
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._since, self._counts = engine, time.monotonic(), [0, 0, 0]
+        self._engine, self._since, self._counts = engine, time.monotonic(), [0] * len(self._FIELDS)
 
     def line(self) -> str | None:
         replicas, now = self._engine.replicas, time.monotonic()
-        fields = ("prompt_tokens", "cached_tokens", "generation_tokens")
-        counts = [sum(getattr(replica.stats, field) for replica in replicas) for field in fields]
-        prompt, cached, generated = (new - old for new, old in zip(counts, self._counts, strict=True))
+        counts = [sum(getattr(replica.stats, field) for replica in replicas) for field in self._FIELDS]
+        prompt, cached, generated, *drafting = (new - old for new, old in zip(counts, self._counts, strict=True))
         seconds, self._since, self._counts = now - self._since, now, counts
         if not (generated or self._engine.open_choices):
             return None
@@ -117,4 +133,11 @@ class Activity:
             f"waiting {sum(map(self._engine.waiting, replicas))}, "
             f"KV cache use {sum(replica.load.kv_cache_usage for replica in replicas) / len(replicas):.1%}, "
             f"prefix cache hits {cached / max(prompt, 1):.1%}"
-        )
+        ) + (_acceptance(*drafting) if self._engine.config.speculation else "")
+
+
+def _acceptance(drafts: int, tokens: int, accepted: int) -> str:
+    """As in vLLM, the length includes the token that the target samples after the accepted ones."""
+    if not drafts:
+        return ", no drafts"
+    return f", mean acceptance length {1 + accepted / drafts:.2f} with drafts of {tokens / drafts:.1f} tokens"
