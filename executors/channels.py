@@ -26,12 +26,13 @@ class RankAddress(msgspec.Struct, frozen=True):
     keys: Keys | None = None  # between hosts: the engine's CURVE key pair
 
 
-def _open(context: zmq.Context, kind: int, endpoint: str, keys: Keys | None, server: bool) -> zmq.Socket:
+def open_socket(context: zmq.Context, kind: int, endpoint: str, keys: Keys | None, server: bool) -> zmq.Socket:
     opened = context.socket(kind)
     # At a high-water mark a ROUTER would drop messages, and a leader would stall on a busy coordinator.
     opened.linger = opened.sndhwm = opened.rcvhwm = 0
     opened.ipv6 = endpoint.startswith("tcp://[")
     if keys:
+        opened.tcp_keepalive = 1  # or the connections of a host that has vanished would stay open for good
         # A handshake needs the server's public key, which only this engine's processes get and which is never sent.
         opened.curve_publickey, opened.curve_secretkey = keys
         if server:
@@ -55,7 +56,7 @@ class Switchboard:
 
     def __init__(self, endpoint: str, keys: Keys | None = None) -> None:
         self._context = zmq.Context()
-        self._router = _open(self._context, zmq.ROUTER, endpoint, keys, server=True)
+        self._router = open_socket(self._context, zmq.ROUTER, endpoint, keys, server=True)
         self.listen(endpoint)
         self._posted: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._wake_reader, self._wake_writer = socket.socketpair()
@@ -110,7 +111,7 @@ class RankSockets:
         self.coordinator.connect(address.coordinator)
 
     def _open(self, kind: int, endpoint: str, server: bool = False) -> zmq.Socket:
-        self._opened.append(_open(self._context, kind, endpoint, self.address.keys, server))
+        self._opened.append(open_socket(self._context, kind, endpoint, self.address.keys, server))
         return self._opened[-1]
 
     def open_inbox(self) -> tuple[zmq.Socket, str]:

@@ -1,6 +1,7 @@
 """This host's network interfaces."""
 
 import os
+import socket
 
 import psutil
 
@@ -9,9 +10,20 @@ from dist_engine.errors import Refusal
 LOOPBACK = "127.0.0.1"
 
 
-def tcp_endpoint(address: str) -> str:
-    """For ZeroMQ, on a free port."""
-    return f"tcp://[{address}]:0" if ":" in address else f"tcp://{address}:0"
+def tcp_endpoint(address: str, port: int = 0) -> str:
+    """For ZeroMQ. Port 0 is any free one."""
+    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
+
+
+def every_interface() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+def source_address(peer: str) -> str:
+    """This host's address on the route to a peer. Connecting a UDP socket sends nothing."""
+    with socket.socket(socket.AF_INET6 if ":" in peer else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 9))
+        return probe.getsockname()[0]
 
 
 def interface_of(address: str) -> str | None:

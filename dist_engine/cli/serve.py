@@ -14,8 +14,13 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> int:
     values = given_values(arguments)
-    settings = Settings.of(values), ApiSettings.of(values), ServerSettings.of(values)
-    from dist_engine.server.run import serve
+    settings = Settings.of(values)
+    if settings.headless:
+        from dist_engine.engine.machine import run_headless
 
-    serve(*settings)
+        run_headless(settings)
+    else:
+        from dist_engine.server.run import serve
+
+        serve(settings, ApiSettings.of(values), ServerSettings.of(values))
     return 0

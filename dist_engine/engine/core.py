@@ -74,6 +74,8 @@ class Engine:
         config, settings = self.config, self.config.settings
         log.info("Model %s (%s) in %s on %s", settings.model, config.model.architecture, config.dtype, config.device)
         log.info("Layout: %s, on %d rank%s", config.layout, settings.ranks, "s" * (settings.ranks > 1))
+        if config.pp > 1:
+            log.info("Layers in each stage: %s", ", ".join(str(len(layers)) for layers in config.stages))
         if config.dcp > 1 and config.tp <= config.model.num_kv_heads:
             log.info(
                 "Plain TP would cache no copies of this model's %d KV heads, so DCP can only even out their split",
@@ -226,7 +228,7 @@ class Engine:
         config = self.config
         return {
             "attention_backend": self.attention_backend,
-            "layout": {"tp": config.tp, "dcp": config.dcp, "dp": config.dp},
+            "layout": {"tp": config.tp, "dcp": config.dcp, "pp": config.pp, "dp": config.dp},
             "max_model_len": config.max_model_len,
             "kv_cache_tokens": self.kv_cache_tokens,
             "replicas": [each | {"state": "dead"} if self.failure else each for each in self._coordinator.status()],

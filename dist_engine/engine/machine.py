@@ -1,7 +1,6 @@
-"""Fits the settings to this machine's devices, or to a Ray cluster's, and makes the executor."""
+"""Fits the settings to this machine's devices, and to those of other hosts, and makes the executor."""
 
 import glob
-import logging
 import os
 import subprocess
 import sys
@@ -9,8 +8,12 @@ from contextlib import ExitStack
 from importlib import util
 from pathlib import Path
 
+from dist_engine import __version__
 from dist_engine.config.engine import DeviceType, EngineConfig, resolve
+from dist_engine.config.hosts import local_ranks, spans_hosts
 from dist_engine.config.settings import Settings
+from dist_engine.engine.console import log, start_log
+from dist_engine.engine.hosts import gather_hosts, join_head
 from dist_engine.errors import Refusal
 from dist_engine.executors import ray_cluster
 from dist_engine.executors.base import Executor
@@ -77,14 +80,40 @@ def pick_device(settings: Settings, gpus: int | None = None) -> DeviceType:
 
 def set_up(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig, Executor]:
     """What must be undone once the executor is closed goes on `cleanup`."""
+    if settings.headless:
+        raise Refusal("--headless takes no requests, and only runs ranks for a head.", "Use it with dist-engine serve.")
+    if spans_hosts(settings):
+        return gather_hosts(*_fit_to_this_host(settings), _patience(settings))
     if _wants_ray(settings):
         return _set_up_on_ray(settings, cleanup)
-    gpus = 0 if settings.device == "cpu" else count_gpus()
-    config, ranks = resolve(settings, pick_device(settings, gpus)), settings.ranks
-    if config.device == "cuda":
-        _check_gpus(config, gpus)
+    config, gpus = _fit_to_this_host(settings)
     kind = InlineExecutor if settings.distributed_executor_backend in ("inline", "uni") else ProcessExecutor
-    return config, kind(config.device_ids if config.device == "cuda" else [None] * ranks)
+    return config, kind(gpus)
+
+
+def run_headless(settings: Settings) -> None:
+    """Run this host's ranks for the head, until that shuts down."""
+    start_log()
+    log.info("dist-engine %s", __version__)
+    join_head(*_fit_to_this_host(settings))
+
+
+def _fit_to_this_host(settings: Settings) -> tuple[EngineConfig, list[int | None]]:
+    """With the GPU of each rank that runs here, which is None on the CPU."""
+    ranks = len(local_ranks(settings))
+    if not ranks:  # the other hosts will say which device they have
+        return resolve(settings, "cuda" if settings.device == "cuda" else "cpu"), []
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    config = resolve(settings, pick_device(settings, gpus))
+    if config.device == "cpu":
+        return config, [None] * ranks
+    _check_gpus(settings, ranks, gpus)
+    return config, list(config.device_ids[:ranks])
+
+
+def _patience(settings: Settings) -> float:
+    """The wait for a place or a host ends before the start-up deadline, whose message would say less."""
+    return max(settings.startup_timeout / 2, settings.startup_timeout - 30)
 
 
 def _wants_ray(settings: Settings) -> bool:
@@ -104,27 +133,26 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
     if settings.device == "cuda" or (settings.device == "auto" and ray_cluster.count_gpus()):
         config = resolve(settings, "cuda")
     elif settings.device == "auto":
-        logging.getLogger("dist_engine").warning(
-            "Ray has no GPU now, so the model runs on the CPU. To wait for nodes with GPUs, pass --device cuda"
-        )
+        log.warning("Ray has no GPU now, so the model runs on the CPU. To wait for nodes with GPUs, pass --device cuda")
     from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
 
-    # The wait for a place ends before the start-up deadline, whose message would say less.
-    patience = max(settings.startup_timeout / 2, settings.startup_timeout - 30)
-    return config, RayExecutor(settings.replica_size, config.device == "cuda", patience)
+    return config, RayExecutor(settings.replica_size, config.device == "cuda", _patience(settings))
 
 
-def _check_gpus(config: EngineConfig, gpus: int) -> None:
-    settings, ranks = config.settings, config.settings.ranks
-    sizes = f"{settings.spelled('tensor_parallel_size')} and {settings.spelled('data_parallel_size')}"
-    layout, shared = f"{sizes} make {ranks} ranks", ",".join(str(rank % gpus) for rank in range(min(ranks, 64)))
-    if settings.device_ids is None and ranks > gpus:
+def _check_gpus(settings: Settings, ranks: int, gpus: int) -> None:
+    """`ranks` are to run here, on `gpus` GPUs."""
+    names = ["tensor_parallel_size", *["pipeline_parallel_size"] * (settings.pipeline_parallel_size > 1)]
+    sizes = f"{', '.join(map(settings.spelled, names))} and {settings.spelled('data_parallel_size')}"
+    layout = f"{sizes} make {settings.ranks} ranks" + f", {ranks} of them on this host" * spans_hosts(settings)
+    ids, shared = settings.device_ids, ",".join(str(rank % gpus) for rank in range(min(ranks, 64)))
+    if ids is None and ranks > gpus:
         raise Refusal(
             f"{layout}, and this machine has {gpus} GPU{'s' * (gpus > 1)}.",
-            f"Keep their product at {gpus} or less, or join a Ray cluster. "
+            f"Keep a host's ranks at {gpus} or less: add hosts with --nnodes, or join a Ray cluster. "
             f"To try the layout slowly, share GPUs with --device-ids {shared}.",
         )
-    if len(config.device_ids) < ranks or max(config.device_ids) >= gpus:
+    # Across hosts, a longer list was most likely meant for the ranks of all of them.
+    if ids and (len(ids) < ranks or max(ids[:ranks]) >= gpus or (spans_hosts(settings) and len(ids) > ranks)):
         raise Refusal(
             f"{layout}, so --device-ids needs {ranks} ids from 0 to {gpus - 1}.", f"For example: --device-ids {shared}"
         )

@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from tests.support.checkpoints import SMOLLM, reference_logprobs
-from tests.support.hosts import HEAD, SPARE, WORKER, ranks_under, two_hosts
+from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, two_hosts
 from tests.support.processes import ROOT, all_ready, environment, is_running, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
 
@@ -27,10 +27,6 @@ def cluster():
         hosts.worker = hosts.start_ray(WORKER, "--num-cpus=1")
         hosts.driver = hosts.env | {"RAY_ADDRESS": f"{HEAD}:6379", "POD_IP": HEAD}
         yield hosts
-
-
-def addresses_of(server):
-    return [worker["address"] for replica in server.status()["replicas"] for worker in replica["workers"]]
 
 
 def run_python(cluster, code):

@@ -77,6 +77,10 @@ class Hosts:
         assert node.poll() is None, node.log.read_text()
         return node
 
+    def set_link(self, state):
+        """With the worker's end "down", the head hears nothing more, and no connection is reset."""
+        _ip(f"-n {self._names[1]} link set wire {state}")
+
     @staticmethod
     def end(process):
         process.kill()
@@ -87,6 +91,10 @@ def report_address(sockets, payload):
     """A rank that only says where it is."""
     sockets.coordinator.send(sockets.address.ip.encode())
     sockets.coordinator.recv()
+
+
+def addresses_of(server):
+    return [worker["address"] for replica in server.status()["replicas"] for worker in replica["workers"]]
 
 
 def ranks_under(process):
@@ -112,7 +120,7 @@ def two_hosts():
                 _ip(f"netns add {name}")
                 cleanup.callback(_ip, f"netns delete {name}")
         except (OSError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"needs iproute2 and the right to make namespaces, to keep Ray from outside addresses: {error}")
+            pytest.skip(f"needs iproute2 and the right to make namespaces, for hosts with no route out: {error}")
         _ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
         for name, addresses in zip(names, ([HEAD], [WORKER, SPARE]), strict=True):
             for command in (

@@ -1,0 +1,147 @@
+"""An engine on several hosts with no Ray: the head waits for the others, and each `--headless` one joins it."""
+
+import hashlib
+import ipaddress
+import json
+import socket
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import fields, replace
+from pathlib import Path
+
+import msgspec
+from msgspec import structs
+
+from dist_engine import __version__
+from dist_engine.config.engine import EngineConfig, resolve
+from dist_engine.config.files import ModelFiles
+from dist_engine.config.hosts import head_address, hosts_of, local_ranks
+from dist_engine.config.options import flag
+from dist_engine.config.settings import Settings
+from dist_engine.engine.console import log
+from dist_engine.errors import Refusal
+from dist_engine.executors.agent import Agent
+from dist_engine.executors.base import Executor, Program
+from dist_engine.executors.host_protocol import Host, cluster_keys
+from dist_engine.executors.multi_node import MultiNodeExecutor
+from dist_engine.executors.network import LOOPBACK, every_interface, interface_of, source_address, tcp_endpoint
+from dist_engine.executors.roster import Roster
+
+_LAYOUT = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+# The settings that are each host's own, beside the group "Hosts". For all others, the head's hold everywhere.
+_PER_HOST = ("model", "revision", "download_dir", "device", "device_ids", "startup_timeout")
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+_LOG_SECONDS = 30.0
+
+
+def gather_hosts(config: EngineConfig, gpus: list[int | None], patience: float) -> tuple[EngineConfig, Executor]:
+    """As the head, whose own ranks run on `gpus`: wait until every rank has a host."""
+    settings, keys, own = config.settings, cluster_keys(), _this_host(config, gpus)
+    name, port = head_address(settings)
+    ip = _own_address(name)
+    with ExitStack() as cleanup:
+        roster = Roster(own, tcp_endpoint(ip or every_interface(), port), keys)
+        cleanup.callback(roster.close)
+        _await_hosts(roster, settings, f"{name} port {port}")
+        if ip is None:
+            others = [host.ip for host in roster.hosts.values()]
+            ip = source_address(min(others, key=lambda each: ipaddress.ip_address(each).is_loopback))
+        if roster.facts["--device"] != config.device:
+            config = resolve(settings, "cuda" if roster.facts["--device"] == "cuda" else "cpu")
+        log.info("All hosts have joined. NCCL and gloo cannot authenticate or encrypt, so keep their network private")
+        executor = MultiNodeExecutor(structs.replace(own, ip=ip), roster, patience)
+        cleanup.pop_all()
+    return config, executor
+
+
+def _own_address(name: str) -> str | None:
+    """None for a host name, which may not resolve yet, or resolve to loopback here and to another address elsewhere."""
+    try:
+        address = ipaddress.ip_address(LOOPBACK if name == "localhost" else name)
+    except ValueError:
+        return None
+    if address.is_unspecified:
+        return None
+    if not address.is_loopback and interface_of(str(address)) is None:
+        raise Refusal(
+            f"The head's address is given as {name}, and no interface of this host has that address.",
+            "Correct --master-addr or --data-parallel-address. If the head is another host, add --headless here.",
+        )
+    return str(address)
+
+
+def _await_hosts(roster: Roster, settings: Settings, where: str) -> None:
+    deadline, next_line = time.monotonic() + settings.startup_timeout, 0.0
+    while missing := roster.missing(range(settings.ranks)):
+        if time.monotonic() > deadline:
+            raise Refusal(
+                f"No host joined for {hosts_of(settings, missing)} within {settings.spelled('startup_timeout')} "
+                f"seconds. {roster.last_refusal}".rstrip(),
+                f"Run the same command there with --headless and its own rank, and check that it can reach {where}.",
+            )
+        if time.monotonic() > next_line:
+            next_line = time.monotonic() + _LOG_SECONDS
+            log.info("Waiting on %s for %s", where, hosts_of(settings, missing))
+        roster.turn()
+
+
+def join_head(config: EngineConfig, gpus: list[int | None]) -> None:
+    """As a `--headless` host: run ranks on `gpus` for the head, until it shuts down."""
+    settings, warned = config.settings, set[str]()
+
+    def localize(program: Program) -> Program:
+        heads = msgspec.msgpack.decode(program.payload, type=EngineConfig)
+        for name in sorted(_overruled(settings, heads.settings) - warned):
+            log.warning("%s has no effect here, since the head's settings hold on every host", settings.spelled(name))
+            warned.add(name)
+        with_own_gpus = replace(heads.settings, device_ids=settings.device_ids)
+        own = structs.replace(heads, files=config.files, settings=with_own_gpus)
+        return structs.replace(program, payload=msgspec.msgpack.encode(own))
+
+    Agent(_this_host(config, gpus), head_address(settings), cluster_keys(), localize).run(settings.startup_timeout)
+
+
+def _overruled(own: Settings, heads: Settings) -> set[str]:
+    """The settings that were given here, and that the head has otherwise."""
+    return {
+        item.name
+        for item in fields(Settings)
+        if item.name not in _PER_HOST
+        and item.metadata["group"] != "Hosts"
+        and getattr(own, item.name) not in (item.default, getattr(heads, item.name))
+    }
+
+
+def _this_host(config: EngineConfig, gpus: list[int | None]) -> Host:
+    settings = config.settings
+    facts = {"version of dist-engine": __version__} | _model_facts(config.files, settings.load_format)
+    facts |= {flag(name): str(getattr(settings, name)) for name in _LAYOUT}
+    if gpus or settings.device != "auto":
+        facts["--device"] = config.device
+    return Host(socket.gethostname(), "", local_ranks(settings).start, gpus, facts)
+
+
+def _model_facts(files: ModelFiles, load_format: str) -> dict[str, str]:
+    """What tells models apart, wherever each host keeps its copy. Fine-tunes of one model share its config."""
+    saved = json.dumps(files.read_json("config.json"), sort_keys=True)
+    facts = {"model's config.json": f"one with the hash {hashlib.sha256(saved.encode()).hexdigest()[:12]}"}
+    if not Path(files.name).is_dir():
+        facts["model"] = f"the hub's commit {files.revision}"
+    else:
+        with suppress(Refusal, OSError):  # a head needs no weights, and a rank that lacks them says so itself
+            if weights := files.weights(load_format):
+                facts["model"] = f"a folder whose weights have the hash {_sampled_hash(weights)}"
+    return facts
+
+
+def _sampled_hash(paths: list[Path]) -> str:
+    """Of evenly spread pieces of each file, since to read them whole would take minutes."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        digest.update(b"%d" % size)
+        with path.open("rb") as file:
+            for nth in range(_SAMPLES):
+                file.seek(size * nth // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:12]

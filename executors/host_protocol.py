@@ -1,0 +1,96 @@
+"""What the head and the agent of a `--headless` host say to each other, and the socket that they say it on."""
+
+import hashlib
+import os
+
+import zmq
+from msgspec import Struct
+from zmq.utils import z85
+
+from dist_engine.errors import Refusal
+from dist_engine.executors.base import Exited, Program
+from dist_engine.executors.channels import Keys, RankAddress, open_socket
+
+SECRET = "DIST_ENGINE_CLUSTER_SECRET"
+# A connection is closed once its other end has been silent this long.
+SILENT_SECONDS = 10.0
+POLL_MILLISECONDS = 100
+
+
+def cluster_keys() -> Keys:
+    secret = os.environ.get(SECRET, "").strip()  # one that is read from a file ends in a line break
+    if not secret:
+        raise Refusal(
+            f"Hosts need a shared secret to join each other, and {SECRET} is not set.",
+            "Set it to the same value on every host. To make one: openssl rand -hex 32",
+        )
+    # A recorded handshake lets anyone test guesses, so each guess is made costly.
+    private = z85.encode(hashlib.scrypt(os.fsencode(secret), salt=b"dist-engine cluster", n=2**14, r=8, p=1, dklen=32))
+    return zmq.curve_public(private), private
+
+
+def open_host_socket(context: zmq.Context, kind: int, endpoint: str, keys: Keys) -> zmq.Socket:
+    """ZeroMQ's own thread keeps the heartbeat, so a busy interpreter is not taken for a lost host."""
+    opened = open_socket(context, kind, endpoint, keys, server=kind == zmq.ROUTER)
+    opened.heartbeat_ivl, opened.heartbeat_timeout = 500, round(SILENT_SECONDS * 1000)
+    return opened
+
+
+class Host(Struct, frozen=True, tag=True):
+    """A host and its ranks. It is an agent's first message."""
+
+    name: str
+    ip: str
+    first_rank: int
+    gpus: list[int | None]  # one for each of its ranks
+    facts: dict[str, str]  # on which all the hosts that state them must agree, such as the version
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + len(self.gpus))
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.ip})"
+
+
+class Ended(Struct, tag=True):
+    exited: Exited
+
+
+class Frozen(Struct, tag=True):
+    """The host's ranks that the system reports as stopped. It is sent when they change."""
+
+    ranks: list[int]
+
+
+class Admitted(Struct, tag=True):
+    pass
+
+
+class Refused(Struct, tag=True):
+    """Every version must be able to read this."""
+
+    reason: str
+
+
+class Start(Struct, tag=True):
+    addresses: list[RankAddress]
+    program: Program
+
+
+class Stop(Struct, tag=True):
+    """With no ranks, it only tells the head whether the connection is open."""
+
+    ranks: list[int]
+
+
+class Shutdown(Struct, tag=True):
+    pass
+
+
+ToHead = Host | Ended | Frozen
+ToAgent = Admitted | Refused | Start | Stop | Shutdown
+
+
+def name_ranks(ranks: range) -> str:
+    return f"ranks {ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else f"rank {ranks[0]}"
