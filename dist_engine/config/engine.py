@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
+from dist_engine.config.hosts import host_problems
 from dist_engine.config.model import Fp8Spec, ModelSpec
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.config.speculative import Speculation, read_speculation
@@ -87,7 +88,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
 
 def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
-    layout_problems = list(_layout_problems(settings))
+    layout_problems = [*_layout_problems(settings), *host_problems(settings)]
     try:
         files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
         model = describe(files.read_config(), settings.hf_overrides)

@@ -11,6 +11,8 @@ from dist_engine.config.options import Count, Options, Seconds, option, parse_si
 
 DType = Literal["float32", "bfloat16", "float16"]
 LONGEST_THAT_FITS = -1  # --max-model-len auto
+_Index = Annotated[int, Meta(ge=0, lt=2**31)]
+_Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
 def _parse_dtype(text: str) -> str:
@@ -103,8 +105,27 @@ class Settings(Options):
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "Layout", "`auto` takes GPUs if there are any.")
     device_ids: tuple[Annotated[int, Meta(ge=0)], ...] | None = option(
-        None, "Layout", "One GPU for each rank, as 0,1. Ranks that name the same GPU share it.", parse=_parse_ids
+        None,
+        "Layout",
+        "A GPU for each rank on this host, as 0,1. Ranks that name the same GPU share it.",
+        parse=_parse_ids,
     )
+
+    nnodes: Count = option(1, "Hosts", "Hosts that share the ranks equally, with no Ray.", "-n")
+    node_rank: _Index = option(0, "Hosts", "This host's number, from 0.", "-r")
+    headless: bool = option(
+        False, "Hosts", "Serve no API, and only run ranks for the head. All hosts need $DIST_ENGINE_CLUSTER_SECRET."
+    )
+    master_addr: str | None = option(None, "Hosts", "Name or address of the head. Default: 127.0.0.1.")
+    master_port: _Port | None = option(
+        None, "Hosts", "Port on which hosts join the head. Default: 29501 with --nnodes, and else 29550."
+    )
+    data_parallel_size_local: _Index | None = option(
+        None, "Hosts", "Replicas on this host. A head can have 0. Default: all from the start rank on.", "-dpl"
+    )
+    data_parallel_start_rank: _Index | None = option(None, "Hosts", "This host's first replica. Default: 0.", "-dpr")
+    data_parallel_address: str | None = option(None, "Hosts", "The same as --master-addr, and wins over it.", "-dpa")
+    data_parallel_rpc_port: _Port | None = option(None, "Hosts", "The same as --master-port, and wins over it.", "-dpp")
 
     block_size: Annotated[int, Meta(ge=1, le=4096)] = option(16, "Cache and batching", "Tokens in a rank's block.")
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(

@@ -46,18 +46,12 @@ SHORT = {
     "api_server_count": "-asc",
     "attention_config": "-ac",
     "compilation_config": "-cc",
-    "data_parallel_address": "-dpa",
     "data_parallel_backend": "-dpb",
     "data_parallel_external_lb": "-dpe",
     "data_parallel_hybrid_lb": "-dph",
     "data_parallel_multi_port_external_lb": "-dpm",
     "data_parallel_rank": "-dpn",
-    "data_parallel_rpc_port": "-dpp",
-    "data_parallel_size_local": "-dpl",
-    "data_parallel_start_rank": "-dpr",
     "diffusion_config": "-dc",
-    "nnodes": "-n",
-    "node_rank": "-r",
     "optimization_level": "-O",
     "prefill_context_parallel_size": "-pcp",
     "speculative_config": "-sc",
@@ -129,21 +123,18 @@ _ignore(
 )
 
 # Parallelism
-_ON_RAY = "To span hosts, use --distributed-executor-backend ray."
 _ignore("the scheduler spreads the work over the stages by itself", one="pp-microbatch-min-tokens")
 _refuse(
     "Drop it. --decode-context-parallel-size splits a long context's KV cache.",
     unless=("1",),
     one="prefill-context-parallel-size",
 )
-_refuse(_ON_RAY, unless=("1",), one="nnodes")
-_refuse(_ON_RAY, unless=("0",), one="node-rank")
-_refuse(_ON_RAY, switch="headless", one="master-addr master-port headless-client-handshake-address")
+_refuse("Name the head with --master-addr and --master-port.", one="headless-client-handshake-address")
 _refuse(
-    "For replicas on several hosts, use --data-parallel-size with --distributed-executor-backend ray.",
+    "The head balances all replicas. Give the other hosts --headless and --data-parallel-start-rank, "
+    "or run separate servers behind your balancer.",
     switch="data-parallel-hybrid-lb data-parallel-external-lb data-parallel-multi-port-external-lb",
-    one="""data-parallel-size-local data-parallel-rank data-parallel-start-rank data-parallel-address
-        data-parallel-rpc-port data-parallel-supervisor-port dp-supervisor-probe-interval-s
+    one="""data-parallel-rank data-parallel-supervisor-port dp-supervisor-probe-interval-s
         dp-supervisor-probe-timeout-s dp-supervisor-probe-failure-threshold""",
 )
 _ignore(

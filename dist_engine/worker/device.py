@@ -17,7 +17,7 @@ class Device:
         self.torch, self.is_gpu = torch.device("cpu"), gpu is not None
         if gpu is not None:
             self.torch = torch.device("cuda", gpu)
-            self._sharers = config.device_ids.count(config.device_ids[rank])
+            self._sharers = config.device_ids.count(gpu) if config.settings.device_ids else 1
             prepare_gpu(config, self.torch)
             self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
 

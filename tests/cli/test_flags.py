@@ -59,7 +59,7 @@ def test_vllms_spellings_are_understood(line, wanted):
             "m --prefill-context-parallel-size 2",
             "--prefill-context-parallel-size 2 is not supported. Drop it",
         ),
-        ("m --data-parallel-size-local 2", "--data-parallel-size-local is not supported.*ray"),
+        ("m --data-parallel-hybrid-lb", "--data-parallel-hybrid-lb is not supported.*--headless"),
         ("--enable-lora m --lora-modules a=b c=d", "--enable-lora is not supported.*\n--lora-modules"),
         ("m --kv-transfer-config '{}'", "--kv-transfer-config is not supported"),
         ("m --limit-mm-per-prompt '{}'", "Only text models"),

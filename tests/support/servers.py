@@ -32,12 +32,15 @@ class Server:
         )
         if wait:
             try:
-                self.port = int(self.await_log(r"Serving on \S+:(\d+)")[1])
+                self.await_serving()
             except BaseException:
                 self.__exit__()
                 raise
-            self.url = f"http://127.0.0.1:{self.port}"
-            self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
+
+    def await_serving(self):
+        self.port = int(self.await_log(r"Serving on \S+:(\d+)")[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     @property
     def log(self):
