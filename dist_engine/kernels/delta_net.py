@@ -9,6 +9,8 @@ from torch import Tensor
 # Tokens that the prefill kernels take at a time.
 CHUNK = 64
 L2_EPS = 1e-6
+# In bytes. Counting in these tells the compiler that every layer's cache is as aligned as the first's.
+OFFSET_UNIT = 16
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ class StateCache:
 
     A value head keeps its own copy of its key head's convolution inputs, so that heads can be updated independently.
     Writing a state costs as much as reading it, so a kernel may note a decode's update and leave the state as it is.
+    A verification always does so, and keeps older convolution inputs too, so that its drafts can be taken back.
     """
 
     recurrent: Tensor  # float32 [entries, value heads, value dim, key dim]
     # float32 [entries, value heads, updates, key | change of the values | decay | padding]. The first row ends
     # with their count.
     pending: Tensor
-    conv: Tensor  # [entries, value heads, taps - 1, 2 * key dim + value dim]
+    conv: Tensor  # [entries, value heads, most drafts + taps - 1, 2 * key dim + value dim], oldest first
 
     def current(self, entry: int) -> Tensor:
         """A copy of a state, with its pending updates."""
@@ -54,40 +57,76 @@ class StateBatch:
     """A step's requests, in int32. Each reads the state at its source, and leaves the new one at its target."""
 
     decodes: Tensor  # [requests with one token, 3]: the token, source, target
-    prefills: Tensor  # [the others, 5]: first token, tokens, source, target, first chunk
+    prefills: Tensor  # [requests with more, 5]: first token, tokens, source, target, first chunk
     chunks: Tensor  # [their chunks, 3]: first token, tokens, and the source or, after a request's first chunk, -1
+    # In place of either: requests whose tokens after the first can be taken back.
+    verifications: Tensor  # [at least those requests, 4]: first token, tokens, source, target
+    num_verifications: Tensor  # [1], since a CUDA graph's shapes are fixed
+
+
+@dataclass(frozen=True)
+class LayerStates:
+    """Every layer's cache, for one launch to reach them all."""
+
+    caches: list[StateCache]
+    offsets: Tensor  # int64 [layers, 2]: from the first layer's `pending` and `conv` to each one's, in `OFFSET_UNIT`s
+
+    @classmethod
+    def of(cls, caches: list[StateCache]) -> "LayerStates":
+        addresses = torch.tensor([[cache.pending.data_ptr(), cache.conv.data_ptr()] for cache in caches])
+        offsets = addresses - addresses[0]
+        assert not (offsets % OFFSET_UNIT).any()
+        return cls(caches, (offsets // OFFSET_UNIT).to(caches[0].conv.device))
 
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
     """`x` is [tokens, queries | keys | values | output gates | betas | decays | padding]. Gives [tokens, values]."""
-    heads, dim = cache.recurrent.shape[1:3]
+    (heads, dim), recent = cache.recurrent.shape[1:3], weights.conv.shape[2] - 1
     out = x.new_empty(len(x), heads * dim)
     requests = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
     for first, count, source, target in requests + batch.prefills[:, :4].tolist():
-        tokens = slice(first, first + count)
-        out[tokens], recurrent, conv = _one_request(x[tokens], weights, cache.current(source), cache.conv[source])
+        tokens, state = slice(first, first + count), cache.current(source)
+        out[tokens], inputs, _ = _one_request(x[tokens], weights, state, cache.conv[source])
         if target:
-            cache.recurrent[target], cache.pending[target], cache.conv[target] = recurrent, 0, conv
+            cache.recurrent[target], cache.pending[target] = state, 0
+            cache.conv[target, :, -recent:] = inputs[:, -recent:]
+    for first, count, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
+        assert count - 1 <= cache.conv.shape[2] - recent, "more drafts than the state has room for"
+        tokens, state = slice(first, first + count), cache.current(source)
+        out[tokens], inputs, updates = _one_request(x[tokens], weights, state.clone(), cache.conv[source])
+        if target:
+            cache.recurrent[target], cache.conv[target] = state, inputs[:, count:]
+            cache.pending[target, :, :count, : updates.shape[2]] = updates
+            cache.pending[target, :, 0, -1] = count
     return out
 
 
+def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
+    """Take back the last tokens of verifications. `rejections` is int32 [requests, 2]: the target, and how many."""
+    for entry, count in rejections.tolist():
+        for cache in layers.caches if entry and count else ():
+            cache.pending[entry, :, 0, -1] -= count
+            cache.conv[entry, :, count:] = cache.conv[entry, :, :-count].clone()
+
+
 def _one_request(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Advances `state`. Gives the outputs and, by head, `history` with the new inputs and each token's update."""
     (heads, value_dim, key_dim), (channels, _, taps) = state.shape, weights.conv.shape
     qkv, z, b, a = x[:, : channels + heads * (value_dim + 2)].split([channels, heads * value_dim, heads, heads], dim=1)
     inputs = torch.cat([history.transpose(0, 1), _by_value_head(qkv, weights, state)])
-    filters = _by_value_head(weights.conv[:, 0].T, weights, state).float()
-    convolved = F.silu(sum((inputs[tap : tap + len(x)] * filters[tap] for tap in range(taps)), torch.zeros(())))
+    filters, read = _by_value_head(weights.conv[:, 0].T, weights, state).float(), inputs[1 - taps - len(x) :]
+    convolved = F.silu(sum((read[tap : tap + len(x)] * filters[tap] for tap in range(taps)), torch.zeros(())))
     q, k, v = convolved.split([key_dim, key_dim, value_dim], dim=2)
     q, k = _l2_normalized(q) * key_dim**-0.5, _l2_normalized(k)
     betas, decays = b.float().sigmoid(), (-weights.a_log.exp() * F.softplus(a.float() + weights.dt_bias)).exp()
-    out = torch.empty_like(v)
+    out, changes = torch.empty_like(v), torch.empty_like(v)
     for token in range(len(x)):
         state *= decays[token, :, None, None]
-        error = v[token] - (state @ k[token, :, :, None])[..., 0]
-        state.baddbmm_((error * betas[token, :, None])[:, :, None], k[token, :, None, :])
+        changes[token] = (v[token] - (state @ k[token, :, :, None])[..., 0]) * betas[token, :, None]
+        state.baddbmm_(changes[token, :, :, None], k[token, :, None, :])
         out[token] = (state @ q[token, :, :, None])[..., 0]
     out = F.rms_norm(out, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(z.float())
-    return out, state, inputs[len(x) :].transpose(0, 1)
+    return out, inputs.transpose(0, 1), torch.cat([k, changes, decays[..., None]], dim=2).transpose(0, 1)
 
 
 def _by_value_head(channels: Tensor, weights: DeltaNetWeights, state: Tensor) -> Tensor:

@@ -3,10 +3,12 @@ import pytest
 import torch
 
 from dist_engine.attention.state import LocalStates
+from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels import delta_net
-from dist_engine.kernels.buffers import Buffers
-from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache
+from dist_engine.kernels.buffers import Buffers, upload
+from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateCache
 from dist_engine.kernels.triton import delta_net as kernels
+from dist_engine.kernels.triton import delta_net_drafts
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 # Value heads, key heads, value heads to a key head, offset, key dim, value dim, taps.
@@ -16,21 +18,27 @@ COUNTS = [1, 150, 2, 1, 64, 1, 5]
 STATES = [(1, 1), (2, 3), (4, 4), (2, 5), (0, 6), (0, 0), (1 + 6, 0)]
 
 
-def operands(shape, dtype, tokens):
+def operands(shape, dtype, tokens, drafts=0):
     heads, key_heads, group, offset, key_dim, value_dim, taps = shape
     channels = 2 * key_heads * key_dim + heads * value_dim
     conv, norm = randn(channels, 1, taps, dtype=dtype) / 2, randn(value_dim, dtype=dtype) / 4
     weights = DeltaNetWeights(conv, randn(heads) - 2, randn(heads), norm, 1e-6, key_heads, group, offset)
-    cache = StateCache(
-        torch.zeros(9, heads, value_dim, key_dim, device=DEVICE),
-        torch.zeros(9, heads, 3, key_dim + value_dim + 4, device=DEVICE),
-        torch.zeros(9, heads, taps - 1, 2 * key_dim + value_dim, dtype=dtype, device=DEVICE),
+    spec = DeltaNetSpec(
+        key_heads=key_heads,
+        value_heads=heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        conv_taps=taps,
+        draft_tokens=drafts,
     )
+    parts = zip(spec.head_parts(dtype.itemsize), (torch.float32, torch.float32, dtype), strict=True)
+    cache = StateCache(*(torch.zeros(9, heads, *part[:2], dtype=kind, device=DEVICE) for part, kind in parts))
     return randn(tokens, channels + heads * (value_dim + 2) + 2, dtype=dtype), weights, cache
 
 
-def batch(counts, states):
-    return LocalStates.of(np.array(counts), np.array(states), Buffers(DEVICE)).batch
+def batch(counts, states, verifying=None, graph=False):
+    verifying = None if verifying is None else np.array(verifying, dtype=bool)
+    return LocalStates.of(np.array(counts), np.array(states), Buffers(DEVICE, graph), verifying).batch
 
 
 def assert_kernels_equal_reference(x, weights, cache, step):
@@ -77,3 +85,60 @@ def test_decodes_leave_updates_pending_which_every_later_step_applies():
         pending.append(int(cache.pending[states[1], 0, 0, -1]))
     assert_close(torch.cat(seen), delta_net.gated_delta_net(x[:start], weights, cache, batch([start], [(0, 0)])))
     assert pending == [0, 1, 2, 3, 0, 1, 2, 0, 1, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("shape", "graph"), [(SHAPES[0], False), (SHAPES[1], True)], ids=str)
+def test_verifications_equal_the_recurrence_beside_other_requests_and_in_a_graph(shape, graph, dtype):
+    counts = [4, 3, 1, 2, 4, 1, 2]
+    x, weights, cache = operands(shape, dtype, 64, drafts=3)
+    delta_net.gated_delta_net(x.flip(0), weights, cache, batch([4] * 8, [(0, n + 1) for n in range(8)], [1, 0] * 4))
+    step = batch(counts, STATES, [1, 1, 0, 0, 1, 0, 1], graph)
+    assert_kernels_equal_reference(x[: sum(counts)], weights, cache, step)
+
+
+def test_a_verification_graphs_tensors_depend_on_its_size_alone():
+    buffers, states = Buffers(DEVICE, persistent=True), np.zeros((8, 2), dtype=int)
+    one, other = (
+        LocalStates.of(counts, states[: len(counts)], buffers, counts > 1).batch
+        for counts in (np.ones(8, dtype=int), np.array([4, 1, 3]))
+    )
+    assert all(mine is theirs for mine, theirs in zip(vars(one).values(), vars(other).values(), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("run", "reject", "drafts"),
+    [
+        (delta_net.gated_delta_net, delta_net.reject_drafts, 3),
+        (kernels.gated_delta_net, delta_net_drafts.reject_drafts, 3),
+        (kernels.gated_delta_net, delta_net_drafts.reject_drafts, 9),
+    ],
+    ids=["reference", "triton", "long drafts"],
+)
+def test_rejected_drafts_leave_no_trace_in_any_layer_even_if_they_are_not_finite(run, reject, drafts):
+    x, weights, cache = operands(SHAPES[0], torch.float32, 40, drafts)
+    caches = [cache, operands(SHAPES[0], torch.float32, 1, drafts)[2]]
+    wanted = delta_net.gated_delta_net(x, weights, cache, batch([len(x)], [(0, 0)]))
+    # Tokens kept, drafts rejected or None for a decode or a prefill, source and target. Entry 2 is a snapshot.
+    steps = [(1, drafts, 0, 1), (2, 2, 1, 1), (1 + drafts, 0, 1, 1), (3, 1, 1, 1), (1, None, 1, 1), (1, 1, 1, 2)]
+    steps += [(2, 1, 2, 3), (1, None, 3, 4), (3, 1, 4, 4), (5, None, 4, 4), (1, 3, 4, 4), (2, None, 2, 5)]
+    lengths = {0: 0}
+    for kept, rejected, source, target in steps:
+        tokens = slice(lengths[source], lengths[source] + kept)
+        inputs = torch.cat([x[tokens], x[: rejected or 0] * torch.nan])
+        for each in caches:
+            seen = run(inputs, weights, each, batch([len(inputs)], [(source, target)], [rejected is not None]))
+            assert_close(seen[:kept], wanted[tokens])
+        reject(upload(DEVICE, np.array([[0, 1], [target, rejected or 0]]))[0], LayerStates.of(caches))
+        lengths[target] = tokens.stop
+    assert not any(part[0].any() for each in caches for part in vars(each).values())
+
+
+def test_a_verification_writes_the_state_only_when_its_updates_find_no_room():
+    x, weights, cache = operands(SHAPES[0], torch.float32, 4, drafts=3)
+    written = []
+    for _ in range(5):
+        before = cache.recurrent.clone()
+        kernels.gated_delta_net(x, weights, cache, batch([4], [(1, 1)], [True]))
+        written.append(not cache.recurrent.equal(before))
+    assert written == [False, False, True, False, True]

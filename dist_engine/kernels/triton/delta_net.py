@@ -6,8 +6,6 @@ so the convolution and all the inverses are computed side by side first. S is ke
 which leaves the left operand of every GEMM in the scan in registers.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
@@ -15,113 +13,28 @@ from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import CHUNK, L2_EPS, DeltaNetWeights, StateBatch, StateCache
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, multiprocessors, next_power_of_2, pdl, stages
+from dist_engine.kernels.triton.delta_net_common import (
+    count_at,
+    dot,
+    history_at,
+    keep_history,
+    load_state,
+    log_decay,
+    prefetch_entry,
+    shape_of,
+    silu,
+    state_places,
+    updates_at,
+)
+from dist_engine.kernels.triton.delta_net_drafts import verify
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, multiprocessors, pdl, stages
 
 _CHUNK = tl.constexpr(CHUNK)
 _L2_EPS = tl.constexpr(L2_EPS)
+# The most that a decode leaves pending, although a state has room for more if it verifies drafts.
+_DECODE_UPDATES = tl.constexpr(3)
 # The registers of a thread with which a multiprocessor holds three programs of four warps.
 _THREE_PROGRAMS = 168
-
-
-class Shape(NamedTuple):
-    """Known while compiling. A block is a size rounded up to a power of two."""
-
-    heads: int
-    key_heads: int
-    group: int
-    offset: int
-    key_dim: int
-    key_block: int
-    value_dim: int
-    value_block: int
-    taps: int
-    taps_block: int
-    # In a token's row of `x`: the row's length, and where its parts start.
-    row: int
-    k_start: int
-    v_start: int  # not `values`, which under Triton 3.8 names the tuple's own items
-    gates: int
-    betas: int
-    decays: int
-    # Of the caches.
-    state_stride: int
-    updates: int
-    update_stride: int
-    update_row: int
-    history_stride: int
-    history_row: int
-    history_block: int
-
-
-@triton.jit
-def _dot(a, b, total=None):
-    # Only for float32, whose "ieee" GEMMs are unrolled into so much code that these kernels take minutes to compile.
-    return tl.dot(a, b, total, input_precision="tf32x3")
-
-
-@triton.jit
-def _silu(x):
-    return x * tl.sigmoid(x)
-
-
-@triton.jit
-def _log_decay(a, rates):
-    a_log, dt_bias = rates
-    a = a.to(tl.float32) + dt_bias
-    small = tl.exp(-tl.abs(a))
-    # The series keeps the softplus of a very negative input, which 1 + small would round away.
-    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
-    return -tl.exp(a_log) * softplus
-
-
-@triton.jit
-def _history(histories, entry, head, S: tl.constexpr):
-    return histories + entry.to(tl.int64) * S.history_stride + head * (S.taps - 1) * S.history_row
-
-
-@triton.jit
-def _keep_history(x, histories, source, target, head, count, S: tl.constexpr):
-    """Leave a head's last inputs to the convolution, after the `count` tokens at `x`."""
-    taps, columns = tl.arange(0, S.taps_block)[:, None], tl.arange(0, S.history_block)[None, :]
-    q_at, v_at = (head + S.offset) // S.group * S.key_dim, S.v_start + head * S.value_dim - 2 * S.key_dim
-    starts = tl.where(columns < S.key_dim, q_at, tl.where(columns < 2 * S.key_dim, S.k_start + q_at - S.key_dim, v_at))
-    tokens, inside = count + taps + (1 - S.taps), (taps < S.taps - 1) & (columns < S.history_row) & (target > 0)
-    fresh = tl.load(x + tokens.to(tl.int64) * S.row + starts + columns, inside & (tokens >= 0))
-    older = _history(histories, source, head, S) + (count + taps) * S.history_row + columns
-    inputs = tl.where(tokens >= 0, fresh, tl.load(older, inside & (tokens < 0)))
-    tl.debug_barrier()  # it can shift in place
-    tl.store(_history(histories, target, head, S) + taps * S.history_row + columns, inputs, inside)
-
-
-@triton.jit
-def _updates(pending, entry, head, S: tl.constexpr):
-    return pending + entry.to(tl.int64) * S.update_stride + head * S.updates * S.update_row
-
-
-@triton.jit
-def _count(pending, entry, head, S: tl.constexpr):
-    return _updates(pending, entry, head, S) + S.update_row - 1
-
-
-@triton.jit
-def _state_places(states, entry, head, values, S: tl.constexpr):
-    keys = tl.arange(0, S.key_block)[None, :]
-    places = states + entry.to(tl.int64) * S.state_stride + (head * S.value_dim + values[:, None]) * S.key_dim + keys
-    return places, (values < S.value_dim)[:, None] & (keys < S.key_dim)
-
-
-@triton.jit
-def _load_state(states, pending, entry, head, values, S: tl.constexpr):
-    """Some rows of a state with its pending updates, and how many those are."""
-    places, inside = _state_places(states, entry, head, values, S)
-    state, keys, update = tl.load(places, inside, 0.0), tl.arange(0, S.key_block), _updates(pending, entry, head, S)
-    count = tl.load(_count(pending, entry, head, S)).to(tl.int32)
-    for _ in range(count):
-        k = tl.load(update + keys, keys < S.key_dim, 0.0)
-        change = tl.load(update + S.key_dim + values, values < S.value_dim, 0.0)
-        state = state * tl.load(update + S.key_dim + S.value_dim) + change[:, None] * k[None, :]
-        update += S.update_row
-    return state, count
 
 
 @triton.jit
@@ -138,17 +51,7 @@ def _convolve_history(history, filters, DIM: tl.constexpr, BLOCK: tl.constexpr, 
 def _convolve_token(x, earlier, DIM: tl.constexpr, BLOCK: tl.constexpr):
     total, factors = earlier
     columns = tl.arange(0, BLOCK)
-    return _silu(total + tl.load(x + columns, columns < DIM, 0.0).to(tl.float32) * factors)
-
-
-@triton.jit
-def _prefetch(start, COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    """Ask for so many items to be brought into the L2 cache."""
-    line: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
-    places = start + tl.minimum(tl.arange(0, (BLOCK + line - 1) // line) * line, COUNT - 1)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places.to(tl.int64)], tl.int32, False, 1
-    )
+    return silu(total + tl.load(x + columns, columns < DIM, 0.0).to(tl.float32) * factors)
 
 
 @triton.jit
@@ -160,33 +63,26 @@ def _decode(
     request, head = requests + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
     token, source, target = tl.load(request).to(tl.int64), tl.load(request + 1), tl.load(request + 2)
     values, keys = tl.arange(0, S.value_block), tl.arange(0, S.key_block)
-    q_at, history = (head + S.offset) // S.group * S.key_dim, _history(histories, source, head, S)
+    q_at, history = (head + S.offset) // S.group * S.key_dim, history_at(histories, source, head, S)
     k_at, v_at = S.k_start + q_at, S.v_start + head * S.value_dim
     # An earlier step wrote all of this, so it is read before this step's input exists.
     q_earlier = _convolve_history(history, conv + q_at * S.taps, S.key_dim, S.key_block, S)
     k_earlier = _convolve_history(history + S.key_dim, conv + k_at * S.taps, S.key_dim, S.key_block, S)
     v_earlier = _convolve_history(history + 2 * S.key_dim, conv + v_at * S.taps, S.value_dim, S.value_block, S)
     factors, rates = tl.load(norm + values, values < S.value_dim, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head))
-    state, count = _load_state(states, pending, source, head, values, S)
+    state, count = load_state(states, pending, source, head, values, S)
     if PDL and tl.program_id(0) + AHEAD * S.heads < tl.num_programs(0):
         # So that memory is kept busy while this program computes.
-        later, size = tl.load(request + AHEAD * 3 + 1), S.value_dim * S.key_dim
-        _prefetch(
-            states + later.to(tl.int64) * S.state_stride + head * size,
-            S.value_dim * S.key_dim,
-            S.value_block * S.key_block,
-        )
-        _prefetch(_updates(pending, later, head, S), S.updates * S.update_row, 4 * S.history_block)
-        _prefetch(_history(histories, later, head, S), (S.taps - 1) * S.history_row, S.taps_block * S.history_block)
+        prefetch_entry(states, pending, histories, tl.load(request + AHEAD * 3 + 1), head, _DECODE_UPDATES, S)
     await_inputs(PDL)
     x += token * S.row
     q = _convolve_token(x + q_at, q_earlier, S.key_dim, S.key_block)
     k = _convolve_token(x + k_at, k_earlier, S.key_dim, S.key_block)
     v = _convolve_token(x + v_at, v_earlier, S.value_dim, S.value_block)
-    factors *= _silu(tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32))
+    factors *= silu(tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32))
     beta = tl.sigmoid(tl.load(x + S.betas + head).to(tl.float32))
-    decay = tl.exp(_log_decay(tl.load(x + S.decays + head), rates))
-    _keep_history(x, histories, source, target, head, 1, S)
+    decay = tl.exp(log_decay(tl.load(x + S.decays + head), rates))
+    keep_history(x, histories, source, target, head, 1, 0, S)
     q *= tl.rsqrt((tl.sum(q * q) + _L2_EPS) * S.key_dim)
     k *= tl.rsqrt(tl.sum(k * k) + _L2_EPS)
     change = (v - tl.sum(state * k[None, :], 1) * decay) * beta
@@ -194,12 +90,12 @@ def _decode(
     y = tl.sum(state * q[None, :], 1)
     y *= tl.rsqrt(tl.sum(y * y) / S.value_dim + eps) * factors
     tl.store(out + (token * S.heads + head) * S.value_dim + values, y, values < S.value_dim)
-    writes = (source != target) | (count == S.updates)
-    places, inside = _state_places(states, target, head, values, S)
+    writes = (source != target) | (count >= _DECODE_UPDATES)
+    places, inside = state_places(states, target, head, values, S)
     tl.store(places, state, inside & writes & (target > 0))
-    tl.store(_count(pending, target, head, S), tl.where(writes, 0.0, count + 1.0), target > 0)
+    tl.store(count_at(pending, target, head, S), tl.where(writes, 0.0, count + 1.0), target > 0)
     if (target > 0) & ~writes:
-        update = _updates(pending, target, head, S) + count * S.update_row
+        update = updates_at(pending, target, head, S) + count * S.update_row
         tl.store(update + keys, k, keys < S.key_dim)
         tl.store(update + S.key_dim + values, change, values < S.value_dim)
         tl.store(update + S.key_dim + S.value_dim, decay)
@@ -219,7 +115,7 @@ def _convolve_chunk(x, filters, history, count, source, DIM: tl.constexpr, BLOCK
             total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(
                 tl.float32
             )
-    return _silu(total), rows * S.gates + columns, inside
+    return silu(total), rows * S.gates + columns, inside
 
 
 @triton.jit
@@ -232,7 +128,7 @@ def _convolve(x, qkv, histories, chunks, conv, S: tl.constexpr, PDL: tl.constexp
     x, qkv = x + first * S.row, qkv + first * S.gates
     if part < 2 * S.key_heads:
         at, is_key = part * S.key_dim, part // S.key_heads
-        history = _history(histories, source, tl.maximum(part % S.key_heads * S.group - S.offset, 0), S)
+        history = history_at(histories, source, tl.maximum(part % S.key_heads * S.group - S.offset, 0), S)
         y, places, inside = _convolve_chunk(
             x + at, conv + at * S.taps, history + is_key * S.key_dim, count, source, S.key_dim, S.key_block, S
         )
@@ -240,7 +136,7 @@ def _convolve(x, qkv, histories, chunks, conv, S: tl.constexpr, PDL: tl.constexp
         tl.store(qkv + at + places, y, inside)
     else:
         head = part - 2 * S.key_heads
-        at, history = S.v_start + head * S.value_dim, _history(histories, source, head, S) + 2 * S.key_dim
+        at, history = S.v_start + head * S.value_dim, history_at(histories, source, head, S) + 2 * S.key_dim
         v, v_places, v_inside = _convolve_chunk(
             x + at, conv + at * S.taps, history, count, source, S.value_dim, S.value_block, S
         )
@@ -266,21 +162,21 @@ def _solve(x, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.c
     q, k = _queries_and_keys(qkv + first * S.gates, head, count, S)
     x += (first + index) * S.row + head
     beta = tl.where(index < count, tl.sigmoid(tl.load(x + S.betas, index < count, 0.0).to(tl.float32)), 0.0)
-    g = _log_decay(tl.load(x + S.decays, index < count, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head)))
+    g = log_decay(tl.load(x + S.decays, index < count, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head)))
     g = tl.cumsum(tl.where(index < count, g, 0.0), 0)
     tl.store(log_decays + job * _CHUNK + index, g)
     rows, columns = index[:, None], index[None, :]
     decay = tl.where(rows >= columns, tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0)), 0.0)
     square = (job * _CHUNK + rows) * _CHUNK + columns
-    tl.store(scores + square, _dot(q, tl.trans(k)) * decay)
+    tl.store(scores + square, dot(q, tl.trans(k)) * decay)
     # No entry exceeds 1, so float16 holds them, with three more bits than bfloat16.
     dtype: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
-    lower = _dot(k, tl.trans(k)) * decay * beta[:, None]
+    lower = dot(k, tl.trans(k)) * decay * beta[:, None]
     # From the inverses of the diagonal blocks to those of blocks twice as large. Summing powers would be unstable.
     inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
     for level in tl.static_range(1, 6):
         joining, known = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(dtype), inverse.to(dtype)
-        inverse = _dot(_dot(known, joining).to(dtype), known, inverse)
+        inverse = dot(dot(known, joining).to(dtype), known, inverse)
     tl.store(inverses + square, inverse * beta[None, :])
 
 
@@ -296,7 +192,7 @@ def _scan(
     source, target, job = tl.load(request + 2), tl.load(request + 3), tl.load(request + 4).to(tl.int64) * S.heads + head
     values, index = tl.program_id(0) % parts * ROWS + tl.arange(0, ROWS), tl.arange(0, _CHUNK)
     real = (values < S.value_dim) | (S.value_dim % ROWS == 0)
-    state, _ = _load_state(states, pending, source, head, values, S)
+    state, _ = load_state(states, pending, source, head, values, S)
     square = index[:, None] * _CHUNK + index[None, :]
     dtype: tl.constexpr = qkv.dtype.element_ty
     await_inputs(PDL)
@@ -308,16 +204,16 @@ def _scan(
         v = tl.load(qkv + token * S.gates + S.v_start + at + index[None, :] * S.gates, present, 0.0)
         g, last = tl.load(log_decays + here * _CHUNK + index), tl.load(log_decays + here * _CHUNK + _CHUNK - 1)
         before, decay = state.to(dtype), tl.exp(g)[None, :]
-        error = v - _dot(before, tl.trans(k)) * decay
-        y = _dot(before, tl.trans(q)) * decay
+        error = v - dot(before, tl.trans(k)) * decay
+        y = dot(before, tl.trans(q)) * decay
         # Loaded no earlier than needed, so that in float32 these reuse the queries' shared memory.
         inverse = tl.load(inverses + here * _CHUNK * _CHUNK + square)
-        update = _dot(error.to(dtype), tl.trans(inverse))
+        update = dot(error.to(dtype), tl.trans(inverse))
         score = tl.load(scores + here * _CHUNK * _CHUNK + square)
-        y = _dot(update.to(dtype), tl.trans(score), y)
-        state = _dot((update * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last))
+        y = dot(update.to(dtype), tl.trans(score), y)
+        state = dot((update * tl.exp(last - g)[None, :]).to(dtype), k, state * tl.exp(last))
         tl.store(out + token * (S.heads * S.value_dim) + at + index[None, :] * (S.heads * S.value_dim), y, present)
-    places, inside = _state_places(states, target, head, values, S)
+    places, inside = state_places(states, target, head, values, S)
     tl.store(places, state, inside & (target > 0))
 
 
@@ -333,45 +229,16 @@ def _finish(x, out, pending, histories, chunks, requests, num_requests, norm, ep
     places = out + ((first + rows) * S.heads + head) * S.value_dim + columns
     y = tl.load(places, inside, 0.0).to(tl.float32)
     gate = tl.load(x + (first + rows) * S.row + S.gates + head * S.value_dim + columns, inside, 0.0).to(tl.float32)
-    tl.store(places, y * tl.rsqrt(tl.sum(y * y, 1) / S.value_dim + eps)[:, None] * factors * _silu(gate), inside)
+    tl.store(places, y * tl.rsqrt(tl.sum(y * y, 1) / S.value_dim + eps)[:, None] * factors * silu(gate), inside)
     if tl.program_id(0) // S.heads < num_requests:
         request = requests + tl.program_id(0) // S.heads * 5
         start, source, target = tl.load(request).to(tl.int64), tl.load(request + 2), tl.load(request + 3)
-        _keep_history(x + start * S.row, histories, source, target, head, tl.load(request + 1), S)
-        tl.store(_count(pending, target, head, S), 0.0, target > 0)
-
-
-def _shape(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
-    (_, heads, value_dim, key_dim), (channels, _, taps) = cache.recurrent.shape, weights.conv.shape
-    return Shape(
-        heads=heads,
-        key_heads=weights.key_heads,
-        group=weights.group,
-        offset=weights.offset,
-        key_dim=key_dim,
-        key_block=max(next_power_of_2(key_dim), 16),
-        value_dim=value_dim,
-        value_block=max(next_power_of_2(value_dim), 16),
-        taps=taps,
-        taps_block=next_power_of_2(taps),
-        row=x.stride(0),
-        k_start=weights.key_heads * key_dim,
-        v_start=2 * weights.key_heads * key_dim,
-        gates=channels,
-        betas=channels + heads * value_dim,
-        decays=channels + heads * (value_dim + 1),
-        state_stride=cache.recurrent.stride(0),
-        updates=cache.pending.shape[2],
-        update_stride=cache.pending.stride(0),
-        update_row=cache.pending.stride(2),
-        history_stride=cache.conv.stride(0),
-        history_row=cache.conv.stride(2),
-        history_block=next_power_of_2(cache.conv.stride(2)),
-    )
+        keep_history(x + start * S.row, histories, source, target, head, tl.load(request + 1), 0, S)
+        tl.store(count_at(pending, target, head, S), 0.0, target > 0)
 
 
 def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
-    shape, options = _shape(x, weights, cache), pdl(x.device)
+    shape, options = shape_of(x, weights, cache), pdl(x.device)
     heads, rates, norm = shape.heads, (weights.a_log, weights.dt_bias), (weights.norm, weights.eps)
     out, states = x.new_empty(len(x), heads * shape.value_dim), (cache.recurrent, cache.pending)
     if decodes := len(batch.decodes):
@@ -379,6 +246,8 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batc
             x, out, *states, cache.conv, batch.decodes, weights.conv, *rates, *norm, shape,
             cdiv(2 * multiprocessors(x.device), heads), num_warps=4, **options,
         )  # fmt: skip
+    if len(batch.verifications):
+        verify(x, out, weights, cache, batch, shape)
     if chunks := len(batch.chunks):
         qkv, (inverses, scores) = x.new_empty(len(x), shape.gates), x.new_empty(2, chunks, heads, CHUNK, CHUNK)
         solved = inverses, scores, x.new_empty(chunks, heads, CHUNK, dtype=torch.float32)
