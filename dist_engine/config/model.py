@@ -63,11 +63,14 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
     key_dim: int
     value_dim: int
     conv_taps: int
+    draft_tokens: int = 0  # the most that a request verifies in a step, and so may have to take back
 
     def head_parts(self, itemsize: int) -> list[tuple[int, int, int]]:
         """The rows, columns and item size of a value head's state, pending updates and last convolution inputs."""
-        keys, values = self.key_dim, self.value_dim
-        return [(values, keys, 4), (3, keys + values + 4, 4), (self.conv_taps - 1, 2 * keys + values, itemsize)]
+        keys, values, drafts = self.key_dim, self.value_dim, self.draft_tokens
+        # Room for a verification's tokens after four others, so that about every second one writes no state.
+        updates, inputs = 4 + 1 + drafts if drafts else 3, drafts + self.conv_taps - 1
+        return [(values, keys, 4), (updates, keys + values + 4, 4), (inputs, 2 * keys + values, itemsize)]
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):

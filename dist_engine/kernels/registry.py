@@ -57,6 +57,7 @@ fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cp
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
 zero_pieces = Kernel(zeroing.zero_pieces, triton="zeroing:zero_pieces")
 gated_delta_net = Kernel(delta_net.gated_delta_net, triton="delta_net:gated_delta_net")
+reject_drafts = Kernel(delta_net.reject_drafts, triton="delta_net_drafts:reject_drafts")
 apply_sinks = Kernel(sinks.apply_sinks, triton="sinks:apply_sinks")
 
 sample_tokens = Kernel(sampling.sample_tokens, triton="sampling:sample_tokens")

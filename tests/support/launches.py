@@ -13,7 +13,7 @@ from dist_engine.attention.contract import Batch
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
-from dist_engine.kernels.delta_net import DeltaNetWeights, StateBatch, StateCache
+from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateBatch, StateCache
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.rotary import HeadNorms, Rotary
@@ -106,15 +106,17 @@ def minimax(dtype):
     registry.rotate_and_cache.on_gpu(q, k, v, *cache, ints(64), ints(64), rope, norms, mean_squares=squares)
 
 
-def delta_net(dtype):
+def delta_net(dtype, drafts=3):
     """Qwen3.5-9B's."""
     conv, rates = torch.empty(8192, 1, 4, dtype=dtype), torch.empty(32)
     weights = DeltaNetWeights(conv, rates, rates, torch.empty(128, dtype=dtype), 1e-6, key_heads=16, group=2, offset=0)
+    updates = 5 + drafts if drafts else 3
     cache = StateCache(
-        torch.empty(8, 32, 128, 128), torch.empty(8, 32, 3, 260), torch.empty(8, 32, 3, 384, dtype=dtype)
+        torch.empty(8, 32, 128, 128), torch.empty(8, 32, updates, 260), torch.empty(8, 32, 3 + drafts, 384, dtype=dtype)
     )
-    x, batch = torch.empty(513, 8192 + 4096 + 64, dtype=dtype), StateBatch(ints(1, 3), ints(1, 5), ints(8, 3))
-    registry.gated_delta_net.on_gpu(x, weights, cache, batch)
+    batch = StateBatch(ints(1, 3), ints(1, 5), ints(8, 3), ints(1 if drafts else 0, 4), ints(1))
+    registry.gated_delta_net.on_gpu(torch.empty(513, 8192 + 4096 + 64, dtype=dtype), weights, cache, batch)
+    registry.reject_drafts.on_gpu(ints(1, 2), LayerStates([cache], ints(1, 2).long()))
 
 
 def small_kernels(dtype):
