@@ -17,7 +17,8 @@ def _delta_net(config: Json) -> DeltaNetSpec:
         value_dim=config["linear_value_head_dim"],
         conv_taps=config["linear_conv_kernel_dim"],
     )
-    if min(structs.astuple(spec)) < 1 or spec.conv_taps < 2 or spec.value_heads % spec.key_heads:
+    sizes = (spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
+    if min(sizes) < 1 or spec.conv_taps < 2 or spec.value_heads % spec.key_heads:
         raise Refusal(
             "config.json's linear_* sizes must be above 0, with linear_conv_kernel_dim above 1 and "
             "linear_num_value_heads a multiple of linear_num_key_heads."
