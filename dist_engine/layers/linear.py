@@ -56,6 +56,11 @@ class RowParallelLinear(Linear):
         elif bias:
             self.bias = weights.vector(f"{name}.bias", hidden)
 
+    def __call__(self, x: Input, activation: str | None = None) -> Tensor:
+        if isinstance(x, Tensor) and not len(x):  # a drafter that only keeps its cache up to date
+            return x.new_empty(0, len(self.weight))
+        return super().__call__(x, activation)
+
 
 class UnquantizedLinear(Linear):
     """Whole on every rank, and never quantized. It can compute in another type than the model's."""
@@ -79,5 +84,5 @@ class PerHeadLinear:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return UNQUANTIZED.per_head_linear(x, self.weight)
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return UNQUANTIZED.per_head_linear(x, self.weight, out)
