@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, structs
 from dist_engine.config.draft_heads import Eagle3Spec, describe_eagle3, describe_mtp, is_eagle3
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
-from dist_engine.config.model import ModelSpec
+from dist_engine.config.model import LayerSpec, ModelSpec
 from dist_engine.config.options import Count, flag
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -68,7 +68,12 @@ class Speculation(Struct, frozen=True, kw_only=True):
         """The target's spec, with what the drafter adds to its cache and reads from its layers."""
         features = self.eagle3.feature_layers if self.eagle3 else (target.num_layers,) if self.method == "mtp" else ()
         layers = self.model.layers[target.num_layers :] if self.model else ()
-        return structs.replace(target, draft_layers=layers, feature_layers=features)
+        own = tuple(map(self._with_room_for_drafts, target.layers))
+        return structs.replace(target, layers=own, draft_layers=layers, feature_layers=features)
+
+    def _with_room_for_drafts(self, layer: LayerSpec) -> LayerSpec:
+        net = layer.delta_net and structs.replace(layer.delta_net, draft_tokens=self.num_tokens)
+        return structs.replace(layer, delta_net=net)
 
 
 def read_speculation(settings: Settings, files: ModelFiles, target: ModelSpec, max_len: int) -> Speculation | None:
