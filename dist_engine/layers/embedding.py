@@ -40,18 +40,18 @@ class ParallelLMHead:
         # Like transformers, trust a stored head over the config's word that it is tied.
         untied = self._embedding is None or (source is not None and source.find(HEAD) is not None)
         weight = _declare(context, HEAD, context.model.hidden_size)[0] if untied else self._embedding
-        self._linear = Linear(UNQUANTIZED, weight)
+        self.linear = Linear(UNQUANTIZED, weight)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""
-        own = self._linear.weight
+        own = self.linear.weight
         if self._embedding is not None and own is not self._embedding and own.equal(self._embedding):
             self._context.weights.bytes -= own.nbytes
-            self._linear.weight = self._embedding
+            self.linear.weight = self._embedding
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[tokens, vocabulary], the same on every rank. The ids that were added as padding are cut off."""
-        logits, tp = self._linear(hidden), self._context.groups.tp
+        logits, tp = self.linear(hidden), self._context.groups.tp
         if tp.size > 1:
             logits = tp.all_gather(logits).transpose(0, 1).flatten(1)
         return logits[:, : self._context.model.vocab_size]
