@@ -15,12 +15,12 @@ import msgspec
 import zmq
 from msgspec import structs
 
+from dist_engine.config.hosts import SECRET
 from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Exited, Program
 from dist_engine.executors.channels import Keys
 from dist_engine.executors.host_protocol import (
     POLL_MILLISECONDS,
-    SECRET,
     Admitted,
     Ended,
     Frozen,

@@ -7,11 +7,11 @@ import zmq
 from msgspec import Struct
 from zmq.utils import z85
 
+from dist_engine.config.hosts import SECRET
 from dist_engine.errors import Refusal
 from dist_engine.executors.base import Exited, Program
 from dist_engine.executors.channels import Keys, RankAddress, open_socket
 
-SECRET = "DIST_ENGINE_CLUSTER_SECRET"
 # A connection is closed once its other end has been silent this long.
 SILENT_SECONDS = 10.0
 POLL_MILLISECONDS = 100

@@ -8,12 +8,12 @@ import msgspec
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from dist_engine.config.hosts import SECRET
 from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Exited
 from dist_engine.executors.channels import Keys
 from dist_engine.executors.host_protocol import (
     POLL_MILLISECONDS,
-    SECRET,
     SILENT_SECONDS,
     Admitted,
     Ended,

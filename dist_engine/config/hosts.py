@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from dist_engine.config.settings import Settings
 
+SECRET = "DIST_ENGINE_CLUSTER_SECRET"  # a variable and no flag, since anyone can read a command line
 # vLLM's defaults.
 _MASTER_PORT, _DATA_PARALLEL_RPC_PORT = 29501, 29550
 
