@@ -21,6 +21,7 @@ from dist_engine.executors.process import RankProcess, defaults_for
 _FORWARDED = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_", "HUGGING_FACE_HUB_TOKEN")
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30
+_WHOLE_STAGES_SECONDS = 5  # within the margin between the placement's deadline and start-up's
 
 
 class RankActor:
@@ -69,25 +70,28 @@ class _JointStart:
     locations: dict[int, tuple[str, str | None]] = field(default_factory=dict)  # each rank's address and GPU
 
 
-def _slots_by_host(group: Any, resource: str) -> list[int]:
+def _slots_by_host(group: Any, resource: str, stage_size: int) -> list[int]:
     """The bundle of each place for a rank. Ray spreads bundles in any order, and a DCP group is neighbouring ranks."""
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
     by_node: dict[str, list[int]] = {}
     for index, bundle in enumerate(group.bundle_specs):
         by_node.setdefault(nodes[index], []).extend([index] * int(bundle.get(resource, 0)))
-    # The fullest first, so that a node with few places does not put the groups after it out of line.
-    return [slot for slots in sorted(by_node.values(), key=len, reverse=True) for slot in slots]
+    # Whole stages first and then the longest rests, so that a node with few places puts no later group out of line.
+    fullest_first = sorted(by_node.values(), key=len, reverse=True)
+    whole = [slot for slots in fullest_first for slot in slots[len(slots) % stage_size :]]
+    rests = sorted((slots[: len(slots) % stage_size] for slots in by_node.values()), key=len, reverse=True)
+    return whole + [slot for rest in rests for slot in rest]
 
 
 class RayExecutor(Executor):
     shares_files = False
 
-    def __init__(self, replica_size: int, gpus: bool, placement_timeout: float) -> None:
-        self._replica_size, self._timeout = replica_size, placement_timeout
+    def __init__(self, stages: int, stage_size: int, gpus: bool, placement_timeout: float) -> None:
+        self._stage_size, self._replica_size, self._timeout = stage_size, stages * stage_size, placement_timeout
         self._resource = "GPU" if gpus else "CPU"
         self._given_group = ray.util.get_current_placement_group()
         # Once, so that a rank keeps its bundle even if Ray moves that to another node.
-        self._given_slots = _slots_by_host(self._given_group, self._resource) if self._given_group else []
+        self._given_slots = _slots_by_host(self._given_group, self._resource, stage_size) if self._given_group else []
         self._keys = zmq.curve_keypair()
         self.switchboard = Switchboard(tcp_endpoint(ray.util.get_node_ip_address()), self._keys)
         self._launches: list[_Launch] = []
@@ -149,8 +153,8 @@ class RayExecutor(Executor):
                 raise Refusal(f"The layout needs {total} {self._resource}s, and the placement group has {len(slots)}.")
             bundles = [slots[rank] for rank in ranks]
         else:
-            group = self._reserve(launch, len(ranks), total)
-            bundles = _slots_by_host(group, self._resource)
+            group = self._reserve_whole_stages(launch) or self._reserve(launch, len(ranks), total)
+            bundles = _slots_by_host(group, self._resource, self._stage_size)
         actor_class = ray.remote(RankActor)
         for rank, bundle in zip(ranks, bundles, strict=True):
             launch.actors[rank] = actor_class.options(
@@ -159,6 +163,22 @@ class RayExecutor(Executor):
                 max_concurrency=2,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=bundle),
             ).remote()
+
+    def _reserve_whole_stages(self, launch: _Launch) -> Any:
+        """A placement group with each stage on one node, or None if the nodes have no such room now.
+
+        To pack single places would fill a node to the last, and cut a stage in two.
+        """
+        size, stages = self._stage_size, self._replica_size // self._stage_size
+        room = sum(node["Resources"].get(self._resource, 0) // size for node in ray.nodes() if node["Alive"])
+        if min(size, stages) == 1 or room < stages:
+            return None
+        group = ray.util.placement_group([{self._resource: size}] * stages, strategy="PACK")
+        launch.groups.append(group)
+        if self._first(launch, [group.ready()], time.monotonic() + min(_WHOLE_STAGES_SECONDS, self._timeout / 4)):
+            return group
+        ray.util.remove_placement_group(launch.groups.pop())
+        return None
 
     def _reserve(self, launch: _Launch, size: int, total: int) -> Any:
         """A placement group on as few nodes as fit. An autoscaler has until the deadline to add nodes."""
@@ -169,7 +189,7 @@ class RayExecutor(Executor):
             raise Refusal(
                 f"The layout needs {total} {self._resource}s, {size} for each replica. After {self._timeout:g} seconds "
                 f"a replica still had no place: Ray has {whole:g}, of which {free:g} are free.",
-                "Add nodes, or lower --tensor-parallel-size or --data-parallel-size.",
+                "Add nodes, or lower --tensor-parallel-size, --pipeline-parallel-size or --data-parallel-size.",
             )
         return group
 

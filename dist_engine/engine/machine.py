@@ -136,7 +136,7 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
         log.warning("Ray has no GPU now, so the model runs on the CPU. To wait for nodes with GPUs, pass --device cuda")
     from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
 
-    return config, RayExecutor(settings.replica_size, config.device == "cuda", _patience(settings))
+    return config, RayExecutor(config.pp, config.tp, config.device == "cuda", _patience(settings))
 
 
 def _check_gpus(settings: Settings, ranks: int, gpus: int) -> None:

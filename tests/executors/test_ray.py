@@ -122,35 +122,28 @@ def test_a_node_that_ends_in_mid_stream_loses_no_request_and_another_takes_its_p
 
 @pytest.fixture
 def gpu_nodes(cluster):
-    """Two more nodes, which claim two GPUs each and have none."""
-    nodes = [cluster.start_ray(address, "--num-cpus=0", "--num-gpus=2") for address in (WORKER, SPARE)]
+    """Two more nodes, which claim three GPUs each and have none."""
+    nodes = [cluster.start_ray(address, "--num-cpus=0", "--num-gpus=3") for address in (WORKER, SPARE)]
     yield
     remove_nodes(cluster, *nodes)
 
 
-def test_neighbouring_ranks_share_a_host_though_the_bundles_alternate(cluster, gpu_nodes):
+def test_a_stage_has_one_host_where_it_fits_and_neighbouring_ranks_share_one(cluster, gpu_nodes):
     code = f"""
 import json, ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
-
-@ray.remote(num_cpus=0)
-def work():
-    from dist_engine.executors.base import Program
-    from dist_engine.executors.ray_executor import RayExecutor
-    executor, hosts = RayExecutor(4, True, 60), {{}}
-    executor.start(range(4), 0, Program("tests.support.hosts:report_address", b""))
-    while len(hosts) < 4:
-        executor.switchboard.wait(1)
-        assert not (events := executor.switchboard.events()), events
-        hosts |= {{rank: data.decode() for rank, _, data in executor.switchboard.messages()}}
-    executor.close()
-    return [hosts[rank] for rank in range(4)]
+from tests.support.hosts import place_on_ray
 
 ray.init()
+placed = [place_on_ray(2, 2), place_on_ray(3, 2)]
 group = ray.util.placement_group([{{"GPU": 1, "node:" + host: 0.01}} for host in {[WORKER, SPARE] * 2}])
-print(json.dumps(ray.get(work.options(scheduling_strategy=Within(group)).remote())))
+work = ray.remote(place_on_ray).options(num_cpus=0, scheduling_strategy=Within(group))
+print(json.dumps([*placed, ray.get(work.remote(1, 4))]))
 """
-    assert run_python(cluster, code) == [WORKER, WORKER, SPARE, SPARE]
+    two_stages, three_stages, in_alternating_bundles = run_python(cluster, code)
+    assert two_stages in ([WORKER, WORKER, SPARE, SPARE], [SPARE, SPARE, WORKER, WORKER])
+    assert [len(set(three_stages[at : at + 2])) for at in (0, 2, 4)] == [1, 1, 2]
+    assert in_alternating_bundles == [WORKER, WORKER, SPARE, SPARE]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks would find a real GPU")

@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psutil
 import pytest
 
+from dist_engine.executors.base import Program
 from tests.support.processes import ROOT, environment, wait_until
 
 HEAD, WORKER, SPARE = "10.77.0.1", "10.77.0.2", "10.77.0.3"  # the last two are one host's
@@ -91,6 +92,20 @@ def report_address(sockets, payload):
     """A rank that only says where it is."""
     sockets.coordinator.send(sockets.address.ip.encode())
     sockets.coordinator.recv()
+
+
+def place_on_ray(stages, stage_size):
+    """The address of each rank of one replica, on the GPUs of the Ray that this process has joined."""
+    from dist_engine.executors.ray_executor import RayExecutor
+
+    ranks, hosts = range(stages * stage_size), {}
+    with closing(RayExecutor(stages, stage_size, True, 60)) as executor:
+        executor.start(ranks, 0, Program("tests.support.hosts:report_address", b""))
+        while len(hosts) < len(ranks):
+            executor.switchboard.wait(1)
+            assert not (events := executor.switchboard.events()), events
+            hosts |= {rank: data.decode() for rank, _, data in executor.switchboard.messages()}
+    return [hosts[rank] for rank in ranks]
 
 
 def addresses_of(server):
