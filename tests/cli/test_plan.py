@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 
 import pytest
@@ -34,8 +35,9 @@ def command(tmp_path, capsys):
     return run_on
 
 
-def by_layout(plan):
-    return {(each["tp"], each["dcp"], each["dp"], each["expert_parallel"]): each for each in plan["layouts"]}
+def by_layout(plan, pp=1):
+    layouts = [each for each in plan["layouts"] if each["pp"] == pp]
+    return {(each["tp"], each["dcp"], each["dp"], each["expert_parallel"]): each for each in layouts}
 
 
 def test_the_figures_follow_from_the_models_published_sizes(command):
@@ -61,6 +63,64 @@ def test_the_recommended_command_passes_check(command):
     assert command(LLAMA_70B, "check", " ".join([*flags, "--json", "--attention-backend", "TORCH"]))["ok"]
 
 
+def test_a_stage_holds_its_own_layers_weights_and_cache(command):
+    staged = by_layout(command(LLAMA_70B, "plan", "--gpus 4 --gpu-memory 80 --json"), pp=4)[1, 1, 1, False]
+    layer, embedding = 855.65e6 * 2, 128256 * 8192 * 2
+    # The first stage has the embedding and 20 or 21 of the 80 layers.
+    assert 20 * layer + embedding <= staged["weight_bytes"] <= 21.001 * layer + embedding
+    assert staged["kv_cache_bytes"] / staged["kv_cache_tokens"] / (2 * 8 * 128 * 2) in (20, 21)
+    assert staged["sent_bytes_per_token"] == 8192 * 2
+
+
+@pytest.mark.parametrize(
+    ("nodes", "flags"),
+    [
+        ("", "--tensor-parallel-size 4"),
+        ("--gpus-per-node 8", "--tensor-parallel-size 4"),
+        (
+            "--gpus-per-node 2",
+            "--tensor-parallel-size 2 --pipeline-parallel-size 2 --nnodes 2 --master-addr FIRST_NODE",
+        ),
+    ],
+)
+def test_tp_stays_within_a_node_and_stages_join_the_nodes(command, nodes, flags):
+    plan = command(LLAMA_70B, "plan", f"--gpus 4 --gpu-memory 48 {nodes} --json")
+    assert plan["command"].split(maxsplit=3)[3] == flags
+    assert command(LLAMA_70B, "check", f"{flags} --json --attention-backend TORCH")["ok"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "said"),
+    [
+        ("--gpus 4 --gpu-memory 48", "gives up failover: it has one replica.* No layout with failover fits"),
+        ("--gpus 4 --gpu-memory 80", "gives up failover.* use --tensor-parallel-size 2 --data-parallel-size 2,"),
+        ("--gpus 8 --gpu-memory 80", None),
+    ],
+)
+def test_a_recommendation_that_gives_up_failover_says_so_and_names_the_alternative(command, gpus, said):
+    printed = command(LLAMA_70B, "plan", gpus)
+    assert re.search(said, printed) if said else "failover" not in printed and "--data-parallel-size 2" in printed
+
+
+def test_a_drafter_takes_room_and_its_heads_limit_tp(command, tmp_path):
+    small = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "tie_word_embeddings": True}
+    (tmp_path / "drafter").mkdir()
+    drafter = LLAMA_70B | small | {"num_attention_heads": 2, "num_key_value_heads": 2}
+    (tmp_path / "drafter/config.json").write_text(json.dumps(drafter))
+    flags = "--gpus 4 --gpu-memory 80 --json"
+    plain = by_layout(command(LLAMA_70B, "plan", flags))[2, 1, 2, False]
+    plan = command(LLAMA_70B, "plan", f"{flags} --spec-model {tmp_path}/drafter --spec-tokens 3")
+    assert {each["tp"] for each in plan["layouts"]} == {1, 2} and "--spec-tokens 3" in plan["command"]
+    added = by_layout(plan)[2, 1, 2, False]["weight_bytes"] - plain["weight_bytes"]
+    assert added == pytest.approx(128256 * 256 + 2 * (4 * 256 * 256 + 3 * 256 * 512), rel=0.01)  # half, of 2 bytes
+
+
+@pytest.mark.parametrize("size", [3, 0, -2])
+def test_nodes_must_be_whole(command, size):
+    with pytest.raises(Refusal, match=f"--gpus-per-node {size} does not divide --gpus 4"):
+        command(LLAMA_70B, "plan", f"--gpus 4 --gpu-memory 80 --gpus-per-node {size}")
+
+
 def test_too_few_gpus_are_refused(command):
     with pytest.raises(Refusal, match="at least 131.* GiB on each"):
         command(LLAMA_70B, "plan", "--gpus 1 --gpu-memory 80")
@@ -73,6 +133,7 @@ def test_deepseek_r1_fits_8_gpus_of_141_gib(command):
         8 * layouts[8, 1, 1, False]["kv_cache_tokens"], rel=0.02
     )
     assert (1, 1, 8, True) in layouts and (1, 1, 8, False) not in layouts
+    assert not layouts[1, 1, 8, True]["failover"]
 
 
 @pytest.mark.parametrize(
