@@ -39,7 +39,7 @@ class LocalStates:
         elif buffers.persistent:
             verifying, name, rows = np.ones(len(counts), dtype=bool), "verified states", counts.sum()
         requests, verified = np.column_stack([firsts, counts, states]), np.count_nonzero(verifying)
-        verifications = np.zeros((max(rows, verified), 4), dtype=np.int32)
+        verifications = np.zeros((max(rows, int(verified)), 4), dtype=np.int32)
         verifications[:verified] = requests[verifying]
         decodes, longer = requests[(counts == 1) & ~verifying][:, [0, 2, 3]], (counts > 1) & ~verifying
         firsts, counts, states = firsts[longer], counts[longer], states[longer]

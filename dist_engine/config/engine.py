@@ -60,6 +60,17 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.settings.decode_context_parallel_size
 
     @property
+    def most_draft_tokens(self) -> int:
+        """In one step, over all requests. A step that would have more is bound by compute, so they would not pay."""
+        each = self.speculation.num_tokens if self.speculation else 0
+        return min(each * self.max_num_seqs, 384, self.max_num_batched_tokens - 1)
+
+    @property
+    def most_sampled(self) -> int:
+        """The most positions that a step samples at."""
+        return min(self.max_num_seqs + self.most_draft_tokens, self.max_num_batched_tokens)
+
+    @property
     def lockstep(self) -> bool:
         """Whether expert parallelism spans several replicas, which must then step together."""
         return self.settings.enable_expert_parallel and self.dp > 1

@@ -24,7 +24,7 @@ class ForwardBatch:
     token_index: Tensor  # int32 [tokens]: this step's, in that table
     positions: Tensor  # int32 [tokens]: rows of the RoPE table
     caches: dict[int, KVCache]  # by layer
-    groups: list[GroupBatch]
+    groups: dict[int, GroupBatch]  # by cache group
     # For the layers with a recurrent state.
     state_caches: dict[int, StateCache]
     states: StateMetadata | None

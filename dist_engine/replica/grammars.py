@@ -6,10 +6,11 @@ and only the request that needs the result waits for it.
 
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
@@ -18,6 +19,7 @@ from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Masks, NewRequest, Output, Vocabulary
 from dist_engine.replica.compiler import Compiler
 from dist_engine.replica.process_pool import CallEnded
+from dist_engine.scheduler.request import MaskedRequest
 
 _THREADS = 32
 _NO_TOKEN = 2**32 - 1
@@ -76,11 +78,31 @@ class _Constraint:
         assert matcher is not None
         while self.new_tokens and not self.is_dropped:
             matcher.consume_token(self.new_tokens.popleft())
-        self.mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: self._words]
+        self.mask = self._mask_of(matcher)
         if matcher.is_error():
             self.fail(f"The structured output cannot be continued: {matcher.get_error().splitlines()[0]:.300}")
-        elif matcher.is_accepting():
-            self.mask = self.mask | self._stop_mask
+        return self._charge(started)
+
+    def masks_after(self, drafts: list[int]) -> Iterator[tuple[np.ndarray, float]]:
+        """The mask after each draft and its cost, as far as the drafts are legal."""
+        assert self.matcher is not None and self.mask is not None
+        started = time.thread_time()
+        matcher, mask = self.matcher.deep_copy(), self.mask
+        for draft in drafts:
+            if draft in self.request.sampling.stop_ids or not mask[draft // 32] >> draft % 32 & 1:
+                return
+            matcher.consume_token(draft)
+            mask = self._mask_of(matcher)
+            if matcher.is_error():  # which the request meets itself, if it does go this way
+                return
+            yield mask, self._charge(started)
+            started = time.thread_time()
+
+    def _mask_of(self, matcher: LLMatcher) -> np.ndarray:
+        mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: self._words]
+        return mask | self._stop_mask if matcher.is_accepting() else mask
+
+    def _charge(self, started: float) -> float:
         cost = max(time.thread_time() - started - _CHEAP_SECONDS, 0)
         self.cost = max(cost, self.cost / 2 - _CHEAP_SECONDS)
         return cost
@@ -141,12 +163,13 @@ class Grammars:
                 constraint.new_tokens += output.tokens
                 constraint.mask = None
 
-    def masks(self, request_ids: list[int]) -> tuple[Masks, list[int], list[Output]]:
+    def masks(self, requests: list[MaskedRequest]) -> tuple[Masks, list[int], list[Output]]:
         """The masks, the requests that must pause for theirs, and an ending for each whose grammar has failed."""
-        words = np.full((len(request_ids), self._words), 0xFFFFFFFF, dtype=np.uint32)
-        late, failures, spare = [], [], _SPARE_SECONDS
-        for row, request_id in zip(words, request_ids, strict=True):
-            if (constraint := self._constraints.get(request_id)) is None:  # it ended with the last step
+        firsts = list(accumulate((1 + len(request.drafts) for request in requests), initial=0))
+        words = np.full((firsts[-1], self._words), 0xFFFFFFFF, dtype=np.uint32)
+        late, failures, spare, verifying = [], [], _SPARE_SECONDS, []
+        for first, request in zip(firsts, requests, strict=False):
+            if (constraint := self._constraints.get(request.id)) is None:  # it ended with the last step
                 continue
             if not constraint.is_queued and constraint.mask is None:
                 if constraint.grammar in self._busy or constraint.cost > max(spare, 0) or spare < -_OVERRUN_SECONDS:
@@ -154,14 +177,24 @@ class Grammars:
                 else:
                     spare -= constraint.compute_mask()
             if constraint.is_queued:
-                late.append(request_id)
+                late.append(request.id)
             elif constraint.failure:
                 failures.append(constraint.failure)
             else:
                 assert constraint.mask is not None
-                row[:] = constraint.mask
+                words[first] = constraint.mask
+                verifying += [(first, request, constraint)] if request.drafts else []
+        # Drafts get the time that is left. One with no mask is not accepted, so no request waits for these.
+        usable = {request.place: 0 for request in requests if request.drafts}
+        for first, request, constraint in verifying:
+            if spare > 0 and not constraint.cost and constraint.grammar not in self._busy:
+                for mask, cost in constraint.masks_after(request.drafts):
+                    usable[request.place] += 1
+                    words[first + usable[request.place]], spare = mask, spare - cost
+                    if spare <= 0:
+                        break
         self._start_jobs()
-        return Masks(words.tobytes()), late, failures
+        return Masks(words.tobytes(), usable), late, failures
 
     def collect(self) -> tuple[list[NewRequest], list[Output]]:
         """From the other threads: the requests that can now be scheduled, and the endings of those that failed."""

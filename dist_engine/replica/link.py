@@ -47,18 +47,26 @@ class Link:
         assert isinstance(reply, Fetched)
         return reply.value
 
-    def join_replica(self, ranks: range) -> None:
+    def join_replica(self, ranks: range, stage_size: int) -> None:
         """Connect the first of these ranks, their leader, to the others."""
+        self._stage_size = stage_size
         if self.rank == ranks[0]:
             self._followers = [self._sockets.connect_to(self.fetch(f"inbox {rank}").decode()) for rank in ranks[1:]]
         else:
             self._inbox, endpoint = self._sockets.open_inbox()
             self.publish(f"inbox {self.rank}", endpoint.encode())
 
-    def to_followers(self, message: SchedulerOutput | Masks) -> None:
-        data = _encode(message) if self._followers else b""
-        for follower in self._followers:
-            follower.send(data)
+    def to_own_stage(self, message: SchedulerOutput | Masks) -> None:
+        _send_to_all(self._followers[: self._stage_size - 1], message)
+
+    def to_earlier_stages(self, step: SchedulerOutput) -> None:
+        _send_to_all(self._followers[self._stage_size - 1 :][::-1], step)  # the first stage needs it first
 
     def from_leader(self, kind: type[T]) -> T:
         return msgspec.msgpack.decode(self._inbox.recv(), type=kind)
+
+
+def _send_to_all(followers: list[zmq.Socket], message: SchedulerOutput | Masks) -> None:
+    data = _encode(message) if followers else b""
+    for follower in followers:
+        follower.send(data)

@@ -1,6 +1,11 @@
-"""The step loop. Step N+1 is launched before step N's tokens are read."""
+"""The step loop. Step N+1 is launched before step N's tokens are read.
+
+Under pipeline parallelism the leader is in the last stage. It hands a step to the earlier stages as soon as that is
+scheduled, and takes its own part once there is a step for every stage, or nothing more to schedule.
+"""
 
 import time
+from collections import deque
 from contextlib import closing
 from typing import NoReturn
 
@@ -23,7 +28,7 @@ from dist_engine.protocol import (
 from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.link import Link
 from dist_engine.scheduler.scheduler import Scheduler
-from dist_engine.worker.sampler import PendingResult
+from dist_engine.worker.model_runner import PendingStep
 from dist_engine.worker.worker import Worker
 
 # How often a leader with nothing to step looks whether a grammar or a mask is ready.
@@ -32,11 +37,12 @@ _GRAMMAR_POLL_SECONDS = 0.002
 _READ_SECONDS = 0.01
 
 
-def follow(link: Link, worker: Worker) -> NoReturn:
+def follow(link: Link, worker: Worker, samples: bool) -> NoReturn:
     while True:
         step = link.from_leader(SchedulerOutput)
         hidden = worker.forward(step)
-        worker.sample(step, hidden, link.from_leader(Masks) if step.masked else None)
+        if samples:
+            worker.sample(step, hidden, link.from_leader(Masks) if step.masked else None)
 
 
 class Leader:
@@ -46,36 +52,45 @@ class Leader:
     agree that none has any. In between they wait on their sockets, never inside a collective.
     """
 
-    def __init__(self, link: Link, scheduler: Scheduler, worker: Worker, peers: Group, grammars: Grammars) -> None:
+    def __init__(
+        self, link: Link, scheduler: Scheduler, worker: Worker, peers: Group, grammars: Grammars, stages: int
+    ) -> None:
         self._link, self._scheduler, self._worker, self._peers = link, scheduler, worker, peers
-        self._grammars = grammars
-        self._in_flight: PendingResult | None = None
+        self._grammars, self._stages = grammars, stages
+        self._upstream: deque[SchedulerOutput] = deque()  # the steps that this stage is still to run
+        self._in_flight: PendingStep | None = None
         self._wave, self._in_wave = 0, False
 
     def run(self) -> NoReturn:
         stepped = False
         with closing(self._grammars):
             while True:
-                self._read_messages(0 if stepped else self._patience())
+                self._read_messages(0 if stepped or self._upstream else self._patience())
                 self._collect_grammars()
                 step = self._scheduler.schedule()
                 if stepped := self._agree(step) if self._peers.size > 1 else bool(step.rows):
-                    self._step(step)
-                else:
+                    self._link.to_earlier_stages(step)
+                    self._upstream.append(step)
+                if len(self._upstream) >= (self._stages if stepped else 1):
+                    self._step(self._upstream.popleft())
+                elif not stepped:
                     self._finish()
 
     def _step(self, step: SchedulerOutput) -> None:
-        self._link.to_followers(step)
+        self._link.to_own_stage(step)
         hidden, masks = self._worker.forward(step), None
         if step.masked:  # a mask depends on the last step's token, so only the forward pass overlaps with it
             self._finish()
             masks, late, failures = self._grammars.masks(self._scheduler.masked_requests())
-            self._link.to_followers(masks)
+            self._link.to_own_stage(masks)
             self._scheduler.pause(late)  # every rank samples these unmasked, and samples again once they resume
             self._end(failures)
         launched = self._worker.sample(step, hidden, masks)
         self._finish()
         self._in_flight = launched if step.rows else None
+        # Its requests sit out until their result is in. A drafter's passes keep the device busy meanwhile.
+        if step.drafts or step.drafting or self._stages > 1:
+            self._finish()
 
     def _finish(self) -> None:
         if self._in_flight:
@@ -128,14 +143,15 @@ class Leader:
 
     def _agree(self, step: SchedulerOutput) -> bool:
         """Exchange token counts with the peers. Returns whether all of them now run a step."""
-        busy, tokens = self._scheduler.has_requests, sum(step.counts)
+        busy = self._scheduler.has_requests or bool(self._upstream)
         if not self._in_wave:
             if not busy:
                 return False
             self._link.send(Wake(self._wave))
             self._in_wave = True
-        exchanged = self._peers.all_gather(torch.tensor([tokens, tokens == len(step.rows), busy]))
-        counts, decodes, busies = exchanged.T.tolist()
+        own = torch.tensor([sum(step.counts), step.only_decodes, busy, len(step.drafting), step.draft_length])
+        counts, decodes, busies, drafting, lengths = self._peers.all_gather(own).T.tolist()
+        step.drafting_across_dp = list(zip(drafting, lengths, strict=True))
         step.tokens_across_dp, step.decode_across_dp = counts, all(decodes)
         if not any(busies):
             self._wave, self._in_wave = self._wave + 1, False

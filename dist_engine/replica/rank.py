@@ -19,8 +19,10 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
 from dist_engine.layers.quantization import method_of
+from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
@@ -33,6 +35,7 @@ from dist_engine.replica.link import Link
 from dist_engine.replica.loop import Leader, follow
 from dist_engine.replica.store import LinkStore
 from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.worker.device import Device
 from dist_engine.worker.memory import longest_request, weights_too_large
 from dist_engine.worker.worker import Worker
@@ -53,7 +56,9 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     spot = f"{address.ip} {address.gpu}"
     device = Device(config, link.rank, address.gpu, link.gather(spot, str).count(spot))
     selected = _check_attention(link, config, device)
-    if (weights := weight_bytes(config, rank)) > (budget := min(device.budget(), device.free())):
+    if (weights := weight_bytes(config, rank) + drafter_bytes(config, rank)) > (
+        budget := min(device.budget(), device.free())
+    ):
         raise weights_too_large(config, weights, budget)
 
     _phase(link, "testing collectives")
@@ -67,7 +72,9 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)
 
-    _fetch_weights(link, config)
+    _fetch_weights(link, config, config.files)
+    if has_drafter(config, rank) and config.speculation and config.speculation.files:
+        _fetch_weights(link, config, config.speculation.files)
     report = _phase(link, "loading weights")
     worker = Worker(config, rank, groups, device, selected.backend)
     link.gather(True, bool)  # no collective may wait for another host's download
@@ -85,23 +92,24 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
         max_model_len=longest,
         graphs=worker.runner.num_decode_graphs,
     )
-    link.join_replica(rank.tp_ranks)
+    speculator = _speculator(config, worker) if config.speculation and rank.in_last_stage else None
+    link.join_replica(rank.replica_ranks, rank.tp)
     if threading.current_thread() is threading.main_thread():
         tune_gc()
     link.send(ready)
-    if rank.tp_rank == 0:
-        scheduler = _scheduler(config, slabs, worker.tokens_per_second)
-        Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size)).run()
-    follow(link, worker)
+    if rank.is_leader:
+        scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
+        Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
+    follow(link, worker, samples=rank.in_last_stage)
 
 
-def _fetch_weights(link: Link, config: EngineConfig) -> None:
+def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:
     """On a host that lacks them this is a download, which may outlast the start-up deadline."""
     with ThreadPoolExecutor(1) as pool:
-        files = pool.submit(config.files.weights, config.settings.load_format)
-        while wait([files], timeout=1).not_done:
+        fetched = pool.submit(files.weights, config.settings.load_format)
+        while wait([fetched], timeout=1).not_done:
             link.send(Progress("downloading weights"))
-        files.result()
+        fetched.result()
 
 
 def _phase(link: Link, name: str) -> Callable[[float], None]:
@@ -138,11 +146,17 @@ def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
     slabs = min(link.gather(worker.most_slabs(), int))
     _phase(link, "allocating the KV cache")
     worker.runner.allocate_cache(slabs)
-    worker.runner.capture_graphs(partial(_phase, link))
+    worker.capture_graphs(partial(_phase, link))
     return slabs
 
 
-def _scheduler(config: EngineConfig, slabs: int, tokens_per_second: float | None) -> Scheduler:
+def _speculator(config: EngineConfig, worker: Worker) -> Speculator:
+    return Speculator(config, *map(StepTimes, worker.time_decodes()))
+
+
+def _scheduler(
+    config: EngineConfig, slabs: int, tokens_per_second: float | None, speculator: Speculator | None
+) -> Scheduler:
     enough = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS) if tokens_per_second else None
     return Scheduler(
         CacheLayout.of(config),
@@ -152,4 +166,6 @@ def _scheduler(config: EngineConfig, slabs: int, tokens_per_second: float | None
         prefix_caching=config.settings.enable_prefix_caching,
         long_rope_after=config.model.long_rope_after,
         enough_tokens=enough,
+        stages=config.pp,
+        speculator=speculator,
     )

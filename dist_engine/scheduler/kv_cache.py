@@ -109,6 +109,7 @@ class KVCacheManager:
 
     def extend(self, running: RunningRequest, end: int, step: SchedulerOutput) -> bool:
         """Ready the request's tables for a step that computes up to `end`. Returns whether there was room."""
+        certain = min(end, running.length)  # the rest is for drafts
         missing, blocks_for, pairs = [], self._layout.tokens.blocks_for, list(enumerate(running.tables))
         for group, table in pairs:
             self._release_behind(running, group, step)
@@ -122,9 +123,10 @@ class KVCacheManager:
             table.blocks += new
             if reached > table.sent:
                 step.new_blocks += [(group, running.row, n, table.blocks[n]) for n in range(table.sent, reached)]
+                # Kernels read a block's tail too, where the last owner may have left a NaN.
+                unfilled = table.blocks[max(table.sent, certain // self._span) : reached]
+                step.zeroed_blocks += [(group, block) for block in unfilled]
                 table.sent = reached
-                if end % self._span:  # kernels read its tail too, where the last owner may have left a NaN
-                    step.zeroed_blocks.append((group, table.blocks[reached - 1]))
             running.ready_until = min(running.ready_until, self._managers[group].next_release(table.first))
         if self.states:
             self.states.advance(running, allocated[-1], step)

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dist_engine.protocol import FinishReason, PackedLogprobs, Sampling
 
@@ -25,6 +26,9 @@ class Request:
     admitted_at: float = 0.0
     uses_prefix_cache: bool = True
     runs_alone: bool = False
+    speculates: bool = True
+    has_verified: bool = False  # whether any step has computed drafts for it
+    text: str = ""  # its tokens as characters, for prompt lookup
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
@@ -64,6 +68,7 @@ class RecurrentState:
     stops: list[int] = field(default_factory=list)  # the positions at which a step must end
     coming: dict[int, bytes] = field(default_factory=dict)  # the snapshots to take in its prompt, by position
     latest: bytes = b""  # the snapshot that its next one replaces
+    rejected: int = 0  # the drafts that its block has yet to forget
 
 
 @dataclass(slots=True, eq=False)
@@ -79,5 +84,11 @@ class RunningRequest:
     state: RecurrentState | None = None
     ready_until: float = 0  # a step can compute up to this position with the tables as they are
     drafts: list[int] = field(default_factory=list)  # for its next step
-    waits: bool = False  # for the result of a step with drafts, or because it is paused
+    waits: bool = False  # for the result of a step that its next one depends on, or because it is paused
     left: bool = False
+
+
+class MaskedRequest(NamedTuple):
+    id: int
+    place: int  # among the step's sampled requests
+    drafts: list[int]

@@ -2,14 +2,19 @@
 
 A step is scheduled before the last one's tokens are known. Rows and blocks are nonetheless reused at once,
 because a rank runs steps in order: whatever a step in flight writes, the next owner overwrites.
+
+A request whose next step depends on a result sits out until that arrives: under speculation, since its length is not
+known, and under pipeline parallelism, since its token must go from the last stage to the first.
 """
 
 import math
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable
+from itertools import islice
 
 from dist_engine.parallel.cache_layout import CacheLayout
+from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import (
     NOT_FINITE,
     Admission,
@@ -22,10 +27,13 @@ from dist_engine.protocol import (
     TokenLogprobs,
 )
 from dist_engine.scheduler.kv_cache import KVCacheManager
-from dist_engine.scheduler.request import Request, RunningRequest
+from dist_engine.scheduler.request import MaskedRequest, Request, RunningRequest
+from dist_engine.scheduler.speculation import Speculator
 
 # An admission costs the host all of its tokens and settings, even if it computes one token. This bounds a step's.
 _MOST_ADMITTED_SIZE = 1 << 18
+# Under pipeline parallelism, prompts are spread over a step for each stage, but not in smaller chunks than this.
+_SMALLEST_CHUNK = 2048
 _OVERFLOW = (
     "The model's logits for this request are not finite (NaN or infinity), so its activations overflowed. "
     "In float16, --dtype bfloat16 avoids that."
@@ -42,6 +50,8 @@ class Scheduler:
         prefix_caching: bool = True,
         long_rope_after: int | None = None,
         enough_tokens: int | None = None,
+        stages: int = 1,
+        speculator: Speculator | None = None,
     ) -> None:
         """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
 
@@ -58,6 +68,9 @@ class Scheduler:
         self._in_flight: deque[tuple[SchedulerOutput, list[RunningRequest]]] = deque()
         self._paused: set[int] = set()
         self._preemptions = 0
+        self._stages, self._speculator = stages, speculator
+        # For the step that is being scheduled.
+        self._draft_length, self._spare_drafts = 0, math.inf
 
     @property
     def has_requests(self) -> bool:
@@ -66,7 +79,12 @@ class Scheduler:
 
     @property
     def load(self) -> Load:
-        return Load(len(self._running), len(self._waiting), self._cache.pool.usage, self._preemptions)
+        load = Load(len(self._running), len(self._waiting), self._cache.pool.usage, self._preemptions)
+        if self._speculator:
+            record = self._speculator.acceptance
+            load.drafts, load.draft_tokens = record.drafts, record.draft_tokens
+            load.accepted_per_position = record.accepted_per_position
+        return load
 
     def add(self, new: NewRequest) -> None:
         self._waiting[new.request_id] = Request(new.request_id, new.prompt + new.output, len(new.prompt), new.sampling)
@@ -82,17 +100,16 @@ class Scheduler:
 
         Its next step computes them too, and yields one more token for each that it would have sampled itself.
         """
-        running = self._running.get(request_id)
-        # A mask would depend on the drafts, and a recurrent state could not forget a wrong one.
-        if running and not (running.request.sampling.grammar or running.state):
+        if running := self._running.get(request_id):
             running.drafts = drafts
 
     def pause(self, request_ids: Iterable[int]) -> None:
-        """Discard what the one step in flight samples for these requests, and leave them out until `resume`."""
+        """Discard what the oldest step in flight samples for these requests, and leave them out until `resume`."""
         for request_id in request_ids:
             if running := self._running.get(request_id):
                 self._paused.add(request_id)
                 running.computed, running.length, running.waits = running.computed - 1, running.length - 1, True
+                running.drafts = []
                 if self._states:
                     self._states.rewind(running)
 
@@ -110,14 +127,22 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         """The next step. Unless it has no rows, its result must be handed to `finish`, in order."""
         step, scheduled = SchedulerOutput(), list[RunningRequest]()
-        budget, preemptions, size = self._token_budget, self._preemptions, 0
+        budget, preemptions, size = self._budget(), self._preemptions, 0
+        # Decoding requests are spread over the steps in flight, or only one stage would be busy at a time.
+        decodes, spare_budget = ceil_div(len(self._running), self._stages), self._spare_budget * (self._stages == 1)
+        if self._speculator:
+            admissible = min(len(self._waiting), len(self._free_rows))
+            self._draft_length = self._speculator.draft_length(len(self._running) + admissible)
+            self._spare_drafts = self._speculator.most_tokens
         if self._states:
             self._states.begin_step()
         for running in list(self._running.values()):
             if budget and not (running.left or running.waits) and self._has_work(running):
-                budget -= self._advance(running, budget, step, scheduled)
+                decodes -= (decoding := running.computed == running.length - 1)
+                if decodes >= 0 or not decoding:
+                    budget -= self._advance(running, budget, step, scheduled)
         # Whatever was admitted right after a preemption would be the next to go.
-        while budget > self._spare_budget and self._preemptions == preemptions and size < _MOST_ADMITTED_SIZE:
+        while budget > spare_budget and self._preemptions == preemptions and size < _MOST_ADMITTED_SIZE:
             if (admitted := self._admit(step)) is None:
                 break
             budget -= self._advance(admitted, budget, step, scheduled)
@@ -127,6 +152,14 @@ class Scheduler:
         if scheduled:
             self._in_flight.append((step, scheduled))
         return step
+
+    def _budget(self) -> int:
+        if self._stages == 1 or self._token_budget <= _SMALLEST_CHUNK:
+            return self._token_budget
+        waiting = islice(self._waiting.values(), len(self._free_rows))
+        pending = sum(each.length - each.computed for each in self._running.values())
+        pending += sum(len(request.tokens) for request in waiting)
+        return min(max(ceil_div(pending, self._stages), _SMALLEST_CHUNK), self._token_budget)
 
     def _has_work(self, running: RunningRequest) -> bool:
         request = running.request
@@ -166,36 +199,62 @@ class Scheduler:
     ) -> int:
         """Put the request's next tokens in the step. Returns how many, which is 0 if it was preempted."""
         request, start = running.request, running.computed
-        drafts = self._take_drafts(running, budget) if running.drafts else ()
-        end = min(running.length + len(drafts), start + budget)
+        end = min(running.length, start + budget)
         if running.state and end - start > 1:
             end = min([end, *(stop for stop in running.state.stops if stop > start)])
-        if end > running.ready_until and not self._make_room(running, end, step):
+        speculating = (running.drafts or self._draft_length) and self._speculate(running, end, budget, step)
+        if not speculating and end > running.ready_until and not self._make_room(running, end, step):
             return 0
+        count = end - start + (len(step.drafts.get(len(scheduled), ())) if speculating else 0)
         step.rows.append(running.row)
         step.starts.append(start)
-        step.counts.append(end - start)
+        step.counts.append(count)
         if start < request.prompt_len - 1 and request.scores_prompt:
             step.scored.append(len(scheduled))
-        if end >= running.length:
+        if end == running.length:
+            if self._stages > 1:
+                step.new_tokens.append((running.row, end - 1, request.tokens[-1]))
+                running.waits = True
             if request.sampling.grammar:
                 step.masked.append(len(step.sampled))
-            if drafts:
-                step.drafts[len(scheduled)], running.waits = list(drafts), True
             step.sampled.append(len(scheduled))
             running.length += 1
-        running.computed = end - len(drafts)  # a draft counts once it is accepted
+        running.computed = end  # a draft counts once it is accepted
         scheduled.append(running)
         if running.computed >= (running.published + 1) * self._span:
             self._cache.publish(running)
-        return end - start
+        return count
 
-    def _take_drafts(self, running: RunningRequest, budget: int) -> list[int]:
-        """As many as the step, the request's length and its RoPE factors have room for."""
+    def _speculate(self, running: RunningRequest, end: int, budget: int, step: SchedulerOutput) -> bool:
+        """Let the step verify the request's drafts and draft further. Returns whether it does, with its blocks ready.
+
+        Speculation takes only the room that is free, and preempts no request.
+        """
         request, drafts, running.drafts = running.request, running.drafts, []
-        last = request.prompt_len + request.sampling.max_tokens - 1
-        end = min(last, running.computed + budget, math.inf if request.long_rope else self._long_rope_after)
-        return drafts[: max(int(end) - running.length, 0)]
+        if end < running.length or not request.speculates:
+            return False
+        last = request.prompt_len + request.sampling.max_tokens - 1  # its last token is never computed
+        limit = min(last, running.computed + budget, end + self._spare_drafts)
+        limit = min(limit, math.inf if request.long_rope else self._long_rope_after)
+        if self._states:
+            limit = min(limit, self._states.next_stop(running))
+        drafts = drafts[: max(int(limit) - end, 0)] if running.computed == end - 1 else []
+        speculator, reach = self._speculator, end + len(drafts) + self._draft_length
+        drafting = bool(self._draft_length and speculator and speculator.uses_model)
+        drafting = drafting and speculator is not None and end + 1 < last and reach <= speculator.max_model_len
+        reach = reach if drafting else end + len(drafts)
+        if reach == end or not (reach <= running.ready_until or self._cache.extend(running, reach, step)):
+            return False
+        if drafts:
+            step.drafts[len(step.rows)], request.has_verified = drafts, True
+            self._spare_drafts -= len(drafts)
+        if drafting:
+            step.drafting.append(len(step.sampled))
+            step.draft_length = self._draft_length
+        if running.state:  # which `extend` looks after in every step
+            running.ready_until = 0
+        running.waits = True
+        return True
 
     def _make_room(self, running: RunningRequest, end: int, step: SchedulerOutput) -> bool:
         while not self._cache.extend(running, end, step):
@@ -216,10 +275,11 @@ class Scheduler:
 
     # Taking a step's result.
 
-    def masked_requests(self) -> list[int]:
-        """The ids of the requests whose masks the oldest step in flight waits for."""
+    def masked_requests(self) -> list[MaskedRequest]:
+        """Those whose masks the oldest step in flight waits for."""
         step, scheduled = self._in_flight[0]
-        return [scheduled[step.sampled[place]].request.id for place in step.masked]
+        indices = ((place, step.sampled[place]) for place in step.masked)
+        return [MaskedRequest(scheduled[n].request.id, place, step.drafts.get(n, [])) for place, n in indices]
 
     def finish(self, result: StepResult) -> list[Output]:
         (step, scheduled), outputs = self._in_flight.popleft(), list[Output]()
@@ -229,6 +289,7 @@ class Scheduler:
             scheduled[index].request.prompt_logprobs.extend(logprobs)
             if any(math.isnan(entry.logprob) for entry in logprobs):
                 outputs += self._overflowed(scheduled[index])
+        new_drafts = dict(zip(step.drafting, result.drafts, strict=True))
         for place, (index, tokens) in enumerate(zip(step.sampled, result.tokens, strict=True)):
             running = scheduled[index]
             if running.left or running.request.id in self._paused:
@@ -237,10 +298,29 @@ class Scheduler:
                 outputs += self._overflowed(running)
                 continue
             if index in step.drafts:
-                running.computed, running.length = running.computed + len(tokens) - 1, running.length + len(tokens) - 1
-                running.waits = False
+                self._accept(running, len(step.drafts[index]), len(tokens) - 1)
             outputs.append(self._append(running, tokens, result.logprobs.get(place)))
+            # The step that it waits for can be a later one, which is in flight.
+            if running.waits and running.length == len(running.request.tokens):
+                running.waits, running.drafts = False, new_drafts.get(place, running.drafts)
+        if self._speculator:
+            self._speculator.finish(step, len(self._running))
+            if self._draft_length and not self._speculator.uses_model:
+                self._look_up(self._speculator, [scheduled[index] for index in step.sampled])
         return outputs
+
+    def _accept(self, running: RunningRequest, drafted: int, accepted: int) -> None:
+        running.computed, running.length = running.computed + accepted, running.length + accepted
+        if running.state:
+            running.state.rejected = drafted - accepted
+        if self._speculator:
+            self._speculator.acceptance.record(drafted, accepted)
+
+    def _look_up(self, speculator: Speculator, sampled: list[RunningRequest]) -> None:
+        for running in (each for each in sampled if not (each.left or each.waits)):
+            unknown = running.length - len(running.request.tokens)  # a step in flight samples the first guess
+            guess = speculator.look_up(running.request, unknown + self._draft_length, len(self._running))
+            running.drafts = guess[unknown:]
 
     def _append(self, running: RunningRequest, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> Output:
         request, output = running.request, Output(running.request.id, tokens, logprobs=logprobs)
@@ -262,12 +342,14 @@ class Scheduler:
     def _overflowed(self, running: RunningRequest) -> list[Output]:
         """Attention spreads a NaN even to the earlier tokens of its chunk, so no block of the request can be trusted.
 
-        For that same reason, a cached prefix may have brought it from another request. Then it is computed anew.
+        For that same reason, a cached prefix may have brought it from another request, or a wrong draft may have.
+        Then it is computed anew, without either.
         """
         request = running.request
         self._cache.evict(request)
-        request.uses_prefix_cache = False
-        if request.cached_tokens:
+        has_verified, request.has_verified = request.has_verified, False
+        request.uses_prefix_cache = request.speculates = False
+        if request.cached_tokens or has_verified:
             self._preempt(running)
             return []
         self._remove(running)

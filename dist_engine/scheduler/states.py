@@ -18,12 +18,15 @@ from dist_engine.scheduler.request import RecurrentState, RunningRequest
 
 # A chat template rewrites a prompt's last few tokens, such as an opening <think>, once the reply follows them.
 _REWRITTEN_TOKENS = 8
+# Drafts would jump over the positions where a snapshot can be taken, so they are cut short about this often.
+_DRAFTING_PERIOD = 64
 
 
 class StateManager:
     def __init__(self, pool: BlockPool, span: int, spacing: int) -> None:
         """A snapshot that would save fewer than `spacing` tokens is not worth its memory."""
         self._pool, self.blocks, self._span, self._spacing = pool, pool.groups[-1], span, spacing
+        self._drafting_period = math.ceil(_DRAFTING_PERIOD / span) * span
         self._one_block = [0] * (len(pool.groups) - 1) + [1]
         self._coming: set[bytes] = set()  # the snapshots that running prefills will leave
         self._due: list[tuple[RunningRequest, int]] = []  # who starts this step at a snapshot's position
@@ -50,6 +53,12 @@ class StateManager:
         # `rewind` undoes a whole step, which must then be the one token that a pause takes back.
         state.stops = [*state.coming, running.length - 1] if request.sampling.grammar else [*state.coming]
 
+    def next_stop(self, running: RunningRequest) -> float:
+        """The position that its drafts must not pass."""
+        assert running.state is not None
+        earliest, period = max(running.state.next_snapshot, running.computed + 1), self._drafting_period
+        return earliest if earliest == math.inf else math.ceil(earliest / period) * period
+
     def needs_block(self, running: RunningRequest) -> bool:
         """A request with a grammar never overwrites its state, since a step whose mask is late is run again."""
         assert running.state is not None
@@ -59,6 +68,9 @@ class StateManager:
         """`new` holds a block if `needs_block` asked for one."""
         state, position = running.state, running.computed
         assert state is not None
+        if state.rejected:
+            step.rejected.append((state.block, state.rejected))
+            state.rejected = 0
         if new:
             self._move(running, new[0], step)
         if position in state.coming or (position >= state.next_snapshot and position % self._span == 0):
@@ -73,8 +85,12 @@ class StateManager:
 
     def begin_step(self) -> None:
         """Had these been released at once, the step that read them could have zeroed or overwritten them."""
-        self._pool.release(self.blocks, filter(None, self._left.values()))
-        self._left.clear()
+        for running in [each for each in self._left if not self._may_rewind(each)]:
+            self._pool.release(self.blocks, filter(None, [self._left.pop(running)]))
+
+    def _may_rewind(self, running: RunningRequest) -> bool:
+        """Under pipeline parallelism, later steps are scheduled before a step's mask is known to be late."""
+        return running.waits and not running.left and bool(running.request.sampling.grammar)
 
     def end_step(self, step: SchedulerOutput) -> None:
         """Take the step's snapshots with the room that is left, so that none causes a preemption."""

@@ -5,34 +5,35 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcrossDP, unroll
-from dist_engine.attention.dcp import ShardedAttention, scratch_shape
+from dist_engine.attention.dcp import ShardedAttention
 from dist_engine.attention.metadata import AttentionMetadata, LocalAttention, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.state import LocalStates, StateMetadata
 from dist_engine.kernels.buffers import Buffers
 from dist_engine.kernels.delta_net import StateCache
-from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
-from dist_engine.parallel.cache_layout import state_group
+from dist_engine.models.base import Model
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import SchedulerOutput
+from dist_engine.worker.activations import Activations
 from dist_engine.worker.input_batch import InputBatch
 
 KeptPlans = dict[Hashable, Any]
+# Graphs pad a step, even past a smaller token budget.
+_LARGEST_GRAPH = 512
 
 
 class StepMetadata(NamedTuple):
-    groups: list[AttentionMetadata]
+    groups: dict[int, AttentionMetadata]
     states: StateMetadata | None
 
 
 def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
     """The step's tokens that need logits: those that are sampled from, then those of scored prompts. None is all."""
-    if len(step.sampled) == sum(step.counts):
+    if len(step.sampled) + step.num_drafts == sum(step.counts):
         return None
     ends, counts = np.cumsum(step.counts), [1 + len(step.drafts.get(index, ())) for index in step.sampled]
     counts += [step.counts[index] for index in step.scored]
@@ -40,25 +41,35 @@ def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
     return (ends[step.sampled + step.scored] - np.array(counts, dtype=np.int64))[owners] + nth
 
 
+class _NoQueries:
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+        return q[..., : cache.values.shape[-1]]
+
+
 class BatchBuilder:
-    def __init__(self, context: BuildContext, backend: AttentionBackend, inputs: InputBatch) -> None:
-        config, self._backend, self._inputs = context.config, backend, inputs
+    """For one model's layers on this rank. Under DCP, `scratch` is where prefills gather their keys."""
+
+    def __init__(self, model: Model, backend: AttentionBackend, inputs: InputBatch, scratch: Tensor | None) -> None:
+        context, config, self._backend, self._inputs = model.context, model.context.config, backend, inputs
         self._config, self._layout, self._dcp_rank = config, TokenLayout.of(config), context.rank.dcp_rank
-        self._transient, self._has_states = Buffers(inputs.device), state_group(config.model) is not None
-        last = config.model.num_layers - 1
-        self._last_group = None if config.model.layers[last].delta_net else context.cache_group(last)
-        self._block_tables = inputs.block_tables.unbind()
-        self.shapes = RankShapes.of_each_cache_group(config, context.rank)
+        self._transient, self._block_tables = Buffers(inputs.device), inputs.block_tables.unbind()
+        self.activations = Activations(model, max(config.max_num_batched_tokens, _LARGEST_GRAPH), inputs.device)
+        self._token_offset, self._has_one_layer = int(model.reads_hidden), len(context.layers) == 1
+        attending = [index for index in context.layers if not config.model.layers[index].delta_net]
+        self.has_states, last = len(attending) < len(context.layers), context.layers[-1]
+        # The last layer's group, if only the tokens that are sampled from need that layer's output.
+        needed_by_others = not context.has_last_layer or context.layers.stop in config.model.feature_layers
+        self._last_group = context.cache_group(last) if last in attending and not needed_by_others else None
+        shapes = RankShapes.of_each_cache_group(config, context.rank)
+        self.shapes = {group: shapes[group] for group in sorted(set(map(context.cache_group, attending)))}
         self.caches: dict[int, KVCache] = {}
         self.state_caches: dict[int, StateCache] = {}
-        self._attention: list[LocalAttention | ShardedAttention] = list(map(LocalAttention, self.shapes))
-        if config.dcp > 1:
-            size = scratch_shape(self.shapes, self._layout, config.max_model_len)
-            scratch = torch.empty(size, dtype=torch.uint8, device=inputs.device)  # before the cache is sized
-            self._attention = [
-                ShardedAttention(shapes, self._layout, context.groups.dcp, config.max_model_len, scratch)
-                for shapes in self.shapes
-            ]
+        self._attention = {
+            group: LocalAttention(each)
+            if scratch is None
+            else ShardedAttention(each, self._layout, context.groups.dcp, config.max_model_len, scratch)
+            for group, each in self.shapes.items()
+        }
 
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
         """An idle replica under expert parallelism computes one token that means nothing."""
@@ -70,16 +81,25 @@ class BatchBuilder:
             return replace(batch, logits_rows=self._transient.upload("logits rows", rows)[0])
         # Of all but each request's last token, the last layer needs only the keys and values.
         last, sampled = self._transient.upload("last", spans.counts.cumsum() - 1, np.array(step.sampled, dtype=int))
-        groups, group = list(batch.groups), self._last_group
+        groups, group = dict(batch.groups), self._last_group
         attention = self._metadata(
             group, step, replace(spans, counts=np.ones_like(spans.counts)), self._transient, None
         )
         groups[group] = GroupBatch(groups[group].slots, attention)
         return replace(batch, last_layer=replace(batch, groups=groups, query_rows=last), logits_rows=sampled)
 
+    def for_cache_only(self, step: SchedulerOutput) -> ForwardBatch:
+        """For a draft head, whose last layer then writes its keys and values and computes nothing more."""
+        spans, no_queries = self._spans(step, 0), StepMetadata(dict.fromkeys(self._attention, _NoQueries()), None)
+        last = self._batch(step, spans, self._transient, no_queries)
+        last = replace(last, query_rows=last.positions[:0], real_across_dp=None)
+        if self._has_one_layer:
+            return last
+        return replace(self._batch(step, spans, self._transient, self.metadata(step, spans)), last_layer=last)
+
     def for_decode_graph(self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans) -> ForwardBatch:
-        """Padded to `size` requests. Building it again refreshes `buffers` and `plans` in place."""
-        spans = self._spans(step, size - len(step.rows))
+        """Padded to `size` tokens. Building it again refreshes `buffers` and `plans` in place."""
+        spans = self._spans(step, size - sum(step.counts))
         return self._batch(step, spans, buffers, self._step_metadata(step, spans, buffers, plans))
 
     def for_piecewise_graph(
@@ -95,13 +115,30 @@ class BatchBuilder:
     def _step_metadata(
         self, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
     ) -> StepMetadata:
-        groups = [self._metadata(group, step, spans, buffers, plans) for group in range(len(self._attention))]
-        states = LocalStates.of(spans.counts, self._inputs.states[spans.rows], buffers) if self._has_states else None
-        return StepMetadata(groups, states)
+        tokens = self._split_verifications(step, spans) if step.drafts else spans
+        groups = {group: self._metadata(group, step, tokens, buffers, plans) for group in self._attention}
+        if not self.has_states:
+            return StepMetadata(groups, None)
+        verifying = self._verifying(step, spans) if step.drafts else None
+        return StepMetadata(groups, LocalStates.of(spans.counts, self._inputs.states[spans.rows], buffers, verifying))
 
     def _spans(self, step: SchedulerOutput, padding: int) -> Spans:
         counts, rows = np.array(step.counts + [1] * padding), np.array(step.rows + [self._inputs.spare] * padding)
         return Spans(rows, counts, np.array(step.starts + [0] * padding) + counts)
+
+    def _verifying(self, step: SchedulerOutput, spans: Spans) -> np.ndarray:
+        verifying = np.zeros(len(spans), dtype=bool)
+        verifying[list(step.drafts)] = True
+        return verifying
+
+    def _split_verifications(self, step: SchedulerOutput, spans: Spans) -> Spans:
+        """Each draft attends as a decode of its own, so verification needs no other kernel, graph or collective."""
+        verifying = self._verifying(step, spans)
+        owners, nth = unroll(np.where(verifying, spans.counts, 1))
+        counts, lengths, split = spans.counts[owners], spans.lengths[owners], verifying[owners]
+        return Spans(
+            spans.rows[owners], np.where(split, 1, counts), np.where(split, lengths - counts + nth + 1, lengths)
+        )
 
     def _metadata(
         self, group: int, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
@@ -117,19 +154,23 @@ class BatchBuilder:
             rows, positions = rows[owners], positions[owners] + nth
         token_index, rope_rows, *slots = buffers.upload(
             "tokens",
-            rows * inputs.row_length + positions,
+            rows * inputs.row_length + positions + self._token_offset,
             positions + inputs.settings["rope_offset"][rows],
             *self._slots(rows, positions),
         )
+        buffered, tokens = self.activations, len(rows)
         return ForwardBatch(
             token_table=inputs.flat_tokens,
             token_index=token_index,
             positions=rope_rows,
             caches=self.caches,
-            groups=list(map(GroupBatch, slots, metadata.groups)),
+            groups={group: GroupBatch(slots[group], attention) for group, attention in metadata.groups.items()},
             state_caches=self.state_caches,
             states=metadata.states,
-            real_across_dp=self._real_across_dp(step, len(rows), buffers),
+            real_across_dp=self._real_across_dp(step, tokens, buffers),
+            received={name: x[:tokens] for name, x in buffered.received.items()},
+            passed_on={name: x[:tokens] for name, x in buffered.passed_on.items()},
+            target_hidden=None if buffered.target_hidden is None else buffered.target_hidden[:tokens],
         )
 
     def _slots(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -140,7 +181,7 @@ class BatchBuilder:
         return np.where((layout.owner(positions) == self._dcp_rank) & (rows != self._inputs.spare), slots, -1)
 
     def _real_across_dp(self, step: SchedulerOutput, padded_tokens: int, buffers: Buffers) -> Tensor | None:
-        if step.tokens_across_dp is None:
+        if step.tokens_across_dp is None or not self._config.lockstep:  # as a draft model never is
             return None
         counts = np.array(step.tokens_across_dp)
         return buffers.upload("real across DP", np.arange(max(counts.max(), padded_tokens)) < counts[:, None])[0]

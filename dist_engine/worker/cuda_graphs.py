@@ -2,7 +2,7 @@
 
 | Step | Runs as |
 | --- | --- |
-| Decode | One graph, collectives included. Small batches are also sampled in a graph. |
+| Decode, with or without drafts | One graph, collectives included. Small batches are also sampled in a graph. |
 | Any other small step | Piecewise graphs of everything but attention, whose shapes differ from step to step |
 """
 
@@ -107,9 +107,9 @@ class _DecodeGraph:
 
 
 class DecodeGraphs:
-    def __init__(self, model: Model, builder: BatchBuilder, device: torch.device, most_requests: int) -> None:
+    def __init__(self, model: Model, builder: BatchBuilder, device: torch.device, most_tokens: int) -> None:
         self._model, self._builder, self._buffers = model, builder, Buffers(device, persistent=True)
-        self.sizes = sorted({min(size, most_requests) for size in _DECODE_SIZES})
+        self.sizes = sorted({min(size, most_tokens) for size in _DECODE_SIZES})
         self.graphs: dict[int, _DecodeGraph] = {}
 
     def capture(self, dummy: DummyDecodes, report: Callable[[float], None]) -> Iterator[Replayed]:
@@ -126,9 +126,8 @@ class DecodeGraphs:
 
     def size_for(self, step: SchedulerOutput) -> int | None:
         """Under expert parallelism, all replicas decide alike."""
-        tokens = sum(step.counts)
-        decodes = step.decode_across_dp and tokens == len(step.counts)
-        return _size_for(self.sizes, max(step.tokens_across_dp or [tokens])) if decodes else None
+        decodes = step.only_decodes if step.tokens_across_dp is None else step.decode_across_dp
+        return _size_for(self.sizes, max(step.tokens_across_dp or [sum(step.counts)])) if decodes else None
 
     def replay(self, step: SchedulerOutput, size: int) -> Tensor:
         chosen = self.graphs[size]
@@ -138,9 +137,14 @@ class DecodeGraphs:
 
 
 class _GraphBreak:
-    """Stands for a cache group's attention in piecewise graphs. All its layers hand over through two buffers."""
+    """Stands for a cache group's attention in piecewise graphs. All its layers hand over through two buffers.
 
-    def __init__(self, group: int, outputs: Tensor, on_break: Callable[["_GraphBreak", tuple[Any, ...]], None]) -> None:
+    The group None is that of the recurrent states.
+    """
+
+    def __init__(
+        self, group: int | None, outputs: Tensor, on_break: Callable[["_GraphBreak", tuple[Any, ...]], None]
+    ) -> None:
         self.group, self.outputs, self._on_break = group, outputs, on_break
         self.inputs = outputs[:0]
 
@@ -169,11 +173,11 @@ class PiecewiseGraphs:
         self.sizes = list(_PIECEWISE_SIZES[: bisect_left(_PIECEWISE_SIZES, most_tokens) + 1])
         self._pieces: dict[int, _Pieces] = {}
         self._capturing: _Pieces | None = None
-        layers = [shapes.own_layer for shapes in builder.shapes]
-        zeros = partial(torch.zeros, self.sizes[-1], dtype=layers[0].dtype, device=device)
+        layers = {group: shapes.own_layer for group, shapes in builder.shapes.items()}
+        zeros = partial(torch.zeros, self.sizes[-1], dtype=model.context.weights.dtype, device=device)
         self._breaks = StepMetadata(
-            [_GraphBreak(n, zeros(layer.num_heads, layer.value_dim), self._cut) for n, layer in enumerate(layers)],
-            _GraphBreak(len(layers), zeros(state.heads * state.spec.value_dim), self._cut) if state else None,
+            {n: _GraphBreak(n, zeros(layer.num_heads, layer.value_dim), self._cut) for n, layer in layers.items()},
+            _GraphBreak(None, zeros(state.heads * state.spec.value_dim), self._cut) if state else None,
         )
 
     def capture(self, dummy: DummyDecodes) -> Iterator[Replayed]:
@@ -209,7 +213,7 @@ class PiecewiseGraphs:
         self._batch(step, size)
         pieces.graphs[0].replay()
         metadata = self._builder.metadata(step)
-        attention: list[Any] = [*metadata.groups, metadata.states]
+        attention: dict[Any, Any] = {**metadata.groups, None: metadata.states}
         for (where, operands), graph in zip(pieces.breaks, pieces.graphs[1:], strict=True):
             where.outputs[:count] = attention[where.group].attend(where.inputs[:count], *operands)
             graph.replay()

@@ -34,10 +34,11 @@ class Device:
         return gpu_budget(self._config, torch.cuda.mem_get_info()[1] / self._sharers)
 
     def time(self, work: Callable[[], object]) -> float:
-        torch.cuda.synchronize()
+        synchronize = torch.get_device_module(self.torch).synchronize
+        synchronize()
         started = time.perf_counter()
         work()
-        torch.cuda.synchronize()
+        synchronize()
         return time.perf_counter() - started
 
     def start_profile(self) -> None:

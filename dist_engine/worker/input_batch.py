@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from dist_engine.attention.cache import CacheMemory
+from dist_engine.attention.state import DraftRollback
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.buffers import upload
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import Admission, SchedulerOutput
+from dist_engine.protocol import ON_DEVICE, Admission, SchedulerOutput
 from dist_engine.worker.logits_processors import Restrictions
 
 _FROM_SAMPLING = {"seed": np.uint64, "top_k": np.int32} | dict.fromkeys(
@@ -31,6 +32,7 @@ class InputBatch:
         self.block_tables = torch.zeros(self.host_block_tables.shape, dtype=torch.int32, device=device)
         # [rows, 2]: the entry that this step reads a recurrent state from, and the one that it writes.
         self.states = np.zeros((rows, 2), dtype=np.int32)
+        self.rollback: DraftRollback | None = None  # once there are states that verify drafts
         # Sampled tokens land here, so the next step can read them before the host has seen them.
         self.row_length = config.max_model_len + 1
         if device.type == "cpu":  # takes memory only where it is used
@@ -47,9 +49,11 @@ class InputBatch:
             self.block_tables.index_fill_(1, upload(self.device, rows)[0].long(), NULL_BLOCK)
         for new in step.admitted:
             self._admit(new)
-        for index, drafts in step.drafts.items():
-            end = step.starts[index] + step.counts[index]
-            self.tokens[step.rows[index], end - len(drafts) : end] = upload(self.device, np.array(drafts))[0]
+        if step.drafts or step.new_tokens:
+            self._write_tokens(step)
+        if step.rejected and self.rollback:
+            blocks, counts = np.array(step.rejected).T
+            self.rollback(self._memory.state_entries(blocks), counts)
         if step.new_blocks:
             self._set_blocks(*np.array(step.new_blocks).T)
         if self._memory.state_spec:
@@ -60,6 +64,16 @@ class InputBatch:
             groups, blocks = np.array(step.zeroed_blocks).T
             for group in set(groups.tolist()):
                 self._memory.zero_blocks(group, blocks[groups == group])
+
+    def _write_tokens(self, step: SchedulerOutput) -> None:
+        new = list(step.new_tokens)
+        for index, drafts in step.drafts.items():
+            first = step.starts[index] + step.counts[index] - len(drafts)
+            new += [(step.rows[index], first + n, draft) for n, draft in enumerate(drafts) if draft != ON_DEVICE]
+        if new:
+            rows, positions, tokens = np.array(new).T
+            where, what = upload(self.device, rows * self.row_length + positions, tokens)
+            self.flat_tokens.index_put_((where,), what)
 
     def _set_blocks(self, groups: np.ndarray, rows: np.ndarray, columns: np.ndarray, blocks: np.ndarray) -> None:
         self.host_block_tables[groups, rows, columns] = entries = self._memory.table_entries(groups, blocks)

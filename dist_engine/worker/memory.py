@@ -26,7 +26,7 @@ def gib(size: float) -> str:
 
 def outside_torch(config: EngineConfig) -> int:
     """GPU memory that the profile cannot see: the CUDA context, kernels and graphs, and NCCL's buffers."""
-    communicators = (config.tp > 1) + (1 < config.dcp < config.tp) + config.lockstep
+    communicators = (config.tp > 1) + (1 < config.dcp < config.tp) + config.lockstep + min(config.pp - 1, 2)
     return GIB * 11 // 8 + communicators * GIB // 2
 
 
@@ -58,7 +58,10 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
             )
         if moe := layer.moe:
             widths.append((config.dp if config.lockstep else 1) * moe.active * (model.hidden_size + moe.width))
-    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.max_num_seqs * model.vocab_size * (item + 6)
+    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.most_sampled * model.vocab_size * (item + 6)
+    # What comes from the stage before, goes to the next or waits to be sent, and what a draft head reads.
+    carried = 4 * (config.pp > 1) * (1 + len(model.feature_layers)) + 2 * len(model.feature_layers)
+    step += tokens * carried * model.hidden_size * item
     tables = (
         4 * config.max_num_seqs * (config.max_model_len + 2 * len(groups) * layout.blocks_for(config.max_model_len))
     )
@@ -132,6 +135,9 @@ def more_memory_remedies(config: EngineConfig, budget_binds: bool, ranks: int = 
             remedies.append(f"raise {settings.spelled('gpu_memory_utilization')}")
         if ranks <= model.num_heads and config.tp < model.num_heads:
             remedies.append(f"use more GPUs with --tensor-parallel-size {max(ranks, config.tp + 1)} or more")
+        elif ranks:
+            stages = max(ceil_div(ranks * config.pp, config.tp), config.pp + 1)
+            remedies.append(f"use more GPUs with --pipeline-parallel-size {stages} or more")
     elif config.dp > 1:
         remedies.append(f"lower {settings.spelled('data_parallel_size')}")
     if model.is_moe and config.dp > 1 and not settings.enable_expert_parallel:

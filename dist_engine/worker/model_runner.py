@@ -1,61 +1,94 @@
-"""Runs a step on one rank: in a CUDA graph where one fits, and else eagerly."""
+"""Runs a step on one rank: its stage's layers, and in the last stage the sampler and the drafter."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import AttentionBackend
-from dist_engine.kernels.buffers import upload
-from dist_engine.models.base import Model
+from dist_engine.attention.dcp import scratch_shape
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.state import DraftRollback
+from dist_engine.models.base import FEATURES, Model
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
-from dist_engine.protocol import Admission, Masks, Sampling, SchedulerOutput
+from dist_engine.parallel.layout import TokenLayout
+from dist_engine.protocol import ON_DEVICE, Admission, Masks, Sampling, SchedulerOutput, StepResult
 from dist_engine.worker import cuda_graphs
-from dist_engine.worker.batch_builder import BatchBuilder, logits_rows
-from dist_engine.worker.cuda_graphs import DecodeGraphs, PiecewiseGraphs
+from dist_engine.worker.batch_builder import BatchBuilder
+from dist_engine.worker.drafting import Drafting, HeadDrafting, ModelDrafting
+from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.input_batch import InputBatch
-from dist_engine.worker.sampler import HiddenStates, PendingResult, Sampler
+from dist_engine.worker.sampler import HiddenStates, PendingResult
+
+
+class PendingStep(NamedTuple):
+    sampled: PendingResult
+    read_drafts: Callable[[], list[list[int]]] | None = None  # None leaves them on the device
+
+    def wait(self) -> StepResult:
+        result, step = self.sampled.wait(), self.sampled.step
+        if step.drafting:
+            unread = [[ON_DEVICE] * step.draft_length] * len(step.drafting)
+            result.drafts = self.read_drafts() if self.read_drafts else unread
+        return result
 
 
 class ModelRunner:
     """On a GPU, `forward` and `sample` return before their work has run."""
 
-    def __init__(self, model: Model, backend: AttentionBackend, device: torch.device, graphs: bool) -> None:
+    def __init__(self, model: Model, drafter: Model | None, backend: AttentionBackend, device: torch.device) -> None:
         self.model, context, self._device = model, model.context, device
         config = self._config = context.config
         self.memory = CacheMemory(config, context.rank)
-        self.inputs = InputBatch(config, self.memory, device)
-        self._builder = BatchBuilder(context, backend, self.inputs)
-        self._sampler = Sampler(self.inputs, model.head, reports=context.rank.tp_rank == 0)
-        self._decode = DecodeGraphs(model, self._builder, device, config.max_num_seqs) if graphs else None
-        self._piecewise = None
-        if graphs and not config.lockstep:  # under expert parallelism, the replicas would have to agree on a size
-            self._piecewise = PiecewiseGraphs(
-                model, self._builder, device, config.max_num_batched_tokens, self.memory.state_spec
+        inputs = self.inputs = InputBatch(config, self.memory, device)
+        scratch = None
+        if config.dcp > 1:  # before the cache is sized
+            shapes = RankShapes.of_each_cache_group(config, context.rank)
+            size = scratch_shape(shapes, TokenLayout.of(config), config.max_model_len)
+            scratch = torch.empty(size, dtype=torch.uint8, device=device)
+        self.target = GraphedModel(model, BatchBuilder(model, backend, inputs, scratch), inputs, context.rank.is_leader)
+        self._activations, self.models = self.target.builder.activations, [self.target]
+        self._drafting: Drafting | None = None
+        if drafter:
+            self.models.append(
+                own := GraphedModel(drafter, BatchBuilder(drafter, backend, inputs, scratch), inputs, False)
             )
-        self._captured = False
+            if drafter.reads_hidden:
+                self._drafting = HeadDrafting(own, inputs, self._activations.passed_on[FEATURES])
+            else:
+                self._drafting = ModelDrafting(own, inputs)
 
     @property
     def num_decode_graphs(self) -> int:
-        return len(self._decode.sizes) if self._decode else 0
+        return len(self.target.decode.sizes) if self.target.decode else 0
 
-    def forward(self, step: SchedulerOutput) -> HiddenStates:
+    def forward(self, step: SchedulerOutput, alone: bool = False) -> HiddenStates:
+        """`alone` leaves the other pipeline stages out."""
         self.inputs.update(step)
-        for graphs in (self._decode, self._piecewise) if self._captured else ():
-            if graphs and (size := graphs.size_for(step)):
-                hidden, rows = graphs.replay(step, size), logits_rows(step)
-                if rows is not None:
-                    return HiddenStates(hidden.index_select(0, upload(self._device, rows)[0]))
-                return HiddenStates(hidden, size if graphs is self._decode else None)
-        return HiddenStates(self.model.forward(self._builder.for_eager(step)))
+        tokens = 0 if alone or self._config.pp == 1 else sum(step.counts)
+        if tokens:
+            self._activations.receive(tokens)
+        hidden = self.target.forward(step)
+        if tokens and not self.model.context.has_last_layer:
+            self._activations.send(tokens)
+        return hidden
 
-    def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingResult:
-        return self._sampler.sample(step, hidden, masks)
+    def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingStep:
+        sampled = self.target.sampler.sample(step, hidden, masks)
+        if self._drafting is None:
+            return PendingStep(sampled)
+        read_drafts = self._drafting.run(step, sampled)
+        # A grammar's masks follow the drafts, and the first pipeline stage must be told them.
+        return PendingStep(sampled, read_drafts if step.masked or self._config.pp > 1 else None)
 
     def allocate_cache(self, slabs: int) -> None:
-        self._builder.caches, self._builder.state_caches = self.memory.allocate(slabs, self._device)
+        caches, states = self.memory.allocate(slabs, self._device)
+        for each in self.models:
+            each.builder.caches, each.builder.state_caches = caches, states
+        self.inputs.rollback = DraftRollback(states) if states and self._config.speculation else None
 
     def dummy_step(self, counts: list[int], sampling: Sampling, start: int = 0) -> SchedulerOutput:
         """On the spare row, so it changes no request."""
@@ -71,20 +104,18 @@ class ModelRunner:
 
     def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:
         """Capture every graph and prove it, so that none first runs on a user's request."""
-        if self._decode is None:
-            return
         tp, length = self.model.context.groups.tp, self._cache_a_prompt()
         dummy = partial(self._dummy_decodes, length)
-        replays = [self._decode.capture(dummy, announce("capturing CUDA graphs"))]
-        if self._piecewise:
-            replays.append(self._piecewise.capture(dummy))
-        replays.append(self._sampler.graphs.capture(self._decode, dummy, partial(self._sampler.plain_inputs, [], [])))
-        announce("checking CUDA graphs")
-        for each in replays:
-            cuda_graphs.prove(each, tp)
+        # One model after the other, since proving a sampler changes the spare row's tokens.
+        for each in self.models:
+            # Under expert parallelism, the replicas would have to agree on the size of a piecewise graph.
+            piecewise = each is self.target and not self._config.lockstep
+            replays = each.capture(dummy, announce("capturing CUDA graphs"), piecewise, self.memory.state_spec)
+            announce("checking CUDA graphs")
+            for replay in replays:
+                cuda_graphs.prove(replay, tp)
         self.inputs.update(self.dummy_step([1], Sampling()))  # which takes the prompt's blocks from the spare row
         self.memory.zero_slabs(1 + np.arange(len(CacheLayout.of(self._config).blocks_per_slab)))
-        self._captured = True
 
     def _cache_a_prompt(self) -> int:
         """Compute up to a block of tokens in each group's own slab, for the spare row to read. Returns how many."""
@@ -97,7 +128,7 @@ class ModelRunner:
         step.new_blocks = [(group, row, 0, blocks[group]) for group in range(len(layout.windows)) for row in rows]
         if layout.has_states:
             step.moved_states = [(0, NULL_BLOCK, blocks[-1]), (self.inputs.spare, blocks[-1], NULL_BLOCK)]
-        self.forward(step)
+        self.forward(step, alone=True)
         return length
 
     def _dummy_decodes(self, length: int, count: int, varied: bool) -> SchedulerOutput:

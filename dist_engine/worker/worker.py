@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from msgspec import structs
@@ -11,6 +12,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
+from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter
 from dist_engine.models.loader import build_model, load_weights
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.groups import Groups
@@ -18,6 +20,7 @@ from dist_engine.parallel.layout import ParallelRank, split_evenly
 from dist_engine.protocol import Sampling, SchedulerOutput
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
+from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.model_runner import ModelRunner
 
 # Between them these reach every kernel of the sampler. The last takes the most memory.
@@ -28,17 +31,21 @@ _WARM_UP_SAMPLING = [
 ]
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
 _WARM_UP_COUNTS = (2, 8, 24, 100, 600)
+# From about so many tokens on, a step's time grows in proportion to them.
+_MOST_TIMED = {"cuda": 512, "cpu": 16}
 
 
 class Worker:
-    """The stages are `load`, `profile`, and then the runner's `allocate_cache` and `capture_graphs`."""
+    """The stages are `load`, `profile`, the runner's `allocate_cache`, and `capture_graphs`."""
 
     def __init__(
         self, config: EngineConfig, rank: ParallelRank, groups: Groups, device: Device, backend: AttentionBackend
     ) -> None:
         self._config, self._device = config, device
-        graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
-        self.runner = ModelRunner(build_model(config, rank, groups, device.torch), backend, device.torch, graphs)
+        self._uses_graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
+        model, self._samples = build_model(config, rank, groups, device.torch), rank.in_last_stage
+        self._drafter = build_drafter(model) if has_drafter(config, rank) else None
+        self.runner = ModelRunner(model, self._drafter, backend, device.torch)
         self.forward, self.sample = self.runner.forward, self.runner.sample
         self._held = self._peak = 0
         self.tokens_per_second: float | None = None  # in the largest step, on a GPU, unless the user sizes the steps
@@ -50,13 +57,18 @@ class Worker:
                 meanwhile.enter_context(compiling_ahead(self._device.torch))
                 self.name_kernels()
             load_weights(self.runner.model, report)
+            if self._drafter:
+                load_drafter(self._drafter, report)
 
     def name_kernels(self) -> None:
         """While compiling ahead no kernel runs, so the sampled tokens are garbage, and must not be embedded."""
-        self.runner.allocate_cache(0)
+        runner = self.runner
+        runner.allocate_cache(0)
         for step in self._small_steps(logprobs=None):
-            self._rehearse(step)
-            self.runner.inputs.tokens[self.runner.inputs.spare] = 0
+            runner.inputs.update(step)
+            for model in runner.models:
+                self._pass(model, step)
+                runner.inputs.tokens[runner.inputs.spare] = 0
 
     def _small_steps(self, logprobs: int | None) -> Iterator[SchedulerOutput]:
         config, dummy = self._config, self.runner.dummy_step
@@ -67,9 +79,25 @@ class Worker:
         yield step
         for count in _WARM_UP_COUNTS:
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
+        if config.most_draft_tokens and config.max_model_len > 1:
+            yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])
+
+    def _pass(self, model: GraphedModel, step: SchedulerOutput) -> None:
+        """One model's forward pass and sampling."""
+        hidden = model.forward(step)
+        if self._samples:
+            model.sampler.sample(step, hidden)
 
     def _rehearse(self, step: SchedulerOutput) -> None:
-        self.sample(step, self.forward(step))
+        """With a drafter, both as a busy server runs it and with drafting."""
+        steps, config = [step], self._config
+        if self._drafter and step.starts[0] + max(step.counts) + 2 <= config.max_model_len:
+            everyones = [(len(step.rows), 2)] * config.dp
+            steps.append(structs.replace(step, drafting=step.sampled, draft_length=2, drafting_across_dp=everyones))
+        for each in steps:
+            hidden = self.forward(each, alone=True)
+            if self._samples:
+                self.sample(each, hidden)
 
     def profile(self) -> None:
         """Run the largest steps that can come, to learn their memory and to compile their kernels."""
@@ -78,8 +106,8 @@ class Worker:
             if config.dtype == "bfloat16":
                 library()
             return
-        tokens = min(config.max_num_batched_tokens, config.max_num_seqs * config.max_model_len)
-        crowd = [len(part) for part in reversed(split_evenly(tokens, config.max_num_seqs))]
+        tokens = min(config.max_num_batched_tokens, config.most_sampled * config.max_model_len)
+        crowd = [len(part) for part in reversed(split_evenly(tokens, config.most_sampled))]
         self._device.start_profile()
         try:
             for step in self._small_steps(logprobs=1):
@@ -96,7 +124,22 @@ class Worker:
             ) from None
         self._held, self._peak = self._device.end_profile()
         if not config.settings.max_num_batched_tokens:
-            self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling())))
+            self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling()), True))
+
+    def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:
+        if self._uses_graphs:
+            self.runner.capture_graphs(announce)
+
+    def time_decodes(self) -> list[list[tuple[int, float]]]:
+        """For the model and any drafter: the seconds of a decode step with so many tokens. All ranks take part."""
+        most = min(self._config.most_sampled, _MOST_TIMED[self._config.device])
+        steps = [self.runner.dummy_step([1] * min(2**n, most), Sampling()) for n in range((most - 1).bit_length() + 1)]
+        self.runner.inputs.update(steps[0])
+
+        def seconds(model: GraphedModel, step: SchedulerOutput) -> float:
+            return min(self._device.time(partial(self._pass, model, step)) for _ in range(2))
+
+        return [[(len(step.rows), seconds(model, step)) for step in steps] for model in self.runner.models]
 
     def most_slabs(self) -> int:
         room, free = self._device.budget() - self._held - self._peak, self._device.free() - self._peak

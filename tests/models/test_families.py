@@ -13,14 +13,16 @@ DCP_LAYOUTS = [
     {"tp": 3, "dcp": 3, "interleave": 4},
     {"tp": 6, "dcp": 6},
 ]
+STAGED_LAYOUTS = [{"pp": 2}, {"pp": 2, "tp": 2, "dcp": 2}, {"pp": 2, "tp": 3}, {"pp": 2, "dp": 2}]
 EXPERT_PARALLEL = [{"tp": 3}, {"dp": 2}, {"dp": 3}, {"tp": 2, "dp": 2, "dcp": 2}, {"tp": 3, "dp": 3}]
+EXPERT_PARALLEL += [{"pp": 2, "dp": 2}]
 MIXTURES = [family for family, keys in FAMILIES.items() if {"num_experts_per_tok", "top_k_experts"} & keys.keys()]
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 
 
 def ranks(layout):
-    return layout.get("tp", 1) * layout.get("dp", 1)
+    return layout.get("tp", 1) * layout.get("pp", 1) * layout.get("dp", 1)
 
 
 def pairs(families, *kinds_of_layout):
@@ -47,7 +49,7 @@ def check_cold_cached_and_preempted(model, **layout):
     assert cached.num_cached_tokens > 0 and preemptions > 0
 
 
-@pytest.mark.parametrize(("family", "layout"), pairs(FAMILIES, LAYOUTS, DCP_LAYOUTS), ids=str)
+@pytest.mark.parametrize(("family", "layout"), pairs(FAMILIES, LAYOUTS, DCP_LAYOUTS, STAGED_LAYOUTS), ids=str)
 def test_each_family_equals_transformers_under_each_layout(tiny, family, layout):
     check_cold_cached_and_preempted(tiny(family), **layout)
 

@@ -42,7 +42,7 @@ def test_snapshots_preemption_late_masks_and_aborts_change_no_other_output(layou
         for output in scheduler.finish(in_flight) if in_flight else ():
             outputs[output.request_id] += output.tokens
         scheduler.resume(paused)
-        paused = scheduler.masked_requests()[:2] if step.masked and turn in late else []
+        paused = [each.id for each in scheduler.masked_requests()[:2]] if step.masked and turn in late else []
         scheduler.pause(paused)
         in_flight = launched
         if turn >= len(requests) and not (scheduler.has_requests or in_flight):

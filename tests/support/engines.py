@@ -4,7 +4,11 @@ from dist_engine import LLM, SamplingParams
 from tests.support.checkpoints import OVERFLOWING, reference_logprobs
 
 LONG_NAMES = {"tp": "tensor_parallel_size", "dcp": "decode_context_parallel_size", "dp": "data_parallel_size"}
-LONG_NAMES |= {"ep": "enable_expert_parallel", "interleave": "cp_kv_cache_interleave_size"}
+LONG_NAMES |= {
+    "pp": "pipeline_parallel_size",
+    "ep": "enable_expert_parallel",
+    "interleave": "cp_kv_cache_interleave_size",
+}
 
 
 def start(model, **settings):
@@ -17,7 +21,7 @@ def start_on_gpu(model, **settings):
     """With all the ranks on one card, as processes, and by default with little memory."""
     defaults = {
         "device": "cuda",
-        "device_ids": [0] * settings.get("tp", 1) * settings.get("dp", 1),
+        "device_ids": [0] * settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1),
         "distributed_executor_backend": "mp",
         "attention_backend": "TRITON",
         "num_gpu_blocks_override": 256,

@@ -28,13 +28,18 @@ class Worker:
                 self.read(group, row, max(start - (window or start + 1) + 1, 0), start + count)
         if self.layout.has_states:
             self.advance_states(step, spans)
-        return StepResult([self.sample(*spans[index], step.drafts.get(index, [])) for index in step.sampled])
+        tokens = [self.sample(*spans[index], step.drafts.get(index, [])) for index in step.sampled]
+        return StepResult(
+            tokens, drafts=[self.draft(step.rows[step.sampled[n]], step.draft_length) for n in step.drafting]
+        )
 
     def update(self, step):
         for new in step.admitted:
             self.tokens[new.row], self.tables[new.row] = list(new.tokens), {}
         for index, drafts in step.drafts.items():
-            self.tokens[step.rows[index]] += drafts
+            self.tokens[step.rows[index]][step.starts[index] + 1 :] = drafts
+        for block, count in step.rejected:
+            del self.cache[len(self.layout.windows), block][-count:]
         for group, row, place, block in step.new_blocks:
             self.tables[row][group, place] = block
         for slab in step.zeroed_slabs:
@@ -70,6 +75,16 @@ class Worker:
             assert 0 < self.slab_of(group, target) <= self.slabs
             assert self.writers.setdefault(self.slab_of(group, target), group) == group, "not zeroed for this group"
             self.cache[group, target], self.states[row] = self.tokens[row][: start + count], target
+
+    def draft(self, row, length):
+        """Right about two times in three. Like a drafter, it writes to the positions of its drafts."""
+        tokens = list(self.tokens[row])
+        for _ in range(length):
+            for group in range(len(self.layout.windows)):
+                block = self.tables[row][group, (len(tokens) - 1) // SIZE]
+                assert block and self.writers.setdefault(self.slab_of(group, block), group) == group
+            tokens.append(following(tokens) if hash((*tokens, 0)) % 3 else 9)
+        return tokens[-length:]
 
     def sample(self, row, start, count, drafts):
         known = self.tokens[row] = self.tokens[row][: start + count - len(drafts)]
