@@ -1,8 +1,10 @@
 """A chat template, and the prompt that it gives for a conversation that is fitted to it."""
 
 import json
+import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,19 +20,24 @@ _ROLES = {"system", "user", "assistant", "tool"}
 _MAX_OTHER_ROLES = 16
 # Of CPU time. Some templates go through all messages for each message, and would take hours on a long conversation.
 MAX_RENDER_SECONDS = 10.0
+# Timing makes a template several times as slow, and with so few messages even those are quick.
+_MAX_UNTIMED_MESSAGES = 256
 
 
-class _TimedMessage(dict[str, Any]):
-    """Ends the template that reads it after a deadline, since nothing can interrupt a thread from outside."""
+@contextmanager
+def _until(deadline: float) -> Iterator[None]:
+    """Ends this thread's work at a function call after the deadline, since nothing can interrupt it from outside."""
 
-    def __init__(self, message: Json, deadline: float) -> None:
-        super().__init__(message)
-        self._deadline = deadline
-
-    def __getitem__(self, key: str) -> Any:
-        if time.thread_time() > self._deadline:
+    def check(*_: Any) -> None:
+        if time.thread_time() > deadline:
             raise TimeoutError
-        return super().__getitem__(key)
+
+    before = sys.gettrace()
+    sys.settrace(check)
+    try:
+        yield
+    finally:
+        sys.settrace(before)
 
 
 class Template:
@@ -68,7 +75,8 @@ class Template:
         for conversation, described in attempts:
             fitted = fit(conversation, self.findings.needs, calls or HERMES, reasoning or THINK)
             try:
-                return self._render([_TimedMessage(each, deadline) for each in fitted], tools=described, **variables)
+                with _until(deadline) if len(fitted) > _MAX_UNTIMED_MESSAGES else nullcontext():
+                    return self._render(fitted, tools=described, **variables)
             except TimeoutError:
                 limit = f"more than {MAX_RENDER_SECONDS:g} s for {len(messages)} messages"
                 raise InvalidRequest(f"The chat template needs {limit}. Send fewer.", "messages") from None
