@@ -65,8 +65,10 @@ class Rank:
         load_drafter(self.drafter, lambda done: None)
         self._layout, memory = CacheLayout.of(config), CacheMemory(config, rank)
         self._inputs = InputBatch(config, memory, CPU)
-        self._builder = BatchBuilder(self.target.context, TorchBackend(), self._inputs)
-        self._builder.caches, self._builder.state_caches = memory.allocate(len(self._layout.blocks_per_slab), CPU)
+        caches, self._builders = memory.allocate(len(self._layout.blocks_per_slab), CPU), {}
+        for model in (self.target, self.drafter):
+            builder = self._builders[model] = BatchBuilder(model, TorchBackend(), self._inputs, None)
+            builder.caches, builder.state_caches = caches
 
     def admit(self, tokens):
         blocks = [(1 + group) * per_slab for group, per_slab in enumerate(self._layout.blocks_per_slab)]
@@ -75,22 +77,20 @@ class Rank:
         step.moved_states = [(0, NULL_BLOCK, blocks[-1])] if self._layout.has_states else []
         self._inputs.update(step)
 
-    def batch(self, start, stop):
+    def batch(self, model, start, stop, queries=True):
         step = SchedulerOutput(rows=[0], starts=[start], counts=[stop - start], sampled=[0])
-        return replace(self._builder.for_eager(step), last_layer=None, logits_rows=None)
+        if not queries:
+            return self._builders[model].for_cache_only(step)
+        return replace(self._builders[model].for_eager(step), last_layer=None, logits_rows=None)
 
     def features(self, length):
-        model = self.target.context.model
-        features = torch.empty(length, len(model.feature_layers), model.hidden_size)
-        self.target.forward(replace(self.batch(0, length), passed_on={FEATURES: features}))
-        return self.drafter.combine(features)
+        self.target.forward(batch := self.batch(self.target, 0, length))
+        return self.drafter.combine(batch.passed_on[FEATURES])
 
     def draft(self, start, stop, hidden, queries=True):
-        batch = self.batch(start, stop)
+        batch = self.batch(self.drafter, start, stop, queries)
         if self.drafter.reads_hidden:
-            batch = replace(batch, token_index=batch.token_index + 1, target_hidden=hidden)
-        if not queries:
-            batch = replace(batch, last_layer=replace(batch, query_rows=torch.zeros(0, dtype=torch.int32)))
+            batch.target_hidden.copy_(hidden)
         return self.drafter.forward(batch)
 
     @torch.inference_mode()
