@@ -79,7 +79,7 @@ class Prober:
         if not self._need("u rc t", {"reasoning": "thinking"}, {"reasoning": "content"}):
             log.info("The chat template removes the reasoning from earlier messages.")
         # Some releases of transformers fill in `thinking` themselves, so that only this shows who reads it.
-        self._need("u rac t", {"reasoning": "thinking"})
+        self._need("u rac t rac t", {"reasoning": "thinking"})
         thinking = [self._prompt("u", enable_thinking=on, thinking=on) for on in (True, False)]
         return Findings(
             self._needs,

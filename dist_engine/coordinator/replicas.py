@@ -198,7 +198,7 @@ class Fleet:
         self._on_load(replica, load)
 
     def _on_load(self, replica: Replica, load: Load) -> None:
-        replica.stats.preemptions += load.preemptions - replica.load.preemptions
+        replica.stats.on_load(replica.load, load)
         replica.load = load
 
     def on_end(self, rank: int, news: Exited | Failed) -> None:

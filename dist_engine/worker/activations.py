@@ -33,6 +33,10 @@ class Activations:
         self.target_hidden = (
             allocate((context.model.hidden_size,), context.weights.dtype) if model.reads_hidden else None
         )
+        # A draft head's features travel only from the first layer that gives one.
+        first_feature = min(context.model.feature_layers, default=0)
+        self._arriving = [name for name in self.received if name != FEATURES or first_feature < context.layers.start]
+        self._leaving = [name for name in self.passed_on if name != FEATURES or first_feature < context.layers.stop]
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def fill_randomly(self) -> None:
@@ -42,8 +46,8 @@ class Activations:
                 x.normal_(generator=torch.Generator(x.device).manual_seed(0))
 
     def receive(self, tokens: int) -> None:
-        for name, buffer in self.received.items():
-            parts = self._parts(name, buffer, tokens)
+        for name in self._arriving:
+            parts = self._parts(name, self.received[name], tokens)
             if len(parts) == 1:
                 self._groups.previous_stage.receive(parts[0], _EARLIER)
             else:
@@ -53,11 +57,11 @@ class Activations:
 
     def send(self, tokens: int) -> None:
         """Does not wait for the next stage, unless that is still to take the step before the last."""
-        for name, buffer in self.passed_on.items():
-            parts = self._parts(name, buffer, tokens)
+        for name in self._leaving:
+            parts = self._parts(name, self.passed_on[name], tokens)
             own = parts[self._groups.tp.rank % len(parts)].clone()
             self._sending.append((self._groups.next_stage.send(own, _LATER), own))
-        while len(self._sending) > 2 * len(self.passed_on):
+        while len(self._sending) > 2 * len(self._leaving):
             self._sending.popleft()[0].wait()
 
     def _parts(self, name: str, buffer: Tensor, tokens: int) -> Tensor:

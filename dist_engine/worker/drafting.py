@@ -112,7 +112,8 @@ class ModelDrafting(Drafting):
         super().__init__(drafter, inputs)
         config = drafter.model.context.config
         self._budget, self._window = config.max_num_batched_tokens, config.model.shortest_window
-        self._computed = [0] * (inputs.spare + 1)  # each row's tokens in the drafter's cache
+        # For each row: its known tokens in the drafter's cache, and the drafts that it last cached after them.
+        self._computed, self._drafted = [0] * (inputs.spare + 1), [0] * (inputs.spare + 1)
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
         admitted = {new.row for new in step.admitted}
@@ -124,12 +125,15 @@ class ModelDrafting(Drafting):
         catch_up, wanted = SchedulerOutput(), set(drafting)
         for index, (row, start, count) in enumerate(zip(step.rows, step.starts, step.counts, strict=True)):
             computed = start if row in admitted else self._computed[row]
-            # It has cached its own drafts too, of which only the accepted ones are right.
-            computed = self._computed[row] = min(computed, lengths[index] - 1 if index in step.drafts else start)
+            if index in step.drafts:  # of which the accepted ones are cached as they should be
+                computed = min(computed + self._drafted[row], lengths[index] - 1)
+            else:
+                computed = min(computed, start)
+            self._computed[row] = computed
             if index in wanted or (count > 1 and index not in step.drafts):
                 first, end = max(computed, start - reach), lengths[index] if index in wanted else start + count
                 self._add(catch_up, row, first, end, samples=index in wanted)
-                self._computed[row] = end + (step.draft_length - 1) * (index in wanted)
+                self._computed[row], self._drafted[row] = end, (step.draft_length - 1) * (index in wanted)
         hidden = self.drafter.forward(catch_up).tensor if catch_up.rows else self._inputs.tokens
         ends = accumulate(1 + len(catch_up.drafts.get(index, ())) for index in catch_up.sampled)
         return self._select(hidden, [end - 1 for end in ends]), [lengths[index] for index in drafting]

@@ -102,6 +102,19 @@ class ModelRunner:
             tokens_across_dp=[sum(counts)] * config.dp if config.lockstep else None,
         )
 
+    def dummy_decodes_of_many_tokens(self, count: int) -> SchedulerOutput:
+        """Decodes of one token would all go to the same experts."""
+        step, tokens = (
+            self.dummy_step([1] * count, Sampling()),
+            self._spread_tokens(min(64, self._config.max_model_len)),
+        )
+        step.admitted = [Admission(self.inputs.spare, tokens, len(tokens), Sampling(), long_rope=False)]
+        step.starts = [index % max(len(tokens) - 1, 1) for index in range(count)]
+        return step
+
+    def _spread_tokens(self, count: int) -> list[int]:
+        return np.linspace(0, self._config.model.vocab_size - 1, count + 2, dtype=int)[1:-1].tolist()
+
     def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:
         """Capture every graph and prove it, so that none first runs on a user's request."""
         tp, length = self.model.context.groups.tp, self._cache_a_prompt()
@@ -121,8 +134,7 @@ class ModelRunner:
         """Compute up to a block of tokens in each group's own slab, for the spare row to read. Returns how many."""
         config, layout, rows = self._config, CacheLayout.of(self._config), (0, self.inputs.spare)
         length = min(layout.tokens.span, config.max_model_len, config.max_num_batched_tokens)
-        tokens = np.linspace(0, config.model.vocab_size - 1, length + 2, dtype=int)[1:-1].tolist()
-        step = self.dummy_step([length], Sampling())
+        step, tokens = self.dummy_step([length], Sampling()), self._spread_tokens(length)
         step.rows, step.admitted = [0], [Admission(row, tokens, length, Sampling(), long_rope=False) for row in rows]
         blocks = [(1 + group) * per_slab for group, per_slab in enumerate(layout.blocks_per_slab)]
         step.new_blocks = [(group, row, 0, blocks[group]) for group in range(len(layout.windows)) for row in rows]

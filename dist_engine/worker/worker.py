@@ -133,13 +133,14 @@ class Worker:
     def time_decodes(self) -> list[list[tuple[int, float]]]:
         """For the model and any drafter: the seconds of a decode step with so many tokens. All ranks take part."""
         most = min(self._config.most_sampled, _MOST_TIMED[self._config.device])
-        steps = [self.runner.dummy_step([1] * min(2**n, most), Sampling()) for n in range((most - 1).bit_length() + 1)]
-        self.runner.inputs.update(steps[0])
+        sizes = [min(2**n, most) for n in range((most - 1).bit_length() + 1)]
 
-        def seconds(model: GraphedModel, step: SchedulerOutput) -> float:
-            return min(self._device.time(partial(self._pass, model, step)) for _ in range(2))
+        def seconds(model: GraphedModel, size: int) -> float:
+            step = self.runner.dummy_decodes_of_many_tokens(size)
+            self.runner.inputs.update(step)
+            return self._device.time(partial(self._pass, model, step))
 
-        return [[(len(step.rows), seconds(model, step)) for step in steps] for model in self.runner.models]
+        return [[(size, min(seconds(model, size) for _ in range(2))) for size in sizes] for model in self.runner.models]
 
     def most_slabs(self) -> int:
         room, free = self._device.budget() - self._held - self._peak, self._device.free() - self._peak

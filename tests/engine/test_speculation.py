@@ -24,7 +24,7 @@ DRAFTERS = [
     ("draft_model", "qwen3_moe"),
     ("ngram", "gemma4_text"),
 ]
-LAYOUTS = [{}, {"tp": 2, "dcp": 2}, {"pp": 2}, {"tp": 3}, {"tp": 2, "dcp": 2, "pp": 2}]
+LAYOUTS = [{}, {"tp": 2, "dcp": 2}, {"pp": 2}, {"tp": 3}, {"tp": 2, "dcp": 2, "pp": 2}, {}, {"pp": 2}, {}]
 EXPERT_PARALLEL = [("mtp", "qwen3_5_moe", {}), ("mtp", "deepseek_v3", {"pp": 2}), ("draft_model", "qwen3_moe", {})]
 SETTINGS = [
     {"temperature": 0},
@@ -33,6 +33,7 @@ SETTINGS = [
     {"temperature": 0.5, "min_p": 0.1, "presence_penalty": 0.5, "frequency_penalty": 0.3},
     {"temperature": 0, "min_tokens": 9, "stop_token_ids": list(range(0, 300, 5)), "logit_bias": {7: 2.0, 8: -3.0}},
     {"temperature": 0.3, "stop": list("aeiou"), "ignore_eos": True},
+    # As with reasoning, free text turns into a strict form, which here can happen inside a draft.
     {"temperature": 0.3, "structured_outputs": StructuredOutputsParams(regex="[^;]{2,9};(ab|cd){9}[0-9]{3}")},
 ]
 SMALL = {"block_size": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
@@ -45,7 +46,7 @@ def always(length):
 
 def cases():
     if os.environ.get("FULL_SWEEP"):
-        plain = [(*drafter, *rest) for drafter, *rest in product(DRAFTERS, QUALITIES, LAYOUTS)]
+        plain = [(*drafter, *rest) for drafter, *rest in product(DRAFTERS, QUALITIES, LAYOUTS[:5])]
     else:
         qualities = cycle(["partly right", "perfect", "partly right", "useless"])
         plain = [(*drafter, *rest) for drafter, *rest in zip(DRAFTERS, qualities, cycle(LAYOUTS), strict=False)]
