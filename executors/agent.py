@@ -30,6 +30,7 @@ from dist_engine.executors.host_protocol import (
     Start,
     Stop,
     ToAgent,
+    monitored,
     name_ranks,
     open_host_socket,
 )
@@ -89,15 +90,15 @@ class Agent:
         """For as long as one connection lasts. Returns whether the head has shut down."""
         exits: queue.SimpleQueue[Exited] = queue.SimpleQueue()
         frozen: list[int] = []
+        running: set[tuple[int, int]] = set()  # the rank and attempt of each start that the head has not stopped
         admitted = False
         connection.reconnect_ivl = -1
         with (
-            connection.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED) as disconnects,
+            monitored(connection, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED) as disconnects,
             closing(Supervisor(host.gpus, exits.put)) as supervisor,
         ):
             connection.connect(endpoint)
             _send(connection, host)
-            # The head's last words come before the news that it has gone.
             while connection.poll(POLL_MILLISECONDS) or not disconnects.poll(0):
                 match _receive(connection):
                     case Admitted():
@@ -106,14 +107,20 @@ class Agent:
                     case Refused(reason):
                         raise Refusal(f"The head at {self._where} refuses this host. {reason}")
                     case Start(addresses, program):
+                        started = name_ranks(range(addresses[0].rank, addresses[-1].rank + 1))
+                        log.info("Starting %s. The head logs the progress", started)
+                        running |= {(each.rank, each.attempt) for each in addresses}
                         supervisor.start(addresses, self._localize(program))
                     case Stop(ranks):
+                        running = {(rank, attempt) for rank, attempt in running if rank not in ranks}
                         supervisor.stop(ranks)
                     case Shutdown():
                         log.info("The head has shut down")
                         return True
                 while not exits.empty():
-                    _send(connection, Ended(exits.get()))
+                    _send(connection, Ended(exited := exits.get()))
+                    if (exited.rank, exited.attempt) in running:
+                        log.warning("Rank %d %s", exited.rank, exited.how)
                 if frozen != (now_frozen := supervisor.frozen_ranks()):
                     _send(connection, Frozen(frozen := now_frozen))
         if admitted:

@@ -2,6 +2,8 @@
 
 import hashlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import zmq
 from msgspec import Struct
@@ -34,6 +36,15 @@ def open_host_socket(context: zmq.Context, kind: int, endpoint: str, keys: Keys)
     opened = open_socket(context, kind, endpoint, keys, server=kind == zmq.ROUTER)
     opened.heartbeat_ivl, opened.heartbeat_timeout = 500, round(SILENT_SECONDS * 1000)
     return opened
+
+
+@contextmanager
+def monitored(watched: zmq.Socket, events: int) -> Iterator[zmq.Socket]:
+    with watched.get_monitor_socket(events) as monitor:
+        try:
+            yield monitor
+        finally:
+            watched.disable_monitor()  # an event that nothing receives would block ZeroMQ's thread for good
 
 
 class Host(Struct, frozen=True, tag=True):

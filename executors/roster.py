@@ -33,7 +33,7 @@ log = logging.getLogger("dist_engine")
 _WRONG_KEYS = (zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC, zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH)
 # A host that has just restarted can be back before its old connection is known to be dead.
 _TAKEOVER_SECONDS = SILENT_SECONDS + 2
-_FAREWELL_MILLISECONDS = 1000
+_FAREWELL_SECONDS = 5.0
 
 
 class Roster:
@@ -136,7 +136,12 @@ class Roster:
         self.last_refusal = refusal
 
     def close(self) -> None:
-        for connection in self.hosts:
-            self.send(connection, Shutdown())
+        """The agents hang up first, since a socket that does not reconnect drops what it has not read by then."""
+        told = [connection for connection in self.hosts if self.send(connection, Shutdown())]
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while told and time.monotonic() < deadline:
+            if self._router.poll(POLL_MILLISECONDS):
+                self._router.recv_multipart()  # a connection counts as open until its last message is read
+            told = [connection for connection in told if self.send(connection, Stop([]))]
         self._router.disable_monitor()
-        self._context.destroy(linger=_FAREWELL_MILLISECONDS)
+        self._context.destroy(linger=0)
