@@ -39,6 +39,8 @@ def gather_hosts(config: EngineConfig, gpus: list[int | None], patience: float) 
     settings, keys, own = config.settings, cluster_keys(), _this_host(config, gpus)
     name, port = head_address(settings)
     ip = _own_address(name)
+    if not (settings.master_addr or settings.data_parallel_address):
+        log.warning("No other machine can join on %s. Give this host's address with --master-addr", name)
     with ExitStack() as cleanup:
         roster = Roster(own, tcp_endpoint(ip or every_interface(), port), keys)
         cleanup.callback(roster.close)
@@ -94,11 +96,20 @@ def join_head(config: EngineConfig, gpus: list[int | None]) -> None:
         for name in sorted(_overruled(settings, heads.settings) - warned):
             log.warning("%s has no effect here, since the head's settings hold on every host", settings.spelled(name))
             warned.add(name)
-        with_own_gpus = replace(heads.settings, device_ids=settings.device_ids)
-        own = structs.replace(heads, files=config.files, settings=with_own_gpus)
-        return structs.replace(program, payload=msgspec.msgpack.encode(own))
+        return structs.replace(program, payload=msgspec.msgpack.encode(_on_this_host(heads, config)))
 
     Agent(_this_host(config, gpus), head_address(settings), cluster_keys(), localize).run(settings.startup_timeout)
+
+
+def _on_this_host(heads: EngineConfig, own: EngineConfig) -> EngineConfig:
+    """The head's config, with this host's GPUs, its copy of the model and its folder for downloads."""
+    settings, speculation = replace(heads.settings, device_ids=own.settings.device_ids), heads.speculation
+    if speculation and speculation.files == heads.files:  # an MTP layer lies among the model's weights
+        speculation = structs.replace(speculation, files=own.files)
+    elif speculation and speculation.files:
+        drafter = structs.replace(speculation.files, download_dir=own.files.download_dir)
+        speculation = structs.replace(speculation, files=drafter)
+    return structs.replace(heads, settings=settings, files=own.files, speculation=speculation)
 
 
 def _overruled(own: Settings, heads: Settings) -> set[str]:
