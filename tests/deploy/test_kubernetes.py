@@ -15,6 +15,7 @@ import psutil
 import pytest
 import yaml
 
+from dist_engine.config.hosts import SECRET
 from tests.support.checkpoints import SMOLLM
 from tests.support.hosts import HEAD, WORKER, two_hosts
 from tests.support.processes import ROOT, free_port, wait_until
@@ -22,7 +23,8 @@ from tests.support.processes import ROOT, free_port, wait_until
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ["kube-apiserver", "kubectl", "etcd"])), reason="needs kube-apiserver, kubectl and etcd"
 )
-BASES = ["single-node", "autoscaled", "multi-node", "ray-job"]
+BASES = ["single-node", "autoscaled", "multi-node", "multi-node-ray", "ray-job"]
+PROBES = {"startupProbe", "readinessProbe", "livenessProbe"}
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 
 
@@ -120,9 +122,11 @@ def test_every_pod_has_what_serving_needs(base):
         (container,), volumes = pod["containers"], {volume["name"]: volume for volume in pod["volumes"]}
         mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
         assert pod["enableServiceLinks"] is False
-        assert {"startupProbe", "readinessProbe", "livenessProbe"} <= container.keys()
+        assert container.keys() >= PROBES or "--headless" in container["args"]
         assert mounts["/dev/shm"]["emptyDir"]["medium"] == "Memory" and "persistentVolumeClaim" in mounts["/cache"]
-        assert all("valueFrom" in each for each in container["env"] if each["name"].endswith(("_TOKEN", "_KEY")))
+        assert all(
+            "valueFrom" in each for each in container["env"] if each["name"].endswith(("_TOKEN", "_KEY", "_SECRET"))
+        )
         if "nvidia.com/gpu" in container["resources"]["limits"]:
             assert pod["initContainers"][0]["command"] == ["dist-engine", "check"]
             assert "device: cuda" in config_of(base) or pod["initContainers"][0]["args"][-2:] == ["--device", "cuda"]
@@ -147,10 +151,12 @@ def start_container(hosts, base, container, address, model):
         )
 
     (hosts.folder / "config.yaml").write_text(localised(config_of(base)))
-    given = hosts.env | {"POD_IP": address, "HF_TOKEN": "hf_x", "VLLM_API_KEY": "key"}
+    given = hosts.env | {"POD_IP": address, "HF_TOKEN": "hf_x", "VLLM_API_KEY": "key", SECRET: "secret"}
     env = {each["name"]: each.get("value") or given[each["name"]] for each in container["env"]}
     env |= dict(re.findall(r"(DIST_ENGINE\w+)=(\S+)", DOCKERFILE)) | {
         "LWS_LEADER_ADDRESS": HEAD,
+        "LWS_GROUP_SIZE": "2",
+        "LWS_WORKER_INDEX": str(int(address != HEAD)),
         "CUDA_VISIBLE_DEVICES": "",
     }
     words = container.get("command", json.loads(re.search(r"ENTRYPOINT (.*)", DOCKERFILE)[1])) + container["args"]
@@ -172,7 +178,7 @@ def passes(probe, container, address):
     return False
 
 
-@pytest.mark.parametrize("base", ["single-node", "multi-node"])
+@pytest.mark.parametrize("base", ["single-node", "multi-node", "multi-node-ray"])
 def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
     model, pods = tiny(max_position_embeddings=4096), pods_in(render(base))
     with two_hosts() as hosts:
@@ -181,6 +187,9 @@ def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
         places = [(pod["containers"][0], address) for pod, address in zip(pods, (HEAD, WORKER), strict=False)]
         processes = [start_container(hosts, base, *place, model) for place in places]
         for (container, address), process in zip(places, processes, strict=True):
+            if "--headless" in container["args"]:
+                assert "Joined the head" in process.log.read_text() and process.poll() is None
+                continue
             wait_until(lambda: process.poll() is not None or passes(container["startupProbe"], container, address), 180)  # noqa: B023
             assert all(passes(container[f"{kind}Probe"], container, address) for kind in ("readiness", "liveness")), (
                 process.log.read_text()

@@ -1,4 +1,4 @@
-# A group's pods form a Ray cluster, and its leader serves.
+# A group's leader serves, and its other pods run ranks for it.
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
 metadata:
@@ -40,15 +40,9 @@ spec:
               - name: VLLM_API_KEY
                 valueFrom:
                   secretKeyRef: {name: dist-engine, key: api-key, optional: true}
-              - name: RAY_AUTH_TOKEN
+              - name: DIST_ENGINE_CLUSTER_SECRET
                 valueFrom:
-                  secretKeyRef: {name: dist-engine, key: ray-token}
-              - {name: RAY_AUTH_MODE, value: token}
-              - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-              - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
-              - name: POD_IP
-                valueFrom:
-                  fieldRef: {fieldPath: status.podIP}
+                  secretKeyRef: {name: dist-engine, key: cluster-secret}
             resources: &resources
               requests: {cpu: "4", memory: 16Gi}
               limits: {nvidia.com/gpu: 1}
@@ -62,11 +56,11 @@ spec:
         containers:
           - name: leader
             image: dist-engine
-            command: [sh, -c]
             args:
-              - >-
-                ray start --head --port=6379 --node-ip-address=$(POD_IP) --include-dashboard=false &&
-                RAY_ADDRESS=auto exec dist-engine serve --config /etc/dist-engine/config.yaml
+              - --config=/etc/dist-engine/config.yaml
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --master-addr=$(LWS_LEADER_ADDRESS)
             env: *env
             resources: *resources
             securityContext: *restricted
@@ -98,22 +92,18 @@ spec:
         volumes: *volumes
         initContainers: *check
         containers:
-          - name: worker
+          - name: worker  # it has no port to probe, and the leader's probes cover its ranks
             image: dist-engine
-            command: [ray, start, --block]
-            args: ["--address=$(LWS_LEADER_ADDRESS):6379", "--node-ip-address=$(POD_IP)", --node-manager-port=6380]
+            args:
+              - --config=/etc/dist-engine/config.yaml
+              - --nnodes=$(LWS_GROUP_SIZE)
+              - --node-rank=$(LWS_WORKER_INDEX)
+              - --master-addr=$(LWS_LEADER_ADDRESS)
+              - --headless
             env: *env
             resources: *resources
             securityContext: *restricted
             volumeMounts: *mounts
-            startupProbe:
-              tcpSocket: {port: 6380}
-              periodSeconds: 5
-              failureThreshold: 720
-            readinessProbe:
-              tcpSocket: {port: 6380}
-            livenessProbe:
-              tcpSocket: {port: 6380}
             lifecycle:
               preStop:
                 sleep: {seconds: 70}  # its ranks must outlast the leader's drain

@@ -1,0 +1,119 @@
+# A group's pods form a Ray cluster, and its leader serves.
+apiVersion: leaderworkerset.x-k8s.io/v1
+kind: LeaderWorkerSet
+metadata:
+  name: dist-engine
+spec:
+  replicas: 1
+  leaderWorkerTemplate:
+    size: 2
+    restartPolicy: None  # the engine itself restarts a replica when its pod is back
+    leaderTemplate:
+      metadata:
+        labels: {app: dist-engine, role: leader}
+        annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8000"}
+      spec:
+        enableServiceLinks: false
+        automountServiceAccountToken: false
+        terminationGracePeriodSeconds: 90  # covers the preStop sleep and --shutdown-timeout
+        securityContext: &nonroot
+          runAsNonRoot: true
+          runAsUser: 1000
+          fsGroup: 1000
+          seccompProfile: {type: RuntimeDefault}
+        volumes: &volumes
+          - name: config
+            configMap: {name: dist-engine}
+          - name: cache
+            persistentVolumeClaim: {claimName: dist-engine-cache}
+          - name: shm
+            emptyDir: {medium: Memory, sizeLimit: 8Gi}
+        initContainers: &check
+          - name: check
+            image: dist-engine
+            command: [dist-engine, check]
+            args: [--config, /etc/dist-engine/config.yaml]
+            env: &env
+              - name: HF_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: dist-engine, key: hf-token, optional: true}
+              - name: VLLM_API_KEY
+                valueFrom:
+                  secretKeyRef: {name: dist-engine, key: api-key, optional: true}
+              - name: RAY_AUTH_TOKEN
+                valueFrom:
+                  secretKeyRef: {name: dist-engine, key: ray-token}
+              - {name: RAY_AUTH_MODE, value: token}
+              - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+              - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
+              - name: POD_IP
+                valueFrom:
+                  fieldRef: {fieldPath: status.podIP}
+            resources: &resources
+              requests: {cpu: "4", memory: 16Gi}
+              limits: {nvidia.com/gpu: 1}
+            securityContext: &restricted
+              allowPrivilegeEscalation: false
+              capabilities: {drop: [ALL]}
+            volumeMounts: &mounts
+              - {name: config, mountPath: /etc/dist-engine}
+              - {name: cache, mountPath: /cache}
+              - {name: shm, mountPath: /dev/shm}
+        containers:
+          - name: leader
+            image: dist-engine
+            command: [sh, -c]
+            args:
+              - >-
+                ray start --head --port=6379 --node-ip-address=$(POD_IP) --include-dashboard=false &&
+                RAY_ADDRESS=auto exec dist-engine serve --config /etc/dist-engine/config.yaml
+            env: *env
+            resources: *resources
+            securityContext: *restricted
+            volumeMounts: *mounts
+            ports:
+              - {name: http, containerPort: 8000}
+            startupProbe:  # the port accepts connections only once the engine is ready
+              httpGet: {path: /health, port: http}
+              periodSeconds: 5
+              failureThreshold: 720
+            readinessProbe:
+              httpGet: {path: /ready, port: http}
+              periodSeconds: 5
+              timeoutSeconds: 3
+            livenessProbe:
+              httpGet: {path: /health, port: http}
+              timeoutSeconds: 5
+            lifecycle:
+              preStop:
+                sleep: {seconds: 5}  # until the Service has stopped sending requests here
+    workerTemplate:
+      metadata:
+        labels: {app: dist-engine, role: worker}
+      spec:
+        enableServiceLinks: false
+        automountServiceAccountToken: false
+        terminationGracePeriodSeconds: 90
+        securityContext: *nonroot
+        volumes: *volumes
+        initContainers: *check
+        containers:
+          - name: worker
+            image: dist-engine
+            command: [ray, start, --block]
+            args: ["--address=$(LWS_LEADER_ADDRESS):6379", "--node-ip-address=$(POD_IP)", --node-manager-port=6380]
+            env: *env
+            resources: *resources
+            securityContext: *restricted
+            volumeMounts: *mounts
+            startupProbe:
+              tcpSocket: {port: 6380}
+              periodSeconds: 5
+              failureThreshold: 720
+            readinessProbe:
+              tcpSocket: {port: 6380}
+            livenessProbe:
+              tcpSocket: {port: 6380}
+            lifecycle:
+              preStop:
+                sleep: {seconds: 70}  # its ranks must outlast the leader's drain
