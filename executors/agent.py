@@ -16,7 +16,7 @@ import zmq
 from msgspec import structs
 
 from dist_engine.config.hosts import SECRET
-from dist_engine.errors import Refusal, quote
+from dist_engine.errors import EngineFailure, Refusal, quote
 from dist_engine.executors.base import Exited, Program
 from dist_engine.executors.channels import Keys
 from dist_engine.executors.host_protocol import (
@@ -54,15 +54,18 @@ class Agent:
         self._deadline = math.inf
         self._broken_handshakes = 0
 
-    def run(self, timeout: float) -> None:
-        """Returns when the head shuts down. `timeout` is for the first join: a head that was lost may always return."""
+    def run(self, timeout: float, rejoin: bool = True) -> None:
+        """Returns when the head shuts down. `timeout` is for the first join: a head that was lost may always return.
+
+        Without `rejoin`, to lose the head is a failure.
+        """
         self._deadline = time.monotonic() + timeout
         with zmq.Context() as context:
             while True:
                 own_ip, head_ip = self._find_head(timeout)
                 endpoint = tcp_endpoint(head_ip, self._head[1])
                 with open_host_socket(context, zmq.DEALER, endpoint, self._keys) as connection:
-                    if self._serve(connection, endpoint, structs.replace(self._host, ip=own_ip)):
+                    if self._serve(connection, endpoint, structs.replace(self._host, ip=own_ip), rejoin):
                         return
                 time.sleep(_RETRY_SECONDS)
 
@@ -86,7 +89,7 @@ class Agent:
                 log.info("Waiting for the head at %s. %s", self._where, logged := seen)
             time.sleep(_RETRY_SECONDS)
 
-    def _serve(self, connection: zmq.Socket, endpoint: str, host: Host) -> bool:
+    def _serve(self, connection: zmq.Socket, endpoint: str, host: Host, rejoin: bool) -> bool:
         """For as long as one connection lasts. Returns whether the head has shut down."""
         exits: queue.SimpleQueue[Exited] = queue.SimpleQueue()
         frozen: list[int] = []
@@ -123,10 +126,12 @@ class Agent:
                         log.warning("Rank %d %s", exited.rank, exited.how)
                 if frozen != (now_frozen := supervisor.frozen_ranks()):
                     _send(connection, Frozen(frozen := now_frozen))
-        if admitted:
-            log.warning("Lost the head at %s, and ended this host's ranks", self._where)
-        else:
+        if not admitted:
             self._on_broken_handshake()
+        elif rejoin:
+            log.warning("Lost the head at %s, and ended this host's ranks. Waiting for it to return", self._where)
+        else:
+            raise EngineFailure(f"Lost the head at {self._where}: it was killed, or its link went silent.")
         return False
 
     def _on_broken_handshake(self) -> None:

@@ -87,7 +87,7 @@ def _await_hosts(roster: Roster, settings: Settings, where: str) -> None:
         roster.turn()
 
 
-def join_head(config: EngineConfig, gpus: list[int | None]) -> None:
+def join_head(config: EngineConfig, gpus: list[int | None], rejoin: bool) -> None:
     """As a `--headless` host: run ranks on `gpus` for the head, until it shuts down."""
     settings, warned = config.settings, set[str]()
 
@@ -98,7 +98,8 @@ def join_head(config: EngineConfig, gpus: list[int | None]) -> None:
             warned.add(name)
         return structs.replace(program, payload=msgspec.msgpack.encode(_on_this_host(heads, config)))
 
-    Agent(_this_host(config, gpus), head_address(settings), cluster_keys(), localize).run(settings.startup_timeout)
+    agent = Agent(_this_host(config, gpus), head_address(settings), cluster_keys(), localize)
+    agent.run(settings.startup_timeout, rejoin)
 
 
 def _on_this_host(heads: EngineConfig, own: EngineConfig) -> EngineConfig:

@@ -91,11 +91,11 @@ def set_up(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig, Execut
     return config, kind(gpus)
 
 
-def run_headless(settings: Settings) -> None:
-    """Run this host's ranks for the head, until that shuts down."""
+def run_headless(settings: Settings, rejoin: bool = True) -> None:
+    """Run this host's ranks for the head, until that shuts down. A lost head is waited for, or else is a failure."""
     start_log()
     log.info("dist-engine %s", __version__)
-    join_head(*_fit_to_this_host(settings))
+    join_head(*_fit_to_this_host(settings), rejoin)
 
 
 def _fit_to_this_host(settings: Settings) -> tuple[EngineConfig, list[int | None]]:
