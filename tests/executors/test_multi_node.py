@@ -1,11 +1,13 @@
 """One engine on two hosts with no Ray. The hosts are network namespaces, and the test is on the head's."""
 
+import json
 import os
 import shutil
 import signal
 import socket
 import sys
 from contextlib import closing, suppress
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -13,9 +15,11 @@ import pytest
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from dist_engine.config.hosts import SECRET
 from dist_engine.executors.channels import open_socket
-from dist_engine.executors.host_protocol import SECRET
+from dist_engine.executors.host_protocol import cluster_keys, monitored
 from tests.support.checkpoints import reference_logprobs
+from tests.support.drafters import save_pair
 from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, two_hosts
 from tests.support.processes import COMMAND, all_ready, is_running, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
@@ -51,12 +55,18 @@ def zeromq_endpoints(pid, address):
                 yield f"tcp://{address}:{port}"
 
 
+def keys_from(secret):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(SECRET, secret)
+        return cluster_keys()
+
+
 def shakes_hands(endpoint, kind, keys):
     events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
     with (
         zmq.Context() as context,
         closing(open_socket(context, kind, endpoint, keys, server=False)) as client,
-        client.get_monitor_socket(events) as monitor,
+        monitored(client, events) as monitor,
     ):
         client.connect(endpoint)
         assert monitor.poll(30_000)
@@ -70,14 +80,16 @@ def assert_equals_transformers(server, model):
     assert choice.logprobs.token_logprobs == pytest.approx(wanted.tolist(), abs=1e-3)
 
 
-@pytest.mark.parametrize("layout", [["-tp", 2, "-dcp", 2]], ids=str)
-def test_a_replica_across_hosts_equals_transformers_and_is_closed_to_strangers(hosts, tiny, layout):
-    # The worker starts first. It has its own mounts, and keeps the model elsewhere than the head does.
-    copy = shutil.copytree(tiny().path, hosts.folder / "copy")
-    hidden = ["sh", "-c", f'mount -t tmpfs empty {tiny().path} && exec "$@"', "sh", *COMMAND]
-    worker = start_headless(hosts, copy, *layout, *NODES, "--node-rank", 1, "--block-size", 32, command=hidden)
+def test_a_replica_across_hosts_equals_transformers_and_is_closed_to_strangers(hosts, tmp_path):
+    model = save_pair(tmp_path, "mtp", "glm4_moe").target
+    drafts = {"method": "mtp", "num_speculative_tokens": 2, "num_speculative_tokens_per_batch_size": [[1, 9, 2]]}
+    flags = ["-tp", 2, "-dcp", 2, "--speculative-config", json.dumps(drafts), *NODES]
+    # The worker starts first. It has its own mounts, and keeps the model and its MTP layer elsewhere than the head.
+    copy = shutil.copytree(model.path, hosts.folder / "copy")
+    hidden = ["sh", "-c", f'mount -t tmpfs empty {model.path} && exec "$@"', "sh", *COMMAND]
+    worker = start_headless(hosts, copy, *flags, "--node-rank", 1, "--block-size", 32, command=hidden)
     await_log(worker, "Waiting for the head")
-    with Server(tiny(), *layout, *NODES, env=ENV) as server:
+    with Server(model, *flags, env=ENV) as server:
         assert addresses_of(server) == [HEAD, WORKER]
         (rank,) = ranks_under(worker)
         assert "--block-size 32 has no effect here" in worker.log.read_text()
@@ -85,13 +97,32 @@ def test_a_replica_across_hosts_equals_transformers_and_is_closed_to_strangers(h
         # For agents, for ranks, and a follower's for its steps.
         on_head, on_worker = list(zeromq_endpoints(os.getpid(), HEAD)), list(zeromq_endpoints(rank.pid, WORKER))
         assert len(on_head) >= 2 and len(on_worker) >= 1
-        for endpoint in on_head + on_worker:
-            for kind in (zmq.DEALER, zmq.PUSH):
-                assert not shakes_hands(endpoint, kind, None) and not shakes_hands(endpoint, kind, zmq.curve_keypair())
-        assert_equals_transformers(server, tiny())
+        for endpoint, kind in [*product(on_head, [zmq.DEALER]), *product(on_worker, [zmq.PUSH])]:
+            assert not shakes_hands(endpoint, kind, None) and not shakes_hands(endpoint, kind, keys_from("another"))
+        assert shakes_hands(f"tcp://{HEAD}:29501", zmq.DEALER, keys_from(ENV[SECRET]))
+        assert_equals_transformers(server, model)
+        assert server.metric("vllm:spec_decode_num_drafts_total") > 0
 
         server.process.send_signal(signal.SIGTERM)
         assert (server.process.wait(30), worker.wait(30)) == (0, 0)
+
+
+@pytest.mark.parametrize("tp", [1, 2] if os.environ.get("FULL_SWEEP") else [1])
+def test_stages_across_hosts_equal_transformers_and_a_stream_outlasts_the_loss_of_one(hosts, tiny, tp):
+    model, flags = tiny(**LONG), ["-pp", 2, "-tp", tp, *NODES]
+    worker = start_headless(hosts, model, *flags, "--node-rank", 1)
+    with Server(model, *flags, env=ENV) as server:
+        assert addresses_of(server) == [HEAD] * tp + [WORKER] * tp
+        assert_equals_transformers(server, model)
+
+        wanted = server.complete("abc", 300, temperature=1, seed=1).choices[0].token_ids
+        stream = server.complete("abc", 300, temperature=1, seed=1, stream=True)
+        first = next(stream)
+        hosts.end(worker)
+        start_headless(hosts, model, *flags, "--node-rank", 1)
+        assert streamed_tokens([first, *stream]) == wanted
+        (replica,) = server.status()["replicas"]
+        assert (replica["restarts"], replica["failovers"]) == (1, 1)
 
 
 def test_ending_a_host_or_cutting_its_link_loses_no_request_and_it_rejoins(hosts, tiny):
@@ -149,6 +180,8 @@ def test_a_head_with_no_ranks_restarts_a_remote_one_and_its_host_outlives_it(hos
         await_log(worker, "Joined the head", count=2)
         wait_until(lambda: ranks_under(worker))[0].kill()
         assert server.process.wait(60) == 1 and f"({WORKER}) (pid" in server.log and "signal 9" in server.log
+    # The host logs the death that the head did not order, and not the kill of the frozen rank.
+    assert worker.log.read_text().count("was killed by signal 9") == 1
 
 
 def test_a_host_that_does_not_belong_is_refused_with_the_cause_and_the_head_waits_on(hosts, tiny):
@@ -192,3 +225,8 @@ def test_a_host_that_does_not_belong_is_refused_with_the_cause_and_the_head_wait
 def test_a_host_that_is_alone_is_refused_with_the_cause(hosts, tiny, flags, env, said):
     done = run_command("serve", tiny(), "--device", "cpu", "-tp", 2, *NODES, "--startup-timeout", 1, *flags, env=env)
     assert done.returncode == 2 and said in done.stderr, done.stderr
+
+
+def test_a_head_with_no_address_warns_that_no_other_machine_can_join(hosts, tiny):
+    done = run_command("serve", tiny(), "--device", "cpu", "-tp", 2, "--nnodes", 2, "--startup-timeout", 1, env=ENV)
+    assert done.returncode == 2 and "No other machine can join on 127.0.0.1" in done.stderr, done.stderr

@@ -1,6 +1,7 @@
 """A real Ray cluster of two nodes, with one CPU each, so that any two ranks are on different hosts."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -52,9 +53,10 @@ print([])
     run_python(cluster, code % SPARE)
 
 
-def test_tp_with_dcp_across_the_nodes_equals_transformers_and_frees_them(cluster, tiny):
+@pytest.mark.parametrize("layout", [["-tp", 2, "-dcp", 2], *[["-pp", 2]] * bool(os.environ.get("FULL_SWEEP"))], ids=str)
+def test_a_replica_across_the_nodes_equals_transformers_and_frees_them(cluster, tiny, layout):
     secrets = {"HUGGING_FACE_HUB_TOKEN": "hf_x", "NCCL_DEBUG": "WARN", "HF_HUB_VERBOSITY": "error"}
-    with Server(tiny(), *RAY, "-tp", 2, "-dcp", 2, env=cluster.driver | secrets) as server:
+    with Server(tiny(), *RAY, *layout, env=cluster.driver | secrets) as server:
         assert sorted(addresses_of(server)) == [HEAD, WORKER]
         (prompt,) = tiny().prompts(50)
         (choice,) = server.complete(prompt, logprobs=0).choices
