@@ -23,6 +23,11 @@ from dist_engine.parallel.layout import ParallelRank, ceil_div, split_evenly
 _STATE_UNIT = 256
 
 
+def indexer_cache(layer: int) -> int:
+    """Caches are found by their layer's number. A layer's second cache, its indexer's, is under this one."""
+    return -1 - layer
+
+
 @dataclass(frozen=True)
 class CacheSpec:
     """What one layer stores."""
@@ -98,7 +103,10 @@ class CacheMemory:
 
     def __init__(self, config: EngineConfig, rank: ParallelRank) -> None:
         own = cached_layers(config, rank)
-        self._layers = [[layer for layer in group.layers if layer in own] for group in cache_groups(config.model)]
+        self._layers = [
+            [indexer_cache(layer) if group.attention.is_indexer else layer for layer in group.layers if layer in own]
+            for group in cache_groups(config.model)
+        ]
         self._specs = [CacheSpec(shapes.group_layer) for shapes in RankShapes.of_each_cache_group(config, rank)]
         self._groups = groups = [
             _Group(len(layers) * spec.num_tensors, spec.tensor_block_bytes, spec.tensor_block_bytes)

@@ -18,20 +18,23 @@ class LayerShape:
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    value_dim: int  # below `head_dim` under MLA, where the values are the keys' first columns
+    value_dim: int  # below `head_dim` under MLA
     scale: float
     window: int | None  # how many keys a query sees, its own among them
     block_size: int
     dtype: torch.dtype
     fp8_cache: bool = False  # the cache is float8_e4m3fn, to be taken at face value: the engine applies the scales
+    # The values are the keys' first columns. By default, wherever they are narrower than the keys.
+    latent: bool = None  # type: ignore[assignment]
+    sparse: bool = False  # see `Capabilities.sparse`
+
+    def __post_init__(self) -> None:
+        if self.latent is None:
+            object.__setattr__(self, "latent", self.value_dim < self.head_dim)
 
     @property
     def cache_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.fp8_cache else self.dtype
-
-    @property
-    def latent(self) -> bool:
-        return self.value_dim < self.head_dim
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Batch:
     host_kv_lens: np.ndarray
     # For a CUDA graph: a decode batch whose tensors keep their addresses and shapes, but not their values.
     static: bool = False
+    causal: bool = True  # if not, every query sees all of its request's keys. See `Capabilities.expanded_mla`.
 
     @property
     def num_requests(self) -> int:
@@ -128,6 +132,11 @@ class Capabilities:
     latent: bool = False
     fp8_cache: bool = False
     graphs: bool = False  # `attend` can be captured in a CUDA graph, and `refresh` readies it for a replay
+    # Prefills whose values are a tensor of their own, narrower than the keys. They give the LSE, and can be non-causal.
+    expanded_mla: bool = False
+    # Decodes over picked keys, as blocks of one token. The device rewrites `block_table` and `kv_lens` before each
+    # `attend`, so a plan can know only `host_kv_lens`, which are upper bounds.
+    sparse: bool = False
 
 
 @dataclass(frozen=True)

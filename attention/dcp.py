@@ -7,8 +7,8 @@ Every cache that is put together here starts with a block of zeros, as the real 
 a request's end, and another request's NaN there would reach the output even with no weight.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,17 @@ from torch import Tensor
 
 from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import AttentionBackend, KVCache, count_decodes, starts_of, unroll
-from dist_engine.attention.metadata import AttentionMetadata, MetadataBuilder, Spans
+from dist_engine.attention.metadata import (
+    AttentionMetadata,
+    LocalMetadata,
+    MetadataBuilder,
+    MixedMetadata,
+    Pages,
+    Planner,
+    Spans,
+    carve,
+    runs_within,
+)
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.kernels import registry as kernels
 from dist_engine.parallel.cache_layout import NULL_BLOCK
@@ -72,7 +82,7 @@ class DecodeMetadata:
     dcp: "ShardedAttention"
     shard: Shard | WindowedShard
 
-    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None, *_: Tensor) -> Tensor:
         return self.dcp.merge(self.shard.attend(self.dcp.gather_queries(q), cache), sinks).to(q.dtype)
 
 
@@ -80,26 +90,17 @@ class DecodeMetadata:
 class PrefillMetadata:
     dcp: "ShardedAttention"
     blocks: Tensor
-    backend: AttentionBackend
-    plan: Any  # None on a rank that has no query heads
+    gathered: AttentionMetadata  # over the scratch
 
-    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
-        scratch = self.dcp.gather_keys(cache, self.blocks)
-        if self.plan is None:
-            return q[..., : scratch.values.shape[-1]]
-        out, lse = self.backend.attend(q, scratch, self.plan, return_lse=True)
-        assert lse is not None
-        return out if sinks is None else kernels.apply_sinks(out, lse, sinks)
+    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *per_token: Tensor) -> Tensor:
+        return self.gathered.attend(q, self.dcp.gather_keys(cache, self.blocks), learned, *per_token)
 
 
-@dataclass(frozen=True)
-class MixedMetadata:
-    sizes: list[int]  # in tokens
-    parts: list[AttentionMetadata]
+class _NoHeads:
+    """A rank with no query heads only lends its keys."""
 
-    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
-        parts = zip(q.split(self.sizes), self.parts, strict=True)
-        return torch.cat([part.attend(x, cache, sinks) for x, part in parts])
+    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *_: Tensor) -> Tensor:
+        return q[..., : cache.values.shape[-1]]
 
 
 class ShardedAttention:
@@ -117,14 +118,13 @@ class ShardedAttention:
         self._dealt_heads = torch.tensor(dealt, device=scratch.device).flatten() - first
 
     def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
-        sizes, parts = [], list[AttentionMetadata]()
+        parts = list[tuple[Spans, AttentionMetadata]]()
         if decodes := count_decodes(spans.counts):
             shard = (self._shard if self._window is None else self._windowed_shard)(spans[:decodes], builder)
-            sizes, parts = [decodes], [DecodeMetadata(self, shard)]
-        for requests in self._rounds(spans[decodes:]):
-            sizes.append(int(requests.counts.sum()))
-            parts.append(self._prefill(requests, builder))
-        return parts[0] if len(parts) == 1 else MixedMetadata(sizes, parts)
+            parts.append((spans[:decodes], DecodeMetadata(self, shard)))
+        if prefills := spans[decodes:]:
+            parts.append((prefills, self.with_all_keys(prefills, builder, partial(self._plan_prefill, builder))))
+        return MixedMetadata.of(parts)
 
     # Decode.
 
@@ -146,9 +146,13 @@ class ShardedAttention:
     def _plan(self, name: str, spans: Spans, kv_lens: np.ndarray, table: Tensor, builder: MetadataBuilder) -> Shard:
         return Shard(builder.backend, builder.plan(name, self._shapes.group_layer, spans.counts, kv_lens, table))
 
-    def _shard(self, spans: Spans, builder: MetadataBuilder) -> Shard:
+    def own_keys(self, spans: Spans, builder: MetadataBuilder) -> Pages:
         table = builder.block_table("shard", spans.rows, self._layout.blocks_for(int(spans.lengths.max())))
-        return self._plan("shard", spans, self._layout.local_count(spans.lengths, self._group.rank), table, builder)
+        return Pages.of(spans.counts, self._layout.local_count(spans.lengths, self._group.rank), table)
+
+    def _shard(self, spans: Spans, builder: MetadataBuilder) -> Shard:
+        own = self.own_keys(spans, builder)
+        return self._plan("shard", spans, own.spans.lengths, own.table, builder)
 
     def _windowed_shard(self, spans: Spans, builder: MetadataBuilder) -> WindowedShard:
         size, rank = self._layout.block_size, self._group.rank
@@ -170,19 +174,19 @@ class ShardedAttention:
 
     # Prefill.
 
-    def _rounds(self, spans: Spans) -> Iterator[Spans]:
-        """Runs of requests whose keys fit in the scratch together."""
-        start = used = 0
-        for index, blocks in enumerate(self._layout.blocks_for(spans.lengths).tolist()):
-            if used + blocks > self._scratch_blocks:
-                yield spans[start:index]
-                start, used = index, 0
-            used += blocks
-        if len(spans):
-            yield spans[start:]
+    def _plan_prefill(self, builder: MetadataBuilder, pages: Pages) -> AttentionMetadata:
+        layer, spans = self._shapes.own_layer, pages.spans
+        if not layer.num_heads:
+            return _NoHeads()
+        return LocalMetadata(builder.backend, builder.plan("prefill", layer, spans.counts, spans.lengths, pages.table))
 
-    def _prefill(self, spans: Spans, builder: MetadataBuilder) -> PrefillMetadata:
-        layout, layer, window = self._layout, self._shapes.own_layer, self._window or np.inf
+    def with_all_keys(self, spans: Spans, builder: MetadataBuilder, planner: Planner) -> AttentionMetadata:
+        """In rounds of as many requests as the scratch holds."""
+        rounds = (spans[run] for run in runs_within(self._layout.blocks_for(spans.lengths), self._scratch_blocks))
+        return MixedMetadata.of([(each, self._gathered(each, builder, planner)) for each in rounds])
+
+    def _gathered(self, spans: Spans, builder: MetadataBuilder, planner: Planner) -> PrefillMetadata:
+        layout, window = self._layout, self._window or np.inf
         skipped = np.maximum(spans.lengths - spans.counts - window + 1, 0).astype(np.int64) // layout.span
         kv_lens = spans.lengths - skipped * layout.span
         sizes = layout.blocks_for(kv_lens)
@@ -193,25 +197,20 @@ class ShardedAttention:
         requests, nth = unroll(sizes)
         rows, columns, scratch_table = builder.upload("prefill", spans.rows[requests], skipped[requests] + nth, table)
         blocks = F.pad(builder.block_tables[rows, columns], (1, 0), value=NULL_BLOCK)
-        plan = builder.plan("prefill", layer, spans.counts, kv_lens, scratch_table) if layer.num_heads else None
-        return PrefillMetadata(self, blocks, builder.backend, plan)
+        return PrefillMetadata(self, blocks, planner(Pages.of(spans.counts, kv_lens, scratch_table)))
 
     def gather_keys(self, cache: KVCache, blocks: Tensor) -> KVCache:
         """Every rank's part of `blocks`, for this rank's own KV heads, with the tokens in their order."""
         layout, stored = self._layout, self._spec.stored(cache)
         for_gather, for_order = self._scratch.view(stored[0].dtype)
         shape = (len(stored), len(blocks), *cache.keys.shape[1:])
-        local = _carve(for_order, shape)
+        local = carve(for_order, shape)
         for source, target in zip(stored, local, strict=True):
             torch.index_select(source, 0, blocks, out=target)
-        gathered = self._group.all_gather(local, out=_carve(for_gather, (layout.dcp, *shape)))
+        gathered = self._group.all_gather(local, out=carve(for_gather, (layout.dcp, *shape)))
         own, group = self._shapes.own.kv, self._shapes.group.kv
         # [rank, tensor, block, round, token, head, dim], where a round deals `interleave` tokens to each rank.
         rounds = gathered.narrow(4, own.start - group.start, len(own)).unflatten(3, (-1, layout.interleave))
         rounds = rounds.permute(1, 2, 3, 0, 4, 5, 6)
-        ordered = _carve(for_order, rounds.shape).copy_(rounds)
+        ordered = carve(for_order, rounds.shape).copy_(rounds)
         return self._spec.view(ordered.view(len(stored), -1, layout.block_size, *ordered.shape[-2:]))
-
-
-def _carve(buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return buffer[: int(np.prod(shape))].view(shape)

@@ -17,7 +17,7 @@ _BUILT_IN = ("TRITON", "FLASH_ATTN", "FLASHINFER", "TORCH")
 _PATHS = {
     "TRITON": f"{_PACKAGE}.triton_backend:TritonBackend",
     "FLASHINFER": f"{_PACKAGE}.flashinfer_backend:FlashInferBackend",
-    "TORCH": f"{_PACKAGE}.torch_backend:TorchBackend",
+    "TORCH": f"{_PACKAGE}.torch_backend:ReferenceBackend",
 }
 
 

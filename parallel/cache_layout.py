@@ -45,12 +45,19 @@ def state_group(model: ModelSpec) -> StateGroup | None:
 
 
 def cache_groups(model: ModelSpec) -> list[CacheGroup]:
-    """The groups that hold keys and values."""
+    """The groups that hold something for each token: keys and values, or an indexer's keys."""
     layers: dict[AttentionSpec, list[int]] = {}
     for index, layer in enumerate(model.layers + model.draft_layers):
         if not layer.delta_net and layer.kv_from is None:
             layers.setdefault(layer.attention, []).append(index)
+        if layer.indexer:
+            layers.setdefault(layer.indexer.attention, []).append(index)
     return [CacheGroup(attention, tuple(indices)) for attention, indices in layers.items()]
+
+
+def groups_of(model: ModelSpec, layers: range) -> list[int]:
+    """The cache groups that these layers use."""
+    return [index for index, group in enumerate(cache_groups(model)) if not set(layers).isdisjoint(group.layers)]
 
 
 def cached_layers(config: EngineConfig, rank: ParallelRank) -> range:
@@ -78,8 +85,10 @@ class CacheLayout:
         number_bytes = config.settings.block_size * (1 if config.fp8_cache else itemsize)
         for group in groups:
             spec = group.attention
-            heads = len(fullest.group_heads(spec.num_heads, spec.num_kv_heads).kv)
-            page_sizes.append(len(group.layers) * (1 if spec.mla else 2) * heads * spec.head_dim * number_bytes)
+            # MLA and an indexer have one head of keys, and no values beside them.
+            one = spec.mla or spec.is_indexer
+            heads = 1 if one else 2 * len(fullest.group_heads(spec.num_heads, spec.num_kv_heads).kv)
+            page_sizes.append(len(group.layers) * heads * spec.head_dim * number_bytes)
         if states := state_group(config.model):
             heads = ceil_div(states.spec.value_heads, config.tp)
             page_sizes.append(len(states.layers) * heads * sum(map(math.prod, states.spec.head_parts(itemsize))))
@@ -131,7 +140,12 @@ class CacheLayout:
 def group_capacities(config: EngineConfig, slabs: int, length: int) -> list[GroupCapacity]:
     layout = CacheLayout.of(config)
     held = zip(cache_groups(config.model), layout.group_tokens(slabs, length), strict=True)
-    capacities = [GroupCapacity(len(group.layers), group.attention.window, tokens) for group, tokens in held]
+    # An indexer's keys belong to tokens that their layers' group counts already.
+    capacities = [
+        GroupCapacity(len(group.layers), group.attention.window, tokens)
+        for group, tokens in held
+        if not group.attention.is_indexer
+    ]
     if states := state_group(config.model):
         capacities.append(GroupCapacity(len(states.layers), None, 0, math.floor(layout.requests(slabs, length))))
     return capacities

@@ -1,6 +1,7 @@
 """One backend for prefill and another for decode."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ class SplitBackend(AttentionBackend):
 
     def __init__(self, prefill: AttentionBackend, decode: AttentionBackend) -> None:
         self.prefill, self.decode = prefill, decode
-        self.capabilities = decode.capabilities
+        self.capabilities = replace(decode.capabilities, expanded_mla=prefill.capabilities.expanded_mla)
 
     def library_calls(self) -> Sequence[LibraryCall]:
         return [*self.prefill.library_calls(), *self.decode.library_calls()]

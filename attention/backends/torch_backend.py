@@ -1,7 +1,7 @@
 """Attention in plain torch, on any device. It defines what the kernels of the other backends compute."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -46,6 +46,8 @@ class TorchPlan:
 
 
 class TorchBackend(AttentionBackend):
+    """The base of many plugins, so its capabilities never grow."""
+
     capabilities = Capabilities(window=True, lse=True, latent=True, fp8_cache=True)
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
@@ -61,7 +63,7 @@ class TorchBackend(AttentionBackend):
             keys = _gather(cache.keys, piece.blocks)
             values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
             queries = q[piece.tokens].float().unflatten(0, piece.positions.shape)
-            if lse is not None or layer.latent:
+            if lse is not None or layer.value_dim != layer.head_dim:
                 result, logs = _attend_with_lse(queries.transpose(1, 2), keys, values, piece.visible(), layer)
                 result = result.transpose(1, 2)
                 if lse is not None:
@@ -75,6 +77,31 @@ class TorchBackend(AttentionBackend):
                 result = F.scaled_dot_product_attention(*arguments, scale=layer.scale, enable_gqa=True).transpose(1, 2)
             out[piece.tokens] = result.flatten(0, 1).to(out.dtype)
         return out, lse
+
+
+class ReferenceBackend(TorchBackend):
+    """The backend named TORCH."""
+
+    capabilities = replace(TorchBackend.capabilities, expanded_mla=True, sparse=True)
+
+    def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
+        return TorchPlan(batch, []) if batch.layer.sparse else super().plan(batch)
+
+    def attend(
+        self, q: Tensor, cache: KVCache, plan: TorchPlan, *, return_lse: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        if plan.batch.layer.sparse:
+            plan = TorchPlan(plan.batch, list(_sparse_pieces(plan.batch)))
+        return super().attend(q, cache, plan, return_lse=return_lse)
+
+
+def _sparse_pieces(batch: Batch) -> Iterator[_Piece]:
+    """From what the device holds now."""
+    layer, width = batch.layer, max(int(batch.host_kv_lens.max()), 1)
+    step = max(_MOST_KEYS // (width * layer.num_kv_heads * layer.head_dim), 1)
+    for start in range(0, batch.num_requests, step):
+        rows = slice(start, start + step)
+        yield _Piece(rows, batch.kv_lens[rows, None] - 1, batch.block_table[rows, :width], layer)
 
 
 def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
@@ -115,6 +142,8 @@ def _rectangles(batch: Batch) -> Iterator[tuple[np.ndarray, range]]:
 def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _Piece:
     size, device = batch.layer.block_size, batch.block_table.device
     positions = (batch.host_kv_lens - batch.host_query_lens)[requests, None] + np.array(queries)
+    if not batch.causal:
+        positions[:] = batch.host_kv_lens[requests, None] - 1
     first = np.maximum(positions[:, :1] - (batch.layer.window or np.inf) + 1, 0).astype(np.int64) // size
     positions = positions - first * size
     columns = first + np.arange(max(ceil_div(int(positions.max()) + 1, size), 1))

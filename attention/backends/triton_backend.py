@@ -26,17 +26,16 @@ from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend, fit
 from dist_engine.kernels.triton.launch import multiprocessors
 from dist_engine.parallel.layout import ceil_div
 
-# Decode splits its keys until there are about this many programs for each multiprocessor.
-_PROGRAMS_PER_SM = 4
 _SHORTEST_SPLIT = 64
 # The language still changes between Triton's releases.
 _GLUON_RELEASES = ("3.6", "3.7", "3.8")
+_GLUON_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
 
 
 @dataclass
 class TritonPlan:
     batch: Batch
-    work: list[Work]
+    work: list[tuple[Callable[..., None], Work]]  # each with its kernel
     buffers: Buffers
     reach: np.ndarray  # the lengths that the decode items were dealt for
 
@@ -50,25 +49,35 @@ class TritonBackend(AttentionBackend):
         latent=True,
         fp8_cache=True,
         graphs=True,
+        expanded_mla=True,
+        sparse=True,
     )
+
+    general_only: frozenset[LayerShape] = frozenset()  # shapes in which a Gluon kernel has failed the checker
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TritonPlan:
         if batch.layer.fp8_cache and batch.layer.head_dim % 16:  # Triton 3.6 makes misaligned accesses for those
             raise ValueError(f"an FP8 cache needs a head size that is a multiple of 16, not {batch.layer.head_dim}")
         work, buffers, reach = [], Buffers(batch.kv_lens.device, batch.static), _reach(batch)
+        gluon = batch.layer not in self.general_only
         if batch.num_decodes:
-            items, ranges, parts = _decode_items(batch, reach)
+            run, tiling = decode_kernel(batch.layer, buffers.device, gluon)
+            items, ranges, parts = _decode_items(batch, reach, tiling)
             on_device = buffers.upload("decode items", items, ranges)
-            tiling = decode_tiling(batch.layer, buffers.device)
-            work.append(Work(on_device[0], batch.kv_lens, tiling, on_device[1], parts))
+            # With nothing to merge, only a graph needs that kernel, since its next batch can have some.
+            merged = on_device[1] if batch.static or not batch.layer.sparse or ranges.any() else on_device[1][:0]
+            work.append((run, Work(on_device[0], batch.kv_lens, tiling, merged, parts, batch.layer.sparse)))
         if batch.num_decodes < batch.num_requests:
-            tiling = prefill_tiling(batch.layer, buffers.device)
-            work.append(Work(upload(buffers.device, _prefill_items(batch, tiling.rows))[0], batch.kv_lens, tiling))
+            run, tiling = prefill_kernel(batch.layer, buffers.device, gluon)
+            # Queries that see every key are placed as if they came after the last.
+            lens = batch.host_kv_lens + (0 if batch.causal else batch.host_query_lens - 1)
+            prefills, kv_lens = upload(buffers.device, _prefill_items(batch, lens, tiling.rows), lens)
+            work.append((run, Work(prefills, kv_lens, tiling)))
         return TritonPlan(batch, work, buffers, reach)
 
     def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
         if (reach := _reach(batch)).tobytes() != plan.reach.tobytes():
-            plan.buffers.upload("decode items", *_decode_items(batch, reach)[:2])
+            plan.buffers.upload("decode items", *_decode_items(batch, reach, plan.work[0][1].tiling)[:2])
             plan.reach = reach
 
     def attend(
@@ -76,64 +85,84 @@ class TritonBackend(AttentionBackend):
     ) -> tuple[Tensor, Tensor | None]:
         layer, table = plan.batch.layer, plan.batch.block_table
         out, lse = q.new_empty(*q.shape[:2], layer.value_dim), q.new_empty(q.shape[:2], dtype=torch.float32)
-        for work in plan.work:
-            run = _prefill_kernel(layer, q.device) if work.part_ranges is None else attend
-            run(q, cache.keys, cache.values, table, work, out, lse, layer.scale, layer.window or 0)
+        values = None if layer.latent else cache.values
+        for run, work in plan.work:
+            run(q, cache.keys, values, table, work, out, lse, layer.scale, layer.window or 0)
         return out, lse if return_lse else None
+
+
+def _gluon_needs(device: torch.device) -> dict[str, bool]:
+    release = ".".join(triton.__version__.split(".")[:2])
+    return {
+        "a Hopper GPU": gpu_of(device).capability[0] == 9,
+        f"Triton {_GLUON_RELEASES[0]} to {_GLUON_RELEASES[-1]}, not {release}": release in _GLUON_RELEASES,
+    }
 
 
 def gluon_lacks(layer: LayerShape, device: torch.device) -> list[str]:
     """What the fastest prefill kernel needs, and does not have here."""
-    release = ".".join(triton.__version__.split(".")[:2])
-    needs = {
-        "a Hopper GPU": gpu_of(device).capability[0] == 9,
-        f"Triton {_GLUON_RELEASES[0]} to {_GLUON_RELEASES[-1]}, not {release}": release in _GLUON_RELEASES,
-        "heads of 64, 128 or 256, without MLA": layer.head_dim in (64, 128, 256) and not layer.latent,
+    widths = (layer.head_dim, layer.value_dim)
+    needs = _gluon_needs(device) | {
+        "heads of 64, 128 or 256, or of 192 with values of 128": widths in _GLUON_WIDTHS and not layer.latent,
         "a 16-bit cache": layer.cache_dtype.itemsize == 2,
         "a --block-size that is a multiple of 16": layer.block_size % 16 == 0,
     }
     return [need for need, met in needs.items() if not met]
 
 
+def has_many_latent_heads(layer: LayerShape) -> bool:
+    """Then arithmetic limits a decode, and memory no longer does."""
+    return layer.latent and layer.num_heads > 32
+
+
+def gluon_decode_lacks(layer: LayerShape, device: torch.device) -> list[str]:
+    """What the decode kernel for many heads of MLA needs, and does not have here."""
+    shape = (layer.num_kv_heads, layer.head_dim, layer.value_dim, layer.window)
+    needs = _gluon_needs(device) | {
+        "a latent of 512 with 64 rotary columns": shape == (1, 576, 512, None),
+        "a 16-bit --dtype": layer.dtype.itemsize == 2,
+    }
+    return [need for need, met in needs.items() if not met]
+
+
 def uses_gluon(layer: LayerShape, device: torch.device) -> bool:
-    return not gluon_lacks(layer, device)
+    """In prefill or in decode."""
+    return any(choose(layer, device)[0] is not attend for choose in (prefill_kernel, decode_kernel))
 
 
 @cache
-def _prefill_kernel(layer: LayerShape, device: torch.device) -> Callable[..., None]:
-    if not uses_gluon(layer, device):
-        return attend
-    from dist_engine.kernels.triton import hopper_prefill
+def decode_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
+    if gluon and has_many_latent_heads(layer) and not gluon_decode_lacks(layer, device):
+        from dist_engine.kernels.triton import hopper_mla
 
-    return hopper_prefill.attend
-
-
-@cache
-def decode_tiling(layer: LayerShape, device: torch.device) -> Tiling:
+        return hopper_mla.attend, Tiling(64, 64, 4, 2, programs=1)  # one fills a multiprocessor's shared memory
     if layer.dtype == torch.float32:
         tuned = Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
     elif layer.head_dim <= 128:
         tuned = Tiling(16, 64, 4, 3)
     else:
         tuned = Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
-    return _fitted(tuned, layer, device)
+    return attend, _fitted(tuned, layer, device)
 
 
 @cache
-def prefill_tiling(layer: LayerShape, device: torch.device) -> Tiling:
-    if uses_gluon(layer, device):
-        return Tiling(128, 128, 4, 6) if layer.head_dim <= 128 else Tiling(128, 64, 4, 5)
+def prefill_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
+    if gluon and not gluon_lacks(layer, device):
+        from dist_engine.kernels.triton import hopper_prefill
+
+        keys, slots = {192: (128, 4), 256: (64, 5)}.get(layer.head_dim, (128, 6))
+        return hopper_prefill.attend, Tiling(128, keys, 4, slots)
     if layer.dtype == torch.float32:
-        return decode_tiling(layer, device)
+        return decode_kernel(layer, device)
     if layer.head_dim <= 128:
         tuned = Tiling(128, 64, 4, 3)
     else:
-        tuned = Tiling(128, 64, 8, 3) if layer.value_dim == layer.head_dim == 256 else Tiling(64, 32, 8, 2)
-    return _fitted(tuned, layer, device)
+        tuned = Tiling(128, 64, 8, 3) if layer.head_dim in (192, 256) and not layer.latent else Tiling(64, 32, 8, 2)
+    return attend, _fitted(tuned, layer, device)
 
 
 def _fitted(tiling: Tiling, layer: LayerShape, device: torch.device) -> Tiling:
-    return fit_tiling(tiling, layer.head_dim, layer.value_dim, layer.dtype.itemsize, gpu_of(device))
+    return fit_tiling(tiling, layer.head_dim, layer.value_dim, layer.latent, layer.dtype.itemsize, gpu_of(device))
 
 
 def _longest_first(columns: tuple[np.ndarray | int, ...], rows: int = 0) -> np.ndarray:
@@ -151,10 +180,10 @@ def _reach(batch: Batch) -> np.ndarray:
     return ceil_div(batch.host_kv_lens[: batch.num_decodes], _SHORTEST_SPLIT) * _SHORTEST_SPLIT
 
 
-def _decode_items(batch: Batch, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-    layer, tiling = batch.layer, decode_tiling(batch.layer, batch.kv_lens.device)
+def _decode_items(batch: Batch, stops: np.ndarray, tiling: Tiling) -> tuple[np.ndarray, np.ndarray, int]:
+    layer = batch.layer
     tiles = ceil_div(layer.num_heads // layer.num_kv_heads, tiling.rows)
-    spare = max(multiprocessors(batch.kv_lens.device) * _PROGRAMS_PER_SM // (layer.num_kv_heads * tiles), 1)
+    spare = max(multiprocessors(batch.kv_lens.device) * tiling.programs // (layer.num_kv_heads * tiles), 1)
     visible = stops if layer.window is None else np.minimum(stops, layer.window + _SHORTEST_SPLIT - 1)
     split = max(ceil_div(int(visible.sum()), spare * tiling.keys) * tiling.keys, _SHORTEST_SPLIT)
     splits = np.maximum(ceil_div(visible, split), 1)
@@ -170,12 +199,13 @@ def _decode_items(batch: Batch, stops: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return items, np.stack([parts[:-1], parts[1:]], axis=1), spare + min(spare, len(stops))
 
 
-def _prefill_items(batch: Batch, rows: int) -> np.ndarray:
+def _prefill_items(batch: Batch, lens: np.ndarray, rows: int) -> np.ndarray:
     layer = batch.layer
     group = layer.num_heads // layer.num_kv_heads
     requests, tile = unroll(ceil_div(batch.host_query_lens[batch.num_decodes :] * group, rows))
     requests += batch.num_decodes
-    count, length = batch.host_query_lens[requests], batch.host_kv_lens[requests]
+    count, length = batch.host_query_lens[requests], lens[requests]
     start = 0 if layer.window is None else np.maximum(length - count + tile * rows // group - layer.window + 1, 0)
     stop = length - count + np.minimum(ceil_div((tile + 1) * rows, group), count)
+    stop = np.minimum(stop, batch.host_kv_lens[requests])
     return _longest_first((requests, batch.host_query_starts[requests], count, tile * rows, start, stop, -1))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_engine.attention.checker.diagnoses import judge_empty_rows, judge_lse, judge_output
 from dist_engine.attention.checker.probes import Bench, Case
-from dist_engine.attention.checker.requirements import CALLS, RESULTS, Requirements, Use
+from dist_engine.attention.checker.requirements import CALLS, EXPANDED, RESULTS, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
 from dist_engine.errors import quote
@@ -51,13 +51,30 @@ class Trial:
         size = layer.block_size
         decodes = [(1, 1), (1, size), (1, size + 1), (1, 37), (1, max(1100, 3 * size + 5))]
         prefills = [(3, 3), (140, 140), (19, 2 * size + 24), (33, 300)] if use.prefill else []
-        self._bench = Bench(layer, decodes + prefills, needs.device)
+        self._bench = Bench(layer, prefills if use.need == EXPANDED else decodes + prefills, needs.device)
         # An argument that is known not to bind is left out, so that the other needs can still be tried.
         self._lse = needs.lse if needs.lse and not verdict.fails(needs.lse) else None
+        if use.need == EXPANDED:
+            self._lse = EXPANDED
         self._dp = needs.dp_metadata if needs.dp_metadata and not verdict.fails(needs.dp_metadata) else None
 
     @torch.inference_mode()
     def run(self) -> None:
+        self._expanded() if self._use.need == EXPANDED else self._paged()
+        for need in filter(None, (self._use.need, self._dp, self._use.need != EXPANDED and self._lse)):
+            self._verdict.meet(need)
+
+    def _expanded(self) -> None:
+        bench = self._bench
+        for case in bench.cases:
+            self._probe(f"{len(case.q)} queries over {case.kv_len} keys", [case])
+        self._probe("a batch of prefills", bench.cases)
+        # What comes before a long request's last pass: more keys than queries, or fewer.
+        _, longest, _, chunk = bench.cases
+        for q, keys in ((chunk.q, chunk.kv_len), (longest.q, bench.layer.block_size)):
+            self._probe(f"{len(q)} queries that see all of {keys} keys", [bench.case(q, keys, chunk.blocks, False)])
+
+    def _paged(self) -> None:
         cases = self._bench.cases
         short, long, prefills, chunks = cases[:4], cases[4], cases[5:7], cases[7:]
         mixed = [long, *short[1:], *chunks, short[0], *prefills]
@@ -69,6 +86,7 @@ class Trial:
         for name, company in (("short decodes", short), ("prefills", prefills + chunks), ("ragged requests", mixed)):
             if company:
                 self._probe(f"a batch of {name}", company)
+        self._probe("decodes that share their blocks, as drafts do", self._drafts(long))
         if self._dp:
             tokens = sum(len(case.q) for case in mixed)
             for counts in ((tokens, 3 * tokens + 5), (1, tokens), (tokens, 0)):
@@ -77,8 +95,11 @@ class Trial:
             self._shards(long)
         if self._needs.graphs and self._backend.capabilities.graphs and not self._verdict.failures:
             self._graph(short[:3], [long, short[3], short[0]])
-        for need in filter(None, (RESULTS, self._lse, self._dp)):
-            self._verdict.meet(need)
+
+    def _drafts(self, case: Case) -> list[Case]:
+        """One request's last tokens as a row each, across the end of a block. The later rows' keys are cached."""
+        first = max(2 * self._bench.layer.block_size - 1, 1)
+        return [self._bench.case(case.q.roll(nth, dims=2), first + nth, case.blocks) for nth in range(4)]
 
     def _compile(self, cases: list[Case]) -> None:
         bench = self._bench
@@ -96,7 +117,9 @@ class Trial:
         seen = f"On {name}{self._in_shape()}: {outcome.wrong}"
         dp_seen = f"{seen}\nIt passes without `tokens_across_dp` (num_tokens_across_dp, max_num_tokens_across_dp)."
         lse_seen = f"{seen}\nIt passes without `return_lse=True`."
-        if self._lse and not all(case.kv_len for case in cases):
+        if self._use.need != RESULTS:  # it has passed all else by now
+            verdict.fail(self._use.need, seen)
+        elif self._lse and not all(case.kv_len for case in cases):
             verdict.fail(self._lse, f"{seen}\nFor a row with no keys, return output 0 and LSE -inf.", NO_DCP)
         elif self._dp and not self._attempt(cases, None, lse=bool(self._lse)).wrong:
             verdict.fail(self._dp, dp_seen, NO_DP)
@@ -118,12 +141,13 @@ class Trial:
         layer = self._use.layer
         window = f" and a window of {layer.window}" if layer.window else ""
         shape = f", with {layer.num_heads} query and {layer.num_kv_heads} KV heads of {layer.head_dim}{window}"
-        return shape if len(self._needs.uses) > 1 else ""
+        return shape if len(self._needs.uses_for(self._use.need)) > 1 else ""
 
     def _attempt(self, cases: list[Case], counts: tuple[int, ...] | None, lse: bool) -> Outcome:
         q = self._bench.queries(cases)
         try:
-            plan = self._backend.plan(self._bench.batch(cases), **_plan_options(counts))
+            with self._bench.planning(cases) as batch:
+                plan = self._backend.plan(batch, **_plan_options(counts))
             return self._judge(self._backend.attend(q, self._bench.cache, plan, **_attend_options(lse)), cases, q, lse)
         except Exception as error:
             return Outcome(f"It raised {quote(error)}")
@@ -133,7 +157,7 @@ class Trial:
             return Outcome(f"`attend` returned a {type(result).__name__}. Return the pair (output, LSE or None).")
         empty = torch.tensor([not case.kv_len for case in cases for _ in case.q])
         found = judge_output(result[0], torch.cat([case.out for case in cases]), q, empty)
-        self._verdict.measure(RESULTS, found.error)
+        self._verdict.measure(self._use.need, found.error)
         outcome = Outcome(found.wrong, None, *result)
         if lse and self._lse and not found.wrong:
             found = judge_lse(result[1], torch.cat([case.lse for case in cases]), q, empty)
@@ -163,12 +187,14 @@ class Trial:
         options = _plan_options((len(captured),) if self._dp else None)
         buffers, graph = Buffers(self._needs.device, persistent=True), torch.cuda.CUDAGraph()
         try:
-            q, plan = bench.queries(captured), backend.plan(bench.batch(captured, buffers), **options)
+            with bench.planning(captured, buffers) as batch:
+                q, plan = bench.queries(captured), backend.plan(batch, **options)
             backend.attend(q, bench.cache, plan, **_attend_options(lse))
             with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
                 result = backend.attend(q, bench.cache, plan, **_attend_options(lse))
             q.copy_(bench.queries(replayed))
-            backend.refresh(plan, bench.batch(replayed, buffers), **options)
+            with bench.planning(replayed, buffers) as batch:
+                backend.refresh(plan, batch, **options)
             graph.replay()
             outcome = self._judge(result, replayed, q, lse)
         except Exception as error:

@@ -1,6 +1,8 @@
 """The slower paths that a configuration takes, as lines for the start-up log."""
 
-from dist_engine.attention.checker.requirements import Requirements
+from dist_engine.attention.backends.split import SplitBackend
+from dist_engine.attention.checker.requirements import EXPANDED, Requirements, Use
+from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.gpu import gpu_of
@@ -16,13 +18,39 @@ def kernel_fallbacks(name: str, needs: Requirements) -> list[str]:
     if not gpu.fits_tuned_tiles:
         notes.append(f"Kernels use smaller tiles, to fit {gpu.shared_memory >> 10} KiB of shared memory.")
     if name.partition("+")[0] == "TRITON":
-        from dist_engine.attention.backends.triton_backend import gluon_lacks
+        from dist_engine.attention.backends.triton_backend import gluon_decode_lacks, gluon_lacks, has_many_latent_heads
 
         for use in needs.uses:
-            if use.prefill and (lacks := gluon_lacks(use.layer, needs.device)):
-                general = f"Prefill with heads of {use.layer.head_dim} runs TRITON's general kernel"
-                notes.append(f"{general}. The faster one needs {', and '.join(lacks)}.")
+            layer, what, lacks = use.layer, "", list[str]()
+            if has_many_latent_heads(layer):
+                what, lacks = f"Decode with {layer.num_heads} heads of MLA", gluon_decode_lacks(layer, needs.device)
+            elif use.prefill and not layer.latent:
+                what, lacks = f"Prefill with heads of {layer.head_dim}", gluon_lacks(layer, needs.device)
+            if lacks:
+                notes.append(f"{what} runs TRITON's general kernel. The faster one needs {', and '.join(lacks)}.")
     return list(dict.fromkeys(notes))
+
+
+def fall_back_from_gluon(backend: AttentionBackend, use: Use, needs: Requirements, failed: Verdict) -> str | None:
+    """Has TRITON take its general kernel in a shape of MLA that has failed. None if that would change nothing."""
+    if "TRITON" not in failed.backend.split("+") or not (use.layer.latent or use.need == EXPANDED):
+        return None
+    from dist_engine.attention.backends.triton_backend import TritonBackend, uses_gluon
+
+    if not uses_gluon(use.layer, needs.device):
+        return None
+    for part in (backend.prefill, backend.decode) if isinstance(backend, SplitBackend) else (backend,):
+        if isinstance(part, TritonBackend):
+            part.general_only |= {use.layer}
+    what = "Expanded MLA prefill" if use.need == EXPANDED else f"Decode with {use.layer.num_heads} heads of MLA"
+    seen = failed.failures[0].seen.splitlines()[0]
+    return f"{what} runs TRITON's general kernel, since the faster one failed its check. {seen}"
+
+
+def mla_fallbacks(name: str, backend: AttentionBackend, needs: Requirements) -> list[str]:
+    if needs.uses_for(EXPANDED) and not backend.capabilities.expanded_mla:
+        return [f"MLA prefills attend on the latent, since attention backend {name} declares no `expanded_mla`."]
+    return []
 
 
 def graph_fallbacks(name: str, backend: AttentionBackend, config: EngineConfig) -> list[str]:

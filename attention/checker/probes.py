@@ -1,6 +1,8 @@
 """Small seeded requests in a paged cache, and their attention in float64."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -26,14 +28,15 @@ class Case:
     blocks: list[int]
     out: Tensor
     lse: Tensor
+    causal: bool = True
 
 
-def reference(q: Tensor, keys: Tensor, values: Tensor, layer: LayerShape) -> tuple[Tensor, Tensor]:
+def reference(q: Tensor, keys: Tensor, values: Tensor, layer: LayerShape, causal: bool = True) -> tuple[Tensor, Tensor]:
     """Attention by its definition, for one request whose queries are its last tokens."""
     grouped = q.double().unflatten(1, (layer.num_kv_heads, -1))
     scores = torch.einsum("qkgd,nkd->qkgn", grouped, keys.double()) * layer.scale
     behind = torch.arange(len(keys) - len(q), len(keys))[:, None, None, None] - torch.arange(len(keys))
-    scores = scores.masked_fill((behind < 0) | (behind >= (layer.window or len(keys))), -torch.inf)
+    scores = scores.masked_fill(((behind < 0) & causal) | (behind >= (layer.window or len(keys))), -torch.inf)
     out = torch.einsum("qkgn,nkd->qkgd", scores.softmax(dim=-1), values.double())
     return out.flatten(1, 2), scores.logsumexp(dim=-1).flatten(1)
 
@@ -49,7 +52,7 @@ class Bench:
         shape = (1 if layer.latent else 2, len(order) + 1, layer.block_size, layer.num_kv_heads, layer.head_dim)
         stored = torch.randn(shape, generator=random).to(layer.cache_dtype).float()
         stored[:, 0] *= _FILLER
-        self._host = KVCache(stored[0], stored[-1][..., : layer.value_dim])
+        self.host = KVCache(stored[0], stored[-1][..., : layer.value_dim])
         self.cases = []
         for (query_len, kv_len), start, stop in zip(lengths, starts, starts[1:], strict=False):
             if tail := kv_len % layer.block_size:
@@ -58,11 +61,13 @@ class Bench:
             q *= _SCORE_SPREAD / (layer.scale * layer.head_dim**0.5)
             self.cases.append(self.case(q.to(layer.dtype), kv_len, order[start:stop]))
         self.cache: KVCache = self._spec.view(stored.to(layer.cache_dtype).to(device, copy=True))
+        if not layer.latent:
+            self.cache = replace(self.cache, values=self.cache.values.contiguous())
         self._width = max(len(case.blocks) for case in self.cases)
 
-    def case(self, q: Tensor, kv_len: int, blocks: list[int]) -> Case:
-        keys, values = (x[blocks].flatten(0, 1)[:kv_len] for x in (self._host.keys, self._host.values))
-        return Case(q, kv_len, blocks, *reference(q, keys, values, self.layer))
+    def case(self, q: Tensor, kv_len: int, blocks: list[int], causal: bool = True) -> Case:
+        keys, values = (x[blocks].flatten(0, 1)[:kv_len] for x in (self.host.keys, self.host.values))
+        return Case(q, kv_len, blocks, *reference(q, keys, values, self.layer, causal), causal)
 
     def queries(self, cases: list[Case]) -> Tensor:
         return torch.cat([case.q for case in cases]).to(self._device)
@@ -73,4 +78,18 @@ class Bench:
         table = np.array([case.blocks + [0] * (self._width - len(case.blocks)) for case in cases])
         buffers = buffers or Buffers(self._device)
         starts, lens, blocks = buffers.upload("batch", starts_of(query_lens), kv_lens, table)
-        return Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, static=buffers.persistent)
+        return Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, buffers.persistent, cases[0].causal)
+
+    @contextmanager
+    def planning(self, cases: list[Case], buffers: Buffers | None = None) -> Iterator[Batch]:
+        """The batch as a plan sees it. A sparse one gets its blocks and its lengths only afterwards."""
+        batch = self.batch(cases, buffers)
+        if not self.layer.sparse:
+            yield batch
+            return
+        table, lens = batch.block_table.clone(), batch.kv_lens.clone()
+        batch.block_table.zero_()
+        batch.kv_lens.fill_(self._width)
+        yield replace(batch, host_kv_lens=np.full(len(cases), self._width))
+        batch.block_table.copy_(table)
+        batch.kv_lens.copy_(lens)

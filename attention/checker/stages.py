@@ -1,5 +1,6 @@
 """The four stages on one rank: loads, declares, accepts and computes."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -12,8 +13,9 @@ import torch
 from dist_engine.attention import registry
 from dist_engine.attention.backends.split import SplitBackend
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
-from dist_engine.attention.checker.fallbacks import kernel_fallbacks
-from dist_engine.attention.checker.requirements import CALLS, LOADS, RESULTS, Requirements
+from dist_engine.attention.checker.fallbacks import fall_back_from_gluon, kernel_fallbacks, mla_fallbacks
+from dist_engine.attention.checker.indexer import prove_indexer
+from dist_engine.attention.checker.requirements import CALLS, EXPANDED, LOADS, RESULTS, SPARSE, Requirements, Use
 from dist_engine.attention.checker.verdict import Need, Verdict
 from dist_engine.attention.contract import AttentionBackend, LayerShape, Library
 from dist_engine.errors import Refusal, quote
@@ -29,8 +31,10 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
     if verdict.failures:
         return None, verdict
     backend = SplitBackend(*parts) if len(parts) > 1 else parts[0]
+    basic = needs.uses_for(RESULTS)
     try:
-        runnable = all([_declares(part, use.layer, needs, verdict) for part in parts for use in needs.uses])  # noqa: C419
+        runnable = all([_declares(part, use.layer, needs, verdict) for part in parts for use in basic])  # noqa: C419
+        _declares_sparse(backend, needs, verdict)
         for part in parts:
             _accepts(part, needs, verdict)
     except Exception as error:  # a plugin's declarations can be anything
@@ -39,25 +43,44 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
     if runnable and not verdict.fails(CALLS):
         try:
             _computes(backend, needs, verdict)
+            if not verdict.failures:
+                _computes_mla(backend, needs, verdict)
         except Exception as error:  # a kernel's fault on a GPU shows later, and in every call from then on
             verdict.fail(RESULTS, f"The device failed during the probes: {quote(error)}")
     if verdict.failures:
         return None, verdict
-    verdict.notes = kernel_fallbacks(name, needs)
+    verdict.notes += kernel_fallbacks(name, needs) + mla_fallbacks(name, backend, needs)
     return backend, verdict
 
 
-def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
-    for use in needs.uses:
+def _prove(backend: AttentionBackend, use: Use, needs: Requirements, verdict: Verdict) -> None:
+    before = copy.deepcopy(verdict)
+    Trial(backend, use, needs, verdict).run()
+    if verdict.failures and not before.failures and (note := fall_back_from_gluon(backend, use, needs, verdict)):
+        verdict.failures, verdict.proven, verdict.errors = [], before.proven, before.errors
+        verdict.notes.append(note)
         Trial(backend, use, needs, verdict).run()
+
+
+def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    for use in needs.uses_for(RESULTS):
+        _prove(backend, use, needs, verdict)
     wrong = next((failure for failure in verdict.failures if failure.need == RESULTS), None)
     if needs.fp8_cache and wrong:
         plain = Verdict(verdict.backend)
-        for use in needs.uses:
+        for use in needs.uses_for(RESULTS):
             Trial(backend, replace(use, layer=replace(use.layer, fp8_cache=False)), needs, plain).run()
         if not plain.fails(RESULTS):
             verdict.failures.remove(wrong)
             verdict.fail(needs.fp8_cache, f"{wrong.seen}\nIt passes with a cache that is not FP8.", _NO_FP8)
+
+
+def _computes_mla(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    """MLA's other forms. Without the expanded one, prefills attend on the latent."""
+    for use in needs.uses_for(EXPANDED) * backend.capabilities.expanded_mla + needs.uses_for(SPARSE):
+        _prove(backend, use, needs, verdict)
+    for indexer in needs.indexers:
+        prove_indexer(backend, indexer, needs.device, verdict)
 
 
 def _load(name: str, verdict: Verdict) -> AttentionBackend | None:
@@ -136,6 +159,11 @@ def _declares(backend: AttentionBackend, layer: LayerShape, needs: Requirements,
     if needs.lse and not can.lse:
         verdict.fail(needs.lse, "It does not return the LSE: its capabilities do not say `lse=True`.", NO_DCP)
     return all(met)
+
+
+def _declares_sparse(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    if needs.uses_for(SPARSE) and not backend.capabilities.sparse:
+        verdict.fail(SPARSE, "It declares no `sparse` support.")
 
 
 def _dtype_name(dtype: torch.dtype) -> str:

@@ -94,6 +94,7 @@ def refuse_unread_keys(config: Json, layers: tuple[LayerSpec, ...], fixed: Json)
             raise not_obeyed(key, config[key])
     for index, (layer, kind) in enumerate(zip(layers, config.get("layer_types") or (), strict=False)):
         read = "linear" if layer.delta_net else "sliding" if layer.attention.window else "full"
+        read = "deepseek_sparse" if layer.attention.top_k else read
         # Without a window's length, a sliding layer is a full one.
         unbounded = not config.get("sliding_window") or config.get("use_sliding_window") is False
         spelled = "full_attention" if kind == "attention" else kind  # as Granite has it

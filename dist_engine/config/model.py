@@ -50,9 +50,18 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     window: int | None = None
     mla: MLASpec | None = None
     sinks: bool = False  # each head has a learned logit that takes part in the softmax, and has no value
+    top_k: int | None = None  # sparse attention: a query sees only so many keys, which an indexer picks
+    is_indexer: bool = False  # its heads, all of which are on every rank, only score the keys. It has no values.
 
     def within(self, max_len: int) -> "AttentionSpec":
         return structs.replace(self, window=self.window if self.window and self.window < max_len else None)
+
+
+class IndexerSpec(Struct, frozen=True):
+    """What picks the keys for sparse attention. It caches small keys of its own, in a cache group of their own."""
+
+    attention: AttentionSpec
+    rope: Rope
 
 
 class DeltaNetSpec(Struct, frozen=True, kw_only=True):
@@ -81,6 +90,7 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     delta_net: DeltaNetSpec | None = None  # in place of attention
     kv_from: int | None = None  # the earlier layer whose cache it reads. Such layers come last, and cache nothing.
     k_is_v: bool = False  # one projection gives both the keys and the values
+    indexer: IndexerSpec | None = None  # a sparse layer without one reuses the picks of the layer before
 
 
 class Fp8Spec(Struct, frozen=True):
@@ -145,6 +155,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def has_sinks(self) -> bool:
         return any(layer.attention.sinks for layer in self.layers + self.draft_layers)
+
+    @property
+    def mla_prefix(self) -> int:
+        """A prefix after which short chunks attend on the latent, sparsely if they can. 0 without MLA."""
+        return max((layer.attention.top_k or 2048) if layer.attention.mla else 0 for layer in self.layers)
 
     @property
     def is_moe(self) -> bool:

@@ -12,7 +12,7 @@ from dist_engine.kernels.norm import rms_norm
 @dataclass(frozen=True)
 class Rotary:
     table: Tensor  # float32 [positions, rotary columns]: the cosines, then the sines
-    start: int = 0  # a head's first rotary column
+    start: int = 0  # a key's first rotary column. A query of another width has them equally far from its end.
     interleaved: bool = False
     query_scales: Tensor | None = None  # float32 [positions]
 
@@ -54,7 +54,8 @@ def rotate_and_cache(
         if norms.values and v is not None:
             v = rms_norm(v.float(), v.new_ones(()), norms.eps)
     angles = rotary.table.index_select(0, positions).unsqueeze(1)
-    q, k = _rotate(q, angles, rotary), _rotate(k, angles, rotary)
+    q_start = rotary.start + q.shape[2] - k.shape[2]
+    q, k = _rotate(q, angles, q_start, rotary.interleaved), _rotate(k, angles, rotary.start, rotary.interleaved)
     if rotary.query_scales is not None:
         q *= rotary.query_scales.index_select(0, positions)[:, None, None]
     if scales != (1.0, 1.0):
@@ -67,11 +68,11 @@ def rotate_and_cache(
     return q.to(dtype)
 
 
-def _rotate(x: Tensor, angles: Tensor, rotary: Rotary) -> Tensor:
-    start, half = rotary.start, angles.shape[-1] // 2
+def _rotate(x: Tensor, angles: Tensor, start: int, interleaved: bool) -> Tensor:
+    half = angles.shape[-1] // 2
     stop = start + 2 * half
     first, second = slice(start, start + half), slice(start + half, stop)
-    if rotary.interleaved:
+    if interleaved:
         first, second = slice(start, stop, 2), slice(start + 1, stop, 2)
     cos, sin = angles[..., :half], angles[..., half:]
     out = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dist_engine.attention.mla import UpProjection
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.rotary import HeadNorms
 from dist_engine.layers.context import BuildContext
@@ -48,32 +49,45 @@ class Attention:
         index: int,
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
+        up_projection: UpProjection | None = None,
     ) -> None:
         layer, weights, owner = context.model.layers[index], context.weights, context.cache_owner(index)
         self._index, self._group, mla = owner, context.cache_group(index), layer.attention.mla
         self._rotary = rotary_embedding(context, layer.rope, start=mla.kv_lora_rank if mla else 0)
-        self._norms = self._sinks = None
+        self._output_shape, self._norms = context.shapes(index).output_shape, None
+        self._learned: Tensor | UpProjection | None = up_projection
         if qk_norms:
             self._norms = HeadNorms(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps, value_norm)
         if layer.attention.sinks:
             part = Slice(f"{name}.sinks", (layer.attention.num_heads,), context.shapes(index).own.query)
-            self._sinks = weights.tensor(part, dtype=torch.float32)
+            self._learned = weights.tensor(part, dtype=torch.float32)
         self._scales = (1.0, 1.0)
         if weights.source and context.config.fp8_cache:
             self._scales = weights.source.cache_scales(name.replace(f".{index}.", f".{owner}."))
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor | None, batch: ForwardBatch, mean_squares: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor | None,
+        batch: ForwardBatch,
+        mean_squares: Tensor | None = None,
+        picks: Tensor | None = None,
     ) -> Tensor:
         """[`batch.query_rows`, heads, value dim]. `v` is None under MLA, whose values are part of the keys.
 
-        `mean_squares` [tokens, 2] is for QK norms that span all heads.
+        `mean_squares` [tokens, 2] is for QK norms that span all heads. `picks` [tokens, top k] is for sparse attention.
         """
         group, cache, rows = batch.groups[self._group], batch.caches[self._index], batch.query_rows
         q = kernels.rotate_and_cache(
             q, k, v, cache.keys, cache.values, batch.positions, group.slots, self._rotary, self._norms, self._scales,
             mean_squares,
         )  # fmt: skip
-        out = group.attention.attend(q if rows is None else q.index_select(0, rows), cache, self._sinks)
+        if rows is not None and not len(rows):  # a drafter that only keeps its cache up to date
+            return q.new_empty(0, *self._output_shape)
+        per_token = [] if picks is None else [picks]
+        if rows is not None:
+            q, *per_token = (x.index_select(0, rows) for x in (q, *per_token))
+        out = group.attention.attend(q, cache, self._learned, *per_token)
         value_scale = self._scales[0 if v is None else 1]
         return out if value_scale == 1 else out * value_scale

@@ -12,21 +12,44 @@ from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import scale
 
 
+class KVUpProjection:
+    """`kv_b_proj`, which either expands the latent into keys and values, or is absorbed into queries and outputs."""
+
+    def __init__(self, weight: Tensor, spec: MLASpec) -> None:
+        """`weight` is [heads, nope dim + value dim, latent]."""
+        self._nope, self._rank = spec.nope_dim, spec.kv_lora_rank
+        keys, values = weight.split_with_sizes([spec.nope_dim, spec.value_dim], dim=1)
+        self._queries, self._keys, self._values = map(PerHeadLinear, (keys, keys.mT, values.mT))
+
+    def absorb(self, q: Tensor) -> Tensor:
+        out = q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._nope)
+        self._queries(q[..., : self._nope], out[..., : self._rank])
+        out[..., self._rank :] = q[..., self._nope :]
+        return out
+
+    def values(self, latent: Tensor) -> Tensor:
+        return self._values(latent)
+
+    def expand(self, cached: Tensor, keys: Tensor, values: Tensor) -> None:
+        latent = cached[..., : self._rank].expand(-1, keys.shape[1], -1)
+        self._keys(latent, keys[..., : self._nope])
+        keys[..., self._nope :] = cached[..., self._rank :]
+        self._values(latent, values)
+
+
 class MLAAttention:
-    """Attends on the cached latent itself, with `kv_b_proj` absorbed into the queries and the output."""
+    """Caches the latent and one RoPE key for all heads. attention/mla.py chooses how each request attends to them."""
 
     def __init__(self, context: BuildContext, name: str, index: int, spec: MLASpec) -> None:
         heads, own = context.model.layers[index].attention.num_heads, context.shapes(index).own.query
         both = spec.nope_dim + spec.value_dim
         # Never quantized, since one half of it is applied transposed, across its scales.
         part = Slice(f"{name}.kv_b_proj.weight", (heads * both, spec.kv_lora_rank), scale(own, both))
-        kv_b_proj = context.weights.tensor(part).view(len(own), both, spec.kv_lora_rank)
-        self._absorb_keys = PerHeadLinear(kv_b_proj[:, : spec.nope_dim])
-        self._expand_values = PerHeadLinear(kv_b_proj[:, spec.nope_dim :].mT)
-        self._attention, self._nope_dim = Attention(context, name, index), spec.nope_dim
+        kv_b_proj = KVUpProjection(context.weights.tensor(part).view(len(own), both, spec.kv_lora_rank), spec)
+        self._attention = Attention(context, name, index, up_projection=kv_b_proj)
 
-    def __call__(self, q: Tensor, latent: Tensor, k_rope: Tensor, batch: ForwardBatch) -> Tensor:
-        """`q` is [tokens, heads, nope dim + RoPE dim], and all heads share the other two, [tokens, dim]."""
-        q = torch.cat([self._absorb_keys(q[..., : self._nope_dim]), q[..., self._nope_dim :]], dim=-1)
-        k = torch.cat([latent, k_rope], dim=-1).unsqueeze(1)
-        return self._expand_values(self._attention(q, k, None, batch))
+    def __call__(
+        self, q: Tensor, latent: Tensor, k_rope: Tensor, batch: ForwardBatch, picks: Tensor | None = None
+    ) -> Tensor:
+        """`q` is [tokens, heads, nope dim + RoPE dim], and all heads share the next two, [tokens, dim]."""
+        return self._attention(q, torch.cat([latent, k_rope], dim=-1).unsqueeze(1), None, batch, picks=picks)

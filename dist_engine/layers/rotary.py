@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from dist_engine.config.model import Rope
@@ -13,7 +14,7 @@ from dist_engine.layers.context import BuildContext
 
 def rotary_embedding(context: BuildContext, rope: Rope, start: int = 0) -> Rotary:
     """`start` is a head's first rotary column."""
-    weights, tables, key = context.weights, context.rope_tables, repr(rope)
+    weights, tables, key = context.weights, context.rope_tables, repr(structs.replace(rope, interleaved=False))
     if key not in tables:
         # Rounded as transformers and vLLM round it.
         tables[key] = _table(rope, context.config.max_model_len, weights.device).to(weights.dtype).float()

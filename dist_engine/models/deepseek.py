@@ -1,7 +1,8 @@
-"""DeepSeek-V2, V3 and Kimi K2: MLA, and after a few dense layers, many small routed experts beside shared ones.
+"""DeepSeek-V2 to V3.2, Kimi K2 and GLM-5: MLA, and after a few dense layers, many small experts beside shared ones.
 
-The embedding, the layers' pre-norm frame and the head are Llama's. The two versions differ in how the router
-scores and groups its experts, which their configs describe.
+The embedding, the layers' pre-norm frame and the head are Llama's. V2 and V3 differ in how the router scores and
+groups its experts, which their configs describe. In V3.2 and GLM-5 a token attends only to the keys that an indexer
+picks for it, and most of GLM-5.2's layers reuse the picks of an earlier one.
 """
 
 import torch
@@ -9,17 +10,20 @@ from torch import Tensor
 
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.indexer import Indexer
 from dist_engine.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear, Shard
 from dist_engine.layers.mla import MLAAttention
 from dist_engine.layers.mlp import GatedMLP
 from dist_engine.layers.moe import FusedMoE, Router
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import Normalized
+from dist_engine.models.base import Activation
 from dist_engine.models.llama import Block, Llama
 from dist_engine.parallel.layout import scale
 
 # The two norms inside MLA ignore rms_norm_eps.
 _LATENT_EPS = 1e-6
+_PICKS = "picks"
 
 
 class DeepseekQuery:
@@ -34,11 +38,14 @@ class DeepseekQuery:
         shard = Shard(f"{name}.q_b_proj" if rank else f"{name}.q_proj", heads * dim, scale(own, dim))
         self.q_proj, self._shape = ColumnParallelLinear(context, rank or hidden, shard), (len(own), dim)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        if self.bottleneck:
-            q_a_proj, q_a_layernorm = self.bottleneck
-            x = q_a_layernorm(q_a_proj(x))
-        return self.q_proj(x).view(len(x), *self._shape)
+    def compress(self, x: Tensor) -> Tensor:
+        if not self.bottleneck:
+            return x
+        q_a_proj, q_a_layernorm = self.bottleneck
+        return q_a_layernorm(q_a_proj(x))
+
+    def __call__(self, compressed: Tensor) -> Tensor:
+        return self.q_proj(compressed).view(len(compressed), *self._shape)
 
 
 class DeepseekAttention:
@@ -54,15 +61,22 @@ class DeepseekAttention:
             context, f"{name}.kv_a_proj_with_mqa", model.hidden_size, sum(self._sizes), bias
         )
         self.kv_a_layernorm = RMSNorm(context, f"{name}.kv_a_layernorm", mla.kv_lora_rank, _LATENT_EPS)
+        self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
+        self._sparse = layer.attention.top_k is not None
         self.attention = MLAAttention(context, name, index, mla)
         self.o_proj = RowParallelLinear(
             context, f"{name}.o_proj", heads * mla.value_dim, scale(own, mla.value_dim), bias
         )
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        x = normalized.tensor()
+        x, carried = normalized.tensor(), normalized.stream.carried
+        compressed = self.query.compress(x)
+        if self.indexer:
+            carried[_PICKS] = self.indexer(x, compressed, batch)
         latent, k_rope = self.kv_a_proj(x).split_with_sizes(self._sizes, dim=1)
-        return self.o_proj(self.attention(self.query(x), self.kv_a_layernorm(latent), k_rope, batch).flatten(1))
+        picks = carried[_PICKS] if self._sparse else None
+        out = self.attention(self.query(compressed), self.kv_a_layernorm(latent), k_rope, batch, picks)
+        return self.o_proj(out.flatten(1))
 
 
 class DeepseekMoE:
@@ -90,3 +104,10 @@ class Deepseek(Llama):
         if self.context.model.layers[index].moe:
             return DeepseekMoE(self.context, name, index)
         return super().build_mlp(name, index)
+
+    def activations(self) -> dict[str, Activation]:
+        model = self.context.model
+        # Picks are almost as large as the hidden states, so they are sent only if some stage begins by reusing them.
+        firsts = (model.layers[stage.start] for stage in self.context.config.stages)
+        top_k = next((layer.attention.top_k for layer in firsts if layer.attention.top_k and not layer.indexer), None)
+        return super().activations() | ({_PICKS: Activation((top_k,), torch.int32)} if top_k else {})

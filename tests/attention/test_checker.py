@@ -11,6 +11,7 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
+from dist_engine.kernels import registry as kernels
 from dist_engine.models.checkpoint import Checkpoint
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.processes import ROOT, run_command
@@ -39,6 +40,7 @@ FAULTS = [
     ("DependsOnNeighbours", {}, ["depends on the other requests"]),
     ("IgnoresTheWindow", {}, ["relative error"]),
     ("ReadsWholeBlocks", {}, ["relative error"]),
+    ("TakesSharedBlocksForOneRequest", {}, ["decodes that share their blocks, as drafts do"]),
     ("Raises", {}, ["RuntimeError: no kernel image is available"]),
     ("Narrow", {}, ["--dtype float32", "--block-size 16", "sliding window"]),
     ("DeclaresNoLse", {"kv_cache_dtype": "fp8"}, ["FP8 cache, needed by --kv-cache-dtype fp8"]),
@@ -97,6 +99,37 @@ def test_a_backend_with_no_latent_attention_is_refused_for_deepseek(tiny):
     assert "MLA" in refusal_of(tiny("deepseek_v3"), attention_backend=plugin("DeclaresNoLse"))
 
 
+@pytest.mark.parametrize(
+    ("name", "family", "causes"),
+    [
+        ("IsAlwaysCausal", "deepseek_v3", ["expanded MLA prefill, needed by its own claim", "that see all of"]),
+        ("Recording", "deepseek_v32", ["sparse attention, needed by the model", "declares no `sparse`"]),
+        ("ReadsPicksWhilePlanning", "deepseek_v32", ["sparse attention, needed by the model", "relative error"]),
+    ],
+    ids=str,
+)
+def test_mlas_other_forms_are_proven(tiny, name, family, causes):
+    refusal = refusal_of(tiny(family), attention_backend=plugin(name))
+    assert all(cause in refusal for cause in causes), refusal
+    assert advice_in(refusal) == [{"attention_backend": "TORCH"}]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "spoil", "cause"),
+    [
+        ("index_scores", lambda q, weights, *rest: (q, weights.abs(), *rest), "a score is off"),
+        ("keep_top_k", lambda scores, ids, lengths, k: (scores, ids, lengths.clamp(max=8 * k), k), "not the top"),
+        ("find_slots", lambda picks, table, *rest: (picks, table.sort().values, *rest), "slots in the cache"),
+    ],
+    ids=["scores", "top k", "slots"],
+)
+def test_a_fault_in_the_indexers_kernels_is_refused(tiny, monkeypatch, kernel, spoil, cause):
+    right = getattr(kernels, kernel)
+    monkeypatch.setattr(kernels, kernel, lambda *arguments: right(*spoil(*arguments)))
+    refusal = refusal_of(tiny("deepseek_v32"))
+    assert "the indexer's top k, needed by the model" in refusal and cause in refusal
+
+
 @pytest.mark.parametrize("name", ["DeclaresNoLse", "Base2"])
 def test_attention_sinks_need_a_right_lse_under_any_layout(tiny, name):
     refusal = refusal_of(tiny("gpt_oss"), attention_backend=plugin(name), max_model_len=64)
@@ -133,7 +166,7 @@ def test_ranks_whose_gpus_prefer_other_backends_agree_on_one(tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("family", ["mistral", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["mistral", "deepseek_v32"])
 def test_a_sound_backend_stays_far_inside_the_tolerances(tiny, family, dtype):
     from dist_engine.attention.checker.diagnoses import TOLERANCES
     from dist_engine.preflight.check import survey_backends

@@ -17,9 +17,9 @@ NOT_DEFAULT = {"granitemoehybrid": {"layer_types": ["attention"] * 32}, "mistral
 
 
 def without_unread_rope_keys(model):
-    for layer in model.layers:
+    for part in filter(None, (part for layer in model.layers for part in (layer, layer.indexer))):
         for unread in ("rope_type", "type", "max_position_embeddings"):
-            layer.rope.scaling.pop(unread, None)
+            part.rope.scaling.pop(unread, None)
     return model
 
 

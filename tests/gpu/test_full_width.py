@@ -65,6 +65,18 @@ MODELS = {
         "deepseek_v3", 32768, 7168, 18432, (64, 64), 2, n_routed_experts=16, first_k_dense_replace=1, n_group=1,
         topk_group=1, routed_scaling_factor=2.827, rope_parameters=KIMI_ROPE,
     ),
+    "DeepSeek-V2-Lite": shape(
+        "deepseek_v2", 102400, 2048, 10944, (16, 16), 3, q_lora_rank=None, first_k_dense_replace=1,
+        n_routed_experts=64, num_experts_per_tok=6, moe_intermediate_size=1408,
+    ),
+    "DeepSeek-V3.2": shape(  # 129,280 tokens and 256 experts
+        "deepseek_v32", 32768, 7168, 18432, (128, 128), 2, n_routed_experts=16, first_k_dense_replace=1, n_group=1,
+        topk_group=1,
+    ),
+    "GLM-5.2": shape(  # 154,880 tokens and 256 experts. Its top k is 2,048, which few of these prompts would pass.
+        "glm_moe_dsa", 32768, 6144, 12288, (64, 64), 3, n_routed_experts=16, first_k_dense_replace=2,
+        indexer_types=["full", "full", "shared"], index_topk=512,
+    ),
     "Ministral-3-8B": shape("ministral3", 131072, 4096, 14336, (32, 8, 128), 3, rope_parameters=MINISTRAL3_ROPE),
     "Qwen3-VL-30B-A3B": shape(
         "qwen3_vl_moe", 151936, 2048, 6144, (32, 4, 128), 2, num_experts=128, num_experts_per_tok=8,

@@ -5,7 +5,7 @@ import torch
 
 from dist_engine.attention import LayerShape, TorchBackend
 from dist_engine.attention.backends import triton_backend
-from dist_engine.attention.backends.triton_backend import TritonBackend, prefill_tiling
+from dist_engine.attention.backends.triton_backend import TritonBackend, prefill_kernel
 from dist_engine.attention.checker.probes import Bench
 from dist_engine.kernels.buffers import Buffers
 from dist_engine.kernels.gpu import Gpu
@@ -64,11 +64,11 @@ def test_a_plan_serves_a_request_as_it_grows(window):
 @pytest.mark.parametrize("shape", [(128, 1, 576, 512, None, 16), (8, 1, 512, 512, None, 16)], ids=str)
 def test_the_tiles_for_a_gpu_with_less_shared_memory_give_the_same_results(shape, monkeypatch):
     bench = bench_of(shape, torch.float16, [(1, 150), (5, 70)])
-    tuned = prefill_tiling(bench.layer, DEVICE)
+    _, tuned = prefill_kernel(bench.layer, DEVICE)
     monkeypatch.setattr(triton_backend, "gpu_of", lambda device: Gpu((8, 9), 99 << 10, 58))
-    for name in ("decode_tiling", "prefill_tiling"):
+    for name in ("decode_kernel", "prefill_kernel"):
         monkeypatch.setattr(triton_backend, name, getattr(triton_backend, name).__wrapped__)
-    assert triton_backend.prefill_tiling(bench.layer, DEVICE).rows < tuned.rows
+    assert triton_backend.prefill_kernel(bench.layer, DEVICE)[1].rows < tuned.rows
     assert_close(*(attend(kind(), bench, bench.cases)[0] for kind in (TritonBackend, TorchBackend)))
 
 

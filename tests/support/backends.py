@@ -5,10 +5,12 @@ import os
 import signal
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from dist_engine.attention import Capabilities, Library, LibraryCall, TorchBackend
 from dist_engine.attention.backends.flashinfer_backend import FlashInferBackend
+from dist_engine.attention.backends.torch_backend import ReferenceBackend
 
 
 class UnconvertedFlashInfer(FlashInferBackend):
@@ -130,6 +132,25 @@ class ReadsWholeBlocks(TorchBackend):
     def plan(self, batch, *, tokens_across_dp=None):
         size = batch.layer.block_size
         return super().plan(replace(batch, host_kv_lens=-(-batch.host_kv_lens // size) * size))
+
+
+class TakesSharedBlocksForOneRequest(TorchBackend):
+    """As a kernel would that reads a common prefix once, and takes the longest row's length for it."""
+
+    def plan(self, batch, *, tokens_across_dp=None):
+        firsts = batch.block_table[:, 0].numpy()
+        longest = np.where(firsts[:, None] == firsts, batch.host_kv_lens, 0).max(axis=1)
+        return super().plan(replace(batch, host_kv_lens=longest))
+
+
+class IsAlwaysCausal(ReferenceBackend):
+    def plan(self, batch, *, tokens_across_dp=None):
+        return super().plan(replace(batch, causal=True))
+
+
+class ReadsPicksWhilePlanning(ReferenceBackend):
+    def plan(self, batch, *, tokens_across_dp=None):
+        return super().plan(replace(batch, block_table=batch.block_table.clone()))
 
 
 class Raises(_Altered):

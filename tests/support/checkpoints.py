@@ -43,6 +43,8 @@ _DEEPSEEK = _EXPERTS | {
     "n_group": 3,
     "topk_group": 2,
 }
+# With few heads, an indexer's scores would tie at zero.
+_SPARSE = _DEEPSEEK | {"q_lora_rank": 24, "index_topk": 12, "index_n_heads": 32, "index_head_dim": 16}
 _MROPE = {"rope_type": "default", "rope_theta": 5e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 # A rank's value heads can start in the middle of a key head's, and the second layer's output needs the first's state.
 _HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]}
@@ -71,6 +73,9 @@ FAMILIES = {
     "granitemoe": _GRANITE | {"num_local_experts": 6, "num_experts_per_tok": 3},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
+    "deepseek_v32": _SPARSE,
+    # As in the published sizes, values are as wide as keys. The last layer reuses the picks of the second.
+    "glm_moe_dsa": _SPARSE | {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"], "v_head_dim": 20},
     "qwen3_next": _HYBRID_EXPERTS | {"mlp_only_layers": [0]},
     "qwen3_5": _HYBRID | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}},
     "qwen3_5_moe": _HYBRID_EXPERTS | {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}},
@@ -150,6 +155,8 @@ def save_tiny(path, family, **changes):
             tensor.normal_(-3.0, 1.0)
         elif "norm" in name and "linear_attn" not in name and family.startswith(("qwen3_5", "qwen3_next")):
             tensor.normal_(0.0, 0.2)  # these multiply by 1 + w
+        elif name.endswith("k_norm.bias"):
+            tensor.normal_(0.0, 0.2)
         elif tensor.ndim == 1 or name.endswith("_bias"):
             tensor.normal_(1.0 if "norm" in name or name.endswith(("scale", "scalar")) else 0.0, 0.2)
         elif name.endswith(("gate.weight", "router.weight")):

@@ -30,11 +30,13 @@ from dist_engine.errors import Refusal, quote
 FAMILIES: dict[str, Family | Wrapper] = {
     "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
     "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
+    "DeepseekV32ForCausalLM": deepseek.DEEPSEEK_V32,
     "Gemma3ForCausalLM": gemma.GEMMA3_TEXT,
     "Gemma3ForConditionalGeneration": gemma.GEMMA3,
     "Gemma4ForCausalLM": gemma.GEMMA4_TEXT,
     "Gemma4ForConditionalGeneration": gemma.GEMMA4,
     "Glm4MoeForCausalLM": glm.GLM4_MOE,
+    "GlmMoeDsaForCausalLM": glm.GLM5,
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
     "GraniteMoeHybridForCausalLM": granite.GRANITE4,

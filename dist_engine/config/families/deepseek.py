@@ -1,4 +1,4 @@
-"""DeepSeek-V2, V3 and R1, and Kimi K2 to K2.7, whose text model is DeepSeek-V3."""
+"""DeepSeek-V2, V3, R1 and V3.2, and Kimi K2 to K2.7, whose text model is DeepSeek-V3."""
 
 import math
 
@@ -6,7 +6,8 @@ from msgspec import structs
 
 from dist_engine.config.families.common import Family, Wrapper
 from dist_engine.config.hf_config import Json, read_rope
-from dist_engine.config.model import AttentionSpec, LayerSpec, MLASpec, MoESpec
+from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, MLASpec, MoESpec
+from dist_engine.errors import Refusal
 
 
 def deepseek_experts(config: Json, grouped: bool = True) -> MoESpec:
@@ -47,6 +48,24 @@ def _deepseek_v3(config: Json, index: int) -> LayerSpec:
     return _deepseek(config, index, moe, config["rope_interleave"])
 
 
+def sparse_layer(config: Json, index: int, interleaved_indexer: bool = False) -> LayerSpec:
+    """V3's layer with an indexer."""
+    top_k, heads, dim = config["index_topk"], config["index_n_heads"], config["index_head_dim"]
+    if min(top_k, heads) < 1 or dim < config["qk_rope_head_dim"] or not config["q_lora_rank"]:
+        raise Refusal(
+            "config.json describes no usable indexer. It needs index_topk, index_n_heads and q_lora_rank of "
+            "at least 1, and an index_head_dim of at least qk_rope_head_dim."
+        )
+    layer = _deepseek_v3(config, index)
+    if types := config.get("mlp_layer_types"):
+        moe = _deepseek_v3(config | {"first_k_dense_replace": 0}, index).moe
+        layer = structs.replace(layer, moe=moe if types[index] == "sparse" else None)
+    # A positive factor on all scores changes no pick.
+    scoring = AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=1.0, top_k=top_k, is_indexer=True)
+    indexer = IndexerSpec(scoring, structs.replace(layer.rope, interleaved=interleaved_indexer))
+    return structs.replace(layer, attention=structs.replace(layer.attention, top_k=top_k), indexer=indexer)
+
+
 _DEEPSEEK: Json = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
 _DEEPSEEK |= {"v_head_dim": 128, "n_shared_experts": 2, "first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
 _DEEPSEEK_V3: Json = _DEEPSEEK | {"n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5}
@@ -63,5 +82,12 @@ DEEPSEEK_V2 = Family(
 DEEPSEEK_V3 = Family(
     *("deepseek_v3", "deepseek:Deepseek", _deepseek_v3, 4096, _DEEPSEEK_V3),
     fixed={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",), "mlp_bias": (False,)},
+)
+DEEPSEEK_V32 = Family(
+    *("deepseek_v32", "deepseek:Deepseek", sparse_layer, 163840),
+    defaults=_DEEPSEEK_V3 | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},
+    fixed=DEEPSEEK_V3.fixed
+    | {"rope_interleave": (True,), "indexer_rope_interleave": (False,)}
+    | {"index_topk_freq": (1,), "index_topk_pattern": (), "indexer_types": ()},
 )
 KIMI_K25 = Wrapper("kimi_k25", (DEEPSEEK_V3,))

@@ -28,6 +28,7 @@ class Tiling:
     keys: int
     warps: int
     stages: int
+    programs: int = 4  # a decode splits its keys until there are about so many for each multiprocessor
 
 
 @triton.jit
@@ -51,7 +52,8 @@ def _sweep(
         index = first + tl.arange(0, KEYS)
         # Past the end this reads block 0, whose values are finite and get no weight.
         blocks = tl.load(table + index // PAGE, index < stop, 0) if MASKED else tl.load(table + index // PAGE)
-        places = (blocks.to(tl.int64) * PAGE + index % PAGE) * (KV_HEADS * DIM)
+        slots = blocks.to(tl.int64) * PAGE + index % PAGE
+        places = slots * (KV_HEADS * DIM)
         k = _load(keys + places, 0, MAIN, DIM).to(q.dtype)  # the cache can be FP8
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST:
@@ -67,7 +69,7 @@ def _sweep(
         decay = tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
         if values is not None:
-            v = _load(values + places, 0, VALUES, VALUE_DIM)
+            v = _load(values + slots * (KV_HEADS * VALUE_DIM), 0, VALUES, VALUE_DIM)
         elif VALUES == MAIN:
             v = k
         else:
@@ -81,16 +83,17 @@ def _attend(
     queries, keys, values, tables, kv_lens, items, out, lse, parts, part_lses, scale, window, table_stride,
     GROUP: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     MAIN: tl.constexpr, REST: tl.constexpr, VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    LATE_LENGTHS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     item, kv_head = items + tl.program_id(0) // KV_HEADS * _WIDTH, tl.program_id(0) % KV_HEADS
     request, first_token, query_len, first_row = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
     start, stop, part = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
     if query_len == 0:
         return
+    await_inputs(PDL and LATE_LENGTHS)
     kv_len = tl.load(kv_lens + request)
     stop = tl.minimum(stop, kv_len)
-    await_inputs(PDL)
+    await_inputs(PDL and not LATE_LENGTHS)
     rows = first_row + tl.arange(0, ROWS)
     tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
     positions = kv_len - query_len + tokens
@@ -100,14 +103,14 @@ def _attend(
     table = tables + request.to(tl.int64) * table_stride
     keys += kv_head * DIM
     if values is not None:
-        values += kv_head * DIM
+        values += kv_head * VALUE_DIM
 
     # The maximum starts finite, so that a row that sees no key yet never computes inf - inf.
     total, top = tl.zeros([ROWS, VALUES], tl.float32), tl.full([ROWS], -1e30, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     if parts is None and not WINDOW:
         # Every row of a prefill tile sees the keys before its first token, so those need no mask.
-        clear = (kv_len - query_len + first_row // GROUP + 1) // KEYS * KEYS
+        clear = tl.minimum(kv_len - query_len + first_row // GROUP + 1, stop) // KEYS * KEYS
         total, top, mass = _sweep(
             total, top, mass, q, q_rest, keys, values, table, positions, 0, clear, scale, window,
             KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, False,
@@ -153,18 +156,20 @@ def _merge_parts(
         new_top = tl.maximum(top, tl.max(logs))
         weights, decay = tl.exp(logs - new_top), tl.exp(top - new_top)
         total, top, mass = total * decay + tl.sum(x * weights[:, None], 0), new_top, mass * decay + tl.sum(weights)
-    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, total / mass, columns < VALUE_DIM)
-    tl.store(lse + token * HEADS + head, top + tl.log(mass))
+    divisor = tl.where(mass > 0, mass, 1.0)  # under sparse attention, every part can turn out empty
+    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, total / divisor, columns < VALUE_DIM)
+    tl.store(lse + token * HEADS + head, tl.where(mass > 0, top + tl.log(divisor), -_INF))
 
 
 @dataclass(frozen=True)
 class Work:
     items: Tensor  # int32 [items, len(ITEM)]. One with no query tokens is padding.
-    kv_lens: Tensor
+    kv_lens: Tensor  # which place the queries. With more than an item's last key, the attention is not causal.
     tiling: Tiling
     # Decode only: each token's range of parts, which is empty if its keys are not split, and how many there can be.
     part_ranges: Tensor | None = None
     num_parts: int = 0
+    late_lengths: bool = False  # the kernel before this one writes `kv_lens`
 
 
 def _widths(dim: int, value_dim: int) -> tuple[int, int, int]:
@@ -174,7 +179,7 @@ def _widths(dim: int, value_dim: int) -> tuple[int, int, int]:
     return main, rest, max(next_power_of_2(value_dim), 16)
 
 
-def fit_tiling(tiling: Tiling, dim: int, value_dim: int, itemsize: int, gpu: Gpu) -> Tiling:
+def fit_tiling(tiling: Tiling, dim: int, value_dim: int, latent: bool, itemsize: int, gpu: Gpu) -> Tiling:
     """A tiling that was tuned on Hopper, halved until it fits this GPU's shared memory."""
     if gpu.fits_tuned_tiles and gpu.capability < (10, 0):
         return tiling
@@ -184,7 +189,7 @@ def fit_tiling(tiling: Tiling, dim: int, value_dim: int, itemsize: int, gpu: Gpu
     if gpu.capability[0] in (10, 11):  # their tensor cores read shared memory while the next tile arrives
         key_columns = 2 * (main + rest + values)
     else:  # under MLA the keys serve as the values
-        key_columns = main + rest + (0 if value_dim < dim and values == main else values)
+        key_columns = main + rest + (0 if latent and values == main else values)
     rows, keys = tiling.rows, tiling.keys
     # Shared memory holds the queries, the keys with their values, and the scores.
     while (rows * (main + rest) + keys * key_columns + rows * keys) * itemsize > gpu.shared_memory:
@@ -197,7 +202,7 @@ def fit_tiling(tiling: Tiling, dim: int, value_dim: int, itemsize: int, gpu: Gpu
 def attend(
     q: Tensor,
     keys: Tensor,
-    values: Tensor,
+    values: Tensor | None,
     table: Tensor,
     work: Work,
     out: Tensor,
@@ -205,34 +210,33 @@ def attend(
     scale: float,
     window: int,
 ) -> None:
-    """Fill the rows of `out` and `lse` that `work` covers. A window of 0 is none."""
-    (_, heads, dim), (_, page, kv_heads, value_dim), tiling = q.shape, values.shape, work.tiling
+    """Fill the rows of `out` and `lse` that `work` covers. `values` is None for a latent, and a window of 0 is none."""
+    (_, heads, dim), (_, page, kv_heads, _), value_dim, tiling = q.shape, keys.shape, out.shape[2], work.tiling
     main, rest, padded = _widths(dim, value_dim)
     # Triton 3.6 misaligns its pipelined copies of FP8 rows that are no multiple of 32 bytes.
     depth = 1 if keys.itemsize == 1 and dim % 32 else stages(q.device, tiling.stages)
-    parts = part_lses = None
-    if work.part_ranges is not None:
-        parts = torch.empty(work.num_parts, heads, value_dim, dtype=torch.float32, device=q.device)
-        part_lses = lse.new_empty(work.num_parts, heads)
+    parts, part_lses = (None, None) if work.part_ranges is None else new_parts(work, out)
     launch(_attend, len(work.items) * kv_heads)(
-        q, keys, None if value_dim < dim else values, table, work.kv_lens, work.items, out, lse, parts, part_lses,
-        scale / _LN2.value, window, table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded,
-        page, window > 0, tiling.rows, tiling.keys, num_warps=tiling.warps,
-        num_stages=depth, **pdl(q.device),
+        q, keys, values, table, work.kv_lens, work.items, out, lse, parts, part_lses, scale / _LN2.value, window,
+        table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded, page, window > 0,
+        work.late_lengths, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=depth, **pdl(q.device),
     )  # fmt: skip
-    if work.part_ranges is not None:
-        grid = (len(work.part_ranges), heads)
-        wide = kv_heads == 1 and padded <= 128  # one KV head leaves room for the most splits
-        launch(_merge_parts, *grid)(
-            parts,
-            part_lses,
-            work.part_ranges,
-            out,
-            lse,
-            heads,
-            value_dim,
-            padded,
-            64 if wide else 16,
-            num_warps=4 if wide else 2,
-            **pdl(q.device),
-        )
+    if parts is not None and part_lses is not None:
+        merge_parts(parts, part_lses, work, out, lse, kv_heads)
+
+
+def new_parts(work: Work, out: Tensor) -> tuple[Tensor, Tensor]:
+    """The scratch for partial outputs, and for their LSEs."""
+    parts = out.new_empty(work.num_parts, *out.shape[1:], dtype=torch.float32)
+    return parts, parts.new_empty(parts.shape[:2])
+
+
+def merge_parts(parts: Tensor, part_lses: Tensor, work: Work, out: Tensor, lse: Tensor, kv_heads: int) -> None:
+    assert work.part_ranges is not None
+    _, heads, value_dim = out.shape
+    padded = _widths(value_dim, value_dim)[2]
+    wide = kv_heads == 1 and padded <= 128  # one KV head leaves room for the most splits
+    launch(_merge_parts, len(work.part_ranges), heads)(
+        parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 64 if wide else 16,
+        num_warps=4 if wide else 2, **pdl(out.device),
+    )  # fmt: skip

@@ -55,7 +55,7 @@ def _rotate_and_cache(
     q_norm, k_norm, eps, V_NORM: tl.constexpr,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, BLOCK: tl.constexpr, Q_DIM: tl.constexpr, Q_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's first programs take its query heads, and the rest its KV heads."""
     q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
@@ -63,19 +63,19 @@ def _rotate_and_cache(
     token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     position = tl.load(positions + token).to(tl.int64)
     angles = table + position * 2 * HALF
-    columns = tl.arange(0, BLOCK)[None, :]
+    q_columns, columns = tl.arange(0, Q_BLOCK)[None, :], tl.arange(0, BLOCK)[None, :]
     slot = tl.load(slots + token).to(tl.int64)
     await_inputs(PDL)
     if part < q_parts:
         heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
-        inside = (heads < Q_HEADS) & (columns < DIM)
-        x = _rotated(
-            q + token * Q_STRIDE, q_norm, mean_squares, 2 * token, angles, eps, heads, inside,
-            DIM, START, HALF, INTERLEAVED, BLOCK,
+        q_inside = (heads < Q_HEADS) & (q_columns < Q_DIM)
+        query = _rotated(
+            q + token * Q_STRIDE, q_norm, mean_squares, 2 * token, angles, eps, heads, q_inside,
+            Q_DIM, START + Q_DIM - DIM, HALF, INTERLEAVED, Q_BLOCK,
         )  # fmt: skip
         if query_scales is not None:
-            x *= tl.load(query_scales + position)
-        tl.store(out + (token * Q_HEADS + heads) * DIM + columns, x * k_scale, inside)
+            query *= tl.load(query_scales + position)
+        tl.store(out + (token * Q_HEADS + heads) * Q_DIM + q_columns, query * k_scale, q_inside)
     else:
         heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
         inside = (heads < KV_HEADS) & (columns < DIM)
@@ -106,7 +106,7 @@ def rotate_and_cache(
     scales: tuple[float, float] = (1.0, 1.0),
     mean_squares: Tensor | None = None,
 ) -> Tensor:
-    (tokens, q_heads, dim), kv_heads = q.shape, k.shape[1]
+    (tokens, q_heads, q_dim), (_, kv_heads, dim) = q.shape, k.shape
     out = q.new_empty(q.shape)
     weights = (norms.query, norms.key, norms.eps, norms.values) if norms else (None, None, 0.0, False)
     parts = cdiv(q_heads, _HEADS_IN_A_PROGRAM) + cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
@@ -114,6 +114,7 @@ def rotate_and_cache(
     launch(_rotate_and_cache, tokens * parts)(
         q, k, v, out, keys, values, positions, slots, rotary.table, rotary.query_scales, mean_squares, *scales,
         *weights, q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2,
-        rotary.interleaved, _HEADS_IN_A_PROGRAM, block, num_warps=2 if block <= 256 else 8, **pdl(q.device),
+        rotary.interleaved, _HEADS_IN_A_PROGRAM, block, q_dim, next_power_of_2(q_dim),
+        num_warps=2 if block <= 256 else 8, **pdl(q.device),
     )  # fmt: skip
     return out

@@ -1,0 +1,175 @@
+"""One layer of MLA on a GPU, at DeepSeek-V3.2's sizes.
+
+python benchmarks/mla.py decode     128 heads over 16k tokens, in the Gluon kernel and in the general one
+python benchmarks/mla.py sparse     the indexer and sparse attention, against dense attention, at 128k tokens
+python benchmarks/mla.py prefill    16 heads in each form, beside the form that the engine chooses
+python benchmarks/mla.py indexer    the indexer's decode under other tilings
+"""
+
+import argparse
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoConfig
+
+from dist_engine.attention import mla, registry
+from dist_engine.attention.cache import CacheSpec
+from dist_engine.attention.groups import group_attention
+from dist_engine.attention.metadata import MetadataBuilder, Spans
+from dist_engine.attention.shapes import RankShapes
+from dist_engine.config.engine import resolve
+from dist_engine.config.settings import Settings
+from dist_engine.kernels.buffers import Buffers
+from dist_engine.layers.mla import KVUpProjection
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank, ceil_div
+
+# Layers take turns on several caches, so that L2 does not hold their keys.
+CACHES = 4
+# The cached prefix and the chunk.
+PREFILLS = [(0, 256), (0, 1024), (0, 8192), (16384, 8192), *((32768, chunk) for chunk in (16, 64, 128, 256, 1024))]
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+class Step:
+    """Some requests of one length, with random keys in shuffled blocks."""
+
+    def __init__(
+        self, family: str, heads: int, requests: int, queries: int, keys: int, given: argparse.Namespace
+    ) -> None:
+        queries, keys = (n if n == 1 else max(n // given.shrink, 2) for n in (queries, keys))
+        with tempfile.TemporaryDirectory() as folder:
+            sizes = {"num_attention_heads": heads, "num_key_value_heads": heads, "max_position_embeddings": 163840}
+            AutoConfig.for_model(family, **sizes).save_pretrained(folder)
+            settings = Settings(model=folder, dtype="bfloat16", kv_cache_dtype=given.kv_cache_dtype)
+            config = resolve(settings, "cuda" if DEVICE.type == "cuda" else "cpu")
+        self.backend: Any = registry.find_class("TRITON" if DEVICE.type == "cuda" else "TORCH")()
+        self.shapes = RankShapes.of_each_cache_group(config, ParallelRank(0))
+        self.attention: list[Any] = group_attention(config, ParallelRank(0), Groups(), self.backend, DEVICE)
+        self.spans = Spans(np.arange(requests), np.full(requests, queries), np.full(requests, keys))
+        blocks = requests * ceil_div(keys, config.settings.block_size)
+        self._table = (1 + torch.randperm(blocks, device=DEVICE)).int().view(requests, -1)
+        self.caches = [
+            [spec.view(randn(1, 1 + blocks, *spec.block_shape).to(spec.layer.cache_dtype)) for _ in range(CACHES)]
+            for spec in (CacheSpec(shapes.own_layer) for shapes in self.shapes)
+        ]
+
+    def metadata(self, group: int = 0) -> Any:
+        buffers = Buffers(DEVICE, persistent=bool(self.spans.counts.max() == 1))
+        return self.attention[group].metadata(
+            self.spans, MetadataBuilder(self.backend, group, self._table, buffers, None)
+        )
+
+    def queries(self, group: int = 0, width: int | None = None) -> Tensor:
+        layer = self.shapes[group].own_layer
+        return randn(int(self.spans.counts.sum()), layer.num_heads, width or layer.head_dim)
+
+    def microseconds(self, group: int, metadata: Any, q: Tensor, *operands: Any) -> float:
+        """For one layer. A decode runs in a CUDA graph."""
+
+        def run() -> None:
+            for cache in self.caches[group]:
+                metadata.attend(q, cache, *operands)
+
+        run()
+        if DEVICE.type == "cpu" or len(q) > len(self.spans):
+            return best_seconds(run, 1) / CACHES * 1e6
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run()
+        return best_seconds(graph.replay, 50) / CACHES * 1e6
+
+
+def randn(*shape: int) -> Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
+
+
+def best_seconds(run: Callable[[], object], repeats: int) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        torch.get_device_module(DEVICE).synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    return min(once() for _ in range(4))
+
+
+def dense_decode(step: Step) -> float:
+    return step.microseconds(0, step.metadata().latent, step.queries())
+
+
+def decode(new_step: Callable[..., Step]) -> None:
+    for heads, requests in ((128, 8), (128, 1), (128, 64), (64, 8)):
+        step = new_step("deepseek_v3", heads, requests, 1, 16384)
+        faster = dense_decode(step)
+        step.backend.general_only = {step.shapes[0].own_layer}
+        print(f"{heads} heads, batch {requests}: {faster:.1f} µs, and {dense_decode(step):.1f} in the general kernel")
+
+
+def pick(step: Step) -> tuple[float, Tensor]:
+    indexer, q = step.metadata(1), step.queries(1)
+    weights = randn(*q.shape[:2])
+    return step.microseconds(1, indexer, q, None, weights), indexer.attend(q, step.caches[1][0], None, weights)
+
+
+def sparse(new_step: Callable[..., Step]) -> None:
+    for requests in (1, 8, 32):
+        dense = dense_decode(new_step("deepseek_v3", 128, requests, 1, 131072))
+        step = new_step("deepseek_v32", 128, requests, 1, 131072)
+        picking, picks = pick(step)
+        attending = step.microseconds(0, step.metadata().latent, step.queries(), None, picks)
+        print(
+            f"batch {requests}: {picking:.1f} µs to pick and {attending:.1f} to attend, "
+            f"which is {(picking + attending) / dense:.2f} of dense attention's {dense:.1f}"
+        )
+        del step
+
+
+def indexer(new_step: Callable[..., Step]) -> None:
+    from dist_engine.kernels.triton import indexer as kernels
+
+    steps = [new_step("deepseek_v32", 128, requests, 1, 131072) for requests in (1, 8)]
+    tilings = {"SCORE_TILING": product((64, 128), (4, 8), (2, 3, 4)), "TOP_K_TILING": product((8192, 16384), (16, 32))}
+    for name, each in tilings.items():
+        for tiling in each:
+            with mock.patch.object(kernels, name, tiling):
+                print(f"{name} {tiling}: {pick(steps[0])[0]:.1f} µs at batch 1, and {pick(steps[1])[0]:.1f} at batch 8")
+
+
+def prefill(new_step: Callable[..., Step]) -> None:
+    for prefix, chunk in PREFILLS:
+        step = new_step("deepseek_v3", 16, 1, chunk, prefix + chunk)
+        spec, chosen = step.shapes[0].spec.mla, mla.Form(step.attention[0].forms(step.spans)[0])
+        assert spec is not None
+        weight = randn(16, spec.nope_dim + spec.value_dim, spec.kv_lora_rank) / math.sqrt(spec.kv_lora_rank)
+        q, times = step.queries(width=step.shapes[0].expanded_layer.head_dim), []
+        for form in (mla.Form.EXPANDED, mla.Form.ABSORBED, mla.Form.DECODE)[: 3 if chunk <= 256 else 2]:
+            with mock.patch.object(step.attention[0], "forms", return_value=np.array([form])):
+                times.append(
+                    f"{form.name} {step.microseconds(0, step.metadata(), q, KVUpProjection(weight, spec)):.0f}"
+                )
+        print(f"{chunk} tokens after {prefix}, in µs: {', '.join(times)}. The engine takes {chosen.name}.")
+
+
+def main() -> None:
+    parts = {each.__name__: each for each in (decode, sparse, prefill, indexer)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--kv-cache-dtype", choices=("auto", "fp8"), default="auto")
+    parser.add_argument("--shrink", type=int, default=1, help="divide every length by this, to try it on a CPU")
+    given = parser.parse_args()
+    with torch.inference_mode():
+        parts[given.part](partial(Step, given=given))
+
+
+if __name__ == "__main__":
+    main()
