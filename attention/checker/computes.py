@@ -61,7 +61,7 @@ class Trial:
     @torch.inference_mode()
     def run(self) -> None:
         self._expanded() if self._use.need == EXPANDED else self._paged()
-        for need in filter(None, (self._use.need, self._dp, self._use.need != EXPANDED and self._lse)):
+        for need in filter(None, (self._use.need, self._dp, self._lse)):
             self._verdict.meet(need)
 
     def _expanded(self) -> None:

@@ -11,6 +11,7 @@ from dist_engine.attention import sparse
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.kernels.fp8 import FP8
+from dist_engine.scheduler.speculation import Acceptance
 from tests.support.drafters import save_pair
 from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, tokens_of
 
@@ -88,11 +89,10 @@ def test_picks_cross_stages_that_have_no_indexer(tiny, layout):
     ("family", "layout"), [("deepseek_v32", {}), ("glm_moe_dsa", {"tp": 2, "dcp": 2, "pp": 2})], ids=str
 )
 def test_the_mtp_layer_picks_its_own_keys_and_changes_no_token(tmp_path, monkeypatch, family, layout):
-    from dist_engine.scheduler.speculation import Acceptance
-
     verified, record = [], Acceptance.record
     monkeypatch.setattr(Acceptance, "record", lambda self, *counts: (verified.append(counts), record(self, *counts)))
-    pair = save_pair(tmp_path, "mtp", family)
+    sparse_layers = {"indexer_types": None, "index_topk_pattern": "FFS"} if family == "glm_moe_dsa" else {}
+    pair = save_pair(tmp_path, "mtp", family, **sparse_layers)
     config = {"method": "mtp", "num_speculative_tokens": 3, "num_speculative_tokens_per_batch_size": [[1, 9, 3]]}
     (prompt,) = pair.target.prompts(55)
     with start(pair.target, speculative_config=config, **SMALL, **layout) as llm:

@@ -226,9 +226,10 @@ def _prefill(
     pieces, rests = (tiles._reinterpret(keys.dtype, [count, height, _COLUMNS], keys.layout),), ()
     if REST:
         gl.static_assert(REST == _COLUMNS and SLOTS % 2 == 0)
-        staged += (gl.allocate_shared_memory(keys.dtype, [2, _ROWS, REST], keys.layout),)
-        rests = (gl.allocate_shared_memory(keys.dtype, [SLOTS // 2, KEYS, REST], keys.layout),)
-        pieces += (rests[0]._reinterpret(keys.dtype, [SLOTS // 2 * KEYS // height, height, REST], keys.layout),)
+        rest = gl.allocate_shared_memory(keys.dtype, [SLOTS // 2, KEYS, REST], keys.layout)
+        rest_pieces = rest._reinterpret(keys.dtype, [SLOTS // 2 * KEYS // height, height, REST], keys.layout)
+        rest_staged = gl.allocate_shared_memory(keys.dtype, [2, _ROWS, REST], keys.layout)
+        staged, rests, pieces = (staged[0], rest_staged), (rest,), (pieces[0], rest_pieces)  # type: ignore[assignment]
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(SLOTS):
