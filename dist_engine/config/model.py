@@ -144,7 +144,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def shortest_window(self) -> int | None:
-        return min(filter(None, (layer.attention.window for layer in self.layers)), default=None)
+        return min(filter(None, (layer.attention.window for layer in self.layers + self.draft_layers)), default=None)
 
     @property
     def notes(self) -> list[str]:
@@ -171,5 +171,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     def within(self, max_len: int) -> "ModelSpec":
         """A window that no request can outgrow is no window, and must not rule out a backend."""
-        layers = (structs.replace(layer, attention=layer.attention.within(max_len)) for layer in self.layers)
-        return structs.replace(self, layers=tuple(layers))
+        own, drafters = (
+            tuple(structs.replace(layer, attention=layer.attention.within(max_len)) for layer in layers)
+            for layers in (self.layers, self.draft_layers)
+        )
+        return structs.replace(self, layers=own, draft_layers=drafters)

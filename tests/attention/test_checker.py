@@ -137,6 +137,12 @@ def test_attention_sinks_need_a_right_lse_under_any_layout(tiny, name):
     assert advice_in(refusal) == [{"attention_backend": "TORCH"}]
 
 
+def test_a_drafters_window_is_asked_of_the_backend_too(tiny):
+    drafter = {"method": "draft_model", "model": str(tiny("mistral").path), "num_speculative_tokens": 2}
+    refusal = refusal_of(tiny(), attention_backend=plugin("Narrow"), speculative_config=drafter)
+    assert "sliding window, needed by the model's window of 15 tokens" in refusal
+
+
 def test_a_window_no_shorter_than_the_context_asks_for_nothing(tiny):
     start(tiny("phi3", sliding_window=262144), attention_backend=plugin("IgnoresTheWindow")).close()
 

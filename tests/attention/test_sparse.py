@@ -12,8 +12,16 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.kernels.fp8 import FP8
 from dist_engine.scheduler.speculation import Acceptance
+from tests.support.checkpoints import overflowing
 from tests.support.drafters import save_pair
-from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start, tokens_of
+from tests.support.engines import (
+    assert_equal_to_reference,
+    assert_overflow_harms_no_other,
+    generate,
+    logprob_gaps,
+    start,
+    tokens_of,
+)
 
 pytestmark = pytest.mark.usefixtures("without_interpreter")
 SMALL = {"block_size": 4, "max_num_batched_tokens": 48}
@@ -74,6 +82,11 @@ def test_an_fp8_cache_equals_transformers_with_the_latent_and_the_indexers_keys_
     )
     # A mean, since float32's noise can tip a single value over to the next FP8 number.
     assert mean_gap(model.model, results) < 1e-3
+
+
+def test_scores_that_overflow_harm_no_other_request(tiny, tmp_path):
+    with start(overflowing(tiny("deepseek_v32"), tmp_path), dtype="float16", tp=2, dcp=2, **SMALL) as llm:
+        assert_overflow_harms_no_other(llm)
 
 
 @pytest.mark.parametrize("layout", [{"pp": 3}, {"pp": 2, "tp": 2, "dcp": 2}, {"pp": 2, "dp": 2, "ep": True}], ids=str)
