@@ -58,7 +58,8 @@ def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
         )
     if config.get("mtp_use_dedicated_embeddings"):
         raise Refusal("config.json sets mtp_use_dedicated_embeddings, which is not supported. Use another method.")
-    layer = structs.replace(target.layers[-1], delta_net=None)
+    # Even where the last layer reuses an earlier one's picks, the MTP layer has an indexer.
+    layer = structs.replace(target.layers[-1], delta_net=None, indexer=target.layers[0].indexer)
     return structs.replace(target, implementation=implementation, layers=(layer,))
 
 

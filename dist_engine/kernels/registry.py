@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from dist_engine.kernels import activation, delta_net, experts, gemm, norm, rotary, sampling, sinks, zeroing
+from dist_engine.kernels import activation, delta_net, experts, gemm, indexer, norm, rotary, sampling, sinks, zeroing
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -59,6 +59,10 @@ zero_pieces = Kernel(zeroing.zero_pieces, triton="zeroing:zero_pieces")
 gated_delta_net = Kernel(delta_net.gated_delta_net, triton="delta_net:gated_delta_net")
 reject_drafts = Kernel(delta_net.reject_drafts, triton="delta_net_drafts:reject_drafts")
 apply_sinks = Kernel(sinks.apply_sinks, triton="sinks:apply_sinks")
+
+index_scores = Kernel(indexer.index_scores, triton="indexer:index_scores")
+keep_top_k = Kernel(indexer.keep_top_k, triton="indexer:keep_top_k")
+find_slots = Kernel(indexer.find_slots, triton="indexer:find_slots")
 
 sample_tokens = Kernel(sampling.sample_tokens, triton="sampling:sample_tokens")
 find_thresholds = Kernel(sampling.find_thresholds, triton="sampling:find_thresholds")

@@ -44,8 +44,8 @@ class BuildContext:
         return index if owner is None else owner
 
     def cache_group(self, index: int) -> int:
-        index = self.cache_owner(index)
-        return next(group for group, each in enumerate(cache_groups(self.model)) if index in each.layers)
+        spec = self.model.layers[self.cache_owner(index)].attention
+        return [group.attention for group in cache_groups(self.model)].index(spec)
 
     def own_width(self, width: int) -> range:
         """This rank's part of an MLP's width."""

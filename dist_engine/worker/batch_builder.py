@@ -8,14 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcrossDP, unroll
-from dist_engine.attention.dcp import ShardedAttention
-from dist_engine.attention.metadata import AttentionMetadata, LocalAttention, MetadataBuilder, Spans
+from dist_engine.attention.metadata import AttentionMetadata, GroupAttention, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.state import LocalStates, StateMetadata
 from dist_engine.kernels.buffers import Buffers
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
 from dist_engine.models.base import Model
+from dist_engine.parallel.cache_layout import groups_of
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import SchedulerOutput
 from dist_engine.worker.activations import Activations
@@ -42,14 +42,16 @@ def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
 
 
 class _NoQueries:
-    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None) -> Tensor:
+    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *_: Tensor) -> Tensor:
         return q[..., : cache.values.shape[-1]]
 
 
 class BatchBuilder:
-    """For one model's layers on this rank. Under DCP, `scratch` is where prefills gather their keys."""
+    """For one model's layers on this rank. `attention` is that of each cache group."""
 
-    def __init__(self, model: Model, backend: AttentionBackend, inputs: InputBatch, scratch: Tensor | None) -> None:
+    def __init__(
+        self, model: Model, backend: AttentionBackend, inputs: InputBatch, attention: list[GroupAttention]
+    ) -> None:
         context, config, self._backend, self._inputs = model.context, model.context.config, backend, inputs
         self._config, self._layout, self._dcp_rank = config, TokenLayout.of(config), context.rank.dcp_rank
         self._transient, self._block_tables = Buffers(inputs.device), inputs.block_tables.unbind()
@@ -61,15 +63,10 @@ class BatchBuilder:
         needed_by_others = not context.has_last_layer or context.layers.stop in config.model.feature_layers
         self._last_group = context.cache_group(last) if last in attending and not needed_by_others else None
         shapes = RankShapes.of_each_cache_group(config, context.rank)
-        self.shapes = {group: shapes[group] for group in sorted(set(map(context.cache_group, attending)))}
+        self.shapes = {group: shapes[group] for group in groups_of(config.model, context.layers)}
         self.caches: dict[int, KVCache] = {}
         self.state_caches: dict[int, StateCache] = {}
-        self._attention = {
-            group: LocalAttention(each)
-            if scratch is None
-            else ShardedAttention(each, self._layout, context.groups.dcp, config.max_model_len, scratch)
-            for group, each in self.shapes.items()
-        }
+        self._attention = {group: attention[group] for group in self.shapes}
 
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
         """An idle replica under expert parallelism computes one token that means nothing."""

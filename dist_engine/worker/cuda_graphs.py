@@ -173,10 +173,10 @@ class PiecewiseGraphs:
         self.sizes = list(_PIECEWISE_SIZES[: bisect_left(_PIECEWISE_SIZES, most_tokens) + 1])
         self._pieces: dict[int, _Pieces] = {}
         self._capturing: _Pieces | None = None
-        layers = {group: shapes.own_layer for group, shapes in builder.shapes.items()}
         zeros = partial(torch.zeros, self.sizes[-1], dtype=model.context.weights.dtype, device=device)
+        outputs = {n: zeros(*shapes.output_shape, dtype=shapes.output_dtype) for n, shapes in builder.shapes.items()}
         self._breaks = StepMetadata(
-            {n: _GraphBreak(n, zeros(layer.num_heads, layer.value_dim), self._cut) for n, layer in layers.items()},
+            {n: _GraphBreak(n, each, self._cut) for n, each in outputs.items()},
             _GraphBreak(None, zeros(state.heads * state.spec.value_dim), self._cut) if state else None,
         )
 

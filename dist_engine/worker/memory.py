@@ -1,6 +1,5 @@
 """The memory model: how large a rank's KV cache is, or what to change if that is too small. `plan` uses it too."""
 
-import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import psutil
 import torch
 
 from dist_engine.attention.cache import CacheMemory
-from dist_engine.attention.dcp import scratch_shape
+from dist_engine.attention.groups import scratch_bytes
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
@@ -44,7 +43,7 @@ def gpu_budget(config: EngineConfig, gpu_bytes: float) -> int:
 
 
 def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
-    """What a real start measures: the largest step, the token and block tables, and DCP's scratch."""
+    """What a real start measures: the largest step, the token and block tables, and attention's scratch."""
     model, tokens, item = config.model, config.max_num_batched_tokens, getattr(torch, config.dtype).itemsize
     groups, layout = RankShapes.of_each_cache_group(config, rank), TokenLayout.of(config)
     widths = [4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim for shapes in groups]
@@ -65,7 +64,7 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     tables = (
         4 * config.max_num_seqs * (config.max_model_len + 2 * len(groups) * layout.blocks_for(config.max_model_len))
     )
-    return step + tables + (math.prod(scratch_shape(groups, layout, config.max_model_len)) if config.dcp > 1 else 0)
+    return step + tables + scratch_bytes(config, rank)
 
 
 def slabs_in(cache: CacheMemory, size: int) -> int:

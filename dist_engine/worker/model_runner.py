@@ -9,12 +9,10 @@ import torch
 
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import AttentionBackend
-from dist_engine.attention.dcp import scratch_shape
-from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.groups import group_attention
 from dist_engine.attention.state import DraftRollback
 from dist_engine.models.base import FEATURES, Model
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
-from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import ON_DEVICE, Admission, Masks, Sampling, SchedulerOutput, StepResult
 from dist_engine.worker import cuda_graphs
 from dist_engine.worker.batch_builder import BatchBuilder
@@ -44,17 +42,13 @@ class ModelRunner:
         config = self._config = context.config
         self.memory = CacheMemory(config, context.rank)
         inputs = self.inputs = InputBatch(config, self.memory, device)
-        scratch = None
-        if config.dcp > 1:  # before the cache is sized
-            shapes = RankShapes.of_each_cache_group(config, context.rank)
-            size = scratch_shape(shapes, TokenLayout.of(config), config.max_model_len)
-            scratch = torch.empty(size, dtype=torch.uint8, device=device)
-        self.target = GraphedModel(model, BatchBuilder(model, backend, inputs, scratch), inputs, context.rank.is_leader)
+        groups = group_attention(config, context.rank, context.groups, backend, device)
+        self.target = GraphedModel(model, BatchBuilder(model, backend, inputs, groups), inputs, context.rank.is_leader)
         self._activations, self.models = self.target.builder.activations, [self.target]
         self._drafting: Drafting | None = None
         if drafter:
             self.models.append(
-                own := GraphedModel(drafter, BatchBuilder(drafter, backend, inputs, scratch), inputs, False)
+                own := GraphedModel(drafter, BatchBuilder(drafter, backend, inputs, groups), inputs, False)
             )
             if drafter.reads_hidden:
                 self._drafting = HeadDrafting(own, inputs, self._activations.passed_on[FEATURES])

@@ -113,6 +113,9 @@ class Worker:
             for step in self._small_steps(logprobs=1):
                 self._rehearse(step)
             self._rehearse(dummy(crowd, _WARM_UP_SAMPLING[-1]))
+            # After a prefix, MLA takes a form that needs more memory for each token.
+            if prefix := max(min(config.model.mla_prefix, config.max_model_len - max(crowd)), 0):
+                self._rehearse(dummy(crowd, Sampling(), prefix))
             # With the whole context behind it, since some backends' scratch grows with that.
             chunk = min(tokens, config.max_model_len, 256)
             self._rehearse(dummy([chunk], _WARM_UP_SAMPLING[-1], config.max_model_len - chunk))

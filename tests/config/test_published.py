@@ -23,10 +23,8 @@ MODELS = sorted(each.name for each in FOLDER.iterdir()) if FOLDER else []
 LINES = (FOLDER.parent / "launch-lines.txt").read_text().splitlines() if FOLDER else []
 # What the engine lacks for a model, as its refusal must name it.
 LACKING = {
-    "deepseek-ai--DeepSeek-V3.2": "Architecture DeepseekV32ForCausalLM",
     "deepseek-ai--DeepSeek-V4-Flash": "Architecture DeepseekV4ForCausalLM",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Architecture NemotronHForCausalLM",
-    "zai-org--GLM-5.2-FP8": "Architecture GlmMoeDsaForCausalLM",
     "moonshotai--Kimi-K2.5": "Quantization .* int4",
     "nvidia--Gemma-4-31B-IT-NVFP4": "Quantization .*NVFP4",
     "nvidia--Qwen3-235B-A22B-NVFP4": "Quantization .*NVFP4",

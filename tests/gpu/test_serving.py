@@ -99,7 +99,8 @@ def stale_token_ids(batch):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers_in_bfloat16(tiny, family):
-    model = tiny(family, initializer_range=0.1)
+    # Of 12 picks, one that flips in 16 bits moves even transformers' own results by twice the bound.
+    model = tiny(family, initializer_range=0.1, **{"index_topk": 128} if "index_topk" in FAMILIES[family] else {})
     with start_on_gpu(model, dtype="bfloat16", distributed_executor_backend="inline") as llm:
         assert_close_to_reference(model, serve_some(llm, model))
 

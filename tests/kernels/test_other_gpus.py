@@ -45,11 +45,11 @@ def test_the_kernels_compile_and_fit_the_shared_memory(target):
 @pytest.mark.parametrize(
     ("target", "unused"),
     [
-        ("sm80", ("hopper_prefill.", "fp8.")),
-        ("sm89", ("hopper_prefill.", "fp8.")),
+        ("sm80", ("hopper_", "fp8.")),
+        ("sm89", ("hopper_", "fp8.")),
         ("sm90", ()),
-        ("sm100", ("hopper_prefill.",)),
-        ("sm120", ("hopper_prefill.",)),
+        ("sm100", ("hopper_",)),
+        ("sm120", ("hopper_",)),
     ],
 )
 def test_no_kernel_is_left_out(target, unused):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from dist_engine.attention.backends.torch_backend import TorchBackend
 from dist_engine.attention.cache import CacheMemory
+from dist_engine.attention.groups import group_attention
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -65,9 +66,10 @@ class Rank:
         load_drafter(self.drafter, lambda done: None)
         self._layout, memory = CacheLayout.of(config), CacheMemory(config, rank)
         self._inputs = InputBatch(config, memory, CPU)
+        attention = group_attention(config, rank, groups, TorchBackend(), CPU)
         caches, self._builders = memory.allocate(len(self._layout.blocks_per_slab), CPU), {}
         for model in (self.target, self.drafter):
-            builder = self._builders[model] = BatchBuilder(model, TorchBackend(), self._inputs, None)
+            builder = self._builders[model] = BatchBuilder(model, TorchBackend(), self._inputs, attention)
             builder.caches, builder.state_caches = caches
 
     def admit(self, tokens):

@@ -17,6 +17,7 @@ from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateBat
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.rotary import HeadNorms, Rotary
+from tests.support.mla_launches import mla_launches
 
 # Query heads, KV heads, head size and value size.
 HEADS = {
@@ -144,7 +145,7 @@ def launches(capability, everything):
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):
-        calls.append(partial(delta_net, dtype))
+        calls += [partial(delta_net, dtype), *mla_launches(dtype, has_fp8, everything)]
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))
             if everything:
