@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.packed import PackedTensor
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 SMALLEST_SCALE = 1e-12
+# Up to here the inputs are not rounded to FP8, so that verifying a few drafts is as precise as decoding one token.
+WEIGHT_ONLY_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Fp8Tensor:
         return self.values.shape
 
     @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    @property
     def is_cuda(self) -> bool:
         return self.values.is_cuda
 
@@ -48,19 +55,22 @@ class Fp8Tensor:
         return Fp8Tensor(self.values.view(shape), self.scales.view(len(self.scales), *shape[:-1]), self.group)
 
 
-Matrix = Tensor | Fp8Tensor
+Matrix = Tensor | Fp8Tensor | PackedTensor
 
 
 def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
     """Values, scales and group as the kernels take them. The group is 0 unless a row has several scales."""
     if isinstance(matrix, Tensor):
         return matrix, None, 0
+    assert isinstance(matrix, Fp8Tensor)
     return matrix.values, matrix.scales, matrix.group if len(matrix.scales) > 1 else 0
 
 
 def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, Tensor):
         return matrix
+    if isinstance(matrix, PackedTensor):
+        return matrix.dequantized(dtype)
     wide, scales = matrix.values.float(), matrix.scales.movedim(0, -1)
     whole = wide.shape[-1] // matrix.group
     wide[..., : whole * matrix.group].unflatten(-1, (whole, matrix.group)).mul_(scales[..., :whole, None])

@@ -4,6 +4,8 @@ By default each rank holds a slice of every expert's width. Under expert paralle
 replica holds some whole experts, and the replicas exchange their tokens.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,8 +16,10 @@ from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import UnquantizedLinear
+from dist_engine.layers.quantization import QuantizationMethod
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice
+from dist_engine.layers.weights import Weights
 from dist_engine.parallel.layout import split_evenly
 
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
@@ -66,11 +70,8 @@ class FusedMoE:
         weights.elsewhere.update(each for expert in range(spec.count) if expert not in held for each in names[expert])
         gate_up = [Slice(each, (spec.width, hidden), own) for expert in held for each in names[expert][:2]]
         down = [Slice(names[expert][2], (hidden, spec.width), columns=own) for expert in held]
-        self._method, nothing = weights.method_for(gate_up + down), torch.empty(0, device=weights.device)
-        self._gate_up = (weights.matrix(self._method, gate_up) if held else nothing).view(
-            len(held), 2 * len(own), hidden
-        )
-        self._down = (weights.matrix(self._method, down) if held else nothing).view(len(held), hidden, len(own))
+        self._method, self._gate_up = _declare_matrices(weights, gate_up, len(held), 2 * len(own), hidden)
+        _, self._down = _declare_matrices(weights, down, len(held), hidden, len(own))
         self._biases = _declare_biases(context, name, spec, held, own) if bias else NO_BIASES
         self._router, self._first = router, held.start
         self._activation, self._replicas = activation or context.model.activation, context.groups.dp
@@ -95,6 +96,14 @@ class FusedMoE:
         return self._method.experts(
             x, ids, weights, self._gate_up, self._down, self._first, self._activation, self._biases
         )
+
+
+def _declare_matrices(
+    weights: Weights, slices: list[Slice], held: int, height: int, width: int
+) -> tuple[QuantizationMethod[Any], Any]:
+    method = weights.method_for(slices)
+    stacked = weights.matrix(method, slices, held) if held else torch.empty(0, device=weights.device)
+    return method, stacked.view(held, height, width)
 
 
 def _declare_biases(context: BuildContext, name: str, spec: MoESpec, held: range, own: range) -> ExpertBiases:

@@ -33,11 +33,12 @@ class Stored:
     file: Path
     key: str
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # under safetensors' name
     expert: tuple[int, ...] = ()
     first_row: int = 0
     row_step: int = 1  # 2 where a gate's rows alternate with the others
     transposed: bool = False  # saved as [in, out]. `shape` and the rows are still those of [out, in].
+    packed: bool = False  # its items each hold several weights, and `shape` counts the weights
 
 
 class WeightSource(Protocol):

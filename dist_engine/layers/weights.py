@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dist_engine.layers.quantization import UNQUANTIZED, QuantizationMethod
+from dist_engine.layers.quantization import UNQUANTIZED, Quantization, QuantizationMethod
+from dist_engine.layers.quantization.base import Stack
 from dist_engine.layers.source import Slice, WeightSource
 
 
@@ -24,9 +25,9 @@ class Weights:
     """One rank's weights. On the meta device it only counts. With no `source` at hand, it goes by the config."""
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, method: QuantizationMethod[Any], source: WeightSource | None
+        self, dtype: torch.dtype, device: torch.device, quantization: Quantization, source: WeightSource | None
     ) -> None:
-        self.dtype, self.device, self.method, self.source = dtype, device, method, source
+        self.dtype, self.device, self.quantization, self.source = dtype, device, quantization, source
         self.targets: list[Target] = []
         self.elsewhere: set[str] = set()  # the model's tensors of which this rank holds nothing
         self.other_stages: tuple[str, ...] = ()  # how the names begin that other pipeline stages hold
@@ -44,15 +45,15 @@ class Weights:
         return self.tensor(Slice(name, (size,)), dtype=dtype)
 
     def method_for(self, slices: Sequence[Slice]) -> QuantizationMethod[Any]:
-        """Matrices that are used together are quantized only if all of them are."""
-        filled = slices and all(part.ranges[1] for part in slices) and any(part.ranges[0] for part in slices)
-        covered = filled and all(self.method.covers(part.name, self.source) for part in slices)
-        return self.method if covered else UNQUANTIZED
+        """Slices that are stacked are quantized only if all of them are, and in the same format."""
+        if not (slices and all(part.ranges[1] for part in slices) and any(part.ranges[0] for part in slices)):
+            return UNQUANTIZED
+        methods = {self.quantization.method_for(name, self.source) for name in {part.name for part in slices}}
+        return methods.pop() if len(methods) == 1 else UNQUANTIZED
 
-    def matrix(self, method: QuantizationMethod[Any], slices: Sequence[Slice]) -> Any:
+    def matrix(self, method: QuantizationMethod[Any], slices: Sequence[Slice], experts: int = 1) -> Any:
         """These slices, one below the other, in the method's own form."""
-        height = sum(len(part.ranges[0]) for part in slices)
-        matrix = method.create_weight(height, slices[0].ranges[1], self.dtype, self._allocate)
+        matrix = method.create_weight(Stack(slices, experts, self.dtype, self.source), self._allocate)
         self._aim(slices, method, matrix)
         return matrix
 

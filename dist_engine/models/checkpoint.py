@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from torch import Tensor
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
 from dist_engine.layers.embedding import EMBEDDING, HEAD
-from dist_engine.layers.quantization import QuantizationMethod
+from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.source import Slice, Stored
 from dist_engine.layers.weights import Target, Weights
 from dist_engine.models.base import Model
@@ -37,12 +36,10 @@ _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_
 
 
 class Checkpoint:
-    """The `WeightSource` of some files. `method` is the format that config.json gives them."""
+    """The `WeightSource` of some files. `quantization` has the formats that config.json gives them."""
 
-    def __init__(
-        self, paths: list[Path], model: ModelSpec, family: type[Model], method: QuantizationMethod[Any]
-    ) -> None:
-        self._model, self._family, self._method = model, family, method
+    def __init__(self, paths: list[Path], model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
+        self._model, self._family, self._quantization = model, family, quantization
         self._by_key: dict[str, Stored] = {}
         self._by_name: dict[str, Stored] = {}
         self._cache_scales: dict[tuple[str, str], float] = {}
@@ -55,7 +52,9 @@ class Checkpoint:
             self._by_name[EMBEDDING] = self._by_name.pop(HEAD)
 
     def _list(self, stored: Stored) -> None:
-        self._by_key[renamed := stored.key] = stored
+        self._by_key[stored.key] = stored
+        recognized = self._quantization.recognize(stored)
+        renamed, stored = recognized or (stored.key, stored)
         for pattern, replacement in (*_RENAMES, *self._family.renames):
             renamed = re.sub(pattern, replacement, renamed)
         if (name := self.select(renamed)) is None:
@@ -63,8 +62,8 @@ class Checkpoint:
         if match := _CACHE_SCALE.fullmatch(name):
             for kind in match[2] or match[3]:
                 self._cache_scales[match[1], kind] = float(self.read(stored).float().max())
-        elif not (".rotary_emb." in name or self._method.is_auxiliary(name)):  # old files store RoPE's frequencies
-            if not self._method.explains(stored):
+        elif not (".rotary_emb." in name or self._quantization.is_auxiliary(name)):  # old files have RoPE's tables
+            if not recognized:
                 raise Refusal(
                     f"Tensor {stored.key} in {stored.file.name} is {stored.dtype}, which config.json does not explain."
                 )
@@ -78,7 +77,7 @@ class Checkpoint:
     def _unstack(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         shape = stored.shape
         if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(shape) == (2 if fused["bias"] else 3):
-            transposed = not fused["bias"] and self._is_transposed(fused["kind"], shape)
+            transposed = not (fused["bias"] or stored.packed) and self._is_transposed(fused["kind"], shape)
             each = replace(stored, shape=shape[:0:-1] if transposed else shape[1:], transposed=transposed)
             for expert in range(shape[0]):
                 own_name = f"{fused['prefix']}.{expert}.{fused['kind']}.{'bias' if fused['bias'] else 'weight'}"
@@ -115,7 +114,9 @@ class Checkpoint:
         return file.read(stored, *ranges) if ranges else file.whole(stored.key)
 
     def read_dequantized(self, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
-        return self._method.read_dequantized(self, stored, part, dtype)
+        method = self._quantization.reader_of(part.name, stored, self)
+        assert method is not None
+        return method.read_dequantized(self, stored, part, dtype)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         keys, values = (self._cache_scales.get((attention, kind), 1.0) for kind in "kv")
@@ -128,11 +129,13 @@ class Checkpoint:
         problems = [f"{name} is missing" for name in sorted(wanted.keys() - self._by_name.keys())]
         for name, stored in self._by_name.items():
             if name not in wanted and name not in weights.elsewhere and not name.startswith(weights.other_stages):
-                problems.append(f"{stored.key} is not part of the model")
+                if not self._quantization.is_filler(stored, self):
+                    problems.append(f"{stored.key} is not part of the model")
             elif wanted.get(name, stored.shape) != stored.shape:
                 problems.append(f"{name} has shape {list(stored.shape)} in place of {list(wanted[name])}")
-            elif problem := self._method.problem(stored, self):
-                problems.append(problem)
+            elif not self._quantization.reader_of(name, stored, self):
+                kind = "in 4 bits" if stored.packed else "FP8"
+                problems.append(f"{stored.key} is {kind}, and has no scales in the shape that config.json gives them")
         if problems:
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise Refusal(

@@ -11,6 +11,9 @@ from torch import Tensor
 from dist_engine.errors import Refusal, quote
 from dist_engine.layers.source import Stored
 
+_TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+_TYPES |= {torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.uint8: "U8"}
+
 
 class WeightFile:
     def __init__(self, path: Path) -> None:
@@ -32,7 +35,7 @@ class WeightFile:
     def contents(self) -> Iterator[Stored]:
         if self._pickled is not None:
             tensors = ((key, x) for key, x in self._pickled.items() if isinstance(x, Tensor))
-            return (Stored(self.path, key, tuple(x.shape), str(x.dtype)) for key, x in tensors)
+            return (Stored(self.path, key, tuple(x.shape), _TYPES.get(x.dtype, str(x.dtype))) for key, x in tensors)
         parts = ((key, self._safe.get_slice(key)) for key in self._safe.keys())  # noqa: SIM118 - not a dict
         return (Stored(self.path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts)
 

@@ -25,17 +25,8 @@ LINES = (FOLDER.parent / "launch-lines.txt").read_text().splitlines() if FOLDER 
 LACKING = {
     "deepseek-ai--DeepSeek-V4-Flash": "Architecture DeepseekV4ForCausalLM",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Architecture NemotronHForCausalLM",
-    "moonshotai--Kimi-K2.5": "Quantization .* int4",
-    "nvidia--Gemma-4-31B-IT-NVFP4": "Quantization .*NVFP4",
-    "nvidia--Qwen3-235B-A22B-NVFP4": "Quantization .*NVFP4",
-    "nvidia--Qwen3.6-27B-NVFP4": "Quantization 'modelopt'",
-    "openai--gpt-oss-120b": "Quantization 'mxfp4'",
 }
 IN_16_BITS = {"quantization_config": None}
-
-
-def lacks_architecture(model):
-    return LACKING.get(model, "").startswith("Architecture")
 
 
 @pytest.mark.parametrize("model", [each for each in MODELS if each in LACKING])
@@ -58,7 +49,7 @@ def count_text_parameters(folder):
     return body + (0 if config.tie_word_embeddings else text.vocab_size * text.hidden_size)
 
 
-@pytest.mark.parametrize("model", [each for each in MODELS if not lacks_architecture(each)])
+@pytest.mark.parametrize("model", [each for each in MODELS if each not in LACKING])
 def test_a_model_has_as_many_weights_as_in_transformers(model):
     config = resolve(
         Settings(model=str(FOLDER / model), hf_overrides=IN_16_BITS, dtype="float32", max_model_len=2), "cpu"
@@ -74,12 +65,6 @@ def test_a_launch_line_passes_check_but_for_what_we_lack(line, capsys):
     if model in LACKING:
         with pytest.raises(Refusal, match=f"^{LACKING[model]}"):
             run(command + flags)
-        if lacks_architecture(model):
-            return
-        flags += ["--hf-overrides", json.dumps(IN_16_BITS)]
-    if "--pipeline-parallel-size" in flags:
-        with pytest.raises(Refusal, match="^--pipeline-parallel-size 2 is not supported[^\n]*$"):
-            run(command + flags)
-        flags[flags.index("--pipeline-parallel-size") + 1] = "1"
+        return
     capsys.readouterr()
     assert run(command + flags) == 0 and json.loads(capsys.readouterr().out)["ok"]

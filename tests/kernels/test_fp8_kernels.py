@@ -1,4 +1,4 @@
-"""Against the references on the same FP8 weights. Batches also round their inputs to FP8, which errs by about 3%."""
+"""Against the references on the same FP8 weights. More than 8 tokens are rounded to FP8 too, which errs by 3%."""
 
 import pytest
 import torch
@@ -29,13 +29,15 @@ def error(seen, wanted):
 
 
 @pytest.mark.parametrize("group", [None, 128, 32, 8])
-@pytest.mark.parametrize(("tokens", "activation"), [(1, None), (1, "silu"), (5, "silu"), (40, None), (150, None)])
+@pytest.mark.parametrize(
+    ("tokens", "activation"), [(1, None), (1, "silu"), (8, "silu"), (9, "silu"), (40, None), (150, None)]
+)
 def test_an_fp8_linear_layer_equals_its_reference(tokens, activation, group):
     weight, bias = matrix(96, 592, group=group), randn(96, dtype=DTYPE) / 4
     x, update, norm_weight = randn(tokens, 592, dtype=DTYPE), randn(tokens, 592, dtype=DTYPE), randn(592, dtype=DTYPE)
     arguments = (AddNorm(x, update, norm_weight, 1e-5, 0.5), weight, bias, activation)
     (seen, seen_sum), (wanted, wanted_sum) = fp8_norm_linear.on_gpu(*arguments), fp8_norm_linear.reference(*arguments)
-    assert error(seen, wanted) < (0.01 if tokens == 1 else 0.05)
+    assert error(seen, wanted) < (0.01 if tokens <= 8 else 0.05)
     assert_close(seen_sum, wanted_sum)
 
 
@@ -46,10 +48,10 @@ def test_inputs_that_fp8_holds_exactly_give_the_exact_result(group):
     assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < 0.01
 
 
-@pytest.mark.parametrize("tokens", [1, 100])
+@pytest.mark.parametrize("tokens", [1, 8, 100])
 def test_an_fp8_mlp_equals_its_reference(tokens):
     arguments = (randn(tokens, 64, dtype=DTYPE), matrix(320, 64), None, matrix(64, 160), None, "silu")
-    assert error(fp8_mlp.on_gpu(*arguments), fp8_mlp.reference(*arguments)) < 0.06
+    assert error(fp8_mlp.on_gpu(*arguments), fp8_mlp.reference(*arguments)) < (0.01 if tokens <= 8 else 0.06)
 
 
 @pytest.mark.parametrize("group", [None, 64])

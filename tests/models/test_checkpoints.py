@@ -136,7 +136,7 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tiny, tmp_path):
     [
         ({"architectures": ["LlavaForConditionalGeneration"]}, "LlavaForConditionalGeneration"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "'hqq'"),
         (
             {
                 "quantization_config": {

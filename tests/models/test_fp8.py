@@ -70,8 +70,8 @@ def test_modelopts_fp8_is_found_in_its_own_file(tiny, tmp_path):
     own = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8", "exclude_modules": ["lm_head"]}}
     (path / "hf_quant_config.json").write_text(json.dumps(own))
     check(Tiny(path, model.model), tp=2)
-    (path / "hf_quant_config.json").write_text(json.dumps(own).replace("FP8", "NVFP4"))
-    with pytest.raises(Refusal, match="NVFP4 is not supported"):
+    (path / "hf_quant_config.json").write_text(json.dumps(own).replace("FP8", "INT4_AWQ"))
+    with pytest.raises(Refusal, match="INT4_AWQ is not supported"):
         start(path)
 
 

@@ -1,5 +1,6 @@
 """Calls of every Triton kernel at real models' shapes, for `offline_build`. Tensors have no memory there."""
 
+import math
 from functools import partial
 from itertools import product
 
@@ -16,6 +17,7 @@ from dist_engine.kernels.activation import CLAMPED_SWIGLU
 from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateBatch, StateCache
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from tests.support.mla_launches import mla_launches
 
@@ -47,7 +49,7 @@ def matrix(*shape, dtype, group=None):
     if group is None:
         return torch.empty(shape, dtype=dtype)
     group = group or shape[-1]
-    return Fp8Tensor(torch.empty(shape, dtype=FP8), torch.empty(shape[-1] // group, *shape[:-1]), group)
+    return Fp8Tensor(torch.empty(shape, dtype=FP8), torch.empty(-(-shape[-1] // group), *shape[:-1]), group)
 
 
 def mlp(tokens, dtype, group=None):
@@ -71,6 +73,44 @@ def moe(tokens, dtype, group=None):
     ids, weights = registry.select_experts.on_gpu(torch.empty(tokens, 128, dtype=dtype), None, spec)
     gate_up, down = (matrix(128, *shape, dtype=dtype, group=group) for shape in ((2 * 768, 2048), (2048, 768)))
     registry.fused_experts.on_gpu(torch.empty(tokens, 2048, dtype=dtype), ids, weights, gate_up, down, 0, "silu")
+
+
+def quantized(form, *shape, dtype):
+    """`form` is a kind of weights and their group."""
+    (kind, group), rows = form, math.prod(shape[:-1])
+    if kind == "fp8":
+        return matrix(*shape, dtype=dtype, group=group)
+    stacked = PackedTensor.empty(kind, rows, shape[-1], group, dtype, lambda size, of: torch.empty(size, dtype=of))
+    return stacked.view(*shape) if len(shape) == 3 else stacked
+
+
+def weight_only_mlp(tokens, dtype, form):
+    """Qwen2.5-7B's."""
+    x = torch.empty(tokens, 3584, dtype=dtype)
+    gate_up, down = (quantized(form, *shape, dtype=dtype) for shape in ((2 * 18944, 3584), (3584, 18944)))
+    inner, _ = registry.packed_norm_linear.on_gpu(AddNorm(x, x, x[0], 1e-6), gate_up, None, "silu")
+    registry.packed_linear.on_gpu(inner, down)
+
+
+def weight_only_moe(tokens, dtype, form):
+    """gpt-oss-20b's."""
+    x, gate_up, down = (
+        torch.empty(tokens, 2880, dtype=dtype),
+        *(quantized(form, 32, n, 2880, dtype=dtype) for n in (5760, 2880)),
+    )
+    biases, ids, weights = (x.new_empty(32, 5760), x.new_empty(32, 2880)), ints(tokens, 4), torch.empty(tokens, 4)
+    registry.fused_experts.on_gpu(x, ids, weights, gate_up, down, 0, CLAMPED_SWIGLU, biases)
+
+
+def weight_only(everything):
+    """By default each form with one count of tokens. The largest tiles are for 128 in an MLP, and 2,048 in experts."""
+    if everything:
+        forms = [("int4", 32), ("uint4", 128), ("uint4", 16), ("fp4", 32), ("fp4", 16), ("fp8", 0), ("fp8", 128)]
+        cases = product((1, 4, 8, 32, 128, 2048), (torch.bfloat16, torch.float16, torch.float32), forms)
+        return [partial(layer, *case) for case in cases for layer in (weight_only_mlp, weight_only_moe)]
+    dense = {1: ("uint4", 128), 8: ("fp8", 128), 128: ("int4", 32), 2048: ("fp4", 16)}
+    calls = [partial(weight_only_mlp, tokens, torch.bfloat16, form) for tokens, form in dense.items()]
+    return [*calls, partial(weight_only_moe, 2048, torch.bfloat16, ("fp4", 32))]
 
 
 def rotary(dtype, cache_dtype):
@@ -142,6 +182,7 @@ def launches(capability, everything):
         return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
     calls = [partial(small_kernels, half), partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
+    calls += weight_only(everything)
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, Fp8Tensor, dequantized, has_fp8_gemm, unpacked
+from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, WEIGHT_ONLY_TOKENS, Fp8Tensor, has_fp8_gemm, unpacked
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.triton import weight_only
 from dist_engine.kernels.triton.activation import apply_gate, epilogue
-from dist_engine.kernels.triton.gemm import cublas_linear
 from dist_engine.kernels.triton.gemv import gemv
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
-from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
+from dist_engine.kernels.triton.norm import pending_sum
 
 _LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
 # Up to here the time goes to reading the weights.
@@ -219,12 +219,13 @@ def _multiply(
 def _linear(
     x: Tensor, weight: Fp8Tensor, bias: Tensor | None, activation: str | None, norm: AddNorm | None
 ) -> tuple[Tensor, Tensor]:
-    if not is_native(weight, x.dtype):
-        # Not our kernels, which under PDL read their weights before the kernel that writes these has ended.
-        x, residual = add_rms_norm(norm) if norm else (x, x)
-        return cublas_linear(x, dequantized(weight, x.dtype), bias, activation), residual
-    if len(x) == 1:
+    native = is_native(weight, x.dtype)
+    if native and len(x) == 1:
         return gemv(x, weight, bias, activation, norm)
+    if not native or (len(x) <= WEIGHT_ONLY_TOKENS and weight_only.suits(weight)):
+        if norm:
+            return weight_only.norm_linear(norm, weight, bias, activation)
+        return weight_only.linear(x, weight, bias, activation), x
     quantized, residual = quantize(x, norm)
     return _multiply(weight, bias, quantized, x.dtype, activation), residual
 
@@ -239,7 +240,7 @@ def _mlp(
     norm: AddNorm | None,
 ) -> tuple[Tensor, Tensor]:
     # cuBLAS cannot apply the activation, so that joins the pass that quantizes its result.
-    if len(x) > 1 and _suits_cublas(gate_up, x.dtype) and _suits_cublas(down, x.dtype):
+    if len(x) > WEIGHT_ONLY_TOKENS and _suits_cublas(gate_up, x.dtype) and _suits_cublas(down, x.dtype):
         quantized, residual = quantize(x, norm)
         return _multiply(
             down, down_bias, _gated_in_fp8(gate_up, gate_up_bias, quantized, activation), x.dtype

@@ -1,61 +1,65 @@
 """What a weight format must provide."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.experts import ExpertBiases
+from dist_engine.kernels.fp8 import Matrix
+from dist_engine.kernels.packed import Allocate
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice, Stored, WeightSource
-from dist_engine.parallel.layout import split_width
 
 # A matrix [out, in] in the format's own form. It can be sliced by rows, and viewed as [experts, out, in].
-W = TypeVar("W")
-Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+W = TypeVar("W", bound=Matrix)
 
-_FLOAT_TYPES = {"F64", "F32", "F16", "BF16", "torch.float64", "torch.float32", "torch.float16", "torch.bfloat16"}
+
+class Stack(NamedTuple):
+    """Slices with the same columns, one below the other."""
+
+    slices: Sequence[Slice]
+    matrices: int  # how many they make: one for each expert
+    dtype: torch.dtype  # of the inputs
+    source: WeightSource | None
+
+    @property
+    def height(self) -> int:
+        return sum(len(part.ranges[0]) for part in self.slices)
+
+    @property
+    def columns(self) -> range:
+        return self.slices[0].ranges[1]
 
 
 class QuantizationMethod(ABC, Generic[W]):
-    """The defaults suit a checkpoint of plain floats."""
+    alignment = 16  # the columns at whose multiples a matrix is best cut
 
-    def notes(self, device: torch.device, dtype: torch.dtype) -> list[str]:
-        """For the start-up log: how the format runs on this device."""
+    def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Proves its kernels on this device, and says for the start-up log how the format runs there."""
         return []
 
     # The checkpoint.
 
-    def is_auxiliary(self, name: str) -> bool:
-        """Whether a tensor belongs to the format, as a scale does, and not to the model."""
-        return False
+    @abstractmethod
+    def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
+        """If a saved tensor can hold this format's weights: the key and the shape that they would have in 16 bits."""
 
-    def explains(self, stored: Stored) -> bool:
-        """Whether a checkpoint in this format can hold a tensor of that type."""
-        return stored.dtype in _FLOAT_TYPES
+    @abstractmethod
+    def reads(self, stored: Stored, source: WeightSource) -> bool:
+        """Whether a recognized tensor is in this format, with all that belongs to it in the right shapes."""
 
-    def problem(self, stored: Stored, source: WeightSource) -> str | None:
-        """Why a tensor of the right shape cannot be read, if it cannot."""
-        return None
-
+    @abstractmethod
     def read_dequantized(self, source: WeightSource, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
         """A slice for a layer that keeps it unquantized."""
-        return source.read(stored, *part.ranges)
 
     # A layer's weights.
 
-    def covers(self, name: str, source: WeightSource | None) -> bool:
-        """Whether this matrix is kept in the format."""
-        return True
-
-    def split_width(self, width: int, parts: int) -> list[range]:
-        """An MLP's width for each TP rank."""
-        return split_width(width, parts)
-
     @abstractmethod
-    def create_weight(self, height: int, columns: range, dtype: torch.dtype, allocate: Allocate) -> W: ...
+    def create_weight(self, stack: Stack, allocate: Allocate) -> W: ...
 
     @abstractmethod
     def load(self, weight: W, source: WeightSource, stored: Stored, part: Slice) -> None: ...
@@ -74,16 +78,26 @@ class QuantizationMethod(ABC, Generic[W]):
     ) -> Tensor:
         return self.linear(self.linear(x, gate_up, gate_up_bias, activation), down, down_bias)
 
-    @abstractmethod
     def experts(
         self,
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
         gate_up: W,
-        down: W,
+        down: Matrix,
         first: int,
         activation: str,
         biases: ExpertBiases,
     ) -> Tensor:
-        """As the kernel `fused_experts`."""
+        """`down` can be in another format."""
+        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)
+
+
+def prove_weight_only(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the weight-only kernels cannot serve such weights on this device, if they cannot."""
+    if device.type == "cpu":
+        return "the weight-only kernels need a GPU"
+    from dist_engine.kernels.triton.weight_only_proof import prove  # Triton is imported only where it runs
+
+    failure = prove(kind, group, device, dtype)
+    return failure and f"the weight-only kernels failed their proof ({failure})"

@@ -1,69 +1,50 @@
 """FP8 weights with a scale for each tensor, row or block, as saved or converted while loading."""
 
 import math
-import re
 
 import torch
 from torch import Tensor
 
-from dist_engine.config.model import Fp8Spec
+from dist_engine.config.quantization import Fp8Format
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.experts import ExpertBiases
-from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized, has_fp8_gemm
-from dist_engine.layers.quantization.base import Allocate, QuantizationMethod
+from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor, dequantized, has_fp8_gemm
+from dist_engine.kernels.packed import Allocate
+from dist_engine.layers.quantization.base import QuantizationMethod, Stack, prove_weight_only
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice, Stored, WeightSource
-from dist_engine.parallel.layout import ceil_div, split_width
+from dist_engine.parallel.layout import ceil_div
 
-_FP8_TYPES = {"F8_E4M3", "torch.float8_e4m3fn"}
 # Both multiply the stored values, whatever their names say.
 _SCALE_ENDINGS = ("_scale_inv", "_scale")
-_WEIGHT_SCALE = re.compile(r"(weight|_proj)_scale(_inv)?$")
-# Inputs are scaled as they come, and the zero points of symmetric formats are zero.
-_UNUSED_SCALE = re.compile(r"[._](input_scale|activation_scale|q_scale|prob_scale|zero_point)$")
 
 
 class Fp8Method(QuantizationMethod[Fp8Tensor]):
-    def __init__(self, spec: Fp8Spec) -> None:
-        self._block, self._converts = spec.block, spec.converted
-        self._ignored = re.compile("|".join(spec.ignored)) if spec.ignored else None
+    def __init__(self, saved_as: Fp8Format) -> None:
+        self._block, self._converts = saved_as.block, saved_as.converted
+        if self._block:
+            self.alignment = self._block[1]
 
-    def notes(self, device: torch.device, dtype: torch.dtype) -> list[str]:
-        if has_fp8_gemm(device, dtype):
-            return ["Weights are FP8, and so are the GEMMs for batches"]
-        return ["Weights are FP8, dequantized a layer at a time: FP8 GEMMs need Hopper or later, and a 16-bit --dtype"]
+    def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        why = prove_weight_only("fp8", self._block[1] if self._block else 0, device, dtype)
+        if not has_fp8_gemm(device, dtype):
+            how = f"dequantized a layer at a time: {why}" if why else "with weight-only GEMMs"
+            return [f"Weights are FP8, {how}. FP8 GEMMs need Hopper or later, and a 16-bit --dtype"]
+        batches = f"all batches: {why}" if why else f"more than {WEIGHT_ONLY_TOKENS} tokens"
+        return [f"Weights are FP8, and so are the GEMMs for {batches}"]
 
-    def is_auxiliary(self, name: str) -> bool:
-        return not self._converts and bool(_WEIGHT_SCALE.search(name) or _UNUSED_SCALE.search(name))
+    def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
+        return (stored.key, stored) if stored.dtype == "F8_E4M3" and not self._converts else None
 
-    def explains(self, stored: Stored) -> bool:
-        return super().explains(stored) or (stored.dtype in _FP8_TYPES and not self._converts)
-
-    def problem(self, stored: Stored, source: WeightSource) -> str | None:
-        if stored.dtype in _FP8_TYPES and self._find_scales(stored, source) is None:
-            return f"{stored.key} is FP8, and has no scales in the shape that config.json gives them"
-        return None
+    def reads(self, stored: Stored, source: WeightSource) -> bool:
+        return self.recognize(stored) is not None and self._find_scales(stored, source) is not None
 
     def read_dequantized(self, source: WeightSource, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
-        if stored.dtype in _FP8_TYPES:
-            return dequantized(self._read(source, stored, part), dtype)
-        return source.read(stored, *part.ranges)
+        return dequantized(self._read(source, stored, part), dtype)
 
-    def covers(self, name: str, source: WeightSource | None) -> bool:
-        if source is None or self._converts:
-            return not (self._ignored and self._ignored.match(name.removesuffix(".weight")))
-        stored = source.find(name)
-        return stored is not None and stored.dtype in _FP8_TYPES
-
-    def split_width(self, width: int, parts: int) -> list[range]:
-        """Along the scales' blocks, unless those are too few to share out evenly."""
-        block = self._block[1] if self._block else 16
-        return split_width(width, parts, block if width >= 4 * block * parts else min(block, 32))
-
-    def create_weight(self, height: int, columns: range, dtype: torch.dtype, allocate: Allocate) -> Fp8Tensor:
-        group = self._group(columns)
-        scales = allocate((ceil_div(len(columns), group), height), torch.float32)
-        return Fp8Tensor(allocate((height, len(columns)), FP8), scales, group)
+    def create_weight(self, stack: Stack, allocate: Allocate) -> Fp8Tensor:
+        height, width, group = stack.height, len(stack.columns), self._group(stack.columns)
+        scales = allocate((ceil_div(width, group), height), torch.float32)
+        return Fp8Tensor(allocate((height, width), FP8), scales, group)
 
     def load(self, weight: Fp8Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
         if self._converts:
@@ -124,16 +105,3 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         if isinstance(x, Tensor):
             return kernels.fp8_mlp(x, gate_up, gate_up_bias, down, down_bias, activation)
         return x.fused_into(kernels.fp8_norm_mlp, gate_up, gate_up_bias, down, down_bias, activation)
-
-    def experts(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: Fp8Tensor,
-        down: Fp8Tensor,
-        first: int,
-        activation: str,
-        biases: ExpertBiases,
-    ) -> Tensor:
-        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)

@@ -4,15 +4,26 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.experts import ExpertBiases
-from dist_engine.layers.quantization.base import Allocate, QuantizationMethod
+from dist_engine.kernels.packed import Allocate
+from dist_engine.layers.quantization.base import QuantizationMethod, Stack
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice, Stored, WeightSource
 
+_FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+
 
 class UnquantizedMethod(QuantizationMethod[Tensor]):
-    def create_weight(self, height: int, columns: range, dtype: torch.dtype, allocate: Allocate) -> Tensor:
-        return allocate((height, len(columns)), dtype)
+    def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
+        return (stored.key, stored) if stored.dtype in _FLOAT_TYPES else None
+
+    def reads(self, stored: Stored, source: WeightSource) -> bool:
+        return stored.dtype in _FLOAT_TYPES
+
+    def read_dequantized(self, source: WeightSource, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
+        return source.read(stored, *part.ranges)
+
+    def create_weight(self, stack: Stack, allocate: Allocate) -> Tensor:
+        return allocate((stack.height, len(stack.columns)), stack.dtype)
 
     def load(self, weight: Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
         values = source.read_dequantized(stored, part, weight.dtype)
@@ -34,19 +45,6 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
         out = x.new_empty(*x.shape[:2], weight.shape[2]) if out is None else out
         torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
         return out
-
-    def experts(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: Tensor,
-        down: Tensor,
-        first: int,
-        activation: str,
-        biases: ExpertBiases,
-    ) -> Tensor:
-        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)
 
 
 UNQUANTIZED = UnquantizedMethod()

@@ -1,0 +1,119 @@
+"""The tiles of the weight-only kernels. `benchmarks/quantized.py --sweep` times their alternatives."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.packed import BLOCK
+from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
+
+# The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
+BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 768)
+# With more tokens, it takes less time to dequantize a dense layer for cuBLAS than cuBLAS gains.
+MOST_TOKENS = BUCKETS[-1]
+# What a kernel asks into L2 while the one before it still runs, which is 3 microseconds' worth on an H100.
+_PREFETCHED_BYTES = 8 << 20
+
+
+class Problem(NamedTuple):
+    """All that a tiling depends on."""
+
+    rows: int  # of one matrix, with a gate's
+    depth: int
+    kind: str
+    group: int
+    gated: bool
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    rows: int  # counting each slice of a row
+    slices: int
+    depth: int  # of a slice, in one step
+    warps: int
+    stages: int
+    splits: int = 1  # of the depth, over programs
+    prefetched: int = 0  # blocks of each row
+
+
+def _bucket(tokens: int) -> int:
+    return next((most for most in BUCKETS if tokens <= most), 8192)
+
+
+def dense_tiling(problem: Problem, tokens: int) -> Tiling:
+    return _dense_tiling(problem, _bucket(tokens))
+
+
+@cache
+def _dense_tiling(problem: Problem, tokens: int) -> Tiling:
+    tiling = _tile(problem, tokens, matrices=1)
+    programs = cdiv(problem.rows * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens)
+    splits = _splits(problem, tiling, programs) if tokens > 1 else 1
+    blocks = _PREFETCHED_BYTES // (problem.rows * splits * BLOCK // 2) if tokens <= 64 and problem.kind != "fp8" else 0
+    return tiling._replace(splits=splits, prefetched=min(blocks, 32 * tiling.warps))
+
+
+def expert_tiling(problem: Problem, tokens: int, active: int, held: int) -> Tiling:
+    return _expert_tiling(problem, _bucket(tokens), active, held)
+
+
+@cache
+def _expert_tiling(problem: Problem, tokens: int, active: int, held: int) -> Tiling:
+    """A tile has room for twice an expert's mean share of the tokens, so that few experts are read twice."""
+    share = min(tokens, max(next_power_of_2(cdiv(2 * tokens * active, held)), 8))
+    return _tile(problem, share, matrices=min(tokens * active, held))
+
+
+def _tile(problem: Problem, tokens: int, matrices: int) -> Tiling:
+    gpu = gpu_of(problem.device)
+    if tokens <= 8:
+        tiling = _few_tokens(problem, tokens, matrices * problem.rows / gpu.multiprocessors)
+    elif problem.dtype == torch.float32:
+        tiling = Tiling(16, 64, 1, BLOCK, 4, 2)
+    elif tokens <= 64 or not gpu.fits_tuned_tiles:
+        tiling = Tiling(min(tokens, 64), 128, 1, BLOCK, 4, 4 if tokens <= 32 else 3)
+    else:  # two of these just fit a multiprocessor, and one unpacks while the other multiplies
+        tiling = Tiling(128, 128, 1, BLOCK, 4, 3)
+    return fitted(problem, tiling)
+
+
+def _few_tokens(problem: Problem, tokens: int, rows_per_multiprocessor: float) -> Tiling:
+    """Slices add warps until there are enough to hide each other's waits.
+
+    A warp takes 32 rows, over which it spreads the cost of its inputs. FP8 leaves it the time to take 16.
+    """
+    slices = 1
+    while slices * tokens < 8 and rows_per_multiprocessor * slices < 512 and 4 * slices * BLOCK <= problem.depth:
+        slices *= 2
+    if problem.kind == "fp8":
+        return Tiling(tokens, 64, slices, BLOCK, 4, 4)
+    return Tiling(tokens, 128, slices, BLOCK, 4, 5) if slices == 8 else Tiling(tokens, 64, slices, BLOCK, 2, 5)
+
+
+def fitted(problem: Problem, tiling: Tiling) -> Tiling:
+    """Within what the kernels and the GPU's shared memory allow."""
+    # A gated tile has 8 rows of each half or more, and an FP8 step has one scale for a row.
+    rows = max(tiling.rows, 16 * tiling.slices * problem.gated)
+    depth = (
+        min(tiling.depth, problem.group & -problem.group) if problem.kind == "fp8" and problem.group else tiling.depth
+    )
+    inputs = max(tiling.tokens * tiling.slices, 8) * problem.dtype.itemsize * (3 if tiling.tokens == 1 else 1)
+    stage = depth * (inputs + rows * (1 if problem.kind == "fp8" else 0.75))
+    stages = max(min(tiling.stages, int(gpu_of(problem.device).shared_memory / stage)), 1)
+    return tiling._replace(rows=rows, depth=depth, stages=stages)
+
+
+def _splits(problem: Problem, tiling: Tiling, programs: int) -> int:
+    """The count that takes the fewest steps on the busiest multiprocessor, which needs about 12 warps to be full."""
+    steps, multiprocessors = cdiv(problem.depth, tiling.slices * tiling.depth), gpu_of(problem.device).multiprocessors
+
+    def cost(splits: int) -> float:
+        turns = max(cdiv(programs * splits, multiprocessors), 12 // tiling.warps if tiling.tokens <= 32 else 2)
+        # A program takes two steps to start. Splitting adds its stores, and a kernel that sums them.
+        return turns * (cdiv(steps, splits) + 2) + (splits > 1) * (turns * tiling.tokens / 32 + 8)
+
+    return min(range(1, min(steps, 16) + 1), key=cost)
