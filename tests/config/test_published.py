@@ -68,3 +68,31 @@ def test_a_launch_line_passes_check_but_for_what_we_lack(line, capsys):
         return
     capsys.readouterr()
     assert run(command + flags) == 0 and json.loads(capsys.readouterr().out)["ok"]
+
+
+# The share of a 16-bit copy's bytes that each holds: that of its format, and more for the layers that it leaves out.
+QUANTIZED = {
+    "MiniMaxAI--MiniMax-M2.7": (0.5, 0.53),
+    "Qwen--Qwen3-235B-A22B-FP8": (0.5, 0.53),
+    "Qwen--Qwen3-32B-FP8": (0.52, 0.55),
+    "deepseek-ai--DeepSeek-R1": (0.5, 0.53),
+    "moonshotai--Kimi-K2-Instruct": (0.5, 0.53),
+    "moonshotai--Kimi-K2.5": (4.5 / 16, 0.3),
+    "nvidia--Gemma-4-31B-IT-NVFP4": (0.49, 0.53),  # its attention is in 16 bits
+    "nvidia--Llama-3.1-70B-Instruct-FP8": (0.5, 0.53),
+    "nvidia--Qwen3-235B-A22B-NVFP4": (4.5 / 16, 0.3),
+    "nvidia--Qwen3.6-27B-NVFP4": (0.36, 0.42),  # its attention is in FP8
+    "openai--gpt-oss-120b": (4.25 / 16, 0.29),
+}
+
+
+@pytest.mark.usefixtures("without_interpreter")
+@pytest.mark.parametrize("model", [each for each in MODELS if each in QUANTIZED])
+def test_a_quantized_model_passes_check_and_is_planned_in_its_formats(model, capsys):
+    def planned(**overrides):
+        settings = Settings(model=str(FOLDER / model), hf_overrides=overrides, dtype="bfloat16", max_model_len=2)
+        return weight_bytes(resolve(settings, "cpu"), ParallelRank(0))
+
+    assert QUANTIZED[model][0] < planned() / planned(**IN_16_BITS) < QUANTIZED[model][1]
+    assert run(["check", str(FOLDER / model), "--device", "cpu", "--json"]) == 0
+    assert "Weights are" in capsys.readouterr().out

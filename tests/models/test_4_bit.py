@@ -11,9 +11,6 @@ from safetensors.torch import load_file
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
-from dist_engine.models.loader import build_model, load_weights, weight_bytes
-from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import ParallelRank
 from tests.support import library_packings
 from tests.support.checkpoints import Tiny
 from tests.support.engines import assert_equal_to_reference, generate, start
@@ -23,6 +20,7 @@ from tests.support.four_bit import (
     config_of,
     every,
     int4_weights,
+    loaded,
     packed_tensors,
     save_4_bit,
     save_with_compressed_tensors,
@@ -47,6 +45,7 @@ LAYOUTS = [
     {"tp": 2, "pipeline_parallel_size": 2},
 ]
 EXPERT_LAYOUTS = [{"tp": 2}, {"tp": 3, "ep": True}, {"tp": 5}, {"dp": 3, "ep": True}, {"tp": 1}]
+UP = "model.layers.1.mlp.up_proj"
 
 
 def sweep(layouts):
@@ -61,13 +60,6 @@ def sweep(layouts):
 def check(model, **settings):
     with start(model, block_size=4, max_num_batched_tokens=32, **settings) as llm:
         assert_equal_to_reference(model, generate(llm, model.prompts(1, 37), max_tokens=2))
-
-
-def loaded(path, tp=1, rank=0, **settings):
-    config = resolve(Settings(model=str(path), tensor_parallel_size=tp, **settings), "cpu")
-    model = build_model(config, ParallelRank(rank, tp), Groups(), torch.device("cpu"))
-    load_weights(model, lambda share: None)
-    return model, weight_bytes(config, ParallelRank(rank, tp))
 
 
 @pytest.mark.parametrize(("form", "layout"), sweep(LAYOUTS), ids=str)
@@ -171,9 +163,6 @@ def test_autogptqs_biases_of_zeros_are_skipped(tiny, tmp_path):
     model = save_4_bit(tiny(), tmp_path, "gptq")
     tensors = load_file(model.path / "model.safetensors") | {f"{UP}.bias": torch.zeros(80)}
     check(Tiny(with_weights(model.path, tmp_path / "m", tensors), model.model), quantization="gptq_marlin")
-
-
-UP = "model.layers.1.mlp.up_proj"
 
 
 @pytest.mark.parametrize(

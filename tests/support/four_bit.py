@@ -11,6 +11,11 @@ from functools import partial
 import torch
 from safetensors.torch import load_file
 
+from dist_engine.config.engine import resolve
+from dist_engine.config.settings import Settings
+from dist_engine.models.loader import build_model, load_weights, weight_bytes
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank
 from tests.support.checkpoints import Tiny
 from tests.support.fp8 import FP8, MATRICES, load_reference, quantize, with_weights
 
@@ -227,3 +232,11 @@ def save_with_compressed_tensors(source, path, scheme, **changes):
     model.save_pretrained(path)
     compressor.update_config(path)
     return reference
+
+
+def loaded(path, tp=1, rank=0, device="cpu", **settings):
+    """One rank's model, and the bytes that `plan` counts for it."""
+    config = resolve(Settings(model=str(path), tensor_parallel_size=tp, **settings), device)
+    model = build_model(config, ParallelRank(rank, tp), Groups(), torch.device(device))
+    load_weights(model, lambda share: None)
+    return model, weight_bytes(config, ParallelRank(rank, tp))
