@@ -10,7 +10,8 @@ from msgspec import Struct, structs
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.hosts import host_problems
-from dist_engine.config.model import Fp8Spec, ModelSpec
+from dist_engine.config.model import ModelSpec
+from dist_engine.config.quantization import CONVERTED_TO_FP8
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.config.speculative import Speculation, read_speculation
 from dist_engine.config.stages import legal_cuts, split_layers
@@ -105,8 +106,8 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         model = describe(files.read_config(), settings.hf_overrides)
     except Refusal as refusal:
         raise Refusal("\n".join([str(refusal), *layout_problems])) from None
-    if settings.quantization == "fp8" and model.quantization is None:
-        model = structs.replace(model, quantization=Fp8Spec(converted=True))
+    if settings.quantization == "fp8" and not (model.quantization and model.quantization.formats):
+        model = structs.replace(model, quantization=CONVERTED_TO_FP8)
     longest = model.max_len
     if settings.disable_sliding_window:
         longest = min(longest, model.shortest_window or longest)
@@ -179,6 +180,8 @@ def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[st
         yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."
     if settings.quantization and model.quantization is None:
         yield f"{spelled('quantization')} names a format that this checkpoint is not in. Drop it, or use fp8."
+    elif settings.quantization and model.quantization and not model.quantization.is_called(settings.quantization):
+        yield f"{spelled('quantization')} is not this checkpoint's format, {model.quantization.method}. Drop it."
     if (settings.max_model_len or 0) > longest:
         source = "sliding window" if longest < model.max_len else "context"
         remedy = "drop --disable-sliding-window" if longest < model.max_len else "extend its RoPE with --hf-overrides"

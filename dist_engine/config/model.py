@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from dist_engine.config.quantization import QuantizationSpec
+
 
 class Rope(Struct, frozen=True):
     kind: str
@@ -93,14 +95,6 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     indexer: IndexerSpec | None = None  # a sparse layer without one reuses the picks of the layer before
 
 
-class Fp8Spec(Struct, frozen=True):
-    """The layers' matrices are 8-bit floats. Embeddings, the output head and routers never are."""
-
-    block: tuple[int, int] | None = None  # the rows and columns that share a scale; None is whole rows
-    ignored: tuple[str, ...] = ()  # patterns for the layers that stay as they are
-    converted: bool = False  # from 16 bits, while loading
-
-
 class ModelSpec(Struct, frozen=True, kw_only=True):
     architecture: str
     implementation: str  # module:Class, in `dist_engine.models`
@@ -121,7 +115,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     residual_scale: float = 1.0
     logits_scale: float = 1.0
     logits_cap: float | None = None
-    quantization: Fp8Spec | None = None
+    quantization: QuantizationSpec | None = None
     # A drafter's layers are numbered after its target's, so that they join the same cache groups.
     draft_layers: tuple[LayerSpec, ...] = ()
     first_layer: int = 0  # in a drafter's description, whose `layers` begin with the target's

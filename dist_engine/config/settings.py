@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from dist_engine.config.options import Count, Options, Seconds, option, parse_size
+from dist_engine.config.quantization import QuantizationName
 
 DType = Literal["float32", "bfloat16", "float16"]
 LONGEST_THAT_FITS = -1  # --max-model-len auto
@@ -59,8 +60,8 @@ class Settings(Options):
         "Type of weights, activations and KV cache. `auto` is the checkpoint's, but bfloat16 for float32 on a GPU.",
         parse=_parse_dtype,
     )
-    quantization: Literal["fp8", "compressed-tensors"] | None = option(
-        None, "Model", "`fp8` converts a 16-bit checkpoint while loading. An FP8 checkpoint needs no flag.", "-q"
+    quantization: QuantizationName | None = option(
+        None, "Model", "`fp8` converts a 16-bit checkpoint while loading. A quantized one needs no flag.", "-q"
     )
     max_model_len: Annotated[int, Meta(ge=LONGEST_THAT_FITS, lt=2**31)] | None = option(
         None,

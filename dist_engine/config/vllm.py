@@ -59,7 +59,7 @@ SHORT = {
 
 # Models and loading
 _ignore("only the built-in architectures run", one="code-revision")
-_ignore("only FP8 is supported, and it is not deprecated", switch="allow-deprecated-quantization")
+_ignore("none of the supported formats is deprecated", switch="allow-deprecated-quantization")
 _ignore("loading always shows its progress", switch="use-tqdm-on-load")
 _ignore(
     "each rank reads only its own slices, of only the files that the checkpoint's index names",
@@ -75,7 +75,7 @@ _refuse("""Use --hf-overrides '{"rope_scaling": ...}'.""", one="rope-scaling")
 _refuse("""Use --hf-overrides '{"rope_theta": ...}'.""", one="rope-theta")
 _refuse("Set HF_TOKEN. A token saved by `hf auth login` is used with no flag.", optional="hf-token")
 _refuse("Use --revision, or give --tokenizer a folder.", one="tokenizer-revision")
-_refuse("Use an FP8 checkpoint, or --quantization fp8.", one="quantization-config")
+_refuse("Use a quantized checkpoint, or --quantization fp8.", one="quantization-config")
 _refuse("Only the built-in architectures run.", unless=("auto", "vllm"), one="model-impl")
 _refuse("Only the built-in architectures run.", one="model-class-overrides engram-config diffusion-config")
 _refuse("Only text generation is supported.", unless=("auto", "generate"), one="runner task")

@@ -50,6 +50,8 @@ fp8_linear = Kernel(gemm.linear, triton="fp8:linear")
 fp8_norm_linear = Kernel(gemm.norm_linear, triton="fp8:norm_linear")
 fp8_mlp = Kernel(gemm.mlp, triton="fp8:mlp")
 fp8_norm_mlp = Kernel(gemm.norm_mlp, triton="fp8:norm_mlp")
+packed_linear = Kernel(gemm.linear, triton="weight_only:linear")
+packed_norm_linear = Kernel(gemm.norm_linear, triton="weight_only:norm_linear")
 
 select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
 fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")

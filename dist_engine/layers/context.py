@@ -49,4 +49,4 @@ class BuildContext:
 
     def own_width(self, width: int) -> range:
         """This rank's part of an MLP's width."""
-        return self.weights.method.split_width(width, self.rank.tp)[self.rank.tp_rank]
+        return self.weights.quantization.split_width(width, self.rank.tp)[self.rank.tp_rank]

@@ -48,8 +48,8 @@ class GatedDeltaNet:
         wide = [shard for part in (*convolved, ("z", own)) for shard in projections(name, spec, *part)]
         narrow = [shard for part in rates for shard in projections(name, spec, *part)]
         # Quantized checkpoints mostly leave the narrow ones in 16 bits.
-        covered = {weights.method.covers(f"{shard.name}.weight", weights.source) for shard in wide + narrow}
-        merged = [wide + narrow] if len(covered) == 1 else [wide, narrow]
+        methods = {weights.quantization.method_for(f"{shard.name}.weight", weights.source) for shard in wide + narrow}
+        merged = [wide + narrow] if len(methods) == 1 else [wide, narrow]
         self.in_proj = [ColumnParallelLinear(context, hidden, *shards) for shards in merged]
 
         def by_head(tensor: str) -> Tensor:

@@ -4,7 +4,6 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from msgspec import structs
@@ -13,7 +12,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.quantization import QuantizationMethod, method_of
+from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
@@ -24,12 +23,10 @@ from dist_engine.parallel.layout import ParallelRank
 
 
 class _DrafterCheckpoint(Checkpoint):
-    def __init__(
-        self, paths: list[Path], model: ModelSpec, family: type[Model], method: QuantizationMethod[Any]
-    ) -> None:
+    def __init__(self, paths: list[Path], model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
         self._drafter = model
         # The files know nothing of the target's layers.
-        super().__init__(paths, structs.replace(model, layers=model.layers[model.first_layer :]), family, method)
+        super().__init__(paths, structs.replace(model, layers=model.layers[model.first_layer :]), family, quantization)
 
     def select(self, name: str) -> str | None:
         if not issubclass(self._family, DraftHead):
@@ -51,11 +48,11 @@ def build_drafter(target: Model) -> Drafter:
         config = structs.replace(config, settings=replace(config.settings, enable_expert_parallel=False))
         groups = replace(groups, dp=Groups().dp)
     family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{model.implementation}")
-    method, checkpoint = method_of(model), None
+    quantization, checkpoint = Quantization(model.quantization), None
     try:
         if form != "dummy" and device.type != "meta":
-            checkpoint = _DrafterCheckpoint(config.files.weights(form), model, family, method)
-        weights = Weights(beside.weights.dtype, device, method, checkpoint)
+            checkpoint = _DrafterCheckpoint(config.files.weights(form), model, family, quantization)
+        weights = Weights(beside.weights.dtype, device, quantization, checkpoint)
         layers = range(model.first_layer, model.num_layers)
         context = BuildContext(config, beside.rank, groups, weights, layers, beside.rope_tables)
         drafter = family(context, target) if issubclass(family, DraftHead) else DraftModel(family(context))

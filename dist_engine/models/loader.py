@@ -7,7 +7,7 @@ import torch
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.quantization import method_of
+from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
@@ -18,10 +18,10 @@ from dist_engine.parallel.layout import ParallelRank
 def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device: torch.device) -> Model:
     """With its weights allocated and not yet filled. On the meta device, no weight file is opened."""
     family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{config.model.implementation}")
-    method, form, checkpoint = method_of(config.model), config.settings.load_format, None
+    quantization, form, checkpoint = Quantization(config.model.quantization), config.settings.load_format, None
     if form != "dummy" and device.type != "meta":
-        checkpoint = Checkpoint(config.files.weights(form), config.model, family, method)
-    weights = Weights(getattr(torch, config.dtype), device, method, checkpoint)
+        checkpoint = Checkpoint(config.files.weights(form), config.model, family, quantization)
+    weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint)
     return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage]))
 
 

@@ -16,6 +16,7 @@ from dist_engine.config.engine import EngineConfig, resolve
 from dist_engine.config.settings import Settings
 from dist_engine.engine.machine import pick_device
 from dist_engine.errors import Refusal
+from dist_engine.layers.quantization import Quantization
 
 Examined = tuple[AttentionBackend | None, dict[int, Verdict]]
 
@@ -53,6 +54,7 @@ def survey_backends(settings: Settings) -> Survey:
     try:
         choice = choose_backend(config, examine)
         survey.chosen, survey.notes = choice.name, config.model.notes + choice.notes
+        survey.notes += Quantization(config.model.quantization).prepare(device, getattr(torch, config.dtype))
     except Refusal as refusal:
         survey.refusal = str(refusal)
     for name in registry.known_names():

@@ -21,7 +21,7 @@ from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
-from dist_engine.layers.quantization import method_of
+from dist_engine.layers.quantization import Quantization
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
@@ -67,7 +67,7 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     cleanup.callback(groups.close)
     for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
         prove_collectives(name, group, device.torch)
-    notes = selected.notes + method_of(config.model).notes(device.torch, getattr(torch, config.dtype))
+    notes = selected.notes + Quantization(config.model.quantization).prepare(device.torch, getattr(torch, config.dtype))
     link.send(Checked(selected.name, config.notes + notes))
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)

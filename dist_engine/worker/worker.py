@@ -31,6 +31,7 @@ _WARM_UP_SAMPLING = [
 ]
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
 _WARM_UP_COUNTS = (2, 8, 24, 100, 600)
+_WEIGHT_ONLY_COUNTS = (12, 48, 200)
 # From about so many tokens on, a step's time grows in proportion to them.
 _MOST_TIMED = {"cuda": 512, "cpu": 16}
 
@@ -77,7 +78,7 @@ class Worker:
         step = dummy([1] * min(2, config.max_num_seqs), Sampling())
         step.zeroed_slabs, step.zeroed_blocks = [0], [(n, NULL_BLOCK) for n in range(len(cache_groups(config.model)))]
         yield step
-        for count in _WARM_UP_COUNTS:
+        for count in _WARM_UP_COUNTS + _WEIGHT_ONLY_COUNTS * bool(config.model.quantization):
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
         if config.most_draft_tokens and config.max_model_len > 1:
             yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])

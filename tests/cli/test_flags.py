@@ -63,7 +63,7 @@ def test_vllms_spellings_are_understood(line, wanted):
         ("--enable-lora m --lora-modules a=b c=d", "--enable-lora is not supported.*\n--lora-modules"),
         ("m --kv-transfer-config '{}'", "--kv-transfer-config is not supported"),
         ("m --limit-mm-per-prompt '{}'", "Only text models"),
-        ("m --quantization awq", "--quantization cannot be 'awq'"),
+        ("m --quantization gguf", "--quantization cannot be 'gguf'"),
         ("m --tensor-paralel-size 2", "Did you mean --tensor-parallel-size"),
         ("m -tp 0", "--tensor-parallel-size cannot be '0'"),
         ("m --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be"),
