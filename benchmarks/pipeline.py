@@ -1,0 +1,69 @@
+"""How busy pipeline stages are, with each stage's time simulated by a fixed delay. Needs no GPU and no weights.
+
+python benchmarks/pipeline.py
+"""
+
+import json
+import logging
+import random
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from dist_engine import LLM, SamplingParams
+from dist_engine.protocol import SchedulerOutput
+from dist_engine.worker.graphed_model import GraphedModel
+from dist_engine.worker.sampler import HiddenStates
+
+STAGES, DELAY, CHUNK = 4, 0.05, 64
+CONFIG = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": STAGES}
+CONFIG |= {"num_attention_heads": 2, "vocab_size": 64, "max_position_embeddings": 4096}
+
+
+class Pass(NamedTuple):
+    start: float
+    end: float
+
+
+def passes_of(llm: LLM, lengths: list[tuple[int, int]]) -> list[Pass]:
+    """Every stage's forward passes, for requests with these numbers of prompt and output tokens."""
+    passes, forward, rng = [], GraphedModel.forward, random.Random(0)
+
+    def delayed(model: GraphedModel, step: SchedulerOutput) -> HiddenStates:
+        start, hidden = time.perf_counter(), forward(model, step)
+        time.sleep(max(start + DELAY - time.perf_counter(), 0))
+        passes.append(Pass(start, start + DELAY))  # what the tiny model takes beyond the delay counts as idle
+        return hidden
+
+    prompts = [{"prompt_token_ids": rng.choices(range(64), k=prompt)} for prompt, _ in lengths]
+    params = [SamplingParams(max_tokens=output, ignore_eos=True) for _, output in lengths]
+    with mock.patch.object(GraphedModel, "forward", delayed):
+        llm.generate(prompts, params, use_tqdm=False)
+    return passes
+
+
+def report(name: str, passes: list[Pass]) -> None:
+    seconds, serial = max(each.end for each in passes) - min(each.start for each in passes), len(passes) * DELAY
+    print(
+        f"{name}: {seconds:.2f} s, against {serial:.2f} s with no overlap; stages {serial / STAGES / seconds:.1%} busy"
+    )
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING)
+    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cpu", "dtype": "float32"}
+    settings |= {"distributed_executor_backend": "inline"}  # so that the delay reaches every stage
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        with LLM(
+            folder, pipeline_parallel_size=STAGES, max_num_batched_tokens=CHUNK, max_num_seqs=32, **settings
+        ) as llm:
+            rng = random.Random(0)
+            report("96 requests", passes_of(llm, [(rng.randint(8, 96), rng.randint(8, 40)) for _ in range(96)]))
+            report("one prompt of 32 chunks", passes_of(llm, [(32 * CHUNK, 1)]))
+
+
+if __name__ == "__main__":
+    main()
