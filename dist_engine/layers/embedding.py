@@ -12,11 +12,27 @@ from dist_engine.parallel.layout import split_padded
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
+class VocabShard:
+    """One TP rank's token ids. The last ranks can have fewer than the others, or none."""
+
+    def __init__(self, context: BuildContext) -> None:
+        self.vocab_size, self._tp = context.model.vocab_size, context.groups.tp
+        shares, self.padded_size = split_padded(self.vocab_size, context.rank.tp)
+        self.ids = shares[context.rank.tp_rank]
+
+    def gather(self, logits: Tensor) -> Tensor:
+        """From each rank's [tokens, its ids] to [tokens, vocabulary], the same on every rank."""
+        if self._tp.size == 1:
+            return logits
+        if padding := self.padded_size - len(self.ids):
+            logits = F.pad(logits, (0, padding))
+        return self._tp.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.vocab_size]
+
+
 def _declare(context: BuildContext, name: str, width: int) -> tuple[Tensor, range]:
-    model = context.model
-    shares, padded = split_padded(model.vocab_size, context.rank.tp)
-    ids = shares[context.rank.tp_rank]
-    return context.weights.tensor(Slice(name, (model.vocab_size, width), ids), padded_to=padded), ids
+    shard = VocabShard(context)
+    whole = (shard.vocab_size, width)
+    return context.weights.tensor(Slice(name, whole, shard.ids), padded_to=shard.padded_size), shard.ids
 
 
 class VocabParallelEmbedding:
@@ -40,7 +56,7 @@ class ParallelLMHead:
         # Like transformers, trust a stored head over the config's word that it is tied.
         untied = self._embedding is None or (source is not None and source.find(HEAD) is not None)
         weight = _declare(context, HEAD, context.model.hidden_size)[0] if untied else self._embedding
-        self.linear = Linear(UNQUANTIZED, weight)
+        self.linear, self.shard = Linear(UNQUANTIZED, weight), VocabShard(context)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""
@@ -50,8 +66,5 @@ class ParallelLMHead:
             self.linear.weight = self._embedding
 
     def __call__(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocabulary], the same on every rank. The ids that were added as padding are cut off."""
-        logits, tp = self.linear(hidden), self._context.groups.tp
-        if tp.size > 1:
-            logits = tp.all_gather(logits).transpose(0, 1).flatten(1)
-        return logits[:, : self._context.model.vocab_size]
+        """[tokens, this rank's ids]."""
+        return self.linear(hidden)[:, : len(self.shard.ids)]

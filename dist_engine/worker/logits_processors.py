@@ -1,4 +1,4 @@
-"""What some requests do to their float32 logits before sampling. The other requests pay for none of it."""
+"""What some requests do to a float32 copy of their logits before sampling. The other requests pay for none of it."""
 
 import numpy as np
 import torch
@@ -29,23 +29,6 @@ class Restrictions:
             logits.fill_(-torch.inf).index_put_((self._allowed,), kept)
         if length < self._may_stop_at:
             logits.index_fill_(0, self._stops, -torch.inf)
-
-
-def penalize(
-    logits: Tensor, places: np.ndarray, history: Tensor, rows: np.ndarray, lengths: np.ndarray, settings: np.ndarray
-) -> None:
-    """Repetition counts the prompt and the output; presence and frequency count the output alone."""
-    columns = (settings[name] for name in ("prompt_len", "repetition_penalty", "presence_penalty", "frequency_penalty"))
-    uploaded = upload(logits.device, places, rows, lengths, *columns)
-    index, row, length, prompt_len, repetition, presence, frequency = (x[:, None] for x in uploaded)
-    positions = torch.arange(int(lengths.max()), device=logits.device)
-    # A shorter row is filled up with its last token, which then gets the same new value several times.
-    ids = history[row, torch.minimum(positions, length - 1)].long()
-    in_output = ((positions >= prompt_len) & (positions < length)).float()
-    counts = logits.new_zeros(len(rows), logits.shape[1]).scatter_add_(1, ids, in_output).gather(1, ids)
-    seen = logits[index, ids]
-    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-    logits[index, ids] = seen - frequency * counts - presence * (counts > 0)
 
 
 def apply_masks(logits: Tensor, places: np.ndarray, words: np.ndarray) -> None:

@@ -1,22 +1,25 @@
 """From hidden states to tokens and log-probabilities, without waiting for the device."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.buffers import upload
-from dist_engine.kernels.sampling import noise_keys
+from dist_engine.layers.embedding import VocabShard
+from dist_engine.models.base import Model
+from dist_engine.models.drafter import Drafter
 from dist_engine.protocol import Masks, SchedulerOutput, StepResult, TokenLogprobs
-from dist_engine.worker.cuda_graphs import SamplerGraphs
-from dist_engine.worker.input_batch import SPECIAL, InputBatch
-from dist_engine.worker.logits_processors import apply_masks, penalize
+from dist_engine.worker.cuda_graphs import DecodeGraphs, DummyDecodes, Replayed, SamplerGraphs
+from dist_engine.worker.input_batch import InputBatch
+from dist_engine.worker.logits_processors import apply_masks
+from dist_engine.worker.token_picker import TokenPicker, filter_inputs, plain_inputs
 
-# Rows of the vocabulary's width, or of the context's, that the slower paths work on at a time.
+# Rows of the vocabulary's width that the slower paths work on at a time.
 SLICE = 64
 
 
@@ -116,9 +119,20 @@ class _Positions(NamedTuple):
 class Sampler:
     """Every rank of a replica samples the same tokens. Only one that `reports` takes log-probabilities."""
 
-    def __init__(self, inputs: InputBatch, logits_of: Callable[[Tensor], Tensor], reports: bool) -> None:
-        self._inputs, self._logits_of, self._reports, self._device = inputs, logits_of, reports, inputs.device
-        self.graphs = SamplerGraphs(self._sample_plainly, self._device)
+    def __init__(self, model: Model, inputs: InputBatch, reports: bool) -> None:
+        self._head, self._inputs, self._reports, self._device = model.head, inputs, reports, inputs.device
+        self._shard, self._drafts = VocabShard(model.context), isinstance(model, Drafter)
+        self.picker = TokenPicker(self._shard, model.context.groups.tp, inputs.flat_tokens)
+        # By whether any request has a top-k, top-p, min-p or a penalty.
+        self._graphs = {
+            False: SamplerGraphs("sampling", model.head, self.picker.from_shards, self._device),
+            True: SamplerGraphs("filtered sampling", model.head, self._gather_and_pick, self._device),
+        }
+
+    def capture(self, decode: DecodeGraphs, dummy: DummyDecodes) -> Iterator[Replayed]:
+        if self.picker.fits_graphs:
+            for filters, graphs in self._graphs.items():
+                yield from graphs.capture(decode, dummy, partial(self._arrays, [], [], filters), self._shard.gather)
 
     def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingResult:
         result, positions = PendingResult(step), _Positions.of(step)
@@ -133,7 +147,7 @@ class Sampler:
             logits, tokens = self._sample(hidden, positions, settings, masks)
             if self._reports or step.drafts:
                 result.tokens = _to_host(tokens[: len(settings)])
-            if self._reports:
+            if not self._drafts:
                 self._report(logits, tokens, settings["logprobs"], result)
         if (self._reports or step.drafts) and self._device.type == "cuda":
             result.done = torch.cuda.Event()
@@ -147,29 +161,26 @@ class Sampler:
     def _sample(
         self, hidden: HiddenStates, positions: _Positions, settings: np.ndarray, masks: Masks | None
     ) -> tuple[Tensor, Tensor]:
-        """The logits and the tokens, which can be followed by those of padding."""
+        """This rank's logits and the tokens, which can be followed by those of padding."""
         rows, lengths, size = positions.rows, positions.lengths, hidden.graph_size
-        plain = not (masks or any(np.count_nonzero(settings[name]) for name in SPECIAL))
-        if plain and size and size in self.graphs.graphs:
-            return self.graphs.replay(size, self.plain_inputs(rows, lengths, size))
-        temperatures, keys, places = upload(self._device, *self.plain_inputs(rows, lengths, len(rows)))
-        logits, thresholds = self._logits_of(hidden.tensor[: len(rows)]), None
-        processed = self._process(logits, positions, settings, masks)
-        if settings["filtered"].any():
-            filters = upload(self._device, settings["top_k"], settings["top_p"], settings["min_p"])
-            thresholds = kernels.find_thresholds(processed, temperatures, *filters)
-        return logits, self._keep(kernels.sample_tokens(processed, temperatures, keys, thresholds), places)
+        filters = any(np.count_nonzero(settings[name]) for name in ("filtered", "penalized"))
+        restricted = masks or np.count_nonzero(settings["restricted"])
+        if not restricted and size and size in self._graphs[filters].graphs:
+            return self._graphs[filters].replay(size, self._arrays(rows, lengths, filters, size))
+        inputs = upload(self._device, *self._arrays(rows, lengths, filters, len(rows)))
+        logits = self._head(hidden.tensor[: len(rows)])
+        if restricted:
+            return logits, self.picker.from_whole(self._restrict(logits, positions, settings, masks), *inputs)
+        return logits, (self._gather_and_pick if filters else self.picker.from_shards)(logits, *inputs)
 
-    def _process(self, logits: Tensor, positions: _Positions, settings: np.ndarray, masks: Masks | None) -> Tensor:
-        """The logits to sample from. Log-probabilities are those of the model's own."""
-        if not (masks or settings["restricted"].any() or settings["penalized"].any()):
-            return logits
-        rows, lengths = np.array(positions.rows), np.array(positions.lengths)
-        logits = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    def _gather_and_pick(self, logits: Tensor, *inputs: Tensor) -> Tensor:
+        return self.picker.from_whole(self._shard.gather(logits), *inputs)
+
+    def _restrict(self, logits: Tensor, positions: _Positions, settings: np.ndarray, masks: Masks | None) -> Tensor:
+        """The whole vocabulary's logits to sample from. Log-probabilities are those of the model's own."""
+        logits = self._shard.gather(logits).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         for place in np.flatnonzero(settings["restricted"]).tolist():
-            self._inputs.restrictions[rows[place]].apply(logits[place], lengths[place])
-        for some in _slices(np.flatnonzero(settings["penalized"])):
-            penalize(logits, some, self._inputs.tokens, rows[some], lengths[some], settings[some])
+            self._inputs.restrictions[positions.rows[place]].apply(logits[place], positions.lengths[place])
         if masks:
             masked = np.array(positions.masked)
             words = np.frombuffer(masks.bits, dtype=np.int32).reshape(len(masked), -1)
@@ -177,34 +188,24 @@ class Sampler:
                 apply_masks(logits, masked[some], words[some])
         return logits
 
-    def plain_inputs(self, rows: list[int], lengths: list[int], padded_to: int) -> list[np.ndarray]:
-        """Temperatures, noise keys, and where in the token table each new token goes."""
+    def _arrays(self, rows: list[int], lengths: list[int], filters: bool, padded_to: int) -> list[np.ndarray]:
         padding = padded_to - len(rows)
         index, positions = np.array(rows + [self._inputs.spare] * padding), np.array(lengths + [1] * padding)
-        settings, places = self._inputs.settings.take(index), index * self._inputs.row_length + positions
-        return [settings["temperature"], noise_keys(settings["seed"], positions), places]
-
-    def _sample_plainly(
-        self, hidden: Tensor, temperatures: Tensor, keys: Tensor, places: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        logits = self._logits_of(hidden)
-        return logits, self._keep(kernels.sample_tokens(logits, temperatures, keys), places)
-
-    def _keep(self, tokens: Tensor, places: Tensor) -> Tensor:
-        # The next step embeds the token before the host can have seen that it is `NOT_FINITE`.
-        self._inputs.flat_tokens.index_put_((places,), tokens.clamp(min=0))
-        return tokens
+        where = self._inputs.settings.take(index), index * self._inputs.row_length, positions
+        return plain_inputs(*where) + filter_inputs(*where) if filters else plain_inputs(*where)
 
     def _report(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
         for some in _slices(np.flatnonzero(counts >= 0)):
             (index,) = upload(self._device, some)
-            result.logprobs.append((some.tolist(), _Scores(logits[index], tokens[index], counts[some].tolist())))
+            whole = self._shard.gather(logits[index])  # a collective, so every rank takes part
+            if self._reports:
+                result.logprobs.append((some.tolist(), _Scores(whole, tokens[index], counts[some].tolist())))
 
     def _score_prompt(self, row: int, start: int, hidden: Tensor) -> list[_Scores]:
         settings, scores = self._inputs.settings[row], []
         targets = self._inputs.tokens[row, start + 1 : min(start + 1 + len(hidden), settings["prompt_len"])]
         for states, tokens in zip(hidden[: len(targets)].split(SLICE), targets.split(SLICE), strict=True):
-            logits = self._logits_of(states)  # a collective, so every rank takes part
+            logits = self._shard.gather(self._head(states))
             if self._reports:
                 scores.append(_Scores(logits, tokens, [int(settings["prompt_logprobs"])] * len(tokens)))
         return scores

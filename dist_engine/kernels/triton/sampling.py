@@ -1,17 +1,71 @@
+"""Penalties, Gumbel noise and the argmax, in one pass over the logits."""
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.sampling import MULTIPLIERS
+from dist_engine.kernels.sampling import MULTIPLIERS, TOKENS_PER_WORD, Penalties
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 from dist_engine.protocol import NOT_FINITE
 
 _CHUNK = 2048
+# Programs that share a row's history, and the tokens that each takes at a time.
+_COUNTERS, _COUNTED = 8, 512
 _FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
-_INF = tl.constexpr(float("inf"))
+_PER_WORD = tl.constexpr(TOKENS_PER_WORD)
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _count_tokens(table, histories, seen, counts, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """With `seen`, it marks a history's tokens and clears their counts. Without, it counts those of the output."""
+    row = tl.program_id(0)
+    start, end = tl.load(histories + 3 * row + (1 if seen is None else 0)), tl.load(histories + 3 * row + 2)
+    counts += row.to(tl.int64) * VOCAB
+    for first in range(start + tl.program_id(1) * BLOCK, end, tl.num_programs(1) * BLOCK):
+        places = first + tl.arange(0, BLOCK)
+        ids = tl.load(table + places, places < end, VOCAB)
+        if seen is None:
+            tl.atomic_add(counts + ids, 1, ids < VOCAB, sem="relaxed")
+        else:
+            words = seen + row * tl.cdiv(VOCAB, _PER_WORD) + ids // _PER_WORD
+            tl.atomic_or(words, 1 << ids % _PER_WORD, ids < VOCAB, sem="relaxed")
+            tl.store(counts + ids, 0, ids < VOCAB)
+
+
+def count_tokens(table: Tensor, histories: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+    rows = len(histories)
+    seen, counts = table.new_zeros(rows, cdiv(vocab_size, TOKENS_PER_WORD)), table.new_empty(rows, vocab_size)
+    for marks in (seen, None):
+        launch(_count_tokens, rows, _COUNTERS)(table, histories, marks, counts, vocab_size, _COUNTED)
+    return seen, counts
+
+
+def unpacked(penalties: Penalties | None) -> tuple[Tensor | None, ...]:
+    return (None,) * len(Penalties._fields) if penalties is None else penalties
+
+
+@triton.jit
+def load_logits(logits, seen, counts, repetitions, presences, frequencies, row, ids, VOCAB: tl.constexpr):
+    """Some of a row's logits with their penalties. A NaN becomes +inf, so that it wins and the row is reported."""
+    x = tl.load(logits + ids, ids < VOCAB, -INF).to(tl.float32)
+    if seen is not None:
+        repetition, presence = tl.load(repetitions + row), tl.load(presences + row)
+        frequency = tl.load(frequencies + row)
+        if (repetition != 1) | (presence != 0) | (frequency != 0):
+            words = tl.load(seen + row * tl.cdiv(VOCAB, _PER_WORD) + ids // _PER_WORD, ids < VOCAB, 0)
+            occurred = (words >> ids % _PER_WORD & 1) != 0
+            factor = tl.where(occurred, tl.where(x > 0, 1 / repetition, repetition), 1.0)
+            if (presence != 0) | (frequency != 0):
+                count = tl.load(counts + row.to(tl.int64) * VOCAB + ids, occurred, 0).to(tl.float32)
+                # Fused by hand, so that the kernel that finds a threshold and the one that applies it round alike.
+                x = tl.fma(x, factor, tl.fma(count, -frequency, tl.where(count > 0, -presence, 0.0)))
+            else:
+                x *= factor
+    return tl.where(x == x, x, INF)
 
 
 @triton.jit
@@ -23,96 +77,76 @@ def _mix(x):
 
 @triton.jit
 def _best_of_chunk(
-    logits, temperatures, keys, thresholds, scores, tokens, stride, VOCAB: tl.constexpr, CHUNK: tl.constexpr
-):
+    logits, seen, counts, repetitions, presences, frequencies, temperatures, keys, thresholds, winners, stride,
+    FIRST_ID: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
+):  # fmt: skip
     chunk, row = tl.program_id(0), tl.program_id(1)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
-    score = tl.load(logits + row.to(tl.int64) * stride + ids, ids < VOCAB, -_INF).to(tl.float32)
-    score = tl.where(score == score, score, _INF)  # so that a NaN wins, and the row is reported
-    if thresholds is not None:
-        score = tl.where((score < tl.load(thresholds + row)), -_INF, score)
+    logits += row.to(tl.int64) * stride
+    score = load_logits(logits, seen, counts, repetitions, presences, frequencies, row, ids, VOCAB)
     temperature = tl.load(temperatures + row)
+    if thresholds is not None:
+        score = tl.where((score < tl.load(thresholds + row)), -INF, score)
+        # The noise is most of the work, and most chunks have no logit left.
+        temperature = tl.where(tl.max(score) > -INF, temperature, 0.0)
     if temperature > 0:
-        bits = _mix(_mix(ids ^ tl.load(keys + 2 * row)) + tl.load(keys + 2 * row + 1))
+        bits = _mix(_mix((FIRST_ID + ids) ^ tl.load(keys + 2 * row)) + tl.load(keys + 2 * row + 1))
         uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))  # -log1p(-uniform)
         score = score * (1 / temperature) - tl.log(tl.where(uniform < 0.03, series, -tl.log(1 - uniform)))
     best, place = tl.max(score, 0, return_indices=True)
-    tl.store(scores + row * tl.num_programs(0) + chunk, best)
-    tl.store(tokens + row * tl.num_programs(0) + chunk, chunk * CHUNK + place)
+    winner = winners + (row * tl.num_programs(0) + chunk) * 2
+    tl.store(winner, best)
+    tl.store(winner + 1, (FIRST_ID + chunk * CHUNK + place).to(tl.float32))
 
 
 @triton.jit
-def _best_of_row(scores, tokens, out, CHUNKS: tl.constexpr, BLOCK: tl.constexpr):
-    row, chunks = tl.program_id(0), tl.arange(0, BLOCK)
-    score, best = tl.max(tl.load(scores + row * CHUNKS + chunks, chunks < CHUNKS, -_INF), 0, return_indices=True)
-    tl.store(out + row, tl.where(score < _INF, tl.load(tokens + row * CHUNKS + best), _NOT_FINITE))
+def _best(winners, stride, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """The first of the best of some (score, token) pairs."""
+    index = tl.arange(0, BLOCK)
+    score, best = tl.max(tl.load(winners + index * stride, index < COUNT, -INF), 0, return_indices=True)
+    return score, tl.load(winners + best * stride + 1)
 
 
-def sample_tokens(logits: Tensor, temperatures: Tensor, keys: Tensor, thresholds: Tensor | None = None) -> Tensor:
+@triton.jit
+def _best_of_row(winners, out, CHUNKS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    score, token = _best(winners + row * CHUNKS * 2, 2, CHUNKS, BLOCK)
+    tl.store(out + 2 * row, score)
+    tl.store(out + 2 * row + 1, token)
+
+
+def find_winners(
+    logits: Tensor,
+    temperatures: Tensor,
+    keys: Tensor,
+    first_id: int = 0,
+    thresholds: Tensor | None = None,
+    penalties: Penalties | None = None,
+) -> Tensor:
     rows, vocab = logits.shape
+    if not vocab:
+        return temperatures.new_full((rows, 2), -torch.inf)
     chunks = cdiv(vocab, _CHUNK)
-    scores, tokens, out = temperatures.new_empty(rows, chunks), keys.new_empty(rows, chunks), keys.new_empty(rows)
+    winners, out = temperatures.new_empty(rows, chunks, 2), temperatures.new_empty(rows, 2)
     launch(_best_of_chunk, chunks, rows)(
-        logits, temperatures, keys, thresholds, scores, tokens, logits.stride(0), vocab, _CHUNK
+        logits, *unpacked(penalties), temperatures, keys, thresholds, winners, logits.stride(0), first_id, vocab, _CHUNK
     )
-    launch(_best_of_row, rows)(scores, tokens, out, chunks, next_power_of_2(chunks), num_warps=1)
+    launch(_best_of_row, rows)(winners, out, chunks, next_power_of_2(chunks), num_warps=1)
     return out
 
 
 @triton.jit
-def _survey(row, pivot, top, sharpness, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The weight of the logits from `pivot` up, the lowest of those, and the highest of the others.
-
-    A logit weighs exp((logit - top) * sharpness), so a sharpness of 0 counts them.
-    """
-    weight = tl.zeros([BLOCK], tl.float32)
-    above, below = tl.full([BLOCK], _INF, tl.float32), tl.full([BLOCK], -_INF, tl.float32)
-    for start in range(0, VOCAB, BLOCK):
-        ids = start + tl.arange(0, BLOCK)
-        x = tl.load(row + ids, ids < VOCAB, -_INF).to(tl.float32)
-        kept = (x >= pivot) & (x > -_INF)
-        weight += tl.where(kept, tl.exp(tl.where(kept, x - top, 0.0) * sharpness), 0.0)
-        above, below = tl.minimum(above, tl.where(kept, x, _INF)), tl.maximum(below, tl.where(kept, -_INF, x))
-    return tl.sum(weight), tl.min(above), tl.max(below)
+def _pick_tokens(winners, table, places, out, SHARDS: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0)
+    score, token = _best(winners + 2 * row, 2 * tl.num_programs(0), SHARDS, BLOCK)
+    tl.store(out + row, tl.where(score < INF, token.to(tl.int32), _NOT_FINITE))
+    tl.store(table + tl.load(places + row), tl.where(score < INF, token.to(tl.int32), 0))
 
 
-@triton.jit
-def _bisect(row, low, top, sharpness, wanted, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The highest logit from which up the weight reaches `wanted`. The bounds snap to logits, so it ends exactly."""
-    high = top
-    while low < high:
-        pivot = 0.5 * low + 0.5 * high
-        pivot = tl.where(pivot > low, pivot, high)
-        weight, above, below = _survey(row, pivot, top, sharpness, VOCAB, BLOCK)
-        low, high = tl.where(weight >= wanted, above, low), tl.where(weight >= wanted, high, below)
-    return low
-
-
-@triton.jit
-def _find_thresholds(
-    logits, temperatures, top_ks, top_ps, min_ps, thresholds, stride, VOCAB: tl.constexpr, BLOCK: tl.constexpr
-):
-    index = tl.program_id(0)
-    row = logits + index.to(tl.int64) * stride
-    temperature, top_k = tl.load(temperatures + index), tl.load(top_ks + index)
-    top_p, min_p = tl.load(top_ps + index), tl.load(min_ps + index)
-    threshold = -_INF
-    if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        _, _, top = _survey(row, _INF, 0.0, 0.0, VOCAB, BLOCK)
-        _, threshold, _ = _survey(row, top + temperature * tl.log(min_p), top, 0.0, VOCAB, BLOCK)
-        if top_k > 0:
-            threshold = _bisect(row, threshold, top, 0.0, top_k.to(tl.float32), VOCAB, BLOCK)
-        if top_p < 1:
-            mass, _, _ = _survey(row, threshold, top, 1 / temperature, VOCAB, BLOCK)
-            threshold = _bisect(row, threshold, top, 1 / temperature, top_p * mass, VOCAB, BLOCK)
-    tl.store(thresholds + index, threshold)
-
-
-def find_thresholds(logits: Tensor, temperatures: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    rows, vocab = logits.shape
-    thresholds = torch.empty_like(temperatures)
-    launch(_find_thresholds, rows)(
-        logits, temperatures, top_k, top_p, min_p, thresholds, logits.stride(0), vocab, 8192, num_warps=32
+def pick_tokens(winners: Tensor, table: Tensor, places: Tensor) -> Tensor:
+    out, shards = torch.empty_like(places), len(winners)
+    launch(_pick_tokens, len(places))(
+        winners.contiguous(), table, places, out, shards, next_power_of_2(shards), num_warps=1
     )
-    return thresholds
+    return out
