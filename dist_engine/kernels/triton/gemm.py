@@ -1,16 +1,20 @@
 """Unquantized linear layers. Small batches only wait for the weights, and larger ones are left to cuBLAS."""
 
+from functools import partial
+
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.gemm_choice import MOST_TOKENS, Gemm, chosen_linear
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.triton.activation import epilogue, gated_activation
 from dist_engine.kernels.triton.gemv import gemv
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
 from dist_engine.kernels.triton.norm import add_rms_norm
+from dist_engine.kernels.triton.small_batch import small_batch_linear
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32
@@ -46,10 +50,8 @@ def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: st
     return y if activation is None else gated_activation(y, activation)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+def _general_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     tokens, (height, depth) = len(x), weight.shape
-    if tokens == 1 and height and depth:
-        return gemv(x, weight, bias, activation)[0]
     if not (depth and tokens <= _FEW_TOKENS and height >= _MANY_ROWS and weight.itemsize == 2):
         return cublas_linear(x, weight, bias, activation)
     width = height // (2 if activation else 1)
@@ -59,6 +61,19 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
         num_warps=4, num_stages=stages(weight.device, 4), **pdl(weight.device),
     )  # fmt: skip
     return out
+
+
+# The first serves unless start-up finds another to be faster.
+CANDIDATES: dict[str, Gemm] = {"general": _general_linear}
+CANDIDATES |= {f"{rows} rows": partial(small_batch_linear, rows=rows) for rows in (16, 32)}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    if len(x) == 1 and weight.numel():
+        return gemv(x, weight, bias, activation)[0]
+    if 1 < len(x) <= MOST_TOKENS and weight.numel() and weight.itemsize == 2:
+        return chosen_linear(CANDIDATES, x, weight, bias, activation)
+    return _general_linear(x, weight, bias, activation)
 
 
 def norm_linear(

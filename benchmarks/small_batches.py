@@ -1,0 +1,42 @@
+"""Each 16-bit GEMM kernel's speed on a GPU for 2 to 8 tokens, timed as start-up times it, beside the one-token GEMV.
+
+python benchmarks/small_batches.py 4608x3584 3584x3584 37888x3584:silu 3584x18944 152064x3584
+"""
+
+import argparse
+from functools import partial
+
+import torch
+
+from dist_engine.kernels.gemm_choice import GemmShape, SameShape
+from dist_engine.kernels.triton.gemm import CANDIDATES, cublas_linear, linear
+from dist_engine.kernels.triton.small_batch import small_batch_linear
+from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates
+
+GPU, LAYERS = torch.device("cuda", 0), 8
+KERNELS = CANDIDATES | {"64 rows": partial(small_batch_linear, rows=64), "cuBLAS": cublas_linear}
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="+", metavar="OUTxIN[:ACTIVATION]")
+    given, timer = parser.parse_args(), GraphTimer(GPU)
+    print(torch.cuda.get_device_name())
+    for text in given.shapes:
+        sizes, _, activation = text.partition(":")
+        height, depth = map(int, sizes.split("x"))
+        shape = GemmShape(height, depth, False, activation or None, torch.bfloat16)
+        weights = torch.randn(LAYERS, height, depth, dtype=shape.dtype, device=GPU).mul_(depth**-0.5)
+        for tokens in (1, 2, 4, 8):
+            kernels = KERNELS if tokens > 1 else {"GEMV": linear}
+            seconds = time_candidates(shape, SameShape(kernels, [(each, None) for each in weights]), tokens, timer)
+            speeds = (
+                f"{name} {time * 1e6:.1f} µs ({weights[0].nbytes / time / 1e12:.2f} TB/s)"
+                for name, time in zip(kernels, seconds, strict=True)
+            )
+            print(f"{text}, batch {tokens}: {', '.join(speeds)}")
+
+
+if __name__ == "__main__":
+    main()

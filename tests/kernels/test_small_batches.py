@@ -1,0 +1,131 @@
+"""The GEMM for 2 to 8 tokens, and the choice of a kernel at start-up."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from dist_engine.kernels import gemm_choice
+from dist_engine.kernels.gemm_choice import chosen_linear, noting_gemms
+from dist_engine.kernels.registry import linear
+from dist_engine.kernels.triton.gemm import CANDIDATES
+from dist_engine.parallel.groups import Group, _connect
+from dist_engine.worker import gemm_tuning
+from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates, tune_gemms
+from tests.support.devices import DEVICE, DTYPES, assert_close, randn
+
+
+@pytest.fixture(autouse=True)
+def nothing_chosen(monkeypatch):
+    monkeypatch.setattr(gemm_choice, "_chosen", {})
+
+
+def assert_equals_float32(name, dtype, tokens, height, depth, activation, has_bias):
+    x = randn(tokens, depth + 8, dtype=dtype)[:, :depth]
+    weight, bias = (randn(height, depth) / depth**0.5).to(dtype), randn(height, dtype=dtype) if has_bias else None
+    wanted = linear.reference(x.float(), weight.float(), bias.float() if has_bias else None, activation)
+    assert_close(CANDIDATES[name](x, weight, bias, activation), wanted.to(dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("name", ["16 rows", "32 rows"])
+@pytest.mark.parametrize(
+    "case",
+    [(2, 37, 1100, None, True), (8, 64, 1024, None, False), (3, 70, 603, "silu", True), (7, 2, 8, "silu", False)],
+)
+def test_each_tiling_equals_float32(name, dtype, case):
+    assert_equals_float32(name, dtype, *case)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["16 rows", "32 rows"])
+@pytest.mark.parametrize(
+    "shape", [(4608, 3584, None), (37888, 3584, "silu"), (3584, 18944, None), (201088, 2880, None)]
+)
+def test_each_tiling_equals_float32_at_full_width(name, shape):
+    for tokens in (2, 5, 8):
+        assert_equals_float32(name, torch.bfloat16, tokens, *shape, has_bias=True)
+
+
+@pytest.mark.gpu
+def test_every_candidate_is_proven_and_timed_in_a_graph():
+    with noting_gemms() as noted:
+        linear(randn(2, 3584, dtype=torch.bfloat16), randn(4608, 3584, dtype=torch.bfloat16))
+    (case,) = noted.items()
+    assert all(0 < seconds < torch.inf for seconds in time_candidates(*case, 4, GraphTimer(DEVICE)))
+
+
+def test_only_2_to_8_tokens_in_16_bits_have_a_choice():
+    with noting_gemms() as noted:
+        for tokens, dtype in ((1, torch.half), (2, torch.half), (8, torch.half), (9, torch.half), (4, torch.float)):
+            linear.on_gpu(randn(tokens, 16, dtype=dtype), randn(tokens, 16, dtype=dtype))
+    assert [shape.height for shape in noted] == [2, 8]
+
+
+class Kernels:
+    """Candidates with made-up times, by the weight's height and the batch size."""
+
+    def __init__(self, seconds, **faults):
+        self._seconds, self._faults = seconds, faults
+        self.candidates = {name: self._kernel(name) for name in "abc"}
+
+    def _kernel(self, name):
+        def gemm(x, weight, bias, activation):
+            self.last, self._took = name, self._seconds(len(weight), len(x))["abc".index(name)]
+            return self._faults.get(name, lambda y: y)(linear.reference(x, weight, bias, activation))
+
+        gemm.name = name
+        return gemm
+
+    def time(self, work):
+        work()
+        return self._took
+
+    def serving(self, tokens, height):
+        chosen_linear(self.candidates, torch.randn(tokens, 16), torch.randn(height, 16), None, None)
+        return self.last
+
+    def note(self, *heights):
+        faults, self._faults = self._faults, {}
+        with noting_gemms() as noted:
+            for height in heights:
+                self.serving(2, height)
+        self._faults = faults
+        return noted
+
+
+def test_the_fastest_kernel_serves_each_shape_and_size_but_not_by_a_hair():
+    times = {(10, 4): (9, 5, 6), (10, 8): (9, 7, 6), (20, 4): (9, 8.9, 12), (20, 8): (9, 10, 11)}
+    kernels = Kernels(lambda height, tokens: times.get((height, tokens), (0, 0, 0)))
+    tune_gemms(kernels.note(10, 20, 10), torch.device("cpu"), [Group()], kernels.time)
+    assert [kernels.serving(tokens, 10) for tokens in range(2, 9)] == [*"bbbcccc"]
+    assert {kernels.serving(tokens, height) for tokens in (2, 8) for height in (20, 30)} == {"a"}
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda y: y.index_fill(1, torch.tensor([7]), 0), lambda y: y * torch.nan, lambda y: y.view(7)],
+    ids=["a lost row", "NaN", "an error"],
+)
+def test_a_faulty_kernel_is_logged_and_not_used(fault, caplog):
+    kernels = Kernels(lambda *_: (9, 1, 5), b=fault)
+    tune_gemms(kernels.note(100), torch.device("cpu"), [], kernels.time)
+    assert kernels.serving(2, 100) == kernels.serving(8, 100) == "c" and 'The GEMM kernel "b"' in caplog.text
+
+
+def test_ranks_choose_alike_for_the_shapes_that_they_share(monkeypatch):
+    store, own = dist.HashStore(), threading.local()
+    monkeypatch.setattr(gemm_tuning, "choose", lambda _, shape, size, gemm: own.chosen.add((shape.height, gemm.name)))
+
+    def choices(rank, heights, seconds):
+        group = Group(rank, 3, _connect(store, rank, 3, "cpu", "127.0.0.1", timedelta(seconds=60)))
+        kernels, own.chosen = Kernels(lambda *_: seconds), set()
+        tune_gemms(kernels.note(*heights), torch.device("cpu"), [group], kernels.time)
+        return own.chosen
+
+    with ThreadPoolExecutor(3) as pool:
+        chosen = list(pool.map(choices, range(3), [(20, 10), (10,), ()], [(9, 5, 6), (9, 9, 6), ()]))
+    assert chosen == [{(10, "c"), (20, "b")}, {(10, "c")}, set()]

@@ -1,0 +1,30 @@
+"""Calls of the sampler's kernels and of the GEMM for a few tokens, for `offline_build`."""
+
+from functools import partial
+
+import torch
+
+from dist_engine.kernels import registry
+from dist_engine.kernels.sampling import Penalties
+from dist_engine.kernels.triton.small_batch import small_batch_linear
+
+
+def sampling(dtype, vocab=151936):
+    logits, each = torch.empty(64, vocab, dtype=dtype), torch.empty(64)
+    table, whole, pairs, triples = (torch.empty(64, n, dtype=torch.int32) for n in (99, 1, 2, 3))
+    penalties = Penalties(*registry.count_tokens.on_gpu(table, triples, vocab), each, each, each)
+    thresholds = registry.find_thresholds.on_gpu(logits, each, whole, each, each, penalties)
+    registry.find_winners.on_gpu(logits, each, pairs, 0, thresholds, penalties)
+    winners = registry.find_winners.on_gpu(logits[:, vocab // 2 :], each, pairs, vocab // 2)
+    registry.pick_tokens.on_gpu(torch.stack([winners, winners]), table, whole)
+
+
+def small_batch(dtype, height=3584, depth=18944, activation=None):
+    """By default the last layer of Qwen2.5-7B's MLP."""
+    x, weight = torch.empty(4, depth, dtype=dtype), torch.empty(height, depth, dtype=dtype)
+    for rows in (16, 32):
+        small_batch_linear(x, weight, torch.empty(height, dtype=dtype), activation, rows=rows)
+
+
+def kernel_launches(dtype):
+    return [partial(sampling, dtype), partial(small_batch, dtype), partial(small_batch, dtype, 37888, 3584, "silu")]
