@@ -2,17 +2,19 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from dist_engine.config.engine import resolve
+from dist_engine.config.settings import Settings
 from dist_engine.kernels import gemm_choice
 from dist_engine.kernels.gemm_choice import chosen_linear, noting_gemms
 from dist_engine.kernels.registry import linear
 from dist_engine.kernels.triton.gemm import CANDIDATES
-from dist_engine.parallel.groups import Group, _connect
+from dist_engine.parallel.groups import Group, Groups
+from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker import gemm_tuning
 from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates, tune_gemms
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
@@ -116,12 +118,13 @@ def test_a_faulty_kernel_is_logged_and_not_used(fault, caplog):
     assert kernels.serving(2, 100) == kernels.serving(8, 100) == "c" and 'The GEMM kernel "b"' in caplog.text
 
 
-def test_ranks_choose_alike_for_the_shapes_that_they_share(monkeypatch):
+def test_ranks_choose_alike_for_the_shapes_that_they_share(tiny, monkeypatch):
+    config = resolve(Settings(model=str(tiny().path), tensor_parallel_size=3), "cpu")
     store, own = dist.HashStore(), threading.local()
     monkeypatch.setattr(gemm_tuning, "choose", lambda _, shape, size, gemm: own.chosen.add((shape.height, gemm.name)))
 
     def choices(rank, heights, seconds):
-        group = Group(rank, 3, _connect(store, rank, 3, "cpu", "127.0.0.1", timedelta(seconds=60)))
+        group = Groups.connect(config, ParallelRank.of(config, rank), store, "127.0.0.1").tp
         kernels, own.chosen = Kernels(lambda *_: seconds), set()
         tune_gemms(kernels.note(*heights), torch.device("cpu"), [group], kernels.time)
         return own.chosen
