@@ -53,7 +53,7 @@ class Model(ABC):
 
     @abstractmethod
     def head(self, hidden: Tensor) -> Tensor:
-        """From final hidden states to logits."""
+        """From final hidden states to the logits of this rank's `VocabShard`."""
 
     def stream(self, hidden: Tensor) -> ResidualStream:
         return ResidualStream(hidden, self.context.groups.tp, self.context.model.residual_scale)

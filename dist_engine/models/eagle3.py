@@ -14,7 +14,7 @@ from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
 from dist_engine.layers.attention import Attention, QKVParallelLinear
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding
+from dist_engine.layers.embedding import EMBEDDING, HEAD, ParallelLMHead, VocabParallelEmbedding, VocabShard
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ReplicatedLinear, RowParallelLinear
 from dist_engine.layers.mlp import GatedMLP
@@ -129,7 +129,8 @@ class Eagle3(DraftHead, Llama):
         if self._target_ids is None:
             return logits
         whole = logits.new_full((len(logits), self.context.model.vocab_size), -math.inf)
-        return whole.index_copy_(1, self._target_ids, logits)
+        own = VocabShard(self.context).ids
+        return whole.index_copy_(1, self._target_ids, self.lm_head.shard.gather(logits))[:, own.start : own.stop]
 
 
 def _read_target_ids(context: BuildContext, spec: Eagle3Spec) -> Tensor | None:

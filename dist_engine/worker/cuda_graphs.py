@@ -221,23 +221,35 @@ class PiecewiseGraphs:
 
 
 class SamplerGraphs:
-    """From a small decode graph's hidden states to its logits and tokens, for requests that sample plainly."""
+    """From a small decode graph's hidden states to this rank's logits and the tokens, for one way to `sample`."""
 
-    def __init__(self, sample: Callable[..., tuple[Tensor, Tensor]], device: torch.device) -> None:
-        self._sample, self._buffers = sample, Buffers(device, persistent=True)
+    def __init__(
+        self, name: str, head: Callable[[Tensor], Tensor], sample: Callable[..., Tensor], device: torch.device
+    ) -> None:
+        self._name, self._head, self._sample, self._buffers = name, head, sample, Buffers(device, persistent=True)
         self.graphs: dict[int, tuple[torch.cuda.CUDAGraph, tuple[Tensor, Tensor]]] = {}
 
     def capture(
-        self, decode: DecodeGraphs, dummy: DummyDecodes, padding: Callable[[int], list[np.ndarray]]
+        self,
+        decode: DecodeGraphs,
+        dummy: DummyDecodes,
+        padding: Callable[[int], list[np.ndarray]],
+        gather: Callable[[Tensor], Tensor],
     ) -> Iterator[Replayed]:
         """Captures each graph as the result is read. `padding` gives the sampler's inputs for so many spare rows."""
         pool = GraphPool()
         for size in (size for size in reversed(decode.sizes) if size <= _LARGEST_SAMPLED):
-            hidden = decode.replay(dummy(size, True), size)
-            work = partial(self._sample, hidden, *self._buffers.upload("sampling", *padding(size)))
-            eager_logits, _ = work()
-            self.graphs[size] = pool.capture(work)
-            yield Replayed(f"sampling for {size} requests", self.replay(size, padding(size))[0], eager_logits)
+            hidden, inputs = decode.replay(dummy(size, True), size), self._buffers.upload("sampling", *padding(size))
+            eager_logits, _ = self._run(hidden, inputs)
+            self.graphs[size] = pool.capture(partial(self._run, hidden, inputs))
+            logits, tokens = self.replay(size, padding(size))
+            yield Replayed(f"the logits of {size} requests", gather(logits), gather(eager_logits))
+            eager_tokens = self._sample(logits, *inputs)
+            yield Replayed(f"{self._name} for {size} requests", tokens[:, None], eager_tokens[:, None])
+
+    def _run(self, hidden: Tensor, inputs: list[Tensor]) -> tuple[Tensor, Tensor]:
+        logits = self._head(hidden)
+        return logits, self._sample(logits, *inputs)
 
     def replay(self, size: int, inputs: list[np.ndarray]) -> tuple[Tensor, Tensor]:
         graph, results = self.graphs[size]

@@ -1,7 +1,6 @@
 """A model with all that runs it for a step: its batches, its CUDA graphs and its sampler."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 
 from msgspec import structs
 
@@ -20,7 +19,7 @@ class GraphedModel:
 
     def __init__(self, model: Model, builder: BatchBuilder, inputs: InputBatch, reports: bool) -> None:
         self.model, self.builder, self._device = model, builder, inputs.device
-        self.sampler = Sampler(inputs, model.head, reports)
+        self.sampler = Sampler(model, inputs, reports)
         self.decode: DecodeGraphs | None = None
         self._verify: DecodeGraphs | None = None  # if verifying drafts takes other kernels than decoding
         self._piecewise: PiecewiseGraphs | None = None
@@ -49,5 +48,5 @@ class GraphedModel:
             self._piecewise = PiecewiseGraphs(model, self.builder, self._device, config.max_num_batched_tokens, state)
             replays.append(self._piecewise.capture(dummy))
         if model.context.has_last_layer:
-            replays.append(self.sampler.graphs.capture(self.decode, dummy, partial(self.sampler.plain_inputs, [], [])))
+            replays.append(self.sampler.capture(self.decode, dummy))
         return replays

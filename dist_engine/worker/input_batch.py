@@ -16,9 +16,9 @@ _FROM_SAMPLING = {"seed": np.uint64, "top_k": np.int32} | dict.fromkeys(
     ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"), np.float32
 )
 # What asks for more than plain sampling.
-SPECIAL = ("filtered", "penalized", "restricted")
+_SPECIAL = ("filtered", "penalized", "restricted")
 _DERIVED = dict.fromkeys(("prompt_len", "rope_offset", "logprobs", "prompt_logprobs"), np.int32)
-_SETTINGS = {**_FROM_SAMPLING, **_DERIVED, **dict.fromkeys(SPECIAL, np.bool_)}
+_SETTINGS = {**_FROM_SAMPLING, **_DERIVED, **dict.fromkeys(_SPECIAL, np.bool_)}
 
 
 class InputBatch:

@@ -57,7 +57,7 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
             )
         if moe := layer.moe:
             widths.append((config.dp if config.lockstep else 1) * moe.active * (model.hidden_size + moe.width))
-    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.most_sampled * model.vocab_size * (item + 6)
+    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.most_sampled * model.vocab_size * (item + 10)
     # What comes from the stage before, goes to the next or waits to be sent, and what a draft head reads.
     carried = 4 * (config.pp > 1) * (1 + len(model.feature_layers)) + 2 * len(model.feature_layers)
     step += tokens * carried * model.hidden_size * item

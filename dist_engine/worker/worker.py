@@ -12,6 +12,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
+from dist_engine.kernels.gemm_choice import GemmShape, SameShape, noting_gemms
 from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter
 from dist_engine.models.loader import build_model, load_weights
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
@@ -20,14 +21,15 @@ from dist_engine.parallel.layout import ParallelRank, split_evenly
 from dist_engine.protocol import Sampling, SchedulerOutput
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
+from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
 from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.model_runner import ModelRunner
 
 # Between them these reach every kernel of the sampler. The last takes the most memory.
 _WARM_UP_SAMPLING = [
-    Sampling(temperature=1.0, top_k=top_k, repetition_penalty=penalty, logprobs=1)
-    for penalty in (1.0, 1.1)
-    for top_k in (0, 2)
+    Sampling(temperature=1.0, top_k=top_k, repetition_penalty=penalty, logit_bias=bias, logprobs=1)
+    for bias in ({}, {0: 1.0})
+    for top_k, penalty in ((0, 1.0), (2, 1.1))
 ]
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
 _WARM_UP_COUNTS = (2, 8, 24, 100, 600)
@@ -49,6 +51,7 @@ class Worker:
         self.runner = ModelRunner(model, self._drafter, backend, device.torch)
         self.forward, self.sample = self.runner.forward, self.runner.sample
         self._held = self._peak = 0
+        self._gemms: dict[GemmShape, SameShape] = {}
         self.tokens_per_second: float | None = None  # in the largest step, on a GPU, unless the user sizes the steps
 
     def load(self, report: Callable[[float], None]) -> None:
@@ -56,6 +59,8 @@ class Worker:
         with ExitStack() as meanwhile:
             if self._device.is_gpu:
                 meanwhile.enter_context(compiling_ahead(self._device.torch))
+                if self._uses_graphs:
+                    self._gemms = meanwhile.enter_context(noting_gemms())
                 self.name_kernels()
             load_weights(self.runner.model, report)
             if self._drafter:
@@ -109,6 +114,7 @@ class Worker:
             return
         tokens = min(config.max_num_batched_tokens, config.most_sampled * config.max_model_len)
         crowd = [len(part) for part in reversed(split_evenly(tokens, config.most_sampled))]
+        self._choose_kernels()
         self._device.start_profile()
         try:
             for step in self._small_steps(logprobs=1):
@@ -129,6 +135,14 @@ class Worker:
         self._held, self._peak = self._device.end_profile()
         if not config.settings.max_num_batched_tokens:
             self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling()), True))
+
+    def _choose_kernels(self) -> None:
+        context, device = self.runner.model.context, self._device.torch
+        for model in self.runner.models if self._samples else ():
+            model.sampler.picker.prove(context.weights.dtype)
+        if self._uses_graphs:  # eagerly, the host's time for a launch would decide
+            tune_gemms(self._gemms, device, (context.groups.tp, context.groups.dp), GraphTimer(device))
+        self._gemms = {}  # which can hold a weight that the model has dropped
 
     def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:
         if self._uses_graphs:

@@ -14,6 +14,7 @@ from dist_engine.attention.groups import group_attention
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
+from dist_engine.layers.embedding import VocabShard
 from dist_engine.models.base import FEATURES
 from dist_engine.models.drafter_loader import build_drafter, drafter_bytes, load_drafter
 from dist_engine.models.loader import build_model, load_weights, weight_bytes
@@ -106,7 +107,7 @@ class Rank:
         outputs = [self.draft(skipped, length, hidden[skipped:])]
         for position in range(length, length + len(drafts)):
             outputs.append(self.draft(position, position + 1, outputs[-1][-1:]))
-        return self.drafter.head(torch.cat(outputs))
+        return VocabShard(self.drafter.context).gather(self.drafter.head(torch.cat(outputs)))
 
 
 @pytest.mark.parametrize("kind", KINDS)

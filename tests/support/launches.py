@@ -19,6 +19,7 @@ from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
+from tests.support.kernel_launches import kernel_launches
 from tests.support.mla_launches import mla_launches
 
 # Query heads, KV heads, head size and value size.
@@ -170,18 +171,12 @@ def small_kernels(dtype):
     registry.zero_pieces.on_gpu(torch.empty(2, 512, 1 << 16, dtype=torch.uint8), ints(4))
 
 
-def sampling(dtype):
-    logits, each = torch.empty(64, 151936, dtype=dtype), torch.empty(64)
-    thresholds = registry.find_thresholds.on_gpu(logits, each, ints(64), each, each)
-    registry.sample_tokens.on_gpu(logits, each, ints(64, 2), thresholds)
-
-
 def launches(capability, everything):
     """By name. The default reaches every kernel, and each of the tilings that take much shared memory."""
     if capability < (8, 0):  # these take long to compile, and MLA fits in no tile
         return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
-    calls = [partial(small_kernels, half), partial(sampling, half), partial(rotary, half, FP8 if has_fp8 else half)]
+    calls = [partial(small_kernels, half), *kernel_launches(half), partial(rotary, half, FP8 if has_fp8 else half)]
     calls += weight_only(everything)
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
