@@ -33,6 +33,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     attention_backend: str
     speculation: Speculation | None = None
+    deterministic: bool = False
 
     @property
     def notes(self) -> list[str]:
@@ -134,6 +135,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         max_num_batched_tokens=budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
         speculation=speculation,
+        deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
     )
 
 

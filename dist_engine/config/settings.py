@@ -173,6 +173,12 @@ class Settings(Options):
         "auto, TORCH, TRITON, FLASH_ATTN, FLASHINFER, a plugin's name or module:Class. "
         "Default: $VLLM_ATTENTION_BACKEND, or else auto.",
     )
+    deterministic: bool = option(
+        False,
+        "Execution",
+        "Give a request the same tokens and log-probabilities, bit for bit, in any batch and at TP 1, 2, 4 or 8. "
+        "$VLLM_BATCH_INVARIANT=1 also sets it.",
+    )
     enforce_eager: bool = option(False, "Execution", "Use no CUDA graphs.")
     startup_timeout: Seconds = option(600.0, "Execution", "Seconds that start-up may go without progress.")
     stall_timeout: Seconds = option(
