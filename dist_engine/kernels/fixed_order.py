@@ -1,0 +1,41 @@
+"""Arithmetic in plain torch whose bits depend on neither a tensor's shape nor an element's place in it.
+
+BLAS and torch's reductions choose their order by the shapes and the threads. On the CPU, torch's `sigmoid`, `silu`
+and `softplus` round the last elements of a tensor differently from the others, which `exp` and `log1p` do not.
+"""
+
+import torch
+from torch import Tensor
+
+
+def fixed_sum(x: Tensor, dim: int = -1) -> Tensor:
+    """Adds the upper half to the lower until one element is left. Zeros before or after the terms change nothing."""
+    x = x.movedim(dim, 0)
+    while (size := len(x)) > 1:
+        half = 1 << (size - 1).bit_length() - 1
+        x = x[:half] + x[half:] if size == 2 * half else torch.cat([x[: size - half] + x[half:], x[size - half : half]])
+    return x[0]
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return 1 / (1 + (-x).exp())
+
+
+def silu(x: Tensor) -> Tensor:
+    return x * sigmoid(x)
+
+
+def softplus(x: Tensor) -> Tensor:
+    return x.clamp(min=0) + (-x.abs()).exp().log1p()
+
+
+def softmax_sum(logits: Tensor, values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """`values` weighted by the softmax of `logits`, and the LSE. `values` has one more dimension, at the end.
+
+    `dim` counts from the front. Where every logit is -inf, they are 0 and -inf.
+    """
+    top = logits.amax(dim, keepdim=True).clamp(min=-1e30)
+    weights = (logits - top).exp()
+    mass = fixed_sum(weights, dim)
+    out = fixed_sum(weights.unsqueeze(-1) * values, dim) / mass.clamp(min=1).unsqueeze(-1)
+    return out, top.squeeze(dim) + mass.log()
