@@ -57,7 +57,8 @@ class Estimate:
 def estimate_layouts(config: EngineConfig, gpus: int, gpu_bytes: float) -> list[Estimate]:
     """Every layout that uses all the GPUs, but for DCP sizes that hold hardly more than a smaller one."""
     drafter = config.speculation.model if config.speculation else None  # which is split like its target
-    heads, estimates = min(config.model.num_heads, (drafter or config.model).num_heads), []
+    heads = min(config.model.num_heads, (drafter or config.model).num_heads)
+    estimates: list[Estimate] = []
     for pp in _divisors(gpus, len(legal_cuts(config.model)) + 1):
         for tp in _divisors(gpus // pp, heads):
             dp = gpus // (pp * tp)
