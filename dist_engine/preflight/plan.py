@@ -154,7 +154,10 @@ def _sent_bytes(config: EngineConfig) -> int:
     for group in cache_groups(model):
         shapes = RankShapes.of(config, ParallelRank.of(config, 0), group.attention)
         heads, layer = max(len(share.query) for share in shapes.shares), shapes.group_layer
-        sent += len(group.layers) * (config.dcp - 1) * heads * (layer.head_dim * item + (layer.value_dim + 1) * 4)
+        to_each = heads * (layer.head_dim * item + (layer.value_dim + 1) * 4)
+        if shapes.spec.is_indexer:  # a score and a position for each of the rank's own top k
+            to_each = shapes.top_k * 8
+        sent += len(group.layers) * (config.dcp - 1) * to_each
     if config.lockstep:
         sent += sum(layer.moe is not None for layer in model.layers) * 2 * (config.dp - 1) * model.hidden_size * item
     # A GPU runs one stage's share of the layers, and passes their result on.
