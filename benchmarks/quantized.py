@@ -7,6 +7,7 @@ python benchmarks/quantized.py uint4 128 --sweep --tokens 1 32
 """
 
 import argparse
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise, product
@@ -17,6 +18,7 @@ from unittest import mock
 import torch
 from triton.runtime.errors import OutOfResources
 
+from dist_engine.kernels import packed
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import dequantized
@@ -128,7 +130,12 @@ def expert_layer(make: Callable[[int, int], Any], given: argparse.Namespace) -> 
         )
         share = sum(len(ids.unique()) for ids, _ in routed) / len(routed) / EXPERTS
         speed = share * sum(each.nbytes for each in matrices) / ours / 1e6
-        print(f"experts, {len(x)} tokens: {ours:.1f} µs, {speed:.2f} TB/s; bfloat16 {theirs:.1f}")
+        print(f"experts, {len(x)} tokens: {ours:.1f} µs, {speed:.2f} TB/s; bfloat16 {theirs:.1f}", end="")
+        for way, most in (("fused", math.inf), ("dequantized", 1)):
+            with mock.patch.object(packed, "MOST_TOKENS", most):
+                time = microseconds(lambda routing: kernels.fused_experts(x, *routing, *matrices, 0, "silu"), routed)
+            print(f"; {way} {time:.1f}", end="")
+        print()
         if given.sweep:
             lists = [
                 experts.route(*each, 0, EXPERTS) if len(x) > 1 else experts.Routing(*each, 0, None, None)

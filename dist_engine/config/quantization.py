@@ -22,7 +22,7 @@ _NAMES = {
     "mxfp4": ("mxfp4", "gpt_oss_mxfp4"),
     "modelopt": ("modelopt", "modelopt_fp4", "modelopt_mixed"),
 }
-_EVERY_LAYER = "(?!lm_head)"
+_EVERY_LAYER = "(?!lm_head)"  # most libraries leave the head out without saying so
 # From a checkpoint's names, which can be in a pattern, to those that the layers know.
 _SPELLINGS = (
     (r"language_model\\?\.lm_head", "lm_head"),
@@ -130,6 +130,8 @@ def _gptq(saved: Json) -> Iterator[Rule]:
     for pattern, changes in (saved.get("dynamic") or {}).items():
         layers = _any_of(["re:" + pattern.removeprefix("+:").removeprefix("-:")])
         yield Rule(layers, None if pattern.startswith("-:") else _gptq_format(saved | changes))
+    if saved.get("lm_head"):
+        yield Rule("lm_head", _gptq_format(saved))
     chosen = [name for names in saved.get("modules_in_block_to_quantize") or () for name in names]
     yield Rule(_any_of(chosen) if chosen else _EVERY_LAYER, _gptq_format(saved))
 
@@ -180,7 +182,7 @@ def _compressed_tensors(saved: Json) -> Iterator[Rule]:
             targets = group.get("targets") or ["Linear"]
             # A target is a name, a pattern or a class, and a class ranks last.
             yield Rule(_any_of(target for target in targets if not target[0].isupper()), own)
-            by_class += [Rule(_EVERY_LAYER, own)] * any(target[0].isupper() for target in targets)
+            by_class += [Rule(".*", own)] * any(target[0].isupper() for target in targets)
     yield from by_class
 
 

@@ -24,6 +24,10 @@ FP4_SIGNS = (13, 12, 15, 14)
 _FP4_SCALE_UNIT = 2.0**-14
 _LARGEST_FP4_EXPONENT = 15
 SYMMETRIC_ZERO = 8
+# With more tokens for each matrix, it takes less time to dequantize it than the 16-bit GEMMs gain.
+MOST_TOKENS = 768
+# More weights than these, as in a large output head, would take too much memory that way.
+_MOST_DEQUANTIZED = 1 << 29
 
 Kind = Literal["int4", "uint4", "fp4"]  # "int4" has no zero points
 Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
@@ -164,6 +168,10 @@ class PackedTensor:
         if self.order is not None:  # padding is zero
             values = values.new_zeros(len(self), self.columns).index_add_(1, self.order, values)
         return values[:, : self.columns].to(dtype)
+
+
+def is_worth_dequantizing(tokens: float, weights: int) -> bool:
+    return tokens > MOST_TOKENS and weights <= _MOST_DEQUANTIZED
 
 
 def padded(columns: int, unit: int = BLOCK) -> int:

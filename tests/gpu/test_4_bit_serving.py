@@ -26,7 +26,7 @@ FULL_WIDTH = {
     "Qwen2.5-7B in activation order": (QWEN, "gptq-ordered"),
     "gpt-oss-20b": (MODELS["gpt-oss-20b"], "gpt-oss"),
     "Kimi-K2.5": (MODELS["Kimi-K2"], "int4"),
-    "Qwen3-30B-A3B": (QWEN_MOE, "modelopt-mixed"),
+    "Qwen3-30B-A3B": (QWEN_MOE, "modelopt"),
 }
 
 

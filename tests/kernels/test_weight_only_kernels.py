@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from dist_engine.kernels import packed
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.norm import AddNorm
@@ -18,12 +19,12 @@ from tests.support.four_bit import E2M1
 FORMS = [("int4", 32), ("uint4", 128), ("uint4", 16), ("fp4", 32), ("fp4", 16), ("fp8", 0), ("fp8", 64)]
 # The interpreter is slow, so there each form takes some of the cases.
 EVERY_PAIR = DEVICE.type == "cuda"
-MOST_TOKENS = weight_only.MOST_TOKENS if EVERY_PAIR else 66
+MOST_TOKENS = packed.MOST_TOKENS if EVERY_PAIR else 66
 
 
 @pytest.fixture(autouse=True)
 def dequantizes_sooner(monkeypatch):
-    monkeypatch.setattr(weight_only, "MOST_TOKENS", MOST_TOKENS)
+    monkeypatch.setattr(packed, "MOST_TOKENS", MOST_TOKENS)
 
 
 def pairs(cases):
@@ -149,6 +150,16 @@ def test_experts_equal_their_reference(form, tokens, dtype, monkeypatch):
     assert_near(
         seen, fused_experts.reference(x.float(), *routing, *meant, 1, CLAMPED_SWIGLU, [b.float() for b in biases])
     )
+
+
+@pytest.mark.parametrize("form", [("fp4", 32), ("fp8", 64)], ids=str)
+def test_experts_with_many_tokens_are_dequantized_for_the_16_bit_kernel(form, monkeypatch):
+    monkeypatch.setattr(experts.fp8, "is_native", lambda *_: False)
+    monkeypatch.setattr(packed, "MOST_TOKENS", 2)
+    monkeypatch.setattr(experts, "weight_only_gemm", None)
+    (matrices, meant), x, routing = stacked(form, 4, 144, 40, DTYPES[-1]), randn(6, 144, dtype=DTYPES[-1]), routed(6)
+    seen = fused_experts.on_gpu(x, *routing, *matrices, 1, "silu")
+    assert_near(seen, fused_experts.reference(x.float(), *routing, *meant, 1, "silu"))
 
 
 @pytest.mark.parametrize("tokens", [1, 6])

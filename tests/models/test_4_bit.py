@@ -77,6 +77,7 @@ def test_experts_equal_transformers_on_the_dequantized_weights(tiny, tmp_path, f
     [
         ("kimi_k25", "int4", {"tp": 2, "dcp": 2}),
         ("deepseek_v3", "gptq-ordered", {"tp": 3}),
+        ("deepseek_v32", "nvfp4", {"tp": 2}),
         ("phi3", "awq", {"tp": 3}),
         ("mixtral", "gptq", {"tp": 2}),
         ("gemma4", "modelopt", {"tp": 2}),
@@ -136,8 +137,22 @@ def test_a_matrix_packed_by_a_library_is_read_as_that_library_reads_it(tiny, tmp
 
 def test_layers_that_stay_in_16_bits_here_can_be_saved_in_4(tiny, tmp_path):
     """And a query that is stacked with a key in 16 bits."""
-    chosen = re.compile(r"(lm_head|embed_tokens|q_proj|mlp\.gate)\.weight")
+    chosen = re.compile(r"(embed_tokens|q_proj|mlp\.gate)\.weight")
     check(save_4_bit(tiny("qwen3_moe", vocab_size=304, num_experts=8), tmp_path, "gptq-ordered", chosen), tp=3)
+
+
+def test_an_output_head_in_4_bits_stays_so(tiny, tmp_path):
+    model = save_4_bit(tiny(vocab_size=304), tmp_path, "gptq", re.compile(r"(lm_head|_proj)\.weight"))
+    check(model, tp=3)
+    built, planned = loaded(model.path, hf_overrides={"quantization_config": config_of("gptq") | {"lm_head": True}})
+    assert not isinstance(built.lm_head.linear.weight, torch.Tensor) and planned == built.context.weights.bytes
+
+
+def test_a_model_in_4_bits_drafts_for_itself(tiny, tmp_path):
+    model = save_4_bit(tiny(), tmp_path, "awq")
+    drafting = {"method": "draft_model", "model": str(model.path), "num_speculative_tokens": 2}
+    with start(model, speculative_config=drafting) as llm:
+        assert_equal_to_reference(model, generate(llm, model.prompts(9)))
 
 
 @pytest.mark.parametrize("form", [*FORMS, "gpt-oss"])

@@ -11,7 +11,7 @@ from dist_engine.config.model import MoESpec
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.kernels.fp8 import WEIGHT_ONLY_TOKENS, Fp8Tensor, Matrix, dequantized, unpacked
-from dist_engine.kernels.packed import PackedTensor
+from dist_engine.kernels.packed import PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton import fp8, weight_only
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.fp8 import scaled_dot
@@ -267,10 +267,13 @@ def weight_only_gemm(
 
 
 def _multiply(x: Tensor, matrices: Matrix, bias: Tensor | None, activation: str | None, routing: Routing) -> Tensor:
-    if _is_weight_only(matrices, x):
-        return weight_only_gemm(x, matrices, bias, activation, routing)
     (tokens, active), pairs, (held, height, width) = routing.ids.shape, routing.ids.numel(), matrices.shape
-    if not (isinstance(matrices, Fp8Tensor) and fp8.is_native(matrices, x.dtype)):
+    if _is_weight_only(matrices, x):
+        reordered = isinstance(matrices, PackedTensor) and matrices.order is not None
+        if reordered or not is_worth_dequantizing(min(pairs / held, tokens), matrices.shape.numel()):
+            return weight_only_gemm(x, matrices, bias, activation, routing)
+        matrices = weight_only.dequantize(matrices, x)
+    elif not (isinstance(matrices, Fp8Tensor) and fp8.is_native(matrices, x.dtype)):
         matrices = dequantized(matrices, x.dtype)
     values, scales, group = unpacked(matrices)
     rows, gate_columns, down_columns, depth, warps, deep = _tiling(tokens, pairs, held, x.dtype, scales is not None)

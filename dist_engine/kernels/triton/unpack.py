@@ -33,6 +33,7 @@ class Operands(NamedTuple):
 
 
 def operands(matrix: Quantized) -> Operands:
+    assert matrix.scales.is_contiguous(), "the kernels take a whole matrix, and not some of its rows"
     if isinstance(matrix, PackedTensor):
         return Operands(matrix.words, matrix.scales, matrix.factors, matrix.kind, matrix.group, matrix.depth)
     values, depth = matrix.values.view(torch.int8), matrix.shape[-1]  # Triton has no FP8 type for an A100

@@ -14,13 +14,13 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.packed import BLOCK, PackedTensor
+from dist_engine.kernels.packed import BLOCK, PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm import cublas_linear
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
 from dist_engine.kernels.triton.unpack import INTERPRETED, Quantized, load_tile, operands
-from dist_engine.kernels.triton.weight_only_tiles import MOST_TOKENS, Problem, Tiling, dense_tiling, fitted
+from dist_engine.kernels.triton.weight_only_tiles import Problem, Tiling, dense_tiling, fitted
 
 _BLOCK = tl.constexpr(BLOCK)
 # Of "fp8" and "4 bits", those for which the kernels have failed their proof on this process's GPU.
@@ -199,12 +199,12 @@ def suits(weight: Quantized) -> bool:
 
 def dequantize(weight: Quantized, x: Tensor) -> Tensor:
     """With the type and the columns of `x`."""
-    (*matrix, kind, group, depth), (rows, width) = operands(weight), (len(weight), x.shape[1])
+    (*matrix, kind, group, depth), (rows, width) = operands(weight), (weight.shape[:-1].numel(), x.shape[1])
     out, step = x.new_empty(rows, width), fitted(problem_of(weight, None, x), Tiling(1, 64, 1, BLOCK, 4, 1)).depth
     launch(_dequantize, cdiv(rows, 64), cdiv(width, step))(
         *matrix, out, rows, depth, width, kind, group, 64, step, **pdl(x.device)
     )
-    return out
+    return out.view(*weight.shape[:-1], width)
 
 
 def gemm(
@@ -235,7 +235,7 @@ def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None, activation:
         return cublas_linear(x, dequantized(weight, x.dtype), bias, activation)
     if isinstance(weight, PackedTensor) and weight.order is not None:
         x = x.index_select(1, weight.order)
-    if len(x) > MOST_TOKENS:
+    if is_worth_dequantizing(len(x), weight.shape.numel()):
         return cublas_linear(x, dequantize(weight, x), bias, activation)
     return gemm(x, weight, bias, activation, None, dense_tiling(problem_of(weight, activation, x), len(x)))[0]
 

@@ -13,10 +13,9 @@ from dist_engine.kernels import gemm as reference
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.packed import PackedTensor
+from dist_engine.kernels.packed import MOST_TOKENS, PackedTensor
 from dist_engine.kernels.triton import experts, fp8, weight_only
 from dist_engine.kernels.triton.unpack import Quantized
-from dist_engine.kernels.triton.weight_only_tiles import MOST_TOKENS
 
 _HIDDEN, _WIDTH, _EXPERTS = 1152, 128, 4
 # One for each kind of tile, and the last dequantizes for cuBLAS.

@@ -6,13 +6,11 @@ from typing import NamedTuple
 import torch
 
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.packed import BLOCK
+from dist_engine.kernels.packed import BLOCK, MOST_TOKENS
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
-BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, 768)
-# With more tokens, it takes less time to dequantize a dense layer for cuBLAS than cuBLAS gains.
-MOST_TOKENS = BUCKETS[-1]
+BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, MOST_TOKENS)
 # What a kernel asks into L2 while the one before it still runs, which is 3 microseconds' worth on an H100.
 _PREFETCHED_BYTES = 8 << 20
 
