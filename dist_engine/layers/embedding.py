@@ -6,6 +6,7 @@ from torch import Tensor
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.linear import Linear
 from dist_engine.layers.quantization import UNQUANTIZED
+from dist_engine.layers.quantization.packed import PackedMethod
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import split_padded
 
@@ -55,8 +56,13 @@ class ParallelLMHead:
         self._embedding = embedding.weight if embedding and context.model.tied_embeddings else None
         # Like transformers, trust a stored head over the config's word that it is tied.
         untied = self._embedding is None or (source is not None and source.find(HEAD) is not None)
-        weight = _declare(context, HEAD, context.model.hidden_size)[0] if untied else self._embedding
-        self.linear, self.shard = Linear(UNQUANTIZED, weight), VocabShard(context)
+        self.shard, hidden = VocabShard(context), context.model.hidden_size
+        slices = [Slice(HEAD, (self.shard.vocab_size, hidden), self.shard.ids)]
+        # A head in FP8 is dequantized, since its GEMMs would round the hidden states too.
+        if not context.model.tied_embeddings and isinstance(method := context.weights.method_for(slices), PackedMethod):
+            self.linear = Linear(method, context.weights.matrix(method, slices))
+        else:
+            self.linear = Linear(UNQUANTIZED, _declare(context, HEAD, hidden)[0] if untied else self._embedding)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""

@@ -68,6 +68,9 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
         prove_collectives(name, group, device.torch)
     notes = selected.notes + Quantization(config.model.quantization).prepare(device.torch, getattr(torch, config.dtype))
+    if config.speculation and (drafter := config.speculation.model):
+        of_drafter = Quantization(drafter.quantization).prepare(device.torch, getattr(torch, config.dtype))
+        notes += [f"The drafter: {note}" for note in of_drafter if note not in notes]
     link.send(Checked(selected.name, config.notes + notes))
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)

@@ -10,8 +10,10 @@ from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.groups import scratch_bytes
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.quantization import Fp8Format
 from dist_engine.errors import Refusal
 from dist_engine.kernels.delta_net import CHUNK
+from dist_engine.kernels.packed import is_worth_dequantizing
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
 
@@ -64,7 +66,21 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     tables = (
         4 * config.max_num_seqs * (config.max_model_len + 2 * len(groups) * layout.blocks_for(config.max_model_len))
     )
-    return step + tables + scratch_bytes(config, rank)
+    return step + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * item
+
+
+def _dequantized_weights(config: EngineConfig) -> int:
+    """A long step dequantizes one 4-bit matrix, or stack of experts, at a time. Gate and up are the largest."""
+    model = config.model
+    if not model.quantization or all(isinstance(each, Fp8Format) for each in model.quantization.formats):
+        return 0
+    tokens, widths = config.max_num_batched_tokens, list[tuple[float, int]]()
+    for layer in model.layers:
+        widths.append((tokens, layer.moe.shared_width if layer.moe else layer.intermediate_size))
+        if moe := layer.moe:
+            widths.append((tokens * moe.active / moe.count, moe.count * moe.width))
+    sizes = ((each, 2 * ceil_div(width, config.tp) * model.hidden_size) for each, width in widths)
+    return max((size for each, size in sizes if is_worth_dequantizing(each, size)), default=0)
 
 
 def slabs_in(cache: CacheMemory, size: int) -> int:
