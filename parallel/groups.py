@@ -1,40 +1,90 @@
 """Collectives over some of the ranks. No default process group exists, so engines and ranks can share a process."""
 
+import itertools
 import os
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from msgspec import msgpack
 from torch import Tensor
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.kernels.norm import AddNorm
 from dist_engine.parallel.layout import ParallelRank
+from dist_engine.parallel.merge import merge_shards
+from dist_engine.parallel.peer_memory import Operation, PeerMemory
 
+T = TypeVar("T")
 # The coordinator notices a dead or stalled rank and says which. This is only the last resort.
 _GRACE = timedelta(seconds=30)
 
 
 class Group:
-    """Tensors are split and joined on their first dimension. A group of one rank does nothing."""
+    """Tensors are split and joined on their first dimension. A group of one rank does nothing.
 
-    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
-        self.rank, self.size, self._backend = rank, size, backend
+    `peers` serves the sizes at which it was proven and found faster, and NCCL or gloo the others.
+    """
+
+    def __init__(
+        self, rank: int = 0, ranks: range = range(1), backend: Any = None, store: dist.Store | None = None
+    ) -> None:
+        """`rank` is this one's place in `ranks`."""
+        self.rank, self.size, self.ranks = rank, len(ranks), ranks
+        self.peers: PeerMemory | None = None
+        self._backend, self._store, self._shares = backend, store, itertools.count()
+
+    def __str__(self) -> str:
+        ranks = self.ranks
+        if self.size > 2 and ranks.step == 1:
+            return f"ranks {ranks[0]} to {ranks[-1]}"
+        return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Sum in rank."""
+        """Sum in place."""
+        if self.peers and self.peers.serves(Operation.ALL_REDUCE, x):
+            return self.peers.all_reduce(x)
         if self.size > 1:
             _finish(self._backend.allreduce([x], _options("Allreduce", x)))
         return x
+
+    def all_reduce_update(self, norm: AddNorm, may_normalize: bool = True) -> AddNorm:
+        """From operands with this rank's term of the update to whole ones, which may hold their result already."""
+        if self.size == 1 or norm.update is None:
+            return norm
+        if may_normalize and self.peers and self.peers.serves(Operation.ADD_NORM, norm.update):
+            normalized, total = self.peers.all_reduce_add_norm(norm)
+            return AddNorm(total, None, norm.weight, norm.eps, normalized=normalized)
+        return norm._replace(update=self.all_reduce(norm.update))
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Every rank's `x`, stacked on a new first dimension."""
         if self.size == 1:
             return x.unsqueeze(0)
+        if out is None and self.peers and self.peers.serves(Operation.ALL_GATHER, x):
+            return self.peers.all_gather(x)
         out = x.new_empty(self.size, *x.shape) if out is None else out
         _finish(self._backend._allgather_base(out.view(-1), x.contiguous().view(-1), _options("Allgather", x)))
         return out
+
+    def gather_heads(self, q: Tensor) -> Tensor:
+        """From [tokens, heads, dim] to a contiguous [tokens, ranks * heads, dim]."""
+        if self.peers and self.peers.serves(Operation.GATHER_HEADS, q):
+            return self.peers.gather_heads(q)
+        return self.all_gather(q).transpose(0, 1).flatten(1, 2).contiguous()
+
+    def merge_shards(self, outputs: Tensor, lses: Tensor, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
+        """From attention [tokens, ranks * heads, dim] over this rank's keys to [tokens, heads, dim] over all keys.
+
+        `lses` is float32 [tokens, ranks * heads]. The result is in float32, or in the type of `outputs`.
+        """
+        if self.peers and self.peers.serves(Operation.MERGE, outputs):
+            return self.peers.merge_shards(outputs, lses)
+        both = torch.cat([outputs, lses.unsqueeze(-1)], dim=-1)
+        both = self.all_to_all(both.unflatten(1, (self.size, both.shape[1] // self.size)).transpose(0, 1))
+        return merge_shards(both[..., :-1], both[..., -1]), both[..., -1].logsumexp(dim=0) if return_lse else None
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Send `x[n]` to rank n, and return what each rank sent here."""
@@ -59,6 +109,25 @@ class Group:
     def receive(self, out: Tensor, sender: int) -> Tensor:
         self._backend.recv([out], sender, 0).wait()
         return out
+
+    def swap(self, x: Tensor, first: int, second: int) -> Tensor:
+        """These two ranks get each other's flat `x`, and the others nothing. All must call it.
+
+        Unlike `send`, this needs no further NCCL communicator for the pair.
+        """
+        partner = {first: second, second: first}.get(self.rank)
+        counts = [len(x) * (rank == partner) for rank in range(self.size)]
+        x = x[: sum(counts)]
+        out = torch.empty_like(x)
+        _finish(self._backend.alltoall_base(out, x, counts, counts, _options("AllToAll", x)))
+        return out
+
+    def share(self, value: T, kind: type[T]) -> list[T]:
+        """During start-up: every rank's value. They go by the store, so this works where collectives do not."""
+        assert self._store is not None
+        key = f"share {next(self._shares)} of"
+        self._store.set(f"{key} {self.rank}", cast(str, msgpack.encode(value)))  # it takes bytes, unlike its stub
+        return [msgpack.decode(self._store.get(f"{key} {rank}"), type=kind) for rank in range(self.size)]
 
     def close(self) -> None:
         """Drop the connections, which fails any peer that still waits on this rank."""
@@ -97,7 +166,7 @@ class Groups:
             if len(ranks) == 1:
                 return Group()
             index, own_store = ranks.index(rank.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
-            return Group(index, len(ranks), _connect(own_store, index, len(ranks), device, address, timeout))
+            return Group(index, ranks, _connect(own_store, index, len(ranks), device, address, timeout), own_store)
 
         def stage_pair(later: int) -> range:
             return range(later, later + 2 * rank.tp, rank.tp)
@@ -112,6 +181,15 @@ class Groups:
             previous_stage=join("pp", stage_pair(rank.rank)) if rank.stage else Group(),
             next_stage=Group() if rank.in_last_stage else join("pp", stage_pair(rank.rank - rank.tp)),
         )
+
+    def named(self) -> list[tuple[str, Group]]:
+        """Each group on the devices that runs collectives, once."""
+        names = {self.tp: "TP and DCP"} if self.dcp is self.tp else {self.tp: "TP", self.dcp: "DCP"}
+        return [(name, group) for group, name in (names | {self.dp: "DP"}).items() if group.size > 1]
+
+    @property
+    def stage_pairs(self) -> list[Group]:
+        return [group for group in (self.previous_stage, self.next_stage) if group.size > 1]
 
     def close(self) -> None:
         for item in fields(self):

@@ -1,15 +1,47 @@
-"""A short test of every collective that serving uses."""
+"""A short test of every collective that serving uses. One that hangs meets the coordinator's start-up deadline."""
+
+from collections.abc import Callable
 
 import torch
 
 from dist_engine.errors import Refusal
-from dist_engine.parallel.groups import Group
+from dist_engine.parallel.groups import Group, Groups
+
+# Tells the coordinator what this rank does next, so that a hang is reported with the group that it is in.
+Announce = Callable[[str], object]
+
+LINK_HINT = "Check the link between the devices: NCCL_DEBUG=INFO shows it, and NCCL_P2P_DISABLE=1 avoids a faulty one."
+_SENT_VALUES = 1 << 16
+
+
+def wrong_collective(name: str, group: Group, fault: str) -> Refusal:
+    return Refusal(f"In the {name} group of {group}, {fault}.", LINK_HINT)
+
+
+def prove_groups(groups: Groups, device: torch.device, announce: Announce) -> None:
+    for name, group in groups.named():
+        announce(f"testing collectives in the {name} group of {group}")
+        prove_collectives(name, group, device)
+    if groups.leaders.size > 1:
+        announce(f"testing collectives between the leaders, {groups.leaders}")
+        prove_collectives("leaders'", groups.leaders, torch.device("cpu"))
+    for pair in groups.stage_pairs:  # from the first stage on, so none waits for a later one
+        announce(f"testing the link between the pipeline stages of {pair}")
+        prove_send(pair, device)
+
+
+def prove_send(pair: Group, device: torch.device) -> None:
+    """The earlier stage sends twice before it waits, as it does with steps in flight."""
+    sent = torch.arange(2 * _SENT_VALUES, dtype=torch.float32, device=device).view(2, -1)
+    if pair.rank:
+        for sending in [pair.send(row, 0) for row in sent]:
+            sending.wait()
+    elif not torch.stack([pair.receive(torch.zeros_like(row), 1) for row in sent]).equal(sent):
+        later, earlier = pair.ranks
+        raise wrong_collective("pipeline", pair, f"rank {later} received other values than rank {earlier} sent")
 
 
 def prove_collectives(name: str, group: Group, device: torch.device) -> None:
-    """Refuse wrong results. A collective that hangs meets the coordinator's start-up deadline."""
-    if group.size == 1:
-        return
     # Rank r holds row r, so every expected result is a row, a column or a sum of this table.
     table = torch.arange(group.size**2 * 4, dtype=torch.float32).view(group.size, group.size, 4)
     own = table[group.rank].to(device)
@@ -20,7 +52,4 @@ def prove_collectives(name: str, group: Group, device: torch.device) -> None:
         "reduce-scatter": (group.reduce_scatter(own), table.sum(dim=0)[group.rank]),
     }
     if wrong := [collective for collective, (seen, wanted) in results.items() if not torch.equal(seen.cpu(), wanted)]:
-        raise Refusal(
-            f"Rank {group.rank} of the {name} group got wrong results from {', '.join(wrong)}.",
-            "Check the link between the devices: NCCL_DEBUG=INFO shows it, and NCCL_P2P_DISABLE=1 avoids a faulty one.",
-        )
+        raise wrong_collective(name, group, f"rank {group.ranks[group.rank]} got wrong results from {', '.join(wrong)}")

@@ -145,9 +145,8 @@ _ignore(
 _ignore("failover and restarts are always on", switch="enable-fault-tolerance")
 _refuse("Use --max-restarts, --stall-timeout and --recovery-timeout.", one="fault-tolerance-config watchdog-config")
 _ignore(
-    "collectives always go through NCCL, or gloo on CPUs, in one way",
-    switch="""disable-custom-all-reduce disable-nccl-for-dp-synchronization dcp-q-replicate
-        enable-batch-sharded-sampling""",
+    "the engine chooses how each collective runs",
+    switch="disable-nccl-for-dp-synchronization dcp-q-replicate enable-batch-sharded-sampling",
     one="all2all-backend dcp-comm-backend dp-sync-interval",
 )
 _ignore("experts are always spread evenly over the ranks", one="expert-placement-strategy")

@@ -14,6 +14,7 @@ class AddNorm(NamedTuple):
     weight: Tensor
     eps: float
     scale: float = 1.0
+    normalized: Tensor | None = None  # the result, if an all-reduce has computed it. A kernel is free to use it.
 
     @property
     def is_cuda(self) -> bool:
@@ -28,9 +29,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
     """The normalised sum, and the sum."""
-    residual, update, weight, eps, scale = norm
+    residual, update, weight, eps, scale, normalized = norm
     if update is None:
-        return rms_norm(residual, weight, eps), residual
+        return rms_norm(residual, weight, eps) if normalized is None else normalized, residual
     total = torch.add(residual, update.float(), alpha=scale)  # the norm sees the sum before it is rounded
     return rms_norm(total, weight, eps).to(residual.dtype), total.to(residual.dtype)
 

@@ -41,9 +41,11 @@ class ResidualStream:
     def normalized(self, norm: Norm) -> "Normalized":
         return Normalized(self, norm)
 
-    def _advance(self, norm: Norm, kernel: Callable[..., tuple[Tensor, Tensor]], arguments: tuple[Any, ...]) -> Tensor:
-        update, self._partial = None if self._partial is None else self._tp.all_reduce(self._partial), None
-        out, self._residual = kernel(AddNorm(self._residual, update, norm.weight, norm.eps, self._scale), *arguments)
+    def _advance(
+        self, norm: Norm, kernel: Callable[..., tuple[Tensor, Tensor]], arguments: tuple[Any, ...], in_gemv: bool
+    ) -> Tensor:
+        operands, self._partial = AddNorm(self._residual, self._partial, norm.weight, norm.eps, self._scale), None
+        out, self._residual = kernel(self._tp.all_reduce_update(operands, may_normalize=not in_gemv), *arguments)
         return out
 
 
@@ -65,11 +67,12 @@ class Normalized(NamedTuple):
     norm: Norm
 
     def tensor(self) -> Tensor:
-        return self.stream._advance(self.norm, kernels.add_rms_norm, ())
+        return self.stream._advance(self.norm, kernels.add_rms_norm, (), in_gemv=False)
 
     def fused_into(self, kernel: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Tensor:
         """The result of a kernel that takes an `AddNorm` before these arguments."""
-        return self.stream._advance(self.norm, kernel, arguments)
+        # One token's GEMV normalises at no cost, where an all-reduce's programs would have to wait for each other.
+        return self.stream._advance(self.norm, kernel, arguments, in_gemv=len(self.stream._residual) == 1)
 
 
 # What a linear layer takes.

@@ -1,5 +1,6 @@
-"""Whole engines on one GPU, as real processes. Ranks share the card, so their collectives go through NCCL."""
+"""Whole engines as real processes: on a GPU each, or sharing those that the machine has."""
 
+import math
 import statistics
 from importlib.util import find_spec
 
@@ -45,11 +46,16 @@ def assert_close_to_reference(model, results):
     assert statistics.mean(gap for result in results for gap in logprob_gaps(model.model, result)) < 0.05
 
 
-@pytest.mark.parametrize("layout", [{}, {"tp": 2}, {"tp": 2, "dcp": 2}, {"dp": 2}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{}, {"tp": 2}, {"tp": 2, "dcp": 2}, {"dp": 2}, {"pp": 2}, {"pp": 2, "tp": 2}], ids=str
+)
 def test_graphs_over_nccl_equal_transformers_in_float32(tiny, layout):
     model = tiny("qwen3", num_attention_heads=9, num_key_value_heads=3, hidden_size=72)
-    with start_on_gpu(model, **layout) as llm:
+    with start_on_gpu(model, disable_custom_all_reduce=True, **layout) as llm:
         assert_equal_to_reference(model, serve_some(llm, model))
+        devices = {worker["device"] for replica in llm.status()["replicas"] for worker in replica["workers"]}
+    ranks = math.prod(layout.get(size, 1) for size in ("tp", "pp", "dp"))
+    assert len(devices) == min(ranks, torch.cuda.device_count())
 
 
 @pytest.mark.parametrize(
@@ -68,8 +74,9 @@ def test_windows_mla_and_expert_parallelism_equal_transformers_in_float32(tiny, 
         ("qwen3", WINDOWED, {"tp": 2, "dcp": 2}),
         ("qwen3_5", {}, {"distributed_executor_backend": "inline"}),
         ("qwen3_next", {}, {"tp": 4, "dcp": 2}),
+        ("qwen3_next", {}, {"pp": 2, "tp": 2, "dcp": 2}),
     ],
-    ids=["windows", "states", "states under DCP"],
+    ids=["windows", "states", "states under DCP", "states in stages"],
 )
 def test_several_cache_groups_equal_transformers_in_float32_cold_and_cached(tiny, family, changes, layout):
     model = tiny(family, **changes)

@@ -50,5 +50,5 @@ def test_collectives_that_give_wrong_results_are_refused():
         def __getattr__(self, name):
             return lambda *_: None
 
-    with pytest.raises(Refusal, match="TP group got wrong results from all-reduce"):
-        prove_collectives("TP", Group(0, 2, Silent()), torch.device("cpu"))
+    with pytest.raises(Refusal, match="TP group of ranks 0 and 1, rank 0 got wrong results from all-reduce"):
+        prove_collectives("TP", Group(0, range(2), Silent()), torch.device("cpu"))

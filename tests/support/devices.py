@@ -1,4 +1,4 @@
-"""Kernel tests run on the GPU if there is one, and else in Triton's interpreter."""
+"""Tests run on the GPUs that there are. With none, kernels run in Triton's interpreter."""
 
 import torch
 
@@ -15,3 +15,8 @@ def randn(*shape, dtype=torch.float32):
 def assert_close(seen, wanted):
     tolerance = _TOLERANCES[wanted.dtype]
     torch.testing.assert_close(seen, wanted, rtol=tolerance, atol=tolerance)
+
+
+def gpus_for(ranks):
+    """A GPU for each rank where the machine has enough. Otherwise ranks share them."""
+    return [rank % max(torch.cuda.device_count(), 1) for rank in range(ranks)]

@@ -29,6 +29,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
+    if norm.normalized is not None:
+        return norm.normalized, norm.residual
     x, (tokens, width) = norm.residual, norm.residual.shape
     (update, total), out, block = pending_sum(norm), x.new_empty(tokens, width), next_power_of_2(width)
     launch(_rms_norm, tokens)(
