@@ -3,6 +3,7 @@
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
+from dist_engine.cli import check_distributed
 from dist_engine.cli.flags import Parser, add_serve_flags, given_values
 from dist_engine.cli.printing import print_json, print_table
 from dist_engine.config.settings import Settings
@@ -14,12 +15,20 @@ if TYPE_CHECKING:
 
 
 def add_flags(parser: Parser) -> None:
-    parser.usage = "%(prog)s MODEL [--json] [the flags of serve]"
+    parser.usage = "%(prog)s MODEL [--distributed] [--json] [the flags of serve]"
+    parser.add_argument(
+        "--distributed",
+        action="store_true",
+        help="Start the real ranks on the real devices and hosts, prove and time every collective, "
+        "and compare a few layers with one rank's result.",
+    )
     parser.add_argument("--json", action="store_true", help="Print the results as JSON.")
     add_serve_flags(parser)
 
 
 def run(arguments: Namespace) -> int:
+    if arguments.distributed:
+        return check_distributed.run(arguments)
     try:
         settings = Settings.of(given_values(arguments))
         from dist_engine.preflight.check import survey_backends

@@ -53,7 +53,7 @@ def survey_backends(settings: Settings) -> Survey:
 
     try:
         choice = choose_backend(config, examine)
-        survey.chosen, survey.notes = choice.name, config.model.notes + choice.notes
+        survey.chosen, survey.notes = choice.name, config.notes + choice.notes
         survey.notes += Quantization(config.model.quantization).prepare(device, getattr(torch, config.dtype))
     except Refusal as refusal:
         survey.refusal = str(refusal)
