@@ -25,7 +25,7 @@ def run(arguments: Namespace) -> int:
     try:
         settings = Settings.of(_DEADLINES | given_values(arguments) | _ALWAYS)
         if settings.headless:  # the head gives the verdict
-            run_headless(settings)
+            run_headless(settings, rejoin=False)
             return 0
         findings = check_layout(settings)
     except Refusal as refusal:

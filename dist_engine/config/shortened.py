@@ -13,8 +13,6 @@ REQUESTS = 4
 _LONGEST, _STEP_TOKENS = 320, 128
 # So that one rank can hold a layer for each stage, whatever the model.
 _ENOUGH_EXPERTS = 64
-# The fields in which a layer names an earlier one.
-_REFERENCES = ("kv_from",)
 
 
 def shortened(config: EngineConfig) -> EngineConfig:
@@ -50,16 +48,12 @@ def _few_layers(model: ModelSpec, stages: int, ep_ranks: int) -> ModelSpec:
         kept.insert(0, 0)
 
 
-def _references(layer: LayerSpec) -> dict[str, int]:
-    return {name: index for name in _REFERENCES if (index := getattr(layer, name)) is not None}
-
-
 def _kind(layer: LayerSpec) -> LayerSpec:
-    return structs.replace(layer, **dict.fromkeys(_references(layer), 0))
+    return structs.replace(layer, kv_from=layer.kv_from and 0)
 
 
 def _renumbered(layer: LayerSpec, moved: dict[int, int]) -> LayerSpec:
-    return structs.replace(layer, **{name: moved[index] for name, index in _references(layer).items()})
+    return layer if layer.kv_from is None else structs.replace(layer, kv_from=moved[layer.kv_from])
 
 
 def _lightened(layer: LayerSpec, ep_ranks: int) -> LayerSpec:

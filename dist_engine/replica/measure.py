@@ -14,6 +14,7 @@ from dist_engine.replica.report import LinkTiming, RankReport, Timing
 
 _LARGE_BYTES = {"cuda": 16 << 20, "cpu": 1 << 20}
 _GEMM_SIZE = {"cuda": 4096, "cpu": 256}
+_GEMM_REPEATS = 10  # an idle device takes a moment to raise its clock
 _DP_OPERATIONS = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER)
 _SUMS = (Operation.ALL_REDUCE, Operation.ADD_NORM)
 
@@ -30,7 +31,7 @@ def measure_gemm(report: RankReport, workload: Workload) -> float:
             f"On {report}, a GEMM is wrong by a relative error of {error:.2g}.",
             "That device is faulty. See what `nvidia-smi -q -d ECC` and the kernel's log say, and leave it out.",
         )
-    return 2 * size**3 / best_seconds(lambda: left @ right, device)
+    return 2 * size**3 / min(best_seconds(lambda: left @ right, device) for _ in range(_GEMM_REPEATS))
 
 
 def measure_groups(report: RankReport, groups: Groups, workload: Workload, announce: Announce) -> None:

@@ -90,7 +90,7 @@ def test_the_tables_name_each_rank_and_collective(check):
     assert "Replica 1 ran 2 layers eagerly" in text and "The layout passed" in text
 
 
-SOME = ["gemma4", "qwen3_next"]
+SOME = ["gemma4_text", "glm_moe_dsa"]
 
 
 @pytest.mark.parametrize("family", FAMILIES if "FULL_SWEEP" in os.environ else SOME)
