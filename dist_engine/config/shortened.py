@@ -1,6 +1,5 @@
 """A few layers of a model at their real widths, which `check --distributed` runs on the layout and on one rank."""
 
-import math
 from dataclasses import replace
 
 from msgspec import structs
@@ -11,20 +10,18 @@ from dist_engine.config.stages import legal_cuts
 
 REQUESTS = 4
 _LONGEST, _STEP_TOKENS = 320, 128
-# So that one rank can hold a layer for each stage, whatever the model.
-_ENOUGH_EXPERTS = 64
 
 
 def shortened(config: EngineConfig) -> EngineConfig:
     """Unquantized, since rounding inputs to 8 bits depends on how a GEMM is split. Drafts change no token."""
-    budget = min(config.max_num_batched_tokens, _STEP_TOKENS)
+    ep_ranks = config.tp * config.dp if config.settings.enable_expert_parallel else 1
     return structs.replace(
         config,
         settings=replace(config.settings, load_format="dummy", num_gpu_blocks_override=None),
-        model=_few_layers(config.model, config.pp, config.tp * config.dp),
+        model=_few_layers(config.model, config.pp, ep_ranks),
         speculation=None,
         max_num_seqs=min(config.max_num_seqs, REQUESTS),
-        max_num_batched_tokens=budget,
+        max_num_batched_tokens=min(config.max_num_batched_tokens, _STEP_TOKENS),
     ).limited_to(min(config.max_model_len, _LONGEST))
 
 
@@ -58,9 +55,9 @@ def _renumbered(layer: LayerSpec, moved: dict[int, int]) -> LayerSpec:
 
 def _lightened(layer: LayerSpec, ep_ranks: int) -> LayerSpec:
     attention, moe, net = layer.attention, layer.moe, layer.delta_net
-    if moe:
-        enough = math.ceil(max(_ENOUGH_EXPERTS, ep_ranks, moe.active * moe.groups) / moe.groups) * moe.groups
-        moe = structs.replace(moe, count=min(moe.count, enough))
+    if moe:  # every token takes every expert, or rounding would change its choice. One rank can then hold them too.
+        count = min(moe.count, max(moe.active, ep_ranks))
+        moe = structs.replace(moe, count=count, active=count, groups=1, active_groups=1)
     # On random weights, a larger scale makes attention so sharp that rounding decides which key wins.
     attention = structs.replace(attention, scale=min(attention.scale, 2 * attention.head_dim**-0.5))
     return structs.replace(layer, attention=attention, moe=moe, delta_net=net and structs.replace(net, draft_tokens=0))

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from msgspec import msgpack, structs
 
-from dist_engine.attention import TorchBackend
+from dist_engine.attention.backends.torch_backend import ReferenceBackend
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.shortened import REQUESTS, on_one_rank, shortened
@@ -126,7 +126,7 @@ def _run_alone(config: EngineConfig, device: Device, announce: Callable[[str], C
         scheduler.add(request)
     outputs: list[Output] = []
     try:
-        worker = Worker(config, ParallelRank(0), Groups(), device, TorchBackend())
+        worker = Worker(config, ParallelRank(0), Groups(), device, ReferenceBackend())
         _load_seeded(worker, report)
         worker.runner.allocate_cache(slabs)
         while scheduler.has_requests:
