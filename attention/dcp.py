@@ -45,15 +45,15 @@ def scratch_shape(groups: list[RankShapes], layout: TokenLayout, max_len: int) -
 
 @dataclass(frozen=True)
 class Shard:
-    """Some of this rank's keys. Its `attend` gives float32, with the LSE as one more column."""
+    """Some of this rank's keys. Its `attend` gives the output and the LSE."""
 
     backend: AttentionBackend
     plan: Any
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+    def attend(self, q: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
         out, lse = self.backend.attend(q, cache, self.plan, return_lse=True)
         assert lse is not None
-        return torch.cat([out, lse.unsqueeze(-1)], dim=-1)
+        return out, lse
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,12 @@ class WindowedShard:
     edge: Shard
     later: Shard
 
-    def attend(self, q: Tensor, cache: KVCache) -> Tensor:
+    def attend(self, q: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
         copied = torch.stack([x[self.edge_blocks, self.edge_slots] for x in self.spec.stored(cache)])
         copied = F.pad(copied, (0, 0, 0, 0, 0, 0, 1, 0))
-        both = torch.stack([self.edge.attend(q, self.spec.view(copied)), self.later.attend(q, cache)])
-        lses = both[..., -1]
-        return torch.cat([merge_shards(both[..., :-1], lses), lses.logsumexp(dim=0).unsqueeze(-1)], dim=-1)
+        parts = self.edge.attend(q, self.spec.view(copied)), self.later.attend(q, cache)
+        outputs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
+        return merge_shards(outputs, lses), lses.logsumexp(dim=0)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class DecodeMetadata:
     shard: Shard | WindowedShard
 
     def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None, *_: Tensor) -> Tensor:
-        return self.dcp.merge(self.shard.attend(self.dcp.gather_queries(q), cache), sinks).to(q.dtype)
+        return self.dcp.merge(*self.shard.attend(self.dcp.gather_queries(q), cache), sinks).to(q.dtype)
 
 
 @dataclass(frozen=True)
@@ -130,18 +130,19 @@ class ShardedAttention:
 
     def gather_queries(self, q: Tensor) -> Tensor:
         """From this rank's heads to all of the group's."""
-        q = self._group.all_gather(q if q.shape[1] == self._padded else F.pad(q, (0, 0, 0, self._padded - q.shape[1])))
-        q = q.transpose(0, 1).flatten(1, 2)
-        return q.contiguous() if self._even else q.index_select(1, self._real_heads)
+        q = q if q.shape[1] == self._padded else F.pad(q, (0, 0, 0, self._padded - q.shape[1]))
+        q = self._group.gather_heads(q)
+        return q if self._even else q.index_select(1, self._real_heads)
 
-    def merge(self, results: Tensor, sinks: Tensor | None) -> Tensor:
+    def merge(self, outputs: Tensor, lses: Tensor, sinks: Tensor | None) -> Tensor:
         """From all the group's heads over this rank's shard, to this rank's heads over all shards."""
-        results = results if self._even else results.index_select(1, self._dealt_heads)
-        results = self._group.all_to_all(results.unflatten(1, (self._group.size, self._padded)).transpose(0, 1))
-        results = results[:, :, : len(self._shapes.own.query)]
-        out = merge_shards(results[..., :-1], lses := results[..., -1])
+        if not self._even:
+            outputs, lses = outputs.index_select(1, self._dealt_heads), lses.index_select(1, self._dealt_heads)
+        own = len(self._shapes.own.query)
+        out, lse = self._group.merge_shards(outputs, lses, return_lse=sinks is not None)
+        out = out[:, :own].contiguous()
         # On each shard, a sink would count once for every rank.
-        return out if sinks is None else kernels.apply_sinks(out, lses.logsumexp(dim=0), sinks)
+        return out if sinks is None or lse is None else kernels.apply_sinks(out, lse[:, :own], sinks)
 
     def _plan(self, name: str, spans: Spans, kv_lens: np.ndarray, table: Tensor, builder: MetadataBuilder) -> Shard:
         return Shard(builder.backend, builder.plan(name, self._shapes.group_layer, spans.counts, kv_lens, table))

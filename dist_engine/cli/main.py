@@ -16,7 +16,7 @@ from dist_engine.errors import EngineError, Refusal, quote
 COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
     "generate": "Complete prompts, or a JSON Lines file of requests, with no server.",
-    "check": "Prove the attention backends for a model and a layout. Reads no weights.",
+    "check": "Prove the attention backends for a model and a layout, or the whole layout. Reads no weights.",
     "plan": "List the layouts that fit some GPUs. Needs no GPU and no weights.",
     "bench": "Measure any OpenAI-compatible server.",
 }

@@ -180,6 +180,9 @@ class Settings(Options):
         "$VLLM_BATCH_INVARIANT=1 also sets it.",
     )
     enforce_eager: bool = option(False, "Execution", "Use no CUDA graphs.")
+    disable_custom_all_reduce: bool = option(
+        False, "Execution", "Send every collective through NCCL, and none through peer memory."
+    )
     startup_timeout: Seconds = option(600.0, "Execution", "Seconds that start-up may go without progress.")
     stall_timeout: Seconds = option(
         300.0, "Execution", "Seconds that a replica may owe a step, or the answer to a ping, before it is restarted."

@@ -26,7 +26,7 @@ class Startup:
         self.ready: dict[int, Ready] = {}
         self._loading = False
         self._shares: dict[int, bytes] = {}
-        self._published: dict[str, bytes] = {}
+        self.published: dict[str, bytes] = {}
         self._fetching: dict[int, str] = {}
         self.extend_deadline()
 
@@ -61,13 +61,13 @@ class Startup:
             case Ready():
                 self.ready[rank] = message
             case Publish(key, value):
-                self._published[key] = value
+                self.published[key] = value
             case Fetch(key):
                 self._fetching[rank] = key
             case Share(payload):
                 self._shares[rank] = payload
-        for each in [each for each, key in self._fetching.items() if key in self._published]:
-            self._send(each, Fetched(self._published[self._fetching.pop(each)]))
+        for each in [each for each, key in self._fetching.items() if key in self.published]:
+            self._send(each, Fetched(self.published[self._fetching.pop(each)]))
         if len(self._shares) == len(self.ranks):
             gathered = Gathered([self._shares.pop(each) for each in self.ranks])
             for each in self.ranks:

@@ -2,6 +2,7 @@
 
 import traceback
 from contextlib import ExitStack
+from importlib import import_module
 from typing import NoReturn
 
 import zmq
@@ -12,13 +13,16 @@ from dist_engine.protocol import Failed
 from dist_engine.replica.link import Link
 
 
-def main(sockets: RankSockets, payload: bytes) -> NoReturn:
+def check(sockets: RankSockets, payload: bytes) -> NoReturn:
+    main(sockets, payload, life="check")
+
+
+def main(sockets: RankSockets, payload: bytes, life: str = "rank") -> NoReturn:
     link = Link(sockets)
     with ExitStack() as cleanup:
         try:
-            from dist_engine.replica import rank  # here, so that a torch that cannot be imported is reported too
-
-            rank.main(link, payload, cleanup)
+            # Here, so that a torch that cannot be imported is reported too.
+            import_module(f"dist_engine.replica.{life}").main(link, payload, cleanup)
         except zmq.ContextTerminated:
             raise
         except Refusal as refusal:

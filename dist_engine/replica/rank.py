@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -27,7 +28,8 @@ from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.parallel.selftest import prove_collectives
+from dist_engine.parallel.transports import Transport, bounded_polls, prepare_groups
+from dist_engine.parallel.trials import Workload
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import tune_gc
 from dist_engine.replica.grammars import Grammars
@@ -46,42 +48,69 @@ _STEP_SECONDS = 0.04
 _EFFICIENT_TOKENS = 2048
 
 
+class Proven(NamedTuple):
+    """What a rank has before it reads a weight."""
+
+    device: Device
+    attention: SelectedBackend
+    groups: Groups
+    transports: list[Transport]
+    notes: list[str]  # for the start-up log
+    store: LinkStore  # the groups call it, and do not keep it alive
+
+
 @torch.inference_mode()
 def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     """What goes on `cleanup` is undone only once an error has been reported, since closing an NCCL group can block."""
     config = msgspec.msgpack.decode(payload, type=EngineConfig)
-    rank, address = ParallelRank.of(config, link.rank), link.address
+    serve(link, config, prove(link, config, open_device(link, config), cleanup))
+
+
+def open_device(link: Link, config: EngineConfig) -> Device:
     check_interfaces(config.device)
     # Ranks that start together on one device share what is free on it.
-    spot = f"{address.ip} {address.gpu}"
-    device = Device(config, link.rank, address.gpu, link.gather(spot, str).count(spot))
+    spot = f"{link.address.ip} {link.address.gpu}"
+    return Device(config, link.rank, link.address.gpu, link.gather(spot, str).count(spot))
+
+
+def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) -> Proven:
+    rank, ip = ParallelRank.of(config, link.rank), link.address.ip
     selected = _check_attention(link, config, device)
     if (weights := weight_bytes(config, rank) + drafter_bytes(config, rank)) > (
         budget := min(device.budget(), device.free())
     ):
         raise weights_too_large(config, weights, budget)
 
-    _phase(link, "testing collectives")
+    phase(link, "connecting its groups")
     store = LinkStore(link)
-    groups = Groups.connect(config, rank, store, address.ip)
+    groups = Groups.connect(config, rank, store, ip)
     cleanup.callback(groups.close)
-    for name, group in (("TP", groups.tp), ("DCP", groups.dcp), ("DP", groups.dp)):
-        prove_collectives(name, group, device.torch)
+    transports = prepare_groups(config, groups, Workload.of(config, rank, device.torch), ip, partial(phase, link))
     notes = selected.notes + Quantization(config.model.quantization).prepare(device.torch, getattr(torch, config.dtype))
     if config.speculation and (drafter := config.speculation.model):
         of_drafter = Quantization(drafter.quantization).prepare(device.torch, getattr(torch, config.dtype))
         notes += [f"The drafter: {note}" for note in of_drafter if note not in notes]
-    link.send(Checked(selected.name, config.notes + notes))
+    return Proven(device, selected, groups, transports, [*config.notes, *notes, *map(str, transports)], store)
+
+
+def serve(
+    link: Link,
+    config: EngineConfig,
+    proven: Proven,
+    load: Callable[[Worker, Callable[[float], None]], None] = Worker.load,
+) -> None:
+    rank, address, device, groups = ParallelRank.of(config, link.rank), link.address, proven.device, proven.groups
+    link.send(Checked(proven.attention.name, proven.notes))
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)
 
     _fetch_weights(link, config, config.files)
     if has_drafter(config, rank) and config.speculation and config.speculation.files:
         _fetch_weights(link, config, config.speculation.files)
-    report = _phase(link, "loading weights")
-    worker = Worker(config, rank, groups, device, selected.backend)
+    report = phase(link, "loading weights")
+    worker = Worker(config, rank, groups, device, proven.attention.backend)
     link.gather(True, bool)  # no collective may wait for another host's download
-    worker.load(report)
+    load(worker, report)
     slabs = _prepare_cache(link, config, worker)
     longest = longest_request(config, slabs)
     ready = Ready(
@@ -100,10 +129,11 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     if threading.current_thread() is threading.main_thread():
         tune_gc()
     link.send(ready)
-    if rank.is_leader:
-        scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
-        Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
-    follow(link, worker, samples=rank.in_last_stage)
+    with bounded_polls(groups, config.settings.stall_timeout):
+        if rank.is_leader:
+            scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
+            Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
+        follow(link, worker, samples=rank.in_last_stage)
 
 
 def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:
@@ -115,7 +145,7 @@ def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:
         fetched.result()
 
 
-def _phase(link: Link, name: str) -> Callable[[float], None]:
+def phase(link: Link, name: str) -> Callable[[float], None]:
     """Announce a phase, and return the function that reports how much of it is done."""
     link.send(Progress(name))
     last = time.monotonic()
@@ -131,7 +161,7 @@ def _phase(link: Link, name: str) -> Callable[[float], None]:
 
 def _check_attention(link: Link, config: EngineConfig, device: Device) -> SelectedBackend:
     def examine(name: str, variant: EngineConfig) -> tuple[AttentionBackend | None, dict[int, Verdict]]:
-        _phase(link, f"checking attention backend {name}")
+        phase(link, f"checking attention backend {name}")
         backend, verdict = check_backend(name, Requirements.of(variant, link.rank, device.torch))
         return backend, by_rank(link.gather(verdict, Verdict))
 
@@ -143,13 +173,13 @@ def _check_attention(link: Link, config: EngineConfig, device: Device) -> Select
 def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
     # Ranks can share a device, so each measures only once all have finished the stage before.
     link.gather(True, bool)
-    _phase(link, "sizing the KV cache")
+    phase(link, "sizing the KV cache")
     worker.profile()
     link.gather(True, bool)
     slabs = min(link.gather(worker.most_slabs(), int))
-    _phase(link, "allocating the KV cache")
+    phase(link, "allocating the KV cache")
     worker.runner.allocate_cache(slabs)
-    worker.capture_graphs(partial(_phase, link))
+    worker.capture_graphs(partial(phase, link))
     return slabs
 
 

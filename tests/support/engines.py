@@ -2,6 +2,7 @@
 
 from dist_engine import LLM, SamplingParams
 from tests.support.checkpoints import OVERFLOWING, reference_logprobs
+from tests.support.devices import gpus_for
 
 LONG_NAMES = {"tp": "tensor_parallel_size", "dcp": "decode_context_parallel_size", "dp": "data_parallel_size"}
 LONG_NAMES |= {
@@ -18,10 +19,10 @@ def start(model, **settings):
 
 
 def start_on_gpu(model, **settings):
-    """With all the ranks on one card, as processes, and by default with little memory."""
+    """With the ranks as processes, on separate GPUs where there are some, and by default with little memory."""
     defaults = {
         "device": "cuda",
-        "device_ids": [0] * settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1),
+        "device_ids": gpus_for(settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1)),
         "distributed_executor_backend": "mp",
         "attention_backend": "TRITON",
         "num_gpu_blocks_override": 256,

@@ -21,6 +21,7 @@ from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from tests.support.kernel_launches import kernel_launches
 from tests.support.mla_launches import mla_launches
+from tests.support.peer_launches import peer_launches
 
 # Query heads, KV heads, head size and value size.
 HEADS = {
@@ -191,4 +192,5 @@ def launches(capability, everything):
         groups = (None, 0, 128) if capability >= (9, 0) and dtype == half else (None,)
         for layer, tokens, group in product((mlp, moe), (1, 32, 2048), groups):
             calls.append(partial(layer, tokens, dtype, group))
+    calls += peer_launches(everything)
     return {" ".join(map(str, [call.func.__name__, *call.args, *call.keywords])): call for call in calls}
