@@ -17,11 +17,38 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.checkpoints import COMMON, FAMILIES, WRAPPERS, Tiny, save_tiny
+from tests.support.engines import generate
 
 QUALITIES = ("perfect", "partly right", "useless")
-MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe")
+MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe")
 # Of the embedding's values. A tiny model's layers add about 3 in all.
 _EMBEDDING_SCALES = {"perfect": 150.0, "partly right": 7.0}
+
+
+def always_drafting(length):
+    """Keys of a speculative config. The measured length would be none, since a tiny drafter is no cheaper."""
+    return {"num_speculative_tokens": length, "num_speculative_tokens_per_batch_size": [[1, 999, length]]}
+
+
+def drafting_for_few(length):
+    """As `always_drafting`, but with more than four requests the drafter only follows its target."""
+    return {"num_speculative_tokens": length, "num_speculative_tokens_per_batch_size": [[1, 4, length], [5, 999, 0]]}
+
+
+def draft_counts(llm):
+    """Over all replicas: the drafts that were verified, and those whose first token was accepted."""
+    replicas = [replica.stats for replica in llm._engine.replicas]
+    return sum(stats.drafts for stats in replicas), sum(stats.accepted_per_position[0] for stats in replicas)
+
+
+def serve_variously(llm, target):
+    """Alone, in a batch beside a long prefill, and with sampling that no graph covers."""
+    prompts, filtered = target.prompts(1, 100, 7, 33, 16, seed=1), {"top_k": 20, "repetition_penalty": 1.1}
+    return [
+        *generate(llm, target.prompts(40), max_tokens=24),
+        *generate(llm, prompts, max_tokens=20, temperature=0.7, seed=1),
+        *generate(llm, prompts[2:], max_tokens=12, temperature=1.0, seed=2, **filtered),
+    ]
 
 
 @dataclass
