@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_engine.config.model import ModelSpec
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.embedding import VocabParallelEmbedding
+from dist_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.residual import ResidualStream
 from dist_engine.models.base import Model
@@ -47,6 +47,9 @@ class Drafter(Model):
     def finish_loading(self) -> None:
         """Called once its own weights and its target's are filled."""
 
+    def replace_head(self, head: ParallelLMHead) -> None:
+        self.lm_head = head
+
 
 class DraftModel(Drafter):
     def __init__(self, model: Model) -> None:
@@ -58,6 +61,9 @@ class DraftModel(Drafter):
 
     def head(self, hidden: Tensor) -> Tensor:
         return self._model.head(hidden)
+
+    def replace_head(self, head: ParallelLMHead) -> None:
+        self.lm_head = self._model.lm_head = head
 
 
 class DraftHead(Drafter):

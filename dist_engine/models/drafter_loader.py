@@ -12,6 +12,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
 from dist_engine.layers.context import BuildContext
+from dist_engine.layers.draft_logits import cheap_head, cheap_head_bytes
 from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
@@ -61,13 +62,24 @@ def build_drafter(target: Model) -> Drafter:
     except Refusal as refusal:
         what = "MTP layer in" if speculation.method == "mtp" else "drafter"
         raise Refusal(f"The {what} {config.files.name!r} cannot be used. {refusal}") from None
+    weights.bytes += _cheap_head_bytes(drafter)
     return drafter
+
+
+def _cheap_head_bytes(drafter: Drafter) -> int:
+    return cheap_head_bytes(drafter.lm_head) if drafter.context.config.device == "cuda" else 0
 
 
 def load_drafter(drafter: Drafter, report: Callable[[float], None]) -> None:
     """After the target's weights. `report` is told the share that is done."""
     load_weights(drafter, report)
     drafter.finish_loading()
+
+
+def use_cheap_head(drafter: Drafter) -> None:
+    """Once it is loaded and kernels can run."""
+    if _cheap_head_bytes(drafter):
+        drafter.replace_head(cheap_head(drafter.lm_head))
 
 
 def drafter_bytes(config: EngineConfig, rank: ParallelRank) -> int:

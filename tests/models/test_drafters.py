@@ -8,15 +8,17 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
-from dist_engine.attention.backends.torch_backend import TorchBackend
+from dist_engine.attention.backends.torch_backend import ReferenceBackend
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.groups import group_attention
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
+from dist_engine.layers import draft_logits
 from dist_engine.layers.embedding import VocabShard
+from dist_engine.models import drafter_loader
 from dist_engine.models.base import FEATURES
-from dist_engine.models.drafter_loader import build_drafter, drafter_bytes, load_drafter
+from dist_engine.models.drafter_loader import build_drafter, drafter_bytes, load_drafter, use_cheap_head
 from dist_engine.models.loader import build_model, load_weights, weight_bytes
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
 from dist_engine.parallel.groups import Groups
@@ -32,6 +34,7 @@ WINDOWED = {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_a
 WINDOWED |= {"model_type": "qwen3", "head_dim": 16, "use_sliding_window": True}
 # The method, the target's family, and the other arguments of `save_pair`.
 KINDS = {f"{family} MTP": ("mtp", family, {}) for family in MTP_FAMILIES} | {
+    "glm_moe_dsa MTP": ("mtp", "glm_moe_dsa", {"indexer_types": None, "index_topk_pattern": "FFS"}),
     "EAGLE-3": ("eagle3", "llama", {"num_hidden_layers": 8}),
     "EAGLE-3 with an embedding": ("eagle3", "qwen3_5", {"drafter": {"own_embedding": True, "attention_bias": True}}),
     "EAGLE-3 of speculators": (
@@ -67,10 +70,10 @@ class Rank:
         load_drafter(self.drafter, lambda done: None)
         self._layout, memory = CacheLayout.of(config), CacheMemory(config, rank)
         self._inputs = InputBatch(config, memory, CPU)
-        attention = group_attention(config, rank, groups, TorchBackend(), CPU)
+        attention = group_attention(config, rank, groups, ReferenceBackend(), CPU)
         caches, self._builders = memory.allocate(len(self._layout.blocks_per_slab), CPU), {}
         for model in (self.target, self.drafter):
-            builder = self._builders[model] = BatchBuilder(model, TorchBackend(), self._inputs, attention)
+            builder = self._builders[model] = BatchBuilder(model, ReferenceBackend(), self._inputs, attention)
             builder.caches, builder.state_caches = caches
 
     def admit(self, tokens):
@@ -140,6 +143,19 @@ def test_an_mtp_layer_drafts_as_transformers_own_does_from_the_same_files(family
         wanted = MtpModel.from_pretrained(model).eval()(*inputs)[1][0, 0]
     logits = Rank(config_of(pair)).draft_logits(tokens, [], unseen=1)[-1]
     torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["glm4_moe MTP", "EAGLE-3", "gemma4_text drafting"])
+def test_a_4_bit_head_keeps_the_drafters_best_logits_and_leaves_the_targets_alone(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(drafter_loader, "_cheap_head_bytes", lambda drafter: 1)
+    monkeypatch.setattr(draft_logits, "prove_weight_only", lambda *form: None)  # which refuses a CPU
+    method, family, arguments = KINDS[kind]
+    rank, hidden = Rank(config_of(save_pair(tmp_path, method, family, "useless", **arguments))), torch.randn(8, 48)
+    targets, exact = rank.target.head(hidden), rank.drafter.head(hidden)
+    use_cheap_head(rank.drafter)
+    cheap = rank.drafter.head(hidden)
+    assert rank.target.head(hidden).equal(targets) and not torch.allclose(cheap, exact, atol=1e-3)
+    torch.testing.assert_close(tuple(cheap.max(dim=1)), tuple(exact.max(dim=1)))
 
 
 @pytest.mark.parametrize(("method", "family"), [("mtp", "qwen3_5"), ("eagle3", "llama"), ("draft_model", "llama")])

@@ -1,0 +1,99 @@
+"""A cheap output head for drafting. The exact one can be most of what a drafter reads."""
+
+import logging
+from copy import copy
+
+import torch
+from torch import Tensor
+
+from dist_engine.errors import quote
+from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.ahead import compiling_ahead
+from dist_engine.kernels.packed import BLOCK, Codes, PackedTensor
+from dist_engine.layers.embedding import ParallelLMHead
+from dist_engine.layers.linear import Linear
+from dist_engine.layers.quantization import UNQUANTIZED
+from dist_engine.layers.quantization.base import prove_weight_only
+from dist_engine.layers.residual import Input
+
+# A head with fewer weights on a rank is read in under 50 microseconds.
+_FEWEST_WEIGHTS = 1 << 26
+# One for each tiling of the 4-bit GEMM. With more tokens, its arithmetic takes as long as reading the exact weights.
+_TOKEN_COUNTS = (1, 4, 8, 16, 32, 64)
+# Quantizing takes several float32 copies of them.
+_ROWS_AT_A_TIME = 8192
+# Relative. Rounding to 4 bits gives about 0.1, and 16-bit results about 0.003.
+_ROUGH_ERROR, _RESCORED_ERROR = 0.3, 0.02
+
+_log = logging.getLogger("dist_engine")
+
+
+def _empty_copy(weight: Tensor, device: torch.device) -> PackedTensor:
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    return PackedTensor.empty("uint4", len(weight), weight.shape[1], BLOCK, weight.dtype, allocate)
+
+
+class RescoredLinear(Linear):
+    """Multiplies by a 4-bit copy of the weight, and then makes the largest results exact.
+
+    The copy alone would often swap the two best tokens, and every swap ends a draft.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(UNQUANTIZED, weight)
+        self.rough = _empty_copy(weight, weight.device)
+        for start in range(0, len(weight), _ROWS_AT_A_TIME):
+            rows = slice(start, start + _ROWS_AT_A_TIME)
+            self.rough[rows].fill(Codes.of(weight[rows], BLOCK))
+
+    def __call__(self, x: Input, activation: str | None = None) -> Tensor:
+        assert isinstance(x, Tensor) and activation is None
+        if len(x) > _TOKEN_COUNTS[-1]:
+            return super().__call__(x)
+        return kernels.rescore_best(kernels.packed_linear(x, self.rough), x, self.weight)
+
+    def prove(self) -> str | None:
+        """What is wrong with its kernels, if anything. This compiles them too, so that no request waits for that."""
+        random = torch.Generator().manual_seed(0)
+        inputs = [torch.randn(count, self.weight.shape[1], generator=random).to(self.weight) for count in _TOKEN_COUNTS]
+        if self.weight.is_cuda:
+            with compiling_ahead(self.weight.device):
+                for x in inputs:
+                    self(x)
+        for x in inputs:
+            rough, exact = kernels.packed_linear(x, self.rough), (x @ self.weight.T).float()
+            best = rough.argmax(dim=1, keepdim=True)
+            if not _close(rough, exact, _ROUGH_ERROR):
+                return f"its GEMM is wrong for {len(x)} tokens"
+            rough.scatter_(1, best, torch.inf)  # so that a kernel that rescores nothing fails
+            rescored = kernels.rescore_best(rough, x, self.weight)
+            if not _close(rescored.gather(1, best), exact.gather(1, best), _RESCORED_ERROR):
+                return f"its rescoring is wrong for {len(x)} tokens"
+        return None
+
+
+def _close(seen: Tensor, wanted: Tensor, error: float) -> bool:
+    return bool((seen - wanted).norm() <= error * wanted.norm())
+
+
+def cheap_head_bytes(head: ParallelLMHead) -> int:
+    """What `cheap_head` would allocate, or 0 where it does not pay."""
+    if head.linear.method is not UNQUANTIZED or head.linear.weight.numel() < _FEWEST_WEIGHTS:
+        return 0
+    return _empty_copy(head.linear.weight, torch.device("meta")).nbytes
+
+
+def cheap_head(head: ParallelLMHead) -> ParallelLMHead:
+    """Of a head that is loaded, and that stays as it is. That head itself, if the kernels fail on this device."""
+    cheap, weight = copy(head), head.linear.weight
+    try:
+        if not (failure := prove_weight_only("uint4", BLOCK, weight.device, weight.dtype)):
+            cheap.linear = linear = RescoredLinear(weight)
+            failure = linear.prove()
+    except Exception as error:  # such as a compiler's
+        failure = quote(error)
+    if failure:
+        _log.warning("The drafter uses the exact output head, which is slower. The 4-bit one failed: %s", failure)
+    return head if failure else cheap
