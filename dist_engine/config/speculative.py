@@ -1,7 +1,6 @@
 """Reads --speculative-config, describes its drafter, and refuses one that does not fit its target."""
 
 import difflib
-import os
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -141,8 +140,6 @@ def _names_ngram(model: str | None) -> bool:
 def _given(settings: Settings) -> dict[str, Any] | None:
     """The JSON flag and the short ones as one mapping, or None if no flag asks for speculation."""
     given = {name: value for name, value in (settings.speculative_config or {}).items() if value is not None}
-    if isinstance(given.get("model"), os.PathLike):
-        given["model"] = os.fspath(given["model"])
     for name, key in _SHORT_FLAGS.items():
         if (value := getattr(settings, name)) is not None and given.setdefault(key, value) != value:
             raise Refusal(f"{flag(name)} {value} conflicts with {_key(key)} {given[key]}. Keep one.")
