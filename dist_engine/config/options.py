@@ -99,6 +99,8 @@ class Options:
 def _parsed(item: Field[Any], hint: Any, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if item.name == "speculative_config" and isinstance(value, Mapping):  # whose model can be a path too
+        return {key: os.fspath(each) if isinstance(each, os.PathLike) else each for key, each in value.items()}
     if item.name == "dtype":
         value = str(value).removeprefix("torch.")
     parse = item.metadata.get("parse") or (parse_number if is_number(hint) else None)

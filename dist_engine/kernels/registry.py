@@ -9,7 +9,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from dist_engine.kernels import activation, delta_net, experts, gemm, indexer, norm, rotary, sampling, sinks, zeroing
+from dist_engine.kernels import (
+    activation,
+    delta_net,
+    experts,
+    gemm,
+    indexer,
+    norm,
+    rescoring,
+    rotary,
+    sampling,
+    sinks,
+    zeroing,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,6 +64,7 @@ fp8_mlp = Kernel(gemm.mlp, triton="fp8:mlp")
 fp8_norm_mlp = Kernel(gemm.norm_mlp, triton="fp8:norm_mlp")
 packed_linear = Kernel(gemm.linear, triton="weight_only:linear")
 packed_norm_linear = Kernel(gemm.norm_linear, triton="weight_only:norm_linear")
+rescore_best = Kernel(rescoring.rescore_best, triton="rescoring:rescore_best")
 
 select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
 fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")

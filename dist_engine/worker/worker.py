@@ -13,7 +13,7 @@ from dist_engine.errors import Refusal
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
 from dist_engine.kernels.gemm_choice import GemmShape, SameShape, noting_gemms
-from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter
+from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter, use_cheap_head
 from dist_engine.models.loader import build_model, load_weights
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.groups import Groups
@@ -138,6 +138,8 @@ class Worker:
 
     def _choose_kernels(self) -> None:
         context, device = self.runner.model.context, self._device.torch
+        if self._drafter:
+            use_cheap_head(self._drafter)
         for model in self.runner.models if self._samples else ():
             model.sampler.picker.prove(context.weights.dtype)
         if self._uses_graphs:  # eagerly, the host's time for a launch would decide

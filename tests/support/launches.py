@@ -169,6 +169,7 @@ def small_kernels(dtype):
     registry.add_normalized.on_gpu(x, x, x[0], 1e-6)
     registry.sum_squares.on_gpu(heads[:, :48], heads[:, 48:56], 1.0, 1.0)
     registry.apply_sinks.on_gpu(heads, torch.empty(64, 64), torch.empty(64))
+    registry.rescore_best.on_gpu(x.new_empty(64, 248320), x, x.new_empty(248320, 4096))
     registry.zero_pieces.on_gpu(torch.empty(2, 512, 1 << 16, dtype=torch.uint8), ints(4))
 
 
