@@ -53,6 +53,22 @@ class LocalStates:
         return kernels.gated_delta_net(x, weights, cache, self.batch)
 
 
+@dataclass(frozen=True)
+class RecurrentStates:
+    """For `--deterministic`: prefills, decodes and verifications all take the recurrent form, in one kernel."""
+
+    batch: StateBatch
+
+    @classmethod
+    def of(
+        cls, counts: np.ndarray, states: np.ndarray, buffers: Buffers, verifying: np.ndarray | None = None
+    ) -> "RecurrentStates":
+        return cls(LocalStates.of(counts, states, buffers, np.ones(len(counts), dtype=bool)).batch)
+
+    def attend(self, x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
+        return kernels.recurrent_delta_net(x, weights, cache, self.batch)
+
+
 class DraftRollback:
     """Takes rejected drafts out of every layer's states, in one launch that leaves the large matrices alone."""
 

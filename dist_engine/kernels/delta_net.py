@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_engine.kernels.fixed_order import fixed_sum, sigmoid, silu, softplus
+
 # Tokens that the prefill kernels take at a time.
 CHUNK = 64
 L2_EPS = 1e-6
@@ -101,6 +103,27 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batc
     return out
 
 
+def recurrent_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+    """As `gated_delta_net`, but a token has the same bits however its request is cut into steps.
+
+    Every request is listed as a verification. One with more tokens than can be taken back writes its state.
+    """
+    (heads, dim), drafts = cache.recurrent.shape[1:3], cache.conv.shape[2] - (weights.conv.shape[2] - 1)
+    out = x.new_empty(len(x), heads * dim)
+    for first, count, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
+        tokens, before = slice(first, first + count), cache.current(source)
+        convolved, gates, b, a, inputs = _convolved(x[tokens], weights, before, cache.conv[source])
+        y, after, updates = _recur_in_fixed_order(silu(convolved), b, a, weights, before)
+        y *= torch.rsqrt(fixed_sum(y * y).unsqueeze(-1) / dim + weights.eps)
+        out[tokens] = (y * weights.norm).flatten(1) * silu(gates)
+        if target:
+            pending = count if count <= 1 + drafts else 0
+            cache.recurrent[target], cache.conv[target] = before if pending else after, inputs[:, count:]
+            cache.pending[target, :, :pending, : updates.shape[2]] = updates[:, :pending]
+            cache.pending[target, :, 0, -1] = pending
+    return out
+
+
 def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
     """Take back the last tokens of verifications. `rejections` is int32 [requests, 2]: the target, and how many."""
     for entry, count in rejections.tolist():
@@ -109,24 +132,47 @@ def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
             cache.conv[entry, :, count:] = cache.conv[entry, :, :-count].clone()
 
 
-def _one_request(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Advances `state`. Gives the outputs and, by head, `history` with the new inputs and each token's update."""
-    (heads, value_dim, key_dim), (channels, _, taps) = state.shape, weights.conv.shape
+def _convolved(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, ...]:
+    """In float32: the convolution by value head, the gates, betas and decays. Then `history` with the new inputs."""
+    (heads, value_dim, _), (channels, _, taps) = state.shape, weights.conv.shape
     qkv, z, b, a = x[:, : channels + heads * (value_dim + 2)].split([channels, heads * value_dim, heads, heads], dim=1)
     inputs = torch.cat([history.transpose(0, 1), _by_value_head(qkv, weights, state)])
     filters, read = _by_value_head(weights.conv[:, 0].T, weights, state).float(), inputs[1 - taps - len(x) :]
-    convolved = F.silu(sum((read[tap : tap + len(x)] * filters[tap] for tap in range(taps)), torch.zeros(())))
-    q, k, v = convolved.split([key_dim, key_dim, value_dim], dim=2)
+    convolved = sum((read[tap : tap + len(x)] * filters[tap] for tap in range(taps)), torch.zeros(()))
+    return convolved, z.float(), b.float(), a.float(), inputs.transpose(0, 1)
+
+
+def _one_request(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Advances `state`. Gives the outputs and, by head, `history` with the new inputs and each token's update."""
+    (_, value_dim, key_dim), (convolved, z, b, a, inputs) = state.shape, _convolved(x, weights, state, history)
+    q, k, v = F.silu(convolved).split([key_dim, key_dim, value_dim], dim=2)
     q, k = _l2_normalized(q) * key_dim**-0.5, _l2_normalized(k)
-    betas, decays = b.float().sigmoid(), (-weights.a_log.exp() * F.softplus(a.float() + weights.dt_bias)).exp()
+    betas, decays = b.sigmoid(), (-weights.a_log.exp() * F.softplus(a + weights.dt_bias)).exp()
     out, changes = torch.empty_like(v), torch.empty_like(v)
     for token in range(len(x)):
         state *= decays[token, :, None, None]
         changes[token] = (v[token] - (state @ k[token, :, :, None])[..., 0]) * betas[token, :, None]
         state.baddbmm_(changes[token, :, :, None], k[token, :, None, :])
         out[token] = (state @ q[token, :, :, None])[..., 0]
-    out = F.rms_norm(out, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(z.float())
-    return out, inputs.transpose(0, 1), torch.cat([k, changes, decays[..., None]], dim=2).transpose(0, 1)
+    out = F.rms_norm(out, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(z)
+    return out, inputs, torch.cat([k, changes, decays[..., None]], dim=2).transpose(0, 1)
+
+
+def _recur_in_fixed_order(
+    qkv: Tensor, b: Tensor, a: Tensor, weights: DeltaNetWeights, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The outputs, the last state and the updates. An update rounds as it does in `StateCache.current`."""
+    _, value_dim, key_dim = state.shape
+    q, k, v = qkv.unsqueeze(2).split([key_dim, key_dim, value_dim], dim=3)  # [tokens, heads, 1, dim]
+    q, k = (x * torch.rsqrt(fixed_sum(x * x).unsqueeze(-1) + L2_EPS) for x in (q, k))
+    betas, decays = sigmoid(b)[..., None], (-weights.a_log.exp() * softplus(a + weights.dt_bias)).exp()[..., None]
+    out, changes = torch.empty_like(v[:, :, 0]), torch.empty_like(v[:, :, 0])
+    for token in range(len(qkv)):
+        state = state * decays[token, ..., None]
+        changes[token] = (v[token, :, 0] - fixed_sum(state * k[token])) * betas[token]
+        state += changes[token, ..., None] * k[token]
+        out[token] = fixed_sum(state * q[token])
+    return out * key_dim**-0.5, state, torch.cat([k[:, :, 0], changes, decays], dim=2).transpose(0, 1)
 
 
 def _by_value_head(channels: Tensor, weights: DeltaNetWeights, state: Tensor) -> Tensor:
