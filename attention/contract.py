@@ -27,6 +27,7 @@ class LayerShape:
     # The values are the keys' first columns. By default, wherever they are narrower than the keys.
     latent: bool = None  # type: ignore[assignment]
     sparse: bool = False  # see `Capabilities.sparse`
+    batch_invariant: bool = False  # see `Capabilities.batch_invariant`
 
     def __post_init__(self) -> None:
         if self.latent is None:
@@ -137,6 +138,8 @@ class Capabilities:
     # Decodes over picked keys, as blocks of one token. The device rewrites `block_table` and `kv_lens` before each
     # `attend`, so a plan can know only `host_kv_lens`, which are upper bounds.
     sparse: bool = False
+    # Where the layer asks for it, the bits of a head's output and LSE depend only on its query and its keys and values.
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)

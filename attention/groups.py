@@ -28,7 +28,8 @@ def _own_bytes(config: EngineConfig, shapes: RankShapes, expands: bool) -> int:
     """What a group needs during one `attend`, beside the keys that DCP gathers."""
     if shapes.spec.is_indexer:
         return sparse.scores_bytes(config)
-    return mla.expansion_bytes(config, shapes) if shapes.spec.mla and expands else 0
+    # The expanded form rounds differently from the absorbed one, which decodes need.
+    return mla.expansion_bytes(config, shapes) if shapes.spec.mla and expands and not config.deterministic else 0
 
 
 def group_attention(

@@ -140,13 +140,14 @@ class MetadataBuilder:
 class LocalMetadata:
     backend: AttentionBackend
     plan: Any
+    batch_invariant: bool = False
 
     def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None, *_: Tensor) -> Tensor:
         if sinks is None:
             return self.backend.attend(q, cache, self.plan)[0]
         out, lse = self.backend.attend(q, cache, self.plan, return_lse=True)
         assert lse is not None
-        return kernels.apply_sinks(out, lse, sinks)
+        return (kernels.apply_sinks_invariant if self.batch_invariant else kernels.apply_sinks)(out, lse, sinks)
 
 
 @dataclass(frozen=True)
@@ -180,8 +181,8 @@ class LocalAttention:
         self._layer = shapes.own_layer
 
     def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
-        table = self._table(spans, builder)
-        return LocalMetadata(builder.backend, builder.plan("local", self._layer, spans.counts, spans.lengths, table))
+        plan = builder.plan("local", self._layer, spans.counts, spans.lengths, self._table(spans, builder))
+        return LocalMetadata(builder.backend, plan, self._layer.batch_invariant)
 
     def own_keys(self, spans: Spans, builder: MetadataBuilder) -> Pages:
         return Pages.of(spans.counts, spans.lengths, self._table(spans, builder))

@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, Batch, Capabilities, KVCache, LayerShape, TokensAcrossDP
+from dist_engine.kernels.fixed_order import fixed_sum, softmax_sum
 from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.layout import ceil_div
 
 # The most elements in one piece's scores, and in the keys that a piece gathers for several requests.
 _MOST_SCORES = 1 << 25
 _MOST_KEYS = 1 << 21
+# Batch-invariant attention uses no GEMM, and so holds every product of a piece's queries and keys.
+_MOST_PRODUCTS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -63,8 +66,9 @@ class TorchBackend(AttentionBackend):
             keys = _gather(cache.keys, piece.blocks)
             values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
             queries = q[piece.tokens].float().unflatten(0, piece.positions.shape)
-            if lse is not None or layer.value_dim != layer.head_dim:
-                result, logs = _attend_with_lse(queries.transpose(1, 2), keys, values, piece.visible(), layer)
+            if lse is not None or layer.value_dim != layer.head_dim or layer.batch_invariant:
+                compute = _attend_in_fixed_order if layer.batch_invariant else _attend_with_lse
+                result, logs = compute(queries.transpose(1, 2), keys, values, piece.visible(), layer)
                 result = result.transpose(1, 2)
                 if lse is not None:
                     lse[piece.tokens] = logs.transpose(1, 2).flatten(0, 1)
@@ -82,7 +86,7 @@ class TorchBackend(AttentionBackend):
 class ReferenceBackend(TorchBackend):
     """The backend named TORCH."""
 
-    capabilities = replace(TorchBackend.capabilities, expanded_mla=True, sparse=True)
+    capabilities = replace(TorchBackend.capabilities, expanded_mla=True, sparse=True, batch_invariant=True)
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
         return TorchPlan(batch, []) if batch.layer.sparse else super().plan(batch)
@@ -121,20 +125,34 @@ def _attend_with_lse(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: La
     return out.view(requests, heads, queries, -1), lse
 
 
+def _attend_in_fixed_order(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: LayerShape
+) -> tuple[Tensor, Tensor]:
+    """A key that is not visible adds a zero, so neither the piece's padding nor its first block changes a bit."""
+    rows = (q * layer.scale).unflatten(1, (layer.num_kv_heads, -1))  # [requests, KV heads, group, queries, dim]
+    scores = fixed_sum(rows.unsqueeze(-1) * k.mT.contiguous()[:, :, None, None], -2)
+    out, lse = softmax_sum(scores.masked_fill_(~visible.unsqueeze(1), -torch.inf), v[:, :, None, None], 4)
+    return out.flatten(1, 2), lse.flatten(1, 2)
+
+
 def _rectangles(batch: Batch) -> Iterator[tuple[np.ndarray, range]]:
     """Requests and a range of their queries: decodes of like length together, and each prefill in slices."""
     layer, lens = batch.layer, np.maximum(batch.host_kv_lens, 64)
+    most_keys, most_scores = _MOST_KEYS, _MOST_SCORES
+    if layer.batch_invariant:
+        most_keys = _MOST_PRODUCTS * layer.num_kv_heads // layer.num_heads
+        most_scores = _MOST_PRODUCTS // layer.head_dim
     decodes = np.flatnonzero(batch.host_query_lens == 1)
     decodes = decodes[np.argsort(-lens[decodes], kind="stable")]
     while len(decodes):
         longest = lens[decodes[0]]
-        room = _MOST_KEYS // (longest * layer.num_kv_heads * layer.head_dim)
+        room = most_keys // (longest * layer.num_kv_heads * layer.head_dim)
         count = max(min(int((2 * lens[decodes] > longest).sum()), room), 1)
         yield decodes[:count], range(1)
         decodes = decodes[count:]
     for request in np.flatnonzero(batch.host_query_lens > 1):
         queries = range(batch.host_query_lens[request])
-        step = int(np.clip(_MOST_SCORES // (layer.num_heads * lens[request]), 1, 512))
+        step = int(np.clip(most_scores // (layer.num_heads * lens[request]), 1, 512))
         for start in queries[::step]:
             yield np.array([request]), queries[start : start + step]
 

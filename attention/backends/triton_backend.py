@@ -22,11 +22,15 @@ from dist_engine.attention.contract import (
 )
 from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.triton import attention_invariant
 from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend, fit_tiling
+from dist_engine.kernels.triton.attention_invariant import RANGE
 from dist_engine.kernels.triton.launch import multiprocessors
 from dist_engine.parallel.layout import ceil_div
 
 _SHORTEST_SPLIT = 64
+# For the parts of batch-invariant decodes. A request whose ranges do not fit is not split.
+_PARTS_BYTES = 64 << 20
 # The language still changes between Triton's releases.
 _GLUON_RELEASES = ("3.6", "3.7", "3.8")
 _GLUON_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
@@ -51,6 +55,7 @@ class TritonBackend(AttentionBackend):
         graphs=True,
         expanded_mla=True,
         sparse=True,
+        batch_invariant=True,
     )
 
     general_only: frozenset[LayerShape] = frozenset()  # shapes in which a Gluon kernel has failed the checker
@@ -127,11 +132,14 @@ def gluon_decode_lacks(layer: LayerShape, device: torch.device) -> list[str]:
 
 def uses_gluon(layer: LayerShape, device: torch.device) -> bool:
     """In prefill or in decode."""
-    return any(choose(layer, device)[0] is not attend for choose in (prefill_kernel, decode_kernel))
+    kernels = {choose(layer, device)[0] for choose in (prefill_kernel, decode_kernel)}
+    return not kernels <= {attend, attention_invariant.attend}
 
 
 @cache
 def decode_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
+    if layer.batch_invariant:
+        return attention_invariant.attend, _invariant_tiling(layer, device)
     if gluon and has_many_latent_heads(layer) and not gluon_decode_lacks(layer, device):
         from dist_engine.kernels.triton import hopper_mla
 
@@ -147,6 +155,8 @@ def decode_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -
 
 @cache
 def prefill_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
+    if layer.batch_invariant:
+        return decode_kernel(layer, device)
     if gluon and not gluon_lacks(layer, device):
         from dist_engine.kernels.triton import hopper_prefill
 
@@ -159,6 +169,15 @@ def prefill_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) 
     else:
         tuned = Tiling(128, 64, 8, 3) if layer.head_dim in (192, 256) and not layer.latent else Tiling(64, 32, 8, 2)
     return attend, _fitted(tuned, layer, device)
+
+
+def _invariant_tiling(layer: LayerShape, device: torch.device) -> Tiling:
+    """For prefill and decode, and for any number of heads. Hopper's fast GEMMs need 64 rows."""
+    if layer.dtype == torch.float32:
+        tuned = Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
+    else:
+        tuned = Tiling(64, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
+    return _fitted(tuned, layer, device)
 
 
 def _fitted(tiling: Tiling, layer: LayerShape, device: torch.device) -> Tiling:
@@ -185,6 +204,8 @@ def _decode_items(batch: Batch, stops: np.ndarray, tiling: Tiling) -> tuple[np.n
     tiles = ceil_div(layer.num_heads // layer.num_kv_heads, tiling.rows)
     spare = max(multiprocessors(batch.kv_lens.device) * tiling.programs // (layer.num_kv_heads * tiles), 1)
     visible = stops if layer.window is None else np.minimum(stops, layer.window + _SHORTEST_SPLIT - 1)
+    if layer.batch_invariant:
+        return _decode_items_by_range(batch, stops - visible, stops, tiling.rows, tiles, spare)
     split = max(ceil_div(int(visible.sum()), spare * tiling.keys) * tiling.keys, _SHORTEST_SPLIT)
     splits = np.maximum(ceil_div(visible, split), 1)
     requests, nth = unroll(splits * tiles)
@@ -197,6 +218,25 @@ def _decode_items(batch: Batch, stops: np.ndarray, tiling: Tiling) -> tuple[np.n
     columns = (requests, requests, 1, tile * tiling.rows, start, np.minimum(start + split, stop), part)
     items = _longest_first(columns, (len(stops) + spare) * tiles if batch.static else 0)
     return items, np.stack([parts[:-1], parts[1:]], axis=1), spare + min(spare, len(stops))
+
+
+def _decode_items_by_range(
+    batch: Batch, starts: np.ndarray, stops: np.ndarray, rows: int, tiles: int, spare: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """An item is some whole ranges of keys, and a request that is split has a part for each range."""
+    room = _PARTS_BYTES // (4 * batch.layer.num_heads * batch.layer.value_dim)
+    firsts = starts // RANGE
+    ranges = ceil_div(stops, RANGE) - firsts
+    each = max(ceil_div(int(ranges.sum()), spare), 1)
+    is_split = (ranges > each) & (np.cumsum(ranges * (ranges > each)) <= room)
+    requests, nth = unroll(np.where(is_split, ceil_div(ranges, each), 1) * tiles)
+    nth, tile = np.divmod(nth, tiles)
+    parts, is_split = starts_of(ranges * is_split), is_split[requests]
+    start, stop = (firsts[requests] + nth * each) * RANGE, stops[requests]
+    keys = np.maximum(start, starts[requests]), np.where(is_split, np.minimum(start + each * RANGE, stop), stop)
+    columns = (requests, requests, 1, tile * rows, *keys, np.where(is_split, parts[requests] + nth * each, -1))
+    items = _longest_first(columns, (len(stops) + spare) * tiles if batch.static else 0)
+    return items, np.stack([parts[:-1], parts[1:]], axis=1), room if batch.static else int(parts[-1])
 
 
 def _prefill_items(batch: Batch, lens: np.ndarray, rows: int) -> np.ndarray:

@@ -41,6 +41,12 @@ def by_rank(verdicts: list[Verdict]) -> dict[int, Verdict]:
 
 def choose_backend(config: EngineConfig, examine: Examine, candidates: Candidates | None = None) -> SelectedBackend:
     """Every rank runs this on the same verdicts and the same candidates, so all take the same path."""
+    if config.deterministic and any(layer.attention.top_k for layer in config.model.layers):
+        raise Refusal(
+            "--deterministic cannot run this model's sparse attention, whose sums take another order in decode than "
+            "in prefill.",
+            "To start, drop --deterministic and VLLM_BATCH_INVARIANT.",
+        )
     named, candidates = registry.canonical(config.attention_backend), candidates or Candidates.here(config.device)
     notes, refusals = [], []
     for name in candidates.auto_order if named == "AUTO" else [named]:
@@ -115,8 +121,9 @@ def _hint(
         flags = " or ".join(f"--attention-backend {other}" for other in others)
         ways.append(f"use {flags}, which passed every check on this machine")
     if changes := _proven_changes(name, verdicts, config, examine):
-        spelled = (flag(key) + ("" if value is True else f" {value}") for key, value in changes.items())
-        ways.append(f"set {' '.join(spelled)}")
+        drops = changes.pop("deterministic", None) is not None
+        spelled = " ".join(flag(key) + ("" if value is True else f" {value}") for key, value in changes.items())
+        ways.append(" and ".join([f"set {spelled}"] * bool(changes) + ["drop --deterministic"] * drops))
     if len(ways) == 2:
         return f"Either {ways[0]},\n  or {ways[1]}."
     return f"To start, {ways[0]}." if ways else "No other backend passes on this machine. Fix the faults above."
@@ -149,4 +156,5 @@ def _amended(config: EngineConfig, changes: dict[str, Any]) -> EngineConfig:
         model=config.model.within(longest),
         dtype=changes.get("dtype", config.dtype),
         max_model_len=longest,
+        deterministic=changes.get("deterministic", config.deterministic),
     )

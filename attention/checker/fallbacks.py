@@ -22,6 +22,8 @@ def kernel_fallbacks(name: str, needs: Requirements) -> list[str]:
 
         for use in needs.uses:
             layer, what, lacks = use.layer, "", list[str]()
+            if layer.batch_invariant:  # which has one kernel on every GPU
+                continue
             if has_many_latent_heads(layer):
                 what, lacks = f"Decode with {layer.num_heads} heads of MLA", gluon_decode_lacks(layer, needs.device)
             elif use.prefill and not layer.latent:

@@ -9,7 +9,9 @@ from dist_engine.attention.contract import LayerShape
 from dist_engine.attention.shapes import RankShapes, sparse_layer
 from dist_engine.attention.sparse import key_shard
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels.indexer import KeyShard
+from dist_engine.parallel.cache_layout import state_group
 from dist_engine.parallel.layout import ParallelRank, TokenLayout
 
 LOADS = Need("a backend that loads")
@@ -18,6 +20,8 @@ RESULTS = Need("correct results")
 EXPANDED = Need("expanded MLA prefill", "its own claim of `expanded_mla`")
 SPARSE = Need("sparse attention", "the model")
 INDEXER = Need("the indexer's top k", "the model")
+INVARIANCE = Need("batch invariance", "--deterministic")
+RECURRENCE = Need("the recurrent delta net", "--deterministic")
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,12 @@ class IndexerUse:
 
 
 @dataclass(frozen=True)
+class StateUse:
+    spec: DeltaNetSpec
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
 class Requirements:
     device: torch.device
     uses: tuple[Use, ...]
@@ -47,6 +57,7 @@ class Requirements:
     dp_metadata: Need | None
     fp8_cache: Need | None
     graphs: Need | None  # asked only of a backend that declares them
+    recurrence: StateUse | None = None
 
     def uses_for(self, need: Need) -> list[Use]:
         return [use for use in self.uses if use.need == need]
@@ -62,12 +73,13 @@ class Requirements:
                 continue
             uses += [Use(shapes.group_layer, prefill=False)] if config.dcp > 1 else []
             uses += [Use(shapes.own_layer, prefill=True)] if shapes.own.query else []
-            uses += [Use(shapes.expanded_layer, True, EXPANDED)] if shapes.spec.mla else []
+            uses += [Use(shapes.expanded_layer, True, EXPANDED)] if shapes.spec.mla and not config.deterministic else []
             if shapes.spec.top_k:
                 uses += [Use(sparse_layer(each), False, SPARSE) for each in (shapes.group_layer, shapes.own_layer)]
         graphs = device.type == "cuda" and not config.settings.enforce_eager
         lse_for = [spelled("decode_context_parallel_size")] * (config.dcp > 1)
         lse_for += ["the model's attention sinks"] * config.model.has_sinks
+        states = state_group(config.model) if config.deterministic else None
         return cls(
             device=device,
             uses=tuple(dict.fromkeys(uses)),
@@ -77,4 +89,5 @@ class Requirements:
             dp_metadata=Need("cross-DP token metadata", spelled("data_parallel_size")) if config.dp > 1 else None,
             fp8_cache=Need("FP8 cache", spelled("kv_cache_dtype")) if config.fp8_cache else None,
             graphs=Need("CUDA graphs", "running without --enforce-eager") if graphs else None,
+            recurrence=StateUse(states.spec, getattr(torch, config.dtype)) if states else None,
         )

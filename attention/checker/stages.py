@@ -15,7 +15,18 @@ from dist_engine.attention.backends.split import SplitBackend
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
 from dist_engine.attention.checker.fallbacks import fall_back_from_gluon, kernel_fallbacks, mla_fallbacks
 from dist_engine.attention.checker.indexer import prove_indexer
-from dist_engine.attention.checker.requirements import CALLS, EXPANDED, LOADS, RESULTS, SPARSE, Requirements, Use
+from dist_engine.attention.checker.invariance import NOT_DETERMINISTIC, prove_invariance
+from dist_engine.attention.checker.requirements import (
+    CALLS,
+    EXPANDED,
+    INVARIANCE,
+    LOADS,
+    RESULTS,
+    SPARSE,
+    Requirements,
+    Use,
+)
+from dist_engine.attention.checker.states import prove_recurrence
 from dist_engine.attention.checker.verdict import Need, Verdict
 from dist_engine.attention.contract import AttentionBackend, LayerShape, Library
 from dist_engine.errors import Refusal, quote
@@ -45,6 +56,7 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
             _computes(backend, needs, verdict)
             if not verdict.failures:
                 _computes_mla(backend, needs, verdict)
+                _computes_the_same_bits(backend, needs, verdict)
         except Exception as error:  # a kernel's fault on a GPU shows later, and in every call from then on
             verdict.fail(RESULTS, f"The device failed during the probes: {quote(error)}")
     if verdict.failures:
@@ -81,6 +93,14 @@ def _computes_mla(backend: AttentionBackend, needs: Requirements, verdict: Verdi
         _prove(backend, use, needs, verdict)
     for indexer in needs.indexers:
         prove_indexer(backend, indexer, needs.device, verdict)
+
+
+def _computes_the_same_bits(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    for use in needs.uses_for(RESULTS):
+        if use.layer.batch_invariant:
+            prove_invariance(backend, use, needs, verdict)
+    if needs.recurrence:
+        prove_recurrence(needs.recurrence, needs.device, verdict)
 
 
 def _load(name: str, verdict: Verdict) -> AttentionBackend | None:
@@ -156,6 +176,9 @@ def _declares(backend: AttentionBackend, layer: LayerShape, needs: Requirements,
     if window := needs.shortest_window:
         need = Need("sliding window", f"the model's window of {window} tokens")
         met.append(require(need, can.window, "It declares no `window` support.", {"max_model_len": window}))
+    if layer.batch_invariant and not can.batch_invariant:
+        verdict.fail(INVARIANCE, "It declares no `batch_invariant` support.", NOT_DETERMINISTIC)
+        return False
     if needs.lse and not can.lse:
         verdict.fail(needs.lse, "It does not return the LSE: its capabilities do not say `lse=True`.", NO_DCP)
     return all(met)

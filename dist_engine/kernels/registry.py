@@ -72,8 +72,10 @@ fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cp
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
 zero_pieces = Kernel(zeroing.zero_pieces, triton="zeroing:zero_pieces")
 gated_delta_net = Kernel(delta_net.gated_delta_net, triton="delta_net:gated_delta_net")
+recurrent_delta_net = Kernel(delta_net.recurrent_delta_net, triton="delta_net_recurrent:recurrent_delta_net")
 reject_drafts = Kernel(delta_net.reject_drafts, triton="delta_net_drafts:reject_drafts")
 apply_sinks = Kernel(sinks.apply_sinks, triton="sinks:apply_sinks")
+apply_sinks_invariant = Kernel(sinks.apply_sinks_invariant, triton="sinks:apply_sinks")
 
 index_scores = Kernel(indexer.index_scores, triton="indexer:index_scores")
 keep_top_k = Kernel(indexer.keep_top_k, triton="indexer:keep_top_k")

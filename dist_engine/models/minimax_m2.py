@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.fixed_order import fixed_sum
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.norm import ShardedRMSNorm
@@ -27,11 +29,25 @@ class MiniMaxAttention(LlamaAttention):
         # Several ranks can hold the same KV heads, which must count once.
         held = [replace(rank, rank=each).group_heads(spec.num_heads, spec.num_kv_heads).kv for each in rank.tp_ranks]
         self._shares, self._tp = (1 / q_size, 1 / (k_size * held.count(shapes.group.kv))), context.groups.tp
+        self._spec, self._shapes, self._deterministic = spec, shapes, context.config.deterministic
+        self._counts_keys = held.index(shapes.group.kv) == rank.tp_rank
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
         q, k, v = self.qkv_proj(x)
-        mean_squares = self._tp.all_reduce(kernels.sum_squares(q, k, *self._shares))
+        if self._deterministic:
+            mean_squares = self._mean_squares_in_fixed_order(q, k)
+        else:
+            mean_squares = self._tp.all_reduce(kernels.sum_squares(q, k, *self._shares))
         return self.o_proj(self.attention(q, k, v, batch, mean_squares).flatten(1))
+
+    def _mean_squares_in_fixed_order(self, q: Tensor, k: Tensor) -> Tensor:
+        """One rank gives each head's term and the others give zero, so that the all-reduce rounds nothing."""
+        spec, query, kv = self._spec, self._shapes.own.query, self._shapes.group.kv
+        terms = q.new_zeros(len(q), 2, spec.num_heads, dtype=torch.float32)
+        terms[:, 0, query.start : query.stop] = fixed_sum(q.float().square()) / spec.num_heads
+        if self._counts_keys:
+            terms[:, 1, kv.start : kv.stop] = fixed_sum(k.float().square()) / spec.num_kv_heads
+        return fixed_sum(self._tp.all_reduce(terms.flatten(1)).view_as(terms)) / spec.head_dim
 
 
 class MiniMaxM2(Mixtral):

@@ -10,7 +10,7 @@ from torch import Tensor
 from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcrossDP, unroll
 from dist_engine.attention.metadata import AttentionMetadata, GroupAttention, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
-from dist_engine.attention.state import LocalStates, StateMetadata
+from dist_engine.attention.state import LocalStates, RecurrentStates, StateMetadata
 from dist_engine.kernels.buffers import Buffers
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
@@ -117,7 +117,8 @@ class BatchBuilder:
         if not self.has_states:
             return StepMetadata(groups, None)
         verifying = self._verifying(step, spans) if step.drafts else None
-        return StepMetadata(groups, LocalStates.of(spans.counts, self._inputs.states[spans.rows], buffers, verifying))
+        states = RecurrentStates if self._config.deterministic else LocalStates
+        return StepMetadata(groups, states.of(spans.counts, self._inputs.states[spans.rows], buffers, verifying))
 
     def _spans(self, step: SchedulerOutput, padding: int) -> Spans:
         counts, rows = np.array(step.counts + [1] * padding), np.array(step.rows + [self._inputs.spare] * padding)

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 from dist_engine.attention import TorchBackend
@@ -20,6 +21,8 @@ def _is_on(fault):
 
 
 class Faulty(TorchBackend):
+    capabilities = replace(TorchBackend.capabilities, batch_invariant=True)
+
     def __init__(self):
         super().__init__()
         if _is_on(f"no start for {sys.argv[1]}"):

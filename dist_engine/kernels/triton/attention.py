@@ -32,7 +32,7 @@ class Tiling:
 
 
 @triton.jit
-def _load(rows, START: tl.constexpr, BLOCK: tl.constexpr, STOP: tl.constexpr):
+def load_rows(rows, START: tl.constexpr, BLOCK: tl.constexpr, STOP: tl.constexpr):
     columns = START + tl.arange(0, BLOCK)[None, :]
     if START + BLOCK <= STOP:
         x = tl.load(rows[:, None] + columns)
@@ -42,7 +42,7 @@ def _load(rows, START: tl.constexpr, BLOCK: tl.constexpr, STOP: tl.constexpr):
 
 
 @triton.jit
-def _sweep(
+def sweep(
     total, top, mass, q, q_rest, keys, values, table, positions, start, stop, scale, window,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
     VALUES: tl.constexpr, PAGE: tl.constexpr, WINDOW: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
@@ -54,10 +54,10 @@ def _sweep(
         blocks = tl.load(table + index // PAGE, index < stop, 0) if MASKED else tl.load(table + index // PAGE)
         slots = blocks.to(tl.int64) * PAGE + index % PAGE
         places = slots * (KV_HEADS * DIM)
-        k = _load(keys + places, 0, MAIN, DIM).to(q.dtype)  # the cache can be FP8
+        k = load_rows(keys + places, 0, MAIN, DIM).to(q.dtype)  # the cache can be FP8
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if REST:
-            k_rest = _load(keys + places, MAIN, REST, DIM).to(q.dtype)
+            k_rest = load_rows(keys + places, MAIN, REST, DIM).to(q.dtype)
             scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
         if MASKED:
             visible = (index[None, :] <= positions[:, None]) & (index < stop)[None, :]
@@ -69,11 +69,11 @@ def _sweep(
         decay = tl.exp2(top - new_top)
         top, mass = new_top, mass * decay + tl.sum(weights, 1)
         if values is not None:
-            v = _load(values + slots * (KV_HEADS * VALUE_DIM), 0, VALUES, VALUE_DIM)
+            v = load_rows(values + slots * (KV_HEADS * VALUE_DIM), 0, VALUES, VALUE_DIM)
         elif VALUES == MAIN:
             v = k
         else:
-            v = _load(keys + places, 0, VALUES, VALUE_DIM)
+            v = load_rows(keys + places, 0, VALUES, VALUE_DIM)
         total = tl.dot(weights.to(q.dtype), v.to(q.dtype), total * decay[:, None], input_precision="ieee")
     return total, top, mass
 
@@ -98,8 +98,8 @@ def _attend(
     tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
     positions = kv_len - query_len + tokens
     places = (first_token + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads
-    q = _load(queries + places * DIM, 0, MAIN, DIM)
-    q_rest = _load(queries + places * DIM, MAIN, REST, DIM) if REST else q
+    q = load_rows(queries + places * DIM, 0, MAIN, DIM)
+    q_rest = load_rows(queries + places * DIM, MAIN, REST, DIM) if REST else q
     table = tables + request.to(tl.int64) * table_stride
     keys += kv_head * DIM
     if values is not None:
@@ -111,12 +111,12 @@ def _attend(
     if parts is None and not WINDOW:
         # Every row of a prefill tile sees the keys before its first token, so those need no mask.
         clear = tl.minimum(kv_len - query_len + first_row // GROUP + 1, stop) // KEYS * KEYS
-        total, top, mass = _sweep(
+        total, top, mass = sweep(
             total, top, mass, q, q_rest, keys, values, table, positions, 0, clear, scale, window,
             KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, False,
         )  # fmt: skip
         start = clear
-    total, top, mass = _sweep(
+    total, top, mass = sweep(
         total, top, mass, q, q_rest, keys, values, table, positions, start, stop, scale, window,
         KV_HEADS, DIM, VALUE_DIM, MAIN, REST, VALUES, PAGE, WINDOW, KEYS, True,
     )  # fmt: skip
@@ -172,7 +172,7 @@ class Work:
     late_lengths: bool = False  # the kernel before this one writes `kv_lens`
 
 
-def _widths(dim: int, value_dim: int) -> tuple[int, int, int]:
+def widths(dim: int, value_dim: int) -> tuple[int, int, int]:
     """tl.dot needs powers of two from 16 up, so 576 columns of keys go as 512 and 64. The third is the values'."""
     main = max(1 << (dim.bit_length() - 1), 16)
     rest = max(next_power_of_2(dim - main), 16) if dim > main else 0
@@ -185,7 +185,7 @@ def fit_tiling(tiling: Tiling, dim: int, value_dim: int, latent: bool, itemsize:
         return tiling
     if gpu.capability < (8, 0):  # Triton multiplies in float32 there, without tensor cores
         itemsize = 4
-    main, rest, values = _widths(dim, value_dim)
+    main, rest, values = widths(dim, value_dim)
     if gpu.capability[0] in (10, 11):  # their tensor cores read shared memory while the next tile arrives
         key_columns = 2 * (main + rest + values)
     else:  # under MLA the keys serve as the values
@@ -197,6 +197,11 @@ def fit_tiling(tiling: Tiling, dim: int, value_dim: int, latent: bool, itemsize:
             break
         rows, keys = (rows // 2, keys) if rows > keys else (rows, keys // 2)
     return replace(tiling, rows=rows, keys=keys)
+
+
+def pipeline_depth(keys: Tensor, tiling: Tiling) -> int:
+    """Triton 3.6 misaligns its pipelined copies of FP8 rows that are no multiple of 32 bytes."""
+    return 1 if keys.itemsize == 1 and keys.shape[3] % 32 else stages(keys.device, tiling.stages)
 
 
 def attend(
@@ -212,9 +217,8 @@ def attend(
 ) -> None:
     """Fill the rows of `out` and `lse` that `work` covers. `values` is None for a latent, and a window of 0 is none."""
     (_, heads, dim), (_, page, kv_heads, _), value_dim, tiling = q.shape, keys.shape, out.shape[2], work.tiling
-    main, rest, padded = _widths(dim, value_dim)
-    # Triton 3.6 misaligns its pipelined copies of FP8 rows that are no multiple of 32 bytes.
-    depth = 1 if keys.itemsize == 1 and dim % 32 else stages(q.device, tiling.stages)
+    main, rest, padded = widths(dim, value_dim)
+    depth = pipeline_depth(keys, tiling)
     parts, part_lses = (None, None) if work.part_ranges is None else new_parts(work, out)
     launch(_attend, len(work.items) * kv_heads)(
         q, keys, values, table, work.kv_lens, work.items, out, lse, parts, part_lses, scale / _LN2.value, window,
@@ -234,7 +238,7 @@ def new_parts(work: Work, out: Tensor) -> tuple[Tensor, Tensor]:
 def merge_parts(parts: Tensor, part_lses: Tensor, work: Work, out: Tensor, lse: Tensor, kv_heads: int) -> None:
     assert work.part_ranges is not None
     _, heads, value_dim = out.shape
-    padded = _widths(value_dim, value_dim)[2]
+    padded = widths(value_dim, value_dim)[2]
     wide = kv_heads == 1 and padded <= 128  # one KV head leaves room for the most splits
     launch(_merge_parts, len(work.part_ranges), heads)(
         parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 64 if wide else 16,
