@@ -54,3 +54,7 @@ def test_check_asks_a_backend_for_what_only_the_drafter_needs(command, monkeypat
     assert command("check qwen --json")["ok"]
     with pytest.raises(Refusal, match="sliding window"):
         command("check qwen --spec-model small --spec-tokens 3")
+
+
+def test_check_shows_a_key_that_changes_nothing(command):
+    assert "split like its target" in command("check qwen --spec-method mtp -sc.draft_tensor_parallel_size 1")
