@@ -2,6 +2,7 @@
 
 Decode moves the queries to the keys: every rank attends over its own shard, and the results merge by LSE.
 Prefill moves the keys to the queries. Which collectives run follows from global lengths, so all ranks agree.
+Under `--deterministic` every token goes as a decode, since merged shards round differently from gathered keys.
 
 Every cache that is put together here starts with a block of zeros, as the real one does: kernels read block 0 past
 a request's end, and another request's NaN there would reach the output even with no weight.
@@ -31,6 +32,7 @@ from dist_engine.attention.metadata import (
 )
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.fixed_order import softmax_sum
 from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import TokenLayout, ceil_div
@@ -74,6 +76,8 @@ class WindowedShard:
         copied = F.pad(copied, (0, 0, 0, 0, 0, 0, 1, 0))
         parts = self.edge.attend(q, self.spec.view(copied)), self.later.attend(q, cache)
         outputs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
+        if self.spec.layer.batch_invariant:
+            return softmax_sum(lses, outputs, 0)
         return merge_shards(outputs, lses), lses.logsumexp(dim=0)
 
 
@@ -119,6 +123,8 @@ class ShardedAttention:
 
     def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
         parts = list[tuple[Spans, AttentionMetadata]]()
+        if self._spec.layer.batch_invariant:
+            spans = spans.by_token()
         if decodes := count_decodes(spans.counts):
             shard = (self._shard if self._window is None else self._windowed_shard)(spans[:decodes], builder)
             parts.append((spans[:decodes], DecodeMetadata(self, shard)))
@@ -139,10 +145,19 @@ class ShardedAttention:
         if not self._even:
             outputs, lses = outputs.index_select(1, self._dealt_heads), lses.index_select(1, self._dealt_heads)
         own = len(self._shapes.own.query)
+        if self._spec.layer.batch_invariant:
+            return self._merge_in_fixed_order(outputs, lses, own, sinks)
         out, lse = self._group.merge_shards(outputs, lses, return_lse=sinks is not None)
         out = out[:, :own].contiguous()
         # On each shard, a sink would count once for every rank.
         return out if sinks is None or lse is None else kernels.apply_sinks(out, lse[:, :own], sinks)
+
+    def _merge_in_fixed_order(self, outputs: Tensor, lses: Tensor, own: int, sinks: Tensor | None) -> Tensor:
+        """The group's own merge chooses its kernel by the size of the step, so here it only carries the data."""
+        both = torch.cat([outputs, lses.unsqueeze(-1)], dim=-1).unflatten(1, (self._group.size, self._padded))
+        both = self._group.all_to_all(both.transpose(0, 1))[:, :, :own]
+        out, lse = softmax_sum(both[..., -1], both[..., :-1], 0)
+        return out if sinks is None else kernels.apply_sinks_invariant(out, lse, sinks)
 
     def _plan(self, name: str, spans: Spans, kv_lens: np.ndarray, table: Tensor, builder: MetadataBuilder) -> Shard:
         return Shard(builder.backend, builder.plan(name, self._shapes.group_layer, spans.counts, kv_lens, table))

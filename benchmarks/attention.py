@@ -1,10 +1,11 @@
 """The TRITON backend's speed on a GPU for one head shape, in bfloat16 with blocks of 16.
 
-python benchmarks/attention.py 16 4 256
+python benchmarks/attention.py 16 4 256 [--deterministic]
 """
 
 import argparse
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -59,9 +60,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("heads", "kv_heads", "size"):
         parser.add_argument(name, type=int)
+    parser.add_argument("--deterministic", action="store_true", help="the batch-invariant kernel")
     given = parser.parse_args()
     size = given.size
     layer = LayerShape(given.heads, given.kv_heads, size, size, size**-0.5, None, BLOCK_SIZE, torch.bfloat16)
+    layer = replace(layer, batch_invariant=given.deterministic)
     for requests, queries, keys in WORKLOADS:
         print(f"{requests} x {queries} queries over {keys} keys: {measure(layer, requests, queries, keys)}")
 
