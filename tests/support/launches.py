@@ -37,9 +37,9 @@ def ints(*shape):
     return torch.empty(shape, dtype=torch.int32)
 
 
-def attention(heads, dtype, window=None, fp8_cache=False):
+def attention(heads, dtype, window=None, fp8_cache=False, invariant=False):
     """One decode and one prefill."""
-    layer = LayerShape(*heads, 0.1, window, 16, dtype, fp8_cache)
+    layer = LayerShape(*heads, 0.1, window, 16, dtype, fp8_cache, batch_invariant=invariant)
     batch = Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))
     spec, backend = CacheSpec(layer), TritonBackend()
     cache = spec.view(torch.empty(spec.num_tensors, 512, *spec.block_shape, dtype=layer.cache_dtype))
@@ -158,7 +158,8 @@ def delta_net(dtype, drafts=3):
         torch.empty(8, 32, 128, 128), torch.empty(8, 32, updates, 260), torch.empty(8, 32, 3 + drafts, 384, dtype=dtype)
     )
     batch = StateBatch(ints(1, 3), ints(1, 5), ints(8, 3), ints(1 if drafts else 0, 4), ints(1))
-    registry.gated_delta_net.on_gpu(torch.empty(513, 8192 + 4096 + 64, dtype=dtype), weights, cache, batch)
+    for kernel in (registry.gated_delta_net, registry.recurrent_delta_net):
+        kernel.on_gpu(torch.empty(513, 8192 + 4096 + 64, dtype=dtype), weights, cache, batch)
     registry.reject_drafts.on_gpu(ints(1, 2), LayerStates([cache], ints(1, 2).long()))
 
 
@@ -186,8 +187,11 @@ def launches(capability, everything):
         calls += [partial(delta_net, dtype), *mla_launches(dtype, has_fp8, everything)]
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))
+            if everything or heads == HEADS["Qwen2.5-7B"]:
+                calls.append(partial(attention, heads, dtype, invariant=True))
             if everything:
                 calls.append(partial(attention, heads, dtype, window=1024))
+                calls.append(partial(attention, heads, dtype, window=1024, fp8_cache=has_fp8, invariant=True))
             if everything and has_fp8:
                 calls.append(partial(attention, heads, dtype, fp8_cache=True))
         groups = (None, 0, 128) if capability >= (9, 0) and dtype == half else (None,)
