@@ -150,12 +150,12 @@ def _gptq_format(saved: Json) -> Int4Format:
 
 
 def _modelopt(saved: Json) -> Iterator[Rule]:
-    if saved.get("quant_algo") == "MIXED_PRECISION":
+    if saved["quant_algo"] == "MIXED_PRECISION":
         layers: dict[Format, list[str]] = {}
         for name, each in saved["quantized_layers"].items():
             layers.setdefault(_modelopt_format(each), []).append(name)
         yield from (Rule(_any_of(names), each) for each, names in layers.items())
-    elif saved.get("quant_algo") is not None:  # it can hold the cache's scales alone
+    elif saved["quant_algo"] is not None:  # it can hold the cache's scales alone
         yield Rule(_EVERY_LAYER, _modelopt_format(saved))
 
 

@@ -59,14 +59,9 @@ def test_a_model_has_as_many_weights_as_in_transformers(model):
 
 @pytest.mark.usefixtures("without_interpreter")
 @pytest.mark.parametrize("line", [each for each in LINES if not each.startswith("#")], ids=lambda line: line[:60])
-def test_a_launch_line_passes_check_but_for_what_we_lack(line, capsys):
+def test_a_launch_line_passes_check(line, capsys):
     model, *flags = shlex.split(line)
     command = ["check", str(FOLDER / model), "--device", "cpu", "--json"]
-    if model in LACKING:
-        with pytest.raises(Refusal, match=f"^{LACKING[model]}"):
-            run(command + flags)
-        return
-    capsys.readouterr()
     assert run(command + flags) == 0 and json.loads(capsys.readouterr().out)["ok"]
 
 

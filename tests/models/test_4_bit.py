@@ -210,6 +210,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(tiny, tmp_path, form, damage, c
         (GPTQ | {"checkpoint_format": "marlin"}, None, "'marlin' layout"),
         (GPTQ | {"dynamic": {"+:.*o_proj": {"bits": 3}}}, None, "'gptq' with 3 bits"),
         ({"quant_algo": "W4A8_AWQ"}, None, "'modelopt' with W4A8_AWQ"),
+        ({"quant_method": "modelopt"}, None, "lacks the key 'quant_algo'"),
         (every(int4_weights(32, num_bits=8)), None, "int8 weights"),
         (GPTQ, "awq", "--quantization awq is not this checkpoint's format, gptq"),
         (GPTQ, "fp8", "--quantization fp8 is not this checkpoint's format"),
