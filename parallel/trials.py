@@ -49,11 +49,12 @@ class HeadShape(NamedTuple):
     heads: int  # of one rank
     key_dim: int
     value_dim: int
+    sinks: bool  # which need the merged LSE too
 
     @classmethod
     def of(cls, spec: AttentionSpec, rank: ParallelRank) -> "HeadShape":
         heads = ceil_div(len(rank.group_heads(spec.num_heads, spec.num_kv_heads).query), rank.dcp)
-        return cls(max(heads, 1), spec.head_dim, spec.mla.kv_lora_rank if spec.mla else spec.head_dim)
+        return cls(max(heads, 1), spec.head_dim, spec.mla.kv_lora_rank if spec.mla else spec.head_dim, spec.sinks)
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Workload:
 
     def token_bytes(self, operation: Operation) -> int:
         """What a rank sends to each other rank for one token."""
-        heads, key_dim, value_dim = self.attention[0]
+        heads, key_dim, value_dim, _ = self.attention[0]
         widths = {Operation.GATHER_HEADS: heads * key_dim, Operation.MERGE: heads * value_dim}
         return widths.get(operation, self.hidden) * self.dtype.itemsize
 
@@ -100,7 +101,7 @@ class Case:
 
     def inputs(self, rank: int, ranks: int, seed: int) -> list[Tensor]:
         load, tokens = self.workload, self.tokens
-        heads, key_dim, value_dim = load.attention[0]
+        heads, key_dim, value_dim, _ = load.attention[0]
 
         def values(*shape: int, owner: int = rank, dtype: torch.dtype = load.dtype) -> Tensor:
             return seeded(shape, dtype, load.device, seed, owner, len(shape))
@@ -113,6 +114,7 @@ class Case:
                 return [values(tokens, heads, key_dim)]
             case Operation.MERGE:
                 lses = 3 * values(tokens, ranks * heads, dtype=torch.float32)
+                lses[1:2] = -torch.inf  # a padding row, which is empty on every shard
                 return [values(tokens, ranks * heads, value_dim), lses]
             case Operation.ALL_TO_ALL | Operation.REDUCE_SCATTER:
                 return [values(ranks, tokens, load.hidden)]
@@ -130,7 +132,9 @@ class Case:
             case Operation.GATHER_HEADS:
                 return [group.gather_heads(x)]
             case Operation.MERGE:
-                return [group.merge_shards(x, inputs[1])[0].to(x.dtype)]
+                sinks = self.workload.attention[0].sinks
+                out, lse = group.merge_shards(x, inputs[1], return_lse=sinks)
+                return [out.to(x.dtype), lse] if sinks and lse is not None else [out.to(x.dtype)]
             case Operation.ALL_TO_ALL:
                 return [group.all_to_all(x)]
             case Operation.REDUCE_SCATTER:
@@ -150,7 +154,8 @@ class Case:
             case Operation.GATHER_HEADS:
                 return [torch.cat(list(x), dim=1)]
             case Operation.MERGE:
-                return [merge_shards(x.chunk(ranks, dim=2)[rank], more[0].chunk(ranks, dim=2)[rank])]
+                outputs, lses = (each.chunk(ranks, dim=2)[rank] for each in (x, more[0]))
+                return [merge_shards(outputs, lses), *[lses.logsumexp(dim=0)] * self.workload.attention[0].sinks]
             case Operation.ALL_TO_ALL:
                 return [x[:, rank]]
             case Operation.REDUCE_SCATTER:
