@@ -14,6 +14,7 @@ from dist_engine.replica.report import LinkTiming, RankReport, Timing
 
 _LARGE_BYTES = {"cuda": 16 << 20, "cpu": 1 << 20}
 _GEMM_SIZE = {"cuda": 4096, "cpu": 256}
+_GEMM_ERROR = 1e-2  # bfloat16's rounding is a fifth of this
 _GEMM_REPEATS = 10  # an idle device takes a moment to raise its clock
 _DP_OPERATIONS = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER)
 _SUMS = (Operation.ALL_REDUCE, Operation.ADD_NORM)
@@ -26,7 +27,7 @@ def measure_gemm(report: RankReport, workload: Workload) -> float:
     left, right = (seeded((size, size), dtype, device, seed) for seed in range(2))
     rows = slice(None, None, size // 32)
     seen, wanted = (left @ right)[rows].cpu().double(), left[rows].cpu().double() @ right.cpu().double()
-    if not (error := float((seen - wanted).norm() / wanted.norm())) < max(torch.finfo(dtype).eps, 1e-5):
+    if not (error := float((seen - wanted).norm() / wanted.norm())) < _GEMM_ERROR:
         raise Refusal(
             f"On {report}, a GEMM is wrong by a relative error of {error:.2g}.",
             "That device is faulty. See what `nvidia-smi -q -d ECC` and the kernel's log say, and leave it out.",

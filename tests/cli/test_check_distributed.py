@@ -67,7 +67,7 @@ def plant(monkeypatch):
 
 
 def test_every_rank_group_and_link_of_a_layout_is_reported(check):
-    passed, report = check("-tp", 4, "-dcp", 2, "-pp", 2)
+    passed, report = check("-tp", 4, "-dcp", 2, "-pp", 2, "--max-model-len", 24)
     assert (passed, report["ok"], report["backend"]) == (True, True, "TORCH")
     assert [(rank["rank"], rank["device"], rank["host"]) for rank in report["ranks"]] == [
         (rank, "cpu", os.uname().nodename) for rank in range(8)
@@ -83,21 +83,23 @@ def test_every_rank_group_and_link_of_a_layout_is_reported(check):
 
 
 def test_the_tables_name_each_rank_and_collective(check):
-    passed, text = check("-dp", 2, "-ep", family="deepseek_v3", as_json=False)
+    passed, text = check("-dp", 2, "-ep", "--max-model-len", 40, family="deepseek_v3", as_json=False)
     rows = [line.split() for line in text.splitlines()]
     assert passed and ["1", os.uname().nodename, "127.0.0.1", "cpu"] in [row[:4] for row in rows]
     assert ["DP", "0,", "1", "reduce-scatter", "gloo"] in [row[:5] for row in rows]
     assert "Replica 1 ran 2 layers eagerly" in text and "The layout passed" in text
 
 
-SOME = ["gemma4_text", "glm_moe_dsa"]
-
-
-@pytest.mark.parametrize("family", FAMILIES if "FULL_SWEEP" in os.environ else SOME)
+@pytest.mark.parametrize("family", FAMILIES if "FULL_SWEEP" in os.environ else ["gemma4_text", "glm_moe_dsa"])
 def test_a_family_passes_in_bfloat16_in_stages(check, family):
     passed, report = check("-tp", 2, "-dcp", 2, "-pp", 2, "--dtype", "bfloat16", family=family)
-    print(family, report["model"])
     assert (passed, report["refusal"]) == (True, None)
+
+
+def test_flags_that_the_few_layers_leave_out_are_still_accepted(check):
+    drafts = ["--spec-method", "ngram", "--spec-tokens", 3]
+    passed, report = check("-pp", 3, "-q", "fp8", *drafts, "--max-model-len", 40, family="qwen3_next")
+    assert (passed, report["refusal"]) == (True, None) and any("FP8" in note for note in report["notes"])
 
 
 def test_a_collective_that_is_wrong_only_for_large_calls_is_refused_by_name(check, plant):
@@ -110,6 +112,16 @@ def test_a_collective_that_is_wrong_only_for_large_calls_is_refused_by_name(chec
     assert not passed and len(report["ranks"]) == 3
     assert "In the TP group of ranks 0 to 2, the all-reduce of " in report["refusal"]
     assert "gave wrong results on rank 2.\n\n  Check the link" in report["refusal"]
+
+
+def test_a_link_that_changes_only_long_messages_is_refused_by_name(check, plant):
+    def flips_a_value(call, out, x, *rest):
+        call(out, x, *rest).wait()
+        out.view(-1)[100_000:100_001] *= -1
+
+    plant(2, "alltoall_base", flips_a_value)
+    passed, report = check("-tp", 3)
+    assert not passed and "rank 2 received other values than rank 1 sent" in report["refusal"]
 
 
 def test_a_link_between_stages_that_changes_values_is_refused_by_name(check, plant):
@@ -154,7 +166,7 @@ def test_a_slow_rank_and_its_slow_links_are_named_and_refuse_nothing(check, plan
     timed = measure.measure_gemm
     monkeypatch.setattr("dist_engine.replica.check.measure_gemm", lambda *given: timed(*given) / (1 + 99 * is_rank(2)))
     plant(2, "alltoall_base", slowly)
-    passed, report = check("-tp", 3)
+    passed, report = check("-tp", 3, "--max-model-len", 8)
     warnings = re.sub(r" \(cpu on .*?\)", "", "\n".join(report["warnings"]))
     assert passed and "GEMMs on rank 2 are " in warnings
     assert re.findall(r"between rank (\d) and rank (\d)", warnings) == [("1", "2"), ("0", "2")]

@@ -1,8 +1,12 @@
 """The peer-memory kernels in Triton's interpreter, with ranks as processes that are delayed at random."""
 
+import json
+import operator
 import os
 import pickle
 import random
+import subprocess
+import sys
 import time
 
 import pytest
@@ -13,6 +17,7 @@ from dist_engine.kernels.norm import AddNorm
 from dist_engine.parallel.cuda_ipc import SharedBuffer
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
 from tests.support.peer_memory import build_driver, fork_server, interpret_peer_kernels
+from tests.support.processes import environment
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu runs these kernels for real")
 ROUNDS = 10 if "FULL_SWEEP" in os.environ else 1
@@ -157,3 +162,11 @@ def test_a_call_that_would_overrun_the_inbox_is_left_to_nccl(operation, shape, d
     peers = PeerMemory(Mailbox.of([0, 0], 0, torch.device("cpu")))
     peers.limits[operation] = 1024
     assert peers.serves(operation, torch.empty(shape, dtype=dtype)) == served
+
+
+def test_no_two_threads_of_a_compiled_poll_hold_the_same_word():
+    """One could then leave the loop with a word that only the other has seen arrive. The interpreter has no threads."""
+    command = [sys.executable, "-m", "tests.support.peer_launches"]
+    polls = json.loads(subprocess.check_output(command, env=environment()).splitlines()[-1])
+    assert len({kernel for kernel, _, _ in polls}) == 4
+    assert not [poll for poll in polls if any(map(operator.lt, poll[1], poll[2]))]
