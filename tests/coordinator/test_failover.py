@@ -8,7 +8,7 @@ import pytest
 
 from dist_engine import SamplingParams, StructuredOutputsParams
 from dist_engine.errors import EngineFailure
-from tests.support.drafters import save_pair
+from tests.support.drafters import always_drafting, save_pair
 from tests.support.engines import generate, start, tokens_of
 from tests.support.processes import is_running, pids_of, wait_until
 
@@ -47,14 +47,14 @@ def test_with_no_other_replica_requests_wait_and_keep_their_grammar_and_penaltie
 @pytest.mark.parametrize(("layout", "rank"), [({"dp": 2}, 0), ({"pp": 2}, 1)], ids=str)
 def test_a_hybrid_that_speculates_loses_no_token_with_a_replica_or_a_stage(tmp_path, layout, rank):
     pair = save_pair(tmp_path, "mtp", "qwen3_5", "partly right")
-    drafts = {"num_speculative_tokens": 3, "num_speculative_tokens_per_batch_size": [[1, 9, 3]]}
+    config = pair.speculative_config | always_drafting(3)
 
     def work(llm):
         return tokens_of(generate(llm, pair.target.prompts(5, 70, 9), max_tokens=150, temperature=0.7, seed=3))
 
     with start(pair.target) as llm:
         wanted = work(llm)
-    with start(pair.target, speculative_config=pair.speculative_config | drafts, **layout, **PROCESSES) as llm:
+    with start(pair.target, speculative_config=config, **layout, **PROCESSES) as llm:
         assert disturbed(llm, lambda: work(llm), rank) == wanted
         wait_until(lambda: total(llm.status(), "restarts") == 1)
 

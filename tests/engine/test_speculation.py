@@ -8,7 +8,7 @@ import pytest
 
 from dist_engine import SamplingParams, StructuredOutputsParams
 from dist_engine.scheduler.speculation import Acceptance
-from tests.support.drafters import QUALITIES, save_pair
+from tests.support.drafters import QUALITIES, always_drafting, save_pair
 from tests.support.engines import generate, start, tokens_of
 
 DRAFTERS = [
@@ -23,6 +23,7 @@ DRAFTERS = [
     ("draft_model", "qwen3_5"),
     ("draft_model", "qwen3_moe"),
     ("ngram", "gemma4_text"),
+    ("mtp", "glm_moe_dsa"),
 ]
 LAYOUTS = [{}, {"tp": 2, "dcp": 2}, {"pp": 2}, {"tp": 3}, {"tp": 2, "dcp": 2, "pp": 2}, {}, {"pp": 2}, {}]
 EXPERT_PARALLEL = [("mtp", "qwen3_5_moe", {}), ("mtp", "deepseek_v3", {"pp": 2}), ("draft_model", "qwen3_moe", {})]
@@ -37,11 +38,6 @@ SETTINGS = [
     {"temperature": 0.3, "structured_outputs": StructuredOutputsParams(regex="[^;]{2,9};(ab|cd){9}[0-9]{3}")},
 ]
 SMALL = {"block_size": 4, "max_num_batched_tokens": 32, "max_model_len": 128}
-
-
-def always(length):
-    """The measured draft length would be none, since a tiny drafter costs as much as its target."""
-    return {"num_speculative_tokens": length, "num_speculative_tokens_per_batch_size": [[1, 999, length]]}
 
 
 def cases():
@@ -97,7 +93,7 @@ def test_a_drafter_changes_no_token(tmp_path, verified, method, family, quality,
     with start(target, **SMALL) as llm:
         wanted = [result for each in rounds for result in llm.generate(*each, use_tqdm=False)]
     blocks = rng.choice([48, 400]) // layout.get("dcp", 1)  # with the fewer, requests are preempted
-    settings = SMALL | layout | {"speculative_config": config | always(rng.randint(2, 4))}
+    settings = SMALL | layout | {"speculative_config": config | always_drafting(rng.randint(2, 4))}
     with start(target, num_gpu_blocks_override=blocks, **settings) as llm:
         results = [result for each in rounds for result in llm.generate(*each, use_tqdm=False)]
     assert_same(results, wanted)
@@ -126,7 +122,9 @@ def test_a_head_drafts_what_its_reference_does(tmp_path, verified, method, layou
     """A miswired head would still give the right tokens, but other drafts would be accepted."""
     pair, length = save_pair(tmp_path, method, "glm4_moe", "partly right"), 3
     (prompt,) = pair.target.prompts(45)
-    with start(pair.target, speculative_config=pair.speculative_config | always(length), **SMALL | layout) as llm:
+    with start(
+        pair.target, speculative_config=pair.speculative_config | always_drafting(length), **SMALL | layout
+    ) as llm:
         tokens = prompt + tokens_of(generate(llm, [prompt], max_tokens=60))[0]
     known = len(prompt) + 1
     for drafted, accepted in verified:
@@ -140,7 +138,7 @@ def test_a_head_drafts_what_its_reference_does(tmp_path, verified, method, layou
 
 def test_a_hybrid_that_speculates_leaves_a_snapshot_near_the_end_of_its_reply(tmp_path):
     pair = save_pair(tmp_path, "mtp", "qwen3_5")
-    with start(pair.target, speculative_config=pair.speculative_config | always(3)) as llm:
+    with start(pair.target, speculative_config=pair.speculative_config | always_drafting(3)) as llm:
         first = [1, 2, 3] + tokens_of(generate(llm, [[1, 2, 3]], max_tokens=300))[0]
         (cached,) = generate(llm, [first], max_tokens=20)
         llm.reset_prefix_cache()
