@@ -15,10 +15,14 @@ NO_BIASES: ExpertBiases = (None, None)
 
 
 def select_experts(
-    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: MoESpec,
+    expert_scales: Tensor | None = None,
+    sigmoid: Callable[[Tensor], Tensor] = torch.sigmoid,
 ) -> tuple[Tensor, Tensor]:
     """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
-    scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
+    scores = sigmoid(logits.float()) if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
     merits = scores if bias is None else scores + bias
     if spec.active_groups < spec.groups:
         grouped = merits.unflatten(1, (spec.groups, -1))

@@ -60,9 +60,10 @@ class ParallelLMHead:
         slices = [Slice(HEAD, (self.shard.vocab_size, hidden), self.shard.ids)]
         # A head in FP8 is dequantized, since its GEMMs would round the hidden states too.
         if not context.model.tied_embeddings and isinstance(method := context.weights.method_for(slices), PackedMethod):
-            self.linear = Linear(method, context.weights.matrix(method, slices))
+            self.linear = Linear(context.gemms(method), context.weights.matrix(method, slices))
         else:
-            self.linear = Linear(UNQUANTIZED, _declare(context, HEAD, hidden)[0] if untied else self._embedding)
+            weight = _declare(context, HEAD, hidden)[0] if untied else self._embedding
+            self.linear = Linear(context.gemms(UNQUANTIZED), weight)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""

@@ -39,6 +39,7 @@ class Router:
     ) -> None:
         self._linear = UnquantizedLinear(context, name, context.model.hidden_size, spec.count, dtype, bias)
         self._spec, self._dtype, self._expert_scales, self._choice_bias = spec, dtype, expert_scales, None
+        self._select = kernels.invariant_select_experts if context.config.deterministic else kernels.select_experts
         if spec.scoring == "sigmoid":
             self._choice_bias = context.weights.vector(f"{name}.e_score_correction_bias", spec.count, torch.float32)
 
@@ -47,7 +48,7 @@ class Router:
 
     def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and the weights of each token's experts."""
-        return kernels.select_experts(logits, self._choice_bias, self._spec, self._expert_scales)
+        return self._select(logits, self._choice_bias, self._spec, self._expert_scales)
 
 
 class FusedMoE:
@@ -70,8 +71,9 @@ class FusedMoE:
         weights.elsewhere.update(each for expert in range(spec.count) if expert not in held for each in names[expert])
         gate_up = [Slice(each, (spec.width, hidden), own) for expert in held for each in names[expert][:2]]
         down = [Slice(names[expert][2], (hidden, spec.width), columns=own) for expert in held]
-        self._method, self._gate_up = _declare_matrices(weights, gate_up, len(held), 2 * len(own), hidden)
+        method, self._gate_up = _declare_matrices(weights, gate_up, len(held), 2 * len(own), hidden)
         _, self._down = _declare_matrices(weights, down, len(held), hidden, len(own))
+        self._method = context.gemms(method, own, context.width_cuts(spec.width))
         self._biases = _declare_biases(context, name, spec, held, own) if bias else NO_BIASES
         self._router, self._first = router, held.start
         self._activation, self._replicas = activation or context.model.activation, context.groups.dp

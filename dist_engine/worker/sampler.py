@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_engine.kernels import invariant
 from dist_engine.kernels.buffers import upload
 from dist_engine.layers.embedding import VocabShard
 from dist_engine.models.base import Model
@@ -37,13 +38,16 @@ def _to_host(x: Tensor) -> Tensor:
 class _Scores:
     """The log-probabilities of some tokens, on their way to the host."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int]) -> None:
-        logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int], deterministic: bool) -> None:
+        most = min(max(counts), logits.shape[1])
+        if deterministic:
+            logprobs = invariant.log_softmax(logits)
+            values = logprobs.gather(1, ids := invariant.top_ids(logprobs, most))
+        else:
+            logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+            values, ids = logprobs.topk(most)
         chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
-        top = logprobs.topk(min(max(counts), logprobs.shape[1]))
-        self._columns = [
-            _to_host(x) for x in (chosen[:, 0], (logprobs > chosen).sum(dim=1) + 1, top.indices, top.values)
-        ]
+        self._columns = [_to_host(x) for x in (chosen[:, 0], (logprobs > chosen).sum(dim=1) + 1, ids, values)]
         self._counts = counts
 
     def read(self) -> list[TokenLogprobs]:
@@ -122,7 +126,9 @@ class Sampler:
     def __init__(self, model: Model, inputs: InputBatch, reports: bool) -> None:
         self._head, self._inputs, self._reports, self._device = model.head, inputs, reports, inputs.device
         self._shard, self._drafts = VocabShard(model.context), isinstance(model, Drafter)
-        self.picker = TokenPicker(self._shard, model.context.groups.tp, inputs.flat_tokens)
+        deterministic = model.context.config.deterministic
+        self._scores = partial(_Scores, deterministic=deterministic)
+        self.picker = TokenPicker(self._shard, model.context.groups.tp, inputs.flat_tokens, deterministic)
         # By whether any request has a top-k, top-p, min-p or a penalty.
         self._graphs = {
             False: SamplerGraphs("sampling", model.head, self.picker.from_shards, self._device),
@@ -199,7 +205,7 @@ class Sampler:
             (index,) = upload(self._device, some)
             whole = self._shard.gather(logits[index])  # a collective, so every rank takes part
             if self._reports:
-                result.logprobs.append((some.tolist(), _Scores(whole, tokens[index], counts[some].tolist())))
+                result.logprobs.append((some.tolist(), self._scores(whole, tokens[index], counts[some].tolist())))
 
     def _score_prompt(self, row: int, start: int, hidden: Tensor) -> list[_Scores]:
         settings, scores = self._inputs.settings[row], []
@@ -207,7 +213,7 @@ class Sampler:
         for states, tokens in zip(hidden[: len(targets)].split(SLICE), targets.split(SLICE), strict=True):
             logits = self._shard.gather(self._head(states))
             if self._reports:
-                scores.append(_Scores(logits, tokens, [int(settings["prompt_logprobs"])] * len(tokens)))
+                scores.append(self._scores(logits, tokens, [int(settings["prompt_logprobs"])] * len(tokens)))
         return scores
 
 

@@ -46,8 +46,8 @@ def filter_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray)
 class TokenPicker:
     """Its methods take the logits, and then `plain_inputs` on the device."""
 
-    def __init__(self, shard: VocabShard, tp: Group, table: Tensor) -> None:
-        self._shard, self._tp, self._table = shard, tp, table
+    def __init__(self, shard: VocabShard, tp: Group, table: Tensor, deterministic: bool = False) -> None:
+        self._shard, self._tp, self._table, self._deterministic = shard, tp, table, deterministic
         self._kernels: Any = registry
 
     @property
@@ -62,6 +62,8 @@ class TokenPicker:
 
     def from_whole(self, logits: Tensor, *inputs: Tensor) -> Tensor:
         """`filter_inputs` can follow."""
+        if self._deterministic:  # on a GPU, the logits' type and stride choose the order of top-p's sums
+            logits = logits.float().contiguous()
         return _from_whole(self._kernels, self._table, logits, *inputs)
 
     def prove(self, dtype: torch.dtype) -> None:

@@ -16,6 +16,7 @@ from dist_engine.kernels import registry
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
 from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateBatch, StateCache
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
+from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
@@ -115,6 +116,45 @@ def weight_only(everything):
     return [*calls, partial(weight_only_moe, 2048, torch.bfloat16, ("fp4", 32))]
 
 
+def invariant_mlp(tokens, dtype, form=None):
+    """Qwen2.5-7B's."""
+    make = partial(quantized, form, dtype=dtype) if form else partial(matrix, dtype=dtype)
+    x, leaves = torch.empty(tokens, 3584, dtype=dtype), Leaves.of(range(18944), range(0, 18944, 2368), "meta")
+    inner = registry.invariant_linear.on_gpu(x, make(2 * 18944, 3584), None, "silu")
+    registry.add_fixed_point.on_gpu(
+        x, registry.invariant_row_parallel_linear.on_gpu(inner, make(3584, 18944), None, leaves), 1.0
+    )
+
+
+def invariant_moe(tokens, dtype, form=None):
+    """gpt-oss-20b's."""
+    make = partial(quantized, form, dtype=dtype) if form else partial(matrix, dtype=dtype)
+    x, leaves = torch.empty(tokens, 2880, dtype=dtype), Leaves.of(range(2880), range(0, 2880, 384), "meta")
+    routed, biases = (x, ints(tokens, 4), torch.empty(tokens, 4)), (x.new_empty(32, 5760), x.new_empty(32, 2880))
+    matrices = make(32, 5760, 2880), make(32, 2880, 2880)
+    registry.invariant_experts.on_gpu(*routed, *matrices, 0, CLAMPED_SWIGLU, biases, leaves)
+
+
+def invariant_mla(dtype):
+    """DeepSeek-V3's values."""
+    x, weight, out = (torch.empty(shape, dtype=dtype) for shape in ((64, 128, 512), (128, 128, 512), (64, 128, 128)))
+    registry.invariant_per_head_linear.on_gpu(x, weight.mT, out)
+
+
+def invariant(everything):
+    if everything:
+        forms = [None, ("int4", 32), ("uint4", 128), ("fp4", 16), ("fp8", 0), ("fp8", 128)]
+        cases = list(product((1, 32, 64, 256, 1024, 8192), (torch.bfloat16, torch.float32), forms))
+        calls = [partial(layer, *case) for case in cases for layer in (invariant_mlp, invariant_moe)]
+        return [*calls, partial(invariant_mla, torch.bfloat16), partial(invariant_mla, torch.float32)]
+    half = torch.bfloat16
+    return [
+        partial(invariant_mlp, 8192, half),
+        partial(invariant_moe, 1, half, ("fp4", 32)),
+        partial(invariant_mla, half),
+    ]
+
+
 def rotary(dtype, cache_dtype):
     """Qwen3-8B's."""
     q, k, v = torch.empty(64, 48, 128, dtype=dtype).split([32, 8, 8], dim=1)
@@ -180,7 +220,7 @@ def launches(capability, everything):
         return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
     calls = [partial(small_kernels, half), *kernel_launches(half), partial(rotary, half, FP8 if has_fp8 else half)]
-    calls += weight_only(everything)
+    calls += weight_only(everything) + invariant(everything)
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):

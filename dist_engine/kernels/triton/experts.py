@@ -93,7 +93,7 @@ def _list_pairs(ids, lists, counts, first, tokens, ACTIVE: tl.constexpr, BLOCK: 
 
 
 @triton.jit
-def _find_tile(counts, tile, HELD: tl.constexpr, HELD2: tl.constexpr, PAIRS: tl.constexpr):
+def find_tile(counts, tile, HELD: tl.constexpr, HELD2: tl.constexpr, PAIRS: tl.constexpr):
     """With each expert's list cut into tiles: a tile's expert, its start in the list, and the list's length."""
     experts = tl.arange(0, HELD2)
     sizes = tl.load(counts + experts, experts < HELD, 0)
@@ -112,7 +112,7 @@ def _gemm(
     """A tile of one expert's pairs: through gate, up and activation, or, without ACTIVATION, down and weighted."""
     await_inputs(PDL)
     column_tiles: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
-    expert, place, length = _find_tile(counts, tl.program_id(0) // column_tiles, HELD, HELD2, ROWS)
+    expert, place, length = find_tile(counts, tl.program_id(0) // column_tiles, HELD, HELD2, ROWS)
     if expert >= HELD:
         return
     rows = place + tl.arange(0, ROWS)
@@ -161,7 +161,7 @@ def _weight_only_gemm(
     if lists is None:
         expert, place, length = tl.load(ids + tile) - first, 0, 1
     else:
-        expert, place, length = _find_tile(counts, tile, HELD, HELD2, PAIRS)
+        expert, place, length = find_tile(counts, tile, HELD, HELD2, PAIRS)
     if (expert < 0) | (expert >= HELD):
         return
     index, sliced = place + tl.arange(0, PAIRS), place + tl.arange(0, PAIRS * SLICES) // SLICES

@@ -39,7 +39,7 @@ def _normed(inputs, norm, places, inside, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def _finished(sums):
+def finished(sums):
     """Uses the sums at no cost, so that a step waits for its products.
 
     Left to run on, they would read registers into which the next step unpacks: Triton 3.6 does not keep the two apart
@@ -88,7 +88,7 @@ def multiply(
         if deferred:
             sums += tl.dot(tile, inputs.T, input_precision="tf32x3") * scale
         else:
-            sums = _finished(tl.dot(tile, inputs.T, sums, input_precision="tf32x3"))
+            sums = finished(tl.dot(tile, inputs.T, sums, input_precision="tf32x3"))
     if factors is not None:
         sums *= tl.load(factors + rows)[:, None]
     if SLICES > 1:

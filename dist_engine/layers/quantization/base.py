@@ -35,7 +35,34 @@ class Stack(NamedTuple):
         return self.slices[0].ranges[1]
 
 
-class QuantizationMethod(ABC, Generic[W]):
+class Gemms(ABC, Generic[W]):
+    """The kernels that multiply by a layer's weights."""
+
+    @abstractmethod
+    def linear(self, x: Input, weight: W, bias: Tensor | None, activation: str | None = None) -> Tensor:
+        """With an `activation`, the weight is a gate's rows and then as many others."""
+
+    def mlp(
+        self, x: Input, gate_up: W, gate_up_bias: Tensor | None, down: W, down_bias: Tensor | None, activation: str
+    ) -> Tensor:
+        return self.linear(self.linear(x, gate_up, gate_up_bias, activation), down, down_bias)
+
+    def experts(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: W,
+        down: Matrix,
+        first: int,
+        activation: str,
+        biases: ExpertBiases,
+    ) -> Tensor:
+        """`down` can be in another format."""
+        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)
+
+
+class QuantizationMethod(Gemms[W]):
     alignment = 16  # the columns at whose multiples a matrix is best cut
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -66,31 +93,6 @@ class QuantizationMethod(ABC, Generic[W]):
 
     @abstractmethod
     def fill_randomly(self, weight: W, part: Slice, random: torch.Generator) -> None: ...
-
-    # The kernels.
-
-    @abstractmethod
-    def linear(self, x: Input, weight: W, bias: Tensor | None, activation: str | None = None) -> Tensor:
-        """With an `activation`, the weight is a gate's rows and then as many others."""
-
-    def mlp(
-        self, x: Input, gate_up: W, gate_up_bias: Tensor | None, down: W, down_bias: Tensor | None, activation: str
-    ) -> Tensor:
-        return self.linear(self.linear(x, gate_up, gate_up_bias, activation), down, down_bias)
-
-    def experts(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: W,
-        down: Matrix,
-        first: int,
-        activation: str,
-        biases: ExpertBiases,
-    ) -> Tensor:
-        """`down` can be in another format."""
-        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)
 
 
 def prove_weight_only(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -35,6 +35,11 @@ class Quantization:
         self._by_format = {each: _method(each) for each in (spec.formats if spec else ())}
         self._methods = [UNQUANTIZED, *self._by_format.values()]
 
+    @property
+    def methods(self) -> list[QuantizationMethod[Any]]:
+        """Of the quantized formats."""
+        return list(self._by_format.values())
+
     def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         """Proves the formats' kernels on this device, and says for the start-up log how each runs there."""
         return list(dict.fromkeys(note for method in self._methods for note in method.prepare(device, dtype)))

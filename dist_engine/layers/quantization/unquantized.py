@@ -40,9 +40,8 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
             return kernels.linear(x, weight, bias, activation)
         return x.fused_into(kernels.norm_linear, weight, bias, activation)
 
-    def per_head_linear(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
+    def per_head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
         """[tokens, heads, in] times [heads, in, out]. `out` can be some columns of a wider tensor."""
-        out = x.new_empty(*x.shape[:2], weight.shape[2]) if out is None else out
         torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
         return out
 

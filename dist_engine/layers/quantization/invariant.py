@@ -1,0 +1,36 @@
+"""Under --deterministic this multiplies in place of every method, which still owns its format's weights."""
+
+from torch import Tensor
+
+from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.experts import ExpertBiases
+from dist_engine.kernels.fp8 import Matrix
+from dist_engine.kernels.invariant import Leaves
+from dist_engine.layers.quantization.base import Gemms
+from dist_engine.layers.residual import Input
+
+
+class InvariantGemms(Gemms[Matrix]):
+    def __init__(self, leaves: Leaves | None = None) -> None:
+        """A row-parallel layer has `leaves`, and so have experts. Their results are in fixed point."""
+        self._leaves = leaves
+
+    def linear(self, x: Input, weight: Matrix, bias: Tensor | None, activation: str | None = None) -> Tensor:
+        x = x if isinstance(x, Tensor) else x.tensor()
+        if self._leaves is None:
+            return kernels.invariant_linear(x, weight, bias, activation)
+        return kernels.invariant_row_parallel_linear(x, weight, bias, self._leaves)
+
+    def experts(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        first: int,
+        activation: str,
+        biases: ExpertBiases,
+    ) -> Tensor:
+        assert self._leaves is not None
+        return kernels.invariant_experts(x, ids, weights, gate_up, down, first, activation, biases, self._leaves)
