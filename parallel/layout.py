@@ -11,6 +11,9 @@ from dist_engine.config.engine import EngineConfig
 
 Ints = TypeVar("Ints", int, np.ndarray)
 
+# Under --deterministic, these give the same bits.
+INVARIANT_TP_SIZES = (1, 2, 4, 8)
+
 
 def ceil_div(total: Ints, part: int) -> Ints:
     return -(-total // part)

@@ -15,6 +15,7 @@ from dist_engine.kernels import (
     experts,
     gemm,
     indexer,
+    invariant,
     norm,
     rescoring,
     rotary,
@@ -68,6 +69,16 @@ rescore_best = Kernel(rescoring.rescore_best, triton="rescoring:rescore_best")
 
 select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
 fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")
+
+# For --deterministic. The norms, and on a GPU the kernels that have no GEMM, are batch-invariant as they are.
+invariant_linear = Kernel(invariant.linear, triton="invariant:linear")
+invariant_row_parallel_linear = Kernel(invariant.row_parallel_linear, triton="invariant:row_parallel_linear")
+invariant_per_head_linear = Kernel(invariant.per_head_linear, triton="invariant:per_head_linear")
+invariant_experts = Kernel(invariant.fused_experts, triton="invariant:fused_experts")
+invariant_select_experts = Kernel(invariant.select_experts, triton="experts:select_experts")
+invariant_gated_activation = Kernel(invariant.gated_activation, triton="activation:gated_activation")
+invariant_sigmoid_gate = Kernel(invariant.sigmoid_gate, triton="activation:sigmoid_gate")
+add_fixed_point = Kernel(invariant.add_fixed_point, triton="invariant:add_fixed_point")
 
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
 zero_pieces = Kernel(zeroing.zero_pieces, triton="zeroing:zero_pieces")

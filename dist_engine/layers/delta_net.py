@@ -70,7 +70,11 @@ class GatedDeltaNet:
             ),
         )
         self.out_proj = RowParallelLinear(
-            context, f"{name}.out_proj", spec.value_heads * spec.value_dim, scale(own, spec.value_dim)
+            context,
+            f"{name}.out_proj",
+            spec.value_heads * spec.value_dim,
+            scale(own, spec.value_dim),
+            cuts=context.cuts(lambda tp: split_evenly(spec.value_heads, tp), spec.value_dim),
         )
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:

@@ -15,11 +15,13 @@ from dist_engine.parallel.layout import scale
 class KVUpProjection:
     """`kv_b_proj`, which either expands the latent into keys and values, or is absorbed into queries and outputs."""
 
-    def __init__(self, weight: Tensor, spec: MLASpec) -> None:
+    def __init__(self, weight: Tensor, spec: MLASpec, deterministic: bool = False) -> None:
         """`weight` is [heads, nope dim + value dim, latent]."""
         self._nope, self._rank = spec.nope_dim, spec.kv_lora_rank
         keys, values = weight.split_with_sizes([spec.nope_dim, spec.value_dim], dim=1)
-        self._queries, self._keys, self._values = map(PerHeadLinear, (keys, keys.mT, values.mT))
+        self._queries, self._keys, self._values = (
+            PerHeadLinear(each, deterministic) for each in (keys, keys.mT, values.mT)
+        )
 
     def absorb(self, q: Tensor) -> Tensor:
         out = q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._nope)
@@ -45,7 +47,8 @@ class MLAAttention:
         both = spec.nope_dim + spec.value_dim
         # Never quantized, since one half of it is applied transposed, across its scales.
         part = Slice(f"{name}.kv_b_proj.weight", (heads * both, spec.kv_lora_rank), scale(own, both))
-        kv_b_proj = KVUpProjection(context.weights.tensor(part).view(len(own), both, spec.kv_lora_rank), spec)
+        weight = context.weights.tensor(part).view(len(own), both, spec.kv_lora_rank)
+        kv_b_proj = KVUpProjection(weight, spec, context.config.deterministic)
         self._attention = Attention(context, name, index, up_projection=kv_b_proj)
 
     def __call__(

@@ -14,7 +14,9 @@ class GatedMLP:
         model, own = context.model, context.own_width(width)
         shards = Shard(f"{name}.gate_proj", width, own), Shard(f"{name}.up_proj", width, own)
         self.gate_up_proj = ColumnParallelLinear(context, model.hidden_size, *shards, bias=model.mlp_bias)
-        self.down_proj = RowParallelLinear(context, f"{name}.down_proj", width, own, bias=model.mlp_bias)
+        self.down_proj = RowParallelLinear(
+            context, f"{name}.down_proj", width, own, model.mlp_bias, context.width_cuts(width)
+        )
         self._activation = model.activation
 
     def __call__(self, x: Input) -> Tensor:
@@ -22,3 +24,7 @@ class GatedMLP:
         if up.method is down.method:  # which can then pass the activations on in its own form
             return up.method.mlp(x, up.weight, up.bias, down.weight, down.bias, self._activation)
         return down(up(x, self._activation))
+
+    def scaled(self, x: Tensor, scales: Tensor) -> Tensor:
+        """Times `scales` [tokens, 1], which come before `down_proj`, since its result can be in fixed point."""
+        return self.down_proj((self.gate_up_proj(x, self._activation) * scales).to(x.dtype))

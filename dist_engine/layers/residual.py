@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.invariant import FIXED_POINT
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.parallel.groups import Group
 
@@ -34,9 +35,12 @@ class ResidualStream:
 
     def add(self, partial: Tensor, rows: Tensor | None = None) -> None:
         """`partial` is this TP rank's term of a layer's output. With `rows`, the stream keeps only those."""
-        self._partial = partial
         if rows is not None:
             self._residual = self._residual.index_select(0, rows)
+        if partial.dtype == FIXED_POINT:  # at once, so that a norm sees the same rounded sum as across two stages
+            self._residual = kernels.add_fixed_point(self._residual, self._tp.all_reduce(partial), self._scale)
+        else:
+            self._partial = partial
 
     def normalized(self, norm: Norm) -> "Normalized":
         return Normalized(self, norm)

@@ -64,9 +64,8 @@ class DeepseekAttention:
         self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
         self._sparse = layer.attention.top_k is not None
         self.attention = MLAAttention(context, name, index, mla)
-        self.o_proj = RowParallelLinear(
-            context, f"{name}.o_proj", heads * mla.value_dim, scale(own, mla.value_dim), bias
-        )
+        dim, cuts = mla.value_dim, context.head_cuts(index, mla.value_dim)
+        self.o_proj = RowParallelLinear(context, f"{name}.o_proj", heads * dim, scale(own, dim), bias, cuts)
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
         x, carried = normalized.tensor(), normalized.stream.carried

@@ -94,13 +94,14 @@ class PerLayerInput:
         self.projection = ReplicatedLinear(context, f"{name}.per_layer_projection", width, hidden)
         self.post_norm = RMSNorm(context, f"{name}.post_per_layer_input_norm")
         self._index, self._activation = index - context.model.first_layer, context.model.activation
+        self._activate = (
+            kernels.invariant_gated_activation if context.config.deterministic else kernels.gated_activation
+        )
 
     def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> Tensor:
         own = stream.carried[_PER_LAYER_INPUTS][:, self._index]
         own = own if batch.query_rows is None else own.index_select(0, batch.query_rows)
-        return self.projection(
-            kernels.gated_activation(torch.cat([self.gate(stream.hidden), own], 1), self._activation)
-        )
+        return self.projection(self._activate(torch.cat([self.gate(stream.hidden), own], 1), self._activation))
 
 
 class Gemma4Layer:

@@ -33,8 +33,9 @@ class LlamaAttention:
         spec, own = context.model.layers[index].attention, context.shapes(index).own.query
         self.qkv_proj = QKVParallelLinear(context, name, index, qkv_bias)
         self.attention = Attention(context, name, index, qk_norms, value_norm)
+        dim, cuts = spec.head_dim, context.head_cuts(index, spec.head_dim)
         self.o_proj = RowParallelLinear(
-            context, f"{name}.o_proj", spec.num_heads * spec.head_dim, scale(own, spec.head_dim), output_bias
+            context, f"{name}.o_proj", spec.num_heads * dim, scale(own, dim), output_bias, cuts
         )
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:

@@ -7,6 +7,7 @@ The two generations differ only in how their checkpoints stack the delta net's p
 from torch import Tensor
 
 from dist_engine.config.model import DeltaNetSpec
+from dist_engine.kernels import fixed_order
 from dist_engine.kernels import registry as kernels
 from dist_engine.layers.attention import Attention
 from dist_engine.layers.context import BuildContext
@@ -37,13 +38,15 @@ class GatedAttention:
         )
         q_norm, k_norm = (RMSNorm(context, f"{name}.{kind}_norm", dim, offset=1.0) for kind in "qk")
         self.attention = Attention(context, name, index, (q_norm, k_norm))
-        self.o_proj = RowParallelLinear(context, f"{name}.o_proj", spec.num_heads * dim, scale(own, dim), bias)
+        cuts = context.head_cuts(index, dim)
+        self.o_proj = RowParallelLinear(context, f"{name}.o_proj", spec.num_heads * dim, scale(own, dim), bias, cuts)
+        self._gate = kernels.invariant_sigmoid_gate if context.config.deterministic else kernels.sigmoid_gate
         self._dim, self._heads = dim, [len(own), len(kv), len(kv), len(own)]
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
         q, k, v, gate = self.qkv_proj(x).unflatten(1, (-1, self._dim)).split_with_sizes(self._heads, dim=1)
         gate = gate if batch.query_rows is None else gate.index_select(0, batch.query_rows)
-        return self.o_proj(kernels.sigmoid_gate(self.attention(q, k, v, batch).flatten(1), gate.flatten(1)))
+        return self.o_proj(self._gate(self.attention(q, k, v, batch).flatten(1), gate.flatten(1)))
 
 
 class SharedExpertMoE:
@@ -53,9 +56,13 @@ class SharedExpertMoE:
         self.experts = FusedMoE(context, f"{name}.experts", spec, Router(context, f"{name}.gate", spec))
         self.shared_expert = GatedMLP(context, f"{name}.shared_expert", spec.shared_width)
         self.shared_expert_gate = UnquantizedLinear(context, f"{name}.shared_expert_gate", context.model.hidden_size, 1)
+        self._deterministic = context.config.deterministic
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
         x = normalized.tensor()
+        if self._deterministic:
+            gate = fixed_order.sigmoid(self.shared_expert_gate(x).float())
+            return self.experts(x, batch).add_(self.shared_expert.scaled(x, gate))
         return self.experts(x, batch).addcmul_(self.shared_expert(x), self.shared_expert_gate(x).sigmoid_())
 
 

@@ -16,7 +16,8 @@ from dist_engine.config.engine import EngineConfig, resolve
 from dist_engine.config.settings import Settings
 from dist_engine.engine.machine import pick_device
 from dist_engine.errors import Refusal
-from dist_engine.layers.quantization import Quantization
+from dist_engine.parallel.groups import Groups
+from dist_engine.worker.worker import prove_kernels
 
 Examined = tuple[AttentionBackend | None, dict[int, Verdict]]
 
@@ -54,7 +55,7 @@ def survey_backends(settings: Settings) -> Survey:
     try:
         choice = choose_backend(config, examine)
         survey.chosen, survey.notes = choice.name, config.notes + choice.notes
-        survey.notes += Quantization(config.model.quantization).prepare(device, getattr(torch, config.dtype))
+        survey.notes += prove_kernels(config, Groups(), device)
     except Refusal as refusal:
         survey.refusal = str(refusal)
     for name in registry.known_names():

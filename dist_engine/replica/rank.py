@@ -22,7 +22,6 @@ from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
-from dist_engine.layers.quantization import Quantization
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
@@ -40,7 +39,7 @@ from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.worker.device import Device
 from dist_engine.worker.memory import longest_request, weights_too_large
-from dist_engine.worker.worker import Worker
+from dist_engine.worker.worker import Worker, prove_kernels
 
 _REPORT_SECONDS = 0.1
 # A step takes no further prompts once it would last this long, if it has the tokens to keep the GPU busy.
@@ -86,10 +85,7 @@ def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) 
     groups = Groups.connect(config, rank, store, ip)
     cleanup.callback(groups.close)
     transports = prepare_groups(config, groups, Workload.of(config, rank, device.torch), ip, partial(phase, link))
-    notes = selected.notes + Quantization(config.model.quantization).prepare(device.torch, getattr(torch, config.dtype))
-    if config.speculation and (drafter := config.speculation.model):
-        of_drafter = Quantization(drafter.quantization).prepare(device.torch, getattr(torch, config.dtype))
-        notes += [f"The drafter: {note}" for note in of_drafter if note not in notes]
+    notes = selected.notes + prove_kernels(config, groups, device.torch)
     return Proven(device, selected, groups, transports, [*config.notes, *notes, *map(str, transports)], store)
 
 

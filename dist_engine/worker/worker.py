@@ -13,6 +13,7 @@ from dist_engine.errors import Refusal
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
 from dist_engine.kernels.gemm_choice import GemmShape, SameShape, noting_gemms
+from dist_engine.layers.quantization import Quantization
 from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter, use_cheap_head
 from dist_engine.models.loader import build_model, load_weights
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
@@ -23,6 +24,7 @@ from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
 from dist_engine.worker.graphed_model import GraphedModel
+from dist_engine.worker.invariance import prove_invariance
 from dist_engine.worker.model_runner import ModelRunner
 
 # Between them these reach every kernel of the sampler. The last takes the most memory.
@@ -33,9 +35,20 @@ _WARM_UP_SAMPLING = [
 ]
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
 _WARM_UP_COUNTS = (2, 8, 24, 100, 600)
-_WEIGHT_ONLY_COUNTS = (12, 48, 200)
+_FURTHER_COUNTS = (12, 48, 200)  # for weight-only and batch-invariant GEMMs
 # From about so many tokens on, a step's time grows in proportion to them.
 _MOST_TIMED = {"cuda": 512, "cpu": 16}
+
+
+def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
+    """Proves the GEMMs that the flags and the weights' formats call for. Returns the lines for the start-up log."""
+    if config.deterministic:
+        return prove_invariance(config, groups, device)
+    notes = Quantization(config.model.quantization).prepare(device, getattr(torch, config.dtype))
+    if config.speculation and (drafter := config.speculation.model):
+        of_drafter = Quantization(drafter.quantization).prepare(device, getattr(torch, config.dtype))
+        notes += [f"The drafter: {note}" for note in of_drafter if note not in notes]
+    return notes
 
 
 class Worker:
@@ -83,7 +96,7 @@ class Worker:
         step = dummy([1] * min(2, config.max_num_seqs), Sampling())
         step.zeroed_slabs, step.zeroed_blocks = [0], [(n, NULL_BLOCK) for n in range(len(cache_groups(config.model)))]
         yield step
-        for count in _WARM_UP_COUNTS + _WEIGHT_ONLY_COUNTS * bool(config.model.quantization):
+        for count in _WARM_UP_COUNTS + _FURTHER_COUNTS * bool(config.model.quantization or config.deterministic):
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
         if config.most_draft_tokens and config.max_model_len > 1:
             yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])
@@ -142,7 +155,8 @@ class Worker:
             use_cheap_head(self._drafter)
         for model in self.runner.models if self._samples else ():
             model.sampler.picker.prove(context.weights.dtype)
-        if self._uses_graphs:  # eagerly, the host's time for a launch would decide
+        # Eagerly, the host's time for a launch would decide.
+        if self._uses_graphs and not self._config.deterministic:
             tune_gemms(self._gemms, device, (context.groups.tp, context.groups.dp), GraphTimer(device))
         self._gemms = {}  # which can hold a weight that the model has dropped
 

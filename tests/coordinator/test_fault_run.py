@@ -36,7 +36,7 @@ class Clients:
 
     def _open(self, n):
         body = {"prompt": self._prompts[n], "max_tokens": TOKENS, "seed": n, "frequency_penalty": 0.2, "stream": True}
-        body |= {"ignore_eos": True, "return_token_ids": True, "logit_bias": {OVERFLOWING: -100}}
+        body |= {"ignore_eos": True, "return_token_ids": True, "logprobs": 0, "logit_bias": {OVERFLOWING: -100}}
         return closing(self._server.open("/v1/completions", body))
 
     def _reply(self, n):
@@ -44,7 +44,10 @@ class Clients:
             text = connection.getresponse().read().decode()
         assert '"error"' not in text, text[-500:]
         events = [json.loads(line[5:]) for line in text.splitlines() if line.startswith("data: {")]
-        return [token for event in events for choice in event["choices"] for token in choice["token_ids"]]
+        choices = [choice for event in events for choice in event["choices"] if choice["token_ids"]]
+        return [
+            pair for each in choices for pair in zip(each["token_ids"], each["logprobs"]["token_logprobs"], strict=True)
+        ]
 
     def _patient(self, client):
         while not self._done.is_set():
@@ -142,9 +145,10 @@ class Faults:
 
 @pytest.mark.timeout(600 + 30 * FAULTS)
 def test_only_the_guilty_requests_fail_and_every_other_reply_is_unchanged(tiny, tmp_path):
-    model = overflowing(tiny(), tmp_path, value=math.inf)  # in float32, where rounding flips no token
+    model = overflowing(tiny(), tmp_path, value=math.inf)
     prompts = [[token % OVERFLOWING for token in prompt] for prompt in tiny().prompts(*range(5, 65, 5))]
     flags = ("-dp", 3, "--stall-timeout", 4, "--attention-backend", FAULTY, "--disable-uvicorn-access-log")
+    flags += ("--dtype", "bfloat16", "--deterministic")  # so that no near-tie and no last bit needs an allowance
     with Server(model, *flags, env={"FAULT_DIR": str(tmp_path)}) as server, ThreadPoolExecutor(CLIENTS + 1) as pool:
         faults = Faults(server)
         with closing(Clients(server, prompts, pool)) as clients:
