@@ -27,6 +27,9 @@ class Operation(StrEnum):
     REDUCE_SCATTER = "reduce-scatter"
 
 
+_SUMS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.MERGE)
+
+
 class PeerMemory:
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox, self._size = mailbox, len(mailbox.inboxes)
@@ -39,8 +42,10 @@ class PeerMemory:
 
     def _channels(self, operation: Operation, x: Tensor) -> int:
         """0 if the kernel cannot take this shape or type."""
+        if operation in _SUMS and x.dtype not in _FLOATS:
+            return 0
         if operation is Operation.ALL_REDUCE:
-            return channels_for(x.nbytes) if x.dtype in _FLOATS else 0
+            return channels_for(x.nbytes)
         if operation is Operation.ALL_GATHER:
             return channels_for(x.nbytes) if x.nbytes % 4 == 0 else 0
         row_bytes = x.shape[-1] * x.itemsize

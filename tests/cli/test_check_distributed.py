@@ -22,6 +22,7 @@ from dist_engine.replica import measure
 from tests.support.checkpoints import FAMILIES
 from tests.support.hosts import HEAD, WORKER, two_hosts
 from tests.support.processes import COMMAND, free_port
+from tests.support.simulated_graphs import simulate_graphs
 
 pytestmark = pytest.mark.usefixtures("without_interpreter")
 NODES = ["--nnodes", 2, "--master-addr", HEAD]
@@ -91,9 +92,10 @@ def test_the_tables_name_each_rank_and_collective(check):
 
 
 @pytest.mark.parametrize("family", FAMILIES if "FULL_SWEEP" in os.environ else ["gemma4_text", "glm_moe_dsa"])
-def test_a_family_passes_in_bfloat16_in_stages(check, family):
+def test_a_family_passes_in_bfloat16_in_stages_and_in_graphs(check, monkeypatch, family):
+    simulate_graphs(monkeypatch)
     passed, report = check("-tp", 2, "-dcp", 2, "-pp", 2, "--dtype", "bfloat16", family=family)
-    assert (passed, report["refusal"]) == (True, None)
+    assert (passed, report["refusal"]) == (True, None) and report["model"]["graphs"]
 
 
 def test_flags_that_the_few_layers_leave_out_are_still_accepted(check):

@@ -150,6 +150,7 @@ def test_a_poll_for_a_rank_that_has_left_ends_and_names_it(on_ranks, fatal, outc
         (Operation.ALL_REDUCE, (65, 8192), torch.bfloat16, False),
         (Operation.ALL_REDUCE, (0, 8192), torch.bfloat16, False),
         (Operation.ALL_REDUCE, (4,), torch.int32, False),
+        (Operation.ADD_NORM, (1, 8), torch.int64, False),
         (Operation.ADD_NORM, (1025, 8), torch.bfloat16, False),
         (Operation.ADD_NORM, (1, 16385), torch.float32, False),
         (Operation.ALL_GATHER, (3,), torch.float16, False),
