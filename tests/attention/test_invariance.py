@@ -1,4 +1,4 @@
-"""The checker under `--deterministic`."""
+"""Under `--deterministic`: the checker, and the layers that have a cache."""
 
 from dataclasses import replace
 
@@ -93,3 +93,24 @@ def test_the_forms_that_the_flag_picks_equal_transformers(tiny, family, layout):
     model = tiny(family)
     with start(model, deterministic=True, max_num_batched_tokens=32, max_model_len=64, **layout) as llm:
         assert_equal_to_reference(model, generate(llm, model.prompts(3, 40)))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "change"),
+    [
+        ("gpt_oss", {"tp": 3, "dcp": 3, "block_size": 4, "kv_cache_dtype": "fp8"}, {}),
+        ("deepseek_v3", {"tp": 2, "dcp": 2}, {}),
+        ("minimax_m2", {}, {"tp": 4}),
+        ("qwen3_next", {}, {"tp": 2}),
+    ],
+    ids=str,
+)
+def test_a_reply_has_the_bits_of_its_tokens_as_a_prompt(tiny, family, settings, change):
+    """In float32, where no rounding to 16 bits hides a sum in another order."""
+    model, settings = tiny(family), settings | {"deterministic": True, "max_model_len": 64}
+    prompt, *others = model.prompts(21, 5, 30)
+    with start(model, **settings) as llm:
+        (reply,) = generate(llm, [prompt])[0].outputs
+    with start(model, max_num_batched_tokens=19, **settings | change) as llm:
+        scored = generate(llm, [*others, prompt + reply.token_ids], max_tokens=2, prompt_logprobs=5)[-1]
+    assert scored.prompt_logprobs[len(prompt) :] == reply.logprobs
