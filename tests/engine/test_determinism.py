@@ -175,10 +175,11 @@ def test_a_failover_changes_no_bit(engine, tiny):
     model, requests = tiny("qwen3_5"), workload(2, tokens=100)[1:3]
     wanted = alone(engine, model, requests)
     with engine(model, dp=2, distributed_executor_backend="mp") as llm, ThreadPoolExecutor() as pool:
-        running = pool.submit(replies, llm, requests)
+        copies = 1 if llm.status()["replicas"][0]["workers"][0]["device"] == "cpu" else 100  # to last until the kill
+        running = pool.submit(replies, llm, copies * requests)
         wait_until(lambda: llm.status()["replicas"][0]["generation_tokens"] > 5, pause=0.002)
         os.kill(pids_of(llm.status())[0], signal.SIGKILL)
-        assert not running.done() and running.result() == wanted
+        assert not running.done() and running.result() == copies * wanted
 
 
 MATCHED = ["qwen2", "deepseek_v3", "qwen3_5_moe", "gpt_oss", "gemma4", "gemma4_text", "granitemoe"]
