@@ -155,3 +155,26 @@ def test_bfloat16_is_about_as_close_to_float32_as_in_transformers(name, tmp_path
         torch.cuda.empty_cache()
     print(name, *(f"{run}: {ours:.4f} against {theirs:.4f}." for run, ours, theirs in gaps))
     assert all(ours <= 1.5 * theirs for _, ours, theirs in gaps), gaps
+
+
+@pytest.mark.parametrize("name", ["Ministral-3-8B", "gpt-oss-20b", "DeepSeek-V2-Lite", "Qwen3.5-9B"])
+def test_deterministic_results_are_as_close_and_the_same_alone_and_in_a_batch_on_two_ranks(name, tmp_path):
+    (family, keys), rng = MODELS[name], random.Random(0)
+    model = build(family, keys, "cuda")
+    model.save_pretrained(tmp_path)
+    prompts, runs = [rng.choices(range(keys["vocab_size"]), k=length) for length in BATCH], {}
+    sizes = {"max_model_len": 4096, "max_num_batched_tokens": 2048, "num_gpu_blocks_override": 2048}
+    settings = sizes | {"dtype": "bfloat16", "skip_tokenizer_init": True, "deterministic": True}
+    try:
+        for run, layout in {"alone": {"max_num_seqs": 1, "enforce_eager": True}, "in a batch": {"tp": 2}}.items():
+            with start_on_gpu(tmp_path, **settings | layout) as llm:
+                runs[run] = generate(llm, prompts, max_tokens=DECODED, logprobs=20, temperature=1.0, seed=0)
+        gaps = list(mean_gaps(model, runs))
+    finally:
+        for file in tmp_path.glob("*.safetensors"):
+            file.unlink()
+        del model
+        torch.cuda.empty_cache()
+    alone, together = ([result.outputs[0].logprobs for result in results] for results in runs.values())
+    assert alone == together
+    assert all(ours <= 1.5 * theirs for _, ours, theirs in gaps), gaps
