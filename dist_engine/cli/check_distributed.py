@@ -15,17 +15,16 @@ if TYPE_CHECKING:
 
 # Shorter than a server's, which has weights to load.
 _DEADLINES = {"startup_timeout": 120.0, "stall_timeout": 60.0}
-_ALWAYS = {"load_format": "dummy", "max_restarts": 0}
 
 
 def run(arguments: Namespace) -> int:
     from dist_engine.engine.machine import run_headless
-    from dist_engine.preflight.distributed import Findings, check_layout
+    from dist_engine.preflight.distributed import Findings, check_layout, without_weights
 
     try:
-        settings = Settings.of(_DEADLINES | given_values(arguments) | _ALWAYS)
+        settings = Settings.of(_DEADLINES | given_values(arguments) | {"max_restarts": 0})
         if settings.headless:  # the head gives the verdict
-            run_headless(settings, rejoin=False)
+            run_headless(without_weights(settings), rejoin=False)
             return 0
         findings = check_layout(settings)
     except Refusal as refusal:

@@ -5,9 +5,9 @@ import queue
 import statistics
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.settings import Settings
@@ -66,6 +66,11 @@ class Findings:
         return [link for rank in self.ranks for link in rank.links]
 
 
+def without_weights(settings: Settings) -> Settings:
+    """Hosts that join each other would otherwise compare their weight files."""
+    return replace(settings, load_format="dummy")
+
+
 def check_layout(settings: Settings) -> Findings:
     findings = Findings()
     try:
@@ -80,7 +85,8 @@ def check_layout(settings: Settings) -> Findings:
 
 
 def _run(settings: Settings, findings: Findings, cleanup: ExitStack) -> None:
-    config, executor = set_up(settings, cleanup)
+    config, executor = set_up(without_weights(settings), cleanup)
+    config = structs.replace(config, settings=settings)  # so that the ranks' notes are those of a real start
     news: queue.SimpleQueue[list[Output] | EngineError] = queue.SimpleQueue()
     coordinator, short = Coordinator(config, executor, news.put, news.put), shortened(config)
     cleanup.callback(coordinator.close)
