@@ -87,6 +87,10 @@ def longest_context(config: Json, rope: Rope) -> int:
     return int(longest * rope.scaling["factor"]) if rope.kind == "linear" else longest
 
 
+# As Granite, and older releases of transformers, spell them.
+_LAYER_TYPE_ALIASES = {"attention": "full_attention", "deepseek_sparse_attention": "indexed_attention"}
+
+
 def refuse_unread_keys(config: Json, layers: tuple[LayerSpec, ...], fixed: Json) -> None:
     """`fixed` adds a family's own keys to those above, or frees one that it reads by giving None for it."""
     for key, values in (_FIXED | fixed).items():
@@ -94,11 +98,12 @@ def refuse_unread_keys(config: Json, layers: tuple[LayerSpec, ...], fixed: Json)
             raise not_obeyed(key, config[key])
     for index, (layer, kind) in enumerate(zip(layers, config.get("layer_types") or (), strict=False)):
         read = "linear" if layer.delta_net else "sliding" if layer.attention.window else "full"
-        read = "deepseek_sparse" if layer.attention.top_k else read
+        read = "indexed" if layer.attention.top_k else read
         # Without a window's length, a sliding layer is a full one.
         unbounded = not config.get("sliding_window") or config.get("use_sliding_window") is False
-        spelled = "full_attention" if kind == "attention" else kind  # as Granite has it
-        if spelled != f"{read}_attention" and not (kind == "sliding_attention" and unbounded):
+        if _LAYER_TYPE_ALIASES.get(kind, kind) != f"{read}_attention" and not (
+            kind == "sliding_attention" and unbounded
+        ):
             raise not_obeyed(f"layer_types[{index}]", kind)
 
 
