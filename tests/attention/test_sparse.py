@@ -52,8 +52,12 @@ def test_of_equal_scores_the_earliest_keys_are_picked_under_any_layout(tiny, tmp
     tensors = load_file(path / "model.safetensors")
     save_file({name: x * ("weights_proj" not in name) for name, x in tensors.items()}, path / "model.safetensors")
     reference = reloaded(path)
+
+    def earliest(_, __, picks):
+        return torch.arange(12).minimum(torch.arange(picks.shape[1])[:, None]).to(picks).expand_as(picks)
+
     for layer in reference.model.layers:
-        layer.self_attn.indexer.register_forward_hook(lambda _, __, picks: torch.arange(12).int().expand_as(picks))
+        layer.self_attn.indexer.register_forward_hook(earliest)
     with start(path, **SMALL, **layout) as llm:
         assert_equal_to_reference(reference, generate(llm, tiny("deepseek_v32").prompts(60, 20)))
 
@@ -67,21 +71,25 @@ def test_an_fp8_cache_equals_transformers_with_the_latent_and_the_indexers_keys_
         results = generate(llm, model.prompts(3, 70))
     assert mean_gap(model.model, results) > 1e-2
 
-    class RoundsTheIndexersKeys:
-        def update_indexer(self, keys, layer):
-            return keys.to(FP8).float()
+    expand, rotate = modeling.GlmMoeDsaAttention.expand_kv, modeling.apply_rotary_pos_emb_interleave
+    reference, rope_dim = reloaded(model.path), model.model.config.qk_rope_head_dim
 
-    expand, index = modeling.GlmMoeDsaAttention.expand_kv, modeling.GlmMoeDsaIndexer.forward
-    monkeypatch.setattr(
-        modeling.GlmMoeDsaAttention,
-        "expand_kv",
-        lambda self, *cached: expand(self, *(x.to(FP8).float() for x in cached)),
-    )
-    monkeypatch.setattr(
-        modeling.GlmMoeDsaIndexer, "forward", lambda *given, past_key_values: index(*given, RoundsTheIndexersKeys())
-    )
+    def rounded(x):
+        return x.to(FP8).float()
+
+    def rotate_and_round_keys(*given, **keys):
+        q, k = rotate(*given, **keys)
+        return q, rounded(k)
+
+    def round_what_is_not_rotated(_, __, k):
+        return torch.cat([k[..., :rope_dim], rounded(k[..., rope_dim:])], dim=-1)
+
+    monkeypatch.setattr(modeling.GlmMoeDsaAttention, "expand_kv", lambda self, *x: expand(self, *map(rounded, x)))
+    monkeypatch.setattr(modeling, "apply_rotary_pos_emb_interleave", rotate_and_round_keys)
+    for indexer in filter(None, (layer.self_attn.indexer for layer in reference.model.layers)):
+        indexer.k_norm.register_forward_hook(round_what_is_not_rotated)
     # A mean, since float32's noise can tip a single value over to the next FP8 number.
-    assert mean_gap(model.model, results) < 1e-3
+    assert mean_gap(reference, results) < 1e-3
 
 
 def test_scores_that_overflow_harm_no_other_request(tiny, tmp_path):
