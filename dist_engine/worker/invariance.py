@@ -26,7 +26,7 @@ from dist_engine.layers.source import Slice
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import INVARIANT_TP_SIZES
 
-# The counts of tokens, and a square matrix's size. On a GPU they reach every tiling. On the CPU they leave remainders.
+# Counts of tokens, and a square matrix's size, which reach each size of tile on a GPU and leave remainders on the CPU.
 _SIZES = {"cuda": ((1100, 600, 200, 48, 24, 1), 2304), "cpu": ((35, 7, 2, 1), 104)}
 _SHARDS, _EXPERTS = 4, 4
 # Rounding to bfloat16 errs by about a tenth of this.
@@ -226,9 +226,11 @@ def _notes(config: EngineConfig) -> Iterator[str]:
     sizes = f"TP {', '.join(map(str, INVARIANT_TP_SIZES[:-1]))} or {INVARIANT_TP_SIZES[-1]}"
     layouts = f"at {sizes} without DCP"
     if config.dcp > 1 or config.tp not in INVARIANT_TP_SIZES:
-        layouts = f"only at TP {config.tp} with DCP {config.dcp}" + " and this interleave size" * (config.dcp > 1)
+        layouts = f"only at TP {config.tp} with DCP {config.dcp}" + ", at this interleave and block size" * (
+            config.dcp > 1
+        )
     elif config.settings.load_format == "dummy":
-        layouts = f"only at TP {config.tp}, since dummy weights are drawn for each shard"
+        layouts += " (but --load-format dummy draws other weights for each TP size)"
     yield f"Deterministic: a request has the same bits in any batch, with any replicas and stages, {layouts}"
     if config.model.quantization:
         yield "Deterministic: quantized weights are multiplied weight-only"

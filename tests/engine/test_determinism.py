@@ -42,6 +42,7 @@ CASES = [
     ("qwen3_5_moe", {}, [{"tp": 4}, {"pp": 2, "dp": 2}]),
     ("gpt_oss", {}, [{"tp": 2}]),
     ("gemma4", {}, [{"tp": 2, "ep": True}]),
+    ("gemma4_text", {"hidden_size_per_layer_input": 24}, [{}]),
     ("granitemoe", {}, [{"pp": 2}]),
 ]
 if EVERYTHING:

@@ -1,7 +1,7 @@
 """Batch-invariant GEMMs: one kernel for linear layers and experts, in every weight format.
 
 Tensor cores add 16 columns at a time to their sums, in order. So tiles can follow the batch and the shape, as long as
-a leaf is never split and the weights stay the left operand. Start-up proves that for each tiling, on the GPU at hand.
+a leaf is never split and the weights stay the left operand. Start-up proves that on the GPU at hand.
 """
 
 from functools import cache
