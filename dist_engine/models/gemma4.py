@@ -78,10 +78,14 @@ class PerLayerEmbedding:
         self.embed_tokens = VocabParallelEmbedding(context, "model.embed_tokens_per_layer.weight", total)
         self.projection = ReplicatedLinear(context, "model.per_layer_model_projection", model.hidden_size, total)
         self.norm = RMSNorm(context, "model.per_layer_projection_norm", self._width)
+        self._deterministic = context.config.deterministic
 
     def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
         projected = self.projection(embeddings).mul_(embeddings.shape[1] ** -0.5).view(-1, self._width)
-        total = self.norm(projected).add_(self.embed_tokens(token_ids).view_as(projected), alpha=self._width**0.5)
+        own, factor = self.embed_tokens(token_ids).view_as(projected), self._width**0.5
+        if self._deterministic:  # on the CPU, `alpha` rounds a tensor's last elements differently
+            own, factor = own.mul_(factor), 1
+        total = self.norm(projected).add_(own, alpha=factor)
         return total.mul_(0.5**0.5).view(-1, self._layers, self._width)
 
 
