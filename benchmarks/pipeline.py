@@ -44,11 +44,17 @@ def passes_of(llm: LLM, lengths: list[tuple[int, int]]) -> list[Pass]:
     return passes
 
 
+def busy_share(passes: list[Pass], start: float, end: float) -> float:
+    return sum(max(min(each.end, end) - max(each.start, start), 0) for each in passes) / STAGES / (end - start)
+
+
 def report(name: str, passes: list[Pass]) -> None:
-    seconds, serial = max(each.end for each in passes) - min(each.start for each in passes), len(passes) * DELAY
-    print(
-        f"{name}: {seconds:.2f} s, against {serial:.2f} s with no overlap; stages {serial / STAGES / seconds:.1%} busy"
-    )
+    """The pipeline fills at the start, and at the end has fewer requests than stages. The middle is under load."""
+    start, end = min(each.start for each in passes), max(each.end for each in passes)
+    quarter = (end - start) / 4
+    whole, middle = busy_share(passes, start, end), busy_share(passes, start + quarter, end - quarter)
+    print(f"{name}: {end - start:.2f} s, against {len(passes) * DELAY:.2f} s with no overlap")
+    print(f"  stages are {whole:.1%} busy, and {middle:.1%} in the middle half")
 
 
 def main() -> None:
