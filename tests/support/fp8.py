@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 from tests.support.checkpoints import Tiny, auto_class
 
 FP8 = torch.float8_e4m3fn
-MATRICES = re.compile(r"((?<!weights)_proj|_proj_(qkv|z|qkvz)|_with_mqa|\.w[123]|put_linear|\.wq_b|\.wk)\.weight$|experts\.\w+_proj$")
+MATRICES = re.compile(
+    r"((?<!weights)_proj|_proj_(qkv|z|qkvz)|_with_mqa|\.w[123]|put_linear|\.wq_b|\.wk)\.weight$|experts\.\w+_proj$"
+)
 
 
 def _compressed(strategy):
