@@ -118,7 +118,8 @@ class DecodeGraphs:
         # Largest first, so that the smaller ones fit in the buffers and the pool.
         for size in reversed(self.sizes):
             warm_up = self._builder.for_decode_graph(dummy(size, True), size, self._buffers, {})
-            eager[size], plans = self._model.forward(warm_up), KeptPlans()
+            # A copy, since an earlier pipeline stage returns the buffer that the graph writes too.
+            eager[size], plans = self._model.forward(warm_up).clone(), KeptPlans()
             batch = self._builder.for_decode_graph(dummy(size, False), size, self._buffers, plans)
             self.graphs[size] = _DecodeGraph(*pool.capture(partial(self._model.forward, batch)), batch, plans)
             report(len(self.graphs) / len(self.sizes))
@@ -184,7 +185,7 @@ class PiecewiseGraphs:
         """As `DecodeGraphs.capture`. Attention, which the checker has proven, is left out of the comparison."""
         self._pool, eager = GraphPool(), {}
         for size in reversed(self.sizes):
-            eager[size] = self._model.forward(self._batch(dummy(size, True), size))
+            eager[size] = self._model.forward(self._batch(dummy(size, True), size)).clone()
             batch = self._batch(dummy(size, False), size)
             pieces = self._pieces[size] = self._capturing = _Pieces()
             pieces.graphs, pieces.hidden = self._pool.capture_piecewise(partial(self._model.forward, batch))

@@ -1,5 +1,6 @@
 """The comparison that start-up makes of each CUDA graph. tests/gpu makes it of real graphs."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from dist_engine.errors import Refusal
 from dist_engine.worker.cuda_graphs import Replayed, prove
+from tests.support.engines import start
+from tests.support.simulated_graphs import Graph, simulate_graphs
 
 HIDDEN = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
 
@@ -24,3 +27,11 @@ def test_one_wrong_row_is_refused_and_rounding_is_not():
 def test_ranks_that_disagree_are_refused():
     with pytest.raises(Refusal, match="On TP rank 1, .* differs from TP rank 0"):
         prove([Replayed("8 decodes", HIDDEN, HIDDEN)], second_rank(HIDDEN.flip(0)))
+
+
+def test_graphs_that_do_nothing_are_refused_in_the_first_pipeline_stage(tiny, monkeypatch):
+    replay = Graph.replay
+    simulate_graphs(monkeypatch)
+    monkeypatch.setattr(Graph, "replay", lambda graph: threading.current_thread().name == "rank 1" or replay(graph))
+    with pytest.raises(Refusal, match="differs from an eager step"), start(tiny("llama").path, pp=2, max_num_seqs=4):
+        pass
