@@ -12,6 +12,7 @@ from dist_engine.parallel.layout import ceil_div
 
 # The two ranks of a `previous_stage` or `next_stage` group.
 _LATER, _EARLIER = 0, 1
+_STEPS_IN_FLIGHT = 2
 
 
 class Activations:
@@ -36,7 +37,8 @@ class Activations:
         # A draft head's features travel only from the first layer that gives one.
         first_feature = min(context.model.feature_layers, default=0)
         self._arriving = [name for name in self.received if name != FEATURES or first_feature < context.layers.start]
-        self._leaving = [name for name in self.passed_on if name != FEATURES or first_feature < context.layers.stop]
+        sent = {} if context.has_last_layer else self.passed_on
+        self._leaving = [name for name in sent if name != FEATURES or first_feature < context.layers.stop]
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
     def fill_randomly(self) -> None:
@@ -61,8 +63,13 @@ class Activations:
             parts = self._parts(name, self.passed_on[name], tokens)
             own = parts[self._groups.tp.rank % len(parts)].clone()
             self._sending.append((self._groups.next_stage.send(own, _LATER), own))
-        while len(self._sending) > 2 * len(self._leaving):
+        while len(self._sending) > _STEPS_IN_FLIGHT * len(self._leaving):
             self._sending.popleft()[0].wait()
+
+    def most_bytes_in_flight(self, tokens: int) -> int:
+        """What the copies that `send` makes can take at once."""
+        step = sum(self._parts(name, self.passed_on[name], tokens)[0].nbytes for name in self._leaving)
+        return (_STEPS_IN_FLIGHT + 1) * step
 
     def _parts(self, name: str, buffer: Tensor, tokens: int) -> Tensor:
         """[parts, numbers]. What all TP ranks hold crosses the link between hosts only once, a part from each."""

@@ -36,6 +36,7 @@ _WARM_UP_SAMPLING = [
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
 _WARM_UP_COUNTS = (2, 8, 24, 100, 600)
 _FURTHER_COUNTS = (12, 48, 200)  # for weight-only and batch-invariant GEMMs
+_HEAD_COUNTS = (48, 100, 200)  # of requests, for those GEMMs as the output head, past the sampler's graphs
 # From about so many tokens on, a step's time grows in proportion to them.
 _MOST_TIMED = {"cuda": 512, "cpu": 16}
 
@@ -96,8 +97,11 @@ class Worker:
         step = dummy([1] * min(2, config.max_num_seqs), Sampling())
         step.zeroed_slabs, step.zeroed_blocks = [0], [(n, NULL_BLOCK) for n in range(len(cache_groups(config.model)))]
         yield step
-        for count in _WARM_UP_COUNTS + _FURTHER_COUNTS * bool(config.model.quantization or config.deterministic):
+        further = bool(config.model.quantization or config.deterministic)
+        for count in _WARM_UP_COUNTS + _FURTHER_COUNTS * further:
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
+        for count in _HEAD_COUNTS * further:
+            yield dummy([1] * min(count, config.most_sampled), Sampling())
         if config.most_draft_tokens and config.max_model_len > 1:
             yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])
 
@@ -146,6 +150,7 @@ class Worker:
                 f"Lower --max-num-batched-tokens or --max-num-seqs, or {memory.more_memory_remedies(config, False)}.",
             ) from None
         self._held, self._peak = self._device.end_profile()
+        self._peak += self.runner.target.builder.activations.most_bytes_in_flight(tokens)  # these steps send nothing
         if not config.settings.max_num_batched_tokens:
             self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling()), True))
 
