@@ -15,14 +15,16 @@ NO_BIASES: ExpertBiases = (None, None)
 
 
 def select_experts(
-    logits: Tensor,
-    bias: Tensor | None,
-    spec: MoESpec,
-    expert_scales: Tensor | None = None,
-    sigmoid: Callable[[Tensor], Tensor] = torch.sigmoid,
+    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
-    scores = sigmoid(logits.float()) if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
+    scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
+    return top_experts(scores, bias, spec, expert_scales)
+
+
+def top_experts(
+    scores: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None
+) -> tuple[Tensor, Tensor]:
     merits = scores if bias is None else scores + bias
     if spec.active_groups < spec.groups:
         grouped = merits.unflatten(1, (spec.groups, -1))

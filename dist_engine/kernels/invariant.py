@@ -8,14 +8,15 @@ A quantized weight counts as its dequantized value in the type of the inputs, wh
 """
 
 from collections.abc import Iterable
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dist_engine.kernels import activation, experts, fixed_order
+from dist_engine.config.model import MoESpec
+from dist_engine.kernels import experts, fixed_order
+from dist_engine.kernels.activation import CLAMPED_SWIGLU, SWIGLU_ALPHA, SWIGLU_LIMIT
 from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.kernels.fp8 import Matrix, dequantized
 
@@ -73,9 +74,11 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: st
     return (y if activation is None else gated_activation(y, activation)).to(x.dtype)
 
 
-def row_parallel_linear(
-    x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves, scales: Tensor | None = None
-) -> Tensor:
+def row_parallel_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) -> Tensor:
+    return _sum_leaves(x, weight, bias, leaves, None)
+
+
+def _sum_leaves(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves, scales: Tensor | None) -> Tensor:
     """In fixed point. The bias joins the first leaf, and `scales` [tokens, 1] multiply each leaf."""
     total, whole = x.new_zeros(len(x), len(weight), dtype=FIXED_POINT), dequantized(weight, x.dtype)
     for start, stop in pairwise(leaves.bounds):
@@ -111,7 +114,7 @@ def fused_experts(
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
             gate_up_bias, down_bias = (None if bias is None else bias[held] for bias in biases)
             inner = linear(x[tokens], gate_up[held], gate_up_bias, activation)
-            out[tokens] += row_parallel_linear(inner, down[held], down_bias, leaves, weights[tokens, choices, None])
+            out[tokens] += _sum_leaves(inner, down[held], down_bias, leaves, weights[tokens, choices, None])
     return out
 
 
@@ -119,19 +122,23 @@ def add_fixed_point(residual: Tensor, update: Tensor, scale: float) -> Tensor:
     return (residual + (update * scale).float()).to(residual.dtype)
 
 
-def gated_activation(gate_up: Tensor, kind: str) -> Tensor:
+def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     gate, up = gate_up.float().tensor_split(2, dim=1)
-    if kind != activation.CLAMPED_SWIGLU:
-        return (_ACTIVATIONS[kind](gate) * up).to(gate_up.dtype)
-    gate, up = gate.clamp(max=activation.SWIGLU_LIMIT), up.clamp(-activation.SWIGLU_LIMIT, activation.SWIGLU_LIMIT)
-    return (gate * fixed_order.sigmoid(activation.SWIGLU_ALPHA * gate) * (up + 1)).to(gate_up.dtype)
+    if activation != CLAMPED_SWIGLU:
+        return (_ACTIVATIONS[activation](gate) * up).to(gate_up.dtype)
+    gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    return (gate * fixed_order.sigmoid(SWIGLU_ALPHA * gate) * (up + 1)).to(gate_up.dtype)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return (x * fixed_order.sigmoid(gate.float())).to(x.dtype)
 
 
-select_experts = partial(experts.select_experts, sigmoid=fixed_order.sigmoid)
+def select_experts(
+    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    scores = fixed_order.sigmoid(logits.float()) if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
+    return experts.top_experts(scores, bias, spec, expert_scales)
 
 
 def log_softmax(logits: Tensor) -> Tensor:
