@@ -93,8 +93,9 @@ class Engine:
         if download_here:  # once, and where no deadline runs
             config.files.weights(config.settings.load_format)
         coordinator.load()
-        self.intake = Intake(config)
         with ProgressBar() as bar:
+            bar.show("loading weights", 0)  # the ranks may be done with that before the tokenizer is read
+            self.intake = Intake(config)
             coordinator.await_ready(
                 lambda: bar.show(startup.progress[0].phase, startup.progress[0].done), self.intake.grammars.vocabulary
             )
