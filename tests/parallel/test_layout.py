@@ -17,7 +17,8 @@ from dist_engine.parallel.selftest import prove_collectives
 @pytest.mark.parametrize(("heads", "kv_heads"), [(1, 1), (9, 3), (28, 4), (40, 10), (32, 32), (64, 8), (128, 1)])
 def test_every_query_head_has_one_owner_that_caches_its_kv_head(heads, kv_heads):
     spec = AttentionSpec(num_heads=heads, num_kv_heads=kv_heads, head_dim=8, scale=1.0)
-    config = SimpleNamespace(settings=SimpleNamespace(block_size=16), dtype="float32", fp8_cache=False)
+    settings = SimpleNamespace(block_size=16)
+    config = SimpleNamespace(settings=settings, dtype="float32", fp8_cache=False, deterministic=False)
     for tp in range(1, heads + 1):
         for dcp in (size for size in range(1, tp + 1) if tp % size == 0):
             owned = []

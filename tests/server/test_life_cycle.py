@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import socket
 import ssl
@@ -146,7 +147,8 @@ def test_vllms_launch_line_works_with_one_word_changed(tiny, tmp_path):
         assert b'"prompt_tokens":4,"completion_tokens":96' in post("Bearer k")
         with pytest.raises(urllib.error.HTTPError, match="401"):
             post("Bearer x")
-        assert server.log.count("changes nothing here") == 5
+        ignored = re.findall(r"--(\S+) changes nothing here", server.log)
+        assert ignored == ["swap-space", "async-scheduling", "enable-chunked-prefill", "compilation-config"]
         assert "'a\\nb!'" in server.log and "POST" not in server.log and "Started server" not in server.log
         processes = [psutil.Process(pid) for pid in server.descendants()]
         before = [sum(each.cpu_times()[:2]) for each in processes]
