@@ -18,8 +18,9 @@ def _rescore_best(
     token, classes = tl.program_id(0).to(tl.int64), tl.program_id(1) * OWN + tl.arange(0, OWN)
     row, ids = logits + token * STRIDE, tl.arange(0, MEMBERS)[:, None] * CLASSES + classes[None, :]
     await_inputs(PDL)
-    best = tl.argmax(tl.load(row + ids, ids < N, -float("inf")).to(tl.float32), 0) * CLASSES + classes
-    best = tl.where(best < N, best, classes)  # among NaNs, any entry can win
+    scores = tl.load(row + ids, ids < N, -float("inf")).to(tl.float32)
+    # Among NaNs any entry could win, one past the row's end too. Of equals the first wins.
+    best = tl.argmax(tl.where(scores == scores, scores, -float("inf")), 0) * CLASSES + classes
     sums = tl.zeros([OWN, DEPTH], tl.float32)
     for start in range(0, K, DEPTH):
         columns = start + tl.arange(0, DEPTH)[None, :]
