@@ -152,8 +152,11 @@ print(json.dumps([*placed, ray.get(work.remote(1, 4))]))
 def test_a_driver_with_no_gpu_places_ranks_on_the_clusters_and_reports_their_errors(cluster, gpu_nodes, tiny):
     env = cluster.driver | {"CUDA_VISIBLE_DEVICES": ""}
     done = run_command("generate", tiny(), "-p", "a", env=env)
-    assert done.returncode == 1
-    assert "on cuda" in done.stderr and "Rank 0 failed" in done.stderr and "set_device" in done.stderr
+    assert "on cuda" in done.stderr
+    if torch.version.cuda:  # the rank finds no driver, and refuses
+        assert done.returncode == 2 and "cannot use cuda:0" in done.stderr
+    else:
+        assert done.returncode == 1 and "Rank 0 failed" in done.stderr and "set_device" in done.stderr
 
 
 def test_with_no_cluster_a_private_ray_is_started_and_ended(tiny):
