@@ -13,6 +13,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from dist_engine.kernels.gpu import gpu_of
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 def cdiv(total: int, part: int) -> int:
     """Triton's own versions of this and the next take microseconds, at every launch."""
@@ -41,6 +43,13 @@ def await_inputs(PDL: tl.constexpr):
     if PDL:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers):
+    """Brings the 64 bytes at each into L2. No address can fault."""
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1)
 
 
 def multiprocessors(device: torch.device) -> int:

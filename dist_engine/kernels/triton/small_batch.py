@@ -13,7 +13,7 @@ from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gemm_choice import MOST_TOKENS
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch
 
 _WARPS = 4
 # The weights that a program takes at a time, 16 KiB, and those that it prefetches: about 3 µs' worth over the GPU.
@@ -26,8 +26,7 @@ _FETCHED = tl.constexpr(32)
 def _prefetch(weight, first_row, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     rows = tl.minimum(first_row + tl.arange(0, ROWS), N - 1).to(tl.int64)
     columns = tl.minimum(tl.arange(0, COLUMNS // _FETCHED) * _FETCHED, K - 1)
-    addresses = (weight + rows[:, None] * K + columns[None, :]).to(tl.int64)
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [addresses], tl.int32, False, 1)
+    prefetch(weight + rows[:, None] * K + columns[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -14,9 +14,9 @@ from torch import Tensor
 from dist_engine.kernels import packed
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.packed import PackedTensor
+from dist_engine.kernels.triton.launch import INTERPRETED
 
 _SIGNS, _BLOCK = tl.constexpr(packed.FP4_SIGNS), tl.constexpr(packed.BLOCK)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 Quantized = PackedTensor | Fp8Tensor
 
