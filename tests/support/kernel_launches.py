@@ -13,6 +13,7 @@ def sampling(dtype, vocab=151936):
     logits, each = torch.empty(64, vocab, dtype=dtype), torch.empty(64)
     table, whole, pairs, triples = (torch.empty(64, n, dtype=torch.int32) for n in (99, 1, 2, 3))
     penalties = Penalties(*registry.count_tokens.on_gpu(table, triples, vocab), each, each, each)
+    registry.find_thresholds.on_gpu(logits, each, whole, each, each)
     thresholds = registry.find_thresholds.on_gpu(logits, each, whole, each, each, penalties)
     registry.find_winners.on_gpu(logits, each, pairs, 0, thresholds, penalties)
     winners = registry.find_winners.on_gpu(logits[:, vocab // 2 :], each, pairs, vocab // 2)

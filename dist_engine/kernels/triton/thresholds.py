@@ -55,10 +55,10 @@ def _split(x, pivot, top, sharpness):
 def _survey(source, pivot, top, sharpness, VOCAB: tl.constexpr):
     """The weight of the logits from `pivot` up, the lowest of those, and the highest of the others.
 
-    `source` is the groups' maxima, or else how many groups are listed, their list, and the operands of a row.
+    `source` is how many groups are listed, their list, and the operands of a row. With no VOCAB it is their maxima.
     """
-    if len(source) == 1:
-        weight, above, below = _split(source[0], pivot, top, sharpness)
+    if VOCAB is None:
+        weight, above, below = _split(source, pivot, top, sharpness)
     else:
         count, listed, index = source[0], source[1], tl.arange(0, _SEARCHED * _GROUP)
         weight = tl.zeros([_SEARCHED * _GROUP], tl.float32)
@@ -102,7 +102,7 @@ def _list_groups(listed, maxima, bound):
 def _raise(threshold, count, listed, operands, maxima, top, sharpness, wanted, VOCAB: tl.constexpr):
     """The threshold from which up the weight reaches `wanted`, and how many groups are listed afterwards."""
     if count > _SEARCHED:
-        threshold = _bisect((maxima,), threshold, top, sharpness, wanted, VOCAB)
+        threshold = _bisect(maxima, threshold, top, sharpness, wanted, None)
         count = _list_groups(listed, maxima, threshold)
     return _bisect((count, listed, operands), threshold, top, sharpness, wanted, VOCAB), count
 

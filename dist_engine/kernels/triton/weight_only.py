@@ -17,9 +17,9 @@ from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import BLOCK, PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm import cublas_linear
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
+from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
-from dist_engine.kernels.triton.unpack import INTERPRETED, Quantized, load_tile, operands
+from dist_engine.kernels.triton.unpack import Quantized, load_tile, operands
 from dist_engine.kernels.triton.weight_only_tiles import Problem, Tiling, dense_tiling, fitted
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -55,11 +55,12 @@ def multiply(
     matrix, first_row, first, x, sources, real, norm, start, stop,
     ALL_ROWS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr,
     GROUP: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, NORMED: tl.constexpr = False,
 ):  # fmt: skip
     """[outputs, tokens] for the gate and for up, from output `first` of the matrix that begins at `first_row`.
 
     `sources` and `real` give the row of `x` for each slice of each token. `x` is WIDTH wide, and the weights K.
+    NORMED says whether there is a `norm`, since Triton 3.6 cannot test a tuple that holds a None.
     """
     values, scales, factors = matrix
     height: tl.constexpr = ROWS // SLICES
@@ -79,7 +80,7 @@ def multiply(
         at = tl.multiple_of(at, DEPTH)
         places, inside = sources[:, None] * WIDTH + at + depths, real[:, None] & (at + depths < WIDTH)
         inputs = tl.load(x + places, inside, 0.0)
-        if norm is not None:
+        if NORMED:
             inputs, more = _normed(inputs, norm, places, inside, at + depths, WIDTH)
             squares += more
         tile, scale = load_tile(
@@ -94,7 +95,7 @@ def multiply(
     if SLICES > 1:
         sums = tl.where(row_slices[:, None] == column_slices[None, :], sums, 0.0)
         sums = tl.sum(tl.sum(tl.reshape(sums, [SLICES, height, columns // SLICES, SLICES]), 3), 0)
-    if norm is not None:
+    if NORMED:
         mean = tl.sum(tl.reshape(tl.sum(squares, 1), [columns // SLICES, SLICES]), 1) / WIDTH
         sums *= tl.rsqrt(mean + norm[4])[None, :]
     up = sums
@@ -138,8 +139,8 @@ def _gemm(
     sources = first_token + tl.arange(0, TOKENS * SLICES) // SLICES
     y, up = multiply(
         (values, scales, factors), 0, first, x, sources, sources < tokens,
-        None if norm_weight is None else (update, norm_weight, total, first == 0, eps, scale), start, stop,
-        all_rows, N, K, WIDTH, KIND, GROUP, gated, ROWS, SLICES, DEPTH, STAGES,
+        (update, norm_weight, total, first == 0, eps, scale), start, stop,
+        all_rows, N, K, WIDTH, KIND, GROUP, gated, ROWS, SLICES, DEPTH, STAGES, norm_weight is not None,
     )  # fmt: skip
     rows, index = first + tl.arange(0, outputs)[:, None], first_token + tl.arange(0, TOKENS)[None, :].to(tl.int64)
     inside = (rows < N) & (index < tokens)
