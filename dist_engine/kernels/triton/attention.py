@@ -13,7 +13,15 @@ from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gpu import Gpu
-from dist_engine.kernels.triton.launch import await_inputs, next_power_of_2, pdl, stages
+from dist_engine.kernels.triton.launch import (
+    await_inputs,
+    cdiv,
+    multiprocessors,
+    next_power_of_2,
+    pdl,
+    prefetch,
+    stages,
+)
 
 # An item's columns. `part` is its place in the scratch for partial results, or -1 if it covers all its keys.
 ITEM = ("request", "first_token", "query_len", "first_row", "key_start", "key_stop", "part")
@@ -78,6 +86,11 @@ def sweep(
     return total, top, mass
 
 
+@triton.jit
+def _prefetch_rows(rows, WIDTH: tl.constexpr):
+    prefetch(rows + 32 * tl.arange(0, (WIDTH + 31) // 32)[None, :])
+
+
 @triton.jit(do_not_specialize=["window", "table_stride"])
 def _attend(
     queries, keys, values, tables, kv_lens, items, out, lse, parts, part_lses, scale, window, table_stride,
@@ -93,6 +106,16 @@ def _attend(
     await_inputs(PDL and LATE_LENGTHS)
     kv_len = tl.load(kv_lens + request)
     stop = tl.minimum(stop, kv_len)
+    table = tables + request.to(tl.int64) * table_stride
+    keys += kv_head * DIM
+    if values is not None:
+        values += kv_head * VALUE_DIM
+    if PDL and not LATE_LENGTHS and parts is not None:  # memory idles while the kernel in front turns the queries
+        index = tl.maximum(tl.minimum(start + tl.arange(0, KEYS), stop - 1), 0)[:, None]
+        slots = tl.load(table + index // PAGE).to(tl.int64) * PAGE + index % PAGE
+        _prefetch_rows(keys + slots * (KV_HEADS * DIM), MAIN)
+        if values is not None:
+            _prefetch_rows(values + slots * (KV_HEADS * VALUE_DIM), VALUES)
     await_inputs(PDL and not LATE_LENGTHS)
     rows = first_row + tl.arange(0, ROWS)
     tokens, heads = tl.minimum(rows // GROUP, query_len - 1), kv_head * GROUP + rows % GROUP
@@ -100,10 +123,6 @@ def _attend(
     places = (first_token + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads
     q = load_rows(queries + places * DIM, 0, MAIN, DIM)
     q_rest = load_rows(queries + places * DIM, MAIN, REST, DIM) if REST else q
-    table = tables + request.to(tl.int64) * table_stride
-    keys += kv_head * DIM
-    if values is not None:
-        values += kv_head * VALUE_DIM
 
     # The maximum starts finite, so that a row that sees no key yet never computes inf - inf.
     total, top = tl.zeros([ROWS, VALUES], tl.float32), tl.full([ROWS], -1e30, tl.float32)
@@ -137,28 +156,31 @@ def _attend(
 
 @triton.jit
 def _merge_parts(
-    parts, part_lses, ranges, out, lse,
-    HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, VALUES: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr,
+    parts, part_lses, ranges, out, lse, HEADS: tl.constexpr, VALUE_DIM: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    token, head = tl.program_id(0), tl.program_id(1)
+    """A program takes some COLUMNS of ROWS heads of one token. Tiles are [heads, parts, columns]."""
+    token, heads = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     start, stop = tl.load(ranges + 2 * token), tl.load(ranges + 2 * token + 1)
     await_inputs(PDL)  # even with nothing to merge: the next kernel waits for this one alone
     if start == stop:
         return
-    columns = tl.arange(0, VALUES)
-    total, top, mass = tl.zeros([VALUES], tl.float32), -1e30, 0.0
+    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (heads < HEADS) & (columns < VALUE_DIM)
+    total, mass = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, 1], tl.float32)
+    top = mass - 1e30
     for first in range(start, stop, PARTS):
-        index = first + tl.arange(0, PARTS)
-        places = index * HEADS + head
-        logs = tl.load(part_lses + places, index < stop, -_INF)
-        inside = (index < stop)[:, None] & (columns < VALUE_DIM)[None, :]
-        x = tl.load(parts + places[:, None] * VALUE_DIM + columns[None, :], inside, 0.0)
-        new_top = tl.maximum(top, tl.max(logs))
-        weights, decay = tl.exp(logs - new_top), tl.exp(top - new_top)
-        total, top, mass = total * decay + tl.sum(x * weights[:, None], 0), new_top, mass * decay + tl.sum(weights)
+        index = first + tl.arange(0, PARTS)[None, :, None]
+        places = index * HEADS + heads[:, None]
+        x = tl.load(parts + places * VALUE_DIM + columns[:, None], (index < stop) & inside[:, None], 0.0)
+        logs = tl.load(part_lses + places, (index < stop) & (heads < HEADS)[:, None], -_INF)
+        new_top = tl.maximum(top, tl.max(logs, 1))
+        weights, decay = tl.exp(logs - new_top[:, None]), tl.exp(top - new_top)
+        total, top, mass = total * decay + tl.sum(x * weights, 1), new_top, mass * decay + tl.sum(weights, 1)
     divisor = tl.where(mass > 0, mass, 1.0)  # under sparse attention, every part can turn out empty
-    tl.store(out + (token * HEADS + head) * VALUE_DIM + columns, total / divisor, columns < VALUE_DIM)
-    tl.store(lse + token * HEADS + head, tl.where(mass > 0, top + tl.log(divisor), -_INF))
+    tl.store(out + (token * HEADS + heads) * VALUE_DIM + columns, total / divisor, inside)
+    log_mass = tl.where(mass > 0, top + tl.log(divisor), -_INF)
+    tl.store(lse + token * HEADS + heads, log_mass, (heads < HEADS) & (tl.program_id(2) == 0))
 
 
 @dataclass(frozen=True)
@@ -226,7 +248,7 @@ def attend(
         work.late_lengths, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=depth, **pdl(q.device),
     )  # fmt: skip
     if parts is not None and part_lses is not None:
-        merge_parts(parts, part_lses, work, out, lse, kv_heads)
+        merge_parts(parts, part_lses, work, out, lse)
 
 
 def new_parts(work: Work, out: Tensor) -> tuple[Tensor, Tensor]:
@@ -235,12 +257,14 @@ def new_parts(work: Work, out: Tensor) -> tuple[Tensor, Tensor]:
     return parts, parts.new_empty(parts.shape[:2])
 
 
-def merge_parts(parts: Tensor, part_lses: Tensor, work: Work, out: Tensor, lse: Tensor, kv_heads: int) -> None:
+def merge_parts(parts: Tensor, part_lses: Tensor, work: Work, out: Tensor, lse: Tensor) -> None:
+    """Few tokens have many parts each, which narrow programs share. Many tokens need few programs to start quickly."""
     assert work.part_ranges is not None
-    _, heads, value_dim = out.shape
-    padded = widths(value_dim, value_dim)[2]
-    wide = kv_heads == 1 and padded <= 128  # one KV head leaves room for the most splits
-    launch(_merge_parts, len(work.part_ranges), heads)(
-        parts, part_lses, work.part_ranges, out, lse, heads, value_dim, padded, 64 if wide else 16,
-        num_warps=4 if wide else 2, **pdl(out.device),
-    )  # fmt: skip
+    (_, heads, value_dim), tokens = out.shape, len(work.part_ranges)
+    if tokens * heads * cdiv(value_dim, 64) <= 4 * multiprocessors(out.device):
+        at_a_time, rows, columns = 64, 1, 64
+    else:
+        at_a_time, rows, columns = (8, 8, 64) if value_dim <= 64 else (8, 4, 128)
+    launch(_merge_parts, tokens, cdiv(heads, rows), cdiv(value_dim, columns))(
+        parts, part_lses, work.part_ranges, out, lse, heads, value_dim, at_a_time, rows, columns, **pdl(out.device)
+    )

@@ -221,4 +221,4 @@ def attend(
         q, keys, table, work.kv_lens, work.items, out, lse, parts, part_lses, scale / _LN2.value, table.stride(0),
         q.shape[1], keys.shape[1], num_warps=4, **pdl(q.device),
     )  # fmt: skip
-    merge_parts(parts, part_lses, work, out, lse, kv_heads=1)
+    merge_parts(parts, part_lses, work, out, lse)
