@@ -7,7 +7,8 @@ from dist_engine.kernels.fp8 import LARGEST
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
-_HEADS_IN_A_PROGRAM = 4
+# In a program. A GPU starts about one program in a nanosecond, which limits smaller ones before memory does.
+_VALUES = 2048
 _LARGEST = tl.constexpr(LARGEST)
 
 
@@ -55,11 +56,12 @@ def _rotate_and_cache(
     q_norm, k_norm, eps, V_NORM: tl.constexpr,
     Q_STRIDE: tl.constexpr, KV_STRIDE: tl.constexpr, Q_HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr,
-    HEADS: tl.constexpr, BLOCK: tl.constexpr, Q_DIM: tl.constexpr, Q_BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, Q_DIM: tl.constexpr, Q_ROWS: tl.constexpr, Q_BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A token's first programs take its query heads, and the rest its KV heads."""
-    q_parts: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
-    parts: tl.constexpr = q_parts + (KV_HEADS + HEADS - 1) // HEADS
+    q_parts: tl.constexpr = (Q_HEADS + Q_ROWS - 1) // Q_ROWS
+    parts: tl.constexpr = q_parts + (KV_HEADS + ROWS - 1) // ROWS
     token, part = (tl.program_id(0) // parts).to(tl.int64), tl.program_id(0) % parts
     position = tl.load(positions + token).to(tl.int64)
     angles = table + position * 2 * HALF
@@ -67,17 +69,17 @@ def _rotate_and_cache(
     slot = tl.load(slots + token).to(tl.int64)
     await_inputs(PDL)
     if part < q_parts:
-        heads = (part * HEADS + tl.arange(0, HEADS))[:, None]
-        q_inside = (heads < Q_HEADS) & (q_columns < Q_DIM)
+        q_heads = (part * Q_ROWS + tl.arange(0, Q_ROWS))[:, None]
+        q_inside = (q_heads < Q_HEADS) & (q_columns < Q_DIM)
         query = _rotated(
-            q + token * Q_STRIDE, q_norm, mean_squares, 2 * token, angles, eps, heads, q_inside,
+            q + token * Q_STRIDE, q_norm, mean_squares, 2 * token, angles, eps, q_heads, q_inside,
             Q_DIM, START + Q_DIM - DIM, HALF, INTERLEAVED, Q_BLOCK,
         )  # fmt: skip
         if query_scales is not None:
             query *= tl.load(query_scales + position)
-        tl.store(out + (token * Q_HEADS + heads) * Q_DIM + q_columns, query * k_scale, q_inside)
+        tl.store(out + (token * Q_HEADS + q_heads) * Q_DIM + q_columns, query * k_scale, q_inside)
     else:
-        heads = ((part - q_parts) * HEADS + tl.arange(0, HEADS))[:, None]
+        heads = ((part - q_parts) * ROWS + tl.arange(0, ROWS))[:, None]
         inside = (heads < KV_HEADS) & (columns < DIM)
         x = _rotated(
             k + token * KV_STRIDE, k_norm, mean_squares, 2 * token + 1, angles, eps, heads, inside,
@@ -109,12 +111,11 @@ def rotate_and_cache(
     (tokens, q_heads, q_dim), (_, kv_heads, dim) = q.shape, k.shape
     out = q.new_empty(q.shape)
     weights = (norms.query, norms.key, norms.eps, norms.values) if norms else (None, None, 0.0, False)
-    parts = cdiv(q_heads, _HEADS_IN_A_PROGRAM) + cdiv(kv_heads, _HEADS_IN_A_PROGRAM)
-    block = next_power_of_2(dim)
-    launch(_rotate_and_cache, tokens * parts)(
+    block, q_block = next_power_of_2(dim), next_power_of_2(q_dim)
+    rows, q_rows = cdiv(_VALUES, block), cdiv(_VALUES, q_block)
+    launch(_rotate_and_cache, tokens * (cdiv(q_heads, q_rows) + cdiv(kv_heads, rows)))(
         q, k, v, out, keys, values, positions, slots, rotary.table, rotary.query_scales, mean_squares, *scales,
         *weights, q.stride(0), k.stride(0), q_heads, kv_heads, dim, rotary.start, rotary.table.shape[1] // 2,
-        rotary.interleaved, _HEADS_IN_A_PROGRAM, block, q_dim, next_power_of_2(q_dim),
-        num_warps=2 if block <= 256 else 8, **pdl(q.device),
+        rotary.interleaved, rows, block, q_dim, q_rows, q_block, num_warps=8, **pdl(q.device),
     )  # fmt: skip
     return out
