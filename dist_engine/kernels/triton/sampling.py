@@ -4,10 +4,11 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.sampling import MULTIPLIERS, TOKENS_PER_WORD, Penalties
-from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
+from dist_engine.kernels.triton.launch import INTERPRETED, cdiv, next_power_of_2
 from dist_engine.protocol import NOT_FINITE
 
 _CHUNK = 2048
@@ -76,6 +77,12 @@ def _mix(x):
 
 
 @triton.jit
+def _log(x):
+    """One instruction in place of twenty. It is off by under 4e-7 near 1, and elsewhere by 3 in the last place."""
+    return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)
+
+
+@triton.jit
 def _best_of_chunk(
     logits, seen, counts, repetitions, presences, frequencies, temperatures, keys, thresholds, winners, stride,
     FIRST_ID: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
@@ -93,7 +100,7 @@ def _best_of_chunk(
         bits = _mix(_mix((FIRST_ID + ids) ^ tl.load(keys + 2 * row)) + tl.load(keys + 2 * row + 1))
         uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))  # -log1p(-uniform)
-        score = score * (1 / temperature) - tl.log(tl.where(uniform < 0.03, series, -tl.log(1 - uniform)))
+        score = score * (1 / temperature) - _log(tl.where(uniform < 0.03, series, -_log(1 - uniform)))
     best, place = tl.max(score, 0, return_indices=True)
     winner = winners + (row * tl.num_programs(0) + chunk) * 2
     tl.store(winner, best)
