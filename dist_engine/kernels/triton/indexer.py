@@ -13,7 +13,7 @@ _LOWEST, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 # Scoring's keys in a tile, warps and stages. `benchmarks/mla.py indexer` sweeps this and the next.
 SCORE_TILING = (64, 4, 3)
 # The most scores that a program of the top k holds in registers, and how many of them each thread has.
-TOP_K_TILING = (16384, 32)
+TOP_K_TILING = (8192, 32)
 
 
 @triton.jit(do_not_specialize=["table_stride"])

@@ -1,6 +1,6 @@
 """The tiles of the weight-only kernels. `benchmarks/quantized.py --sweep` times their alternatives."""
 
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from dist_engine.kernels.packed import BLOCK, MOST_TOKENS
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
-BUCKETS = (1, 4, 8, 16, 32, 64, 128, 256, MOST_TOKENS)
+BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, MOST_TOKENS)
 # What a kernel asks into L2 while the one before it still runs, which is 3 microseconds' worth on an H100.
 _PREFETCHED_BYTES = 8 << 20
 
@@ -49,10 +49,15 @@ def dense_tiling(problem: Problem, tokens: int) -> Tiling:
 @cache
 def _dense_tiling(problem: Problem, tokens: int) -> Tiling:
     tiling = _tile(problem, tokens, matrices=1)
-    programs = cdiv(problem.rows * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens)
-    splits = _splits(problem, tiling, programs) if tokens > 1 else 1
-    blocks = _PREFETCHED_BYTES // (problem.rows * splits * BLOCK // 2) if tokens <= 64 and problem.kind != "fp8" else 0
-    return tiling._replace(splits=splits, prefetched=min(blocks, 32 * tiling.warps))
+    if tokens > 1:
+        # Smaller tiles can fit the batch and the multiprocessors better.
+        tilings = [tiling, _tile(problem, 64, matrices=1)] if 64 < tokens <= 256 else [tiling]
+        splits = range(1, min(cdiv(problem.depth, tiling.slices * tiling.depth), 16) + 1)
+        tiling = min((each._replace(splits=n) for each in tilings for n in splits), key=partial(_cost, problem, tokens))
+    if tokens > 64 or problem.kind == "fp8":
+        return tiling
+    blocks = _PREFETCHED_BYTES // (problem.rows * tiling.splits * BLOCK // 2)
+    return tiling._replace(prefetched=min(blocks, 32 * tiling.warps))
 
 
 def expert_tiling(problem: Problem, tokens: int, active: int, held: int) -> Tiling:
@@ -89,7 +94,10 @@ def _few_tokens(problem: Problem, tokens: int, rows_per_multiprocessor: float) -
         slices *= 2
     if problem.kind == "fp8":
         return Tiling(tokens, 64, slices, BLOCK, 4, 4)
-    return Tiling(tokens, 128, slices, BLOCK, 4, 5) if slices == 8 else Tiling(tokens, 64, slices, BLOCK, 2, 5)
+    if slices == 8 and rows_per_multiprocessor <= 64:  # few programs, so each must keep more loads in flight
+        return Tiling(tokens, 128, slices, BLOCK * (2 if rows_per_multiprocessor <= 32 else 1), 4, 5)
+    # With the inputs of many slices in each stage, five stages would leave room for too few programs.
+    return Tiling(tokens, 64, slices, BLOCK, 2, 3 if 1 < slices < 8 else 5)
 
 
 def fitted(problem: Problem, tiling: Tiling) -> Tiling:
@@ -105,13 +113,13 @@ def fitted(problem: Problem, tiling: Tiling) -> Tiling:
     return tiling._replace(rows=rows, depth=depth, stages=stages)
 
 
-def _splits(problem: Problem, tiling: Tiling, programs: int) -> int:
-    """The count that takes the fewest steps on the busiest multiprocessor, which needs about 12 warps to be full."""
-    steps, multiprocessors = cdiv(problem.depth, tiling.slices * tiling.depth), gpu_of(problem.device).multiprocessors
-
-    def cost(splits: int) -> float:
-        turns = max(cdiv(programs * splits, multiprocessors), 12 // tiling.warps if tiling.tokens <= 32 else 2)
-        # A program takes two steps to start. Splitting adds its stores, and a kernel that sums them.
-        return turns * (cdiv(steps, splits) + 2) + (splits > 1) * (turns * tiling.tokens / 32 + 8)
-
-    return min(range(1, min(steps, 16) + 1), key=cost)
+def _cost(problem: Problem, tokens: int, tiling: Tiling) -> float:
+    """The busiest multiprocessor's time, in steps of a small tile. The terms are fitted to an H100."""
+    steps = cdiv(cdiv(problem.depth, tiling.slices * tiling.depth), tiling.splits)
+    programs = cdiv(problem.rows * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens) * tiling.splits
+    turns = cdiv(programs * tiling.warps, 4 * gpu_of(problem.device).multiprocessors)
+    # Programs hide each other's waits until they fill the multiprocessor.
+    step = max(turns, 1.1 + 0.65 * turns) * max(0.3 + tiling.tokens / 64, 1)
+    # A program takes two steps to start. Splitting adds its stores, and a kernel that sums them.
+    sums = tiling.splits * problem.rows * max(tokens, 32) / 170_000 + 4 if tiling.splits > 1 else 0
+    return step * (steps + 2) + sums
