@@ -128,7 +128,10 @@ class DecodeGraphs:
     def size_for(self, step: SchedulerOutput) -> int | None:
         """Under expert parallelism, all replicas decide alike."""
         decodes = step.only_decodes if step.tokens_across_dp is None else step.decode_across_dp
-        return _size_for(self.sizes, max(step.tokens_across_dp or [sum(step.counts)])) if decodes else None
+        return self.size_of(max(step.tokens_across_dp or [sum(step.counts)])) if decodes else None
+
+    def size_of(self, tokens: int) -> int | None:
+        return _size_for(self.sizes, tokens)
 
     def replay(self, step: SchedulerOutput, size: int) -> Tensor:
         chosen = self.graphs[size]

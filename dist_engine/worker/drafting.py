@@ -60,9 +60,6 @@ class Drafting:
     def _next_pass(self, last_tokens: SchedulerOutput, hidden: Tensor) -> HiddenStates:
         return self.drafter.forward(last_tokens)
 
-    def _select(self, hidden: Tensor, rows: list[int]) -> HiddenStates:
-        return HiddenStates(hidden.index_select(0, upload(hidden.device, np.array(rows))[0]) if rows else hidden[:0])
-
     def _read(self, rows: list[int], lengths: list[int], count: int) -> list[list[int]]:
         places = (np.array(rows) * self._inputs.row_length + lengths)[:, None] + np.arange(count)
         return self._inputs.flat_tokens[upload(self._inputs.device, places)[0]].tolist()
@@ -93,7 +90,7 @@ class HeadDrafting(Drafting):
         hidden = self.drafter.forward(structs.replace(step, scored=[])).tensor
         kept = sampled.kept_positions()
         lengths = _known_lengths(step, kept)
-        last = self._select(hidden, [kept[place][-1] for place in step.drafting])
+        last = self.drafter.select(hidden, [kept[place][-1] for place in step.drafting])
         return last, [lengths[step.sampled[place]] for place in step.drafting]
 
     def _next_pass(self, last_tokens: SchedulerOutput, hidden: Tensor) -> HiddenStates:
@@ -136,7 +133,7 @@ class ModelDrafting(Drafting):
                 self._computed[row], self._drafted[row] = end, (step.draft_length - 1) * (index in wanted)
         hidden = self.drafter.forward(catch_up).tensor if catch_up.rows else self._inputs.tokens
         ends = accumulate(1 + len(catch_up.drafts.get(index, ())) for index in catch_up.sampled)
-        return self._select(hidden, [end - 1 for end in ends]), [lengths[index] for index in drafting]
+        return self.drafter.select(hidden, [end - 1 for end in ends]), [lengths[index] for index in drafting]
 
     def _add(self, step: SchedulerOutput, row: int, first: int, end: int, samples: bool) -> None:
         if samples:

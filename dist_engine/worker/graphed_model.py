@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 from msgspec import structs
+from torch import Tensor
 
 from dist_engine.attention.cache import StateSpec
 from dist_engine.kernels.buffers import upload
@@ -32,6 +34,17 @@ class GraphedModel:
                     return HiddenStates(hidden.index_select(0, upload(self._device, rows)[0]))
                 return HiddenStates(hidden, size if graphs is self.decode else None)
         return HiddenStates(self.model.forward(self.builder.for_eager(step)))
+
+    def select(self, hidden: Tensor, rows: list[int]) -> HiddenStates:
+        """Some rows to sample from. They go where a decode graph leaves its own, which the sampler's graphs read."""
+        if len(rows) > 1:
+            chosen = hidden.index_select(0, upload(self._device, np.array(rows))[0])
+        else:
+            chosen = hidden[rows[0] : rows[0] + 1] if rows else hidden[:0]
+        if rows and self.decode and (size := self.decode.size_of(len(rows))):
+            self.decode.graphs[size].hidden[: len(rows)] = chosen
+            return HiddenStates(self.decode.graphs[size].hidden, size)
+        return HiddenStates(chosen)
 
     def capture(
         self, dummy: DummyDecodes, report: Callable[[float], None], piecewise: bool, state: StateSpec | None
