@@ -176,7 +176,7 @@ def _invariant_tiling(layer: LayerShape, device: torch.device) -> Tiling:
     if layer.dtype == torch.float32:
         tuned = Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
     else:
-        tuned = Tiling(64, 64, 4, 3) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
+        tuned = Tiling(64, 64, 4, 2) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
     return _fitted(tuned, layer, device)
 
 

@@ -18,6 +18,11 @@ class Gpu(NamedTuple):
         return self.capability >= (9, 0)
 
     @property
+    def has_tma(self) -> bool:
+        """Later GPUs have it too, but the kernels that use it count on Hopper's tensor cores and registers."""
+        return self.capability[0] == 9
+
+    @property
     def fits_tuned_tiles(self) -> bool:
         """Tiles are tuned on Hopper. Other GPUs can have less than half its shared memory."""
         return self.shared_memory >= _HOPPERS_SHARED_MEMORY

@@ -27,7 +27,7 @@ from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import INVARIANT_TP_SIZES
 
 # Counts of tokens, and a square matrix's size, which reach each size of tile on a GPU and leave remainders on the CPU.
-_SIZES = {"cuda": ((1100, 600, 200, 48, 24, 1), 2304), "cpu": ((35, 7, 2, 1), 104)}
+_SIZES = {"cuda": ((1100, 600, 200, 100, 48, 24, 1), 2560), "cpu": ((35, 7, 2, 1), 104)}
 _SHARDS, _EXPERTS = 4, 4
 # Rounding to bfloat16 errs by about a tenth of this.
 _TOLERANCE = 0.03
@@ -56,6 +56,8 @@ class Probes:
     def __iter__(self) -> Iterator[Probe]:
         model = self._config.model
         yield from (self._column_parallel(), self._row_parallel(), *self._elementwise(), *self._sampler())
+        if self._device.type == "cuda":  # where a short leaf takes another kernel
+            yield self._row_parallel(invariant.MMA_DEPTH)
         yield from map(self._quantized, Quantization(model.quantization).methods)
         if spec := next((layer.moe for layer in model.layers if layer.moe), None):
             yield from (self._router(spec), self._experts())
@@ -83,10 +85,14 @@ class Probes:
             (("in TP shards", in_shards),),
         )
 
-    def _row_parallel(self) -> Probe:
+    def _row_parallel(self, *more_cuts: int) -> Probe:
         def term(x: Tensor, own: slice = slice(0, None)) -> Tensor:
             bias = None if own.start else self._bias
-            return kernels.invariant_row_parallel_linear(x[:, own], self._weight[:, own], bias, self._leaves(own))
+            weight = self._weight[:, own].contiguous()
+            return kernels.invariant_row_parallel_linear(x[:, own], weight, bias, leaves(own))
+
+        def leaves(own: slice) -> Leaves:
+            return Leaves.of(range(self._cuts[-1])[own], [*self._cuts, *more_cuts], self._device)
 
         return Probe(
             "a row-parallel linear layer",

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -21,3 +22,17 @@ def interpreter_rounds_to_fp8_as_gpus_do(monkeypatch):
         return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
 
     monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.fixture
+def interpreter_sums_as_tensor_cores_do(monkeypatch):
+    """Its own dot is NumPy's, whose order follows the tile. These add 16 exact products at a time."""
+    from triton.runtime import interpreter
+
+    def dot(self, left, right, sums, *_):
+        a, b, total = left.data.astype(np.float64), right.data.astype(np.float64), sums.data
+        for start in range(0, a.shape[-1], 16):
+            total = (total + a[:, start : start + 16] @ b[start : start + 16]).astype(np.float32)
+        return interpreter.TensorHandle(total, sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)

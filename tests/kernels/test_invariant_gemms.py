@@ -1,9 +1,7 @@
 """The Triton kernels of --deterministic, under the probes that start-up runs on a GPU."""
 
-import numpy as np
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
@@ -18,19 +16,7 @@ from dist_engine.worker import invariance
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 HALF = DTYPES[-1]
-
-
-@pytest.fixture(autouse=True)
-def interpreter_sums_as_tensor_cores_do(monkeypatch):
-    """Its own dot is NumPy's, whose order follows the tile. These add 16 exact products at a time."""
-
-    def dot(self, left, right, sums, *_):
-        a, b, total = left.data.astype(np.float64), right.data.astype(np.float64), sums.data
-        for start in range(0, a.shape[-1], 16):
-            total = (total + a[:, start : start + 16] @ b[start : start + 16]).astype(np.float32)
-        return interpreter.TensorHandle(total, sums.dtype.scalar)
-
-    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+pytestmark = pytest.mark.usefixtures("interpreter_sums_as_tensor_cores_do")
 
 
 def test_the_kernels_pass_the_proof_of_start_up(tiny, monkeypatch):

@@ -92,6 +92,7 @@ def weight_only_mlp(tokens, dtype, form):
     x = torch.empty(tokens, 3584, dtype=dtype)
     gate_up, down = (quantized(form, *shape, dtype=dtype) for shape in ((2 * 18944, 3584), (3584, 18944)))
     inner, _ = registry.packed_norm_linear.on_gpu(AddNorm(x, x, x[0], 1e-6), gate_up, None, "silu")
+    registry.packed_norm_linear.on_gpu(AddNorm(x, None, x[0], 1e-6), gate_up, None, "silu")  # as in a first layer
     registry.packed_linear.on_gpu(inner, down)
 
 
@@ -162,6 +163,13 @@ def rotary(dtype, cache_dtype):
     registry.rotate_and_cache.on_gpu(q, k, v, *cache, ints(64), ints(64), Rotary(torch.empty(4096, 128)), norms)
 
 
+def latent_rotary(dtype):
+    """DeepSeek-V3's, whose queries are narrower than its latent."""
+    q, latent, cache = (torch.empty(shape, dtype=dtype) for shape in ((64, 16, 192), (64, 1, 576), (512, 16, 1, 576)))
+    rope = Rotary(torch.empty(9, 64), start=512, interleaved=True)
+    registry.rotate_and_cache.on_gpu(q, latent, None, cache, cache, ints(64), ints(64), rope)
+
+
 def gpt_oss(tokens, dtype):
     """gpt-oss-20b's sinks and experts."""
     registry.apply_sinks.on_gpu(torch.empty(tokens, 64, 64, dtype=dtype), torch.empty(tokens, 64), torch.empty(64))
@@ -220,6 +228,7 @@ def launches(capability, everything):
         return {"attention": partial(attention, HEADS["Qwen2.5-7B"], torch.float16)}
     half, has_fp8 = torch.bfloat16, capability >= (8, 9)
     calls = [partial(small_kernels, half), *kernel_launches(half), partial(rotary, half, FP8 if has_fp8 else half)]
+    calls += [partial(latent_rotary, half), partial(mlp, 100, half)]
     calls += weight_only(everything) + invariant(everything)
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]

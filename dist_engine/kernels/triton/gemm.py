@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gemm_choice import MOST_TOKENS, Gemm, chosen_linear
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.triton import hopper_gemm
 from dist_engine.kernels.triton.activation import epilogue, gated_activation
 from dist_engine.kernels.triton.gemv import gemv
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
@@ -19,6 +20,8 @@ from dist_engine.kernels.triton.small_batch import small_batch_linear
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32
 _MANY_ROWS = 6144
+# Between these counts of tokens, cuBLAS and a kernel for the activation are faster than Hopper's fused GEMM.
+_ONE_TILE, _MANY_TOKENS = 128, 1 << 30
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -50,8 +53,16 @@ def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: st
     return y if activation is None else gated_activation(y, activation)
 
 
+def _fusing_pays(x: Tensor, weight: Tensor) -> bool:
+    if _ONE_TILE < len(x) <= _MANY_TOKENS or not hopper_gemm.suits(x, weight):
+        return False
+    return len(x) > _MANY_TOKENS or hopper_gemm.takes_one_wave(x, weight)
+
+
 def _general_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     tokens, (height, depth) = len(x), weight.shape
+    if activation and height >= _MANY_ROWS and _fusing_pays(x, weight):
+        return hopper_gemm.linear(x, weight, bias, activation)
     if not (depth and tokens <= _FEW_TOKENS and height >= _MANY_ROWS and weight.itemsize == 2):
         return cublas_linear(x, weight, bias, activation)
     width = height // (2 if activation else 1)

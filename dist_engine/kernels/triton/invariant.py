@@ -1,7 +1,7 @@
 """Batch-invariant GEMMs: one kernel for linear layers and experts, in every weight format.
 
 Tensor cores add 16 columns at a time to their sums, in order. So tiles can follow the batch and the shape, as long as
-a leaf is never split and the weights stay the left operand. Start-up proves that on the GPU at hand.
+a leaf is never split, and on Hopper `hopper_gemm` can take larger batches. Start-up proves that on the GPU at hand.
 """
 
 from functools import cache
@@ -18,6 +18,7 @@ from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.invariant import FIXED_POINT, MMA_DEPTH, ROUNDER, Leaves
 from dist_engine.kernels.packed import BLOCK, PackedTensor
+from dist_engine.kernels.triton import hopper_gemm
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.experts import Routing, find_tile, route
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
@@ -189,10 +190,14 @@ def _multiply(
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    if isinstance(weight, Tensor) and hopper_gemm.suits(x, weight):
+        return hopper_gemm.linear(x, weight, bias, activation)
     return _multiply(x, weight, bias, activation)
 
 
 def row_parallel_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) -> Tensor:
+    if isinstance(weight, Tensor) and hopper_gemm.suits(x, weight, leaves):
+        return hopper_gemm.row_parallel_linear(x, weight, bias, leaves)
     return _multiply(x, weight, bias, None, leaves)
 
 
