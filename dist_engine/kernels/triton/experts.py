@@ -6,11 +6,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.kernels.fp8 import WEIGHT_ONLY_TOKENS, Fp8Tensor, Matrix, dequantized, unpacked
+from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.packed import PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton import fp8, weight_only
 from dist_engine.kernels.triton.activation import epilogue
@@ -103,13 +105,28 @@ def find_tile(counts, tile, HELD: tl.constexpr, HELD2: tl.constexpr, PAIRS: tl.c
     return expert, (tile - tl.sum(tl.where(earlier, tiles, 0))) * PAIRS, tl.sum(tl.where(experts == expert, sizes, 0))
 
 
+@triton.jit
+def _weights(pointers, tiles, first_row, start, K: tl.constexpr, DEPTH: tl.constexpr):
+    """[depth, outputs]."""
+    if tiles is not None:
+        tile = tiles.load([first_row, start]).T
+    elif K % DEPTH == 0:
+        tile = tl.load(pointers + start)
+    else:
+        tile = tl.load(pointers + start, (start + tl.arange(0, DEPTH) < K)[:, None], 0.0)
+    return tile
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
-    x, x_scales, matrices, scales, bias, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
+    x, x_scales, matrices, tiles, scales, bias, out, weights, lists, counts, tokens, GROUP: tl.constexpr,
     HELD: tl.constexpr, HELD2: tl.constexpr, ACTIVE: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A tile of one expert's pairs: through gate, up and activation, or, without ACTIVATION, down and weighted."""
+    """A tile of one expert's pairs: through gate, up and activation, or, without ACTIVATION, down and weighted.
+
+    With `tiles`, a descriptor of the `matrices`, TMA loads the weights.
+    """
     await_inputs(PDL)
     column_tiles: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     expert, place, length = find_tile(counts, tl.program_id(0) // column_tiles, HELD, HELD2, ROWS)
@@ -124,13 +141,13 @@ def _gemm(
     a, b = x + sources[:, None] * K + depth[None, :], matrices + own[None, :] * K + depth[:, None]
     factors = own if scales is None else scales + own
     total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    first_row = expert * height + tl.program_id(0) % column_tiles * COLUMNS
     for start in range(0, K, DEPTH):
         left = tl.load(a + start) if K % DEPTH == 0 else tl.load(a + start, (start + depth < K)[None, :], 0.0)
-        right = tl.load(b + start) if K % DEPTH == 0 else tl.load(b + start, (start + depth < K)[:, None], 0.0)
+        right = _weights(b, tiles, first_row, start, K, DEPTH)
         total = scaled_dot(left, right, total, factors, start, HELD * height, GROUP)
         if ACTIVATION is not None:
-            second = b + N * K + start
-            right = tl.load(second) if K % DEPTH == 0 else tl.load(second, (start + depth < K)[:, None], 0.0)
+            right = _weights(b + N * K, tiles, first_row + N, start, K, DEPTH)
             up = scaled_dot(left, right, up, factors + N, start, HELD * height, GROUP)
     if scales is not None and not GROUP:
         total *= tl.load(factors)[None, :]
@@ -266,6 +283,12 @@ def weight_only_gemm(
     return out
 
 
+def _tiles(matrices: Tensor, rows: int, depth: int) -> TensorDescriptor | None:
+    if gpu_of(matrices.device).has_tma and matrices.itemsize == 2 and matrices.shape[2] % 8 == 0:
+        return TensorDescriptor.from_tensor(matrices.flatten(0, 1), [rows, depth])
+    return None
+
+
 def _multiply(x: Tensor, matrices: Matrix, bias: Tensor | None, activation: str | None, routing: Routing) -> Tensor:
     (tokens, active), pairs, (held, height, width) = routing.ids.shape, routing.ids.numel(), matrices.shape
     if _is_weight_only(matrices, x):
@@ -282,9 +305,10 @@ def _multiply(x: Tensor, matrices: Matrix, bias: Tensor | None, activation: str 
     outputs, columns = (height // 2, gate_columns) if activation else (height, down_columns)
     out = x.new_empty(pairs, outputs)
     launch(_gemm, (min(held, pairs) + pairs // rows) * cdiv(outputs, columns))(
-        inputs, input_scales, values, scales, bias, out, routing.weights, routing.lists, routing.counts, tokens, group,
-        held, next_power_of_2(held), active, outputs, width, activation, rows, columns,
-        fp8.depth_within(group, depth), num_warps=warps, num_stages=stages(x.device, deep), **pdl(x.device),
+        inputs, input_scales, values, _tiles(values, columns, depth) if rows >= 64 else None, scales, bias, out,
+        routing.weights, routing.lists, routing.counts, tokens, group, held, next_power_of_2(held), active, outputs,
+        width, activation, rows, columns, fp8.depth_within(group, depth), num_warps=warps,
+        num_stages=stages(x.device, deep), **pdl(x.device),
     )  # fmt: skip
     return out
 
