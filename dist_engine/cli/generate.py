@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> int:
         writer = ResultWriter(output.fileno(), f"--output-file {target}" if target else "Standard output", lines)
         batch = None
         if left or not earlier.kept:
-            api = Api(stack.enter_context(closing(Engine(settings))), api_settings)
+            api = Api(stack.enter_context(closing(Engine(settings, offline=True))), api_settings)
             batch = Batch(api, defaults, lambda number, result: writer.add(number, encode(number, result)))
         stack.enter_context(postponed(batch.stop if batch else lambda: None))
         stack.callback(writer.close, lambda number: encode(number, unfinished_result(number, lines[number])))

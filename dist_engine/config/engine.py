@@ -34,6 +34,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     attention_backend: str
     speculation: Speculation | None = None
     deterministic: bool = False
+    offline: bool = False  # no one sees a token before its batch is done, so steps need not be short
 
     @property
     def notes(self) -> list[str]:

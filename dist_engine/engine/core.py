@@ -44,7 +44,7 @@ class _OpenChoice:
 class Engine:
     """Every method may be called from any thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, offline: bool = False) -> None:
         start_log()
         log.info("dist-engine %s", __version__)
         started, self._pid = time.monotonic(), os.getpid()
@@ -53,7 +53,8 @@ class Engine:
         # Re-entrant, because the garbage collector can close an engine in the middle of any of its calls.
         self._ids, self._seeds, self._lock = itertools.count(), random.Random(settings.seed), threading.RLock()
         with ExitStack() as cleanup:
-            self.config, executor = set_up(settings, cleanup)
+            config, executor = set_up(settings, cleanup)
+            self.config = structs.replace(config, offline=offline)
             self._coordinator = Coordinator(self.config, executor, self._deliver, self._fail)
             cleanup.callback(self._coordinator.close)
             self._log_layout()

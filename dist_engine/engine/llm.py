@@ -26,10 +26,12 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 class Client:
     """What `LLM` and `AsyncLLM` share. The keyword arguments are the command line's flags, with underscores."""
 
+    _offline = False
+
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         start_log()
         settings.pop("disable_log_stats", None)  # vLLM takes it here too, but only a server logs statistics
-        self._engine = Engine(engine_settings({"model": model, **settings}, log.info))
+        self._engine = Engine(engine_settings({"model": model, **settings}, log.info), self._offline)
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._request_ids = itertools.count()
 
@@ -63,6 +65,8 @@ class Client:
 
 class LLM(Client):
     """Starts an engine. The keyword arguments are the command line's flags, with underscores."""
+
+    _offline = True
 
     def generate(
         self,
@@ -147,10 +151,12 @@ class LLM(Client):
                     for _, event in inbox.get():
                         if isinstance(event, EngineError):
                             raise event
-                        deltas[event.index].append(event)
+                        (own := deltas[event.index]).append(event)
+                        if event.finish_reason:  # now, while the GPU is busy with the others
+                            own[:] = [join(own)]
                         finished, tokens = finished + bool(event.finish_reason), tokens + len(event.token_ids)
                     speed = f" ({finished} of {len(ids)} done, {tokens / (time.monotonic() - started):,.0f} tokens/s)"
                     bar.show("generating", finished / len(ids), speed)
         finally:
             self._engine.abort(ids)
-        return [join(choice) for choice in deltas]
+        return [choice for (choice,) in deltas]

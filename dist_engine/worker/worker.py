@@ -34,9 +34,9 @@ _WARM_UP_SAMPLING = [
     for top_k, penalty in ((0, 1.0), (2, 1.1))
 ]
 # Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
-_WARM_UP_COUNTS = (2, 8, 24, 100, 600)
-_FURTHER_COUNTS = (12, 48, 200)  # for weight-only and batch-invariant GEMMs
-_HEAD_COUNTS = (48, 100, 200)  # of requests, for those GEMMs as the output head, past the sampler's graphs
+_WARM_UP_COUNTS = (2, 8, 24, 48, 100, 600)
+_FURTHER_COUNTS = (12, 160, 200)  # for weight-only and batch-invariant GEMMs
+_HEAD_COUNTS = (48, 100, 160, 200)  # of requests, for those GEMMs as the output head, past the sampler's graphs
 # From about so many tokens on, a step's time grows in proportion to them.
 _MOST_TIMED = {"cuda": 512, "cpu": 16}
 
@@ -66,7 +66,7 @@ class Worker:
         self.forward, self.sample = self.runner.forward, self.runner.sample
         self._held = self._peak = 0
         self._gemms: dict[GemmShape, SameShape] = {}
-        self.tokens_per_second: float | None = None  # in the largest step, on a GPU, unless the user sizes the steps
+        self.tokens_per_second: float | None = None  # in the largest step, on a GPU, where steps are sized by time
 
     def load(self, report: Callable[[float], None]) -> None:
         """Fill the weights. On a GPU the kernels compile meanwhile, and all ranks must get here together."""
@@ -100,7 +100,7 @@ class Worker:
         further = bool(config.model.quantization or config.deterministic)
         for count in _WARM_UP_COUNTS + _FURTHER_COUNTS * further:
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
-        for count in _HEAD_COUNTS * further:
+        for count in (*_HEAD_COUNTS * further, config.most_sampled):
             yield dummy([1] * min(count, config.most_sampled), Sampling())
         if config.most_draft_tokens and config.max_model_len > 1:
             yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])
@@ -151,7 +151,7 @@ class Worker:
             ) from None
         self._held, self._peak = self._device.end_profile()
         self._peak += self.runner.target.builder.activations.most_bytes_in_flight(tokens)  # these steps send nothing
-        if not config.settings.max_num_batched_tokens:
+        if not (config.settings.max_num_batched_tokens or config.offline):
             self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling()), True))
 
     def _choose_kernels(self) -> None:
