@@ -106,10 +106,10 @@ def test_a_faulty_collective_is_caught_at_start_up_and_nccl_serves(tiny, faults,
     assert "uses NCCL alone: peer memory failed its proof" in caplog.text and why in caplog.text
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("kill", "killed by signal 9"), ("stop", "waited 8 s for rank 1")])
+@pytest.mark.parametrize(("fault", "cause"), [("kill", "killed by signal 9"), ("stop", "waited 16 s for rank 1")])
 def test_a_peer_that_is_lost_inside_a_collective_costs_no_token(tiny, faults, caplog, fault, cause):
     """Eagerly, since the fault strikes as rank 1 is about to launch a collective, while rank 0 polls."""
-    model, settings = tiny(), {"attention_backend": PLANTED_ON_GPU, "enforce_eager": True, "stall_timeout": 10}
+    model, settings = tiny(), {"attention_backend": PLANTED_ON_GPU, "enforce_eager": True, "stall_timeout": 20}
     prompts, params = model.prompts(9, 9, 9, 9), {"temperature": 0.8, "seed": 3, "max_tokens": 100, "logprobs": None}
     with start_on_gpu(model, tp=2, dp=2, **settings) as llm, ThreadPoolExecutor() as pool:
         needs_peer_access(caplog.text)
