@@ -21,7 +21,7 @@ from dist_engine.kernels.triton.small_batch import small_batch_linear
 _FEW_TOKENS = 32
 _MANY_ROWS = 6144
 # Between these counts of tokens, cuBLAS and a kernel for the activation are faster than Hopper's fused GEMM.
-_ONE_TILE, _MANY_TOKENS = 128, 1 << 30
+_ONE_TILE, _MANY_TOKENS = 128, 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])
