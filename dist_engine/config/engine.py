@@ -42,6 +42,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return [*self.model.notes, *(self.speculation.notes if self.speculation else ())]
 
     @property
+    def sizes_steps_by_time(self) -> bool:
+        """On a GPU, whether a step stops admitting requests once it is long enough to delay a stream."""
+        return not (self.settings.max_num_batched_tokens or self.offline)
+
+    @property
     def tp(self) -> int:
         return self.settings.tensor_parallel_size
 

@@ -149,7 +149,7 @@ class Settings(Options):
         None,
         "Cache and batching",
         "Most tokens in a step. Default: 2048 on a CPU, and on a GPU 8192, "
-        "where a step also admits no further request once it would last 40 ms.",
+        "where a server's step also admits no further request once it would last 40 ms.",
         parse=parse_size,
     )
 

@@ -151,7 +151,7 @@ class Worker:
             ) from None
         self._held, self._peak = self._device.end_profile()
         self._peak += self.runner.target.builder.activations.most_bytes_in_flight(tokens)  # these steps send nothing
-        if not (config.settings.max_num_batched_tokens or config.offline):
+        if config.sizes_steps_by_time:
             self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling()), True))
 
     def _choose_kernels(self) -> None:

@@ -10,7 +10,7 @@ from contextlib import aclosing
 import pytest
 import torch
 
-from dist_engine import AsyncLLM, SamplingParams, __version__
+from dist_engine import LLM, AsyncLLM, SamplingParams, __version__
 from dist_engine.errors import EngineFailure, InvalidRequest, Refusal
 from dist_engine.inputs import TokensPrompt
 from dist_engine.sampling_params import RepetitionDetectionParams, RequestOutputKind, StructuredOutputsParams
@@ -286,3 +286,11 @@ def test_two_threads_can_each_start_an_engine(tiny, tmp_path):
     """
     done = run_script(tmp_path, script)
     assert (done.returncode, done.stdout) == (0, "a b\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("client", "budget", "by_time"), [(LLM, None, False), (AsyncLLM, None, True), (AsyncLLM, 64, False)]
+)
+def test_steps_are_sized_by_time_only_for_streams_and_when_no_size_is_given(tiny, client, budget, by_time):
+    with client(tiny().path, device="cpu", distributed_executor_backend="inline", max_num_batched_tokens=budget) as llm:
+        assert llm._engine.config.sizes_steps_by_time == by_time
