@@ -97,7 +97,7 @@ def test_a_drafter_changes_no_token(tmp_path, verified, method, family, quality,
     with start(target, num_gpu_blocks_override=blocks, **settings) as llm:
         results = [result for each in rounds for result in llm.generate(*each, use_tqdm=False)]
     assert_same(results, wanted)
-    assert any(accepted < drafted for drafted, accepted in verified)
+    assert quality == "perfect" or any(accepted < drafted for drafted, accepted in verified)
     assert quality == "useless" or any(accepted for _, accepted in verified)
 
 
