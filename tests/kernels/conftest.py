@@ -26,7 +26,7 @@ def interpreter_rounds_to_fp8_as_gpus_do(monkeypatch):
 
 @pytest.fixture
 def interpreter_sums_as_tensor_cores_do(monkeypatch):
-    """Its own dot is NumPy's, whose order follows the tile. These add 16 exact products at a time."""
+    """Its own dot is NumPy's, whose order follows the tile and a row's place. These add 16 exact products at a time."""
     from triton.runtime import interpreter
 
     def dot(self, left, right, sums, *_):

@@ -20,6 +20,8 @@ from dist_engine.kernels.triton import delta_net_drafts, delta_net_recurrent
 from tests.kernels.test_delta_net_kernels import SHAPES, batch, operands
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
+pytestmark = pytest.mark.usefixtures("interpreter_sums_as_tensor_cores_do")
+
 # Query heads, KV heads, head size, value size, window, block size, type and whether the cache is FP8.
 LAYERS = {
     "grouped": (6, 2, 24, 24, None, 16, DTYPES[-1], False),
