@@ -92,6 +92,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         settings = replace(self.settings, max_model_len=max_model_len)
         return structs.replace(self, settings=settings, max_model_len=max_model_len)
 
+    def for_offline(self) -> "EngineConfig":
+        """A large step on a GPU dequantizes every 4-bit expert, which twice the tokens repay sooner."""
+        tokens, quantization = self.max_num_batched_tokens, self.model.quantization
+        packed = self.model.is_moe and quantization and quantization.has_4_bit_weights
+        if packed and self.device == "cuda" and not self.settings.max_num_batched_tokens:
+            tokens *= 2
+        return structs.replace(self, offline=True, max_num_batched_tokens=tokens)
+
     @property
     def fp8_cache(self) -> bool:
         return self.settings.kv_cache_dtype != "auto"

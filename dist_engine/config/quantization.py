@@ -71,6 +71,10 @@ class QuantizationSpec(Struct, frozen=True):
         return list(dict.fromkeys(rule.format for rule in self.rules if rule.format))
 
     @property
+    def has_4_bit_weights(self) -> bool:
+        return not all(isinstance(each, Fp8Format) for each in self.formats)
+
+    @property
     def converts(self) -> bool:
         return self == CONVERTED_TO_FP8
 
@@ -79,8 +83,7 @@ class QuantizationSpec(Struct, frozen=True):
 
     def is_called(self, name: str) -> bool:
         """Whether `--quantization` can have this value."""
-        in_fp8 = all(isinstance(each, Fp8Format) for each in self.formats)
-        return name in _NAMES[self.method] or (name == "fp8" and in_fp8)
+        return name in _NAMES[self.method] or (name == "fp8" and not self.has_4_bit_weights)
 
 
 CONVERTED_TO_FP8 = QuantizationSpec("fp8", (Rule(_EVERY_LAYER, Fp8Format(converted=True)),))

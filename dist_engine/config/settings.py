@@ -149,7 +149,8 @@ class Settings(Options):
         None,
         "Cache and batching",
         "Most tokens in a step. Default: 2048 on a CPU, and on a GPU 8192, "
-        "where a server's step also admits no further request once it would last 40 ms.",
+        "where a server's step also admits no further request once it would last 40 ms. "
+        "LLM and generate take 16384 for 4-bit experts.",
         parse=parse_size,
     )
 

@@ -54,7 +54,7 @@ class Engine:
         self._ids, self._seeds, self._lock = itertools.count(), random.Random(settings.seed), threading.RLock()
         with ExitStack() as cleanup:
             config, executor = set_up(settings, cleanup)
-            self.config = structs.replace(config, offline=offline)
+            self.config = config.for_offline() if offline else config
             self._coordinator = Coordinator(self.config, executor, self._deliver, self._fail)
             cleanup.callback(self._coordinator.close)
             self._log_layout()

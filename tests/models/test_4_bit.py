@@ -222,3 +222,15 @@ def test_anything_else_is_refused_from_the_config(tiny, config, flag, cause):
         resolve(
             Settings(model=str(tiny().path), hf_overrides={"quantization_config": config}, quantization=flag), "cpu"
         )
+
+
+def test_offline_steps_on_a_gpu_are_doubled_for_4_bit_experts_unless_a_size_is_given(tiny, tmp_path):
+    plain = tiny("qwen3_moe", **SPARSE)
+    experts, dense = save_4_bit(plain, tmp_path / "moe", "int4"), save_4_bit(tiny(**DENSE), tmp_path / "dense", "int4")
+
+    def step(model, device="cuda", **settings):
+        return resolve(Settings(model=str(model.path), **settings), device).for_offline().max_num_batched_tokens
+
+    assert step(experts) == 16384
+    assert step(dense) == step(plain) == step(plain, quantization="fp8") == 8192
+    assert step(experts, "cpu") == step(experts, max_num_batched_tokens=2048) == 2048
