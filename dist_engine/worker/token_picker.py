@@ -68,6 +68,7 @@ class TokenPicker:
 
     def prove(self, dtype: torch.dtype) -> None:
         """Unless the kernels sample as their references do on every TP rank, the references serve."""
+        dtype = torch.float32 if self._deterministic else dtype  # as in `from_whole`
         probe, device = _probe(self._shard.vocab_size, dtype), self._table.device
         try:
             same = _tokens(registry, device, *probe) == _tokens(references, torch.device("cpu"), *probe)
