@@ -1,4 +1,4 @@
-"""Each 16-bit GEMM kernel's speed on a GPU for 2 to 8 tokens, timed as start-up times it, beside the one-token GEMV.
+"""Each 16-bit GEMM kernel's speed on a GPU for 1 to 256 tokens, timed as start-up times it.
 
 python benchmarks/small_batches.py 4608x3584 3584x3584 37888x3584:silu 3584x18944 152064x3584
 """
@@ -8,8 +8,8 @@ from functools import partial
 
 import torch
 
-from dist_engine.kernels.gemm_choice import GemmShape, SameShape
-from dist_engine.kernels.triton.gemm import CANDIDATES, cublas_linear, linear
+from dist_engine.kernels.gemm_choice import LARGE_BATCHES, SMALL_BATCHES, GemmShape, SameShape
+from dist_engine.kernels.triton.gemm import CANDIDATES, DEEP_CANDIDATES, cublas_linear, linear
 from dist_engine.kernels.triton.small_batch import small_batch_linear
 from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates
 
@@ -26,10 +26,10 @@ def main() -> None:
     for text in given.shapes:
         sizes, _, activation = text.partition(":")
         height, depth = map(int, sizes.split("x"))
-        shape = GemmShape(height, depth, False, activation or None, torch.bfloat16)
+        shape = GemmShape(height, depth, False, activation or None, torch.bfloat16, SMALL_BATCHES)
         weights = torch.randn(LAYERS, height, depth, dtype=shape.dtype, device=GPU).mul_(depth**-0.5)
-        for tokens in (1, 2, 4, 8):
-            kernels = KERNELS if tokens > 1 else {"GEMV": linear}
+        for tokens in (1, 2, *SMALL_BATCHES, *LARGE_BATCHES):
+            kernels = {"GEMV": linear} if tokens == 1 else DEEP_CANDIDATES if tokens in LARGE_BATCHES else KERNELS
             seconds = time_candidates(shape, SameShape(kernels, [(each, None) for each in weights]), tokens, timer)
             speeds = (
                 f"{name} {time * 1e6:.1f} µs ({weights[0].nbytes / time / 1e12:.2f} TB/s)"

@@ -1,4 +1,4 @@
-"""Which kernel multiplies a few tokens by a weight of some shape. `worker.gemm_tuning` decides that at start-up."""
+"""Which kernel multiplies a decode batch by a weight of some shape. `worker.gemm_tuning` decides that at start-up."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +10,8 @@ from torch import Tensor
 
 Gemm = Callable[[Tensor, Tensor, Tensor | None, str | None], Tensor]
 
-# Each choice serves batches up to one of these sizes.
-BATCH_SIZES = FEW_TOKENS, MOST_TOKENS = 4, 8
+# Small and large batches have different candidates. Each choice serves batches up to one of these sizes.
+SMALL_BATCHES, LARGE_BATCHES = (4, 8), (32, 64, 128, 256)
 
 
 class GemmShape(NamedTuple):
@@ -20,6 +20,7 @@ class GemmShape(NamedTuple):
     has_bias: bool
     activation: str | None
     dtype: torch.dtype
+    batch_sizes: tuple[int, ...]
 
 
 class SameShape(NamedTuple):
@@ -52,7 +53,8 @@ def chosen_linear(
     candidates: dict[str, Gemm], x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None
 ) -> Tensor:
     """With no choice made, the first candidate serves."""
-    shape = GemmShape(len(weight), weight.shape[1], bias is not None, activation, weight.dtype)
+    sizes = SMALL_BATCHES if len(x) <= SMALL_BATCHES[-1] else LARGE_BATCHES
+    shape = GemmShape(len(weight), weight.shape[1], bias is not None, activation, weight.dtype, sizes)
     first, *others = candidates.values()
     if (noted := _noted.get()) is not None:
         layers = noted.setdefault(shape, SameShape(candidates, [])).layers
@@ -61,5 +63,5 @@ def chosen_linear(
                 gemm(x, weight, bias, activation)
         if not any(weight is known for known, _ in layers):
             layers.append((weight, bias))
-    size = FEW_TOKENS if len(x) <= FEW_TOKENS else MOST_TOKENS
+    size = next(size for size in sizes if len(x) <= size)
     return _chosen.get((x.device, shape, size), first)(x, weight, bias, activation)

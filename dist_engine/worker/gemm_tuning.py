@@ -1,4 +1,4 @@
-"""Proves and times the kernels for batches of 2 to 8 tokens on a model's own weights, and chooses for each shape."""
+"""Proves and times the GEMM kernels for decode batches on a model's own weights, and chooses for each shape."""
 
 import logging
 import math
@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.kernels.gemm_choice import BATCH_SIZES, Gemm, GemmShape, SameShape, choose
+from dist_engine.kernels.gemm_choice import Gemm, GemmShape, SameShape, choose
 from dist_engine.parallel.groups import Group
 from dist_engine.worker.cuda_graphs import GraphPool
 
@@ -71,7 +71,7 @@ def time_candidates(shape: GemmShape, same: SameShape, tokens: int, timer: Timer
 
 def tune_gemms(noted: dict[GemmShape, SameShape], device: torch.device, groups: Iterable[Group], timer: Timer) -> None:
     """The ranks of `groups` choose alike for a shape: a router that each computes must give each the same bits."""
-    cases = {zlib.crc32(f"{shape} {size}".encode()): (shape, size) for shape in noted for size in BATCH_SIZES}
+    cases = {zlib.crc32(f"{shape} {size}".encode()): (shape, size) for shape in noted for size in shape.batch_sizes}
     own = [
         (key, place, seconds)
         for key, (shape, size) in cases.items()

@@ -1,4 +1,4 @@
-"""The GEMM for 2 to 8 tokens, and the choice of a kernel at start-up."""
+"""The GEMM for 2 to 8 tokens, split-K, and the choice of a kernel at start-up."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.kernels import gemm_choice
 from dist_engine.kernels.gemm_choice import chosen_linear, noting_gemms
 from dist_engine.kernels.registry import linear
-from dist_engine.kernels.triton.gemm import CANDIDATES
+from dist_engine.kernels.triton.gemm import CANDIDATES, DEEP_CANDIDATES
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker import gemm_tuning
@@ -29,7 +29,7 @@ def assert_equals_float32(name, dtype, tokens, height, depth, activation, has_bi
     x = randn(tokens, depth + 8, dtype=dtype)[:, :depth]
     weight, bias = (randn(height, depth) / depth**0.5).to(dtype), randn(height, dtype=dtype) if has_bias else None
     wanted = linear.reference(x.float(), weight.float(), bias.float() if has_bias else None, activation)
-    assert_close(CANDIDATES[name](x, weight, bias, activation), wanted.to(dtype))
+    assert_close((CANDIDATES | DEEP_CANDIDATES)[name](x, weight, bias, activation), wanted.to(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -52,19 +52,34 @@ def test_each_tiling_equals_float32_at_full_width(name, shape):
         assert_equals_float32(name, torch.bfloat16, tokens, *shape, has_bias=True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("case", [(9, 1030, 96, None, True), (40, 64, 4096, None, False), (13, 70, 32, "silu", True)])
+def test_split_k_equals_float32(dtype, case):
+    assert_equals_float32("split-K", dtype, *case)
+
+
 @pytest.mark.gpu
-def test_every_candidate_is_proven_and_timed_in_a_graph():
+@pytest.mark.parametrize(("tokens", "height", "depth"), [(4, 4608, 3584), (256, 3584, 18944)])
+def test_every_candidate_is_proven_and_timed_in_a_graph(tokens, height, depth):
     with noting_gemms() as noted:
-        linear(randn(2, 3584, dtype=torch.bfloat16), randn(4608, 3584, dtype=torch.bfloat16))
+        linear(randn(tokens, depth, dtype=torch.bfloat16), randn(height, depth, dtype=torch.bfloat16))
     (case,) = noted.items()
-    assert all(0 < seconds < torch.inf for seconds in time_candidates(*case, 4, GraphTimer(DEVICE)))
+    assert all(0 < seconds < torch.inf for seconds in time_candidates(*case, tokens, GraphTimer(DEVICE)))
 
 
-def test_only_2_to_8_tokens_in_16_bits_have_a_choice():
+def test_every_shape_has_a_choice_for_2_to_8_tokens_in_16_bits():
     with noting_gemms() as noted:
         for tokens, dtype in ((1, torch.half), (2, torch.half), (8, torch.half), (9, torch.half), (4, torch.float)):
             linear.on_gpu(randn(tokens, 16, dtype=dtype), randn(tokens, 16, dtype=dtype))
     assert [shape.height for shape in noted] == [2, 8]
+
+
+def test_deep_shapes_have_one_for_up_to_256():
+    cases = [(9, 1024, 4096), (256, 1025, 4096), (257, 1026, 4096), (9, 1027, 4104), (9, 2049, 4096), (9, 256, 4096)]
+    with noting_gemms() as noted:
+        for tokens, height, depth in cases:
+            linear.on_gpu(randn(tokens, depth, dtype=torch.half), randn(height, depth, dtype=torch.half))
+    assert [shape.height for shape, same in noted.items() if same.candidates is DEEP_CANDIDATES] == [1024, 1025]
 
 
 class Kernels:
@@ -90,11 +105,11 @@ class Kernels:
         chosen_linear(self.candidates, torch.randn(tokens, 16), torch.randn(height, 16), None, None)
         return self.last
 
-    def note(self, *heights):
+    def note(self, *heights, tokens=2):
         faults, self._faults = self._faults, {}
         with noting_gemms() as noted:
             for height in heights:
-                self.serving(2, height)
+                self.serving(tokens, height)
         self._faults = faults
         return noted
 
@@ -105,6 +120,12 @@ def test_the_fastest_kernel_serves_each_shape_and_size_but_not_by_a_hair():
     tune_gemms(kernels.note(10, 20, 10), torch.device("cpu"), [Group()], kernels.time)
     assert [kernels.serving(tokens, 10) for tokens in range(2, 9)] == [*"bbbcccc"]
     assert {kernels.serving(tokens, height) for tokens in (2, 8) for height in (20, 30)} == {"a"}
+
+
+def test_large_batches_are_chosen_for_apart_from_small_ones():
+    kernels = Kernels(lambda _, tokens: {32: (9, 5, 6), 128: (9, 7, 6)}.get(tokens, (1, 9, 9)))
+    tune_gemms(kernels.note(10) | kernels.note(10, tokens=24), torch.device("cpu"), [], kernels.time)
+    assert [kernels.serving(tokens, 10) for tokens in (8, 9, 32, 33, 65, 128, 129, 256)] == [*"abbaccaa"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.gemm_choice import MOST_TOKENS, Gemm, chosen_linear
+from dist_engine.kernels.gemm_choice import LARGE_BATCHES, SMALL_BATCHES, Gemm, chosen_linear
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.triton import hopper_gemm
 from dist_engine.kernels.triton.activation import epilogue, gated_activation
@@ -16,12 +16,15 @@ from dist_engine.kernels.triton.gemv import gemv
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
 from dist_engine.kernels.triton.norm import add_rms_norm
 from dist_engine.kernels.triton.small_batch import small_batch_linear
+from dist_engine.kernels.triton.split_k import split_k_linear
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32
 _MANY_ROWS = 6144
 # Between these counts of tokens, cuBLAS and a kernel for the activation are faster than Hopper's fused GEMM.
 _ONE_TILE, _MANY_TOKENS = 128, 1024
+# Split-K is not tried with fewer columns, where it has little to gain, or with fewer rows, as a router has.
+_DEEP, _FEW_ROWS = 4096, 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -77,13 +80,23 @@ def _general_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: 
 # The first serves unless start-up finds another to be faster.
 CANDIDATES: dict[str, Gemm] = {"general": _general_linear}
 CANDIDATES |= {f"{rows} rows": partial(small_batch_linear, rows=rows) for rows in (16, 32)}
+DEEP_CANDIDATES: dict[str, Gemm] = {"general": _general_linear, "split-K": split_k_linear}
+
+
+def _is_deep(weight: Tensor) -> bool:
+    """As an MLP's down projection is. Its halves must start at multiples of 16 bytes."""
+    height, depth = weight.shape
+    return height >= _FEW_ROWS and depth >= max(2 * height, _DEEP) and depth % 16 == 0
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     if len(x) == 1 and weight.numel():
         return gemv(x, weight, bias, activation)[0]
-    if 1 < len(x) <= MOST_TOKENS and weight.numel() and weight.itemsize == 2:
-        return chosen_linear(CANDIDATES, x, weight, bias, activation)
+    if len(x) > 1 and weight.numel() and weight.itemsize == 2:
+        if len(x) <= SMALL_BATCHES[-1]:
+            return chosen_linear(CANDIDATES, x, weight, bias, activation)
+        if len(x) <= LARGE_BATCHES[-1] and _is_deep(weight):
+            return chosen_linear(DEEP_CANDIDATES, x, weight, bias, activation)
     return _general_linear(x, weight, bias, activation)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.gemm_choice import MOST_TOKENS
+from dist_engine.kernels.gemm_choice import SMALL_BATCHES
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch
@@ -65,7 +65,7 @@ def small_batch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activatio
     width, depth = len(weight) // matrices, weight.shape[1]
     out, stages = x.new_empty(len(x), width), 4 if gpu_of(x.device).shared_memory >= 72 << 10 else 2
     launch(_small_batch_gemm, cdiv(width, rows))(
-        weight, bias, x.contiguous(), out, len(x), width, depth, activation, MOST_TOKENS, rows, _WARPS,
+        weight, bias, x.contiguous(), out, len(x), width, depth, activation, SMALL_BATCHES[-1], rows, _WARPS,
         _TILE // (matrices * rows * _WARPS), num_warps=_WARPS, num_stages=stages, **pdl(x.device),
     )  # fmt: skip
     return out

@@ -19,6 +19,7 @@ from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm import cublas_linear
 from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
+from dist_engine.kernels.triton.split_k import sum_spans
 from dist_engine.kernels.triton.unpack import Quantized, load_tile, operands
 from dist_engine.kernels.triton.weight_only_tiles import Problem, Tiling, dense_tiling, fitted
 
@@ -153,22 +154,6 @@ def _gemm(
             tl.store(places + N, up, inside)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _sum_spans(
-    spans, bias, out, tokens,
-    N: tl.constexpr, ACTIVATION: tl.constexpr, SPANS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    await_inputs(PDL)
-    token, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    y, up = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for span in tl.static_range(SPANS):
-        places = spans + (span * tokens + token) * (N if ACTIVATION is None else 2 * N) + rows
-        y += tl.load(places, rows < N, 0.0)
-        if ACTIVATION is not None:
-            up += tl.load(places + N, rows < N, 0.0)
-    tl.store(out + token * N + rows, epilogue(y, up, bias, tl.minimum(rows, N - 1), N, ACTIVATION), rows < N)
-
-
 @triton.jit
 def _dequantize(
     values, scales, factors, out,
@@ -224,9 +209,7 @@ def gemm(
         tiling.prefetched, 32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
     )  # fmt: skip
     if spans > 1:
-        launch(_sum_spans, tokens, cdiv(outputs, 512))(
-            sums, bias, out, tokens, outputs, activation, spans, 512, **pdl(x.device)
-        )
+        sum_spans(sums, bias, activation, out)
     return out, x if total is None else total
 
 
