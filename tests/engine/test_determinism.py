@@ -52,8 +52,12 @@ if EVERYTHING:
 
 @pytest.fixture(params=[start, pytest.param(start_on_gpu, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 def engine(request):
-    defaults = {"dtype": "bfloat16", "deterministic": True, "max_model_len": 256}
-    return lambda model, **settings: request.param(model, **defaults | settings)
+    def launch(model, **settings):
+        defaults = {"dtype": "bfloat16", "deterministic": True, "max_model_len": 256}
+        # Many ranks that take turns on one GPU are slow to time peer memory, which carries no sum in fixed point.
+        return request.param(model, disable_custom_all_reduce=settings.get("tp", 1) > 2, **defaults | settings)
+
+    return launch
 
 
 def workload(seed, tokens=6):
