@@ -176,6 +176,7 @@ def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
     phase(link, "allocating the KV cache")
     worker.runner.allocate_cache(slabs)
     worker.capture_graphs(partial(phase, link))
+    worker.reserve_step_memory()
     return slabs
 
 

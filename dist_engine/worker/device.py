@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -51,3 +52,13 @@ class Device:
         peak = torch.cuda.max_memory_reserved()
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved() - self._held_by_caller, peak - torch.cuda.memory_reserved()
+
+    def reserve(self, size: int) -> None:
+        """Leaves one free segment in torch's allocator, which splits it for each step.
+
+        The allocator never joins segments, so otherwise each batch that is larger than those before would add its own.
+        """
+        if self.is_gpu:
+            torch.cuda.empty_cache()
+            with suppress(torch.OutOfMemoryError):  # smaller steps can still fit
+                torch.empty(size, dtype=torch.uint8, device=self.torch)

@@ -53,7 +53,7 @@ def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) ->
 
 
 class Worker:
-    """The stages are `load`, `profile`, the runner's `allocate_cache`, and `capture_graphs`."""
+    """The stages are `load`, `profile`, the runner's `allocate_cache`, `capture_graphs` and `reserve_step_memory`."""
 
     def __init__(
         self, config: EngineConfig, rank: ParallelRank, groups: Groups, device: Device, backend: AttentionBackend
@@ -168,6 +168,9 @@ class Worker:
     def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:
         if self._uses_graphs:
             self.runner.capture_graphs(announce)
+
+    def reserve_step_memory(self) -> None:
+        self._device.reserve(self._peak)
 
     def time_decodes(self) -> list[list[tuple[int, float]]]:
         """For the model and any drafter: the seconds of a decode step with so many tokens. All ranks take part."""

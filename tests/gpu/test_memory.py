@@ -62,11 +62,14 @@ def test_the_largest_batch_fits_compiles_nothing_and_plan_foresees_the_cache(tmp
     ):
         compiled, capacity = set(kernels.iterdir()), llm.status()["kv_cache_tokens"]
         heavy = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "logprobs": 20, "logit_bias": {3: 1}}
+        for count in range(100, 500, 20):  # as a server's load grows
+            generate(llm, [[n] for n in range(count)], max_tokens=2, **heavy)
         generate(llm, [[n] * 20 for n in range(600)], **heavy)
         generate(llm, [[5] * 32000, [6] * 9000], max_tokens=3, prompt_logprobs=0)
         for count in (1, 2, 3, 7, 16, 17, 33, 65, 150, 700):
             generate(llm, [[count] * count], max_tokens=2, logprobs=None)
             generate(llm, [[n] for n in range(count)], max_tokens=2, temperature=1, top_k=5, logprobs=None)
+    print(f"at most {max(shares):.4f} of the memory")
     assert compiled and set(kernels.iterdir()) == compiled
     assert max(shares) <= 0.92
     gib = torch.cuda.mem_get_info()[1] / 2**30
