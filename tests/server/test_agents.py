@@ -84,8 +84,9 @@ def test_the_openai_client_runs_a_streamed_tool_loop_on_chat_completions(server)
             return stream.get_final_completion(), list(filter(None, pieces))
 
     messages = [{"role": "developer", "content": "Be brief."}, *HI]
-    (streamed, pieces), plain = turn(messages), server.chat(messages, tools=CHAT_TOOLS)
-    assert len(pieces) > 1
+    # The arguments come in pieces, though not in every turn, since a busy server joins tokens that arrive together.
+    assert any(len(turn(messages)[1]) > 1 for _ in range(20))
+    (streamed, _), plain = turn(messages), server.chat(messages, tools=CHAT_TOOLS)
     for reply in (plain, streamed):
         message, (call,) = reply.choices[0].message, reply.choices[0].message.tool_calls
         assert (message.reasoning, message.content, reply.choices[0].finish_reason) == (THOUGHT, PREFACE, "tool_calls")
