@@ -5,7 +5,7 @@ they had, with the same numbers. A kernel, a collective or an `attend` is one op
 """
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from unittest.mock import Mock, patch
 
 import torch
@@ -56,8 +56,22 @@ def _as_one_operation(function):
     return call
 
 
+@cache
+def _create_all_operators():
+    """torch creates an operator's Python object on first use, with no lock, and its dispatcher borrows the pointer.
+
+    If two ranks' threads both create one, the second replaces the first, and the next capture of it segfaults.
+    """
+    for qualified_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, rest = qualified_name.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace == "aten":
+            getattr(getattr(torch.ops.aten, name), overload or "default")
+
+
 def simulate_graphs(monkeypatch):
     """Inline engines then warm up, capture and prove as on a GPU. Returns the list of all their graphs."""
+    _create_all_operators()
     graphs, plan, attend, profile = [], ReferenceBackend.plan, ReferenceBackend.attend, Worker.profile
 
     class Pool(cuda_graphs.GraphPool):
