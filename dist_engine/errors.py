@@ -24,5 +24,20 @@ class InvalidRequest(EngineError, ValueError):
         self.param = param
 
 
+class PromptTooLong(InvalidRequest):
+    """The prompt does not fit. Each API has its own words for this, on which agents shorten their history.
+
+    `tokens` is the prompt's length, or an estimate if it was too long to tokenize. `maximum` is the most that fit.
+    """
+
+    def __init__(self, message: str, tokens: int, maximum: int, param: str = "prompt") -> None:
+        super().__init__(message, param)
+        self.tokens = tokens
+        self.maximum = maximum
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), (str(self), self.tokens, self.maximum, self.param)
+
+
 def quote(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

@@ -20,8 +20,11 @@ def chat_request(body: Chat | Tokenize, structured: bool = False) -> ChatRequest
     return ChatRequest(**given, structured=structured)
 
 
-def prepare_turn(body: Chat, intake: Intake, settings: ApiSettings, exact: bool) -> tuple[Turn, list[TokenizedRequest]]:
-    """With `exact`, a limit on the output that does not fit the context is refused and not cut."""
+def prepare_turn(body: Chat, intake: Intake, settings: ApiSettings) -> tuple[Turn, list[TokenizedRequest]]:
+    """Render and tokenize a chat request.
+
+    An output limit that does not fit the context is cut, since agents ask for the most that any model could write.
+    """
     params = body.sampling({"max_tokens": None} | intake.generation_config.defaults)
     if body.max_completion_tokens is not None:
         params.max_tokens = body.max_completion_tokens
@@ -30,16 +33,21 @@ def prepare_turn(body: Chat, intake: Intake, settings: ApiSettings, exact: bool)
     params.logprobs = body.top_logprobs if body.logprobs else None
     turn = intake.chat.prepare(chat_request(body, params.structured_outputs is not None), settings)
     prompt = {"prompt": turn.prompt, "cache_salt": body.cache_salt}
-    special, new_text = body.add_special_tokens, not body.continue_final_message
-    return turn, intake.prepare([prompt], params, add_special_tokens=special, exact=exact, turn=turn, new_text=new_text)
+    requests = intake.prepare(
+        [prompt],
+        params,
+        add_special_tokens=body.add_special_tokens,
+        turn=turn,
+        new_text=not body.continue_final_message,
+    )
+    return turn, requests
 
 
 class ChatReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
-        exact = (body.max_tokens, body.max_completion_tokens) != (None, None)
-        self._turn, requests = prepare_turn(body, intake, settings, exact)
+        self._turn, requests = prepare_turn(body, intake, settings)
         super().__init__(body, requests, model, intake.tokenizer)
         self._body, self._role, final = body, settings.response_role, body.messages[-1]
         self._echo = content_text(final.get("content"), "messages") if body.echo and final["role"] == self._role else ""

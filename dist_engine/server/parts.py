@@ -53,8 +53,7 @@ class PartsReply(Reply):
     named_events = True
 
     def __init__(self, chat: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
-        # Agents ask for the most that any model could write, so a limit past the context is cut to it.
-        turn, requests = prepare_turn(chat, intake, settings, exact=False)
+        turn, requests = prepare_turn(chat, intake, settings)
         super().__init__(chat, requests, model)
         self._parser, self._include_reasoning = turn.parser(), chat.include_reasoning
         self._parts: list[Part] = []
