@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ from dist_engine.engine import schemas
 from dist_engine.engine.params import StrictResponseFormat, StructuredOutputsParams
 from dist_engine.engine.schemas import MAX_GRAMMAR_LENGTH
 from dist_engine.engine.tokenizer import Tokenizer
-from dist_engine.errors import EngineFailure, InvalidRequest, quote
+from dist_engine.errors import InvalidRequest, quote
+from dist_engine.process_pool import ProcessPool, TooCostly
 from dist_engine.protocol import Vocabulary
 from dist_engine.replica.compiler import TrialCompiler
-from dist_engine.replica.process_pool import CallEnded, ProcessPool
 
 # Of CPU time, to write and check one request's grammar. It holds one of the few threads that take in requests.
 MAX_CHECK_SECONDS = 5.0
@@ -131,19 +132,24 @@ class GrammarWriter:
         self._processes: ProcessPool | None = None
         if tokenizer and end_tokens:
             self.vocabulary = vocabulary_of(tokenizer, min(end_tokens), vocab_size)
-            self._processes = ProcessPool(partial(_write_and_check, TrialCompiler(self.vocabulary)))
+            self._processes = ProcessPool(
+                "Checking the schema, pattern or grammar",
+                max_processes=4,
+                memory_bytes=1 << 30,
+                setup=partial(copy, TrialCompiler(self.vocabulary)),
+            )
 
     def write(self, params: StructuredOutputsParams | None, top: Grammar | None) -> str:
         if self._processes is None:
             raise InvalidRequest("Structured output needs a tokenizer and an end token.", _PARAM)
         params = None if params is None else _plain_copy(params)
         try:
-            grammar, warnings = self._processes.call(params, top, seconds=MAX_CHECK_SECONDS)
-        except CallEnded as error:
+            grammar, warnings = self._processes.submit(
+                _write_and_check, params, top, cpu_seconds=MAX_CHECK_SECONDS
+            ).result()
+        except TooCostly as error:
             param = "tools" if params is None else _PARAM
-            raise InvalidRequest(f"The schema, pattern or grammar cannot be compiled: {error}.", param) from None
-        except OSError as error:
-            raise EngineFailure(f"No process could be started to check the grammar. {quote(error)}") from None
+            raise InvalidRequest(str(error), param) from None
         for warning in warnings:
             schemas.warn_once(warning)
         return grammar

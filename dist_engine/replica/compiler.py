@@ -1,13 +1,15 @@
 """Compiles grammars. Each is first tried in a process of its own, and only one that gets through in the rank."""
 
 from collections.abc import Callable
+from concurrent.futures import wait
+from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from dist_engine.process_pool import ProcessPool
 from dist_engine.protocol import Vocabulary
-from dist_engine.replica.process_pool import ProcessPool
 
 MAX_COMPILE_SECONDS = 10.0
 
@@ -55,11 +57,21 @@ class TrialCompiler:
 class Compiler:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = grammar_tokenizer(vocabulary)
-        self._trials = ProcessPool(TrialCompiler(vocabulary).compile)
+        self._trials = ProcessPool(
+            "Compiling the schema, pattern or grammar",
+            max_processes=4,
+            memory_bytes=1 << 30,
+            setup=partial(copy, TrialCompiler(vocabulary)),
+        )
 
     def compile(self, grammar: str, is_wanted: Callable[[], bool]) -> LLMatcher:
-        """Blocks, on any thread. Raises `CallEnded` past the limit, and soon after the grammar is no longer wanted."""
-        self._trials.call(grammar, seconds=MAX_COMPILE_SECONDS, is_wanted=is_wanted)
+        """Blocks, on any thread. Raises `TooCostly` past the limit, and soon after the grammar is no longer wanted."""
+        trial = self._trials.submit(TrialCompiler.compile, grammar, cpu_seconds=MAX_COMPILE_SECONDS)
+        while not trial.done():
+            wait([trial], 0.05)
+            if not is_wanted():
+                trial.cancel()
+        trial.result()
         return LLMatcher(self._tokenizer, grammar, log_level=0)
 
     def close(self) -> None:

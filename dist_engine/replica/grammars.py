@@ -7,7 +7,7 @@ and only the request that needs the result waits for it.
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
@@ -15,10 +15,10 @@ from itertools import accumulate
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
 
+from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Masks, NewRequest, Output, Vocabulary
 from dist_engine.replica.compiler import Compiler
-from dist_engine.replica.process_pool import CallEnded
 from dist_engine.scheduler.request import MaskedRequest
 
 _THREADS = 32
@@ -243,13 +243,12 @@ class Grammars:
         if grammar.matcher is None and grammar.users:
             try:
                 grammar.matcher = self._compiler.compile(grammar.text, lambda: grammar.users > 0)
-            except (CallEnded, OSError) as raised:
+            except (EngineError, CancelledError) as raised:
                 error = raised
         while grammar.queue:
             constraint = grammar.queue.popleft()
             if error:
-                message = f"The schema, pattern or grammar cannot be compiled: {error}."
-                constraint.fail(message, invalid=isinstance(error, CallEnded))
+                constraint.fail(str(error), invalid=isinstance(error, InvalidRequest))
             elif not constraint.is_dropped:
                 constraint.catch_up()
                 constraint.compute_mask()

@@ -12,13 +12,13 @@ import psutil
 import pytest
 from llguidance import LLMatcher
 
-from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
+from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams, process_pool
 from dist_engine.chat import grammar as chat_grammar
 from dist_engine.coordinator import dispatcher
 from dist_engine.coordinator.replicas import Fleet
 from dist_engine.engine import structured
 from dist_engine.protocol import Submit, TokenLogprobs
-from dist_engine.replica import compiler, grammars, process_pool
+from dist_engine.replica import compiler, grammars
 from tests.support.engines import logprob_gaps, start, tokens_of
 from tests.support.processes import is_running, wait_until
 
@@ -82,7 +82,7 @@ def test_a_grammar_that_takes_too_long_to_compile_fails_alone(llm, monkeypatch):
     monkeypatch.setattr(compiler, "MAX_COMPILE_SECONDS", 0.3)
     result = asyncio.run(finish(llm, SamplingParams(n=3, structured_outputs=ENDLESS)))
     assert [choice.finish_reason for choice in result.outputs] == ["error"] * 3
-    assert "more than 0.3 seconds to compile" in result.outputs[2].stop_reason
+    assert "more than 0.3 seconds" in result.outputs[2].stop_reason
     assert asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].finish_reason == "stop"
 
 

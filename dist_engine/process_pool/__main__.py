@@ -1,0 +1,81 @@
+"""The program of a helper process. Its arguments are its socket's descriptor and its parent's id."""
+
+import ctypes
+import os
+import resource
+import signal
+import socket
+import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dist_engine.errors import EngineError
+from dist_engine.process_pool.messages import Call, Channel, Crashed, Raised, Returned, Start
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _end_with_parent(parent_pid: int) -> None:
+    """Have the kernel send SIGKILL, which also ends a process that is stopped or in native code."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_pid:
+        sys.exit()
+
+
+def _yield_to_the_engine() -> None:
+    """Be the last to get a core, and the first to be killed when memory runs out."""
+    os.nice(5)
+    with suppress(OSError):  # a sandbox can mount /proc read-only
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _limit_memory(more_bytes: int) -> None:
+    """Let the heap grow by so much from its present size."""
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    limit = data_pages * resource.getpagesize() + more_bytes
+    inherited, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+    if inherited != resource.RLIM_INFINITY:
+        limit = min(limit, inherited)
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
+
+
+def _run(call: Call, state: tuple[Any, ...]) -> Returned | Raised:
+    signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)  # SIGPROF has no handler, so it ends the process
+    try:
+        return Returned(call.function(*state, *call.arguments))
+    except EngineError as error:
+        return Raised(type(error), error.args, vars(error))
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _serve(channel: Channel) -> None:
+    try:
+        start: Start = channel.receive()
+        state = (start.setup(),) if start.setup else ()
+        _limit_memory(start.memory_bytes)
+        channel.send(Returned(None))
+        while True:
+            channel.send(_run(channel.receive(), state))
+    except BaseException as error:  # a panic in Rust is no `Exception`
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        crash = Crashed(type(error).__name__, f"{Path(frame.filename).name}:{frame.lineno}")
+    channel.send(crash)  # only now is the memory free that the traceback held
+
+
+def main() -> None:
+    descriptor, parent_pid = map(int, sys.argv[1:])
+    _end_with_parent(parent_pid)
+    _yield_to_the_engine()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    channel = Channel(socket.socket(fileno=descriptor))
+    # On a thread, whose stack can be smaller than the main one: what fits here must fit a rank's threads too.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_serve, channel)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""What passes between a helper process and its parent. Each message is a pickle, after its length."""
+
+import pickle
+import socket
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dist_engine.errors import EngineError
+
+_LENGTH = struct.Struct("!Q")
+
+
+@dataclass(frozen=True)
+class Start:
+    setup: Callable[[], Any] | None
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    cpu_seconds: float
+
+
+@dataclass(frozen=True)
+class Returned:
+    value: Any
+
+
+@dataclass(frozen=True)
+class Raised:
+    """An `EngineError` in parts. Pickle would call its constructor, whose arguments differ by subclass."""
+
+    kind: type[EngineError]
+    args: tuple[Any, ...]
+    attributes: dict[str, Any]
+
+    def rebuild(self) -> EngineError:
+        error = self.kind.__new__(self.kind)
+        error.args = self.args
+        vars(error).update(self.attributes)
+        return error
+
+
+@dataclass(frozen=True)
+class Crashed:
+    """Any other exception. Its message is left out, since that can quote a request."""
+
+    kind: str
+    place: str
+
+
+class Channel:
+    """One end of a socket pair. If the socket has a timeout, `on_wait` is called after each, and can raise."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def send(self, message: Any, on_wait: Callable[[], None] = lambda: None) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        unsent = memoryview(_LENGTH.pack(len(data)) + data)
+        while unsent:
+            try:
+                unsent = unsent[self._connection.send(unsent, socket.MSG_NOSIGNAL) :]
+            except TimeoutError:
+                on_wait()
+
+    def receive(self, on_wait: Callable[[], None] = lambda: None) -> Any:
+        (length,) = _LENGTH.unpack(self._read(_LENGTH.size, on_wait))
+        return pickle.loads(self._read(length, on_wait))
+
+    def _read(self, length: int, on_wait: Callable[[], None]) -> bytearray:
+        data = bytearray(length)
+        unfilled = memoryview(data)
+        while unfilled:
+            try:
+                count = self._connection.recv_into(unfilled)
+            except TimeoutError:
+                on_wait()
+                continue
+            if count == 0:
+                raise ConnectionResetError
+            unfilled = unfilled[count:]
+        return data
+
+    def close(self) -> None:
+        self._connection.close()
