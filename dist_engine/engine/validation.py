@@ -12,7 +12,7 @@ import msgspec
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine.params import UNSUPPORTED, RepetitionDetectionParams, RequestOutputKind, SamplingParams
-from dist_engine.errors import InvalidRequest
+from dist_engine.errors import InvalidRequest, PromptTooLong
 from dist_engine.protocol import Sampling
 
 MAX_CHOICES = 128
@@ -75,7 +75,8 @@ def check_prompt(ids: Iterable[Any], config: EngineConfig) -> list[int]:
 def check_characters(count: int, longest_token: int, config: EngineConfig) -> None:
     """Refuse, without the seconds that tokenizing takes, a text that cannot fit."""
     if count > config.max_model_len * longest_token:
-        raise InvalidRequest(f"{_context(config)}, and a prompt of {count} characters cannot fit in that.", "prompt")
+        message = f"{_context(config)}, and a prompt of {count} characters cannot fit in that."
+        raise PromptTooLong(message, tokens=math.ceil(count / longest_token), maximum=config.max_model_len - 1)
 
 
 def _context(config: EngineConfig) -> str:
@@ -100,14 +101,16 @@ def check_length(prompt_len: int, max_tokens: int | None, config: EngineConfig, 
     limit = config.max_model_len
     wanted = limit if max_tokens is None else _integer("max_tokens", max_tokens, 0)
     context = _context(config)
-    if prompt_len + min(wanted, 1) > limit:
-        raise InvalidRequest(f"{context}, and a prompt of {prompt_len} tokens leaves no room for output.", "prompt")
+    longest_prompt = limit - min(wanted, 1)
+    if prompt_len > longest_prompt:
+        message = f"{context}, and a prompt of {prompt_len} tokens leaves no room for output."
+        raise PromptTooLong(message, tokens=prompt_len, maximum=longest_prompt)
     if exact and max_tokens is not None and prompt_len + wanted > limit:
-        raise InvalidRequest(
+        message = (
             f"{context}. After a prompt of {prompt_len} tokens, max_tokens can be {limit - prompt_len} at most, "
-            f"but is {_shown(wanted)}.",
-            "max_tokens",
+            f"but is {_shown(wanted)}."
         )
+        raise PromptTooLong(message, tokens=prompt_len, maximum=max(limit - wanted, 0), param="max_tokens")
     return min(wanted, limit - prompt_len)
 
 
