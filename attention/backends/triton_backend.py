@@ -32,7 +32,7 @@ _SHORTEST_SPLIT = 64
 # For the parts of batch-invariant decodes. A request whose ranges do not fit is not split.
 _PARTS_BYTES = 64 << 20
 # The language still changes between Triton's releases.
-_GLUON_RELEASES = ("3.6", "3.7", "3.8")
+_GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 _GLUON_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
 
 

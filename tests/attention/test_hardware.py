@@ -63,8 +63,8 @@ def install(tmp_path, monkeypatch):
     ("target", "release", "settings", "causes"),
     [
         ("sm90", "3.6.0", {}, []),
-        ("sm90", "3.8.0", {}, []),
-        ("sm90", "3.9.0+git1", {}, ["general kernel. The faster one needs Triton 3.6 to 3.8, not 3.9"]),
+        ("sm90", "3.9.0", {}, []),
+        ("sm90", "3.10.0+git1", {}, ["general kernel. The faster one needs Triton 3.6 to 3.9, not 3.10"]),
         ("sm90", "3.8.0", {"kv_cache_dtype": "fp8"}, ["a 16-bit cache"]),
         ("sm90", "3.8.0", {"block_size": 8}, ["--block-size"]),
         ("sm100", "3.8.0", {}, ["a Hopper GPU"]),
