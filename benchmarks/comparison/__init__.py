@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.against_vllm`: model shapes, their random weights, the workloads and the report."""

@@ -1,0 +1,74 @@
+"""benchmarks/against_vllm.py, with shapes and workloads that are small enough for a CPU."""
+
+import json
+import os
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import against_vllm
+from benchmarks.comparison import workloads
+from benchmarks.comparison.shapes import ROWS
+from benchmarks.comparison.workloads import Batch, Conversations, Streams
+
+SMALL = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 512,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+    "pad_token_id": None,
+}
+SMALL_HYBRID = SMALL | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
+SMALL_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+
+
+def shrunken(shape):
+    if shape.model_type.startswith("qwen3_5"):
+        text = shape.config["text_config"] | SMALL_HYBRID
+        return replace(shape, config={"text_config": text, "vision_config": SMALL_TOWER})
+    return replace(shape, config=shape.config | SMALL)
+
+
+@pytest.fixture
+def small(monkeypatch):
+    for name, row in ROWS.items():
+        monkeypatch.setitem(ROWS, name, replace(row, shape=shrunken(row.shape)))
+    monkeypatch.setattr(workloads, "PROMPT_VOCABULARY", 512)
+    monkeypatch.setattr(workloads, "AGREEMENT", Batch(requests=2, prompt=(5, 20), output=2))
+    monkeypatch.setattr(workloads, "WARM_UP", Batch(requests=2, prompt=8, output=2))
+    monkeypatch.setattr(workloads, "STREAMS", Streams(2, requests_per_client=2, prompt=8, output=4, warm_up_clients=1))
+    monkeypatch.setitem(workloads.WORKLOADS, "mixed", Batch(requests=3, prompt=(4, 20), output=(2, 6), temperature=0.6))
+    monkeypatch.setitem(workloads.WORKLOADS, "agents", Conversations(2, 32, own_context=8, prompt=4, output=3, turns=2))
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def test_a_row_is_measured_from_its_weights_to_its_comparison(small, tmp_path, capsys):
+    row = "qwen2.5-7b-int4"
+    model, ours, theirs = str(tmp_path / "model"), tmp_path / "ours.json", tmp_path / "theirs.json"
+    options = ["--options", '{"max_model_len": 128}']
+    against_vllm.main(["weights", row, model])
+    against_vllm.main(["offline", row, model, str(ours), "--only", "mixed", "agents", *options])
+    against_vllm.main(["online", row, model, str(ours), *options])
+
+    figures = json.loads(ours.read_text())
+    assert list(figures["seconds"]) == ["startup", "mixed", "agents", "online", "ttft", "per_tok"]
+    assert [len(top) for top in figures["logprobs"]] == [20, 20]
+
+    twice_as_slow = {"engine": "vllm", "seconds": {"agents": 2 * figures["seconds"]["agents"]}}
+    theirs.write_text(json.dumps(figures | twice_as_slow))
+    capsys.readouterr()
+    against_vllm.main(["compare", str(ours), str(theirs)])
+    *_, last_row, agreement = capsys.readouterr().out.splitlines()
+    assert last_row.startswith("| agents |") and last_row.endswith("| 2.00 |")
+    assert "100%" in agreement
