@@ -14,7 +14,21 @@ from dist_engine.coordinator.dispatcher import Dispatcher, TrackedRequest
 from dist_engine.coordinator.replicas import Fleet, Replica
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
-from dist_engine.protocol import Failed, Output, Pong, Stepped, ToCoordinator, Vocabulary, Wake
+from dist_engine.protocol import (
+    Checked,
+    Failed,
+    Fetch,
+    Output,
+    Pong,
+    Progress,
+    Publish,
+    Ready,
+    Share,
+    Stepped,
+    ToCoordinator,
+    Vocabulary,
+    Wake,
+)
 
 RANK_ENTRY = "dist_engine.replica.entry:main"
 
@@ -150,5 +164,5 @@ class Coordinator:
                         self.fleet.send(other.ranks[0], message)
             case Failed():
                 self.fleet.on_end(rank, message)
-            case _:
+            case Progress() | Share() | Publish() | Fetch() | Checked() | Ready():
                 self.fleet.on_startup_message(rank, message)

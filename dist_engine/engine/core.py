@@ -117,6 +117,11 @@ class Engine:
         return not self.failure and any(replica.state == "ready" for replica in self.replicas)
 
     @property
+    def is_available(self) -> bool:
+        """Whether a replica is ready or starting."""
+        return not self.failure and any(replica.state != "down" for replica in self.replicas)
+
+    @property
     def open_choices(self) -> int:
         return len(self._open)
 
