@@ -6,18 +6,13 @@ from dataclasses import fields
 from typing import Any, ClassVar, Literal, TypeVar, get_type_hints
 
 import msgspec
-import numpy as np
 from msgspec import Struct, structs
 
+from dist_engine.chat.json_limits import check_json_limits
 from dist_engine.engine.params import PYTHON_ONLY, SamplingParams, StrictResponseFormat, StructuredOutputsParams
 from dist_engine.errors import InvalidRequest
 
-# Parsing lets no other thread run. These limits keep it to about a tenth of a second.
 MAX_BODY_BYTES = 16 << 20
-MAX_NESTING = 64
-MAX_CONTAINERS = 200_000
-MAX_STRINGS = 300_000
-MAX_VALUES = 2_000_000
 MAX_PROMPTS = 2048
 
 B = TypeVar("B", bound="Body")
@@ -150,7 +145,7 @@ class Detokenize(Body, kw_only=True):
 
 
 def read_object(data: bytes) -> Any:
-    _check_structure(data)
+    check_json_limits(data)
     try:
         return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -189,23 +184,3 @@ def convert(content: Any, kind: Any, name: str | None = None) -> Any:
 def _field(error: Exception) -> str | None:
     found = re.search(r"`\$\.(\w+)|required field `(\w+)`$", str(error))
     return found[1] or found[2] if found else None
-
-
-def _check_structure(data: bytes) -> None:
-    """Before parsing, which would build millions of objects while no other thread can run."""
-    if len(data) <= 2 * MAX_STRINGS and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
-        return
-    text = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), dtype=np.uint8)
-    quotes = text == ord('"')
-    outside = text[~np.logical_xor.accumulate(quotes)]
-    folded = outside | 0x20  # [ ] become { }
-    opens = folded[(folded == ord("{")) | (folded == ord("}"))] == ord("{")
-    for count, limit, what in (
-        (np.count_nonzero(opens), MAX_CONTAINERS, "lists and objects"),
-        (np.count_nonzero(quotes) // 2, MAX_STRINGS, "strings and keys"),
-        (np.count_nonzero(outside == ord(",")) + 1, MAX_VALUES, "values"),
-    ):
-        if count > limit:
-            raise InvalidRequest(f"The request has more than {limit} {what}.")
-    if np.where(opens[: 2 * MAX_CONTAINERS], 1, -1).cumsum().max(initial=0) > MAX_NESTING:
-        raise InvalidRequest(f"The request is nested more than {MAX_NESTING} levels deep.")
