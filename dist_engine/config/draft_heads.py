@@ -82,20 +82,34 @@ def describe_eagle3(config: Json, target: ModelSpec) -> tuple[ModelSpec, Eagle3S
         keys = {key: value for key, value in (nested | config).items() if value is not None}
         keys = {"draft_vocab_size": model.vocab_size} | keys | {"num_tokens": proposals[0].get("speculative_tokens")}
         count = target.num_layers
-        keys["feature_layers"] = keys.get("eagle_aux_hidden_state_layer_ids") or (2, count // 2, count - 3)
+        keys["feature_layers"] = _feature_layers(config, count)
         spec = msgspec.convert(keys, Eagle3Spec)
     except (TypeError, AttributeError, LookupError, msgspec.ValidationError) as error:
         raise Refusal(f"Its config.json holds a value that cannot be used: {quote(error)}") from None
-    if list(spec.feature_layers) != [index for index in range(count) if index in spec.feature_layers]:
+    if list(spec.feature_layers) != [index for index in range(count + 1) if index in spec.feature_layers]:
         raise Refusal(
             f"It reads the inputs of layers {list(spec.feature_layers)}, "
-            f"which must be in rising order and among the target's {count}."
+            f"which must be in rising order and among the target's {count}. Layer {count} is the last one's output."
         )
     if (width := keys.get("target_hidden_size", model.hidden_size)) != model.hidden_size:
         raise Refusal(f"Its target_hidden_size {width} is not its hidden size {model.hidden_size}, as it must be.")
     if spec.draft_vocab_size > model.vocab_size:
         raise Refusal(f"Its draft_vocab_size {spec.draft_vocab_size} is more than its vocab_size {model.vocab_size}.")
     return model, spec
+
+
+def _feature_layers(config: Json, num_layers: int) -> list[int]:
+    """The target's layers whose inputs the head reads.
+
+    One key has two meanings. At the top level it names layers by their inputs, and under `eagle_config` by their
+    outputs.
+    """
+    key = "eagle_aux_hidden_state_layer_ids"
+    if inputs := config.get(key):
+        return inputs
+    if outputs := (config.get("eagle_config") or {}).get(key):
+        return [layer + 1 for layer in outputs]
+    return [2, num_layers // 2, num_layers - 3]
 
 
 def _eagle3_layers(saved: Json, quantization: Json | None) -> ModelSpec:

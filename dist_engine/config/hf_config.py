@@ -19,9 +19,11 @@ _ROPE_SPELLINGS = ("rope_scaling", "rope_parameters")
 # These stand at the top level or among the RoPE parameters, and outlive a change of the scaling.
 _ROPE_BASE = ("rope_theta", "partial_rotary_factor")
 _SYNONYMS = (("dtype", "torch_dtype"), ("num_local_experts", "num_experts", "n_routed_experts"))
+# Keys that say which layers have an indexer.
+_INDEXER_SCHEDULE = ("indexer_types", "index_topk_pattern", "index_topk_freq", "index_skip_topk_offset")
 # What a multimodal model says of these outranks what its text model says.
 _OF_THE_WHOLE = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
-# Keys with which transformers or a checkpoint's own code computes another model, and the values that we compute.
+# Keys with which transformers, vLLM or a checkpoint's own code computes another model, and the values that we compute.
 _FIXED: Json = {
     "is_causal": (True,),
     "use_bidirectional_attention": (False,),
@@ -30,8 +32,17 @@ _FIXED: Json = {
     "final_logit_softcapping": (),
     "per_layer_config": ({},),
     "moe_layer_freq": (1,),
+    "logit_scale": (1,),
+    "llama_4_scaling": (),
 }
-_FIXED_IN_ROPE = ("llama_4_scaling_beta", "short_mscale", "long_mscale", "full_attention", "sliding_attention")
+_FIXED_IN_ROPE = (
+    "llama_4_scaling_beta",
+    "short_mscale",
+    "long_mscale",
+    "rope_dim",
+    "full_attention",
+    "sliding_attention",
+)
 
 
 def overridden(config: Json, overrides: Json) -> Json:
@@ -40,6 +51,8 @@ def overridden(config: Json, overrides: Json) -> Json:
     for names in _SYNONYMS:
         if given := [name for name in names if name in overrides]:
             merged |= dict.fromkeys(names, overrides[given[0]])
+    if overrides.keys() & _INDEXER_SCHEDULE:  # a saved list of layers would outrank the override
+        merged |= {key: overrides.get(key) for key in ("indexer_types", "index_topk_pattern")}
     return merged
 
 

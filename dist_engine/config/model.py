@@ -119,8 +119,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     # A drafter's layers are numbered after its target's, so that they join the same cache groups.
     draft_layers: tuple[LayerSpec, ...] = ()
     first_layer: int = 0  # in a drafter's description, whose `layers` begin with the target's
-    # The layers whose inputs a draft head reads. `num_layers` stands for the final hidden states.
+    # The layers whose inputs a draft head reads. `num_layers` stands for the last layer's output.
     feature_layers: tuple[int, ...] = ()
+    normalizes_last_feature: bool = False  # MTP reads that output after the final norm, and EAGLE-3 before it
 
     @property
     def num_layers(self) -> int:
@@ -128,12 +129,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def num_heads(self) -> int:
-        """In the layer that has the fewest, as the next is too."""
+        """The fewest query heads in any layer."""
         heads = (layer.delta_net.value_heads if layer.delta_net else layer.attention.num_heads for layer in self.layers)
         return min(heads)
 
     @property
     def num_kv_heads(self) -> int:
+        """The fewest KV heads in any layer."""
         return min(layer.attention.num_kv_heads for layer in self.layers)
 
     @property

@@ -65,10 +65,18 @@ class Speculation(Struct, frozen=True, kw_only=True):
 
     def beside(self, target: ModelSpec) -> ModelSpec:
         """The target's spec, with what the drafter adds to its cache and reads from its layers."""
-        features = self.eagle3.feature_layers if self.eagle3 else (target.num_layers,) if self.method == "mtp" else ()
-        layers = self.model.layers[target.num_layers :] if self.model else ()
-        own = tuple(map(self._with_room_for_drafts, target.layers))
-        return structs.replace(target, layers=own, draft_layers=layers, feature_layers=features)
+        features: tuple[int, ...] = ()
+        if self.eagle3:
+            features = self.eagle3.feature_layers
+        elif self.method == "mtp":
+            features = (target.num_layers,)
+        return structs.replace(
+            target,
+            layers=tuple(map(self._with_room_for_drafts, target.layers)),
+            draft_layers=self.model.layers[target.num_layers :] if self.model else (),
+            feature_layers=features,
+            normalizes_last_feature=self.method == "mtp",
+        )
 
     def _with_room_for_drafts(self, layer: LayerSpec) -> LayerSpec:
         net = layer.delta_net and structs.replace(layer.delta_net, draft_tokens=self.num_tokens)

@@ -1,6 +1,7 @@
 """Text to token ids and back. Safe to call from several threads."""
 
 import codecs
+import math
 import re
 import threading
 from collections.abc import Container
@@ -9,7 +10,7 @@ from typing import Any
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.files import ModelFiles
 from dist_engine.engine.kimi_tokenizer import load_kimi_tokenizer
-from dist_engine.errors import InvalidRequest, Refusal, quote
+from dist_engine.errors import InvalidRequest, PromptTooLong, Refusal, quote
 
 # Tokenizing takes over 100 bytes of memory for each byte of text, and cannot be interrupted.
 MAX_TEXT_BYTES = 4 << 20
@@ -84,6 +85,7 @@ class Tokenizer:
         self.pretrained, self._backend = pretrained, pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._max_model_len = max_model_len
         self.max_text_bytes = max(MAX_TEXT_BYTES, _MAX_BYTES_PER_TOKEN * max_model_len)
         by_id = {token: piece for piece, token in self._backend.get_vocab().items()}
         pieces = [by_id.get(token, "") for token in range(max(by_id) + 1)]
@@ -113,7 +115,7 @@ class Tokenizer:
             raise InvalidRequest("The prompt holds a lone surrogate, which is not text.", "prompt") from None
         if size > self.max_text_bytes:
             message = f"The prompt has {size} bytes of text, and the limit is {self.max_text_bytes}."
-            raise InvalidRequest(message, "prompt")
+            raise PromptTooLong(message, tokens=math.ceil(size / _MAX_BYTES_PER_TOKEN), maximum=self._max_model_len - 1)
         # Unlike `encode` and `decode`, the batch calls let other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 

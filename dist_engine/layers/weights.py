@@ -30,7 +30,8 @@ class Weights:
         self.dtype, self.device, self.quantization, self.source = dtype, device, quantization, source
         self.targets: list[Target] = []
         self.elsewhere: set[str] = set()  # the model's tensors of which this rank holds nothing
-        self.other_stages: tuple[str, ...] = ()  # how the names begin that other pipeline stages hold
+        # How the names begin of tensors that go unread here, such as those of other pipeline stages.
+        self.skipped_prefixes: tuple[str, ...] = ()
         self.bytes = 0
 
     def tensor(self, *slices: Slice, padded_to: int = 0, dtype: torch.dtype | None = None) -> Tensor:

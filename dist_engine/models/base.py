@@ -78,7 +78,8 @@ class Model(ABC):
             return batch.passed_on[HIDDEN].copy_(stream.hidden)
         hidden = stream.normalized(self.norm).tensor()
         if context.layers.stop in taps:
-            batch.passed_on[FEATURES][:, taps.index(context.layers.stop)] = hidden
+            last_feature = hidden if context.model.normalizes_last_feature else stream.hidden
+            batch.passed_on[FEATURES][:, taps.index(context.layers.stop)] = last_feature
         return hidden if batch.logits_rows is None else hidden.index_select(0, batch.logits_rows)
 
     def _resume(self, batch: ForwardBatch) -> ResidualStream:

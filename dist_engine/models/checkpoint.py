@@ -128,7 +128,7 @@ class Checkpoint:
         wanted = {target.part.name: target.part.shape for target in weights.targets}
         problems = [f"{name} is missing" for name in sorted(wanted.keys() - self._by_name.keys())]
         for name, stored in self._by_name.items():
-            if name not in wanted and name not in weights.elsewhere and not name.startswith(weights.other_stages):
+            if name not in wanted and name not in weights.elsewhere and not name.startswith(weights.skipped_prefixes):
                 if not self._quantization.is_filler(stored, self):
                     problems.append(f"{stored.key} is not part of the model")
             elif wanted.get(name, stored.shape) != stored.shape:

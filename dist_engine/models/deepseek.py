@@ -21,8 +21,6 @@ from dist_engine.models.base import Activation
 from dist_engine.models.llama import Block, Llama
 from dist_engine.parallel.layout import scale
 
-# The two norms inside MLA ignore rms_norm_eps.
-_LATENT_EPS = 1e-6
 _PICKS = "picks"
 
 
@@ -34,7 +32,7 @@ class DeepseekQuery:
         self.bottleneck = None
         if rank:
             q_a_proj = ReplicatedLinear(context, f"{name}.q_a_proj", hidden, rank, bias)
-            self.bottleneck = q_a_proj, RMSNorm(context, f"{name}.q_a_layernorm", rank, _LATENT_EPS)
+            self.bottleneck = q_a_proj, RMSNorm(context, f"{name}.q_a_layernorm", rank)
         shard = Shard(f"{name}.q_b_proj" if rank else f"{name}.q_proj", heads * dim, scale(own, dim))
         self.q_proj, self._shape = ColumnParallelLinear(context, rank or hidden, shard), (len(own), dim)
 
@@ -60,9 +58,11 @@ class DeepseekAttention:
         self.kv_a_proj = ReplicatedLinear(
             context, f"{name}.kv_a_proj_with_mqa", model.hidden_size, sum(self._sizes), bias
         )
-        self.kv_a_layernorm = RMSNorm(context, f"{name}.kv_a_layernorm", mla.kv_lora_rank, _LATENT_EPS)
+        self.kv_a_layernorm = RMSNorm(context, f"{name}.kv_a_layernorm", mla.kv_lora_rank)
         self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
         self._sparse = layer.attention.top_k is not None
+        if self._sparse and not self.indexer:  # it reuses an earlier layer's picks, but may have been saved with one
+            context.weights.skipped_prefixes += (f"{name}.indexer.",)
         self.attention = MLAAttention(context, name, index, mla)
         dim, cuts = mla.value_dim, context.head_cuts(index, mla.value_dim)
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", heads * dim, scale(own, dim), bias, cuts)

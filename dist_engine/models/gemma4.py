@@ -142,7 +142,7 @@ class Gemma4(Gemma3):
         super().__init__(context)
         self.embed_per_layer = None
         if not context.has_first_layer:
-            context.weights.other_stages += ("model.embed_tokens_per_layer.", "model.per_layer_")
+            context.weights.skipped_prefixes += ("model.embed_tokens_per_layer.", "model.per_layer_")
         elif context.model.per_layer_input_size:
             self.embed_per_layer = PerLayerEmbedding(context)
 

@@ -77,8 +77,8 @@ class Llama(Model):
             self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
             self.lm_head = ParallelLMHead(context, embedding)
         if names:
-            context.weights.other_stages += ("model.embed_tokens.", "model.norm.", "lm_head.")
-            context.weights.other_stages += tuple(f"{name}." for name in names.values())
+            context.weights.skipped_prefixes += ("model.embed_tokens.", "model.norm.", "lm_head.")
+            context.weights.skipped_prefixes += tuple(f"{name}." for name in names.values())
 
     def build_layer(self, name: str, index: int) -> Layer:
         self_attn, mlp = self.build_attention(f"{name}.self_attn", index), self.build_mlp(f"{name}.mlp", index)

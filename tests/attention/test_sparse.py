@@ -12,7 +12,7 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.kernels.fp8 import FP8
 from dist_engine.scheduler.speculation import Acceptance
-from tests.support.checkpoints import overflowing
+from tests.support.checkpoints import as_reference, overflowing
 from tests.support.drafters import save_pair
 from tests.support.engines import (
     assert_equal_to_reference,
@@ -30,7 +30,7 @@ SMALL = {"block_size": 4, "max_num_batched_tokens": 48}
 def reloaded(path, **changes):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, **changes).eval()
+    return as_reference(AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, **changes))
 
 
 def mean_gap(model, results):

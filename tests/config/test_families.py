@@ -70,7 +70,8 @@ def test_either_spelling_of_rope_overrides_either_and_theta_is_kept(saved, overr
 
 @pytest.mark.parametrize("overrides", [{"rope_scaling": YARN}, {"text_config": {"rope_scaling": YARN}}], ids=str)
 def test_an_override_reaches_the_text_model_of_a_multimodal_one(overrides):
-    saved = {"model_type": "qwen3_vl", "dtype": "bfloat16", "text_config": LLAMA | {"num_key_value_heads": 2}}
+    text = LLAMA | {"model_type": "qwen3_vl_text", "num_key_value_heads": 2}
+    saved = {"model_type": "qwen3_vl", "dtype": "bfloat16", "text_config": text}
     model = describe(saved, overrides)
     assert (model.layers[0].rope.kind, model.hidden_size, model.dtype) == ("yarn", 64, "bfloat16")
 
@@ -111,6 +112,10 @@ def test_an_override_wins_under_another_name_of_its_key():
         ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ({"model_type": "minimax_m2", "attn_type_list": [1, 0], **TWO_EXPERTS}, "attn_type_list"),
         ({"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0, **TWO_EXPERTS}, "swiglu_alpha"),
+        ({"model_type": "mistral", "num_key_value_heads": 2, "llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ({"logit_scale": 0.5}, "logit_scale"),
+        ({"rope_parameters": {"rope_dim": 8}}, "rope_dim"),
         ({"is_causal": False}, "is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
@@ -123,6 +128,13 @@ def test_an_override_wins_under_another_name_of_its_key():
 def test_a_key_that_changes_the_model_and_is_not_obeyed_is_refused(changes, key):
     with pytest.raises(Refusal, match=key):
         describe(LLAMA | changes)
+
+
+@pytest.mark.parametrize(("wrapper", "text"), [("mistral3", "mistral4"), ("gemma4", "gemma5_text")])
+def test_an_unknown_text_model_in_a_known_wrapper_is_refused_by_its_name(wrapper, text):
+    saved = {"model_type": wrapper, "text_config": LLAMA | {"model_type": text, "num_key_value_heads": 2}}
+    with pytest.raises(Refusal, match=f"text model '{text}' is not supported"):
+        describe(saved)
 
 
 def test_an_unknown_architecture_comes_first_and_hides_no_problem_of_the_layout(tmp_path):

@@ -28,6 +28,8 @@ MODELS = {
     "eagle": EAGLE,
     "narrow-eagle": EAGLE | {"hidden_size": 24},
     "deep-eagle": EAGLE | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 5, 17]}},
+    "by-outputs": EAGLE | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 5, 11]}},
+    "by-inputs": EAGLE | {"eagle_aux_hidden_state_layer_ids": [1, 5, 12]},
     "odd-eagle": EAGLE | {"eagle_config": {"use_last_layernorm": False}},
     "speculator": {"architectures": ["Eagle3Speculator"], "transformer_layer_config": EAGLE, "draft_vocab_size": 32}
     | {"speculators_config": {"proposal_methods": [{"speculative_tokens": 5}]}},
@@ -67,6 +69,8 @@ def test_every_spelling_of_vllms_gives_the_same_speculation(flags):
     [
         ("hybrid --spec-method qwen3_next_mtp", "mtp", 1, (12,), [(3, 7, 11, 12)]),
         ("llama --spec-model eagle --spec-tokens 2", "eagle3", 2, (2, 6, 9), [tuple(range(13))]),
+        ("llama --spec-model by-outputs --spec-tokens 2", "eagle3", 2, (2, 6, 12), [tuple(range(13))]),
+        ("llama --spec-model by-inputs --spec-tokens 2", "eagle3", 2, (1, 5, 12), [tuple(range(13))]),
         ("llama --spec-model speculator", "eagle3", 5, (2, 6, 9), [tuple(range(13))]),
         ("llama --spec-model small --spec-tokens 3", "draft_model", 3, (), [tuple(range(12)), (12, 13)]),
     ],
@@ -120,7 +124,7 @@ def test_lengths_by_batch_size_are_capped_by_the_longest_draft():
         ("llama --spec-model eagle --spec-method draft_model", "It is an EAGLE-3 head"),
         ("llama --spec-model small --spec-method eagle3", "not that of an EAGLE-3 head"),
         ("llama --spec-model narrow-eagle", "hidden size of 24, and its target one of 48"),
-        ("llama --spec-model deep-eagle", r"layers \[1, 5, 17\], which must be .* among the target's 12"),
+        ("llama --spec-model deep-eagle", r"layers \[2, 6, 18\], which must be .* among the target's 12"),
         ("llama --spec-model odd-eagle", "use_last_layernorm"),
     ],
 )

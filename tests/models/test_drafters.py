@@ -36,6 +36,8 @@ WINDOWED |= {"model_type": "qwen3", "head_dim": 16, "use_sliding_window": True}
 KINDS = {f"{family} MTP": ("mtp", family, {}) for family in MTP_FAMILIES} | {
     "glm_moe_dsa MTP": ("mtp", "glm_moe_dsa", {"indexer_types": None, "index_topk_pattern": "FFS"}),
     "EAGLE-3": ("eagle3", "llama", {"num_hidden_layers": 8}),
+    "EAGLE-3 by outputs": ("eagle3", "llama", {"num_hidden_layers": 4, "drafter": {"features": [1, 2, 3]}}),
+    "EAGLE-3 of the last output": ("eagle3", "llama", {"drafter": {"layout": "speculators", "features": [0, 1, 2]}}),
     "EAGLE-3 with an embedding": ("eagle3", "qwen3_5", {"drafter": {"own_embedding": True, "attention_bias": True}}),
     "EAGLE-3 of speculators": (
         *("eagle3", "gpt_oss"),

@@ -144,7 +144,15 @@ def random_model(family, keys, dtype):
     if family in WRAPPERS:
         keys = WRAPPERS[family] | {"text_config": keys, "initializer_range": keys.get("initializer_range", 0.02)}
     config = AutoConfig.for_model(family, **copy.deepcopy(keys))
-    return auto_class(family).from_config(config, dtype=dtype).eval()
+    return as_reference(auto_class(family).from_config(config, dtype=dtype))
+
+
+def as_reference(model):
+    """Corrects a transformers model. Its two norms inside MLA ignore rms_norm_eps, which vLLM and SGLang obey."""
+    for name, module in model.named_modules():
+        if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
+            module.variance_epsilon = model.config.get_text_config().rms_norm_eps
+    return model.eval()
 
 
 def save_tiny(path, family, **changes):

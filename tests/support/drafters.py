@@ -66,12 +66,19 @@ class Pair:
         ids = torch.tensor([[*tokens, *drafts]], device=self.target.model.device)
         if self.speculative_config["method"] == "draft_model":
             return self.reference(ids, use_cache=False).logits[0, 1:]
-        seen = self.target.model(ids[:, : len(tokens) - 1], use_cache=False, output_hidden_states=True)
-        hidden = self.reference.combine(seen.hidden_states)
+        hidden = self.reference.combine(_residual_streams(self.target.model, ids[:, : len(tokens) - 1]))
         for stop in range(len(tokens), ids.shape[1] + 1):
             output, logits = self.reference(ids[:, 1:stop], hidden)
             hidden = torch.cat([hidden, output[:, -1:]], dim=1)
         return logits[0]
+
+
+def _residual_streams(model, ids):
+    """Each layer's input, and then the last layer's output. transformers reports that one only after the final norm."""
+    norm_inputs = []
+    with model.get_decoder().norm.register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
+        seen = model(ids, use_cache=False, output_hidden_states=True)
+    return [*seen.hidden_states[:-1], *norm_inputs]
 
 
 @torch.no_grad()
@@ -133,12 +140,13 @@ class MtpReference(nn.Module):
     def __init__(self, target, body):
         super().__init__()
         self.embed_tokens, self.lm_head, self.body = target.get_input_embeddings(), target.lm_head, body
+        self.target_norm = target.get_decoder().norm
         hidden, eps = body.config.hidden_size, body.config.rms_norm_eps
         self.enorm, self.hnorm = (type(body.norm)(hidden, eps=eps) for _ in range(2))
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
 
     def combine(self, hidden_states):
-        return hidden_states[-1]  # which transformers has normalised
+        return self.target_norm(hidden_states[-1])
 
     def forward(self, ids, hidden):
         x = self.eh_proj(torch.cat([self.enorm(self.embed_tokens(ids)), self.hnorm(hidden)], dim=-1))
@@ -236,8 +244,11 @@ class Eagle3Reference(nn.Module):
         return self.norm(output) if self.switches.get("norm_output") else output, logits
 
 
-def _save_eagle3(path, target, quality, layout=None, switches=None, own_embedding=False, **changes):
-    """`layout` is "original" or "speculators", `switches` are top-level keys, and `changes` are to the layers' keys."""
+def _save_eagle3(path, target, quality, layout=None, switches=None, own_embedding=False, features=None, **changes):
+    """`layout` is "original" or "speculators", `switches` are top-level keys, and `changes` are to the layers' keys.
+
+    `features` are the target's layers whose inputs the head reads.
+    """
     from transformers import AutoConfig
 
     text, switches = target.model.config.get_text_config(), dict(switches or {})
@@ -248,7 +259,8 @@ def _save_eagle3(path, target, quality, layout=None, switches=None, own_embeddin
     keys, layout = keys | changes, layout or ("original" if quality == "useless" else "speculators")
     config = AutoConfig.for_model(keys.pop("model_type", "llama"), **keys)
     count = text.num_hidden_layers
-    features = [2, count // 2, count - 3] if count >= 7 else list(range(count))[-3:]
+    is_default = features is None and count >= 7
+    features = features or ([2, count // 2, count - 3] if is_default else list(range(1, count + 1))[-3:])
     draft_vocab_size = text.vocab_size if quality == "perfect" else text.vocab_size * 7 // 8
     eagle = Eagle3Reference(config, switches, features, draft_vocab_size)
     _randomize(eagle)
@@ -257,7 +269,10 @@ def _save_eagle3(path, target, quality, layout=None, switches=None, own_embeddin
     if quality != "useless":
         _pass_last_token_on(eagle, target, config)
 
-    tensors, named = eagle.state_dict(), {} if count >= 7 else {"eagle_aux_hidden_state_layer_ids": features}
+    tensors = eagle.state_dict()
+    # The original layout names a layer by its output, and the other by its input.
+    layer_ids = [layer - 1 for layer in features] if layout == "original" else features
+    named = {} if is_default else {"eagle_aux_hidden_state_layer_ids": layer_ids}
     if layout == "original":
         tensors = {name.replace("layers.0.", "midlayer."): tensor for name, tensor in tensors.items()}
         if not own_embedding:

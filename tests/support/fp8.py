@@ -7,7 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import Tiny, auto_class
+from tests.support.checkpoints import Tiny, as_reference, auto_class
 
 FP8 = torch.float8_e4m3fn
 MATRICES = re.compile(
@@ -48,7 +48,8 @@ def with_weights(source, path, tensors, **config):
 def load_reference(path):
     from transformers import AutoConfig
 
-    return auto_class(AutoConfig.from_pretrained(path).model_type).from_pretrained(path, dtype=torch.float32).eval()
+    family = AutoConfig.from_pretrained(path).model_type
+    return as_reference(auto_class(family).from_pretrained(path, dtype=torch.float32))
 
 
 def save_fp8(tiny, folder, form, block=(16, 32), keep=()):

@@ -96,11 +96,13 @@ def _architecture(config: Json) -> str:
 
 
 def _read(saved: Json, overrides: Json) -> ModelSpec:
-    family = FAMILIES[architecture := _architecture(saved | overrides)]
+    architecture = _architecture(saved | overrides)
+    family = FAMILIES[architecture]
     multimodal = isinstance(family, Wrapper) or bool(saved.get("text_config"))
     config = text_model(saved, overrides) if multimodal else overridden(saved, overrides)
     if isinstance(family, Wrapper):
-        family = next((each for each in family.text if each.model_type == config.get("model_type")), family.text[0])
+        text_config = saved["text_config"] | (overrides.get("text_config") or {})
+        family = family.text_family(text_config.get("model_type"))
     config = COMMON | {"max_position_embeddings": family.longest} | family.defaults | config
     if (activation := config[family.activation_key]) not in ACTIVATIONS:
         raise Refusal(f"Activation {activation!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")

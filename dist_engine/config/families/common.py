@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import AttentionSpec, LayerSpec, MoESpec, Rope
+from dist_engine.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,20 @@ class Wrapper:
     """A multimodal model, whose text model is under `text_config`."""
 
     model_type: str
-    text: tuple[Family, ...]  # chosen by the text model's type, and by default the first
+    text: tuple[Family, ...]  # the first is the default
+    text_alias: str | None = None  # the publisher's own model type for the default
+
+    def text_family(self, model_type: str | None) -> Family:
+        """The family that `text_config.model_type` names."""
+        if model_type in (None, self.model_type, self.text_alias):
+            return self.text[0]
+        for family in self.text:
+            if family.model_type == model_type:
+                return family
+        raise Refusal(
+            f"The text model {model_type!r} is not supported inside a {self.model_type} model.",
+            f"Supported there: {', '.join(family.model_type for family in self.text)}.",
+        )
 
 
 def head_dim(config: Json) -> int:

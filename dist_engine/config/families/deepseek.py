@@ -6,7 +6,7 @@ from msgspec import structs
 
 from dist_engine.config.families.common import Family, Wrapper
 from dist_engine.config.hf_config import Json, read_rope
-from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, MLASpec, MoESpec
+from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, MLASpec, MoESpec, Rope
 from dist_engine.errors import Refusal
 
 
@@ -23,13 +23,26 @@ def deepseek_experts(config: Json, grouped: bool = True) -> MoESpec:
     )
 
 
+def _yarn_mscale(rope: Rope, key: str, default: float) -> float:
+    """YaRN's factor on magnitudes, as DeepSeek's own code computes it from `mscale` or `mscale_all_dim`."""
+    weight = rope.scaling.get(key)
+    if weight is None:
+        weight = default
+    return 1 + 0.1 * weight * math.log(max(rope.scaling["factor"], 1))
+
+
 def _deepseek(config: Json, index: int, moe: MoESpec, interleaved: bool) -> LayerSpec:
     mla = MLASpec(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
     rope = read_rope(config, config["qk_rope_head_dim"], interleaved)
     scale = (mla.nope_dim + rope.dim) ** -0.5
-    if rope.kind != "default" and rope.scaling["factor"] > 1:
-        scale *= (0.1 * (rope.scaling.get("mscale_all_dim") or 0) * math.log(rope.scaling["factor"]) + 1) ** 2
-    heads, dim = config["num_attention_heads"], mla.kv_lora_rank + rope.dim
+    if rope.kind != "default":
+        of_all_columns = _yarn_mscale(rope, "mscale_all_dim", default=0.0)
+        scale *= of_all_columns**2
+        if rope.kind == "yarn" and not rope.scaling.get("attention_factor"):
+            # transformers would ignore either key where the other is absent.
+            rope.scaling["attention_factor"] = _yarn_mscale(rope, "mscale", default=1.0) / of_all_columns
+    heads = config["num_attention_heads"]
+    dim = mla.kv_lora_rank + rope.dim
     return LayerSpec(
         attention=AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=scale, mla=mla),
         rope=rope,
@@ -90,4 +103,4 @@ DEEPSEEK_V32 = Family(
     | {"rope_interleave": (True,), "indexer_rope_interleave": (False,)}
     | {"index_topk_freq": (1,), "index_topk_pattern": (), "indexer_types": ()},
 )
-KIMI_K25 = Wrapper("kimi_k25", (DEEPSEEK_V3,))
+KIMI_K25 = Wrapper("kimi_k25", (DEEPSEEK_V3,), text_alias="kimi_k2")

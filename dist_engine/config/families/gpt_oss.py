@@ -18,4 +18,6 @@ _YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 _DEFAULTS: Json = {"num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128, "attention_bias": True}
 _DEFAULTS |= {"rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "rope_parameters": _YARN}
 
-GPT_OSS = Family("gpt_oss", "gpt_oss:GptOss", _gpt_oss, 131072, _DEFAULTS, fixed={"swiglu_limit": (7,)})
+_FIXED: Json = {"swiglu_limit": (7,), "swiglu_alpha": (1.702,)}
+
+GPT_OSS = Family("gpt_oss", "gpt_oss:GptOss", _gpt_oss, 131072, _DEFAULTS, _FIXED)
