@@ -21,6 +21,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.triton.attention import ITEM, Work, merge_parts, new_parts
+from dist_engine.kernels.triton.gluon_names import async_load, sync_warps
 from dist_engine.kernels.triton.hopper_prefill import as_operand, by_row, mma_layout
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
@@ -32,8 +33,6 @@ _ROWS, _KEYS, _STAGES = gl.constexpr(64), gl.constexpr(64), gl.constexpr(2)
 _HALF, _ROPE, _DIM = gl.constexpr(256), gl.constexpr(64), gl.constexpr(576)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 _LOADING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-# Triton 3.7 renamed it.
-_sync_warps = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
@@ -54,7 +53,7 @@ def _slot(ring, count):
 def _publish(barrier):
     """After stores to shared memory that another warp group or the tensor cores will read."""
     fence_async_shared()
-    _sync_warps()
+    sync_warps()
     mbarrier.arrive(barrier)
 
 
@@ -75,7 +74,7 @@ def _feed(keys, table, start, stop, ring, PAGE: gl.constexpr):
         else:
             mbarrier.wait(empty.index(count % _STAGES), (count // _STAGES & 1) ^ 1)
             for part in gl.static_range(3):
-                async_copy.async_copy_global_to_shared(targets[part], sources[part])
+                async_load(targets[part], sources[part])
             async_copy.mbarrier_arrive(full.index(count % _STAGES), increment_count=False)
 
 
@@ -104,11 +103,11 @@ def _lead(queries, out, lse, parts, part_lses, place, part, heads_left, start, s
     rows = gl.arange(0, _ROWS, gl.SliceLayout(1, _LOADING))
     sources, q = _parts(queries + rows * _DIM), _slot(staged, 0)
     for nth in gl.static_range(3):
-        async_copy.async_copy_global_to_shared(q[nth], sources[nth], (rows < heads_left)[:, None])
+        async_load(q[nth], sources[nth], (rows < heads_left)[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
-    _sync_warps()
+    sync_warps()
 
     layout: gl.constexpr = mma_layout(_KEYS)
     top = gl.full([_ROWS], -_INF, gl.float32, gl.SliceLayout(1, layout))
@@ -132,7 +131,7 @@ def _lead(queries, out, lse, parts, part_lses, place, part, heads_left, start, s
         _publish(ready)
         top, mass = new_top, mass * decay + gl.sum(weights, 1)
         total = warpgroup_mma(as_operand(weights, total, shared_weights.dtype), k[0], total * by_row(decay, total))
-        _sync_warps()
+        sync_warps()
         mbarrier.arrive(ring[3].index(count % _STAGES))
 
     inverse = gl.where(mass > 0, 1 / mass, 0.0)
@@ -154,7 +153,7 @@ def _follow(out, parts, place, part, heads_left, start, stop, ring, handover):
         k = _take(ring, count)
         mbarrier.wait(ready, count & 1)
         total = warpgroup_mma(shared_weights, k[1], total * factors.load(by_head)[:, None])
-        _sync_warps()
+        sync_warps()
         mbarrier.arrive(ring[3].index(count % _STAGES))
         mbarrier.arrive(taken)
     mbarrier.wait(ready, tiles & 1)

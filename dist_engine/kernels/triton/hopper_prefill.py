@@ -16,7 +16,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     fence_async_shared,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -24,6 +23,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.triton.attention import ITEM, Work
+from dist_engine.kernels.triton.gluon_names import reinterpret, tma_load
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
 
 _WIDTH = gl.constexpr(len(ITEM))
@@ -56,10 +56,10 @@ def _fetch(source, rows, head, pieces, ring, count, DIM: gl.constexpr, REST: gl.
     for piece in gl.static_range(len(rows)):
         for band in gl.static_range(DIM // _COLUMNS):
             target = pieces[0].index((slot * (DIM // _COLUMNS) + band) * len(rows) + piece)
-            tma.async_copy_global_to_shared(source, [rows[piece], column + band * _COLUMNS], full.index(slot), target)
+            tma_load(source, [rows[piece], column + band * _COLUMNS], full.index(slot), target)
         if REST:
             target = pieces[1].index(slot // 2 * len(rows) + piece)
-            tma.async_copy_global_to_shared(source, [rows[piece], column + DIM], full.index(slot), target)
+            tma_load(source, [rows[piece], column + DIM], full.index(slot), target)
 
 
 @gluon.jit
@@ -223,11 +223,11 @@ def _prefill(
     tiles = gl.allocate_shared_memory(keys.dtype, [SLOTS, KEYS, DIM], keys.layout)
     # A tile is stored as bands of 64 columns, one after the other, so a page is one piece of each band.
     count: gl.constexpr = SLOTS * DIM // _COLUMNS * KEYS // height
-    pieces, rests = (tiles._reinterpret(keys.dtype, [count, height, _COLUMNS], keys.layout),), ()
+    pieces, rests = (reinterpret(tiles, keys.dtype, [count, height, _COLUMNS], keys.layout),), ()
     if REST:
         gl.static_assert(REST == _COLUMNS and SLOTS % 2 == 0)
         rest = gl.allocate_shared_memory(keys.dtype, [SLOTS // 2, KEYS, REST], keys.layout)
-        rest_pieces = rest._reinterpret(keys.dtype, [SLOTS // 2 * KEYS // height, height, REST], keys.layout)
+        rest_pieces = reinterpret(rest, keys.dtype, [SLOTS // 2 * KEYS // height, height, REST], keys.layout)
         rest_staged = gl.allocate_shared_memory(keys.dtype, [2, _ROWS, REST], keys.layout)
         staged, rests, pieces = (staged[0], rest_staged), (rest,), (pieces[0], rest_pieces)  # type: ignore[assignment]
     full = gl.allocate_shared_memory(gl.int64, [SLOTS, 1], mbarrier.MBarrierLayout())
