@@ -14,9 +14,14 @@ _divert: ContextVar[Callable[..., None] | None] = ContextVar("divert", default=N
 
 
 def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
-    """`kernel[grid]`, unless this thread is compiling ahead."""
+    """Return `kernel[grid]`, or a call that only compiles if this thread is compiling ahead.
+
+    Multiplies and adds are fused unless the call says otherwise. Triton's own default depends on its release.
+    """
     divert = _divert.get()
-    return kernel[grid] if divert is None else partial(divert, kernel)
+    if divert is not None:
+        return partial(divert, kernel, enable_fp_fusion=True)
+    return partial(kernel[grid], enable_fp_fusion=True)
 
 
 @contextmanager
