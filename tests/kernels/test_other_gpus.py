@@ -58,6 +58,27 @@ def test_no_kernel_is_left_out(target, unused):
     assert {each["kernel"] for each in compiled_for(target)} == wanted
 
 
+def test_every_launch_says_whether_to_fuse_multiplies_and_adds():
+    """Triton's default changes with 3.10."""
+    assert not {each["kernel"] for each in compiled_for("sm90") if each["fp_fusion"] is None}
+
+
+def test_peers_write_to_each_other_with_relaxed_stores_at_system_scope():
+    built = [each for each in compiled_for("sm90") if each["kernel"].startswith("peer.")]
+    assert built and all(each["relaxed_stores"] for each in built)
+
+
+@pytest.mark.skipif("NEWEST_TRITON_DIR" not in os.environ, reason="needs the newest Triton, in NEWEST_TRITON_DIR")
+@pytest.mark.parametrize(
+    ("case", "kernel"), [("expanded_mla", "hopper_prefill._prefill"), ("(128, 1, 576, 512)", "hopper_mla._decode")]
+)
+def test_the_newest_triton_keeps_the_gluon_kernels(case, kernel):
+    command = [sys.executable, "-m", "tests.support.offline_build", "sm90", "--only", case]
+    variables = environment(PYTHONPATH=os.pathsep.join([os.environ["NEWEST_TRITON_DIR"], str(ROOT)]))
+    lines = subprocess.check_output(command, env=variables, text=True).splitlines()
+    assert kernel in {json.loads(line)["kernel"] for line in lines}
+
+
 def test_hopper_prefills_heads_of_128_and_256_in_gluon_under_the_installed_triton():
     built = [each for each in compiled_for("sm90") if each["kernel"] == "hopper_prefill._prefill"]
     assert all(any(f"{dim}, {dim})" in each["case"] and each["wgmma"] for each in built) for dim in (128, 256))

@@ -49,6 +49,8 @@ def compile_launches(target, calls):
             "shared": built.metadata.shared,
             "tensor_memory": getattr(built.metadata, "tmem_size", 0) or 0,
             "wgmma": "wgmma.mma_async" in built.asm["ptx"],
+            "relaxed_stores": "st.relaxed.sys" in built.asm["ptx"],
+            "fp_fusion": options.get("enable_fp_fusion"),
         }
         print(json.dumps(report), flush=True)
 

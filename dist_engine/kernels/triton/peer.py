@@ -21,7 +21,7 @@ from dist_engine.kernels import mailbox
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.mailbox import Mailbox, channels_for
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.triton.launch import next_power_of_2, pdl
+from dist_engine.kernels.triton.launch import INTERPRETED, next_power_of_2, pdl
 
 _WORDS = tl.constexpr(mailbox.WORDS)
 _EXTRA_WORDS = tl.constexpr(mailbox.EXTRA_WORDS)
@@ -53,8 +53,27 @@ def _begin(inboxes, calls, rules, late, rank, RANKS: tl.constexpr, ROWS: tl.cons
 
 
 @triton.jit
+def _store_relaxed(places, words, wanted):
+    """Store words that another GPU polls or writes, as relaxed stores at system scope.
+
+    `tl.store` is a weak store. One that races with a poll is undefined in PTX's memory model, and may arrive torn.
+    """
+    if INTERPRETED:
+        tl.store(places, words, wanted)
+    else:
+        code: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.relaxed.sys.global.b64 [$1], $2; }"
+        operands = [places.to(tl.int64), words, wanted.to(tl.int32)]
+        tl.inline_asm_elementwise(code, "=r,l,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _send(places, payload, tag, wanted):
-    tl.store(places, (tag.to(tl.int64) << 32) | (payload.to(tl.int64) & 0xFFFFFFFF), wanted)
+    _store_relaxed(places, (tag.to(tl.int64) << 32) | (payload.to(tl.int64) & 0xFFFFFFFF), wanted)
+
+
+@triton.jit
+def _clear(places, wanted):
+    _store_relaxed(places, tl.zeros(places.shape, tl.int64), wanted)
 
 
 @triton.jit
@@ -127,7 +146,7 @@ def _row_total(own, squares, rank, bounds, PARTS: tl.constexpr):
     part, arriving = channel % PARTS, squares + channel * _EXTRA_WORDS + parts
     _send(squares + (channel - part + parts) * _EXTRA_WORDS + part, own.to(tl.int32, bitcast=True), full, parts < PARTS)
     terms = _receive(arriving, full, parts < PARTS, rank, bounds)
-    tl.store(arriving, 0, parts < PARTS)
+    _clear(arriving, parts < PARTS)
     return tl.sum(tl.sum(terms.to(tl.float32, bitcast=True), 0), 0)
 
 
@@ -188,7 +207,7 @@ def _merge_shards(
     word_start = start + tl.arange(0, _WORDS)[None, :] * (BLOCK // _WORDS)
     word_row = tl.minimum(word_start // DIM, last)
     shards = _receive(incoming + _WORDS + word_row - first, tag, ranks < RANKS, ranks, bounds)
-    tl.store(incoming + _WORDS + extra[None, :], 0, has_row)  # not every call writes these
+    _clear(incoming + _WORDS + extra[None, :], has_row)  # not every call writes these
     shards = tl.where(ranks < RANKS, shards.to(tl.float32, bitcast=True), float("-inf"))
     top = tl.max(shards, 0, keep_dims=True)
     top = tl.where(top == float("-inf"), 0.0, top)  # a padding row is empty on every shard
