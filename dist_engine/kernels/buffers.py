@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Hashable
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -14,29 +13,55 @@ _ALIGNMENT = 4
 _INLINE_ITEMS = 16384
 
 
+class _Wide(np.ndarray):
+    """Integers that `upload` sends as int64."""
+
+
+def as_int64(array: np.ndarray) -> np.ndarray:
+    """Mark an array to arrive as int64, as offsets must whose table can have 2**31 entries or more."""
+    return array.view(_Wide)
+
+
 class _Packed:
     """Several arrays' places in one piece of device memory, and in its mirror on the host."""
 
     def __init__(self, packed: Tensor, arrays: tuple[np.ndarray, ...]) -> None:
-        self._packed, mirror = packed, np.empty(len(packed), dtype=np.int32)
-        self._mirror, self._fields, self._tensors = torch.from_numpy(mirror), list[np.ndarray](), list[Tensor]()
+        self._packed = packed
+        mirror = np.empty(len(packed), dtype=np.int32)
+        self._mirror = torch.from_numpy(mirror)
         self._pins = len(packed) > _INLINE_ITEMS and packed.is_cuda
-        for start, array in zip(accumulate((_aligned(x.size) for x in arrays), initial=0), arrays, strict=False):
-            field, tensor = mirror[start : start + array.size], packed[start : start + array.size]
+        self._fields: list[np.ndarray] = []
+        self._tensors: list[Tensor] = []
+        start = 0
+        for array in arrays:
+            place = slice(start, start + _count_items(array))
+            field = mirror[place]
+            tensor = packed[place]
             if array.dtype.kind == "f":
-                field, tensor = field.view(np.float32), tensor.view(torch.float32)
+                field = field.view(np.float32)
+                tensor = tensor.view(torch.float32)
+            elif isinstance(array, _Wide):
+                field = field.view(np.int64)
+                tensor = tensor.view(torch.int64)
             self._fields.append(field.reshape(array.shape))
             self._tensors.append(tensor if array.ndim == 1 else tensor.view(array.shape))
+            start = _aligned(place.stop)
 
     def send(self, arrays: tuple[np.ndarray, ...]) -> list[Tensor]:
         for field, array in zip(self._fields, arrays, strict=True):
             field[...] = array
+            is_narrowed = array.dtype.kind != "f" and array.itemsize > field.itemsize
+            if is_narrowed and np.count_nonzero(field != array):
+                raise OverflowError(f"Values from {array.min()} to {array.max()} do not fit in 32 bits.")
         self._packed.copy_(self._mirror.pin_memory() if self._pins else self._mirror, non_blocking=True)
         return self._tensors
 
 
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
-    """New tensors, filled in one copy. Integers arrive as int32 and floats as float32."""
+    """Return new tensors, filled in one copy.
+
+    Floats arrive as float32. Integers arrive as int32 unless marked by `as_int64`, and raise if they do not fit.
+    """
     return _Packed(torch.empty(_packed_size(arrays), dtype=torch.int32, device=device), arrays).send(arrays)
 
 
@@ -77,5 +102,10 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def _count_items(array: np.ndarray) -> int:
+    """Return the 4-byte items that an array takes on the device."""
+    return 2 * array.size if isinstance(array, _Wide) else array.size
+
+
 def _packed_size(arrays: tuple[np.ndarray, ...]) -> int:
-    return sum(_aligned(array.size) for array in arrays)
+    return sum(_aligned(_count_items(array)) for array in arrays)

@@ -21,7 +21,7 @@ class GroupBatch:
 @dataclass(frozen=True)
 class ForwardBatch:
     token_table: Tensor  # int32 [rows * (context + 1)]: every running request's tokens
-    token_index: Tensor  # int32 [tokens]: this step's, in that table
+    token_index: Tensor  # int64 [tokens]: this step's, in that table
     positions: Tensor  # int32 [tokens]: rows of the RoPE table
     caches: dict[int, KVCache]  # by layer
     groups: dict[int, GroupBatch]  # by cache group

@@ -11,7 +11,7 @@ from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcro
 from dist_engine.attention.metadata import AttentionMetadata, GroupAttention, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.state import LocalStates, RecurrentStates, StateMetadata
-from dist_engine.kernels.buffers import Buffers
+from dist_engine.kernels.buffers import Buffers, as_int64
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
 from dist_engine.models.base import Model
@@ -152,7 +152,7 @@ class BatchBuilder:
             rows, positions = rows[owners], positions[owners] + nth
         token_index, rope_rows, *slots = buffers.upload(
             "tokens",
-            rows * inputs.row_length + positions + self._token_offset,
+            as_int64(rows * inputs.row_length + positions + self._token_offset),
             positions + inputs.settings["rope_offset"][rows],
             *self._slots(rows, positions),
         )

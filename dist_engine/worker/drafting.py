@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import structs
 from torch import Tensor
 
-from dist_engine.kernels.buffers import upload
+from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.models.drafter import DraftHead
 from dist_engine.protocol import ON_DEVICE, SchedulerOutput
 from dist_engine.worker.graphed_model import GraphedModel
@@ -62,7 +62,7 @@ class Drafting:
 
     def _read(self, rows: list[int], lengths: list[int], count: int) -> list[list[int]]:
         places = (np.array(rows) * self._inputs.row_length + lengths)[:, None] + np.arange(count)
-        return self._inputs.flat_tokens[upload(self._inputs.device, places)[0]].tolist()
+        return self._inputs.flat_tokens[upload(self._inputs.device, as_int64(places))[0]].tolist()
 
 
 class HeadDrafting(Drafting):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_engine.kernels.buffers import Buffers
+from dist_engine.kernels.buffers import Buffers, as_int64, upload
 from dist_engine.kernels.triton.zeroing import zero_pieces
 from tests.support.devices import DEVICE
 
@@ -17,6 +17,17 @@ def test_a_name_gives_new_values_the_same_addresses_in_any_order():
         assert [x.tolist() for x in tensors] == [x.tolist() for each in arrays.values() for x in each]
         addresses.append([x.data_ptr() for x in tensors])
     assert addresses[0] == addresses[1] and not any(address % 16 for address in addresses[0])
+
+
+@pytest.mark.parametrize("value", [2**31, -(2**31) - 1])
+def test_an_integer_that_does_not_fit_in_32_bits_raises(value):
+    with pytest.raises(OverflowError, match=str(value)):
+        upload(DEVICE, np.array([0, value]))
+
+
+def test_marked_integers_arrive_whole_beside_others():
+    arrays = np.array([1, 2, 3]), as_int64(np.array([[2**31, 5, -(2**40)]])), np.array([0.5])
+    assert [tensor.tolist() for tensor in upload(DEVICE, *arrays)] == [[1, 2, 3], [[2**31, 5, -(2**40)]], [0.5]]
 
 
 @pytest.mark.parametrize("size", [6, 40000])
