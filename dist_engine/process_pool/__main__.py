@@ -7,15 +7,29 @@ import signal
 import socket
 import sys
 import traceback
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from dist_engine.errors import EngineError
-from dist_engine.process_pool.messages import Call, Channel, Crashed, Raised, Returned, Start
+from dist_engine.process_pool.messages import (
+    INTERRUPT_SIGNAL,
+    Call,
+    Channel,
+    Crashed,
+    Raised,
+    Returned,
+    SliceEnded,
+    Start,
+)
 
 _PR_SET_PDEATHSIG = 1
+_THREAD_STACK_BYTES = 2 << 20  # glibc's, where the stack has no limit
+
+
+class _Interrupt(BaseException):
+    """Passes through a function's `except Exception`."""
 
 
 def _end_with_parent(parent_pid: int) -> None:
@@ -42,10 +56,38 @@ def _limit_memory(more_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (limit, hard_limit))
 
 
+def _limit_stack() -> None:
+    """Have no more stack than a thread: what fits here must fit a rank's threads too."""
+    limit, hard_limit = resource.getrlimit(resource.RLIMIT_STACK)
+    if limit == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_STACK, (_THREAD_STACK_BYTES, hard_limit))
+
+
+@contextmanager
+def _time_slice(seconds: float | None) -> Iterator[None]:
+    """Raise `_Interrupt` in the block after so much CPU time, or on the parent's signal. Native code returns first."""
+    is_running = True
+
+    def interrupt(*_: object) -> None:
+        if is_running:
+            raise _Interrupt
+
+    try:
+        signal.signal(INTERRUPT_SIGNAL, interrupt)
+        signal.setitimer(signal.ITIMER_VIRTUAL, seconds or 0)
+        yield
+    finally:
+        is_running = False
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
 def _run(call: Call, state: tuple[Any, ...]) -> Returned | Raised:
     signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)  # SIGPROF has no handler, so it ends the process
     try:
-        return Returned(call.function(*state, *call.arguments))
+        with _time_slice(call.slice_seconds):
+            return Returned(call.function(*state, *call.arguments))
+    except _Interrupt:
+        return Raised(SliceEnded, ("The call was interrupted.",), {})
     except EngineError as error:
         return Raised(type(error), error.args, vars(error))
     finally:
@@ -71,10 +113,9 @@ def main() -> None:
     _end_with_parent(parent_pid)
     _yield_to_the_engine()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    channel = Channel(socket.socket(fileno=descriptor))
-    # On a thread, whose stack can be smaller than the main one: what fits here must fit a rank's threads too.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(_serve, channel)
+    _limit_stack()
+    signal.signal(INTERRUPT_SIGNAL, signal.SIG_IGN)
+    _serve(Channel(socket.socket(fileno=descriptor)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What passes between a helper process and its parent. Each message is a pickle, after its length."""
 
 import pickle
+import signal
 import socket
 import struct
 from collections.abc import Callable
@@ -10,6 +11,12 @@ from typing import Any
 from dist_engine.errors import EngineError
 
 _LENGTH = struct.Struct("!Q")
+# Ends a call's slice: the helper's own timer sends it, or the parent once the call is cancelled.
+INTERRUPT_SIGNAL = signal.SIGVTALRM
+
+
+class SliceEnded(EngineError):
+    """A call used up its slice of CPU time, and was interrupted."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Call:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     cpu_seconds: float
+    slice_seconds: float | None
 
 
 @dataclass(frozen=True)

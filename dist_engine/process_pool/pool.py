@@ -37,18 +37,23 @@ class ProcessPool:
         self._threads: list[threading.Thread] = []  # each waits on one process at a time
         self._closed = False
 
-    def submit(self, function: Callable[..., Result], *arguments: Any, cpu_seconds: float) -> Future[Result]:
+    def submit(
+        self, function: Callable[..., Result], *arguments: Any, cpu_seconds: float, slice_seconds: float | None = None
+    ) -> Future[Result]:
         """Queue a call. Cancelling its future takes it off the queue, or kills the process that runs it.
 
         The future raises the function's own `EngineError`, or `TooCostly` past a limit. The limit is on CPU time,
         so that success does not depend on the load. If the process is lost, the call is tried once more in a new one,
         and then raises `EngineFailure`.
+
+        `slice_seconds` is for Python code in processes that are slow to start. After so much CPU time the call is
+        interrupted, and raises `SliceEnded`. Cancelling interrupts it too. Either way its process serves on.
         """
         future: Future[Result] = Future()
         future.add_done_callback(self._dequeue)
         with self._changed:
             if not self._closed:
-                self._queue[future] = Call(function, arguments, cpu_seconds)
+                self._queue[future] = Call(function, arguments, cpu_seconds, slice_seconds)
                 self._add_thread()
                 self._changed.notify()
                 return future

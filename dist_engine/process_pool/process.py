@@ -1,5 +1,6 @@
 """One helper process, as its parent sees it."""
 
+import math
 import os
 import signal
 import socket
@@ -11,9 +12,11 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from dist_engine.errors import EngineFailure, InvalidRequest
-from dist_engine.process_pool.messages import Call, Channel, Crashed, Raised, Returned, Start
+from dist_engine.process_pool.messages import INTERRUPT_SIGNAL, Call, Channel, Crashed, Raised, Returned, Start
 
 _POLL_SECONDS = 0.05
+# An interrupted call gets so long to leave native code, before its process is killed.
+_INTERRUPT_GRACE_SECONDS = 1.0
 _TOO_DEEP = "fails: the input is nested too deeply"
 
 
@@ -61,6 +64,8 @@ class HelperProcess:
 
     def call(self, call: Call, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Returned | Raised:
         """After any exception, the process must be closed."""
+        if call.slice_seconds is not None:
+            is_cancelled = self._interrupting_first(is_cancelled)
         try:
             reply = self._exchange(call, wall_seconds, is_cancelled)
         except RecursionError:  # from pickle
@@ -70,6 +75,19 @@ class HelperProcess:
         if isinstance(reply, Crashed):
             raise self._explain_crash(reply)
         return reply
+
+    def _interrupting_first(self, is_cancelled: Callable[[], bool]) -> Callable[[], bool]:
+        """A check that interrupts a cancelled call, and gives it up only if that does not end it."""
+        give_up_at = math.inf
+
+        def is_given_up() -> bool:
+            nonlocal give_up_at
+            if is_cancelled():
+                self._popen.send_signal(INTERRUPT_SIGNAL)
+                give_up_at = min(give_up_at, time.monotonic() + _INTERRUPT_GRACE_SECONDS)
+            return time.monotonic() > give_up_at
+
+        return is_given_up
 
     def _exchange(self, message: Start | Call, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Any:
         deadline = time.monotonic() + wall_seconds
