@@ -128,7 +128,7 @@ class Abort(Struct, tag=True):
 
 
 class Ping(Struct, tag=True):
-    """A leader answers with `Pong` between two steps, or at once if it is idle."""
+    """Every rank answers with `Pong` between two steps, or at once if it is idle."""
 
 
 class ResetPrefixCache(Struct, tag=True):
@@ -195,6 +195,19 @@ class Ready(Struct, tag=True):
     kv_cache_groups: list[GroupCapacity]
     max_model_len: int  # under `--max-model-len auto`, the longest that fits
     graphs: int
+    weights_checksum: str | None = None  # of what the rank loaded. Dummy weights have none.
+
+
+class Accepted(Struct, tag=True):
+    """The leader has queued the requests of a `Submit`."""
+
+    request_ids: list[int]
+
+
+class Scheduled(Struct, tag=True):
+    """These requests enter a step. It is sent before any rank runs that step, which may kill the replica."""
+
+    request_ids: list[int]
 
 
 class Stepped(Struct, tag=True):
@@ -203,7 +216,7 @@ class Stepped(Struct, tag=True):
 
 
 class Pong(Struct, tag=True):
-    load: Load
+    load: Load | None = None  # only a leader has one
 
 
 class Failed(Struct, tag=True):
@@ -213,7 +226,7 @@ class Failed(Struct, tag=True):
 
 ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | ResetPrefixCache | Wake
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
-ToCoordinator = StartupMessage | Stepped | Pong | Wake | Failed
+ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | Pong | Wake | Failed
 
 
 # From a replica's leader to its followers.

@@ -14,11 +14,13 @@ import torch
 from dist_engine.parallel.groups import Group
 from dist_engine.protocol import (
     Abort,
+    Accepted,
     Masks,
     Output,
     Ping,
     Pong,
     ResetPrefixCache,
+    Scheduled,
     SchedulerOutput,
     Stepped,
     Submit,
@@ -68,6 +70,8 @@ class Leader:
                 self._read_messages(0 if stepped or self._upstream else self._patience())
                 self._collect_grammars()
                 step = self._scheduler.schedule()
+                if step.admitted:
+                    self._link.send(Scheduled(self._scheduler.admitted_ids))
                 if stepped := self._agree(step) if self._peers.size > 1 else bool(step.rows):
                     self._link.to_earlier_stages(step)
                     self._upstream.append(step)
@@ -130,6 +134,7 @@ class Leader:
                 case Submit(requests):
                     for request in requests:
                         (self._grammars.add if request.sampling.grammar else self._scheduler.add)(request)
+                    self._link.send(Accepted([request.request_id for request in requests]))
                 case Abort(request_ids):
                     self._abort(request_ids)
                 case Ping():

@@ -68,6 +68,7 @@ class Scheduler:
         self._in_flight: deque[tuple[SchedulerOutput, list[RunningRequest]]] = deque()
         self._paused: set[int] = set()
         self._preemptions = 0
+        self.admitted_ids: list[int] = []  # of the requests that the last `schedule` admitted
         self._stages, self._speculator = stages, speculator
         # For the step that is being scheduled.
         self._draft_length, self._spare_drafts = 0, math.inf
@@ -126,6 +127,7 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         """The next step. Unless it has no rows, its result must be handed to `finish`, in order."""
+        self.admitted_ids = []
         step, scheduled = SchedulerOutput(), list[RunningRequest]()
         budget, preemptions, size = self._budget(), self._preemptions, 0
         # Decoding requests are spread over the steps in flight, or only one stage would be busy at a time.
@@ -189,6 +191,7 @@ class Scheduler:
         request.admitted_at = request.admitted_at or time.monotonic()
         self._running[request.id] = running
         del self._waiting[request.id]
+        self.admitted_ids.append(request.id)
         step.admitted.append(
             Admission(running.row, request.tokens, request.prompt_len, request.sampling, request.long_rope)
         )
