@@ -12,7 +12,6 @@ from torch import Tensor
 from benchmarks.comparison import workloads
 from benchmarks.comparison.shapes import Shape
 
-
 Weights = dict[str, Tensor]
 
 SHARD_SIZE = "4GB"
