@@ -33,12 +33,13 @@ class Weights:
         # How the names begin of tensors that go unread here, such as those of other pipeline stages.
         self.skipped_prefixes: tuple[str, ...] = ()
         self.bytes = 0
+        self.tensors: list[Tensor] = []  # all that `checksum` covers. Emptied once they are loaded.
+        self.checksum: str | None = None  # random weights have none
 
     def tensor(self, *slices: Slice, padded_to: int = 0, dtype: torch.dtype | None = None) -> Tensor:
         """One unquantized tensor that holds these slices, one below the other, and zeros up to `padded_to` rows."""
         height = sum(len(part.ranges[0]) for part in slices)
         tensor = self._allocate((max(height, padded_to), *map(len, slices[0].ranges[1:])), dtype or self.dtype)
-        tensor[height:] = 0
         self._aim(slices, UNQUANTIZED, tensor)
         return tensor
 
@@ -60,7 +61,9 @@ class Weights:
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         self.bytes += math.prod(shape) * dtype.itemsize
-        return torch.empty(shape, dtype=dtype, device=self.device)
+        tensor = torch.zeros(shape, dtype=dtype, device=self.device)  # zeros, so that padding has one checksum
+        self.tensors.append(tensor)
+        return tensor
 
     def _aim(self, slices: Sequence[Slice], method: QuantizationMethod[Any], whole: Any) -> None:
         row = 0

@@ -124,6 +124,9 @@ class Checkpoint:
             raise Refusal(f"The cache scales of {attention} are {keys} and {values}, and must be above 0.")
         return keys, values
 
+    def all_cache_scales(self) -> Tensor:
+        return torch.tensor([scale for _, scale in sorted(self._cache_scales.items())])
+
     def verify(self, weights: Weights) -> None:
         wanted = {target.part.name: target.part.shape for target in weights.targets}
         problems = [f"{name} is missing" for name in sorted(wanted.keys() - self._by_name.keys())]

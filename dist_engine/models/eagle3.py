@@ -139,6 +139,7 @@ def _read_target_ids(context: BuildContext, spec: Eagle3Spec) -> Tensor | None:
     ids = torch.arange(spec.draft_vocab_size)
     if weights.source and (stored := weights.source.find_key("d2t")) and stored.shape == ids.shape:
         ids += weights.source.read(stored).long()
+        weights.tensors.append(ids)
     elif weights.source and len(ids) < whole:
         raise Refusal(f"It has no tensor d2t of {len(ids)} ids, which would name the tokens of its head.")
     if ids.min() < 0 or ids.max() >= whole or len(ids.unique()) < len(ids):

@@ -11,6 +11,7 @@ from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
+from dist_engine.models.checksum import checksum
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 
@@ -30,9 +31,12 @@ def load_weights(model: Model, report: Callable[[float], None]) -> None:
     weights = model.context.weights
     if isinstance(weights.source, Checkpoint):
         weights.source.load(weights, report)
+        weights.checksum = checksum([*weights.tensors, weights.source.all_cache_scales()])
     else:
         weights.fill_randomly()
-    weights.source, weights.targets = None, []
+    weights.source = None
+    weights.targets = []
+    weights.tensors = []
     if model.context.has_last_layer:
         model.lm_head.tie_if_equal()
 
