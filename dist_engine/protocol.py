@@ -14,6 +14,18 @@ ON_DEVICE = -2
 _CHUNK = 256  # entries of `PackedLogprobs`
 
 
+class ThinkingBudget(Struct, frozen=True, kw_only=True):
+    """How many tokens of reasoning a reply may have, and how to tell and to close that reasoning."""
+
+    max_tokens: int
+    is_open: bool  # the prompt has opened the reasoning
+    openings: list[bytes]
+    closings: list[bytes]
+    closing_ids: list[int]  # forced once the budget is spent
+    # For a format in which reasoning can follow reasoning: the first two tokens of its opening.
+    reopening_ids: list[int] = []
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     """Validated sampling settings. Every value is safe to put in a 32-bit tensor."""
 
@@ -31,6 +43,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
     allowed_ids: list[int] = []  # empty allows all
     grammar: str | None = None  # in llguidance's format
+    thinking: ThinkingBudget | None = None
     cache_salt: bytes = b""
     logprobs: int | None = None
     prompt_logprobs: int | None = None

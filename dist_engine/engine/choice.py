@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.stops import RepetitionDetector, StopStrings
-from dist_engine.engine.tokenizer import Detokenizer
+from dist_engine.engine.tokenizer import Detokenizer, Tokenizer
 from dist_engine.errors import EngineFailure, InvalidRequest
 from dist_engine.protocol import FinishReason, Output, TokenLogprobs
 
@@ -21,6 +21,7 @@ class Choice:
         self._repetition = RepetitionDetector(detection) if detection and detection.max_pattern_size else None
         self._wants_no_tokens = params.max_tokens == 0
         self._min_tokens, self._count = params.min_tokens, 0
+        self._tokens: list[int] = []
         self.prompt_logprobs: Iterable[TokenLogprobs] | None = None  # for the first delta
 
     def advance(self, output: Output) -> Delta:
@@ -37,10 +38,16 @@ class Choice:
             delta.error = (InvalidRequest if output.invalid else EngineFailure)(output.error)
         return delta
 
+    def whole_text(self, tokenizer: Tokenizer) -> str:
+        """The text that a grammar has seen: with special tokens, and without the stop token."""
+        return b"".join(map(tokenizer.token_bytes, self._tokens)).decode(errors="replace")
+
     def _take(self, token: int, reason: FinishReason | None, delta: Delta) -> FinishReason | None:
         """Add a token's text to the delta. Takes the replica's reason to end here, and returns the final one."""
         self._count += 1
         is_stop_token = reason == "stop"
+        if not is_stop_token:
+            self._tokens.append(token)
         if is_stop_token and token in self._stop_ids:
             delta.stop_reason = token
         if self._repetition and self._repetition.feed(token) and self._count >= self._min_tokens and not reason:

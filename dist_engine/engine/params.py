@@ -14,7 +14,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "logprob_token_ids": [[]],
     "prompt_logprob_start": [0],
     "prompt_logprob_token_ids": [],
-    "thinking_token_budget": [-1],
     "trace_decode_token_ids": [],
     "watermarking": [False],
 }
@@ -64,7 +63,7 @@ class StructuredOutputsParams:
 
 
 class StrictResponseFormat(StructuredOutputsParams):
-    """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused, and not only logged."""
+    """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused before anything is generated."""
 
 
 @dataclass(kw_only=True)
@@ -97,6 +96,7 @@ class SamplingParams:
     truncation_side: Literal["left", "right"] | None = None  # the side that is cut off; None is the left
     repetition_detection: RepetitionDetectionParams | None = None
     skip_reading_prefix_cache: bool | None = None
+    thinking_token_budget: int | None = None  # reasoning is closed after so many tokens; -1 is no limit
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     # These change no result here.
@@ -113,7 +113,6 @@ class SamplingParams:
     logprob_token_ids: list[int] | None = None
     prompt_logprob_start: int | None = None
     prompt_logprob_token_ids: list[list[int]] | None = None
-    thinking_token_budget: int | None = None
     trace_decode_token_ids: list[int] | None = None
     watermarking: bool | None = None
 

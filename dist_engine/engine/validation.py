@@ -153,6 +153,8 @@ def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: fro
     _integer("n", params.n, 1, MAX_CHOICES)
     if params.seed is not None:
         _integer("seed", params.seed, -(2**63), 2**64 - 1)
+    if params.thinking_token_budget is not None:
+        _integer("thinking_token_budget", params.thinking_token_budget, -1)
     temperature = _number("temperature", params.temperature, 0)
     top_k = _integer("top_k", params.top_k, -1)
     repetition_penalty = _number("repetition_penalty", params.repetition_penalty, 0, above=True)
@@ -164,6 +166,8 @@ def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: fro
     stop_ids = stop_ids if params.ignore_eos else stop_ids | end_tokens
     most_tokens = config.max_model_len if params.max_tokens is None else _integer("max_tokens", params.max_tokens, 0)
     min_tokens = _integer("min_tokens", params.min_tokens, 0, min(most_tokens, config.max_model_len))
+    if min_tokens and len(stop_ids) >= vocab_size:
+        raise InvalidRequest("Every token is a stop token, so min_tokens leaves none to sample.", "stop_token_ids")
     return Sampling(
         min_tokens=min_tokens,
         logit_bias=_logit_bias(params.logit_bias or {}, vocab_size),

@@ -68,7 +68,7 @@ class ProcessPool:
             abandoned = list(self._queue)
             self._queue.clear()
         for future in abandoned:
-            _settle(future, self._closed_error())
+            settle(future, self._closed_error())
         for thread in self._threads:
             if thread is not threading.current_thread():  # the garbage collector can close an engine on any thread
                 thread.join()
@@ -103,9 +103,9 @@ class ProcessPool:
         try:
             reply = self._call_with_retry(call, future)
         except Exception as error:
-            _settle(future, self._closed_error() if self._closed else error)
+            settle(future, self._closed_error() if self._closed else error)
         else:
-            _settle(future, reply.rebuild() if isinstance(reply, Raised) else reply)
+            settle(future, reply.rebuild() if isinstance(reply, Raised) else reply)
 
     def _call_with_retry(self, call: Call, future: Future[Any]) -> Returned | Raised:
         try:
@@ -150,7 +150,7 @@ class ProcessPool:
         return reply
 
 
-def _settle(future: Future[Any], outcome: Returned | Exception) -> None:
+def settle(future: Future[Any], outcome: Returned | BaseException) -> None:
     """Give a future its outcome. It counts as pending until now, since a running future cannot be cancelled."""
     if not future.set_running_or_notify_cancel():
         return

@@ -6,7 +6,7 @@ import torch
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.state import DraftRollback
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.buffers import upload
+from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import ON_DEVICE, Admission, SchedulerOutput
@@ -72,14 +72,13 @@ class InputBatch:
             new += [(step.rows[index], first + n, draft) for n, draft in enumerate(drafts) if draft != ON_DEVICE]
         if new:
             rows, positions, tokens = np.array(new).T
-            where, what = upload(self.device, rows * self.row_length + positions, tokens)
+            where, what = upload(self.device, as_int64(rows * self.row_length + positions), tokens)
             self.flat_tokens.index_put_((where,), what)
 
     def _set_blocks(self, groups: np.ndarray, rows: np.ndarray, columns: np.ndarray, blocks: np.ndarray) -> None:
         self.host_block_tables[groups, rows, columns] = entries = self._memory.table_entries(groups, blocks)
-        where, what = upload(
-            self.device, np.ravel_multi_index((groups, rows, columns), self.block_tables.shape), entries
-        )
+        places = np.ravel_multi_index((groups, rows, columns), self.block_tables.shape)
+        where, what = upload(self.device, as_int64(places), entries)
         self.block_tables.view(-1).index_put_((where,), what)
 
     def _move_states(self, moves: np.ndarray) -> None:

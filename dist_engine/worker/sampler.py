@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels import invariant
-from dist_engine.kernels.buffers import upload
+from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.layers.embedding import VocabShard
 from dist_engine.models.base import Model
 from dist_engine.models.drafter import Drafter
@@ -161,7 +161,8 @@ class Sampler:
         return result
 
     def _read_drafts(self, positions: _Positions) -> Tensor:
-        (places,) = upload(self._device, np.array(positions.rows) * self._inputs.row_length + positions.lengths)
+        offsets = np.array(positions.rows) * self._inputs.row_length + positions.lengths
+        (places,) = upload(self._device, as_int64(offsets))
         return _to_host(self._inputs.flat_tokens.index_select(0, places))
 
     def _sample(

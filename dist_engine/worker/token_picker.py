@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_engine.kernels import registry
 from dist_engine.kernels import sampling as references
-from dist_engine.kernels.buffers import upload
+from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.kernels.sampling import Penalties, noise_keys
 from dist_engine.layers.embedding import VocabShard
 from dist_engine.parallel.groups import Group
@@ -33,14 +33,14 @@ _PROBES = np.array(
 
 def plain_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     """Temperatures, noise keys, and where each new token goes. `starts` are the requests' places in the table."""
-    return [settings["temperature"], noise_keys(settings["seed"], lengths), starts + lengths]
+    return [settings["temperature"], noise_keys(settings["seed"], lengths), as_int64(starts + lengths)]
 
 
 def filter_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     """The histories to count, the penalties, and top-k, top-p and min-p."""
     lengths = lengths * settings["penalized"]
     histories = np.stack([starts, starts + np.minimum(settings["prompt_len"], lengths), starts + lengths], axis=1)
-    return [histories, *(settings[name] for name in (*_PENALTIES, *_FILTERS))]
+    return [as_int64(histories), *(settings[name] for name in (*_PENALTIES, *_FILTERS))]
 
 
 class TokenPicker:

@@ -80,14 +80,13 @@ CASES = [
 
 
 @pytest.mark.parametrize(("keyword", "schema", "good", "bad"), CASES)
-def test_a_generated_schema_is_accepted_and_refused_only_if_strict(keyword, schema, good, bad, caplog):
+def test_a_generated_schema_is_accepted_and_refused_only_if_strict(keyword, schema, good, bad):
     before, grammar = json.dumps(schema), for_tool(schema, strict=False)
     assert accepts(grammar, json.dumps({"value": good})) and not accepts(grammar, json.dumps({"value": bad}))
     assert json.dumps(schema) == before
     if keyword is None:
-        assert for_tool(schema, strict=True) == grammar and not caplog.text
+        assert for_tool(schema, strict=True) == grammar
     else:
-        assert keyword in caplog.text and "paint" in caplog.text
         with pytest.raises(InvalidRequest, match=f"'paint'.*{keyword}"):
             for_tool(schema, strict=True)
 

@@ -1,8 +1,8 @@
 """Fits a JSON schema to what llguidance can enforce. Generators such as pydantic and zod write more than that."""
 
 import json
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -25,15 +25,16 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 _MAP_TO_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
-@lru_cache(maxsize=2048)
-def warn_once(message: str) -> None:
-    logging.getLogger("dist_engine").warning("%s", message)
+@dataclass(frozen=True)
+class FittedSchema:
+    schema: Schema  # a copy that llguidance takes with `OPTIONS`
+    is_complete: bool  # llguidance enforces all of the original
 
 
-def enforceable(schema: Any, owner: str, param: str, warn: Callable[[str], None], strict: bool = False) -> Schema:
-    """A copy of a schema, or of its JSON text, that llguidance takes with `OPTIONS`.
+def fit_schema(schema: Any, owner: str, param: str, strict: bool = False) -> FittedSchema:
+    """Leave out of a schema, or of its JSON text, what llguidance cannot enforce. If `strict`, refuse that instead.
 
-    What it cannot enforce goes to `warn`, or is refused if `strict`. `owner` says whose schema it is.
+    `owner` says whose schema it is.
     """
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
@@ -46,9 +47,7 @@ def enforceable(schema: Any, owner: str, param: str, warn: Callable[[str], None]
         raise InvalidRequest(f"The JSON schema of {owner} cannot be used: {error!s:.300}", param) from None
     if strict and skipped:
         raise InvalidRequest(f"The schema of {owner} is strict, but this cannot be enforced: {skipped}.", param)
-    if skipped:
-        warn(f"Not enforced in the schema of {owner}: {skipped!r}")
-    return result
+    return FittedSchema(result, is_complete=not skipped)
 
 
 def subschemas(root: Schema) -> Iterator[Schema]:

@@ -1,0 +1,50 @@
+"""Describes a request's reasoning to the replica, which closes it at `thinking_token_budget`."""
+
+from dist_engine.chat.formats import HARMONY_REASONING, REASONING_FORMATS, THINK, ReasoningFormat
+from dist_engine.chat.model import Turn
+from dist_engine.engine.tokenizer import Tokenizer
+from dist_engine.errors import InvalidRequest
+from dist_engine.protocol import Sampling, ThinkingBudget
+
+_PARAM = "thinking_token_budget"
+_PROMPT_TAIL = 32  # tokens, which hold any opening tag and the white space after it
+
+
+def thinking_budget(
+    budget: int | None, sampling: Sampling, prompt: list[int], tokenizer: Tokenizer | None, turn: Turn | None
+) -> ThinkingBudget | None:
+    """The `Sampling.thinking` for a validated `thinking_token_budget`. None if there is nothing to limit."""
+    if budget is None or budget == -1 or budget >= sampling.max_tokens:
+        return None
+    if tokenizer is None:
+        raise InvalidRequest(f"{_PARAM} needs a tokenizer, and --skip-tokenizer-init is set.", _PARAM)
+
+    if turn and turn.reply.reasoning:
+        form = turn.reply.reasoning
+        is_open = turn.is_reasoning
+    else:
+        form = _format_in_vocabulary(tokenizer)
+        tail = b"".join(map(tokenizer.token_bytes, prompt[-_PROMPT_TAIL:])).decode(errors="replace")
+        is_open = tail.rstrip().endswith(tuple(tag.rstrip() for tag in form.openings))
+
+    closing_ids = tokenizer.encode(form.closings[0], add_special_tokens=False)
+    if sampling.allowed_ids and not set(closing_ids).issubset(sampling.allowed_ids):
+        raise InvalidRequest(f"{_PARAM} needs allowed_token_ids to hold {closing_ids}, which end reasoning.", _PARAM)
+    can_reopen = form == HARMONY_REASONING
+    return ThinkingBudget(
+        max_tokens=int(budget),
+        is_open=is_open,
+        openings=[tag.encode() for tag in form.openings],
+        closings=[tag.encode() for tag in form.closings],
+        closing_ids=closing_ids,
+        reopening_ids=tokenizer.encode(form.openings[0], add_special_tokens=False)[:2] if can_reopen else [],
+    )
+
+
+def _format_in_vocabulary(tokenizer: Tokenizer) -> ReasoningFormat:
+    """With no reasoning parser: the format whose tags begin with added tokens, or else `<think>`."""
+    added = tuple(tokenizer.token_text(token) for token in tokenizer.added_ids)
+    for form in REASONING_FORMATS.values():
+        if form.openings[0].startswith(added) and form.closings[0].startswith(added):
+            return form
+    return THINK

@@ -1,0 +1,1 @@
+"""JSON schemas, grammars, thinking budgets, and the token masks that follow from them."""

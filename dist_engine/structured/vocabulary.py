@@ -1,0 +1,33 @@
+"""A model's vocabulary, as llguidance takes it."""
+
+from dataclasses import dataclass
+
+from llguidance import LLTokenizer, TokenizerWrapper
+
+from dist_engine.protocol import Vocabulary
+
+
+@dataclass
+class _Tokens:
+    """What `TokenizerWrapper` reads. This is twice as fast as llguidance's own reading of tokenizer.json."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []  # only forced text is ever tokenized, and our grammars turn forcing off
+
+
+def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
+    """Holds the GIL, for some tenths of a second with a large vocabulary."""
+    return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary.tokens, vocabulary.special, vocabulary.end_token)))
+
+
+def only_special_tokens(vocabulary: Vocabulary) -> Vocabulary:
+    """The vocabulary with every other token empty. It is enough to check a grammar, and quick to load."""
+    tokens = [b""] * len(vocabulary.tokens)
+    for token in vocabulary.special:
+        tokens[token] = vocabulary.tokens[token]
+    return Vocabulary(tokens, vocabulary.special, vocabulary.end_token)
