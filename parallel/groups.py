@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from msgspec import msgpack
 from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.norm import AddNorm
@@ -20,6 +21,12 @@ from dist_engine.parallel.peer_memory import Operation, PeerMemory
 T = TypeVar("T")
 # The coordinator notices a dead or stalled rank and says which. This is only the last resort.
 _GRACE = timedelta(seconds=30)
+
+# A backend's methods. Before torch 2.14 they have only their older names, which later releases deprecate.
+if hasattr(dist.ProcessGroupGloo, "all_gather_single"):
+    ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER = "all_gather_single", "all_to_all_single", "reduce_scatter_single"
+else:
+    ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER = "_allgather_base", "alltoall_base", "_reduce_scatter_base"
 
 
 class Group:
@@ -32,9 +39,13 @@ class Group:
         self, rank: int = 0, ranks: range = range(1), backend: Any = None, store: dist.Store | None = None
     ) -> None:
         """`rank` is this one's place in `ranks`."""
-        self.rank, self.size, self.ranks = rank, len(ranks), ranks
+        self.rank = rank
+        self.ranks = ranks
+        self.size = len(ranks)
         self.peers: PeerMemory | None = None
-        self._backend, self._store, self._shares = backend, store, itertools.count()
+        self._backend = backend
+        self._store = store
+        self._shares = itertools.count()
 
     def __str__(self) -> str:
         ranks = self.ranks
@@ -47,7 +58,7 @@ class Group:
         if self.peers and self.peers.serves(Operation.ALL_REDUCE, x):
             return self.peers.all_reduce(x)
         if self.size > 1:
-            _finish(self._backend.allreduce([x], _options("Allreduce", x)))
+            _finish(self._backend.allreduce([x], _options(dist.AllreduceOptions, x)))
         return x
 
     def all_reduce_update(self, norm: AddNorm, may_normalize: bool = True) -> AddNorm:
@@ -66,7 +77,8 @@ class Group:
         if out is None and self.peers and self.peers.serves(Operation.ALL_GATHER, x):
             return self.peers.all_gather(x)
         out = x.new_empty(self.size, *x.shape) if out is None else out
-        _finish(self._backend._allgather_base(out.view(-1), x.contiguous().view(-1), _options("Allgather", x)))
+        all_gather = getattr(self._backend, ALL_GATHER)
+        _finish(all_gather(out.view(-1), x.contiguous().view(-1), _options(AllgatherOptions, x)))
         return out
 
     def gather_heads(self, q: Tensor) -> Tensor:
@@ -91,7 +103,8 @@ class Group:
         if self.size == 1:
             return x
         out = x.new_empty(x.shape)
-        _finish(self._backend.alltoall_base(out, x.contiguous(), [], [], _options("AllToAll", x)))
+        all_to_all = getattr(self._backend, ALL_TO_ALL)
+        _finish(all_to_all(out, x.contiguous(), [], [], _options(dist.AllToAllOptions, x)))
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -99,7 +112,8 @@ class Group:
         if self.size == 1:
             return x[0]
         out = x.new_empty(x.shape[1:])
-        _finish(self._backend._reduce_scatter_base(out.view(-1), x.contiguous().view(-1), _options("ReduceScatter", x)))
+        reduce_scatter = getattr(self._backend, REDUCE_SCATTER)
+        _finish(reduce_scatter(out.view(-1), x.contiguous().view(-1), _options(dist.ReduceScatterOptions, x)))
         return out
 
     def send(self, x: Tensor, to: int) -> Any:
@@ -116,10 +130,11 @@ class Group:
         Unlike `send`, this needs no further NCCL communicator for the pair.
         """
         partner = {first: second, second: first}.get(self.rank)
-        counts = [len(x) * (rank == partner) for rank in range(self.size)]
+        counts = [len(x) if rank == partner else 0 for rank in range(self.size)]
         x = x[: sum(counts)]
         out = torch.empty_like(x)
-        _finish(self._backend.alltoall_base(out, x, counts, counts, _options("AllToAll", x)))
+        all_to_all = getattr(self._backend, ALL_TO_ALL)
+        _finish(all_to_all(out, x, counts, counts, _options(dist.AllToAllOptions, x)))
         return out
 
     def share(self, value: T, kind: type[T]) -> list[T]:
@@ -134,8 +149,8 @@ class Group:
         self._backend = None
 
 
-def _options(collective: str, x: Tensor) -> Any:
-    options = getattr(torch._C._distributed_c10d, f"{collective}Options")()
+def _options(options_type: type, x: Tensor) -> Any:
+    options = options_type()
     # NCCL then runs on the caller's stream, which saves two event waits for each collective.
     options.asyncOp = not x.is_cuda
     return options
@@ -197,17 +212,19 @@ class Groups:
 
 
 def _connect(store: dist.Store, rank: int, size: int, device: str, address: str, timeout: timedelta) -> Any:
+    """A c10d backend that belongs to no process group: NCCL on a GPU, and else gloo."""
     if device == "cuda":
-        nccl: Any = dist.ProcessGroupNCCL
-        options = nccl.Options()
-        options._timeout = timeout
-        return nccl(store, rank, size, options)
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
+        nccl: Any = dist.ProcessGroupNCCL  # its stub lacks this constructor
+        return nccl(store, rank, size, timeout=timeout)
+
     # Gloo's default is the host name's address: open to other machines on some hosts, and 127.0.0.1 on others.
-    interfaces = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-    options._devices = [gloo.create_device(interface=name) for name in interfaces] or [
-        gloo.create_device(hostname=address)
-    ]
+    gloo: Any = dist.ProcessGroupGloo
+    interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+    if interfaces:
+        devices = [gloo.create_device(interface=name) for name in interfaces]
+    else:
+        devices = [gloo.create_device(hostname=address)]
+    options = gloo._Options()  # torch has no public way to choose a backend's address
+    options._devices = devices
     options._timeout = timeout
     return gloo(store, rank, size, options)

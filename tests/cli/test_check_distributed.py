@@ -121,7 +121,7 @@ def test_a_link_that_changes_only_long_messages_is_refused_by_name(check, plant)
         call(out, x, *rest).wait()
         out.view(-1)[100_000:100_001] *= -1
 
-    plant(2, "alltoall_base", flips_a_value)
+    plant(2, groups.ALL_TO_ALL, flips_a_value)
     passed, report = check("-tp", 3)
     assert not passed and "rank 2 received other values than rank 1 sent" in report["refusal"]
 
@@ -167,7 +167,7 @@ def test_a_slow_rank_and_its_slow_links_are_named_and_refuse_nothing(check, plan
 
     timed = measure.measure_gemm
     monkeypatch.setattr("dist_engine.replica.check.measure_gemm", lambda *given: timed(*given) / (1 + 99 * is_rank(2)))
-    plant(2, "alltoall_base", slowly)
+    plant(2, groups.ALL_TO_ALL, slowly)
     passed, report = check("-tp", 3, "--max-model-len", 8)
     warnings = re.sub(r" \(cpu on .*?\)", "", "\n".join(report["warnings"]))
     assert passed and "GEMMs on rank 2 are " in warnings
@@ -176,7 +176,7 @@ def test_a_slow_rank_and_its_slow_links_are_named_and_refuse_nothing(check, plan
 
 def test_a_silent_group_is_named_at_the_deadline(check, plant, monkeypatch):
     released = threading.Event()
-    plant(3, "_allgather_base", lambda call, *arguments: released.wait(300) and call(*arguments))
+    plant(3, groups.ALL_GATHER, lambda call, *arguments: released.wait(300) and call(*arguments))
     stop = InlineExecutor.stop
     monkeypatch.setattr(InlineExecutor, "stop", lambda *arguments: (released.set(), stop(*arguments)))
     passed, report = check("-tp", 2, "-dp", 2, "--startup-timeout", 5)
