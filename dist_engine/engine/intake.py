@@ -30,6 +30,7 @@ class TokenizedRequest:
     params: SamplingParams
     sampling: Sampling
     new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
+    reply_check: bytes | None = None  # see engine/reply_check.py
 
 
 class Intake:
