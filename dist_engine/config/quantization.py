@@ -12,7 +12,7 @@ Json = dict[str, Any]
 # vLLM's names. Its `_marlin` and `moe_wna16` choose kernels, and here mean the format alone.
 QuantizationName = Literal[
     "fp8", "compressed-tensors", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16",
-    "mxfp4", "gpt_oss_mxfp4", "modelopt", "modelopt_fp4", "modelopt_mixed",
+    "mxfp4", "gpt_oss_mxfp4", "modelopt", "modelopt_fp4", "modelopt_mixed", "auto-round", "inc",
 ]  # fmt: skip
 _NAMES = {
     "fp8": ("fp8",),
@@ -21,6 +21,16 @@ _NAMES = {
     "gptq": ("gptq", "gptq_marlin", "auto_gptq", "moe_wna16"),
     "mxfp4": ("mxfp4", "gpt_oss_mxfp4"),
     "modelopt": ("modelopt", "modelopt_fp4", "modelopt_mixed"),
+    "auto-round": ("auto-round", "inc"),
+}
+Int4Packing = Literal["compressed-tensors", "awq", "gptq", "gptq_v2"]
+_AUTO_ROUND_PACKINGS: dict[str, Int4Packing] = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
 }
 _EVERY_LAYER = "(?!lm_head)"  # most libraries leave the head out without saying so
 # From a checkpoint's names, which can be in a pattern, to those that the layers know.
@@ -41,9 +51,9 @@ class Fp8Format(Struct, frozen=True, tag=True):
 
 
 class Int4Format(Struct, frozen=True, tag=True):
-    packing: Literal["compressed-tensors", "awq", "gptq", "gptq_v2"]
+    packing: Int4Packing
     group: int  # the columns that share a scale; 0 is whole rows
-    symmetric: bool = True  # no zero points are saved
+    symmetric: bool = True  # every zero point is 8
     activation_order: bool = False  # a group's columns can lie anywhere in the row
 
 
@@ -81,6 +91,10 @@ class QuantizationSpec(Struct, frozen=True):
     def format_of(self, module: str) -> Format | None:
         return next((rule.format for rule in self.rules if re.match(rule.layers, module)), None)
 
+    def format_of_saved(self, module: str) -> Format | None:
+        """The format of a module under the checkpoint's own name for it, such as a fused `qkv_proj`."""
+        return self.format_of(_respelled(module))
+
     def is_called(self, name: str) -> bool:
         """Whether `--quantization` can have this value."""
         return name in _NAMES[self.method] or (name == "fp8" and not self.has_4_bit_weights)
@@ -103,7 +117,7 @@ def read_quantization(saved: Json | None) -> QuantizationSpec | None:
 def _unsupported(what: str) -> Refusal:
     return Refusal(
         f"Quantization {what} is not supported.",
-        "Use a checkpoint in FP8, INT4 (AWQ, GPTQ or compressed-tensors), MXFP4 or NVFP4, "
+        "Use a checkpoint in FP8, INT4 (AWQ, GPTQ, AutoRound or compressed-tensors), MXFP4 or NVFP4, "
         "or a 16-bit one, which --quantization fp8 can convert.",
     )
 
@@ -149,7 +163,47 @@ def _gptq_format(saved: Json) -> Int4Format:
         raise _unsupported(f"'gptq' packed into {word}")
     group = _group(saved.get("group_size", 128))
     ordered = bool(group and saved.get("desc_act") and not saved.get("static_groups"))
-    return Int4Format("gptq_v2" if packing == "gptq_v2" else "gptq", group, False, ordered)
+    return Int4Format(
+        packing="gptq_v2" if packing == "gptq_v2" else "gptq",
+        group=group,
+        symmetric=bool(saved.get("sym")),
+        activation_order=ordered,
+    )
+
+
+def _auto_round(saved: Json) -> Iterator[Rule]:
+    """AutoRound's `extra_config` gives other settings to some layers, by their names or by a pattern."""
+    for key in ("rotation_config", "spinquant_config"):
+        if saved.get(key):
+            raise _unsupported(f"'auto-round' with a {key}")
+    named: dict[Format | None, list[str]] = {}
+    by_pattern = []
+    for name, changes in (saved.get("extra_config") or {}).items():
+        saved_as = _auto_round_format(saved | {key: value for key, value in changes.items() if value is not None})
+        if re.fullmatch(r"[\w.-]+", name):
+            named.setdefault(saved_as, []).append(name)
+        else:
+            by_pattern.append(Rule(_any_of([f"re:.*(?:{name})"]), saved_as))
+    yield from (Rule(_any_of(names), saved_as) for saved_as, names in named.items())
+    yield from by_pattern
+    blocks = saved.get("block_name_to_quantize") or []
+    if isinstance(blocks, str):
+        blocks = [name.strip() for name in blocks.split(",")]
+    yield Rule(_any_of(blocks) if blocks else _EVERY_LAYER, _auto_round_format(saved))
+
+
+def _auto_round_format(saved: Json) -> Int4Format | None:
+    if saved["bits"] >= 16:
+        return None
+    data_type = saved.get("data_type", "int")
+    if (saved["bits"], data_type) != (4, "int"):
+        raise _unsupported(f"'auto-round' with {saved['bits']} bits of the type {data_type}")
+    packing_format = saved.get("packing_format", "auto_round:auto_gptq")
+    if packing_format not in _AUTO_ROUND_PACKINGS:
+        raise _unsupported(f"'auto-round' in the {packing_format!r} layout")
+    packing = _AUTO_ROUND_PACKINGS[packing_format]
+    # AWQ's packing holds true zero points under `sym` too.
+    return Int4Format(packing, _group(saved["group_size"]), symmetric=packing != "awq" and saved.get("sym", True))
 
 
 def _modelopt(saved: Json) -> Iterator[Rule]:
@@ -212,6 +266,7 @@ _READERS: dict[str, Callable[[Json], Iterator[Rule]]] = {
     "compressed-tensors": _compressed_tensors,
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "mxfp4": _mxfp4,
     "modelopt": _modelopt,
 }
@@ -232,12 +287,16 @@ def _block(sizes: Any) -> tuple[int, int] | None:
     return rows, columns
 
 
+def _respelled(name: str) -> str:
+    for saved, known in _SPELLINGS:
+        name = re.sub(saved, known, name)
+    return name
+
+
 def _any_of(names: Iterable[str]) -> str:
     """A name stands for a module and all that is in it, and a star for any text. After `re:` comes a pattern."""
     patterns, modules = [], []
-    for name in names:
-        for saved, known in _SPELLINGS:
-            name = re.sub(saved, known, name)
+    for name in map(_respelled, names):
         if name.startswith("re:"):
             patterns.append(name[3:])
         else:

@@ -48,8 +48,8 @@ class Int4Method(PackedMethod):
 
     def has_scales(self, stored: Stored, source: WeightSource, height: int, groups: int) -> bool:
         """AWQ and GPTQ have these two in common."""
-        scales, zeros = _beside(stored, source, "scales"), _beside(stored, source, "qzeros")
-        return _has(scales, groups, height) and _has(zeros, groups, ceil_div(height, 8))
+        has_zeros = _has(_beside(stored, source, "qzeros"), groups, ceil_div(height, 8))
+        return _has(_beside(stored, source, "scales"), groups, height) and (has_zeros or self._format.symmetric)
 
 
 class CompressedInt4Method(Int4Method):
@@ -87,7 +87,10 @@ class AwqMethod(Int4Method):
 
 
 class GptqMethod(Int4Method):
-    """[in / 8, out]. The zero points are packed along the outputs, and before version 2 are saved less one."""
+    """[in / 8, out]. The zero points are packed along the outputs, and before version 2 are saved less one.
+
+    Symmetric zero points are never read. They are all 8, and tools save them as 7, as 8 or not at all.
+    """
 
     def unpacked_shape(self, first: int, second: int) -> tuple[int, int]:
         return second, 8 * first
@@ -95,6 +98,10 @@ class GptqMethod(Int4Method):
     def read_codes(self, saved: Saved, rows: range, columns: range) -> Codes:
         source, stored, _ = saved
         scales = saved.read(_beside(stored, source, "scales"), rows, transposed=True).float()
-        zeros = saved.packed_rows(_beside(stored, source, "qzeros"), rows, range(scales.shape[1]), True)
-        zeros = (zeros + 1) % 16 if self._format.packing == "gptq" else zeros
+        zeros = None
+        if not self._format.symmetric:
+            groups = range(scales.shape[1])
+            zeros = saved.packed_rows(_beside(stored, source, "qzeros"), rows, groups, transposed=True)
+            if self._format.packing == "gptq":
+                zeros = (zeros + 1) % 16
         return Codes(saved.codes(rows, columns, 8, transposed=True), scales, zeros)

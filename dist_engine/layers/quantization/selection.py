@@ -57,10 +57,17 @@ class Quantization:
         return next(filter(None, (method.recognize(stored) for method in self._methods)), None)
 
     def reader_of(self, name: str, stored: Stored, source: WeightSource) -> QuantizationMethod[Any] | None:
-        """The method that can read a tensor. Few columns can suit several, and then the config decides."""
+        """The method that can read a tensor. Where its shapes suit several, the config decides."""
         methods = [method for method in self._methods if method.reads(stored, source)]
-        if len(methods) > 1 and (configured := self._configured(name)) in methods:
-            return configured
+        if self._spec and len(methods) > 1:
+            # The config names a module as the checkpoint does, which may have fused it with others.
+            saved_module = stored.key.rpartition(".")[0]
+            for saved_as in (
+                self._spec.format_of_saved(saved_module),
+                self._spec.format_of(name.removesuffix(".weight")),
+            ):
+                if saved_as and self._by_format[saved_as] in methods:
+                    return self._by_format[saved_as]
         return methods[0] if methods else None
 
     def method_for(self, name: str, source: WeightSource | None) -> QuantizationMethod[Any]:
