@@ -53,6 +53,10 @@ class Executor(ABC):
     def close(self) -> None:
         """End every rank, wait for that, and release everything."""
 
+    def unplaced_ranks(self) -> set[int]:
+        """The ranks that have no host to run on now."""
+        return set()
+
     def frozen_ranks(self) -> list[int]:
         """The ranks that the system reports as stopped, to name the cause of a stall."""
         return []

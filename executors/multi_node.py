@@ -1,5 +1,6 @@
 """Ranks on several hosts with no Ray: as child processes here, and under an agent on each `--headless` host."""
 
+import ipaddress
 import queue
 import threading
 import time
@@ -7,11 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import zmq
+from msgspec import structs
 
+from dist_engine.errors import quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.executors.channels import RankAddress, Switchboard
 from dist_engine.executors.host_protocol import Host, Start, Stop
-from dist_engine.executors.network import tcp_endpoint
+from dist_engine.executors.network import LOOPBACK, every_interface, source_address, tcp_endpoint
 from dist_engine.executors.roster import Roster
 from dist_engine.executors.supervisor import Supervisor
 
@@ -25,18 +28,23 @@ class _PendingStart:
 
 
 class MultiNodeExecutor(Executor):
-    """Takes over a roster that all hosts have joined. A start waits up to `patience` seconds for a lost host.
+    """Takes over a roster, which hosts may still join. A start waits up to `patience` seconds for its hosts.
 
     The roster has a thread of its own, since hosts come and go while the coordinator's is busy with start-up.
+    A head that is known only by name has no `own.ip`. It listens everywhere, and finds its address by the route.
     """
 
     shares_files = False
 
-    def __init__(self, own: Host, roster: Roster, patience: float) -> None:
-        self._own, self._roster, self._patience = own, roster, patience
+    def __init__(self, own: Host, roster: Roster, num_ranks: int, patience: float) -> None:
+        self._own = own
+        self._roster = roster
+        self._num_ranks = num_ranks
+        self._patience = patience
         # Agents get these over their own connections. Being new, they shut out the ranks of an earlier head.
         self._keys = zmq.curve_keypair()
-        self.switchboard = Switchboard(tcp_endpoint(own.ip), self._keys)
+        self.switchboard = Switchboard(tcp_endpoint(own.ip or every_interface()), self._keys)
+        self._port = int(self.switchboard.endpoint.rpartition(":")[2])
         self._supervisor = Supervisor(own.gpus, self.switchboard.post)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._pending: list[_PendingStart] = []
@@ -52,6 +60,9 @@ class MultiNodeExecutor(Executor):
 
     def stop(self, ranks: Sequence[int]) -> None:
         self._calls.put(lambda: self._stop(ranks))
+
+    def unplaced_ranks(self) -> set[int]:
+        return set(self._roster.missing(range(self._num_ranks)))
 
     def frozen_ranks(self) -> list[int]:
         remote = [rank for ranks in list(self._roster.frozen.values()) for rank in ranks]
@@ -86,19 +97,35 @@ class MultiNodeExecutor(Executor):
         if missing := self._roster.missing(start.ranks):
             if time.monotonic() < start.deadline:
                 return False
-            how = f"waited {self._patience:g} seconds for its host {self._lost[missing[0]]} to return"
-            self.switchboard.post(Exited(missing[0], start.attempt, how))
+            lost = self._lost.get(missing[0])
+            awaited = f"its host {lost} to return" if lost else "its host to join"
+            self.switchboard.post(Exited(missing[0], start.attempt, f"waited {self._patience:g} seconds for {awaited}"))
             return True
-        self._attempts |= dict.fromkeys(start.ranks, start.attempt)
-        self._supervisor.start(self._addresses(self._own, start), start.program)
-        for connection, host in self._roster.hosts.items():
-            if addresses := self._addresses(host, start):
-                self._roster.send(connection, Start(addresses, start.program))
+        try:
+            self._launch(start)
+        except OSError as error:  # the route to a host has gone
+            self.switchboard.post(Exited(start.ranks[0], start.attempt, f"could not be started ({quote(error)})"))
         return True
 
+    def _launch(self, start: _PendingStart) -> None:
+        self._attempts |= dict.fromkeys(start.ranks, start.attempt)
+        hosts = {
+            connection: host for connection, host in self._roster.hosts.items() if set(host.ranks) & set(start.ranks)
+        }
+        # The head's own ranks need an address that their peers on other machines can reach.
+        machines = [host.ip for host in hosts.values() if not ipaddress.ip_address(host.ip).is_loopback]
+        own = structs.replace(self._own, ip=self._address_toward(machines[0] if machines else LOOPBACK))
+        self._supervisor.start(self._addresses(own, start), start.program)
+        for connection, host in hosts.items():
+            self._roster.send(connection, Start(self._addresses(host, start), start.program))
+
+    def _address_toward(self, peer: str) -> str:
+        return self._own.ip or source_address(peer)
+
     def _addresses(self, host: Host, start: _PendingStart) -> list[RankAddress]:
+        coordinator = tcp_endpoint(self._address_toward(host.ip), self._port)
         return [
-            RankAddress(rank, start.attempt, self.switchboard.endpoint, gpu, host.ip, keys=self._keys)
+            RankAddress(rank, start.attempt, coordinator, gpu, host.ip, keys=self._keys)
             for rank, gpu in zip(host.ranks, host.gpus, strict=True)
             if rank in start.ranks
         ]

@@ -1,5 +1,6 @@
 """One rank's process, as its parent sees it."""
 
+import fcntl
 import os
 import signal
 import subprocess
@@ -29,16 +30,33 @@ def defaults_for(address: RankAddress, ranks_on_host: int, shares_gpu: bool) -> 
     return defaults
 
 
+def _resume_when_closed(read_end: int, process_group: int) -> None:
+    """Have Linux send SIGCONT to a process group when the other end of this pipe closes.
+
+    A rank ends itself once its parent has gone. One that is stopped would never notice, and would keep its GPU.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -process_group)
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGCONT)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
 class RankProcess:
     def __init__(self, address: RankAddress, program: Program, environment: Mapping[str, str]) -> None:
-        # A fresh interpreter, unlike multiprocessing's, does not run the user's script again.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "dist_engine.executors.child", f"rank={address.rank}"],
-            env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            stdin=subprocess.PIPE,  # carries the orders, then closes when this process ends, however it ends
-            stdout=2,  # standard output is kept for results
-            start_new_session=True,  # a signal to our process group must not cut a stream short
-        )
+        # Nothing is ever written to this pipe. The rank only holds its end, to be woken when ours closes.
+        read_end, write_end = os.pipe()
+        self._lifeline = open(write_end, "wb")  # noqa: SIM115 - closed by `wait`
+        with open(read_end, "rb"):
+            # A fresh interpreter, unlike multiprocessing's, does not run the user's script again.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "dist_engine.executors.child", f"rank={address.rank}"],
+                env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.PIPE,  # carries the orders, then closes when this process ends, however it ends
+                stdout=2,  # standard output is kept for results
+                pass_fds=[read_end],
+                start_new_session=True,  # a signal to our process group must not cut a stream short
+            )
+            _resume_when_closed(read_end, self._process.pid)
         assert self._process.stdin
         self._pipe = self._process.stdin
         with suppress(BrokenPipeError):  # `wait` reports a process that ends this early
@@ -48,6 +66,7 @@ class RankProcess:
     def wait(self) -> tuple[str, bool]:
         """Block until the process has ended. Returns how it did, and whether that was a crash of its own."""
         status = self._process.wait()
+        self._lifeline.close()
         with suppress(BrokenPipeError):
             self._pipe.close()
         how = f"exited with status {status}"

@@ -53,6 +53,7 @@ class _Launch:
     """What one start of some ranks holds."""
 
     stopped: threading.Event = field(default_factory=threading.Event)
+    is_placed: bool = False
     groups: list[Any] = field(default_factory=list)
     actors: dict[int, Any] = field(default_factory=dict)
     thread: threading.Thread | None = None
@@ -116,6 +117,7 @@ class RayExecutor(Executor):
             self._place(launch, ranks, joint.size)
             for rank, actor in launch.actors.items():
                 locations[rank] = ray.get(self._first(launch, [actor.locate.remote()]))
+            launch.is_placed = True
             joint.placed.wait()
             runs = {self._run(actor, rank, joint): rank for rank, actor in launch.actors.items()}
             ended = self._first(launch, list(runs))
@@ -229,6 +231,9 @@ class RayExecutor(Executor):
         for rank in ranks:
             if rank in self._owners:
                 self._owners[rank].stopped.set()
+
+    def unplaced_ranks(self) -> set[int]:
+        return {rank for rank, launch in self._owners.items() if not launch.is_placed}
 
     def close(self) -> None:
         self.stop(list(self._owners))

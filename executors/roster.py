@@ -59,8 +59,9 @@ class Roster:
             ) from None
 
     def missing(self, ranks: Iterable[int]) -> list[int]:
-        """Those of the ranks that have no host now."""
-        present = {rank for host in (self._own, *self.hosts.values()) for rank in host.ranks}
+        """Those of the ranks that have no host now. Any thread may ask."""
+        hosts = [self._own, *self.hosts.copy().values()]
+        present = {rank for host in hosts for rank in host.ranks}
         return [rank for rank in ranks if rank not in present]
 
     def send(self, connection: bytes, message: ToAgent) -> bool:

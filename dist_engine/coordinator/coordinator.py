@@ -11,19 +11,16 @@ import msgspec
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.dispatcher import Dispatcher, TrackedRequest
-from dist_engine.coordinator.replicas import Fleet, Replica
+from dist_engine.coordinator.fleet import Fleet
+from dist_engine.coordinator.replicas import Replica
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.protocol import (
-    Checked,
+    Accepted,
     Failed,
-    Fetch,
     Output,
     Pong,
-    Progress,
-    Publish,
-    Ready,
-    Share,
+    Scheduled,
     Stepped,
     ToCoordinator,
     Vocabulary,
@@ -64,17 +61,18 @@ class Coordinator:
         self.fleet.first_startup.load()
 
     def await_ready(self, on_progress: Callable[[], None], vocabulary: Vocabulary | None = None) -> None:
-        self.fleet.vocabulary = vocabulary
         self.fleet.first_startup.extend_deadline()
         while not self.fleet.first_startup.all_ready:
             self._turn()
             on_progress()
+        self.fleet.begin_serving(vocabulary)
         self._dispatcher = Dispatcher(self._config, self.fleet, self._deliver)
         self._thread.start()
 
     def restart_with(self, config: EngineConfig) -> None:
-        """Replicas that restart from now on get this config."""
+        """Replicas that start from now on get this config, which the late ones have waited for."""
         self.fleet.program = _program(config)
+        self._switchboard.post(self.fleet.start_late_groups)
 
     @property
     def held(self) -> int:
@@ -156,13 +154,17 @@ class Coordinator:
             case Stepped(outputs):
                 self.fleet.on_step(replica, message)
                 self._dispatcher.on_outputs(replica, outputs)
-            case Pong(load):
-                self.fleet.on_pong(replica, load)
+            case Accepted(request_ids):
+                self._dispatcher.on_accepted(request_ids)
+            case Scheduled(request_ids):
+                self._dispatcher.on_scheduled(request_ids)
+            case Pong():
+                self.fleet.on_pong(rank, message)
             case Wake():
                 for other in self.fleet.replicas:
                     if other is not replica:
-                        self.fleet.send(other.ranks[0], message)
+                        self.fleet.send(other.leader, message)
             case Failed():
                 self.fleet.on_end(rank, message)
-            case Progress() | Share() | Publish() | Fetch() | Checked() | Ready():
+            case _:
                 self.fleet.on_startup_message(rank, message)

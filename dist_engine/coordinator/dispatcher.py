@@ -1,10 +1,11 @@
 """Keeps each request until it ends, so that it can carry on elsewhere when its replica dies.
 
-A request whose replica died twice in a row is a suspect: it may be the cause. Suspects run one at a time, on a replica
-that is quarantined for them. One new token clears a suspect. If the replica dies first, that request alone fails.
+A request that may have killed its replicas is a suspect. Suspects run one at a time, on a replica that is quarantined
+for them. One new token clears a suspect. If the replica dies first, that request alone fails.
 """
 
 import itertools
+import logging
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -14,14 +15,15 @@ import numpy as np
 from msgspec import structs
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.coordinator.replicas import Fleet, Replica, RestartGroup
+from dist_engine.coordinator.fleet import Fleet
+from dist_engine.coordinator.replicas import Replica, RestartGroup
 from dist_engine.coordinator.router import Router
+from dist_engine.coordinator.suspects import STRIKES_OF_THE_GUILTY, Suspicion
 from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
 
-_SUSPECT_AFTER = 2
-_GUILTY = f"This request's replica died {_SUSPECT_AFTER + 1} times, the last with no other request."
-# A request that got this much further did not cause its last death. Fewer tokens could be those lost in that death.
-_FORGIVEN_AFTER_TOKENS = 8
+log = logging.getLogger("dist_engine")
+
+_GUILTY = f"This request's replica died {STRIKES_OF_THE_GUILTY} times, the last with no other request."
 # `max_tokens` often stands for the whole context, so the router expects no more than this of a request.
 _MOST_EXPECTED_OUTPUT = 512
 # To route and encode more values than this at once would hold up the tokens of the running requests.
@@ -41,12 +43,13 @@ class TrackedRequest:
     request: NewRequest
     wanted_replica: int | None = None
     siblings: Siblings = field(default_factory=Siblings)
+    on_accepted: Callable[[], None] | None = None  # called once, when a replica has first queued it
     output: list[int] = field(default_factory=list)
-    deaths: int = 0
-    output_at_death: int = 0
+    suspicion: Suspicion = field(default_factory=Suspicion)
     # Where it runs. Its id there is new each time, so that tokens from before a move can be told apart.
     replica: Replica | None = None
     id_on_replica: int = 0
+    was_in_step: bool = False  # on that replica
     weight: int = 0
     arrived: float = field(default_factory=time.monotonic)
     held_since: float = 0.0
@@ -55,19 +58,13 @@ class TrackedRequest:
 
     @property
     def is_suspect(self) -> bool:
-        return self.deaths >= _SUSPECT_AFTER
-
-    def count_death(self) -> None:
-        if len(self.output) - self.output_at_death >= _FORGIVEN_AFTER_TOKENS:
-            self.deaths = 0
-        self.deaths += 1
-        self.output_at_death = len(self.output)
+        return self.suspicion.is_suspect
 
 
 class Dispatcher:
     def __init__(self, config: EngineConfig, fleet: Fleet, deliver: Callable[[list[Output]], None]) -> None:
         self._settings, self._fleet, self._deliver = config.settings, fleet, deliver
-        self._router = Router(config.dp, fleet.replicas[0].workers[0].kv_cache_tokens)
+        self._router = Router(config.dp, fleet.first_startup.first_ready.kv_cache_tokens)
         self._by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
         self._tracked: dict[int, TrackedRequest] = {}
         self.held: dict[int, TrackedRequest] = {}  # those on no replica
@@ -135,8 +132,8 @@ class Dispatcher:
         self._is_vacated = True
 
     def _abort_on(self, replica: Replica, ids: list[int]) -> None:
-        self._fleet.send(replica.ranks[0], Abort(ids))
-        self._fleet.ping(replica)  # its load is now another
+        self._fleet.send(replica.leader, Abort(ids))
+        self._fleet.ping(replica.leader)  # its load is now another
 
     def _requests_on(self, group: RestartGroup) -> list[TrackedRequest]:
         return [self._assigned[each] for replica in group.replicas for each in sorted(replica.requests)]
@@ -150,7 +147,7 @@ class Dispatcher:
             batches.setdefault(replica, []).append(request)
         for replica, batch in batches.items():
             replica.has_had_requests = True
-            self._fleet.send(replica.ranks[0], Submit(batch))
+            self._fleet.send(replica.leader, Submit(batch))
 
     def _mask(self, replicas: Iterable[Replica]) -> np.ndarray:
         mask = np.zeros(len(self._fleet.replicas), dtype=bool)
@@ -175,6 +172,7 @@ class Dispatcher:
             )
         replica = tracked.replica = self._fleet.replicas[index]
         tracked.id_on_replica = next(self._ids)
+        tracked.was_in_step = False
         replica.requests.add(tracked.id_on_replica)
         self._assigned[tracked.id_on_replica] = self.held.pop(request.request_id)
         return replica
@@ -207,6 +205,20 @@ class Dispatcher:
         del self._tracked[tracked.request.request_id]
         self.held.pop(tracked.request.request_id, None)
 
+    def on_accepted(self, ids_on_replica: list[int]) -> None:
+        for tracked in self._still_assigned(ids_on_replica):
+            if tracked.on_accepted:
+                tracked.on_accepted()
+                tracked.on_accepted = None
+
+    def on_scheduled(self, ids_on_replica: list[int]) -> None:
+        for tracked in self._still_assigned(ids_on_replica):
+            tracked.was_in_step = True
+
+    def _still_assigned(self, ids_on_replica: list[int]) -> list[TrackedRequest]:
+        """Leaves out probes, and the requests that have ended or moved since their replica spoke of them."""
+        return [self._assigned[request_id] for request_id in ids_on_replica if request_id in self._assigned]
+
     def on_outputs(self, replica: Replica, outputs: list[Output]) -> None:
         now, stats, wanted = time.monotonic(), replica.stats, []
         for output in outputs:
@@ -219,7 +231,7 @@ class Dispatcher:
                 tracked.first_token = now
                 stats.on_first_token(output, len(tracked.request.prompt), now - tracked.arrived)
             if tracked.is_suspect:
-                tracked.deaths = 0
+                tracked.suspicion.clear()
             stats.generation_tokens += len(output.tokens)
             tracked.output += output.tokens
             tracked.last_token = now
@@ -241,7 +253,7 @@ class Dispatcher:
         for replica in self._fleet.replicas:
             self._router.forget(replica.index)
             if replica.state == "ready":  # any other starts with an empty cache
-                self._fleet.send(replica.ranks[0], ResetPrefixCache())
+                self._fleet.send(replica.leader, ResetPrefixCache())
 
     def on_change(self, group: RestartGroup) -> None:
         """The group has died, or is ready again and so has no requests."""
@@ -249,13 +261,23 @@ class Dispatcher:
             self._quarantined = None
         for replica in group.replicas:
             self._router.rejoin(replica.index)
-            for tracked in [self._assigned[each] for each in sorted(replica.requests)]:
-                if tracked.is_suspect:
-                    self._fail([tracked], _GUILTY)
-                else:
-                    tracked.count_death()
-                    replica.stats.failovers += 1
-                    self._hold(tracked)
+        orphans = self._requests_on(group)
+        for tracked in orphans:
+            self._fail_over(tracked)
+        if suspects := sum(tracked.is_suspect and not tracked.suspicion.is_guilty for tracked in orphans):
+            log.warning("Requests that may have caused this, and now run one at a time: %d", suspects)
+
+    def _fail_over(self, tracked: TrackedRequest) -> None:
+        """Hold a request whose replica has died, unless it is found to be the cause."""
+        assert tracked.replica is not None
+        tracked.suspicion.count_death(tracked.was_in_step, len(tracked.output))
+        if tracked.suspicion.is_guilty:
+            self._fail([tracked], _GUILTY)
+            for other in self._tracked.values():
+                other.suspicion.deaths_in_queue = 0  # those deaths are explained
+        else:
+            tracked.replica.stats.failovers += 1
+            self._hold(tracked)
 
     def _expire_held(self) -> None:
         """While no replica is ready, each held request has --recovery-timeout of its own."""

@@ -38,6 +38,16 @@ class Startup:
     def all_ready(self) -> bool:
         return len(self.ready) == len(self.ranks)
 
+    @property
+    def shown_progress(self) -> Progress:
+        """The first rank's, which stands for all in the progress bar."""
+        return self.progress[self.ranks[0]]
+
+    @property
+    def first_ready(self) -> Ready:
+        """The first rank's report. Ranks that start together have caches of one size."""
+        return self.ready[self.ranks[0]]
+
     def extend_deadline(self) -> None:
         self.deadline = time.monotonic() + self._timeout
 
@@ -49,6 +59,7 @@ class Startup:
                 self._send(rank, LoadWeights())
 
     def begin_probe(self) -> None:
+        self.extend_deadline()
         self.progress = dict.fromkeys(self.ranks, Progress("running a first step"))
 
     def handle(self, rank: int, message: StartupMessage) -> None:

@@ -2,31 +2,46 @@
 
 
 class Watchdog:
-    """A replica owes an answer to every ping, and a step for as long as its scheduler holds requests.
+    """Each rank owes an answer to every ping, and the replica owes a step for as long as it holds requests.
 
-    A pong shows only that the step loop turns, so it pays the first debt and never the second. Time is counted in
+    A pong shows only that a rank's loop turns, so it pays the first debt and never the second. Time is counted in
     the coordinator's own ticks: if the front process is suspended, that is not held against the replica.
     """
 
-    def __init__(self, tick_seconds: float) -> None:
+    def __init__(self, ranks: range, tick_seconds: float) -> None:
+        self._ranks = ranks
         self._tick_seconds = tick_seconds
-        self.unanswered_pings = 0
-        self._ticks_without_answer = self._ticks_without_step = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self.unanswered_pings = dict.fromkeys(self._ranks, 0)
+        self._ticks_without_answer = dict.fromkeys(self._ranks, 0)
+        self._ticks_without_step = 0
         self._has_work = False
 
     @property
     def silent_seconds(self) -> float:
-        ticks = max(self._ticks_without_answer, self._ticks_without_step if self._has_work else 0)
+        ticks = max(self._ticks_without_answer.values())
+        if self._has_work:
+            ticks = max(ticks, self._ticks_without_step)
         return max(ticks - 1, 0) * self._tick_seconds  # the first tick can come right after the debt began
 
     def tick(self, has_work: bool) -> None:
-        self._ticks_without_answer += self.unanswered_pings > 0
-        self._ticks_without_step += has_work
+        for rank, unanswered in self.unanswered_pings.items():
+            if unanswered:
+                self._ticks_without_answer[rank] += 1
+        if has_work:
+            self._ticks_without_step += 1
         self._has_work = has_work
 
-    def on_pong(self) -> None:
-        self.unanswered_pings -= 1
-        self._ticks_without_answer = 0
+    def on_ping(self, rank: int) -> None:
+        self.unanswered_pings[rank] += 1
+
+    def on_pong(self, rank: int) -> None:
+        self.unanswered_pings[rank] -= 1
+        self._ticks_without_answer[rank] = 0
 
     def on_step(self) -> None:
-        self._ticks_without_answer = self._ticks_without_step = 0
+        """A step also counts as the leader's answer, since its ping can wait behind many requests."""
+        self._ticks_without_step = 0
+        self._ticks_without_answer[self._ranks[0]] = 0

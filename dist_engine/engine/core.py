@@ -8,11 +8,15 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from msgspec import structs
 
 from dist_engine import __version__
+from dist_engine.config.engine import EngineConfig
+from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.settings import Settings
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.dispatcher import Siblings, TrackedRequest
@@ -41,6 +45,15 @@ class _OpenChoice:
     waiting: list[TrackedRequest] = field(default_factory=list)
 
 
+def _config_files(config: EngineConfig) -> list[Path]:
+    """The configs of the model and its drafter, where those are folders. A commit on the hub cannot change."""
+    checkpoints = [config.files]
+    if config.speculation and config.speculation.files:
+        checkpoints.append(config.speculation.files)
+    paths = [Path(files.name, name) for files in checkpoints for name in ("config.json", "hf_quant_config.json")]
+    return [path for path in paths if path.is_file()]
+
+
 class Engine:
     """Every method may be called from any thread."""
 
@@ -58,10 +71,11 @@ class Engine:
             self._coordinator = Coordinator(self.config, executor, self._deliver, self._fail)
             cleanup.callback(self._coordinator.close)
             self._log_layout()
-            self._start(executor.shares_files)
-            cleanup.callback(self.intake.grammars.close)
+            with unchanged(partial(_config_files, config)):  # or new weights could be read with the old config
+                self._start(executor.shares_files)
+                cleanup.callback(self.intake.grammars.close)
             self._cleanup = cleanup.pop_all()
-        ready, longest = self.replicas[0].workers[0], self.config.max_model_len
+        ready, longest = self._coordinator.fleet.first_startup.first_ready, self.config.max_model_len
         self.kv_cache_tokens = tokens = ready.kv_cache_tokens
         log.info(
             f"KV cache: {tokens:,} tokens in each replica, {ready.kv_cache_bytes / 2**30:.2f} GiB on a rank. "
@@ -89,7 +103,7 @@ class Engine:
         coordinator.check()
         for note in dict.fromkeys(note for checked in startup.checked.values() for note in checked.notes):
             log.info("%s", note)
-        self.attention_backend = startup.checked[0].backend
+        self.attention_backend = startup.checked[startup.ranks[0]].backend
         log.info("Attention backend: %s, which passed every check on every rank", self.attention_backend)
         if download_here:  # once, and where no deadline runs
             config.files.weights(config.settings.load_format)
@@ -98,7 +112,8 @@ class Engine:
             bar.show("loading weights", 0)  # the ranks may be done with that before the tokenizer is read
             self.intake = Intake(config)
             coordinator.await_ready(
-                lambda: bar.show(startup.progress[0].phase, startup.progress[0].done), self.intake.grammars.vocabulary
+                lambda: bar.show(startup.shown_progress.phase, startup.shown_progress.done),
+                self.intake.grammars.vocabulary,
             )
         if config.fits_context_to_memory:
             self._limit_context(min(ready.max_model_len for ready in startup.ready.values()))
@@ -119,7 +134,7 @@ class Engine:
     @property
     def is_available(self) -> bool:
         """Whether a replica is ready or starting."""
-        return not self.failure and any(replica.state != "down" for replica in self.replicas)
+        return not self.failure and any(group.is_available for group in self._coordinator.fleet.groups)
 
     @property
     def open_choices(self) -> int:
@@ -136,9 +151,17 @@ class Engine:
             )
 
     def submit(
-        self, requests: list[TokenizedRequest], sink: Sink, tag: Any = None, replica: int | None = None
+        self,
+        requests: list[TokenizedRequest],
+        sink: Sink,
+        tag: Any = None,
+        replica: int | None = None,
+        on_accepted: Callable[[], None] | None = None,
     ) -> list[int]:
-        """Start every choice of every request. Deltas number them in that order. Returns their ids, for `abort`."""
+        """Start every choice of every request. Deltas number them in that order. Returns their ids, for `abort`.
+
+        `on_accepted` is called on the engine's thread when a replica has queued the first of them.
+        """
         self.check_process()
         opened: dict[int, _OpenChoice] = {}
         starting: list[TrackedRequest] = []
@@ -152,6 +175,8 @@ class Engine:
             else:
                 starting.append(first)
                 opened[first.request.request_id].waiting = others
+        if starting:
+            starting[0].on_accepted = on_accepted
         with self._lock:
             if self.failure:
                 raise EngineFailure(str(self.failure))

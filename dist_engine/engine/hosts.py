@@ -24,19 +24,27 @@ from dist_engine.executors.agent import Agent
 from dist_engine.executors.base import Executor, Program
 from dist_engine.executors.host_protocol import Host, cluster_keys
 from dist_engine.executors.multi_node import MultiNodeExecutor
-from dist_engine.executors.network import LOOPBACK, every_interface, interface_of, source_address, tcp_endpoint
+from dist_engine.executors.network import LOOPBACK, every_interface, interface_of, tcp_endpoint
 from dist_engine.executors.roster import Roster
 
 _LAYOUT = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 # The settings that are each host's own, beside the group "Hosts". For all others, the head's hold everywhere.
 _PER_HOST = ("model", "revision", "download_dir", "device", "device_ids", "startup_timeout")
-_SAMPLES, _SAMPLE_BYTES = 16, 4096
+# Of all of a model's weight files together. In a model of 8B that is a piece of every large matrix.
+_SAMPLES = 4096
+_SAMPLE_BYTES = 16 << 10
 _LOG_SECONDS = 30.0
+# Under --max-model-len auto the first replicas fix the length, so the others get this long to have a say in it.
+_AUTO_LENGTH_GRACE_SECONDS = 30.0
 
 
-def gather_hosts(config: EngineConfig, gpus: list[int | None], patience: float) -> tuple[EngineConfig, Executor]:
-    """As the head, whose own ranks run on `gpus`: wait until every rank has a host."""
-    settings, keys, own = config.settings, cluster_keys(), _this_host(config, gpus)
+def gather_hosts(
+    config: EngineConfig, gpus: list[int | None], patience: float, every_host: bool
+) -> tuple[EngineConfig, Executor]:
+    """As the head, whose own ranks run on `gpus`: wait for the hosts of one replica, or for `every_host`."""
+    settings = config.settings
+    keys = cluster_keys()
+    own = _this_host(config, gpus)
     name, port = head_address(settings)
     ip = _own_address(name)
     if not (settings.master_addr or settings.data_parallel_address):
@@ -44,14 +52,11 @@ def gather_hosts(config: EngineConfig, gpus: list[int | None], patience: float) 
     with ExitStack() as cleanup:
         roster = Roster(own, tcp_endpoint(ip or every_interface(), port), keys)
         cleanup.callback(roster.close)
-        _await_hosts(roster, settings, f"{name} port {port}")
-        if ip is None:
-            others = [host.ip for host in roster.hosts.values()]
-            ip = source_address(min(others, key=lambda each: ipaddress.ip_address(each).is_loopback))
+        _await_hosts(roster, config, f"{name} port {port}", every_host)
         if roster.facts["--device"] != config.device:
             config = resolve(settings, "cuda" if roster.facts["--device"] == "cuda" else "cpu")
-        log.info("All hosts have joined. NCCL and gloo cannot authenticate or encrypt, so keep their network private")
-        executor = MultiNodeExecutor(structs.replace(own, ip=ip), roster, patience)
+        log.info("NCCL and gloo cannot authenticate or encrypt, so keep the hosts' network private")
+        executor = MultiNodeExecutor(structs.replace(own, ip=ip or ""), roster, settings.ranks, patience)
         cleanup.pop_all()
     return config, executor
 
@@ -72,19 +77,31 @@ def _own_address(name: str) -> str | None:
     return str(address)
 
 
-def _await_hosts(roster: Roster, settings: Settings, where: str) -> None:
-    deadline, next_line = time.monotonic() + settings.startup_timeout, 0.0
+def _await_hosts(roster: Roster, config: EngineConfig, where: str, every_host: bool) -> None:
+    settings = config.settings
+    group_size = settings.ranks if every_host or config.lockstep else settings.replica_size
+    grace = min(_AUTO_LENGTH_GRACE_SECONDS, settings.startup_timeout) if config.fits_context_to_memory else 0.0
+    began = time.monotonic()
+    next_line = 0.0
     while missing := roster.missing(range(settings.ranks)):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - began
+        late_hosts = hosts_of(settings, missing)
+        incomplete_groups = {rank // group_size for rank in missing}
+        can_serve = len(incomplete_groups) < settings.ranks // group_size
+        if can_serve and waited >= grace:
+            log.info("Waiting on %s for %s, and starting the other replicas meanwhile", where, late_hosts)
+            return
+        if waited > settings.startup_timeout:
             raise Refusal(
-                f"No host joined for {hosts_of(settings, missing)} within {settings.spelled('startup_timeout')} "
+                f"No host joined for {late_hosts} within {settings.spelled('startup_timeout')} "
                 f"seconds. {roster.last_refusal}".rstrip(),
                 f"Run the same command there with --headless and its own rank, and check that it can reach {where}.",
             )
-        if time.monotonic() > next_line:
-            next_line = time.monotonic() + _LOG_SECONDS
-            log.info("Waiting on %s for %s", where, hosts_of(settings, missing))
+        if waited >= next_line:
+            next_line = waited + _LOG_SECONDS
+            log.info("Waiting on %s for %s", where, late_hosts)
         roster.turn()
+    log.info("All hosts have joined")
 
 
 def join_head(config: EngineConfig, gpus: list[int | None], rejoin: bool) -> None:
@@ -147,13 +164,18 @@ def _model_facts(files: ModelFiles, load_format: str) -> dict[str, str]:
 
 
 def _sampled_hash(paths: list[Path]) -> str:
-    """Of evenly spread pieces of each file, since to read them whole would take minutes."""
+    """Hash evenly spread pieces of the files, since to read them whole would take minutes.
+
+    This turns a host away before it loads anything. The exact test is the checksum of what its ranks then load.
+    """
     digest = hashlib.sha256()
+    samples_per_file = max(_SAMPLES // len(paths), 1)
     for path in paths:
         size = path.stat().st_size
         digest.update(b"%d" % size)
+        stride = max(size // samples_per_file, _SAMPLE_BYTES)
         with path.open("rb") as file:
-            for nth in range(_SAMPLES):
-                file.seek(size * nth // _SAMPLES)
+            for offset in range(0, size, stride):
+                file.seek(offset)
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:12]

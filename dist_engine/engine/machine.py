@@ -78,12 +78,15 @@ def pick_device(settings: Settings, gpus: int | None = None) -> DeviceType:
     return "cpu"
 
 
-def set_up(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig, Executor]:
-    """What must be undone once the executor is closed goes on `cleanup`."""
+def set_up(settings: Settings, cleanup: ExitStack, every_host: bool = False) -> tuple[EngineConfig, Executor]:
+    """What must be undone once the executor is closed goes on `cleanup`.
+
+    A head waits until one replica has its hosts, or with `every_host` until all have.
+    """
     if settings.headless:
         raise Refusal("--headless takes no requests, and only runs ranks for a head.", "Use it with dist-engine serve.")
     if spans_hosts(settings):
-        return gather_hosts(*_fit_to_this_host(settings), _patience(settings))
+        return gather_hosts(*_fit_to_this_host(settings), _patience(settings), every_host)
     if _wants_ray(settings):
         return _set_up_on_ray(settings, cleanup)
     config, gpus = _fit_to_this_host(settings)

@@ -1,8 +1,10 @@
 """Carries deltas from the engine's thread to readers on an event loop."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dist_engine.engine.core import Engine, Event
@@ -20,8 +22,12 @@ class _LoopSink:
     loop: asyncio.AbstractEventLoop
 
     def __call__(self, events: list[tuple["Stream", Event]]) -> None:
-        with suppress(RuntimeError):  # the loop is closed, and its readers are gone
-            self.loop.call_soon_threadsafe(_distribute, events)
+        _call_on(self.loop, _distribute, events)
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., None], *arguments: Any) -> None:
+    with suppress(RuntimeError):  # the loop is closed, and its readers are gone
+        loop.call_soon_threadsafe(function, *arguments)
 
 
 def _distribute(events: list[tuple["Stream", Event]]) -> None:
@@ -33,18 +39,42 @@ class Stream:
     """Runs requests while it is entered. Each turn gives one delta for each choice that has gained anything."""
 
     def __init__(self, engine: Engine, requests: list[TokenizedRequest], replica: int | None = None) -> None:
-        self._engine, self._requests, self._replica = engine, requests, replica
-        self._pending: dict[int, list[Delta]] = {}
-        self._backlog, self._unfinished = 0, sum(request.params.n for request in requests)
+        self._engine = engine
+        self._requests = requests
+        self._replica = replica
+        self._ids: list[int] = []
+        self._is_accepted = False
+        self._pending: dict[int, list[Delta]] = {}  # by choice
+        self._backlog = 0  # tokens in those deltas
+        self._unfinished = sum(request.params.n for request in requests)
         self._error: EngineError | None = None
-        self._news, self._ids = asyncio.Event(), list[int]()
+        self._news = asyncio.Event()
 
     def __enter__(self) -> "Stream":
-        self._ids = self._engine.submit(self._requests, _LoopSink(asyncio.get_running_loop()), self, self._replica)
+        loop = asyncio.get_running_loop()
+        on_accepted = partial(_call_on, loop, self._note_accepted)
+        self._ids = self._engine.submit(self._requests, _LoopSink(loop), self, self._replica, on_accepted)
         return self
 
     def __exit__(self, *_: Any) -> None:
         self._engine.abort(self._ids)
+
+    def _note_accepted(self) -> None:
+        self._is_accepted = True
+        self._news.set()
+
+    async def wait_until_accepted(self) -> None:
+        """Return once a replica has taken the requests. Raises the error that ends them before that."""
+        while not (self._is_accepted or self._pending or self._error):
+            self._news.clear()
+            await self._news.wait()
+        if self._is_accepted:
+            return
+        if self._error:
+            raise self._error
+        for deltas in self._pending.values():
+            if deltas[-1].error:
+                raise deltas[-1].error
 
     def put(self, event: Event) -> None:
         if isinstance(event, EngineError):

@@ -85,7 +85,7 @@ def check_layout(settings: Settings) -> Findings:
 
 
 def _run(settings: Settings, findings: Findings, cleanup: ExitStack) -> None:
-    config, executor = set_up(without_weights(settings), cleanup)
+    config, executor = set_up(without_weights(settings), cleanup, every_host=True)
     config = structs.replace(config, settings=settings)  # so that the ranks' notes are those of a real start
     news: queue.SimpleQueue[list[Output] | EngineError] = queue.SimpleQueue()
     coordinator, short = Coordinator(config, executor, news.put, news.put), shortened(config)

@@ -6,7 +6,19 @@ import msgspec
 import zmq
 
 from dist_engine.executors.channels import RankSockets
-from dist_engine.protocol import Fetch, Fetched, Gathered, Masks, Publish, SchedulerOutput, Share, ToCoordinator, ToRank
+from dist_engine.protocol import (
+    Fetch,
+    Fetched,
+    Gathered,
+    Masks,
+    Ping,
+    Pong,
+    Publish,
+    SchedulerOutput,
+    Share,
+    ToCoordinator,
+    ToRank,
+)
 
 T = TypeVar("T")
 _encode = msgspec.msgpack.encode
@@ -55,6 +67,9 @@ class Link:
         else:
             self._inbox, endpoint = self._sockets.open_inbox()
             self.publish(f"inbox {self.rank}", endpoint.encode())
+            self._poller = zmq.Poller()
+            self._poller.register(self._inbox, zmq.POLLIN)
+            self._poller.register(self._coordinator, zmq.POLLIN)
 
     def to_own_stage(self, message: SchedulerOutput | Masks) -> None:
         _send_to_all(self._followers[: self._stage_size - 1], message)
@@ -63,7 +78,15 @@ class Link:
         _send_to_all(self._followers[self._stage_size - 1 :][::-1], step)  # the first stage needs it first
 
     def from_leader(self, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self._inbox.recv(), type=kind)
+        """As a follower: wait for the leader's next message, and answer the coordinator's pings meanwhile."""
+        while True:
+            readable = dict(self._poller.poll())
+            if self._coordinator in readable:
+                ping = self.receive()
+                assert isinstance(ping, Ping)
+                self.send(Pong())
+            if self._inbox in readable:
+                return msgspec.msgpack.decode(self._inbox.recv(), type=kind)
 
 
 def _send_to_all(followers: list[zmq.Socket], message: SchedulerOutput | Masks) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -20,6 +21,7 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
@@ -100,13 +102,7 @@ def serve(
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)
 
-    _fetch_weights(link, config, config.files)
-    if has_drafter(config, rank) and config.speculation and config.speculation.files:
-        _fetch_weights(link, config, config.speculation.files)
-    report = phase(link, "loading weights")
-    worker = Worker(config, rank, groups, device, proven.attention.backend)
-    link.gather(True, bool)  # no collective may wait for another host's download
-    load(worker, report)
+    worker = _load_worker(link, config, proven, load)
     slabs = _prepare_cache(link, config, worker)
     longest = longest_request(config, slabs)
     ready = Ready(
@@ -119,6 +115,7 @@ def serve(
         kv_cache_groups=group_capacities(config, slabs, longest),
         max_model_len=longest,
         graphs=worker.runner.num_decode_graphs,
+        weights_checksum=_weights_checksum(worker),
     )
     speculator = _speculator(config, worker) if config.speculation and rank.in_last_stage else None
     link.join_replica(rank.replica_ranks, rank.tp)
@@ -130,6 +127,34 @@ def serve(
             scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
             Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
         follow(link, worker, samples=rank.in_last_stage)
+
+
+def _load_worker(
+    link: Link, config: EngineConfig, proven: Proven, load: Callable[[Worker, Callable[[float], None]], None]
+) -> Worker:
+    rank = ParallelRank.of(config, link.rank)
+    checkpoints = [config.files]
+    if has_drafter(config, rank) and config.speculation and config.speculation.files:
+        checkpoints.append(config.speculation.files)
+    for files in checkpoints:
+        _fetch_weights(link, config, files)
+
+    def weight_files() -> list[Path]:
+        return [path for files in checkpoints for path in files.weights(config.settings.load_format)]
+
+    with unchanged(weight_files):
+        report = phase(link, "loading weights")
+        worker = Worker(config, rank, proven.groups, proven.device, proven.attention.backend)
+        # No collective may wait for another host's download. This also makes the ranks' watches on the files overlap.
+        link.gather(True, bool)
+        load(worker, report)
+    return worker
+
+
+def _weights_checksum(worker: Worker) -> str | None:
+    """The model's checksum, and then its drafter's."""
+    checksums = [graphed.model.context.weights.checksum for graphed in worker.runner.models]
+    return "+".join(filter(None, checksums)) or None
 
 
 def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:

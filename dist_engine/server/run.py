@@ -26,6 +26,7 @@ from dist_engine.server.app import build_app
 from dist_engine.server.connections import Acceptor
 from dist_engine.server.guards import OPEN_PATHS, Traffic
 from dist_engine.server.metrics import Activity
+from dist_engine.server.sending import request_log
 
 _TICK_SECONDS, _LOG_SECONDS = 0.1, 10.0
 # File descriptors that connections leave free: for the front process itself, and to restart each rank.
@@ -102,6 +103,7 @@ class _Server(uvicorn.Server):
         self._engine, self._http, self._traffic = api.engine, http, Traffic()
         self._drain_until = float("inf")
         start_log("uvicorn")
+        request_log.setLevel(logging.DEBUG if http.enable_log_requests else logging.INFO)
         _hide_from_access_log({*OPEN_PATHS, *(http.disable_access_log_for_endpoints or ())}, http.root_path)
         config = uvicorn.Config(
             build_app(api, http, self._traffic),

@@ -1,19 +1,23 @@
 """Sends replies over HTTP, a slice at a time, and ends a request whose client has gone."""
 
 import asyncio
+import logging
 from collections.abc import Iterable, Iterator, Mapping
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from dist_engine.engine.console import log
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError
 from dist_engine.server.bodies import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.reply import Reply
+
+# At the level DEBUG, which --enable-log-requests sets, its lines may quote requests.
+request_log = logging.getLogger("dist_engine.requests")
 
 REQUEST_ID = "request_id"  # in a request's scope
 # Writing this much takes a few milliseconds at most. Then other requests get their turn on the event loop.
@@ -50,11 +54,14 @@ def error_response(scope: Scope, cause: EngineError) -> Response:
 
 
 def _logged(scope: Scope, cause: EngineError) -> ApiError:
+    """Log an error. The reason for a 4xx can quote the request, so it is left out unless requests are logged."""
     error = ApiError.of(cause)
-    if error.status != _CLIENT_GONE:
-        # All three can hold a client's text. `repr` keeps that on one line, and away from the terminal.
-        path, request_id, reason = scope["path"][:200], scope[REQUEST_ID], str(error)[:1000]
-        log.warning("%d for %r, request %r: %r", error.status, path, request_id, reason)
+    if error.status == _CLIENT_GONE:
+        return error
+    shows_reason = error.status >= 500 or request_log.isEnabledFor(logging.DEBUG)
+    reason = str(error)[:1000] if shows_reason else error.code or HTTPStatus(error.status).phrase
+    # All three can hold a client's text. `repr` keeps that on one line, and away from the terminal.
+    request_log.warning("%d for %r, request %r: %r", error.status, scope["path"][:200], scope[REQUEST_ID], reason)
     return error
 
 
@@ -116,6 +123,7 @@ class ReplyResponse(Response):
 
     async def _write_events(self, scope: Scope) -> None:
         reply = self._reply
+        await self._stream.wait_until_accepted()  # until then the status can be 503, on which a gateway retries
         await self._write(self._framed(reply.first_events()))
         await self._flush()
         try:

@@ -35,7 +35,8 @@ class Faulty(TorchBackend):
             time.sleep(0.01)  # as if on a GPU: a reply lasts long enough to be hit, and costs little CPU time
             if KILLS in batch.host_query_lens:
                 os.kill(os.getpid(), signal.SIGKILL)
-            if RAISES in batch.host_query_lens or _is_on("no steps"):
+            no_batch = _is_on("no batches") and len(batch.host_query_lens) > 1
+            if RAISES in batch.host_query_lens or _is_on("no steps") or no_batch:
                 raise RuntimeError("an illegal memory access was encountered")
         return super().plan(batch)
 

@@ -1,0 +1,320 @@
+"""The replicas' lives: start, health, death, and restart with back-off."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Sequence
+
+import msgspec
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.coordinator.replicas import Replica, RestartGroup
+from dist_engine.coordinator.startup import Startup
+from dist_engine.coordinator.watchdog import Watchdog
+from dist_engine.coordinator.weights import ServedWeights
+from dist_engine.errors import EngineError, EngineFailure, Refusal
+from dist_engine.executors.base import Executor, Exited, Program
+from dist_engine.executors.host_protocol import name_ranks
+from dist_engine.protocol import (
+    Failed,
+    Load,
+    NewRequest,
+    Ping,
+    Pong,
+    Sampling,
+    StartupMessage,
+    Stepped,
+    Submit,
+    ToRank,
+    Vocabulary,
+)
+
+log = logging.getLogger("dist_engine")
+
+# A rank that is killed makes its peers raise, and their reports can come before the news of its exit.
+_CAUSE_SECONDS = 0.2
+_FIRST_BACKOFF = 0.25
+_LONGEST_BACKOFF = 30.0
+# A replica that crashes this soon after its start, having had no request, is in a crash loop.
+_CRASH_LOOP_SECONDS = 30.0
+_TICK_SECONDS = 0.25
+# New requests avoid a replica that has been silent this long.
+_SILENT_SECONDS = 1.5
+
+
+class Fleet:
+    """Raises from any method when the engine cannot go on. Collects in `changed` the groups that died or recovered.
+
+    The groups that have their hosts at the outset share `first_startup`, in which any failure ends the engine.
+    The others are late. Each starts by itself once it has its hosts, as a group that has died does.
+    """
+
+    def __init__(self, config: EngineConfig, executor: Executor, program: Program) -> None:
+        self._config = config
+        self._settings = config.settings
+        self._executor = executor
+        self.program = program
+        self._tick_seconds = min(_TICK_SECONDS, self._settings.stall_timeout / 4)
+        self._next_tick = 0.0
+        self._weights = ServedWeights(config)
+        self._vocabulary: Vocabulary | None = None
+        self._is_serving = False
+        self._probe_ids = itertools.count(-1, -1)
+        self.changed: list[RestartGroup] = []
+
+        self.replicas = [self._new_replica(index) for index in range(config.dp)]
+        if config.lockstep:
+            self.groups = [RestartGroup(self.replicas)]
+        else:
+            self.groups = [RestartGroup([replica]) for replica in self.replicas]
+
+        unplaced = executor.unplaced_ranks()
+        on_time = [group for group in self.groups if unplaced.isdisjoint(group.ranks)] or self.groups
+        self.first_startup = self._new_startup([rank for group in on_time for rank in group.ranks])
+        for group in on_time:
+            group.startup = self.first_startup
+        self._late = [group for group in self.groups if group.startup is None]
+        for group in self._late:
+            group.enter("waiting")
+
+    def _new_replica(self, index: int) -> Replica:
+        size = self._settings.replica_size
+        ranks = range(index * size, (index + 1) * size)
+        return Replica(index, ranks, Watchdog(ranks, self._tick_seconds))
+
+    def _new_startup(self, ranks: Sequence[int]) -> Startup:
+        return Startup(ranks, self.send, self._settings.startup_timeout)
+
+    def replica_of(self, rank: int) -> Replica:
+        return self.replicas[rank // self._settings.replica_size]
+
+    def group_of(self, replica: Replica) -> RestartGroup:
+        return self.groups[0 if self._config.lockstep else replica.index]
+
+    def responsive(self) -> list[RestartGroup]:
+        """The ready groups that are not silent. If all are, all: their steps may simply be long."""
+        ready = [group for group in self.groups if group.state == "ready"]
+        return [group for group in ready if group.silent_seconds < _SILENT_SECONDS] or ready
+
+    def send(self, rank: int, message: ToRank) -> None:
+        self._executor.switchboard.send(rank, self.replica_of(rank).attempt, msgspec.msgpack.encode(message))
+
+    def ping(self, rank: int) -> None:
+        self.replica_of(rank).watchdog.on_ping(rank)
+        self.send(rank, Ping())
+
+    def probe(self, group: RestartGroup) -> None:
+        """Run a request of one token. Its end proves that every rank steps, and has done all that came before."""
+        for replica in group.replicas:
+            replica.probe = next(self._probe_ids)
+            self.send(replica.leader, Submit([NewRequest(replica.probe, [0], Sampling(max_tokens=1))]))
+
+    # Starting.
+
+    def start(self) -> None:
+        self.first_startup.extend_deadline()
+        self._executor.start(self.first_startup.ranks, 0, self.program)
+        if not self._config.fits_context_to_memory:  # or the late groups need the length that this start finds
+            self.start_late_groups()
+
+    def start_late_groups(self) -> None:
+        while self._late:
+            self._start_group(self._late.pop(0))
+
+    def stop(self) -> None:
+        self._executor.stop(range(self._settings.ranks))
+        for group in self.groups:
+            group.enter("dead")
+
+    def _start_group(self, group: RestartGroup) -> None:
+        group.startup = self._new_startup(group.ranks)
+        self._executor.start(group.ranks, group.replicas[0].attempt, self.program)
+        self._track_hosts(group, group.startup)
+
+    def _track_hosts(self, group: RestartGroup, startup: Startup) -> None:
+        lacks_host = not self._executor.unplaced_ranks().isdisjoint(group.ranks)
+        if group.lacks_host and not lacks_host:
+            startup.extend_deadline()  # the wait must not use up the ranks' time
+        group.lacks_host = lacks_host
+        group.enter("waiting" if lacks_host else "starting")
+
+    def on_startup_message(self, rank: int, message: StartupMessage) -> None:
+        group = self.group_of(self.replica_of(rank))
+        startup = group.startup
+        assert startup is not None
+        startup.handle(rank, message)
+        if startup is self.first_startup:  # the engine takes that one through its stages
+            return
+        startup.load()
+        if startup.all_ready and self._is_serving:
+            self._admit(group, startup)
+        elif startup.all_ready:
+            startup.deadline = math.inf  # it waits for `begin_serving`
+
+    def begin_serving(self, vocabulary: Vocabulary | None) -> None:
+        """Call once the first start-up is complete. Its weights are the ones that the engine serves from now on."""
+        self._weights.check(self.first_startup.ready)
+        self._vocabulary = vocabulary
+        self._is_serving = True
+        for group in self.groups:
+            if group.startup is self.first_startup:
+                self._send_vocabulary(group)
+                self._become_ready(group, self.first_startup)
+            elif group.startup and group.startup.all_ready:
+                self._admit(group, group.startup)
+
+    def _admit(self, group: RestartGroup, startup: Startup) -> None:
+        """Test a group that has loaded. It becomes ready when it has run its probe."""
+        try:
+            self._weights.check(startup.ready)
+        except Refusal as refusal:
+            self._on_death(group, refusal, crashed=False)
+            return
+        self._send_vocabulary(group)
+        # A replica that cannot step must not get a user's request, and cast the blame on it.
+        startup.begin_probe()
+        self.probe(group)
+
+    def _send_vocabulary(self, group: RestartGroup) -> None:
+        """Before any request, since a leader takes seconds to learn it."""
+        if self._vocabulary:
+            for replica in group.replicas:
+                self.send(replica.leader, self._vocabulary)
+
+    def _become_ready(self, group: RestartGroup, startup: Startup) -> None:
+        if group.reported:
+            return
+        group.startup = None
+        group.due = math.inf
+        group.ready_since = time.monotonic()
+        for replica in group.replicas:
+            replica.workers = [startup.ready[rank] for rank in replica.ranks]
+            replica.watchdog.reset()  # a ping that was sent meanwhile is lost
+        group.enter("ready")
+        if startup is not self.first_startup:
+            log.info("%s passed the checks and is ready", group.name)
+        self.changed.append(group)
+
+    # Health.
+
+    def on_step(self, replica: Replica, step: Stepped) -> None:
+        replica.watchdog.on_step()
+        self._on_load(replica, step.load)
+        if replica.probe is not None and any(output.request_id == replica.probe for output in step.outputs):
+            replica.probe = None
+            group = self.group_of(replica)
+            if group.startup and not group.is_probing:
+                self._become_ready(group, group.startup)
+
+    def on_pong(self, rank: int, pong: Pong) -> None:
+        replica = self.replica_of(rank)
+        replica.watchdog.on_pong(rank)
+        if pong.load is not None:
+            self._on_load(replica, pong.load)
+
+    def _on_load(self, replica: Replica, load: Load) -> None:
+        replica.stats.on_load(replica.load, load)
+        replica.load = load
+
+    @property
+    def deadline(self) -> float:
+        """When `keep_time` has something to do."""
+        return min(self._next_tick, *(group.deadline for group in self.groups))
+
+    def keep_time(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_tick:
+            self._next_tick = now + self._tick_seconds
+            for group in self.groups:
+                if group.state == "ready":
+                    self._check_health(group)
+                elif group.startup and not group.reported:
+                    self._track_hosts(group, group.startup)
+        for group in self.groups:
+            if now >= group.deadline:
+                self._on_deadline(group)
+
+    def _on_deadline(self, group: RestartGroup) -> None:
+        if group.reported:
+            self._on_death(group, group.reported, crashed=True)
+        elif group.startup:
+            limit = self._settings.spelled("startup_timeout")
+            laggards = group.startup.laggards(self._executor.frozen_ranks())
+            cause = EngineFailure(f"Start-up made no progress within {limit} seconds, waiting for {laggards}.")
+            self._on_death(group, cause, crashed=False)
+        else:
+            for replica in group.replicas:
+                replica.stats.restarts += 1
+            self._start_group(group)
+
+    def _check_health(self, group: RestartGroup) -> None:
+        for replica in group.replicas:
+            replica.watchdog.tick(has_work=replica.load.running + replica.load.waiting > 0)
+            for rank in replica.ranks:
+                if not replica.watchdog.unanswered_pings[rank]:
+                    self.ping(rank)
+        if group.silent_seconds >= self._settings.stall_timeout:
+            self._on_death(group, self._stall_of(group), crashed=False)
+
+    def _stall_of(self, group: RestartGroup) -> EngineFailure:
+        limit = self._settings.spelled("stall_timeout")
+        sentences = [f"{group.name} ({name_ranks(group.ranks)}) finished no step within {limit} seconds."]
+        sentences += [f"Rank {rank} is stopped." for rank in self._executor.frozen_ranks() if rank in group.ranks]
+        return EngineFailure(" ".join(sentences))
+
+    # Deaths.
+
+    def on_end(self, rank: int, news: Exited | Failed) -> None:
+        group = self.group_of(self.replica_of(rank))
+        phase = group.startup.progress[rank].phase if group.startup else "serving"
+        if news.refusal:
+            self._on_death(group, Refusal(news.how if isinstance(news, Exited) else news.message), crashed=True)
+        elif isinstance(news, Exited):
+            self._on_death(group, EngineFailure(f"Rank {rank} {news.how} while {phase}."), news.crashed)
+        elif not group.reported:
+            group.reported = EngineFailure(f"Rank {rank} failed while {phase}:\n{news.message}")
+            group.due = time.monotonic() + _CAUSE_SECONDS
+            group.enter("failing")
+
+    def _on_death(self, group: RestartGroup, cause: EngineError, crashed: bool) -> None:
+        """`crashed` says that a rank ended by itself, and was not killed from outside."""
+        if group.startup is self.first_startup or not self._executor.can_restart:
+            raise cause
+        self._executor.stop(group.ranks)
+        crash_loop = (
+            crashed
+            and time.monotonic() - group.ready_since < _CRASH_LOOP_SECONDS
+            and not any(replica.has_had_requests for replica in group.replicas)  # or one of those may be the cause
+        )
+        if not (group.startup or crash_loop):
+            group.failures.clear()
+        group.failures.append(cause)
+        group.startup = None
+        group.reported = None
+        for replica in group.replicas:
+            replica.begin_next_attempt(cause)
+        if len(group.failures) <= self._settings.max_restarts:
+            self._schedule_restart(group, cause)
+        else:
+            self._mark_down(group, cause)
+        self.changed.append(group)
+
+    def _schedule_restart(self, group: RestartGroup, cause: EngineError) -> None:
+        doublings = min(len(group.failures) - 1, 16)
+        backoff = min(_FIRST_BACKOFF * 2**doublings, _LONGEST_BACKOFF)
+        group.enter("dead")
+        group.due = time.monotonic() + backoff
+        log.warning("%s\n%s will restart in %g s", cause, group.name, backoff)
+
+    def _mark_down(self, group: RestartGroup, cause: EngineError) -> None:
+        max_restarts = self._settings.max_restarts
+        limit = self._settings.spelled("max_restarts")
+        del group.failures[max_restarts + 1 :]  # the retries have no end
+        group.enter("down")
+        if all(other.state == "down" for other in self.groups):
+            story = f"{group.name} did not recover in {limit} tries.\nThe first cause: {group.failures[0]}"
+            raise EngineFailure(f"{story}\nThe last: {cause}") if max_restarts else cause
+        group.due = time.monotonic() + _LONGEST_BACKOFF if max_restarts else math.inf
+        retry = f"is tried again in {_LONGEST_BACKOFF:g} s" if max_restarts else "stays so"
+        log.error("%s\n%s is down (%s), and %s. The others serve on", cause, group.name, limit, retry)

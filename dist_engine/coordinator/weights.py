@@ -1,0 +1,30 @@
+"""Keeps all replicas on the weights that the engine started with."""
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.errors import Refusal
+from dist_engine.protocol import Ready
+
+
+class ServedWeights:
+    """Ranks at the same place in their replicas hold the same shard. The first to load it sets its checksum."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        # Under expert parallelism across replicas, every rank holds experts of its own.
+        self._num_shards = config.settings.ranks if config.lockstep else config.settings.replica_size
+        self._checksums: dict[int, str | None] = {}
+        self._source = repr(config.files.name)
+        drafter = config.speculation.files if config.speculation else None
+        if drafter and drafter != config.files:
+            self._source += f" or of its drafter {drafter.name!r}"
+
+    def check(self, loaded: dict[int, Ready]) -> None:
+        """Raises `Refusal` if any of these ranks has loaded other weights."""
+        for rank, ready in sorted(loaded.items()):
+            served = self._checksums.setdefault(rank % self._num_shards, ready.weights_checksum)
+            if ready.weights_checksum != served:
+                raise Refusal(
+                    f"Rank {rank} on {ready.host} loaded other weights than the engine serves: their checksum is "
+                    f"{ready.weights_checksum}, and not {served}. The weights of {self._source} have changed, or "
+                    "that host's copy differs.",
+                    "Put the served weights back. To serve new ones, give them to every host and restart the engine.",
+                )
