@@ -1,21 +1,20 @@
 """dist-engine generate"""
 
 import json
-import sys
 from argparse import Namespace
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import BinaryIO
 
 import msgspec
 
 from dist_engine.cli import results
 from dist_engine.cli.flags import Parser, add_serve_flags, given_values
-from dist_engine.cli.results import Earlier, Json, ResultWriter
+from dist_engine.cli.output import ResultWriter, open_output, refuse_earlier_results
+from dist_engine.cli.results import Earlier, Json, SideFiles
 from dist_engine.cli.signals import postponed
 from dist_engine.config.server import ApiSettings
 from dist_engine.config.settings import Settings
-from dist_engine.errors import Refusal, quote
+from dist_engine.errors import Refusal
 
 
 def add_flags(parser: Parser) -> None:
@@ -27,9 +26,11 @@ def add_flags(parser: Parser) -> None:
         "-i", "--input-file", "--input", metavar="FILE", help="JSON Lines of prompts or requests. - is standard input."
     )
     group.add_argument("-o", "--output-file", "--output", metavar="FILE", help="Default: standard output.")
-    group.add_argument(
+    existing = group.add_mutually_exclusive_group()
+    existing.add_argument(
         "--resume", action="store_true", help="Keep the results that the output file holds, and run the other lines."
     )
+    existing.add_argument("--overwrite", action="store_true", help="Replace an output file that is not empty.")
     group.add_argument("--max-tokens", type=int, metavar="N", help="For requests that give none.")
     group.add_argument("--temperature", type=float, metavar="N", help="For requests that give none.")
     add_serve_flags(parser, (Settings, ApiSettings))
@@ -37,42 +38,52 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> int:
     values = given_values(arguments)
-    settings, api_settings = Settings.of(values), ApiSettings.of(values)
-    defaults = {
-        name: value for name in ("max_tokens", "temperature") if (value := getattr(arguments, name)) is not None
-    }
-    prompts = [json.dumps(text).encode() for text in arguments.prompt or ()]
-    lines = dict(enumerate(prompts, start=1)) if prompts else _read_input(arguments.input_file)
+    settings = Settings.of(values)
+    api_settings = ApiSettings.of(values)
+    given = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
+    defaults = {name: value for name, value in given.items() if value is not None}
+    if arguments.prompt:
+        lines = {number: json.dumps(text).encode() for number, text in enumerate(arguments.prompt, start=1)}
+    else:
+        lines = _read_input(arguments.input_file)
     digests = {number: results.digest(line, defaults) for number, line in lines.items()}
-    target = _target(arguments)
-    earlier = Earlier({}, [])
-    if arguments.resume:
-        if prompts or target is None or (target.exists() and not target.is_file()):
-            raise Refusal("--resume needs an --input-file, and an --output-file that is a regular file.")
-        earlier = results.read_earlier(target, lines, digests, (*api_settings.served_model_name, settings.model)[0])
-        _log_resumption(earlier, target, len(lines))
-    left = {number: line for number, line in lines.items() if number not in earlier.kept}
 
     def encode(number: int, result: Json) -> bytes:
-        if prompts:
+        if arguments.prompt:
             return result["choices"][0]["text"].encode() if "choices" in result else b""
         return results.encode(result, digests[number])
 
-    from dist_engine.engine.core import Engine
-    from dist_engine.server.api import Api
-    from dist_engine.server.batch import Batch, unfinished_result
-
     with ExitStack() as stack:
-        output = stack.enter_context(_open_output(target))
-        writer = ResultWriter(output.fileno(), f"--output-file {target}" if target else "Standard output", lines)
+        output = stack.enter_context(open_output(arguments.output_file, arguments.input_file))
+        earlier = Earlier()
+        if arguments.resume:
+            if arguments.prompt or output.file is None:
+                raise Refusal("--resume needs an --input-file, and an --output-file that is a regular file.")
+            model_name = (*api_settings.served_model_name, settings.model)[0]
+            earlier = results.read_earlier(output.file, lines, digests, model_name)
+            _log_resumption(earlier, output.file, len(lines))
+        elif output.file and not arguments.overwrite:
+            refuse_earlier_results(output.file)
+
+        from dist_engine.engine.core import Engine
+        from dist_engine.server.api import Api
+        from dist_engine.server.batch import Batch, unfinished_result
+
+        writer = ResultWriter(output, lines, resumable=not arguments.prompt)
+        left = {number: line for number, line in lines.items() if number not in earlier.kept}
         batch = None
         if left or not earlier.kept:
-            api = Api(stack.enter_context(closing(Engine(settings, offline=True))), api_settings)
+            engine = stack.enter_context(closing(Engine(settings, offline=True)))
+            api = Api(engine, api_settings)
             batch = Batch(api, defaults, lambda number, result: writer.add(number, encode(number, result)))
+
+        # The output changes only from here on, so an engine that refuses to start leaves it alone.
         stack.enter_context(postponed(batch.stop if batch else lambda: None))
         stack.callback(writer.close, lambda number: encode(number, unfinished_result(number, lines[number])))
-        if target and target.is_file():
-            writer.start_file(target, earlier)  # only now, so that a refusal leaves an earlier result alone
+        if arguments.resume:
+            writer.start_from(earlier)
+        else:
+            writer.start_empty()
         if batch:
             batch.run(left)
     return 1 if batch and batch.failures else 0
@@ -90,27 +101,12 @@ def _read_input(path: str) -> dict[int, bytes]:
     return lines
 
 
-def _target(arguments: Namespace) -> Path | None:
-    if arguments.output_file in (None, "-"):
-        return None
-    target, source = Path(arguments.output_file).expanduser(), arguments.input_file
-    if source and Path(source).expanduser().resolve() in (target.resolve(), results.journal_of(target)):
-        raise Refusal(f"--output-file {arguments.output_file} is the input file, or would replace it.")
-    return target
-
-
-def _open_output(target: Path | None) -> AbstractContextManager[BinaryIO]:
-    try:
-        return target.open("ab") if target else nullcontext(sys.stdout.buffer)
-    except OSError as error:
-        raise Refusal(f"--output-file {target} cannot be written. {quote(error)}") from None
-
-
-def _log_resumption(earlier: Earlier, target: Path, total: int) -> None:
+def _log_resumption(earlier: Earlier, output: Path, total: int) -> None:
     from dist_engine.engine.console import log
 
     log.info("Resuming: %d of %d lines are done", len(earlier.kept), total)
     if earlier.by_position:
-        log.warning("An earlier version wrote %s, so its results are matched to the lines by position alone", target)
+        log.warning("An earlier version wrote %s, so its results are matched to the lines by position alone", output)
     if earlier.outdated:
-        log.warning("%d results answer no line of this input, and go to %s.outdated", len(earlier.outdated), target)
+        outdated = SideFiles.of(output).outdated
+        log.warning("%d results answer no line of this input, and go to %s", len(earlier.outdated), outdated)

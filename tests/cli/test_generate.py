@@ -27,9 +27,8 @@ LINES = [
 def test_results_come_in_order_and_a_bad_line_stops_no_other(tiny, tmp_path):
     (tmp_path / "in").write_text("\n".join(LINES))
     (tmp_path / "out").write_text("an earlier result\n")
-    done = run_command(
-        "generate", tiny(), "-i", tmp_path / "in", "-o", tmp_path / "out", "--max-tokens", 1, "--device", "cpu"
-    )
+    files = ["-i", tmp_path / "in", "-o", tmp_path / "out", "--overwrite"]
+    done = run_command("generate", tiny(), *files, "--max-tokens", 1, "--device", "cpu")
     slow, chat, broken, invalid, text = map(json.loads, (tmp_path / "out").read_bytes().splitlines())
     assert done.returncode == 1 and "Line 4: This is not valid JSON" in done.stderr and "Line 5: top_p" in done.stderr
     assert [each["usage"]["completion_tokens"] for each in (slow, text)] == [200, 1]
@@ -97,6 +96,32 @@ def test_every_finished_result_outlives_a_signal_and_resume_runs_only_the_rest(t
         assert {result["id"] for result in results} == finished and len(finished) == 40
         assert [result["usage"]["prompt_tokens"] for result in results] == [len(each["prompt"]) for each in requests]
         assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_a_second_run_on_an_output_is_refused_until_the_first_has_ended(tiny, tmp_path):
+    model, source, output = tiny(max_position_embeddings=32768), tmp_path / "in", tmp_path / "out"
+    (tmp_path / "link").symlink_to(output)
+    write_lines(source, ["a", ENDLESS])
+    write_lines(tmp_path / "short", ["a"])
+    output.touch()  # as mktemp leaves it
+    second_run = ["generate", model, *FLAGS, "-i", tmp_path / "short", "-o", tmp_path / "link"]
+    with generating(model, "-i", source, "-o", output) as process:
+        wait_until(lambda: rows(output) or process.poll(), 120)
+        written = output.read_bytes()
+        for flags in (["--resume"], ["--overwrite"], []):
+            refused = run_command(*second_run, *flags)
+            assert refused.returncode == 2 and "being written by another run" in refused.stderr
+    assert run_command(*second_run, "--resume").returncode == 0
+    assert output.read_bytes() == written
+
+
+def test_dev_stdout_adds_to_a_file_that_the_shell_opened_for_appending(tiny, tmp_path):
+    write_lines(tmp_path / "in", ["a"])
+    (log := tmp_path / "log").write_text("earlier\n")
+    with log.open("ab") as file, generating(tiny(), "-i", tmp_path / "in", "-o", "/dev/stdout", stdout=file) as process:
+        process.communicate()
+    first, second = rows(log)
+    assert first == b"earlier" and json.loads(second)["object"] == "text_completion"
 
 
 def test_a_reader_that_pauses_costs_no_line(tiny, tmp_path):
