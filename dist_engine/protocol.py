@@ -7,7 +7,7 @@ from msgspec import Struct, msgpack
 
 FinishReason = Literal["stop", "length", "error", "repetition"]
 
-# Sampled in place of a token from logits that hold NaN or infinity.
+# Sampled in place of a token from logits that hold NaN or +inf, or in which every legal token has -inf.
 NOT_FINITE = -1
 # In place of a draft token that the drafter has left in the token table, and that no host has read.
 ON_DEVICE = -2
@@ -275,7 +275,7 @@ class SchedulerOutput(Struct, tag=True):
     counts: list[int] = []
     drafts: dict[int, list[int]] = {}  # for some of those requests: their last tokens in the step, which are guesses
     sampled: list[int] = []  # which requests reach their last token, and so sample after it and after each draft
-    masked: list[int] = []  # which places in `sampled` wait for a grammar's mask
+    masked: list[int] = []  # which places in `sampled` wait for the mask of a grammar or a thinking budget
     scored: list[int] = []  # which requests want the log-probabilities of their prompt tokens
     # Which places in `sampled` the drafter continues after the step, and by how many tokens.
     drafting: list[int] = []
@@ -297,7 +297,10 @@ class SchedulerOutput(Struct, tag=True):
 
 
 class Masks(Struct, tag=True):
-    """For each of `SchedulerOutput.masked`, and again after each of its drafts: which tokens may be sampled."""
+    """For each of `SchedulerOutput.masked`, and again after each of its drafts: which tokens may be sampled.
+
+    No mask is empty. Each already obeys `allowed_token_ids` and `min_tokens`.
+    """
 
     bits: bytes  # one for each token, in 32-bit words
     # By place in `sampled`: how many drafts can be accepted, for requests whose later masks were not computed.

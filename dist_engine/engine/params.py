@@ -63,7 +63,7 @@ class StructuredOutputsParams:
 
 
 class StrictResponseFormat(StructuredOutputsParams):
-    """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused before anything is generated."""
+    """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused at once."""
 
 
 @dataclass(kw_only=True)

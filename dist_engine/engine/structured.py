@@ -178,8 +178,9 @@ class GrammarWriter:
     def __init__(self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab_size: int) -> None:
         self.vocabulary: Vocabulary | None = None
         self._pool: TwoLanePool | None = None
-        if tokenizer and end_tokens:
-            self.vocabulary = vocabulary_of(tokenizer, min(end_tokens), vocab_size)
+        if tokenizer:
+            self.vocabulary = vocabulary_of(tokenizer, min(end_tokens, default=0), vocab_size)
+        if self.vocabulary and end_tokens:
             setup = partial(grammar_tokenizer, only_special_tokens(self.vocabulary))
             self._pool = TwoLanePool("Checking the schema, pattern or grammar", setup)
 

@@ -105,12 +105,12 @@ def find_winners(
 
 
 def pick_tokens(winners: Tensor, table: Tensor, places: Tensor) -> Tensor:
-    """int32 tokens from the shards' winners, [shards, rows, 2]. A tie goes to the lowest, and +inf is `NOT_FINITE`.
+    """int32 tokens from the shards' winners, [shards, rows, 2]. A tie goes to the lowest, and ±inf is `NOT_FINITE`.
 
     They also go to `places` in `table`, with 0 for `NOT_FINITE`: the next step embeds them before the host has looked.
     """
     best, shards = winners[..., 0].max(dim=0)
-    tokens = torch.where(best < torch.inf, winners[..., 1].gather(0, shards[None])[0].int(), NOT_FINITE)
+    tokens = torch.where(best.isfinite(), winners[..., 1].gather(0, shards[None])[0].int(), NOT_FINITE)
     table[places] = tokens.clamp(min=0)
     return tokens
 

@@ -39,9 +39,9 @@ def _end_with_parent(parent_pid: int) -> None:
         sys.exit()
 
 
-def _yield_to_the_engine() -> None:
+def _yield_to_the_engine(niceness: int) -> None:
     """Be the last to get a core, and the first to be killed when memory runs out."""
-    os.nice(5)
+    os.nice(niceness)
     with suppress(OSError):  # a sandbox can mount /proc read-only
         Path("/proc/self/oom_score_adj").write_text("1000")
 
@@ -97,6 +97,7 @@ def _run(call: Call, state: tuple[Any, ...]) -> Returned | Raised:
 def _serve(channel: Channel) -> None:
     try:
         start: Start = channel.receive()
+        _yield_to_the_engine(start.niceness)
         state = (start.setup(),) if start.setup else ()
         _limit_memory(start.memory_bytes)
         channel.send(Returned(None))
@@ -111,7 +112,6 @@ def _serve(channel: Channel) -> None:
 def main() -> None:
     descriptor, parent_pid = map(int, sys.argv[1:])
     _end_with_parent(parent_pid)
-    _yield_to_the_engine()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _limit_stack()
     signal.signal(INTERRUPT_SIGNAL, signal.SIG_IGN)

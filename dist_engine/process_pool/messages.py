@@ -23,6 +23,7 @@ class SliceEnded(EngineError):
 class Start:
     setup: Callable[[], Any] | None
     memory_bytes: int
+    niceness: int
 
 
 @dataclass(frozen=True)

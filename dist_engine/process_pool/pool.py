@@ -26,11 +26,17 @@ class ProcessPool:
     """
 
     def __init__(
-        self, task: str, *, max_processes: int, memory_bytes: int, setup: Callable[[], Any] | None = None
+        self,
+        task: str,
+        *,
+        max_processes: int,
+        memory_bytes: int,
+        setup: Callable[[], Any] | None = None,
+        niceness: int = 5,
     ) -> None:
         self._task = task
         self._max_processes = max_processes
-        self._start = Start(setup, memory_bytes)
+        self._start = Start(setup, memory_bytes, niceness)
         self._changed = threading.Condition()  # guards all that follows
         self._queue: dict[Future[Any], Call] = {}
         self._idle: list[HelperProcess] = []

@@ -1,255 +1,295 @@
-"""The state of each request's grammar, and the masks that follow from it.
+"""The masks of requests that have a grammar or a thinking budget. All of this runs on the step loop's thread.
 
-A cheap mask is computed in the step. Compiling, and any mask that would hold the step up, goes to other threads,
-and only the request that needs the result waits for it.
+A grammar is first tried in a helper process, under limits. Its request is then scheduled, and its later masks come
+from the replica's mask process. A request whose mask is late is paused, and only that request waits.
 """
 
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+import itertools
+from collections.abc import Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cached_property
-from itertools import accumulate
+from functools import partial
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher
+from msgspec import msgpack
 
-from dist_engine.errors import EngineError, InvalidRequest
-from dist_engine.parallel.layout import ceil_div
+from dist_engine.errors import InvalidRequest
+from dist_engine.process_pool import TwoLanePool
 from dist_engine.protocol import Masks, NewRequest, Output, Vocabulary
-from dist_engine.replica.compiler import Compiler
 from dist_engine.scheduler.request import MaskedRequest
+from dist_engine.structured.legal_tokens import LegalTokens, all_tokens
+from dist_engine.structured.mask_client import MaskClient
+from dist_engine.structured.mask_server import GrammarSource, Job, Result
+from dist_engine.structured.matching import Mask, Trial, run_trial
+from dist_engine.structured.thinking import ThinkingTracker
+from dist_engine.structured.vocabulary import load_tokenizer
 
-_THREADS = 32
-_NO_TOKEN = 2**32 - 1
-# A typical mask takes a tenth of `_CHEAP_SECONDS`. Beyond that, a step's masks together get `_SPARE_SECONDS`.
-_CHEAP_SECONDS = 0.0005
-_SPARE_SECONDS = 0.003
-# A mask's cost is guessed from the last ones. A step that has overrun by this much trusts no further guess.
-_OVERRUN_SECONDS = 0.03
+MAX_COMPILE_SECONDS = 10.0  # of CPU time
+_NO_LEGAL_TOKEN = "No token is legal here: the grammar allows none {}."
 
 
 @dataclass(eq=False)
-class _Grammar:
-    """One compilation, for the requests that waited for it together.
-
-    Their matchers are copies, which share a lexer under a lock. So while a `job` runs, no other thread uses any.
-    """
-
-    text: str
-    matcher: LLMatcher | None = None
-    users: int = 0
-    queue: deque["_Constraint"] = field(default_factory=deque)
-    job: Future[None] | None = None
-
-
 class _Constraint:
-    """One request's place in its grammar."""
+    """One request's place in its grammar and its reasoning."""
 
-    def __init__(self, request: NewRequest, grammar: _Grammar, words: int) -> None:
-        self.request, self.grammar, self._words = request, grammar, words
-        self.matcher: LLMatcher | None = None
-        self.new_tokens = deque(request.output)  # that the matcher has yet to consume
-        self.mask: np.ndarray | None = None  # for the next token
-        self.failure: Output | None = None
-        self.cost = 0.0  # of a mask, in seconds beyond a cheap one
-        self.is_scheduled = self.is_queued = self.is_dropped = False
+    request: NewRequest
+    legal: LegalTokens
+    thinking: ThinkingTracker | None
+    output: list[int]
+    source: GrammarSource | None = None  # once its grammar has passed a trial
+    masks: list[Mask] = field(default_factory=list)  # for the next token, and after some of `drafts`
+    drafts: list[int] = field(default_factory=list)
+    trial: "_PendingTrial | None" = None
+    has_job: bool = False
+    tokens_sent: int | None = None  # to the mask process, or None if that does not know the request
+    has_lost_a_job: bool = False  # since its last result
 
-    @cached_property
-    def _stop_mask(self) -> np.ndarray:
-        bits = np.zeros(self._words * 32, dtype=bool)
-        bits[list(self.request.sampling.stop_ids)] = True
-        return np.packbits(bits, bitorder="little").view(np.uint32)
+    @property
+    def id(self) -> int:
+        return self.request.request_id
 
-    def catch_up(self) -> None:
-        """Consume the new tokens without holding the GIL, which llguidance lets go only for two matchers or more."""
-        compiled = self.grammar.matcher
-        assert compiled is not None
-        self.matcher = self.matcher or compiled.deep_copy()
-        if self.new_tokens:
-            executor, second = LLExecutor(1), compiled.deep_copy()
-            while self.new_tokens and not self.is_dropped:
-                executor.consume_token_par([(self.matcher, self.new_tokens.popleft()), (second, _NO_TOKEN)])
+    @property
+    def lacks_mask(self) -> bool:
+        return self.source is not None and not self.masks
 
-    def compute_mask(self) -> float:
-        """Returns this mask's cost."""
-        matcher, started = self.matcher, time.thread_time()
-        assert matcher is not None
-        while self.new_tokens and not self.is_dropped:
-            matcher.consume_token(self.new_tokens.popleft())
-        self.mask = self._mask_of(matcher)
-        if matcher.is_error():
-            self.fail(f"The structured output cannot be continued: {matcher.get_error().splitlines()[0]:.300}")
-        return self._charge(started)
 
-    def masks_after(self, drafts: list[int]) -> Iterator[tuple[np.ndarray, float]]:
-        """The mask after each draft and its cost, as far as the drafts are legal."""
-        assert self.matcher is not None and self.mask is not None
-        started = time.thread_time()
-        matcher, mask = self.matcher.deep_copy(), self.mask
-        for draft in drafts:
-            if draft in self.request.sampling.stop_ids or not mask[draft // 32] >> draft % 32 & 1:
-                return
-            matcher.consume_token(draft)
-            mask = self._mask_of(matcher)
-            if matcher.is_error():  # which the request meets itself, if it does go this way
-                return
-            yield mask, self._charge(started)
-            started = time.thread_time()
+@dataclass(eq=False)
+class _PendingTrial:
+    """Shared by the requests that wait for the same grammar's mask after the same tokens."""
 
-    def _mask_of(self, matcher: LLMatcher) -> np.ndarray:
-        mask = np.frombuffer(matcher.compute_bitmask(), dtype=np.uint32)[: self._words]
-        return mask | self._stop_mask if matcher.is_accepting() else mask
-
-    def _charge(self, started: float) -> float:
-        cost = max(time.thread_time() - started - _CHEAP_SECONDS, 0)
-        self.cost = max(cost, self.cost / 2 - _CHEAP_SECONDS)
-        return cost
-
-    def fail(self, message: str, invalid: bool = True) -> None:
-        self.failure = Output(self.request.request_id, [], "error", error=message, invalid=invalid)
+    key: tuple[str, tuple[int, ...]]
+    future: Future[Trial]
+    constraints: dict[int, _Constraint] = field(default_factory=dict)
 
 
 class Grammars:
-    """All but `_work` runs on the step loop's thread."""
-
     def __init__(self, vocab_size: int) -> None:
-        self._words, self._pool = ceil_div(vocab_size, 32), ThreadPoolExecutor(_THREADS, "grammar")
-        self._compiler: Compiler | None = None
+        self._vocab_size = vocab_size
         self._constraints: dict[int, _Constraint] = {}
-        self._compiling: dict[str, _Grammar] = {}
-        self._busy: set[_Grammar] = set()
-        self._done: deque[_Constraint] = deque()
+        self._trials: dict[tuple[str, tuple[int, ...]], _PendingTrial] = {}
+        self._source_ids = itertools.count()
+        self._helpers_exist = False
+        # Until they are handed to the step loop.
+        self._ended_trials: list[_PendingTrial] = []  # appended to by the pool's threads
         self._resumable: list[int] = []
+        self._failures: list[Output] = []
 
     def learn(self, vocabulary: Vocabulary) -> None:
-        self._compiler = Compiler(vocabulary)
+        """Call before any request. The processes start with the first grammar."""
+        encoded = msgpack.encode(vocabulary)
+        self._spellings = vocabulary.tokens
+        self._trial_pool = TwoLanePool("Compiling the schema, pattern or grammar", partial(load_tokenizer, encoded))
+        self._mask_client = MaskClient(encoded)
+        self._helpers_exist = True
 
     def close(self) -> None:
-        self.drop(list(self._constraints))
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        if self._compiler:
-            self._compiler.close()
+        if self._helpers_exist:
+            self._trial_pool.close()
+            self._mask_client.close()
 
     @property
     def is_working(self) -> bool:
-        """Whether `collect` will have something later."""
-        return bool(self._busy or self._done)
+        """Whether `collect` has more to do."""
+        return self._helpers_exist and bool(self._trials or self._mask_client.is_working)
 
-    def add(self, request: NewRequest) -> None:
-        """`collect` hands the request back once it has its first mask."""
-        text = request.sampling.grammar or ""
-        grammar = self._compiling.get(text)
-        if grammar is None or grammar.matcher is not None:
-            grammar = self._compiling[text] = _Grammar(text)
-        grammar.users += 1
-        constraint = self._constraints[request.request_id] = _Constraint(request, grammar, self._words)
-        self._enqueue(constraint)
+    # A request's life.
+
+    def add(self, request: NewRequest) -> bool:
+        """Returns whether the request can be scheduled now. If not, `collect` hands it back once it has a mask."""
+        sampling = request.sampling
+        if not (sampling.grammar or sampling.thinking):
+            return True
+        thinking = None
+        if sampling.thinking:
+            thinking = ThinkingTracker(sampling.thinking, self._spellings)
+            thinking.feed(request.output)
+        constraint = _Constraint(request, LegalTokens(sampling, self._vocab_size), thinking, list(request.output))
+        self._constraints[constraint.id] = constraint
+        if not sampling.grammar:
+            return True
+        self._start_trial(constraint)
+        self._mask_client.warm_up()
+        return False
+
+    def advance(self, outputs: list[Output]) -> list[int]:
+        """Take a step's tokens. Returns the requests whose reasoning is now over."""
+        done_thinking = []
+        for output in outputs:
+            constraint = self._constraints.get(output.request_id)
+            if constraint is None:
+                continue
+            if output.finish_reason:
+                self.drop([constraint.id])
+                continue
+            constraint.output += output.tokens
+            constraint.masks = []
+            if constraint.thinking:
+                constraint.thinking.feed(output.tokens)
+                if constraint.thinking.is_over:
+                    constraint.thinking = None
+                    done_thinking.append(constraint.id)
+        return done_thinking
 
     def drop(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
-            if constraint := self._constraints.pop(request_id, None):
-                constraint.is_dropped, grammar = True, constraint.grammar
-                grammar.users -= 1
-                if not grammar.users:
-                    self._stop_sharing(grammar)
+            constraint = self._constraints.pop(request_id, None)
+            if constraint is None:
+                continue
+            if constraint.tokens_sent is not None:
+                self._mask_client.drop(request_id)
+            if trial := constraint.trial:
+                del trial.constraints[request_id]
+                if not trial.constraints:
+                    del self._trials[trial.key]
+                    trial.future.cancel()
 
-    def advance(self, outputs: list[Output]) -> None:
-        for output in outputs if self._constraints else ():
-            if output.finish_reason:
-                self.drop([output.request_id])
-            elif constraint := self._constraints.get(output.request_id):
-                constraint.new_tokens += output.tokens
-                constraint.mask = None
+    def _fail(self, constraint: _Constraint, message: str, invalid: bool) -> None:
+        self._failures.append(Output(constraint.id, [], "error", error=message, invalid=invalid))
+        self.drop([constraint.id])
+
+    def _take_failures(self) -> list[Output]:
+        failures = self._failures
+        self._failures = []
+        return failures
+
+    # A step's masks.
 
     def masks(self, requests: list[MaskedRequest]) -> tuple[Masks, list[int], list[Output]]:
-        """The masks, the requests that must pause for theirs, and an ending for each whose grammar has failed."""
-        firsts = list(accumulate((1 + len(request.drafts) for request in requests), initial=0))
-        words = np.full((firsts[-1], self._words), 0xFFFFFFFF, dtype=np.uint32)
-        late, failures, spare, verifying = [], [], _SPARE_SECONDS, []
-        for first, request in zip(firsts, requests, strict=False):
-            if (constraint := self._constraints.get(request.id)) is None:  # it ended with the last step
-                continue
-            if not constraint.is_queued and constraint.mask is None:
-                if constraint.grammar in self._busy or constraint.cost > max(spare, 0) or spare < -_OVERRUN_SECONDS:
-                    self._enqueue(constraint)
-                else:
-                    spare -= constraint.compute_mask()
-            if constraint.is_queued:
+        """The masks, the requests that must pause for theirs, and an ending for each that has failed."""
+        jobs = [job for request in requests if (job := self._job_for(request))]
+        if jobs:
+            self._mask_client.compute(jobs)
+            self._receive_masks()
+
+        rows = []
+        late = []
+        usable_drafts = {}
+        for request in requests:
+            constraint = self._constraints.get(request.id)  # None if it has ended
+            legal = []
+            if constraint and constraint.lacks_mask:
                 late.append(request.id)
-            elif constraint.failure:
-                failures.append(constraint.failure)
-            else:
-                assert constraint.mask is not None
-                words[first] = constraint.mask
-                verifying += [(first, request, constraint)] if request.drafts else []
-        # Drafts get the time that is left. One with no mask is not accepted, so no request waits for these.
-        usable = {request.place: 0 for request in requests if request.drafts}
-        for first, request, constraint in verifying:
-            if spare > 0 and not constraint.cost and constraint.grammar not in self._busy:
-                for mask, cost in constraint.masks_after(request.drafts):
-                    usable[request.place] += 1
-                    words[first + usable[request.place]], spare = mask, spare - cost
-                    if spare <= 0:
-                        break
-        self._start_jobs()
-        return Masks(words.tobytes(), usable), late, failures
+            elif constraint:
+                legal = self._legal_tokens(constraint, request.drafts)
+            if request.drafts:
+                usable_drafts[request.place] = max(len(legal) - 1, 0)
+            # What is sampled at the other positions is discarded.
+            rows += legal + [all_tokens(self._vocab_size)] * (1 + len(request.drafts) - len(legal))
+        return Masks(b"".join(rows), usable_drafts), late, self._take_failures()
+
+    def _job_for(self, request: MaskedRequest) -> Job | None:
+        constraint = self._constraints.get(request.id)
+        if constraint is None or not constraint.lacks_mask or constraint.has_job or constraint.trial:
+            return None
+        source = constraint.source if constraint.tokens_sent is None else None
+        job = Job(request.id, source, constraint.output[constraint.tokens_sent or 0 :], request.drafts)
+        constraint.has_job = True
+        constraint.tokens_sent = len(constraint.output)
+        constraint.drafts = request.drafts
+        return job
+
+    def _legal_tokens(self, constraint: _Constraint, drafts: list[int]) -> list[np.ndarray]:
+        """A set for the next token, and one after each draft that can be accepted. With none, the request fails."""
+        sampling = constraint.request.sampling
+        generated = len(constraint.output)
+        first = constraint.legal.at(generated, constraint.masks[0] if constraint.masks else None, constraint.thinking)
+        if not first.any():
+            among = "of allowed_token_ids" if sampling.allowed_ids else "of the model's tokens"
+            self._fail(constraint, _NO_LEGAL_TOKEN.format(among), invalid=True)
+            return []
+
+        sets = [first]
+        if drafts != constraint.drafts or (constraint.thinking and constraint.thinking.may_run_out(len(drafts))):
+            return sets
+        for draft, mask in zip(drafts, constraint.masks[1:], strict=False):
+            legal = constraint.legal.at(generated + len(sets), mask)
+            if draft in sampling.stop_ids or not legal.any():
+                break
+            sets.append(legal)
+        return sets
+
+    # What the helper processes bring.
 
     def collect(self) -> tuple[list[NewRequest], list[Output]]:
-        """From the other threads: the requests that can now be scheduled, and the endings of those that failed."""
-        ready, failures = [], []
-        self._start_jobs()
-        while self._done:
-            constraint = self._done.popleft()
-            constraint.is_queued = False
-            if constraint.is_dropped:
-                continue
-            if constraint.failure:
-                failures.append(constraint.failure)
-            elif constraint.is_scheduled:
-                self._resumable.append(constraint.request.request_id)
-            else:
-                constraint.is_scheduled = True
-                ready.append(constraint.request)
-        return ready, failures
+        """The requests that can now be scheduled, and the endings of those that failed. Never waits."""
+        self._receive_masks()
+        self._mask_client.poll()
+        ready = []
+        while self._ended_trials:
+            ready += self._finish_trial(self._ended_trials.pop(0))
+        return ready, self._take_failures()
 
     def take_resumable(self) -> list[int]:
-        """The paused requests whose masks `collect` has found."""
-        resumable, self._resumable = self._resumable, []
+        """The requests whose masks have come. Any that was paused can go on."""
+        resumable = self._resumable
+        self._resumable = []
         return resumable
 
-    def _enqueue(self, constraint: _Constraint) -> None:
-        constraint.is_queued = True
-        constraint.grammar.queue.append(constraint)
-        self._busy.add(constraint.grammar)
+    def _receive_masks(self) -> None:
+        try:
+            results = self._mask_client.receive()
+        except Exception as error:
+            self._recover(error)
+        else:
+            for result in results:
+                self._take_result(result)
 
-    def _stop_sharing(self, grammar: _Grammar) -> None:
-        if self._compiling.get(grammar.text) is grammar:
-            del self._compiling[grammar.text]
+    def _take_result(self, result: Result) -> None:
+        constraint = self._constraints.get(result.request_id)
+        if constraint is None:
+            return
+        constraint.has_job = False
+        constraint.has_lost_a_job = False
+        if result.error:
+            self._fail(constraint, result.error, invalid=True)
+        else:
+            constraint.masks = result.masks
+            self._resumable.append(constraint.id)
 
-    def _start_jobs(self) -> None:
-        for grammar in [each for each in self._busy if each.job is None or each.job.done()]:
-            if grammar.job:
-                grammar.job.result()
-                self._stop_sharing(grammar)
-            grammar.job = self._pool.submit(self._work, grammar) if grammar.queue else None
-            if grammar.job is None:
-                self._busy.remove(grammar)
+    def _recover(self, error: Exception) -> None:
+        """The mask process is lost. Any unanswered job may be the cause, and a trial of each tells which."""
+        for constraint in list(self._constraints.values()):
+            constraint.tokens_sent = None
+            if not constraint.has_job:
+                continue
+            constraint.has_job = False
+            if constraint.has_lost_a_job:
+                self._fail(constraint, f"The mask process was lost twice. {error}", invalid=False)
+            else:
+                constraint.has_lost_a_job = True
+                self._start_trial(constraint)
 
-    def _work(self, grammar: _Grammar) -> None:
-        assert self._compiler is not None
-        error: Exception | None = None
-        if grammar.matcher is None and grammar.users:
-            try:
-                grammar.matcher = self._compiler.compile(grammar.text, lambda: grammar.users > 0)
-            except (EngineError, CancelledError) as raised:
-                error = raised
-        while grammar.queue:
-            constraint = grammar.queue.popleft()
-            if error:
-                constraint.fail(str(error), invalid=isinstance(error, InvalidRequest))
-            elif not constraint.is_dropped:
-                constraint.catch_up()
-                constraint.compute_mask()
-            self._done.append(constraint)
+    def _start_trial(self, constraint: _Constraint) -> None:
+        grammar = constraint.request.sampling.grammar
+        assert grammar is not None
+        key = (grammar, tuple(constraint.output))
+        if key not in self._trials:
+            future = self._trial_pool.submit(run_trial, grammar, list(key[1]), cpu_seconds=MAX_COMPILE_SECONDS)
+            trial = self._trials[key] = _PendingTrial(key, future)
+            future.add_done_callback(lambda _: self._ended_trials.append(trial))
+        constraint.trial = self._trials[key]
+        constraint.trial.constraints[constraint.id] = constraint
+
+    def _finish_trial(self, trial: _PendingTrial) -> list[NewRequest]:
+        """Returns those of its requests that are yet to be scheduled."""
+        constraints = list(trial.constraints.values())
+        if not constraints:
+            return []
+        if error := trial.future.exception():
+            for constraint in constraints:
+                self._fail(constraint, str(error), invalid=isinstance(error, InvalidRequest))
+            return []
+
+        del self._trials[trial.key]
+        mask, cpu_seconds = trial.future.result()
+        source = GrammarSource(next(self._source_ids), trial.key[0], cpu_seconds)
+        ready = []
+        for constraint in constraints:
+            if constraint.source is None:
+                ready.append(constraint.request)
+            else:
+                self._resumable.append(constraint.id)
+            constraint.source = source
+            constraint.masks = [mask]
+            constraint.trial = None
+        return ready

@@ -30,11 +30,10 @@ from dist_engine.protocol import (
 from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.link import Link
 from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.structured.mask_client import POLL_SECONDS
 from dist_engine.worker.model_runner import PendingStep
 from dist_engine.worker.worker import Worker
 
-# How often a leader with nothing to step looks whether a grammar or a mask is ready.
-_GRAMMAR_POLL_SECONDS = 0.002
 # How long a leader reads messages before the running requests get their next step.
 _READ_SECONDS = 0.01
 
@@ -82,7 +81,8 @@ class Leader:
 
     def _step(self, step: SchedulerOutput) -> None:
         self._link.to_own_stage(step)
-        hidden, masks = self._worker.forward(step), None
+        hidden = self._worker.forward(step)
+        masks = None
         if step.masked:  # a mask depends on the last step's token, so only the forward pass overlaps with it
             self._finish()
             masks, late, failures = self._grammars.masks(self._scheduler.masked_requests())
@@ -98,9 +98,10 @@ class Leader:
 
     def _finish(self) -> None:
         if self._in_flight:
-            outputs, self._in_flight = self._scheduler.finish(self._in_flight.wait()), None
+            outputs = self._scheduler.finish(self._in_flight.wait())
+            self._in_flight = None
             self._link.send(Stepped(outputs, self._scheduler.load))
-            self._grammars.advance(outputs)
+            self._scheduler.end_thinking(self._grammars.advance(outputs))
         self._scheduler.resume(self._grammars.take_resumable())  # the steps that they paused in are finished
 
     def _collect_grammars(self) -> None:
@@ -122,7 +123,7 @@ class Leader:
     def _patience(self) -> float | None:
         """How long to wait for a message, after a turn with no step."""
         if self._grammars.is_working:
-            return _GRAMMAR_POLL_SECONDS
+            return POLL_SECONDS
         return 0 if self._in_wave or self._scheduler.has_requests else None
 
     def _read_messages(self, timeout: float | None) -> None:
@@ -133,7 +134,8 @@ class Leader:
             match self._link.receive():
                 case Submit(requests):
                     for request in requests:
-                        (self._grammars.add if request.sampling.grammar else self._scheduler.add)(request)
+                        if self._grammars.add(request):
+                            self._scheduler.add(request)
                     self._link.send(Accepted([request.request_id for request in requests]))
                 case Abort(request_ids):
                     self._abort(request_ids)

@@ -28,12 +28,20 @@ class Request:
     runs_alone: bool = False
     speculates: bool = True
     has_verified: bool = False  # whether any step has computed drafts for it
+    is_done_thinking: bool = False
     text: str = ""  # its tokens as characters, for prompt lookup
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
 
     @property
     def scores_prompt(self) -> bool:
         return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
+
+    def needs_mask(self, length: int) -> bool:
+        """Whether the token after so many is sampled under a mask. A thinking budget costs nothing until it is near."""
+        if self.sampling.grammar:
+            return True
+        thinking = self.sampling.thinking
+        return thinking is not None and not self.is_done_thinking and length - self.prompt_len >= thinking.max_tokens
 
     def hash_blocks(self, count: int, span: int) -> None:
         """Extend `hashes` to the first `count` blocks."""

@@ -120,6 +120,12 @@ class Scheduler:
             self._paused.remove(request_id)
             self._running[request_id].waits = False
 
+    def end_thinking(self, request_ids: Iterable[int]) -> None:
+        """These requests have closed their reasoning, so their thinking budgets need no more masks."""
+        for request_id in request_ids:
+            if running := self._running.get(request_id):
+                running.request.is_done_thinking = True
+
     def reset_prefix_cache(self) -> None:
         self._cache.pool.evict_all()
 
@@ -218,7 +224,7 @@ class Scheduler:
             if self._stages > 1:
                 step.new_tokens.append((running.row, end - 1, request.tokens[-1]))
                 running.waits = True
-            if request.sampling.grammar:
+            if request.needs_mask(start + count):
                 step.masked.append(len(step.sampled))
             step.sampled.append(len(scheduled))
             running.length += 1

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llguidance import LLTokenizer, TokenizerWrapper
+from msgspec import msgpack
 
 from dist_engine.protocol import Vocabulary
 
@@ -23,6 +24,11 @@ class _Tokens:
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     """Holds the GIL, for some tenths of a second with a large vocabulary."""
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary.tokens, vocabulary.special, vocabulary.end_token)))
+
+
+def load_tokenizer(encoded_vocabulary: bytes) -> LLTokenizer:
+    """A vocabulary goes to helper processes as msgpack, since pickling its tokens would hold up the step loop."""
+    return grammar_tokenizer(msgpack.decode(encoded_vocabulary, type=Vocabulary))
 
 
 def only_special_tokens(vocabulary: Vocabulary) -> Vocabulary:

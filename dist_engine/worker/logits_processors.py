@@ -21,13 +21,14 @@ class Restrictions:
         self._biased, self._allowed, self._stops = (each.long() for each in ids)
         self._may_stop_at = prompt_len + sampling.min_tokens
 
-    def apply(self, logits: Tensor, length: int) -> None:
+    def apply(self, logits: Tensor, length: int, is_masked: bool) -> None:
+        """A mask brings its own `min_tokens`, which lets a finished grammar end."""
         if len(self._biased):
             logits.index_add_(0, self._biased, self._bias)
         if len(self._allowed):
             kept = logits[self._allowed]
             logits.fill_(-torch.inf).index_put_((self._allowed,), kept)
-        if length < self._may_stop_at:
+        if length < self._may_stop_at and not is_masked:
             logits.index_fill_(0, self._stops, -torch.inf)
 
 

@@ -186,8 +186,10 @@ class Sampler:
     def _restrict(self, logits: Tensor, positions: _Positions, settings: np.ndarray, masks: Masks | None) -> Tensor:
         """The whole vocabulary's logits to sample from. Log-probabilities are those of the model's own."""
         logits = self._shard.gather(logits).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        masked_places = set(positions.masked) if masks else set()
         for place in np.flatnonzero(settings["restricted"]).tolist():
-            self._inputs.restrictions[positions.rows[place]].apply(logits[place], positions.lengths[place])
+            restrictions = self._inputs.restrictions[positions.rows[place]]
+            restrictions.apply(logits[place], positions.lengths[place], is_masked=place in masked_places)
         if masks:
             masked = np.array(positions.masked)
             words = np.frombuffer(masks.bits, dtype=np.int32).reshape(len(masked), -1)

@@ -147,8 +147,9 @@ def find_winners(
 def _pick_tokens(winners, table, places, out, SHARDS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0)
     score, token = _best(winners + 2 * row, 2 * tl.num_programs(0), SHARDS, BLOCK)
-    tl.store(out + row, tl.where(score < INF, token.to(tl.int32), _NOT_FINITE))
-    tl.store(table + tl.load(places + row), tl.where(score < INF, token.to(tl.int32), 0))
+    is_finite = tl.abs(score) < INF
+    tl.store(out + row, tl.where(is_finite, token.to(tl.int32), _NOT_FINITE))
+    tl.store(table + tl.load(places + row), tl.where(is_finite, token.to(tl.int32), 0))
 
 
 def pick_tokens(winners: Tensor, table: Tensor, places: Tensor) -> Tensor:

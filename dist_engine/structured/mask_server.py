@@ -1,0 +1,177 @@
+"""The state of a replica's mask process: a matcher for each running request, and the threads that advance them."""
+
+import threading
+import time
+from bisect import bisect
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakValueDictionary
+
+from llguidance import LLMatcher
+
+from dist_engine.errors import EngineFailure, InvalidRequest
+from dist_engine.structured.matching import Mask, compile_grammar, consume_without_gil, masks_after_drafts, next_mask
+from dist_engine.structured.vocabulary import load_tokenizer
+
+# A step waits only for masks that are expected to cost less than this. A typical one takes 50 microseconds.
+QUICK_SECONDS = 0.003
+# Quick, slow and very slow masks have threads of their own, so that none waits behind a costlier kind.
+_LANE_BOUNDS = (QUICK_SECONDS, 0.1)
+_LANE_THREADS = (8, 2, 2)
+# A thread cannot be stopped, so a job that runs for longer ends the process. That is soon, if no request is left.
+MAX_JOB_SECONDS = 20.0
+_MAX_ABANDONED_SECONDS = 0.2
+
+
+class GrammarSource(NamedTuple):
+    id: int  # requests with the same one share a compilation
+    text: str
+    cpu_seconds: float  # that its trial took
+
+
+class Job(NamedTuple):
+    """Asks for the mask after a request's new tokens, and for one after each draft."""
+
+    request_id: int
+    grammar: GrammarSource | None  # with a request's first job
+    tokens: list[int]
+    drafts: list[int]
+
+
+class Result(NamedTuple):
+    """Every job has one, even if its request was dropped."""
+
+    request_id: int
+    masks: list[Mask]
+    error: str | None = None
+
+
+class Orders(NamedTuple):
+    is_first: bool  # they build on no earlier ones
+    jobs: list[Job]
+    dropped: list[int]
+    wait_seconds: float  # for the quick jobs
+
+
+@dataclass(eq=False)
+class _Compilation:
+    """Its requests' matchers are copies, which share a lexer under a lock. So their jobs run one at a time."""
+
+    text: str
+    cost: float  # expected of its next job, in CPU seconds
+    matcher: LLMatcher | None = None
+    jobs: deque[Job] = field(default_factory=deque)  # the first is running, or waits for a thread
+
+
+@dataclass
+class _Request:
+    compilation: _Compilation
+    matcher: LLMatcher | None = None
+
+
+class MaskServer:
+    def __init__(self, encoded_vocabulary: bytes) -> None:
+        self._tokenizer = load_tokenizer(encoded_vocabulary)
+        self._lanes = [ThreadPoolExecutor(threads) for threads in _LANE_THREADS]
+        self._has_begun = False
+        self._changed = threading.Condition()  # guards all that follows
+        self._requests: dict[int, _Request] = {}
+        self._compilations: WeakValueDictionary[int, _Compilation] = WeakValueDictionary()
+        self._running_since: dict[_Compilation, float] = {}
+        self._awaited: set[int] = set()
+        self._results: list[Result] = []
+        self._crash: BaseException | None = None
+
+    def exchange(self, orders: Orders) -> list[Result]:
+        """Start the jobs, wait a little for the quick ones, and return every result that is ready."""
+        if not (self._has_begun or orders.is_first):
+            raise EngineFailure("The process that held the matchers was replaced.")
+        self._has_begun = True
+        with self._changed:
+            self._start(orders.jobs)
+            for request_id in orders.dropped:
+                self._requests.pop(request_id, None)
+            self._changed.wait_for(lambda: not self._awaited, orders.wait_seconds)
+            self._check_threads()
+            results = self._results
+            self._results = []
+        return results
+
+    def _start(self, jobs: list[Job]) -> None:
+        compilations = [self._compilation_of(job) for job in jobs]
+        self._awaited = {
+            job.request_id
+            for job, compilation in zip(jobs, compilations, strict=True)
+            if compilation.cost < QUICK_SECONDS and not compilation.jobs
+        }
+        for job, compilation in zip(jobs, compilations, strict=True):
+            compilation.jobs.append(job)
+            if len(compilation.jobs) == 1:
+                self._run_later(compilation)
+
+    def _compilation_of(self, job: Job) -> _Compilation:
+        if source := job.grammar:
+            compilation = self._compilations.setdefault(source.id, _Compilation(source.text, source.cpu_seconds))
+            self._requests[job.request_id] = _Request(compilation)
+        return self._requests[job.request_id].compilation
+
+    def _check_threads(self) -> None:
+        """Raise, and so end the process, if a thread has crashed or overrun."""
+        if self._crash:
+            raise self._crash
+        limit = MAX_JOB_SECONDS if self._requests else _MAX_ABANDONED_SECONDS
+        if any(time.monotonic() - since > limit for since in self._running_since.values()):
+            raise TimeoutError
+
+    def _run_later(self, compilation: _Compilation) -> None:
+        self._lanes[bisect(_LANE_BOUNDS, compilation.cost)].submit(self._run_first_job, compilation)
+
+    def _run_first_job(self, compilation: _Compilation) -> None:
+        with self._changed:
+            job = compilation.jobs[0]
+            request = self._requests.get(job.request_id)
+            self._running_since[compilation] = time.monotonic()
+        try:
+            result = Result(job.request_id, self._compute(request, job) if request else [])
+        except InvalidRequest as error:
+            result = Result(job.request_id, [], str(error))
+        except BaseException as error:  # a panic in Rust is no `Exception`
+            self._crash = error
+            return
+        with self._changed:
+            del self._running_since[compilation]
+            compilation.jobs.popleft()
+            if compilation.jobs:
+                self._run_later(compilation)
+            self._results.append(result)
+            self._awaited.discard(job.request_id)
+            if not self._awaited:
+                self._changed.notify()
+
+    def _compute(self, request: _Request, job: Job) -> list[Mask]:
+        compilation = request.compilation
+        is_quick = compilation.cost < QUICK_SECONDS
+        if compilation.matcher is None:
+            compilation.matcher = compile_grammar(self._tokenizer, compilation.text)
+            compilation.cost = 0.0
+        if request.matcher is None:
+            request.matcher = compilation.matcher.deep_copy()
+
+        started = time.thread_time()
+        if is_quick:
+            for token in job.tokens:  # one at a time, so that other threads get the GIL
+                request.matcher.consume_token(token)
+        else:
+            consume_without_gil(request.matcher, job.tokens)
+        masks = [next_mask(request.matcher)]
+        compilation.cost = max(time.thread_time() - started, compilation.cost / 2)
+
+        # A draft with no mask is only not accepted, so drafts get no more than the time that is left.
+        if job.drafts and compilation.cost < QUICK_SECONDS:
+            for mask in masks_after_drafts(request.matcher, masks[0], job.drafts):
+                masks.append(mask)
+                if time.thread_time() - started > QUICK_SECONDS:
+                    break
+        return masks
