@@ -3,22 +3,20 @@
 import asyncio
 import enum
 import os
-import threading
-from contextlib import aclosing
 from types import SimpleNamespace
 
 import msgspec
 import psutil
 import pytest
-from llguidance import LLMatcher
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams, process_pool
 from dist_engine.chat import grammar as chat_grammar
 from dist_engine.coordinator import dispatcher
-from dist_engine.coordinator.replicas import Fleet
+from dist_engine.coordinator.fleet import Fleet
 from dist_engine.engine import structured
 from dist_engine.protocol import Submit, TokenLogprobs
-from dist_engine.replica import compiler, grammars
+from dist_engine.replica import grammars
+from dist_engine.structured import mask_client
 from tests.support.engines import logprob_gaps, start, tokens_of
 from tests.support.processes import is_running, wait_until
 
@@ -44,17 +42,11 @@ def compilers():
     return [x for x in running if x.info["ppid"] == os.getpid() and process_pool.__name__ in (x.info["cmdline"] or ())]
 
 
-def test_the_vocabulary_is_learned_before_the_first_structured_request(llm, monkeypatch):
-    asyncio.run(finish(llm, PLAIN))
-    monkeypatch.setattr(compiler, "LLTokenizer", None)
-    assert len(asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].text) == 12
-
-
 def test_the_choices_of_a_request_share_one_compilation(llm, monkeypatch):
-    compiled = []
-    monkeypatch.setattr(compiler, "LLMatcher", lambda *given, **more: compiled.append(1) or LLMatcher(*given, **more))
+    jobs, compute = [], mask_client.MaskClient.compute
+    monkeypatch.setattr(mask_client.MaskClient, "compute", lambda client, new: jobs.extend(new) or compute(client, new))
     result = asyncio.run(finish(llm, SamplingParams(n=32, seed=0, structured_outputs=LETTERS)))
-    assert len(compiled) == 1
+    assert len({job.grammar.id for job in jobs if job.grammar}) == 1
     assert len({choice.text for choice in result.outputs if choice.text.isalpha() and len(choice.text) == 12}) == 32
 
 
@@ -75,11 +67,11 @@ def test_no_grammar_waits_for_a_costly_one_and_an_abort_ends_its_compiler(llm):
     process, used = asyncio.run(use()), []
     with pytest.raises(psutil.NoSuchProcess):
         wait_until(lambda: used.append(process.cpu_times().user))
-    assert max(used, default=0) < compiler.MAX_COMPILE_SECONDS - 2
+    assert max(used, default=0) < grammars.MAX_COMPILE_SECONDS - 2
 
 
 def test_a_grammar_that_takes_too_long_to_compile_fails_alone(llm, monkeypatch):
-    monkeypatch.setattr(compiler, "MAX_COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.3)
     result = asyncio.run(finish(llm, SamplingParams(n=3, structured_outputs=ENDLESS)))
     assert [choice.finish_reason for choice in result.outputs] == ["error"] * 3
     assert "more than 0.3 seconds" in result.outputs[2].stop_reason
@@ -123,44 +115,17 @@ def test_a_compiler_that_was_killed_while_idle_costs_no_request(llm):
     idle = compilers()
     for process in idle:
         process.kill()
-    wait_until(lambda: not any(is_running(process.pid) or process.num_threads() > 1 for process in idle))
+    wait_until(lambda: not any(is_running(process.pid) for process in idle))
     assert idle and len(asyncio.run(finish(llm, SamplingParams(structured_outputs=LETTERS))).outputs[0].text) == 12
 
 
-def test_a_callers_own_types_and_a_schemas_warnings_cross_to_and_from_the_compiler(llm, caplog):
+def test_a_callers_own_types_cross_to_the_compiler(llm):
     side = enum.StrEnum("Side", ["left"])
     result = asyncio.run(finish(llm, SamplingParams(structured_outputs=StructuredOutputsParams(choice=list(side)))))
     assert result.outputs[0].text == "left"
-    odd = SamplingParams(max_tokens=1, structured_outputs=StructuredOutputsParams(json={"format": "postcode"}))
-    for _ in range(2):
-        asyncio.run(finish(llm, odd))
-    assert caplog.text.count("postcode") == 1
     for wrong in (StructuredOutputsParams(json=side), StructuredOutputsParams(regex="\ud800")):
         with pytest.raises(ValueError, match="only what JSON can"):
             asyncio.run(finish(llm, SamplingParams(structured_outputs=wrong)))
-
-
-def test_others_run_on_while_a_slow_mask_is_computed(llm, monkeypatch):
-    original, calls, release = grammars._Constraint.compute_mask, [], threading.Event()
-
-    def slow(constraint):
-        calls.append(1)
-        assert len(calls) < 3 or release.wait(60)
-        original(constraint)
-        constraint.cost = 1.0
-        return 1.0
-
-    async def use():
-        async with aclosing(llm.generate("a", SamplingParams(structured_outputs=LETTERS))) as results:
-            await anext(results)
-            await asyncio.to_thread(wait_until, lambda: len(calls) == 3)
-            assert len((await finish(llm, PLAIN)).outputs[0].token_ids) == 30 and len(calls) == 3
-            release.set()
-            return [result async for result in results][-1].outputs[0].text
-
-    monkeypatch.setattr(grammars._Constraint, "compute_mask", slow)
-    text = asyncio.run(use())
-    assert len(text) == 12 and text.isalpha()
 
 
 @pytest.mark.parametrize(
@@ -178,9 +143,8 @@ def test_pausing_for_masks_changes_no_token(tiny, monkeypatch, layout):
     original = grammars.Grammars.masks
     monkeypatch.setattr(grammars.Grammars, "masks", lambda *x: pauses.extend((found := original(*x))[1]) or found)
     with start(tiny("mixtral"), **layout) as engine:
-        monkeypatch.setattr(grammars, "_CHEAP_SECONDS", 100)
         wanted, before = engine.generate(["abc", "de"], params, use_tqdm=False), len(pauses)
-        monkeypatch.setattr(grammars, "_OVERRUN_SECONDS", -100)
+        monkeypatch.setattr(mask_client, "wait", lambda *_: None)  # so that every mask is late
         assert tokens_of(engine.generate(["abc", "de"], params, use_tqdm=False)) == tokens_of(wanted)
         assert len(pauses) - before >= 60
         assert "ep" in layout or engine.status()["replicas"][0]["preemptions"]

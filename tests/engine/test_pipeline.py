@@ -9,7 +9,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.replica.grammars import Grammars
+from dist_engine.structured import mask_client
 from tests.support.engines import assert_equal_to_reference, generate, start, tokens_of
 
 
@@ -55,16 +55,15 @@ def test_sampling_and_grammars_with_late_masks_give_the_tokens_of_one_stage(tiny
     grammar = StructuredOutputsParams(regex="([a-z]{3}-[0-9]{2} ){4}")
     params = [SamplingParams(seed=n, max_tokens=30, structured_outputs=grammar) for n in range(3)]
     params += [SamplingParams(seed=3, max_tokens=30, presence_penalty=1, min_tokens=30, top_k=9)] * 2
-    prompts, masks, calls = ["abc" * 9, "de", "f", "gh" * 20, "i"], Grammars.masks, []
+    prompts, wait, calls = ["abc" * 9, "de", "f", "gh" * 20, "i"], mask_client.wait, []
     with start(tiny(family)) as llm:
         wanted = tokens_of(llm.generate(prompts, params, use_tqdm=False))
 
-    def every_third_is_late(grammars, requests):
-        calls.append(requests)
-        for constraint in grammars._constraints.values():
-            constraint.cost = float(len(calls) % 3 == 0)
-        return masks(grammars, requests)
+    def every_third_is_late(*arguments):
+        calls.append(1)
+        if len(calls) % 3:
+            wait(*arguments)
 
-    monkeypatch.setattr(Grammars, "masks", every_third_is_late)
+    monkeypatch.setattr(mask_client, "wait", every_third_is_late)
     with start(tiny(family), pp=2, max_num_batched_tokens=16, block_size=4) as llm:
         assert tokens_of(llm.generate(prompts, params, use_tqdm=False)) == wanted

@@ -117,7 +117,7 @@ def test_samples_equal_their_reference(dtype):
 @SIDES
 def test_shards_sample_the_token_of_the_whole_vocabulary_and_ties_go_to_the_lowest(side):
     logits, temperatures = randn(8, 5001), torch.tensor([0, 0, 0, 0, 1, 1, 1, 1.0], device=DEVICE)
-    logits[0, [2600, 2700, 4990]], logits[1], logits[2, 5000], logits[3, [3, 4000]] = 9, -torch.inf, 9, torch.nan
+    logits[0, [2600, 2700, 4990]], logits[1], logits[2, 5000], logits[3, [3, 4000]] = 9, -9, 9, torch.nan
     noise = keys(range(8), range(8))
     tokens = sample(side, logits, temperatures, noise, cuts=(2512, 4976, 5001))  # the last shard is all padding
     assert tokens[:4].tolist() == [2600, 0, 5000, NOT_FINITE]
@@ -132,6 +132,16 @@ def test_samples_follow_the_softmax(varying):
     expected = (logits / 1.5).softmax(dim=0) * samples
     chi_square = ((tokens.bincount(minlength=16) - expected) ** 2 / expected).sum()
     assert chi_square < 37.7  # the 99.9th percentile, at 15 degrees of freedom
+
+
+@SIDES
+def test_a_row_in_which_every_token_is_masked_samples_none(side):
+    logits, (temperatures, *filters) = randn(4, 3000), columns([(0, 0, 1, 0), (1, 9, 0.9, 0.1)] * 2)
+    logits[:] = -torch.inf
+    logits[2:, 2999] = 0
+    thresholds = getattr(find_thresholds, side)(logits, temperatures, *filters)
+    tokens = sample(side, logits, temperatures, keys(range(4), range(4)), thresholds)
+    assert tokens.tolist() == [NOT_FINITE, NOT_FINITE, 2999, 2999]
 
 
 @SIDES
