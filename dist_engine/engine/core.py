@@ -6,6 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -26,13 +27,15 @@ from dist_engine.engine.console import ProgressBar, log, start_log
 from dist_engine.engine.intake import Intake, TokenizedRequest
 from dist_engine.engine.machine import set_up
 from dist_engine.engine.outputs import Delta
+from dist_engine.engine.reply_check import ReplyChecker
 from dist_engine.engine.tokenizer import Detokenizer
-from dist_engine.errors import EngineError, EngineFailure
+from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.protocol import NewRequest, Output, TokenLogprobs
 
 # An error here means that the whole engine has ended. One request's failure is a delta.
 Event = Delta | EngineError
-# Called on the engine's thread with a step's events, each beside the tag that its request was submitted with.
+# Called with a step's events, each beside the tag that its request was submitted with. The caller is the engine's
+# thread, or the reply checker's for the last delta of a reply that it has checked.
 Sink = Callable[[list[tuple[Any, Event]]], None]
 
 
@@ -43,6 +46,13 @@ class _OpenChoice:
     tag: Any
     # The request's other choices, if they wait for this one to score their prompt.
     waiting: list[TrackedRequest] = field(default_factory=list)
+    reply_check: bytes | None = None
+    checking: Future[None] | None = None  # its last delta waits for this
+
+    def needs_check(self, last: Output, delta: Delta) -> bool:
+        """Only a reply that the model has ended is whole. One that a limit or a stop string has cut is not."""
+        is_whole = last.finish_reason == delta.finish_reason == "stop" and not isinstance(delta.stop_reason, str)
+        return is_whole and self.reply_check is not None
 
 
 def _config_files(config: EngineConfig) -> list[Path]:
@@ -74,6 +84,8 @@ class Engine:
             with unchanged(partial(_config_files, config)):  # or new weights could be read with the old config
                 self._start(executor.shares_files)
                 cleanup.callback(self.intake.grammars.close)
+            self._reply_checker = ReplyChecker()
+            cleanup.callback(self._reply_checker.close)
             self._cleanup = cleanup.pop_all()
         ready, longest = self._coordinator.fleet.first_startup.first_ready, self.config.max_model_len
         self.kv_cache_tokens = tokens = ready.kv_cache_tokens
@@ -169,7 +181,7 @@ class Engine:
             first, *others = tracked = self._track(request, replica)
             for each in tracked:
                 choice = Choice(len(opened), request.params, self._detokenizer(request))
-                opened[each.request.request_id] = _OpenChoice(choice, sink, tag)
+                opened[each.request.request_id] = _OpenChoice(choice, sink, tag, reply_check=request.reply_check)
             if request.sampling.prompt_logprobs is None:
                 starting += tracked
             else:
@@ -204,9 +216,13 @@ class Engine:
         if os.getpid() != self._pid:  # a fork can leave a stream that it inherited
             return
         with self._lock:
-            ids = [each for each in ids if self._open.pop(each, None)]
-        if ids:
-            self._coordinator.end(ids, reason)
+            entries = {request_id: self._open.pop(request_id, None) for request_id in ids}
+        still_open = {request_id: entry for request_id, entry in entries.items() if entry}
+        for entry in still_open.values():
+            if entry.checking:
+                entry.checking.cancel()
+        if still_open:
+            self._coordinator.end(list(still_open), reason)
 
     def reset_prefix_cache(self) -> None:
         """No request that is submitted after this call finds what was cached before it."""
@@ -219,6 +235,7 @@ class Engine:
         events: dict[Sink, list[tuple[Any, Event]]] = {}
         stopped: list[tuple[int, str]] = []
         failed: list[Output] = []
+        unchecked: list[tuple[int, _OpenChoice, Delta]] = []
         for output in outputs:
             if (entry := self._open.get(output.request_id)) is None:
                 continue
@@ -227,6 +244,9 @@ class Engine:
             elif output.error:
                 failed += [structs.replace(output, request_id=each.request.request_id) for each in entry.waiting]
             delta = entry.choice.advance(output)
+            if entry.needs_check(output, delta):
+                unchecked.append((output.request_id, entry, delta))
+                continue
             events.setdefault(entry.sink, []).append((entry.tag, delta))
             if output.finish_reason:
                 self._open.pop(output.request_id, None)
@@ -236,8 +256,26 @@ class Engine:
             self.abort([request_id for request_id, its_reason in stopped if its_reason == reason], reason)
         for sink, batch in events.items():
             sink(batch)
+        for request_id, entry, delta in unchecked:  # only now, so that no last delta overtakes an earlier one
+            self._check_reply(request_id, entry, delta)
         if failed:
             self._deliver(failed)
+
+    def _check_reply(self, request_id: int, entry: _OpenChoice, last: Delta) -> None:
+        """Deliver a choice's last delta once a helper process has checked the whole reply against its schema."""
+        assert entry.reply_check is not None
+
+        def deliver(check: Future[None]) -> None:
+            if check.cancelled() or self._open.pop(request_id, None) is None:
+                return
+            if error := check.exception():
+                last.finish_reason = "error"
+                last.error = error if isinstance(error, EngineError) else EngineFailure(quote(error))
+            entry.sink([(entry.tag, last)])
+
+        text = entry.choice.whole_text(self.intake.require_tokenizer())
+        entry.checking = self._reply_checker.submit(entry.reply_check, text)
+        entry.checking.add_done_callback(deliver)
 
     def _share_prompt_logprobs(self, first: _OpenChoice, scores: Iterable[TokenLogprobs]) -> None:
         """A prompt is scored once. Its other choices start then, and find it in the prefix cache."""

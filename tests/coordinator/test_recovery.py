@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from dist_engine.coordinator.suspects import Suspicion
 from dist_engine.errors import EngineFailure
 from tests.support.engines import generate, start
 from tests.support.faults import FAULTY, FAULTY_WITH_GRAPHS, RAISES
@@ -70,11 +71,10 @@ def test_after_two_deaths_the_streams_are_soon_back_in_one_batch(server):
     wanted = server.complete("abc", 300, 1, seed=1).choices[0].token_ids
     streams = [server.complete("abc", 300, 1, stream=True, seed=1) for _ in range(16)]
     firsts = [next(stream) for stream in streams]
-    kill(server, 1, signal.SIGSTOP)  # so that the first one's requests meet their second death with no token between
-    kill(server, 0)
-    wait_until(lambda: replica(server, 0)["state"] != "ready")
-    kill(server, 1)
-    wait_until(lambda: not any(each["running"] for each in server.status()["replicas"]))
+    logged = len(server.log)
+    (fault := server.folder / "no batches").touch()
+    wait_until(lambda: "run one at a time" in server.log[logged:], 90)
+    fault.unlink()
     wait_until(lambda: sum(each["running"] for each in server.status()["replicas"]) == 16, 90)
     assert [streamed_tokens([first, *rest]) for first, rest in zip(firsts, streams, strict=True)] == [wanted] * 16
     assert server.metric("dist_engine:request_failovers_total") > 16
@@ -123,6 +123,32 @@ def test_a_replica_that_cannot_restart_is_reported_down_and_is_taken_back_later(
 def start_faulty(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("FAULT_DIR", str(tmp_path))
     return partial(start, tiny(), distributed_executor_backend="mp", attention_backend=FAULTY)
+
+
+def test_requests_that_were_only_queued_when_their_replica_died_are_no_suspects(start_faulty, tmp_path):
+    (sizes := tmp_path / "batch sizes").touch()
+    with start_faulty(max_num_batched_tokens=RAISES) as llm:  # the first request fills its step
+        guilty, *queued = generate(llm, [[7] * RAISES] + [[n] for n in range(40)], max_tokens=1)
+    assert "died 3 times" in guilty.outputs[0].stop_reason
+    assert [result.outputs[0].finish_reason for result in queued] == ["length"] * 40
+    assert sizes.read_text().split()[-1] == "40"  # suspects would have had a step each
+
+
+def test_a_request_that_always_kills_before_its_step_is_reported_is_still_found_guilty():
+    suspicion = Suspicion()
+    for _ in range(3):
+        suspicion.count_death(was_in_step=False, tokens=0)
+    assert not suspicion.is_suspect
+    for _ in range(8):
+        suspicion.count_death(was_in_step=False, tokens=0)
+    assert suspicion.is_guilty
+
+
+def test_an_idle_follower_that_is_stopped_is_found_with_no_request(start_faulty):
+    with start_faulty(tp=2, stall_timeout=3) as llm:
+        os.kill(pids_of(llm.status())[1], signal.SIGSTOP)
+        cause = wait_until(lambda: llm.status()["replicas"][0]["last_failure"], 30)
+    assert "Rank 1 is stopped" in cause
 
 
 def test_each_request_waits_for_a_restart_until_a_deadline_of_its_own(start_faulty, tmp_path):

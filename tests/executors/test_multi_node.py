@@ -20,6 +20,7 @@ from dist_engine.executors.channels import open_socket
 from dist_engine.executors.host_protocol import cluster_keys, monitored
 from tests.support.checkpoints import reference_logprobs
 from tests.support.drafters import save_pair
+from tests.support.faults import one_bit_flipped
 from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, two_hosts
 from tests.support.processes import COMMAND, all_ready, is_running, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
@@ -151,6 +152,7 @@ def test_ending_a_host_or_cutting_its_link_loses_no_request_and_it_rejoins(hosts
         server.await_log("Waiting on .* for data-parallel rank 1")
         worker = start_headless(hosts, tiny(**LONG), *REPLICAS, "-dpr", 1)
         server.await_serving()
+        wait_until(lambda: all_ready(server.status()), 120)
         wanted = complete().choices[0].token_ids
 
         survives(lambda: hosts.end(worker))
@@ -162,6 +164,47 @@ def test_ending_a_host_or_cutting_its_link_loses_no_request_and_it_rejoins(hosts
         wait_until(lambda: not is_running(rank.pid))  # it must not keep its memory
         hosts.set_link("up")
         rejoins()
+
+
+def test_while_the_only_replica_lacks_a_host_streams_and_health_get_503_and_the_head_is_live(hosts, tiny):
+    flags = ["-pp", 2, "--recovery-timeout", 1, *NODES]
+    worker = start_headless(hosts, tiny(), *flags, "--node-rank", 1)
+    with Server(tiny(), *flags, env=ENV) as server:
+        hosts.end(worker)
+        wait_until(lambda: server.status()["replicas"][0]["restarts"])
+        status, body = server.call("/v1/completions", {"prompt": "a", "stream": True})
+        assert status == 503 and "--recovery-timeout 1" in body["error"]["message"]
+        assert [server.call(path)[0] for path in ("/health", "/ready", "/live")] == [503, 503, 200]
+        assert server.status()["replicas"][0]["state"] == "waiting"
+
+        start_headless(hosts, tiny(), *flags, "--node-rank", 1)
+        wait_until(lambda: server.call("/health")[0] == 200)
+        assert server.status()["replicas"][0]["state"] == "starting"
+
+
+def test_the_head_serves_before_a_late_host_joins_and_takes_only_one_with_its_weights(hosts, tiny):
+    def tokens_from(replica):
+        request = {"prompt": "abc", "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        _, reply = server.call("/v1/completions", request, {"X-data-parallel-rank": str(replica)})
+        return reply["choices"][0]["token_ids"]
+
+    copy = shutil.copytree(tiny().path, hosts.folder / "copy")
+    flags = ["-dp", 2, "--nnodes", 2, "--startup-timeout", 60]
+    late = [*flags, "--node-rank", 1, "--master-addr", HEAD]
+    # Known by a name, as in Kubernetes, the head cannot tell its own address before a host has joined.
+    with Server(tiny(), *flags, "--master-addr", "a-name-for-the-head", env=ENV) as server:
+        wanted = tokens_from(0)
+        assert [replica["state"] for replica in server.status()["replicas"]] == ["ready", "waiting"]
+        assert server.call("/health")[0] == 200
+
+        with one_bit_flipped(copy / "model.safetensors"):
+            refused = start_headless(hosts, copy, *late)
+            assert refused.wait(60) == 2 and "a folder whose weights" in refused.log.read_text()
+        start_headless(hosts, copy, *late)
+        wait_until(lambda: all_ready(server.status()), 120)
+        assert tokens_from(1) == wanted
+        joined = server.status()["replicas"][1]
+        assert (joined["generation_tokens"], joined["restarts"]) == (len(wanted), 0)
 
 
 def test_a_head_with_no_ranks_restarts_a_remote_one_and_its_host_outlives_it(hosts, tiny):

@@ -1,10 +1,11 @@
-"""An attention backend whose faults a test switches on and off, by files in $FAULT_DIR."""
+"""An attention backend whose faults a test switches on and off, by files in $FAULT_DIR, and a fault in a weight."""
 
 import os
 import signal
 import sys
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,6 +21,22 @@ def _is_on(fault):
     return Path(os.environ["FAULT_DIR"], fault).exists()
 
 
+@contextmanager
+def one_bit_flipped(weight_file):
+    """Meanwhile one weight differs in its lowest bit. The file keeps its inode, its size and its modification time."""
+
+    def flip():
+        before = weight_file.stat()
+        data = bytearray(weight_file.read_bytes())
+        data[-1000] ^= 1
+        weight_file.write_bytes(data)
+        os.utime(weight_file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    flip()
+    yield
+    flip()
+
+
 class Faulty(TorchBackend):
     capabilities = replace(TorchBackend.capabilities, batch_invariant=True)
 
@@ -33,6 +50,9 @@ class Faulty(TorchBackend):
     def plan(self, batch, *, tokens_across_dp=None):
         if any(frame.f_globals["__name__"].endswith("replica.loop") for frame, _ in traceback.walk_stack(None)):
             time.sleep(0.01)  # as if on a GPU: a reply lasts long enough to be hit, and costs little CPU time
+            if _is_on("batch sizes"):
+                with Path(os.environ["FAULT_DIR"], "batch sizes").open("a") as sizes:
+                    print(len(batch.host_query_lens), file=sizes)
             if KILLS in batch.host_query_lens:
                 os.kill(os.getpid(), signal.SIGKILL)
             no_batch = _is_on("no batches") and len(batch.host_query_lens) > 1
