@@ -93,7 +93,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return structs.replace(self, settings=settings, max_model_len=max_model_len)
 
     def for_offline(self) -> "EngineConfig":
-        """A large step on a GPU dequantizes every 4-bit expert, which twice the tokens repay sooner."""
+        """Offline settings. Doubles the token budget for 4-bit MoE on a GPU, to amortize dequantization."""
         tokens, quantization = self.max_num_batched_tokens, self.model.quantization
         packed = self.model.is_moe and quantization and quantization.has_4_bit_weights
         if packed and self.device == "cuda" and not self.settings.max_num_batched_tokens:
@@ -102,7 +102,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def fp8_cache(self) -> bool:
-        return self.settings.kv_cache_dtype != "auto"
+        return self.settings.kv_cache_dtype.startswith("fp8")
 
     @property
     def device_ids(self) -> tuple[int, ...]:
@@ -127,7 +127,9 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     if settings.disable_sliding_window:
         longest = min(longest, model.shortest_window or longest)
     max_model_len = longest if settings.max_model_len == LONGEST_THAT_FITS else settings.max_model_len or longest
-    problems = [*_problems(settings, model, longest), *layout_problems]
+    on_gpu = device == "cuda"
+    dtype = _dtype(settings, model, on_gpu)
+    problems = [*_problems(settings, model, longest, dtype), *layout_problems]
     try:
         speculation = read_speculation(settings, files, model, max_model_len)
     except Refusal as refusal:
@@ -136,14 +138,13 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         raise Refusal("\n".join(problems))
     model = model.within(max_model_len)
 
-    on_gpu = device == "cuda"
     budget = settings.max_num_batched_tokens or (8192 if on_gpu else 2048)
     return EngineConfig(
         settings=settings,
         files=files,
         model=speculation.beside(model) if speculation else model,
         device=device,
-        dtype=_dtype(settings, model, on_gpu),
+        dtype=dtype,
         max_model_len=max_model_len,
         max_num_seqs=min(settings.max_num_seqs or (512 if on_gpu else 256), budget),
         max_num_batched_tokens=budget,
@@ -179,7 +180,7 @@ def _layout_problems(settings: Settings) -> Iterator[str]:
         )
 
 
-def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[str]:
+def _problems(settings: Settings, model: ModelSpec, longest: int, dtype: DType) -> Iterator[str]:
     spelled, tp = settings.spelled, settings.tensor_parallel_size
     if tp > model.num_heads:
         yield (
@@ -198,6 +199,11 @@ def _problems(settings: Settings, model: ModelSpec, longest: int) -> Iterator[st
         yield f"{spelled('quantization')} names a format that this checkpoint is not in. Drop it, or use fp8."
     elif settings.quantization and model.quantization and not model.quantization.is_called(settings.quantization):
         yield f"{spelled('quantization')} is not this checkpoint's format, {model.quantization.method}. Drop it."
+    if settings.kv_cache_dtype in get_args(DType) and settings.kv_cache_dtype != dtype:
+        yield (
+            f"{spelled('kv_cache_dtype')} is not the model's type, {dtype}. "
+            f"Drop it, or add --dtype {settings.kv_cache_dtype}."
+        )
     if (settings.max_model_len or 0) > longest:
         source = "sliding window" if longest < model.max_len else "context"
         remedy = "drop --disable-sliding-window" if longest < model.max_len else "extend its RoPE with --hf-overrides"

@@ -15,6 +15,11 @@ from dist_engine.errors import Refusal, quote
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 
 
+class WeightFiles(Struct, frozen=True):
+    paths: list[Path]
+    index: dict[str, str]  # each tensor's file, as the index names it. Empty if there is one file and no index.
+
+
 class ModelFiles(Struct, frozen=True):
     name: str
     revision: str | None = None
@@ -59,7 +64,9 @@ class ModelFiles(Struct, frozen=True):
         except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
             # A mirror's 404 can lack the header by which the client knows that a file is absent.
             absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
-            if (absent or is_offline_mode()) and filename != "config.json":
+            if absent and not isinstance(error, errors.RepositoryNotFoundError):
+                return None
+            if is_offline_mode() and filename != "config.json":
                 return None
             seen = quote(error).splitlines()[0]
             raise Refusal(f"Cannot get {filename} of model {self.name!r}. {seen}", _NAME_HINT) from None
@@ -67,12 +74,19 @@ class ModelFiles(Struct, frozen=True):
     def pinned(self) -> "ModelFiles":
         """The same files at one commit, so that every rank reads the same ones, and from its cache."""
         offline = self._is_on_hub and self._cached("config.json") is not None and self._hub_is_down()
-        config = structs.replace(self, offline=offline).find("config.json")
+        files = structs.replace(self, offline=offline)
+        config = files.find("config.json")
+        if files.find("adapter_config.json"):
+            raise _adapter_refusal(self.name, has_base_model=config is not None)
         if config is None:
             raise Refusal(f"Model {self.name!r} has no config.json.", _NAME_HINT)
-        if Path(self.name).expanduser().is_dir():
+        if not self._is_on_hub:
             return structs.replace(self, name=str(config.parent.absolute()))
-        return structs.replace(self, revision=config.parent.name, offline=offline)
+        files = structs.replace(files, revision=config.parent.name)
+        for name in WEIGHT_FILES.values():
+            if files._cached(name):  # `weights` trusts the cache, in which other programs leave this without its index
+                files.find(f"{name}.index.json")
+        return files
 
     def _hub_is_down(self) -> bool:
         """Asked once, since the client would retry for half a minute over each file that the model does not have."""
@@ -111,16 +125,19 @@ class ModelFiles(Struct, frozen=True):
         return config
 
     def weights(self, load_format: str) -> list[Path]:
-        """The files that transformers would read. Stray ones beside them are neither fetched nor opened."""
-        if load_format == "dummy":
-            return []
+        """The weight files. Stray ones beside them are neither fetched nor opened."""
+        return [] if load_format == "dummy" else self.indexed_weights(load_format).paths
+
+    def indexed_weights(self, load_format: str) -> WeightFiles:
+        """A whole file wins over an index that does not name it, which is left from an earlier save."""
         wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
         for files, name in itertools.product(self._cache_then_hub(), wanted):
-            if whole := files.find(name):
-                return [whole]
-            if index := files.read_json(f"{name}.index.json"):
+            index = files._read_index(f"{name}.index.json")
+            if name not in index.values() and (whole := files.find(name)):
+                return WeightFiles([whole], {})
+            if index:
                 with ThreadPoolExecutor(8) as pool:
-                    return list(pool.map(self._shard, self._shard_names(index, name)))
+                    return WeightFiles(list(pool.map(self._shard, sorted(set(index.values())))), index)
         raise Refusal(
             f"Model {self.name!r} has no {' or '.join(wanted)}, whole or in shards.",
             "To run without weights, use --load-format dummy.",
@@ -130,17 +147,28 @@ class ModelFiles(Struct, frozen=True):
         """A restart must need no hub. Weights that the cache lacks are worth asking for, even if the hub was down."""
         return [structs.replace(self, offline=True), structs.replace(self, offline=False)]
 
-    def _shard_names(self, index: dict[str, Any], name: str) -> list[str]:
-        files = index.get("weight_map")
-        if not (files and isinstance(files, dict) and all(isinstance(each, str) for each in files.values())):
-            raise Refusal(f"In {name}.index.json of {self.name!r}, weight_map must map each tensor's name to its file.")
-        return sorted(set(files.values()))
+    def _read_index(self, filename: str) -> dict[str, str]:
+        """Each tensor's file. Empty if there is no such index."""
+        content = self.read_json(filename)
+        if content is None:
+            return {}
+        index = content.get("weight_map")
+        if not (index and isinstance(index, dict) and all(isinstance(file, str) for file in index.values())):
+            raise Refusal(f"In {filename} of {self.name!r}, weight_map must map each tensor's name to its file.")
+        return index
 
     def _shard(self, filename: str) -> Path:
         for files in self._cache_then_hub():
             if path := files.find(filename):
                 return path
         raise Refusal(f"Model {self.name!r} lacks {filename}, which its weight index names.")
+
+
+def _adapter_refusal(name: str, has_base_model: bool) -> Refusal:
+    hint = "Merge it into its base model, as PEFT's merge_and_unload does, and serve the result."
+    if has_base_model:
+        hint += " To serve the weights beside it as they are, use a copy of the folder without adapter_config.json."
+    return Refusal(f"Model {name!r} holds a PEFT adapter (adapter_config.json), and adapters are not supported.", hint)
 
 
 _NAME_HINT = (

@@ -95,6 +95,8 @@ def read_rope(
 
 def longest_context(config: Json, rope: Rope) -> int:
     longest = config["max_position_embeddings"]
+    if dual_chunks := config.get("dual_chunk_attention_config"):  # without them, Qwen's 1M models reach only so far
+        longest = min(longest, dual_chunks.get("original_max_position_embeddings", longest))
     if rope.kind == "yarn":
         return max(longest, int(rope.scaling["original_max_position_embeddings"] * rope.scaling["factor"]))
     return int(longest * rope.scaling["factor"]) if rope.kind == "linear" else longest

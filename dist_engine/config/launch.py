@@ -39,6 +39,8 @@ def accept(
         foreign = vllm.FOREIGN.get(name)
         if foreign is None:
             ours[name] = value
+        elif value is False and name in vllm.CANNOT_BE_OFF:
+            problems.append(f"{flag(name)} cannot be turned off. {vllm.CANNOT_BE_OFF[name]}")
         elif foreign.ignored or _asks_for_nothing(name, value):
             why = foreign.text if foreign.ignored else "it is what the engine does anyway"
             notes.append(f"{flag(name)} changes nothing here: {why}")

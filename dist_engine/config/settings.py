@@ -28,6 +28,13 @@ def _parse_tokenizer_mode(text: str) -> str:
     return "hf" if text == "glm5_next" else text  # as in vLLM's Python front end
 
 
+def _parse_load_format(text: str) -> str:
+    """vLLM has several loaders for the same files."""
+    if text in ("fastsafetensors", "instanttensor", "runai_streamer"):
+        return "safetensors"
+    return "auto" if text == "hf" else text
+
+
 def _parse_ids(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
 
@@ -38,11 +45,12 @@ class Settings(Options):
 
     model: str
     tokenizer: str | None = option(None, "Model", "Name or folder of the tokenizer. Default: the model's.")
-    tokenizer_mode: Literal["auto", "hf", "deepseek_v32"] = option(
+    tokenizer_mode: Literal["auto", "hf", "mistral", "deepseek_v32"] = option(
         "auto",
         "Model",
-        "How a chat becomes a prompt. `hf` uses the chat template, and `deepseek_v32` the format of DeepSeek-V3.2, "
-        "which ships none.",
+        "How text and chats become tokens. `hf` uses tokenizer.json and the chat template. `mistral` prefers "
+        "tekken.json and Mistral's own chat format. `deepseek_v32` writes chats in DeepSeek-V3.2's format. "
+        "`auto` is `hf`, but `deepseek_v32` for that architecture if it ships no template.",
         parse=_parse_tokenizer_mode,
     )
     revision: str | None = option(None, "Model", "Branch, tag or commit on the hub.")
@@ -52,7 +60,11 @@ class Settings(Options):
         None, "Model", "JSON whose keys replace those of config.json.", parse=msgspec.json.decode
     )
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
-        "auto", "Model", "Which weight files to read. `dummy` reads none and makes random weights."
+        "auto",
+        "Model",
+        "Which weight files to read. `dummy` reads none and makes random weights. vLLM's `fastsafetensors`, "
+        "`instanttensor` and `runai_streamer` mean `safetensors`, and `hf` means `auto`.",
+        parse=_parse_load_format,
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto",
@@ -129,8 +141,10 @@ class Settings(Options):
     data_parallel_rpc_port: _Port | None = option(None, "Hosts", "The same as --master-port, and wins over it.", "-dpp")
 
     block_size: Annotated[int, Meta(ge=1, le=4096)] = option(16, "Cache and batching", "Tokens in a rank's block.")
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
-        "auto", "Cache and batching", "`auto` is --dtype. `fp8` holds twice the tokens of 16 bits."
+    kv_cache_dtype: Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"] = option(
+        "auto",
+        "Cache and batching",
+        "`auto` is --dtype, which a 16-bit type must equal. `fp8` holds twice the tokens of 16 bits.",
     )
     gpu_memory_utilization: Annotated[float, Meta(gt=0, le=1)] = option(
         0.92, "Cache and batching", "Share of a GPU's memory that the engine may use."

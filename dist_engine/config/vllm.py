@@ -37,6 +37,11 @@ ALIASES = {
     "max_num_queued_reqs": "max_queued_requests",
     "data_parallel_backend": "distributed_executor_backend",
 }
+# Ignored switches that are refused when they are turned off, since that asks for something to be withheld.
+CANNOT_BE_OFF = {
+    "enable_prompt_tokens_details": "Usage always has cached_tokens. To keep clients from probing each other's "
+    "prompts, give each its own --api-key or cache_salt.",
+}
 # JSON flags, and the setting or ignored flag that each of their keys stands for. Other keys are refused.
 NESTED = {
     "attention_config": {"backend": "attention_backend"},
@@ -58,7 +63,7 @@ SHORT = {
 }
 
 # Models and loading
-_ignore("only the built-in architectures run", one="code-revision")
+_refuse("Use --revision, which also pins a tokenizer's own code.", one="code-revision")
 _ignore("none of the supported formats is deprecated", switch="allow-deprecated-quantization")
 _ignore("loading always shows its progress", switch="use-tqdm-on-load")
 _ignore(
@@ -69,7 +74,7 @@ _ignore(
     many="ignore-patterns",
 )
 _refuse("Drop it: the one loader takes no options.", one="model-loader-extra-config")
-_refuse("Use a checkpoint that has a config.json.", unless=("auto", "hf"), one="config-format")
+_refuse("Drop it, and use a checkpoint that has a config.json.", unless=("auto", "hf"), one="config-format")
 _refuse("Change the keys of the model's own config.json with --hf-overrides.", one="hf-config-path")
 _refuse("""Use --hf-overrides '{"rope_scaling": ...}'.""", one="rope-scaling")
 _refuse("""Use --hf-overrides '{"rope_theta": ...}'.""", one="rope-theta")
@@ -295,7 +300,6 @@ _refuse("Use the HTTP API.", switch="grpc", one="grpc-port")
 
 # Logs and metrics
 _ignore("prompts are logged only with --enable-log-requests", switch="disable-log-requests")
-_ignore("a logged prompt is cut at 1,000 characters", one="max-log-len")
 _ignore("outputs are never logged", switch="enable-log-deltas")
 _ignore("one log line covers all replicas", switch="aggregate-engine-logging")
 _ignore("no metric is hidden", one="show-hidden-metrics-for-version")

@@ -9,7 +9,21 @@ from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.validation import check_sampling
 from dist_engine.errors import InvalidRequest, Refusal
 
-_SAMPLING_KEYS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty")
+Json = dict[str, Any]
+
+# From a generation config's keys to those of `SamplingParams`.
+_SAMPLING_KEYS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+_OVERRIDABLE = (*_SAMPLING_KEYS, "do_sample", "eos_token_id")
 
 
 @dataclass(frozen=True)
@@ -19,30 +33,28 @@ class GenerationConfig:
 
     @classmethod
     def of(cls, config: EngineConfig, tokenizer_end: int | None) -> "GenerationConfig":
-        model = (config.files.read_json("config.json") or {}) | (config.settings.hf_overrides or {})
-        saved = config.files.read_json("generation_config.json") or {}
-        text_model = model.get("text_config") or {}
-        ends = saved.get("eos_token_id", model.get("eos_token_id", text_model.get("eos_token_id")))
-        ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer_end]
-        saved = _sampling_source(config, saved) | (config.settings.override_generation_config or {})
-        defaults = {key: saved[key] for key in _SAMPLING_KEYS if saved.get(key) is not None}
-        if saved.get("do_sample") is False:
-            defaults["temperature"] = 0.0
-        if saved.get("max_new_tokens"):
-            defaults["max_tokens"] = saved["max_new_tokens"]
-        if saved.get("min_new_tokens"):
-            defaults["min_tokens"] = saved["min_new_tokens"]
+        models_own = config.files.read_json("generation_config.json") or {}
+        chosen = _chosen_config(config, models_own)
+        overrides = config.settings.override_generation_config or {}
+        if unknown := [key for key in overrides if key not in _OVERRIDABLE]:
+            raise Refusal(
+                f"--override-generation-config cannot set {', '.join(unknown)}.",
+                f"It can set: {', '.join(_OVERRIDABLE)}.",
+            )
+        defaults = _sampling_defaults(chosen, overrides)
         try:
             check_sampling(replace(SamplingParams(max_tokens=None), **defaults), config, frozenset())
         except InvalidRequest as error:
             hint = "Fix it with --override-generation-config, or ignore it with --generation-config vllm."
             raise Refusal(f"The generation config cannot be used: {error}", hint) from None
-        return cls(
-            defaults, frozenset(end for end in ends if isinstance(end, int) and 0 <= end < config.model.vocab_size)
-        )
+
+        ends = [*_end_tokens(config, models_own | chosen | overrides), tokenizer_end]
+        in_vocabulary = (end for end in ends if isinstance(end, int) and 0 <= end < config.model.vocab_size)
+        return cls(defaults, frozenset(in_vocabulary))
 
 
-def _sampling_source(config: EngineConfig, models_own: dict[str, Any]) -> dict[str, Any]:
+def _chosen_config(config: EngineConfig, models_own: Json) -> Json:
+    """The generation config that `--generation-config` names."""
     source = config.settings.generation_config
     if source in ("auto", "vllm"):
         return models_own if source == "auto" else {}
@@ -50,3 +62,25 @@ def _sampling_source(config: EngineConfig, models_own: dict[str, Any]) -> dict[s
     if found is None:
         raise Refusal(f"--generation-config {source} holds no generation_config.json.")
     return found
+
+
+def _sampling_defaults(saved: Json, overrides: Json) -> Json:
+    """`"do_sample": false` means temperature 0, unless it is the saved value and the temperature is overridden."""
+    values = saved | overrides
+    defaults = {ours: values[key] for key, ours in _SAMPLING_KEYS.items() if values.get(key) is not None}
+    if defaults.get("max_tokens") == 0:
+        del defaults["max_tokens"]
+    decides_sampling = overrides if overrides.get("temperature") is not None else values
+    if decides_sampling.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def _end_tokens(config: EngineConfig, generation_config: Json) -> list[Any]:
+    """The generation config's end tokens, or else those of config.json."""
+    model = (config.files.read_json("config.json") or {}) | (config.settings.hf_overrides or {})
+    for source in (generation_config, model, model.get("text_config") or {}):
+        ends = source.get("eos_token_id")
+        if ends is not None:
+            return ends if isinstance(ends, list) else [ends]
+    return []

@@ -3,14 +3,12 @@
 import codecs
 import math
 import re
-import threading
 from collections.abc import Container
 from typing import Any
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.files import ModelFiles
-from dist_engine.engine.kimi_tokenizer import load_kimi_tokenizer
-from dist_engine.errors import InvalidRequest, PromptTooLong, Refusal, quote
+from dist_engine.engine.tokenizer_files import load_tokenizer
+from dist_engine.errors import InvalidRequest, PromptTooLong
 
 # Tokenizing takes over 100 bytes of memory for each byte of text, and cannot be interrupted.
 MAX_TEXT_BYTES = 4 << 20
@@ -18,39 +16,6 @@ MAX_TEXT_BYTES = 4 << 20
 _MAX_BYTES_PER_TOKEN = 16
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-# transformers imports its modules lazily, and fails when two threads do so at once.
-_loading = threading.Lock()
-
-
-def _load(config: EngineConfig) -> Any:
-    settings, files = config.settings, config.files
-    name = settings.tokenizer or files.name
-    with _loading:
-        from transformers import AutoTokenizer  # takes seconds, which are spent while the ranks load
-
-        try:
-            own = (
-                ModelFiles(name, download_dir=files.download_dir, offline=files.offline)
-                if settings.tokenizer
-                else files
-            )
-            pretrained = load_kimi_tokenizer(own) or AutoTokenizer.from_pretrained(
-                name,
-                revision=None if settings.tokenizer else files.revision,
-                cache_dir=files.download_dir,
-                local_files_only=files.offline,
-                trust_remote_code=settings.trust_remote_code,
-            )
-            # Given only a config.json, transformers makes up a tokenizer that has nothing but special tokens.
-            if pretrained.backend_tokenizer.get_vocab_size() <= len(pretrained.all_special_ids) + 1:
-                raise FileNotFoundError("there are no tokenizer files")
-        except Exception as error:
-            raise Refusal(
-                f"Cannot load the tokenizer of {name!r}. {quote(error).splitlines()[0]}",
-                "Name another with --tokenizer, allow its own code with --trust-remote-code, "
-                "or work in token ids with --skip-tokenizer-init.",
-            ) from None
-    return pretrained
 
 
 def _spell_byte_level(pieces: list[str], added: Container[int]) -> list[bytes]:
@@ -102,7 +67,7 @@ class Tokenizer:
 
     @classmethod
     def of(cls, config: EngineConfig) -> "Tokenizer":
-        return cls(_load(config), config.max_model_len)
+        return cls(load_tokenizer(config), config.max_model_len)
 
     @property
     def eos_token_id(self) -> int | None:

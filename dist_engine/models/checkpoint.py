@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dist_engine.config.files import WeightFiles
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
 from dist_engine.layers.embedding import EMBEDDING, HEAD
@@ -38,15 +39,17 @@ _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_
 class Checkpoint:
     """The `WeightSource` of some files. `quantization` has the formats that config.json gives them."""
 
-    def __init__(self, paths: list[Path], model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
+    def __init__(self, files: WeightFiles, model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
         self._model, self._family, self._quantization = model, family, quantization
         self._by_key: dict[str, Stored] = {}
         self._by_name: dict[str, Stored] = {}
         self._cache_scales: dict[tuple[str, str], float] = {}
         self._open: dict[Path, WeightFile] = {}
-        for path in paths:
+        for path in files.paths:
             for stored in self._file(path).contents():
-                self._list(stored)
+                # Where several files hold a tensor, the index says which one counts.
+                if stored.key not in self._by_key or path.match(files.index.get(stored.key, "*")):
+                    self._list(stored)
             self._open.clear()
         if model.tied_embeddings and EMBEDDING not in self._by_name and HEAD in self._by_name:
             self._by_name[EMBEDDING] = self._by_name.pop(HEAD)

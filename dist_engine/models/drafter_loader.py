@@ -3,12 +3,12 @@
 import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from msgspec import structs
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.files import WeightFiles
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
 from dist_engine.layers.context import BuildContext
@@ -24,10 +24,10 @@ from dist_engine.parallel.layout import ParallelRank
 
 
 class _DrafterCheckpoint(Checkpoint):
-    def __init__(self, paths: list[Path], model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
+    def __init__(self, files: WeightFiles, model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
         self._drafter = model
         # The files know nothing of the target's layers.
-        super().__init__(paths, structs.replace(model, layers=model.layers[model.first_layer :]), family, quantization)
+        super().__init__(files, structs.replace(model, layers=model.layers[model.first_layer :]), family, quantization)
 
     def select(self, name: str) -> str | None:
         if not issubclass(self._family, DraftHead):
@@ -52,7 +52,7 @@ def build_drafter(target: Model) -> Drafter:
     quantization, checkpoint = Quantization(model.quantization), None
     try:
         if form != "dummy" and device.type != "meta":
-            checkpoint = _DrafterCheckpoint(config.files.weights(form), model, family, quantization)
+            checkpoint = _DrafterCheckpoint(config.files.indexed_weights(form), model, family, quantization)
         weights = Weights(beside.weights.dtype, device, quantization, checkpoint)
         layers = range(model.first_layer, model.num_layers)
         context = BuildContext(config, beside.rank, groups, weights, layers, beside.rope_tables)

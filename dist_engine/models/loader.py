@@ -21,7 +21,7 @@ def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device
     family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{config.model.implementation}")
     quantization, form, checkpoint = Quantization(config.model.quantization), config.settings.load_format, None
     if form != "dummy" and device.type != "meta":
-        checkpoint = Checkpoint(config.files.weights(form), config.model, family, quantization)
+        checkpoint = Checkpoint(config.files.indexed_weights(form), config.model, family, quantization)
     weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint)
     return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage]))
 

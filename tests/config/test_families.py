@@ -95,6 +95,12 @@ def test_minimaxs_own_key_says_how_much_of_a_head_rotates():
     assert describe(saved | {"rotary_dim": 64}) == describe(saved | {"partial_rotary_factor": 0.5}) != describe(saved)
 
 
+def test_a_context_that_needs_dual_chunk_attention_is_not_offered():
+    saved = LLAMA | {"model_type": "qwen2", "num_key_value_heads": 2, "max_position_embeddings": 1010000}
+    dual_chunks = {"chunk_size": 262144, "local_size": 8192, "original_max_position_embeddings": 262144}
+    assert describe(saved | {"dual_chunk_attention_config": dual_chunks}).max_len == 262144
+
+
 def test_an_override_wins_under_another_name_of_its_key():
     assert describe(LLAMA | {"dtype": "bfloat16"}, {"torch_dtype": "float16"}).dtype == "float16"
 

@@ -10,6 +10,8 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from dist_engine.config.files import ModelFiles
 from dist_engine.errors import Refusal
@@ -88,6 +90,27 @@ def test_what_the_hub_denies_is_refused_with_the_remedy(hub):
     ):
         assert done.returncode == 2
         assert remedy in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("has_base_model", [True, False])
+def test_a_repository_with_an_adapter_is_refused_before_its_weights_download(hub, has_base_model):
+    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    if not has_base_model:
+        (hub.folder / "config.json").unlink()
+    done = generate(hub, "--revision", "v2", HF_TOKEN="hf_right")
+    assert done.returncode == 2 and "PEFT adapter" in done.stderr
+    assert "model.safetensors" not in hub.downloads
+
+
+def test_an_index_is_fetched_for_a_cached_file_that_it_names(hub, tmp_path):
+    """transformers leaves such a cache, since it stops at model.safetensors."""
+    shutil.copytree(hub.folder, tmp_path / "home/hub/models--acme--gated/snapshots" / COMMIT)
+    save_file({"mtp.fc.weight": torch.ones(3)}, hub.folder / "model_mtp.safetensors")
+    index = {"lm_head.weight": "model.safetensors", "mtp.fc.weight": "model_mtp.safetensors"}
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    done = generate(hub, "--revision", "v2", HF_TOKEN="hf_right")
+    assert done.returncode == 0, done.stderr
+    assert hub.downloads["model_mtp.safetensors"] == 1
 
 
 def test_a_cached_sharded_model_starts_while_the_hub_is_down_and_restarts_without_asking_it(hub, tiny, tmp_path):

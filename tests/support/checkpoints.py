@@ -1,12 +1,16 @@
 """Tiny random checkpoints, and transformers' answers for them."""
 
 import copy
+import os
 import random
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+
+# References run transformers' own torch code, and never a kernel that it would fetch from a hub.
+os.environ["USE_HUB_KERNELS"] = "0"
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TEMPLATE = (
