@@ -2,8 +2,8 @@
 
 from dataclasses import fields
 
+from dist_engine.chat.content import content_text
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
-from dist_engine.chat.messages import content_text
 from dist_engine.chat.model import ChatRequest, Turn
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.intake import Intake, TokenizedRequest

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from dist_engine.chat.events import Arguments, CallStart, Reasoning, Text
+import msgspec
+
+from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.intake import Intake
 from dist_engine.engine.outputs import Delta
@@ -35,16 +37,34 @@ def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def tool_result(call_id: str, text: str) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": text}
+
+
 @dataclass
 class Part:
     index: int
     start: Text | Reasoning | CallStart
     pieces: list[str] = field(default_factory=list)
+    cut_off: bool = False  # the reply ended within it
 
     @property
     def text(self) -> str:
         """Of a call, its arguments."""
         return "".join(self.pieces)
+
+
+def arguments_object(call: Part) -> Json:
+    """A call's arguments, where an API needs an object. The values stay as the model wrote them.
+
+    Broken JSON is passed on under a key of its own. As an empty object, it could run a tool with its defaults.
+    """
+    if not call.text:
+        return {}
+    try:
+        return msgspec.json.decode(call.text, type=dict[str, msgspec.Raw])
+    except (msgspec.DecodeError, RecursionError):
+        return {} if call.cut_off else {"raw_arguments": call.text}
 
 
 class PartsReply(Reply):
@@ -55,7 +75,8 @@ class PartsReply(Reply):
     def __init__(self, chat: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
         turn, requests = prepare_turn(chat, intake, settings)
         super().__init__(chat, requests, model)
-        self._parser, self._include_reasoning = turn.parser(), chat.include_reasoning
+        self._parser = turn.parser()
+        self._include_reasoning = chat.include_reasoning
         self._parts: list[Part] = []
 
     @abstractmethod
@@ -65,28 +86,35 @@ class PartsReply(Reply):
     def _add(self, part: Part, text: str) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _close(self, part: Part, cut_off: bool) -> Iterable[Json]: ...
+    def _close(self, part: Part) -> Iterable[Json]: ...
 
     @abstractmethod
     def _result(self, last: Delta) -> Json:
         """The plain reply, once every part is closed."""
 
     def _events(self, delta: Delta) -> Iterator[Json]:
-        parts = self._parts
         for event in self._parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason)):
-            if isinstance(event, Reasoning) and not self._include_reasoning:
-                continue
-            continues = isinstance(event, Text | Reasoning) and parts and type(event) is type(parts[-1].start)
-            if not (continues or isinstance(event, Arguments)):
-                if parts:
-                    yield from self._close(parts[-1], cut_off=False)
-                parts.append(Part(len(parts), event))
-                yield from self._open(parts[-1])
-            if not isinstance(event, CallStart):
-                parts[-1].pieces.append(event.text)
-                yield from self._add(parts[-1], event.text)
-        if delta.finish_reason and parts:
-            yield from self._close(parts[-1], cut_off=delta.finish_reason != "stop")
+            if self._include_reasoning or not isinstance(event, Reasoning):
+                yield from self._write(event)
+        if delta.finish_reason and self._parts:
+            self._parts[-1].cut_off = delta.finish_reason != "stop"
+            yield from self._close(self._parts[-1])
+
+    def _write(self, event: Event) -> Iterator[Json]:
+        if not (isinstance(event, Arguments) or self._continues_text(event)):
+            if self._parts:
+                yield from self._close(self._parts[-1])
+            self._parts.append(Part(len(self._parts), event))
+            yield from self._open(self._parts[-1])
+        if not isinstance(event, CallStart):
+            self._parts[-1].pieces.append(event.text)
+            yield from self._add(self._parts[-1], event.text)
+
+    def _continues_text(self, event: Event) -> bool:
+        """Whether the event is more of the text, or of the reasoning, that the open part holds."""
+        if isinstance(event, CallStart) or not self._parts:
+            return False
+        return type(event) is type(self._parts[-1].start)
 
     def _plain(self, deltas: list[Delta]) -> Json:
         (delta,) = deltas

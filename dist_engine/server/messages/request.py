@@ -1,0 +1,193 @@
+"""Translates a Messages request into a chat request."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from dist_engine.chat.content import MEDIA_PARTS, content_text, result_text
+from dist_engine.errors import InvalidRequest
+from dist_engine.server.bodies import Chat, Json, JsonSchema, ResponseFormat, read_tagged
+from dist_engine.server.messages.body import InputMessage, Messages
+from dist_engine.server.messages.signatures import thinking_in
+from dist_engine.server.messages.tools import Toolbox
+from dist_engine.server.parts import as_chat, tool_call, tool_result
+
+# Claude Code starts its system prompt with this line, which differs in each request and would defeat the prefix cache.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
+
+
+class _Text(Struct):
+    text: str
+
+
+class _Thinking(Struct):
+    thinking: str
+    signature: str | None = None
+
+
+class _Redacted(Struct):
+    """Thinking that only Anthropic can read."""
+
+
+class _ToolUse(Struct):
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(Struct):
+    tool_use_id: str
+    content: str | list[Json] | None = None
+    is_error: bool | None = None
+    status: str | None = None
+
+
+class _ToolAddition(Struct):
+    tool: Json
+
+
+class _ToolRemoval(Struct):
+    tool: Json
+
+
+class _ToolReference(Struct):
+    name: str
+
+
+class _ToolDefinition(Struct):
+    definition: Json
+
+
+_BLOCKS: dict[str, dict[str, type]] = {
+    "system": {"text": _Text, "tool_addition": _ToolAddition, "tool_removal": _ToolRemoval},
+    "user": {"text": _Text, "tool_result": _ToolResult},
+    "assistant": {"text": _Text, "thinking": _Thinking, "redacted_thinking": _Redacted, "tool_use": _ToolUse},
+}
+# The blocks of a user's message that `content_text` turns into text, or refuses as media.
+_CONTENT_BLOCKS = (*MEDIA_PARTS, "search_result", "tool_reference")
+
+
+def chat_of(body: Messages) -> Chat:
+    toolbox = Toolbox(body.tools)
+    messages = _conversation(body, toolbox)
+    tool_choice = toolbox.choose(body.tool_choice)
+    template_kwargs = body.chat_template_kwargs
+    if body.thinking and body.thinking.is_on:
+        template_kwargs = {"enable_thinking": True} | (template_kwargs or {})
+    output_format = body.output_config.format or body.output_format
+    return as_chat(
+        body,
+        messages=messages,
+        continue_final_message=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
+        stop=body.stop_sequences,
+        tools=toolbox.functions() or None,
+        tool_choice=tool_choice,
+        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        reasoning_effort=_effort(body),
+        response_format=output_format and ResponseFormat("json_schema", JsonSchema(output_format.schema)),
+        chat_template_kwargs=template_kwargs,
+    )
+
+
+def _effort(body: Messages) -> str | None:
+    """The request's effort, or that of the last system message which changes it."""
+    if body.thinking and not body.thinking.is_on:
+        return "none"
+    for message in reversed(body.messages):
+        if message.output_config and message.output_config.effort:
+            return message.output_config.effort
+    return body.output_config.effort
+
+
+def _conversation(body: Messages, toolbox: Toolbox) -> list[Json]:
+    last_user_index = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=0)
+    blocks = [("system", block) for block in _blocks(InputMessage("system", body.system), "system", toolbox)]
+    for index, message in enumerate(body.messages):
+        read = _blocks(message, f"messages[{index}].content", toolbox)
+        is_cleared = message.role == "system" and message.clear_at == "next_user_message" and index < last_user_index
+        if not is_cleared:
+            blocks += [(message.role, block) for block in read]
+
+    messages: list[Json] = []
+    # Messages in a row with one role are one turn.
+    for role, group in itertools.groupby(blocks, key=lambda role_and_block: role_and_block[0]):
+        turn = [block for _, block in group]
+        messages += _assistant_turn(turn) if role == "assistant" else _other_turn(role, turn)
+    if not (body.messages and messages):
+        raise InvalidRequest("messages needs at least one message with content.", "messages")
+    return messages
+
+
+def _blocks(message: InputMessage, where: str, toolbox: Toolbox) -> list[Any]:
+    """The blocks that the model reads. What they say about tools goes to the toolbox."""
+    content = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
+    blocks: list[Any] = []
+    for index, given in enumerate(content):
+        place = f"{where}[{index}]"
+        if message.role == "user" and given.get("type") in _CONTENT_BLOCKS:
+            blocks.append(_Text(content_text([given], place)))
+            _load_references([given], toolbox)
+            continue
+        match block := read_tagged(given, _BLOCKS[message.role], place):
+            case _ToolAddition() | _ToolRemoval():
+                _change_tools(block, f"{place}.tool", toolbox)
+                continue
+            case _ToolUse():
+                toolbox.load(block.name)
+            case _ToolResult() if isinstance(block.content, list):
+                _load_references(block.content, toolbox)
+            case _Text() if message.role == "system":
+                block.text = _BILLING_LINE.sub("", block.text)
+        if block != _Text(""):
+            blocks.append(block)
+    if message.role == "user" and not blocks:  # still a turn, or the assistant's last message would be continued
+        return [_Text("")]
+    return blocks
+
+
+def _load_references(parts: list[Json], toolbox: Toolbox) -> None:
+    for part in parts:
+        if part.get("type") == "tool_reference":
+            toolbox.load(str(part.get("tool_name")))
+
+
+def _change_tools(change: _ToolAddition | _ToolRemoval, where: str, toolbox: Toolbox) -> None:
+    if isinstance(change, _ToolRemoval):
+        toolbox.remove(read_tagged(change.tool, {"tool_reference": _ToolReference}, where).name)
+        return
+    match tool := read_tagged(
+        change.tool, {"tool_reference": _ToolReference, "tool_definition": _ToolDefinition}, where
+    ):
+        case _ToolReference():
+            toolbox.restore(tool.name)
+        case _ToolDefinition():
+            toolbox.restore(toolbox.define(tool.definition, f"{where}.definition"))
+
+
+def _other_turn(role: str, blocks: list[_Text | _ToolResult]) -> Iterator[Json]:
+    for kind, group in itertools.groupby(blocks, key=type):
+        run: list[Any] = list(group)
+        if kind is _Text:
+            yield {"role": role, "content": "\n".join(block.text for block in run)}
+        else:
+            yield from map(_result_message, run)
+
+
+def _result_message(result: _ToolResult) -> Json:
+    text = result_text(result.content, "tool_result.content")
+    has_failed = result.is_error or result.status == "failed"
+    return tool_result(result.tool_use_id, f"Error: {text}" if has_failed else text)
+
+
+def _assistant_turn(blocks: list[Any]) -> list[Json]:
+    thoughts = [block for block in blocks if isinstance(block, _Thinking)]
+    fields = {
+        "content": "\n".join(block.text for block in blocks if isinstance(block, _Text)),
+        "reasoning": "\n".join(block.thinking or thinking_in(block.signature or "") for block in thoughts),
+        "tool_calls": [tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, _ToolUse)],
+    }
+    present = {name: value for name, value in fields.items() if value}
+    return [{"role": "assistant", **present}] if present else []
