@@ -10,6 +10,7 @@ from typing import Any
 
 from dist_engine.chat.arguments import decode
 from dist_engine.chat.content import content_text, result_text
+from dist_engine.chat.json_limits import check_json_limits
 from dist_engine.errors import InvalidRequest
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -96,6 +97,14 @@ def _call(call: Any, name: str) -> Call:
         text = given.strip() or "{}" if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
         raise InvalidRequest(f"{name} has arguments that are neither text nor JSON.", name) from None
-    # A model can be cut off in a call, and has to see what it wrote.
-    arguments = value if isinstance(value := decode(text), dict) else {"raw_arguments": text}
-    return Call(str(call.get("id") or name), function["name"], text, arguments)
+    return Call(str(call.get("id") or name), function["name"], text, _arguments(text, f"{name}.function.arguments"))
+
+
+def _arguments(text: str, name: str) -> Mapping[str, Any]:
+    """Text that is no JSON object is kept under a key: a model can be cut off, and has to see what it wrote."""
+    if text.startswith("{") and text.endswith("}"):
+        check_json_limits(text, name)
+        value = decode(text)
+        if isinstance(value, dict):
+            return value
+    return {"raw_arguments": text}

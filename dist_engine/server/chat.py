@@ -1,10 +1,14 @@
 """/v1/chat/completions. The other chat APIs translate their requests into this one's."""
 
 from dataclasses import fields
+from functools import cached_property
+
+from msgspec import structs
 
 from dist_engine.chat.content import content_text
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from dist_engine.chat.model import ChatRequest, Turn
+from dist_engine.chat.parser import Parser
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.intake import Intake, TokenizedRequest
 from dist_engine.engine.outputs import Delta
@@ -49,10 +53,18 @@ class ChatReply(ChoicesReply):
     def __init__(self, body: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
         self._turn, requests = prepare_turn(body, intake, settings)
         super().__init__(body, requests, model, intake.tokenizer)
-        self._body, self._role, final = body, settings.response_role, body.messages[-1]
-        self._echo = content_text(final.get("content"), "messages") if body.echo and final["role"] == self._role else ""
-        self._parsers = [self._turn.parser() for _ in range(self.choices)]
+        # The conversation is large, and not needed again.
+        self._body = structs.replace(body, messages=[], tools=None, documents=None)
+        self._role = settings.response_role
+        self._echo = ""
+        if body.echo and body.messages[-1]["role"] == self._role:
+            self._echo = content_text(body.messages[-1].get("content"), "messages")
         self._parsed: list[list[Event]] = [[]] * self.choices  # of each choice's latest delta
+
+    @cached_property
+    def _parsers(self) -> list[Parser]:
+        """Made on first use, since a parser cannot be pickled."""
+        return [self._turn.parser() for _ in range(self.choices)]
 
     def _take(self, delta: Delta) -> None:
         super()._take(delta)

@@ -3,11 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
+from dist_engine.chat.parser import Parser
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.intake import Intake
 from dist_engine.engine.outputs import Delta
@@ -73,11 +75,15 @@ class PartsReply(Reply):
     named_events = True
 
     def __init__(self, chat: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
-        turn, requests = prepare_turn(chat, intake, settings)
+        self._turn, requests = prepare_turn(chat, intake, settings)
         super().__init__(chat, requests, model)
-        self._parser = turn.parser()
         self._include_reasoning = chat.include_reasoning
         self._parts: list[Part] = []
+
+    @cached_property
+    def _parser(self) -> Parser:
+        """Made on first use, since a parser cannot be pickled."""
+        return self._turn.parser()
 
     @abstractmethod
     def _open(self, part: Part) -> Iterable[Json]: ...

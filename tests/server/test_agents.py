@@ -324,8 +324,9 @@ def test_messages_in_a_row_are_one_turn_and_a_failed_tool_says_so(server, claude
         ({"background": True}, "background"),
         ({"max_output_tokens": -1}, "max_output_tokens"),
         ({"truncation": "auto"}, "truncation"),
-        ({"tools": [{"type": "web_search"}]}, r"tools\[0\] has type .{1,2}web_search"),
-        ({"tool_choice": {"type": "file_search"}}, "file_search"),
+        ({"tools": [{"type": "local_shell"}]}, r"tools\[0\] has type .{1,2}local_shell"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "hosted tool web_search"),
+        ({"tool_choice": {"type": "file_search"}}, "hosted tool file_search"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"input": [{"type": "function_call", "name": "f"}]}, r"input\[0\].*call_id"),
@@ -365,7 +366,8 @@ def test_a_route_that_is_missing_is_named(server):
 
 
 def test_every_request_field_of_vllm_is_read_or_refused_or_said_to_change_nothing(server):
-    rows = re.findall(r"\| Accepted, and change nothing \|.*", (ROOT / "docs/api.md").read_text())
+    pages = (ROOT / "docs/api.md").read_text() + (ROOT / "docs/agent-apis.md").read_text()
+    rows = re.findall(r"\| Accepted, and change nothing \|.*", pages)
     harmless = set(re.findall(r"`(\w+)`", " ".join(rows)))
     sections = (ROOT / "tests/server/vllm_fields.txt").read_text().split("\n\n")[1:]
     for section, kind in zip(sections, (Completion, Chat, Responses, Messages), strict=True):
@@ -404,6 +406,10 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(NAMES, inner, max_size=3),
     max_leaves=5,
 )
+RICH_RESULT = [
+    {"type": "tool_reference", "tool_name": "weather"},
+    {"type": "document", "title": "a", "source": {"type": "content", "content": [{"type": "image"}]}},
+]
 RICH = {
     "/v1/responses": {
         "input": [
@@ -411,8 +417,16 @@ RICH = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
             {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "a"},
+            {"type": "custom_tool_call", "call_id": "2", "namespace": "a", "name": "b", "input": "c"},
+            {"type": "custom_tool_call_output", "call_id": "2", "output": [{"type": "input_image"}]},
+            {"type": "tool_search_call", "call_id": "3", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "3", "tools": RESPONSES_TOOLS},
         ],
-        "tools": RESPONSES_TOOLS,
+        "tools": [
+            {"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b", "format": {"type": "text"}}]},
+            {"type": "tool_search", "execution": "client"},
+            {"type": "web_search"},
+        ],
         "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": RESPONSES_TOOLS},
         "text": {"format": {"type": "text", "schema": YES}},
         "reasoning": {"effort": "low"},
@@ -424,8 +438,10 @@ RICH = {
             *HI,
             {"role": "assistant", "content": [{"type": "thinking", "thinking": "", "signature": "dist-engine:YQ=="}]},
             {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {}}]},
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "a"}]},
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": RICH_RESULT}]},
+            {"role": "system", "content": [{"type": "tool_addition", "tool": {"type": "tool_reference", "name": "a"}}]},
         ],
+        "context_management": {"edits": [{"type": "clear_tool_uses_20250919", "keep": {"value": 0}}]},
         "tools": MESSAGES_TOOLS,
         "tool_choice": {"type": "auto"},
         "thinking": {"type": "adaptive"},

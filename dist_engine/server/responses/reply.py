@@ -4,6 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec import structs
+
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.intake import Intake
 from dist_engine.engine.outputs import Delta
@@ -26,7 +28,7 @@ class ResponsesReply(PartsReply):
     def __init__(self, body: Responses, intake: Intake, model: str, settings: ApiSettings) -> None:
         chat, self._toolbox = chat_of(body)
         super().__init__(chat, intake, model, settings)
-        self._body = body
+        self._body = structs.replace(body, input="")  # the conversation is large, and not needed again
         self._sequence_number = -1  # of the last event
         self._items: list[Item] = []  # one for each part
         self._output: list[Json] = []  # the items that are done

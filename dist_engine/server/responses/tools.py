@@ -109,7 +109,7 @@ class Toolbox:
         self._deferred: set[str] = set()
         # Those names, by the other ways to write them.
         self._other_spellings: defaultdict[str, list[str]] = defaultdict(list)
-        self._has_hosted_tool = False
+        self._hosted_type: str | None = None  # of the last tool that was left out
         self._can_search = False
 
     def add(self, tools: list[Json], where: str, found_by_search: bool = False) -> list[str]:
@@ -117,7 +117,7 @@ class Toolbox:
         names: list[str] = []
         for index, given in enumerate(tools):
             if _is_hosted(given):
-                self._has_hosted_tool = True
+                self._hosted_type = given["type"]
                 continue
             match tool := read_tagged(given, _TOOLS, f"{where}[{index}]"):
                 case _Namespace():
@@ -163,18 +163,18 @@ class Toolbox:
 
     def choose(self, choice: str | Json) -> str | Json:
         """Translate `tool_choice` for chat completions. A deferred tool that it names is loaded."""
-        if choice == "required" and self._has_hosted_tool and not self._functions:
-            raise _hosted_choice_error()
+        if choice == "required" and self._hosted_type and not self._functions:
+            raise _hosted_choice_error(self._hosted_type)
         if isinstance(choice, str):
             return choice
         if self._names_hosted_tool(choice):
-            raise _hosted_choice_error()
+            raise _hosted_choice_error(choice["type"])
         chosen = read_tagged(choice, {**_CHOICES, "allowed_tools": _AllowedTools}, "tool_choice")
         if not isinstance(chosen, _AllowedTools):
             return self._load(self._chosen_name(chosen))
         names = self._allowed_names(chosen.tools)
-        if chosen.mode == "required" and chosen.tools and not names:
-            raise _hosted_choice_error()
+        if chosen.mode == "required" and chosen.tools and all(map(self._names_hosted_tool, chosen.tools)):
+            raise _hosted_choice_error(chosen.tools[0]["type"])
         allowed = {"mode": chosen.mode, "tools": [self._load(name) for name in names]}
         return {"type": "allowed_tools", "allowed_tools": allowed}
 
@@ -229,8 +229,8 @@ def _is_hosted(tool: Json) -> bool:
     return _HOSTED_TYPE.fullmatch(str(tool.get("type"))) is not None
 
 
-def _hosted_choice_error() -> InvalidRequest:
-    return InvalidRequest("tool_choice requires a hosted tool, and this server runs no tools.", "tool_choice")
+def _hosted_choice_error(kind: str) -> InvalidRequest:
+    return InvalidRequest(f"tool_choice requires the hosted tool {kind}, and this server runs no tools.", "tool_choice")
 
 
 def _model_may_call(tool: _NamedTool) -> bool:
