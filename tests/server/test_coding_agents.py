@@ -21,7 +21,7 @@ REPLIES = {
     "Edit": call_of("apply_patch", input=PATCH),
     "Search": call_of("tool_search", query="calendar"),
     "Dial": call_of("dial", input="the number of the help desk"),
-    "Break": '<tool_call>\n{"name": "book", "arguments": {"day": 1 2: 3}}\n</tool_call>',
+    "Break": '<tool_call>\n{"name": "book", "arguments": {"day": [1]: 3}}\n</tool_call>',
     "Book": call_of("book", day="Monday"),
     "": "Done.",
 }
@@ -388,7 +388,9 @@ def test_a_prompt_that_is_too_long_gets_each_apis_own_error(server, size, stream
         status, reply = server.call(path, body | {"stream": stream})
         assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
     status, reply = server.call("/v1/messages", {"messages": [user(text)], "max_tokens": 9, "stream": stream})
-    tokens, maximum = re.fullmatch(r"prompt is too long: (\d+) tokens > (\d+) maximum", reply["error"]["message"]).groups()
+    tokens, maximum = re.fullmatch(
+        r"prompt is too long: (\d+) tokens > (\d+) maximum", reply["error"]["message"]
+    ).groups()
     assert (status, int(maximum)) == (400, CONTEXT - 1)
     assert int(tokens) >= CONTEXT
 
