@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from dist_engine.chat.cursor import words
+
 _HOLE = re.compile(r"\$[a-z_]+")
+_NAME = re.compile(r'[^<>"{\[\n]*')
+_NAME_BEFORE_BRACKET = re.compile(r'[^<>"{(\[\n]*')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,11 +33,24 @@ class ToolFormat:
     untagged: bool = False  # a call can be bare JSON, anywhere in the text
     end_tokens: tuple[str, ...] = ()  # with which the model ends a reply that calls
     variants: tuple["ToolFormat", ...] = ()  # of other models that share the parser's name
+    # What models at times write in place of the opening and the closing. These are read, and never forced.
+    stray_openings: tuple[str, ...] = ()
+    stray_closings: tuple[str, ...] = ()
 
     @property
     def is_object(self) -> bool:
         """Whether a call is one JSON object, which holds the name."""
         return self.call.startswith("{")
+
+    @property
+    def is_numbered(self) -> bool:
+        """Whether the name stands in an id, with the call's index."""
+        return "$index" in self.name
+
+    @property
+    def name_pattern(self) -> re.Pattern[str]:
+        """What a function's name can be, where it stands in markup."""
+        return _NAME_BEFORE_BRACKET if self.quote else _NAME
 
     @property
     def spellings(self) -> tuple["ToolFormat", ...]:
@@ -88,6 +105,9 @@ class ReasoningFormat:
     openings: tuple[str, ...]
     closings: tuple[str, ...]
     implied: bool = False  # the model always reasons first, and at times leaves out the opening tag
+    # The model may reason anywhere, even when it is told not to, and at times writes only the closing tag.
+    anywhere: bool = False
+    stray_openings: tuple[str, ...] = ()  # what is left of the opening tag, at the start of a reply
 
     @property
     def markup(self) -> str:
@@ -105,6 +125,22 @@ def fill(pattern: str, **holes: str) -> str:
 @cache
 def between_holes(pattern: str) -> tuple[str, ...]:
     return tuple(_HOLE.split(pattern))
+
+
+@cache
+def call_tags(form: ToolFormat) -> tuple[str, ...]:
+    """The tags with which calls can begin: that of the opening, and that of a call whose opening is left out."""
+    starts = [start for spelling in form.spellings for start in (spelling.opening, between_holes(spelling.call)[0])]
+    tags = [words(start)[0] for start in starts if start]
+    return tuple(dict.fromkeys(tag for tag in tags if not tag.startswith("{") and tag != "["))
+
+
+def object_head_pattern(name: str) -> str:
+    """A regular expression for a call that is a JSON object, up to and with its name."""
+    space = "[ \\n]*"
+    declared_type = f'"type"{space}:{space}"function"{space},{space}'
+    quoted_name = re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", json.dumps(name, ensure_ascii=False))
+    return f'\\{{{space}({declared_type})?"name"{space}:{space}{quoted_name}'
 
 
 _OBJECT = '{"name": "$name", "arguments": $arguments}'
@@ -132,6 +168,8 @@ DEEPSEEK_V32 = ToolFormat(
     parameter='<｜DSML｜parameter name="$key" string="$is_string">$value</｜DSML｜parameter>\n',
     separator="\n",
     closing="\n</｜DSML｜function_calls>",
+    stray_openings=("<｜DSML｜tool_calls>",),
+    stray_closings=("</｜DSML｜tool_calls>",),
 )
 _GLM47 = ToolFormat(
     call="<tool_call>$name$arguments</tool_call>",
@@ -143,6 +181,8 @@ KIMI_K2 = ToolFormat(
     call="<|tool_call_begin|>$name<|tool_call_argument_begin|>$arguments<|tool_call_end|>",
     name="functions.$name:$index",
     closing="<|tool_calls_section_end|>",
+    stray_openings=("<|tool_call_section_begin|>",),
+    stray_closings=("<|tool_call_section_end|>",),
 )
 # Harmony's calls and reasoning are messages, whose headers can be in any order. These are the usual ones.
 HARMONY = ToolFormat(
@@ -201,7 +241,12 @@ REASONING_FORMATS: dict[str, ReasoningFormat] = {
     **dict.fromkeys(("qwen3", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3"), THINK),
     "deepseek_r1": replace(THINK, implied=True),
     "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
-    "gemma4": ReasoningFormat(("<|channel>thought\n", "<|channel>thought", "<|channel>"), ("<channel|>",)),
+    "gemma4": ReasoningFormat(
+        openings=("<|channel>thought\n", "<|channel>thought", "<|channel>"),
+        closings=("<channel|>",),
+        anywhere=True,
+        stray_openings=("thought\n",),
+    ),
     "granite": ReasoningFormat(
         ("Here is my thought process:", "Here's my thought process:"), ("Here is my response:", "Here's my response:")
     ),

@@ -1,7 +1,6 @@
 """Writes the Lark grammar that holds a reply to its model's own format: reasoning, then calls or an answer."""
 
 import json
-import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,12 +8,11 @@ from typing import Any
 
 from llguidance import LLMatcher, regex_to_lark
 
-from dist_engine.chat.formats import HARMONY_ANSWERS, HARMONY_REASONING, ToolFormat, fill
-from dist_engine.chat.parser import ReplyFormat
+from dist_engine.chat.formats import HARMONY_ANSWERS, ToolFormat, fill
+from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.tools import ALL_TYPES, Schema, Tool, constants_of, listed, properties_of, types_of
 from dist_engine.errors import InvalidRequest
 
-log = logging.getLogger("dist_engine")
 MAX_LENGTH = 4 << 20  # characters of rules and schemas
 _ANY_TEXT = "/(?s:.*)/"
 _ROOT = "#/$defs/root"
@@ -87,15 +85,15 @@ class GrammarWriter:
         self._schema_names: dict[tuple[str, bool], str] = {}
         self._length = 0
 
-    def write(self, reply: ReplyFormat, *, may_reason: bool, is_reasoning: bool, has_answer: bool) -> Grammar:
+    def write(
+        self, reply: ReplyFormat, *, may_reason: bool, is_reasoning: bool, has_header: bool, has_answer: bool
+    ) -> Grammar:
         """`is_reasoning` if the prompt has opened the reasoning. The grammar's part of the reply begins after it."""
-        is_harmony = reply.reasoning is HARMONY_REASONING
         calls = self._calls(reply.calls, reply, has_answer) if reply.calls else ""
-        has_header = is_harmony and (is_reasoning or not reply.prefill)
         header = self.either(map(self.text, HARMONY_ANSWERS)) if has_header else ""
         answer = f"{header} @answer" if has_answer else ""
         start = self.either(filter(None, (calls, answer)))
-        gap = "" if is_harmony else _GAP  # a model may start its reasoning, or what follows it, on a new line
+        gap = "" if reply.is_harmony else _GAP  # a model may start its reasoning, or what follows it, on a new line
         if reply.reasoning and may_reason:
             thought = f"{self.text_until(reply.reasoning.closings[0])} {gap}"
             opened = f"{self.text(reply.reasoning.openings[0])} {thought}"
@@ -196,11 +194,9 @@ class _Arguments:
             return writer.json(tool.schema, tool)
         spell = self._parameters if self._form.parameter else self._object
         rule = writer.either(map(spell, tool.options(tool.schema)))
-        if self._unenforced:
+        if self._unenforced and tool.strict:
             cause = f"{', '.join(sorted(self._unenforced))} of tool {tool.name!r:.100} in this model's format"
-            if tool.strict:
-                raise InvalidRequest(f"Cannot enforce {cause}. Remove it, or set strict to false.", "tools")
-            log.warning("Not enforcing %s.", cause)
+            raise InvalidRequest(f"Cannot enforce {cause}. Remove it, or set strict to false.", "tools")
         return rule
 
     def _members(self, schema: Schema) -> list[tuple[str, Any, bool]]:

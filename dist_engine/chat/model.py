@@ -1,7 +1,6 @@
 """A chat request, and what it takes to run one on this model. Safe to call from several threads."""
 
 import inspect
-from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
@@ -12,9 +11,11 @@ from dist_engine.chat import deepseek_v32, formats
 from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.grammar import Grammar, GrammarWriter
 from dist_engine.chat.messages import Message, read_messages
-from dist_engine.chat.parser import NAME, Parser, ReplyFormat
+from dist_engine.chat.parser import Parser, with_prefill
+from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.template import Template
 from dist_engine.chat.tools import ToolChoice, read_choice
+from dist_engine.chat.vocabulary import TagVocabulary
 from dist_engine.config.server import ApiSettings
 from dist_engine.errors import InvalidRequest, Refusal, quote
 
@@ -42,30 +43,48 @@ class ChatRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """The assistant's next turn: how to generate it, and how to read it."""
+    """The assistant's next turn: how to generate it, and how to read it. Plain data, which can be pickled."""
 
     prompt: str
     grammar: Grammar | None  # if None, the request's structured output applies as it is
     keep_special_tokens: bool
     stop_token_ids: frozenset[int]
     named_call: bool
+    is_reasoning: bool  # the prompt leaves the reply inside its reasoning
     reply: ReplyFormat
 
     def parser(self) -> Parser:
+        """A parser for one choice. It is cheap, since the prefill has been parsed already."""
         return Parser(self.reply)
 
 
 class ChatModel:
-    def __init__(self, tokenizer: Any, chat_template: str | None = None, tokenizer_mode: str = "auto") -> None:
+    def __init__(
+        self, tokenizer: Any, chat_template: str | None = None, tokenizer_mode: str = "auto", architecture: str = ""
+    ) -> None:
         """`tokenizer` is transformers', or None. `chat_template` is a template, its file, or None for the model's."""
-        self._tokenizer, self._source, self._mode = tokenizer, chat_template, tokenizer_mode
+        self._tokenizer = tokenizer
+        self._source = chat_template
+        self._mode = tokenizer_mode
+        self._architecture = architecture
         if chat_template is not None and "{" not in chat_template:
             try:
                 self._source = Path(chat_template).expanduser().read_text(encoding="utf-8-sig")
             except (OSError, ValueError) as error:
                 raise Refusal(f"--chat-template is neither a template nor a readable file. {quote(error)}") from None
+        self._make_caches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The caches stay behind. A template's file has been read already, and may be gone."""
+        return {name: getattr(self, name) for name in ("_tokenizer", "_source", "_mode", "_architecture")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_caches()
+
+    def _make_caches(self) -> None:
+        self._vocabulary = TagVocabulary(self._tokenizer)
         self._template_of = lru_cache(16)(self._make_template)
-        self._tags_in = lru_cache(64)(self._find_tags)
 
     def render(self, request: ChatRequest, settings: ApiSettings | None = None) -> str:
         """The prompt alone."""
@@ -73,38 +92,59 @@ class ChatModel:
 
     def prepare(self, request: ChatRequest, settings: ApiSettings) -> Turn:
         choice = read_choice(request.tools, request.tool_choice)
-        own, reasoning = self._formats(settings)
-        calls = _call_format(choice, own, may_choose=settings.enable_auto_tool_choice or own is HARMONY)
+        model_calls, reasoning = self._formats(settings)
+        is_harmony = model_calls is HARMONY
+        calls = _call_format(choice, model_calls, may_choose=settings.enable_auto_tool_choice or is_harmony)
         prompt, prefill = self._prompt(request, settings)
         if reasoning:
             reasoning, prefill = _start_of_reply(reasoning, prompt, prefill)
-        markup = " ".join(form.markup for form in (calls, reasoning) if form)
-        tags = self._tags_in(markup + " ".join(HARMONY_ANSWERS) if own is HARMONY else markup)
+        is_reasoning = reasoning is not None and _is_reasoning(reasoning, prefill)
+        markup = [form.markup for form in (calls, reasoning) if form]
+        tags = self._vocabulary.tags_in(" ".join([*markup, *HARMONY_ANSWERS] if is_harmony else markup))
         reply = ReplyFormat(
             reasoning=reasoning,
             calls=calls,
             tools=choice.tools,
             parallel_calls=request.parallel_tool_calls and choice.mode != "named",
-            prefill=prefill,
-            tokens_before=self._tokens_before,
+            call_tags_in_reasoning=formats.call_tags(calls) if calls else (),
         )
         grammar = None
         if choice.forced or (request.structured and (calls or reasoning)):
-            grammar, reply = _constrain(GrammarWriter(tags), reply, prompt, choice.forced)
-        end_tokens = own.end_tokens if own and (calls or own is HARMONY) else ()
+            # The grammar goes on with reasoning that is open. After any other prefill, it starts afresh.
+            may_reason = is_reasoning or not (reasoning is None or prefill or _has_closed(prompt, reasoning))
+            grammar = GrammarWriter(tags).write(
+                reply,
+                may_reason=may_reason,
+                is_reasoning=is_reasoning,
+                has_header=is_harmony and (is_reasoning or not prefill),
+                has_answer=not choice.forced,
+            )
+            reply = replace(reply, constrained=True, call_tags_in_reasoning=())
+            reply = with_prefill(reply, prefill if is_reasoning else "")
+        else:
+            reply = with_prefill(reply, prefill)
+        end_tokens = model_calls.end_tokens if model_calls and (calls or is_harmony) else ()
+        added_ids = self._vocabulary.added_ids
         return Turn(
             prompt=prompt,
             grammar=grammar,
-            keep_special_tokens=any(self._added[tag][1] for tag in tags),
-            stop_token_ids=frozenset(self._added[token][0] for token in end_tokens if token in self._added),
+            keep_special_tokens=self._vocabulary.any_special(tags.values()),
+            stop_token_ids=frozenset(added_ids[token] for token in end_tokens if token in added_ids),
             named_call=choice.mode == "named",
-            reply=reply,
+            is_reasoning=is_reasoning,
+            reply=replace(reply, tag_spellings=self._tag_spellings(reply)),
         )
+
+    def _tag_spellings(self, reply: ReplyFormat) -> dict[int, str]:
+        if reply.reasoning is None:
+            return {}
+        ends = ("<|end|>",) if reply.is_harmony else reply.reasoning.closings + reply.call_tags_in_reasoning
+        return self._vocabulary.spellings_for(ends)
 
     def _formats(self, settings: ApiSettings) -> tuple[ToolFormat | None, ReasoningFormat | None]:
         calls = formats.TOOL_FORMATS.get(settings.tool_call_parser or "")
         reasoning = formats.REASONING_FORMATS.get(settings.reasoning_parser or "")
-        if calls is HARMONY or reasoning is HARMONY_REASONING or self._added.keys() >= _HARMONY_TOKENS:
+        if calls is HARMONY or reasoning is HARMONY_REASONING or self._vocabulary.added_ids.keys() >= _HARMONY_TOKENS:
             return HARMONY, HARMONY_REASONING
         return calls, reasoning
 
@@ -160,11 +200,12 @@ class ChatModel:
         if self._tokenizer is None:
             raise InvalidRequest("This needs a tokenizer, and --skip-tokenizer-init is set. Send token ids.", "prompt")
         source = source or self._source
-        if source is None and self._mode == "deepseek_v32":
+        # DeepSeek-V3.2 ships no template, but V3.2-Exp has the same architecture and does.
+        needs_deepseek = self._architecture == "DeepseekV32ForCausalLM" and not self._tokenizer.chat_template
+        if source is None and (self._mode == "deepseek_v32" or (self._mode == "auto" and needs_deepseek)):
             return self._template_of(None, bool(tools))
         if not (source or self._tokenizer.chat_template):
-            hint = "Give one with --chat-template, or for DeepSeek-V3.2 use --tokenizer-mode deepseek_v32."
-            raise InvalidRequest(f"This model has no chat template. {hint}", "messages")
+            raise InvalidRequest("This model has no chat template. Give one with --chat-template.", "messages")
         try:
             return self._template_of(self._tokenizer.get_chat_template(source, tools), bool(tools))
         except ValueError as error:  # it has several, and none is the default
@@ -176,27 +217,6 @@ class ChatModel:
         render = partial(self._tokenizer.apply_chat_template, chat_template=source, tokenize=False)
         return Template(render, source, with_tools)
 
-    @cached_property
-    def _added(self) -> dict[str, tuple[int, bool]]:
-        """The id of each added token, and whether `skip_special_tokens` drops it."""
-        tokens = self._tokenizer.backend_tokenizer.get_added_tokens_decoder() if self._tokenizer else {}
-        return {token.content: (index, token.special) for index, token in tokens.items()}
-
-    def _find_tags(self, markup: str) -> dict[str, int]:
-        """The tokens in some markup that llguidance counts as special, which all in angle brackets are."""
-        return {
-            text: index
-            for text, (index, special) in self._added.items()
-            if text in markup and (special or (text.startswith("<") and text.endswith(">")))
-        }
-
-    def _tokens_before(self, tokens: list[int], tag: str) -> int:
-        if tag in self._added and self._added[tag][0] in tokens:
-            return tokens.index(self._added[tag][0])
-        decode = partial(self._tokenizer.backend_tokenizer.decode, skip_special_tokens=False)
-        end = bisect_left(range(len(tokens)), True, key=lambda n: tag in decode(tokens[: n + 1]))
-        return next((n for n in range(end, max(end - len(tag), -1), -1) if tag in decode(tokens[n : end + 1])), end)
-
 
 def _call_format(choice: ToolChoice, own: ToolFormat | None, may_choose: bool) -> ToolFormat | None:
     if choice.mode == "none":
@@ -205,18 +225,9 @@ def _call_format(choice: ToolChoice, own: ToolFormat | None, may_choose: bool) -
         needs = "a server started with --enable-auto-tool-choice and --tool-call-parser"
         raise InvalidRequest(f'tool_choice "auto" needs {needs}. Name a tool, or use "required".', "tool_choice")
     for name in choice.tools if own and not own.is_object else ():
-        if not (name and NAME.fullmatch(name)):
+        if not (own and name and own.name_pattern.fullmatch(name)):
             raise InvalidRequest(f"This model's format for calls cannot hold the name {name!r:.100}.", "tools")
     return own or (formats.ARGUMENTS_ONLY if choice.mode == "named" else formats.JSON_LIST)
-
-
-def _constrain(writer: GrammarWriter, reply: ReplyFormat, prompt: str, forced: bool) -> tuple[Grammar, ReplyFormat]:
-    """A grammar goes on with reasoning that is open. After any other prefill, it starts afresh."""
-    reasoning, prefill = reply.reasoning, reply.prefill
-    is_open = reasoning is not None and _is_reasoning(reasoning, prefill)
-    is_over = reasoning is None or (not is_open and (bool(prefill) or _has_closed(prompt, reasoning)))
-    grammar = writer.write(reply, may_reason=not is_over, is_reasoning=is_open, has_answer=not forced)
-    return grammar, replace(reply, constrained=True, prefill=prefill if is_open else "")
 
 
 def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[Any] | None:
@@ -271,6 +282,6 @@ def _start_of_reply(form: ReasoningFormat, prompt: str, prefill: str) -> tuple[R
     if prefill:
         return None, prefill.rpartition(form.closings[0])[2]
     if _has_closed(prompt, form):
-        return None, ""
+        return (form if form.anywhere else None), ""
     # A model that always reasons needs no tag of its own.
     return form, form.openings[0] if form.implied or _ends_with(prompt, form.openings) else ""

@@ -1,6 +1,6 @@
 """A request's tools, its choice among them, and what their schemas say about each argument."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -50,19 +50,6 @@ class Tool:
     schema: Schema = field(default_factory=dict)
     strict: bool = False
 
-    @cached_property
-    def properties(self) -> dict[str, list[Any]]:
-        """Each argument's schemas: there are several if the arguments are a union."""
-        found: dict[str, list[Any]] = {}
-        for option in self.options(self.schema):
-            for key, schema in properties_of(option).items():
-                found.setdefault(key, []).append(schema)
-        return found
-
-    def types_of(self, key: str) -> frozenset[str]:
-        schemas = self.properties.get(key) or [self.schema.get("additionalProperties")]
-        return frozenset().union(*map(types_of, self.options({"anyOf": schemas})))
-
     def options(self, schema: Any) -> list[Schema]:
         """A part of the tool's schema as a union of plain schemas, with no references or unions at their top."""
         done: list[Schema] = []
@@ -93,6 +80,52 @@ class Tool:
                 found = {str(n): each for n, each in enumerate(found)}
             found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
         return found
+
+
+class Shape:
+    """What a tool's schema says about one value: its types, and the shapes of what it holds."""
+
+    def __init__(self, tool: Tool, schemas: list[Any]) -> None:
+        """The value follows one of the schemas."""
+        self._tool = tool
+        self._options = tool.options({"anyOf": schemas})
+        self._members: dict[str | None, Shape] = {}
+        self.types = frozenset[str]().union(*map(types_of, self._options))
+
+    @classmethod
+    def of_arguments(cls, tool: Tool | None) -> "Shape":
+        """Nothing is known about a tool that the model has made up."""
+        tool = tool or Tool("")
+        return cls(tool, [tool.schema])
+
+    @cached_property
+    def has_properties(self) -> bool:
+        return any(map(properties_of, self._options))
+
+    def declares(self, key: str) -> bool:
+        return any(key in properties_of(option) for option in self._options)
+
+    def fits(self, keys: Collection[str]) -> bool:
+        """Whether an object with these keys has all that are required, and only such as are declared."""
+        for option in self._options:
+            has_required = all(str(key) in keys for key in listed(option, "required"))
+            if has_required and all(key in properties_of(option) for key in keys):
+                return True
+        return False
+
+    def member(self, key: str) -> "Shape":
+        declared = key if self.declares(key) else None
+        if declared not in self._members:
+            schemas = [properties_of(option)[key] for option in self._options if key in properties_of(option)]
+            others = [option.get("additionalProperties") for option in self._options]
+            self._members[declared] = Shape(self._tool, schemas or others)
+        return self._members[declared]
+
+    @cached_property
+    def item(self) -> "Shape":
+        arrays = [option for option in self._options if "array" in types_of(option)]
+        schemas = [schema for option in arrays for schema in listed(option, "prefixItems") or [option.get("items")]]
+        return Shape(self._tool, schemas)
 
 
 class _Function(Struct):

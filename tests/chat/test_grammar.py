@@ -128,14 +128,14 @@ def test_structured_output_follows_the_reasoning_that_the_prompt_leaves(chat_mod
 
 
 @pytest.mark.parametrize("parser", ["qwen3_coder", "gemma4"])
-def test_what_a_format_cannot_enforce_is_logged_or_under_strict_refused(chat_model, caplog, parser):
+def test_what_a_format_cannot_enforce_is_refused_under_strict(chat_model, parser):
     schema = SCHEMA | {"properties": {"city": {"type": "string", "pattern": "^(?!a)b$"}}}
 
     def force(strict):
         tools = [{"function": {"name": "trip", "parameters": schema, "strict": strict}}]
         return prepare(chat_model(), parser, tools=tools, tool_choice="required")
 
-    assert force(False).grammar and "pattern of tool 'trip'" in caplog.text
+    assert force(False).grammar
     with pytest.raises(InvalidRequest, match="pattern of tool 'trip'"):
         force(True)
 
