@@ -77,7 +77,7 @@ def tekken(tmp_path_factory):
     pytest.importorskip("mistral_common")
     saved = json.loads((files("mistral_common") / "data/tekken_240911.json").read_text())
     saved["vocab"] = saved["vocab"][:3000]
-    saved["config"] |= {"num_vocab_tokens": 3000, "default_vocab_size": 4000}
+    saved["config"] |= {"version": "v7", "num_vocab_tokens": 3000, "default_vocab_size": 4000}
     path = tmp_path_factory.mktemp("tekken") / "tekken.json"
     path.write_text(json.dumps(saved))
     return path
