@@ -14,6 +14,7 @@ import openai
 import psutil
 import pytest
 
+from tests.support.hosts import ranks_under
 from tests.support.processes import free_port, is_running, pids_of, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
 
@@ -36,12 +37,13 @@ def test_a_signal_leaves_nothing_behind(tiny, scratch, phase, number):
             next(stream := server.complete("a", 8000, stream=True))
         else:
             server.await_log("passed every check")
-        ranks = server.descendants()
-        shared = [each.path for pid in ranks for each in psutil.Process(pid).memory_maps() if "/dev/shm" in each.path]
+        started = server.descendants()
+        ranks = ranks_under(server.process)
+        shared = [each.path for pid in started for each in psutil.Process(pid).memory_maps() if "/dev/shm" in each.path]
         assert len(ranks) == 2 and list(scratch.glob("dist-engine-*"))
         server.process.send_signal(number)
         assert server.process.wait(10) == (-9 if number == signal.SIGKILL else 0)
-        wait_until(lambda: not any(map(is_running, ranks)) and not list(scratch.glob("dist-engine-*")), 10)
+        wait_until(lambda: not any(map(is_running, started)) and not list(scratch.glob("dist-engine-*")), 10)
         assert not shared and "Traceback" not in server.log
         if phase == "streaming" and number != signal.SIGKILL:
             with pytest.raises(openai.APIError, match="closed"):
@@ -151,6 +153,10 @@ def test_vllms_launch_line_works_with_one_word_changed(tiny, tmp_path):
         assert ignored == ["swap-space", "async-scheduling", "enable-chunked-prefill", "compilation-config"]
         assert "'a\\nb!'" in server.log and "POST" not in server.log and "Started server" not in server.log
         processes = [psutil.Process(pid) for pid in server.descendants()]
-        before = [sum(each.cpu_times()[:2]) for each in processes]
-        time.sleep(1)
-        assert [sum(each.cpu_times()[:2]) for each in processes] == pytest.approx(before, abs=0.03)
+
+        def is_idle_for_a_second():
+            before = [sum(each.cpu_times()[:2]) for each in processes]
+            time.sleep(1)
+            return [sum(each.cpu_times()[:2]) for each in processes] == pytest.approx(before, abs=0.03)
+
+        wait_until(is_idle_for_a_second, 30)  # once the helper processes have started
