@@ -44,8 +44,11 @@ class Coordinator:
         deliver: Callable[[list[Output]], None],
         fail: Callable[[EngineError], None],
     ) -> None:
-        self._config, self._executor, self._switchboard = config, executor, executor.switchboard
-        self._deliver, self._fail = deliver, fail
+        self._config = config
+        self._executor = executor
+        self._switchboard = executor.switchboard
+        self._deliver = deliver
+        self._fail = fail
         self.fleet = Fleet(config, executor, _program(config))
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
         self._decoder = msgspec.msgpack.Decoder(ToCoordinator)

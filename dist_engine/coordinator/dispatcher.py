@@ -63,7 +63,9 @@ class TrackedRequest:
 
 class Dispatcher:
     def __init__(self, config: EngineConfig, fleet: Fleet, deliver: Callable[[list[Output]], None]) -> None:
-        self._settings, self._fleet, self._deliver = config.settings, fleet, deliver
+        self._settings = config.settings
+        self._fleet = fleet
+        self._deliver = deliver
         self._router = Router(config.dp, fleet.first_startup.first_ready.kv_cache_tokens)
         self._by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
         self._tracked: dict[int, TrackedRequest] = {}
@@ -93,7 +95,8 @@ class Dispatcher:
 
     def _next_batch(self) -> list[TrackedRequest]:
         """The oldest held requests that are no suspects. If some are left, the next `dispatch` is due at once."""
-        batch, values = [], 0
+        batch = []
+        values = 0
         for request_id in sorted(self.held):
             if values >= _MOST_VALUES_AT_ONCE:
                 self.deadline = time.monotonic()
@@ -163,7 +166,8 @@ class Dispatcher:
         return self._mask([wanted]) if usable else eligible
 
     def _assign(self, tracked: TrackedRequest, eligible: np.ndarray) -> Replica:
-        request, index = tracked.request, 0
+        request = tracked.request
+        index = 0
         if len(eligible) > 1:
             chunks = Router.chunks(request.prompt, request.sampling.cache_salt) if self._by_prefix else []
             expected = min(request.sampling.max_tokens - len(tracked.output), _MOST_EXPECTED_OUTPUT)
@@ -190,7 +194,8 @@ class Dispatcher:
         self.held[tracked.request.request_id] = tracked
 
     def _close(self, tracked: TrackedRequest, reason: str) -> None:
-        stats, siblings = (tracked.replica or self._fleet.replicas[0]).stats, tracked.siblings
+        stats = (tracked.replica or self._fleet.replicas[0]).stats
+        siblings = tracked.siblings
         stats.finished[reason] += 1
         stats.end_to_end.observe(time.monotonic() - tracked.arrived)
         stats.prompt_length.observe(len(tracked.request.prompt))
@@ -220,7 +225,9 @@ class Dispatcher:
         return [self._assigned[request_id] for request_id in ids_on_replica if request_id in self._assigned]
 
     def on_outputs(self, replica: Replica, outputs: list[Output]) -> None:
-        now, stats, wanted = time.monotonic(), replica.stats, []
+        now = time.monotonic()
+        stats = replica.stats
+        wanted = []
         for output in outputs:
             if (tracked := self._assigned.get(output.request_id)) is None:
                 continue

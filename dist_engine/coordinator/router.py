@@ -40,7 +40,8 @@ class Router:
     def _cached(self, chunks: list[int]) -> np.ndarray:
         cached = np.zeros(len(self._clocks))
         holders: Sequence[int] = range(len(self._clocks))
-        depth, previous = 0, None
+        depth = 0
+        previous = None
         for depth, chunk in enumerate(chunks):
             uses = self._holders.get(chunk, {})
             if uses != previous:  # the chunks of one prefix mostly have the same holders

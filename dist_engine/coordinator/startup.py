@@ -20,7 +20,9 @@ from dist_engine.protocol import (
 
 class Startup:
     def __init__(self, ranks: Sequence[int], send: Callable[[int, ToRank], None], timeout: float) -> None:
-        self.ranks, self._send, self._timeout = ranks, send, timeout
+        self.ranks = ranks
+        self._send = send
+        self._timeout = timeout
         self.progress = dict.fromkeys(ranks, Progress("starting"))
         self.checked: dict[int, Checked] = {}
         self.ready: dict[int, Ready] = {}

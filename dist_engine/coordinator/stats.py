@@ -18,7 +18,9 @@ class Histogram:
     """prometheus-client's takes a lock, which is too slow for every token."""
 
     def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
-        self.bounds, self.counts, self.total = bounds, [0] * (len(bounds) + 1), 0.0
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
 
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1

@@ -70,11 +70,14 @@ class Engine:
     def __init__(self, settings: Settings, offline: bool = False) -> None:
         start_log()
         log.info("dist-engine %s", __version__)
-        started, self._pid = time.monotonic(), os.getpid()
+        started = time.monotonic()
+        self._pid = os.getpid()
         self.failure: EngineError | None = None
         self._open: dict[int, _OpenChoice] = {}
+        self._ids = itertools.count()
+        self._seeds = random.Random(settings.seed)
         # Re-entrant, because the garbage collector can close an engine in the middle of any of its calls.
-        self._ids, self._seeds, self._lock = itertools.count(), random.Random(settings.seed), threading.RLock()
+        self._lock = threading.RLock()
         with ExitStack() as cleanup:
             config, executor = set_up(settings, cleanup)
             self.config = config.for_offline() if offline else config
@@ -87,7 +90,8 @@ class Engine:
             self._reply_checker = ReplyChecker()
             cleanup.callback(self._reply_checker.close)
             self._cleanup = cleanup.pop_all()
-        ready, longest = self._coordinator.fleet.first_startup.first_ready, self.config.max_model_len
+        ready = self._coordinator.fleet.first_startup.first_ready
+        longest = self.config.max_model_len
         self.kv_cache_tokens = tokens = ready.kv_cache_tokens
         log.info(
             f"KV cache: {tokens:,} tokens in each replica, {ready.kv_cache_bytes / 2**30:.2f} GiB on a rank. "
@@ -98,9 +102,10 @@ class Engine:
         log.info("Engine ready in %.1f s, with %s CUDA graphs", time.monotonic() - started, ready.graphs or "no")
 
     def _log_layout(self) -> None:
-        config, settings = self.config, self.config.settings
+        config = self.config
+        settings = self.config.settings
         log.info("Model %s (%s) in %s on %s", settings.model, config.model.architecture, config.dtype, config.device)
-        log.info("Layout: %s, on %d rank%s", config.layout, settings.ranks, "s" * (settings.ranks > 1))
+        log.info("Layout: %s, on %d rank%s", config.layout, settings.ranks, "s" if settings.ranks > 1 else "")
         if config.pp > 1:
             log.info("Layers in each stage: %s", ", ".join(str(len(layers)) for layers in config.stages))
         if config.dcp > 1 and config.tp <= config.model.num_kv_heads:
@@ -110,7 +115,9 @@ class Engine:
             )
 
     def _start(self, download_here: bool) -> None:
-        config, coordinator, startup = self.config, self._coordinator, self._coordinator.fleet.first_startup
+        config = self.config
+        coordinator = self._coordinator
+        startup = self._coordinator.fleet.first_startup
         log.info("Starting the ranks and checking attention backend %s", config.attention_backend)
         coordinator.check()
         for note in dict.fromkeys(note for checked in startup.checked.values() for note in checked.notes):
@@ -198,7 +205,9 @@ class Engine:
 
     def _track(self, request: TokenizedRequest, replica: int | None) -> list[TrackedRequest]:
         """One for each choice. Only the first scores the prompt."""
-        params, siblings, tracked = request.params, Siblings(request.params.n), []
+        params = request.params
+        siblings = Siblings(request.params.n)
+        tracked = []
         for nth in range(params.n):
             seed = self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + nth) % 2**64
             scored = None if nth else request.sampling.prompt_logprobs
@@ -207,7 +216,8 @@ class Engine:
         return tracked
 
     def _detokenizer(self, request: TokenizedRequest) -> Detokenizer | None:
-        tokenizer, params = self.intake.tokenizer, request.params
+        tokenizer = self.intake.tokenizer
+        params = request.params
         if tokenizer is None or not params.detokenize:
             return None
         return Detokenizer(tokenizer, params.skip_special_tokens, request.new_text)
@@ -281,7 +291,8 @@ class Engine:
         """A prompt is scored once. Its other choices start then, and find it in the prefix cache."""
         first.choice.prompt_logprobs = scores
         with self._lock:  # so that an abort reaches the coordinator after the requests that it names
-            others, first.waiting = [each for each in first.waiting if each.request.request_id in self._open], []
+            others = [each for each in first.waiting if each.request.request_id in self._open]
+            first.waiting = []
             for each in others:
                 self._open[each.request.request_id].choice.prompt_logprobs = scores
             if others:
@@ -290,7 +301,8 @@ class Engine:
     def _fail(self, error: EngineError) -> None:
         with self._lock:
             self.failure = self.failure or error
-            abandoned, self._open = self._open, {}
+            abandoned = self._open
+            self._open = {}
         for entry in abandoned.values():
             entry.sink([(entry.tag, error)])
 

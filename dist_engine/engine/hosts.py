@@ -106,7 +106,8 @@ def _await_hosts(roster: Roster, config: EngineConfig, where: str, every_host: b
 
 def join_head(config: EngineConfig, gpus: list[int | None], rejoin: bool) -> None:
     """As a `--headless` host: run ranks on `gpus` for the head, until it shuts down."""
-    settings, warned = config.settings, set[str]()
+    settings = config.settings
+    warned = set[str]()
 
     def localize(program: Program) -> Program:
         heads = msgspec.msgpack.decode(program.payload, type=EngineConfig)
@@ -121,7 +122,8 @@ def join_head(config: EngineConfig, gpus: list[int | None], rejoin: bool) -> Non
 
 def _on_this_host(heads: EngineConfig, own: EngineConfig) -> EngineConfig:
     """The head's config, with this host's GPUs, its copy of the model and its folder for downloads."""
-    settings, speculation = replace(heads.settings, device_ids=own.settings.device_ids), heads.speculation
+    settings = replace(heads.settings, device_ids=own.settings.device_ids)
+    speculation = heads.speculation
     if speculation and speculation.files == heads.files:  # an MTP layer lies among the model's weights
         speculation = structs.replace(speculation, files=own.files)
     elif speculation and speculation.files:

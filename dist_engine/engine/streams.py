@@ -105,6 +105,7 @@ class Stream:
             self._news.clear()
             await self._news.wait()
         deltas = [join(each) for each in self._pending.values()]
-        self._pending, self._backlog = {}, 0
+        self._pending = {}
+        self._backlog = 0
         self._unfinished -= sum(delta.finish_reason is not None for delta in deltas)
         return deltas

@@ -28,8 +28,10 @@ class Link:
     """Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent."""
 
     def __init__(self, sockets: RankSockets) -> None:
-        self.address, self.rank = sockets.address, sockets.address.rank
-        self._sockets, self._coordinator = sockets, sockets.coordinator
+        self.address = sockets.address
+        self.rank = sockets.address.rank
+        self._sockets = sockets
+        self._coordinator = sockets.coordinator
         self._decoder = msgspec.msgpack.Decoder(ToRank)
         self._followers: list[zmq.Socket] = []
 

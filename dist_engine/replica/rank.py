@@ -75,7 +75,8 @@ def open_device(link: Link, config: EngineConfig) -> Device:
 
 
 def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) -> Proven:
-    rank, ip = ParallelRank.of(config, link.rank), link.address.ip
+    rank = ParallelRank.of(config, link.rank)
+    ip = link.address.ip
     selected = _check_attention(link, config, device)
     if (weights := weight_bytes(config, rank) + drafter_bytes(config, rank)) > (
         budget := min(device.budget(), device.free())
@@ -97,7 +98,10 @@ def serve(
     proven: Proven,
     load: Callable[[Worker, Callable[[float], None]], None] = Worker.load,
 ) -> None:
-    rank, address, device, groups = ParallelRank.of(config, link.rank), link.address, proven.device, proven.groups
+    rank = ParallelRank.of(config, link.rank)
+    address = link.address
+    device = proven.device
+    groups = proven.groups
     link.send(Checked(proven.attention.name, proven.notes))
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)

@@ -28,9 +28,11 @@ from dist_engine.server.guards import OPEN_PATHS, Traffic
 from dist_engine.server.metrics import Activity
 from dist_engine.server.sending import request_log
 
-_TICK_SECONDS, _LOG_SECONDS = 0.1, 10.0
+_TICK_SECONDS = 0.1
+_LOG_SECONDS = 10.0
 # File descriptors that connections leave free: for the front process itself, and to restart each rank.
-_RESERVED_FILES, _RESERVED_FILES_PER_RANK = 64, 8
+_RESERVED_FILES = 64
+_RESERVED_FILES_PER_RANK = 8
 
 
 def serve(settings: Settings, api_settings: ApiSettings, http: ServerSettings) -> None:
@@ -100,7 +102,9 @@ def _hide_from_access_log(paths: Collection[str], root_path: str) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, api: Api, http: ServerSettings) -> None:
-        self._engine, self._http, self._traffic = api.engine, http, Traffic()
+        self._engine = api.engine
+        self._http = http
+        self._traffic = Traffic()
         self._drain_until = float("inf")
         start_log("uvicorn")
         request_log.setLevel(logging.DEBUG if http.enable_log_requests else logging.INFO)
@@ -140,7 +144,9 @@ class _Server(uvicorn.Server):
     async def run_on(self, listener: socket.socket) -> None:
         self._listener = listener
         serving = asyncio.create_task(self.serve(sockets=[]))  # `main_loop` accepts the connections
-        engine, traffic, activity = self._engine, self._traffic, Activity(self._engine)
+        engine = self._engine
+        traffic = self._traffic
+        activity = Activity(self._engine)
         next_line = time.monotonic() + _LOG_SECONDS
         while not (engine.failure or traffic.draining or serving.done()):
             await asyncio.sleep(_TICK_SECONDS)

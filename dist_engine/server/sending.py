@@ -92,12 +92,15 @@ class ReplyResponse(Response):
 
     def __init__(self, reply: Reply, stream: Stream) -> None:
         super().__init__()
-        self._reply, self._stream = reply, stream
-        self._unsent, self._started = bytearray(), False
+        self._reply = reply
+        self._stream = stream
+        self._unsent = bytearray()
+        self._started = False
         self._gone: ApiError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, watcher = send, asyncio.create_task(self._watch(receive))
+        self._send = send
+        watcher = asyncio.create_task(self._watch(receive))
         try:
             with self._stream:
                 if self._reply.streamed:
@@ -117,7 +120,8 @@ class ReplyResponse(Response):
         self._stream.fail(self._gone)
 
     async def _write_plain(self) -> None:
-        reply, deltas = self._reply, await self._reply.gather(self._stream)
+        reply = self._reply
+        deltas = await self._reply.gather(self._stream)
         is_long = sum(len(delta.text) for delta in deltas) > _LONG_TEXT
         await self._write(json_pieces(await asyncio.to_thread(reply.plain, deltas) if is_long else reply.plain(deltas)))
 
@@ -156,7 +160,8 @@ class ReplyResponse(Response):
         body = bytes(self._unsent)
         self._unsent.clear()
         if not self._started:
-            self._started, headers = True, _EVENT_HEADERS if self._reply.streamed else _JSON_HEADERS
+            self._started = True
+            headers = _EVENT_HEADERS if self._reply.streamed else _JSON_HEADERS
             length = [(b"content-length", b"%d" % len(body))] if last else []
             await self._send({"type": "http.response.start", "status": 200, "headers": headers + length})
         if body or last:
