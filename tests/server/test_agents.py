@@ -243,6 +243,31 @@ def test_each_api_turns_thinking_off(server, claude):
     assert [block.text for block in reply.content] == [PREFACE]
 
 
+def test_each_api_closes_the_thinking_at_its_budget(server, claude):
+    options = {"model": "m", "messages": HI, "max_tokens": 50, "tools": MESSAGES_TOOLS}
+    options["thinking"] = {"type": "enabled", "budget_tokens": 1}
+    with claude.stream(**options) as stream:
+        streamed = stream.get_final_message()
+    for reply in (claude.create(**options), streamed):
+        thought, text, call = reply.content
+        assert (thought.thinking, text.text, call.name) == ("Need", PREFACE, "weather")
+    budget = {"thinking_token_budget": 1}
+    assert server.chat(**budget).choices[0].message.reasoning == "Need"
+    assert server.client.responses.create(model="m", input="Hi", extra_body=budget).output[0].content[0].text == "Need"
+
+
+def test_each_api_holds_a_strict_tool_to_its_schema_when_the_model_chooses(server, claude):
+    """The script's own arguments do not fit the schema."""
+    function = {"name": "weather", "parameters": YES, "strict": True}
+    options = {"parallel_tool_calls": False}
+    message = server.chat(tools=[{"type": "function", "function": function}], **options).choices[0].message
+    assert json.loads(message.tool_calls[0].function.arguments) == {"ok": True}
+    reply = server.client.responses.create(model="m", input="Hi", tools=[{"type": "function", **function}], **options)
+    assert json.loads(reply.output[2].arguments) == {"ok": True}
+    tools = [{"name": "weather", "input_schema": YES, "strict": True}]
+    assert claude.create(model="m", messages=HI, max_tokens=999, tools=tools).content[2].input == {"ok": True}
+
+
 def test_each_api_gives_structured_output_after_the_reasoning(server, claude):
     wanted = {"name": "yes", "schema": YES, "strict": True}
     message = server.chat(response_format={"type": "json_schema", "json_schema": wanted}).choices[0].message

@@ -75,8 +75,10 @@ def chat_of(body: Messages) -> Chat:
     messages = _conversation(body, toolbox)
     tool_choice = toolbox.choose(body.tool_choice)
     template_kwargs = body.chat_template_kwargs
+    thinking_budget = None
     if body.thinking and body.thinking.is_on:
         template_kwargs = {"enable_thinking": True} | (template_kwargs or {})
+        thinking_budget = body.thinking.budget_tokens
     output_format = body.output_config.format or body.output_format
     return as_chat(
         body,
@@ -87,6 +89,7 @@ def chat_of(body: Messages) -> Chat:
         tool_choice=tool_choice,
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         reasoning_effort=_effort(body),
+        thinking_token_budget=thinking_budget,
         response_format=output_format and ResponseFormat("json_schema", JsonSchema(output_format.schema)),
         chat_template_kwargs=template_kwargs,
     )
