@@ -39,6 +39,7 @@ class RankShapes:
             block_size=config.settings.block_size,
             dtype=getattr(torch, config.dtype),
             fp8_cache=config.fp8_cache,
+            latent=spec.mla is not None or spec.is_indexer,
             batch_invariant=config.deterministic,
         )
         own_layer = replace(layer, num_heads=len(own.query), num_kv_heads=len(own.kv), window=spec.window)

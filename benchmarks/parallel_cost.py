@@ -42,7 +42,8 @@ def milliseconds(work: Callable[[], object], repeats: int = 30) -> float:
 
 def attention_microseconds(heads: int, dim: int, value_dim: int, tokens: int) -> float:
     """Over the caches of several layers, as in a real step, so that none stays in the L2 cache."""
-    layer, blocks = LayerShape(heads, 1, dim, value_dim, dim**-0.5, None, BLOCK, torch.bfloat16), tokens // BLOCK
+    layer = LayerShape(heads, 1, dim, value_dim, dim**-0.5, None, BLOCK, torch.bfloat16, latent=value_dim < dim)
+    blocks = tokens // BLOCK
     spec, backend = CacheSpec(layer), TritonBackend()
     stored = torch.randn(LAYERS, spec.num_tensors, BATCH * blocks, *spec.block_shape, dtype=layer.dtype, device=GPU)
     caches = [spec.view(tensors) for tensors in stored]

@@ -49,7 +49,7 @@ class TorchPlan:
 
 
 class TorchBackend(AttentionBackend):
-    """The base of many plugins, so its capabilities never grow."""
+    """A base class for plugins. It declares only the common forms, so that a subclass need not handle the others."""
 
     capabilities = Capabilities(window=True, lse=True, latent=True, fp8_cache=True)
 

@@ -3,7 +3,6 @@ import re
 import subprocess
 import sys
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
@@ -16,10 +15,10 @@ from dist_engine.config.options import flag
 from dist_engine.config.server import ApiSettings, ServerSettings
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
+from tests.support.flag_reference import VLLM_FLAGS, vllm_flag_counts
 from tests.support.launch import read
-from tests.support.processes import environment, run_command
+from tests.support.processes import ROOT, environment, run_command
 
-VLLM_FLAGS = [line.split() for line in Path(__file__).with_name("vllm_flags.txt").read_text().splitlines()[2:]]
 pytestmark = pytest.mark.usefixtures("model_m")
 
 
@@ -113,6 +112,10 @@ def refusal_of(function, *arguments):
     except Refusal as refusal:
         return str(refusal)
     return ""
+
+
+def test_the_docs_count_vllms_flags_correctly():
+    assert vllm_flag_counts() in " ".join((ROOT / "docs/from-vllm.md").read_text().split())
 
 
 def test_every_flag_that_a_hint_recommends_is_one_of_ours():

@@ -1,12 +1,16 @@
 """Writes docs/flags.md from the parsers: python -m tests.support.flag_reference > docs/flags.md"""
 
 import argparse
+from collections import Counter
 from itertools import groupby
+from pathlib import Path
 
 from dist_engine.cli.main import COMMANDS, parser_for
 from dist_engine.config import vllm
 from dist_engine.config.options import flag
 
+# For each flag of `vllm serve`: how many values it takes, and then its names.
+VLLM_FLAGS = [line.split() for line in (Path(__file__).parents[1] / "cli/vllm_flags.txt").read_text().splitlines()[2:]]
 HEAD = """# Flags
 
 <!-- Written by `python -m tests.support.flag_reference > docs/flags.md`. -->
@@ -61,6 +65,16 @@ def foreign(ignored):
         yield ", ".join(map(spelled, names)) + exception, text
 
 
+def vllm_flag_counts():
+    """The sentence that says what becomes of vLLM's flags."""
+    foreign = [vllm.FOREIGN.get(long.removeprefix("--").replace("-", "_")) for _, long, *_ in VLLM_FLAGS]
+    counts = Counter("work" if entry is None else "ignored" if entry.ignored else "refused" for entry in foreign)
+    return (
+        f"Of the {len(VLLM_FLAGS)} `serve` flags of vLLM 0.35, {counts['work']} work, "
+        f"{counts['ignored']} are accepted and do nothing, and {counts['refused']} are refused by name."
+    )
+
+
 def flag_reference():
     serve, header = parser_for("serve"), ("Flag", "Meaning")
     text = HEAD + "\n## serve\n"
@@ -73,9 +87,11 @@ def flag_reference():
     renamed = [(spelled(name), f"`{flag(ours)}`") for name, ours in vllm.ALIASES.items()]
     for name, keys in vllm.NESTED.items():
         renamed += [(f"`{flag(name)}.{key}`", f"`{flag(ours)}`") for key, ours in keys.items()]
-    text += table("## vLLM flags with another name", ("Flag", "Is read as"), renamed)
-    text += table("## vLLM flags that change nothing", ("Accepted with one log line", "Why"), list(foreign(True)))
-    return text + table("## vLLM flags that are refused", ("Flag", "Instead"), list(foreign(False)))
+    text += f"\n## vLLM's flags\n\n{vllm_flag_counts()}\nThe tables below also hold some from other releases.\n"
+    text += table("### Flags with another name", ("Flag", "Is read as"), renamed)
+    text += table("### Flags that change nothing", ("Accepted with one log line", "Why"), list(foreign(True)))
+    turned_off = [(f"`{flag(f'no_{name}')}`", hint) for name, hint in vllm.CANNOT_BE_OFF.items()]
+    return text + table("### Flags that are refused", ("Flag", "Instead"), [*foreign(False), *turned_off])
 
 
 if __name__ == "__main__":

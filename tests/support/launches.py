@@ -40,7 +40,8 @@ def ints(*shape):
 
 def attention(heads, dtype, window=None, fp8_cache=False, invariant=False):
     """One decode and one prefill."""
-    layer = LayerShape(*heads, 0.1, window, 16, dtype, fp8_cache, batch_invariant=invariant)
+    *_, head_dim, value_dim = heads
+    layer = LayerShape(*heads, 0.1, window, 16, dtype, fp8_cache, latent=value_dim < head_dim, batch_invariant=invariant)
     batch = Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))
     spec, backend = CacheSpec(layer), TritonBackend()
     cache = spec.view(torch.empty(spec.num_tensors, 512, *spec.block_shape, dtype=layer.cache_dtype))

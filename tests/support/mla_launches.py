@@ -29,7 +29,7 @@ def expanded_mla(dtype):
 
 
 def sparse_mla(heads, dtype, fp8_cache):
-    _attend(LayerShape(heads, 1, 576, 512, 0.1, None, 1, dtype, fp8_cache, sparse=True), 1)
+    _attend(LayerShape(heads, 1, 576, 512, 0.1, None, 1, dtype, fp8_cache, latent=True, sparse=True), 1)
 
 
 def mla_rotary(dtype):
