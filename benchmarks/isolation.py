@@ -1,145 +1,243 @@
-"""Sends each costly request beside a steady stream, and reports the stream's longest gap and /health's.
+"""Runs costly clients beside ordinary ones, and reports how long the ordinary ones wait.
 
-python -m benchmarks.isolation [part of a case's name ...]
+python -m benchmarks.isolation [--vocabulary tiny|smollm] [part of a case's name ...]
 
 The server is a real one, on the CPU, with a model so small that it outruns the front process. It runs once with
-512 token ids, and once with SmolLM2's tokenizer. A client hangs up on a request that is still running after
-`PATIENCE` seconds. The first two cases cost nothing but the model's own steps. Exits with 1 if a gap passes `LIMIT`.
+512 token ids, and once with SmolLM2's tokenizer. The columns are the longest waits, in seconds:
+
+    stream   between two chunks of a steady stream
+    /health  for /health
+    plain    for a completion of one token
+    agent    for the count of an agent's long request. It shares helper processes, so it has no limit.
+
+Exits with 1 if a wait or the memory passes its limit, an ordinary request fails, a replica restarts, or a process
+outlives the server.
 """
 
+import argparse
+import http.client
 import json
+import signal
 import sys
 import tempfile
 import threading
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
+from benchmarks.isolation_cases import COMPLETE, TINY_VOCABULARY, Case, agents_request, several_clients, single_requests
 from tests.support.checkpoints import SMOLLM, save_tiny
-from tests.support.processes import wait_until
+from tests.support.processes import COMMAND, is_running, wait_until
 from tests.support.servers import Server
 
-LIMIT, PATIENCE, CONTEXT = 0.25, 6, 32768
-TINY_VOCABULARY = 512
-COMPLETE, CHAT = "/v1/completions", "/v1/chat/completions"
-STALLED_READER = "a reader that stalls, n 128"
+MAX_PLAIN_SECONDS = 0.5
+GIB = 1 << 30
+PROCESS_MEMORY_CAP = 4 * GIB  # of each process's heap, which the kernel enforces
+TOTAL_MEMORY_CAP = 8 * GIB  # of all their resident memory, past which the server is killed
+CONTEXT = 32768
+VOCABULARIES = {"tiny": (TINY_VOCABULARY, ()), "smollm": (49152, ("--tokenizer", SMOLLM))}
+HUNG_UP = "hung up"
 
 
-def cases(vocab_size, letter):
-    """Each case's route and body. `letter` is the id of "a"."""
-    many = {"prompt": "a", "n": 128, "max_tokens": 50, "ignore_eos": True, "stream": True}
-    # On a CPU, sampling 128 rows of a large vocabulary is a long step in itself, which would hide any other cost.
-    many["temperature"] = 1 if vocab_size == TINY_VOCABULARY else 0
-    one, endless = many | {"n": 1}, many | {"max_tokens": 4000}
-    ids, word = list(range(vocab_size)), "a" * 15_000_000
-    hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 20, "truncate_prompt_tokens": 100}
-    history = [{"role": role, "content": "Hello"} for _ in range(10_000) for role in ("user", "assistant")]
+class ProcessWatch:
+    """Remembers every process of a server, and their highest total memory."""
 
-    def structured(body, **wish):
-        return COMPLETE, body | {"structured_outputs": wish}
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self.pids = {server.process.pid}
+        self.peak_bytes = 0
 
-    def tools(count):
-        schemas = ({"type": "object", "properties": {f"p{n}": {"maxLength": n + 1}}} for n in range(count))
-        return [{"type": "function", "function": {"name": f"f{n}", "parameters": x}} for n, x in enumerate(schemas)]
+    def sample(self) -> None:
+        pids = [self._server.process.pid, *self._server.descendants()]
+        self.pids.update(pids)
+        total = 0
+        for pid in pids:
+            with suppress(psutil.NoSuchProcess):
+                total += psutil.Process(pid).memory_info().rss
+        self.peak_bytes = max(self.peak_bytes, total)
+        if total > TOTAL_MEMORY_CAP:
+            self._server.process.kill()
+            raise SystemExit(f"The server's processes hold {total / GIB:.1f} GiB.")
 
-    patterns = {f"^x{n}y": {"type": "string"} for n in range(5000)}
-    stops = ["a" * (300 + n) + "b" + "a" * 600 for n in range(64)]
-    return {
-        "nothing": ("/version", None),
-        "n 128": (COMPLETE, many),
-        "the first structured request": structured(one, json_object=True),
-        "a costly schema, n 128": structured(many, json={"type": "integer", "multipleOf": 86400000}),
-        "a schema that never compiles": structured(many, json={"type": "number", "multipleOf": 10000019}),
-        "a schema that is slow to check": structured(one, json={"patternProperties": patterns}),
-        "a schema that crashes llguidance": structured(one, json={"properties": dict.fromkeys(range(30_000), True)}),
-        "a slow mask": structured(endless | {"n": 1, "min_tokens": 4000}, grammar="start: x\nx: x x | /[a-z ]/"),
-        "a slow mask, n 128": structured(endless | {"min_tokens": 4000}, grammar="start: x\nx: x x | /[a-z ]/"),
-        "30,000 choices, n 16": structured(many | {"n": 16}, choice=[f"word {n}" for n in range(30_000)]),
-        "64 long stop strings, n 64": (COMPLETE, endless | {"n": 64, "stop": stops, "allowed_token_ids": [letter]}),
-        "prompt_logprobs, n 128": (COMPLETE, many | {"prompt": [letter] * 500, "prompt_logprobs": 20}),
-        "prompt_logprobs, 8,000 tokens": (COMPLETE, many | {"prompt": [letter] * 8000, "prompt_logprobs": 20, "n": 1}),
-        "logprobs 20, n 128, not streamed": (COMPLETE, many | {"logprobs": 20, "stream": False, "max_tokens": 100}),
-        "a full logit_bias, n 128": (COMPLETE, many | {"logit_bias": dict.fromkeys(ids, 0.5)}),
-        "all allowed_token_ids, n 128": (COMPLETE, many | {"allowed_token_ids": ids}),
-        "all but one stop_token_ids, n 128": (COMPLETE, many | {"stop_token_ids": ids[1:], "min_tokens": 50}),
-        "64 prompts, n 128": (COMPLETE, many | {"prompt": ["a"] * 64, "max_tokens": 1}),
-        "a 15 MB word": (COMPLETE, {"prompt": word}),
-        "a 15 MB word, truncated": (COMPLETE, {"prompt": word, "truncate_prompt_tokens": 5}),
-        "a 15 MB word, /tokenize": ("/tokenize", {"prompt": word}),
-        "4 MB of words, /tokenize": ("/tokenize", {"prompt": "word " * 800_000}),
-        "a million ids, /detokenize": ("/detokenize", {"tokens": [letter] * 1_000_000}),
-        "1,000 tools, one required": (CHAT, hello | {"tools": tools(1000), "tool_choice": "required"}),
-        "20,000 messages": (CHAT, hello | {"messages": history}),
-        STALLED_READER: (COMPLETE, endless | {"logprobs": 20}),
-    }
+    def survivors(self) -> list[int]:
+        with suppress(AssertionError):
+            wait_until(lambda: not any(map(is_running, self.pids)), 10)
+        return [pid for pid in self.pids if is_running(pid)]
 
 
-def longest_gap(beat, stop):
-    longest, last = 0.0, time.monotonic()
-    while not stop.is_set():
-        beat()
-        longest, last = max(longest, time.monotonic() - last), time.monotonic()
-    return longest
+def longest_call(call: Callable[[], None], pause: float, stop: threading.Event) -> float:
+    longest = 0.0
+    while True:
+        started = time.monotonic()
+        call()
+        longest = max(longest, time.monotonic() - started)
+        if stop.wait(pause):
+            return longest
 
 
-def send(server, path, data, reads):
-    """The status, or "none" if the client hung up before it had one."""
-    status, deadline = "none", time.monotonic() + PATIENCE
+def send(server: Server, path: str, data: bytes, case: Case) -> int | str:
+    """The status, or `HUNG_UP` if the client left before it had one."""
+    status: int | str = HUNG_UP
+    deadline = time.monotonic() + case.patience
     with closing(server.open(path, data)) as connection, suppress(TimeoutError):
-        connection.sock.settimeout(PATIENCE)
+        connection.sock.settimeout(case.patience)
         with connection.getresponse() as response:
             status = response.status
-            while reads and time.monotonic() < deadline and response.read1(1 << 20):
+            if not case.reads:
+                time.sleep(case.patience)
+            while time.monotonic() < deadline and response.read1(1 << 20):
                 pass
-            time.sleep(0 if reads else PATIENCE)
     return status
 
 
-def measure(server, path, body, reads):
-    data, stop = body and json.dumps(body).encode(), threading.Event()
-    steady = {"prompt": "a", "max_tokens": CONTEXT - 10, "ignore_eos": True, "stream": True, "temperature": 0}
-    with closing(server.open(COMPLETE, steady)) as connection, ThreadPoolExecutor() as pool:
-        response = connection.getresponse()
+def send_half(server: Server, size: int, case: Case) -> int | str:
+    with server.open_half_sent(size) as client, suppress(TimeoutError):
+        client.settimeout(case.patience)
+        return int(client.recv(100).split()[1])
+    return HUNG_UP
 
-        def read_stream():
-            assert response.read1(1 << 20), "the stream ended"
 
-        def ask_health():
-            assert server.call("/health")[0] == 200
-            time.sleep(0.01)
+def signal_helpers(server: Server, number: signal.Signals) -> None:
+    for pid in server.descendants():
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(pid)
+            if "dist_engine.process_pool" in process.cmdline():
+                process.send_signal(number)
 
-        read_stream()
-        gaps = [pool.submit(longest_gap, beat, stop) for beat in (read_stream, ask_health)]
+
+def run_clients(server: Server, case: Case, encoded: list[tuple[str, bytes]]) -> Counter[int | str]:
+    with ThreadPoolExecutor(len(encoded) + len(case.half_sent) + 1) as pool:
+        clients = [pool.submit(send, server, path, data, case) for path, data in encoded]
+        clients += [pool.submit(send_half, server, size, case) for size in case.half_sent]
+        if case.helper_signal:
+            time.sleep(1)
+            signal_helpers(server, case.helper_signal)
+    return Counter(client.result() for client in clients)
+
+
+@contextmanager
+def steady_stream(server: Server) -> Iterator[Callable[[], None]]:
+    """Yields a function that waits for the stream's next chunk. The stream starts again when it ends."""
+    body = {"prompt": "a", "max_tokens": CONTEXT - 10, "ignore_eos": True, "stream": True, "temperature": 0}
+    connections: list[http.client.HTTPConnection] = []
+
+    def chunks() -> Iterator[None]:
+        while True:
+            connections.append(server.open(COMPLETE, body))
+            with connections[-1].getresponse() as response:
+                assert response.status == 200
+                while chunk := response.read1(1 << 20):
+                    assert b'"error"' not in chunk, chunk
+                    yield
+
+    with closing(chunks()) as stream:
+        next(stream)
+        yield lambda: next(stream)
+    for connection in connections:
+        connection.close()
+
+
+def measure(server: Server, watch: ProcessWatch, case: Case) -> tuple[Counter[int | str], dict[str, float]]:
+    """The costly clients' statuses, and each ordinary client's longest wait."""
+    encoded = [(path, json.dumps(body).encode()) for path, body in case.requests]
+    agent_path, agent_body = agents_request()
+    agent_data = json.dumps(agent_body).encode()
+    stop = threading.Event()
+
+    def succeed(path: str, body: dict | bytes | None = None) -> None:
+        status, reply = server.call(path, body)
+        assert status == 200, reply
+
+    with steady_stream(server) as read_chunk, ThreadPoolExecutor(5) as pool:
+        probes = {  # each with the pause between its calls
+            "stream": (read_chunk, 0.0),
+            "/health": (lambda: succeed("/health"), 0.01),
+            "plain": (lambda: succeed(COMPLETE, {"prompt": "a", "max_tokens": 1}), 0.05),
+            "agent": (lambda: succeed(agent_path, agent_data), 2.0),
+            "memory": (watch.sample, 0.2),
+        }
+        waits = {name: pool.submit(longest_call, call, pause, stop) for name, (call, pause) in probes.items()}
         try:
-            status = send(server, path, data, reads)
+            statuses = run_clients(server, case, encoded)
             time.sleep(1)  # an abort has costs too
         finally:
             stop.set()
-        gaps = [gap.result() for gap in gaps]
-        response.close()
     wait_until(lambda: not any(replica["running"] + replica["waiting"] for replica in server.status()["replicas"]))
-    return status, gaps
+    return statuses, {name: wait.result() for name, wait in waits.items()}
 
 
-def main(wanted):
-    worst = 0.0
-    for vocab_size, tokenizer in ((TINY_VOCABULARY, ()), (49152, ("--tokenizer", SMOLLM))):
-        print(f"\n{f'{vocab_size} token ids':36} status  stream  /health", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
-            shape = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": CONTEXT}
-            save_tiny(Path(folder), "llama", vocab_size=vocab_size, **shape)
-            flags = ("--max-num-batched-tokens", 256, "--max-num-seqs", 160, "--max-queued-requests", 10_000)
-            with Server(folder, *flags, *tokenizer, env={"OMP_NUM_THREADS": "1"}) as server:
-                letter = server.call("/tokenize", {"prompt": "a"})[1]["tokens"][0]
-                for name, (path, body) in cases(vocab_size, letter).items():
-                    if not wanted or any(part in name for part in wanted):
-                        status, gaps = measure(server, path, body, reads=name != STALLED_READER)
-                        print(f"{name:36} {status:>6}  {gaps[0]:6.3f}  {gaps[1]:7.3f}", flush=True)
-                        worst = max(worst, *gaps)
-    print(f"\nThe longest gap was {worst:.3f} s, and the limit is {LIMIT} s.")
-    return int(worst > LIMIT)
+def problems_of(case: Case, statuses: Counter[int | str], waits: dict[str, float]) -> Iterator[str]:
+    limits = {"stream": case.max_gap, "/health": case.max_gap}
+    if not case.fills_engine:
+        limits["plain"] = MAX_PLAIN_SECONDS
+    for name, limit in limits.items():
+        if waits[name] > limit:
+            yield f"{name} waited {waits[name]:.3f} s, and the limit is {limit} s"
+    if statuses[HUNG_UP] and (case.helper_signal or case.half_sent):
+        yield "a client got no answer"
+
+
+def run_server(folder: str, tokenizer_flags: tuple[str, ...], max_queued: int, cases: dict[str, Case]) -> list[str]:
+    """Prints a row for each case, and returns the problems."""
+    flags = ("--max-num-batched-tokens", 256, "--max-num-seqs", 160, "--max-queued-requests", max_queued)
+    flags += ("--stall-timeout", 10, "--enable-auto-tool-choice", "--tool-call-parser", "hermes", *tokenizer_flags)
+    command = ("prlimit", f"--data={PROCESS_MEMORY_CAP}", *COMMAND, "serve")
+    problems = []
+    with Server(folder, *flags, command=command, env={"OMP_NUM_THREADS": "1"}) as server:
+        watch = ProcessWatch(server)
+        server.call(*agents_request())  # waits for the helper processes to start
+        for name, case in cases.items():
+            watch.peak_bytes = 0
+            statuses, waits = measure(server, watch, case)
+            seconds = "".join(f"{waits[probe]:9.3f}" for probe in ("stream", "/health", "plain", "agent"))
+            answers = ", ".join(f"{status} x{count}" for status, count in statuses.items())
+            print(f"{name:50}{seconds}{watch.peak_bytes / GIB:7.1f}  {answers}", flush=True)
+            problems += [f"{name}: {problem}" for problem in problems_of(case, statuses, waits)]
+        if any(replica["restarts"] for replica in server.status()["replicas"]):
+            problems.append("A replica restarted")
+        watch.sample()
+        server.process.kill()  # which gives it no chance to clean up
+    return problems + [f"Process {pid} outlived the server" for pid in watch.survivors()]
+
+
+def run_vocabulary(vocab_size: int, tokenizer_flags: tuple[str, ...], wanted: list[str]) -> list[str]:
+    from transformers import AutoTokenizer
+
+    print(f"\n{f'{vocab_size} token ids':50}   stream  /health    plain    agent    GiB  statuses", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        shape = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": CONTEXT}
+        save_tiny(Path(folder), "llama", vocab_size=vocab_size, **shape)
+        tokenizer = AutoTokenizer.from_pretrained(SMOLLM if tokenizer_flags else folder)
+        cases = single_requests(vocab_size, tokenizer.convert_tokens_to_ids("a")) | several_clients(vocab_size)
+        by_queue: dict[int, dict[str, Case]] = {}
+        for name, case in cases.items():
+            if not wanted or any(part in name for part in wanted):
+                by_queue.setdefault(case.max_queued, {})[name] = case
+        if not by_queue:
+            raise SystemExit("No case has such a name. They are:\n" + "\n".join(cases))
+        problems = []
+        for max_queued, its_cases in by_queue.items():
+            problems += run_server(folder, tokenizer_flags, max_queued, its_cases)
+    return [f"{vocab_size} token ids, {problem}" for problem in problems]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", help="Run only the cases whose names hold one of these.")
+    parser.add_argument("--vocabulary", choices=VOCABULARIES, help="Default: both.")
+    arguments = parser.parse_args()
+    problems = []
+    for name, (vocab_size, tokenizer_flags) in VOCABULARIES.items():
+        if arguments.vocabulary in (None, name):
+            problems += run_vocabulary(vocab_size, tokenizer_flags, arguments.cases)
+    print("", *problems or ["Every case stayed within its limits."], sep="\n")
+    return int(bool(problems))
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

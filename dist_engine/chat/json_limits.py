@@ -13,7 +13,7 @@ MAX_STRINGS = 300_000
 MAX_VALUES = 2_000_000
 
 
-def check_json_limits(text: bytes | str, name: str | None = None) -> None:
+def check_json_limits(text: bytes | bytearray | str, name: str | None = None) -> None:
     """Refuse JSON text that is past a limit. `name` is the field that holds it, if it is not the whole body."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
     if len(data) <= 2 * MAX_STRINGS and data.count(b"[") + data.count(b"{") <= MAX_NESTING:

@@ -1,6 +1,8 @@
 """The settings of the API: how replies are read, and how the HTTP server listens."""
 
+import ipaddress
 import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
@@ -62,12 +64,18 @@ class ServerSettings(Options):
     host: str | None = option(None, _HTTP, "Address to listen on. Default: 127.0.0.1, but all in a pod or our image.")
     port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, _HTTP, "Port to listen on. 0 takes a free one.")
     api_key: tuple[str, ...] = option(
-        (), _HTTP, "Keys, of which requests must bear one. Default: $VLLM_API_KEY.", parse=lambda key: [key]
+        (),
+        _HTTP,
+        "Keys, of which requests must bear one. Each has its own prefix cache. Default: $VLLM_API_KEY.",
+        parse=lambda key: [key],
     )
     ssl_keyfile: str | None = option(None, _HTTP, "Private key for HTTPS.")
     ssl_certfile: str | None = option(None, _HTTP, "Certificate for HTTPS.")
     allowed_origins: tuple[str, ...] = option(
-        ("*",), _HTTP, "Origins whose pages may call the server, as a JSON list.", parse=parse_words
+        (),
+        _HTTP,
+        "Origins whose web pages may call the server, as a JSON list. `*` is all. Default: none.",
+        parse=parse_words,
     )
     root_path: str = option("", _HTTP, "The path under which a proxy serves this server.")
     max_queued_requests: Count = option(16384, _HTTP, "Most choices running or waiting. Beyond it, the answer is 429.")
@@ -75,6 +83,9 @@ class ServerSettings(Options):
         30.0, _HTTP, "Seconds that running requests get to finish after SIGTERM."
     )
     enable_log_requests: bool = option(False, _LOG, "Log each request's prompt and settings.")
+    max_log_len: Annotated[int, Meta(ge=0)] = option(
+        1000, _LOG, "Most characters or token ids of a prompt that `--enable-log-requests` logs."
+    )
     disable_log_stats: bool = option(False, _LOG, "Write no periodic line of throughput and cache use.")
     disable_uvicorn_access_log: bool = option(False, _LOG, "Write no line for each HTTP request.")
     disable_access_log_for_endpoints: tuple[str, ...] | None = option(
@@ -90,6 +101,12 @@ class ServerSettings(Options):
         everywhere = "::" if ":" in cluster else "0.0.0.0"  # the kubelet probes a pod in its cluster's address family
         contained = cluster or os.environ.get("DIST_ENGINE_IN_IMAGE")
         return self.host or (everywhere if contained or self.host == "" else "127.0.0.1")
+
+    @property
+    def is_loopback(self) -> bool:
+        """Whether only this machine can connect."""
+        address = self.address if ":" in self.address else socket.gethostbyname(self.address)
+        return ipaddress.ip_address(address).is_loopback
 
     @property
     def keys(self) -> list[str]:

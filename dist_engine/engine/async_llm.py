@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from dist_engine.engine.intake import Prompt
+from dist_engine.engine.intake import Prompt, TokenizedRequest
 from dist_engine.engine.llm import Client
 from dist_engine.engine.outputs import RequestOutput
 from dist_engine.engine.params import RequestOutputKind, SamplingParams
@@ -22,7 +22,8 @@ class _Aborted(EngineError):
 
 @dataclass
 class _RunningRequest:
-    stream: Stream | None = None  # None while the prompt is tokenized
+    preparing: asyncio.Task[TokenizedRequest]
+    stream: Stream | None = None  # None until it is prepared
     aborted: bool = False
 
 
@@ -46,13 +47,15 @@ class AsyncLLM(Client):
         name = f"auto-{next(self._request_ids)}" if request_id is None else request_id
         if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
-        running = self._running[name] = _RunningRequest()  # before the first wait, so that `abort` finds it
+        params = sampling_params or self.get_default_sampling_params()
+        running = _RunningRequest(asyncio.create_task(self._prepare(prompt, params)))
+        self._running[name] = running  # before the first wait, so that `abort` finds it
         try:
-            params, intake = sampling_params or self.get_default_sampling_params(), self._engine.intake
-            (request,) = await asyncio.to_thread(intake.prepare, [prompt], params)
+            await asyncio.wait([running.preparing])
             if running.aborted:
                 return
-            results = Results(name, request, intake.tokenizer)
+            request = running.preparing.result()
+            results = Results(name, request, self._engine.intake.tokenizer)
             with Stream(self._engine, [request]) as running.stream, suppress(_Aborted):
                 async for deltas in running.stream:
                     if any(delta.prompt_logprobs is not None for delta in deltas):  # can be millions of objects
@@ -62,7 +65,14 @@ class AsyncLLM(Client):
                     if result.finished or params.output_kind is not RequestOutputKind.FINAL_ONLY:
                         yield result
         finally:
+            running.preparing.cancel()
             del self._running[name]
+
+    async def _prepare(self, prompt: Prompt, params: SamplingParams) -> TokenizedRequest:
+        intake = self._engine.intake
+        requests = await asyncio.to_thread(intake.prepare, [prompt], params)
+        (request,) = await intake.add_grammar_async(requests)
+        return request
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End a request, or several. Its iterator stops, with no error."""
@@ -72,6 +82,7 @@ class AsyncLLM(Client):
             await asyncio.sleep(0)  # a task that was only just created has yet to begin its request
         for running in filter(None, map(self._running.get, names)):
             running.aborted = True
+            running.preparing.cancel()
             if running.stream:
                 running.stream.fail(_Aborted("aborted"))
 

@@ -1,10 +1,11 @@
 """From a caller's prompt or conversation to a request that is safe to run. Safe to call from several threads."""
 
+import asyncio
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from msgspec import structs
 
@@ -13,7 +14,8 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
 from dist_engine.engine.generation_config import GenerationConfig
 from dist_engine.engine.params import SamplingParams
-from dist_engine.engine.structured import GrammarWriter
+from dist_engine.engine.structured import GrammarJob, GrammarWriter, Structure
+from dist_engine.engine.thinking import thinking_budget
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Sampling
@@ -30,17 +32,33 @@ class TokenizedRequest:
     params: SamplingParams
     sampling: Sampling
     new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
+    grammar_job: GrammarJob | None = None  # until `Intake.add_grammar` has written the grammar
     reply_check: bytes | None = None  # see engine/reply_check.py
+
+    def salted(self, secret: bytes) -> Self:
+        """The same request, sharing cached prefixes only with those that have this secret too."""
+        salt = hashlib.sha256(hashlib.sha256(secret).digest() + self.sampling.cache_salt).digest()
+        return replace(self, sampling=structs.replace(self.sampling, cache_salt=salt))
+
+    def with_grammar(self, structure: Structure) -> Self:
+        sampling = structs.replace(self.sampling, grammar=structure.grammar)
+        return replace(self, sampling=sampling, grammar_job=None, reply_check=structure.reply_check)
 
 
 class Intake:
+    """A request takes two steps: `prepare`, and then `add_grammar`. A pickled copy can take only the first."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
         self.tokenizer = None if config.settings.skip_tokenizer_init else Tokenizer.of(config)
         self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
         pretrained = self.tokenizer.pretrained if self.tokenizer else None
-        self.chat = ChatModel(pretrained, config.settings.chat_template, config.settings.tokenizer_mode)
+        settings = config.settings
+        self.chat = ChatModel(pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture)
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "grammars"}
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -57,30 +75,60 @@ class Intake:
         new_text: bool = False,
         turn: Turn | None = None,
     ) -> list[TokenizedRequest]:
-        """With `exact`, a `max_tokens` that does not fit is refused and not cut. A chat's prompt has a `turn`."""
-        end_tokens, top = self.generation_config.end_tokens, None
+        """Validate and tokenize. A chat's prompt has a `turn`.
+
+        With `exact`, a `max_tokens` that does not fit is refused and not cut.
+        """
+        end_tokens = self.generation_config.end_tokens
         if turn:
-            end_tokens, top = end_tokens | turn.stop_token_ids, turn.grammar
-            params = replace(params, skip_special_tokens=False) if turn.keep_special_tokens else params
-        sampling = validation.check_sampling(params, self.config, end_tokens)
+            end_tokens |= turn.stop_token_ids
+        if turn and turn.keep_special_tokens:
+            params = replace(params, skip_special_tokens=False)
+        shared = validation.check_sampling(params, self.config, end_tokens)
         validation.check_output_settings(params, self.tokenizer is not None)
+        grammar_job = GrammarJob.of(params.structured_outputs, turn)
+        if grammar_job:  # a finished grammar allows nothing but the end, so `ignore_eos` cannot apply
+            shared = structs.replace(shared, stop_ids=shared.stop_ids | end_tokens)
+
         requests = []
         for prompt in prompts:
             content, salt = _read(prompt)
+            if params.skip_reading_prefix_cache:
+                salt = os.urandom(32)
             ids = self._tokenize(content, params, add_special_tokens)
-            length = validation.check_length(len(ids), params.max_tokens, self.config, exact)
-            salt = os.urandom(32) if params.skip_reading_prefix_cache else salt
-            own = structs.replace(sampling, max_tokens=max(length, 1), cache_salt=salt)
-            requests.append(TokenizedRequest(content if isinstance(content, str) else None, ids, params, own, new_text))
-        if top or params.structured_outputs is not None:  # last, since it is the slowest check
-            grammar = self.grammars.write(params.structured_outputs, top)
-            # A finished grammar allows nothing but the end, so `ignore_eos` cannot apply.
-            changes = {"grammar": grammar, "stop_ids": sampling.stop_ids | end_tokens}
-            return [replace(each, sampling=structs.replace(each.sampling, **changes)) for each in requests]
+            max_tokens = validation.check_length(len(ids), params.max_tokens, self.config, exact)
+            sampling = structs.replace(shared, max_tokens=max(max_tokens, 1), cache_salt=salt)
+            thinking = thinking_budget(params.thinking_token_budget, sampling, ids, self.tokenizer, turn)
+            request = TokenizedRequest(
+                text=content if isinstance(content, str) else None,
+                prompt=ids,
+                params=params,
+                sampling=structs.replace(sampling, thinking=thinking),
+                new_text=new_text,
+                grammar_job=grammar_job,
+            )
+            requests.append(request)
         return requests
 
+    def add_grammar(self, requests: list[TokenizedRequest]) -> list[TokenizedRequest]:
+        """Complete the result of one call of `prepare`. A helper process writes the grammar, which can take seconds."""
+        job = requests[0].grammar_job if requests else None
+        if job is None:
+            return requests
+        structure = self.grammars.submit(job).result()
+        return [request.with_grammar(structure) for request in requests]
+
+    async def add_grammar_async(self, requests: list[TokenizedRequest]) -> list[TokenizedRequest]:
+        """The same, with no thread held meanwhile. Cancelling stops the helper."""
+        job = requests[0].grammar_job if requests else None
+        if job is None:
+            return requests
+        structure = await asyncio.wrap_future(self.grammars.submit(job))
+        return [request.with_grammar(structure) for request in requests]
+
     def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:
-        keep, keeps_start = validation.check_truncation(params, self.config), params.truncation_side == "right"
+        keep = validation.check_truncation(params, self.config)
+        keeps_start = params.truncation_side == "right"
         if isinstance(content, str):
             tokenizer = self.require_tokenizer()
             if keep is None:

@@ -125,7 +125,11 @@ class LLM(Client):
             groups = [([prompt], each) for prompt, each in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequest(f"There are {len(prompts)} prompts, but {len(params)} SamplingParams.")
-        return [request for some, each in groups for request in self._engine.intake.prepare(some, each, **options)]
+        intake = self._engine.intake
+        requests = []
+        for group_prompts, group_params in groups:
+            requests += intake.add_grammar(intake.prepare(group_prompts, group_params, **options))
+        return requests
 
     def _run(self, requests: list[TokenizedRequest], show_progress: bool) -> list[RequestOutput]:
         choices, outputs = iter(self._finish(requests, bool(show_progress))), list[RequestOutput]()

@@ -190,15 +190,6 @@ class GrammarWriter:
             raise InvalidRequest("Structured output needs a tokenizer and an end token.", _PARAM)
         return self._pool.submit(_write_and_check, job, cpu_seconds=MAX_CHECK_SECONDS, param=_param_of(job.params))
 
-    def write(self, params: StructuredOutputsParams | None, top: Grammar | None) -> str:
-        assert self._pool is not None
-        job = (params and _plain_copy(params), top)
-        return self._pool.submit(_write_only, *job, cpu_seconds=MAX_CHECK_SECONDS).result()
-
     def close(self) -> None:
         if self._pool:
             self._pool.close()
-
-
-def _write_only(tokenizer: LLTokenizer, params: StructuredOutputsParams | None, top: Grammar | None) -> str:
-    return write_grammar(params, top) if top else _write_and_check(tokenizer, GrammarJob(params, None)).grammar

@@ -2,8 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -16,26 +15,45 @@ from starlette.routing import Route
 from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
 from dist_engine.engine.console import log
+from dist_engine.engine.core import Engine
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies
+from dist_engine.server.admission import Admission
 from dist_engine.server.api import Api
 from dist_engine.server.errors import ApiError
-from dist_engine.server.guards import Gate, Traffic, queue_is_full, read_limited
+from dist_engine.server.guards import KEY_DIGEST, Gate, Traffic
+from dist_engine.server.handlers import Handlers
 from dist_engine.server.messages import Messages
 from dist_engine.server.metrics import Metrics
+from dist_engine.server.preparation import Handler, Preparer
 from dist_engine.server.reply import Reply
 from dist_engine.server.responses import Responses
 from dist_engine.server.sending import REQUEST_ID, ReplyResponse, error_response, json_response
 
-# Larger bodies get threads of their own, so that no everyday request waits behind their template or tokenizing.
-_LARGE_BYTES, _LARGE_OBJECTS = 256 << 10, 1000
 _REPLICA_HEADER = "X-data-parallel-rank"
+# Each route's handler, and its body's type for /docs.
+_POSTS: dict[str, tuple[Handler, type]] = {
+    "/v1/completions": (Handlers.completion, bodies.Completion),
+    "/v1/chat/completions": (Handlers.chat, bodies.Chat),
+    "/v1/responses": (Handlers.responses, Responses),
+    "/v1/messages": (Handlers.messages, Messages),
+    "/v1/messages/count_tokens": (Handlers.count_tokens, Messages),
+    "/tokenize": (Handlers.tokenize, bodies.Tokenize),
+    "/detokenize": (Handlers.detokenize, bodies.Detokenize),
+}
 
 
 def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
+    """The caller closes `app.state.preparer`, which has helper processes."""
+    if not (settings.keys or settings.is_loopback):
+        log.warning(
+            "Listening on %s with no API key: anyone who can reach the port can use the model. Set --api-key.",
+            settings.address,
+        )
     app = FastAPI(title="dist-engine", version=__version__, redoc_url=None, root_path=settings.root_path)
-    app.add_middleware(Gate, keys=settings.keys, traffic=traffic, most_active=settings.max_queued_requests)
+    app.state.preparer = Preparer(api.handlers)
+    app.add_middleware(Gate, settings=settings, traffic=traffic)
     app.add_middleware(
         CORSMiddleware,
         allow_origins=settings.allowed_origins,
@@ -52,46 +70,58 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
             error = ApiError(error.status_code, f"{error.detail}: there is no route {route}. /docs lists the routes.")
         return error_response(request.scope, error)
 
-    _add_posts(app, api, settings)
+    _add_posts(app, _PostEndpoint(api.engine, app.state.preparer, settings, traffic))
     _add_gets(app, api, traffic)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
         _add_dev_routes(app, api)
     return app
 
 
-def _add_posts(app: FastAPI, api: Api, settings: ServerSettings) -> None:
-    engine, small_pool, large_pool = api.engine, ThreadPoolExecutor(4), ThreadPoolExecutor(2)
-    routes: dict[str, tuple[Callable[[Any], Any], type]] = {
-        "/v1/completions": (api.completion, bodies.Completion),
-        "/v1/chat/completions": (api.chat, bodies.Chat),
-        "/v1/responses": (api.responses, Responses),
-        "/v1/messages": (api.messages, Messages),
-        "/v1/messages/count_tokens": (api.count_tokens, Messages),
-        "/tokenize": (api.tokenize, bodies.Tokenize),
-        "/detokenize": (api.detokenize, bodies.Detokenize),
-    }
+class _PostEndpoint:
+    """Takes a POST request from its body to the engine."""
 
-    def endpoint_for(handler: Callable[[Any], Any]) -> Callable[[Request], Any]:
-        async def endpoint(request: Request) -> Response:
-            data, loop = await read_limited(request), asyncio.get_running_loop()
-            pool = large_pool if len(data) > _LARGE_BYTES or data.count(b"{") > _LARGE_OBJECTS else small_pool
-            result = await loop.run_in_executor(pool, lambda: handler(bodies.read_object(data)))
-            if not isinstance(result, Reply):
-                return json_response(result)
-            if engine.open_choices + result.choices > settings.max_queued_requests:
-                raise queue_is_full(settings.max_queued_requests)
-            if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
-                result.request_id = request.scope[REQUEST_ID]
-            request.scope[REQUEST_ID] = result.request_id
-            if settings.enable_log_requests:
-                await loop.run_in_executor(pool, _log_request, result)
-            return ReplyResponse(result, Stream(engine, result.requests, _wanted_replica(request, engine.config.dp)))
+    def __init__(self, engine: Engine, preparer: Preparer, settings: ServerSettings, traffic: Traffic) -> None:
+        self._engine = engine
+        self._preparer = preparer
+        self._settings = settings
+        self._traffic = traffic
+        self._admission = Admission()
 
-        return endpoint
+    async def answer(self, handler: Handler, request: Request) -> Response:
+        async with self._admission.admit(request) as data:
+            # A reply outlasts its choices if its client reads slowly.
+            self._check_queue(self._traffic.active - self._admission.requests + 1)
+            reply = await self._preparer.prepare(handler, data)
+        if not isinstance(reply, Reply):
+            return Response(reply, media_type="application/json")
 
+        self._check_queue(self._engine.open_choices + reply.choices)
+        if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
+            reply.request_id = request.scope[REQUEST_ID]
+        request.scope[REQUEST_ID] = reply.request_id
+        if self._settings.enable_log_requests:
+            await asyncio.to_thread(_log_request, reply, self._settings.max_log_len)
+
+        requests = reply.requests
+        if KEY_DIGEST in request.scope:  # or `cached_tokens` would confirm one key's guess at another's prompt
+            requests = [tokenized.salted(request.scope[KEY_DIGEST]) for tokenized in requests]
+        replica = _wanted_replica(request, self._engine.config.dp)
+        return ReplyResponse(reply, Stream(self._engine, requests, replica))
+
+    def _check_queue(self, length: int) -> None:
+        limit = self._settings.max_queued_requests
+        if length > limit:
+            raise ApiError(
+                429, f"The queue has no room for this request (--max-queued-requests {limit}). Try again later."
+            )
+
+
+def _add_posts(app: FastAPI, endpoint: _PostEndpoint) -> None:
     # Plain routes, tried first: FastAPI's own would solve dependencies for each request, and these have none.
-    app.router.routes[:0] = [Route(path, endpoint_for(each), methods=["POST"]) for path, (each, _) in routes.items()]
-    _describe_posts(app, {path: kind for path, (_, kind) in routes.items()})
+    app.router.routes[:0] = [
+        Route(path, partial(endpoint.answer, handler), methods=["POST"]) for path, (handler, _) in _POSTS.items()
+    ]
+    _describe_posts(app, {path: kind for path, (_, kind) in _POSTS.items()})
 
 
 def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
@@ -108,10 +138,11 @@ def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-def _log_request(reply: Reply) -> None:
+def _log_request(reply: Reply, max_length: int) -> None:
     params = f"{reply.requests[0].params!r:.2000}"
     for request in reply.requests:
-        log.info("Request %r: %.1000r, %s", reply.id, (request.text or request.prompt)[:1000], params)
+        prompt = request.text or request.prompt
+        log.info("Request %r: %r, %s", reply.id, prompt[:max_length], params)
 
 
 def _wanted_replica(request: Request, replicas: int) -> int | None:
@@ -124,11 +155,16 @@ def _wanted_replica(request: Request, replicas: int) -> int | None:
 def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
     engine, metrics = api.engine, Metrics(api.engine, api.names[0])
 
+    @app.get("/live")
+    async def live() -> Response:
+        """200 until the engine fails, even while it waits for a host. For a liveness probe."""
+        return Response(status_code=503 if engine.failure else 200)
+
     @app.get("/health")
     @app.get("/ping")
     async def health() -> Response:
-        """200 while a request would be served, even if it must wait for a restart."""
-        return Response(status_code=503 if engine.failure or traffic.draining else 200)
+        """200 while a replica is ready or starting. For a gateway."""
+        return Response(status_code=200 if engine.is_available and not traffic.draining else 503)
 
     @app.get("/ready")
     async def ready() -> Response:
@@ -153,7 +189,7 @@ def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        api.require_model(name)
+        api.handlers.require_model(name)
         return json_response(api.models()[api.names.index(name)])
 
     @app.get("/v1/responses/{_:path}", include_in_schema=False)

@@ -29,6 +29,7 @@ class Body(Struct, kw_only=True):
         *("use_beam_search", "suffix", "logits_processors", "prompt_embeds", "chat_template", "priority"),
         *("functions", "function_call", "audio", "web_search_options", "moderation", "structural_tag"),
         *("kv_transfer_params", "ec_transfer_params", "mm_payload", "vllm_xargs", "return_weight_versions"),
+        "guided_whitespace_pattern",
     )
     model: str | None = None
 
@@ -144,7 +145,7 @@ class Detokenize(Body, kw_only=True):
     tokens: list[int]
 
 
-def read_object(data: bytes) -> Any:
+def read_object(data: bytes | bytearray) -> Any:
     check_json_limits(data)
     try:
         return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))

@@ -1,4 +1,4 @@
-"""What every request passes before its route: its id, the API key, the limit on its size, and the drain."""
+"""What every request passes before its route: its id, its origin, the API key, and the drain."""
 
 import hashlib
 import hmac
@@ -7,15 +7,18 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dist_engine.server.bodies import MAX_BODY_BYTES
+from dist_engine.config.server import ServerSettings
 from dist_engine.server.errors import ApiError
+from dist_engine.server.origins import OriginPolicy
 from dist_engine.server.reply import MAX_REQUEST_ID, new_request_id
 from dist_engine.server.sending import REQUEST_ID, error_response, is_anthropic, route_path
 
-OPEN_PATHS = ("/health", "/ready", "/ping", "/metrics")
+OPEN_PATHS = ("/health", "/live", "/ready", "/ping", "/metrics")
+KEY_DIGEST = "key_digest"  # in a request's scope, if the server has keys
+
+Headers = dict[bytes, bytes]
 
 
 @dataclass
@@ -25,40 +28,51 @@ class Traffic:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: list[str], traffic: Traffic, most_active: int) -> None:
-        self._app, self._traffic, self._most_active = app, traffic, most_active
-        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
-
-    def _bears_key(self, headers: dict[bytes, bytes]) -> bool:
-        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
-        offered = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
-        # Digests have one length, and all are compared, so the time says nothing about any key.
-        digests = [hashlib.sha256(key).digest() for key in offered]
-        return bool(sum(hmac.compare_digest(digest, each) for digest in digests for each in self._digests))
-
-    def _objection(self, scope: Scope, headers: dict[bytes, bytes]) -> ApiError | None:
-        if self._digests and route_path(scope) not in OPEN_PATHS and not self._bears_key(headers):
-            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
-            return ApiError(401, f"Send a valid API key as {ways}.", code="invalid_api_key")
-        if scope["method"] == "POST" and self._traffic.draining:
-            return ApiError(503, "The server is shutting down.")
-        if scope["method"] == "POST" and self._traffic.active >= self._most_active:
-            return queue_is_full(self._most_active)
-        return None
+    def __init__(self, app: ASGIApp, settings: ServerSettings, traffic: Traffic) -> None:
+        self._app = app
+        self._traffic = traffic
+        self._origins = OriginPolicy(settings)
+        self._key_digests = [hashlib.sha256(key.encode()).digest() for key in settings.keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        given = headers.get(b"x-request-id", b"").decode(errors="replace")
-        scope[REQUEST_ID] = given[:MAX_REQUEST_ID] or new_request_id()
+        given_id = headers.get(b"x-request-id", b"").decode(errors="replace")
+        scope[REQUEST_ID] = given_id[:MAX_REQUEST_ID] or new_request_id()
         send = _sending_request_id(scope, send)
-        if objection := self._objection(scope, headers):
-            return await error_response(scope, objection)(scope, receive, send)
-        counts = scope["method"] == "POST"
-        self._traffic.active += counts
+        try:
+            self._check(scope, headers)
+        except ApiError as error:
+            return await error_response(scope, error)(scope, receive, send)
+        if scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        self._traffic.active += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self._traffic.active -= counts
+            self._traffic.active -= 1
+
+    def _check(self, scope: Scope, headers: Headers) -> None:
+        host = headers.get(b"host", b"").decode("latin-1")
+        if b"origin" in headers:
+            self._origins.check_origin(headers[b"origin"].decode("latin-1"), host)
+        if route_path(scope) not in OPEN_PATHS:
+            self._origins.check_host(host)
+            if self._key_digests:
+                scope[KEY_DIGEST] = self._authenticate(headers)
+        if scope["method"] == "POST" and self._traffic.draining:
+            raise ApiError(503, "The server is shutting down.")
+
+    def _authenticate(self, headers: Headers) -> bytes:
+        """The digest of the request's key."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        bearer = token if scheme.lower() == b"bearer" else b""
+        offered = [hashlib.sha256(key).digest() for key in (bearer, headers.get(b"x-api-key", b""))]
+        # Digests have one length, and all are compared, so the time says nothing about any key.
+        matches = [digest for digest in offered for known in self._key_digests if hmac.compare_digest(digest, known)]
+        if not matches:
+            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+            raise ApiError(401, f"Send a valid API key as {ways}.", code="invalid_api_key")
+        return matches[0]
 
 
 def _sending_request_id(scope: Scope, send: Send) -> Send:
@@ -71,22 +85,3 @@ def _sending_request_id(scope: Scope, send: Send) -> Send:
         return send(message)
 
     return send_with_id
-
-
-def queue_is_full(limit: int) -> ApiError:
-    return ApiError(429, f"The queue has no room for this request (--max-queued-requests {limit}). Try again later.")
-
-
-async def read_limited(request: Request) -> bytes:
-    too_large = ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    try:
-        async for piece in request.stream():
-            data += piece
-            if len(data) > MAX_BODY_BYTES:
-                raise too_large
-    except ClientDisconnect:
-        raise ApiError(400, "The request body was cut off.") from None
-    return bytes(data)

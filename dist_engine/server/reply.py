@@ -31,21 +31,25 @@ def new_request_id() -> str:
 
 def _check_size(requests: list[TokenizedRequest], n: int) -> None:
     """Each choice has its own copy of the prompt, the settings and the scores, so a small body can become huge."""
-    if len(requests) * n > MAX_CHOICES_IN_ALL:
-        raise InvalidRequest(
-            f"The prompts times n make {len(requests) * n} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n"
-        )
-    shared, prompt_tokens = requests[0].sampling, n * sum(len(request.prompt) for request in requests)
-    settings = sum(map(len, (shared.grammar or "", shared.logit_bias, shared.allowed_ids, shared.stop_ids)))
-    if (size := prompt_tokens + n * len(requests) * settings) > MAX_SIZE:
+    choices = len(requests) * n
+    if choices > MAX_CHOICES_IN_ALL:
+        raise InvalidRequest(f"The prompts times n make {choices} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n")
+
+    sampling = requests[0].sampling
+    prompt_tokens = n * sum(len(request.prompt) for request in requests)
+    settings = (sampling.grammar or "", sampling.logit_bias, sampling.allowed_ids, sampling.stop_ids)
+    size = prompt_tokens + choices * sum(map(len, settings))
+    if size > MAX_SIZE:
         raise InvalidRequest(
             f"Over all its choices, this request holds {size} prompt tokens, listed ids and characters of grammar. "
             f"The limit is {MAX_SIZE}: send several requests.",
             "n",
         )
-    if (count := _logprob_count(prompt_tokens, shared.prompt_logprobs)) > MAX_LOGPROBS:
+
+    logprobs = _logprob_count(prompt_tokens, sampling.prompt_logprobs)
+    if logprobs > MAX_LOGPROBS:
         raise InvalidRequest(
-            f"Over all its choices, this request asks for {count} log-probabilities of prompt tokens. "
+            f"Over all its choices, this request asks for {logprobs} log-probabilities of prompt tokens. "
             f"The limit is {MAX_LOGPROBS}: ask for fewer, or send several requests.",
             "prompt_logprobs",
         )
@@ -76,16 +80,28 @@ class _Joined:
 
 
 class Reply(ABC):
+    """May be constructed in a helper process, so whatever a constructor stores must pickle."""
+
     id_prefix: str
     named_events = False  # each event's type is also its SSE name, and no [DONE] follows the last
 
     def __init__(self, body: Generation, requests: list[TokenizedRequest], model: str) -> None:
         self._n = requests[0].params.n
-        _check_size(requests, self._n)
-        self.requests, self.streamed, self.choices = requests, body.stream, len(requests) * self._n
+        self.set_requests(requests)
+        self.streamed = body.stream
+        self.choices = len(requests) * self._n
         self.request_id = (body.request_id or new_request_id())[:MAX_REQUEST_ID]
-        self._model, self._created = model, int(time.time())
-        self._prompt_tokens, self._generated, self._cached = sum(len(request.prompt) for request in requests), 0, 0
+        self._model = model
+        self._created = int(time.time())
+        # Counts of tokens, for `usage`.
+        self._prompt_tokens = sum(len(request.prompt) for request in requests)
+        self._generated = 0
+        self._cached = 0
+
+    def set_requests(self, requests: list[TokenizedRequest]) -> None:
+        """Take the requests, or the same ones with their grammar. Refuses them if they are too large."""
+        _check_size(requests, self._n)
+        self.requests = requests
 
     @property
     def id(self) -> str:

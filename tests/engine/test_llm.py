@@ -192,7 +192,7 @@ def test_repetition_ends_a_request_and_frees_its_row(llm):
 
 
 def test_what_we_lack_of_vllms_arguments_is_refused_by_name(llm):
-    lacking = {"bad_words": ["a"], "logprob_token_ids": [1], "thinking_token_budget": 0, "truncation_side": "up"}
+    lacking = {"bad_words": ["a"], "logprob_token_ids": [1], "thinking_token_budget": -2, "truncation_side": "up"}
     lacking |= {"repetition_detection": RepetitionDetectionParams(3), "extra_args": {"a": 1}, "output_kind": 1}
     for name, value in lacking.items():
         with pytest.raises(ValueError, match=name):

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tests.support.engines import generate, start, tokens_of
-from tests.support.processes import wait_until
+from tests.support.processes import pids_of, wait_until
 from tests.support.servers import Server
 
 
@@ -40,8 +40,10 @@ def test_1000_streams_at_once_get_the_right_tokens(server, tiny):
 
 
 def test_memory_is_flat_over_10000_requests(server, tiny):
+    pids = [server.process.pid, *pids_of(server.status())]
+
     def megabytes():
-        return [psutil.Process(pid).memory_info().rss / 2**20 for pid in (server.process.pid, *server.descendants())]
+        return [psutil.Process(pid).memory_info().rss / 2**20 for pid in pids]
 
     stream_all(server, tiny().prompts(*[8] * 2000), 64, 2)
     before = megabytes()

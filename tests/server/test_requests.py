@@ -107,7 +107,7 @@ def test_a_number_that_is_not_finite_is_refused_in_every_field(server, number):
         ({"allowed_token_ids": []}, "is empty"),
         ({"use_beam_search": True}, "use_beam_search is not supported"),
         ({"prompt": [1] * 8000, "n": 30, "prompt_logprobs": 20}, "limit is 4194304"),
-        ({"thinking_token_budget": 0}, "thinking_token_budget"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"logprob_token_ids": [1], "logprobs": 1}, "logprob_token_ids"),
         ({"bad_words": ["a"]}, "bad_words"),
         ({"vllm_xargs": {"a": 1}}, "vllm_xargs"),
@@ -241,6 +241,22 @@ def test_the_salt_and_the_replica_header_decide_what_is_cached(server, model):
     assert [cached("0", cache_salt=salt) for salt in "aba"] == [0, 0, 64]
 
 
+def test_each_key_has_its_own_prefix_cache(server, model):
+    def cached(key_header, **fields):
+        body = {"prompt": model.prompts(70, seed=10)[0], "max_tokens": 1, **fields}
+        _, reply = server.call("/v1/completions", body, {"Authorization": "", "X-data-parallel-rank": "0"} | key_header)
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    first, second = {"Authorization": "Bearer secret"}, {"Authorization": "Bearer other"}
+    assert [cached(first), cached(first), cached(second), cached({"x-api-key": "other"})] == [0, 64, 0, 64]
+    assert [cached(key, cache_salt="same") for key in (first, second, second)] == [0, 0, 64]
+
+
+def test_a_server_with_a_key_answers_to_any_host_name_but_to_no_foreign_page(server):
+    assert server.call("/v1/models", None, {"Host": "llm.example", "Origin": "https://llm.example"})[0] == 200
+    assert server.call("/v1/models", None, {"Host": "llm.example", "Origin": "https://page.example"})[0] == 403
+
+
 def test_token_limits_and_stops(server):
     def first(**fields):
         return server.complete([3, 4, 5], **{"ignore_eos": False} | fields).choices[0]
@@ -368,7 +384,7 @@ def test_the_key_covers_every_route_but_the_probes_and_metrics(server):
     routes = server.call("/openapi.json")[1]["paths"]
     for path, methods in {**routes, "/openapi.json": {}, "/docs": {}, "/health/../status": {}}.items():
         status, _ = server.call(path, {} if "post" in methods else None, {"Authorization": "Bearer secre"})
-        assert status == (200 if path in ("/health", "/ready", "/ping", "/metrics") else 401)
+        assert status == (200 if path in ("/health", "/live", "/ready", "/ping", "/metrics") else 401)
     assert server.call("/status", None, {"Authorization": "bearer other"})[0] == 200
 
 

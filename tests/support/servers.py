@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 from contextlib import closing
@@ -62,6 +63,13 @@ class Server:
         bearer = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         connection.request("GET" if body is None else "POST", path, data, bearer | (headers or {}))
         return connection
+
+    def open_half_sent(self, size=100):
+        """A socket that has sent a completion's headers, and all but the last byte of its body."""
+        client = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % size)
+        client.sendall(b" " * (size - 1))
+        return client
 
     def call(self, path, body=None, headers=None):
         """The status, and the body as strict JSON if it is JSON."""

@@ -1,0 +1,79 @@
+"""From each POST route's parsed body to its result, or to a `Reply` whose requests are yet to run.
+
+The methods block, and are thread-safe. They use no engine, so they also work in a helper process.
+"""
+
+from typing import Any
+
+from dist_engine.config.server import ApiSettings
+from dist_engine.engine.intake import Intake
+from dist_engine.engine.validation import check_token_ids
+from dist_engine.errors import InvalidRequest
+from dist_engine.server import bodies
+from dist_engine.server.bodies import B, Json
+from dist_engine.server.chat import ChatReply, chat_request
+from dist_engine.server.completions import CompletionReply
+from dist_engine.server.errors import ApiError
+from dist_engine.server.messages import Messages, MessagesReply, count_tokens
+from dist_engine.server.responses import Responses, ResponsesReply
+
+MAX_DETOKENIZED = 1 << 20
+
+
+class Handlers:
+    def __init__(self, intake: Intake, settings: ApiSettings) -> None:
+        self.intake = intake
+        self._settings = settings
+        self.names = settings.served_model_name or (intake.config.settings.model,)
+
+    def require_model(self, name: str) -> None:
+        if name not in self.names:
+            served = f"This server has {', '.join(self.names)}; --served-model-name sets the names"
+            raise ApiError(404, f"The model {name!r:.200} does not exist. {served}.", "model", "model_not_found")
+
+    def completion(self, content: Any) -> CompletionReply:
+        return CompletionReply(self._read(content, bodies.Completion), self.intake, self.names[0])
+
+    def chat(self, content: Any) -> ChatReply:
+        return ChatReply(self._read(content, bodies.Chat), self.intake, self.names[0], self._settings)
+
+    def responses(self, content: Any) -> ResponsesReply:
+        return ResponsesReply(self._read(content, Responses), self.intake, self.names[0], self._settings)
+
+    def messages(self, content: Any) -> MessagesReply:
+        return MessagesReply(self._read(content, Messages), self.intake, self.names[0], self._settings)
+
+    def count_tokens(self, content: Any) -> Json:
+        return count_tokens(self._read(content, Messages), self.intake, self._settings)
+
+    def tokenize(self, content: Any) -> Json:
+        body = self._read(content, bodies.Tokenize)
+        tokenizer = self.intake.require_tokenizer()
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("Give either prompt or messages.", "prompt")
+        text = body.prompt
+        if text is None:
+            text = self.intake.chat.render(chat_request(body), self._settings)
+        add_special_tokens = body.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = body.messages is None  # a template writes its own
+        tokens = tokenizer.encode(text, add_special_tokens)
+        return {
+            "count": len(tokens),
+            "max_model_len": self.intake.config.max_model_len,
+            "tokens": tokens,
+            "token_strs": tokenizer.pretrained.convert_ids_to_tokens(tokens) if body.return_token_strs else None,
+        }
+
+    def detokenize(self, content: Any) -> Json:
+        tokens = self._read(content, bodies.Detokenize).tokens
+        if len(tokens) > MAX_DETOKENIZED:
+            raise InvalidRequest(f"tokens holds {len(tokens)} ids, and the limit is {MAX_DETOKENIZED}.", "tokens")
+        check_token_ids("tokens", tokens, self.intake.config.model.vocab_size)
+        return {"prompt": self.intake.require_tokenizer().decode(tokens)}
+
+    def _read(self, content: Any, kind: type[B]) -> B:
+        body = bodies.read_body(content, kind)
+        if body.model:
+            self.require_model(body.model)
+        return body

@@ -1,0 +1,145 @@
+"""Decides where a body is parsed, rendered and tokenized, so that a costly request delays no cheaper one.
+
+    plain   threads of this process   requests that are known to be cheap
+    quick   2 helper processes        all others at first, for a slice of CPU time that an ordinary one fits in
+    slow    1 helper process          those that outlast their slice, from the start again
+    large   1 helper process          the largest bodies, which can take a gigabyte each to tokenize
+
+A helper has limits of time and memory, and stops working on a request that is cancelled.
+"""
+
+import asyncio
+import gc
+import io
+import pickle
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from dist_engine.engine.tokenizer import MAX_TEXT_BYTES, Tokenizer
+from dist_engine.errors import EngineError
+from dist_engine.process_pool import ProcessPool, SliceEnded
+from dist_engine.server.bodies import Json, read_object
+from dist_engine.server.handlers import Handlers
+from dist_engine.server.plain import is_plain
+from dist_engine.server.reply import Reply
+
+# A method of `Handlers`.
+Handler = Callable[[Handlers, Any], Reply | Json]
+
+MAX_CPU_SECONDS = 30.0
+_LARGE_BYTES = 2 << 20
+_PLAIN_THREADS = 4
+_QUICK_PROCESSES = 2
+# Text takes under a second for each MiB.
+_SLICE_SECONDS = 0.25
+_SLICE_SECONDS_PER_MIB = 1.5
+# Tokenizing takes up to 300 bytes for each byte of text.
+_MEMORY_PER_TEXT_BYTE = 512
+
+
+class Preparer:
+    def __init__(self, handlers: Handlers) -> None:
+        self._handlers = handlers
+        self._tokenizer = handlers.intake.tokenizer
+        max_text_bytes = self._tokenizer.max_text_bytes if self._tokenizer else MAX_TEXT_BYTES
+        new_pool = partial(
+            ProcessPool,
+            "Preparing the request",
+            memory_bytes=_MEMORY_PER_TEXT_BYTE * max_text_bytes,
+            setup=partial(_set_up_helper, pickle.dumps(handlers)),  # once, since pickling a tokenizer holds the GIL
+        )
+        self._threads = ThreadPoolExecutor(_PLAIN_THREADS, "plain-requests")
+        self._quick = new_pool(max_processes=_QUICK_PROCESSES)
+        self._slow = new_pool(max_processes=1)
+        self._large = new_pool(max_processes=1)
+        for _ in range(_QUICK_PROCESSES):  # a call starts a process, which takes a second or two
+            self._quick.submit(_do_nothing, cpu_seconds=MAX_CPU_SECONDS)
+
+    async def prepare(self, handler: Handler, data: bytearray) -> Reply | bytes:
+        """A reply whose requests are ready to run, or the JSON of a route that runs none. Cancelling stops the work."""
+        if is_plain(data):
+            loop = asyncio.get_running_loop()
+            result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data)
+        else:
+            pickled = await self._run_in_helper(handler, data)
+            result = await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
+        if isinstance(result, Reply):
+            result.set_requests(await self._handlers.intake.add_grammar_async(result.requests))
+        return result
+
+    async def _run_in_helper(self, handler: Handler, data: bytearray) -> bytes:
+        def submit(pool: ProcessPool, slice_seconds: float | None = None) -> asyncio.Future[bytes]:
+            call = pool.submit(
+                _handle_in_helper, handler, data, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds
+            )
+            return asyncio.wrap_future(call)
+
+        if len(data) > _LARGE_BYTES:
+            return await submit(self._large)
+        with suppress(SliceEnded):
+            return await submit(self._quick, _SLICE_SECONDS + _SLICE_SECONDS_PER_MIB * len(data) / 2**20)
+        return await submit(self._slow)
+
+    def close(self) -> None:
+        """End the helpers. Requests that wait for them fail."""
+        for pool in (self._quick, self._slow, self._large):
+            pool.close()
+
+
+def _handle(handlers: Handlers, handler: Handler, data: bytearray) -> Reply | bytes:
+    result = handler(handlers, read_object(data))
+    return result if isinstance(result, Reply) else msgspec.json.encode(result)
+
+
+# What runs in a helper.
+
+
+def _set_up_helper(pickled_handlers: bytes) -> Handlers:
+    """Also compiles and probes the chat template, which must not come out of a request's slice."""
+    handlers: Handlers = pickle.loads(pickled_handlers)
+    messages = [{"role": "user", "content": "Hello"}]
+    tool = {"type": "function", "function": {"name": "greet", "description": "Greets.", "parameters": {}}}
+    for tools in (None, [tool]):
+        with suppress(EngineError):  # the model may have no template
+            handlers.tokenize({"messages": messages, "tools": tools})
+    gc.freeze()
+    return handlers
+
+
+def _do_nothing(handlers: Handlers) -> None:
+    pass
+
+
+def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray) -> bytes:
+    file = io.BytesIO()
+    _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data))
+    return file.getvalue()
+
+
+# A reply refers to the tokenizer. That does not travel with it, since each process has its own.
+
+
+class _ResultPickler(pickle.Pickler):
+    def persistent_id(self, value: Any) -> str | None:
+        return "tokenizer" if isinstance(value, Tokenizer) else None
+
+
+class _YieldingFile(io.BytesIO):
+    """Other threads can run only where Python code does. So they get a turn at each 64 KiB frame of a pickle."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return super().read(size)
+
+
+class _ResultUnpickler(pickle.Unpickler):
+    def __init__(self, pickled: bytes, tokenizer: Tokenizer | None) -> None:
+        super().__init__(_YieldingFile(pickled))
+        self._tokenizer = tokenizer
+
+    def persistent_load(self, name: str) -> Tokenizer | None:
+        return self._tokenizer
