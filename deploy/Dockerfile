@@ -1,8 +1,8 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t dist-engine .
 FROM python:3.12-slim
 
-# Triton builds its launchers with gcc, and KubeRay's own probes call wget. Without libibverbs and its providers,
-# NCCL would leave InfiniBand and RoCE unused.
+# Triton builds its launchers with gcc. KubeRay's probes and our preStop hooks call wget. Without libibverbs and its
+# providers, NCCL would leave InfiniBand and RoCE unused.
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev wget libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*

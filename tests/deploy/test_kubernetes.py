@@ -15,7 +15,10 @@ import psutil
 import pytest
 import yaml
 
+from dist_engine.config.engine import resolve
 from dist_engine.config.hosts import SECRET
+from dist_engine.config.settings import Settings
+from dist_engine.preflight.plan import predict
 from tests.support.checkpoints import SMOLLM
 from tests.support.hosts import HEAD, WORKER, two_hosts
 from tests.support.processes import ROOT, free_port, wait_until
@@ -24,14 +27,21 @@ pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ["kube-apiserver", "kubectl", "etcd"])), reason="needs kube-apiserver, kubectl and etcd"
 )
 BASES = ["single-node", "autoscaled", "multi-node", "multi-node-ray", "ray-job"]
+MULTI_NODE = ["multi-node", "multi-node-ray"]
+SERVERS = ["single-node", *MULTI_NODE]
+# The layout and context for a tiny model on two hosts with one CPU rank each.
+SMALL = {"tensor-parallel-size": 1, "decode-context-parallel-size": 1, "max-model-len": 4096, "device": "cpu"}
 PROBES = {"startupProbe", "readinessProbe", "livenessProbe"}
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 
 
-def render(base):
-    return list(
-        yaml.safe_load_all(subprocess.check_output(["kubectl", "kustomize", ROOT / "deploy/kubernetes" / base]))
-    )
+def render(base, folder=ROOT / "deploy/kubernetes"):
+    return list(yaml.safe_load_all(subprocess.check_output(["kubectl", "kustomize", folder / base])))
+
+
+def only(kind, objects):
+    (found,) = [item for item in objects if item["kind"] == kind]
+    return found
 
 
 def pods_in(node):
@@ -109,8 +119,15 @@ def as_deployment(pod):
 
 
 @pytest.mark.parametrize("base", BASES)
-def test_the_api_server_accepts_every_manifest_under_the_restricted_policy(kubectl, base):
+def test_the_api_server_accepts_every_manifest_under_the_restricted_policy_but_for_what_rdma_needs(kubectl, base):
     objects, create = render(base), "create --dry-run=server --warnings-as-errors -f -"
+    if base in MULTI_NODE:
+        as_written = kubectl("create --dry-run=server -f -", objects + list(map(as_deployment, pods_in(objects))))
+        assert as_written.returncode == 0, as_written.stderr
+        for pod in pods_in(objects):
+            pod["securityContext"] |= {"runAsUser": 1000, "runAsNonRoot": True}
+            for container in pod["initContainers"] + pod["containers"]:
+                container["securityContext"]["capabilities"]["add"].remove("IPC_LOCK")
     done = kubectl(create, objects + list(map(as_deployment, pods_in(objects))))
     assert done.returncode == 0, done.stderr
     assert kubectl(create, [as_deployment(pods_in(objects)[0] | {"securityContext": {}})]).returncode == 1
@@ -142,15 +159,76 @@ def config_of(base):
     return next((each["data"]["config.yaml"] for each in render(base) if each["kind"] == "ConfigMap"), "")
 
 
+@pytest.mark.parametrize("base", SERVERS)
+def test_no_server_starts_without_an_api_key(base):
+    (container,) = pods_in(render(base))[0]["containers"]
+    (key,) = [variable for variable in container["env"] if variable["name"] == "VLLM_API_KEY"]
+    assert not key["valueFrom"]["secretKeyRef"].get("optional")
+
+    program, *words = container["command"] + container["args"]
+    env = {"VLLM_API_KEY": "", "PATH": "/nowhere"}
+    done = subprocess.run([shutil.which(program), *words], env=env, capture_output=True, text=True)
+    assert done.returncode != 0 and "Set api-key in the secret" in done.stderr and "not found" not in done.stderr
+
+
+@pytest.mark.parametrize("base", SERVERS)
+def test_a_change_of_the_config_changes_every_pod(base, tmp_path):
+    folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path / "kubernetes")
+    with (folder / base / "config.yaml").open("a") as config:
+        config.write("max-num-seqs: 7\n")
+    changed = render(base, folder)
+    for before, after in zip(pods_in(render(base)), pods_in(changed), strict=True):
+        assert before != after
+        assert after["volumes"][0]["configMap"]["name"] == only("ConfigMap", changed)["metadata"]["name"]
+
+
+@pytest.mark.parametrize("base", SERVERS)
+def test_a_rollout_waits_for_a_reply_of_the_whole_context_at_20_tokens_a_second(base):
+    config = yaml.safe_load(config_of(base))
+    assert config["shutdown-timeout"] >= config["max-model-len"] / 20
+    assert all(pod["terminationGracePeriodSeconds"] > config["shutdown-timeout"] for pod in pods_in(render(base)))
+
+
+def test_the_autoscaled_service_keeps_a_client_on_one_pod():
+    assert only("Service", render("autoscaled"))["spec"].get("sessionAffinity") == "ClientIP"
+
+
+@pytest.mark.parametrize("base", MULTI_NODE)
+def test_pods_on_several_hosts_have_a_gpu_for_each_rank_and_can_use_rdma(base):
+    objects, config = render(base), yaml.safe_load(config_of(base))
+    hosts = only("LeaderWorkerSet", objects)["spec"]["leaderWorkerTemplate"]["size"]
+    for pod in pods_in(objects):
+        (container,) = pod["containers"]
+        limits = container["resources"]["limits"]
+        assert any(name.startswith("rdma/") for name in limits)
+        assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
+        assert pod["securityContext"]["runAsUser"] == 0
+        assert hosts * limits["nvidia.com/gpu"] == config["tensor-parallel-size"] * config["pipeline-parallel-size"]
+
+
+@pytest.mark.skipif("MODEL_CONFIG_DIR" not in os.environ, reason="needs published configs in MODEL_CONFIG_DIR")
+@pytest.mark.parametrize("base", MULTI_NODE)
+def test_the_named_model_fits_the_gpus_and_the_volume(base):
+    values = {name.replace("-", "_"): value for name, value in yaml.safe_load(config_of(base)).items()}
+    values["model"] = str(Path(os.environ["MODEL_CONFIG_DIR"], values["model"].replace("/", "--")))
+    estimate = predict(resolve(Settings.of(values), "cuda"), gpu_bytes=79 * 2**30)
+    assert estimate.fits
+
+    storage = only("PersistentVolumeClaim", render(base))["spec"]["resources"]["requests"]["storage"]
+    volume_bytes = int(storage[:-2]) * {"Gi": 2**30, "Ti": 2**40}[storage[-2:]]
+    assert volume_bytes > estimate.weight_bytes * estimate.tp * estimate.pp
+
+
 def start_container(hosts, base, container, address, model):
-    """With its own words and environment, but for the paths of its volumes, the model, the device and the secrets."""
+    """With its own words and environment, but for the paths of its volumes, the model, the layout and the secrets."""
 
     def localised(text):
         return (
             text.replace("/etc/dist-engine", str(hosts.folder)).replace(SMOLLM, str(model.path)).replace("cuda", "cpu")
         )
 
-    (hosts.folder / "config.yaml").write_text(localised(config_of(base)))
+    config = (yaml.safe_load(config_of(base)) or {}) | SMALL | {"model": str(model.path)}
+    (hosts.folder / "config.yaml").write_text(yaml.safe_dump(config))
     given = hosts.env | {"POD_IP": address, "HF_TOKEN": "hf_x", "VLLM_API_KEY": "key", SECRET: "secret"}
     env = {each["name"]: each.get("value") or given[each["name"]] for each in container["env"]}
     env |= dict(re.findall(r"(DIST_ENGINE\w+)=(\S+)", DOCKERFILE)) | {
@@ -178,7 +256,7 @@ def passes(probe, container, address):
     return False
 
 
-@pytest.mark.parametrize("base", ["single-node", "multi-node", "multi-node-ray"])
+@pytest.mark.parametrize("base", SERVERS)
 def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
     model, pods = tiny(max_position_embeddings=4096), pods_in(render(base))
     with two_hosts() as hosts:
@@ -197,6 +275,43 @@ def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
         (server,) = psutil.Process(processes[0].pid).children()
         server.send_signal(signal.SIGTERM)
         assert processes[0].wait(30) == 0
+
+
+@pytest.mark.skipif(not shutil.which("wget"), reason="needs wget, as the image has")
+def test_a_leader_outlives_its_worker_and_a_worker_outlasts_its_leaders_drain(tiny):
+    model = tiny(max_position_embeddings=4096)
+    leader, worker = (pod["containers"][0] for pod in pods_in(render("multi-node")))
+    with two_hosts() as hosts, closing(http.client.HTTPConnection(HEAD, 8000, timeout=120)) as client:
+        head = start_container(hosts, "multi-node", leader, HEAD, model)
+        lost = start_container(hosts, "multi-node", worker, WORKER, model)
+        wait_until(lambda: passes(leader["readinessProbe"], leader, HEAD), 180)
+        hosts.end(lost)
+        wait_until(lambda: not passes({"httpGet": {"path": "/health", "port": 8000}}, leader, HEAD))
+        assert passes(leader["livenessProbe"], leader, HEAD)
+
+        start_container(hosts, "multi-node", worker, WORKER, model)
+        wait_until(lambda: passes(leader["readinessProbe"], leader, HEAD), 180)
+        *shell, script = worker["lifecycle"]["preStop"]["exec"]["command"]
+
+        def start_hook():
+            without_pause = script.replace("sleep 10", "")
+            return hosts.start(WORKER, *shell, without_pause, env={"LWS_LEADER_ADDRESS": HEAD})
+
+        assert start_hook().wait(30) == 0  # a worker that is deleted alone has nothing to wait for
+
+        body = {"prompt": "a", "n": 8, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        client.request("POST", "/v1/completions", json.dumps(body), {"Authorization": "Bearer key"})
+        reply = client.getresponse()
+        assert reply.status == 200
+        (server,) = psutil.Process(head.pid).children()
+        server.send_signal(signal.SIGTERM)
+        wait_until(lambda: not passes(leader["readinessProbe"], leader, HEAD))
+        hook = start_hook()
+        with pytest.raises(subprocess.TimeoutExpired):
+            hook.wait(2)
+        reply.close()
+        client.close()
+        assert head.wait(30) == 0 and hook.wait(30) == 0
 
 
 def test_the_ray_jobs_pods_pass_their_check_and_their_probes(tiny):

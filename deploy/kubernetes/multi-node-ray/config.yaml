@@ -1,7 +1,11 @@
-# Any flag of `dist-engine serve`. The TP size times the DP size is the number of GPUs in a group's pods.
-model: HuggingFaceTB/SmolLM2-135M-Instruct
+# Any flag of `dist-engine serve`. TP size times PP size times DP size is the number of GPUs in a group's pods.
+model: deepseek-ai/DeepSeek-R1  # on two hosts with eight GPUs of 80 GiB or more
+reasoning-parser: deepseek_r1
 device: cuda  # with no GPU, fail or wait, and never fall back to the CPU
-max-model-len: 4096
-tensor-parallel-size: 2
+max-model-len: 32768
+tensor-parallel-size: 8  # the GPUs of a pod
+decode-context-parallel-size: 8
+pipeline-parallel-size: 2  # the pods of a group
 distributed-executor-backend: ray
-shutdown-timeout: 60
+startup-timeout: 3600
+shutdown-timeout: 1800  # the time that a rollout gives the longest reply. A pod ends as soon as it is idle.

@@ -15,11 +15,11 @@ spec:
       spec:
         enableServiceLinks: false
         automountServiceAccountToken: false
-        terminationGracePeriodSeconds: 90  # covers the preStop sleep and --shutdown-timeout
-        securityContext: &nonroot
-          runAsNonRoot: true
-          runAsUser: 1000
+        terminationGracePeriodSeconds: 1830  # covers the preStop sleep and --shutdown-timeout
+        securityContext: &user
+          runAsUser: 0  # a capability such as IPC_LOCK has no effect for any other user
           fsGroup: 1000
+          fsGroupChangePolicy: OnRootMismatch
           seccompProfile: {type: RuntimeDefault}
         volumes: &volumes
           - name: config
@@ -27,10 +27,11 @@ spec:
           - name: cache
             persistentVolumeClaim: {claimName: dist-engine-cache}
           - name: shm
-            emptyDir: {medium: Memory, sizeLimit: 8Gi}
+            emptyDir: {medium: Memory, sizeLimit: 32Gi}
         initContainers: &check
           - name: check
             image: dist-engine
+            workingDir: /root
             command: [dist-engine, check]
             args: [--config, /etc/dist-engine/config.yaml]
             env: &env
@@ -39,7 +40,7 @@ spec:
                   secretKeyRef: {name: dist-engine, key: hf-token, optional: true}
               - name: VLLM_API_KEY
                 valueFrom:
-                  secretKeyRef: {name: dist-engine, key: api-key, optional: true}
+                  secretKeyRef: {name: dist-engine, key: api-key}
               - name: RAY_AUTH_TOKEN
                 valueFrom:
                   secretKeyRef: {name: dist-engine, key: ray-token}
@@ -50,11 +51,13 @@ spec:
                 valueFrom:
                   fieldRef: {fieldPath: status.podIP}
             resources: &resources
-              requests: {cpu: "4", memory: 16Gi}
-              limits: {nvidia.com/gpu: 1}
-            securityContext: &restricted
+              requests: {cpu: "32", memory: 256Gi}
+              limits:
+                nvidia.com/gpu: 8
+                rdma/ib: 1  # use the name that your RDMA device plugin gives it
+            securityContext: &capabilities
               allowPrivilegeEscalation: false
-              capabilities: {drop: [ALL]}
+              capabilities: {drop: [ALL], add: [IPC_LOCK]}  # RDMA pins its buffers
             volumeMounts: &mounts
               - {name: config, mountPath: /etc/dist-engine}
               - {name: cache, mountPath: /cache}
@@ -62,27 +65,29 @@ spec:
         containers:
           - name: leader
             image: dist-engine
+            workingDir: /root
             command: [sh, -c]
-            args:
-              - >-
+            args:  # with an empty key, the server would be open to all
+              - |
+                : "${VLLM_API_KEY:?is empty. Set api-key in the secret dist-engine.}"
                 ray start --head --port=6379 --node-ip-address=$(POD_IP) --include-dashboard=false &&
                 RAY_ADDRESS=auto exec dist-engine serve --config /etc/dist-engine/config.yaml
             env: *env
             resources: *resources
-            securityContext: *restricted
+            securityContext: *capabilities
             volumeMounts: *mounts
             ports:
               - {name: http, containerPort: 8000}
             startupProbe:  # the port accepts connections only once the engine is ready
-              httpGet: {path: /health, port: http}
+              httpGet: {path: /live, port: http}
               periodSeconds: 5
-              failureThreshold: 720
+              failureThreshold: 2880  # four hours, since the first start downloads the weights
             readinessProbe:
               httpGet: {path: /ready, port: http}
               periodSeconds: 5
               timeoutSeconds: 3
             livenessProbe:
-              httpGet: {path: /health, port: http}
+              httpGet: {path: /live, port: http}
               timeoutSeconds: 5
             lifecycle:
               preStop:
@@ -93,18 +98,19 @@ spec:
       spec:
         enableServiceLinks: false
         automountServiceAccountToken: false
-        terminationGracePeriodSeconds: 90
-        securityContext: *nonroot
+        terminationGracePeriodSeconds: 1830
+        securityContext: *user
         volumes: *volumes
         initContainers: *check
         containers:
           - name: worker
             image: dist-engine
+            workingDir: /root
             command: [ray, start, --block]
             args: ["--address=$(LWS_LEADER_ADDRESS):6379", "--node-ip-address=$(POD_IP)", --node-manager-port=6380]
             env: *env
             resources: *resources
-            securityContext: *restricted
+            securityContext: *capabilities
             volumeMounts: *mounts
             startupProbe:
               tcpSocket: {port: 6380}
@@ -116,4 +122,11 @@ spec:
               tcpSocket: {port: 6380}
             lifecycle:
               preStop:
-                sleep: {seconds: 70}  # its ranks must outlast the leader's drain
+                exec:  # its ranks must outlast the leader's drain, during which the leader is live but not ready
+                  command:
+                    - sh
+                    - -c
+                    - |
+                      answers() { wget -q -t 1 -T 10 --no-proxy -O /dev/null "http://$LWS_LEADER_ADDRESS:8000$1"; }
+                      sleep 10
+                      while answers /live && ! answers /ready; do sleep 1; done

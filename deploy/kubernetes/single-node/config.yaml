@@ -4,4 +4,4 @@ device: cuda  # with no GPU, fail or wait, and never fall back to the CPU
 max-model-len: 4096
 tensor-parallel-size: 1
 data-parallel-size: 2
-shutdown-timeout: 60
+shutdown-timeout: 1800  # the time that a rollout gives the longest reply. A pod ends as soon as it is idle.

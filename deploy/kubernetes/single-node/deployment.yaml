@@ -12,11 +12,12 @@ spec:
     spec:
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 90  # covers the preStop sleep and --shutdown-timeout
+      terminationGracePeriodSeconds: 1830  # covers the preStop sleep and --shutdown-timeout
       securityContext:
         runAsNonRoot: true
         runAsUser: 1000
         fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       volumes:
         - name: config
@@ -36,7 +37,7 @@ spec:
                 secretKeyRef: {name: dist-engine, key: hf-token, optional: true}
             - name: VLLM_API_KEY
               valueFrom:
-                secretKeyRef: {name: dist-engine, key: api-key, optional: true}
+                secretKeyRef: {name: dist-engine, key: api-key}
           resources: &resources
             requests: {cpu: "4", memory: 16Gi}
             limits: {nvidia.com/gpu: 2}
@@ -50,7 +51,11 @@ spec:
       containers:
         - name: serve
           image: dist-engine
-          args: [--config, /etc/dist-engine/config.yaml]
+          command: [sh, -c]
+          args:  # with an empty key, the server would be open to all
+            - |
+              : "${VLLM_API_KEY:?is empty. Set api-key in the secret dist-engine.}"
+              exec dist-engine serve --config /etc/dist-engine/config.yaml
           env: *env
           resources: *resources
           securityContext: *restricted
@@ -58,7 +63,7 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:  # the port accepts connections only once the engine is ready
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /live, port: http}
             periodSeconds: 5
             failureThreshold: 720
           readinessProbe:
@@ -66,7 +71,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 3
           livenessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /live, port: http}
             timeoutSeconds: 5
           lifecycle:
             preStop:
