@@ -8,6 +8,7 @@ import pytest
 from dist_engine.engine.params import StructuredOutputsParams
 from dist_engine.engine.structured import GrammarJob, _reply_check
 from dist_engine.errors import InvalidRequest
+from dist_engine.structured.conformance import find_violation
 
 # The keyword, a schema, a value that follows it, and one that does not.
 CASES = [
@@ -49,7 +50,8 @@ def test_a_remote_reference_is_not_fetched():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setblocking(False)
         remote = {"$ref": f"http://127.0.0.1:{listener.getsockname()[1]}/schema"}
-        with pytest.raises(InvalidRequest, match=r"\$ref"):
+        with pytest.raises(InvalidRequest, match="cannot be used"):
             check({"not": remote}, 1)
+        assert "$ref that leads out" in find_violation(1, {"not": remote})
         with pytest.raises(BlockingIOError):
             listener.accept()

@@ -7,17 +7,19 @@ import pytest
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
 
-# After the x's, one mask takes llguidance seconds and 1.5 GB.
-SLOW = SamplingParams(structured_outputs=StructuredOutputsParams(regex="xxx" + "a?" * 20_000 + "b"))
-# The same with 12 GB.
-HUGE = SamplingParams(structured_outputs=StructuredOutputsParams(regex="xxx" + "a?" * 56_000 + "b"))
+# This compiles in half a gigabyte. After the x's, one mask takes llguidance a second or two, and as much memory again.
+SLOW = SamplingParams(structured_outputs=StructuredOutputsParams(grammar=f'start: "xxx" /{"a?" * 13_000}b/'))
 LETTERS = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-z]{12}"), seed=0)
 PLAIN = SamplingParams(max_tokens=12, ignore_eos=True)
 
 
+def start(tiny):
+    return AsyncLLM(tiny().path, device="cpu", dtype="float32", distributed_executor_backend="inline")
+
+
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with AsyncLLM(tiny().path, device="cpu", dtype="float32", distributed_executor_backend="inline") as running:
+    with start(tiny) as running:
         yield running
 
 
@@ -41,16 +43,20 @@ def test_plain_and_structured_requests_finish_while_one_mask_is_computed(llm):
     asyncio.run(use())
 
 
-def test_a_mask_that_takes_too_much_memory_fails_its_own_request_alone(llm):
+def test_a_mask_that_takes_too_much_memory_fails_its_own_request_alone(tiny, monkeypatch):
+    monkeypatch.setattr("dist_engine.structured.mask_client.MEMORY_BYTES", 800 << 20)
+    monkeypatch.setattr("dist_engine.process_pool.lanes._SLOW_MEMORY_BYTES", 800 << 20)
+
     async def use():
         wanted = await finish(llm, LETTERS)
-        huge = asyncio.create_task(finish(llm, HUGE))
+        huge = asyncio.create_task(finish(llm, SLOW))
         while not huge.done():
             assert (await finish(llm, LETTERS)).text == wanted.text
             await asyncio.wait([huge], timeout=0.2)
         return huge.result()
 
-    choice = asyncio.run(use())
+    with start(tiny) as llm:
+        choice = asyncio.run(use())
     assert (choice.text, choice.finish_reason) == ("xxx", "error")
     assert "MiB of memory" in choice.stop_reason
 
