@@ -20,6 +20,8 @@ QUICK_SECONDS = 0.003
 # Quick, slow and very slow masks have threads of their own, so that none waits behind a costlier kind.
 _LANE_BOUNDS = (QUICK_SECONDS, 0.1)
 _LANE_THREADS = (8, 2, 2)
+# A lane gets another thread only once its present ones are in a job for so long. More would contend for the GIL.
+_STUCK_SECONDS = 0.001
 # A thread cannot be stopped, so a job that runs for longer ends the process. That is soon, if no request is left.
 MAX_JOB_SECONDS = 20.0
 _MAX_ABANDONED_SECONDS = 0.2
@@ -71,12 +73,27 @@ class _Request:
     matcher: LLMatcher | None = None
 
 
+@dataclass
+class _Lane:
+    max_threads: int
+    threads: int = 0
+    queue: deque[_Compilation] = field(default_factory=deque)
+    last_start: float = 0.0  # of a job or a thread
+
+    @property
+    def needs_thread(self) -> bool:
+        if not self.queue or self.threads == self.max_threads:
+            return False
+        return self.threads == 0 or time.monotonic() - self.last_start > _STUCK_SECONDS
+
+
 class MaskServer:
     def __init__(self, encoded_vocabulary: bytes) -> None:
         self._tokenizer = load_tokenizer(encoded_vocabulary)
-        self._lanes = [ThreadPoolExecutor(threads) for threads in _LANE_THREADS]
+        self._threads = ThreadPoolExecutor(sum(_LANE_THREADS))
         self._has_begun = False
         self._changed = threading.Condition()  # guards all that follows
+        self._lanes = [_Lane(threads) for threads in _LANE_THREADS]
         self._requests: dict[int, _Request] = {}
         self._compilations: WeakValueDictionary[int, _Compilation] = WeakValueDictionary()
         self._running_since: dict[_Compilation, float] = {}
@@ -93,11 +110,15 @@ class MaskServer:
             self._start(orders.jobs)
             for request_id in orders.dropped:
                 self._requests.pop(request_id, None)
-            self._changed.wait_for(lambda: not self._awaited, orders.wait_seconds)
+            deadline = time.monotonic() + orders.wait_seconds
+            self._add_threads()
+            while self._awaited and time.monotonic() < deadline:
+                self._changed.wait(_STUCK_SECONDS)
+                self._add_threads()
             self._check_threads()
             results = self._results
             self._results = []
-        return results
+        return _sharing_equal_masks(results)
 
     def _start(self, jobs: list[Job]) -> None:
         compilations = [self._compilation_of(job) for job in jobs]
@@ -126,13 +147,28 @@ class MaskServer:
             raise TimeoutError
 
     def _run_later(self, compilation: _Compilation) -> None:
-        self._lanes[bisect(_LANE_BOUNDS, compilation.cost)].submit(self._run_first_job, compilation)
+        self._lanes[bisect(_LANE_BOUNDS, compilation.cost)].queue.append(compilation)
 
-    def _run_first_job(self, compilation: _Compilation) -> None:
-        with self._changed:
-            job = compilation.jobs[0]
-            request = self._requests.get(job.request_id)
-            self._running_since[compilation] = time.monotonic()
+    def _add_threads(self) -> None:
+        for lane in self._lanes:
+            if lane.needs_thread:
+                lane.threads += 1
+                lane.last_start = time.monotonic()
+                self._threads.submit(self._drain, lane)
+
+    def _drain(self, lane: _Lane) -> None:
+        while True:
+            with self._changed:
+                if not lane.queue:
+                    lane.threads -= 1
+                    return
+                compilation = lane.queue.popleft()
+                job = compilation.jobs[0]
+                request = self._requests.get(job.request_id)
+                lane.last_start = self._running_since[compilation] = time.monotonic()
+            self._run(compilation, request, job)
+
+    def _run(self, compilation: _Compilation, request: _Request | None, job: Job) -> None:
         try:
             result = Result(job.request_id, self._compute(request, job) if request else [])
         except InvalidRequest as error:
@@ -175,3 +211,11 @@ class MaskServer:
                 if time.thread_time() - started > QUICK_SECONDS:
                     break
         return masks
+
+
+def _sharing_equal_masks(results: list[Result]) -> list[Result]:
+    """Pickle sends an object once. Many requests have the same mask, such as the one within a JSON string."""
+    known: dict[Mask, Mask] = {}
+    for result in results:
+        result.masks[:] = [known.setdefault(mask, mask) for mask in result.masks]
+    return results

@@ -7,8 +7,10 @@ import pytest
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
 
-# This compiles in half a gigabyte. After the x's, one mask takes llguidance a second or two, and as much memory again.
-SLOW = SamplingParams(structured_outputs=StructuredOutputsParams(grammar=f'start: "xxx" /{"a?" * 13_000}b/'))
+# This compiles in a third of a gigabyte. After "xxxa", one mask takes llguidance about a second, and as much memory again.
+SLOW = SamplingParams(
+    structured_outputs=StructuredOutputsParams(grammar=f'start: "xxx" /{"a?" * 13_000}b/'), temperature=0
+)
 LETTERS = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-z]{12}"), seed=0)
 PLAIN = SamplingParams(max_tokens=12, ignore_eos=True)
 
@@ -31,7 +33,7 @@ def test_plain_and_structured_requests_finish_while_one_mask_is_computed(llm):
     async def use():
         await finish(llm, LETTERS)
         async with aclosing(llm.generate("a", SLOW)) as results:
-            while (await anext(results)).outputs[0].text != "xxx":
+            while (await anext(results)).outputs[0].text != "xxxa":
                 pass
             next_token = asyncio.ensure_future(anext(results))
             plain, letters = await asyncio.gather(finish(llm, PLAIN), finish(llm, LETTERS))
@@ -44,8 +46,8 @@ def test_plain_and_structured_requests_finish_while_one_mask_is_computed(llm):
 
 
 def test_a_mask_that_takes_too_much_memory_fails_its_own_request_alone(tiny, monkeypatch):
-    monkeypatch.setattr("dist_engine.structured.mask_client.MEMORY_BYTES", 800 << 20)
-    monkeypatch.setattr("dist_engine.process_pool.lanes._SLOW_MEMORY_BYTES", 800 << 20)
+    monkeypatch.setattr("dist_engine.structured.mask_client.MEMORY_BYTES", 600 << 20)
+    monkeypatch.setattr("dist_engine.process_pool.lanes._SLOW_MEMORY_BYTES", 600 << 20)
 
     async def use():
         wanted = await finish(llm, LETTERS)
@@ -57,7 +59,7 @@ def test_a_mask_that_takes_too_much_memory_fails_its_own_request_alone(tiny, mon
 
     with start(tiny) as llm:
         choice = asyncio.run(use())
-    assert (choice.text, choice.finish_reason) == ("xxx", "error")
+    assert (choice.text, choice.finish_reason) == ("xxxa", "error")
     assert "MiB of memory" in choice.stop_reason
 
 
