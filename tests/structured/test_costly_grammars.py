@@ -7,9 +7,10 @@ import pytest
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams
 
-# This compiles in a third of a gigabyte. After "xxxa", one mask takes llguidance about a second, and as much memory again.
+# After "xxxa", one mask takes llguidance about a second, and doubles the memory that compiling took.
 SLOW = SamplingParams(
-    structured_outputs=StructuredOutputsParams(grammar=f'start: "xxx" /{"a?" * 13_000}b/'), temperature=0
+    structured_outputs=StructuredOutputsParams(grammar=f'start: "xxx" /{"a?" * 13_000}b/'),
+    logit_bias={64: 100},  # "a"
 )
 LETTERS = SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-z]{12}"), seed=0)
 PLAIN = SamplingParams(max_tokens=12, ignore_eos=True)
@@ -46,8 +47,8 @@ def test_plain_and_structured_requests_finish_while_one_mask_is_computed(llm):
 
 
 def test_a_mask_that_takes_too_much_memory_fails_its_own_request_alone(tiny, monkeypatch):
-    monkeypatch.setattr("dist_engine.structured.mask_client.MEMORY_BYTES", 600 << 20)
-    monkeypatch.setattr("dist_engine.process_pool.lanes._SLOW_MEMORY_BYTES", 600 << 20)
+    monkeypatch.setattr("dist_engine.structured.mask_client.MEMORY_BYTES", 800 << 20)
+    monkeypatch.setattr("dist_engine.process_pool.lanes._SLOW_MEMORY_BYTES", 800 << 20)
 
     async def use():
         wanted = await finish(llm, LETTERS)
