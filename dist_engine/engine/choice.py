@@ -14,13 +14,16 @@ class Choice:
     """Takes an output's tokens one at a time, so that the result does not depend on how steps group them."""
 
     def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
-        self._index, self._detokenizer = index, detokenizer
-        self._include_stop, self._stop_ids = params.include_stop_str_in_output, params.stop_token_ids or ()
+        self._index = index
+        self._detokenizer = detokenizer
+        self._include_stop = params.include_stop_str_in_output
+        self._stop_ids = params.stop_token_ids or ()
         self._stops = StopStrings(params.stop_strings, self._include_stop) if params.stop else None
         detection = params.repetition_detection
         self._repetition = RepetitionDetector(detection) if detection and detection.max_pattern_size else None
         self._wants_no_tokens = params.max_tokens == 0
-        self._min_tokens, self._count = params.min_tokens, 0
+        self._min_tokens = params.min_tokens
+        self._count = 0
         self._tokens: list[int] = []
         self.prompt_logprobs: Iterable[TokenLogprobs] | None = None  # for the first delta
 

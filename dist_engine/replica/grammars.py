@@ -175,7 +175,7 @@ class Grammars:
                 usable_drafts[request.place] = max(len(legal) - 1, 0)
             # What is sampled at the other positions is discarded.
             rows += legal + [all_tokens(self._vocab_size)] * (1 + len(request.drafts) - len(legal))
-        return Masks(b"".join(rows), usable_drafts), late, self._take_failures()
+        return Masks(b"".join(row.data for row in rows), usable_drafts), late, self._take_failures()
 
     def _job_for(self, request: MaskedRequest) -> Job | None:
         constraint = self._constraints.get(request.id)

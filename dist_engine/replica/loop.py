@@ -56,11 +56,16 @@ class Leader:
     def __init__(
         self, link: Link, scheduler: Scheduler, worker: Worker, peers: Group, grammars: Grammars, stages: int
     ) -> None:
-        self._link, self._scheduler, self._worker, self._peers = link, scheduler, worker, peers
-        self._grammars, self._stages = grammars, stages
+        self._link = link
+        self._scheduler = scheduler
+        self._worker = worker
+        self._peers = peers
+        self._grammars = grammars
+        self._stages = stages
         self._upstream: deque[SchedulerOutput] = deque()  # the steps that this stage is still to run
         self._in_flight: PendingStep | None = None
-        self._wave, self._in_wave = 0, False
+        self._wave = 0
+        self._in_wave = False
 
     def run(self) -> NoReturn:
         stepped = False
@@ -71,7 +76,8 @@ class Leader:
                 step = self._scheduler.schedule()
                 if step.admitted:
                     self._link.send(Scheduled(self._scheduler.admitted_ids))
-                if stepped := self._agree(step) if self._peers.size > 1 else bool(step.rows):
+                stepped = self._agree(step) if self._peers.size > 1 else bool(step.rows)
+                if stepped:
                     self._link.to_earlier_stages(step)
                     self._upstream.append(step)
                 if len(self._upstream) >= (self._stages if stepped else 1):
@@ -159,7 +165,9 @@ class Leader:
         own = torch.tensor([sum(step.counts), step.only_decodes, busy, len(step.drafting), step.draft_length])
         counts, decodes, busies, drafting, lengths = self._peers.all_gather(own).T.tolist()
         step.drafting_across_dp = list(zip(drafting, lengths, strict=True))
-        step.tokens_across_dp, step.decode_across_dp = counts, all(decodes)
+        step.tokens_across_dp = counts
+        step.decode_across_dp = all(decodes)
         if not any(busies):
-            self._wave, self._in_wave = self._wave + 1, False
+            self._wave += 1
+            self._in_wave = False
         return any(counts)

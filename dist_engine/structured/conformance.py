@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import cache
 from typing import Any
 
-import regex
+import regex  # type: ignore[import-untyped]
 from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker, ValidationError, validators
 from referencing import Registry
 from referencing.exceptions import Unresolvable
