@@ -193,6 +193,7 @@ HARMONY = ToolFormat(
 )
 HARMONY_REASONING = ReasoningFormat(("<|channel|>analysis<|message|>",), ("<|end|><|start|>assistant",))
 HARMONY_ANSWERS = ("<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>")
+HARMONY_PREAMBLE = "<|channel|>commentary<|message|>"  # heads what the model tells the user before a call
 THINK = ReasoningFormat(("<think>",), ("</think>",))
 
 TOOL_FORMATS: dict[str, ToolFormat] = {

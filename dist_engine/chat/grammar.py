@@ -14,7 +14,8 @@ from dist_engine.chat.tools import ALL_TYPES, Schema, Tool, constants_of, listed
 from dist_engine.errors import InvalidRequest
 
 MAX_LENGTH = 4 << 20  # characters of rules and schemas
-_ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"
+_ANY_KEY = r"/[\w$@.-]+( [\w$@.-]+)*/"
 _ROOT = "#/$defs/root"
 _GAP = '"\\n"? "\\n"?'
 # llguidance's lexer is greedy and does not go back. Cut like this, no terminal runs into another one, or into JSON's.
@@ -100,29 +101,46 @@ class GrammarWriter:
             start = f"{thought} {start}" if is_reasoning else f"({gap} {opened})? {start}"
         if calls and gap and not is_reasoning:
             start = f"{start} | {gap} {calls}"
-        rules = [f"{name}{option}: {body}" for (option, body), name in self._rules.items()]
-        rules += [f"{name}: {body}" for body, name in self._terminals.items()]
-        return Grammar("\n".join([f"start: {start}", *rules, *self._named_rules]), self._schemas, has_answer)
+        return self.finish(start, has_answer)
 
-    def _calls(self, form: ToolFormat, reply: ReplyFormat, beside_answer: bool) -> str:
+    def finish(self, start: str, has_answer: bool) -> Grammar:
+        rules = [f"{name}{option}: {body}" for (option, body), name in self._rules.items()]
+        terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
+        lark = "\n".join([f"start: {start}", *rules, *terminals, *self._named_rules])
+        return Grammar(lark, self._schemas, has_answer)
+
+    def arguments(self, form: ToolFormat, tools: Iterable[Tool]) -> dict[str, str]:
+        """The rule for each tool's arguments, by its name."""
         try:
-            arguments = {name: _Arguments(self, form, tool).rule() for name, tool in reply.tools.items()}
+            return {tool.name: _Arguments(self, form, tool).rule() for tool in tools}
         except RecursionError:
             raise InvalidRequest("A tool's schema is nested too deeply.", "tools") from None
-        spellings = []
-        for each in form.spellings:
-            if beside_answer and each.is_object and not each.opening:
-                call = self.either(self._whole_call(each, tool) for tool in reply.tools.values())
-            else:
-                heads = self.either(f"{self._head(each, name)} {rule}" for name, rule in arguments.items())
-                call = self.rule(f"{heads} {self.text(each.tail)}")
-            several = reply.parallel_calls and each.separator is not None
-            more = f"({self.text(each.separator or '')} {call})*" if several else ""
-            spellings.append(f"{self.text(each.opening)} {call} {more} {self.text(each.closing)}")
-        return self.either(spellings)
 
-    def _head(self, form: ToolFormat, name: str) -> str:
-        return " /[0-9]{1,6}/ ".join(map(self.text, form.head(name).split("$index")))
+    def _calls(self, form: ToolFormat, reply: ReplyFormat, beside_answer: bool) -> str:
+        arguments = self.arguments(form, reply.tools.values())
+        options = []
+        for spelling in form.spellings:
+            if beside_answer and spelling.is_object and not spelling.opening:
+                call = self.either(self._whole_call(spelling, tool) for tool in reply.tools.values())
+            else:
+                call = self.call(spelling, arguments)
+            more = self.more_calls(spelling, call, reply)
+            options.append(f"{self.text(spelling.opening)} {call} {more} {self.text(spelling.closing)}")
+        return self.either(options)
+
+    def call(self, form: ToolFormat, arguments: Mapping[str, str]) -> str:
+        """One call of any of the tools."""
+        heads = self.either(f"{self.head(form.head(name))} {rule}" for name, rule in arguments.items())
+        return self.rule(f"{heads} {self.text(form.tail)}")
+
+    def more_calls(self, form: ToolFormat, call: str, reply: ReplyFormat) -> str:
+        if form.separator is None or not reply.parallel_calls:
+            return ""
+        return f"({self.text(form.separator)} {call})*"
+
+    def head(self, text: str) -> str:
+        """A call's text up to its arguments, with any number for its $index."""
+        return " /[0-9]{1,6}/ ".join(map(self.text, text.split("$index")))
 
     def _whole_call(self, form: ToolFormat, tool: Tool) -> str:
         """A bare call can begin like a JSON answer, and llguidance follows both only if both are schemas."""
@@ -155,16 +173,24 @@ class GrammarWriter:
             for n, piece in enumerate(pieces)
         )
 
-    def text_until(self, closing: str, text: str = _ANY_TEXT) -> str:
+    def text_until(self, closing: str, text: str = ANY_TEXT) -> str:
         """Text that matches a terminal expression, up to and with the first closing tag."""
         plain, *rest = self._tags.split(closing, maxsplit=1)
         body = f"({text}) {literal(plain) if plain else ''}"
+        if not rest:
+            return self.lazy(body)
+        # Text cannot hold a special token, so there the token ends it.
+        return f"{self.rule(self.terminal(body))} {self.text(''.join(rest))}"
+
+    def terminal(self, body: str) -> str:
         if body not in self._terminals:
             self._spend(len(body))
             self._terminals[body] = f"T{len(self._terminals)}"
-        terminal = self._terminals[body]
-        # Text cannot hold a special token, so there the token ends it.
-        return f"{self.rule(terminal, '' if rest else '[lazy]')} {self.text(''.join(rest))}"
+        return self._terminals[body]
+
+    def lazy(self, body: str) -> str:
+        """The shortest text that matches a terminal expression."""
+        return self.rule(self.terminal(body), "[lazy]")
 
     def json(self, schema: Schema, tool: Tool) -> str:
         key = (json.dumps(schema), tool.strict)
@@ -218,7 +244,7 @@ class _Arguments:
         ]
         others = schema.get("additionalProperties", not members)
         if others is not False:
-            members.append(self._parameter(f"{writer.text(before_key)} /\\w[\\w.-]*/", after_key, others) + "*")
+            members.append(self._parameter(f"{writer.text(before_key)} {_ANY_KEY}", after_key, others) + "*")
         return " ".join(members)
 
     def _parameter(self, key: str, after_key: str, schema: Any) -> str:
@@ -261,7 +287,7 @@ class _Arguments:
                 terms.append(pattern)
             else:
                 self._unenforced.add("pattern")
-        return writer.text_until(closing, " & ".join(terms) or _ANY_TEXT)
+        return writer.text_until(closing, " & ".join(terms) or ANY_TEXT)
 
     def _object(self, schema: Schema) -> str:
         """With bare keys, which are sorted, as the template sorts them."""
@@ -271,7 +297,7 @@ class _Arguments:
         # The members from some point on: with a comma before each, and as the first of the object.
         later = first = '""'
         if others is not False:
-            other = writer.rule(f'/\\w[\\w.-]*/ ":" {self._value(others)}')
+            other = writer.rule(f'{_ANY_KEY} ":" {self._value(others)}')
             later = writer.rule(f'("," {other})*')
             first = writer.rule(f"({other} {later})?")
         for key, each, required in reversed(members):

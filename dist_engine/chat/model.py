@@ -10,6 +10,7 @@ from typing import Any
 from dist_engine.chat import deepseek_v32, formats
 from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.grammar import Grammar, GrammarWriter
+from dist_engine.chat.guard import GuardWriter
 from dist_engine.chat.messages import Message, read_messages
 from dist_engine.chat.parser import Parser, with_prefill
 from dist_engine.chat.reply import ReplyFormat
@@ -108,10 +109,10 @@ class ChatModel:
             parallel_calls=request.parallel_tool_calls and choice.mode != "named",
             call_tags_in_reasoning=formats.call_tags(calls) if calls else (),
         )
+        is_over = reasoning is None or bool(prefill) or _has_closed(prompt, reasoning)
+        may_reason = is_reasoning or not is_over
         grammar = None
         if choice.forced or (request.structured and (calls or reasoning)):
-            # The grammar goes on with reasoning that is open. After any other prefill, it starts afresh.
-            may_reason = is_reasoning or not (reasoning is None or prefill or _has_closed(prompt, reasoning))
             grammar = GrammarWriter(tags).write(
                 reply,
                 may_reason=may_reason,
@@ -119,8 +120,15 @@ class ChatModel:
                 has_header=is_harmony and (is_reasoning or not prefill),
                 has_answer=not choice.forced,
             )
+            # The grammar goes on with reasoning that is open. After any other prefill, it starts afresh.
             reply = replace(reply, constrained=True, call_tags_in_reasoning=())
             reply = with_prefill(reply, prefill if is_reasoning else "")
+        elif calls and any(tool.strict for tool in choice.tools.values()):
+            # Reasoning may quote a call. Only a special token there is taken for the start of one.
+            tokens = tuple(tag for tag in reply.call_tags_in_reasoning if tag in tags)
+            reply = with_prefill(replace(reply, guarded=True, call_tags_in_reasoning=tokens), prefill)
+            guard = GuardWriter(reply, calls, tags, self._vocabulary.tags.values())
+            grammar = guard.write(may_reason=may_reason, is_reasoning=is_reasoning)
         else:
             reply = with_prefill(reply, prefill)
         end_tokens = model_calls.end_tokens if model_calls and (calls or is_harmony) else ()
