@@ -1,5 +1,7 @@
 """Rewrites a conversation into one that a template renders whole, and changes only what that template needs."""
 
+import hashlib
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -18,6 +20,7 @@ class Needs:
 
     system_in_user: bool = False  # it has no system role
     one_system: bool = False  # it has one, at the start
+    system_in_results: bool = False  # a system message among tool results would change or lose something else
     alternation: bool = False  # user and assistant take turns
     user_first: bool = False
     some_user: bool = False
@@ -27,9 +30,11 @@ class Needs:
     null_content: bool = False  # beside calls
     calls_in_content: bool = False  # it does not know calls
     content_apart: bool = False  # a message has content or calls
+    mixed_calls_in_content: bool = False  # a turn has content or calls, however it is split
     single_calls: bool = False
     results_in_user: bool = False  # it has no tool role
     results_follow_calls: bool = False
+    named_results: bool = False  # a result has its function's `name`
     reasoning: Literal["reasoning_content", "thinking", "content"] = "reasoning_content"  # the field that it reads
 
 
@@ -42,6 +47,10 @@ def fit(
     messages = _fit_system(_fit_ids(messages, needs), needs)
     if needs.single_calls:
         messages = list(_one_call_each(messages))
+    if needs.mixed_calls_in_content:
+        messages = [
+            _with_calls_in_content(message, calls) if message.content.strip() else message for message in messages
+        ]
     messages = _fit_results(messages, needs)
     if needs.calls_in_content:
         messages = [_with_calls_in_content(message, calls) for message in messages]
@@ -70,36 +79,79 @@ def _merged(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
 
 
 def _fit_ids(messages: list[Message], needs: Needs) -> list[Message]:
-    """Calls are numbered from the conversation's start, so that a longer one keeps its prefix."""
-    if needs.ids == "any":
-        return messages
-    result, renamed, count = [], dict[str, str](), 0
+    """Give each call an id of its own that the template takes, and each result that of its call.
+
+    Templates look up a result's function by the id, and clients repeat ids. A new id depends only on earlier messages,
+    so that a longer conversation keeps its prefix.
+    """
+    fitted = []
+    taken: set[str] = set()
+    unanswered: defaultdict[str, deque[Call]] = defaultdict(deque)  # by the client's id
     for message in messages:
-        calls = []
-        for call in message.calls:
-            renamed[call.id] = _new_id(call.id, call.name, count, needs)
-            calls.append(replace(call, id=renamed[call.id]))
-            count += 1
-        answered = renamed.get(message.call_id) or _new_id(message.call_id, "unknown", count, needs)
-        result.append(replace(message, calls=tuple(calls), call_id=answered if message.role == "tool" else ""))
-    return result
+        if message.calls:
+            unanswered.clear()
+            calls = []
+            for call in message.calls:
+                calls.append(replace(call, id=_new_id(call.id, call.name, taken, needs)))
+                taken.add(calls[-1].id)
+                unanswered[call.id].append(calls[-1])
+            message = replace(message, calls=tuple(calls))
+        elif message.role == "tool":
+            message = _as_result(message, unanswered[message.call_id], taken, needs)
+        fitted.append(message)
+    return fitted
 
 
-def _new_id(old: str, name: str, index: int, needs: Needs) -> str:
+def _as_result(message: Message, calls: deque[Call], taken: set[str], needs: Needs) -> Message:
+    """`calls` are those that had the result's id. The last of them takes any further results."""
+    if calls:
+        call = calls.popleft() if len(calls) > 1 else calls[0]
+        call_id, name = call.id, call.name
+    else:
+        name = "unknown"
+        call_id = message.call_id if needs.ids == "any" else _new_id(message.call_id, name, taken, needs)
+    extra = {"name": name, **message.extra} if needs.named_results else message.extra
+    return replace(message, call_id=call_id, extra=extra)
+
+
+def _new_id(old: str, name: str, taken: set[str], needs: Needs) -> str:
+    index = len(taken)
     if needs.ids == "numbered":
         return fill(KIMI_K2.name, name=name, index=str(index))
-    return old if len(old) == 9 and old.isascii() and old.isalnum() else f"call{index:05}"
+    has_nine_characters = len(old) == 9 and old.isascii() and old.isalnum()
+    if old not in taken and (needs.ids == "any" or has_nine_characters):
+        return old
+    if f"call{index:05}" not in taken:
+        return f"call{index:05}"
+    return hashlib.sha256(f"{index}{name}".encode(errors="surrogatepass")).hexdigest()[:9]
 
 
 def _fit_system(messages: list[Message], needs: Needs) -> list[Message]:
-    if not (needs.one_system or needs.system_in_user):
+    """A later instruction stays where it was given."""
+    has_one_place = needs.one_system or needs.system_in_user
+    if not (has_one_place or needs.system_in_results):
+        return messages
+    if not needs.results_in_user:
+        messages = _with_system_in_results(messages)
+    if not has_one_place:
         return messages
     first, *rest = _merged(messages, ("system",))
-    # A later instruction stays where it was given.
     rest = [replace(message, role="user") if message.role == "system" else message for message in rest]
     if first.role == "system" and needs.system_in_user:
         return [*_merged([replace(first, role="user"), *rest[:1]], ("user",)), *rest[1:]]
     return [first, *rest]
+
+
+def _with_system_in_results(messages: list[Message]) -> list[Message]:
+    """Append a system message to the tool result before it. As a user's, it would end the turn and its reasoning."""
+    fitted: list[Message] = []
+    for is_system, group in groupby(messages, lambda message: message.role == "system"):
+        if is_system and fitted and fitted[-1].role == "tool":
+            content = _join(fitted[-1].content, *(message.content for message in group))
+            fitted[-1] = replace(fitted[-1], content=content)
+        else:
+            fitted += group
+    return fitted
 
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:

@@ -7,12 +7,13 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from dist_engine.chat import deepseek_v32, formats
+from dist_engine.chat import deepseek_v32, formats, gemma4, harmony, kimi
 from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.grammar import Grammar, GrammarWriter
 from dist_engine.chat.guard import GuardWriter
 from dist_engine.chat.messages import Message, read_messages
 from dist_engine.chat.parser import Parser, with_prefill
+from dist_engine.chat.probing import Render
 from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.template import Template
 from dist_engine.chat.tools import ToolChoice, read_choice
@@ -152,16 +153,19 @@ class ChatModel:
     def _formats(self, settings: ApiSettings) -> tuple[ToolFormat | None, ReasoningFormat | None]:
         calls = formats.TOOL_FORMATS.get(settings.tool_call_parser or "")
         reasoning = formats.REASONING_FORMATS.get(settings.reasoning_parser or "")
-        if calls is HARMONY or reasoning is HARMONY_REASONING or self._vocabulary.added_ids.keys() >= _HARMONY_TOKENS:
+        if calls is HARMONY or reasoning is HARMONY_REASONING or self._has_harmony_tokens:
             return HARMONY, HARMONY_REASONING
         return calls, reasoning
 
     def _prompt(self, request: ChatRequest, settings: ApiSettings) -> tuple[str, str]:
         """The prompt, and what a continued message has written of the reply."""
+        if self._tokenizer is None:
+            raise InvalidRequest("This needs a tokenizer, and --skip-tokenizer-init is set. Send token ids.", "prompt")
         tools = _tools_to_describe(request, settings)
-        template, messages = self._template(request.chat_template, tools), read_messages(request.messages)
-        calls, reasoning = self._formats(settings)
         variables = self._variables(request, settings)
+        template = self._template(request, tools, variables)
+        messages = read_messages(request.messages)
+        calls, reasoning = self._formats(settings)
         if request.reasoning_effort:
             # Harmony's template takes any word, and its model knows three.
             known = replace(template.findings, efforts=_HARMONY_EFFORTS) if calls is HARMONY else template.findings
@@ -204,14 +208,10 @@ class ChatModel:
         """These would steer transformers and not the template, and one of them would replace the template."""
         return {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"} - {"documents"}
 
-    def _template(self, source: str | None, tools: Sequence[Any] | None) -> Template:
-        if self._tokenizer is None:
-            raise InvalidRequest("This needs a tokenizer, and --skip-tokenizer-init is set. Send token ids.", "prompt")
-        source = source or self._source
-        # DeepSeek-V3.2 ships no template, but V3.2-Exp has the same architecture and does.
-        needs_deepseek = self._architecture == "DeepseekV32ForCausalLM" and not self._tokenizer.chat_template
-        if source is None and (self._mode == "deepseek_v32" or (self._mode == "auto" and needs_deepseek)):
-            return self._template_of(None, bool(tools))
+    def _template(self, request: ChatRequest, tools: Sequence[Any] | None, variables: Mapping[str, Any]) -> Template:
+        source = request.chat_template or self._source
+        if source is None and (renderer := self._built_in_renderer(variables)):
+            return self._template_of(renderer, bool(tools))
         if not (source or self._tokenizer.chat_template):
             raise InvalidRequest("This model has no chat template. Give one with --chat-template.", "messages")
         try:
@@ -219,10 +219,33 @@ class ChatModel:
         except ValueError as error:  # it has several, and none is the default
             raise InvalidRequest(f"{error!s:.500}", "messages") from None
 
-    def _make_template(self, source: str | None, with_tools: bool) -> Template:
-        if source is None:
-            return Template(deepseek_v32.render, "", with_tools)
+    def _built_in_renderer(self, variables: Mapping[str, Any]) -> Render | None:
+        """What serves in place of the model's own template, if anything does."""
+        if self._mode == "deepseek_v32":
+            return deepseek_v32.render
+        if self._mode != "auto":
+            return None
+        template = self._tokenizer.chat_template
+        if template:
+            # Only gpt-oss's template declares the browser and the Python tool.
+            asks_for_template = variables.get("builtin_tools")
+            return harmony.render if harmony.CHANNELS in str(template) and not asks_for_template else None
+        if self._architecture == "DeepseekV32ForCausalLM":  # V3.2-Exp has it too, but ships a template
+            return deepseek_v32.render
+        return harmony.render if self._has_harmony_tokens else None
+
+    @property
+    def _has_harmony_tokens(self) -> bool:
+        return self._vocabulary.added_ids.keys() >= _HARMONY_TOKENS
+
+    def _make_template(self, source: str | Render, with_tools: bool) -> Template:
+        if not isinstance(source, str):
+            return Template(source, "", with_tools)
         render = partial(self._tokenizer.apply_chat_template, chat_template=source, tokenize=False)
+        if kimi.VARIABLE in source:
+            render = partial(kimi.render_with_typescript, render)
+        if gemma4.CALL_OPENER in source:
+            render = partial(gemma4.render_with_text_first, render)
         return Template(render, source, with_tools)
 
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import pairwise, product
 from typing import Any
 
 from dist_engine.chat.fitting import Needs, fit
@@ -40,12 +40,14 @@ def _conversation(shape: str) -> tuple[list[Message], list[str]]:
     """The messages, and the texts that must reach the prompt.
 
     Each word is a message: s(ystem), u(ser), t(ool), or the assistant's, which is e(mpty) or has any of an a(nswer),
-    r(easoning) and c(alls).
+    r(easoning) and c(alls). The calls' ids are long, unless it has i, which makes them short.
     """
-    messages, parts, unanswered, numbers = [], list[str](), list[str](), count(1)
+    messages: list[Message] = []
+    parts: list[str] = []
+    unanswered: list[str] = []
 
     def part() -> str:
-        parts.append(f"Part{next(numbers)}.")
+        parts.append(f"Part{len(parts) + 1}.")
         return parts[-1]
 
     for word in shape.split():
@@ -54,11 +56,24 @@ def _conversation(shape: str) -> tuple[list[Message], list[str]]:
         elif word == "t":
             messages.append(Message("tool", part(), call_id=unanswered.pop(0) if unanswered else "call_unknown"))
         else:
-            values = [part() for _ in range(word.count("c"))]
-            calls = tuple(Call(f"call_of_{x}", "probe", f'{{"key": "{x}"}}', {"key": x}) for x in values)
+            calls = []
+            for _ in range(word.count("c")):
+                value = part()
+                call_id = str(len(parts)) if "i" in word else f"call_with_a_long_id_{len(parts)}"
+                calls.append(Call(call_id, "probe", f'{{"key": "{value}"}}', {"key": value}))
             unanswered = [call.id for call in calls]
-            messages.append(Message("assistant", part() if "a" in word else "", part() if "r" in word else "", calls))
+            content = part() if "a" in word else ""
+            reasoning = part() if "r" in word else ""
+            messages.append(Message("assistant", content, reasoning, tuple(calls)))
     return messages, parts
+
+
+def _moves_system(messages: list[Message], prompt: str) -> bool:
+    """Whether a later system message is written before what precedes it, which would defeat the prefix cache."""
+    return any(
+        message.role == "system" and prompt.find(message.content) < prompt.find(previous.content)
+        for previous, message in pairwise(messages)
+    )
 
 
 class Prober:
@@ -72,6 +87,8 @@ class Prober:
             return Findings(Needs())
         if "<|tool_call_argument_begin|>" in source:  # the model reads the function's name from the id
             self._needs = Needs(ids="numbered")
+        elif "[CALL_ID]" in source or "[TOOL_RESULTS]" in source:  # Mistral's models have seen no other ids
+            self._needs = Needs(ids="nine characters")
         self._writes_tools = "Part0." in self._prompt("u")
         self._find_turns()
         self._find_calls()
@@ -80,6 +97,8 @@ class Prober:
             log.info("The chat template removes the reasoning from earlier messages.")
         # Some releases of transformers fill in `thinking` themselves, so that only this shows who reads it.
         self._need("u rac t rac t", {"reasoning": "thinking"})
+        self._need("u cc t s t", {"system_in_results": True})
+        self._need("u rc t s rc t s", {"system_in_results": True})
         thinking = [self._prompt("u", enable_thinking=on, thinking=on) for on in (True, False)]
         return Findings(
             self._needs,
@@ -111,9 +130,14 @@ class Prober:
         ]
         if not self._need("u c", *spellings):
             self._needs = replace(self._needs, calls_in_content=True)
-        self._need("u c t a u", {"results_in_user": True})
+        short_ids = {"ids": "nine characters"}
+        named = {"named_results": True}
+        self._need("u c t a u", short_ids, named, short_ids | named, {"results_in_user": True})
+        self._need("u ci t", short_ids)
         self._need("u cc t t", {"single_calls": True}, {"results_in_user": True})
-        self._need("u ac t a u ac t", {"content_apart": True}, {"calls_in_content": True})
+        self._need(
+            "u ac t a u ac t", {"content_apart": True}, {"mixed_calls_in_content": True}, {"calls_in_content": True}
+        )
         self._need("u a t u", {"results_follow_calls": True})
         self._need("c t u", {"user_first": True})
 
@@ -132,7 +156,9 @@ class Prober:
         # A template that expects text prints an object as Python does, and one that expects an object escapes text.
         misspelled = "{'key': " in prompt or '{\\"key\\"' in prompt
         has_tools = "Part0." in prompt or not self._writes_tools
-        return has_tools and not misspelled and all(part in prompt for part in _conversation(shape)[1])
+        messages, parts = _conversation(shape)
+        has_parts = all(part in prompt for part in parts)
+        return has_tools and has_parts and not misspelled and not _moves_system(messages, prompt)
 
     def _prompt(self, shape: str, **variables: Any) -> str:
         return self._try(fit(_conversation(shape)[0], self._needs), **variables)
