@@ -13,6 +13,8 @@ from dist_engine.chat.content import content_text, result_text
 from dist_engine.chat.json_limits import check_json_limits
 from dist_engine.errors import InvalidRequest
 
+# OpenAI's tool messages take only text, so opencode moves their media to a user message that begins with this.
+_MEDIA_OF_RESULT = "Attached media from tool result:"
 _ROLES = {"developer": "system", "function": "tool"}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _READ = (*_REASONING_FIELDS, "role", "content", "refusal", "tool_calls", "function_call", "tool_call_id")
@@ -69,7 +71,8 @@ def _message(message: Any, name: str) -> Message:
     if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
         raise InvalidRequest(f"{name} must be an object with a role.", name)
     role: str = _ROLES.get(message["role"]) or message["role"]
-    read_text = result_text if role == "tool" else content_text
+    is_result = role == "tool" or _holds_media_of_result(message.get("content"))
+    read_text = result_text if is_result else content_text
     content = read_text(message.get("content"), f"{name}.content")
     refusal = content_text(message.get("refusal"), f"{name}.refusal")
     reasoning = next((message[key] for key in _REASONING_FIELDS if message.get(key)), None)
@@ -86,6 +89,11 @@ def _message(message: Any, name: str) -> Message:
         call_id=str(message.get("tool_call_id") or ""),
         extra={key: value for key, value in message.items() if value is not None and key not in _READ},
     )
+
+
+def _holds_media_of_result(content: Any) -> bool:
+    first = content[0] if isinstance(content, list) and content else None
+    return isinstance(first, Mapping) and first.get("text") == _MEDIA_OF_RESULT
 
 
 def _call(call: Any, name: str) -> Call:

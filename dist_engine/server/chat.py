@@ -72,19 +72,27 @@ class ChatReply(ChoicesReply):
         self._parsed[delta.index] = parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason))
 
     def _choice(self, delta: Delta, first: bool) -> Json:
-        called = delta.finish_reason == "stop" and self._parsers[delta.index].calls and not self._turn.named_call
-        logprobs = delta.logprobs
+        logprobs = None
+        if delta.logprobs is not None:
+            logprobs = self._logprobs[delta.index].for_chat(delta.token_ids, delta.logprobs)
         return {
             "index": delta.index,
             "delta" if self.streamed else "message": self._message(self._parsed[delta.index], first),
-            "logprobs": None if logprobs is None else self._logprobs[delta.index].for_chat(delta.token_ids, logprobs),
-            "finish_reason": "tool_calls" if called else delta.finish_reason,
+            "logprobs": logprobs,
+            "finish_reason": self._finish_reason(delta),
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if self._body.return_token_ids else None,
         }
 
+    def _finish_reason(self, delta: Delta) -> str | None:
+        """As in OpenAI's API, a call that `tool_choice` named ends with "stop"."""
+        chose_to_call = self._parsers[delta.index].calls and not self._turn.named_call
+        return "tool_calls" if delta.finish_reason == "stop" and chose_to_call else delta.finish_reason
+
     def _message(self, events: list[Event], first: bool) -> Json:
-        content, reasoning, calls = self._echo if first else "", "", list[Json]()
+        content = self._echo if first else ""
+        reasoning = ""
+        calls: list[Json] = []
         for event in events:
             match event:
                 case Text():
@@ -108,11 +116,14 @@ class ChatReply(ChoicesReply):
         return message | {name: part or None for name, part in parts.items()}
 
     def _about_prompt(self, first: Delta) -> Json:
-        body, prompt, scores = self._body, self.requests[0].prompt, first.prompt_logprobs
+        prompt = self.requests[0].prompt
+        logprobs = None
+        if first.prompt_logprobs is not None:
+            logprobs = self._logprobs[first.index].for_prompt(prompt, first.prompt_logprobs)
         return {
-            "prompt_token_ids": prompt if body.return_token_ids else None,
-            "prompt_logprobs": None if scores is None else self._logprobs[first.index].for_prompt(prompt, scores),
-            "prompt_text": self._turn.prompt if body.return_prompt_text else None,
+            "prompt_token_ids": prompt if self._body.return_token_ids else None,
+            "prompt_logprobs": logprobs,
+            "prompt_text": self._turn.prompt if self._body.return_prompt_text else None,
         }
 
     def _usage(self) -> Json:

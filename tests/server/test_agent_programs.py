@@ -74,10 +74,10 @@ def codex(server, project, task, *flags):
     return run([Path(PROGRAMS, ".bin/codex"), "exec", *flags, "-"], project, stdin=task)
 
 
-def opencode(server, project, task, has_limits=True):
+def opencode(server, project, task, model=None):
     settings = json.loads(settings_in_the_docs("json", server))
-    if not has_limits:
-        del settings["provider"]["dist-engine"]["models"]["qwen"]["limit"]
+    if model is not None:
+        settings["provider"]["dist-engine"]["models"]["qwen"] = model
     (project / "opencode.json").write_text(json.dumps(settings))
     # The package's own launcher is made by an install script, which is not run.
     program = min(Path(PROGRAMS).glob("opencode-linux-*/bin/opencode"))
@@ -100,7 +100,11 @@ def test_codex_understands_that_a_prompt_is_too_long(server, project):
     assert "ran out of room in the model's context window" in codex(server, project, "word " * 120_000).stderr
 
 
-@pytest.mark.parametrize("has_limits", [True, False], ids=["as in the docs", "asking for 32000 tokens"])
-def test_opencode_runs_a_command_and_reads_an_image(server, project, has_limits):
-    done = opencode(server, project, "Task for opencode", has_limits)
+@pytest.mark.parametrize(
+    "model",
+    [None, {"modalities": {"input": ["text", "image"], "output": ["text"]}}],
+    ids=["as in the docs", "sending the image and asking for 32000 tokens"],
+)
+def test_opencode_runs_a_command_and_reads_an_image(server, project, model):
+    done = opencode(server, project, "Task for opencode", model)
     assert (done.returncode, done.stdout.strip().splitlines()[-1:]) == (0, [ANSWER]), done.stderr

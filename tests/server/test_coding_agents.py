@@ -164,6 +164,12 @@ def test_an_item_can_bring_the_tools(server, respond):
     assert (reply.output[0].namespace, reply.output[0].name) == ("functions", "apply_patch")
 
 
+def test_a_message_from_another_agent_is_read(server, respond):
+    parts = [{"type": "input_text", "text": "Task:"}, {"type": "encrypted_content", "encrypted_content": "count"}]
+    reply = respond([{"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": parts}])
+    assert prompt_of(server, reply).startswith("<|user|>Task:\ncount;")
+
+
 def test_prewarm_caches_the_prompt_and_generates_nothing(server):
     reply = server.client.responses.create(model="m", input="warm" * 20, prompt_cache_options={"prewarm": True})
     assert (reply.status, reply.output) == ("completed", [])
@@ -330,6 +336,12 @@ def test_a_note_stands_in_for_an_image_in_a_tool_result(server, claude):
         messages=[{"type": "text", "text": "a"}, {"type": "image", "source": {"type": "url", "url": IMAGE_URL}}],
     )
     assert all(f"<|tool|>a\n{NO_IMAGES};" in prompt for prompt in prompts)
+
+
+def test_a_note_stands_in_for_an_image_that_opencode_moved_out_of_a_result(server):
+    parts = [{"type": "text", "text": "Attached media from tool result:"}]
+    parts.append({"type": "image_url", "image_url": {"url": IMAGE_URL}})
+    assert NO_IMAGES in prompt_of(server, server.chat([user(parts)]))
 
 
 def test_a_note_stands_in_for_a_file_in_a_tool_result(server, claude):

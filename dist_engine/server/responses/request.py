@@ -17,6 +17,12 @@ class _Message(Struct):
     content: str | list[Json]
 
 
+class _AgentMessage(Struct):
+    """From another agent, such as the task of a subagent."""
+
+    content: list[Json]
+
+
 class _TextPart(Struct):
     text: str
 
@@ -65,6 +71,7 @@ class _WebSearchCall(Struct):
 
 _ITEMS = {
     "message": _Message,
+    "agent_message": _AgentMessage,
     "reasoning": _Reasoning,
     "function_call": _FunctionCall,
     "function_call_output": _CallOutput,
@@ -124,6 +131,13 @@ def _messages(body: Responses, toolbox: Toolbox) -> list[Json]:
     return conversation.messages
 
 
+def _as_plain_text(part: Json) -> Json:
+    """codex labels what a model wrote to another agent as encrypted. This server encrypts nothing, so it is text."""
+    if part.get("type") == "encrypted_content":
+        return {"type": "text", "text": part.get("encrypted_content")}
+    return part
+
+
 class _Conversation:
     """Builds chat messages from items. A turn's reasoning, text and calls are several items, and one message."""
 
@@ -137,6 +151,9 @@ class _Conversation:
                 self._assistant(without=("content",))["content"] = content_text(item.content, f"{where}.content")
             case _Message():
                 self.messages.append({"role": item.role, "content": content_text(item.content, f"{where}.content")})
+            case _AgentMessage():
+                text = result_text([_as_plain_text(part) for part in item.content], f"{where}.content")
+                self.messages.append({"role": "user", "content": text})
             case _Reasoning():
                 self._add_reasoning(item)
             case _FunctionCall():
