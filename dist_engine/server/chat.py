@@ -48,7 +48,9 @@ def prepare_turn(body: Chat, intake: Intake, settings: ApiSettings) -> tuple[Tur
 
 
 class ChatReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def __init__(self, body: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
         self._turn, requests = prepare_turn(body, intake, settings)
