@@ -25,7 +25,11 @@ SHAPES = [
 
 def bench_of(shape, dtype, lengths):
     heads, kv_heads, dim, value_dim, window, block_size = shape
-    return Bench(LayerShape(heads, kv_heads, dim, value_dim, dim**-0.5, window, block_size, dtype), lengths, DEVICE)
+    return Bench(
+        LayerShape(heads, kv_heads, dim, value_dim, dim**-0.5, window, block_size, dtype, latent=value_dim < dim),
+        lengths,
+        DEVICE,
+    )
 
 
 def attend(backend, bench, cases, plan=None):

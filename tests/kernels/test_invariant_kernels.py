@@ -33,7 +33,11 @@ LAYERS = {
 
 def bench_of(name, lengths):
     heads, kv_heads, dim, value_dim, *rest = LAYERS[name]
-    return Bench(LayerShape(heads, kv_heads, dim, value_dim, dim**-0.5, *rest, batch_invariant=True), lengths, DEVICE)
+    return Bench(
+        LayerShape(heads, kv_heads, dim, value_dim, dim**-0.5, *rest, latent=value_dim < dim, batch_invariant=True),
+        lengths,
+        DEVICE,
+    )
 
 
 def part(case, start, stop):

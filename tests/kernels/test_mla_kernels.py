@@ -29,7 +29,7 @@ def expanded(heads, dim, value_dim, dtype=HALF):
 
 
 def latent(heads, block_size, fp8_cache=False):
-    return LayerShape(heads, 1, 576, 512, 0.07, None, block_size, HALF, fp8_cache, sparse=block_size == 1)
+    return LayerShape(heads, 1, 576, 512, 0.07, None, block_size, HALF, fp8_cache, latent=True, sparse=block_size == 1)
 
 
 @pytest.mark.parametrize("causal", [True, False])
