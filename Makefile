@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for `make serve`, or for pytest under `make test`.
 ARGS ?=
 
-.PHONY: serve test lint test-clients
+.PHONY: serve test lint test-clients test-agents
 
 serve: .venv/.serve
 	.venv/bin/dist-engine serve $(MODEL) $(ARGS)
@@ -22,6 +22,13 @@ test-clients: .venv/.test
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install 'lm-eval[api]==0.4.13' guidellm==0.8.1 accelerate $$(grep -E '^(torch|transformers)==' constraints.txt)
 	PATH="$$PATH:$(CURDIR)/.venv-clients/bin" .venv/bin/pytest tests/server/test_clients.py
+
+# codex and opencode against the server. They contact their makers by default, so no install script runs, and the
+# tests run in a network namespace that has only loopback. It needs Linux, npm, unshare and ip.
+test-agents: .venv/.test
+	npm install --prefix .venv-agents --ignore-scripts --no-audit --no-fund @openai/codex@0.177.4 opencode-ai@1.19.5
+	AGENT_PROGRAMS=$(CURDIR)/.venv-agents/node_modules unshare --map-root-user --net --pid --fork --mount-proc --kill-child \
+		sh -c 'ip link set lo up && .venv/bin/pytest tests/server/test_agent_programs.py $(ARGS)'
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv
