@@ -109,8 +109,9 @@ class _Server(uvicorn.Server):
         start_log("uvicorn")
         request_log.setLevel(logging.DEBUG if http.enable_log_requests else logging.INFO)
         _hide_from_access_log({*OPEN_PATHS, *(http.disable_access_log_for_endpoints or ())}, http.root_path)
+        self._app = build_app(api, http, self._traffic)
         config = uvicorn.Config(
-            build_app(api, http, self._traffic),
+            self._app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -160,6 +161,7 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(_TICK_SECONDS)
         failure = engine.failure
         await asyncio.to_thread(engine.close)  # which ends any request that is left with an error
+        await asyncio.to_thread(self._app.state.preparer.close)
         self.should_exit = True
         await serving
         if failure:
