@@ -68,7 +68,9 @@ class Server:
         """A socket that has sent a completion's headers, and all but the last byte of its body."""
         client = socket.create_connection(("127.0.0.1", self.port), timeout=120)
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % size)
-        client.sendall(b" " * (size - 1))
+        piece = b" " * 65536
+        for sent in range(0, size - 1, len(piece)):
+            client.sendall(piece[: size - 1 - sent])
         return client
 
     def call(self, path, body=None, headers=None):
