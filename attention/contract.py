@@ -24,14 +24,9 @@ class LayerShape:
     block_size: int
     dtype: torch.dtype
     fp8_cache: bool = False  # the cache is float8_e4m3fn, to be taken at face value: the engine applies the scales
-    # The values are the keys' first columns. By default, wherever they are narrower than the keys.
-    latent: bool = None  # type: ignore[assignment]
+    latent: bool = False  # the values are the keys' first columns
     sparse: bool = False  # see `Capabilities.sparse`
     batch_invariant: bool = False  # see `Capabilities.batch_invariant`
-
-    def __post_init__(self) -> None:
-        if self.latent is None:
-            object.__setattr__(self, "latent", self.value_dim < self.head_dim)
 
     @property
     def cache_dtype(self) -> torch.dtype:
