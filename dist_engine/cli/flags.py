@@ -16,8 +16,10 @@ from dist_engine.config.options import Options, choices_of, flag, is_number
 from dist_engine.config.server import ServerSettings
 from dist_engine.errors import Refusal
 
+# These take several words. Any other list is one word of JSON, as in vLLM.
+_SEVERAL_WORDS = ("served_model_name", "api_key")
 _OURS: dict[str, vllm.Arity] = {
-    item.name: "switch" if item.type is bool else "many" if item.default == () else "one"
+    item.name: "switch" if item.type is bool else "many" if item.name in _SEVERAL_WORDS else "one"
     for kind in SERVE_OPTIONS
     for item in fields(kind)
 }

@@ -50,7 +50,7 @@ class Settings(Options):
         "Model",
         "How text and chats become tokens. `hf` uses tokenizer.json and the chat template. `mistral` prefers "
         "tekken.json and Mistral's own chat format. `deepseek_v32` writes chats in DeepSeek-V3.2's format. "
-        "`auto` is `hf`, but `deepseek_v32` for that architecture if it ships no template.",
+        "`auto` is `hf`, but writes Harmony for gpt-oss, and DeepSeek-V3.2's format if that model ships no template.",
         parse=_parse_tokenizer_mode,
     )
     revision: str | None = option(None, "Model", "Branch, tag or commit on the hub.")

@@ -19,7 +19,8 @@ _loading = threading.Lock()
 
 def load_tokenizer(config: EngineConfig) -> Any:
     """The model's tokenizer, or the one that `--tokenizer` names."""
-    settings, files = config.settings, config.files
+    settings = config.settings
+    files = config.files
     if settings.tokenizer:
         files = ModelFiles(settings.tokenizer, download_dir=files.download_dir, offline=files.offline)
     with _loading:

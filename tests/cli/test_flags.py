@@ -177,6 +177,11 @@ def test_endpoints_without_an_access_log_are_split_at_commas():
     assert settings.disable_access_log_for_endpoints == ("/health", "/v1/models")
 
 
+def test_allowed_origins_are_one_json_list():
+    settings = read("""--allowed-origins '["https://a.example", "https://b.example"]' m""", ServerSettings)
+    assert settings.allowed_origins == ("https://a.example", "https://b.example")
+
+
 def test_the_server_listens_on_loopback_except_in_a_pod(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     assert ServerSettings().address == "127.0.0.1"

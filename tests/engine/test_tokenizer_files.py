@@ -71,13 +71,13 @@ def test_a_template_among_the_processors_files_is_found(tiny, tmp_path):
     assert load(folder).pretrained.apply_chat_template(CHAT, tokenize=False) == "Be brief.!"
 
 
-@pytest.fixture(scope="module")
-def tekken(tmp_path_factory):
-    """Mistral NeMo's published vocabulary, cut to its first tokens so that it converts quickly."""
+@pytest.fixture(scope="module", params=["v3", "v7"])
+def tekken(request, tmp_path_factory):
+    """A published vocabulary, cut to its first tokens so that it converts quickly. Each version has its chat format."""
     pytest.importorskip("mistral_common")
     saved = json.loads((files("mistral_common") / "data/tekken_240911.json").read_text())
     saved["vocab"] = saved["vocab"][:3000]
-    saved["config"] |= {"version": "v7", "num_vocab_tokens": 3000, "default_vocab_size": 4000}
+    saved["config"] |= {"version": request.param, "num_vocab_tokens": 3000, "default_vocab_size": 4000}
     path = tmp_path_factory.mktemp("tekken") / "tekken.json"
     path.write_text(json.dumps(saved))
     return path
