@@ -75,7 +75,12 @@ def run(arguments: Namespace) -> int:
         if left or not earlier.kept:
             engine = stack.enter_context(closing(Engine(settings, offline=True)))
             api = Api(engine, api_settings)
-            batch = Batch(api, defaults, lambda number, result: writer.add(number, encode(number, result)))
+            batch = Batch(
+                api,
+                defaults,
+                finish=lambda number, result: writer.add(number, encode(number, result)),
+                log_causes=bool(arguments.prompt),
+            )
 
         # The output changes only from here on, so an engine that refuses to start leaves it alone.
         stack.enter_context(postponed(batch.stop if batch else lambda: None))

@@ -33,8 +33,13 @@ class _RunningLine:
 class Batch:
     """Works on the calling thread. The engine's events wait in a queue, so `finish` may block for any time."""
 
-    def __init__(self, api: Api, defaults: Json, finish: Callable[[int, Json], None]) -> None:
-        self._api, self._engine, self._defaults, self._finish = api, api.engine, defaults, finish
+    def __init__(self, api: Api, defaults: Json, finish: Callable[[int, Json], None], log_causes: bool) -> None:
+        """An error can quote its request, so `log_causes` is only for an output that has no room for errors."""
+        self._api = api
+        self._engine = api.engine
+        self._defaults = defaults
+        self._finish = finish
+        self._log_causes = log_causes
         self._inbox: queue.SimpleQueue[list[tuple[int, Event]]] = queue.SimpleQueue()
         self._running: dict[int, _RunningLine] = {}
         self._stopped = False
@@ -42,7 +47,8 @@ class Batch:
 
     def run(self, lines: Mapping[int, bytes]) -> None:
         """Calls `finish` with each line's number and result, in any order. Raises if the engine fails."""
-        waiting, window = deque(lines.items()), _WINDOW * self._engine.config.dp
+        waiting = deque(lines.items())
+        window = _WINDOW * self._engine.config.dp
         with ProgressBar() as bar:
             while (waiting or self._running) and not self._stopped:
                 if waiting and len(self._running) < window and self._inbox.empty():
@@ -84,7 +90,8 @@ class Batch:
             if (line := self._running.get(number)) is None:  # another of its choices has failed
                 continue
             line.deltas[event.index].append(event)
-            line.unfinished -= event.finish_reason is not None
+            if event.finish_reason is not None:
+                line.unfinished -= 1
             if event.error:
                 self._engine.abort(self._running.pop(number).ids)
                 self._fail(number, line.content, event.error)
@@ -100,7 +107,10 @@ class Batch:
             self._finish(number, _result(line.content, 200, body))
 
     def _fail(self, number: int, content: Any, error: EngineError) -> None:
-        log.error("Line %d: %s", number, repr(str(error))[1:-1])
+        if self._log_causes:
+            log.error("Line %d: %s", number, repr(str(error))[1:-1])
+        else:
+            log.error("Line %d failed. Its result gives the cause", number)
         self.failures += 1
         self._finish(number, _error_result(number, content, error))
 

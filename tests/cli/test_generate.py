@@ -21,6 +21,7 @@ LINES = [
     "{broken",
     json.dumps({"custom_id": "y", "url": "/v1/completions", "body": {"prompt": "a", "top_p": 2}}),
     '"just text"',
+    json.dumps({"prompt": "a", "structured_outputs": {"regex": "(private"}}),
 ]
 
 
@@ -29,8 +30,10 @@ def test_results_come_in_order_and_a_bad_line_stops_no_other(tiny, tmp_path):
     (tmp_path / "out").write_text("an earlier result\n")
     files = ["-i", tmp_path / "in", "-o", tmp_path / "out", "--overwrite"]
     done = run_command("generate", tiny(), *files, "--max-tokens", 1, "--device", "cpu")
-    slow, chat, broken, invalid, text = map(json.loads, (tmp_path / "out").read_bytes().splitlines())
-    assert done.returncode == 1 and "Line 4: This is not valid JSON" in done.stderr and "Line 5: top_p" in done.stderr
+    slow, chat, broken, invalid, text, regex = map(json.loads, (tmp_path / "out").read_bytes().splitlines())
+    assert done.returncode == 1 and re.findall(r"Line (\d) failed", done.stderr) == ["4", "5", "7"]
+    assert "not valid JSON" in broken["error"]["message"] and "top_p" in invalid["error"]["message"]
+    assert regex["error"] and "private" not in done.stderr
     assert [each["usage"]["completion_tokens"] for each in (slow, text)] == [200, 1]
     assert (chat["custom_id"], chat["error"], chat["response"]["body"]["object"]) == ("x", None, "chat.completion")
     assert (broken["error"]["line"], invalid["custom_id"], invalid["response"]["status_code"]) == (4, "y", 400)
