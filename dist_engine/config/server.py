@@ -49,6 +49,9 @@ class ApiSettings(Options):
         None, _CHAT, "JSON of template variables, which a request's own replace.", parse=msgspec.json.decode
     )
     response_role: str = option("assistant", _CHAT, "The role of a reply.")
+    max_log_len: Annotated[int, Meta(ge=0)] = option(
+        1000, _LOG, "Most characters or token ids of a prompt that `--enable-log-requests` logs."
+    )
 
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:
@@ -83,9 +86,6 @@ class ServerSettings(Options):
         30.0, _HTTP, "Seconds that running requests get to finish after SIGTERM."
     )
     enable_log_requests: bool = option(False, _LOG, "Log each request's prompt and settings.")
-    max_log_len: Annotated[int, Meta(ge=0)] = option(
-        1000, _LOG, "Most characters or token ids of a prompt that `--enable-log-requests` logs."
-    )
     disable_log_stats: bool = option(False, _LOG, "Write no periodic line of throughput and cache use.")
     disable_uvicorn_access_log: bool = option(False, _LOG, "Write no line for each HTTP request.")
     disable_access_log_for_endpoints: tuple[str, ...] | None = option(

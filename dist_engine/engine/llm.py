@@ -138,8 +138,8 @@ class LLM(Client):
             results = Results(str(next(self._request_ids)), request, self._engine.intake.tokenizer, own[0].index)
             for choice in own:
                 results.add(choice)
-                if choice.error:
-                    log.warning("Prompt %d failed: %s", len(outputs), choice.error)
+                if choice.error:  # which can quote the request, so it is not logged
+                    log.warning("Prompt %d failed. Its stop_reason says why", len(outputs))
             outputs.append(results.snapshot())
         return outputs
 

@@ -13,6 +13,7 @@ from dist_engine.server.reply import Reply
 class Api:
     def __init__(self, engine: Engine, settings: ApiSettings) -> None:
         self.engine = engine
+        self.settings = settings
         self.handlers = Handlers(engine.intake, settings)
         self.names = self.handlers.names
         self._created = int(time.time())

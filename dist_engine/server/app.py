@@ -15,7 +15,6 @@ from starlette.routing import Route
 from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
 from dist_engine.engine.console import log
-from dist_engine.engine.core import Engine
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies
@@ -70,7 +69,7 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
             error = ApiError(error.status_code, f"{error.detail}: there is no route {route}. /docs lists the routes.")
         return error_response(request.scope, error)
 
-    _add_posts(app, _PostEndpoint(api.engine, app.state.preparer, settings, traffic))
+    _add_posts(app, _PostEndpoint(api, app.state.preparer, settings, traffic))
     _add_gets(app, api, traffic)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
         _add_dev_routes(app, api)
@@ -80,8 +79,9 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
 class _PostEndpoint:
     """Takes a POST request from its body to the engine."""
 
-    def __init__(self, engine: Engine, preparer: Preparer, settings: ServerSettings, traffic: Traffic) -> None:
-        self._engine = engine
+    def __init__(self, api: Api, preparer: Preparer, settings: ServerSettings, traffic: Traffic) -> None:
+        self._engine = api.engine
+        self._max_log_len = api.settings.max_log_len
         self._preparer = preparer
         self._settings = settings
         self._traffic = traffic
@@ -100,7 +100,7 @@ class _PostEndpoint:
             reply.request_id = request.scope[REQUEST_ID]
         request.scope[REQUEST_ID] = reply.request_id
         if self._settings.enable_log_requests:
-            await asyncio.to_thread(_log_request, reply, self._settings.max_log_len)
+            await asyncio.to_thread(_log_request, reply, self._max_log_len)
 
         requests = reply.requests
         if KEY_DIGEST in request.scope:  # or `cached_tokens` would confirm one key's guess at another's prompt

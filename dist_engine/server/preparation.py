@@ -9,6 +9,7 @@ A helper has limits of time and memory, and stops working on a request that is c
 """
 
 import asyncio
+import ctypes
 import gc
 import io
 import pickle
@@ -33,10 +34,11 @@ Handler = Callable[[Handlers, Any], Reply | Json]
 
 MAX_CPU_SECONDS = 30.0
 _LARGE_BYTES = 2 << 20
+_TRIM_BYTES = 1 << 20
 _PLAIN_THREADS = 4
 _QUICK_PROCESSES = 2
-# Text takes under a second for each MiB.
-_SLICE_SECONDS = 0.25
+# An agent's 110,000 tokens, 0.4 MiB, take 0.15 s in 200 messages and 0.4 s in 1,000.
+_SLICE_SECONDS = 0.5
 _SLICE_SECONDS_PER_MIB = 1.5
 # Tokenizing takes up to 300 bytes for each byte of text.
 _MEMORY_PER_TEXT_BYTE = 512
@@ -117,7 +119,11 @@ def _do_nothing(handlers: Handlers) -> None:
 
 def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray) -> bytes:
     file = io.BytesIO()
-    _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data))
+    try:
+        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data))
+    finally:
+        if len(data) > _TRIM_BYTES:  # or the idle helper would keep the memory that tokenizing has freed
+            ctypes.CDLL(None).malloc_trim(0)
     return file.getvalue()
 
 

@@ -76,6 +76,10 @@ def peak_memory_from_now(server):
     return lambda: peak() - before
 
 
+def helpers_memory(server):
+    return sum(psutil.Process(pid).memory_info().rss for pid in server.descendants())
+
+
 @pytest.mark.parametrize(
     ("path", "body"),
     [(CHAT, ENDLESS_CHAT), (COMPLETE, {"prompt": "a", "structured_outputs": {"json": COSTLY_SCHEMA}})],
@@ -94,7 +98,7 @@ def test_no_ordinary_request_waits_for_costly_ones_and_a_hang_up_cancels_them(se
 
 
 def test_a_request_that_outlasts_its_slice_is_served_all_the_same(server, tiny):
-    reply = server.chat(max_tokens=1, return_token_ids=True, chat_template_kwargs={"spin": 8000})
+    reply = server.chat(max_tokens=1, return_token_ids=True, chat_template_kwargs={"spin": 10_000})
     hello = [{"role": "user", "content": "Hi"}]
     tokenizer = AutoTokenizer.from_pretrained(tiny(max_position_embeddings=2048).path)
     assert reply.prompt_token_ids == tokenizer.apply_chat_template(hello, add_generation_prompt=True)["input_ids"]
@@ -137,6 +141,7 @@ def test_all_bodies_share_a_budget_from_which_the_largest_are_dropped(server):
 
 def test_the_largest_texts_are_tokenized_outside_the_front_process(server):
     text = "1," * (2 * MIB - 100)
+    before = helpers_memory(server)
     growth = peak_memory_from_now(server)
     with ExitStack() as stack:
         body = {"messages": [{"role": "user", "content": text}]}
@@ -144,6 +149,7 @@ def test_the_largest_texts_are_tokenized_outside_the_front_process(server):
         counts = [json.load(connection.getresponse())["input_tokens"] for connection in requests]
     assert counts == [len(f"<|user|>{text}\n<|assistant|>")] * 2  # a token for each byte
     assert growth() < 100 * MIB
+    assert helpers_memory(server) - before < 400 * MIB  # one text takes over a gigabyte while it is tokenized
 
 
 def test_the_bodys_limits_apply_to_json_in_its_strings(server):
