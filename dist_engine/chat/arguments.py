@@ -8,12 +8,12 @@ from typing import Any
 import msgspec
 
 from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink
-from dist_engine.chat.tools import json_type
 
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 # Some templates write Python's, and their models have learned that.
 CONSTANTS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 MARKUP = ("</", "<|", "<｜", "<tool_call", "```")  # how what follows the arguments begins, in any format
+_TYPES_BY_START = {"{": "object", "[": "array", '"': "string", "t": "boolean", "f": "boolean", "n": "null"}
 _WORD = re.compile(r'[^,{}\[\]<`"\n]*')
 _BARE_KEY = re.compile(r'[^,:{}\[\]<`"\n]*')
 
@@ -31,13 +31,22 @@ def decode(text: str) -> Any:
         return ...
 
 
+def type_of_json(text: str) -> str | None:
+    """The schema type of some JSON, or None if it is not JSON. Its value is not built, since it can be huge."""
+    try:
+        msgspec.json.decode(text, type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return None
+    return _TYPES_BY_START.get(text.lstrip()[0], "number")
+
+
 def typed_json(text: str, types: frozenset[str]) -> str:
     """The JSON for a value that is written bare, given the types that its schema allows."""
     may_be_string = "string" in types
     spelled = text if may_be_string else text.strip()
     spelled = CONSTANTS.get(spelled, spelled)
-    value = decode(spelled)
-    if value is ... or (may_be_string and json_type(value) not in types - {"string"}):
+    found = type_of_json(spelled)
+    if found is None or (may_be_string and found not in types - {"string"}):
         return f'"{escape(text)}"'
     return spelled
 

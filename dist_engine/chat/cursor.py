@@ -107,11 +107,11 @@ class Cursor:
             yield
         return self._text[self._at : self._at + 1]
 
-    def preview(self, stop: re.Pattern[str]) -> Reading[str]:
-        """The text up to and with the next character of a class, unread. It is cut off if that is far."""
+    def preview(self, stop: re.Pattern[str], skip: int = 0) -> Reading[str]:
+        """The text up to and with the next character of a class after `skip`, unread. It is cut off if that is far."""
         while True:
             limit = self._at + _MAX_PREVIEW
-            if found := stop.search(self._text, self._at, limit):
+            if found := stop.search(self._text, self._at + skip, limit):
                 return self._text[self._at : found.end()]
             if self._ended or len(self._text) >= limit:
                 return self._text[self._at : limit]

@@ -9,6 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, regex_to_lark
 
 from dist_engine.chat.formats import HARMONY_ANSWERS, ToolFormat, fill
+from dist_engine.chat.reasoning import ReplyStart
 from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.tools import ALL_TYPES, Schema, Tool, constants_of, listed, properties_of, types_of
 from dist_engine.errors import InvalidRequest
@@ -86,22 +87,20 @@ class GrammarWriter:
         self._schema_names: dict[tuple[str, bool], str] = {}
         self._length = 0
 
-    def write(
-        self, reply: ReplyFormat, *, may_reason: bool, is_reasoning: bool, has_header: bool, has_answer: bool
-    ) -> Grammar:
-        """`is_reasoning` if the prompt has opened the reasoning. The grammar's part of the reply begins after it."""
+    def write(self, reply: ReplyFormat, start: ReplyStart, has_answer: bool) -> Grammar:
         calls = self._calls(reply.calls, reply, has_answer) if reply.calls else ""
-        header = self.either(map(self.text, HARMONY_ANSWERS)) if has_header else ""
+        needs_header = reply.is_harmony and (start.is_reasoning or not start.prefill)
+        header = self.either(map(self.text, HARMONY_ANSWERS)) if needs_header else ""
         answer = f"{header} @answer" if has_answer else ""
-        start = self.either(filter(None, (calls, answer)))
+        body = self.either(filter(None, (calls, answer)))
         gap = "" if reply.is_harmony else _GAP  # a model may start its reasoning, or what follows it, on a new line
-        if reply.reasoning and may_reason:
+        if reply.reasoning and start.may_reason:
             thought = f"{self.text_until(reply.reasoning.closings[0])} {gap}"
             opened = f"{self.text(reply.reasoning.openings[0])} {thought}"
-            start = f"{thought} {start}" if is_reasoning else f"({gap} {opened})? {start}"
-        if calls and gap and not is_reasoning:
-            start = f"{start} | {gap} {calls}"
-        return self.finish(start, has_answer)
+            body = f"{thought} {body}" if start.is_reasoning else f"({gap} {opened})? {body}"
+        if calls and gap and not start.is_reasoning:
+            body = f"{body} | {gap} {calls}"
+        return self.finish(body, has_answer)
 
     def finish(self, start: str, has_answer: bool) -> Grammar:
         rules = [f"{name}{option}: {body}" for (option, body), name in self._rules.items()]

@@ -14,6 +14,7 @@ from dist_engine.chat.formats import (
     object_head_pattern,
 )
 from dist_engine.chat.grammar import ANY_TEXT, Grammar, GrammarWriter, literal
+from dist_engine.chat.reasoning import ReplyStart
 from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.tools import Tool
 
@@ -33,19 +34,18 @@ class GuardWriter:
         self._text = self._writer.terminal(ANY_TEXT)
         self._arguments = self._writer.arguments(form, map(_as_enforced, reply.tools.values()))
 
-    def write(self, *, may_reason: bool, is_reasoning: bool) -> Grammar:
-        """`is_reasoning` if the prompt has opened the reasoning."""
+    def write(self, start: ReplyStart) -> Grammar:
         reasoning = self._reply.reasoning
         if reasoning and self._reply.is_harmony:
-            start = self._harmony(reasoning, is_reasoning)
-        elif reasoning and is_reasoning:
-            start = self._reasoning(reasoning)
-        elif reasoning and may_reason:
+            rule = self._harmony(reasoning, start)
+        elif reasoning and start.is_reasoning:
+            rule = self._reasoning(reasoning)
+        elif reasoning and start.may_reason:
             opening = self._until(reasoning.openings[0], r"/\s*/")
-            start = f"{opening} {self._reasoning(reasoning)} | {self._body(reasoning.openings[0])}"
+            rule = f"{opening} {self._reasoning(reasoning)} | {self._body(reasoning.openings[0])}"
         else:
-            start = f"{self._rest_of_prefilled_call()} {self._body()}"
-        return self._writer.finish(start, has_answer=False)
+            rule = f"{self._rest_of_prefilled_call()} {self._body()}"
+        return self._writer.finish(rule, has_answer=False)
 
     def _body(self, *excluded_tags: str) -> str:
         """Text with calls in it."""
@@ -116,16 +116,16 @@ class GuardWriter:
         options = self._calls_after(written) if written.startswith(call_tags(self._form)) else []
         return self._writer.either(options) if options else ""
 
-    def _harmony(self, reasoning: ReasoningFormat, is_reasoning: bool) -> str:
+    def _harmony(self, reasoning: ReasoningFormat, start: ReplyStart) -> str:
         """Thoughts and remarks to the user, and then a call or the answer."""
         writer = self._writer
-        if self._reply.prefill.trail and not is_reasoning:
+        if start.prefill and not start.is_reasoning:  # the answer has begun
             return self._text
         rest_of_message = writer.text_until(reasoning.closings[0])
         header = writer.either(map(writer.text, (reasoning.openings[0], HARMONY_PREAMBLE)))
         answer = f"{writer.either(map(writer.text, HARMONY_ANSWERS))} {self._text}"
         last_message = writer.either([answer, *self._calls_after("")])
-        return f"{rest_of_message if is_reasoning else ''} ({header} {rest_of_message})* {last_message}"
+        return f"{rest_of_message if start.is_reasoning else ''} ({header} {rest_of_message})* {last_message}"
 
 
 def _as_enforced(tool: Tool) -> Tool:

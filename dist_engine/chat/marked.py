@@ -8,15 +8,17 @@ the string, and the tool's schema decides a value's type.
 import re
 from dataclasses import dataclass
 
-from dist_engine.chat.arguments import CONSTANTS, MARKUP, NUMBER, copy_string, escape, typed_json
+from dist_engine.chat.arguments import CONSTANTS, MARKUP, NUMBER, copy_string, escape, type_of_json, typed_json
 from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink
-from dist_engine.chat.formats import ToolFormat
+from dist_engine.chat.formats import ToolFormat, call_tags
 from dist_engine.chat.tools import Shape, Tool
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}  # a call is at times written as in Python: f(a=1)
 _PUNCTUATION = re.compile(r"""[:=<{}\[\])"]""")
 _END_OF_TAG = re.compile(">")
-_BARE_KEY = re.compile(r'[^,:={}\[\]<"\n]*')
+_BARE_KEY = re.compile(r'[^,:{}\[\]<"\n]*')
+_KEYWORD = re.compile(r'[^,:=){}\[\]<"\n]*')
+_TIGHT_COMMA = re.compile(r",\S")  # as the format has it, and prose does not
 _SCALAR = re.compile("|".join([NUMBER.pattern, *CONSTANTS]))
 _IDENTIFIER = re.compile(r"[\w$@.-]+")
 _KEY_IN_TEXT = re.compile(r", ?(\w{1,64}):")
@@ -71,6 +73,7 @@ class MarkedArguments:
         self._sink = sink
         self._mark = form.quote
         self._call_end = "}" + form.tail
+        self._after_call = call_tags(form) + form.end_tokens
         self._shape = Shape.of_arguments(tool)
         self._containers: list[_Container] = []
 
@@ -117,7 +120,7 @@ class MarkedArguments:
         if container.is_array:
             yield from self._value(container, container.shape.item)
             return
-        key = yield from self._key()
+        key = yield from self._key(container)
         self._sink(f'"{escape(key)}"')
         yield from self._cursor.take(SPACE)
         # Without a colon the JSON stays broken, for the client to refuse.
@@ -126,11 +129,11 @@ class MarkedArguments:
         yield from self._cursor.take(SPACE)
         yield from self._value(container, container.shape.member(key))
 
-    def _key(self) -> Reading[str]:
+    def _key(self, container: _Container) -> Reading[str]:
         cursor = self._cursor
         quote = yield from cursor.accept(self._mark, '"', "'")
         if not quote:
-            return (yield from cursor.take(_BARE_KEY)).strip()
+            return (yield from cursor.take(_KEYWORD if container.closer == ")" else _BARE_KEY)).strip()
         pieces: list[str] = []
         with cursor.holding():
             yield from cursor.until((quote,), pieces.append)
@@ -156,12 +159,13 @@ class MarkedArguments:
         if not scalar:
             return False
         rest = ahead[scalar.end() :]
-        is_list = container.is_array and rest[:1].isspace() and "string" not in types
-        is_whole = rest.startswith(",") and "string" not in types
-        if rest == "<" or not (is_list or is_whole or container.follows_value(rest)):
+        value = CONSTANTS.get(scalar[0], scalar[0])
+        is_separated = rest.startswith(",") or (container.is_array and rest[:1].isspace())
+        is_whole = container.follows_value(rest) or (is_separated and type_of_json(value) in types)
+        if rest == "<" or not is_whole:
             return False
         self._cursor.read(scalar.end())
-        self._sink("null" if CONSTANTS.get(scalar[0]) == "null" else typed_json(scalar[0], types))
+        self._sink(value if value == "null" else typed_json(scalar[0], types))
         return True
 
     def _string(self, container: _Container, types: frozenset[str]) -> Reading[None]:
@@ -185,7 +189,7 @@ class MarkedArguments:
         cursor = self._cursor
         keys = _KeyWatcher(container.shape, sink)
         while tag := (yield from cursor.until((self._mark, self._call_end), keys.add)):
-            if tag == self._call_end and not keys.has_seen_key:
+            if tag == self._call_end and not keys.has_seen_key and (yield from self._ends_reply()):
                 return True
             cursor.read(len(tag))
             if tag == self._mark and (keys.ends_with_key or (yield from self._ends_value(container))):
@@ -213,7 +217,13 @@ class MarkedArguments:
         """Whether the mark that has just been read is a closing one."""
         if (yield from self._cursor.sees(self._mark, *MARKUP)) in MARKUP:
             return True
-        return container.follows_value((yield from self._cursor.preview(_PUNCTUATION)))
+        ahead = yield from self._cursor.preview(_PUNCTUATION)
+        return bool(_TIGHT_COMMA.match(ahead)) or container.follows_value(ahead)
+
+    def _ends_reply(self) -> Reading[bool]:
+        """Whether the end of a call comes next, and after it no text. Otherwise a string only quotes it."""
+        ahead = yield from self._cursor.preview(_END_OF_TAG, skip=len(self._call_end))
+        return ahead.removeprefix(self._call_end).strip() in ("", *self._after_call)
 
     def _ends_bare_text(self, container: _Container, delimiter: str) -> Reading[bool]:
         """Whether the comma or bracket that comes next is no part of the text."""

@@ -1,19 +1,20 @@
 """A chat request, and what it takes to run one on this model. Safe to call from several threads."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from dist_engine.chat import deepseek_v32, formats, gemma4, harmony, kimi
-from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, THINK, ReasoningFormat, ToolFormat
+from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, ReasoningFormat, ToolFormat
 from dist_engine.chat.grammar import Grammar, GrammarWriter
 from dist_engine.chat.guard import GuardWriter
-from dist_engine.chat.messages import Message, read_messages
+from dist_engine.chat.messages import read_messages
 from dist_engine.chat.parser import Parser, with_prefill
 from dist_engine.chat.probing import Render
+from dist_engine.chat.reasoning import ReplyStart, ends_with, start_of_reply, unfinished_reasoning, without_reasoning
 from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.template import Template
 from dist_engine.chat.tools import ToolChoice, read_choice
@@ -98,40 +99,22 @@ class ChatModel:
         is_harmony = model_calls is HARMONY
         calls = _call_format(choice, model_calls, may_choose=settings.enable_auto_tool_choice or is_harmony)
         prompt, prefill = self._prompt(request, settings)
-        if reasoning:
-            reasoning, prefill = _start_of_reply(reasoning, prompt, prefill)
-        is_reasoning = reasoning is not None and _is_reasoning(reasoning, prefill)
-        markup = [form.markup for form in (calls, reasoning) if form]
+        start = start_of_reply(reasoning, prompt, prefill)
+        markup = [form.markup for form in (calls, start.reasoning) if form]
         tags = self._vocabulary.tags_in(" ".join([*markup, *HARMONY_ANSWERS] if is_harmony else markup))
         reply = ReplyFormat(
-            reasoning=reasoning,
+            reasoning=start.reasoning,
             calls=calls,
             tools=choice.tools,
             parallel_calls=request.parallel_tool_calls and choice.mode != "named",
             call_tags_in_reasoning=formats.call_tags(calls) if calls else (),
         )
-        is_over = reasoning is None or bool(prefill) or _has_closed(prompt, reasoning)
-        may_reason = is_reasoning or not is_over
-        grammar = None
-        if choice.forced or (request.structured and (calls or reasoning)):
-            grammar = GrammarWriter(tags).write(
-                reply,
-                may_reason=may_reason,
-                is_reasoning=is_reasoning,
-                has_header=is_harmony and (is_reasoning or not prefill),
-                has_answer=not choice.forced,
-            )
-            # The grammar goes on with reasoning that is open. After any other prefill, it starts afresh.
-            reply = replace(reply, constrained=True, call_tags_in_reasoning=())
-            reply = with_prefill(reply, prefill if is_reasoning else "")
+        if choice.forced or (request.structured and (calls or start.reasoning)):
+            grammar, reply = _constrain(reply, start, tags, has_answer=not choice.forced)
         elif calls and any(tool.strict for tool in choice.tools.values()):
-            # Reasoning may quote a call. Only a special token there is taken for the start of one.
-            tokens = tuple(tag for tag in reply.call_tags_in_reasoning if tag in tags)
-            reply = with_prefill(replace(reply, guarded=True, call_tags_in_reasoning=tokens), prefill)
-            guard = GuardWriter(reply, calls, tags, self._vocabulary.tags.values())
-            grammar = guard.write(may_reason=may_reason, is_reasoning=is_reasoning)
+            grammar, reply = _guard(reply, calls, start, tags, self._vocabulary.tags.values())
         else:
-            reply = with_prefill(reply, prefill)
+            grammar, reply = None, with_prefill(reply, start.prefill)
         end_tokens = model_calls.end_tokens if model_calls and (calls or is_harmony) else ()
         added_ids = self._vocabulary.added_ids
         return Turn(
@@ -140,7 +123,7 @@ class ChatModel:
             keep_special_tokens=self._vocabulary.any_special(tags.values()),
             stop_token_ids=frozenset(added_ids[token] for token in end_tokens if token in added_ids),
             named_call=choice.mode == "named",
-            is_reasoning=is_reasoning,
+            is_reasoning=start.is_reasoning,
             reply=replace(reply, tag_spellings=self._tag_spellings(reply)),
         )
 
@@ -169,19 +152,24 @@ class ChatModel:
         if request.reasoning_effort:
             # Harmony's template takes any word, and its model knows three.
             known = replace(template.findings, efforts=_HARMONY_EFFORTS) if calls is HARMONY else template.findings
-            variables["reasoning_effort"] = known.nearest_effort(request.reasoning_effort)
+            asked = (request.chat_template_kwargs or {}).get("reasoning_effort")
+            variables["reasoning_effort"] = asked or known.nearest_effort(request.reasoning_effort)
         prefill = messages[-1].content if request.continue_final_message and messages[-1].role == "assistant" else ""
-        if reasoning and request.continue_final_message and (thought := _unfinished(messages, reasoning)) is not None:
+        if (
+            reasoning
+            and request.continue_final_message
+            and (thought := unfinished_reasoning(messages, reasoning)) is not None
+        ):
             # Templates close the reasoning of a message that they write, or drop it.
             variables |= {"add_generation_prompt": True, "continue_final_message": False}
             prompt = template.prompt(messages[:-1], tools, variables, calls, reasoning)
             opening = reasoning.openings[0]
-            if not _ends_with(prompt, reasoning.openings):
+            if not ends_with(prompt, reasoning.openings):
                 prompt += opening
             return prompt + thought, opening + thought
         prompt = template.prompt(messages, tools, variables, calls, reasoning)
         if request.reasoning_effort == "none" and variables["add_generation_prompt"] and not variables["thinking"]:
-            prompt = _without_reasoning(prompt, reasoning, template.findings.has_thinking_switch)
+            prompt = without_reasoning(prompt, reasoning, template.findings.has_thinking_switch)
         return prompt, prefill
 
     def _variables(self, request: ChatRequest, settings: ApiSettings) -> dict[str, Any]:
@@ -261,6 +249,24 @@ def _call_format(choice: ToolChoice, own: ToolFormat | None, may_choose: bool) -
     return own or (formats.ARGUMENTS_ONLY if choice.mode == "named" else formats.JSON_LIST)
 
 
+def _constrain(
+    reply: ReplyFormat, start: ReplyStart, tags: Mapping[str, int], has_answer: bool
+) -> tuple[Grammar, ReplyFormat]:
+    """The grammar for a whole reply. It goes on with open reasoning, and after any other prefill starts anew."""
+    grammar = GrammarWriter(tags).write(reply, start, has_answer)
+    reply = replace(reply, constrained=True, call_tags_in_reasoning=())
+    return grammar, with_prefill(reply, start.prefill if start.is_reasoning else "")
+
+
+def _guard(
+    reply: ReplyFormat, calls: ToolFormat, start: ReplyStart, tags: Mapping[str, int], special_ids: Collection[int]
+) -> tuple[Grammar, ReplyFormat]:
+    """The grammar for strict tools. Reasoning may quote a call, so there only a special token begins one."""
+    tokens = tuple(tag for tag in reply.call_tags_in_reasoning if tag in tags)
+    reply = with_prefill(replace(reply, guarded=True, call_tags_in_reasoning=tokens), start.prefill)
+    return GuardWriter(reply, calls, tags, special_ids).write(start), reply
+
+
 def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[Any] | None:
     if request.tool_choice == "none" and settings.exclude_tools_when_tool_choice_none:
         return None
@@ -269,50 +275,3 @@ def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[
         if not choice.forced:  # no grammar keeps the model from the others
             return [tool for tool in request.tools if tool["function"]["name"] in choice.tools] or None
     return request.tools or None
-
-
-def _ends_with(prompt: str, tags: tuple[str, ...]) -> bool:
-    return prompt.rstrip().endswith(tuple(tag.rstrip() for tag in tags))
-
-
-def _has_closed(prompt: str, form: ReasoningFormat) -> bool:
-    """Whether a prompt ends after the reply's reasoning. In Harmony, any other message ends like that too."""
-    return _ends_with(prompt, (form.empty,) if form is HARMONY_REASONING else form.closings)
-
-
-def _without_reasoning(prompt: str, form: ReasoningFormat | None, has_switch: bool) -> str:
-    """Some models reason whatever the template is told, unless their reasoning is over already."""
-    if _ends_with(prompt, (form or THINK).openings):
-        return prompt + (form or THINK).closings[0]
-    if form and not (has_switch or _has_closed(prompt, form)):
-        return prompt + form.empty
-    return prompt
-
-
-def _is_reasoning(form: ReasoningFormat, prefill: str) -> bool:
-    return prefill.lstrip().startswith(form.openings) and not any(tag in prefill for tag in form.closings)
-
-
-def _unfinished(messages: list[Message], form: ReasoningFormat) -> str | None:
-    """The final message's reasoning, if it has got no further than that."""
-    last = messages[-1]
-    if last.role != "assistant" or last.calls or len(messages) == 1:
-        return None
-    if _is_reasoning(form, last.content):
-        content = last.content.lstrip()
-        return content.removeprefix(next(tag for tag in form.openings if content.startswith(tag)))
-    return last.reasoning if last.reasoning and not last.content else None
-
-
-def _start_of_reply(form: ReasoningFormat, prompt: str, prefill: str) -> tuple[ReasoningFormat | None, str]:
-    """The reasoning that can still come, and the reply so far. A template can open the reasoning, or close it."""
-    if _is_reasoning(form, prefill):
-        return form, prefill
-    if form is HARMONY_REASONING:
-        return form, prefill and HARMONY_ANSWERS[0] + prefill
-    if prefill:
-        return None, prefill.rpartition(form.closings[0])[2]
-    if _has_closed(prompt, form):
-        return (form if form.anywhere else None), ""
-    # A model that always reasons needs no tag of its own.
-    return form, form.openings[0] if form.implied or _ends_with(prompt, form.openings) else ""

@@ -7,7 +7,7 @@ from dist_engine.chat.arguments import decode
 from dist_engine.chat.tools import Shape, Tool
 
 # What is left of an opener, or a namespace that the model has learned.
-_PREFIX = re.compile(r"[\s:=-]*(?:(?:functions?|call|default_api|tools)[.:_=/]*)?")
+_PREFIX = re.compile(r"[\s:=-]*(?:(?:functions?|call|default_api|tools)[.:_=/]?)?")
 _SUFFIX = re.compile(r"(?:\(\)|json|commentary|[?.,:])\Z")
 _MAX_INDEX_DIGITS = 6
 _BARE_ID = re.compile(r"\d+|(?:call|toolu|chatcmpl)[\w-]*")

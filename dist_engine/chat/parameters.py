@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from dist_engine.chat.arguments import CONSTANTS, copy_json, decode, escape, typed_json
+from dist_engine.chat.arguments import CONSTANTS, copy_json, decode, escape, type_of_json, typed_json
 from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink, discard, words
 from dist_engine.chat.formats import ToolFormat, between_holes
 from dist_engine.chat.tools import Shape, Tool
@@ -102,9 +102,9 @@ class Parameters:
         with self._cursor.holding():
             following = yield from self._member(key, pieces.append)
         value = "".join(pieces[1:])
-        if isinstance(text := decode(value), str):
-            value = text.strip()
-        if not following and isinstance(decode(value), dict):
+        if type_of_json(value) == "string":
+            value = str(decode(value)).strip()
+        if not following and type_of_json(value) == "object":
             self._sink(value)
             return
         self._sink("{" + "".join(pieces))

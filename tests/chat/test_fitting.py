@@ -200,6 +200,7 @@ def test_an_effort_that_the_template_rejects_becomes_the_nearest_that_it_takes(c
         "{% for m in messages %}{{ m.content }}{% endfor %} {{ reasoning_effort }}"
     )
     assert [render(model, USER, reasoning_effort=effort) for effort in ("medium", "high")] == ["Hi low", "Hi xhigh"]
+    assert render(model, USER, reasoning_effort="high", chat_template_kwargs={"reasoning_effort": "low"}) == "Hi low"
 
 
 def test_a_requests_variables_replace_its_effort_which_replaces_the_servers(chat_model):
