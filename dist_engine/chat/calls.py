@@ -42,7 +42,8 @@ class CallReader:
 
     def read(self, tag: str) -> Reading[bool]:
         """Reads the calls that start at a tag, and says whether there were any."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         if tag == _OBJECT_START:
             return (yield from self._call_without_opening())
         is_tagged = tag not in ("{", "[")
@@ -72,7 +73,8 @@ class CallReader:
         return (yield from self._named_call(tag))
 
     def _next_call(self, is_tagged: bool, is_list: bool) -> Reading[bool]:
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         cursor.record()
         yield from cursor.take(_BETWEEN_CALLS)
         if (yield from cursor.peek()) == "{":
@@ -94,7 +96,8 @@ class CallReader:
 
     def _named_call(self, tag: str) -> Reading[bool]:
         """Reads a call whose name stands in the markup, after a tag: its own first one, or the opening's."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         before_name, after_name, after_arguments = between_holes(form.call)
         if after_name.strip() in (">", '">'):
             return (yield from self._call_in_attribute(tag))
@@ -124,7 +127,8 @@ class CallReader:
 
     def _call_in_attribute(self, tag: str) -> Reading[bool]:
         """Reads a call that starts like `<function=NAME>` or `<invoke name="NAME">`."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         call_tag = tag_name(form.call.partition("$")[0])
         if tag.removesuffix("=") != call_tag and not (yield from cursor.accept(call_tag, call_tag[1:])):
             return False
@@ -142,7 +146,8 @@ class CallReader:
 
     def _sees_arguments(self, is_known: bool) -> Reading[bool]:
         """Whether what follows a name is arguments or the end of a call. More spellings count after a tool's name."""
-        cursor, form = self._cursor, self._form
+        cursor = self._cursor
+        form = self._form
         starts = list(words(form.tail)[:1])
         if form.parameter:
             starts.append(tag_name(form.parameter.partition("$")[0]))
@@ -158,7 +163,9 @@ class CallReader:
 
     def _arguments(self, name: str) -> Reading[None]:
         """Starts a call and passes on its arguments. JSON is understood in every format."""
-        cursor, form, sink = self._cursor, self._form, self._emitter.arguments
+        cursor = self._cursor
+        form = self._form
+        sink = self._emitter.arguments
         if "```" in form.call and (yield from cursor.accept("```")):  # the fence lacks its language
             yield from cursor.take(SPACE)
         first = yield from cursor.peek()

@@ -5,7 +5,8 @@ from typing import Any
 
 from dist_engine.chat.formats import DEEPSEEK_V32
 
-_START, _END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
+_START = "<｜begin▁of▁sentence｜>"
+_END = "<｜end▁of▁sentence｜>"
 # The model was trained on these very words.
 _TOOLS = """## Tools
 

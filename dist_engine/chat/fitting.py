@@ -71,7 +71,8 @@ def _merged(messages: list[Message], roles: tuple[str, ...]) -> list[Message]:
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
         if role in roles and len(run) > 1:
-            content, reasoning = _join(*(x.content for x in run)), _join(*(x.reasoning for x in run))
+            content = _join(*(x.content for x in run))
+            reasoning = _join(*(x.reasoning for x in run))
             calls = tuple(call for message in run for call in message.calls)
             run = [replace(run[-1], content=content, reasoning=reasoning, calls=calls)]
         result += run
@@ -106,7 +107,8 @@ def _as_result(message: Message, calls: deque[Call], taken: set[str], needs: Nee
     """`calls` are those that had the result's id. The last of them takes any further results."""
     if calls:
         call = calls.popleft() if len(calls) > 1 else calls[0]
-        call_id, name = call.id, call.name
+        call_id = call.id
+        name = call.name
     else:
         name = "unknown"
         call_id = message.call_id if needs.ids == "any" else _new_id(message.call_id, name, taken, needs)
@@ -169,7 +171,8 @@ def _one_call_each(messages: list[Message]) -> Iterator[Message]:
 
 def _fit_results(messages: list[Message], needs: Needs) -> list[Message]:
     """A result that the template has no place for is given by the user."""
-    result, open_calls = [], set[str]()
+    result = []
+    open_calls = set[str]()
     for message in messages:
         if message.role != "tool":
             open_calls = {call.id for call in message.calls}
@@ -211,7 +214,8 @@ def _content_apart(messages: list[Message], needs: Needs) -> Iterator[Message]:
 
 def _with_missing_turns(messages: list[Message], needs: Needs) -> list[Message]:
     start = next((n for n, message in enumerate(messages) if message.role != "system"), len(messages))
-    head, rest = messages[:start], messages[start:]
+    head = messages[:start]
+    rest = messages[start:]
     lacks_first = needs.user_first and rest and rest[0].role != "user"
     if lacks_first or (needs.some_user and not any(message.role == "user" for message in rest)):
         rest = [Message("user", FILLER), *rest]

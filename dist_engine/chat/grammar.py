@@ -209,12 +209,15 @@ class _Arguments:
     """The rule for one tool's arguments. llguidance knows JSON, and what is written otherwise is spelled out here."""
 
     def __init__(self, writer: GrammarWriter, form: ToolFormat, tool: Tool) -> None:
-        self._writer, self._form, self._tool = writer, form, tool
+        self._writer = writer
+        self._form = form
+        self._tool = tool
         self._values: dict[str, str] = {}
         self._unenforced: set[str] = set()
 
     def rule(self) -> str:
-        writer, tool = self._writer, self._tool
+        writer = self._writer
+        tool = self._tool
         if not (self._form.parameter or self._form.quote):
             return writer.json(tool.schema, tool)
         spell = self._parameters if self._form.parameter else self._object
@@ -247,7 +250,8 @@ class _Arguments:
         return " ".join(members)
 
     def _parameter(self, key: str, after_key: str, schema: Any) -> str:
-        writer, spellings = self._writer, []
+        writer = self._writer
+        spellings = []
         before_value, closing = after_key.split("$value")
         as_string, as_json = (writer.text(fill(before_value, is_string=flag)) for flag in ("true", "false"))
         options = self._tool.options(schema)
@@ -307,14 +311,17 @@ class _Arguments:
 
     def _value(self, schema: Any) -> str:
         """Any value in the format that has a `quote`."""
-        writer, key = self._writer, json.dumps(schema if isinstance(schema, dict) else {})
+        writer = self._writer
+        key = json.dumps(schema if isinstance(schema, dict) else {})
         if key not in self._values:
             self._values[key], place = writer.reserve()
             writer.define(place, writer.either(x for each in self._tool.options(schema) for x in self._spell(each)))
         return self._values[key]
 
     def _spell(self, schema: Schema) -> Iterable[str]:
-        writer, quote, types = self._writer, self._form.quote, types_of(schema)
+        writer = self._writer
+        quote = self._form.quote
+        types = types_of(schema)
         if constants := constants_of(schema):
             yield from (writer.text(self._form.write_value(each)) for each in constants)
             return
@@ -333,7 +340,8 @@ class _Arguments:
         self._check(schema)
         if fixed := listed(schema, "prefixItems") or listed(schema, "items"):
             return '"[" ' + ' "," '.join(map(self._value, fixed)) + ' "]"'
-        item, (least, most) = self._value(schema.get("items")), _bounds(schema, "minItems", "maxItems")
+        item = self._value(schema.get("items"))
+        (least, most) = _bounds(schema, "minItems", "maxItems")
         if most == 0:
             return '"[" "]"'
         more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{most and int(most) - 1}}}'

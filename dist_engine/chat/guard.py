@@ -84,7 +84,8 @@ class GuardWriter:
 
     def _calls_after(self, written: str) -> list[str]:
         """Each way to go on with calls whose start has been written, with the format's opening or without it."""
-        writer, options = self._writer, []
+        writer = self._writer
+        options = []
         for form in self._form.spellings:
             for opening in dict.fromkeys((form.opening, "")):
                 first_calls = [
@@ -105,7 +106,8 @@ class GuardWriter:
 
     def _untagged_call(self, name: str) -> str:
         """A call in bare JSON, which only a strict tool's name tells from other JSON."""
-        writer, form = self._writer, self._form
+        writer = self._writer
+        form = self._form
         head = writer.lazy(f"{ANY_TEXT} /{regex_to_lark(object_head_pattern(name), '')}/")
         before_arguments = form.call.partition('$name"')[2].partition("$arguments")[0]
         return f"{head} {writer.text(before_arguments)} {self._arguments[name]} {writer.text(form.tail)}"

@@ -32,7 +32,8 @@ class HarmonyReader:
         self._reply = reply
 
     def read(self) -> Reading[None]:
-        cursor, emitter = self._cursor, self._emitter
+        cursor = self._cursor
+        emitter = self._emitter
         previous_kind = None
         while (yield from cursor.peek()):
             header = yield from self._header()
@@ -85,7 +86,8 @@ class HarmonyReader:
         return recipient.removeprefix("functions.") if recipient.startswith("functions.") else ""
 
     def _call(self, name: str) -> Reading[None]:
-        cursor, emitter = self._cursor, self._emitter
+        cursor = self._cursor
+        emitter = self._emitter
         emitter.start_call(name)
         yield from cursor.take(SPACE)
         first = yield from cursor.peek()

@@ -176,7 +176,8 @@ class ChatModel:
         """The template's arguments. A request's own replace its `reasoning_effort`, which replaces the server's."""
         if request.add_generation_prompt and request.continue_final_message:
             raise InvalidRequest("continue_final_message needs add_generation_prompt false.", "continue_final_message")
-        effort, variables = request.reasoning_effort, dict[str, Any]()
+        effort = request.reasoning_effort
+        variables = dict[str, Any]()
         asked = {"enable_thinking": effort != "none"} if effort else {}
         for given in (settings.default_chat_template_kwargs or {}, asked, request.chat_template_kwargs or {}):
             switches = [given[name] for name in _THINKING_SWITCHES if name in given]

@@ -97,7 +97,8 @@ class _ReplyReader:
         self._emitter.end_text()
 
     def _opens_reasoning(self, form: ReasoningFormat) -> Reading[bool]:
-        cursor, emitter = self._cursor, self._emitter
+        cursor = self._cursor
+        emitter = self._emitter
         is_loose = form.anywhere and not self._reply.constrained
         cursor.record()
         yield from cursor.take(SPACE)
@@ -126,7 +127,8 @@ class _ReplyReader:
         return first is not None and first[0] in form.closings
 
     def _reasoning(self, form: ReasoningFormat) -> Reading[None]:
-        cursor, emitter = self._cursor, self._emitter
+        cursor = self._cursor
+        emitter = self._emitter
         call_tags = self._reply.call_tags_in_reasoning
         tag = yield from cursor.until(form.closings + call_tags, emitter.reasoning)
         if tag in call_tags:
@@ -153,7 +155,8 @@ class _ReplyReader:
             yield from self._cursor.until((), self._emitter.arguments)
 
     def _calls_or_answer(self) -> Reading[None]:
-        cursor, emitter = self._cursor, self._emitter
+        cursor = self._cursor
+        emitter = self._emitter
         while self._calls:
             emitter.text((yield from cursor.take(SPACE)))
             tag = yield from cursor.sees(*self._call_tags)
@@ -162,7 +165,8 @@ class _ReplyReader:
         yield from cursor.until((), emitter.text)
 
     def _text_and_calls(self, sink: Sink, in_reasoning: bool = False) -> Reading[None]:
-        cursor, form = self._cursor, self._reply.reasoning
+        cursor = self._cursor
+        form = self._reply.reasoning
         call_tags = self._reply.call_tags_in_reasoning if in_reasoning and self._reply.guarded else self._call_tags
         reasoning_tags = form.openings + form.closings if form and form.anywhere and not in_reasoning else ()
         first_tag = None

@@ -78,8 +78,10 @@ def _moves_system(messages: list[Message], prompt: str) -> bool:
 
 class Prober:
     def __init__(self, render: Render, with_tools: bool) -> None:
-        self._render, self._tools = render, _TOOLS if with_tools else None
-        self._needs, self._writes_tools = Needs(), False
+        self._render = render
+        self._tools = _TOOLS if with_tools else None
+        self._needs = Needs()
+        self._writes_tools = False
 
     def findings(self, source: str) -> Findings:
         if not self._is_whole("u a u"):

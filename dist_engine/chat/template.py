@@ -43,7 +43,9 @@ def _until(deadline: float) -> Iterator[None]:
 class Template:
     def __init__(self, render: Render, source: str, with_tools: bool) -> None:
         """Many templates treat messages otherwise when there are tools, so that case is another `Template`."""
-        self._render, self._source, self._with_tools = render, source, with_tools
+        self._render = render
+        self._source = source
+        self._with_tools = with_tools
 
     @cached_property
     def findings(self) -> Findings:
@@ -71,7 +73,8 @@ class Template:
         if tools:
             attempts.append((_with_instructions(messages, _describe(tools, calls)), None))
 
-        errors, deadline = [], time.thread_time() + MAX_RENDER_SECONDS
+        errors = []
+        deadline = time.thread_time() + MAX_RENDER_SECONDS
         for conversation, described in attempts:
             fitted = fit(conversation, self.findings.needs, calls or HERMES, reasoning or THINK)
             try:

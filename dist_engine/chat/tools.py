@@ -160,12 +160,15 @@ def read_choice(tools: Any, choice: Any) -> ToolChoice:
         for each in (tool.function for tool in _convert(tools or [], list[_Tool], "tools"))
     }
     if not isinstance(choice, Mapping):
-        mode, names = _convert(choice or "auto", Literal["none", "auto", "required"], "tool_choice"), list(known)
+        mode = _convert(choice or "auto", Literal["none", "auto", "required"], "tool_choice")
+        names = list(known)
     elif choice.get("type") == "allowed_tools":
         allowed = _convert(choice.get("allowed_tools"), _Allowed, "tool_choice")
-        mode, names = allowed.mode, [tool.function.name for tool in allowed.tools]
+        mode = allowed.mode
+        names = [tool.function.name for tool in allowed.tools]
     else:
-        mode, names = "named", [_convert(choice, _Tool, "tool_choice").function.name]
+        mode = "named"
+        names = [_convert(choice, _Tool, "tool_choice").function.name]
     if mode == "none" or (mode == "auto" and not names):
         return ToolChoice("none", {})
     if not (names and known.keys() >= set(names)):
