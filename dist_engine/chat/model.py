@@ -114,7 +114,8 @@ class ChatModel:
         elif calls and any(tool.strict for tool in choice.tools.values()):
             grammar, reply = _guard(reply, calls, start, tags, self._vocabulary.tags.values())
         else:
-            grammar, reply = None, with_prefill(reply, start.prefill)
+            grammar = None
+            reply = with_prefill(reply, start.prefill)
         end_tokens = model_calls.end_tokens if model_calls and (calls or is_harmony) else ()
         added_ids = self._vocabulary.added_ids
         return Turn(
@@ -154,12 +155,10 @@ class ChatModel:
             known = replace(template.findings, efforts=_HARMONY_EFFORTS) if calls is HARMONY else template.findings
             asked = (request.chat_template_kwargs or {}).get("reasoning_effort")
             variables["reasoning_effort"] = asked or known.nearest_effort(request.reasoning_effort)
-        prefill = messages[-1].content if request.continue_final_message and messages[-1].role == "assistant" else ""
-        if (
-            reasoning
-            and request.continue_final_message
-            and (thought := unfinished_reasoning(messages, reasoning)) is not None
-        ):
+        is_continued = request.continue_final_message and messages[-1].role == "assistant"
+        prefill = messages[-1].content if is_continued else ""
+        thought = unfinished_reasoning(messages, reasoning) if reasoning and is_continued else None
+        if reasoning and thought is not None:
             # Templates close the reasoning of a message that they write, or drop it.
             variables |= {"add_generation_prompt": True, "continue_final_message": False}
             prompt = template.prompt(messages[:-1], tools, variables, calls, reasoning)

@@ -1,11 +1,14 @@
-"""A `strict` tool on a running server, in front of a model whose script breaks the schema."""
+"""Chats with a running engine, where the grammar, the parser and the model's configuration meet."""
 
 import json
 
 import openai
 import pytest
 
+from dist_engine import SamplingParams
 from tests.support.chat import USER
+from tests.support.checkpoints import save_tiny
+from tests.support.engines import start
 from tests.support.scripted import ANSWER, FLAGS, PREFACE, THOUGHT, save_scripted
 from tests.support.servers import Server
 
@@ -59,3 +62,11 @@ def test_a_strict_tool_works_with_a_thinking_budget(create):
     message = create(USER, strict=True, extra_body={"thinking_token_budget": 1})
     assert len(message.reasoning or "") < len(THOUGHT)
     assert json.loads(message.tool_calls[0].function.arguments) == {"city": "Oslo", "days": 2}
+
+
+def test_deepseek_v32_chats_with_no_tokenizer_mode(tmp_path):
+    model = save_tiny(tmp_path, "deepseek_v32")
+    (tmp_path / "chat_template.jinja").unlink()
+    with start(model) as llm:
+        (result,) = llm.chat(USER, SamplingParams(max_tokens=1), use_tqdm=False)
+    assert result.prompt == "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>"
