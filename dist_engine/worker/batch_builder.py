@@ -22,7 +22,8 @@ from dist_engine.worker.activations import Activations
 from dist_engine.worker.input_batch import InputBatch
 
 KeptPlans = dict[Hashable, Any]
-# Graphs pad a step, even past a smaller token budget.
+# Graphs pad a step, even past a smaller token budget. Larger steps gain nothing from graphs: the GPU idles for under
+# 1% of an eager step of thousands of tokens.
 _LARGEST_GRAPH = 512
 
 
