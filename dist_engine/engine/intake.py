@@ -154,9 +154,11 @@ def _shorten(text: str, size: int, keeps_start: bool) -> str:
 
 def _read(prompt: Prompt) -> tuple[Any, bytes]:
     """The text or the ids, and a digest of the cache salt."""
-    content, salt = prompt, None
+    content: Any = prompt
+    salt = None
     if isinstance(prompt, Mapping):
-        content, salt = prompt.get("prompt_token_ids", prompt.get("prompt")), prompt.get("cache_salt")
+        content = prompt.get("prompt_token_ids", prompt.get("prompt"))
+        salt = prompt.get("cache_salt")
         for name in ("multi_modal_data", "prompt_embeds"):
             if prompt.get(name) is not None:
                 raise InvalidRequest(f"{name} is not supported.", name)

@@ -65,6 +65,11 @@ class Tokenizer:
         word = next(spaced, None)
         self.drops_first_space = word is not None and not self._backend.decode([word], False).startswith(" ")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The backend's pickle is its tokenizer.json, which lacks this setting."""
+        vars(self).update(state)
+        self._backend.encode_special_tokens = self.pretrained.split_special_tokens
+
     @classmethod
     def of(cls, config: EngineConfig) -> "Tokenizer":
         return cls(load_tokenizer(config), config.max_model_len)

@@ -126,7 +126,8 @@ def _add_posts(app: FastAPI, endpoint: _PostEndpoint) -> None:
 
 def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
     schemas, components = msgspec.json.schema_components(kinds.values(), ref_template="#/components/schemas/{name}")
-    describe, paths = app.openapi, {}
+    describe = app.openapi
+    paths = {}
     for path, schema in zip(kinds, schemas, strict=True):
         body = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths[path] = {"post": {"requestBody": body, "responses": {"200": {"description": "The reply"}}}}
@@ -153,7 +154,8 @@ def _wanted_replica(request: Request, replicas: int) -> int | None:
 
 
 def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
-    engine, metrics = api.engine, Metrics(api.engine, api.names[0])
+    engine = api.engine
+    metrics = Metrics(engine, api.names[0])
 
     @app.get("/live")
     async def live() -> Response:
