@@ -11,8 +11,12 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 10
 
 
+class _Stopped(KeyboardInterrupt):
+    """If a plain KeyboardInterrupt passes through `exec`, CPython ends by SIGINT even though it was caught."""
+
+
 class StopSignals:
-    """Both raise KeyboardInterrupt. A signal soon after the first must not cut the clean-up short."""
+    """Both raise _Stopped. A signal soon after the first must not cut the clean-up short."""
 
     def __init__(self) -> None:
         self.first: int | None = None
@@ -24,7 +28,7 @@ class StopSignals:
         self.first = self.first or number
         if time.monotonic() >= self._deaf_until:
             self._deaf_until = time.monotonic() + _GRACE_SECONDS
-            raise KeyboardInterrupt
+            raise _Stopped
 
     def ignore(self) -> None:
         self._deaf_until = float("inf")
@@ -47,7 +51,7 @@ def postponed(wind_up: Callable[[], None]) -> Iterator[None]:
             wind_up()
 
     def give_up(number: int, frame: FrameType | None) -> None:
-        raise KeyboardInterrupt
+        raise _Stopped
 
     handlers = {signal.SIGALRM: give_up} | dict.fromkeys(_STOPS, note)
     earlier = {number: signal.signal(number, handler) for number, handler in handlers.items()}
