@@ -1,8 +1,8 @@
 """Compiles Triton kernels side by side, where their first launches would compile one after the other."""
 
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -31,6 +31,7 @@ def compiling_ahead(device: torch.device) -> Iterator[None]:
     A compilation that fails is ignored, since the first real launch repeats it and raises.
     """
     seen: set[Hashable] = set()
+    compilations: list[Future[Any]] = []
     pool = ThreadPoolExecutor(_THREADS, initializer=torch.cuda.set_device, initargs=(device,))
 
     def divert(kernel: Any, *arguments: Any, **options: Any) -> None:
@@ -39,16 +40,30 @@ def compiling_ahead(device: torch.device) -> Iterator[None]:
         )
         if (variant := (kernel, *map(_kind, fixed), *options.items())) not in seen:
             seen.add(variant)
-            # Asking for `run` builds the launcher too, for which Triton 3.6 calls the C compiler.
-            pool.submit(lambda: kernel.warmup(*arguments, grid=(1,), **options).run)
+            compilations.append(pool.submit(_compile, kernel, arguments, options))
 
     token = _divert.set(divert)
     try:
         yield
         pool.shutdown()
+        for compilation in compilations:
+            with suppress(Exception):
+                _ = compilation.result().run  # asking for it loads the kernel and its launcher
     finally:
         _divert.reset(token)
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _compile(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Compile a kernel, and put its launcher into Triton's cache, for which 3.6 calls the C compiler.
+
+    The launcher that this loads is dropped. In 3.6 all launchers share one module, so a thread can get another's.
+    """
+    from triton.runtime import driver  # Triton is imported only where it runs
+
+    compiled = kernel.warmup(*arguments, grid=(1,), **options)
+    driver.active.launcher_cls(compiled.src, compiled.metadata)
+    return compiled
 
 
 def _kind(argument: Any) -> Any:
