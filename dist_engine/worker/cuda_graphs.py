@@ -6,8 +6,10 @@
 | Any other small step | Piecewise graphs of everything but attention, whose shapes differ from step to step |
 """
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -38,6 +40,18 @@ _LARGEST_SAMPLED = 32
 _TYPICAL_ERROR, _WORST_ERROR = 0.1, 0.5
 
 
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The collector could destroy a closed engine's graphs, which CUDA forbids on a thread that is capturing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class GraphPool:
     """Its graphs share their memory, so only one may run at a time, and its outputs last until the next."""
 
@@ -54,7 +68,7 @@ class GraphPool:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         torch.cuda.synchronize()
         # torch.cuda.graph would also empty the allocator's cache, for every graph.
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_garbage_collection():
             torch.cuda.current_blas_handle()  # allocates this stream's cuBLAS workspace outside the pool
             self.cut()
             try:
