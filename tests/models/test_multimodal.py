@@ -9,4 +9,4 @@ def test_text_is_served_and_an_image_is_refused_with_the_reason(tiny):
         status, body = server.call("/v1/chat/completions", {"messages": [{"role": "user", "content": [image]}]})
         assert server.chat("Hi", max_tokens=2).usage.completion_tokens == 2
         assert "Qwen3VLForConditionalGeneration serves text only" in server.log
-    assert status == 400 and "vision" in body["error"]["message"]
+    assert status == 400 and "does not support images" in body["error"]["message"]
