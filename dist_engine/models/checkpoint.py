@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from torch import Tensor
 from dist_engine.config.files import WeightFiles
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
+from dist_engine.kernels.fp8 import BLOCK
 from dist_engine.layers.embedding import EMBEDDING, HEAD
 from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.source import Slice, Stored
 from dist_engine.layers.weights import Target, Weights
 from dist_engine.models.base import Model
+from dist_engine.models.prefetch import Prefetcher, PrefetchShare
 from dist_engine.models.storage import WeightFile
 
 _RENAMES = (
@@ -149,21 +152,32 @@ class Checkpoint:
                 "Check that both come from the same model, and that no file is missing.",
             )
 
-    def load(self, weights: Weights, report: Callable[[float], None]) -> None:
-        """Nothing is read unless all of it is there. `report` is told the share that is done."""
+    def load(self, weights: Weights, report: Callable[[float], None], share: PrefetchShare) -> None:
+        """Fill the weights, if all of them are there. `report` is told the fraction that is done."""
         self.verify(weights)
         pieces = [(self._by_name[piece.part.name], piece) for target in weights.targets for piece in _pieces(target)]
         pieces.sort(key=lambda piece: (piece[0].file, piece[0].key))
-        total, done, mapped = sum(math.prod(piece.data.shape) for _, piece in pieces), 0, 0
-        for stored, (part, method, data) in pieces:
-            if mapped >= _MAPPED_ELEMENTS // 2:
-                self._open.clear()
-                report(done / total)
-                mapped = 0
-            method.load(data, self, stored, part)
-            mapped, done = mapped + len(part.ranges[0]) * math.prod(part.shape[1:]), done + math.prod(data.shape)
+        total = sum(math.prod(piece.data.shape) for _, piece in pieces)
+        done = 0
+        mapped = 0
+        with closing(Prefetcher(self._files_of_stage(weights), share)) as prefetcher:
+            for stored, (part, method, data) in pieces:
+                if mapped >= _MAPPED_ELEMENTS // 2:
+                    self._open.clear()
+                    mapped = 0
+                prefetcher.reached(stored.file)
+                report(done / total)  # at every piece, so that a slow disk is not taken for a stalled rank
+                method.load(data, self, stored, part)
+                mapped += len(part.ranges[0]) * math.prod(part.shape[1:])
+                done += math.prod(data.shape)
         self._open.clear()
         report(1.0)
+
+    def _files_of_stage(self, weights: Weights) -> list[Path]:
+        """Return the files that any rank of this pipeline stage reads, in the order of loading."""
+        own = {target.part.name for target in weights.targets}
+        names = [name for name in self._by_name if name in own or not name.startswith(weights.skipped_prefixes)]
+        return sorted({self._by_name[name].file for name in names})
 
 
 def _split(name: str, stored: Stored, stacked: str, **heights: int) -> Iterator[tuple[str, Stored]]:
@@ -176,7 +190,8 @@ def _split(name: str, stored: Stored, stacked: str, **heights: int) -> Iterator[
 def _pieces(target: Target) -> Iterator[Target]:
     """A slice in runs of rows, so that a huge embedding is never mapped or converted whole."""
     part, method, data = target
-    rows, step = part.ranges[0], max(_MAPPED_ELEMENTS // math.prod(part.shape[1:]), 1)
+    rows = part.ranges[0]
+    step = max(_MAPPED_ELEMENTS // math.prod(part.shape[1:]) // BLOCK, 1) * BLOCK  # whole blocks of FP8 scales
     for start in range(0, len(rows) if math.prod(data.shape) else 0, step):
         piece = slice(start, start + step)
         yield target if len(rows) <= step else Target(replace(part, rows=rows[piece]), method, data[piece])

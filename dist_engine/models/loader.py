@@ -12,6 +12,7 @@ from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.checksum import checksum
+from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 
@@ -26,11 +27,11 @@ def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device
     return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage]))
 
 
-def load_weights(model: Model, report: Callable[[float], None]) -> None:
-    """`report` is told the share that is done."""
+def load_weights(model: Model, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
+    """`report` is told the fraction that is done."""
     weights = model.context.weights
     if isinstance(weights.source, Checkpoint):
-        weights.source.load(weights, report)
+        weights.source.load(weights, report, share)
         weights.checksum = checksum([*weights.tensors, weights.source.all_cache_scales()])
     else:
         weights.fill_randomly()

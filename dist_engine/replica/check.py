@@ -15,6 +15,7 @@ from dist_engine.attention.cache import CacheMemory
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.shortened import REQUESTS, on_one_rank, shortened
 from dist_engine.errors import Refusal, quote
+from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.models.seeded import fill_seeded
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.groups import Groups
@@ -105,10 +106,10 @@ def _slabs(short: EngineConfig) -> int:
     return (REQUESTS + 1) * CacheLayout.of(short).slabs_for(short.max_model_len, short.max_num_batched_tokens)
 
 
-def _load_seeded(worker: Worker, report: Callable[[float], None]) -> None:
+def _load_seeded(worker: Worker, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
     weights = worker.runner.model.context.weights
     targets = list(weights.targets)
-    worker.load(report)
+    worker.load(report, share)
     fill_seeded(targets, weights.device)
 
 

@@ -26,6 +26,7 @@ from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
+from dist_engine.models.prefetch import PrefetchShare
 from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
@@ -40,13 +41,16 @@ from dist_engine.replica.store import LinkStore
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.worker.device import Device
-from dist_engine.worker.memory import longest_request, weights_too_large
+from dist_engine.worker.memory import free_host_memory, longest_request, weights_too_large
 from dist_engine.worker.worker import Worker, prove_kernels
 
 _REPORT_SECONDS = 0.1
 # A step takes no further prompts once it would last this long, if it has the tokens to keep the GPU busy.
 _STEP_SECONDS = 0.04
 _EFFICIENT_TOKENS = 2048
+
+
+Load = Callable[[Worker, Callable[[float], None], PrefetchShare], None]
 
 
 class Proven(NamedTuple):
@@ -96,7 +100,7 @@ def serve(
     link: Link,
     config: EngineConfig,
     proven: Proven,
-    load: Callable[[Worker, Callable[[float], None]], None] = Worker.load,
+    load: Load = Worker.load,
 ) -> None:
     rank = ParallelRank.of(config, link.rank)
     address = link.address
@@ -133,9 +137,7 @@ def serve(
         follow(link, worker, samples=rank.in_last_stage)
 
 
-def _load_worker(
-    link: Link, config: EngineConfig, proven: Proven, load: Callable[[Worker, Callable[[float], None]], None]
-) -> Worker:
+def _load_worker(link: Link, config: EngineConfig, proven: Proven, load: Load) -> Worker:
     rank = ParallelRank.of(config, link.rank)
     checkpoints = [config.files]
     if has_drafter(config, rank) and config.speculation and config.speculation.files:
@@ -150,9 +152,17 @@ def _load_worker(
         report = phase(link, "loading weights")
         worker = Worker(config, rank, proven.groups, proven.device, proven.attention.backend)
         # No collective may wait for another host's download. This also makes the ranks' watches on the files overlap.
-        link.gather(True, bool)
-        load(worker, report)
+        share = _share_files(link, rank)
+        load(worker, report, share)
     return worker
+
+
+def _share_files(link: Link, rank: ParallelRank) -> PrefetchShare:
+    """Wait for all ranks, and return this one's place among those of its host and pipeline stage."""
+    own_place = f"{link.address.ip} {rank.stage}"
+    places = link.gather((link.rank, own_place), tuple[int, str])
+    neighbours = [other for other, place in places if place == own_place]
+    return PrefetchShare(neighbours.index(link.rank), len(neighbours), window=free_host_memory() // 4)
 
 
 def _weights_checksum(worker: Worker) -> str | None:

@@ -16,6 +16,7 @@ from dist_engine.kernels.gemm_choice import GemmShape, SameShape, noting_gemms
 from dist_engine.layers.quantization import Quantization
 from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter, use_cheap_head
 from dist_engine.models.loader import build_model, load_weights
+from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, split_evenly
@@ -68,7 +69,7 @@ class Worker:
         self._gemms: dict[GemmShape, SameShape] = {}
         self.tokens_per_second: float | None = None  # in the largest step, on a GPU, where steps are sized by time
 
-    def load(self, report: Callable[[float], None]) -> None:
+    def load(self, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
         """Fill the weights. On a GPU the kernels compile meanwhile, and all ranks must get here together."""
         with ExitStack() as meanwhile:
             if self._device.is_gpu:
@@ -76,7 +77,7 @@ class Worker:
                 if self._uses_graphs:
                     self._gemms = meanwhile.enter_context(noting_gemms())
                 self.name_kernels()
-            load_weights(self.runner.model, report)
+            load_weights(self.runner.model, report, share)
             if self._drafter:
                 load_drafter(self._drafter, report)
 

@@ -51,9 +51,9 @@ def test_a_restart_refuses_one_changed_bit_of_the_model_or_its_drafter_and_takes
 def test_a_file_that_is_replaced_during_the_first_load_is_refused(folders, monkeypatch, changed):
     load = Checkpoint.load
 
-    def load_during_a_save(checkpoint, weights, report):
+    def load_during_a_save(*arguments):
         os.replace(shutil.copy(folders / changed, folders / "new"), folders / changed)
-        load(checkpoint, weights, report)
+        load(*arguments)
 
     monkeypatch.setattr(Checkpoint, "load", load_during_a_save)
     with pytest.raises(Refusal, match=f"{changed} changed while the model was loading"):
