@@ -14,7 +14,7 @@ from dist_engine.parallel.layout import ceil_div
 
 
 class StateMetadata(Protocol):
-    def attend(self, x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
+    def attend(self, x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
         """As the kernel `gated_delta_net`."""
 
 
@@ -49,8 +49,8 @@ class LocalStates:
         chunks = np.column_stack([firsts[owners] + nth * CHUNK, lengths, sources])
         return cls(StateBatch(*buffers.upload(name, decodes, prefills, chunks, verifications, np.array([verified]))))
 
-    def attend(self, x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
-        return kernels.gated_delta_net(x, weights, cache, self.batch)
+    def attend(self, x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
+        return kernels.gated_delta_net(x, ba, weights, cache, self.batch)
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,8 @@ class RecurrentStates:
     ) -> "RecurrentStates":
         return cls(LocalStates.of(counts, states, buffers, np.ones(len(counts), dtype=bool)).batch)
 
-    def attend(self, x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
-        return kernels.recurrent_delta_net(x, weights, cache, self.batch)
+    def attend(self, x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Tensor:
+        return kernels.recurrent_delta_net(x, ba, weights, cache, self.batch)
 
 
 class DraftRollback:

@@ -23,8 +23,9 @@ from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.triton import experts, weight_only
+from dist_engine.kernels.triton import experts_weight_only, weight_only
 from dist_engine.kernels.triton.gemm import cublas_linear
+from dist_engine.kernels.triton.routing import Routing, route
 from dist_engine.kernels.triton.weight_only_proof import random_matrix
 from dist_engine.kernels.triton.weight_only_tiles import Problem, Tiling, dense_tiling, expert_tiling, fitted
 
@@ -137,15 +138,12 @@ def expert_layer(make: Callable[[int, int], Any], given: argparse.Namespace) -> 
             print(f"; {way} {time:.1f}", end="")
         print()
         if given.sweep:
-            lists = [
-                experts.route(*each, 0, EXPERTS) if len(x) > 1 else experts.Routing(*each, 0, None, None)
-                for each in routed
-            ]
+            lists = [route(*each, 0, EXPERTS) if len(x) > 1 else Routing(*each, 0, None, None) for each in routed]
             inner = torch.randn(len(x) * ACTIVE, WIDTH, device=DEVICE, dtype=DTYPE)
             for inputs, matrix, activation in ((x, matrices[0], "silu"), (inner, matrices[1], None)):
-                call = partial(experts.weight_only_gemm, inputs, matrix, None, activation)
+                call = partial(experts_weight_only.gemm, inputs, matrix, None, activation)
                 problem = weight_only.problem_of(matrix, activation, inputs)
-                chosen = expert_tiling(problem, len(x), ACTIVE, EXPERTS)
+                chosen = expert_tiling(problem, len(x), ACTIVE, EXPERTS, EXPERTS)
                 sweep(lambda tiling, routing, call=call: call(routing, tiling), problem, chosen, lists, dense=False)
 
     for tokens in given.tokens:

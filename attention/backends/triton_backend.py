@@ -7,7 +7,6 @@ from functools import cache
 
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from dist_engine.attention.contract import (
@@ -25,14 +24,12 @@ from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton import attention_invariant
 from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend, fit_tiling
 from dist_engine.kernels.triton.attention_invariant import RANGE
-from dist_engine.kernels.triton.launch import multiprocessors
+from dist_engine.kernels.triton.launch import GLUON_RELEASES, multiprocessors, triton_release
 from dist_engine.parallel.layout import ceil_div
 
 _SHORTEST_SPLIT = 64
 # For the parts of batch-invariant decodes. A request whose ranges do not fit is not split.
 _PARTS_BYTES = 64 << 20
-# The language still changes between Triton's releases.
-_GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 _GLUON_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
 
 
@@ -97,10 +94,10 @@ class TritonBackend(AttentionBackend):
 
 
 def _gluon_needs(device: torch.device) -> dict[str, bool]:
-    release = ".".join(triton.__version__.split(".")[:2])
+    release = triton_release()
     return {
         "a Hopper GPU": gpu_of(device).capability[0] == 9,
-        f"Triton {_GLUON_RELEASES[0]} to {_GLUON_RELEASES[-1]}, not {release}": release in _GLUON_RELEASES,
+        f"Triton {GLUON_RELEASES[0]} to {GLUON_RELEASES[-1]}, not {release}": release in GLUON_RELEASES,
     }
 
 

@@ -43,16 +43,18 @@ def _difference(use: StateUse, device: torch.device) -> str | None:
     def run(steps: list[tuple[int, int, int]]) -> Tensor:
         table, cache = np.array(steps), new_cache()
         each = (RecurrentStates.of(step[:1], step[None, 1:], Buffers(device)) for step in table)
-        pieces = zip(each, x.split(table[:, 0].tolist()), strict=True)
-        return torch.cat([states.attend(piece, weights, cache) for states, piece in pieces]).float()
+        counts = table[:, 0].tolist()
+        pieces = zip(each, x.split(counts), ba.split(counts), strict=True)
+        return torch.cat([states.attend(qkvz, rates, weights, cache) for states, qkvz, rates in pieces]).float()
 
     # One key head, with its value heads.
     channels = 2 * spec.key_dim + group * spec.value_dim
     conv = (randn(channels, 1, spec.conv_taps) / 2).to(use.dtype)
-    x = randn(_TOKENS, channels + group * (spec.value_dim + 8)).to(use.dtype)
+    projected = randn(_TOKENS, channels + group * (spec.value_dim + 8)).to(use.dtype)
+    x, ba = projected.tensor_split([channels + group * spec.value_dim], dim=1)
     weights = DeltaNetWeights(conv, randn(group) - 2, randn(group), randn(spec.value_dim), 1e-6, 1, group, 0)
     whole, batch = run([(_TOKENS, 0, 0)]), LocalStates.of(np.array([_TOKENS]), np.zeros((1, 2), int), Buffers(device))
-    wanted = gated_delta_net(x, weights, new_cache(), batch.batch).float()
+    wanted = gated_delta_net(x, ba, weights, new_cache(), batch.batch).float()
     if not (error := float((whole - wanted).norm() / wanted.norm())) <= TOLERANCES[use.dtype]:
         return f"The output's relative error is {error:.3g}, where {TOLERANCES[use.dtype]:g} is allowed."
     if differing := int((run(_STEPS) != whole).sum()):

@@ -81,8 +81,12 @@ class LayerStates:
         return cls(caches, (offsets // OFFSET_UNIT).to(caches[0].conv.device))
 
 
-def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
-    """`x` is [tokens, queries | keys | values | output gates | betas | decays | padding]. Gives [tokens, values]."""
+def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+    """Return [tokens, values].
+
+    `x` is [tokens, queries | keys | values | output gates], and `ba` is [tokens, betas | decays | padding].
+    """
+    x = torch.cat([x, ba], dim=1)
     (heads, dim), recent = cache.recurrent.shape[1:3], weights.conv.shape[2] - 1
     out = x.new_empty(len(x), heads * dim)
     requests = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
@@ -103,11 +107,14 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batc
     return out
 
 
-def recurrent_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+def recurrent_delta_net(
+    x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch
+) -> Tensor:
     """As `gated_delta_net`, but a token has the same bits however its request is cut into steps.
 
     Every request is listed as a verification. One with more tokens than can be taken back writes its state.
     """
+    x = torch.cat([x, ba], dim=1)
     (heads, dim), drafts = cache.recurrent.shape[1:3], cache.conv.shape[2] - (weights.conv.shape[2] - 1)
     out = x.new_empty(len(x), heads * dim)
     for first, count, source, target in batch.verifications[: int(batch.num_verifications)].tolist():

@@ -1,37 +1,55 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.config.model import MoESpec
-from dist_engine.kernels.fp8 import Matrix
-from dist_engine.kernels.gemm import linear
+from dist_engine.kernels import gemm
+from dist_engine.kernels.fp8 import Fp8Activations, Matrix
 
-# Of `gate_up` [held, 2 * width], and of `down` [held, hidden].
+# Of `gate_up` [local experts, 2 * width], and of `down` [local experts, hidden].
 ExpertBiases = tuple[Tensor | None, Tensor | None]
 NO_BIASES: ExpertBiases = (None, None)
 
 
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """Return float32 logits [tokens, experts]. A kernel may return their terms instead, [K splits, tokens, experts]."""
+    return F.linear(x.float(), weight.float())
+
+
 def select_experts(
-    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
+    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None, shared: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """From router logits [tokens, experts], the int32 ids and float32 weights [tokens, active] of the chosen."""
-    scores = logits.float().sigmoid() if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
-    return top_experts(scores, bias, spec, expert_scales)
+    """Return the int32 ids and float32 weights [tokens, top k] of the experts that a router's logits choose.
+
+    With `shared`, every token also takes the expert after the last. Its weight is 1, or if the logits have a column
+    for it, the sigmoid of that.
+    """
+    logits = logits.float() if logits.ndim == 2 else logits.sum(dim=0)
+    routed, shared_gate = logits.tensor_split([spec.count], dim=1)
+    scores = routed.sigmoid() if spec.scoring == "sigmoid" else routed.softmax(dim=-1)
+    ids, weights = top_experts(scores, bias, spec, expert_scales)
+    if not shared:
+        return ids, weights
+    shared_weight = shared_gate.sigmoid() if shared_gate.shape[1] else weights.new_ones(len(weights), 1)
+    return F.pad(ids, (0, 1), value=spec.count), torch.cat([weights, shared_weight], dim=1)
 
 
 def top_experts(
     scores: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    merits = scores if bias is None else scores + bias
+    biased_scores = scores if bias is None else scores + bias
     if spec.active_groups < spec.groups:
-        grouped = merits.unflatten(1, (spec.groups, -1))
-        ratings = grouped.topk(2 if spec.scoring == "sigmoid" else 1).values.sum(dim=-1)
-        shut = torch.ones_like(ratings, dtype=torch.bool).scatter_(1, ratings.topk(spec.active_groups).indices, False)
-        merits = grouped.masked_fill(shut.unsqueeze(-1), -torch.inf).flatten(1)
-    ids = merits.topk(spec.active).indices
+        grouped = biased_scores.unflatten(1, (spec.groups, -1))
+        group_scores = grouped.topk(2 if spec.scoring == "sigmoid" else 1).values.sum(dim=-1)
+        best_groups = group_scores.topk(spec.active_groups).indices
+        is_excluded = torch.ones_like(group_scores, dtype=torch.bool).scatter_(1, best_groups, False)
+        biased_scores = grouped.masked_fill(is_excluded.unsqueeze(-1), -torch.inf).flatten(1)
+    ids = biased_scores.topk(spec.active).indices
     weights = scores.gather(1, ids)
     if spec.normalize:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
@@ -40,24 +58,7 @@ def top_experts(
     return ids.int(), weights * spec.scale
 
 
-def fused_experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    gate_up: Matrix,
-    down: Matrix,
-    first: int,
-    activation: str,
-    biases: ExpertBiases = NO_BIASES,
-) -> Tensor:
-    """The weighted sum of the chosen experts' outputs, over the experts held here, which are those from `first` on.
-
-    `gate_up` is [held, 2 * width, hidden] and `down` is [held, hidden, width].
-    """
-    return each_expert(linear, x, ids, weights, gate_up, down, first, activation, biases)
-
-
-def each_expert(
+def experts_by(
     linear: Callable[..., Tensor],
     x: Tensor,
     ids: Tensor,
@@ -67,12 +68,23 @@ def each_expert(
     first: int,
     activation: str,
     biases: ExpertBiases = NO_BIASES,
+    num_experts: int | None = None,
+    rounded: Fp8Activations | None = None,
 ) -> Tensor:
+    """Return each token's weighted sum of its chosen experts, over the local ones, which are those from `first` on.
+
+    `gate_up` is [local experts, 2 * width, hidden] and `down` is [local experts, hidden, width]. For a kernel,
+    `num_experts` counts those on all ranks, and `rounded` is `x` in FP8 if that is at hand.
+    """
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert in ids.unique().tolist():
-        if 0 <= (held := expert - first) < len(gate_up):
+        local = expert - first
+        if 0 <= local < len(gate_up):
             tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            gate_up_bias, down_bias = (None if bias is None else bias[held] for bias in biases)
-            y = linear(linear(x[tokens], gate_up[held], gate_up_bias, activation), down[held], down_bias)
-            out.index_add_(0, tokens, y * weights[tokens, choices, None])
+            gate_up_bias, down_bias = (None if bias is None else bias[local] for bias in biases)
+            inner = linear(x[tokens], gate_up[local], gate_up_bias, activation)
+            out.index_add_(0, tokens, linear(inner, down[local], down_bias) * weights[tokens, choices, None])
     return out.to(x.dtype)
+
+
+fused_experts = partial(experts_by, gemm.linear)

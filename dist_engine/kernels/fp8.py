@@ -1,37 +1,53 @@
 """Matrices in 8-bit floats, with their scales."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.packed import PackedTensor
+from dist_engine.kernels.packed import Allocate, PackedTensor
 
 FP8 = torch.float8_e4m3fn
 LARGEST = 448.0
 SMALLEST_SCALE = 1e-12
+# The rows and columns of a block in published checkpoints, and the columns of an input that share a scale.
+BLOCK = 128
+# cuBLAS needs each run of block scales to be a multiple of so many.
+SCALE_ALIGNMENT = 4
 # Up to here the inputs are not rounded to FP8, so that verifying a few drafts is as precise as decoding one token.
 WEIGHT_ONLY_TOKENS = 8
 
 
+def count_scale_columns(columns: int, group: int) -> int:
+    """Return the scales that are stored for a block of rows, padding included."""
+    return -(-columns // (group * SCALE_ALIGNMENT)) * SCALE_ALIGNMENT if group else 1
+
+
 @dataclass(frozen=True)
 class Fp8Tensor:
-    """Each row has its own scale for each `group` columns, so rows can be cut and stacked anywhere.
+    """Weights with one scale for each block of `block_rows` rows and `group` columns, or one for each row.
 
-    A checkpoint's one scale for a tensor, or for a block of rows, is repeated to that form.
+    A checkpoint's one scale for a whole tensor is repeated for its rows, so that tensors can be stacked.
     """
 
     values: Tensor  # FP8 [..., rows, columns]
-    scales: Tensor  # float32 [groups, ..., rows]
-    group: int
+    scales: Tensor  # float32 [..., blocks of rows, groups], padded to `count_scale_columns`
+    block_rows: int = 1  # a divisor of BLOCK, so that rows can be cut at its multiples
+    group: int = 0  # 0 is the whole row
+
+    @classmethod
+    def empty(cls, rows: int, columns: int, block_rows: int, group: int, allocate: Allocate) -> "Fp8Tensor":
+        scales = allocate((-(-rows // block_rows), count_scale_columns(columns, group)), torch.float32)
+        return cls(allocate((rows, columns), FP8), scales, block_rows, group)
 
     @classmethod
     def of(cls, x: Tensor) -> "Fp8Tensor":
-        """With one scale for each row."""
+        """Round to FP8, with one scale for each row."""
         wide = x.float()
-        scales = (wide.abs().amax(dim=-1) / LARGEST).clamp_(min=SMALLEST_SCALE)
-        return cls(saturated(wide / scales.unsqueeze(-1), FP8), scales.unsqueeze(0), x.shape[-1])
+        scales = (wide.abs().amax(dim=-1, keepdim=True) / LARGEST).clamp_(min=SMALLEST_SCALE)
+        return cls(saturated(wide / scales, FP8), scales)
 
     @property
     def shape(self) -> torch.Size:
@@ -49,21 +65,51 @@ class Fp8Tensor:
         return len(self.values)
 
     def __getitem__(self, index: int | slice) -> "Fp8Tensor":
-        return Fp8Tensor(self.values[index], self.scales[:, index], self.group)
+        """Return an expert's matrix, or some rows, which must start with a block."""
+        values = self.values[index]
+        if self.values.ndim == 3 or not isinstance(index, slice):
+            return replace(self, values=values, scales=self.scales[index])
+        start, stop, _ = index.indices(len(self))
+        assert start % self.block_rows == 0 or start == stop
+        return replace(self, values=values, scales=self.scales[start // self.block_rows : -(-stop // self.block_rows)])
 
-    def view(self, *shape: int) -> "Fp8Tensor":
-        return Fp8Tensor(self.values.view(shape), self.scales.view(len(self.scales), *shape[:-1]), self.group)
+    def view(self, experts: int, rows: int, columns: int) -> "Fp8Tensor":
+        """Split a stack of matrices, each of which starts with a block of rows."""
+        scales = self.scales.view(experts, -(-rows // self.block_rows), self.scales.shape[-1])
+        return replace(self, values=self.values.view(experts, rows, columns), scales=scales)
+
+
+class Fp8Activations(NamedTuple):
+    """A GEMM's inputs, with one scale for each `group` columns of a token."""
+
+    values: Tensor  # FP8 [tokens, columns]
+    scales: Tensor  # float32 [tokens, groups], with either dimension contiguous
+    group: int
+
+    @classmethod
+    def empty(cls, tokens: int, width: int, group: int, device: torch.device) -> "Fp8Activations":
+        values = torch.empty(tokens, width, dtype=FP8, device=device)
+        scales = torch.empty(tokens, -(-width // group), dtype=torch.float32, device=device)
+        return cls(values, scales, group)
+
+    @classmethod
+    def empty_for_cublas(cls, tokens: int, width: int, device: torch.device) -> "Fp8Activations":
+        """With column-major scales, and rows of padding that keep each of their columns aligned."""
+        rows = -(-tokens // SCALE_ALIGNMENT) * SCALE_ALIGNMENT
+        values = torch.empty(rows, width, dtype=FP8, device=device)
+        scales = torch.empty(width // BLOCK, rows, dtype=torch.float32, device=device)
+        return cls(values, scales.T, BLOCK)
 
 
 Matrix = Tensor | Fp8Tensor | PackedTensor
 
 
-def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int]:
-    """Values, scales and group as the kernels take them. The group is 0 unless a row has several scales."""
+def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int, int]:
+    """Return the values, the scales, and the rows and columns of a block, as the kernels take them."""
     if isinstance(matrix, Tensor):
-        return matrix, None, 0
+        return matrix, None, 1, 0
     assert isinstance(matrix, Fp8Tensor)
-    return matrix.values, matrix.scales, matrix.group if len(matrix.scales) > 1 else 0
+    return matrix.values, matrix.scales, matrix.block_rows, matrix.group
 
 
 def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
@@ -71,10 +117,14 @@ def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
         return matrix
     if isinstance(matrix, PackedTensor):
         return matrix.dequantized(dtype)
-    wide, scales = matrix.values.float(), matrix.scales.movedim(0, -1)
-    whole = wide.shape[-1] // matrix.group
-    wide[..., : whole * matrix.group].unflatten(-1, (whole, matrix.group)).mul_(scales[..., :whole, None])
-    wide[..., whole * matrix.group :].mul_(scales[..., -1:])
+    rows, columns = matrix.shape[-2:]
+    wide = matrix.values.float()
+    scales = matrix.scales.repeat_interleave(matrix.block_rows, dim=-2)[..., :rows, :]
+    group = matrix.group or columns
+    whole_groups, rest = divmod(columns, group)
+    wide[..., : columns - rest].unflatten(-1, (whole_groups, group)).mul_(scales[..., :whole_groups, None])
+    if rest:
+        wide[..., columns - rest :].mul_(scales[..., whole_groups, None])
     return wide.to(dtype)
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.kernels.activation import gated_activation
-from dist_engine.kernels.fp8 import Matrix, dequantized
+from dist_engine.kernels.fp8 import BLOCK, Matrix, dequantized
 from dist_engine.kernels.norm import AddNorm, add_rms_norm
 
 # Weights, which then stay in the processor's cache.
@@ -22,7 +22,9 @@ def _is_slow_on_cpu(dtype: torch.dtype) -> bool:
 
 
 def _float32_gemm(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-    wide, out, step = x.float().T, x.new_empty(len(x), len(weight)), _WIDENED_AT_ONCE // max(x.shape[1], 1) + 1
+    wide = x.float().T
+    out = x.new_empty(len(x), len(weight))
+    step = (_WIDENED_AT_ONCE // max(x.shape[1], 1) // BLOCK + 1) * BLOCK
     for start in range(0, len(weight), step):
         rows = slice(start, start + step)
         out[:, rows] = (dequantized(weight[rows], torch.float32).float() @ wide).T
@@ -46,6 +48,24 @@ def norm_linear(
 ) -> tuple[Tensor, Tensor]:
     x, residual = add_rms_norm(norm)
     return linear(x, weight, bias, activation), residual
+
+
+def add_norm(norm: AddNorm, weight: Matrix) -> tuple[AddNorm, Tensor]:
+    """Compute a norm for several layers, of which `weight` is one. A kernel may also round the result for that."""
+    normalized, residual = add_rms_norm(norm)
+    return norm.computed(residual, normalized), residual
+
+
+def per_head_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """Fill `out` [tokens, heads, out] with `x` [tokens, heads, in] times `weight` [heads, in, out].
+
+    If `x` has more columns, those are copied to further columns of `out`.
+    """
+    _, k, n = weight.shape
+    torch.bmm(x[..., :k].transpose(0, 1), weight, out=out[..., :n].transpose(0, 1))
+    if x.shape[2] > k:
+        out[..., n:] = x[..., k:]
+    return out
 
 
 def mlp(

@@ -135,8 +135,9 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 
 def select_experts(
-    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None
+    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None, shared: bool = False
 ) -> tuple[Tensor, Tensor]:
+    assert not shared, "a shared expert runs on its own here"
     scores = fixed_order.sigmoid(logits.float()) if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
     return experts.top_experts(scores, bias, spec, expert_scales)
 

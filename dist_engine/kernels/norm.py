@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dist_engine.kernels.fp8 import Fp8Activations
+
 
 class AddNorm(NamedTuple):
     """The operands of RMSNorm(residual + scale * update). A kernel that takes them also returns that sum."""
@@ -14,7 +16,13 @@ class AddNorm(NamedTuple):
     weight: Tensor
     eps: float
     scale: float = 1.0
-    normalized: Tensor | None = None  # the result, if an all-reduce has computed it. A kernel is free to use it.
+    # The result, if an all-reduce or an earlier kernel has computed it, and the same in FP8. A kernel may use either.
+    normalized: Tensor | None = None
+    rounded: Fp8Activations | None = None
+
+    def computed(self, residual: Tensor, normalized: Tensor, rounded: Fp8Activations | None = None) -> "AddNorm":
+        """Return the operands for later kernels, once the sum and its norm are known."""
+        return AddNorm(residual, None, self.weight, self.eps, normalized=normalized, rounded=rounded)
 
     @property
     def is_cuda(self) -> bool:
@@ -29,7 +37,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
     """The normalised sum, and the sum."""
-    residual, update, weight, eps, scale, normalized = norm
+    residual, update, weight, eps, scale, normalized, _ = norm
     if update is None:
         return rms_norm(residual, weight, eps) if normalized is None else normalized, residual
     total = torch.add(residual, update.float(), alpha=scale)  # the norm sees the sum before it is rounded

@@ -4,10 +4,14 @@ Attention's kernels are not here: they are backends, which the checker proves.
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+
+from torch import Tensor
 
 from dist_engine.kernels import (
     activation,
@@ -23,6 +27,8 @@ from dist_engine.kernels import (
     sinks,
     zeroing,
 )
+from dist_engine.kernels.fp8 import Fp8Tensor
+from dist_engine.kernels.packed import PackedTensor
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,6 +42,7 @@ class Kernel(Generic[P, R]):
     # As module:function, since Triton is imported only where it runs.
     triton: str
     cpu: str | None = None
+    is_proven: bool = False  # whether start-up repeats its calls against the reference
 
     @cached_property
     def on_gpu(self) -> Callable[P, R]:
@@ -47,7 +54,41 @@ class Kernel(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
+        if self.is_proven and (calls := _noted.get()) is not None:
+            calls.setdefault((self.triton, *map(_variant, args)), Call(self, args))
         return (self.on_gpu if first.is_cuda else self.on_cpu)(*args, **kwargs)
+
+
+class Call(NamedTuple):
+    kernel: Kernel[Any, Any]
+    arguments: tuple[Any, ...]
+
+
+_noted: ContextVar[dict[Hashable, Call] | None] = ContextVar("noted", default=None)
+
+
+@contextmanager
+def noting_calls() -> Iterator[dict[Hashable, Call]]:
+    """Collect the calls that start-up will prove: one for each kernel and shape of weights that runs inside."""
+    calls: dict[Hashable, Call] = {}
+    token = _noted.set(calls)
+    try:
+        yield calls
+    finally:
+        _noted.reset(token)
+
+
+def _variant(argument: Any) -> Hashable:
+    """Return what can choose another kernel for an argument, apart from its count of tokens."""
+    if isinstance(argument, norm.AddNorm):
+        return argument.update is None
+    if isinstance(argument, Tensor):
+        return argument.shape[1:]
+    if isinstance(argument, Fp8Tensor):
+        return argument.shape, argument.block_rows, argument.group
+    if isinstance(argument, PackedTensor):
+        return argument.shape, argument.kind, argument.group
+    return argument if isinstance(argument, str) else None
 
 
 rms_norm = Kernel(norm.rms_norm, triton="norm:rms_norm")
@@ -59,23 +100,26 @@ sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
 
 linear = Kernel(gemm.linear, triton="gemm:linear", cpu="gemm:linear")
 norm_linear = Kernel(gemm.norm_linear, triton="gemm:norm_linear", cpu="gemm:norm_linear")
-fp8_linear = Kernel(gemm.linear, triton="fp8:linear")
-fp8_norm_linear = Kernel(gemm.norm_linear, triton="fp8:norm_linear")
-fp8_mlp = Kernel(gemm.mlp, triton="fp8:mlp")
-fp8_norm_mlp = Kernel(gemm.norm_mlp, triton="fp8:norm_mlp")
+per_head_linear = Kernel(gemm.per_head_linear, triton="per_head_gemm:per_head_linear")
+fp8_add_norm = Kernel(gemm.add_norm, triton="fp8:add_norm")
+fp8_linear = Kernel(gemm.linear, triton="fp8:linear", is_proven=True)
+fp8_norm_linear = Kernel(gemm.norm_linear, triton="fp8:norm_linear", is_proven=True)
+fp8_mlp = Kernel(gemm.mlp, triton="fp8:mlp", is_proven=True)
+fp8_norm_mlp = Kernel(gemm.norm_mlp, triton="fp8:norm_mlp", is_proven=True)
 packed_linear = Kernel(gemm.linear, triton="weight_only:linear")
 packed_norm_linear = Kernel(gemm.norm_linear, triton="weight_only:norm_linear")
 rescore_best = Kernel(rescoring.rescore_best, triton="rescoring:rescore_best")
 
-select_experts = Kernel(experts.select_experts, triton="experts:select_experts")
-fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts")
+router_logits = Kernel(experts.router_logits, triton="experts:router_logits")
+select_experts = Kernel(experts.select_experts, triton="routing:select_experts")
+fused_experts = Kernel(experts.fused_experts, triton="experts:fused_experts", cpu="gemm:fused_experts", is_proven=True)
 
 # For --deterministic. The norms, and on a GPU the kernels that have no GEMM, are batch-invariant as they are.
 invariant_linear = Kernel(invariant.linear, triton="invariant:linear")
 invariant_row_parallel_linear = Kernel(invariant.row_parallel_linear, triton="invariant:row_parallel_linear")
 invariant_per_head_linear = Kernel(invariant.per_head_linear, triton="invariant:per_head_linear")
 invariant_experts = Kernel(invariant.fused_experts, triton="invariant:fused_experts")
-invariant_select_experts = Kernel(invariant.select_experts, triton="experts:select_experts")
+invariant_select_experts = Kernel(invariant.select_experts, triton="routing:select_experts")
 invariant_gated_activation = Kernel(invariant.gated_activation, triton="activation:gated_activation")
 invariant_sigmoid_gate = Kernel(invariant.sigmoid_gate, triton="activation:sigmoid_gate")
 add_fixed_point = Kernel(invariant.add_fixed_point, triton="invariant:add_fixed_point")

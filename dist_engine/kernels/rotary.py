@@ -19,8 +19,8 @@ class Rotary:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    query: Tensor  # [dim], or [heads * dim] for a norm across the heads
-    key: Tensor
+    query: Tensor | None  # [dim], or [heads * dim] for a norm across the heads. None under MLA.
+    key: Tensor  # the same. Under MLA it is only as wide as the latent, which is all that it normalises.
     eps: float
     values: bool = False  # whether they are normalised too, with no weight
 
@@ -46,10 +46,15 @@ def rotate_and_cache(
     the norms span all heads, of which these can be some.
     """
     dtype = q.dtype
-    if norms is not None and mean_squares is not None:
+    if norms is None:
+        pass
+    elif norms.query is None:
+        latent, k_rope = k.float().tensor_split([rotary.start], dim=2)
+        k = torch.cat([rms_norm(latent, norms.key, norms.eps), k_rope], dim=2)
+    elif mean_squares is not None:
         factors = torch.rsqrt(mean_squares + norms.eps)[..., None, None]
         q, k = q * factors[:, 0] * norms.query.view(q.shape[1:]), k * factors[:, 1] * norms.key.view(k.shape[1:])
-    elif norms is not None:
+    else:
         q, k = rms_norm(q.float(), norms.query, norms.eps), rms_norm(k.float(), norms.key, norms.eps)
         if norms.values and v is not None:
             v = rms_norm(v.float(), v.new_ones(()), norms.eps)

@@ -50,6 +50,7 @@ class Attention:
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
         up_projection: UpProjection | None = None,
+        latent_norm: Norm | None = None,
     ) -> None:
         layer, weights, owner = context.model.layers[index], context.weights, context.cache_owner(index)
         self._index, self._group, mla = owner, context.cache_group(index), layer.attention.mla
@@ -58,6 +59,8 @@ class Attention:
         self._learned: Tensor | UpProjection | None = up_projection
         if qk_norms:
             self._norms = HeadNorms(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps, value_norm)
+        if latent_norm:
+            self._norms = HeadNorms(None, latent_norm.weight, latent_norm.eps)
         if layer.attention.sinks:
             part = Slice(f"{name}.sinks", (layer.attention.num_heads,), context.shapes(index).own.query)
             self._learned = weights.tensor(part, dtype=torch.float32)

@@ -10,7 +10,7 @@ from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
-from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
+from dist_engine.layers.linear import MergedLinear, RowParallelLinear, Shard
 from dist_engine.layers.residual import Normalized
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import ceil_div, scale, split_evenly
@@ -47,10 +47,7 @@ class GatedDeltaNet:
         rates: list[tuple[Projection, range]] = [("b", own), ("a", own), ("a", padding)]
         wide = [shard for part in (*convolved, ("z", own)) for shard in projections(name, spec, *part)]
         narrow = [shard for part in rates for shard in projections(name, spec, *part)]
-        # Quantized checkpoints mostly leave the narrow ones in 16 bits.
-        methods = {weights.quantization.method_for(f"{shard.name}.weight", weights.source) for shard in wide + narrow}
-        merged = [wide + narrow] if len(methods) == 1 else [wide, narrow]
-        self.in_proj = [ColumnParallelLinear(context, hidden, *shards) for shards in merged]
+        self.in_proj = MergedLinear(context, hidden, wide, narrow)  # quantized checkpoints mostly keep those in 16 bits
 
         def by_head(tensor: str) -> Tensor:
             return weights.tensor(Slice(f"{name}.{tensor}", (spec.value_heads,), own), dtype=torch.float32)
@@ -79,9 +76,5 @@ class GatedDeltaNet:
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
         assert batch.states is not None
-        if len(self.in_proj) == 1:
-            projected = self.in_proj[0](normalized)
-        else:
-            x = normalized.tensor()
-            projected = torch.cat([linear(x) for linear in self.in_proj], dim=1)
-        return self.out_proj(batch.states.attend(projected, self._weights, batch.state_caches[self._index]))
+        qkvz, ba = self.in_proj(normalized)
+        return self.out_proj(batch.states.attend(qkvz, ba, self._weights, batch.state_caches[self._index]))

@@ -1,16 +1,15 @@
 """Linear layers. Every GEMM outside the experts goes through one, and so through a quantization method."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.quantization import UNQUANTIZED
 from dist_engine.layers.quantization.base import Gemms
-from dist_engine.layers.residual import Input
+from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
 from dist_engine.layers.source import Slice
 
 
@@ -29,6 +28,10 @@ class Shard(NamedTuple):
     size: int  # of all its output features
     own: range | None = None
 
+    @property
+    def width(self) -> int:
+        return self.size if self.own is None else len(self.own)
+
 
 class ColumnParallelLinear(Linear):
     """This rank's output features of one or more layers with the same input, side by side."""
@@ -39,6 +42,31 @@ class ColumnParallelLinear(Linear):
         method = context.weights.method_for(slices)
         weight = context.weights.matrix(method, slices)
         super().__init__(context.gemms(method), weight, context.weights.tensor(*biases) if bias else None)
+
+
+class MergedLinear:
+    """Several projections of one norm. They are one GEMM unless a checkpoint stores them in different formats."""
+
+    def __init__(self, context: BuildContext, in_size: int, *projections: Sequence[Shard], bias: bool = False) -> None:
+        """The first projection should be the largest."""
+        weights = context.weights
+        shards = [shard for projection in projections for shard in projection]
+        methods = {weights.quantization.method_for(f"{shard.name}.weight", weights.source) for shard in shards}
+        groups = [shards] if len(methods) == 1 else projections
+        self._linears = [ColumnParallelLinear(context, in_size, *group, bias=bias) for group in groups]
+        self._widths = [sum(shard.width for shard in projection) for projection in projections]
+
+    def normalize(self, x: Normalized) -> Tensor | ComputedNorm:
+        """Compute a norm in the forms that these projections read, for them and for other layers."""
+        return self._linears[0].method.normalize(x, self._linears[0].weight)
+
+    def __call__(self, x: Input) -> Sequence[Tensor]:
+        first, *others = self._linears
+        if not others:
+            return first(x).split_with_sizes(self._widths, dim=1)
+        if isinstance(x, Normalized):
+            x = self.normalize(x)
+        return [first(x), *(linear(as_tensor(x)) for linear in others)]
 
 
 class ReplicatedLinear(ColumnParallelLinear):
@@ -69,28 +97,26 @@ class RowParallelLinear(Linear):
 
 
 class UnquantizedLinear(Linear):
-    """Whole on every rank, and never quantized. It can compute in another type than the model's."""
+    """Whole on every rank, and never quantized."""
 
-    def __init__(
-        self,
-        context: BuildContext,
-        name: str,
-        in_size: int,
-        out_size: int,
-        dtype: torch.dtype | None = None,
-        bias: bool = False,
-    ) -> None:
-        weight = context.weights.tensor(Slice(f"{name}.weight", (out_size, in_size)), dtype=dtype)
-        biases = context.weights.vector(f"{name}.bias", out_size, dtype) if bias else None
-        super().__init__(context.gemms(UNQUANTIZED), weight, biases)
+    def __init__(self, context: BuildContext, name: str, in_size: int, out_size: int) -> None:
+        weight = context.weights.tensor(Slice(f"{name}.weight", (out_size, in_size)))
+        super().__init__(context.gemms(UNQUANTIZED), weight)
 
 
 class PerHeadLinear:
-    """Another matrix for each head: `weight` is [heads, in, out]."""
+    """Another matrix for each head: `weight` is [heads, in, out]. Further columns of the input pass through."""
 
     def __init__(self, weight: Tensor, deterministic: bool = False) -> None:
         self.weight = weight
-        self._kernel = kernels.invariant_per_head_linear if deterministic else UNQUANTIZED.per_head_linear
+        self._deterministic = deterministic
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        return self._kernel(x, self.weight, x.new_empty(*x.shape[:2], self.weight.shape[2]) if out is None else out)
+        _, k, n = self.weight.shape
+        if out is None:
+            out = x.new_empty(*x.shape[:2], n)
+        if not self._deterministic:
+            return kernels.per_head_linear(x, self.weight, out)
+        kernels.invariant_per_head_linear(x[..., :k], self.weight, out[..., :n])
+        out[..., n:] = x[..., k:]
+        return out

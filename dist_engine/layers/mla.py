@@ -1,6 +1,5 @@
 """Multi-head latent attention (MLA)."""
 
-import torch
 from torch import Tensor
 
 from dist_engine.config.model import MLASpec
@@ -8,6 +7,7 @@ from dist_engine.layers.attention import Attention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import PerHeadLinear
+from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import scale
 
@@ -24,19 +24,15 @@ class KVUpProjection:
         )
 
     def absorb(self, q: Tensor) -> Tensor:
-        out = q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._nope)
-        self._queries(q[..., : self._nope], out[..., : self._rank])
-        out[..., self._rank :] = q[..., self._nope :]
-        return out
+        return self._queries(q, q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._nope))
 
     def values(self, latent: Tensor) -> Tensor:
         return self._values(latent)
 
     def expand(self, cached: Tensor, keys: Tensor, values: Tensor) -> None:
-        latent = cached[..., : self._rank].expand(-1, keys.shape[1], -1)
-        self._keys(latent, keys[..., : self._nope])
-        keys[..., self._nope :] = cached[..., self._rank :]
-        self._values(latent, values)
+        cached = cached.expand(-1, keys.shape[1], -1)
+        self._keys(cached, keys)
+        self._values(cached[..., : self._rank], values)
 
 
 class MLAAttention:
@@ -49,10 +45,9 @@ class MLAAttention:
         part = Slice(f"{name}.kv_b_proj.weight", (heads * both, spec.kv_lora_rank), scale(own, both))
         weight = context.weights.tensor(part).view(len(own), both, spec.kv_lora_rank)
         kv_b_proj = KVUpProjection(weight, spec, context.config.deterministic)
-        self._attention = Attention(context, name, index, up_projection=kv_b_proj)
+        latent_norm = RMSNorm(context, f"{name}.kv_a_layernorm", spec.kv_lora_rank)
+        self._attention = Attention(context, name, index, up_projection=kv_b_proj, latent_norm=latent_norm)
 
-    def __call__(
-        self, q: Tensor, latent: Tensor, k_rope: Tensor, batch: ForwardBatch, picks: Tensor | None = None
-    ) -> Tensor:
-        """`q` is [tokens, heads, nope dim + RoPE dim], and all heads share the next two, [tokens, dim]."""
-        return self._attention(q, torch.cat([latent, k_rope], dim=-1).unsqueeze(1), None, batch, picks=picks)
+    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch, picks: Tensor | None = None) -> Tensor:
+        """`q` is [tokens, heads, nope dim | RoPE dim]. `kv` is [tokens, latent before its norm | RoPE dim]."""
+        return self._attention(q, kv.unsqueeze(1), None, batch, picks=picks)

@@ -1,7 +1,7 @@
 """The one way between layers: all-reduce, residual add and RMSNorm, as one operation."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -9,6 +9,8 @@ from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.invariant import FIXED_POINT
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.parallel.groups import Group
+
+T = TypeVar("T")
 
 
 class Norm(Protocol):
@@ -46,8 +48,8 @@ class ResidualStream:
         return Normalized(self, norm)
 
     def _advance(
-        self, norm: Norm, kernel: Callable[..., tuple[Tensor, Tensor]], arguments: tuple[Any, ...], in_gemv: bool
-    ) -> Tensor:
+        self, norm: Norm, kernel: Callable[..., tuple[T, Tensor]], arguments: tuple[Any, ...], in_gemv: bool
+    ) -> T:
         operands, self._partial = AddNorm(self._residual, self._partial, norm.weight, norm.eps, self._scale), None
         out, self._residual = kernel(self._tp.all_reduce_update(operands, may_normalize=not in_gemv), *arguments)
         return out
@@ -73,11 +75,36 @@ class Normalized(NamedTuple):
     def tensor(self) -> Tensor:
         return self.stream._advance(self.norm, kernels.add_rms_norm, (), in_gemv=False)
 
+    def computed_by(self, kernel: Callable[..., tuple[AddNorm, Tensor]], *arguments: Any) -> "ComputedNorm":
+        return ComputedNorm(self.stream._advance(self.norm, kernel, arguments, in_gemv=False))
+
     def fused_into(self, kernel: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Tensor:
         """The result of a kernel that takes an `AddNorm` before these arguments."""
         # One token's GEMV normalises at no cost, where an all-reduce's programs would have to wait for each other.
         return self.stream._advance(self.norm, kernel, arguments, in_gemv=len(self.stream._residual) == 1)
 
 
+class ComputedNorm(NamedTuple):
+    """A norm that several layers read, in the model's type and perhaps in FP8 too."""
+
+    operands: AddNorm
+
+    def tensor(self) -> Tensor:
+        assert self.operands.normalized is not None
+        return self.operands.normalized
+
+    def fused_into(self, kernel: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Tensor:
+        return kernel(self.operands, *arguments)[0]
+
+
+def norm_of(x: Tensor, norm: Norm) -> Normalized:
+    """Return a norm, not computed yet, of a tensor that every rank has whole."""
+    return ResidualStream(x, Group()).normalized(norm)
+
+
 # What a linear layer takes.
-Input = Tensor | Normalized
+Input = Tensor | Normalized | ComputedNorm
+
+
+def as_tensor(x: Input) -> Tensor:
+    return x if isinstance(x, Tensor) else x.tensor()

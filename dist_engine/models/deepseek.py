@@ -11,12 +11,11 @@ from torch import Tensor
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.indexer import Indexer
-from dist_engine.layers.linear import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear, Shard
+from dist_engine.layers.linear import ColumnParallelLinear, MergedLinear, RowParallelLinear, Shard
 from dist_engine.layers.mla import MLAAttention
-from dist_engine.layers.mlp import GatedMLP
-from dist_engine.layers.moe import FusedMoE, Router
+from dist_engine.layers.moe import SharedExpertMoE
 from dist_engine.layers.norm import RMSNorm
-from dist_engine.layers.residual import Normalized
+from dist_engine.layers.residual import Normalized, as_tensor, norm_of
 from dist_engine.models.base import Activation
 from dist_engine.models.llama import Block, Llama
 from dist_engine.parallel.layout import scale
@@ -24,41 +23,31 @@ from dist_engine.parallel.layout import scale
 _PICKS = "picks"
 
 
-class DeepseekQuery:
-    """Each head's query, through a low-rank bottleneck if the model has one."""
-
-    def __init__(self, context: BuildContext, name: str, rank: int | None, heads: int, own: range, dim: int) -> None:
-        hidden, bias = context.model.hidden_size, context.model.attention_bias
-        self.bottleneck = None
-        if rank:
-            q_a_proj = ReplicatedLinear(context, f"{name}.q_a_proj", hidden, rank, bias)
-            self.bottleneck = q_a_proj, RMSNorm(context, f"{name}.q_a_layernorm", rank)
-        shard = Shard(f"{name}.q_b_proj" if rank else f"{name}.q_proj", heads * dim, scale(own, dim))
-        self.q_proj, self._shape = ColumnParallelLinear(context, rank or hidden, shard), (len(own), dim)
-
-    def compress(self, x: Tensor) -> Tensor:
-        if not self.bottleneck:
-            return x
-        q_a_proj, q_a_layernorm = self.bottleneck
-        return q_a_layernorm(q_a_proj(x))
-
-    def __call__(self, compressed: Tensor) -> Tensor:
-        return self.q_proj(compressed).view(len(compressed), *self._shape)
-
-
 class DeepseekAttention:
-    """Keys and values are compressed into one latent for all heads. Only that and one RoPE key are cached."""
+    """Keys and values are compressed into one latent for all heads. Only that and one RoPE key are cached.
+
+    Most models compress the queries too, to `q_lora_rank` columns.
+    """
 
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        model, layer, own = context.model, context.model.layers[index], context.shapes(index).own.query
-        heads, mla, bias = layer.attention.num_heads, layer.attention.mla, model.attention_bias
+        layer, own = context.model.layers[index], context.shapes(index).own.query
+        hidden, bias = context.model.hidden_size, context.model.attention_bias
+        heads, mla = layer.attention.num_heads, layer.attention.mla
         assert mla is not None
-        self._sizes = [mla.kv_lora_rank, layer.rope.dim]
-        self.query = DeepseekQuery(context, name, mla.q_lora_rank, heads, own, mla.nope_dim + layer.rope.dim)
-        self.kv_a_proj = ReplicatedLinear(
-            context, f"{name}.kv_a_proj_with_mqa", model.hidden_size, sum(self._sizes), bias
-        )
-        self.kv_a_layernorm = RMSNorm(context, f"{name}.kv_a_layernorm", mla.kv_lora_rank)
+        query_dim = mla.nope_dim + layer.rope.dim
+        self._query_shape = (len(own), query_dim)
+        kv_a_proj = Shard(f"{name}.kv_a_proj_with_mqa", mla.kv_lora_rank + layer.rope.dim)
+        self.compresses_queries = bool(mla.q_lora_rank)
+        if mla.q_lora_rank:
+            q_a_proj = Shard(f"{name}.q_a_proj", mla.q_lora_rank)
+            self.qkv_a_proj = MergedLinear(context, hidden, [q_a_proj], [kv_a_proj], bias=bias)
+            self.q_a_layernorm = RMSNorm(context, f"{name}.q_a_layernorm", mla.q_lora_rank)
+            q_b_proj = Shard(f"{name}.q_b_proj", heads * query_dim, scale(own, query_dim))
+            self.q_proj = ColumnParallelLinear(context, mla.q_lora_rank, q_b_proj)
+        else:
+            q_proj = Shard(f"{name}.q_proj", heads * query_dim, scale(own, query_dim))
+            self.q_proj = ColumnParallelLinear(context, hidden, q_proj)
+            self.kv_a_proj = ColumnParallelLinear(context, hidden, kv_a_proj, bias=bias)
         self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
         self._sparse = layer.attention.top_k is not None
         if self._sparse and not self.indexer:  # it reuses an earlier layer's picks, but may have been saved with one
@@ -68,29 +57,30 @@ class DeepseekAttention:
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", heads * dim, scale(own, dim), bias, cuts)
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        x, carried = normalized.tensor(), normalized.stream.carried
-        compressed = self.query.compress(x)
+        carried = normalized.stream.carried
         if self.indexer:
-            carried[_PICKS] = self.indexer(x, compressed, batch)
-        latent, k_rope = self.kv_a_proj(x).split_with_sizes(self._sizes, dim=1)
+            x = self.qkv_a_proj.normalize(normalized)
+            compressed_q, kv = self.qkv_a_proj(x)
+            compressed_q = self.q_a_layernorm(compressed_q)
+            carried[_PICKS] = self.indexer(as_tensor(x), compressed_q, batch)
+            q = self.q_proj(compressed_q)
+        elif self.compresses_queries:
+            compressed_q, kv = self.qkv_a_proj(normalized)
+            q = self.q_proj(norm_of(compressed_q, self.q_a_layernorm))
+        else:
+            x = normalized.tensor()
+            q = self.q_proj(x)
+            kv = self.kv_a_proj(x)
         picks = carried[_PICKS] if self._sparse else None
-        out = self.attention(self.query(compressed), self.kv_a_layernorm(latent), k_rope, batch, picks)
+        out = self.attention(q.unflatten(1, self._query_shape), kv, batch, picks)
         return self.o_proj(out.flatten(1))
 
 
-class DeepseekMoE:
+class DeepseekMoE(SharedExpertMoE):
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
         spec = context.model.layers[index].moe
         assert spec is not None
-        self.experts = FusedMoE(context, f"{name}.experts", spec, Router(context, f"{name}.gate", spec, torch.float32))
-        self.shared_experts = None
-        if spec.shared_width:
-            self.shared_experts = GatedMLP(context, f"{name}.shared_experts", spec.shared_width)
-
-    def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        x = normalized.tensor()
-        routed = self.experts(x, batch)
-        return routed if self.shared_experts is None else routed.add_(self.shared_experts(x))
+        super().__init__(context, name, spec, shared=f"{name}.shared_experts", router_in_float32=True)
 
 
 class Deepseek(Llama):

@@ -20,7 +20,7 @@ class SparseMoE:
         self.experts = FusedMoE(context, f"{name}.experts", spec, Router(context, f"{name}.gate", spec))
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
-        return self.experts(x.tensor(), batch)
+        return self.experts(x, batch)
 
 
 class Mixtral(Mistral):

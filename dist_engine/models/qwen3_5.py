@@ -7,15 +7,13 @@ The two generations differ only in how their checkpoints stack the delta net's p
 from torch import Tensor
 
 from dist_engine.config.model import DeltaNetSpec
-from dist_engine.kernels import fixed_order
 from dist_engine.kernels import registry as kernels
 from dist_engine.layers.attention import Attention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.delta_net import GatedDeltaNet, Projection, channels, count_channels
 from dist_engine.layers.forward_batch import ForwardBatch
-from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard, UnquantizedLinear
-from dist_engine.layers.mlp import GatedMLP
-from dist_engine.layers.moe import FusedMoE, Router
+from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
+from dist_engine.layers.moe import SharedExpertMoE
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import Normalized
 from dist_engine.models.llama import Block, Llama
@@ -49,23 +47,6 @@ class GatedAttention:
         return self.o_proj(self._gate(self.attention(q, k, v, batch).flatten(1), gate.flatten(1)))
 
 
-class SharedExpertMoE:
-    def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        spec = context.model.layers[index].moe
-        assert spec is not None
-        self.experts = FusedMoE(context, f"{name}.experts", spec, Router(context, f"{name}.gate", spec))
-        self.shared_expert = GatedMLP(context, f"{name}.shared_expert", spec.shared_width)
-        self.shared_expert_gate = UnquantizedLinear(context, f"{name}.shared_expert_gate", context.model.hidden_size, 1)
-        self._deterministic = context.config.deterministic
-
-    def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        x = normalized.tensor()
-        if self._deterministic:
-            gate = fixed_order.sigmoid(self.shared_expert_gate(x).float())
-            return self.experts(x, batch).add_(self.shared_expert.scaled(x, gate))
-        return self.experts(x, batch).addcmul_(self.shared_expert(x), self.shared_expert_gate(x).sigmoid_())
-
-
 class Qwen35(Llama):
     norm_offset = 1.0
 
@@ -75,8 +56,9 @@ class Qwen35(Llama):
         return GatedAttention(self.context, name, index)
 
     def build_mlp(self, name: str, index: int) -> Block:
-        if self.context.model.layers[index].moe:
-            return SharedExpertMoE(self.context, name, index)
+        if spec := self.context.model.layers[index].moe:
+            shared = f"{name}.shared_expert"
+            return SharedExpertMoE(self.context, name, spec, shared=shared, shared_gate=f"{shared}_gate")
         return super().build_mlp(name, index)
 
     def projections(self, name: str, spec: DeltaNetSpec, kind: Projection, heads: range) -> list[Shard]:

@@ -155,23 +155,34 @@ class DecodeGraphs:
 
 
 class _GraphBreak:
-    """Stands for a cache group's attention in piecewise graphs. All its layers hand over through two buffers.
+    """Stands for a cache group's attention in piecewise graphs. All its layers hand over through the same buffers.
 
-    The group None is that of the recurrent states.
+    The group None is that of the recurrent states. The first `num_inputs` arguments of `attend` have a row for each
+    token. The others, such as the layer's cache, are the same in every step.
     """
 
     def __init__(
-        self, group: int | None, outputs: Tensor, on_break: Callable[["_GraphBreak", tuple[Any, ...]], None]
+        self,
+        group: int | None,
+        num_inputs: int,
+        outputs: Tensor,
+        on_break: Callable[["_GraphBreak", tuple[Any, ...]], None],
     ) -> None:
-        self.group, self.outputs, self._on_break = group, outputs, on_break
-        self.inputs = outputs[:0]
+        self.group = group
+        self.inputs: list[Tensor] = []
+        self.outputs = outputs
+        self._num_inputs = num_inputs
+        self._on_break = on_break
 
-    def attend(self, x: Tensor, *operands: Any) -> Tensor:
-        if not len(self.inputs):  # in the first warm-up
-            self.inputs = x.new_zeros(len(self.outputs), *x.shape[1:])
-        self.inputs[: len(x)] = x
-        self._on_break(self, operands)
-        return self.outputs[: len(x)]
+    def attend(self, *arguments: Any) -> Tensor:
+        inputs = arguments[: self._num_inputs]
+        count = len(inputs[0])
+        if not self.inputs:  # in the first warm-up
+            self.inputs = [x.new_zeros(len(self.outputs), *x.shape[1:]) for x in inputs]
+        for buffer, x in zip(self.inputs, inputs, strict=True):
+            buffer[:count] = x
+        self._on_break(self, arguments[self._num_inputs :])
+        return self.outputs[:count]
 
 
 @dataclass
@@ -194,8 +205,8 @@ class PiecewiseGraphs:
         zeros = partial(torch.zeros, self.sizes[-1], dtype=model.context.weights.dtype, device=device)
         outputs = {n: zeros(*shapes.output_shape, dtype=shapes.output_dtype) for n, shapes in builder.shapes.items()}
         self._breaks = StepMetadata(
-            {n: _GraphBreak(n, each, self._cut) for n, each in outputs.items()},
-            _GraphBreak(None, zeros(state.heads * state.spec.value_dim), self._cut) if state else None,
+            {n: _GraphBreak(n, 1, each, self._cut) for n, each in outputs.items()},
+            _GraphBreak(None, 2, zeros(state.heads * state.spec.value_dim), self._cut) if state else None,
         )
 
     def capture(self, dummy: DummyDecodes) -> Iterator[Replayed]:
@@ -233,7 +244,8 @@ class PiecewiseGraphs:
         metadata = self._builder.metadata(step)
         attention: dict[Any, Any] = {**metadata.groups, None: metadata.states}
         for (where, operands), graph in zip(pieces.breaks, pieces.graphs[1:], strict=True):
-            where.outputs[:count] = attention[where.group].attend(where.inputs[:count], *operands)
+            inputs = [buffer[:count] for buffer in where.inputs]
+            where.outputs[:count] = attention[where.group].attend(*inputs, *operands)
             graph.replay()
         return pieces.hidden[:count]
 

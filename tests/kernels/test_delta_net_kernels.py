@@ -36,6 +36,13 @@ def operands(shape, dtype, tokens, drafts=0):
     return randn(tokens, channels + heads * (value_dim + 2) + 2, dtype=dtype), weights, cache
 
 
+def run(kernel, projected, weights, cache, step):
+    """The betas and decays go in a tensor of their own."""
+    heads, value_dim = cache.recurrent.shape[1:3]
+    x, ba = projected.tensor_split([len(weights.conv) + heads * value_dim], dim=1)
+    return kernel(x, ba.contiguous(), weights, cache, step)
+
+
 def batch(counts, states, verifying=None, graph=False):
     verifying = None if verifying is None else np.array(verifying, dtype=bool)
     return LocalStates.of(np.array(counts), np.array(states), Buffers(DEVICE, graph), verifying).batch
@@ -43,7 +50,9 @@ def batch(counts, states, verifying=None, graph=False):
 
 def assert_kernels_equal_reference(x, weights, cache, step):
     copy = StateCache(cache.recurrent.clone(), cache.pending.clone(), cache.conv.clone())
-    assert_close(kernels.gated_delta_net(x, weights, cache, step), delta_net.gated_delta_net(x, weights, copy, step))
+    assert_close(
+        run(kernels.gated_delta_net, x, weights, cache, step), run(delta_net.gated_delta_net, x, weights, copy, step)
+    )
     for entry in range(len(cache.recurrent)):
         assert_close(cache.current(entry).to(x.dtype), copy.current(entry).to(x.dtype))
     assert cache.conv.equal(copy.conv) and not any(part[0].any() for part in vars(cache).values())
@@ -53,7 +62,7 @@ def assert_kernels_equal_reference(x, weights, cache, step):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_decodes_and_chunked_prefills_equal_the_recurrence(shape, dtype):
     x, weights, cache = operands(shape, dtype, sum(COUNTS))
-    delta_net.gated_delta_net(x[:64].flip(0), weights, cache, batch([8] * 8, [(0, n + 1) for n in range(8)]))
+    run(delta_net.gated_delta_net, x[:64].flip(0), weights, cache, batch([8] * 8, [(0, n + 1) for n in range(8)]))
     assert_kernels_equal_reference(x, weights, cache, batch(COUNTS, STATES))
 
 
@@ -68,9 +77,9 @@ def test_one_token_repeated_with_no_decay_stays_exact(dtype):
 def test_a_request_that_is_not_finite_leaves_its_neighbours_alone():
     x, weights, cache = operands(SHAPES[0], torch.float32, 20)
     step = batch([5, 9, 1, 5], [(0, 1), (0, 2), (0, 3), (0, 4)])
-    wanted = kernels.gated_delta_net(x, weights, cache, step)
+    wanted = run(kernels.gated_delta_net, x, weights, cache, step)
     x[5:14] = torch.nan
-    seen = kernels.gated_delta_net(x, weights, cache, step)
+    seen = run(kernels.gated_delta_net, x, weights, cache, step)
     assert seen[:5].equal(wanted[:5]) and seen[14:].equal(wanted[14:])
 
 
@@ -80,10 +89,10 @@ def test_decodes_leave_updates_pending_which_every_later_step_applies():
     seen, pending, start = [], [], 0
     for count, *states in steps:
         seen.append(
-            kernels.gated_delta_net(x[start : (start := start + count)], weights, cache, batch([count], [states]))
+            run(kernels.gated_delta_net, x[start : (start := start + count)], weights, cache, batch([count], [states]))
         )
         pending.append(int(cache.pending[states[1], 0, 0, -1]))
-    assert_close(torch.cat(seen), delta_net.gated_delta_net(x[:start], weights, cache, batch([start], [(0, 0)])))
+    assert_close(torch.cat(seen), run(delta_net.gated_delta_net, x[:start], weights, cache, batch([start], [(0, 0)])))
     assert pending == [0, 1, 2, 3, 0, 1, 2, 0, 1, 0, 1, 0, 1]
 
 
@@ -92,7 +101,9 @@ def test_decodes_leave_updates_pending_which_every_later_step_applies():
 def test_verifications_equal_the_recurrence_beside_other_requests_and_in_a_graph(shape, graph, dtype):
     counts = [4, 3, 1, 2, 4, 1, 2]
     x, weights, cache = operands(shape, dtype, 64, drafts=3)
-    delta_net.gated_delta_net(x.flip(0), weights, cache, batch([4] * 8, [(0, n + 1) for n in range(8)], [1, 0] * 4))
+    run(
+        delta_net.gated_delta_net, x.flip(0), weights, cache, batch([4] * 8, [(0, n + 1) for n in range(8)], [1, 0] * 4)
+    )
     step = batch(counts, STATES, [1, 1, 0, 0, 1, 0, 1], graph)
     assert_kernels_equal_reference(x[: sum(counts)], weights, cache, step)
 
@@ -107,7 +118,7 @@ def test_a_verification_graphs_tensors_depend_on_its_size_alone():
 
 
 @pytest.mark.parametrize(
-    ("run", "reject", "drafts"),
+    ("kernel", "reject", "drafts"),
     [
         (delta_net.gated_delta_net, delta_net.reject_drafts, 3),
         (kernels.gated_delta_net, delta_net_drafts.reject_drafts, 3),
@@ -115,10 +126,10 @@ def test_a_verification_graphs_tensors_depend_on_its_size_alone():
     ],
     ids=["reference", "triton", "long drafts"],
 )
-def test_rejected_drafts_leave_no_trace_in_any_layer_even_if_they_are_not_finite(run, reject, drafts):
+def test_rejected_drafts_leave_no_trace_in_any_layer_even_if_they_are_not_finite(kernel, reject, drafts):
     x, weights, cache = operands(SHAPES[0], torch.float32, 40, drafts)
     caches = [cache, operands(SHAPES[0], torch.float32, 1, drafts)[2]]
-    wanted = delta_net.gated_delta_net(x, weights, cache, batch([len(x)], [(0, 0)]))
+    wanted = run(delta_net.gated_delta_net, x, weights, cache, batch([len(x)], [(0, 0)]))
     # Tokens kept, drafts rejected or None for a decode or a prefill, source and target. Entry 2 is a snapshot.
     steps = [(1, drafts, 0, 1), (2, 2, 1, 1), (1 + drafts, 0, 1, 1), (3, 1, 1, 1), (1, None, 1, 1), (1, 1, 1, 2)]
     steps += [(2, 1, 2, 3), (1, None, 3, 4), (3, 1, 4, 4), (5, None, 4, 4), (1, 3, 4, 4), (2, None, 2, 5)]
@@ -127,7 +138,7 @@ def test_rejected_drafts_leave_no_trace_in_any_layer_even_if_they_are_not_finite
         tokens = slice(lengths[source], lengths[source] + kept)
         inputs = torch.cat([x[tokens], x[: rejected or 0] * torch.nan])
         for each in caches:
-            seen = run(inputs, weights, each, batch([len(inputs)], [(source, target)], [rejected is not None]))
+            seen = run(kernel, inputs, weights, each, batch([len(inputs)], [(source, target)], [rejected is not None]))
             assert_close(seen[:kept], wanted[tokens])
         reject(upload(DEVICE, np.array([[0, 1], [target, rejected or 0]]))[0], LayerStates.of(caches))
         lengths[target] = tokens.stop
@@ -139,6 +150,6 @@ def test_a_verification_writes_the_state_only_when_its_updates_find_no_room():
     written = []
     for _ in range(5):
         before = cache.recurrent.clone()
-        kernels.gated_delta_net(x, weights, cache, batch([4], [(1, 1)], [True]))
+        run(kernels.gated_delta_net, x, weights, cache, batch([4], [(1, 1)], [True]))
         written.append(not cache.recurrent.equal(before))
     assert written == [False, False, True, False, True]

@@ -6,8 +6,10 @@ from dist_engine.kernels.activation import CLAMPED_SWIGLU
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.registry import (
     fused_experts,
+    router_logits,
     select_experts,
 )
+from dist_engine.kernels.triton.routing import route
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 ROUTINGS = [
@@ -55,7 +57,7 @@ def test_experts_equal_their_reference(dtype, tokens, held, first, hidden, width
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-@pytest.mark.parametrize(("tokens", "down_bias"), [(1, True), (9, False), (9, True)])
+@pytest.mark.parametrize(("tokens", "down_bias"), [(1, True), (8, False), (8, True)])
 def test_experts_with_biases_and_a_clamped_swiglu_equal_their_reference(tokens, down_bias, quantized):
     ids, weights = torch.rand(tokens, 5, device=DEVICE).topk(3).indices.int(), torch.rand(tokens, 3, device=DEVICE)
     matrices = randn(4, 80, 48) / 2, randn(4, 48, 40) / 64  # large enough to be clamped
@@ -71,3 +73,33 @@ def test_routing_with_a_scale_for_each_expert_equals_its_reference():
     arguments = randn(9, 12), None, MoESpec(count=12, active=3, width=8, normalize=True), randn(12)
     seen, wanted = (by_expert(*each(*arguments))[1] for each in (select_experts.on_gpu, select_experts.reference))
     assert_close(seen, wanted)
+
+
+@pytest.mark.parametrize("has_gate", [False, True])
+@pytest.mark.parametrize("routing", ROUTINGS, ids=str)
+def test_a_shared_expert_is_every_token_s_last_choice(routing, has_gate):
+    spec = MoESpec(width=8, **routing)
+    logits = randn(9, spec.count + has_gate)
+    wanted_ids, wanted_weights = by_expert(*select_experts.reference(logits[:, : spec.count], None, spec))
+    for select in (select_experts.on_gpu, select_experts.reference):
+        ids, weights = by_expert(*select(logits, None, spec, None, True))
+        assert ids[:, :-1].equal(wanted_ids) and (ids[:, -1] == spec.count).all()
+        assert_close(weights[:, :-1], wanted_weights)
+        assert_close(weights[:, -1], logits[:, -1].sigmoid() if has_gate else torch.ones(9, device=DEVICE))
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70, 1100])
+def test_the_router_keeps_float32_sums_of_16_bit_inputs(tokens):
+    spec = MoESpec(count=32, active=4, width=8, normalize=True)
+    x, weight = randn(tokens, 1100, dtype=DTYPES[-1]), randn(33, 1100, dtype=DTYPES[-1]) / 32
+    logits, wanted = router_logits.on_gpu(x, weight), (x.double() @ weight.double().T).float()
+    assert_close(logits.view(-1, tokens, 33).sum(dim=0), wanted)
+    seen_weights = by_expert(*select_experts.on_gpu(logits[..., :9, :], None, spec, None, True))[1]
+    assert_close(seen_weights, by_expert(*select_experts.reference(wanted[:9], None, spec, None, True))[1])
+
+
+def test_a_long_step_lists_each_assignment_once_under_its_expert():
+    ids = torch.rand(1500, 9, device=DEVICE).topk(3).indices.int()
+    routing = route(ids, ids.float(), 2, 4)
+    for local, (listed, count) in enumerate(zip(routing.lists, routing.counts, strict=True)):
+        assert listed[:count].sort().values.tolist() == (ids.flatten() == 2 + local).nonzero()[:, 0].tolist()

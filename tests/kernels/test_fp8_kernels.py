@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
-from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.fp8 import FP8, Fp8Tensor, count_scale_columns, dequantized
+from dist_engine.kernels.norm import AddNorm, add_rms_norm
 from dist_engine.kernels.registry import (
+    fp8_add_norm,
     fp8_linear,
     fp8_mlp,
     fp8_norm_linear,
@@ -18,22 +19,23 @@ from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 DTYPE = DTYPES[-1]
 
 
-def matrix(*shape, group=None):
-    groups = -(-shape[-1] // (group or shape[-1]))
-    scales = (0.5 + torch.rand(groups, *shape[:-1], device=DEVICE)) / (50 * shape[-1] ** 0.5)
-    return Fp8Tensor((randn(*shape) * 50).to(FP8), scales, group or shape[-1])
+def matrix(*shape, group=None, block_rows=1):
+    *experts, rows, columns = shape
+    blocks = (*experts, -(-rows // block_rows), count_scale_columns(columns, group or 0))
+    scales = (0.5 + torch.rand(blocks, device=DEVICE)) / (50 * columns**0.5)
+    return Fp8Tensor((randn(*shape) * 50).to(FP8), scales, block_rows, group or 0)
 
 
 def error(seen, wanted):
     return float((seen.float() - wanted.float()).norm() / wanted.float().norm())
 
 
-@pytest.mark.parametrize("group", [None, 128, 32, 8])
+@pytest.mark.parametrize(("block_rows", "group"), [(1, None), (1, 128), (16, 128), (16, 32), (8, 8)])
 @pytest.mark.parametrize(
     ("tokens", "activation"), [(1, None), (1, "silu"), (8, "silu"), (9, "silu"), (40, None), (150, None)]
 )
-def test_an_fp8_linear_layer_equals_its_reference(tokens, activation, group):
-    weight, bias = matrix(96, 592, group=group), randn(96, dtype=DTYPE) / 4
+def test_an_fp8_linear_layer_equals_its_reference(tokens, activation, block_rows, group):
+    weight, bias = matrix(96, 592, group=group, block_rows=block_rows), randn(96, dtype=DTYPE) / 4
     x, update, norm_weight = randn(tokens, 592, dtype=DTYPE), randn(tokens, 592, dtype=DTYPE), randn(592, dtype=DTYPE)
     arguments = (AddNorm(x, update, norm_weight, 1e-5, 0.5), weight, bias, activation)
     (seen, seen_sum), (wanted, wanted_sum) = fp8_norm_linear.on_gpu(*arguments), fp8_norm_linear.reference(*arguments)
@@ -44,7 +46,8 @@ def test_an_fp8_linear_layer_equals_its_reference(tokens, activation, group):
 @pytest.mark.parametrize("group", [None, 128])
 def test_inputs_that_fp8_holds_exactly_give_the_exact_result(group):
     weight, x = matrix(80, 256, group=group), dequantized(Fp8Tensor.of(randn(2200, 256)), torch.float32)
-    x = (x / x.abs().amax(dim=1, keepdim=True) * 448).to(FP8).to(DTYPE) / 64
+    x = x.view(-1, 128)  # each run of 128 columns can have its own scale
+    x = (x / x.abs().amax(dim=1, keepdim=True) * 448).to(FP8).to(DTYPE).view(-1, 256) / 64
     assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < 0.01
 
 
@@ -55,14 +58,64 @@ def test_an_fp8_mlp_equals_its_reference(tokens):
 
 
 @pytest.mark.parametrize("group", [None, 64])
-@pytest.mark.parametrize("tokens", [1, 12, 90])
+@pytest.mark.parametrize("tokens", [1, 8, 12, 90])
 def test_fp8_experts_equal_their_reference(tokens, group):
     ids, weights = torch.rand(tokens, 4, device=DEVICE).topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE)
     gate_up, down = matrix(3, 192, 128, group=group), matrix(3, 128, 96, group=group)
     arguments = (randn(tokens, 128, dtype=DTYPE), ids, weights, gate_up, down, 1, "silu")
     assert error(fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments)) < (
-        0.06 if tokens == 90 else 0.01
+        0.01 if tokens <= 8 else 0.06
     )
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 30, 301])
+@pytest.mark.parametrize("rows", [256, 208])
+def test_whole_blocks_of_scales_equal_their_reference(tokens, rows):
+    """As in DeepSeek's `kv_a_proj`, the last block of rows can be short."""
+    weight = matrix(rows, 1152, group=128, block_rows=128)
+    x = randn(tokens, 1152 + 64, dtype=DTYPE)[:, :1152]
+    assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < (0.01 if tokens <= 8 else 0.05)
+
+
+def test_an_outlier_costs_no_precision_outside_its_128_columns():
+    weight, x = matrix(128, 512, group=128, block_rows=128), randn(20, 512, dtype=DTYPE) / 100
+    x[:, 3] = 30_000
+    weight.values[:, :128] = 0
+    assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < 0.05
+
+
+@pytest.mark.parametrize("tokens", [1, 40, 301])
+def test_an_mlp_with_block_scales_equals_its_reference(tokens):
+    gate_up, down = matrix(512, 128, group=128, block_rows=128), matrix(128, 256, group=128, block_rows=128)
+    arguments = (randn(tokens, 128, dtype=DTYPE), gate_up, None, down, None, "silu")
+    assert error(fp8_mlp.on_gpu(*arguments), fp8_mlp.reference(*arguments)) < (0.01 if tokens == 1 else 0.06)
+
+
+@pytest.mark.parametrize(("tokens", "num_experts"), [(1, 3), (1, 64), (2, 64), (7, 4), (40, 4), (300, 4), (300, 64)])
+def test_experts_with_block_scales_equal_their_reference(tokens, num_experts):
+    """`num_experts` only chooses the kernels and their tiles."""
+    ids, weights = torch.rand(tokens, 4, device=DEVICE).topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE)
+    gate_up, down = matrix(3, 256, 256, group=128, block_rows=128), matrix(3, 256, 128, group=128, block_rows=128)
+    arguments = (randn(tokens, 256, dtype=DTYPE), ids, weights, gate_up, down, 1, "silu", (None, None), num_experts)
+    seen, wanted = fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments)
+    assert error(seen, wanted) < (0.01 if tokens <= 8 else 0.06)
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_a_norm_that_is_computed_once_serves_a_later_gemm(tokens):
+    weight, (x, update) = matrix(64, 384, group=128, block_rows=64), randn(2, tokens, 384, dtype=DTYPE)
+    norm = AddNorm(x, update, randn(384, dtype=DTYPE), 1e-5)
+    computed, residual = fp8_add_norm.on_gpu(norm, weight)
+    assert_close(computed.normalized, add_rms_norm(norm)[0])
+    assert_close(residual, add_rms_norm(norm)[1])
+    assert error(fp8_norm_linear.on_gpu(computed, weight)[0], fp8_norm_linear.reference(norm, weight)[0]) < 0.05
+
+
+def test_experts_that_round_their_inputs_add_their_biases():
+    ids, weights = torch.rand(20, 4, device=DEVICE).topk(2).indices.int(), torch.rand(20, 2, device=DEVICE)
+    biases = randn(4, 80, dtype=DTYPE), randn(4, 48, dtype=DTYPE)
+    arguments = (randn(20, 48, dtype=DTYPE), ids, weights, matrix(4, 80, 48), matrix(4, 48, 40), 0, "silu", biases)
+    assert error(fused_experts.on_gpu(*arguments), fused_experts.reference(*arguments)) < 0.06
 
 
 def test_an_fp8_cache_is_written_scaled_and_saturated():

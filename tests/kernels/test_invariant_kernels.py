@@ -17,7 +17,7 @@ from dist_engine.kernels import delta_net, fixed_order, sinks
 from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.delta_net import LayerStates
 from dist_engine.kernels.triton import delta_net_drafts, delta_net_recurrent
-from tests.kernels.test_delta_net_kernels import SHAPES, batch, operands
+from tests.kernels.test_delta_net_kernels import SHAPES, batch, operands, run
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 pytestmark = pytest.mark.usefixtures("interpreter_sums_as_tensor_cores_do")
@@ -106,15 +106,15 @@ def recurrent(counts, states, graph=False):
 @pytest.mark.parametrize(("drafts", "dtype"), [(0, DTYPES[-1]), (3, torch.float32)], ids=str)
 @pytest.mark.parametrize("name", RECURRENT)
 def test_the_delta_net_has_the_same_bits_through_decodes_snapshots_and_rejected_drafts(name, drafts, dtype):
-    (run, reject), (x, weights, cache) = RECURRENT[name], operands(SHAPES[0], dtype, 24, drafts)
-    whole = run(x, weights, cache, recurrent([24], [(0, 0)]))
-    assert_close(whole, delta_net.gated_delta_net(x, weights, cache, batch([24], [(0, 0)])))
+    (kernel, reject), (x, weights, cache) = RECURRENT[name], operands(SHAPES[0], dtype, 24, drafts)
+    whole = run(kernel, x, weights, cache, recurrent([24], [(0, 0)]))
+    assert_close(whole, run(delta_net.gated_delta_net, x, weights, cache, batch([24], [(0, 0)])))
     steps, seen, start = [(6, 0, 1), *[(1, 1, 1)] * 5, (2, 1, 2), (3, 2, 2), (1, 2, 3), (6, 3, 3), (1, 3, 3)], [], 0
     for nth, (count, source, target) in enumerate(steps):
         # Behind a neighbour, and followed by drafts that are not finite.
         rejected = min(nth % 3, max(1 + drafts - count, 0))
         tokens = torch.cat([x[-1:], x[start : (start := start + count)], x[:rejected] * torch.nan])
         step = recurrent([1, count + rejected], [(4, 4), (source, target)], graph=nth == 7)
-        seen.append(run(tokens, weights, cache, step)[1 : 1 + count])
+        seen.append(run(kernel, tokens, weights, cache, step)[1 : 1 + count])
         reject(upload(DEVICE, np.array([[target, rejected]]))[0], LayerStates.of([cache]))
     assert torch.cat(seen).equal(whole) and not any(part[0].any() for part in vars(cache).values())

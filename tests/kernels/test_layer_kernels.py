@@ -10,6 +10,7 @@ from dist_engine.kernels.registry import (
     gated_activation,
     linear,
     norm_linear,
+    per_head_linear,
     rms_norm,
     rotate_and_cache,
     sum_squares,
@@ -59,6 +60,29 @@ def test_rotation_and_cache_write_equal_their_reference(
         rotate_and_cache.reference(q, k, v, *theirs, positions, slots, rotary, norms),
     )
     assert_close(ours, theirs)
+
+
+def test_mla_s_latent_is_normalised_as_it_is_cached(dtype):
+    q, k = randn(4, 3, 24, dtype=dtype), randn(4, 1, 100, dtype=dtype)[..., 28:]
+    angles, weight = randn(50, 4), randn(64, dtype=dtype)
+    rest = (*torch.tensor([[0, 49, 7, 7], [11, -1, 0, 5]], device=DEVICE).int(),)
+    rest += (Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), 64, interleaved=True),)
+    normalized = torch.cat([torch.nn.functional.rms_norm(k[..., :64], (64,), weight, 1e-6), k[..., 64:]], dim=2)
+    wanted = torch.zeros(3, 4, 1, 72, dtype=dtype, device=DEVICE)
+    wanted_q = rotate_and_cache.reference(q, normalized, None, wanted, wanted, *rest)
+    for kernel in (rotate_and_cache.on_gpu, rotate_and_cache.reference):
+        cache = torch.zeros_like(wanted)
+        assert_close(kernel(q, k, None, cache, cache, *rest, HeadNorms(None, weight, 1e-6)), wanted_q)
+        assert_close(cache, wanted)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "k", "n", "tail"), [(1, 24, 80, 8), (40, 300, 20, 0), (3, 16, 8, 72), (300, 8, 8, 8)]
+)
+def test_a_matrix_for_each_head_multiplies_and_passes_further_columns_through(dtype, tokens, k, n, tail):
+    x, weight = randn(tokens, 3, k + tail, dtype=dtype), randn(3, n, k, dtype=dtype).mT / k**0.5
+    wanted = torch.cat([torch.einsum("thk,hkn->thn", x[..., :k].float(), weight.float()), x[..., k:]], dim=2)
+    assert_close(per_head_linear.on_gpu(x, weight, x.new_empty(tokens, 3, n + tail)), wanted.to(dtype))
 
 
 @pytest.mark.parametrize(

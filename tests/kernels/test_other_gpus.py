@@ -45,8 +45,8 @@ def test_the_kernels_compile_and_fit_the_shared_memory(target):
 @pytest.mark.parametrize(
     ("target", "unused"),
     [
-        ("sm80", ("hopper_", "fp8.")),
-        ("sm89", ("hopper_", "fp8.")),
+        ("sm80", ("hopper_", "fp8_rowwise.", "quantize.")),
+        ("sm89", ("hopper_", "fp8_rowwise.", "quantize.")),
         ("sm90", ()),
         ("sm100", ("hopper_",)),
         ("sm120", ("hopper_",)),
@@ -70,7 +70,12 @@ def test_peers_write_to_each_other_with_relaxed_stores_at_system_scope():
 
 @pytest.mark.skipif("NEWEST_TRITON_DIR" not in os.environ, reason="needs the newest Triton, in NEWEST_TRITON_DIR")
 @pytest.mark.parametrize(
-    ("case", "kernel"), [("expanded_mla", "hopper_prefill._prefill"), ("(128, 1, 576, 512)", "hopper_mla._decode")]
+    ("case", "kernel"),
+    [
+        ("expanded_mla", "hopper_prefill._prefill"),
+        ("(128, 1, 576, 512)", "hopper_mla._decode"),
+        ("moe 2048 torch.bfloat16 128", "hopper_experts._experts_gemm"),
+    ],
 )
 def test_the_newest_triton_keeps_the_gluon_kernels(case, kernel):
     command = [sys.executable, "-m", "tests.support.offline_build", "sm90", "--only", case]

@@ -49,7 +49,8 @@ def defined(kind, group, rows, columns, dtype):
 
     if kind == "fp8":
         values, scales = (randn(rows, columns) * 50).to(FP8), scales * factor / 16
-        return Fp8Tensor(values, scales.T.contiguous(), group or columns), values.float() * widened(scales)
+        stored = torch.nn.functional.pad(scales, (0, -groups % 4 if group else 0))
+        return Fp8Tensor(values, stored, group=group), values.float() * widened(scales)
     matrix = empty(kind, group, rows, columns, dtype)
     if kind == "fp4":
         scales, levels = scales.to(FP8).float(), torch.tensor(E2M1 + [-x for x in E2M1], device=DEVICE)
@@ -156,7 +157,7 @@ def test_experts_equal_their_reference(form, tokens, dtype, monkeypatch):
 def test_experts_with_many_tokens_are_dequantized_for_the_16_bit_kernel(form, monkeypatch):
     monkeypatch.setattr(experts.fp8, "is_native", lambda *_: False)
     monkeypatch.setattr(packed, "MOST_TOKENS", 2)
-    monkeypatch.setattr(experts, "weight_only_gemm", None)
+    monkeypatch.setattr(experts.experts_weight_only, "gemm", None)
     (matrices, meant), x, routing = stacked(form, 4, 144, 40, DTYPES[-1]), randn(6, 144, dtype=DTYPES[-1]), routed(6)
     seen = fused_experts.on_gpu(x, *routing, *matrices, 1, "silu")
     assert_near(seen, fused_experts.reference(x.float(), *routing, *meant, 1, "silu"))
@@ -209,7 +210,7 @@ def test_kernels_that_fail_their_proof_give_way_to_dequantizing(prove, monkeypat
     gemm = weight_only.gemm
     monkeypatch.setattr(weight_only, "gemm", lambda *arguments: (fault(gemm(*arguments)[0]), None))
     assert seen in prove("fp4", 32, DEVICE, torch.float32)
-    monkeypatch.setattr(experts, "weight_only_gemm", None)
+    monkeypatch.setattr(experts.experts_weight_only, "gemm", None)
     ((gate_up, down), meant), x, routing = stacked(("fp4", 32), 5, 64, 32, torch.float32), randn(1, 64), routed(1)
     assert_near(packed_linear.on_gpu(x, gate_up[0]), x @ meant[0][0].T)
     assert_near(

@@ -38,10 +38,16 @@ def ints(*shape):
     return torch.empty(shape, dtype=torch.int32)
 
 
+def allocate(shape, dtype):
+    return torch.empty(shape, dtype=dtype)
+
+
 def attention(heads, dtype, window=None, fp8_cache=False, invariant=False):
     """One decode and one prefill."""
     *_, head_dim, value_dim = heads
-    layer = LayerShape(*heads, 0.1, window, 16, dtype, fp8_cache, latent=value_dim < head_dim, batch_invariant=invariant)
+    layer = LayerShape(
+        *heads, 0.1, window, 16, dtype, fp8_cache, latent=value_dim < head_dim, batch_invariant=invariant
+    )
     batch = Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))
     spec, backend = CacheSpec(layer), TritonBackend()
     cache = spec.view(torch.empty(spec.num_tensors, 512, *spec.block_shape, dtype=layer.cache_dtype))
@@ -52,8 +58,8 @@ def matrix(*shape, dtype, group=None):
     """With a `group` of columns for each scale, in FP8. 0 is the whole row."""
     if group is None:
         return torch.empty(shape, dtype=dtype)
-    group = group or shape[-1]
-    return Fp8Tensor(torch.empty(shape, dtype=FP8), torch.empty(-(-shape[-1] // group), *shape[:-1]), group)
+    stacked = Fp8Tensor.empty(math.prod(shape[:-1]), shape[-1], group or 1, group, allocate)
+    return stacked.view(*shape) if len(shape) == 3 else stacked
 
 
 def mlp(tokens, dtype, group=None):
@@ -74,7 +80,8 @@ def mlp(tokens, dtype, group=None):
 def moe(tokens, dtype, group=None):
     """Qwen3-30B-A3B's."""
     spec = MoESpec(count=128, active=8, width=768, normalize=True)
-    ids, weights = registry.select_experts.on_gpu(torch.empty(tokens, 128, dtype=dtype), None, spec)
+    logits = registry.router_logits.on_gpu(torch.empty(tokens, 2048, dtype=dtype), torch.empty(128, 2048, dtype=dtype))
+    ids, weights = registry.select_experts.on_gpu(logits, None, spec)
     gate_up, down = (matrix(128, *shape, dtype=dtype, group=group) for shape in ((2 * 768, 2048), (2048, 768)))
     registry.fused_experts.on_gpu(torch.empty(tokens, 2048, dtype=dtype), ids, weights, gate_up, down, 0, "silu")
 
@@ -84,7 +91,7 @@ def quantized(form, *shape, dtype):
     (kind, group), rows = form, math.prod(shape[:-1])
     if kind == "fp8":
         return matrix(*shape, dtype=dtype, group=group)
-    stacked = PackedTensor.empty(kind, rows, shape[-1], group, dtype, lambda size, of: torch.empty(size, dtype=of))
+    stacked = PackedTensor.empty(kind, rows, shape[-1], group, dtype, allocate)
     return stacked.view(*shape) if len(shape) == 3 else stacked
 
 
@@ -167,8 +174,9 @@ def rotary(dtype, cache_dtype):
 def latent_rotary(dtype):
     """DeepSeek-V3's, whose queries are narrower than its latent."""
     q, latent, cache = (torch.empty(shape, dtype=dtype) for shape in ((64, 16, 192), (64, 1, 576), (512, 16, 1, 576)))
-    rope = Rotary(torch.empty(9, 64), start=512, interleaved=True)
-    registry.rotate_and_cache.on_gpu(q, latent, None, cache, cache, ints(64), ints(64), rope)
+    rope, norms = Rotary(torch.empty(9, 64), start=512, interleaved=True), HeadNorms(None, latent[0, 0, :512], 1e-6)
+    registry.rotate_and_cache.on_gpu(q, latent, None, cache, cache, ints(64), ints(64), rope, norms)
+    registry.per_head_linear.on_gpu(q, torch.empty(16, 128, 512, dtype=dtype), torch.empty(64, 16, 576, dtype=dtype))
 
 
 def gpt_oss(tokens, dtype):
@@ -208,7 +216,7 @@ def delta_net(dtype, drafts=3):
     )
     batch = StateBatch(ints(1, 3), ints(1, 5), ints(8, 3), ints(1 if drafts else 0, 4), ints(1))
     for kernel in (registry.gated_delta_net, registry.recurrent_delta_net):
-        kernel.on_gpu(torch.empty(513, 8192 + 4096 + 64, dtype=dtype), weights, cache, batch)
+        kernel.on_gpu(*torch.empty(513, 8192 + 4096 + 64, dtype=dtype).split(8192 + 4096, dim=1), weights, cache, batch)
     registry.reject_drafts.on_gpu(ints(1, 2), LayerStates([cache], ints(1, 2).long()))
 
 

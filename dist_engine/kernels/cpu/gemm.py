@@ -22,11 +22,11 @@ def norm_linear(
     norm: AddNorm, weight: Matrix, bias: Tensor | None = None, activation: str | None = None
 ) -> tuple[Tensor, Tensor]:
     if isinstance(weight, Tensor) and _fits(norm.residual, weight, activation):
-        return _gemv(norm.residual, weight, bias, activation, norm)
+        return _gemv(norm.residual.contiguous(), weight, bias, activation, norm)
     return gemm.norm_linear(norm, weight, bias, activation)
 
 
-fused_experts = partial(experts.each_expert, linear)
+fused_experts = partial(experts.experts_by, linear)
 
 
 def _fits(x: Tensor, weight: Tensor, activation: str | None) -> bool:

@@ -27,6 +27,6 @@ def rotate_and_cache(
     out, (q_norm, k_norm, eps) = q.new_empty(q.shape), (norms.query, norms.key, norms.eps) if norms else (None, None, 0)
     tensors = addresses(q, k, v, out, keys, values, positions, slots, rotary.table, q_norm, k_norm)
     kernels.rotate_and_cache(
-        *tensors, tokens, k.stride(0), heads, k.shape[1], dim, norms.query.itemsize if norms else 0, eps
+        *tensors, tokens, k.stride(0), heads, k.shape[1], dim, norms.key.itemsize if norms else 0, eps
     )
     return out

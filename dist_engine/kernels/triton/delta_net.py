@@ -56,7 +56,7 @@ def _convolve_token(x, earlier, DIM: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _decode(
-    x, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
+    x, ba, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
     S: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A state fills so many registers that few programs run at once, those of `AHEAD` requests."""
@@ -80,8 +80,8 @@ def _decode(
     k = _convolve_token(x + k_at, k_earlier, S.key_dim, S.key_block)
     v = _convolve_token(x + v_at, v_earlier, S.value_dim, S.value_block)
     factors *= silu(tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32))
-    beta = tl.sigmoid(tl.load(x + S.betas + head).to(tl.float32))
-    decay = tl.exp(log_decay(tl.load(x + S.decays + head), rates))
+    beta = tl.sigmoid(tl.load(ba + token * S.ba_row + head).to(tl.float32))
+    decay = tl.exp(log_decay(tl.load(ba + token * S.ba_row + S.heads + head), rates))
     keep_history(x, histories, source, target, head, 1, 0, S)
     q *= tl.rsqrt((tl.sum(q * q) + _L2_EPS) * S.key_dim)
     k *= tl.rsqrt(tl.sum(k * k) + _L2_EPS)
@@ -153,16 +153,16 @@ def _queries_and_keys(qkv, head, count, S: tl.constexpr):
 
 
 @triton.jit
-def _solve(x, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.constexpr, PDL: tl.constexpr):
+def _solve(ba, qkv, inverses, scores, log_decays, chunks, a_log, dt_bias, S: tl.constexpr, PDL: tl.constexpr):
     """For one chunk and head: T, its decayed attention scores, and g."""
     job = tl.program_id(0).to(tl.int64)
     chunk, head = chunks + job // S.heads * 3, tl.program_id(0) % S.heads
     first, count, index = tl.load(chunk).to(tl.int64), tl.load(chunk + 1), tl.arange(0, _CHUNK)
     await_inputs(PDL)
     q, k = _queries_and_keys(qkv + first * S.gates, head, count, S)
-    x += (first + index) * S.row + head
-    beta = tl.where(index < count, tl.sigmoid(tl.load(x + S.betas, index < count, 0.0).to(tl.float32)), 0.0)
-    g = log_decay(tl.load(x + S.decays, index < count, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head)))
+    ba += (first + index) * S.ba_row + head
+    beta = tl.where(index < count, tl.sigmoid(tl.load(ba, index < count, 0.0).to(tl.float32)), 0.0)
+    g = log_decay(tl.load(ba + S.heads, index < count, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head)))
     g = tl.cumsum(tl.where(index < count, g, 0.0), 0)
     tl.store(log_decays + job * _CHUNK + index, g)
     rows, columns = index[:, None], index[None, :]
@@ -237,17 +237,17 @@ def _finish(x, out, pending, histories, chunks, requests, num_requests, norm, ep
         tl.store(count_at(pending, target, head, S), 0.0, target > 0)
 
 
-def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
-    shape, options = shape_of(x, weights, cache), pdl(x.device)
+def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+    shape, options = shape_of(x, ba, weights, cache), pdl(x.device)
     heads, rates, norm = shape.heads, (weights.a_log, weights.dt_bias), (weights.norm, weights.eps)
     out, states = x.new_empty(len(x), heads * shape.value_dim), (cache.recurrent, cache.pending)
     if decodes := len(batch.decodes):
         launch(_decode, decodes * heads)(
-            x, out, *states, cache.conv, batch.decodes, weights.conv, *rates, *norm, shape,
+            x, ba, out, *states, cache.conv, batch.decodes, weights.conv, *rates, *norm, shape,
             cdiv(2 * multiprocessors(x.device), heads), num_warps=4, **options,
         )  # fmt: skip
     if len(batch.verifications):
-        verify(x, out, weights, cache, batch, shape)
+        verify(x, ba, out, weights, cache, batch, shape)
     if chunks := len(batch.chunks):
         qkv, (inverses, scores) = x.new_empty(len(x), shape.gates), x.new_empty(2, chunks, heads, CHUNK, CHUNK)
         solved = inverses, scores, x.new_empty(chunks, heads, CHUNK, dtype=torch.float32)
@@ -256,7 +256,7 @@ def gated_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batc
             x, qkv, cache.conv, batch.chunks, weights.conv, shape, num_warps=8, **options
         )
         launch(_solve, chunks * heads)(
-            x, qkv, *solved, batch.chunks, *rates, shape, num_warps=4, maxnreg=_THREE_PROGRAMS, **options
+            ba, qkv, *solved, batch.chunks, *rates, shape, num_warps=4, maxnreg=_THREE_PROGRAMS, **options
         )
         launch(_scan, requests * heads * cdiv(shape.value_dim, rows))(
             qkv, *solved, out, *states, batch.prefills, shape, rows,

@@ -28,8 +28,7 @@ class Shape(NamedTuple):
     k_start: int
     v_start: int  # not `values`, which under Triton 3.8 names the tuple's own items
     gates: int
-    betas: int
-    decays: int
+    ba_row: int  # the length of a token's row of betas and decays
     # Of the caches.
     state_stride: int
     updates: int
@@ -134,7 +133,7 @@ def prefetch_entry(states, pending, histories, entry, head, UPDATES: tl.constexp
     _prefetch(history_at(histories, entry, head, S), (S.taps - 1) * S.history_row, S.taps_block * S.history_block)
 
 
-def shape_of(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
+def shape_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
     (_, heads, value_dim, key_dim), (channels, _, taps) = cache.recurrent.shape, weights.conv.shape
     return Shape(
         heads=heads,
@@ -151,8 +150,7 @@ def shape_of(x: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
         k_start=weights.key_heads * key_dim,
         v_start=2 * weights.key_heads * key_dim,
         gates=channels,
-        betas=channels + heads * value_dim,
-        decays=channels + heads * (value_dim + 1),
+        ba_row=ba.stride(0),
         state_stride=cache.recurrent.stride(0),
         updates=cache.pending.shape[2],
         update_stride=cache.pending.stride(0),

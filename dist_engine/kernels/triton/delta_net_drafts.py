@@ -65,7 +65,7 @@ def _recur(state, q, k, v, beta, g, T: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def _verify(
-    x, out, states, pending, histories, requests, num_requests, conv, a_log, dt_bias, norm, eps,
+    x, ba, out, states, pending, histories, requests, num_requests, conv, a_log, dt_bias, norm, eps,
     S: tl.constexpr, T: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Programs loop over the requests' heads, since a graph has rows for far more requests than it is given."""
@@ -91,8 +91,8 @@ def _verify(
         await_inputs(PDL)
         present = real[:, None] & (values < S.value_dim)[None, :]
         gate = tl.load(own + index[:, None] * S.row + S.gates + head * S.value_dim + values[None, :], present, 0.0)
-        b = tl.load(own + index * S.row + S.betas + head, real, 0.0)
-        a = tl.load(own + index * S.row + S.decays + head, real, 0.0)
+        b = tl.load(ba + (first + index) * S.ba_row + head, real, 0.0)
+        a = tl.load(ba + (first + index) * S.ba_row + S.heads + head, real, 0.0)
         q = _convolve(own + q_at, conv + q_at * S.taps, history, count, S.key_dim, S.key_block, T, S)
         k = _convolve(own + k_at, conv + k_at * S.taps, history + S.key_dim, count, S.key_dim, S.key_block, T, S)
         v = _convolve(
@@ -115,11 +115,11 @@ def _verify(
 
 
 def verify(
-    x: Tensor, out: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch, shape: Shape
+    x: Tensor, ba: Tensor, out: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch, shape: Shape
 ) -> None:
     """Fills the rows of `out` that belong to the batch's verifications."""
     launch(_verify, min(len(batch.verifications) * shape.heads, _RESIDENT * multiprocessors(x.device)))(
-        x, out, cache.recurrent, cache.pending, cache.conv, batch.verifications, batch.num_verifications,
+        x, ba, out, cache.recurrent, cache.pending, cache.conv, batch.verifications, batch.num_verifications,
         weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
         shape, max(next_power_of_2(1 + shape.drafts), 8), num_warps=_WARPS, maxnreg=_REGISTERS, **pdl(x.device),
     )  # fmt: skip

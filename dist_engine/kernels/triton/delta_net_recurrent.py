@@ -35,7 +35,8 @@ def _convolve(x, filters, history, token, DIM: tl.constexpr, BLOCK: tl.constexpr
 
 @triton.jit
 def _recur(
-    x, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps, S: tl.constexpr, PDL: tl.constexpr
+    x, ba, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
+    S: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     request, head = requests + tl.program_id(0) // S.heads * 4, tl.program_id(0) % S.heads
     first, count = tl.load(request).to(tl.int64), tl.load(request + 1)
@@ -62,8 +63,8 @@ def _recur(
         v = _convolve(x + v_at, conv + v_at * S.taps, history + 2 * S.key_dim, token, S.value_dim, S.value_block, S)
         row = x + token * S.row
         gate = tl.load(row + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32)
-        beta = tl.sigmoid(tl.load(row + S.betas + head).to(tl.float32))
-        decay = tl.exp(log_decay(tl.load(row + S.decays + head), rates))
+        beta = tl.sigmoid(tl.load(ba + (first + token) * S.ba_row + head).to(tl.float32))
+        decay = tl.exp(log_decay(tl.load(ba + (first + token) * S.ba_row + S.heads + head), rates))
         q *= tl.rsqrt((tl.sum(q * q) + _L2_EPS) * S.key_dim)
         k *= tl.rsqrt(tl.sum(k * k) + _L2_EPS)
         state *= decay
@@ -82,12 +83,14 @@ def _recur(
     tl.store(count_at(pending, target, head, S), tl.where(defers, earlier + count, 0).to(tl.float32), target > 0)
 
 
-def recurrent_delta_net(x: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
-    shape = shape_of(x, weights, cache)
+def recurrent_delta_net(
+    x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch
+) -> Tensor:
+    shape = shape_of(x, ba, weights, cache)
     out = x.new_empty(len(x), shape.heads * shape.value_dim)
     # With no fused multiply-adds, an update that `load_state` applies later rounds as it did when it was made.
     launch(_recur, len(batch.verifications) * shape.heads)(
-        x, out, cache.recurrent, cache.pending, cache.conv, batch.verifications, weights.conv, weights.a_log,
+        x, ba, out, cache.recurrent, cache.pending, cache.conv, batch.verifications, weights.conv, weights.a_log,
         weights.dt_bias, weights.norm, weights.eps, shape, num_warps=8, enable_fp_fusion=False, **pdl(x.device),
     )  # fmt: skip
     return out

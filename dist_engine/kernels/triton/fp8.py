@@ -1,233 +1,124 @@
-"""GEMMs in FP8. The inputs are scaled token by token as they come, so no token affects another."""
+"""Linear layers with FP8 weights: which kernel serves which batch.
+
+| Tokens | Inputs | Kernel |
+| --- | --- | --- |
+| One | 16 bits | `gemv` |
+| Up to `WEIGHT_ONLY_TOKENS` | 16 bits | `weight_only` |
+| More, with one scale for a row of weights | FP8, one scale for a token | cuBLAS, in `fp8_rowwise` |
+| Long steps, with blocks of 128 by 128 | FP8, one scale for 128 columns | cuBLAS |
+| Others | The same | `tiled_gemm` |
+"""
 
 from functools import cache
 
 import torch
-import triton
-import triton.language as tl
+import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.fp8 import FP8, LARGEST, SMALLEST_SCALE, WEIGHT_ONLY_TOKENS, Fp8Tensor, has_fp8_gemm, unpacked
+from dist_engine.kernels.fp8 import BLOCK, WEIGHT_ONLY_TOKENS, Fp8Activations, Fp8Tensor, has_fp8_gemm
+from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.triton import weight_only
-from dist_engine.kernels.triton.activation import apply_gate, epilogue
+from dist_engine.kernels.triton import fp8_rowwise, tiled_gemm, weight_only
 from dist_engine.kernels.triton.gemv import gemv
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, stages
-from dist_engine.kernels.triton.norm import pending_sum
+from dist_engine.kernels.triton.norm import add_rms_norm
+from dist_engine.kernels.triton.quantize import quantize, quantize_gated
+from dist_engine.kernels.triton.split_k import sum_spans
+from dist_engine.kernels.triton.tiles import dense_tiling
 
-_LARGEST, _SMALLEST_SCALE = tl.constexpr(LARGEST), tl.constexpr(SMALLEST_SCALE)
-# Up to here the time goes to reading the weights.
-_FEW_TOKENS = 64
-# Up to here cuBLAS is up to twice as fast without scales as with them, which pays for a pass that applies them.
-_RESCALED_TOKENS = 512
+# Up to here our kernel is the faster, since it can split K and starts before the kernel in front of it has ended.
+_MOST_TILED_TOKENS = 256
 
 
 def is_native(matrix: Fp8Tensor, dtype: torch.dtype) -> bool:
-    """Whether the kernels take it. The tensor cores sum 32 columns at a time, which must share their scale."""
-    return _takes(matrix.values.device, dtype) and (len(matrix.scales) == 1 or matrix.group % 32 == 0)
+    """Whether the FP8 kernels take it. The tensor cores sum 32 columns at a time, which must share their scale."""
+    return _has_fp8_kernels(matrix.values.device, dtype) and matrix.group % 32 == 0
 
 
 @cache
-def _takes(device: torch.device, dtype: torch.dtype) -> bool:
-    return has_fp8_gemm(device, dtype) or (device.type == "cpu" and dtype.itemsize == 2)  # the interpreter
+def _has_fp8_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    is_interpreted = device.type == "cpu"
+    return has_fp8_gemm(device, dtype) or (is_interpreted and dtype.itemsize == 2)
 
 
-def depth_within(group: int, wanted: int) -> int:
-    return min(wanted, group & -group) if group else wanted
+def rounds_inputs(weight: Fp8Tensor, tokens: int, dtype: torch.dtype) -> bool:
+    """Whether so many tokens are rounded to FP8 before they meet this matrix, or this stack of experts."""
+    if tokens == 1 or not is_native(weight, dtype):
+        return False
+    return tokens > WEIGHT_ONLY_TOKENS or not weight_only.suits(weight)
 
 
-@triton.jit
-def _quantize(
-    x, update, norm_weight, total, values, scales, eps, scale,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    await_inputs(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    row = tl.load(x + token * WIDTH + columns, inside, 0.0).to(tl.float32)
-    if update is not None:
-        row += tl.load(update + token * WIDTH + columns, inside, 0.0).to(tl.float32) * scale
-        tl.store(total + token * WIDTH + columns, row, inside)
-    if norm_weight is not None:
-        row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(norm_weight + columns, inside, 0.0).to(tl.float32)
-    factor = tl.maximum(tl.max(tl.abs(row)) / _LARGEST, _SMALLEST_SCALE)
-    tl.store(values + token * WIDTH + columns, (row * (1 / factor)).to(tl.float8e4nv), inside)
-    tl.store(scales + token, factor)
+def _is_for_cublas(weight: Fp8Tensor, tokens: int) -> bool:
+    """Whether cuBLAS multiplies with block scales, which it can only on Hopper."""
+    has_whole_blocks = (weight.block_rows, weight.group) == (BLOCK, BLOCK) and weight.shape[-1] % BLOCK == 0
+    is_dense = len(weight.shape) == 2 and len(weight) % 16 == 0
+    return tokens > _MOST_TILED_TOKENS and has_whole_blocks and is_dense and gpu_of(weight.values.device).has_tma
 
 
-def quantize(x: Tensor, norm: AddNorm | None = None) -> tuple[Fp8Tensor, Tensor]:
-    """`Fp8Tensor.of`. With `norm`, `x` is its residual, and the new residual is returned too."""
-    (tokens, width), (update, total) = x.shape, pending_sum(norm)
-    norm_weight, eps, scale = (norm.weight, norm.eps, float(norm.scale)) if norm else (None, 0.0, 1.0)
-    values, scales = x.new_empty(tokens, width, dtype=FP8), x.new_empty(1, tokens, dtype=torch.float32)
-    block = next_power_of_2(width)
-    launch(_quantize, tokens)(
-        x.contiguous(), update, norm_weight, total, values, scales, eps, scale, width, block,
-        num_warps=min(max(block // 512, 1), 32), **pdl(x.device),
-    )  # fmt: skip
-    return Fp8Tensor(values, scales, width), x if total is None else total
+def new_inputs(weight: Fp8Tensor, tokens: int) -> Fp8Activations:
+    """Return room for the inputs to this matrix, or this stack of experts, in the form that its kernel takes."""
+    width, device = weight.shape[-1], weight.values.device
+    if fp8_rowwise.suits(weight):
+        return Fp8Activations.empty(tokens, width, width, device)
+    if _is_for_cublas(weight, tokens):
+        return Fp8Activations.empty_for_cublas(tokens, width, device)
+    return Fp8Activations.empty(tokens, width, BLOCK, device)
 
 
-@triton.jit
-def scaled_dot(left, right, total, scales, start, ALL_ROWS: tl.constexpr, GROUP: tl.constexpr):
-    """One step of a GEMM's depth. `scales` points at the first group's, for each column of `right`."""
-    if right.dtype != left.dtype:
-        right = right.to(left.dtype)
-    if GROUP:
-        total += tl.dot(left, right) * tl.load(scales + start // GROUP * ALL_ROWS)[None, :]
-    elif left.dtype == tl.float8e4nv:
-        total = tl.dot(left, right, total, max_num_imprecise_acc=left.shape[1])  # FP8's own sums keep only 14 bits
-    else:
-        total = tl.dot(left, right, total, input_precision="ieee")
-    return total
+def add_norm(norm: AddNorm, weight: Fp8Tensor) -> tuple[AddNorm, Tensor]:
+    x = norm.residual
+    if not rounds_inputs(weight, len(x), x.dtype):
+        normalized, residual = add_rms_norm(norm)
+        return norm.computed(residual, normalized), residual
+    rounded = new_inputs(weight, len(x))
+    normalized = x.new_empty(x.shape)
+    residual = quantize(x, rounded, norm, normalized)
+    return norm.computed(residual, normalized, rounded), residual
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _gemm(
-    weight, scales, bias, x, x_scales, out, tokens,
-    N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    all_rows: tl.constexpr = N if ACTIVATION is None else 2 * N
-    # Neighbouring programs share a tile of the weight, across a band of up to 16 tiles of tokens.
-    band, place = tl.program_id(0) // (16 * tl.cdiv(N, ROWS)), tl.program_id(0) % (16 * tl.cdiv(N, ROWS))
-    height = tl.minimum(tl.cdiv(tokens, TOKENS) - 16 * band, 16)
-    index = ((16 * band + place % height) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
-    rows, depth = place // height * ROWS + tl.arange(0, ROWS), tl.arange(0, DEPTH)
-    own, real = rows % N, index < tokens
-    tile, inputs = weight + own[None, :].to(tl.int64) * K + depth[:, None], x + index[:, None] * K + depth[None, :]
-    await_inputs(PDL)
-    total, up = tl.zeros([TOKENS, ROWS], tl.float32), tl.zeros([TOKENS, ROWS], tl.float32)
-    for start in range(0, K, DEPTH):
-        inside = (start + depth < K) | (K % DEPTH == 0)
-        left = tl.load(inputs + start, real[:, None] & inside[None, :], 0.0)
-        total = scaled_dot(
-            left, tl.load(tile + start, inside[:, None], 0.0), total, scales + own, start, all_rows, GROUP
-        )
-        if ACTIVATION is not None:
-            right = tl.load(tile + N * K + start, inside[:, None], 0.0)
-            up = scaled_dot(left, right, up, scales + N + own, start, all_rows, GROUP)
-    if not GROUP:
-        total *= tl.load(scales + own)[None, :]
-        if ACTIVATION is not None:
-            up *= tl.load(scales + N + own)[None, :]
-    factors = tl.load(x_scales + index, real, 0.0)[:, None]
-    y = epilogue(total * factors, up * factors, bias, own[None, :], N, ACTIVATION)
-    tl.store(out + index[:, None] * N + rows[None, :], y, real[:, None] & (rows < N)[None, :])
+def _round_inputs(x: Tensor, weight: Fp8Tensor, norm: AddNorm | None) -> tuple[Fp8Activations, Tensor]:
+    """Return the inputs in FP8, and the new residual."""
+    if norm and norm.rounded:
+        return norm.rounded, x
+    rounded = new_inputs(weight, len(x))
+    return rounded, quantize(x, rounded, norm)
 
 
-@triton.jit
-def _rescaled(raw, token, factor, scales, bias, columns, N: tl.constexpr, HEIGHT: tl.constexpr):
-    y = tl.load(raw + token * HEIGHT + columns, columns < N, 0.0).to(tl.float32)
-    if scales is not None:
-        y *= factor * tl.load(scales + columns, columns < N, 0.0)
-    if bias is not None:
-        y += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)
-    return y
-
-
-@triton.jit
-def _rescale(raw, x_scales, scales, bias, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
-    await_inputs(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    y = _rescaled(raw, token, tl.load(x_scales + token), scales, bias, columns, N, N)
-    tl.store(out + token * N + columns, y, columns < N)
-
-
-@triton.jit
-def _gated(raw, token, factor, scales, bias, columns, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    gate = _rescaled(raw, token, factor, scales, bias, columns, N, 2 * N)
-    up_scales, up_bias = None if scales is None else scales + N, None if bias is None else bias + N
-    return apply_gate(gate, _rescaled(raw + N, token, factor, up_scales, up_bias, columns, N, 2 * N), ACTIVATION)
-
-
-@triton.jit
-def _quantize_gated(
-    raw, x_scales, scales, bias, values, factors,
-    N: tl.constexpr, ACTIVATION: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """A row stays in registers, as two powers of two, since one would leave up to half of them empty."""
-    await_inputs(PDL)
-    token, first, second = tl.program_id(0).to(tl.int64), tl.arange(0, MAIN), MAIN + tl.arange(0, REST)
-    factor = tl.load(x_scales + token)
-    main = _gated(raw, token, factor, scales, bias, first, N, ACTIVATION)
-    rest = _gated(raw, token, factor, scales, bias, second, N, ACTIVATION)
-    factor = tl.maximum(tl.maximum(tl.max(tl.abs(main)), tl.max(tl.abs(rest))) / _LARGEST, _SMALLEST_SCALE)
-    tl.store(values + token * N + first, (main * (1 / factor)).to(tl.float8e4nv))
-    tl.store(values + token * N + second, (rest * (1 / factor)).to(tl.float8e4nv), second < N)
-    tl.store(factors + token, factor)
-
-
-def _suits_cublas(weight: Fp8Tensor, dtype: torch.dtype) -> bool:
-    """cuBLAS is faster than our GEMM, but takes only one scale for a row."""
-    return len(weight.scales) == 1 and is_native(weight, dtype) and not (weight.shape[0] % 16 or weight.shape[1] % 16)
-
-
-@cache
-def _one(device: torch.device) -> Tensor:
-    return torch.ones((), device=device)
-
-
-def _cublas_gemm(weight: Fp8Tensor, x: Fp8Tensor, scaled: bool, bias: Tensor | None = None) -> Tensor:
-    """In bfloat16, whose range holds the sums of unscaled values too."""
-    scales = (x.scales.view(-1, 1), weight.scales) if scaled else (_one(x.values.device),) * 2
-    return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
-
-
-def _gated_in_fp8(weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, activation: str) -> Fp8Tensor:
-    """The gated activation of a GEMM, in FP8."""
-    tokens, width, scaled = len(x), len(weight) // 2, len(x) > _RESCALED_TOKENS
-    raw, main = _cublas_gemm(weight, x, scaled), 1 << width.bit_length() - 1
-    out = Fp8Tensor(x.values.new_empty(tokens, width), torch.empty_like(x.scales), width)
-    launch(_quantize_gated, tokens)(
-        raw, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, width, activation, main,
-        next_power_of_2(max(width - main, 16)), num_warps=min(max(main // 512, 1), 16 if scaled else 32),
-        **pdl(raw.device),
-    )  # fmt: skip
-    return out
-
-
-def _tiling(tokens: int, width: int, gated: bool) -> tuple[int, int, int, int, int]:
-    """Tokens, rows, depth, warps and stages."""
-    if tokens <= _FEW_TOKENS:
-        return (64, 64, 256, 4, 4) if width * (1 + gated) > 4096 else (64, 32, 256, 4, 6)
-    return 128, 64 if gated else 128, 128, 8, 4
+def _cublas_gemm(x: Fp8Activations, weight: Fp8Tensor, dtype: torch.dtype) -> Tensor:
+    by_group, by_block = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
+    return F.scaled_mm(x.values, weight.values.T, x.scales, by_group, weight.scales.T, by_block, output_dtype=dtype)
 
 
 def _multiply(
-    weight: Fp8Tensor, bias: Tensor | None, x: Fp8Tensor, dtype: torch.dtype, activation: str | None = None
+    x: Fp8Activations, weight: Fp8Tensor, bias: Tensor | None, activation: str | None, like: Tensor
 ) -> Tensor:
-    tokens, width, depth = len(x), len(weight) // (2 if activation else 1), weight.shape[1]
-    by_cublas = activation is None and _suits_cublas(weight, dtype)
-    if by_cublas and tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
-        return _cublas_gemm(weight, x, scaled=True, bias=bias)
-    out, (values, row_scales, group) = x.values.new_empty(tokens, width, dtype=dtype), unpacked(weight)
-    if by_cublas:
-        raw, grid = _cublas_gemm(weight, x, scaled=False), (tokens, cdiv(width, 1024))
-        launch(_rescale, *grid)(raw, x.scales, row_scales, bias, out, width, 1024, **pdl(out.device))
+    """Return as many rows as `like` has, in its type. `x` can have rows of padding after those."""
+    tokens = len(like)
+    if activation is None and fp8_rowwise.suits(weight):
+        return fp8_rowwise.linear(x, weight, bias, like.dtype)
+    if activation is None and bias is None and _is_for_cublas(weight, tokens):
+        return _cublas_gemm(x, weight, like.dtype)[:tokens]
+    out = like.new_empty(tokens, len(weight) // 2 if activation else len(weight))
+    tiling = dense_tiling(tokens, len(weight), weight.shape[1], activation is not None, like.device)
+    if tiling.k_splits == 1:
+        tiled_gemm.gemm(x, weight, bias, activation, out, tiling)
         return out
-    height, rows, step, warps, deep = _tiling(tokens, width, activation is not None)
-    launch(_gemm, cdiv(tokens, height) * cdiv(width, rows))(
-        values, row_scales, bias, x.values, x.scales, out, tokens, width, depth, group, activation,
-        height, rows, depth_within(group, step), num_warps=warps, num_stages=stages(out.device, deep),
-        **pdl(out.device),
-    )  # fmt: skip
-    return out
+    partials = like.new_empty(tiling.k_splits, tokens, len(weight), dtype=torch.float32)
+    tiled_gemm.gemm(x, weight, None, activation, partials, tiling)
+    return sum_spans(partials, bias, activation, out)
 
 
 def _linear(
     x: Tensor, weight: Fp8Tensor, bias: Tensor | None, activation: str | None, norm: AddNorm | None
 ) -> tuple[Tensor, Tensor]:
-    native = is_native(weight, x.dtype)
-    if native and len(x) == 1:
+    """Return the result and the new residual. With a `norm`, `x` is its residual."""
+    if rounds_inputs(weight, len(x), x.dtype):
+        rounded, residual = _round_inputs(x, weight, norm)
+        return _multiply(rounded, weight, bias, activation, x), residual
+    if len(x) == 1 and is_native(weight, x.dtype):
         return gemv(x, weight, bias, activation, norm)
-    if not native or (len(x) <= WEIGHT_ONLY_TOKENS and weight_only.suits(weight)):
-        if norm:
-            return weight_only.norm_linear(norm, weight, bias, activation)
-        return weight_only.linear(x, weight, bias, activation), x
-    quantized, residual = quantize(x, norm)
-    return _multiply(weight, bias, quantized, x.dtype, activation), residual
+    if norm:
+        return weight_only.norm_linear(norm, weight, bias, activation)
+    return weight_only.linear(x, weight, bias, activation), x
 
 
 def _mlp(
@@ -239,14 +130,20 @@ def _mlp(
     activation: str,
     norm: AddNorm | None,
 ) -> tuple[Tensor, Tensor]:
-    # cuBLAS cannot apply the activation, so that joins the pass that quantizes its result.
-    if len(x) > WEIGHT_ONLY_TOKENS and _suits_cublas(gate_up, x.dtype) and _suits_cublas(down, x.dtype):
-        quantized, residual = quantize(x, norm)
-        return _multiply(
-            down, down_bias, _gated_in_fp8(gate_up, gate_up_bias, quantized, activation), x.dtype
-        ), residual
-    inner, residual = _linear(x, gate_up, gate_up_bias, activation, norm)
-    return linear(inner, down, down_bias), residual
+    """cuBLAS cannot apply the activation, so that joins the pass that rounds the inputs of `down`."""
+    tokens = len(x)
+    is_rowwise = fp8_rowwise.suits(gate_up) and fp8_rowwise.suits(down)
+    is_blockwise = _is_for_cublas(gate_up, tokens) and gate_up_bias is None and is_native(down, x.dtype)
+    if not (rounds_inputs(gate_up, tokens, x.dtype) and (is_rowwise or is_blockwise)):
+        inner, residual = _linear(x, gate_up, gate_up_bias, activation, norm)
+        return linear(inner, down, down_bias), residual
+    rounded, residual = _round_inputs(x, gate_up, norm)
+    gated = new_inputs(down, tokens)
+    if is_rowwise:
+        fp8_rowwise.gated_linear(rounded, gate_up, gate_up_bias, activation, gated)
+    else:
+        quantize_gated(_cublas_gemm(rounded, gate_up, x.dtype)[:tokens], activation, gated)
+    return _multiply(gated, down, down_bias, None, x), residual
 
 
 def linear(x: Tensor, weight: Fp8Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:

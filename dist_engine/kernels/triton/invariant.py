@@ -20,8 +20,8 @@ from dist_engine.kernels.invariant import FIXED_POINT, MMA_DEPTH, ROUNDER, Leave
 from dist_engine.kernels.packed import BLOCK, PackedTensor
 from dist_engine.kernels.triton import hopper_gemm
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.experts import Routing, find_tile, route
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
+from dist_engine.kernels.triton.routing import Routing, find_tile, route
 from dist_engine.kernels.triton.unpack import Operands, load_tile, operands
 from dist_engine.kernels.triton.weight_only import finished
 
@@ -35,8 +35,8 @@ _NEIGHBOURS = 8
 @triton.jit
 def _leaf(
     matrix, rows, inputs, real, start, stop,
-    ALL_ROWS: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
-    UNIT: tl.constexpr,
+    ALL_ROWS: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
+    DEPTH: tl.constexpr, UNIT: tl.constexpr,
 ):  # fmt: skip
     """float32 [rows, tokens], over the columns from `start` to `stop`, which are multiples of UNIT."""
     values, scales, factors = matrix
@@ -52,7 +52,9 @@ def _leaf(
             sums = tl.dot(tl.load(values + rows[:, None] * K + columns, inside, 0.0), x.T, sums, input_precision="ieee")
         else:
             starts = at + tl.zeros(rows.shape, tl.int32)
-            tile, scale = load_tile(values, scales, rows, starts, x.dtype, ALL_ROWS, K, KIND, GROUP, DEPTH, by_block)
+            tile, scale = load_tile(
+                values, scales, rows, starts, x.dtype, ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, DEPTH, by_block
+            )
             if factors is not None:
                 scale = tl.load(factors + rows)[:, None]
             sums = finished(tl.dot((tile * scale).to(x.dtype), x.T, sums, input_precision="ieee"))
@@ -62,8 +64,8 @@ def _leaf(
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
     values, scales, factors, bias, x, out, bounds, weights, lists, counts, tokens,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
-    ACTIVATION: tl.constexpr, LEAVES: tl.constexpr, UNIT: tl.constexpr, HELD: tl.constexpr, HELD2: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, LEAVES: tl.constexpr, UNIT: tl.constexpr, HELD: tl.constexpr,
     ACTIVE: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
@@ -79,7 +81,7 @@ def _gemm(
     if lists is None:
         expert, place, length = 0, tile * TOKENS, tokens
     else:
-        expert, place, length = find_tile(counts, tile, HELD, HELD2, TOKENS)
+        expert, place, length = find_tile(counts, tile, HELD, TOKENS)
     if place >= length:
         return
     pairs, index = place + tl.arange(0, TOKENS), tl.arange(0, ROWS)
@@ -94,7 +96,8 @@ def _gemm(
     matrix, own = (values, scales, factors), expert * height + tl.minimum(outputs, N - 1)[:, None]
     inside = (outputs < N)[:, None] & real[None, :]
     if bounds is None:
-        y = _leaf(matrix, rows, x + pairs // ACTIVE * WIDTH, real, 0, WIDTH, HELD * height, K, KIND, GROUP, DEPTH, UNIT)
+        inputs = x + pairs // ACTIVE * WIDTH
+        y = _leaf(matrix, rows, inputs, real, 0, WIDTH, HELD * height, K, KIND, BLOCK_ROWS, GROUP, DEPTH, UNIT)
         up = y
         if gated:
             halves = tl.permute(tl.reshape(y, [ROWS // 16, 2, 8, TOKENS]), [0, 2, 3, 1])
@@ -105,7 +108,8 @@ def _gemm(
         for leaf in range(tl.program_id(2) % SPLITS, LEAVES, SPLITS):
             start = tl.multiple_of(tl.load(bounds + leaf), UNIT)
             stop = tl.multiple_of(tl.load(bounds + leaf + 1), UNIT)
-            y = _leaf(matrix, rows, x + pairs * WIDTH, real, start, stop, HELD * height, K, KIND, GROUP, DEPTH, UNIT)
+            inputs = x + pairs * WIDTH
+            y = _leaf(matrix, rows, inputs, real, start, stop, HELD * height, K, KIND, BLOCK_ROWS, GROUP, DEPTH, UNIT)
             if bias is not None:
                 y += tl.where(leaf == 0, tl.load(bias + own).to(tl.float32), 0.0)
             if weights is not None:
@@ -147,9 +151,9 @@ def _tiling(tokens: int, height: int, has_leaves: bool, quantized: bool, size: i
 def _operands(weight: Matrix, leaves: Leaves | None, dtype: torch.dtype) -> tuple[Operands, bool]:
     """And whether they are still quantized. Those that do not suit the kernel have the same values in 16 bits."""
     reordered = isinstance(weight, PackedTensor) and weight.order is not None
-    straddles = isinstance(weight, Fp8Tensor) and len(weight.scales) > 1 and weight.group % MMA_DEPTH
+    straddles = isinstance(weight, Fp8Tensor) and weight.group % MMA_DEPTH
     if isinstance(weight, Tensor) or reordered or straddles or (leaves and not leaves.aligned):
-        return Operands(dequantized(weight, dtype).contiguous(), None, None, "", 0, weight.shape[-1]), False
+        return Operands(dequantized(weight, dtype).contiguous(), None, None, "", 1, 0, weight.shape[-1]), False
     return operands(weight), True
 
 
@@ -162,7 +166,7 @@ def _multiply(
     routing: Routing | None = None,
 ) -> Tensor:
     """With a `routing`, a row of `x` or of the result is a token's, and between the two GEMMs a pair's."""
-    (*matrix, kind, group, depth), quantized = _operands(weight, leaves, x.dtype)
+    (*matrix, kind, block_rows, group, depth), quantized = _operands(weight, leaves, x.dtype)
     (tokens, active), held = (routing.ids.shape, len(weight)) if routing else ((len(x), 1), 1)
     height, count = weight.shape[-2], len(leaves.bounds) - 1 if leaves else 1
     outputs, share = height // (2 if activation else 1), next((most for most in _BUCKETS if tokens <= most), 8192)
@@ -181,10 +185,10 @@ def _multiply(
     neighbours, step = min(tiles, _NEIGHBOURS), group & -group if kind == "fp8" and group else tiling.depth
     launch(_gemm, neighbours, cdiv(height, tiling.rows), cdiv(tiles, neighbours) * splits)(
         *matrix, bias, x.contiguous(), out, leaves and leaves.on_device, routing and routing.weights,
-        routing and routing.lists, routing and routing.counts, tokens, outputs, depth, x.shape[1], kind or None, group,
-        activation, count, 1 if leaves and not leaves.aligned else MMA_DEPTH, held, next_power_of_2(held), active,
-        tiling.tokens, tiling.rows, min(tiling.depth, step), splits,
-        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False, **pdl(x.device),
+        routing and routing.lists, routing and routing.counts, tokens, outputs, depth, x.shape[1], kind or None,
+        block_rows, group, activation, count, 1 if leaves and not leaves.aligned else MMA_DEPTH, held, active,
+        tiling.tokens, tiling.rows, min(tiling.depth, step), splits, num_warps=tiling.warps, num_stages=tiling.stages,
+        enable_fp_fusion=False, **pdl(x.device),
     )  # fmt: skip
     return out
 

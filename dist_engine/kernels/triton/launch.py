@@ -14,6 +14,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from dist_engine.kernels.gpu import gpu_of
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+# The language still changes between Triton's releases.
+GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
 def cdiv(total: int, part: int) -> int:
@@ -33,6 +35,15 @@ def pdl(device: torch.device) -> dict[str, bool]:
     return {"PDL": False}
 
 
+def triton_release() -> str:
+    return ".".join(triton.__version__.split(".")[:2])
+
+
+def runs_gluon(device: torch.device) -> bool:
+    """Whether the kernels that are written in Gluon serve here."""
+    return gpu_of(device).capability[0] == 9 and triton_release() in GLUON_RELEASES
+
+
 def stages(device: torch.device, wanted: int) -> int:
     """Each stage of a pipelined loop holds its tiles in shared memory."""
     return wanted if gpu_of(device).fits_tuned_tiles else min(wanted, 2)
@@ -46,10 +57,26 @@ def await_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def release_after_inputs(PDL: tl.constexpr):
+    """As `await_inputs`, but the next kernel starts later, and may then read this one's inputs before it waits."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(pointers):
     """Brings the 64 bytes at each into L2. No address can fault."""
     code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
     tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_rows(weight, rows, start, K: tl.constexpr, COLUMNS: tl.constexpr):
+    """Brings COLUMNS columns of these rows of a matrix into L2, from column `start` on."""
+    step: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth
+    columns = tl.minimum(start + tl.arange(0, COLUMNS // step) * step, K - 1)
+    prefetch(weight + rows[:, None].to(tl.int64) * K + columns[None, :])
 
 
 def multiprocessors(device: torch.device) -> int:

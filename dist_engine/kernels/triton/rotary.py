@@ -16,6 +16,7 @@ _LARGEST = tl.constexpr(LARGEST)
 def _rotated(
     source, norm_weight, mean_squares, nth, angles, eps, heads, inside,
     DIM: tl.constexpr, START: tl.constexpr, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr,
+    LATENT: tl.constexpr = False,
 ):  # fmt: skip
     # All loads get the same shape, and so the same layout, which saves passing them through shared memory.
     columns = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], inside.shape)
@@ -34,6 +35,10 @@ def _rotated(
         inverse = tl.rsqrt(tl.load(mean_squares + nth) + eps)
         x *= inverse * tl.load(norm_weight + heads * DIM + columns, inside, 0.0).to(tl.float32)
         partner *= inverse * tl.load(norm_weight + heads * DIM + partners, inside & turns, 0.0).to(tl.float32)
+    elif LATENT:  # the columns before the rotary ones
+        is_latent = columns < START
+        inverse = tl.rsqrt(tl.sum(tl.where(is_latent, x * x, 0.0), 1) / START + eps)[:, None]
+        x *= tl.where(is_latent, inverse * tl.load(norm_weight + columns, is_latent, 0.0).to(tl.float32), 1.0)
     elif norm_weight is not None:
         inverse = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
         x *= inverse * tl.load(norm_weight + columns, columns < DIM, 0.0).to(tl.float32)
@@ -83,7 +88,7 @@ def _rotate_and_cache(
         inside = (heads < KV_HEADS) & (columns < DIM)
         x = _rotated(
             k + token * KV_STRIDE, k_norm, mean_squares, 2 * token + 1, angles, eps, heads, inside,
-            DIM, START, HALF, INTERLEAVED, BLOCK,
+            DIM, START, HALF, INTERLEAVED, BLOCK, q_norm is None and k_norm is not None,
         )  # fmt: skip
         places = (slot * KV_HEADS + heads) * DIM + columns
         _store(keys + places, x, k_scale, inside & (slot >= 0))

@@ -13,20 +13,11 @@ from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gemm_choice import SMALL_BATCHES
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch_rows
 
 _WARPS = 4
 # The weights that a program takes at a time, 16 KiB, and those that it prefetches: about 3 µs' worth over the GPU.
 _TILE, _PREFETCHED = 8192, tl.constexpr(16384)
-# The weights in the 64 bytes that L2 fetches at once.
-_FETCHED = tl.constexpr(32)
-
-
-@triton.jit
-def _prefetch(weight, first_row, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    rows = tl.minimum(first_row + tl.arange(0, ROWS), N - 1).to(tl.int64)
-    columns = tl.minimum(tl.arange(0, COLUMNS // _FETCHED) * _FETCHED, K - 1)
-    prefetch(weight + rows[:, None] * K + columns[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -38,12 +29,12 @@ def _small_batch_gemm(
     """Tiles are [parts, rows, depth] and [parts, tokens, depth]. A batched dot gives each warp one part."""
     gated: tl.constexpr = ACTIVATION is not None
     first_row, up_offset = tl.program_id(0) * ROWS, tl.full([], N, tl.int64) * K
-    if PDL:
-        _prefetch(weight, first_row, N, K, ROWS, _PREFETCHED // ROWS // (2 if gated else 1))
-        if gated:
-            _prefetch(weight + up_offset, first_row, N, K, ROWS, _PREFETCHED // ROWS // 2)
-    await_inputs(PDL)
     rows, index = tl.minimum(first_row + tl.arange(0, ROWS), N - 1), tl.arange(0, TOKENS)
+    if PDL:
+        prefetch_rows(weight, rows, 0, K, _PREFETCHED // ROWS // (2 if gated else 1))
+        if gated:
+            prefetch_rows(weight, N + rows, 0, K, _PREFETCHED // ROWS // 2)
+    await_inputs(PDL)
     depth = tl.arange(0, PARTS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
     tile = weight + rows[None, :, None].to(tl.int64) * K + depth[:, None, :]
     inputs, real = x + index[None, :, None] * K + depth[:, None, :], index[None, :, None] < tokens

@@ -15,6 +15,7 @@ from dist_engine.kernels import packed
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.triton.launch import INTERPRETED
+from dist_engine.kernels.triton.quantize import weight_scale_offsets
 
 _SIGNS, _BLOCK = tl.constexpr(packed.FP4_SIGNS), tl.constexpr(packed.BLOCK)
 
@@ -28,6 +29,7 @@ class Operands(NamedTuple):
     scales: Tensor | None  # for each group
     factors: Tensor | None  # for each row
     kind: str
+    block_rows: int  # that share their scales
     group: int
     depth: int  # the stored columns
 
@@ -35,11 +37,11 @@ class Operands(NamedTuple):
 def operands(matrix: Quantized) -> Operands:
     assert matrix.scales.is_contiguous(), "the kernels take a whole matrix, and not some of its rows"
     if isinstance(matrix, PackedTensor):
-        return Operands(matrix.words, matrix.scales, matrix.factors, matrix.kind, matrix.group, matrix.depth)
+        return Operands(matrix.words, matrix.scales, matrix.factors, matrix.kind, 1, matrix.group, matrix.depth)
     values, depth = matrix.values.view(torch.int8), matrix.shape[-1]  # Triton has no FP8 type for an A100
-    if len(matrix.scales) == 1:
-        return Operands(values, None, matrix.scales, "fp8", 0, depth)
-    return Operands(values, matrix.scales, None, "fp8", matrix.group, depth)
+    if not matrix.group:
+        return Operands(values, None, matrix.scales, "fp8", 1, 0, depth)
+    return Operands(values, matrix.scales, None, "fp8", matrix.block_rows, matrix.group, depth)
 
 
 @triton.jit
@@ -178,8 +180,8 @@ _WIDEN_TO_BFLOAT16 = tl.constexpr(_WIDEN.format(shift=4, mask="0x87F087F0"))
 @triton.jit
 def load_tile(
     values, scales, rows, starts, dtype: tl.constexpr,
-    ALL_ROWS: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, DEPTH: tl.constexpr,
-    DEFERRED: tl.constexpr,
+    ALL_ROWS: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
+    DEPTH: tl.constexpr, DEFERRED: tl.constexpr,
 ):  # fmt: skip
     """[rows, DEPTH] from each row's own start, and finite past the end. Then what it has yet to be multiplied by.
 
@@ -189,7 +191,8 @@ def load_tile(
     if KIND == "fp8":
         tile = _fp8_tile(values, rows, starts, dtype, K, DEPTH)
         if DEFERRED:
-            deferred = tl.load(scales + rows + starts // GROUP * ALL_ROWS, starts < K, 0.0)[:, None]
+            offsets = weight_scale_offsets(rows, starts, K, BLOCK_ROWS, GROUP)
+            deferred = tl.load(scales + offsets, starts < K, 0.0)[:, None]
     else:
         tile, numbers = _packed_tile(values, scales, rows, starts // _BLOCK, dtype, ALL_ROWS, K, KIND, GROUP, DEPTH)
         if DEFERRED:

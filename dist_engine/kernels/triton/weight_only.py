@@ -17,7 +17,7 @@ from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import BLOCK, PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm import cublas_linear
-from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl
+from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl, prefetch_rows
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
 from dist_engine.kernels.triton.split_k import sum_spans
 from dist_engine.kernels.triton.unpack import Quantized, load_tile, operands
@@ -55,8 +55,8 @@ def finished(sums):
 def multiply(
     matrix, first_row, first, x, sources, real, norm, start, stop,
     ALL_ROWS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr,
-    GROUP: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, NORMED: tl.constexpr = False,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, NORMED: tl.constexpr = False,
 ):  # fmt: skip
     """[outputs, tokens] for the gate and for up, from output `first` of the matrix that begins at `first_row`.
 
@@ -85,8 +85,9 @@ def multiply(
             inputs, more = _normed(inputs, norm, places, inside, at + depths, WIDTH)
             squares += more
         tile, scale = load_tile(
-            values, scales, rows, at + row_slices * DEPTH, inputs.dtype, ALL_ROWS, K, KIND, GROUP, DEPTH, deferred
-        )
+            values, scales, rows, at + row_slices * DEPTH, inputs.dtype,
+            ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, DEPTH, deferred,
+        )  # fmt: skip
         if deferred:
             sums += tl.dot(tile, inputs.T, input_precision="tf32x3") * scale
         else:
@@ -120,9 +121,10 @@ def _prefetch(words, rows, start, stop, ALL_ROWS: tl.constexpr, THREADS: tl.cons
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
     values, scales, factors, bias, x, update, norm_weight, total, out, tokens, eps, scale,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
-    ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, SPAN: tl.constexpr, PREFETCHED: tl.constexpr, THREADS: tl.constexpr, PDL: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr,
+    DEPTH: tl.constexpr, STAGES: tl.constexpr, SPAN: tl.constexpr, PREFETCHED: tl.constexpr, THREADS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes SPAN columns of the depth. Unless that is all of it, `out` is [spans, tokens, all rows]."""
     gated: tl.constexpr = ACTIVATION is not None
@@ -134,14 +136,18 @@ def _gemm(
     stop = tl.minimum(start + SPAN, K) if SPAN < K else K
     if PDL and PREFETCHED:  # weights depend on no earlier kernel
         for half in tl.static_range(0, all_rows, N):
-            ahead = tl.minimum(start + PREFETCHED * _BLOCK, stop)
-            _prefetch(values + (half + first) * 16, tl.minimum(N - first, outputs), start, ahead, all_rows, THREADS)
+            if KIND == "fp8":
+                own_rows = half + tl.minimum(first + tl.arange(0, outputs), N - 1)
+                prefetch_rows(values, own_rows, start, K, PREFETCHED * _BLOCK)
+            else:
+                ahead = tl.minimum(start + PREFETCHED * _BLOCK, stop)
+                _prefetch(values + (half + first) * 16, tl.minimum(N - first, outputs), start, ahead, all_rows, THREADS)
     await_inputs(PDL)
     sources = first_token + tl.arange(0, TOKENS * SLICES) // SLICES
     y, up = multiply(
         (values, scales, factors), 0, first, x, sources, sources < tokens,
         (update, norm_weight, total, first == 0, eps, scale), start, stop,
-        all_rows, N, K, WIDTH, KIND, GROUP, gated, ROWS, SLICES, DEPTH, STAGES, norm_weight is not None,
+        all_rows, N, K, WIDTH, KIND, BLOCK_ROWS, GROUP, gated, ROWS, SLICES, DEPTH, STAGES, norm_weight is not None,
     )  # fmt: skip
     rows, index = first + tl.arange(0, outputs)[:, None], first_token + tl.arange(0, TOKENS)[None, :].to(tl.int64)
     inside = (rows < N) & (index < tokens)
@@ -157,22 +163,23 @@ def _gemm(
 @triton.jit
 def _dequantize(
     values, scales, factors, out,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr,
-    ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     index, start = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * DEPTH
     rows, columns = tl.minimum(index, N - 1), start + tl.arange(0, DEPTH)[None, :]
     await_inputs(PDL)
     starts = start + tl.zeros([ROWS], tl.int32)
     dtype: tl.constexpr = out.dtype.element_ty
-    tile, scale = load_tile(values, scales, rows, starts, dtype, N, K, KIND, GROUP, DEPTH, KIND == "fp8" and GROUP > 0)
+    deferred: tl.constexpr = KIND == "fp8" and GROUP > 0
+    tile, scale = load_tile(values, scales, rows, starts, dtype, N, K, KIND, BLOCK_ROWS, GROUP, DEPTH, deferred)
     if factors is not None:
         scale = tl.load(factors + rows)[:, None]
     tl.store(out + index[:, None] * WIDTH + columns, tile * scale, (index[:, None] < N) & (columns < WIDTH))
 
 
 def problem_of(weight: Quantized, activation: str | None, x: Tensor) -> Problem:
-    *_, kind, group, depth = operands(weight)
+    *_, kind, _, group, depth = operands(weight)
     return Problem(weight.shape[-2], depth, kind, group, activation is not None, x.dtype, x.device)
 
 
@@ -180,15 +187,15 @@ def suits(weight: Quantized) -> bool:
     """The tensor cores sum 16 columns at a time, which in FP8 must share their scale."""
     if isinstance(weight, PackedTensor):
         return "4 bits" not in FAILED
-    return "fp8" not in FAILED and (len(weight.scales) == 1 or weight.group % 16 == 0)
+    return "fp8" not in FAILED and weight.group % 16 == 0
 
 
 def dequantize(weight: Quantized, x: Tensor) -> Tensor:
     """With the type and the columns of `x`."""
-    (*matrix, kind, group, depth), (rows, width) = operands(weight), (weight.shape[:-1].numel(), x.shape[1])
+    (*matrix, kind, block_rows, group, depth), (rows, width) = operands(weight), (weight.shape[:-1].numel(), x.shape[1])
     out, step = x.new_empty(rows, width), fitted(problem_of(weight, None, x), Tiling(1, 64, 1, BLOCK, 4, 1)).depth
     launch(_dequantize, cdiv(rows, 64), cdiv(width, step))(
-        *matrix, out, rows, depth, width, kind, group, 64, step, **pdl(x.device)
+        *matrix, out, rows, depth, width, kind, block_rows, group, 64, step, **pdl(x.device)
     )
     return out.view(*weight.shape[:-1], width)
 
@@ -197,7 +204,7 @@ def gemm(
     x: Tensor, weight: Quantized, bias: Tensor | None, activation: str | None, norm: AddNorm | None, tiling: Tiling
 ) -> tuple[Tensor, Tensor]:
     """With `norm`, `x` is its residual, and the depth cannot be split. Returns the result and the new residual."""
-    (*matrix, kind, group, depth), (tokens, width) = operands(weight), x.shape
+    (*matrix, kind, block_rows, group, depth), (tokens, width) = operands(weight), x.shape
     outputs, step = len(weight) // (2 if activation else 1), tiling.slices * tiling.depth
     span = cdiv(cdiv(depth, step), tiling.splits) * step
     out, spans, (update, total) = x.new_empty(tokens, outputs), cdiv(depth, span), pending_sum(norm)
@@ -205,8 +212,8 @@ def gemm(
     norm_weight, eps, scale = (norm.weight, norm.eps, float(norm.scale)) if norm else (None, 0.0, 1.0)
     launch(_gemm, cdiv(len(weight) * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens), spans)(
         *matrix, bias, x.contiguous(), update, norm_weight, total, sums, tokens, eps, scale, outputs, depth, width,
-        kind, group, activation, tiling.tokens, tiling.rows, tiling.slices, tiling.depth, tiling.stages, span,
-        tiling.prefetched, 32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
+        kind, block_rows, group, activation, tiling.tokens, tiling.rows, tiling.slices, tiling.depth, tiling.stages,
+        span, tiling.prefetched, 32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
     )  # fmt: skip
     if spans > 1:
         sum_spans(sums, bias, activation, out)

@@ -11,7 +11,7 @@ from dist_engine.errors import quote
 from dist_engine.kernels import experts as reference_experts
 from dist_engine.kernels import gemm as reference
 from dist_engine.kernels.ahead import compiling_ahead
-from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor
+from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor, count_scale_columns
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import MOST_TOKENS, PackedTensor
 from dist_engine.kernels.triton import experts, fp8, weight_only
@@ -33,9 +33,9 @@ def random_matrix(
     """It keeps the size of its inputs. In FP8 a `group` of 0 is the whole row."""
     spread, device = columns**-0.5, random.device
     if kind == "fp8":
+        scales = torch.rand(rows, count_scale_columns(columns, group), generator=random, device=device) + 0.5
         values = torch.randn(rows, columns, generator=random, device=device) * 50
-        scales = torch.rand(-(-columns // (group or columns)), rows, generator=random, device=device) + 0.5
-        return Fp8Tensor(values.to(FP8), scales * spread / 50, group or columns)
+        return Fp8Tensor(values.to(FP8), scales * spread / 50, group=group)
     matrix = PackedTensor.empty(
         kind, rows, columns, group, dtype, lambda shape, of: torch.empty(shape, dtype=of, device=device)
     )

@@ -13,6 +13,7 @@ from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 BUCKETS = (1, 4, 8, 16, 32, 64, 128, 192, 256, MOST_TOKENS)
 # What a kernel asks into L2 while the one before it still runs, which is 3 microseconds' worth on an H100.
 _PREFETCHED_BYTES = 8 << 20
+_PREFETCHED_ROW_BYTES = 2048
 
 
 class Problem(NamedTuple):
@@ -42,6 +43,14 @@ def _bucket(tokens: int) -> int:
     return next((most for most in BUCKETS if tokens <= most), 8192)
 
 
+def columns_to_prefetch(rows: int, k: int, k_splits: int, itemsize: int) -> int:
+    """Return how many columns of each K split of a matrix to ask into L2: a power of two, or 0 if too few."""
+    columns = min(
+        k // k_splits, _PREFETCHED_ROW_BYTES // itemsize, 2 * _PREFETCHED_BYTES // (rows * k_splits * itemsize)
+    )
+    return next_power_of_2(columns + 1) // 2 if columns >= BLOCK else 0
+
+
 def dense_tiling(problem: Problem, tokens: int) -> Tiling:
     return _dense_tiling(problem, _bucket(tokens))
 
@@ -54,21 +63,24 @@ def _dense_tiling(problem: Problem, tokens: int) -> Tiling:
         tilings = [tiling, _tile(problem, 64, matrices=1)] if 64 < tokens <= 256 else [tiling]
         splits = range(1, min(cdiv(problem.depth, tiling.slices * tiling.depth), 16) + 1)
         tiling = min((each._replace(splits=n) for each in tilings for n in splits), key=partial(_cost, problem, tokens))
-    if tokens > 64 or problem.kind == "fp8":
+    if tokens > 64:
         return tiling
+    if problem.kind == "fp8":
+        return tiling._replace(prefetched=columns_to_prefetch(problem.rows, problem.depth, tiling.splits, 1) // BLOCK)
     blocks = _PREFETCHED_BYTES // (problem.rows * tiling.splits * BLOCK // 2)
     return tiling._replace(prefetched=min(blocks, 32 * tiling.warps))
 
 
-def expert_tiling(problem: Problem, tokens: int, active: int, held: int) -> Tiling:
-    return _expert_tiling(problem, _bucket(tokens), active, held)
+def expert_tiling(problem: Problem, tokens: int, top_k: int, num_experts: int, local_experts: int) -> Tiling:
+    return _expert_tiling(problem, _bucket(tokens), top_k, num_experts, local_experts)
 
 
 @cache
-def _expert_tiling(problem: Problem, tokens: int, active: int, held: int) -> Tiling:
+def _expert_tiling(problem: Problem, tokens: int, top_k: int, num_experts: int, local_experts: int) -> Tiling:
     """A tile has room for twice an expert's mean share of the tokens, so that few experts are read twice."""
-    share = min(tokens, max(next_power_of_2(cdiv(2 * tokens * active, held)), 8))
-    return _tile(problem, share, matrices=min(tokens * active, held))
+    share = min(tokens, max(next_power_of_2(cdiv(2 * tokens * top_k, num_experts)), 8))
+    local_assignments = cdiv(tokens * top_k * local_experts, num_experts)
+    return _tile(problem, share, matrices=min(local_assignments, local_experts))
 
 
 def _tile(problem: Problem, tokens: int, matrices: int) -> Tiling:
@@ -93,7 +105,8 @@ def _few_tokens(problem: Problem, tokens: int, rows_per_multiprocessor: float) -
     while slices * tokens < 8 and rows_per_multiprocessor * slices < 512 and 4 * slices * BLOCK <= problem.depth:
         slices *= 2
     if problem.kind == "fp8":
-        return Tiling(tokens, 64, slices, BLOCK, 4, 4)
+        is_shallow = problem.depth <= 4 * BLOCK and slices == 1
+        return Tiling(tokens, 128, 1, BLOCK, 4, 3) if is_shallow else Tiling(tokens, 64, slices, BLOCK, 4, 4)
     if slices == 8 and rows_per_multiprocessor <= 64:  # few programs, so each must keep more loads in flight
         return Tiling(tokens, 128, slices, BLOCK * (2 if rows_per_multiprocessor <= 32 else 1), 4, 5)
     # With the inputs of many slices in each stage, five stages would leave room for too few programs.

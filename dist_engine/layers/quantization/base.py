@@ -11,7 +11,7 @@ from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.kernels.fp8 import Matrix
 from dist_engine.kernels.packed import Allocate
-from dist_engine.layers.residual import Input
+from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
 from dist_engine.layers.source import Slice, Stored, WeightSource
 
 # A matrix [out, in] in the format's own form. It can be sliced by rows, and viewed as [experts, out, in].
@@ -35,6 +35,17 @@ class Stack(NamedTuple):
         return self.slices[0].ranges[1]
 
 
+class LocalExperts(NamedTuple):
+    """A rank's part of an MoE layer, in the order of `fused_experts`' arguments. The matrices' formats can differ."""
+
+    gate_up: Matrix
+    down: Matrix
+    first: int
+    activation: str
+    biases: ExpertBiases
+    num_experts: int  # on all ranks
+
+
 class Gemms(ABC, Generic[W]):
     """The kernels that multiply by a layer's weights."""
 
@@ -47,19 +58,13 @@ class Gemms(ABC, Generic[W]):
     ) -> Tensor:
         return self.linear(self.linear(x, gate_up, gate_up_bias, activation), down, down_bias)
 
-    def experts(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: W,
-        down: Matrix,
-        first: int,
-        activation: str,
-        biases: ExpertBiases,
-    ) -> Tensor:
-        """`down` can be in another format."""
-        return kernels.fused_experts(x, ids, weights, gate_up, down, first, activation, biases)
+    def normalize(self, x: Normalized, weight: W) -> Tensor | ComputedNorm:
+        """Compute a norm that several layers read, in any further form that `weight`'s kernel takes."""
+        return x.tensor()
+
+    def experts(self, x: Tensor | ComputedNorm, ids: Tensor, weights: Tensor, experts: LocalExperts) -> Tensor:
+        rounded = x.operands.rounded if isinstance(x, ComputedNorm) else None
+        return kernels.fused_experts(as_tensor(x), ids, weights, *experts, rounded)
 
 
 class QuantizationMethod(Gemms[W]):

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from dist_engine.config.quantization import Fp8Format
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor, dequantized, has_fp8_gemm
+from dist_engine.kernels.fp8 import BLOCK, WEIGHT_ONLY_TOKENS, Fp8Tensor, count_scale_columns, dequantized, has_fp8_gemm
 from dist_engine.kernels.packed import Allocate
 from dist_engine.layers.quantization.base import QuantizationMethod, Stack, prove_weight_only
-from dist_engine.layers.residual import Input
+from dist_engine.layers.residual import ComputedNorm, Input, Normalized
 from dist_engine.layers.source import Slice, Stored, WeightSource
 from dist_engine.parallel.layout import ceil_div
 
@@ -42,18 +42,17 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         return dequantized(self._read(source, stored, part), dtype)
 
     def create_weight(self, stack: Stack, allocate: Allocate) -> Fp8Tensor:
-        height, width, group = stack.height, len(stack.columns), self._group(stack.columns)
-        scales = allocate((ceil_div(width, group), height), torch.float32)
-        return Fp8Tensor(allocate((height, width), FP8), scales, group)
+        block_rows = self._block_rows(stack)
+        return Fp8Tensor.empty(stack.height, len(stack.columns), block_rows, self._group(stack.columns), allocate)
 
     def load(self, weight: Fp8Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
         if self._converts:
             # A scale comes from the whole row, so that every layout holds the same values.
             rows, columns = part.ranges
             whole = Fp8Tensor.of(source.read(stored, rows).to(weight.values.device))
-            loaded = Fp8Tensor(whole.values[:, columns.start : columns.stop], whole.scales, weight.group)
+            loaded = Fp8Tensor(whole.values[:, columns.start : columns.stop], whole.scales)
         else:
-            loaded = self._read(source, stored, part)
+            loaded = self._read(source, stored, part, weight.block_rows)
         weight.values.copy_(loaded.values)
         weight.scales.copy_(loaded.scales)
 
@@ -62,8 +61,32 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         weight.scales.fill_(0.02 / 50)
 
     def _group(self, columns: range) -> int:
-        """How many of these columns, from their first, always share a scale. A slice can start inside a block."""
-        return math.gcd(self._block[1], columns.start) if self._block else max(len(columns), 1)
+        """Return how many of these columns, from their first, always share a scale. They can start inside a block."""
+        return math.gcd(self._block[1], columns.start) if self._block else 0
+
+    def _block_rows(self, stack: Stack) -> int:
+        """Return how many rows of a stack, from its first, always share their scales.
+
+        That is a whole block, unless a slice starts inside one, or ends inside one and has another slice below it.
+        """
+        if not self._block:
+            return 1
+        block_rows = math.gcd(self._block[0], BLOCK)
+        for part in stack.slices:
+            rows = part.ranges[0]
+            block_rows = math.gcd(block_rows, rows.start)
+            if part is not stack.slices[-1]:
+                block_rows = math.gcd(block_rows, len(rows))
+            if stack.source and (stored := stack.source.find(part.name)):
+                block_rows = math.gcd(block_rows, self._saved_block_rows(stored, stack.source))
+        return block_rows
+
+    def _saved_block_rows(self, stored: Stored, source: WeightSource) -> int:
+        """Return how many of a matrix's rows share their scales as it is saved, perhaps as a part of a larger one."""
+        found = self._find_scales(stored, source)
+        assert found is not None
+        _, (rows, _) = found
+        return math.gcd(rows, stored.first_row) if stored.row_step == 1 else 1
 
     def _find_scales(self, stored: Stored, source: WeightSource) -> tuple[Stored, tuple[int, int]] | None:
         """A matrix's scales, and the rows and columns that each covers, if their count fits any of the formats."""
@@ -78,15 +101,24 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
                 return scales, (rows, columns)
         return None
 
-    def _read(self, source: WeightSource, stored: Stored, part: Slice) -> Fp8Tensor:
-        found, (rows, columns) = self._find_scales(stored, source), part.ranges
+    def _read(self, source: WeightSource, stored: Stored, part: Slice, block_rows: int = 1) -> Fp8Tensor:
+        rows, columns = part.ranges
+        found = self._find_scales(stored, source)
         assert found is not None
-        scales, block, group = source.read(found[0])[stored.expert].float(), found[1], self._group(columns)
+        stored_scales, (saved_rows, saved_columns) = found
+        scales = source.read(stored_scales)[stored.expert].float()
         scales = scales.reshape((*scales.shape, 1, 1)[:2])
-        scales = scales.T if stored.transposed else scales
-        down = (torch.arange(rows.start, rows.stop) * stored.row_step + stored.first_row) // block[0]
-        across = torch.arange(columns.start, columns.stop, group) // block[1]
-        return Fp8Tensor(source.read(stored, rows, columns), scales[down[None, :], across[:, None]], group)
+        if stored.transposed:
+            scales = scales.T
+        group = self._group(columns)
+        first_rows = torch.arange(rows.start, rows.stop, block_rows) * stored.row_step + stored.first_row
+        first_columns = columns.start + group * torch.arange(count_scale_columns(len(columns), group))
+        first_columns.clamp_(max=columns.stop - 1)  # the padding repeats the last scale
+        scales = scales[first_rows[:, None] // saved_rows, first_columns[None, :] // saved_columns]
+        return Fp8Tensor(source.read(stored, rows, columns), scales, block_rows, group)
+
+    def normalize(self, x: Normalized, weight: Fp8Tensor) -> ComputedNorm:
+        return x.computed_by(kernels.fp8_add_norm, weight)
 
     def linear(self, x: Input, weight: Fp8Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
         if isinstance(x, Tensor):

@@ -3,11 +3,10 @@
 from torch import Tensor
 
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.kernels.fp8 import Matrix
 from dist_engine.kernels.invariant import Leaves
-from dist_engine.layers.quantization.base import Gemms
-from dist_engine.layers.residual import Input
+from dist_engine.layers.quantization.base import Gemms, LocalExperts
+from dist_engine.layers.residual import ComputedNorm, Input, as_tensor
 
 
 class InvariantGemms(Gemms[Matrix]):
@@ -16,21 +15,14 @@ class InvariantGemms(Gemms[Matrix]):
         self._leaves = leaves
 
     def linear(self, x: Input, weight: Matrix, bias: Tensor | None, activation: str | None = None) -> Tensor:
-        x = x if isinstance(x, Tensor) else x.tensor()
+        x = as_tensor(x)
         if self._leaves is None:
             return kernels.invariant_linear(x, weight, bias, activation)
         return kernels.invariant_row_parallel_linear(x, weight, bias, self._leaves)
 
-    def experts(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
-        first: int,
-        activation: str,
-        biases: ExpertBiases,
-    ) -> Tensor:
+    def experts(self, x: Tensor | ComputedNorm, ids: Tensor, weights: Tensor, experts: LocalExperts) -> Tensor:
         assert self._leaves is not None
-        return kernels.invariant_experts(x, ids, weights, gate_up, down, first, activation, biases, self._leaves)
+        gate_up, down, first, activation, biases, _ = experts
+        return kernels.invariant_experts(
+            as_tensor(x), ids, weights, gate_up, down, first, activation, biases, self._leaves
+        )

@@ -40,10 +40,5 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
             return kernels.linear(x, weight, bias, activation)
         return x.fused_into(kernels.norm_linear, weight, bias, activation)
 
-    def per_head_linear(self, x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-        """[tokens, heads, in] times [heads, in, out]. `out` can be some columns of a wider tensor."""
-        torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
-        return out
-
 
 UNQUANTIZED = UnquantizedMethod()

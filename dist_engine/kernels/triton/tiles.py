@@ -1,0 +1,136 @@
+"""The tiles of `tiled_gemm` and of the experts' GEMVs, tuned on an H100. `benchmarks/experts.py` times them."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from dist_engine.kernels.fp8 import Fp8Tensor
+from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.triton import experts_gemv
+from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
+from dist_engine.kernels.triton.tiled_gemm import Tiling
+from dist_engine.kernels.triton.weight_only_tiles import columns_to_prefetch
+
+# The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
+_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
+_LONG_STEP = 8192
+
+
+def bucket(tokens: int) -> int:
+    return next((most for most in _BUCKETS if tokens <= most), _LONG_STEP)
+
+
+def dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> Tiling:
+    return _dense_tiling(bucket(tokens), height, k, gated, device)
+
+
+@cache
+def _dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> Tiling:
+    """For FP8. Up to a few hundred tokens, K is split until each multiprocessor has a program or two."""
+    if tokens > 256:
+        return Tiling(tokens=128, outputs=64 if gated else 128, k=128, warps=8, stages=3, tma=True)
+    multiprocessors = gpu_of(device).multiprocessors
+    width = height // 2 if gated else height
+    if tokens <= 32:
+        tiling = Tiling(tokens=max(tokens, 16), outputs=64, k=128, warps=4, stages=4, swapped=True)
+    else:
+        tiling = Tiling(tokens=64, outputs=64, k=128, warps=4, stages=4 if gated else 5, tma=True)
+    programs = cdiv(tokens, tiling.tokens) * cdiv(width, tiling.outputs)
+    if tokens > 32 and programs > 2 * multiprocessors and not gated:
+        tiling = tiling._replace(outputs=128, stages=4)
+    if 3 * programs < 2 * multiprocessors:
+        steps = cdiv(k, tiling.k)
+        most_splits = max(min(2 * multiprocessors // programs, steps // 3), 1)
+        tiling = tiling._replace(k_splits=max(n for n in range(1, most_splits + 1) if steps % n == 0))
+    return tiling._replace(prefetched=columns_to_prefetch(height, k, tiling.k_splits, itemsize=1))
+
+
+def router_tiling(tokens: int, num_experts: int, k: int) -> Tiling:
+    return _router_tiling(bucket(tokens), num_experts, k)
+
+
+@cache
+def _router_tiling(tokens: int, num_experts: int, k: int) -> Tiling:
+    """A router has few rows, so all but long steps split K. `select_experts` adds up the splits."""
+    most_splits = max(k // 512, 1)
+    if tokens > 1024:
+        splits = min(most_splits, _LONG_STEP // tokens)
+        outputs = 128 if num_experts > 64 else 64
+        return Tiling(tokens=128, outputs=outputs, k=64, warps=8, stages=4, k_splits=splits, tma=True)
+    if tokens > 256:
+        return Tiling(tokens=64, outputs=128, k=64, warps=4, stages=4, k_splits=min(most_splits, 4), tma=True)
+    if tokens > 32:
+        tiling = Tiling(tokens=64, outputs=32, k=128, warps=4, stages=4, k_splits=min(most_splits, 4))
+    else:
+        tiling = Tiling(tokens=16, outputs=64, k=128, warps=4, stages=4, k_splits=min(most_splits, 8), swapped=True)
+    return tiling._replace(prefetched=columns_to_prefetch(num_experts, k, tiling.k_splits, itemsize=2))
+
+
+class ExpertLoad(NamedTuple):
+    """What a rank's experts can expect of a step, if tokens choose them evenly."""
+
+    tokens: int
+    top_k: int
+    num_experts: int  # on all ranks
+    local_experts: int
+
+    @property
+    def tokens_per_expert(self) -> float:
+        return self.tokens * self.top_k / self.num_experts
+
+    @property
+    def bucket_share(self) -> float:
+        """The tokens that an expert gets in the largest step that shares this one's kernels."""
+        return bucket(self.tokens) * self.top_k / self.num_experts
+
+    @property
+    def local_share(self) -> float:
+        return self.local_experts / self.num_experts
+
+    @property
+    def is_mostly_local(self) -> bool:
+        return self.local_share > 0.5
+
+
+def expert_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> Tiling:
+    """A tile has room for about twice an expert's share of the tokens, so that few experts are read twice."""
+    if isinstance(matrices, Fp8Tensor):
+        return _fp8_expert_tiling(load.bucket_share, matrices.shape[1], gated)
+    if matrices.dtype == torch.float32:
+        return Tiling(tokens=16, outputs=32, k=32, warps=4, stages=2)
+    return _16_bit_expert_tiling(load.bucket_share, gated)
+
+
+def _fp8_expert_tiling(share: float, height: int, gated: bool) -> Tiling:
+    if share <= 20:
+        if gated:
+            return Tiling(tokens=16, outputs=64, k=128, warps=4, stages=6 if share <= 2 else 3, swapped=True, tma=True)
+        return Tiling(tokens=16, outputs=256, k=64, warps=4, stages=3, swapped=True, tma=True)
+    if not gated:
+        return Tiling(tokens=64, outputs=128, k=128, warps=4, stages=3, tma=True, pipelines_scales=True)
+    if share <= 80 or height % 256:
+        return Tiling(tokens=64, outputs=64, k=128, warps=4, stages=3, tma=True)
+    return Tiling(tokens=128, outputs=128, k=128, warps=8, stages=4, tma=True)
+
+
+def _16_bit_expert_tiling(share: float, gated: bool) -> Tiling:
+    if share <= 20:
+        if gated:
+            return Tiling(tokens=16, outputs=64, k=128, warps=4, stages=3, swapped=True, tma=True)
+        return Tiling(tokens=16, outputs=128, k=64, warps=4, stages=4, swapped=True, tma=True)
+    if share <= 40:
+        return Tiling(tokens=64, outputs=64 if gated else 128, k=64, warps=4, stages=4, tma=True)
+    return Tiling(tokens=128, outputs=128 if gated else 256, k=64, warps=8, stages=4, tma=True)
+
+
+def expert_gemv_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> experts_gemv.Tiling:
+    is_fp8 = isinstance(matrices, Fp8Tensor)
+    runs = next_power_of_2(cdiv(matrices.shape[2], 16 if is_fp8 else 8))
+    if gated:
+        warps = min(max(runs // 32, 1), 4 if is_fp8 else 2)
+        return experts_gemv.Tiling(rows=4, runs=32 * warps, warps=warps)
+    runs = min(runs, 32)
+    rows_of_a_thread = 2 if load.is_mostly_local else 4
+    return experts_gemv.Tiling(rows=rows_of_a_thread * 128 // runs, runs=runs, warps=4)

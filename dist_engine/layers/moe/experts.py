@@ -1,0 +1,132 @@
+"""The routed experts.
+
+By default each rank holds a slice of every expert's width. Under expert parallelism each rank of every
+replica holds some whole experts, and the replicas exchange their tokens.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_engine.config.model import MoESpec
+from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.moe.router import Router
+from dist_engine.layers.quantization import QuantizationMethod
+from dist_engine.layers.quantization.base import LocalExperts
+from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
+from dist_engine.layers.source import Slice
+from dist_engine.layers.weights import Weights
+from dist_engine.parallel.layout import split_evenly
+
+_MATRICES = ("gate_proj", "up_proj", "down_proj")
+
+
+class ExpertSlices(NamedTuple):
+    gate_up: list[Slice]
+    down: list[Slice]
+
+    @classmethod
+    def of(cls, experts: Sequence[str], hidden: int, width: int, columns: range) -> "ExpertSlices":
+        """Return these `columns` of the width of each named expert."""
+        shape = (width, hidden)
+        gate_up = [Slice(f"{name}.{kind}.weight", shape, columns) for name in experts for kind in _MATRICES[:2]]
+        down = [Slice(f"{name}.down_proj.weight", (hidden, width), columns=columns) for name in experts]
+        return cls(gate_up, down)
+
+
+class FusedMoE:
+    """Its output is this TP rank's term of the weighted sum of each token's experts."""
+
+    def __init__(
+        self,
+        context: BuildContext,
+        name: str,
+        spec: MoESpec,
+        router: Router,
+        bias: bool = False,
+        activation: str | None = None,
+        shared_expert: str | None = None,
+    ) -> None:
+        """A `shared_expert` is stacked after the others, for a router that adds it to every token's choice."""
+        rank, weights, hidden = context.rank, context.weights, context.model.hidden_size
+        names = [f"{name}.{expert}" for expert in range(spec.count)]
+        if shared_expert:
+            names.append(shared_expert)
+        local = range(len(names))
+        columns = context.own_width(spec.width)
+        if context.config.settings.enable_expert_parallel:
+            local = split_evenly(len(names), rank.dp * rank.tp)[rank.ep_rank]
+            columns = range(spec.width)
+        weights.elsewhere.update(f"{expert}.{kind}.weight" for expert in names for kind in _MATRICES)
+        if bias:
+            weights.elsewhere.update(f"{expert}.{kind}.bias" for expert in names for kind in _MATRICES)
+        local_names = names[local.start : local.stop]
+        slices = ExpertSlices.of(local_names, hidden, spec.width, columns)
+        method, gate_up = _declare_matrices(weights, slices.gate_up, (len(local), 2 * len(columns), hidden))
+        _, down = _declare_matrices(weights, slices.down, (len(local), hidden, len(columns)))
+        self._method = context.gemms(method, columns, context.width_cuts(spec.width))
+        self._experts = LocalExperts(
+            gate_up=gate_up,
+            down=down,
+            first=local.start,
+            activation=activation or context.model.activation,
+            biases=_declare_biases(weights, local_names, hidden, spec.width, columns) if bias else NO_BIASES,
+            num_experts=len(names),
+        )
+        self._router = router
+        self._replicas = context.groups.dp
+
+    def normalize(self, x: Normalized, batch: ForwardBatch) -> Tensor | ComputedNorm:
+        """Compute a norm in the forms that the experts read, for them and for other layers."""
+        if batch.real_across_dp is not None:  # they read every replica's tokens
+            return x.tensor()
+        return self._method.normalize(x, self._experts.gate_up)
+
+    def __call__(self, x: Input, batch: ForwardBatch, router_input: Input | None = None) -> Tensor:
+        """By default the router reads `x` too."""
+        if isinstance(x, Normalized):
+            x = self.normalize(x, batch)
+        if batch.real_across_dp is not None:
+            return self._across_replicas(as_tensor(x), batch.real_across_dp, router_input)
+        ids, weights = self._router(as_tensor(x) if router_input is None else router_input)
+        return self._method.experts(x, ids, weights, self._experts)
+
+    def _across_replicas(self, x: Tensor, is_real: Tensor, router_input: Input | None) -> Tensor:
+        """Run the local experts on every replica's tokens. `is_real` [replicas, padded tokens] is the padding mask."""
+        replicas, padded_tokens = is_real.shape
+        gathered = self._gather(x, padded_tokens)
+        if router_input is None:
+            ids, weights = self._router(gathered)
+        else:
+            ids, weights = self._router.select(self._gather(self._router.logits(router_input), padded_tokens))
+        ids = ids.masked_fill(is_real.view(-1, 1) == 0, -1)  # padding goes to no expert
+        out = self._method.experts(gathered, ids, weights, self._experts)
+        return self._replicas.reduce_scatter(out.view(replicas, padded_tokens, -1))[: len(x)]
+
+    def _gather(self, x: Tensor, padded_tokens: int) -> Tensor:
+        return self._replicas.all_gather(F.pad(x, (0, 0, 0, padded_tokens - len(x)))).flatten(0, 1)
+
+
+def _declare_matrices(
+    weights: Weights, slices: list[Slice], shape: tuple[int, int, int]
+) -> tuple[QuantizationMethod[Any], Any]:
+    """Return the slices' method, and the slices stacked as [experts, rows, columns]."""
+    method = weights.method_for(slices)
+    stacked = weights.matrix(method, slices, shape[0]) if slices else torch.empty(0, device=weights.device)
+    return method, stacked.view(*shape)
+
+
+def _declare_biases(weights: Weights, experts: list[str], hidden: int, width: int, columns: range) -> ExpertBiases:
+    if not experts:
+        return NO_BIASES
+    slices = [Slice(f"{name}.{kind}.bias", (width,), columns) for name in experts for kind in _MATRICES[:2]]
+    gate_up = weights.tensor(*slices).view(len(experts), 2 * len(columns))
+    if columns.start:  # the sum over the ranks needs the other bias once
+        return gate_up, None
+    down = weights.tensor(*(Slice(f"{name}.down_proj.bias", (hidden,)) for name in experts))
+    return gate_up, down.view(len(experts), hidden)

@@ -1,0 +1,65 @@
+"""The router, which chooses each token's experts and their weights."""
+
+import torch
+from torch import Tensor
+
+from dist_engine.config.model import MoESpec
+from dist_engine.kernels import registry as kernels
+from dist_engine.layers.context import BuildContext
+from dist_engine.layers.linear import Linear
+from dist_engine.layers.quantization import UNQUANTIZED
+from dist_engine.layers.residual import Input
+from dist_engine.layers.source import Slice
+
+
+class Router:
+    """Whole on every rank, and never quantized."""
+
+    def __init__(
+        self,
+        context: BuildContext,
+        name: str,
+        spec: MoESpec,
+        *,
+        in_float32: bool = False,
+        bias: bool = False,
+        expert_scales: Tensor | None = None,
+        shared: bool = False,
+        shared_gate: str | None = None,
+    ) -> None:
+        """With `expert_scales` [experts], each chosen expert's weight is multiplied by its own.
+
+        With `shared`, every token also takes the expert after the last. Its weight is 1, or the sigmoid of the layer
+        named `shared_gate`, which becomes one more row of the router.
+        """
+        weights, hidden = context.weights, context.model.hidden_size
+        deterministic = context.config.deterministic
+        rows = [Slice(f"{name}.weight", (spec.count, hidden))]
+        if shared_gate:
+            rows.append(Slice(f"{shared_gate}.weight", (1, hidden)))
+        # Products of 16-bit numbers are exact in float32, so only weights that were saved wider need to stay so.
+        stored = weights.source.find(rows[0].name) if weights.source else None
+        is_saved_wider = stored is not None and stored.dtype == "F32"
+        self._dtype = torch.float32 if in_float32 and (is_saved_wider or deterministic) else weights.dtype
+        biases = weights.vector(f"{name}.bias", spec.count, self._dtype) if bias else None
+        self._linear = Linear(context.gemms(UNQUANTIZED), weights.tensor(*rows, dtype=self._dtype), biases)
+        self._is_fused = self._dtype.itemsize == 2 and not bias and not deterministic
+        self._select = kernels.invariant_select_experts if deterministic else kernels.select_experts
+        self._spec = spec
+        self._expert_scales = expert_scales
+        self._shared = shared
+        self._choice_bias = None
+        if spec.scoring == "sigmoid":
+            self._choice_bias = weights.vector(f"{name}.e_score_correction_bias", spec.count, torch.float32)
+
+    def __call__(self, x: Input) -> tuple[Tensor, Tensor]:
+        """Return the ids and the weights of each token's experts."""
+        if self._is_fused and isinstance(x, Tensor):
+            return self.select(kernels.router_logits(x, self._linear.weight))
+        return self.select(self.logits(x))
+
+    def logits(self, x: Input) -> Tensor:
+        return self._linear(x.to(self._dtype) if isinstance(x, Tensor) else x)
+
+    def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self._select(logits, self._choice_bias, self._spec, self._expert_scales, self._shared)
