@@ -1,6 +1,6 @@
 """Brings one rank's model runner up, in stages that all ranks of a replica go through together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
@@ -13,6 +13,7 @@ from dist_engine.errors import Refusal
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
 from dist_engine.kernels.gemm_choice import GemmShape, SameShape, noting_gemms
+from dist_engine.kernels.registry import Call, noting_calls
 from dist_engine.layers.quantization import Quantization
 from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter, use_cheap_head
 from dist_engine.models.loader import build_model, load_weights
@@ -26,6 +27,7 @@ from dist_engine.worker.device import Device
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
 from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.invariance import prove_invariance
+from dist_engine.worker.kernel_proofs import prove_calls
 from dist_engine.worker.model_runner import ModelRunner
 
 # Between them these reach every kernel of the sampler. The last takes the most memory.
@@ -34,9 +36,10 @@ _WARM_UP_SAMPLING = [
     for bias in ({}, {0: 1.0})
     for top_k, penalty in ((0, 1.0), (2, 1.1))
 ]
-# Kernels change their tiles with the number of tokens. With the largest step, these reach every range.
+# Kernels change their tiles with the number of tokens. With the long step, these reach every range.
 _WARM_UP_COUNTS = (2, 8, 24, 48, 100, 600)
-_FURTHER_COUNTS = (12, 160, 200)  # for weight-only and batch-invariant GEMMs
+_FURTHER_COUNTS = (4, 12, 160, 200, 400, 1500)  # for experts, and for quantized and batch-invariant GEMMs
+_LONG_STEP = 2049
 _HEAD_COUNTS = (48, 100, 160, 200)  # of requests, for those GEMMs as the output head, past the sampler's graphs
 # From about so many tokens on, a step's time grows in proportion to them.
 _MOST_TIMED = {"cuda": 512, "cpu": 16}
@@ -67,6 +70,7 @@ class Worker:
         self.forward, self.sample = self.runner.forward, self.runner.sample
         self._held = self._peak = 0
         self._gemms: dict[GemmShape, SameShape] = {}
+        self._calls: dict[Hashable, Call] = {}
         self.tokens_per_second: float | None = None  # in the largest step, on a GPU, where steps are sized by time
 
     def load(self, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
@@ -74,6 +78,7 @@ class Worker:
         with ExitStack() as meanwhile:
             if self._device.is_gpu:
                 meanwhile.enter_context(compiling_ahead(self._device.torch))
+                self._calls = meanwhile.enter_context(noting_calls())
                 if self._uses_graphs:
                     self._gemms = meanwhile.enter_context(noting_gemms())
                 self.name_kernels()
@@ -91,6 +96,11 @@ class Worker:
                 self._pass(model, step)
                 runner.inputs.tokens[runner.inputs.spare] = 0
 
+    def _further_counts(self) -> tuple[int, ...]:
+        model = self._config.model
+        has_experts = any(layer.moe for layer in model.layers)
+        return _FURTHER_COUNTS if model.quantization or has_experts or self._config.deterministic else ()
+
     def _small_steps(self, logprobs: int | None) -> Iterator[SchedulerOutput]:
         config, dummy = self._config, self.runner.dummy_step
         for sampling in _WARM_UP_SAMPLING:
@@ -98,10 +108,10 @@ class Worker:
         step = dummy([1] * min(2, config.max_num_seqs), Sampling())
         step.zeroed_slabs, step.zeroed_blocks = [0], [(n, NULL_BLOCK) for n in range(len(cache_groups(config.model)))]
         yield step
-        further = bool(config.model.quantization or config.deterministic)
-        for count in _WARM_UP_COUNTS + _FURTHER_COUNTS * further:
+        for count in (*_WARM_UP_COUNTS, *self._further_counts(), _LONG_STEP):
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
-        for count in (*_HEAD_COUNTS * further, config.most_sampled):
+        head_counts = _HEAD_COUNTS if config.model.quantization or config.deterministic else ()
+        for count in (*head_counts, config.most_sampled):
             yield dummy([1] * min(count, config.most_sampled), Sampling())
         if config.most_draft_tokens and config.max_model_len > 1:
             yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])
@@ -132,9 +142,10 @@ class Worker:
             return
         tokens = min(config.max_num_batched_tokens, config.most_sampled * config.max_model_len)
         crowd = [len(part) for part in reversed(split_evenly(tokens, config.most_sampled))]
-        self._choose_kernels()
-        self._device.start_profile()
         try:
+            self._prove_calls(tokens)
+            self._choose_kernels()
+            self._device.start_profile()
             for step in self._small_steps(logprobs=1):
                 self._rehearse(step)
             self._rehearse(dummy(crowd, _WARM_UP_SAMPLING[-1]))
@@ -154,6 +165,11 @@ class Worker:
         self._peak += self.runner.target.builder.activations.most_bytes_in_flight(tokens)  # these steps send nothing
         if config.sizes_steps_by_time:
             self.tokens_per_second = tokens / self._device.time(lambda: self.forward(dummy(crowd, Sampling()), True))
+
+    def _prove_calls(self, most_tokens: int) -> None:
+        counts = (1, *_WARM_UP_COUNTS, *self._further_counts(), _LONG_STEP, most_tokens)
+        prove_calls(self._calls.values(), sorted({min(count, most_tokens) for count in counts}))
+        self._calls = {}
 
     def _choose_kernels(self) -> None:
         context, device = self.runner.model.context, self._device.torch
