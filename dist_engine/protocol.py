@@ -49,9 +49,13 @@ class Sampling(Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
 
     @property
+    def num_listed_ids(self) -> int:
+        return len(self.logit_bias) + len(self.allowed_ids) + len(self.stop_ids)
+
+    @property
     def size(self) -> int:
         """About how many numbers it holds, which is what carrying it costs."""
-        return len(self.logit_bias) + len(self.allowed_ids) + len(self.stop_ids) + len(self.grammar or "") // 8
+        return self.num_listed_ids + len(self.grammar or "") // 8
 
 
 class TokenLogprobs(Struct, array_like=True, gc=False):

@@ -28,6 +28,10 @@ _GUILTY = f"This request's replica died {STRIKES_OF_THE_GUILTY} times, the last 
 _MOST_EXPECTED_OUTPUT = 512
 # To route and encode more values than this at once would hold up the tokens of the running requests.
 _MOST_VALUES_AT_ONCE = 2**17
+# A request is bulky if its settings list more token ids than this. A replica takes milliseconds to read and admit one.
+_BULKY_IDS = 2**12
+# Of bulky requests that are sent and not yet in a step. Further ones are held, so that others need not wait for them.
+_MOST_QUEUED_BULKY_IDS = 2**16
 
 
 @dataclass(slots=True)
@@ -60,6 +64,12 @@ class TrackedRequest:
     def is_suspect(self) -> bool:
         return self.suspicion.is_suspect
 
+    @property
+    def bulky_ids(self) -> int:
+        """The token ids that its settings list, or 0 if they are too few to matter."""
+        listed = self.request.sampling.num_listed_ids
+        return listed if listed > _BULKY_IDS else 0
+
 
 class Dispatcher:
     def __init__(self, config: EngineConfig, fleet: Fleet, deliver: Callable[[list[Output]], None]) -> None:
@@ -71,6 +81,7 @@ class Dispatcher:
         self._tracked: dict[int, TrackedRequest] = {}
         self.held: dict[int, TrackedRequest] = {}  # those on no replica
         self._assigned: dict[int, TrackedRequest] = {}  # the others, by `id_on_replica`
+        self._queued_bulky: set[TrackedRequest] = set()  # those of them that are bulky, and not yet in a step
         self._ids = itertools.count()
         self._quarantined: RestartGroup | None = None
         self._is_vacated = False  # nothing has been sent there since `_evict`
@@ -94,16 +105,20 @@ class Dispatcher:
             self._submit(self._next_batch(), others)
 
     def _next_batch(self) -> list[TrackedRequest]:
-        """The oldest held requests that are no suspects. If some are left, the next `dispatch` is due at once."""
+        """The oldest held requests that may go now. If some are left, the next `dispatch` is due at once."""
         batch = []
         values = 0
+        bulky_ids = sum(tracked.bulky_ids for tracked in self._queued_bulky)
         for request_id in sorted(self.held):
             if values >= _MOST_VALUES_AT_ONCE:
                 self.deadline = time.monotonic()
                 break
-            if not (tracked := self.held[request_id]).is_suspect:
-                batch.append(tracked)
-                values += len(tracked.request.prompt) + len(tracked.output) + tracked.request.sampling.size
+            tracked = self.held[request_id]
+            if tracked.is_suspect or (bulky_ids >= _MOST_QUEUED_BULKY_IDS and tracked.bulky_ids):
+                continue
+            batch.append(tracked)
+            values += len(tracked.request.prompt) + len(tracked.output) + tracked.request.sampling.size
+            bulky_ids += tracked.bulky_ids
         return batch
 
     def _isolate_next_suspect(self, groups: list[RestartGroup]) -> None:
@@ -177,6 +192,8 @@ class Dispatcher:
         replica = tracked.replica = self._fleet.replicas[index]
         tracked.id_on_replica = next(self._ids)
         tracked.was_in_step = False
+        if tracked.bulky_ids:
+            self._queued_bulky.add(tracked)
         replica.requests.add(tracked.id_on_replica)
         self._assigned[tracked.id_on_replica] = self.held.pop(request.request_id)
         return replica
@@ -185,6 +202,7 @@ class Dispatcher:
         if replica := tracked.replica:
             replica.requests.remove(tracked.id_on_replica)
             del self._assigned[tracked.id_on_replica]
+            self._queued_bulky.discard(tracked)
             self._router.release(replica.index, tracked.weight)
             tracked.replica = None
 
@@ -219,6 +237,7 @@ class Dispatcher:
     def on_scheduled(self, ids_on_replica: list[int]) -> None:
         for tracked in self._still_assigned(ids_on_replica):
             tracked.was_in_step = True
+            self._queued_bulky.discard(tracked)
 
     def _still_assigned(self, ids_on_replica: list[int]) -> list[TrackedRequest]:
         """Leaves out probes, and the requests that have ended or moved since their replica spoke of them."""
