@@ -177,6 +177,8 @@ def latent_rotary(dtype):
     rope, norms = Rotary(torch.empty(9, 64), start=512, interleaved=True), HeadNorms(None, latent[0, 0, :512], 1e-6)
     registry.rotate_and_cache.on_gpu(q, latent, None, cache, cache, ints(64), ints(64), rope, norms)
     registry.per_head_linear.on_gpu(q, torch.empty(16, 128, 512, dtype=dtype), torch.empty(64, 16, 576, dtype=dtype))
+    attended, values = torch.empty(64, 16, 512, dtype=dtype), torch.empty(16, 128, 512, dtype=dtype).mT
+    registry.per_head_linear.on_gpu(attended, values, torch.empty(64, 16, 128, dtype=dtype))
 
 
 def gpt_oss(tokens, dtype):

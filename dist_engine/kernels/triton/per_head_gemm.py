@@ -3,12 +3,14 @@
 cuBLAS would not start before the kernel in front of it has ended. Here the weights are in registers by then.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gemm import per_head_linear as cublas_per_head_linear
+from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
 # With more tokens or columns, cuBLAS is faster.
@@ -39,6 +41,13 @@ def _per_head_gemm(
     tl.store(out + outputs, tl.dot(inputs, w, input_precision="ieee"), (rows < tokens) & (outputs < N))
 
 
+def _tile(tokens: int, k: int, device: torch.device) -> tuple[int, int]:
+    """Return a program's tokens and outputs. Shared memory holds all of K for both."""
+    if tokens <= 32:
+        return 16, 16 if k > 256 else 32
+    return (64, 64) if k <= 256 or gpu_of(device).fits_tuned_tiles else (32, 32)
+
+
 def per_head_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     heads, k, n = weight.shape
     tokens = len(x)
@@ -46,7 +55,7 @@ def per_head_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     if is_prefill or tokens > _MOST_TOKENS or k > _MOST_COLUMNS or x.itemsize != 2 or x.stride(2) != 1:
         return cublas_per_head_linear(x, weight, out)
     tail = x.shape[2] - k
-    tile_m, tile_n = (64, 64) if tokens > 32 else (16, 16 if k > 256 else 32)
+    tile_m, tile_n = _tile(tokens, k, x.device)
     launch(_per_head_gemm, cdiv(tokens, tile_m), cdiv(max(n, tail), tile_n), heads)(
         x, weight, out, tokens,
         X_STRIDES=x.stride(), WEIGHT_STRIDES=weight.stride(), OUT_STRIDES=out.stride(), K=k, N=n, TAIL=tail,
