@@ -178,11 +178,17 @@ class _GraphBreak:
         inputs = arguments[: self._num_inputs]
         count = len(inputs[0])
         if not self.inputs:  # in the first warm-up
-            self.inputs = [x.new_zeros(len(self.outputs), *x.shape[1:]) for x in inputs]
+            self.inputs = [self._new_buffer(x) for x in inputs]
         for buffer, x in zip(self.inputs, inputs, strict=True):
             buffer[:count] = x
         self._on_break(self, arguments[self._num_inputs :])
         return self.outputs[:count]
+
+    def _new_buffer(self, x: Tensor) -> Tensor:
+        """Return room for the largest `x`. The delta net's kernels are compiled for its stride, which stays."""
+        if self.group is None:
+            return x.new_zeros(len(self.outputs), x.stride(0))[:, : x.shape[1]]
+        return x.new_zeros(len(self.outputs), *x.shape[1:])
 
 
 @dataclass

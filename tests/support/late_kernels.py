@@ -22,6 +22,7 @@ from dist_engine.kernels.registry import Kernel
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.protocol import Sampling
+from dist_engine.worker.cuda_graphs import PiecewiseGraphs, _Pieces
 from dist_engine.worker.worker import Worker
 from tests.support.offline_build import properties_of
 
@@ -69,6 +70,17 @@ def steps():
         yield [1] * decodes + chunks, starts + [rng.choice([0, 500, 14000, 29000]) for _ in chunks]
 
 
+def replay_piecewise(runner):
+    """Attention and the delta net run between the graphs, on buffers that no eager step uses."""
+    step = runner.dummy_step([1, 40], Sampling())
+    graphs = PiecewiseGraphs(runner.model, runner.target.builder, torch.device("meta"), 64, runner.memory.state_spec)
+    graphs._pool = mock.Mock()
+    pieces = graphs._pieces[64] = graphs._capturing = _Pieces()
+    pieces.hidden = runner.model.forward(graphs._batch(step, 64))
+    pieces.graphs = [mock.Mock()] * (len(pieces.breaks) + 1)
+    graphs.replay(step, 64)
+
+
 def scaled_mm(x, weight, *scales, output_dtype):
     return x.new_empty(len(x), weight.shape[1], dtype=output_dtype)
 
@@ -88,6 +100,7 @@ def main(row):
         mock.patch.object(JITFunction, "run", note),
         mock.patch.object(torch.cuda, "get_device_properties", lambda device=None: properties_of("sm90")),
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (9, 0)),
+        mock.patch.object(torch.version, "cuda", "13.0"),
         mock.patch.object(torch.nn.functional, "scaled_mm", scaled_mm),
         mock.patch.object(Kernel, "on_cpu", property(lambda kernel: kernel.on_gpu)),
         mock.patch.multiple(Worker, _prove_calls=mock.DEFAULT, _choose_kernels=mock.DEFAULT),
@@ -100,6 +113,7 @@ def main(row):
             step = worker.runner.dummy_step(counts, Sampling())
             step.starts = starts
             worker.forward(step, alone=True)
+        replay_piecewise(worker.runner)
     print(len(warmed_up))
     for variant in variants - warmed_up:
         print(variant)
