@@ -67,7 +67,7 @@ _refuse("Use --revision, which also pins a tokenizer's own code.", one="code-rev
 _ignore("none of the supported formats is deprecated", switch="allow-deprecated-quantization")
 _ignore("loading always shows its progress", switch="use-tqdm-on-load")
 _ignore(
-    "each rank reads only its own slices, of only the files that the checkpoint's index names",
+    "each rank loads only its own slices, of only the files that the checkpoint's index names",
     switch="enable-ep-weight-filter shuffle-safetensors-files",
     one="""max-parallel-loading-workers safetensors-load-strategy safetensors-prefetch-num-threads
         safetensors-prefetch-block-size pt-load-map-location""",

@@ -20,7 +20,7 @@ class PrefetchShare(NamedTuple):
 
     nth: int
     ranks: int
-    window: int  # how many bytes ahead of the loader the page cache can hold
+    window: int  # how many bytes ahead of the loader the page cache can hold. With 0, nothing is read ahead.
 
 
 ALONE = PrefetchShare(nth=0, ranks=1, window=1 << 30)
@@ -43,7 +43,7 @@ class Prefetcher:
         for nth, path in enumerate(paths):
             self._positions[path] = position
             size = path.stat().st_size
-            if nth % share.ranks == share.nth:
+            if share.window and nth % share.ranks == share.nth:
                 self._pieces += (_Piece(path, offset, position + offset) for offset in range(0, size, _PIECE_BYTES))
             position += size
 

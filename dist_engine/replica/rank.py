@@ -152,17 +152,20 @@ def _load_worker(link: Link, config: EngineConfig, proven: Proven, load: Load) -
         report = phase(link, "loading weights")
         worker = Worker(config, rank, proven.groups, proven.device, proven.attention.backend)
         # No collective may wait for another host's download. This also makes the ranks' watches on the files overlap.
-        share = _share_files(link, rank)
+        share = _share_files(link, config, rank)
         load(worker, report, share)
     return worker
 
 
-def _share_files(link: Link, rank: ParallelRank) -> PrefetchShare:
+def _share_files(link: Link, config: EngineConfig, rank: ParallelRank) -> PrefetchShare:
     """Wait for all ranks, and return this one's place among those of its host and pipeline stage."""
     own_place = f"{link.address.ip} {rank.stage}"
     places = link.gather((link.rank, own_place), tuple[int, str])
     neighbours = [other for other, place in places if place == own_place]
-    return PrefetchShare(neighbours.index(link.rank), len(neighbours), window=free_host_memory() // 4)
+    # Whole files would be mostly other hosts' experts.
+    has_some_experts = config.settings.enable_expert_parallel and len(neighbours) < config.tp * config.dp
+    window = 0 if has_some_experts else free_host_memory() // 4
+    return PrefetchShare(neighbours.index(link.rank), len(neighbours), window)
 
 
 def _weights_checksum(worker: Worker) -> str | None:

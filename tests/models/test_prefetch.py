@@ -1,10 +1,12 @@
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from dist_engine.models import prefetch, storage
 from dist_engine.models.prefetch import Prefetcher, PrefetchShare
+from dist_engine.replica import rank
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.processes import wait_until
 
@@ -59,3 +61,18 @@ def test_a_slow_load_that_progresses_outlasts_the_start_up_timeout(tiny, monkeyp
     with start(model, startup_timeout=5) as llm:
         assert_equal_to_reference(model, generate(llm, model.prompts(5)))
     assert not slept.acquire(blocking=False)
+
+
+def test_a_host_that_holds_only_some_of_the_experts_reads_no_whole_files(tiny, pieces, monkeypatch):
+    share_files = rank._share_files
+
+    def on_a_host_of_its_own(link, *arguments):
+        host = SimpleNamespace(ip=f"host {link.rank}")
+        return share_files(SimpleNamespace(rank=link.rank, address=host, gather=link.gather), *arguments)
+
+    monkeypatch.setattr(rank, "_share_files", on_a_host_of_its_own)
+    monkeypatch.setattr(Prefetcher, "close", lambda self: self._pool.shutdown())
+    start(tiny("qwen3_moe"), dp=2, ep=True).close()
+    assert not pieces
+    start(tiny("qwen3_moe"), dp=2).close()
+    assert len(pieces) == 2
