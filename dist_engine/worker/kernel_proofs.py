@@ -8,12 +8,15 @@ from torch import Tensor
 
 from dist_engine.errors import Refusal
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.fp8 import FP8
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.registry import Call
 from dist_engine.layers.quantization.base import LocalExperts
 
 # Of a token's output. Rounding the inputs of two GEMMs to FP8 errs by about 5%, and one wrong expert of nine by 45%.
 _TOLERANCE = 0.25
+# A layer that a few neurons dominate magnifies rounding. It may err by so many times what rounding its input does.
+_ROUNDING_MARGIN = 3
 
 
 def prove_calls(calls: Iterable[Call], token_counts: Sequence[int]) -> None:
@@ -27,13 +30,27 @@ def prove_calls(calls: Iterable[Call], token_counts: Sequence[int]) -> None:
         for tokens in token_counts:
             first_tokens = [_first_tokens(x, tokens) for x in inputs]
             error = _worst_error(_result(call.kernel.on_gpu(*first_tokens, *fixed)), wanted)
-            if not error <= _TOLERANCE:
+            if not (error <= _TOLERANCE or error <= _ROUNDING_MARGIN * _rounding_error(call, inputs, fixed, wanted)):
                 shape = " x ".join(map(str, fixed[0].shape))
                 raise Refusal(
                     f"Kernel {call.kernel.triton} is off by {error:.0%} for {tokens} tokens and weights of {shape}.",
                     "Install the torch and Triton that constraints.txt names, or try --deterministic, which has other "
                     "kernels.",
                 )
+
+
+def _rounding_error(call: Call, inputs: list[Any], fixed: tuple[Any, ...], wanted: Tensor) -> float:
+    """Return the reference's own worst error when its input is rounded to FP8."""
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.to(FP8).to(x.dtype)
+
+    x, *routing = inputs
+    if isinstance(x, AddNorm):
+        x = x._replace(residual=rounded(x.residual), update=None if x.update is None else rounded(x.update))
+    else:
+        x = rounded(x)
+    return _worst_error(_result(call.kernel.reference(x, *routing, *fixed)), wanted)
 
 
 def _random_inputs(call: Call, tokens: int) -> tuple[list[Any], tuple[Any, ...]]:

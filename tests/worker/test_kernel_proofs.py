@@ -8,7 +8,7 @@ import torch
 from dist_engine.errors import Refusal
 from dist_engine.kernels import registry
 from dist_engine.kernels.experts import NO_BIASES
-from dist_engine.kernels.fp8 import FP8
+from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.triton import experts_gemv, tiled_gemm
 from dist_engine.worker.kernel_proofs import prove_calls
@@ -55,3 +55,12 @@ def test_a_kernel_that_spoils_one_token_of_a_batch_is_refused(calls, monkeypatch
     monkeypatch.setattr(tiled_gemm, "gemm", spoil_last_token)
     with pytest.raises(Refusal, match="norm_linear is off by nan% for 20 tokens"):
         prove_calls(calls[1:], [1, 20])
+
+
+def test_a_right_kernel_passes_on_a_layer_that_one_neuron_dominates():
+    """Published models have such layers. Rounding to FP8 alone moves some tokens' results by more than a quarter."""
+    torch.manual_seed(0)
+    gate_up, down = (torch.randn(2, 1024) / 32).to(DEVICE), torch.ones(8, 1, device=DEVICE)
+    kernel = replace(registry.fp8_mlp)
+    kernel.on_gpu = lambda x, *rest: kernel.reference(dequantized(Fp8Tensor.of(x), x.dtype), *rest)
+    prove_calls([registry.Call(kernel, (randn(1, 1024), 30 * gate_up, None, down, None, "silu"))], [16384])
