@@ -18,6 +18,8 @@ BLOCK = 128
 SCALE_ALIGNMENT = 4
 # Up to here the inputs are not rounded to FP8, so that verifying a few drafts is as precise as decoding one token.
 WEIGHT_ONLY_TOKENS = 8
+# Dequantizing goes through float32, in which a large matrix would take gigabytes.
+_WIDENED_AT_ONCE = 1 << 25
 
 
 def count_scale_columns(columns: int, group: int) -> int:
@@ -118,6 +120,12 @@ def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, PackedTensor):
         return matrix.dequantized(dtype)
     rows, columns = matrix.shape[-2:]
+    step = max(_WIDENED_AT_ONCE // max(columns, 1) // BLOCK, 1) * BLOCK
+    if len(matrix.shape) == 2 and rows > step:
+        out = torch.empty(rows, columns, dtype=dtype, device=matrix.values.device)
+        for start in range(0, rows, step):
+            out[start : start + step] = dequantized(matrix[start : start + step], dtype)
+        return out
     wide = matrix.values.float()
     scales = matrix.scales.repeat_interleave(matrix.block_rows, dim=-2)[..., :rows, :]
     group = matrix.group or columns

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, count_scale_columns, dequantized
+from dist_engine.kernels.gpu import Gpu
 from dist_engine.kernels.norm import AddNorm, add_rms_norm
 from dist_engine.kernels.registry import (
     fp8_add_norm,
@@ -14,6 +15,7 @@ from dist_engine.kernels.registry import (
     rotate_and_cache,
 )
 from dist_engine.kernels.rotary import Rotary
+from dist_engine.kernels.triton import fp8
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 DTYPE = DTYPES[-1]
@@ -129,3 +131,17 @@ def test_an_fp8_cache_is_written_scaled_and_saturated():
     )
     assert ours.float().abs().max() == 448
     assert max(map(error, ours, theirs)) < 0.01
+
+
+@pytest.mark.parametrize(("cuda", "takes_cublas"), [("12.6", False), ("12.8", False), ("12.9", True), ("13.0", True)])
+def test_block_scales_go_to_cublas_only_where_it_has_them(cuda, takes_cublas, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(fp8, "gpu_of", lambda device: Gpu((9, 0), 227 << 10, 132))
+    assert fp8._is_for_cublas(matrix(128, 128, group=128, block_rows=128), 1000) == takes_cublas
+
+
+def test_a_large_matrix_is_dequantized_in_runs_of_rows_to_the_same_values(monkeypatch):
+    weight = matrix(300, 200, group=128, block_rows=64)
+    scales = weight.scales.repeat_interleave(64, 0).repeat_interleave(128, 1)[:300, :200]
+    monkeypatch.setattr("dist_engine.kernels.fp8._WIDENED_AT_ONCE", 1)
+    assert torch.equal(dequantized(weight, torch.float32), weight.values.float() * scales)

@@ -57,6 +57,7 @@ def compile_launches(target, calls):
     with (
         mock.patch.object(JITFunction, "run", compile_only),
         mock.patch.object(torch.cuda, "get_device_properties", lambda device=None: properties_of(target)),
+        mock.patch.object(torch.version, "cuda", "13.0"),
         torch.device("meta"),
     ):
         for case, call in calls.items():  # noqa: B007 - `compile_only` reads it

@@ -48,10 +48,13 @@ def rounds_inputs(weight: Fp8Tensor, tokens: int, dtype: torch.dtype) -> bool:
 
 
 def _is_for_cublas(weight: Fp8Tensor, tokens: int) -> bool:
-    """Whether cuBLAS multiplies with block scales, which it can only on Hopper."""
+    """Whether cuBLAS multiplies with block scales, which it can only on Hopper, and from CUDA 12.9 on."""
+    if tokens <= _MOST_TILED_TOKENS or not gpu_of(weight.values.device).has_tma:
+        return False
     has_whole_blocks = (weight.block_rows, weight.group) == (BLOCK, BLOCK) and weight.shape[-1] % BLOCK == 0
     is_dense = len(weight.shape) == 2 and len(weight) % 16 == 0
-    return tokens > _MOST_TILED_TOKENS and has_whole_blocks and is_dense and gpu_of(weight.values.device).has_tma
+    cuda_version = tuple(map(int, (torch.version.cuda or "0").split(".")))
+    return has_whole_blocks and is_dense and cuda_version >= (12, 9)
 
 
 def new_inputs(weight: Fp8Tensor, tokens: int) -> Fp8Activations:
