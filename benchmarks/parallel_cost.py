@@ -18,7 +18,7 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.protocol import SchedulerOutput
+from dist_engine.step import ScheduledRequest, SchedulerOutput, SetBlocks
 from dist_engine.worker.cuda_graphs import GraphPool
 from dist_engine.worker.device import Device
 from dist_engine.worker.worker import Worker
@@ -70,11 +70,10 @@ def rank_steps() -> None:
     worker.load(lambda _: None)
     worker.runner.allocate_cache(32 * 64)
     worker.runner.capture_graphs(lambda phase: lambda done: None)
-    worker.forward(SchedulerOutput(new_blocks=[(0, row, n, 1 + row * 64 + n) for row in range(32) for n in range(64)]))
+    tables = [SetBlocks(0, row, 0, [1 + row * 64 + n for n in range(64)]) for row in range(32)]
+    worker.forward(SchedulerOutput(operations=[*tables]))
     for batch in (1, 32):
-        step = SchedulerOutput(
-            rows=list(range(batch)), starts=[1023] * batch, counts=[1] * batch, sampled=list(range(batch))
-        )
+        step = SchedulerOutput([ScheduledRequest(row, 1023, 1, samples=True) for row in range(batch)])
         time = milliseconds(lambda step=step: worker.runner.model.head(worker.forward(step).tensor))
         print(f"70B shape, one rank of -tp 8, batch {batch} at 1,024 tokens: {time:.2f} ms")
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from dist_engine import LLM, SamplingParams
-from dist_engine.protocol import SchedulerOutput
+from dist_engine.step import SchedulerOutput
 from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.sampler import HiddenStates
 

@@ -12,9 +12,10 @@ from typing import Any
 
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NewRequest, Sampling, StepResult
+from dist_engine.protocol import NewRequest, Sampling
 from dist_engine.replica.collector import tune_gc
 from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.step import StepResult
 
 WAITING, STEPS = 10_000, 320
 

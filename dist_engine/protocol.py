@@ -1,4 +1,4 @@
-"""The messages between the coordinator and the ranks, and from a replica's leader to its followers."""
+"""The messages between the coordinator and the ranks. `step` has those between a replica's ranks."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -244,75 +244,3 @@ class Failed(Struct, tag=True):
 ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | ResetPrefixCache | Wake
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
 ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | Pong | Wake | Failed
-
-
-# From a replica's leader to its followers.
-
-
-class Admission(Struct):
-    """A request takes a row. Later steps name only the row."""
-
-    row: int
-    tokens: list[int]
-    prompt_len: int
-    sampling: Sampling
-    long_rope: bool
-
-
-class SchedulerOutput(Struct, tag=True):
-    """One step."""
-
-    admitted: list[Admission] = []
-    new_blocks: list[tuple[int, int, int, int]] = []  # cache group, row, place in the row's block table, block
-    # Row, the block that the step reads its recurrent state from, and the one that holds it from then on.
-    moved_states: list[tuple[int, int, int]] = []
-    # A block of states that has verified drafts, and how many of them it must forget before the step.
-    rejected: list[tuple[int, int]] = []
-    # Row, position and token, for a first pipeline stage, which has not seen what the last one sampled.
-    new_tokens: list[tuple[int, int, int]] = []
-    # To be zeroed before the step.
-    zeroed_slabs: list[int] = []
-    zeroed_blocks: list[tuple[int, int]] = []  # cache group, block
-    # For each request in the step: its row, its first position and its number of tokens.
-    rows: list[int] = []
-    starts: list[int] = []
-    counts: list[int] = []
-    drafts: dict[int, list[int]] = {}  # for some of those requests: their last tokens in the step, which are guesses
-    sampled: list[int] = []  # which requests reach their last token, and so sample after it and after each draft
-    masked: list[int] = []  # which places in `sampled` wait for the mask of a grammar or a thinking budget
-    scored: list[int] = []  # which requests want the log-probabilities of their prompt tokens
-    # Which places in `sampled` the drafter continues after the step, and by how many tokens.
-    drafting: list[int] = []
-    draft_length: int = 0
-    # For replicas that step together: each one's token count, whether all of them only decode, and for each one
-    # the number of requests that its drafter continues and the draft length.
-    tokens_across_dp: list[int] | None = None
-    decode_across_dp: bool = True
-    drafting_across_dp: list[tuple[int, int]] | None = None
-
-    @property
-    def num_drafts(self) -> int:
-        return sum(map(len, self.drafts.values()))
-
-    @property
-    def only_decodes(self) -> bool:
-        """Whether each request brings one token, beside its drafts."""
-        return sum(self.counts) == len(self.rows) + self.num_drafts
-
-
-class Masks(Struct, tag=True):
-    """For each of `SchedulerOutput.masked`, and again after each of its drafts: which tokens may be sampled.
-
-    No mask is empty. Each already obeys `allowed_token_ids` and `min_tokens`.
-    """
-
-    bits: bytes  # one for each token, in 32-bit words
-    # By place in `sampled`: how many drafts can be accepted, for requests whose later masks were not computed.
-    usable_drafts: dict[int, int] = {}
-
-
-class StepResult(Struct):
-    tokens: list[list[int]]  # for each of `SchedulerOutput.sampled`: its accepted drafts, and one more token
-    logprobs: dict[int, list[TokenLogprobs]] = {}  # by place in `tokens`
-    prompt_logprobs: list[list[TokenLogprobs]] = []  # one list for each of `SchedulerOutput.scored`
-    drafts: list[list[int]] = []  # for each of `SchedulerOutput.drafting`

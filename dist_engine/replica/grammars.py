@@ -15,8 +15,9 @@ from msgspec import msgpack
 
 from dist_engine.errors import InvalidRequest
 from dist_engine.process_pool import TwoLanePool
-from dist_engine.protocol import Masks, NewRequest, Output, Vocabulary
+from dist_engine.protocol import NewRequest, Output, Vocabulary
 from dist_engine.scheduler.request import MaskedRequest
+from dist_engine.step import Masks
 from dist_engine.structured.legal_tokens import LegalTokens, all_tokens
 from dist_engine.structured.mask_client import MaskClient
 from dist_engine.structured.mask_server import GrammarSource, Job, Result
@@ -172,7 +173,7 @@ class Grammars:
             elif constraint:
                 legal = self._legal_tokens(constraint, request.drafts)
             if request.drafts:
-                usable_drafts[request.place] = max(len(legal) - 1, 0)
+                usable_drafts[request.row] = max(len(legal) - 1, 0)
             # What is sampled at the other positions is discarded.
             rows += legal + [all_tokens(self._vocab_size)] * (1 + len(request.drafts) - len(legal))
         return Masks(b"".join(row.data for row in rows), usable_drafts), late, self._take_failures()

@@ -6,19 +6,8 @@ import msgspec
 import zmq
 
 from dist_engine.executors.channels import RankSockets
-from dist_engine.protocol import (
-    Fetch,
-    Fetched,
-    Gathered,
-    Masks,
-    Ping,
-    Pong,
-    Publish,
-    SchedulerOutput,
-    Share,
-    ToCoordinator,
-    ToRank,
-)
+from dist_engine.protocol import Fetch, Fetched, Gathered, Ping, Pong, Publish, Share, ToCoordinator, ToRank
+from dist_engine.step import Masks, SchedulerOutput
 
 T = TypeVar("T")
 _encode = msgspec.msgpack.encode

@@ -10,18 +10,17 @@ from contextlib import closing
 from typing import NoReturn
 
 import torch
+from msgspec import structs
 
 from dist_engine.parallel.groups import Group
 from dist_engine.protocol import (
     Abort,
     Accepted,
-    Masks,
     Output,
     Ping,
     Pong,
     ResetPrefixCache,
     Scheduled,
-    SchedulerOutput,
     Stepped,
     Submit,
     Vocabulary,
@@ -30,6 +29,7 @@ from dist_engine.protocol import (
 from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.link import Link
 from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.step import Masks, SchedulerOutput, StepSize
 from dist_engine.structured.mask_client import POLL_SECONDS
 from dist_engine.worker.model_runner import PendingStep
 from dist_engine.worker.worker import Worker
@@ -76,7 +76,12 @@ class Leader:
                 step = self._scheduler.schedule()
                 if step.admitted:
                     self._link.send(Scheduled(self._scheduler.admitted_ids))
-                stepped = self._agree(step) if self._peers.size > 1 else bool(step.rows)
+                if self._peers.size > 1:
+                    sizes = self._exchange_sizes(step)
+                    step = structs.replace(step, across_dp=sizes)
+                    stepped = any(size.num_tokens for size in sizes)
+                else:
+                    stepped = bool(step.requests)
                 if stepped:
                     self._link.to_earlier_stages(step)
                     self._upstream.append(step)
@@ -97,9 +102,9 @@ class Leader:
             self._end(failures)
         launched = self._worker.sample(step, hidden, masks)
         self._finish()
-        self._in_flight = launched if step.rows else None
+        self._in_flight = launched if step.requests else None
         # Its requests sit out until their result is in. A drafter's passes keep the device busy meanwhile.
-        if step.drafts or step.drafting or self._stages > 1:
+        if step.verifying or step.drafting or self._stages > 1:
             self._finish()
 
     def _finish(self) -> None:
@@ -154,20 +159,19 @@ class Leader:
                 case Wake(wave):
                     self._in_wave |= wave == self._wave  # an earlier wave's call can arrive after its end
 
-    def _agree(self, step: SchedulerOutput) -> bool:
-        """Exchange token counts with the peers. Returns whether all of them now run a step."""
-        busy = self._scheduler.has_requests or bool(self._upstream)
+    def _exchange_sizes(self, step: SchedulerOutput) -> list[StepSize]:
+        """Return the size of each peer's step, this one's included. Between waves there are none."""
+        is_busy = self._scheduler.has_requests or bool(self._upstream)
         if not self._in_wave:
-            if not busy:
-                return False
+            if not is_busy:
+                return []
             self._link.send(Wake(self._wave))
             self._in_wave = True
-        own = torch.tensor([sum(step.counts), step.only_decodes, busy, len(step.drafting), step.draft_length])
-        counts, decodes, busies, drafting, lengths = self._peers.all_gather(own).T.tolist()
-        step.drafting_across_dp = list(zip(drafting, lengths, strict=True))
-        step.tokens_across_dp = counts
-        step.decode_across_dp = all(decodes)
-        if not any(busies):
+        gathered = self._peers.all_gather(torch.tensor([is_busy, *structs.astuple(step.size)])).tolist()
+        if not any(is_peer_busy for is_peer_busy, *_ in gathered):
             self._wave += 1
             self._in_wave = False
-        return any(counts)
+        return [
+            StepSize(num_tokens, bool(only_decodes), num_drafting, draft_length)
+            for _, num_tokens, only_decodes, num_drafting, draft_length in gathered
+        ]

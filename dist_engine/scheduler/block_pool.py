@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dist_engine.parallel.layout import ceil_div
+from dist_engine.step import CacheOperation, ZeroSlabs
 
 
 @dataclass(eq=False)
@@ -66,13 +67,17 @@ class BlockPool:
         """For so many more blocks in each group."""
         return sum(map(GroupBlocks.slabs_needed, self.groups, counts)) <= self.slabs - len(self._busy)
 
-    def allocate(self, counts: Sequence[int], regrouped: list[int]) -> list[list[int]]:
-        """So many blocks for each group, which must have room. Slabs that change group are added to `regrouped`."""
+    def allocate(self, counts: Sequence[int], operations: list[CacheOperation]) -> list[list[int]]:
+        """Return so many blocks for each group, which must have room. Slabs that change group get zeroed."""
         needed = list(map(GroupBlocks.slabs_needed, self.groups, counts))
-        return [
+        regrouped: list[int] = []
+        blocks = [
             [self._take(group, sum(needed[index + 1 :]), regrouped) for _ in range(count)]
             for index, (group, count) in enumerate(zip(self.groups, counts, strict=True))
         ]
+        if regrouped:
+            operations.append(ZeroSlabs(regrouped))
+        return blocks
 
     def _take(self, group: GroupBlocks, reserved_slabs: int, regrouped: list[int]) -> int:
         if group.blank:

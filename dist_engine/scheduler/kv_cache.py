@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
-from dist_engine.protocol import SchedulerOutput
 from dist_engine.scheduler.block_pool import BlockPool, GroupBlocks
 from dist_engine.scheduler.request import BlockTable, Request, RunningRequest
 from dist_engine.scheduler.states import StateManager
+from dist_engine.step import CacheOperation, SetBlocks, ZeroBlocks
 
 
 class FullAttentionManager:
@@ -107,37 +107,47 @@ class KVCacheManager:
             return None
         return running
 
-    def extend(self, running: RunningRequest, end: int, step: SchedulerOutput) -> bool:
+    def extend(self, running: RunningRequest, end: int, operations: list[CacheOperation]) -> bool:
         """Ready the request's tables for a step that computes up to `end`. Returns whether there was room."""
-        certain = min(end, running.length)  # the rest is for drafts
-        missing, blocks_for, pairs = [], self._layout.tokens.blocks_for, list(enumerate(running.tables))
-        for group, table in pairs:
-            self._release_behind(running, group, step)
-            missing.append(max(blocks_for(self._managers[group].reach(end, running.length)) - len(table.blocks), 0))
-        missing += [self.states.needs_block(running)] if self.states else []
+        blocks_for = self._layout.tokens.blocks_for
+        missing = []
+        for group, table in enumerate(running.tables):
+            self._release_behind(running, group, operations)
+            needed = blocks_for(self._managers[group].reach(end, running.length))
+            missing.append(max(needed - len(table.blocks), 0))
+        if self.states:
+            missing.append(self.states.needs_block(running))
         if not self.pool.has_room(missing):
             return False
-        reached, allocated = blocks_for(end), self.pool.allocate(missing, step.zeroed_slabs)
-        running.ready_until = reached * self._span
-        for (group, table), new in zip(pairs, allocated, strict=False):
-            table.blocks += new
-            if reached > table.sent:
-                step.new_blocks += [(group, running.row, n, table.blocks[n]) for n in range(table.sent, reached)]
+        allocated = self.pool.allocate(missing, operations)
+        num_blocks = blocks_for(end)
+        running.ready_until = num_blocks * self._span
+        num_filled = min(end, running.length) // self._span  # drafts may be rejected, so they fill nothing
+        for group, table in enumerate(running.tables):
+            table.blocks += allocated[group]
+            if num_blocks > table.sent:
+                operations.append(SetBlocks(group, running.row, table.sent, table.blocks[table.sent : num_blocks]))
                 # Kernels read a block's tail too, where the last owner may have left a NaN.
-                unfilled = table.blocks[max(table.sent, certain // self._span) : reached]
-                step.zeroed_blocks += [(group, block) for block in unfilled]
-                table.sent = reached
+                unfilled = table.blocks[max(table.sent, num_filled) : num_blocks]
+                if unfilled:
+                    operations.append(ZeroBlocks(group, unfilled))
+                table.sent = num_blocks
             running.ready_until = min(running.ready_until, self._managers[group].next_release(table.first))
         if self.states:
-            self.states.advance(running, allocated[-1], step)
+            self.states.advance(running, allocated[-1], operations)
         return True
 
-    def _release_behind(self, running: RunningRequest, group: int, step: SchedulerOutput) -> None:
-        manager, table = self._managers[group], running.tables[group]
-        for index in range(table.first, manager.first_block(running.computed)):
-            self.pool.release(manager.blocks, (table.blocks[index],))
-            table.blocks[index], table.first = NULL_BLOCK, index + 1
-            step.new_blocks.append((group, running.row, index, NULL_BLOCK))
+    def _release_behind(self, running: RunningRequest, group: int, operations: list[CacheOperation]) -> None:
+        """Release the blocks that have left the request's window."""
+        manager = self._managers[group]
+        table = running.tables[group]
+        first = manager.first_block(running.computed)
+        if first > table.first:
+            self.pool.release(manager.blocks, table.blocks[table.first : first])
+            null_blocks = [NULL_BLOCK] * (first - table.first)
+            table.blocks[table.first : first] = null_blocks
+            operations.append(SetBlocks(group, running.row, table.first, null_blocks))
+            table.first = first
 
     def publish(self, running: RunningRequest) -> None:
         """Offer full blocks for reuse, even to this same step: each layer writes all its keys before it attends."""

@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from dist_engine.protocol import FinishReason, PackedLogprobs, Sampling
@@ -31,6 +32,10 @@ class Request:
     is_done_thinking: bool = False
     text: str = ""  # its tokens as characters, for prompt lookup
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    max_length: int = field(init=False)  # of the prompt and the output together
+
+    def __post_init__(self) -> None:
+        self.max_length = self.prompt_len + self.sampling.max_tokens
 
     @property
     def scores_prompt(self) -> bool:
@@ -54,7 +59,7 @@ class Request:
         self.tokens.append(token)
         if token in self.sampling.stop_ids:
             return "stop"
-        return "length" if len(self.tokens) - self.prompt_len >= self.sampling.max_tokens else None
+        return "length" if len(self.tokens) >= self.max_length else None
 
 
 @dataclass(slots=True, eq=False)
@@ -79,6 +84,15 @@ class RecurrentState:
     rejected: int = 0  # the drafts that its block has yet to forget
 
 
+class Status(Enum):
+    """Where a request stands that has been admitted."""
+
+    RUNNABLE = auto()
+    AWAITING_RESULT = auto()  # of a step in flight, on which its next step depends
+    PAUSED = auto()  # until its mask is ready
+    LEFT = auto()  # it has finished, or has been aborted or preempted
+
+
 @dataclass(slots=True, eq=False)
 class RunningRequest:
     """One stay of a request in the running batch. A step's result for one that has left is dropped."""
@@ -92,11 +106,10 @@ class RunningRequest:
     state: RecurrentState | None = None
     ready_until: float = 0  # a step can compute up to this position with the tables as they are
     drafts: list[int] = field(default_factory=list)  # for its next step
-    waits: bool = False  # for the result of a step that its next one depends on, or because it is paused
-    left: bool = False
+    status: Status = Status.RUNNABLE
 
 
 class MaskedRequest(NamedTuple):
     id: int
-    place: int  # among the step's sampled requests
+    row: int
     drafts: list[int]

@@ -9,9 +9,9 @@ import numpy as np
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.parallel.layout import ceil_div
-from dist_engine.protocol import SchedulerOutput
 from dist_engine.scheduler import ngram
 from dist_engine.scheduler.request import Request
+from dist_engine.step import SchedulerOutput
 
 # Speculation must promise this much, since the estimate is rough.
 _LEAST_GAIN = 1.03
@@ -100,9 +100,10 @@ class Speculator:
     def finish(self, step: SchedulerOutput, running: int) -> None:
         """Call as each step's result arrives."""
         seconds, self._last_finished = time.monotonic() - self._last_finished, time.monotonic()
-        self.acceptance.fade(_REPLACING if step.drafts else _FADING)
+        self.acceptance.fade(_REPLACING if step.verifying else _FADING)
         if running and step.only_decodes and not step.admitted:
-            tokens, keys = sum(step.counts), sum(map(mul, step.starts, step.counts)) + 1
+            tokens = step.num_tokens
+            keys = sum(map(mul, step.starts, step.counts)) + 1
             estimate = self._estimate(running, tokens, len(step.drafting), step.draft_length)
             self._key_seconds.append(max(seconds - estimate, 0) / keys)
             self._context = keys / tokens

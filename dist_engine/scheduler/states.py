@@ -12,9 +12,9 @@ import math
 from collections.abc import Sequence
 
 from dist_engine.parallel.cache_layout import NULL_BLOCK
-from dist_engine.protocol import SchedulerOutput
 from dist_engine.scheduler.block_pool import BlockPool
-from dist_engine.scheduler.request import RecurrentState, RunningRequest
+from dist_engine.scheduler.request import RecurrentState, RunningRequest, Status
+from dist_engine.step import CacheOperation, MoveState, RollBackState
 
 # A chat template rewrites a prompt's last few tokens, such as an opening <think>, once the reply follows them.
 _REWRITTEN_TOKENS = 8
@@ -64,35 +64,38 @@ class StateManager:
         assert running.state is not None
         return not running.state.is_own or bool(running.request.sampling.grammar)
 
-    def advance(self, running: RunningRequest, new: list[int], step: SchedulerOutput) -> None:
+    def advance(self, running: RunningRequest, new: list[int], operations: list[CacheOperation]) -> None:
         """`new` holds a block if `needs_block` asked for one."""
         state, position = running.state, running.computed
         assert state is not None
         if state.rejected:
-            step.rejected.append((state.block, state.rejected))
+            operations.append(RollBackState(state.block, state.rejected))
             state.rejected = 0
         if new:
-            self._move(running, new[0], step)
+            self._move(running, new[0], operations)
         if position in state.coming or (position >= state.next_snapshot and position % self._span == 0):
             self._due.append((running, position))
         if running.request.sampling.grammar:
             running.ready_until = 0
 
-    def _move(self, running: RunningRequest, block: int, step: SchedulerOutput) -> None:
+    def _move(self, running: RunningRequest, block: int, operations: list[CacheOperation]) -> None:
         assert running.state is not None
-        step.moved_states.append((running.row, running.state.block, block))
-        self._left[running], running.state.block, running.state.is_own = running.state.block, block, True
+        operations.append(MoveState(running.row, running.state.block, block))
+        self._left[running] = running.state.block
+        running.state.block = block
+        running.state.is_own = True
 
     def begin_step(self) -> None:
-        """Had these been released at once, the step that read them could have zeroed or overwritten them."""
+        """Release the states that the last step only read. Released earlier, they could be reused in that step."""
         for running in [each for each in self._left if not self._may_rewind(each)]:
             self._pool.release(self.blocks, filter(None, [self._left.pop(running)]))
 
     def _may_rewind(self, running: RunningRequest) -> bool:
         """Under pipeline parallelism, later steps are scheduled before a step's mask is known to be late."""
-        return running.waits and not running.left and bool(running.request.sampling.grammar)
+        is_unsettled = running.status in (Status.AWAITING_RESULT, Status.PAUSED)
+        return is_unsettled and bool(running.request.sampling.grammar)
 
-    def end_step(self, step: SchedulerOutput) -> None:
+    def end_step(self, operations: list[CacheOperation]) -> None:
         """Take the step's snapshots with the room that is left, so that none causes a preemption."""
         for running, position in self._due:
             request, state = running.request, running.state
@@ -105,7 +108,7 @@ class StateManager:
             if state.latest in self.blocks.by_hash:
                 self._pool.evict(self.blocks, self.blocks.by_hash[state.latest])
             if running not in self._left and self._pool.has_room(self._one_block):
-                self._move(running, self._pool.allocate(self._one_block, step.zeroed_slabs)[-1][0], step)
+                self._move(running, self._pool.allocate(self._one_block, operations)[-1][0], operations)
             if running in self._left:
                 self.blocks.publish(self._left[running], name)
                 state.latest = b"" if kept else name

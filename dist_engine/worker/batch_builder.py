@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.cache_layout import groups_of
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import SchedulerOutput
+from dist_engine.step import SchedulerOutput
 from dist_engine.worker.activations import Activations
 from dist_engine.worker.input_batch import InputBatch
 
@@ -34,12 +35,12 @@ class StepMetadata(NamedTuple):
 
 def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
     """The step's tokens that need logits: those that are sampled from, then those of scored prompts. None is all."""
-    if len(step.sampled) + step.num_drafts == sum(step.counts):
+    if len(step.sampled) + step.num_drafts == step.num_tokens:
         return None
-    ends, counts = np.cumsum(step.counts), [1 + len(step.drafts.get(index, ())) for index in step.sampled]
-    counts += [step.counts[index] for index in step.scored]
-    owners, nth = unroll(np.array(counts, dtype=np.int64))
-    return (ends[step.sampled + step.scored] - np.array(counts, dtype=np.int64))[owners] + nth
+    ends = list(zip(step.requests, accumulate(step.counts), strict=True))
+    sampled = [range(end - request.num_drafts - 1, end) for request, end in ends if request.samples]
+    scored = [range(end - request.num_tokens, end) for request, end in ends if request.scores_prompt]
+    return np.fromiter(chain(*sampled, *scored), dtype=np.int64)
 
 
 class _NoQueries:
@@ -75,10 +76,11 @@ class BatchBuilder:
         batch = self._batch(step, spans, self._transient, self.metadata(step, spans))
         if rows is None:
             return batch
-        if step.scored or step.drafts or batch.real_across_dp is not None or self._last_group is None:
+        if step.scored or step.verifying or batch.real_across_dp is not None or self._last_group is None:
             return replace(batch, logits_rows=self._transient.upload("logits rows", rows)[0])
         # Of all but each request's last token, the last layer needs only the keys and values.
-        last, sampled = self._transient.upload("last", spans.counts.cumsum() - 1, np.array(step.sampled, dtype=int))
+        samples = [request.samples for request in step.requests]
+        last, sampled = self._transient.upload("last", spans.counts.cumsum() - 1, np.flatnonzero(samples))
         groups, group = dict(batch.groups), self._last_group
         attention = self._metadata(
             group, step, replace(spans, counts=np.ones_like(spans.counts)), self._transient, None
@@ -97,14 +99,14 @@ class BatchBuilder:
 
     def for_decode_graph(self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans) -> ForwardBatch:
         """Padded to `size` tokens. Building it again refreshes `buffers` and `plans` in place."""
-        spans = self._spans(step, size - sum(step.counts))
+        spans = self._spans(step, size - step.num_tokens)
         return self._batch(step, spans, buffers, self._step_metadata(step, spans, buffers, plans))
 
     def for_piecewise_graph(
         self, step: SchedulerOutput, size: int, buffers: Buffers, metadata: StepMetadata
     ) -> ForwardBatch:
         """Padded to `size` tokens."""
-        return self._batch(step, self._spans(step, size - sum(step.counts)), buffers, metadata)
+        return self._batch(step, self._spans(step, size - step.num_tokens), buffers, metadata)
 
     def metadata(self, step: SchedulerOutput, spans: Spans | None = None) -> StepMetadata:
         """For use outside any graph."""
@@ -113,11 +115,11 @@ class BatchBuilder:
     def _step_metadata(
         self, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
     ) -> StepMetadata:
-        tokens = self._split_verifications(step, spans) if step.drafts else spans
+        tokens = self._split_verifications(step, spans) if step.verifying else spans
         groups = {group: self._metadata(group, step, tokens, buffers, plans) for group in self._attention}
         if not self.has_states:
             return StepMetadata(groups, None)
-        verifying = self._verifying(step, spans) if step.drafts else None
+        verifying = self._verifying(step, spans) if step.verifying else None
         states = RecurrentStates if self._config.deterministic else LocalStates
         return StepMetadata(groups, states.of(spans.counts, self._inputs.states[spans.rows], buffers, verifying))
 
@@ -127,7 +129,7 @@ class BatchBuilder:
 
     def _verifying(self, step: SchedulerOutput, spans: Spans) -> np.ndarray:
         verifying = np.zeros(len(spans), dtype=bool)
-        verifying[list(step.drafts)] = True
+        verifying[: len(step.requests)] = [request.drafts is not None for request in step.requests]
         return verifying
 
     def _split_verifications(self, step: SchedulerOutput, spans: Spans) -> Spans:
@@ -142,7 +144,9 @@ class BatchBuilder:
     def _metadata(
         self, group: int, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
     ) -> AttentionMetadata:
-        across_dp = TokensAcrossDP(tuple(step.tokens_across_dp or [sum(step.counts)])) if self._config.dp > 1 else None
+        across_dp = None
+        if self._config.dp > 1:
+            across_dp = TokensAcrossDP(tuple(size.num_tokens for size in step.across_dp or [step.size]))
         builder = MetadataBuilder(self._backend, group, self._block_tables[group], buffers, across_dp, plans)
         return self._attention[group].metadata(spans, builder)
 
@@ -180,7 +184,7 @@ class BatchBuilder:
         return np.where((layout.owner(positions) == self._dcp_rank) & (rows != self._inputs.spare), slots, -1)
 
     def _real_across_dp(self, step: SchedulerOutput, padded_tokens: int, buffers: Buffers) -> Tensor | None:
-        if step.tokens_across_dp is None or not self._config.lockstep:  # as a draft model never is
+        if step.across_dp is None or not self._config.lockstep:  # as a draft model never is
             return None
-        counts = np.array(step.tokens_across_dp)
+        counts = np.array([size.num_tokens for size in step.across_dp])
         return buffers.upload("real across DP", np.arange(max(counts.max(), padded_tokens)) < counts[:, None])[0]

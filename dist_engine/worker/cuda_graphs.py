@@ -24,7 +24,7 @@ from dist_engine.kernels.buffers import Buffers
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.groups import Group
-from dist_engine.protocol import SchedulerOutput
+from dist_engine.step import SchedulerOutput
 from dist_engine.worker.batch_builder import BatchBuilder, KeptPlans, StepMetadata
 
 T = TypeVar("T")
@@ -141,8 +141,11 @@ class DecodeGraphs:
 
     def size_for(self, step: SchedulerOutput) -> int | None:
         """Under expert parallelism, all replicas decide alike."""
-        decodes = step.only_decodes if step.tokens_across_dp is None else step.decode_across_dp
-        return self.size_of(max(step.tokens_across_dp or [sum(step.counts)])) if decodes else None
+        if step.across_dp is None:
+            return self.size_of(step.num_tokens) if step.only_decodes else None
+        if not all(size.only_decodes for size in step.across_dp):
+            return None
+        return self.size_of(max(size.num_tokens for size in step.across_dp))
 
     def size_of(self, tokens: int) -> int | None:
         return _size_for(self.sizes, tokens)
@@ -241,10 +244,10 @@ class PiecewiseGraphs:
         return self._pieces[size].hidden
 
     def size_for(self, step: SchedulerOutput) -> int | None:
-        return _size_for(self.sizes, sum(step.counts))
+        return _size_for(self.sizes, step.num_tokens)
 
     def replay(self, step: SchedulerOutput, size: int) -> Tensor:
-        pieces, count = self._pieces[size], sum(step.counts)
+        pieces, count = self._pieces[size], step.num_tokens
         self._batch(step, size)
         pieces.graphs[0].replay()
         metadata = self._builder.metadata(step)

@@ -13,22 +13,31 @@ from torch import Tensor
 
 from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.models.drafter import DraftHead
-from dist_engine.protocol import ON_DEVICE, SchedulerOutput
+from dist_engine.protocol import ON_DEVICE
+from dist_engine.step import ScheduledRequest, SchedulerOutput, StepSize
 from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.input_batch import InputBatch
 from dist_engine.worker.sampler import HiddenStates, PendingResult
 
 
-def _known_lengths(step: SchedulerOutput, kept: list[range]) -> dict[int, int]:
-    """For each request that sampled, by its index: its tokens, with the accepted drafts and the new one."""
-    return {
-        index: step.starts[index] + step.counts[index] - len(step.drafts.get(index, ())) + len(positions)
-        for index, positions in zip(step.sampled, kept, strict=True)
-    }
+def _lengths_after(step: SchedulerOutput, kept: list[range]) -> list[int]:
+    """Return the tokens that each request has after the step, with its accepted drafts and its new token."""
+    num_new = iter(map(len, kept))
+    return [
+        request.end - request.num_drafts + next(num_new) if request.samples else request.end
+        for request in step.requests
+    ]
 
 
-def _one_token_each(rows: list[int], positions: list[int]) -> SchedulerOutput:
-    return SchedulerOutput(rows=rows, starts=positions, counts=[1] * len(rows), sampled=list(range(len(rows))))
+def _of_drafting(step: SchedulerOutput, values: list[int]) -> list[int]:
+    """From a value for each request, return those of the requests that want drafts."""
+    return [value for request, value in zip(step.requests, values, strict=True) if request.wants_drafts]
+
+
+def _without_scores(step: SchedulerOutput) -> SchedulerOutput:
+    if not step.scored:
+        return step
+    return structs.replace(step, requests=[structs.replace(request, scores_prompt=False) for request in step.requests])
 
 
 class Drafting:
@@ -41,17 +50,26 @@ class Drafting:
     def run(self, step: SchedulerOutput, sampled: PendingResult) -> Callable[[], list[list[int]]]:
         """Returns a function that waits for the drafts and reads them."""
         hidden, lengths = self._first_pass(step, sampled)
-        rows = [step.rows[step.sampled[place]] for place in step.drafting]
-        everyones = step.drafting_across_dp if self._lockstep else None
-        for nth in range(max(length for _, length in everyones or [(0, step.draft_length)])):
+        rows = [request.row for request in step.drafting]
+        peers = self._peers(step)
+        for nth in range(max(size.draft_length for size in peers or [step.size])):
             # Under expert parallelism, a replica with shorter drafts still serves the others' passes.
-            own = rows if nth < step.draft_length else []
-            last_tokens = _one_token_each(own, [length + nth - 1 for length in lengths[: len(own)]])
+            requests = []
+            if nth < step.draft_length:
+                starts = [length + nth - 1 for length in lengths]
+                requests = [
+                    ScheduledRequest(row, start, 1, samples=True) for row, start in zip(rows, starts, strict=True)
+                ]
+            sizes = [StepSize(size.num_drafting if nth < size.draft_length else 0) for size in peers]
+            last_tokens = SchedulerOutput(requests, across_dp=sizes or None)
             if nth:
-                across = [count * (nth < length) for count, length in everyones] if everyones else None
-                hidden = self._next_pass(structs.replace(last_tokens, tokens_across_dp=across), hidden.tensor)
+                hidden = self._next_pass(last_tokens, hidden.tensor)
             self.drafter.sampler.sample(last_tokens, hidden)
         return lambda: self._read(rows, lengths, step.draft_length)
+
+    def _peers(self, step: SchedulerOutput) -> list[StepSize]:
+        """Return the steps of the replicas whose drafters share experts with this one, its own included."""
+        return step.across_dp if step.across_dp and self._lockstep else []
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
         """For each of `step.drafting`: the hidden states that its first draft is sampled from, and its length."""
@@ -79,24 +97,27 @@ class HeadDrafting(Drafting):
         self._head, self._features, self._target_hidden = head, features, buffer
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
-        tokens, others = sum(step.counts), step.drafting_across_dp if self._lockstep else None
+        tokens = step.num_tokens
         if tokens:
             self._target_hidden[:tokens] = self._head.combine(self._features[:tokens])
-        if not (step.drafting or any(count for count, _ in others or ())):
+        if not (step.drafting or any(size.num_drafting for size in self._peers(step))):
             if tokens:
                 self._head.forward(self.drafter.builder.for_cache_only(step))
             return HiddenStates(self._target_hidden[:0]), []
         # Rejected drafts go through it too, so that it is running while the host waits to learn which those are.
-        hidden = self.drafter.forward(structs.replace(step, scored=[])).tensor
+        hidden = self.drafter.forward(_without_scores(step)).tensor
         kept = sampled.kept_positions()
-        lengths = _known_lengths(step, kept)
-        last = self.drafter.select(hidden, [kept[place][-1] for place in step.drafting])
-        return last, [lengths[step.sampled[place]] for place in step.drafting]
+        last_kept = [
+            positions[-1] for request, positions in zip(step.sampled, kept, strict=True) if request.wants_drafts
+        ]
+        return self.drafter.select(hidden, last_kept), _of_drafting(step, _lengths_after(step, kept))
 
     def _next_pass(self, last_tokens: SchedulerOutput, hidden: Tensor) -> HiddenStates:
-        count = len(last_tokens.rows)
+        count = len(last_tokens.requests)
         self._target_hidden[:count] = hidden[:count]
-        return self.drafter.forward(structs.replace(last_tokens, starts=[start - 1 for start in last_tokens.starts]))
+        # A head's position is that of the token before the one that it embeds.
+        requests = [structs.replace(request, start=request.start - 1) for request in last_tokens.requests]
+        return self.drafter.forward(structs.replace(last_tokens, requests=requests))
 
 
 class ModelDrafting(Drafting):
@@ -114,32 +135,36 @@ class ModelDrafting(Drafting):
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
         admitted = {new.row for new in step.admitted}
-        if not (step.drafting or step.drafts or admitted) and step.only_decodes:
+        if step.only_decodes and not (step.drafting or step.verifying or admitted):
             return HiddenStates(self._inputs.tokens[:0]), []
-        lengths, drafting = _known_lengths(step, sampled.kept_positions()), [step.sampled[n] for n in step.drafting]
+        lengths = _lengths_after(step, sampled.kept_positions())
         # What lies further back than this stays missing from its cache, which can only make the drafts worse.
-        reach = min(self._budget // len(step.rows), (self._window or self._budget + 1) - 1)
-        catch_up, wanted = SchedulerOutput(), set(drafting)
-        for index, (row, start, count) in enumerate(zip(step.rows, step.starts, step.counts, strict=True)):
-            computed = start if row in admitted else self._computed[row]
-            if index in step.drafts:  # of which the accepted ones are cached as they should be
-                computed = min(computed + self._drafted[row], lengths[index] - 1)
+        reach = min(self._budget // len(step.requests), (self._window or self._budget + 1) - 1)
+        requests = []
+        for request, length in zip(step.requests, lengths, strict=True):
+            row = request.row
+            if row in admitted:
+                self._computed[row] = request.start
+            if request.drafts:  # of which the accepted ones are cached as they should be
+                self._computed[row] = min(self._computed[row] + self._drafted[row], length - 1)
             else:
-                computed = min(computed, start)
-            self._computed[row] = computed
-            if index in wanted or (count > 1 and index not in step.drafts):
-                first, end = max(computed, start - reach), lengths[index] if index in wanted else start + count
-                self._add(catch_up, row, first, end, samples=index in wanted)
-                self._computed[row], self._drafted[row] = end, (step.draft_length - 1) * (index in wanted)
-        hidden = self.drafter.forward(catch_up).tensor if catch_up.rows else self._inputs.tokens
-        ends = accumulate(1 + len(catch_up.drafts.get(index, ())) for index in catch_up.sampled)
-        return self.drafter.select(hidden, [end - 1 for end in ends]), [lengths[index] for index in drafting]
+                self._computed[row] = min(self._computed[row], request.start)
+            is_prefill = request.num_tokens > 1 and not request.drafts
+            if request.wants_drafts or is_prefill:
+                start = max(self._computed[row], request.start - reach)
+                end = length if request.wants_drafts else request.end
+                requests.append(_catching_up(row, start, end, samples=request.wants_drafts))
+                self._computed[row] = end
+                self._drafted[row] = step.draft_length - 1 if request.wants_drafts else 0
+        catch_up = SchedulerOutput(requests)
+        hidden = self.drafter.forward(catch_up).tensor if requests else self._inputs.tokens
+        ends = accumulate(1 + request.num_drafts for request in catch_up.sampled)
+        return self.drafter.select(hidden, [end - 1 for end in ends]), _of_drafting(step, lengths)
 
-    def _add(self, step: SchedulerOutput, row: int, first: int, end: int, samples: bool) -> None:
-        if samples:
-            if end - first == 2:  # as after drafts that were all accepted: these go the decode way, in a graph
-                step.drafts[len(step.rows)] = [ON_DEVICE]
-            step.sampled.append(len(step.rows))
-        step.rows.append(row)
-        step.starts.append(first)
-        step.counts.append(end - first)
+
+def _catching_up(row: int, start: int, end: int, samples: bool) -> ScheduledRequest:
+    """Return a draft model's request for the tokens that its cache lacks."""
+    request = ScheduledRequest(row, start, end - start, samples)
+    if samples and request.num_tokens == 2:  # as after drafts that were all accepted
+        request.drafts = [ON_DEVICE]  # so that both go the decode way, in a graph
+    return request

@@ -9,11 +9,17 @@ from torch import Tensor
 from dist_engine.attention.cache import StateSpec
 from dist_engine.kernels.buffers import upload
 from dist_engine.models.base import Model
-from dist_engine.protocol import SchedulerOutput
+from dist_engine.step import SchedulerOutput
 from dist_engine.worker.batch_builder import BatchBuilder, logits_rows
 from dist_engine.worker.cuda_graphs import DecodeGraphs, DummyDecodes, PiecewiseGraphs, Replayed
 from dist_engine.worker.input_batch import InputBatch
 from dist_engine.worker.sampler import HiddenStates, Sampler
+
+
+def _as_verification(step: SchedulerOutput) -> SchedulerOutput:
+    """Return the step with its first request verifying no drafts, which takes the kernels that verify."""
+    first, *others = step.requests
+    return structs.replace(step, requests=[structs.replace(first, drafts=[]), *others])
 
 
 class GraphedModel:
@@ -27,7 +33,7 @@ class GraphedModel:
         self._piecewise: PiecewiseGraphs | None = None
 
     def forward(self, step: SchedulerOutput) -> HiddenStates:
-        for graphs in (self._verify if step.drafts and self._verify else self.decode, self._piecewise):
+        for graphs in (self._verify if step.verifying and self._verify else self.decode, self._piecewise):
             if graphs and (size := graphs.size_for(step)):
                 hidden, rows = graphs.replay(step, size), logits_rows(step)
                 if rows is not None:
@@ -56,7 +62,7 @@ class GraphedModel:
         replays = [self.decode.capture(dummy, report)]
         if config.speculation and self.builder.has_states:
             self._verify = DecodeGraphs(model, self.builder, self._device, config.most_sampled)
-            replays.append(self._verify.capture(lambda *keys: structs.replace(dummy(*keys), drafts={0: []}), report))
+            replays.append(self._verify.capture(lambda *keys: _as_verification(dummy(*keys)), report))
         if piecewise:
             self._piecewise = PiecewiseGraphs(model, self.builder, self._device, config.max_num_batched_tokens, state)
             replays.append(self._piecewise.capture(dummy))

@@ -1,15 +1,31 @@
 """Each running request's fixed row in the tables on the device, and in their mirrors on the host."""
 
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 import torch
 
 from dist_engine.attention.cache import CacheMemory
+from dist_engine.attention.contract import unroll
 from dist_engine.attention.state import DraftRollback
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import ON_DEVICE, Admission, SchedulerOutput
+from dist_engine.protocol import ON_DEVICE
+from dist_engine.step import (
+    Admission,
+    CacheOperation,
+    MoveState,
+    RollBackState,
+    ScheduledRequest,
+    SchedulerOutput,
+    SetBlocks,
+    ZeroBlocks,
+    ZeroSlabs,
+)
 from dist_engine.worker.logits_processors import Restrictions
 
 _FROM_SAMPLING = {"seed": np.uint64, "top_k": np.int32} | dict.fromkeys(
@@ -24,6 +40,7 @@ _SETTINGS = {**_FROM_SAMPLING, **_DERIVED, **dict.fromkeys(_SPECIAL, np.bool_)}
 class InputBatch:
     def __init__(self, config: EngineConfig, memory: CacheMemory, device: torch.device) -> None:
         self.device, self._memory, self._max_len = device, memory, config.max_model_len
+        self._has_stages = config.pp > 1
         # Padding and warm-up use one more row, which writes nothing to the cache.
         self.spare = config.max_num_seqs
         rows, blocks = self.spare + 1, TokenLayout.of(config).blocks_for(config.max_model_len)
@@ -44,46 +61,83 @@ class InputBatch:
         self.restrictions: dict[int, Restrictions] = {}
 
     def update(self, step: SchedulerOutput) -> None:
+        """Bring the tables and the cache to where the step's forward pass needs them."""
         if step.admitted:
             rows = np.array([new.row for new in step.admitted])
             self.block_tables.index_fill_(1, upload(self.device, rows)[0].long(), NULL_BLOCK)
         for new in step.admitted:
             self._admit(new)
-        if step.drafts or step.new_tokens:
-            self._write_tokens(step)
-        if step.rejected and self.rollback:
-            blocks, counts = np.array(step.rejected).T
-            self.rollback(self._memory.state_entries(blocks), counts)
-        if step.new_blocks:
-            self._set_blocks(*np.array(step.new_blocks).T)
+        if step.verifying or self._has_stages:
+            self._write_tokens(step.requests)
         if self._memory.state_spec:
-            self._move_states(np.array(step.moved_states, dtype=int).reshape(-1, 3))
-        if step.zeroed_slabs:
-            self._memory.zero_slabs(np.array(step.zeroed_slabs))
-        if step.zeroed_blocks:
-            groups, blocks = np.array(step.zeroed_blocks).T
-            for group in set(groups.tolist()):
-                self._memory.zero_blocks(group, blocks[groups == group])
+            self.states[:, 0] = self.states[:, 1]
+        if step.operations:
+            self._apply(step.operations)
 
-    def _write_tokens(self, step: SchedulerOutput) -> None:
-        new = list(step.new_tokens)
-        for index, drafts in step.drafts.items():
-            first = step.starts[index] + step.counts[index] - len(drafts)
-            new += [(step.rows[index], first + n, draft) for n, draft in enumerate(drafts) if draft != ON_DEVICE]
-        if new:
-            rows, positions, tokens = np.array(new).T
-            where, what = upload(self.device, as_int64(rows * self.row_length + positions), tokens)
+    def _write_tokens(self, requests: list[ScheduledRequest]) -> None:
+        """Write the tokens that this rank has neither been given at an admission nor sampled itself."""
+        offsets = []
+        tokens = []
+        for request in requests:
+            first_draft = request.row * self.row_length + request.end - request.num_drafts
+            if request.last_token is not None:
+                offsets.append(first_draft - 1)
+                tokens.append(request.last_token)
+            for offset, draft in enumerate(request.drafts or (), start=first_draft):
+                if draft != ON_DEVICE:
+                    offsets.append(offset)
+                    tokens.append(draft)
+        if tokens:
+            where, what = upload(self.device, as_int64(np.array(offsets)), np.array(tokens))
             self.flat_tokens.index_put_((where,), what)
 
-    def _set_blocks(self, groups: np.ndarray, rows: np.ndarray, columns: np.ndarray, blocks: np.ndarray) -> None:
-        self.host_block_tables[groups, rows, columns] = entries = self._memory.table_entries(groups, blocks)
-        places = np.ravel_multi_index((groups, rows, columns), self.block_tables.shape)
-        where, what = upload(self.device, as_int64(places), entries)
+    def _apply(self, operations: list[CacheOperation]) -> None:
+        """Apply all operations of a kind together, so that each kind costs one upload."""
+        by_kind: defaultdict[type, list[Any]] = defaultdict(list)
+        for operation in operations:
+            by_kind[type(operation)].append(operation)
+        appliers: dict[type, Callable[[list[Any]], None]] = {
+            RollBackState: self._roll_back_states,
+            SetBlocks: self._set_blocks,
+            MoveState: self._move_states,
+            ZeroSlabs: self._zero_slabs,
+            ZeroBlocks: self._zero_blocks,
+        }
+        for kind, apply in appliers.items():
+            if kind in by_kind:
+                apply(by_kind[kind])
+
+    def _roll_back_states(self, operations: list[RollBackState]) -> None:
+        if self.rollback:
+            blocks = np.array([operation.block for operation in operations])
+            counts = np.array([operation.num_rejected for operation in operations])
+            self.rollback(self._memory.state_entries(blocks), counts)
+
+    def _set_blocks(self, operations: list[SetBlocks]) -> None:
+        runs = np.array([(run.group, run.row, run.first, len(run.blocks)) for run in operations])
+        owners, nth = unroll(runs[:, -1])
+        groups, rows, firsts, _ = runs[owners].T
+        columns = firsts + nth
+        blocks = np.array([block for run in operations for block in run.blocks])
+        entries = self._memory.table_entries(groups, blocks)
+        self.host_block_tables[groups, rows, columns] = entries
+        offsets = np.ravel_multi_index((groups, rows, columns), self.block_tables.shape)
+        where, what = upload(self.device, as_int64(offsets), entries)
         self.block_tables.view(-1).index_put_((where,), what)
 
-    def _move_states(self, moves: np.ndarray) -> None:
-        self.states[:, 0] = self.states[:, 1]
-        self.states[moves[:, 0]] = self._memory.state_entries(moves[:, 1:])
+    def _move_states(self, operations: list[MoveState]) -> None:
+        rows = [move.row for move in operations]
+        self.states[rows] = self._memory.state_entries(np.array([(move.source, move.target) for move in operations]))
+
+    def _zero_slabs(self, operations: list[ZeroSlabs]) -> None:
+        self._memory.zero_slabs(np.array([slab for operation in operations for slab in operation.slabs]))
+
+    def _zero_blocks(self, operations: list[ZeroBlocks]) -> None:
+        by_group: defaultdict[int, list[int]] = defaultdict(list)
+        for operation in operations:
+            by_group[operation.group] += operation.blocks
+        for group, blocks in by_group.items():
+            self._memory.zero_blocks(group, np.array(blocks))
 
     def _admit(self, new: Admission) -> None:
         sampling = new.sampling

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import structs
 
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import AttentionBackend
@@ -13,7 +14,17 @@ from dist_engine.attention.groups import group_attention
 from dist_engine.attention.state import DraftRollback
 from dist_engine.models.base import FEATURES, Model
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
-from dist_engine.protocol import ON_DEVICE, Admission, Masks, Sampling, SchedulerOutput, StepResult
+from dist_engine.protocol import ON_DEVICE, Sampling
+from dist_engine.step import (
+    Admission,
+    CacheOperation,
+    Masks,
+    MoveState,
+    ScheduledRequest,
+    SchedulerOutput,
+    SetBlocks,
+    StepResult,
+)
 from dist_engine.worker import cuda_graphs
 from dist_engine.worker.batch_builder import BatchBuilder
 from dist_engine.worker.drafting import Drafting, HeadDrafting, ModelDrafting
@@ -62,7 +73,7 @@ class ModelRunner:
     def forward(self, step: SchedulerOutput, alone: bool = False) -> HiddenStates:
         """`alone` leaves the other pipeline stages out."""
         self.inputs.update(step)
-        tokens = 0 if alone or self._config.pp == 1 else sum(step.counts)
+        tokens = 0 if alone or self._config.pp == 1 else step.num_tokens
         if tokens:
             self._activations.receive(tokens)
         hidden = self.target.forward(step)
@@ -84,27 +95,25 @@ class ModelRunner:
             each.builder.caches, each.builder.state_caches = caches, states
         self.inputs.rollback = DraftRollback(states) if states and self._config.speculation else None
 
-    def dummy_step(self, counts: list[int], sampling: Sampling, start: int = 0) -> SchedulerOutput:
-        """On the spare row, so it changes no request."""
-        spare, config = self.inputs.spare, self._config
-        return SchedulerOutput(
-            admitted=[Admission(spare, [0], 1, sampling, long_rope=False)],
-            rows=[spare] * len(counts),
-            starts=[start] * len(counts),
-            counts=counts,
-            sampled=list(range(len(counts))),
-            tokens_across_dp=[sum(counts)] * config.dp if config.lockstep else None,
-        )
+    def dummy_step(self, counts: list[int], sampling: Sampling, starts: list[int] | None = None) -> SchedulerOutput:
+        """Return a step with so many tokens for each request. All are on the spare row, so it changes no real one."""
+        spare = self.inputs.spare
+        requests = [
+            ScheduledRequest(spare, start, count, samples=True)
+            for start, count in zip(starts or [0] * len(counts), counts, strict=True)
+        ]
+        return self.on_all_replicas(SchedulerOutput(requests, [Admission(spare, [0], 1, sampling, long_rope=False)]))
+
+    def on_all_replicas(self, step: SchedulerOutput) -> SchedulerOutput:
+        """Return the step as it is when every replica runs its like."""
+        return structs.replace(step, across_dp=[step.size] * self._config.dp) if self._config.lockstep else step
 
     def dummy_decodes_of_many_tokens(self, count: int) -> SchedulerOutput:
-        """Decodes of one token would all go to the same experts."""
-        step, tokens = (
-            self.dummy_step([1] * count, Sampling()),
-            self._spread_tokens(min(64, self._config.max_model_len)),
-        )
-        step.admitted = [Admission(self.inputs.spare, tokens, len(tokens), Sampling(), long_rope=False)]
-        step.starts = [index % max(len(tokens) - 1, 1) for index in range(count)]
-        return step
+        """Return decodes of different tokens. Those of one token would all go to the same experts."""
+        tokens = self._spread_tokens(min(64, self._config.max_model_len))
+        step = self.dummy_step([1] * count, Sampling(), [index % max(len(tokens) - 1, 1) for index in range(count)])
+        admission = Admission(self.inputs.spare, tokens, len(tokens), Sampling(), long_rope=False)
+        return structs.replace(step, admitted=[admission])
 
     def _spread_tokens(self, count: int) -> list[int]:
         return np.linspace(0, self._config.model.vocab_size - 1, count + 2, dtype=int)[1:-1].tolist()
@@ -126,19 +135,25 @@ class ModelRunner:
 
     def _cache_a_prompt(self) -> int:
         """Compute up to a block of tokens in each group's own slab, for the spare row to read. Returns how many."""
-        config, layout, rows = self._config, CacheLayout.of(self._config), (0, self.inputs.spare)
-        length = min(layout.tokens.span, config.max_model_len, config.max_num_batched_tokens)
-        step, tokens = self.dummy_step([length], Sampling()), self._spread_tokens(length)
-        step.rows, step.admitted = [0], [Admission(row, tokens, length, Sampling(), long_rope=False) for row in rows]
+        layout = CacheLayout.of(self._config)
+        spare = self.inputs.spare
+        rows = (0, spare)
+        length = min(layout.tokens.span, self._config.max_model_len, self._config.max_num_batched_tokens)
+        tokens = self._spread_tokens(length)
         blocks = [(1 + group) * per_slab for group, per_slab in enumerate(layout.blocks_per_slab)]
-        step.new_blocks = [(group, row, 0, blocks[group]) for group in range(len(layout.windows)) for row in rows]
+        operations: list[CacheOperation] = [
+            SetBlocks(group, row, 0, [blocks[group]]) for group in range(len(layout.windows)) for row in rows
+        ]
         if layout.has_states:
-            step.moved_states = [(0, NULL_BLOCK, blocks[-1]), (self.inputs.spare, blocks[-1], NULL_BLOCK)]
-        self.forward(step, alone=True)
+            operations += [MoveState(0, NULL_BLOCK, blocks[-1]), MoveState(spare, blocks[-1], NULL_BLOCK)]
+        step = SchedulerOutput(
+            requests=[ScheduledRequest(row=0, start=0, num_tokens=length, samples=True)],
+            admitted=[Admission(row, tokens, length, Sampling(), long_rope=False) for row in rows],
+            operations=operations,
+        )
+        self.forward(self.on_all_replicas(step), alone=True)
         return length
 
     def _dummy_decodes(self, length: int, count: int, varied: bool) -> SchedulerOutput:
-        step = self.dummy_step([1] * count, Sampling())
-        if varied:
-            step.starts = [length - 1 - index % length for index in range(count)]
-        return step
+        starts = [length - 1 - index % length for index in range(count)] if varied else None
+        return self.dummy_step([1] * count, Sampling(), starts)

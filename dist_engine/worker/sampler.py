@@ -14,7 +14,8 @@ from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.layers.embedding import VocabShard
 from dist_engine.models.base import Model
 from dist_engine.models.drafter import Drafter
-from dist_engine.protocol import Masks, SchedulerOutput, StepResult, TokenLogprobs
+from dist_engine.protocol import TokenLogprobs
+from dist_engine.step import Masks, SchedulerOutput, StepResult
 from dist_engine.worker.cuda_graphs import DecodeGraphs, DummyDecodes, Replayed, SamplerGraphs
 from dist_engine.worker.input_batch import InputBatch
 from dist_engine.worker.logits_processors import apply_masks
@@ -62,7 +63,7 @@ class PendingResult:
     logprobs: list[tuple[list[int], _Scores]] = field(default_factory=list)  # with their places in `tokens`
     prompt_logprobs: list[list[_Scores]] = field(default_factory=list)
     drafts: Tensor | None = None  # beside `tokens`: the draft that each sample is compared with
-    usable_drafts: dict[int, int] = field(default_factory=dict)
+    usable_drafts: dict[int, int] = field(default_factory=dict)  # by row
     done: torch.cuda.Event | None = None
 
     def wait(self) -> StepResult:
@@ -73,7 +74,7 @@ class PendingResult:
         result = StepResult(
             [], prompt_logprobs=[[x for some in each for x in some.read()] for each in self.prompt_logprobs]
         )
-        if not self.step.drafts:
+        if not self.step.verifying:
             result.tokens, result.logprobs = [[token] for token in tokens], {n: [row] for n, row in scores.items()}
             return result
         for place, kept in enumerate(self.kept_positions()):
@@ -88,13 +89,16 @@ class PendingResult:
             return [range(place, place + 1) for place in range(len(self.step.sampled))]
         if self.done is not None:
             self.done.synchronize()
-        tokens, drafts, kept, start = self.tokens.tolist(), self.drafts.tolist(), [], 0
-        for place, index in enumerate(self.step.sampled):
-            count = len(self.step.drafts.get(index, ()))
-            last = start + self.usable_drafts.get(place, count)
+        tokens = self.tokens.tolist()
+        drafts = self.drafts.tolist()
+        kept = []
+        start = 0
+        for request in self.step.sampled:
+            last = start + self.usable_drafts.get(request.row, request.num_drafts)
             # A sample counts only if it was taken after drafts that all equal the samples before it.
-            kept.append(range(start, 1 + next((n for n in range(start, last) if drafts[n] != tokens[n]), last)))
-            start += count + 1
+            first_mismatch = next((n for n in range(start, last) if drafts[n] != tokens[n]), last)
+            kept.append(range(start, first_mismatch + 1))
+            start += request.num_drafts + 1
         return kept
 
 
@@ -107,16 +111,16 @@ class _Positions(NamedTuple):
 
     @classmethod
     def of(cls, step: SchedulerOutput) -> "_Positions":
-        if not step.drafts:
-            rows = [step.rows[index] for index in step.sampled]
-            return cls(rows, [step.starts[index] + step.counts[index] for index in step.sampled], step.masked)
-        positions, masked = cls([], [], []), set(step.masked)
-        for place, index in enumerate(step.sampled):
-            end, drafts = step.starts[index] + step.counts[index], len(step.drafts.get(index, ()))
-            if place in masked:
-                positions.masked.extend(range(len(positions.rows), len(positions.rows) + drafts + 1))
-            positions.rows.extend([step.rows[index]] * (drafts + 1))
-            positions.lengths.extend(range(end - drafts, end + 1))
+        if not (step.verifying or step.masked):
+            rows = [request.row for request in step.sampled]
+            return cls(rows, [request.start + request.num_tokens for request in step.sampled], [])
+        positions = cls([], [], [])
+        for request in step.sampled:
+            for length in range(request.end - request.num_drafts, request.end + 1):
+                if request.is_masked:
+                    positions.masked.append(len(positions.rows))
+                positions.rows.append(request.row)
+                positions.lengths.append(length)
         return positions
 
 
@@ -141,21 +145,24 @@ class Sampler:
                 yield from graphs.capture(decode, dummy, partial(self._arrays, [], [], filters), self._shard.gather)
 
     def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingResult:
-        result, positions = PendingResult(step), _Positions.of(step)
-        if step.drafts:  # which the samples are about to overwrite
-            result.drafts, result.usable_drafts = self._read_drafts(positions), masks.usable_drafts if masks else {}
+        result = PendingResult(step)
+        positions = _Positions.of(step)
+        if step.verifying:
+            result.drafts = self._read_drafts(positions)  # which the samples are about to overwrite
+            result.usable_drafts = masks.usable_drafts if masks else {}
         start = len(positions.rows)
-        for index in step.scored:
-            chunk = hidden.tensor[start : (start := start + step.counts[index])]
-            result.prompt_logprobs.append(self._score_prompt(step.rows[index], step.starts[index], chunk))
+        for request in step.scored:
+            chunk = hidden.tensor[start : start + request.num_tokens]
+            result.prompt_logprobs.append(self._score_prompt(request.row, request.start, chunk))
+            start += request.num_tokens
         if step.sampled:
             settings = self._inputs.settings.take(positions.rows)  # many times faster than indexing
             logits, tokens = self._sample(hidden, positions, settings, masks)
-            if self._reports or step.drafts:
+            if self._reports or step.verifying:
                 result.tokens = _to_host(tokens[: len(settings)])
             if not self._drafts:
                 self._report(logits, tokens, settings["logprobs"], result)
-        if (self._reports or step.drafts) and self._device.type == "cuda":
+        if (self._reports or step.verifying) and self._device.type == "cuda":
             result.done = torch.cuda.Event()
             result.done.record()
         return result

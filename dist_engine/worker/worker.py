@@ -21,7 +21,8 @@ from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, split_evenly
-from dist_engine.protocol import Sampling, SchedulerOutput
+from dist_engine.protocol import Sampling
+from dist_engine.step import CacheOperation, RollBackState, SchedulerOutput, ZeroBlocks, ZeroSlabs
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
@@ -105,16 +106,19 @@ class Worker:
         config, dummy = self._config, self.runner.dummy_step
         for sampling in _WARM_UP_SAMPLING:
             yield dummy([1], structs.replace(sampling, logprobs=logprobs))
-        step = dummy([1] * min(2, config.max_num_seqs), Sampling())
-        step.zeroed_slabs, step.zeroed_blocks = [0], [(n, NULL_BLOCK) for n in range(len(cache_groups(config.model)))]
-        yield step
+        zeroing: list[CacheOperation] = [ZeroSlabs([0])]
+        zeroing += [ZeroBlocks(group, [NULL_BLOCK]) for group in range(len(cache_groups(config.model)))]
+        yield structs.replace(dummy([1] * min(2, config.max_num_seqs), Sampling()), operations=zeroing)
         for count in (*_WARM_UP_COUNTS, *self._further_counts(), _LONG_STEP):
             yield dummy([min(count, config.max_num_batched_tokens, config.max_model_len)], Sampling())
         head_counts = _HEAD_COUNTS if config.model.quantization or config.deterministic else ()
         for count in (*head_counts, config.most_sampled):
             yield dummy([1] * min(count, config.most_sampled), Sampling())
         if config.most_draft_tokens and config.max_model_len > 1:
-            yield structs.replace(dummy([2], Sampling()), drafts={0: [0]}, rejected=[(NULL_BLOCK, 1)])
+            step = dummy([2], Sampling())
+            request = structs.replace(step.requests[0], drafts=[0])
+            step = structs.replace(step, requests=[request], operations=[RollBackState(NULL_BLOCK, 1)])
+            yield self.runner.on_all_replicas(step)
 
     def _pass(self, model: GraphedModel, step: SchedulerOutput) -> None:
         """One model's forward pass and sampling."""
@@ -126,8 +130,8 @@ class Worker:
         """With a drafter, both as a busy server runs it and with drafting."""
         steps, config = [step], self._config
         if self._drafter and step.starts[0] + max(step.counts) + 2 <= config.max_model_len:
-            everyones = [(len(step.rows), 2)] * config.dp
-            steps.append(structs.replace(step, drafting=step.sampled, draft_length=2, drafting_across_dp=everyones))
+            requests = [structs.replace(request, wants_drafts=True) for request in step.requests]
+            steps.append(self.runner.on_all_replicas(structs.replace(step, requests=requests, draft_length=2)))
         for each in steps:
             hidden = self.forward(each, alone=True)
             if self._samples:
@@ -151,10 +155,10 @@ class Worker:
             self._rehearse(dummy(crowd, _WARM_UP_SAMPLING[-1]))
             # After a prefix, MLA takes a form that needs more memory for each token.
             if prefix := max(min(config.model.mla_prefix, config.max_model_len - max(crowd)), 0):
-                self._rehearse(dummy(crowd, Sampling(), prefix))
+                self._rehearse(dummy(crowd, Sampling(), [prefix] * len(crowd)))
             # With the whole context behind it, since some backends' scratch grows with that.
             chunk = min(tokens, config.max_model_len, 256)
-            self._rehearse(dummy([chunk], _WARM_UP_SAMPLING[-1], config.max_model_len - chunk))
+            self._rehearse(dummy([chunk], _WARM_UP_SAMPLING[-1], [config.max_model_len - chunk]))
         except torch.OutOfMemoryError:
             weights = memory.gib(self.runner.model.context.weights.bytes)
             raise Refusal(

@@ -23,7 +23,8 @@ from dist_engine.models.loader import build_model, load_weights, weight_bytes
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.protocol import Admission, Sampling, SchedulerOutput
+from dist_engine.protocol import Sampling
+from dist_engine.step import Admission, MoveState, ScheduledRequest, SchedulerOutput, SetBlocks
 from dist_engine.worker.batch_builder import BatchBuilder
 from dist_engine.worker.input_batch import InputBatch
 from tests.support.checkpoints import reference_logprobs
@@ -80,13 +81,14 @@ class Rank:
 
     def admit(self, tokens):
         blocks = [(1 + group) * per_slab for group, per_slab in enumerate(self._layout.blocks_per_slab)]
-        step = SchedulerOutput(admitted=[Admission(0, tokens, len(tokens), Sampling(), long_rope=False)])
-        step.new_blocks = [(group, 0, 0, blocks[group]) for group in range(len(self._layout.windows))]
-        step.moved_states = [(0, NULL_BLOCK, blocks[-1])] if self._layout.has_states else []
-        self._inputs.update(step)
+        operations = [SetBlocks(group, 0, 0, [blocks[group]]) for group in range(len(self._layout.windows))]
+        if self._layout.has_states:
+            operations.append(MoveState(0, NULL_BLOCK, blocks[-1]))
+        admission = Admission(0, tokens, len(tokens), Sampling(), long_rope=False)
+        self._inputs.update(SchedulerOutput(admitted=[admission], operations=operations))
 
     def batch(self, model, start, stop, queries=True):
-        step = SchedulerOutput(rows=[0], starts=[start], counts=[stop - start], sampled=[0])
+        step = SchedulerOutput([ScheduledRequest(0, start, stop - start, samples=True)])
         if not queries:
             return self._builders[model].for_cache_only(step)
         return replace(self._builders[model].for_eager(step), last_layer=None, logits_rows=None)

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from dist_engine.config.speculative import Speculation
 from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NOT_FINITE, NewRequest, Sampling, SchedulerOutput, StepResult
+from dist_engine.protocol import NOT_FINITE, NewRequest, Sampling
 from dist_engine.scheduler import ngram, speculation
 from dist_engine.scheduler.request import Request
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
+from dist_engine.step import ScheduledRequest, SchedulerOutput, StepResult
 from tests.support.stand_in_worker import BUDGET, LONGEST, REQUESTS, SIZE, STOP, Worker, alone
 
 # An 8B model on an H100, and a draft head that costs a tenth of it.
@@ -74,7 +75,7 @@ def test_drafts_stages_preemption_late_masks_and_aborts_change_no_output(
             paused = [each.id for each in scheduler.masked_requests()[:2]] if turn in late else []
             scheduler.pause(paused)
             in_flight.append(launched)
-            if step.drafts or step.drafting or stages > 1:
+            if step.verifying or step.drafting or stages > 1:
                 finish()
         elif not step.rows:
             finish()
@@ -102,7 +103,7 @@ def test_a_request_whose_draft_overflows_is_computed_again_without_drafts():
     scheduler = Scheduler(PLAIN, 99, 1, BUDGET, speculator=speculator(fixed=((1, 1, 2),)))
     scheduler.add(NewRequest(0, [1, 2], Sampling(max_tokens=9)))
     assert scheduler.schedule().drafting and scheduler.finish(StepResult([[3]], drafts=[[4, 5]]))
-    assert scheduler.schedule().drafts and scheduler.finish(StepResult([[NOT_FINITE]], drafts=[[4, 5]])) == []
+    assert scheduler.schedule().verifying and scheduler.finish(StepResult([[NOT_FINITE]], drafts=[[4, 5]])) == []
     again = scheduler.schedule()
     assert (again.starts, again.counts, again.drafting) == ([0], [3], [])
     assert [output.finish_reason for output in scheduler.finish(StepResult([[NOT_FINITE]]))] == ["error"]
@@ -130,9 +131,9 @@ def simulate(monkeypatch, adviser, requests, right, steps=1000, key_seconds=0.0)
     attention, rows = key_seconds * 1000 * requests, list(range(requests))
     for _ in range(steps):
         length = adviser.draft_length(requests)
-        step = SchedulerOutput(rows=rows, starts=[1000] * requests, counts=[1 + length] * requests, draft_length=length)
+        drafts = {"drafts": [0] * length, "wants_drafts": True} if length else {}
+        step = SchedulerOutput([ScheduledRequest(row, 1000, 1 + length, **drafts) for row in rows], draft_length=length)
         if length:
-            step.drafts, step.drafting = {row: [0] * length for row in rows}, rows
             for _ in rows:
                 adviser.acceptance.record(length, min(right, length))
         clock.now += TARGET(requests * (1 + length)) + length * DRAFTER(requests) + attention * (1 + length)

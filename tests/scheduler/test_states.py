@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NewRequest, Sampling, StepResult
+from dist_engine.protocol import NewRequest, Sampling
 from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.step import StepResult
 from tests.support.stand_in_worker import BUDGET, LONGEST, REQUESTS, SIZE, STOP, Worker, alone, run_to_the_end
 
 

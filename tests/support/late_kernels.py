@@ -110,9 +110,7 @@ def main(row):
         worker.profile()
         warmed_up = set(variants)
         for counts, starts in steps():
-            step = worker.runner.dummy_step(counts, Sampling())
-            step.starts = starts
-            worker.forward(step, alone=True)
+            worker.forward(worker.runner.dummy_step(counts, Sampling(), starts), alone=True)
         replay_piecewise(worker.runner)
     print(len(warmed_up))
     for variant in variants - warmed_up:

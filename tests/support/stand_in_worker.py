@@ -2,13 +2,17 @@
 
 from hypothesis import strategies as st
 
-from dist_engine.protocol import StepResult
+from dist_engine.step import MoveState, RollBackState, SetBlocks, StepResult, ZeroBlocks, ZeroSlabs
 
 SIZE, BUDGET, LONGEST, STOP = 4, 9, 30, 4
 
 
 def following(tokens):
     return hash(tuple(tokens)) % 5
+
+
+def operations(step, kind):
+    return [operation for operation in step.operations if isinstance(operation, kind)]
 
 
 class Worker:
@@ -28,25 +32,26 @@ class Worker:
                 self.read(group, row, max(start - (window or start + 1) + 1, 0), start + count)
         if self.layout.has_states:
             self.advance_states(step, spans)
-        tokens = [self.sample(*spans[index], step.drafts.get(index, [])) for index in step.sampled]
-        return StepResult(
-            tokens, drafts=[self.draft(step.rows[step.sampled[n]], step.draft_length) for n in step.drafting]
-        )
+        tokens = [self.sample(each.row, each.start, each.num_tokens, each.drafts or []) for each in step.sampled]
+        return StepResult(tokens, drafts=[self.draft(request.row, step.draft_length) for request in step.drafting])
 
     def update(self, step):
         for new in step.admitted:
             self.tokens[new.row], self.tables[new.row] = list(new.tokens), {}
-        for index, drafts in step.drafts.items():
-            self.tokens[step.rows[index]][step.starts[index] + 1 :] = drafts
-        for block, count in step.rejected:
-            del self.cache[len(self.layout.windows), block][-count:]
-        for group, row, place, block in step.new_blocks:
-            self.tables[row][group, place] = block
-        for slab in step.zeroed_slabs:
-            self.writers.pop(slab, None)
-            self.cache = {key: value for key, value in self.cache.items() if self.slab_of(*key) != slab}
-        for key in step.zeroed_blocks:
-            self.cache.pop(key, None)
+        for request in step.verifying:
+            self.tokens[request.row][request.start + 1 :] = request.drafts
+        for rollback in operations(step, RollBackState):
+            del self.cache[len(self.layout.windows), rollback.block][-rollback.num_rejected :]
+        for run in operations(step, SetBlocks):
+            for place, block in enumerate(run.blocks, start=run.first):
+                self.tables[run.row][run.group, place] = block
+        for zeroing in operations(step, ZeroSlabs):
+            for slab in zeroing.slabs:
+                self.writers.pop(slab, None)
+                self.cache = {key: value for key, value in self.cache.items() if self.slab_of(*key) != slab}
+        for zeroing in operations(step, ZeroBlocks):
+            for block in zeroing.blocks:
+                self.cache.pop((zeroing.group, block), None)
 
     def slab_of(self, group, block):
         return block // self.layout.blocks_per_slab[group]
@@ -67,7 +72,8 @@ class Worker:
         assert set(tail) <= {row}, "another request's keys lie in the last block's tail"
 
     def advance_states(self, step, spans):
-        group, moves = len(self.layout.windows), {row: blocks for row, *blocks in step.moved_states}
+        group = len(self.layout.windows)
+        moves = {move.row: [move.source, move.target] for move in operations(step, MoveState)}
         blocks = [moves.get(row) or [self.states[row]] * 2 for row, _, _ in spans]
         for (row, start, count), (source, target) in zip(spans, blocks, strict=True):
             assert sum(target in pair for pair in blocks) == 1, "requests run side by side, so this is a race"

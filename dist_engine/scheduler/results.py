@@ -1,0 +1,113 @@
+"""Applies a step's result to its requests, and makes their outputs."""
+
+import math
+import time
+from typing import NamedTuple
+
+from dist_engine.protocol import NOT_FINITE, Output, TokenLogprobs
+from dist_engine.scheduler.kv_cache import KVCacheManager
+from dist_engine.scheduler.queues import RequestQueues
+from dist_engine.scheduler.request import RunningRequest, Status
+from dist_engine.scheduler.speculation import Acceptance
+from dist_engine.step import ScheduledRequest, SchedulerOutput, StepResult
+
+_OVERFLOW = (
+    "The model's logits for this request are not finite (NaN or infinity), so its activations overflowed. "
+    "In float16, --dtype bfloat16 avoids that."
+)
+# A request with one of these takes no token from a step that is in flight.
+_DISCARDING = (Status.LEFT, Status.PAUSED)
+
+
+class StepInFlight(NamedTuple):
+    step: SchedulerOutput
+    running: list[RunningRequest]  # beside the step's requests
+
+    def pairs(self) -> "zip[tuple[ScheduledRequest, RunningRequest]]":
+        return zip(self.step.requests, self.running, strict=True)
+
+
+class ResultProcessor:
+    def __init__(self, queues: RequestQueues, cache: KVCacheManager, acceptance: Acceptance | None) -> None:
+        self._queues = queues
+        self._cache = cache
+        self._acceptance = acceptance
+
+    def process(self, in_flight: StepInFlight, result: StepResult) -> list[Output]:
+        outputs: list[Output] = []
+        if result.prompt_logprobs:
+            self._take_prompt_logprobs(in_flight, result, outputs)
+        sampled = enumerate(result.tokens)
+        new_drafts = iter(result.drafts)
+        for scheduled, running in in_flight.pairs():
+            if not scheduled.samples:
+                continue
+            index, tokens = next(sampled)
+            drafts = next(new_drafts) if scheduled.wants_drafts else running.drafts
+            if running.status in _DISCARDING:
+                continue
+            if tokens[-1] == NOT_FINITE:
+                self._on_overflow(running, outputs)
+                continue
+            if scheduled.drafts:
+                self._accept(running, len(scheduled.drafts), len(tokens) - 1)
+            outputs.append(self._append(running, tokens, result.logprobs.get(index)))
+            # The result that it awaits can be that of a later step, which is in flight.
+            if running.status is Status.AWAITING_RESULT and running.length == len(running.request.tokens):
+                running.status = Status.RUNNABLE
+                running.drafts = drafts
+        return outputs
+
+    def _take_prompt_logprobs(self, in_flight: StepInFlight, result: StepResult, outputs: list[Output]) -> None:
+        scored = [running for scheduled, running in in_flight.pairs() if scheduled.scores_prompt]
+        for running, logprobs in zip(scored, result.prompt_logprobs, strict=True):
+            if running.status is Status.LEFT:
+                continue
+            running.request.prompt_logprobs.extend(logprobs)
+            if any(math.isnan(entry.logprob) for entry in logprobs):
+                self._on_overflow(running, outputs)
+
+    def _accept(self, running: RunningRequest, num_drafts: int, num_accepted: int) -> None:
+        running.computed += num_accepted
+        running.length += num_accepted
+        if running.state:
+            running.state.rejected = num_drafts - num_accepted
+        if self._acceptance:
+            self._acceptance.record(num_drafts, num_accepted)
+
+    def _append(self, running: RunningRequest, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> Output:
+        """Append new tokens to a request, up to one that finishes it."""
+        request = running.request
+        output = Output(request.id, tokens, logprobs=logprobs)
+        if len(request.tokens) == request.prompt_len:
+            output.prefill_seconds = time.monotonic() - request.admitted_at
+            output.cached_tokens = request.cached_tokens
+            output.prompt_logprobs = request.prompt_logprobs if request.scores_prompt else None
+        for count, token in enumerate(tokens, start=1):
+            finish_reason = request.append(token)
+            if finish_reason:
+                output.finish_reason = finish_reason
+                output.tokens = tokens[:count]
+                output.logprobs = logprobs and logprobs[:count]
+                self._queues.remove(running)
+                break
+        return output
+
+    def _on_overflow(self, running: RunningRequest, outputs: list[Output]) -> None:
+        """Evict a request whose logits are not finite from the prefix cache, and fail it or compute it anew.
+
+        Attention spreads a NaN even to the earlier tokens of its chunk, so no block of the request can be trusted. For
+        the same reason the NaN may have come from another request's cached prefix, or from a wrong draft. If so, the
+        request runs once more without either.
+        """
+        request = running.request
+        self._cache.evict(request)
+        may_be_innocent = request.cached_tokens or request.has_verified
+        request.has_verified = False
+        request.uses_prefix_cache = False
+        request.speculates = False
+        if may_be_innocent:
+            self._queues.preempt(running)
+        else:
+            self._queues.remove(running)
+            outputs.append(Output(request.id, [], "error", error=_OVERFLOW, invalid=True))

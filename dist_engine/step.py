@@ -1,0 +1,171 @@
+"""One step, as a replica's leader sends it to its followers, and the step's result."""
+
+from functools import cached_property
+
+from msgspec import Struct
+
+from dist_engine.protocol import Sampling, TokenLogprobs
+
+
+class Admission(Struct):
+    """A request takes a row. Later steps name only the row."""
+
+    row: int
+    tokens: list[int]
+    prompt_len: int
+    sampling: Sampling
+    long_rope: bool
+
+
+class ScheduledRequest(Struct, array_like=True, omit_defaults=True, gc=False):
+    """The tokens of one request that a step computes, and what becomes of their logits."""
+
+    row: int
+    start: int  # the position of the first of them
+    num_tokens: int  # drafts included
+    samples: bool = False  # they reach its last token, so it samples after that and after each draft
+    is_masked: bool = False  # it samples under the mask of a grammar or a thinking budget
+    scores_prompt: bool = False  # it wants the log-probabilities of these tokens of its prompt
+    wants_drafts: bool = False  # the drafter continues it after the step
+    drafts: list[int] | None = None  # the last of the tokens, which are guesses. None if it verifies nothing.
+    last_token: int | None = None  # before the drafts, for a first pipeline stage, which has not seen it sampled
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_tokens
+
+    @property
+    def num_drafts(self) -> int:
+        return len(self.drafts) if self.drafts else 0
+
+
+class SetBlocks(Struct, tag=True, array_like=True):
+    """Put blocks into a row's block table, from entry `first` on."""
+
+    group: int
+    row: int
+    first: int
+    blocks: list[int]
+
+
+class ZeroBlocks(Struct, tag=True, array_like=True):
+    """Zero some blocks of a cache group."""
+
+    group: int
+    blocks: list[int]
+
+
+class ZeroSlabs(Struct, tag=True, array_like=True):
+    """Zero the slabs that pass from one cache group to another."""
+
+    slabs: list[int]
+
+
+class MoveState(Struct, tag=True, array_like=True):
+    """Have the step read a row's recurrent state from one block, and keep it in another from then on."""
+
+    row: int
+    source: int
+    target: int
+
+
+class RollBackState(Struct, tag=True, array_like=True):
+    """Take the last drafts that a block of recurrent states has verified back out of it."""
+
+    block: int
+    num_rejected: int
+
+
+CacheOperation = SetBlocks | ZeroBlocks | ZeroSlabs | MoveState | RollBackState
+
+
+class StepSize(Struct, frozen=True, array_like=True):
+    """What replicas that step together must know of each other's step, to run the same collectives."""
+
+    num_tokens: int
+    only_decodes: bool = True
+    num_drafting: int = 0
+    draft_length: int = 0
+
+
+class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
+    """One step. The ranks admit its new requests, apply its cache operations, and then compute its requests.
+
+    Its properties are cached, so its requests must not change once it is made.
+    """
+
+    requests: list[ScheduledRequest] = []
+    admitted: list[Admission] = []
+    operations: list[CacheOperation] = []
+    draft_length: int = 0  # for each request that wants drafts
+    across_dp: list[StepSize] | None = None  # each replica's, where they step together
+
+    @cached_property
+    def rows(self) -> list[int]:
+        return [request.row for request in self.requests]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        return [request.start for request in self.requests]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """Each request's number of tokens."""
+        return [request.num_tokens for request in self.requests]
+
+    @cached_property
+    def sampled(self) -> list[ScheduledRequest]:
+        return [request for request in self.requests if request.samples]
+
+    @cached_property
+    def masked(self) -> list[ScheduledRequest]:
+        return [request for request in self.requests if request.is_masked]
+
+    @cached_property
+    def scored(self) -> list[ScheduledRequest]:
+        return [request for request in self.requests if request.scores_prompt]
+
+    @cached_property
+    def drafting(self) -> list[ScheduledRequest]:
+        return [request for request in self.requests if request.wants_drafts]
+
+    @cached_property
+    def verifying(self) -> list[ScheduledRequest]:
+        return [request for request in self.requests if request.drafts is not None]
+
+    @cached_property
+    def num_tokens(self) -> int:
+        return sum(self.counts)
+
+    @cached_property
+    def num_drafts(self) -> int:
+        return sum(request.num_drafts for request in self.verifying)
+
+    @property
+    def only_decodes(self) -> bool:
+        """Whether each request brings one token, beside its drafts."""
+        return self.num_tokens == len(self.requests) + self.num_drafts
+
+    @property
+    def size(self) -> StepSize:
+        return StepSize(self.num_tokens, self.only_decodes, len(self.drafting), self.draft_length)
+
+
+class Masks(Struct, tag=True):
+    """Which tokens may be sampled: for each masked request of a step, and again after each of its drafts.
+
+    No mask is empty. Each already obeys `allowed_token_ids` and `min_tokens`.
+    """
+
+    bits: bytes  # one for each token, in 32-bit words
+    # By row: how many drafts can be accepted, for requests whose later masks were not computed.
+    usable_drafts: dict[int, int] = {}
+
+
+class StepResult(Struct):
+    """What a step yields. Each list follows the order of the step's requests."""
+
+    tokens: list[list[int]]  # for each request that samples: its accepted drafts, and one more token
+    logprobs: dict[int, list[TokenLogprobs]] = {}  # by index in `tokens`
+    prompt_logprobs: list[list[TokenLogprobs]] = []  # for each request that scores its prompt
+    drafts: list[list[int]] = []  # for each request that wants drafts
