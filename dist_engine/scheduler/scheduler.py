@@ -99,8 +99,13 @@ class Scheduler:
 
     def pause(self, request_ids: Iterable[int]) -> None:
         """Discard what the oldest step in flight samples for these requests, and leave them out until `resume`."""
-        for running in self._still_running(request_ids):
-            self._queues.pause(running)
+        late = set(request_ids)
+        if not late:
+            return
+        # Not by id alone: a request can have been preempted and admitted again since that step was scheduled.
+        for running in self._in_flight[0].running:
+            if running.request.id in late and running.status is not Status.LEFT:
+                self._queues.pause(running)
 
     def resume(self, request_ids: Iterable[int]) -> None:
         """Let paused requests run again. Call it only once the step that they were paused in is finished."""

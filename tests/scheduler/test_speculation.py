@@ -99,6 +99,20 @@ def test_decodes_are_spread_over_the_stages_and_a_prompt_over_several_steps():
     assert [sum(scheduler.schedule().counts) for _ in range(5)] == [2252, 2048, 2048, 2048, 604]
 
 
+def test_a_late_mask_from_before_a_preemption_does_not_pause_the_readmitted_request():
+    scheduler = Scheduler(PLAIN, 99, 5, BUDGET, stages=3)
+    scheduler.add(NewRequest(0, [1, 2, 3], Sampling(max_tokens=5, grammar="any")))
+    scheduler.schedule()
+    scheduler._queues.preempt(scheduler._queues.running[0])
+    scheduler.schedule()
+    scheduler.pause([request.id for request in scheduler.masked_requests()])
+    assert scheduler.finish(StepResult([[7]])) == []
+    scheduler.resume([0])
+    assert [output.tokens for output in scheduler.finish(StepResult([[8]]))] == [[8]]
+    (decode,) = scheduler.schedule().requests
+    assert (decode.start, decode.last_token) == (3, 8)
+
+
 def test_a_request_whose_draft_overflows_is_computed_again_without_drafts():
     scheduler = Scheduler(PLAIN, 99, 1, BUDGET, speculator=speculator(fixed=((1, 1, 2),)))
     scheduler.add(NewRequest(0, [1, 2], Sampling(max_tokens=9)))
