@@ -3,7 +3,7 @@
 import math
 
 from dist_engine.scheduler.kv_cache import KVCacheManager
-from dist_engine.scheduler.request import RunningRequest, Status
+from dist_engine.scheduler.request import NOT_READY, RunningRequest, Status
 from dist_engine.scheduler.speculation import Speculator
 from dist_engine.scheduler.step_builder import StepBuilder
 from dist_engine.step import ScheduledRequest
@@ -25,22 +25,25 @@ class DraftPlanner:
             self.draft_length = self._speculator.draft_length(num_requests)
             self._draft_budget = self._speculator.most_tokens
 
-    def speculate(self, running: RunningRequest, scheduled: ScheduledRequest, step: StepBuilder) -> None:
-        """Add a request's drafts to `scheduled`, and ask the drafter for more, if the blocks for both are free."""
+    def speculate(self, running: RunningRequest, scheduled: ScheduledRequest, step: StepBuilder) -> bool:
+        """Add a request's drafts to `scheduled`, and ask the drafter for more, if the blocks for both are free.
+
+        Returns whether it did either. The request then has its blocks, and awaits the step's result.
+        """
         proposed = running.drafts
         running.drafts = []
         if not (scheduled.samples and running.request.speculates):
-            return
+            return False
         drafts = proposed[: self._max_drafts(running, step)] if scheduled.num_tokens == 1 else []
         verified_end = running.length + len(drafts)
         wants_drafts = self._can_draft(running, verified_end)
         if not (drafts or wants_drafts):
-            return
+            return False
         end = verified_end + self.draft_length if wants_drafts else verified_end
         if end > running.ready_until:
             has_room = self._cache.extend(running, end, step.operations)
             if not has_room:
-                return
+                return False
         if drafts:
             scheduled.drafts = drafts
             scheduled.num_tokens += len(drafts)
@@ -50,8 +53,9 @@ class DraftPlanner:
             scheduled.wants_drafts = True
             step.draft_length = self.draft_length
         if running.state:
-            running.ready_until = 0  # so that the next step's `extend` rolls the rejected drafts back
+            running.ready_until = NOT_READY  # so that its next step rolls the rejected drafts back
         running.status = Status.AWAITING_RESULT
+        return True
 
     def _max_drafts(self, running: RunningRequest, step: StepBuilder) -> int:
         """Return how many drafts a decoding request may verify in this step."""
@@ -72,6 +76,7 @@ class DraftPlanner:
         speculator = self._speculator
         if not (self.draft_length and speculator and speculator.uses_model):
             return False
+        # This step samples one token, and the last is never computed. A draft needs a position between those two.
         has_tokens_left = running.length + 2 < running.request.max_length
         return has_tokens_left and verified_end + self.draft_length <= speculator.max_model_len
 

@@ -108,7 +108,10 @@ class KVCacheManager:
         return running
 
     def extend(self, running: RunningRequest, end: int, operations: list[CacheOperation]) -> bool:
-        """Ready the request's tables for a step that computes up to `end`. Returns whether there was room."""
+        """Ready the request's tables for a step that computes up to `end`. Returns whether there was room.
+
+        That also releases the blocks that have left a window, and readies a recurrent state for the step.
+        """
         blocks_for = self._layout.tokens.blocks_for
         missing = []
         for group, table in enumerate(running.tables):

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from dist_engine.protocol import FinishReason, PackedLogprobs, Sampling
 
+# As `RunningRequest.ready_until`: its next step must extend its tables, whatever that step computes.
+NOT_READY = 0
+
 
 def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a block by its tokens and all before them. A collision would show one user another's text."""
@@ -104,7 +107,7 @@ class RunningRequest:
     published: int  # blocks offered to the prefix cache
     tables: list[BlockTable] = field(default_factory=list)
     state: RecurrentState | None = None
-    ready_until: float = 0  # a step can compute up to this position with the tables as they are
+    ready_until: float = NOT_READY  # a step can compute up to this position with the tables as they are
     drafts: list[int] = field(default_factory=list)  # for its next step
     status: Status = Status.RUNNABLE
 

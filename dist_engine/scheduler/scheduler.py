@@ -136,9 +136,9 @@ class Scheduler:
         self._drafts.begin_step(len(queues.running) + queues.num_admissible)
         if states:
             states.begin_step()
-        num_preemptions = queues.num_preemptions
+        preemptions_before = queues.num_preemptions
         self._schedule_running(step)
-        self._schedule_waiting(step, num_preemptions)
+        self._schedule_waiting(step, preemptions_before)
         if states:
             states.end_step(step.operations)
         output = step.build()
@@ -176,11 +176,11 @@ class Scheduler:
                 decodes_left -= 1
             self._schedule_tokens(running, step)
 
-    def _schedule_waiting(self, step: StepBuilder, num_preemptions: int) -> None:
-        """Admit requests until there is a new preemption, after which the newest request would be the next to go."""
+    def _schedule_waiting(self, step: StepBuilder, preemptions_before: int) -> None:
+        """Admit waiting requests. None is admitted after a preemption, since it would be the next to go."""
         admitted_size = 0
         while step.token_budget > self._admission_floor and admitted_size < _MAX_ADMITTED_SIZE:
-            if self._queues.num_preemptions > num_preemptions:
+            if self._queues.num_preemptions > preemptions_before:
                 break
             running = self._queues.admit_next()
             if running is None:
@@ -202,10 +202,10 @@ class Scheduler:
             end = self._chunk_end(running, step.token_budget)
         samples = end == running.length
         scheduled = ScheduledRequest(running.row, start, end - start, samples)
+        has_blocks = end <= running.ready_until
         if running.drafts or self._drafts.draft_length:
-            self._drafts.speculate(running, scheduled, step)
-        # A request that speculates has its blocks by now.
-        if end > running.ready_until and running.status is Status.RUNNABLE:
+            has_blocks |= self._drafts.speculate(running, scheduled, step)
+        if not has_blocks:
             self._queues.make_room(running, end, step.operations)
             if running.status is Status.LEFT:
                 return

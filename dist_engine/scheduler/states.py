@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.scheduler.block_pool import BlockPool
-from dist_engine.scheduler.request import RecurrentState, RunningRequest, Status
+from dist_engine.scheduler.request import NOT_READY, RecurrentState, RunningRequest, Status
 from dist_engine.step import CacheOperation, MoveState, RollBackState
 
 # A chat template rewrites a prompt's last few tokens, such as an opening <think>, once the reply follows them.
@@ -30,7 +30,7 @@ class StateManager:
         self._one_block = [0] * (len(pool.groups) - 1) + [1]
         self._coming: set[bytes] = set()  # the snapshots that running prefills will leave
         self._due: list[tuple[RunningRequest, int]] = []  # who starts this step at a snapshot's position
-        self._left: dict[RunningRequest, int] = {}  # the blocks that the last step only read
+        self._source_blocks: dict[RunningRequest, int] = {}  # the blocks that the last step only read
 
     def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
         return next((count for count in range(most, 0, -1) if hashes[count - 1] in self.blocks.by_hash), 0)
@@ -76,19 +76,19 @@ class StateManager:
         if position in state.coming or (position >= state.next_snapshot and position % self._span == 0):
             self._due.append((running, position))
         if running.request.sampling.grammar:
-            running.ready_until = 0
+            running.ready_until = NOT_READY
 
     def _move(self, running: RunningRequest, block: int, operations: list[CacheOperation]) -> None:
         assert running.state is not None
         operations.append(MoveState(running.row, running.state.block, block))
-        self._left[running] = running.state.block
+        self._source_blocks[running] = running.state.block
         running.state.block = block
         running.state.is_own = True
 
     def begin_step(self) -> None:
         """Release the states that the last step only read. Released earlier, they could be reused in that step."""
-        for running in [each for each in self._left if not self._may_rewind(each)]:
-            self._pool.release(self.blocks, filter(None, [self._left.pop(running)]))
+        for running in [each for each in self._source_blocks if not self._may_rewind(each)]:
+            self._pool.release(self.blocks, filter(None, [self._source_blocks.pop(running)]))
 
     def _may_rewind(self, running: RunningRequest) -> bool:
         """Under pipeline parallelism, later steps are scheduled before a step's mask is known to be late."""
@@ -101,23 +101,25 @@ class StateManager:
             request, state = running.request, running.state
             assert state is not None
             request.hash_blocks(position // self._span, self._span)
-            name, kept = request.hashes[position // self._span - 1], state.coming.pop(position, None)
+            name = request.hashes[position // self._span - 1]
+            is_in_prompt = position in state.coming  # those are never replaced
+            state.coming.pop(position, None)
             self._coming.discard(name)
             if name in self.blocks.by_hash:
                 continue
             if state.latest in self.blocks.by_hash:
                 self._pool.evict(self.blocks, self.blocks.by_hash[state.latest])
-            if running not in self._left and self._pool.has_room(self._one_block):
+            if running not in self._source_blocks and self._pool.has_room(self._one_block):
                 self._move(running, self._pool.allocate(self._one_block, operations)[-1][0], operations)
-            if running in self._left:
-                self.blocks.publish(self._left[running], name)
-                state.latest = b"" if kept else name
+            if running in self._source_blocks:
+                self.blocks.publish(self._source_blocks[running], name)
+                state.latest = b"" if is_in_prompt else name
         self._due.clear()
 
     def rewind(self, running: RunningRequest) -> None:
         """Go back to the state before the last step that was scheduled."""
         assert running.state is not None
-        self._left[running], running.state.block = running.state.block, self._left[running]
+        self._source_blocks[running], running.state.block = running.state.block, self._source_blocks[running]
 
     def free(self, running: RunningRequest) -> None:
         assert running.state is not None
