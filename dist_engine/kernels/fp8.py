@@ -19,7 +19,7 @@ SCALE_ALIGNMENT = 4
 # Up to here the inputs are not rounded to FP8, so that verifying a few drafts is as precise as decoding one token.
 WEIGHT_ONLY_TOKENS = 8
 # Dequantizing goes through float32, in which a large matrix would take gigabytes.
-_WIDENED_AT_ONCE = 1 << 25
+_MAX_FLOAT32_ELEMENTS = 1 << 25
 
 
 def count_scale_columns(columns: int, group: int) -> int:
@@ -120,7 +120,7 @@ def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
     if isinstance(matrix, PackedTensor):
         return matrix.dequantized(dtype)
     rows, columns = matrix.shape[-2:]
-    step = max(_WIDENED_AT_ONCE // max(columns, 1) // BLOCK, 1) * BLOCK
+    step = max(_MAX_FLOAT32_ELEMENTS // max(columns, 1) // BLOCK, 1) * BLOCK
     if len(matrix.shape) == 2 and rows > step:
         out = torch.empty(rows, columns, dtype=dtype, device=matrix.values.device)
         for start in range(0, rows, step):

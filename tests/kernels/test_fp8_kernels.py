@@ -143,5 +143,5 @@ def test_block_scales_go_to_cublas_only_where_it_has_them(cuda, takes_cublas, mo
 def test_a_large_matrix_is_dequantized_in_runs_of_rows_to_the_same_values(monkeypatch):
     weight = matrix(300, 200, group=128, block_rows=64)
     scales = weight.scales.repeat_interleave(64, 0).repeat_interleave(128, 1)[:300, :200]
-    monkeypatch.setattr("dist_engine.kernels.fp8._WIDENED_AT_ONCE", 1)
+    monkeypatch.setattr("dist_engine.kernels.fp8._MAX_FLOAT32_ELEMENTS", 1)
     assert torch.equal(dequantized(weight, torch.float32), weight.values.float() * scales)
