@@ -135,7 +135,7 @@ def sparse(new_step: Callable[..., Step]) -> None:
 
 
 def indexer(new_step: Callable[..., Step]) -> None:
-    from dist_engine.kernels.triton import indexer as kernels
+    from dist_engine.kernels.triton.attention import indexer as kernels
 
     steps = [new_step("deepseek_v32", 128, requests, 1, 131072) for requests in (1, 8)]
     tilings = {"SCORE_TILING": product((64, 128), (4, 8), (2, 3, 4)), "TOP_K_TILING": product((8192, 16384), (16, 32))}

@@ -23,11 +23,12 @@ from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.triton import experts_weight_only, weight_only
-from dist_engine.kernels.triton.gemm import cublas_linear
-from dist_engine.kernels.triton.routing import Routing, route
-from dist_engine.kernels.triton.weight_only_proof import random_matrix
-from dist_engine.kernels.triton.weight_only_tiles import Problem, Tiling, dense_tiling, expert_tiling, fitted
+from dist_engine.kernels.triton.experts import experts_weight_only
+from dist_engine.kernels.triton.experts.routing import Routing, route
+from dist_engine.kernels.triton.gemm import weight_only
+from dist_engine.kernels.triton.gemm.unquantized import cublas_linear
+from dist_engine.kernels.triton.gemm.weight_only_proof import random_matrix
+from dist_engine.kernels.triton.gemm.weight_only_tiles import Problem, Tiling, dense_tiling, expert_tiling, fitted
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
 # Rows, columns and activation.

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from dist_engine.kernels.gemm_choice import LARGE_BATCHES, SMALL_BATCHES, GemmShape, SameShape
-from dist_engine.kernels.triton.gemm import CANDIDATES, DEEP_CANDIDATES, cublas_linear, linear
-from dist_engine.kernels.triton.small_batch import small_batch_linear
+from dist_engine.kernels.triton.gemm.small_batch import small_batch_linear
+from dist_engine.kernels.triton.gemm.unquantized import CANDIDATES, DEEP_CANDIDATES, cublas_linear, linear
 from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates
 
 GPU, LAYERS = torch.device("cuda", 0), 8

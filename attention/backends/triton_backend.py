@@ -21,9 +21,9 @@ from dist_engine.attention.contract import (
 )
 from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.triton import attention_invariant
-from dist_engine.kernels.triton.attention import ITEM, Tiling, Work, attend, fit_tiling
-from dist_engine.kernels.triton.attention_invariant import RANGE
+from dist_engine.kernels.triton.attention import paged_invariant
+from dist_engine.kernels.triton.attention.paged import ITEM, Tiling, Work, attend, fit_tiling
+from dist_engine.kernels.triton.attention.paged_invariant import RANGE
 from dist_engine.kernels.triton.launch import GLUON_RELEASES, multiprocessors, triton_release
 from dist_engine.parallel.layout import ceil_div
 
@@ -130,15 +130,15 @@ def gluon_decode_lacks(layer: LayerShape, device: torch.device) -> list[str]:
 def uses_gluon(layer: LayerShape, device: torch.device) -> bool:
     """In prefill or in decode."""
     kernels = {choose(layer, device)[0] for choose in (prefill_kernel, decode_kernel)}
-    return not kernels <= {attend, attention_invariant.attend}
+    return not kernels <= {attend, paged_invariant.attend}
 
 
 @cache
 def decode_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
     if layer.batch_invariant:
-        return attention_invariant.attend, _invariant_tiling(layer, device)
+        return paged_invariant.attend, _invariant_tiling(layer, device)
     if gluon and has_many_latent_heads(layer) and not gluon_decode_lacks(layer, device):
-        from dist_engine.kernels.triton import hopper_mla
+        from dist_engine.kernels.triton.attention import hopper_mla
 
         return hopper_mla.attend, Tiling(64, 64, 4, 2, programs=1)  # one fills a multiprocessor's shared memory
     if layer.dtype == torch.float32:
@@ -155,7 +155,7 @@ def prefill_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) 
     if layer.batch_invariant:
         return decode_kernel(layer, device)
     if gluon and not gluon_lacks(layer, device):
-        from dist_engine.kernels.triton import hopper_prefill
+        from dist_engine.kernels.triton.attention import hopper_prefill
 
         keys, slots = {192: (128, 4), 256: (64, 5)}.get(layer.head_dim, (128, 6))
         return hopper_prefill.attend, Tiling(128, keys, 4, slots)

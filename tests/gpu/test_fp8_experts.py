@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from dist_engine.errors import Refusal
 from dist_engine.kernels.fp8 import FP8
-from dist_engine.kernels.triton import tiled_gemm
+from dist_engine.kernels.triton.gemm import tiled_gemm
 from tests.gpu.test_full_width import F, L, build, logprobs_by_transformers, run_alone_and_in_a_batch, shape
 from tests.support.engines import start_on_gpu
 from tests.support.fp8 import MATRICES, save_fp8

@@ -7,8 +7,8 @@ from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels import delta_net
 from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateCache
-from dist_engine.kernels.triton import delta_net as kernels
-from dist_engine.kernels.triton import delta_net_drafts
+from dist_engine.kernels.triton.recurrences import delta_net as kernels
+from dist_engine.kernels.triton.recurrences import delta_net_drafts
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 # Value heads, key heads, value heads to a key head, offset, key dim, value dim, taps.

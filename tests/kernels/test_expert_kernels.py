@@ -9,7 +9,7 @@ from dist_engine.kernels.registry import (
     router_logits,
     select_experts,
 )
-from dist_engine.kernels.triton.routing import route
+from dist_engine.kernels.triton.experts.routing import route
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 ROUTINGS = [

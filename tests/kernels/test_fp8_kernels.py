@@ -15,7 +15,7 @@ from dist_engine.kernels.registry import (
     rotate_and_cache,
 )
 from dist_engine.kernels.rotary import Rotary
-from dist_engine.kernels.triton import fp8
+from dist_engine.kernels.triton.gemm import fp8
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 DTYPE = DTYPES[-1]

@@ -7,8 +7,8 @@ from dist_engine.kernels import invariant
 from dist_engine.kernels.gpu import Gpu, gpu_of
 from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.registry import fused_experts, linear
-from dist_engine.kernels.triton import hopper_gemm
-from dist_engine.kernels.triton import invariant as invariant_kernels
+from dist_engine.kernels.triton.gemm import hopper_gemm
+from dist_engine.kernels.triton.gemm import invariant as invariant_kernels
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 HALF = DTYPES[-1]

@@ -9,8 +9,8 @@ from dist_engine.kernels import invariant, registry
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.invariant import Leaves
-from dist_engine.kernels.triton import invariant as triton
-from dist_engine.kernels.triton.weight_only_proof import random_matrix
+from dist_engine.kernels.triton.gemm import invariant as triton
+from dist_engine.kernels.triton.gemm.weight_only_proof import random_matrix
 from dist_engine.parallel.groups import Groups
 from dist_engine.worker import invariance
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn

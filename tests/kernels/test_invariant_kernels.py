@@ -16,7 +16,7 @@ from dist_engine.attention.state import RecurrentStates
 from dist_engine.kernels import delta_net, fixed_order, sinks
 from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.delta_net import LayerStates
-from dist_engine.kernels.triton import delta_net_drafts, delta_net_recurrent
+from dist_engine.kernels.triton.recurrences import delta_net_drafts, delta_net_recurrent
 from tests.kernels.test_delta_net_kernels import SHAPES, batch, operands, run
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 

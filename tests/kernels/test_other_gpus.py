@@ -24,7 +24,7 @@ def compiled_for(target):
 
 def kernels_in_the_source():
     """The functions under a `jit` decorator that plain Python names, as it must to launch them."""
-    for path in (ROOT / "dist_engine/kernels/triton").glob("*.py"):
+    for path in (ROOT / "dist_engine/kernels/triton").rglob("*.py"):
         jitted, named = set(), set()
         for node in ast.parse(path.read_text()).body:
             if any(".jit" in ast.unparse(decorator) for decorator in getattr(node, "decorator_list", ())):

@@ -12,7 +12,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.kernels import gemm_choice
 from dist_engine.kernels.gemm_choice import chosen_linear, noting_gemms
 from dist_engine.kernels.registry import linear
-from dist_engine.kernels.triton.gemm import CANDIDATES, DEEP_CANDIDATES
+from dist_engine.kernels.triton.gemm.unquantized import CANDIDATES, DEEP_CANDIDATES
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker import gemm_tuning

@@ -11,8 +11,9 @@ from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import Codes, PackedTensor
 from dist_engine.kernels.registry import fused_experts, packed_linear, packed_norm_linear
-from dist_engine.kernels.triton import experts, weight_only, weight_only_proof
-from dist_engine.kernels.triton.weight_only_tiles import Tiling
+from dist_engine.kernels.triton.experts import fused as experts
+from dist_engine.kernels.triton.gemm import weight_only, weight_only_proof
+from dist_engine.kernels.triton.gemm.weight_only_tiles import Tiling
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 from tests.support.four_bit import E2M1
 

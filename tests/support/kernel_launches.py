@@ -6,8 +6,8 @@ import torch
 
 from dist_engine.kernels import registry
 from dist_engine.kernels.sampling import Penalties
-from dist_engine.kernels.triton.small_batch import small_batch_linear
-from dist_engine.kernels.triton.split_k import sum_spans
+from dist_engine.kernels.triton.gemm.small_batch import small_batch_linear
+from dist_engine.kernels.triton.gemm.split_k import sum_spans
 
 
 def sampling(dtype, vocab=151936):

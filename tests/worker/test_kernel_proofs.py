@@ -10,7 +10,8 @@ from dist_engine.kernels import registry
 from dist_engine.kernels.experts import NO_BIASES
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.triton import experts_gemv, tiled_gemm
+from dist_engine.kernels.triton.experts import experts_gemv
+from dist_engine.kernels.triton.gemm import tiled_gemm
 from dist_engine.worker.kernel_proofs import prove_calls
 from tests.kernels.conftest import interpreter_rounds_to_fp8_as_gpus_do  # noqa: F401
 from tests.kernels.test_fp8_kernels import DTYPE, matrix

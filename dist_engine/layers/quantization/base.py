@@ -104,7 +104,7 @@ def prove_weight_only(kind: str, group: int, device: torch.device, dtype: torch.
     """Why the weight-only kernels cannot serve such weights on this device, if they cannot."""
     if device.type == "cpu":
         return "the weight-only kernels need a GPU"
-    from dist_engine.kernels.triton.weight_only_proof import prove  # Triton is imported only where it runs
+    from dist_engine.kernels.triton.gemm.weight_only_proof import prove  # Triton is imported only where it runs
 
     failure = prove(kind, group, device, dtype)
     return failure and f"the weight-only kernels failed their proof ({failure})"

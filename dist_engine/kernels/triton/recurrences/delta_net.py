@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import CHUNK, L2_EPS, DeltaNetWeights, StateBatch, StateCache
-from dist_engine.kernels.triton.delta_net_common import (
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, multiprocessors, pdl, stages
+from dist_engine.kernels.triton.recurrences.delta_net_common import (
     count_at,
     dot,
     history_at,
@@ -26,8 +27,7 @@ from dist_engine.kernels.triton.delta_net_common import (
     state_places,
     updates_at,
 )
-from dist_engine.kernels.triton.delta_net_drafts import verify
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, multiprocessors, pdl, stages
+from dist_engine.kernels.triton.recurrences.delta_net_drafts import verify
 
 _CHUNK = tl.constexpr(CHUNK)
 _L2_EPS = tl.constexpr(L2_EPS)

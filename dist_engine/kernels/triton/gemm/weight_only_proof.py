@@ -14,8 +14,9 @@ from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor, count_scale_columns
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import MOST_TOKENS, PackedTensor
-from dist_engine.kernels.triton import experts, fp8, weight_only
-from dist_engine.kernels.triton.unpack import Quantized
+from dist_engine.kernels.triton.experts import fused as experts
+from dist_engine.kernels.triton.gemm import fp8, weight_only
+from dist_engine.kernels.triton.gemm.unpack import Quantized
 
 _HIDDEN, _WIDTH, _EXPERTS = 1152, 128, 4
 # One for each kind of tile, and the last dequantizes for cuBLAS.

@@ -14,8 +14,8 @@ from torch import Tensor
 from dist_engine.kernels import packed
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.packed import PackedTensor
+from dist_engine.kernels.triton.gemm.quantize import weight_scale_offsets
 from dist_engine.kernels.triton.launch import INTERPRETED
-from dist_engine.kernels.triton.quantize import weight_scale_offsets
 
 _SIGNS, _BLOCK = tl.constexpr(packed.FP4_SIGNS), tl.constexpr(packed.BLOCK)
 

@@ -18,12 +18,12 @@ from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.invariant import FIXED_POINT, MMA_DEPTH, ROUNDER, Leaves
 from dist_engine.kernels.packed import BLOCK, PackedTensor
-from dist_engine.kernels.triton import hopper_gemm
 from dist_engine.kernels.triton.activation import epilogue
+from dist_engine.kernels.triton.experts.routing import Routing, find_tile, route
+from dist_engine.kernels.triton.gemm import hopper_gemm
+from dist_engine.kernels.triton.gemm.unpack import Operands, load_tile, operands
+from dist_engine.kernels.triton.gemm.weight_only import finished
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
-from dist_engine.kernels.triton.routing import Routing, find_tile, route
-from dist_engine.kernels.triton.unpack import Operands, load_tile, operands
-from dist_engine.kernels.triton.weight_only import finished
 
 _ROUNDER = tl.constexpr(ROUNDER)
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.attention import ITEM, Work, load_rows, pipeline_depth, sweep, widths
+from dist_engine.kernels.triton.attention.paged import ITEM, Work, load_rows, pipeline_depth, sweep, widths
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
 # Longer ranges leave a decode fewer programs, and shorter ones interrupt a prefill's pipeline more often.

@@ -10,8 +10,8 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor
 from dist_engine.kernels.triton.activation import apply_gate
+from dist_engine.kernels.triton.gemm.quantize import scale_for
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
-from dist_engine.kernels.triton.quantize import scale_for
 
 # Up to here cuBLAS is up to twice as fast without scales as with them, which pays for a pass that applies them.
 _RESCALED_TOKENS = 512

@@ -20,9 +20,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.attention import ITEM, Work, merge_parts, new_parts
+from dist_engine.kernels.triton.attention.hopper_prefill import as_operand, by_row, mma_layout
+from dist_engine.kernels.triton.attention.paged import ITEM, Work, merge_parts, new_parts
 from dist_engine.kernels.triton.gluon_names import async_load, sync_warps
-from dist_engine.kernels.triton.hopper_prefill import as_operand, by_row, mma_layout
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
 _WIDTH = gl.constexpr(len(ITEM))

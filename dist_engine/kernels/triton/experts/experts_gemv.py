@@ -12,9 +12,9 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Tensor, unpacked
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.gemv import dot_runs, input_columns, load_runs, load_scales
+from dist_engine.kernels.triton.experts.routing import Routing
+from dist_engine.kernels.triton.gemm.gemv import dot_runs, input_columns, load_runs, load_scales
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, release_after_inputs
-from dist_engine.kernels.triton.routing import Routing
 
 
 class Tiling(NamedTuple):

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import L2_EPS, OFFSET_UNIT, DeltaNetWeights, LayerStates, StateBatch, StateCache
-from dist_engine.kernels.triton.delta_net_common import (
+from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, next_power_of_2, pdl
+from dist_engine.kernels.triton.recurrences.delta_net_common import (
     Shape,
     count_at,
     dot,
@@ -24,7 +25,6 @@ from dist_engine.kernels.triton.delta_net_common import (
     state_places,
     updates_at,
 )
-from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, next_power_of_2, pdl
 
 _L2_EPS = tl.constexpr(L2_EPS)
 _OFFSET_BITS = tl.constexpr(8 * OFFSET_UNIT)

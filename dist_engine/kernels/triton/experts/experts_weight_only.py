@@ -7,11 +7,11 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.triton.activation import epilogue
+from dist_engine.kernels.triton.experts.routing import Routing, find_tile
+from dist_engine.kernels.triton.gemm.unpack import Quantized, operands
+from dist_engine.kernels.triton.gemm.weight_only import multiply
+from dist_engine.kernels.triton.gemm.weight_only_tiles import Tiling
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
-from dist_engine.kernels.triton.routing import Routing, find_tile
-from dist_engine.kernels.triton.unpack import Quantized, operands
-from dist_engine.kernels.triton.weight_only import multiply
-from dist_engine.kernels.triton.weight_only_tiles import Tiling
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])

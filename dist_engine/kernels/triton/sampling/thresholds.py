@@ -13,7 +13,7 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.sampling import Penalties
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
-from dist_engine.kernels.triton.sampling import INF, load_logits, unpacked
+from dist_engine.kernels.triton.sampling.gumbel import INF, load_logits, unpacked
 
 _GROUP = tl.constexpr(128)
 # The groups that a program takes at a time, in the first pass and in the search.

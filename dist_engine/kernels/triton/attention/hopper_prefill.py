@@ -22,7 +22,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.attention import ITEM, Work
+from dist_engine.kernels.triton.attention.paged import ITEM, Work
 from dist_engine.kernels.triton.gluon_names import reinterpret, tma_load
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
 

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import L2_EPS, DeltaNetWeights, StateBatch, StateCache
-from dist_engine.kernels.triton.delta_net_common import (
+from dist_engine.kernels.triton.launch import await_inputs, pdl
+from dist_engine.kernels.triton.recurrences.delta_net_common import (
     count_at,
     history_at,
     keep_history,
@@ -17,7 +18,6 @@ from dist_engine.kernels.triton.delta_net_common import (
     state_places,
     updates_at,
 )
-from dist_engine.kernels.triton.launch import await_inputs, pdl
 
 _L2_EPS = tl.constexpr(L2_EPS)
 

@@ -18,12 +18,12 @@ from torch import Tensor
 from dist_engine.kernels.fp8 import BLOCK, WEIGHT_ONLY_TOKENS, Fp8Activations, Fp8Tensor, has_fp8_gemm
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.triton import fp8_rowwise, tiled_gemm, weight_only
-from dist_engine.kernels.triton.gemv import gemv
+from dist_engine.kernels.triton.gemm import fp8_rowwise, tiled_gemm, weight_only
+from dist_engine.kernels.triton.gemm.gemv import gemv
+from dist_engine.kernels.triton.gemm.quantize import quantize, quantize_gated
+from dist_engine.kernels.triton.gemm.split_k import sum_spans
+from dist_engine.kernels.triton.gemm.tiles import dense_tiling
 from dist_engine.kernels.triton.norm import add_rms_norm
-from dist_engine.kernels.triton.quantize import quantize, quantize_gated
-from dist_engine.kernels.triton.split_k import sum_spans
-from dist_engine.kernels.triton.tiles import dense_tiling
 
 # Up to here our kernel is the faster, since it can split K and starts before the kernel in front of it has ended.
 _MOST_TILED_TOKENS = 256

@@ -16,9 +16,9 @@ from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor, unpacked
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.activation import epilogue
+from dist_engine.kernels.triton.experts.routing import Routing, find_tile
+from dist_engine.kernels.triton.gemm.quantize import round_rows, weight_scale_offsets
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch_rows, stages
-from dist_engine.kernels.triton.quantize import round_rows, weight_scale_offsets
-from dist_engine.kernels.triton.routing import Routing, find_tile
 
 # So many tiles of tokens run side by side and share their weights, which leaves room in L2 for their inputs.
 _NEIGHBOURS = 8

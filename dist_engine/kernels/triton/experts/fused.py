@@ -14,13 +14,14 @@ from torch import Tensor
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.kernels.fp8 import BLOCK, Fp8Activations, Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.packed import PackedTensor, is_worth_dequantizing
-from dist_engine.kernels.triton import experts_gemv, experts_weight_only, fp8, tiled_gemm, weight_only
-from dist_engine.kernels.triton.gemv import gemv
+from dist_engine.kernels.triton.experts import experts_gemv, experts_weight_only
+from dist_engine.kernels.triton.experts.routing import Routing, route, sum_assignments
+from dist_engine.kernels.triton.gemm import fp8, tiled_gemm, weight_only
+from dist_engine.kernels.triton.gemm.gemv import gemv
+from dist_engine.kernels.triton.gemm.quantize import quantize
+from dist_engine.kernels.triton.gemm.tiles import ExpertLoad, expert_gemv_tiling, expert_tiling, router_tiling
+from dist_engine.kernels.triton.gemm.weight_only_tiles import expert_tiling as weight_only_tiling
 from dist_engine.kernels.triton.launch import runs_gluon
-from dist_engine.kernels.triton.quantize import quantize
-from dist_engine.kernels.triton.routing import Routing, route, sum_assignments
-from dist_engine.kernels.triton.tiles import ExpertLoad, expert_gemv_tiling, expert_tiling, router_tiling
-from dist_engine.kernels.triton.weight_only_tiles import expert_tiling as weight_only_tiling
 
 # GEMVs read an expert once for each of its tokens, so they serve up to so many tokens an expert.
 _MOST_SHARE_FOR_GEMV = 0.15
@@ -101,7 +102,7 @@ def _in_fp8(
     device = x.values.device
     has_biases = any(bias is not None for bias in biases)
     if load.bucket_share >= _LEAST_SHARE_FOR_GLUON and not has_biases and runs_gluon(device):
-        from dist_engine.kernels.triton import hopper_experts  # which only some releases of Triton can import
+        from dist_engine.kernels.triton.experts import hopper_experts
 
         if hopper_experts.suits(gate_up, down):
             tiles = hopper_experts.cut_tiles(routing, load.local_experts)

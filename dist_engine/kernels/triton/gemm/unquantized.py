@@ -10,13 +10,13 @@ from torch import Tensor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gemm_choice import LARGE_BATCHES, SMALL_BATCHES, Gemm, chosen_linear
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.triton import hopper_gemm
 from dist_engine.kernels.triton.activation import epilogue, gated_activation
-from dist_engine.kernels.triton.gemv import gemv
+from dist_engine.kernels.triton.gemm import hopper_gemm
+from dist_engine.kernels.triton.gemm.gemv import gemv
+from dist_engine.kernels.triton.gemm.small_batch import small_batch_linear
+from dist_engine.kernels.triton.gemm.split_k import split_k_linear
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
 from dist_engine.kernels.triton.norm import add_rms_norm
-from dist_engine.kernels.triton.small_batch import small_batch_linear
-from dist_engine.kernels.triton.split_k import split_k_linear
 
 # With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
 _FEW_TOKENS = 32

@@ -29,10 +29,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor
 from dist_engine.kernels.triton.activation import apply_gate
+from dist_engine.kernels.triton.experts.routing import Routing, find_tile
+from dist_engine.kernels.triton.gemm.quantize import scale_for, weight_scale_offsets
 from dist_engine.kernels.triton.gluon_names import async_load, tma_load
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
-from dist_engine.kernels.triton.quantize import scale_for, weight_scale_offsets
-from dist_engine.kernels.triton.routing import Routing, find_tile
 
 TILE_SIZE = 128
 # Up to the first, a job takes two panels, over which it spreads the cost of reading its tile.

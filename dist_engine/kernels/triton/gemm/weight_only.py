@@ -16,12 +16,12 @@ from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import BLOCK, PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.gemm import cublas_linear
+from dist_engine.kernels.triton.gemm.split_k import sum_spans
+from dist_engine.kernels.triton.gemm.unpack import Quantized, load_tile, operands
+from dist_engine.kernels.triton.gemm.unquantized import cublas_linear
+from dist_engine.kernels.triton.gemm.weight_only_tiles import Problem, Tiling, dense_tiling, fitted
 from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl, prefetch_rows
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
-from dist_engine.kernels.triton.split_k import sum_spans
-from dist_engine.kernels.triton.unpack import Quantized, load_tile, operands
-from dist_engine.kernels.triton.weight_only_tiles import Problem, Tiling, dense_tiling, fitted
 
 _BLOCK = tl.constexpr(BLOCK)
 # Of "fp8" and "4 bits", those for which the kernels have failed their proof on this process's GPU.

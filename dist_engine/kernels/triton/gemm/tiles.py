@@ -8,10 +8,10 @@ from torch import Tensor
 
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.triton import experts_gemv
+from dist_engine.kernels.triton.experts import experts_gemv
+from dist_engine.kernels.triton.gemm.tiled_gemm import Tiling
+from dist_engine.kernels.triton.gemm.weight_only_tiles import columns_to_prefetch
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
-from dist_engine.kernels.triton.tiled_gemm import Tiling
-from dist_engine.kernels.triton.weight_only_tiles import columns_to_prefetch
 
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
 _BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)

@@ -1,0 +1,1 @@
+"""Paged attention, MLA and the sparse indexer."""

@@ -1,0 +1,1 @@
+"""Dense matrix products, in every weight format."""
