@@ -18,7 +18,7 @@ _DEADLINES = {"startup_timeout": 120.0, "stall_timeout": 60.0}
 
 
 def run(arguments: Namespace) -> int:
-    from dist_engine.engine.machine import run_headless
+    from dist_engine.launch.machine import run_headless
     from dist_engine.preflight.distributed import Findings, check_layout, without_weights
 
     try:

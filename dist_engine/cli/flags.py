@@ -137,7 +137,7 @@ def add_serve_flags(parser: Parser, kinds: Sequence[type[Options]] = SERVE_OPTIO
 
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings from the command line and the config file, under our names, or one refusal with every blocker."""
-    from dist_engine.engine.console import log, start_log
+    from dist_engine.console import log, start_log
 
     problems, saved = list(arguments.problems), {}
     if path := getattr(arguments, "config", None):

@@ -107,7 +107,7 @@ def _read_input(path: str) -> dict[int, bytes]:
 
 
 def _log_resumption(earlier: Earlier, output: Path, total: int) -> None:
-    from dist_engine.engine.console import log
+    from dist_engine.console import log
 
     log.info("Resuming: %d of %d lines are done", len(earlier.kept), total)
     if earlier.by_position:

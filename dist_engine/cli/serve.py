@@ -16,7 +16,7 @@ def run(arguments: Namespace) -> int:
     values = given_values(arguments)
     settings = Settings.of(values)
     if settings.headless:
-        from dist_engine.engine.machine import run_headless
+        from dist_engine.launch.machine import run_headless
 
         run_headless(settings)
     else:

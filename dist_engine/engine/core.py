@@ -19,17 +19,17 @@ from dist_engine import __version__
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.settings import Settings
+from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.dispatcher import Siblings, TrackedRequest
 from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.choice import Choice
-from dist_engine.engine.console import ProgressBar, log, start_log
 from dist_engine.engine.intake import Intake, TokenizedRequest
-from dist_engine.engine.machine import set_up
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.reply_check import ReplyChecker
 from dist_engine.engine.tokenizer import Detokenizer
 from dist_engine.errors import EngineError, EngineFailure, quote
+from dist_engine.launch.machine import set_up
 from dist_engine.protocol import NewRequest, Output, TokenLogprobs
 
 # An error here means that the whole engine has ended. One request's failure is a delta.

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from dist_engine.chat.model import ChatRequest
 from dist_engine.config.launch import engine_settings
-from dist_engine.engine.console import ProgressBar, log, start_log
+from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.engine.core import Engine, Event
 from dist_engine.engine.intake import Prompt, TokenizedRequest
 from dist_engine.engine.outputs import Delta, RequestOutput, join

@@ -14,8 +14,8 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig, resolve
 from dist_engine.config.settings import Settings
-from dist_engine.engine.machine import pick_device
 from dist_engine.errors import Refusal
+from dist_engine.launch.machine import pick_device
 from dist_engine.parallel.groups import Groups
 from dist_engine.worker.worker import prove_kernels
 

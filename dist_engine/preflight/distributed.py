@@ -12,12 +12,12 @@ from msgspec import Struct, msgpack, structs
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.settings import Settings
 from dist_engine.config.shortened import REQUESTS, shortened
+from dist_engine.console import ProgressBar, log
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.dispatcher import TrackedRequest
-from dist_engine.engine.console import ProgressBar, log
-from dist_engine.engine.machine import set_up
 from dist_engine.errors import EngineError, EngineFailure, Refusal
 from dist_engine.executors.base import Program
+from dist_engine.launch.machine import set_up
 from dist_engine.protocol import Output
 from dist_engine.replica.report import REFERENCE_KEY, LinkTiming, RankReport, Scores, Timing, requests_for
 

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
-from dist_engine.engine.console import log
+from dist_engine.console import log
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies

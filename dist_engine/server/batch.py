@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from dist_engine.engine.console import ProgressBar, log
+from dist_engine.console import ProgressBar, log
 from dist_engine.engine.core import Event
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, InvalidRequest

@@ -17,7 +17,7 @@ import uvloop
 
 from dist_engine.config.server import ApiSettings, ServerSettings
 from dist_engine.config.settings import Settings
-from dist_engine.engine.console import log, start_log
+from dist_engine.console import log, start_log
 from dist_engine.engine.core import Engine
 from dist_engine.errors import Refusal, quote
 from dist_engine.replica.collector import tune_gc

@@ -12,13 +12,13 @@ from dist_engine import __version__
 from dist_engine.config.engine import DeviceType, EngineConfig, resolve
 from dist_engine.config.hosts import local_ranks, spans_hosts
 from dist_engine.config.settings import Settings
-from dist_engine.engine.console import log, start_log
-from dist_engine.engine.hosts import gather_hosts, join_head
+from dist_engine.console import log, start_log
 from dist_engine.errors import Refusal
 from dist_engine.executors import ray_cluster
 from dist_engine.executors.base import Executor
 from dist_engine.executors.inline import InlineExecutor
 from dist_engine.executors.multiprocess import ProcessExecutor
+from dist_engine.launch.hosts import gather_hosts, join_head
 
 # In a process of its own, since one that has initialised CUDA cannot fork.
 _ASK_THE_DRIVER = """

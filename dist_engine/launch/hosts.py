@@ -18,7 +18,7 @@ from dist_engine.config.files import ModelFiles
 from dist_engine.config.hosts import head_address, hosts_of, local_ranks
 from dist_engine.config.options import flag
 from dist_engine.config.settings import Settings
-from dist_engine.engine.console import log
+from dist_engine.console import log
 from dist_engine.errors import Refusal
 from dist_engine.executors.agent import Agent
 from dist_engine.executors.base import Executor, Program
