@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import zmq
 from msgspec import Struct
 
-from dist_engine.executors.channels import RankAddress, RankSockets, Switchboard
+from dist_engine.executors.channels import RankAddress, RankSockets, RouterSocket
 
 # A Unix socket's whole path must fit in about 100 bytes.
 _LONGEST_TEMP_DIR = 60
@@ -27,7 +27,7 @@ class Program(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Exited:
-    """Posted to the switchboard when a rank ends, or cannot be started."""
+    """Posted to the router socket when a rank ends, or cannot be started."""
 
     rank: int
     attempt: int
@@ -39,7 +39,7 @@ class Exited:
 class Executor(ABC):
     """`start` and `stop` return at once. A rank's next attempt begins only when its last has ended."""
 
-    switchboard: Switchboard
+    router_socket: RouterSocket
     can_restart = True
     shares_files = True  # whether the ranks see the files that the front process downloads
 
@@ -67,18 +67,18 @@ class LocalExecutor(Executor):
 
     def __init__(self, gpus: Sequence[int | None]) -> None:
         self._gpus, self._folders = gpus, [_socket_folder()]
-        self.switchboard = Switchboard(f"ipc://{self._folders[-1]}/hub")
+        self.router_socket = RouterSocket(f"ipc://{self._folders[-1]}/hub")
 
     def _address(self, rank: int, attempt: int) -> RankAddress:
-        """Call on the switchboard's thread."""
-        if not os.path.exists(self.switchboard.endpoint.removeprefix("ipc://")):  # as after a sweep of /tmp
+        """Call on the router socket's thread."""
+        if not os.path.exists(self.router_socket.endpoint.removeprefix("ipc://")):  # as after a sweep of /tmp
             # Under a new name, since another user could have taken the old one.
             self._folders.append(_socket_folder())
-            self.switchboard.listen(f"ipc://{self._folders[-1]}/hub")
-        return RankAddress(rank, attempt, self.switchboard.endpoint, self._gpus[rank], folder=self._folders[-1])
+            self.router_socket.listen(f"ipc://{self._folders[-1]}/hub")
+        return RankAddress(rank, attempt, self.router_socket.endpoint, self._gpus[rank], folder=self._folders[-1])
 
     def close(self) -> None:
-        self.switchboard.close()
+        self.router_socket.close()
         for folder in self._folders:
             shutil.rmtree(folder, ignore_errors=True)
 

@@ -51,7 +51,7 @@ def _identity(rank: int, attempt: int) -> bytes:
     return b"%d.%d" % (rank, attempt)
 
 
-class Switchboard:
+class RouterSocket:
     """The coordinator's end. One thread owns it; any thread may `post` to that thread."""
 
     def __init__(self, endpoint: str, keys: Keys | None = None) -> None:

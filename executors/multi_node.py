@@ -12,7 +12,7 @@ from msgspec import structs
 
 from dist_engine.errors import quote
 from dist_engine.executors.base import Executor, Exited, Program
-from dist_engine.executors.channels import RankAddress, Switchboard
+from dist_engine.executors.channels import RankAddress, RouterSocket
 from dist_engine.executors.host_protocol import Host, Start, Stop
 from dist_engine.executors.network import LOOPBACK, every_interface, source_address, tcp_endpoint
 from dist_engine.executors.roster import Roster
@@ -43,9 +43,9 @@ class MultiNodeExecutor(Executor):
         self._patience = patience
         # Agents get these over their own connections. Being new, they shut out the ranks of an earlier head.
         self._keys = zmq.curve_keypair()
-        self.switchboard = Switchboard(tcp_endpoint(own.ip or every_interface()), self._keys)
-        self._port = int(self.switchboard.endpoint.rpartition(":")[2])
-        self._supervisor = Supervisor(own.gpus, self.switchboard.post)
+        self.router_socket = RouterSocket(tcp_endpoint(own.ip or every_interface()), self._keys)
+        self._port = int(self.router_socket.endpoint.rpartition(":")[2])
+        self._supervisor = Supervisor(own.gpus, self.router_socket.post)
         self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._pending: list[_PendingStart] = []
         self._attempts: dict[int, int] = {}  # of the ranks that were started and not stopped
@@ -73,7 +73,7 @@ class MultiNodeExecutor(Executor):
         self._thread.join()
         self._roster.close()
         self._supervisor.close()
-        self.switchboard.close()
+        self.router_socket.close()
 
     def _serve(self) -> None:
         while not self._closing.is_set():
@@ -84,13 +84,13 @@ class MultiNodeExecutor(Executor):
             self._pending = [each for each in self._pending if not self._settle(each)]
 
     def _on_exit(self, host: Host, exited: Exited) -> None:
-        self.switchboard.post(replace(exited, how=f"on {host} {exited.how}"))
+        self.router_socket.post(replace(exited, how=f"on {host} {exited.how}"))
 
     def _on_loss(self, host: Host) -> None:
         self._lost |= dict.fromkeys(host.ranks, host)
         for rank in host.ranks:
             if rank in self._attempts:
-                self.switchboard.post(Exited(rank, self._attempts.pop(rank), f"was lost with its host {host}"))
+                self.router_socket.post(Exited(rank, self._attempts.pop(rank), f"was lost with its host {host}"))
 
     def _settle(self, start: _PendingStart) -> bool:
         """Start the ranks if they all have hosts, or give up at the deadline. Returns whether it did either."""
@@ -99,12 +99,14 @@ class MultiNodeExecutor(Executor):
                 return False
             lost = self._lost.get(missing[0])
             awaited = f"its host {lost} to return" if lost else "its host to join"
-            self.switchboard.post(Exited(missing[0], start.attempt, f"waited {self._patience:g} seconds for {awaited}"))
+            self.router_socket.post(
+                Exited(missing[0], start.attempt, f"waited {self._patience:g} seconds for {awaited}")
+            )
             return True
         try:
             self._launch(start)
         except OSError as error:  # the route to a host has gone
-            self.switchboard.post(Exited(start.ranks[0], start.attempt, f"could not be started ({quote(error)})"))
+            self.router_socket.post(Exited(start.ranks[0], start.attempt, f"could not be started ({quote(error)})"))
         return True
 
     def _launch(self, start: _PendingStart) -> None:

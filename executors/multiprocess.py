@@ -12,13 +12,13 @@ from dist_engine.executors.supervisor import Supervisor
 class ProcessExecutor(LocalExecutor):
     def __init__(self, gpus: Sequence[int | None]) -> None:
         super().__init__(gpus)
-        self._supervisor = Supervisor(gpus, self.switchboard.post)
+        self._supervisor = Supervisor(gpus, self.router_socket.post)
 
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
         try:
             addresses = [self._address(rank, attempt) for rank in ranks]
         except (OSError, zmq.ZMQError) as error:
-            self.switchboard.post(Exited(ranks[0], attempt, f"could not be started ({quote(error)})"))
+            self.router_socket.post(Exited(ranks[0], attempt, f"could not be started ({quote(error)})"))
         else:
             self._supervisor.start(addresses, program)
 

@@ -14,7 +14,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Executor, Exited, Program
-from dist_engine.executors.channels import RankAddress, Switchboard
+from dist_engine.executors.channels import RankAddress, RouterSocket
 from dist_engine.executors.network import tcp_endpoint
 from dist_engine.executors.process import RankProcess, defaults_for
 
@@ -94,7 +94,7 @@ class RayExecutor(Executor):
         # Once, so that a rank keeps its bundle even if Ray moves that to another node.
         self._given_slots = _slots_by_host(self._given_group, self._resource, stage_size) if self._given_group else []
         self._keys = zmq.curve_keypair()
-        self.switchboard = Switchboard(tcp_endpoint(ray.util.get_node_ip_address()), self._keys)
+        self.router_socket = RouterSocket(tcp_endpoint(ray.util.get_node_ip_address()), self._keys)
         self._launches: list[_Launch] = []
         self._owners: dict[int, _Launch] = {}
 
@@ -125,15 +125,15 @@ class RayExecutor(Executor):
                 how, crashed = ray.get(ended)
             except ray.exceptions.RayError as error:
                 how, crashed = f"was lost with its Ray actor or node ({quote(error).splitlines()[0]})", False
-            self.switchboard.post(
+            self.router_socket.post(
                 Exited(runs[ended], attempt, f"on {locations[runs[ended]][0]} {how}", crashed=crashed)
             )
         except (InterruptedError, threading.BrokenBarrierError):
             pass
         except Refusal as refusal:
-            self.switchboard.post(Exited(ranks[0], attempt, str(refusal), refusal=True))
+            self.router_socket.post(Exited(ranks[0], attempt, str(refusal), refusal=True))
         except Exception as error:
-            self.switchboard.post(Exited(ranks[0], attempt, f"could not be started on Ray ({error})"))
+            self.router_socket.post(Exited(ranks[0], attempt, f"could not be started on Ray ({error})"))
         finally:
             joint.placed.abort()
             self._release(launch)
@@ -204,7 +204,7 @@ class RayExecutor(Executor):
         if gpu:
             forwarded["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
         index = visible.index(gpu) if gpu else None
-        rank_address = RankAddress(rank, joint.attempt, self.switchboard.endpoint, index, address, keys=self._keys)
+        rank_address = RankAddress(rank, joint.attempt, self.router_socket.endpoint, index, address, keys=self._keys)
         return actor.run.remote(rank_address, joint.program, len(neighbours), forwarded)
 
     @staticmethod
@@ -238,4 +238,4 @@ class RayExecutor(Executor):
     def close(self) -> None:
         self.stop(list(self._owners))
         self._join(self._launches)
-        self.switchboard.close()
+        self.router_socket.close()

@@ -46,7 +46,7 @@ class Coordinator:
     ) -> None:
         self._config = config
         self._executor = executor
-        self._switchboard = executor.switchboard
+        self._router_socket = executor.router_socket
         self._deliver = deliver
         self._fail = fail
         self.fleet = Fleet(config, executor, _program(config))
@@ -75,7 +75,7 @@ class Coordinator:
     def restart_with(self, config: EngineConfig) -> None:
         """Replicas that start from now on get this config, which the late ones have waited for."""
         self.fleet.program = _program(config)
-        self._switchboard.post(self.fleet.start_late_groups)
+        self._router_socket.post(self.fleet.start_late_groups)
 
     @property
     def held(self) -> int:
@@ -109,19 +109,19 @@ class Coordinator:
         ]
 
     def submit(self, requests: list[TrackedRequest]) -> None:
-        self._switchboard.post(lambda: self._dispatcher.add(requests))
+        self._router_socket.post(lambda: self._dispatcher.add(requests))
 
     def end(self, request_ids: list[int], reason: str) -> None:
-        self._switchboard.post(lambda: self._dispatcher.end(request_ids, reason))
+        self._router_socket.post(lambda: self._dispatcher.end(request_ids, reason))
 
     def reset_prefix_cache(self) -> None:
         """No request that is submitted after this call finds what was cached before it."""
-        self._switchboard.post(self._dispatcher.reset_prefix_cache)
+        self._router_socket.post(self._dispatcher.reset_prefix_cache)
 
     def close(self) -> None:
         self._closing = True
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._switchboard.post(lambda: None)
+            self._router_socket.post(lambda: None)
             self._thread.join()
         self._executor.close()
 
@@ -140,11 +140,11 @@ class Coordinator:
 
     def _turn(self, deadline: float = math.inf) -> None:
         fleet = self.fleet
-        self._switchboard.wait(min(deadline, fleet.deadline) - time.monotonic())
-        for rank, attempt, data in self._switchboard.messages():
+        self._router_socket.wait(min(deadline, fleet.deadline) - time.monotonic())
+        for rank, attempt, data in self._router_socket.messages():
             if attempt == fleet.replica_of(rank).attempt:
                 self._handle(rank, self._decoder.decode(data))
-        for event in self._switchboard.events():
+        for event in self._router_socket.events():
             if not isinstance(event, Exited):
                 event()
             elif event.attempt == fleet.replica_of(event.rank).attempt:

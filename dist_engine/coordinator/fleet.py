@@ -98,7 +98,7 @@ class Fleet:
         return [group for group in ready if group.silent_seconds < _SILENT_SECONDS] or ready
 
     def send(self, rank: int, message: ToRank) -> None:
-        self._executor.switchboard.send(rank, self.replica_of(rank).attempt, msgspec.msgpack.encode(message))
+        self._executor.router_socket.send(rank, self.replica_of(rank).attempt, msgspec.msgpack.encode(message))
 
     def ping(self, rank: int) -> None:
         self.replica_of(rank).watchdog.on_ping(rank)

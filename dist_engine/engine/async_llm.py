@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from dist_engine.engine.intake import Prompt, TokenizedRequest
+from dist_engine.engine.input_processor import Prompt, TokenizedRequest
 from dist_engine.engine.llm import Client
 from dist_engine.engine.outputs import RequestOutput
 from dist_engine.engine.params import RequestOutputKind, SamplingParams
@@ -55,7 +55,7 @@ class AsyncLLM(Client):
             if running.aborted:
                 return
             request = running.preparing.result()
-            results = Results(name, request, self._engine.intake.tokenizer)
+            results = Results(name, request, self._engine.input_processor.tokenizer)
             with Stream(self._engine, [request]) as running.stream, suppress(_Aborted):
                 async for deltas in running.stream:
                     if any(delta.prompt_logprobs is not None for delta in deltas):  # can be millions of objects
@@ -69,9 +69,9 @@ class AsyncLLM(Client):
             del self._running[name]
 
     async def _prepare(self, prompt: Prompt, params: SamplingParams) -> TokenizedRequest:
-        intake = self._engine.intake
-        requests = await asyncio.to_thread(intake.prepare, [prompt], params)
-        (request,) = await intake.add_grammar_async(requests)
+        input_processor = self._engine.input_processor
+        requests = await asyncio.to_thread(input_processor.prepare, [prompt], params)
+        (request,) = await input_processor.add_grammar_async(requests)
         return request
 
     async def abort(self, request_id: str | Iterable[str]) -> None:

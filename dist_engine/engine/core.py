@@ -23,8 +23,8 @@ from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.dispatcher import Siblings, TrackedRequest
 from dist_engine.coordinator.replicas import Replica
-from dist_engine.engine.choice import Choice
-from dist_engine.engine.intake import Intake, TokenizedRequest
+from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
+from dist_engine.engine.output_processor import OutputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.reply_check import ReplyChecker
 from dist_engine.engine.tokenizer import Detokenizer
@@ -41,7 +41,7 @@ Sink = Callable[[list[tuple[Any, Event]]], None]
 
 @dataclass(slots=True)
 class _OpenChoice:
-    choice: Choice
+    choice: OutputProcessor
     sink: Sink
     tag: Any
     # The request's other choices, if they wait for this one to score their prompt.
@@ -86,7 +86,7 @@ class Engine:
             self._log_layout()
             with unchanged(partial(_config_files, config)):  # or new weights could be read with the old config
                 self._start(executor.shares_files)
-                cleanup.callback(self.intake.grammars.close)
+                cleanup.callback(self.input_processor.grammars.close)
             self._reply_checker = ReplyChecker()
             cleanup.callback(self._reply_checker.close)
             self._cleanup = cleanup.pop_all()
@@ -129,17 +129,17 @@ class Engine:
         coordinator.load()
         with ProgressBar() as bar:
             bar.show("loading weights", 0)  # the ranks may be done with that before the tokenizer is read
-            self.intake = Intake(config)
+            self.input_processor = InputProcessor(config)
             coordinator.await_ready(
                 lambda: bar.show(startup.shown_progress.phase, startup.shown_progress.done),
-                self.intake.grammars.vocabulary,
+                self.input_processor.grammars.vocabulary,
             )
         if config.fits_context_to_memory:
             self._limit_context(min(ready.max_model_len for ready in startup.ready.values()))
 
     def _limit_context(self, max_model_len: int) -> None:
         """It is fixed from here on: a replica that restarted with less could not take over every request."""
-        self.config = self.intake.config = self.config.limited_to(max_model_len)
+        self.config = self.input_processor.config = self.config.limited_to(max_model_len)
         self._coordinator.restart_with(self.config)
 
     @property
@@ -187,7 +187,7 @@ class Engine:
         for request in requests:
             first, *others = tracked = self._track(request, replica)
             for each in tracked:
-                choice = Choice(len(opened), request.params, self._detokenizer(request))
+                choice = OutputProcessor(len(opened), request.params, self._detokenizer(request))
                 opened[each.request.request_id] = _OpenChoice(choice, sink, tag, reply_check=request.reply_check)
             if request.sampling.prompt_logprobs is None:
                 starting += tracked
@@ -216,7 +216,7 @@ class Engine:
         return tracked
 
     def _detokenizer(self, request: TokenizedRequest) -> Detokenizer | None:
-        tokenizer = self.intake.tokenizer
+        tokenizer = self.input_processor.tokenizer
         params = request.params
         if tokenizer is None or not params.detokenize:
             return None
@@ -283,7 +283,7 @@ class Engine:
                 last.error = error if isinstance(error, EngineError) else EngineFailure(quote(error))
             entry.sink([(entry.tag, last)])
 
-        text = entry.choice.whole_text(self.intake.require_tokenizer())
+        text = entry.choice.whole_text(self.input_processor.require_tokenizer())
         entry.checking = self._reply_checker.submit(entry.reply_check, text)
         entry.checking.add_done_callback(deliver)
 

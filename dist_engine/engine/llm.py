@@ -13,7 +13,7 @@ from dist_engine.chat.model import ChatRequest
 from dist_engine.config.launch import engine_settings
 from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.engine.core import Engine, Event
-from dist_engine.engine.intake import Prompt, TokenizedRequest
+from dist_engine.engine.input_processor import Prompt, TokenizedRequest
 from dist_engine.engine.outputs import Delta, RequestOutput, join
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.results import Results
@@ -37,11 +37,11 @@ class Client:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own defaults, from its generation config."""
-        return SamplingParams(**self._engine.intake.generation_config.defaults)
+        return SamplingParams(**self._engine.input_processor.generation_config.defaults)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
-        return self._engine.intake.require_tokenizer().pretrained
+        return self._engine.input_processor.require_tokenizer().pretrained
 
     def status(self) -> dict[str, Any]:
         """What a server's /status would say."""
@@ -106,7 +106,7 @@ class LLM(Client):
             chat_template_kwargs=chat_template_kwargs,
             chat_template=chat_template,
         )
-        render = self._engine.intake.chat.render
+        render = self._engine.input_processor.chat.render
         prompts = [render(replace(request, messages=each)) for each in (messages if several else [messages])]
         requests = self._prepare(
             prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message
@@ -125,17 +125,19 @@ class LLM(Client):
             groups = [([prompt], each) for prompt, each in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequest(f"There are {len(prompts)} prompts, but {len(params)} SamplingParams.")
-        intake = self._engine.intake
+        input_processor = self._engine.input_processor
         requests = []
         for group_prompts, group_params in groups:
-            requests += intake.add_grammar(intake.prepare(group_prompts, group_params, **options))
+            requests += input_processor.add_grammar(input_processor.prepare(group_prompts, group_params, **options))
         return requests
 
     def _run(self, requests: list[TokenizedRequest], show_progress: bool) -> list[RequestOutput]:
         choices, outputs = iter(self._finish(requests, bool(show_progress))), list[RequestOutput]()
         for request in requests:
             own = list(itertools.islice(choices, request.params.n))
-            results = Results(str(next(self._request_ids)), request, self._engine.intake.tokenizer, own[0].index)
+            results = Results(
+                str(next(self._request_ids)), request, self._engine.input_processor.tokenizer, own[0].index
+            )
             for choice in own:
                 results.add(choice)
                 if choice.error:  # which can quote the request, so it is not logged

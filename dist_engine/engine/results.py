@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dist_engine.engine.intake import TokenizedRequest
+from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from dist_engine.engine.params import RequestOutputKind
 from dist_engine.engine.tokenizer import Tokenizer

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from dist_engine.engine.core import Engine, Event
-from dist_engine.engine.intake import TokenizedRequest
+from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, EngineFailure
 

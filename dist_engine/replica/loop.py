@@ -46,7 +46,7 @@ def follow(link: Link, worker: Worker, samples: bool) -> NoReturn:
             worker.sample(step, hidden, link.from_leader(Masks) if step.masked else None)
 
 
-class Leader:
+class EngineCore:
     """A replica's first rank. `peers` are the leaders that it steps with, under expert parallelism.
 
     Those run in numbered waves. A wave starts when any of them gets work, and ends only when they all

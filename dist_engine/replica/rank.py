@@ -36,7 +36,7 @@ from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import tune_gc
 from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.link import Link
-from dist_engine.replica.loop import Leader, follow
+from dist_engine.replica.loop import EngineCore, follow
 from dist_engine.replica.store import LinkStore
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
@@ -133,7 +133,7 @@ def serve(
     with bounded_polls(groups, config.settings.stall_timeout):
         if rank.is_leader:
             scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
-            Leader(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
+            EngineCore(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
         follow(link, worker, samples=rank.in_last_stage)
 
 

@@ -14,7 +14,7 @@ class Api:
     def __init__(self, engine: Engine, settings: ApiSettings) -> None:
         self.engine = engine
         self.settings = settings
-        self.handlers = Handlers(engine.intake, settings)
+        self.handlers = Handlers(engine.input_processor, settings)
         self.names = self.handlers.names
         self._created = int(time.time())
 
@@ -25,7 +25,7 @@ class Api:
         return self._with_grammar(self.handlers.chat(content))
 
     def _with_grammar(self, reply: Reply) -> Reply:
-        reply.set_requests(self.engine.intake.add_grammar(reply.requests))
+        reply.set_requests(self.engine.input_processor.add_grammar(reply.requests))
         return reply
 
     def models(self) -> list[Json]:

@@ -10,7 +10,7 @@ from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from dist_engine.chat.model import ChatRequest, Turn
 from dist_engine.chat.parser import Parser
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.intake import Intake, TokenizedRequest
+from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Chat, Json, Tokenize
@@ -24,20 +24,22 @@ def chat_request(body: Chat | Tokenize, structured: bool = False) -> ChatRequest
     return ChatRequest(**given, structured=structured)
 
 
-def prepare_turn(body: Chat, intake: Intake, settings: ApiSettings) -> tuple[Turn, list[TokenizedRequest]]:
+def prepare_turn(
+    body: Chat, input_processor: InputProcessor, settings: ApiSettings
+) -> tuple[Turn, list[TokenizedRequest]]:
     """Render and tokenize a chat request.
 
     An output limit that does not fit the context is cut, since agents ask for the most that any model could write.
     """
-    params = body.sampling({"max_tokens": None} | intake.generation_config.defaults)
+    params = body.sampling({"max_tokens": None} | input_processor.generation_config.defaults)
     if body.max_completion_tokens is not None:
         params.max_tokens = body.max_completion_tokens
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
     params.logprobs = body.top_logprobs if body.logprobs else None
-    turn = intake.chat.prepare(chat_request(body, params.structured_outputs is not None), settings)
+    turn = input_processor.chat.prepare(chat_request(body, params.structured_outputs is not None), settings)
     prompt = {"prompt": turn.prompt, "cache_salt": body.cache_salt}
-    requests = intake.prepare(
+    requests = input_processor.prepare(
         [prompt],
         params,
         add_special_tokens=body.add_special_tokens,
@@ -52,9 +54,9 @@ class ChatReply(ChoicesReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
-        self._turn, requests = prepare_turn(body, intake, settings)
-        super().__init__(body, requests, model, intake.tokenizer)
+    def __init__(self, body: Chat, input_processor: InputProcessor, model: str, settings: ApiSettings) -> None:
+        self._turn, requests = prepare_turn(body, input_processor, settings)
+        super().__init__(body, requests, model, input_processor.tokenizer)
         # The conversation is large, and not needed again.
         self._body = structs.replace(body, messages=[], tools=None, documents=None)
         self._role = settings.response_role

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, partial
 
-from dist_engine.engine.intake import TokenizedRequest
+from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.server.bodies import Choices, Json, StreamOptions

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import MAX_PROMPTS, Completion, Json
@@ -12,22 +12,26 @@ from dist_engine.server.choices import ChoicesReply
 class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: Completion, intake: Intake, model: str) -> None:
-        defaults = intake.generation_config.defaults
+    def __init__(self, body: Completion, input_processor: InputProcessor, model: str) -> None:
+        defaults = input_processor.generation_config.defaults
         params = body.sampling(defaults | {"max_tokens": min(defaults.get("max_tokens", 16), 16)})
         params.logprobs = body.logprobs
         if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
             params.prompt_logprobs = body.logprobs
         prompts = [{"prompt": prompt, "cache_salt": body.cache_salt} for prompt in _prompts(body.prompt)]
-        requests = intake.prepare(
+        requests = input_processor.prepare(
             prompts, params, add_special_tokens=body.add_special_tokens, exact=body.max_tokens is not None
         )
-        super().__init__(body, requests, model, intake.tokenizer)
+        super().__init__(body, requests, model, input_processor.tokenizer)
         self._body, self._echoes = body, []
         for request in requests if body.echo else ():
             whole = request.text is not None and body.truncate_prompt_tokens is None
             self._echoes.append(
-                request.text if whole else intake.tokenizer.decode(request.prompt) if intake.tokenizer else ""
+                request.text
+                if whole
+                else input_processor.tokenizer.decode(request.prompt)
+                if input_processor.tokenizer
+                else ""
             )
 
     def _choice(self, delta: Delta, first: bool) -> Json:

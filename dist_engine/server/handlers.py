@@ -6,7 +6,7 @@ The methods block, and are thread-safe. They use no engine, so they also work in
 from typing import Any
 
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.validation import check_token_ids
 from dist_engine.errors import InvalidRequest
 from dist_engine.server import bodies
@@ -21,10 +21,10 @@ MAX_DETOKENIZED = 1 << 20
 
 
 class Handlers:
-    def __init__(self, intake: Intake, settings: ApiSettings) -> None:
-        self.intake = intake
+    def __init__(self, input_processor: InputProcessor, settings: ApiSettings) -> None:
+        self.input_processor = input_processor
         self._settings = settings
-        self.names = settings.served_model_name or (intake.config.settings.model,)
+        self.names = settings.served_model_name or (input_processor.config.settings.model,)
 
     def require_model(self, name: str) -> None:
         if name not in self.names:
@@ -32,35 +32,35 @@ class Handlers:
             raise ApiError(404, f"The model {name!r:.200} does not exist. {served}.", "model", "model_not_found")
 
     def completion(self, content: Any) -> CompletionReply:
-        return CompletionReply(self._read(content, bodies.Completion), self.intake, self.names[0])
+        return CompletionReply(self._read(content, bodies.Completion), self.input_processor, self.names[0])
 
     def chat(self, content: Any) -> ChatReply:
-        return ChatReply(self._read(content, bodies.Chat), self.intake, self.names[0], self._settings)
+        return ChatReply(self._read(content, bodies.Chat), self.input_processor, self.names[0], self._settings)
 
     def responses(self, content: Any) -> ResponsesReply:
-        return ResponsesReply(self._read(content, Responses), self.intake, self.names[0], self._settings)
+        return ResponsesReply(self._read(content, Responses), self.input_processor, self.names[0], self._settings)
 
     def messages(self, content: Any) -> MessagesReply:
-        return MessagesReply(self._read(content, Messages), self.intake, self.names[0], self._settings)
+        return MessagesReply(self._read(content, Messages), self.input_processor, self.names[0], self._settings)
 
     def count_tokens(self, content: Any) -> Json:
-        return count_tokens(self._read(content, Messages), self.intake, self._settings)
+        return count_tokens(self._read(content, Messages), self.input_processor, self._settings)
 
     def tokenize(self, content: Any) -> Json:
         body = self._read(content, bodies.Tokenize)
-        tokenizer = self.intake.require_tokenizer()
+        tokenizer = self.input_processor.require_tokenizer()
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         text = body.prompt
         if text is None:
-            text = self.intake.chat.render(chat_request(body), self._settings)
+            text = self.input_processor.chat.render(chat_request(body), self._settings)
         add_special_tokens = body.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = body.messages is None  # a template writes its own
         tokens = tokenizer.encode(text, add_special_tokens)
         return {
             "count": len(tokens),
-            "max_model_len": self.intake.config.max_model_len,
+            "max_model_len": self.input_processor.config.max_model_len,
             "tokens": tokens,
             "token_strs": tokenizer.pretrained.convert_ids_to_tokens(tokens) if body.return_token_strs else None,
         }
@@ -69,8 +69,8 @@ class Handlers:
         tokens = self._read(content, bodies.Detokenize).tokens
         if len(tokens) > MAX_DETOKENIZED:
             raise InvalidRequest(f"tokens holds {len(tokens)} ids, and the limit is {MAX_DETOKENIZED}.", "tokens")
-        check_token_ids("tokens", tokens, self.intake.config.model.vocab_size)
-        return {"prompt": self.intake.require_tokenizer().decode(tokens)}
+        check_token_ids("tokens", tokens, self.input_processor.config.model.vocab_size)
+        return {"prompt": self.input_processor.require_tokenizer().decode(tokens)}
 
     def _read(self, content: Any, kind: type[B]) -> B:
         body = bodies.read_body(content, kind)

@@ -11,7 +11,7 @@ import msgspec
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from dist_engine.chat.parser import Parser
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Chat, Generation, Json
@@ -74,8 +74,8 @@ class PartsReply(Reply):
 
     named_events = True
 
-    def __init__(self, chat: Chat, intake: Intake, model: str, settings: ApiSettings) -> None:
-        self._turn, requests = prepare_turn(chat, intake, settings)
+    def __init__(self, chat: Chat, input_processor: InputProcessor, model: str, settings: ApiSettings) -> None:
+        self._turn, requests = prepare_turn(chat, input_processor, settings)
         super().__init__(chat, requests, model)
         self._include_reasoning = chat.include_reasoning
         self._parts: list[Part] = []

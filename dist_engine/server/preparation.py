@@ -47,7 +47,7 @@ _MEMORY_PER_TEXT_BYTE = 512
 class Preparer:
     def __init__(self, handlers: Handlers) -> None:
         self._handlers = handlers
-        self._tokenizer = handlers.intake.tokenizer
+        self._tokenizer = handlers.input_processor.tokenizer
         max_text_bytes = self._tokenizer.max_text_bytes if self._tokenizer else MAX_TEXT_BYTES
         new_pool = partial(
             ProcessPool,
@@ -71,7 +71,7 @@ class Preparer:
             pickled = await self._run_in_helper(handler, data)
             result = await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
         if isinstance(result, Reply):
-            result.set_requests(await self._handlers.intake.add_grammar_async(result.requests))
+            result.set_requests(await self._handlers.input_processor.add_grammar_async(result.requests))
         return result
 
     async def _run_in_helper(self, handler: Handler, data: bytearray) -> bytes:

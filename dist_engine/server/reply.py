@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import msgspec
 
-from dist_engine.engine.intake import TokenizedRequest
+from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import InvalidRequest

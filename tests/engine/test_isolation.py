@@ -197,6 +197,6 @@ def test_a_huge_word_is_refused_and_a_huge_text_is_cut_before_it_is_tokenized(ll
     params = SamplingParams(truncate_prompt_tokens=5, truncation_side=side, max_tokens=1)
     with pytest.raises(ValueError, match="15000000 bytes"):
         asyncio.run(finish(llm, params, "a" * 15_000_000))
-    monkeypatch.setattr(llm._engine.intake.tokenizer, "max_text_bytes", 1000)
+    monkeypatch.setattr(llm._engine.input_processor.tokenizer, "max_text_bytes", 1000)
     kept = asyncio.run(finish(llm, params, "first " + "西安 " * 2000 + "final")).prompt_token_ids
     assert llm.get_tokenizer().decode(kept) == {"left": "final", "right": "first"}[side]

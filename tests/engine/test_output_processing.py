@@ -9,7 +9,7 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from dist_engine import SamplingParams
-from dist_engine.engine.choice import Choice
+from dist_engine.engine.output_processor import OutputProcessor
 from dist_engine.engine.outputs import join
 from dist_engine.engine.params import StructuredOutputsParams
 from dist_engine.engine.stops import StopStrings
@@ -130,7 +130,7 @@ def as_the_replica_ends(tokens, params):
 
 
 def run(params, tokens, ending, sizes):
-    choice, deltas, start = Choice(0, params, Detokenizer(SENTENCEPIECE, True, False)), [], 0
+    choice, deltas, start = OutputProcessor(0, params, Detokenizer(SENTENCEPIECE, True, False)), [], 0
     scores = [TokenLogprobs(-place, 1, [], []) for place in range(len(tokens))]
     for size in sizes:
         part, start = slice(start, start + size), start + size

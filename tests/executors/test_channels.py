@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import zmq
 
-from dist_engine.executors.channels import RankAddress, RankSockets, Switchboard
+from dist_engine.executors.channels import RankAddress, RankSockets, RouterSocket
 from dist_engine.executors.network import tcp_endpoint
 from tests.support.processes import environment
 
@@ -16,7 +16,7 @@ from tests.support.processes import environment
 @pytest.mark.parametrize("stranger", [None, zmq.curve_keypair()], ids=["no keys", "other keys"])
 def test_between_hosts_only_the_engines_own_processes_are_heard(stranger):
     keys = zmq.curve_keypair()
-    with closing(Switchboard("tcp://127.0.0.1:0", keys)) as board, zmq.Context() as context:
+    with closing(RouterSocket("tcp://127.0.0.1:0", keys)) as board, zmq.Context() as context:
         addresses = [RankAddress(rank, 0, board.endpoint, keys=each) for rank, each in enumerate((stranger, keys))]
         with closing(RankSockets(context, addresses[0])) as other, closing(RankSockets(context, addresses[1])) as own:
             other.coordinator.send(b"forged")
@@ -32,7 +32,7 @@ def test_ranks_reach_the_coordinator_and_each_other_over_ipv6():
     except OSError:
         pytest.skip("needs IPv6 on loopback")
     keys = zmq.curve_keypair()
-    with closing(Switchboard(tcp_endpoint("::1"), keys)) as board, zmq.Context() as context:
+    with closing(RouterSocket(tcp_endpoint("::1"), keys)) as board, zmq.Context() as context:
         addresses = [RankAddress(rank, 0, board.endpoint, ip="::1", keys=keys) for rank in range(2)]
         with closing(RankSockets(context, addresses[0])) as one, closing(RankSockets(context, addresses[1])) as other:
             inbox, endpoint = other.open_inbox()

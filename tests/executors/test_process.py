@@ -16,8 +16,8 @@ from dist_engine.executors.multiprocess import ProcessExecutor
 
 executor = ProcessExecutor([None])
 executor.start([0], 0, Program("tests.support.hosts:report_address", b""))
-while not list(executor.switchboard.messages()):
-    executor.switchboard.wait(1)
+while not list(executor.router_socket.messages()):
+    executor.router_socket.wait(1)
 print("running", flush=True)
 sys.stdin.read()
 """

@@ -11,7 +11,7 @@ import pytest
 from dist_engine.config.engine import resolve
 from dist_engine.config.server import ApiSettings
 from dist_engine.config.settings import Settings
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.plain import MAX_PLAIN_BYTES
 from dist_engine.server.preparation import Preparer
@@ -52,10 +52,10 @@ def tekken(folder):
 @pytest.mark.parametrize("variant", [split_special_tokens, own_class, tekken])
 def test_a_helper_tokenizes_as_transformers_does_even_after_the_files_are_gone(tiny, tmp_path, variant):
     folder = shutil.copytree(tiny().path, tmp_path / "model")
-    intake = Intake(resolve(Settings.of({"model": folder, **variant(folder)}), "cpu"))
+    input_processor = InputProcessor(resolve(Settings.of({"model": folder, **variant(folder)}), "cpu"))
     text = "Hello <end> [INST] 西安 " * (MAX_PLAIN_BYTES // 16)
-    wanted = intake.tokenizer.pretrained.encode(text)
+    wanted = input_processor.tokenizer.pretrained.encode(text)
     shutil.rmtree(folder)
-    with closing(Preparer(Handlers(intake, ApiSettings()))) as preparer:
+    with closing(Preparer(Handlers(input_processor, ApiSettings()))) as preparer:
         reply = asyncio.run(preparer.prepare(Handlers.tokenize, bytearray(json.dumps({"prompt": text}).encode())))
     assert json.loads(reply)["tokens"] == wanted

@@ -102,9 +102,9 @@ def place_on_ray(stages, stage_size):
     with closing(RayExecutor(stages, stage_size, True, 60)) as executor:
         executor.start(ranks, 0, Program("tests.support.hosts:report_address", b""))
         while len(hosts) < len(ranks):
-            executor.switchboard.wait(1)
-            assert not (events := executor.switchboard.events()), events
-            hosts |= {rank: data.decode() for rank, _, data in executor.switchboard.messages()}
+            executor.router_socket.wait(1)
+            assert not (events := executor.router_socket.events()), events
+            hosts |= {rank: data.decode() for rank, _, data in executor.router_socket.messages()}
     return [hosts[rank] for rank in ranks]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from dist_engine.chat import events
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Chat, Json
@@ -17,19 +17,19 @@ from dist_engine.server.messages.signatures import sign
 from dist_engine.server.parts import Part, PartsReply, arguments_object
 
 
-def count_tokens(body: Messages, intake: Intake, settings: ApiSettings) -> Json:
+def count_tokens(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> Json:
     """The reply of /v1/messages/count_tokens."""
-    original = _context(body, intake, settings)
+    original = _context(body, input_processor, settings)
     if body.context_management is None:
         return {"input_tokens": original.tokens}
     edited, _ = apply_edits(original, body.context_management.edits)
     return {"input_tokens": edited.tokens, "context_management": {"original_input_tokens": original.tokens}}
 
 
-def _context(body: Messages, intake: Intake, settings: ApiSettings) -> Context:
+def _context(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> Context:
     def count(chat: Chat) -> int:
-        prompt = intake.chat.render(chat_request(chat), settings)
-        return len(intake.require_tokenizer().encode(prompt, add_special_tokens=False))
+        prompt = input_processor.chat.render(chat_request(chat), settings)
+        return len(input_processor.require_tokenizer().encode(prompt, add_special_tokens=False))
 
     return Context(chat_of(body), count)
 
@@ -37,15 +37,15 @@ def _context(body: Messages, intake: Intake, settings: ApiSettings) -> Context:
 class MessagesReply(PartsReply):
     id_prefix = "msg_"
 
-    def __init__(self, body: Messages, intake: Intake, model: str, settings: ApiSettings) -> None:
+    def __init__(self, body: Messages, input_processor: InputProcessor, model: str, settings: ApiSettings) -> None:
         if body.max_tokens is None:
             raise InvalidRequest("max_tokens is required.", "max_tokens")
-        context = _context(body, intake, settings)
+        context = _context(body, input_processor, settings)
         self._edit_report: Json = {}
         if body.context_management is not None:
             context, applied = apply_edits(context, body.context_management.edits)
             self._edit_report = {"context_management": {"applied_edits": applied}}
-        super().__init__(context.chat, intake, model, settings)
+        super().__init__(context.chat, input_processor, model, settings)
         self._max_tokens = body.max_tokens
         self._begun = False
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"

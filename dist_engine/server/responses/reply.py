@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.intake import Intake
+from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.server.bodies import Json
 from dist_engine.server.errors import ApiError
@@ -25,9 +25,9 @@ _ECHOED = (
 class ResponsesReply(PartsReply):
     id_prefix = "resp_"
 
-    def __init__(self, body: Responses, intake: Intake, model: str, settings: ApiSettings) -> None:
+    def __init__(self, body: Responses, input_processor: InputProcessor, model: str, settings: ApiSettings) -> None:
         chat, self._toolbox = chat_of(body)
-        super().__init__(chat, intake, model, settings)
+        super().__init__(chat, input_processor, model, settings)
         self._body = structs.replace(body, input="")  # the conversation is large, and not needed again
         self._sequence_number = -1  # of the last event
         self._items: list[Item] = []  # one for each part

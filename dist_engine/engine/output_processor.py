@@ -10,7 +10,7 @@ from dist_engine.errors import EngineFailure, InvalidRequest
 from dist_engine.protocol import FinishReason, Output, TokenLogprobs
 
 
-class Choice:
+class OutputProcessor:
     """Takes an output's tokens one at a time, so that the result does not depend on how steps group them."""
 
     def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer | None) -> None:

@@ -32,7 +32,7 @@ class TokenizedRequest:
     params: SamplingParams
     sampling: Sampling
     new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
-    grammar_job: GrammarJob | None = None  # until `Intake.add_grammar` has written the grammar
+    grammar_job: GrammarJob | None = None  # until `InputProcessor.add_grammar` has written the grammar
     reply_check: bytes | None = None  # see engine/reply_check.py
 
     def salted(self, secret: bytes) -> Self:
@@ -45,7 +45,7 @@ class TokenizedRequest:
         return replace(self, sampling=sampling, grammar_job=None, reply_check=structure.reply_check)
 
 
-class Intake:
+class InputProcessor:
     """A request takes two steps: `prepare`, and then `add_grammar`. A pickled copy can take only the first."""
 
     def __init__(self, config: EngineConfig) -> None:
