@@ -124,7 +124,7 @@ class BatchBuilder:
         return StepMetadata(groups, states.of(spans.counts, self._inputs.states[spans.rows], buffers, verifying))
 
     def _spans(self, step: SchedulerOutput, padding: int) -> Spans:
-        counts, rows = np.array(step.counts + [1] * padding), np.array(step.rows + [self._inputs.spare] * padding)
+        counts, rows = np.array(step.counts + [1] * padding), np.array(step.rows + [self._inputs.dummy_row] * padding)
         return Spans(rows, counts, np.array(step.starts + [0] * padding) + counts)
 
     def _verifying(self, step: SchedulerOutput, spans: Spans) -> np.ndarray:
@@ -181,7 +181,7 @@ class BatchBuilder:
         layout = self._layout
         column, offset = np.divmod(layout.local_index(positions), layout.block_size)
         slots = self._inputs.host_block_tables[:, rows, column] * layout.block_size + offset
-        return np.where((layout.owner(positions) == self._dcp_rank) & (rows != self._inputs.spare), slots, -1)
+        return np.where((layout.owner(positions) == self._dcp_rank) & (rows != self._inputs.dummy_row), slots, -1)
 
     def _real_across_dp(self, step: SchedulerOutput, padded_tokens: int, buffers: Buffers) -> Tensor | None:
         if step.across_dp is None or not self._config.lockstep:  # as a draft model never is

@@ -131,7 +131,7 @@ class ModelDrafting(Drafting):
         config = drafter.model.context.config
         self._budget, self._window = config.max_num_batched_tokens, config.model.shortest_window
         # For each row: its known tokens in the drafter's cache, and the drafts that it last cached after them.
-        self._computed, self._drafted = [0] * (inputs.spare + 1), [0] * (inputs.spare + 1)
+        self._computed, self._drafted = [0] * (inputs.dummy_row + 1), [0] * (inputs.dummy_row + 1)
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
         admitted = {new.row for new in step.admitted}

@@ -42,8 +42,8 @@ class InputBatch:
         self.device, self._memory, self._max_len = device, memory, config.max_model_len
         self._has_stages = config.pp > 1
         # Padding and warm-up use one more row, which writes nothing to the cache.
-        self.spare = config.max_num_seqs
-        rows, blocks = self.spare + 1, TokenLayout.of(config).blocks_for(config.max_model_len)
+        self.dummy_row = config.max_num_seqs
+        rows, blocks = self.dummy_row + 1, TokenLayout.of(config).blocks_for(config.max_model_len)
         # [groups, rows, blocks]. An entry that a request does not use names the null block.
         self.host_block_tables = np.zeros((len(cache_groups(config.model)), rows, blocks), dtype=np.int32)
         self.block_tables = torch.zeros(self.host_block_tables.shape, dtype=torch.int32, device=device)

@@ -97,7 +97,7 @@ class ModelRunner:
 
     def dummy_step(self, counts: list[int], sampling: Sampling, starts: list[int] | None = None) -> SchedulerOutput:
         """Return a step with so many tokens for each request. All are on the spare row, so it changes no real one."""
-        spare = self.inputs.spare
+        spare = self.inputs.dummy_row
         requests = [
             ScheduledRequest(spare, start, count, samples=True)
             for start, count in zip(starts or [0] * len(counts), counts, strict=True)
@@ -112,7 +112,7 @@ class ModelRunner:
         """Return decodes of different tokens. Those of one token would all go to the same experts."""
         tokens = self._spread_tokens(min(64, self._config.max_model_len))
         step = self.dummy_step([1] * count, Sampling(), [index % max(len(tokens) - 1, 1) for index in range(count)])
-        admission = Admission(self.inputs.spare, tokens, len(tokens), Sampling(), long_rope=False)
+        admission = Admission(self.inputs.dummy_row, tokens, len(tokens), Sampling(), long_rope=False)
         return structs.replace(step, admitted=[admission])
 
     def _spread_tokens(self, count: int) -> list[int]:
@@ -136,7 +136,7 @@ class ModelRunner:
     def _cache_a_prompt(self) -> int:
         """Compute up to a block of tokens in each group's own slab, for the spare row to read. Returns how many."""
         layout = CacheLayout.of(self._config)
-        spare = self.inputs.spare
+        spare = self.inputs.dummy_row
         rows = (0, spare)
         length = min(layout.tokens.span, self._config.max_model_len, self._config.max_num_batched_tokens)
         tokens = self._spread_tokens(length)

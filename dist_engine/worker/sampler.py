@@ -206,7 +206,7 @@ class Sampler:
 
     def _arrays(self, rows: list[int], lengths: list[int], filters: bool, padded_to: int) -> list[np.ndarray]:
         padding = padded_to - len(rows)
-        index, positions = np.array(rows + [self._inputs.spare] * padding), np.array(lengths + [1] * padding)
+        index, positions = np.array(rows + [self._inputs.dummy_row] * padding), np.array(lengths + [1] * padding)
         where = self._inputs.settings.take(index), index * self._inputs.row_length, positions
         return plain_inputs(*where) + filter_inputs(*where) if filters else plain_inputs(*where)
 

@@ -95,7 +95,7 @@ class Worker:
             runner.inputs.update(step)
             for model in runner.models:
                 self._pass(model, step)
-                runner.inputs.tokens[runner.inputs.spare] = 0
+                runner.inputs.tokens[runner.inputs.dummy_row] = 0
 
     def _further_counts(self) -> tuple[int, ...]:
         model = self._config.model
