@@ -62,9 +62,16 @@ FAMILIES: dict[str, Family | Wrapper] = {
     "Qwen3VLMoeForConditionalGeneration": qwen.QWEN3_VL_MOE,
 }
 
-ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "gelu_new": "gelu_tanh", "relu": "relu"}
-ACTIVATIONS["gelu_pytorch_tanh"] = "gelu_tanh"
-COMMON: Json = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu", "tie_word_embeddings": False}
+# config.json's names for the activations, and ours.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "relu": "relu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+_COMMON_DEFAULTS: Json = {"rms_norm_eps": 1e-6, "rope_theta": 1e4, "hidden_act": "silu", "tie_word_embeddings": False}
 
 
 def describe(config: Json, overrides: Json | None = None) -> ModelSpec:
@@ -79,13 +86,16 @@ def describe(config: Json, overrides: Json | None = None) -> ModelSpec:
         raise Refusal(f"config.json holds a value that cannot be used: {quote(error)}") from None
     if min(spec.num_heads, spec.num_kv_heads, spec.vocab_size, spec.hidden_size) < 1:
         raise Refusal("config.json gives a count of heads, ids or columns that is below 1.")
-    for heads, kv_heads in ((layer.attention.num_heads, layer.attention.num_kv_heads) for layer in spec.layers):
+    for layer in spec.layers:
+        heads = layer.attention.num_heads
+        kv_heads = layer.attention.num_kv_heads
         if heads % kv_heads:
             raise Refusal(f"config.json has {heads} query heads, no multiple of its {kv_heads} KV heads.")
     return spec
 
 
 def _architecture(config: Json) -> str:
+    """The key in `FAMILIES`: from `architectures`, or without that from `model_type`."""
     by_type = [name for name, family in FAMILIES.items() if family.model_type == config.get("model_type")]
     named = config.get("architectures") or by_type
     for name in named:
@@ -103,10 +113,13 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
     if isinstance(family, Wrapper):
         text_config = saved["text_config"] | (overrides.get("text_config") or {})
         family = family.text_family(text_config.get("model_type"))
-    config = COMMON | {"max_position_embeddings": family.longest} | family.defaults | config
-    if (activation := config[family.activation_key]) not in ACTIVATIONS:
+    config = _COMMON_DEFAULTS | {"max_position_embeddings": family.max_positions} | family.defaults | config
+
+    activation = config[family.activation_key]
+    if activation not in ACTIVATIONS:
         raise Refusal(f"Activation {activation!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
-    if not (layers := tuple(family.layer(config, index) for index in range(config["num_hidden_layers"]))):
+    layers = tuple(family.read_layer(config, index) for index in range(config["num_hidden_layers"]))
+    if not layers:
         raise Refusal("config.json gives a count of layers that is below 1.")
     if all(layer.delta_net for layer in layers):
         raise Refusal("config.json gives no layer full attention, and at least one needs it.")

@@ -1,4 +1,4 @@
-"""What a family's mapping is, and the parts that several of them share."""
+"""`Family` and `Wrapper`, and the readers of config.json that several families share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,14 +8,17 @@ from dist_engine.config.model import AttentionSpec, LayerSpec, MoESpec, Rope
 from dist_engine.errors import Refusal
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
+    """How to read the config.json of one `model_type`."""
+
     model_type: str
     implementation: str  # module:Class, in `dist_engine.models`
-    layer: Callable[[Json, int], LayerSpec]
-    longest: int  # the default of max_position_embeddings
-    defaults: Json = field(default_factory=dict)
-    fixed: Json = field(default_factory=dict)  # see `refuse_unread_keys`
+    read_layer: Callable[[Json, int], LayerSpec]  # takes the config and the layer's index
+    max_positions: int  # the default of max_position_embeddings
+    defaults: Json = field(default_factory=dict)  # what transformers gives the keys that a file leaves out
+    # The values of a key that we compute. Any other is refused. None frees a key that other families refuse.
+    fixed: Json = field(default_factory=dict)
     extras: Callable[[Json], Json] = lambda config: {}  # further fields of the `ModelSpec`
     activation_key: str = "hidden_act"
 
@@ -50,8 +53,11 @@ def rotary_dim(config: Json) -> int:
 
 
 def slides(config: Json, index: int, default: bool) -> bool:
-    types = config.get("layer_types")
-    return types[index] == "sliding_attention" if types else default
+    """Whether a layer has a sliding window. `default` is for a config with no `layer_types`."""
+    layer_types = config.get("layer_types")
+    if not layer_types:
+        return default
+    return layer_types[index] == "sliding_attention"
 
 
 def gqa_layer(
@@ -62,7 +68,8 @@ def gqa_layer(
     scale: float | None = None,
 ) -> LayerSpec:
     """A layer with grouped-query attention."""
-    heads, dim = config["num_attention_heads"], head_dim(config)
+    heads = config["num_attention_heads"]
+    dim = head_dim(config)
     attention = AttentionSpec(
         num_heads=heads,
         num_kv_heads=config.get("num_key_value_heads") or heads,
@@ -74,7 +81,11 @@ def gqa_layer(
     return LayerSpec(attention=attention, rope=rope, intermediate_size=config["intermediate_size"], moe=moe)
 
 
-def local_experts(config: Json) -> MoESpec:
+def mixtral_experts(config: Json) -> MoESpec:
     """Experts under the keys that Mixtral introduced."""
-    count, active = config["num_local_experts"], config["num_experts_per_tok"]
-    return MoESpec(count=count, active=active, width=config["intermediate_size"], normalize=True)
+    return MoESpec(
+        count=config["num_local_experts"],
+        active=config["num_experts_per_tok"],
+        width=config["intermediate_size"],
+        normalize=True,
+    )

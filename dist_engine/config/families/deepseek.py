@@ -11,6 +11,7 @@ from dist_engine.errors import Refusal
 
 
 def deepseek_experts(config: Json, grouped: bool = True) -> MoESpec:
+    """Experts under the keys that DeepSeek introduced. If `grouped`, a token's come from its best groups."""
     return MoESpec(
         count=config["n_routed_experts"],
         active=config["num_experts_per_tok"],
@@ -31,20 +32,30 @@ def _yarn_mscale(rope: Rope, key: str, default: float) -> float:
     return 1 + 0.1 * weight * math.log(max(rope.scaling["factor"], 1))
 
 
-def _deepseek(config: Json, index: int, moe: MoESpec, interleaved: bool) -> LayerSpec:
-    mla = MLASpec(config["q_lora_rank"], config["kv_lora_rank"], config["qk_nope_head_dim"], config["v_head_dim"])
+def _mla_layer(config: Json, index: int, moe: MoESpec, interleaved: bool) -> LayerSpec:
+    mla = MLASpec(
+        q_lora_rank=config["q_lora_rank"],
+        kv_lora_rank=config["kv_lora_rank"],
+        nope_dim=config["qk_nope_head_dim"],
+        value_dim=config["v_head_dim"],
+    )
     rope = read_rope(config, config["qk_rope_head_dim"], interleaved)
     scale = (mla.nope_dim + rope.dim) ** -0.5
     if rope.kind != "default":
-        of_all_columns = _yarn_mscale(rope, "mscale_all_dim", default=0.0)
-        scale *= of_all_columns**2
+        mscale_all_dim = _yarn_mscale(rope, "mscale_all_dim", default=0.0)
+        scale *= mscale_all_dim**2
         if rope.kind == "yarn" and not rope.scaling.get("attention_factor"):
             # transformers would ignore either key where the other is absent.
-            rope.scaling["attention_factor"] = _yarn_mscale(rope, "mscale", default=1.0) / of_all_columns
-    heads = config["num_attention_heads"]
-    dim = mla.kv_lora_rank + rope.dim
+            rope.scaling["attention_factor"] = _yarn_mscale(rope, "mscale", default=1.0) / mscale_all_dim
+    attention = AttentionSpec(
+        num_heads=config["num_attention_heads"],
+        num_kv_heads=1,
+        head_dim=mla.kv_lora_rank + rope.dim,
+        scale=scale,
+        mla=mla,
+    )
     return LayerSpec(
-        attention=AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=scale, mla=mla),
+        attention=attention,
         rope=rope,
         intermediate_size=config["intermediate_size"],
         moe=moe if index >= config["first_k_dense_replace"] else None,
@@ -53,39 +64,64 @@ def _deepseek(config: Json, index: int, moe: MoESpec, interleaved: bool) -> Laye
 
 def _deepseek_v2(config: Json, index: int) -> LayerSpec:
     grouped = config.get("topk_method") == "group_limited_greedy"
-    return _deepseek(config, index, deepseek_experts(config, grouped), interleaved=True)
+    return _mla_layer(config, index, deepseek_experts(config, grouped), interleaved=True)
+
+
+def deepseek_v3_experts(config: Json) -> MoESpec:
+    return structs.replace(deepseek_experts(config), scoring="sigmoid")
 
 
 def _deepseek_v3(config: Json, index: int) -> LayerSpec:
-    moe = structs.replace(deepseek_experts(config), scoring="sigmoid")
-    return _deepseek(config, index, moe, config["rope_interleave"])
+    return _mla_layer(config, index, deepseek_v3_experts(config), interleaved=config["rope_interleave"])
 
 
-def sparse_layer(config: Json, index: int, interleaved_indexer: bool = False) -> LayerSpec:
-    """V3's layer with an indexer."""
-    top_k, heads, dim = config["index_topk"], config["index_n_heads"], config["index_head_dim"]
+def deepseek_v32_layer(config: Json, index: int, interleaved_indexer: bool = False) -> LayerSpec:
+    """V3's layer with sparse attention, and an indexer."""
+    top_k = config["index_topk"]
+    heads = config["index_n_heads"]
+    dim = config["index_head_dim"]
     if min(top_k, heads) < 1 or dim < config["qk_rope_head_dim"] or not config["q_lora_rank"]:
         raise Refusal(
             "config.json describes no usable indexer. It needs index_topk, index_n_heads and q_lora_rank of "
             "at least 1, and an index_head_dim of at least qk_rope_head_dim."
         )
     layer = _deepseek_v3(config, index)
-    if types := config.get("mlp_layer_types"):
-        moe = _deepseek_v3(config | {"first_k_dense_replace": 0}, index).moe
-        layer = structs.replace(layer, moe=moe if types[index] == "sparse" else None)
-    # A positive factor on all scores changes no pick.
+    mlp_types = config.get("mlp_layer_types")
+    if mlp_types:  # in place of first_k_dense_replace
+        layer = structs.replace(layer, moe=deepseek_v3_experts(config) if mlp_types[index] == "sparse" else None)
+    # The scale is 1, since a positive factor on all scores does not change the top k.
     scoring = AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=1.0, top_k=top_k, is_indexer=True)
     indexer = IndexerSpec(scoring, structs.replace(layer.rope, interleaved=interleaved_indexer))
     return structs.replace(layer, attention=structs.replace(layer.attention, top_k=top_k), indexer=indexer)
 
 
-_DEEPSEEK: Json = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
-_DEEPSEEK |= {"v_head_dim": 128, "n_shared_experts": 2, "first_k_dense_replace": 0, "routed_scaling_factor": 1.0}
-_DEEPSEEK_V3: Json = _DEEPSEEK | {"n_shared_experts": 1, "first_k_dense_replace": 3, "routed_scaling_factor": 2.5}
-_DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "norm_topk_prob": True, "rope_interleave": True}
+_V2_DEFAULTS: Json = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 0,
+    "routed_scaling_factor": 1.0,
+}
+_V3_DEFAULTS: Json = {
+    **_V2_DEFAULTS,
+    "n_shared_experts": 1,
+    "first_k_dense_replace": 3,
+    "routed_scaling_factor": 2.5,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "rope_interleave": True,
+}
 
 DEEPSEEK_V2 = Family(
-    *("deepseek_v2", "deepseek:Deepseek", _deepseek_v2, 2048, _DEEPSEEK),
+    model_type="deepseek_v2",
+    implementation="deepseek:Deepseek",
+    read_layer=_deepseek_v2,
+    max_positions=2048,
+    defaults=_V2_DEFAULTS,
     fixed={
         "topk_method": ("greedy", "group_limited_greedy"),
         "scoring_func": ("softmax",),
@@ -93,14 +129,26 @@ DEEPSEEK_V2 = Family(
     },
 )
 DEEPSEEK_V3 = Family(
-    *("deepseek_v3", "deepseek:Deepseek", _deepseek_v3, 4096, _DEEPSEEK_V3),
+    model_type="deepseek_v3",
+    implementation="deepseek:Deepseek",
+    read_layer=_deepseek_v3,
+    max_positions=4096,
+    defaults=_V3_DEFAULTS,
     fixed={"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",), "mlp_bias": (False,)},
 )
 DEEPSEEK_V32 = Family(
-    *("deepseek_v32", "deepseek:Deepseek", sparse_layer, 163840),
-    defaults=_DEEPSEEK_V3 | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},
-    fixed=DEEPSEEK_V3.fixed
-    | {"rope_interleave": (True,), "indexer_rope_interleave": (False,)}
-    | {"index_topk_freq": (1,), "index_topk_pattern": (), "indexer_types": ()},
+    model_type="deepseek_v32",
+    implementation="deepseek:Deepseek",
+    read_layer=deepseek_v32_layer,
+    max_positions=163840,
+    defaults=_V3_DEFAULTS | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},
+    fixed={
+        **DEEPSEEK_V3.fixed,
+        "rope_interleave": (True,),
+        "indexer_rope_interleave": (False,),
+        "index_topk_freq": (1,),
+        "index_topk_pattern": (),
+        "indexer_types": (),
+    },
 )
 KIMI_K25 = Wrapper("kimi_k25", (DEEPSEEK_V3,), text_alias="kimi_k2")

@@ -2,4 +2,9 @@
 
 from dist_engine.config.families.common import Family, gqa_layer
 
-LLAMA = Family("llama", "llama:Llama", lambda config, index: gqa_layer(config), 2048)
+LLAMA = Family(
+    model_type="llama",
+    implementation="llama:Llama",
+    read_layer=lambda config, index: gqa_layer(config),
+    max_positions=2048,
+)

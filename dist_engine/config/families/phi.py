@@ -11,7 +11,10 @@ def _phi3(config: Json, index: int) -> LayerSpec:
 
 
 PHI3 = Family(
-    *("phi3", "phi3:Phi3", _phi3, 4096),
+    model_type="phi3",
+    implementation="phi3:Phi3",
+    read_layer=_phi3,
+    max_positions=4096,
     defaults={"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096},
     fixed={"partial_rotary_factor": None},
 )

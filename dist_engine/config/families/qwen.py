@@ -6,20 +6,22 @@ from dist_engine.config.model import LayerSpec, MoESpec
 
 
 def _qwen(config: Json, index: int) -> LayerSpec:
-    windowed = config.get("use_sliding_window") and slides(config, index, index >= config["max_window_layers"])
+    windowed = config.get("use_sliding_window") and slides(config, index, default=index >= config["max_window_layers"])
     return gqa_layer(config, config["sliding_window"] if windowed else None)
 
 
 def qwen_experts(config: Json, index: int) -> MoESpec | None:
-    """None for a layer that is dense."""
+    """A layer's experts, or None if it is dense."""
     moe = MoESpec(
         count=config.get("num_local_experts") or config["num_experts"],
         active=config["num_experts_per_tok"],
         width=config["moe_intermediate_size"],
         normalize=config.get("norm_topk_prob", False),
     )
-    dense = index in (config.get("mlp_only_layers") or ()) or (index + 1) % config.get("decoder_sparse_step", 1)
-    return None if dense else moe
+    if index in (config.get("mlp_only_layers") or ()):
+        return None
+    period = config.get("decoder_sparse_step", 1)
+    return moe if (index + 1) % period == 0 else None
 
 
 def _qwen3_moe(config: Json, index: int) -> LayerSpec:
@@ -27,19 +29,43 @@ def _qwen3_moe(config: Json, index: int) -> LayerSpec:
     return gqa_layer(config, window, qwen_experts(config, index))
 
 
-_QWEN: Json = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: Json = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 
-QWEN2 = Family("qwen2", "qwen2:Qwen2", _qwen, 32768, _QWEN)
-QWEN3 = Family("qwen3", "qwen3:Qwen3", _qwen, 32768, _QWEN | {"head_dim": 128})
-QWEN3_MOE = Family("qwen3_moe", "qwen3:Qwen3", _qwen3_moe, 32768, {"num_key_value_heads": 4, "sliding_window": 4096})
+QWEN2 = Family(
+    model_type="qwen2",
+    implementation="qwen2:Qwen2",
+    read_layer=_qwen,
+    max_positions=32768,
+    defaults=_DEFAULTS,
+)
+QWEN3 = Family(
+    model_type="qwen3",
+    implementation="qwen3:Qwen3",
+    read_layer=_qwen,
+    max_positions=32768,
+    defaults=_DEFAULTS | {"head_dim": 128},
+)
+QWEN3_MOE = Family(
+    model_type="qwen3_moe",
+    implementation="qwen3:Qwen3",
+    read_layer=_qwen3_moe,
+    max_positions=32768,
+    defaults={"num_key_value_heads": 4, "sliding_window": 4096},
+)
 
 # A text token has the same position on all three axes of M-RoPE, which is then plain RoPE.
 _QWEN3_VL_TEXT = Family(
-    *("qwen3_vl_text", "qwen3:Qwen3", lambda config, index: gqa_layer(config), 128000),
+    model_type="qwen3_vl_text",
+    implementation="qwen3:Qwen3",
+    read_layer=lambda config, index: gqa_layer(config),
+    max_positions=128000,
     defaults={"num_key_value_heads": 32, "head_dim": 128, "rope_theta": 5e5},
 )
 _QWEN3_VL_MOE_TEXT = Family(
-    *("qwen3_vl_moe_text", "qwen3:Qwen3", _qwen3_moe, 128000),
+    model_type="qwen3_vl_moe_text",
+    implementation="qwen3:Qwen3",
+    read_layer=_qwen3_moe,
+    max_positions=128000,
     defaults={"num_key_value_heads": 16, "rope_theta": 5e5, "norm_topk_prob": True},
     fixed={"norm_topk_prob": (True,)},
 )

@@ -26,33 +26,73 @@ def _delta_net(config: Json) -> DeltaNetSpec:
     return spec
 
 
-def _dense(config: Json, index: int) -> LayerSpec:
-    types = config.get("layer_types")
-    linear = types[index] == "linear_attention" if types else (index + 1) % config.get("full_attention_interval", 4)
+def _is_delta_net(config: Json, index: int) -> bool:
+    layer_types = config.get("layer_types")
+    if layer_types:
+        return layer_types[index] == "linear_attention"
+    return (index + 1) % config.get("full_attention_interval", 4) != 0
+
+
+def _qwen3_5(config: Json, index: int) -> LayerSpec:
     layer = gqa_layer(config, rope=read_rope(config, rotary_dim(config)))
-    return structs.replace(layer, delta_net=_delta_net(config) if linear else None)
+    if _is_delta_net(config, index):
+        return structs.replace(layer, delta_net=_delta_net(config))
+    return layer
 
 
-def _next(config: Json, index: int) -> LayerSpec:
-    moe, shared = qwen_experts(config, index), config["shared_expert_intermediate_size"]
-    return structs.replace(_dense(config, index), moe=moe and structs.replace(moe, shared_width=shared))
+def _qwen3_next(config: Json, index: int) -> LayerSpec:
+    moe = qwen_experts(config, index)
+    if moe:
+        moe = structs.replace(moe, shared_width=config["shared_expert_intermediate_size"])
+    return structs.replace(_qwen3_5(config, index), moe=moe)
 
 
-def _moe(config: Json, index: int) -> LayerSpec:
-    return _next({"intermediate_size": 0} | config, index)
+def _qwen3_5_moe(config: Json, index: int) -> LayerSpec:
+    """Qwen3-Next's layer. The config need not give `intermediate_size`, since no layer is dense."""
+    return _qwen3_next({"intermediate_size": 0} | config, index)
 
 
-_DEFAULTS: Json = {"num_key_value_heads": 2, "head_dim": 256, "partial_rotary_factor": 0.25}
-_DEFAULTS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_conv_kernel_dim": 4}
-_DEFAULTS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_DEFAULTS: Json = {
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 _MOE_DEFAULTS = _DEFAULTS | {"shared_expert_intermediate_size": 512, "norm_topk_prob": True}
-# The activation is also the convolution's.
-_FIXED: Json = {"partial_rotary_factor": None, "hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
-_FIXED |= {"output_gate_type": ("silu", "swish")}
-_MOE_FIXED = _FIXED | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
+_FIXED: Json = {
+    "partial_rotary_factor": None,
+    "hidden_act": ("silu", "swish"),  # which is also the convolution's activation
+    "attn_output_gate": (True,),
+    "output_gate_type": ("silu", "swish"),
+}
 
-QWEN3_NEXT = Family("qwen3_next", "qwen3_5:Qwen3Next", _next, 32768, _MOE_DEFAULTS, _FIXED)
-TEXT = Family("qwen3_5_text", "qwen3_5:Qwen35", _dense, 32768, _DEFAULTS | {"num_key_value_heads": 4}, _FIXED)
-MOE_TEXT = Family("qwen3_5_moe_text", "qwen3_5:Qwen35", _moe, 32768, _MOE_DEFAULTS, _MOE_FIXED)
+QWEN3_NEXT = Family(
+    model_type="qwen3_next",
+    implementation="qwen3_5:Qwen3Next",
+    read_layer=_qwen3_next,
+    max_positions=32768,
+    defaults=_MOE_DEFAULTS,
+    fixed=_FIXED,
+)
+TEXT = Family(
+    model_type="qwen3_5_text",
+    implementation="qwen3_5:Qwen35",
+    read_layer=_qwen3_5,
+    max_positions=32768,
+    defaults=_DEFAULTS | {"num_key_value_heads": 4},
+    fixed=_FIXED,
+)
+MOE_TEXT = Family(
+    model_type="qwen3_5_moe_text",
+    implementation="qwen3_5:Qwen35",
+    read_layer=_qwen3_5_moe,
+    max_positions=32768,
+    defaults=_MOE_DEFAULTS,
+    fixed=_FIXED | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)},
+)
 QWEN3_5 = Wrapper("qwen3_5", (TEXT,))
 QWEN3_5_MOE = Wrapper("qwen3_5_moe", (MOE_TEXT,))
