@@ -29,7 +29,7 @@ _EAGLE3_FIXED = {
 
 
 class Eagle3Spec(Struct, frozen=True, kw_only=True):
-    """The switches have their names in the `speculators` package."""
+    """What varies between EAGLE-3 heads. The switches have the names that the `speculators` package gives them."""
 
     feature_layers: tuple[int, ...]  # the target's layers whose inputs it reads
     draft_vocab_size: Count
@@ -51,51 +51,68 @@ def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
     implementation, key = _MTP[target.implementation]
     config = text_model(saved, overrides) if target.multimodal else overridden(saved, overrides)
     # Qwen3-Next is published with the layer and without the key.
-    if not config.get(key, target.architecture == "Qwen3NextForCausalLM"):
+    default_count = 1 if target.architecture == "Qwen3NextForCausalLM" else 0
+    if not config.get(key, default_count):
         raise Refusal(
             f"The method mtp needs an MTP layer, and config.json's {key} counts none. "
             "Use the method eagle3, draft_model or ngram."
         )
     if config.get("mtp_use_dedicated_embeddings"):
         raise Refusal("config.json sets mtp_use_dedicated_embeddings, which is not supported. Use another method.")
-    # Even where the last layer reuses an earlier one's picks, the MTP layer has an indexer.
+    # Even where the last layer reuses an earlier one's top-k indices, the MTP layer has an indexer.
     layer = structs.replace(target.layers[-1], delta_net=None, indexer=target.layers[0].indexer)
     return structs.replace(target, implementation=implementation, layers=(layer,))
 
 
 def is_eagle3(config: Json) -> bool:
-    named = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    return "eagle3" in named or ("draft_vocab_size" in config and "speculators_model_type" not in config)
+    """Whether a config.json is that of an EAGLE-3 head."""
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    return "eagle3" in names or ("draft_vocab_size" in config and "speculators_model_type" not in config)
 
 
 def describe_eagle3(config: Json, target: ModelSpec) -> tuple[ModelSpec, Eagle3Spec]:
-    """From either layout: that of EAGLE's authors, or of `speculators`, which nests the layers' keys."""
+    """An EAGLE-3 head, in the format of EAGLE's authors or in that of `speculators`, which nests the layers' keys."""
     if not is_eagle3(config):
         raise Refusal("Its config.json is not that of an EAGLE-3 head. A whole model needs the method draft_model.")
     try:
-        nested = config.get("eagle_config") or {}
-        for key, value in _EAGLE3_FIXED.items():
-            if nested.get(key, value) != value:
-                raise Refusal(f"Its config.json sets eagle_config.{key} to {nested[key]}, which is not supported.")
+        _refuse_variants(config)
         model = _eagle3_layers(config.get("transformer_layer_config") or config, config.get("quantization_config"))
-        proposals = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
-        keys = {key: value for key, value in (nested | config).items() if value is not None}
-        keys = {"draft_vocab_size": model.vocab_size} | keys | {"num_tokens": proposals[0].get("speculative_tokens")}
-        count = target.num_layers
-        keys["feature_layers"] = _feature_layers(config, count)
+        keys = _eagle3_keys(config, model, target)
         spec = msgspec.convert(keys, Eagle3Spec)
     except (TypeError, AttributeError, LookupError, msgspec.ValidationError) as error:
         raise Refusal(f"Its config.json holds a value that cannot be used: {quote(error)}") from None
-    if list(spec.feature_layers) != [index for index in range(count + 1) if index in spec.feature_layers]:
+
+    num_layers = target.num_layers
+    valid_in_order = [index for index in range(num_layers + 1) if index in spec.feature_layers]
+    if list(spec.feature_layers) != valid_in_order:
         raise Refusal(
-            f"It reads the inputs of layers {list(spec.feature_layers)}, "
-            f"which must be in rising order and among the target's {count}. Layer {count} is the last one's output."
+            f"It reads the inputs of layers {list(spec.feature_layers)}, which must be in rising order and among "
+            f"the target's {num_layers}. Layer {num_layers} is the last one's output."
         )
-    if (width := keys.get("target_hidden_size", model.hidden_size)) != model.hidden_size:
+    width = keys.get("target_hidden_size", model.hidden_size)
+    if width != model.hidden_size:
         raise Refusal(f"Its target_hidden_size {width} is not its hidden size {model.hidden_size}, as it must be.")
     if spec.draft_vocab_size > model.vocab_size:
         raise Refusal(f"Its draft_vocab_size {spec.draft_vocab_size} is more than its vocab_size {model.vocab_size}.")
     return model, spec
+
+
+def _refuse_variants(config: Json) -> None:
+    nested = config.get("eagle_config") or {}
+    for key, value in _EAGLE3_FIXED.items():
+        if nested.get(key, value) != value:
+            raise Refusal(f"Its config.json sets eagle_config.{key} to {nested[key]}, which is not supported.")
+
+
+def _eagle3_keys(config: Json, head: ModelSpec, target: ModelSpec) -> Json:
+    """The config's keys at one level, with every field of `Eagle3Spec` that has no default."""
+    flat = (config.get("eagle_config") or {}) | config
+    proposals = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
+    keys = {key: value for key, value in flat.items() if value is not None}
+    keys.setdefault("draft_vocab_size", head.vocab_size)
+    keys["num_tokens"] = proposals[0].get("speculative_tokens")
+    keys["feature_layers"] = _feature_layers(config, target.num_layers)
+    return keys
 
 
 def _feature_layers(config: Json, num_layers: int) -> list[int]:
@@ -105,29 +122,42 @@ def _feature_layers(config: Json, num_layers: int) -> list[int]:
     outputs.
     """
     key = "eagle_aux_hidden_state_layer_ids"
-    if inputs := config.get(key):
-        return inputs
-    if outputs := (config.get("eagle_config") or {}).get(key):
+    if config.get(key):
+        return config[key]
+    outputs = (config.get("eagle_config") or {}).get(key)
+    if outputs:
         return [layer + 1 for layer in outputs]
     return [2, num_layers // 2, num_layers - 3]
 
 
 def _eagle3_layers(saved: Json, quantization: Json | None) -> ModelSpec:
     """Llama's or Qwen3's layers. Unlike those families', they can have any windows and rotate part of a head."""
-    config, kind = overridden(saved, {}), saved.get("model_type", "llama")
-    if kind not in _EAGLE3_LAYERS:
-        raise Refusal(f"Its layers are of the type {kind}. Supported types: {', '.join(_EAGLE3_LAYERS)}.")
-    plain = dict.fromkeys(("layer_types", "use_sliding_window", "partial_rotary_factor"))
-    model = describe(config | plain | {"architectures": [_EAGLE3_LAYERS[kind]], "quantization_config": quantization})
+    config = overridden(saved, {})
+    model_type = saved.get("model_type", "llama")
+    if model_type not in _EAGLE3_LAYERS:
+        raise Refusal(f"Its layers are of the type {model_type}. Supported types: {', '.join(_EAGLE3_LAYERS)}.")
+    as_family = {
+        "architectures": [_EAGLE3_LAYERS[model_type]],
+        "quantization_config": quantization,
+        # The family would refuse or misread these, so they are applied below.
+        "layer_types": None,
+        "use_sliding_window": None,
+        "partial_rotary_factor": None,
+    }
+    model = describe(config | as_family)
+
+    layer_types = config.get("layer_types") or [None] * model.num_layers
+    rotary_fraction = config.get("partial_rotary_factor") or 1
     layers = []
-    for layer, kind in zip(model.layers, config.get("layer_types") or [None] * model.num_layers, strict=False):
-        window = config.get("sliding_window") if kind == "sliding_attention" else None
-        rope = structs.replace(layer.rope, dim=int(layer.rope.dim * (config.get("partial_rotary_factor") or 1)))
-        layers.append(structs.replace(layer, attention=structs.replace(layer.attention, window=window), rope=rope))
+    for layer, layer_type in zip(model.layers, layer_types, strict=False):
+        window = config.get("sliding_window") if layer_type == "sliding_attention" else None
+        attention = structs.replace(layer.attention, window=window)
+        rope = structs.replace(layer.rope, dim=int(layer.rope.dim * rotary_fraction))
+        layers.append(structs.replace(layer, attention=attention, rope=rope))
     return structs.replace(
         model,
         implementation="eagle3:Eagle3",
         layers=tuple(layers),
         tied_embeddings=False,
-        qk_norm=model.architecture == _EAGLE3_LAYERS["qwen3"],
+        qk_norm=model_type == "qwen3",
     )

@@ -14,10 +14,15 @@ from dist_engine.config.model import ModelSpec
 from dist_engine.config.quantization import CONVERTED_TO_FP8
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.config.speculative import Speculation, read_speculation
-from dist_engine.config.stages import legal_cuts, split_layers
+from dist_engine.config.stages import max_stages, split_layers
 from dist_engine.errors import Refusal
 
 DeviceType = Literal["cpu", "cuda"]
+
+_DEFAULT_TOKEN_BUDGET = {"cuda": 8192, "cpu": 2048}
+_DEFAULT_MAX_NUM_SEQS = {"cuda": 512, "cpu": 256}
+# A step with more draft tokens is bound by compute, so they would not pay.
+_MAX_STEP_DRAFT_TOKENS = 384
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -69,9 +74,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def most_draft_tokens(self) -> int:
-        """In one step, over all requests. A step that would have more is bound by compute, so they would not pay."""
-        each = self.speculation.num_tokens if self.speculation else 0
-        return min(each * self.max_num_seqs, 384, self.max_num_batched_tokens - 1)
+        """The most draft tokens in one step, over all requests."""
+        per_request = self.speculation.num_tokens if self.speculation else 0
+        return min(per_request * self.max_num_seqs, _MAX_STEP_DRAFT_TOKENS, self.max_num_batched_tokens - 1)
 
     @property
     def most_sampled(self) -> int:
@@ -94,11 +99,12 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     def for_offline(self) -> "EngineConfig":
         """Offline settings. Doubles the token budget for 4-bit MoE on a GPU, to amortize dequantization."""
-        tokens, quantization = self.max_num_batched_tokens, self.model.quantization
-        packed = self.model.is_moe and quantization and quantization.has_4_bit_weights
-        if packed and self.device == "cuda" and not self.settings.max_num_batched_tokens:
-            tokens *= 2
-        return structs.replace(self, offline=True, max_num_batched_tokens=tokens)
+        token_budget = self.max_num_batched_tokens
+        quantization = self.model.quantization
+        has_4_bit_experts = self.model.is_moe and quantization and quantization.has_4_bit_weights
+        if has_4_bit_experts and self.device == "cuda" and not self.settings.max_num_batched_tokens:
+            token_budget *= 2
+        return structs.replace(self, offline=True, max_num_batched_tokens=token_budget)
 
     @property
     def fp8_cache(self) -> bool:
@@ -106,68 +112,96 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def device_ids(self) -> tuple[int, ...]:
-        return (self.settings.device_ids or tuple(range(self.settings.ranks)))[: self.settings.ranks]
+        """The GPU of each rank."""
+        ranks = self.settings.ranks
+        if self.settings.device_ids:
+            return self.settings.device_ids[:ranks]
+        return tuple(range(ranks))
 
     @property
     def layout(self) -> str:
-        stages, experts = f"PP {self.pp}, " * (self.pp > 1), ", expert parallel" * self.settings.enable_expert_parallel
-        return f"TP {self.tp}, DCP {self.dcp}, {stages}DP {self.dp}{experts}"
+        """The parallel layout in words, such as "TP 2, DCP 1, DP 4, expert parallel"."""
+        parts = [f"TP {self.tp}", f"DCP {self.dcp}"]
+        if self.pp > 1:
+            parts.append(f"PP {self.pp}")
+        parts.append(f"DP {self.dp}")
+        if self.settings.enable_expert_parallel:
+            parts.append("expert parallel")
+        return ", ".join(parts)
 
 
 def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
+    """Read the model's config, and fill in every default. Raises one `Refusal` that lists all problems."""
     layout_problems = [*_layout_problems(settings), *host_problems(settings)]
     try:
         files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
         model = describe(files.read_config(), settings.hf_overrides)
     except Refusal as refusal:
         raise Refusal("\n".join([str(refusal), *layout_problems])) from None
-    if settings.quantization == "fp8" and not (model.quantization and model.quantization.formats):
+    is_quantized = model.quantization and model.quantization.formats
+    if settings.quantization == "fp8" and not is_quantized:
         model = structs.replace(model, quantization=CONVERTED_TO_FP8)
-    longest = model.max_len
-    if settings.disable_sliding_window:
-        longest = min(longest, model.shortest_window or longest)
-    max_model_len = longest if settings.max_model_len == LONGEST_THAT_FITS else settings.max_model_len or longest
-    on_gpu = device == "cuda"
-    dtype = _dtype(settings, model, on_gpu)
-    problems = [*_problems(settings, model, longest, dtype), *layout_problems]
+    max_model_len = _max_model_len(settings, model)
+    dtype = _dtype(settings, model, device)
+
+    problems = [*_model_problems(settings, model, dtype), *layout_problems]
     try:
         speculation = read_speculation(settings, files, model, max_model_len)
     except Refusal as refusal:
         problems.append(str(refusal))
     if problems:
         raise Refusal("\n".join(problems))
-    model = model.within(max_model_len)
 
-    budget = settings.max_num_batched_tokens or (8192 if on_gpu else 2048)
+    model = model.within(max_model_len)
+    if speculation:
+        model = speculation.applied_to(model)
+    token_budget = settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device]
+    max_num_seqs = settings.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[device]
     return EngineConfig(
         settings=settings,
         files=files,
-        model=speculation.beside(model) if speculation else model,
+        model=model,
         device=device,
         dtype=dtype,
         max_model_len=max_model_len,
-        max_num_seqs=min(settings.max_num_seqs or (512 if on_gpu else 256), budget),
-        max_num_batched_tokens=budget,
+        max_num_seqs=min(max_num_seqs, token_budget),
+        max_num_batched_tokens=token_budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
         speculation=speculation,
         deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
     )
 
 
-def _dtype(settings: Settings, model: ModelSpec, on_gpu: bool) -> DType:
+def _context_limit(settings: Settings, model: ModelSpec) -> int:
+    """The longest request that the model can serve. Without its windows, that is one that would fit in them."""
+    if settings.disable_sliding_window and model.shortest_window:
+        return min(model.max_len, model.shortest_window)
+    return model.max_len
+
+
+def _max_model_len(settings: Settings, model: ModelSpec) -> int:
+    if settings.max_model_len and settings.max_model_len != LONGEST_THAT_FITS:
+        return settings.max_model_len
+    return _context_limit(settings, model)
+
+
+def _dtype(settings: Settings, model: ModelSpec, device: DeviceType) -> DType:
     if settings.dtype != "auto":
         return settings.dtype
-    if model.dtype not in get_args(DType) or (on_gpu and model.dtype == "float32"):
+    if model.dtype not in get_args(DType) or (device == "cuda" and model.dtype == "float32"):
         return "bfloat16"
     return cast(DType, model.dtype)
 
 
 def _divisors(number: int) -> str:
+    """The divisors up to 4,096, as a list for a message."""
     return ", ".join(str(n) for n in range(1, min(number, 4096) + 1) if number % n == 0)
 
 
 def _layout_problems(settings: Settings) -> Iterator[str]:
-    spelled, tp = settings.spelled, settings.tensor_parallel_size
+    """What is wrong with the layout, whatever the model."""
+    spelled = settings.spelled
+    tp = settings.tensor_parallel_size
     if tp % settings.decode_context_parallel_size:
         yield (
             f"{spelled('decode_context_parallel_size')} does not divide {spelled('tensor_parallel_size')}. "
@@ -180,18 +214,20 @@ def _layout_problems(settings: Settings) -> Iterator[str]:
         )
 
 
-def _problems(settings: Settings, model: ModelSpec, longest: int, dtype: DType) -> Iterator[str]:
-    spelled, tp = settings.spelled, settings.tensor_parallel_size
-    if tp > model.num_heads:
+def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Iterator[str]:
+    """The settings that this model cannot meet."""
+    spelled = settings.spelled
+    if settings.tensor_parallel_size > model.num_heads:
         yield (
             f"{spelled('tensor_parallel_size')} is more than the model's {model.num_heads} query heads. "
             f"Use 1 to {model.num_heads}, and --data-parallel-size for more ranks."
         )
-    if settings.pipeline_parallel_size > (most := len(legal_cuts(model)) + 1):
-        why = ", since those that share a KV cache must stay on one stage" * (most < model.num_layers)
+    most_stages = max_stages(model)
+    if settings.pipeline_parallel_size > most_stages:
+        why = ", since those that share a KV cache must stay on one stage" if most_stages < model.num_layers else ""
         yield (
-            f"{spelled('pipeline_parallel_size')} is more than the {most} stages that the model's {model.num_layers} "
-            f"layers can form{why}. Use 1 to {most}."
+            f"{spelled('pipeline_parallel_size')} is more than the {most_stages} stages that the model's "
+            f"{model.num_layers} layers can form{why}. Use 1 to {most_stages}."
         )
     if settings.enable_expert_parallel and not model.is_moe:
         yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."
@@ -204,10 +240,11 @@ def _problems(settings: Settings, model: ModelSpec, longest: int, dtype: DType) 
             f"{spelled('kv_cache_dtype')} is not the model's type, {dtype}. "
             f"Drop it, or add --dtype {settings.kv_cache_dtype}."
         )
-    if (settings.max_model_len or 0) > longest:
-        source = "sliding window" if longest < model.max_len else "context"
-        remedy = "drop --disable-sliding-window" if longest < model.max_len else "extend its RoPE with --hf-overrides"
+    limit = _context_limit(settings, model)
+    if (settings.max_model_len or 0) > limit:
+        source = "sliding window" if limit < model.max_len else "context"
+        remedy = "drop --disable-sliding-window" if limit < model.max_len else "extend its RoPE with --hf-overrides"
         yield (
-            f"{spelled('max_model_len')} is more than the model's {source} of {longest} tokens. "
-            f"Use {longest} or less, or {remedy}."
+            f"{spelled('max_model_len')} is more than the model's {source} of {limit} tokens. "
+            f"Use {limit} or less, or {remedy}."
         )

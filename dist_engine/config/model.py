@@ -6,8 +6,15 @@ from msgspec import Struct, structs
 
 from dist_engine.config.quantization import QuantizationSpec
 
+# Verification has room for this many pending updates beside its own, so that about every second one writes no state.
+_PENDING_BEFORE_VERIFICATION = 4
+_PENDING_WITHOUT_DRAFTS = 3
+_FLOAT32_BYTES = 4
+
 
 class Rope(Struct, frozen=True):
+    """A layer's rotary position embedding."""
+
     kind: str
     theta: float
     dim: int  # how many of a head's columns rotate
@@ -21,14 +28,17 @@ class Rope(Struct, frozen=True):
 
 
 class MoESpec(Struct, frozen=True, kw_only=True):
-    count: int
-    active: int
-    width: int
-    normalize: bool
-    shared_width: int = 0
-    scale: float = 1.0
-    # Sigmoid scoring comes with a bias on the choice, and rates a group by its best two experts.
+    """A layer's mixture of experts."""
+
+    count: int  # routed experts
+    active: int  # the top k: how many of them a token goes to
+    width: int  # an expert's intermediate size
+    normalize: bool  # whether a token's top-k weights are scaled to sum to 1
+    shared_width: int = 0  # the intermediate size of the shared experts together
+    scale: float = 1.0  # a factor on the top-k weights
+    # Sigmoid scoring selects by biased scores, and a group's score is the sum of its best two.
     scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # The experts form this many groups, and a token's come from the `active_groups` with the best scores.
     groups: int = 1
     active_groups: int = 1
 
@@ -43,7 +53,7 @@ class MLASpec(Struct, frozen=True):
 
 
 class AttentionSpec(Struct, frozen=True, kw_only=True):
-    """Layers in which this is equal form a cache group."""
+    """A layer's attention. Layers with equal specs form a cache group."""
 
     num_heads: int
     num_kv_heads: int
@@ -52,15 +62,18 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     window: int | None = None
     mla: MLASpec | None = None
     sinks: bool = False  # each head has a learned logit that takes part in the softmax, and has no value
-    top_k: int | None = None  # sparse attention: a query sees only so many keys, which an indexer picks
-    is_indexer: bool = False  # its heads, all of which are on every rank, only score the keys. It has no values.
+    top_k: int | None = None  # sparse attention: a query sees only so many keys, which an indexer selects
+    is_indexer: bool = False  # it only scores keys, and has no values. Every rank has all of its heads.
 
     def within(self, max_len: int) -> "AttentionSpec":
-        return structs.replace(self, window=self.window if self.window and self.window < max_len else None)
+        """This spec, without its window if no request of `max_len` tokens can outgrow that."""
+        if self.window and self.window < max_len:
+            return self
+        return structs.replace(self, window=None)
 
 
 class IndexerSpec(Struct, frozen=True):
-    """What picks the keys for sparse attention. It caches small keys of its own, in a cache group of their own."""
+    """Selects the top-k keys for sparse attention. It caches small keys, in a cache group of their own."""
 
     attention: AttentionSpec
     rope: Rope
@@ -78,13 +91,23 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
 
     def head_parts(self, itemsize: int) -> list[tuple[int, int, int]]:
         """The rows, columns and item size of a value head's state, pending updates and last convolution inputs."""
-        keys, values, drafts = self.key_dim, self.value_dim, self.draft_tokens
-        # Room for a verification's tokens after four others, so that about every second one writes no state.
-        updates, inputs = 4 + 1 + drafts if drafts else 3, drafts + self.conv_taps - 1
-        return [(values, keys, 4), (updates, keys + values + 4, 4), (inputs, 2 * keys + values, itemsize)]
+        if self.draft_tokens:
+            num_pending = _PENDING_BEFORE_VERIFICATION + 1 + self.draft_tokens
+        else:
+            num_pending = _PENDING_WITHOUT_DRAFTS
+        update_size = self.key_dim + self.value_dim + 4  # a key, the values' change, and the decay with padding
+        num_conv_inputs = self.draft_tokens + self.conv_taps - 1
+        conv_channels = 2 * self.key_dim + self.value_dim  # a query, a key and a value
+        return [
+            (self.value_dim, self.key_dim, _FLOAT32_BYTES),
+            (num_pending, update_size, _FLOAT32_BYTES),
+            (num_conv_inputs, conv_channels, itemsize),
+        ]
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):
+    """One decoder layer."""
+
     attention: AttentionSpec
     rope: Rope
     intermediate_size: int
@@ -92,13 +115,20 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     delta_net: DeltaNetSpec | None = None  # in place of attention
     kv_from: int | None = None  # the earlier layer whose cache it reads. Such layers come last, and cache nothing.
     k_is_v: bool = False  # one projection gives both the keys and the values
-    indexer: IndexerSpec | None = None  # a sparse layer without one reuses the picks of the layer before
+    indexer: IndexerSpec | None = None  # a sparse layer without one reuses the previous layer's top-k indices
+
+    @property
+    def num_heads(self) -> int:
+        """The heads that TP splits: attention's query heads, or the delta net's value heads."""
+        return self.delta_net.value_heads if self.delta_net else self.attention.num_heads
 
 
 class ModelSpec(Struct, frozen=True, kw_only=True):
+    """A whole model, or a drafter."""
+
     architecture: str
     implementation: str  # module:Class, in `dist_engine.models`
-    multimodal: bool = False  # of which only the text model is described, and loaded
+    multimodal: bool = False  # if so, only its text model is described and loaded
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
@@ -118,7 +148,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     quantization: QuantizationSpec | None = None
     # A drafter's layers are numbered after its target's, so that they join the same cache groups.
     draft_layers: tuple[LayerSpec, ...] = ()
-    first_layer: int = 0  # in a drafter's description, whose `layers` begin with the target's
+    first_layer: int = 0  # of a drafter: where its own layers start, since `layers` begins with the target's
     # The layers whose inputs a draft head reads. `num_layers` stands for the last layer's output.
     feature_layers: tuple[int, ...] = ()
     normalizes_last_feature: bool = False  # MTP reads that output after the final norm, and EAGLE-3 before it
@@ -130,8 +160,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def num_heads(self) -> int:
         """The fewest query heads in any layer."""
-        heads = (layer.delta_net.value_heads if layer.delta_net else layer.attention.num_heads for layer in self.layers)
-        return min(heads)
+        return min(layer.num_heads for layer in self.layers)
 
     @property
     def num_kv_heads(self) -> int:
@@ -140,13 +169,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def shortest_window(self) -> int | None:
-        return min(filter(None, (layer.attention.window for layer in self.layers + self.draft_layers)), default=None)
+        windows = [layer.attention.window for layer in self.layers + self.draft_layers if layer.attention.window]
+        return min(windows, default=None)
 
     @property
     def notes(self) -> list[str]:
         """For the start-up log."""
-        text_only = f"{self.architecture} serves text only: its vision tower and any audio tower are not loaded"
-        return [text_only] if self.multimodal else []
+        if not self.multimodal:
+            return []
+        return [f"{self.architecture} serves text only: its vision tower and any audio tower are not loaded"]
 
     @property
     def has_sinks(self) -> bool:
@@ -154,8 +185,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def mla_prefix(self) -> int:
-        """A prefix after which short chunks attend on the latent, sparsely if they can. 0 without MLA."""
-        return max((layer.attention.top_k or 2048) if layer.attention.mla else 0 for layer in self.layers)
+        """A context length after which a short chunk attends on the latent, sparsely if it can. 0 without MLA."""
+        return max((layer.attention.top_k or 2048 for layer in self.layers if layer.attention.mla), default=0)
 
     @property
     def is_moe(self) -> bool:
@@ -166,9 +197,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return self.layers[0].rope.long_after
 
     def within(self, max_len: int) -> "ModelSpec":
-        """A window that no request can outgrow is no window, and must not rule out a backend."""
-        own, drafters = (
-            tuple(structs.replace(layer, attention=layer.attention.within(max_len)) for layer in layers)
-            for layers in (self.layers, self.draft_layers)
-        )
-        return structs.replace(self, layers=own, draft_layers=drafters)
+        """This model without the windows that no request can outgrow, so that they rule out no backend."""
+
+        def limited(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
+            return tuple(structs.replace(layer, attention=layer.attention.within(max_len)) for layer in layers)
+
+        return structs.replace(self, layers=limited(self.layers), draft_layers=limited(self.draft_layers))

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import LayerSpec, ModelSpec
-from dist_engine.config.stages import legal_cuts
+from dist_engine.config.stages import max_stages
 
 REQUESTS = 4
 _LONGEST, _STEP_TOKENS = 320, 128
@@ -40,7 +40,7 @@ def _few_layers(model: ModelSpec, stages: int, ep_ranks: int) -> ModelSpec:
         moved = {index: places[kinds.index(kind)] for index, kind in enumerate(kinds)}
         layers = tuple(_lightened(_renumbered(model.layers[index], moved), ep_ranks) for index in kept)
         few = structs.replace(model, layers=layers, quantization=None, draft_layers=(), feature_layers=())
-        if len(kept) > 1 and len(legal_cuts(few)) + 1 >= stages:
+        if len(kept) > 1 and max_stages(few) >= stages:
             return few
         kept.insert(0, 0)
 

@@ -5,33 +5,50 @@ from itertools import accumulate, pairwise
 from dist_engine.config.model import LayerSpec, ModelSpec
 
 
-def legal_cuts(model: ModelSpec) -> list[int]:
-    """The layers that a later stage can begin with. Layers that share a cache stay together."""
-    shared = [
-        range(layer.kv_from + 1, index + 1) for index, layer in enumerate(model.layers) if layer.kv_from is not None
-    ]
-    return [index for index in range(1, model.num_layers) if not any(index in each for each in shared)]
+def max_stages(model: ModelSpec) -> int:
+    """The most pipeline stages that the model's layers can form."""
+    return len(_legal_cuts(model)) + 1
 
 
 def split_layers(model: ModelSpec, stages: int) -> list[range]:
-    """Each stage takes the layers that bring it closest to an equal share of the cost that is left."""
-    before = list(accumulate((_cost(layer, model.hidden_size) for layer in model.layers), initial=0))
-    head = model.vocab_size * model.hidden_size + sum(_cost(layer, model.hidden_size) for layer in model.draft_layers)
-    cuts, starts = legal_cuts(model), [0]
-    for left in range(stages, 1, -1):
-        goal = before[starts[-1]] + (before[-1] + head - before[starts[-1]]) / left
-        _, cut = min((abs(before[cut] - goal), cut) for cut in cuts[: len(cuts) - left + 2] if cut > starts[-1])
-        starts.append(cut)
+    """Each stage's layers. In turn, a stage takes those that bring it closest to an equal share of the cost left."""
+    hidden_size = model.hidden_size
+    cost_before = list(accumulate((_cost(layer, hidden_size) for layer in model.layers), initial=0))
+    # The last stage also holds the LM head and the drafter.
+    head_cost = model.vocab_size * hidden_size + sum(_cost(layer, hidden_size) for layer in model.draft_layers)
+    total_cost = cost_before[-1] + head_cost
+
+    cuts = _legal_cuts(model)
+    starts = [0]
+    for stages_left in range(stages, 1, -1):
+        spent = cost_before[starts[-1]]
+        goal = spent + (total_cost - spent) / stages_left
+        later_cuts = stages_left - 2  # which the stages after the next still need
+        candidates = [cut for cut in cuts[: len(cuts) - later_cuts] if cut > starts[-1]]
+        distances = [abs(cost_before[cut] - goal) for cut in candidates]
+        starts.append(candidates[distances.index(min(distances))])
     return [range(start, stop) for start, stop in pairwise([*starts, model.num_layers])]
 
 
-def _cost(layer: LayerSpec, hidden: int) -> int:
-    """About its number of weights, which sets both its memory and the time of a busy decode step."""
-    attention, moe = layer.attention, layer.moe
-    if net := layer.delta_net:
-        mixing = 2 * net.key_heads * net.key_dim + 3 * net.value_heads * net.value_dim
+def _legal_cuts(model: ModelSpec) -> list[int]:
+    """The layers that a stage other than the first can begin with. Layers that share a cache stay together."""
+    forbidden: set[int] = set()
+    for index, layer in enumerate(model.layers):
+        if layer.kv_from is not None:
+            forbidden.update(range(layer.kv_from + 1, index + 1))
+    return [index for index in range(1, model.num_layers) if index not in forbidden]
+
+
+def _cost(layer: LayerSpec, hidden_size: int) -> int:
+    """About the layer's number of weights, which sets both its memory and the time of a busy decode step."""
+    attention = layer.attention
+    delta_net = layer.delta_net
+    if delta_net:  # q and k; v, the gate and the output
+        mixer_width = 2 * delta_net.key_heads * delta_net.key_dim + 3 * delta_net.value_heads * delta_net.value_dim
     elif attention.mla:
-        mixing = 2 * attention.num_heads * attention.mla.value_dim
-    else:
-        mixing = 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim
-    return hidden * (mixing + 3 * (moe.count * moe.width + moe.shared_width if moe else layer.intermediate_size))
+        mixer_width = 2 * attention.num_heads * attention.mla.value_dim
+    else:  # q and the output; k and v
+        mixer_width = 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim
+    moe = layer.moe
+    mlp_width = moe.count * moe.width + moe.shared_width if moe else layer.intermediate_size
+    return hidden_size * (mixer_width + 3 * mlp_width)  # gate, up and down
