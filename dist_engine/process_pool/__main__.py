@@ -15,13 +15,13 @@ from typing import Any
 from dist_engine.errors import EngineError
 from dist_engine.process_pool.messages import (
     INTERRUPT_SIGNAL,
-    Call,
     Channel,
     Crashed,
+    HelperSetup,
+    PoolCall,
     Raised,
     Returned,
     SliceEnded,
-    Start,
 )
 
 _PR_SET_PDEATHSIG = 1
@@ -81,7 +81,7 @@ def _time_slice(seconds: float | None) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
-def _run(call: Call, state: tuple[Any, ...]) -> Returned | Raised:
+def _run(call: PoolCall, state: tuple[Any, ...]) -> Returned | Raised:
     signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)  # SIGPROF has no handler, so it ends the process
     try:
         with _time_slice(call.slice_seconds):
@@ -96,7 +96,7 @@ def _run(call: Call, state: tuple[Any, ...]) -> Returned | Raised:
 
 def _serve(channel: Channel) -> None:
     try:
-        start: Start = channel.receive()
+        start: HelperSetup = channel.receive()
         _yield_to_the_engine(start.niceness)
         state = (start.setup(),) if start.setup else ()
         _limit_memory(start.memory_bytes)

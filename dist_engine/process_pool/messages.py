@@ -20,14 +20,14 @@ class SliceEnded(EngineError):
 
 
 @dataclass(frozen=True)
-class Start:
+class HelperSetup:
     setup: Callable[[], Any] | None
     memory_bytes: int
     niceness: int
 
 
 @dataclass(frozen=True)
-class Call:
+class PoolCall:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     cpu_seconds: float

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from dist_engine.errors import EngineFailure
-from dist_engine.process_pool.messages import Call, Raised, Returned, Start
+from dist_engine.process_pool.messages import HelperSetup, PoolCall, Raised, Returned
 from dist_engine.process_pool.process import HelperProcess, ProcessLost
 
 Result = TypeVar("Result")
@@ -36,9 +36,9 @@ class ProcessPool:
     ) -> None:
         self._task = task
         self._max_processes = max_processes
-        self._start = Start(setup, memory_bytes, niceness)
+        self._setup = HelperSetup(setup, memory_bytes, niceness)
         self._changed = threading.Condition()  # guards all that follows
-        self._queue: dict[Future[Any], Call] = {}
+        self._queue: dict[Future[Any], PoolCall] = {}
         self._idle: list[HelperProcess] = []
         self._threads: list[threading.Thread] = []  # each waits on one process at a time
         self._closed = False
@@ -59,7 +59,7 @@ class ProcessPool:
         future.add_done_callback(self._dequeue)
         with self._changed:
             if not self._closed:
-                self._queue[future] = Call(function, arguments, cpu_seconds, slice_seconds)
+                self._queue[future] = PoolCall(function, arguments, cpu_seconds, slice_seconds)
                 self._add_thread()
                 self._changed.notify()
                 return future
@@ -113,7 +113,7 @@ class ProcessPool:
         else:
             settle(future, reply.rebuild() if isinstance(reply, Raised) else reply)
 
-    def _call_with_retry(self, call: Call, future: Future[Any]) -> Returned | Raised:
+    def _call_with_retry(self, call: PoolCall, future: Future[Any]) -> Returned | Raised:
         try:
             return self._call(self._take_idle() or self._start_process(), call, future)
         except ProcessLost:
@@ -132,7 +132,7 @@ class ProcessPool:
     def _start_process(self) -> HelperProcess:
         """A call that is cancelled meanwhile does not stop this, since the next call can use the process."""
         try:
-            process = HelperProcess(self._task, self._start)
+            process = HelperProcess(self._task, self._setup)
         except OSError as error:
             raise ProcessLost(f"could not start ({error.strerror})") from None
         try:
@@ -142,7 +142,7 @@ class ProcessPool:
             raise
         return process
 
-    def _call(self, process: HelperProcess, call: Call, future: Future[Any]) -> Returned | Raised:
+    def _call(self, process: HelperProcess, call: PoolCall, future: Future[Any]) -> Returned | Raised:
         wall_seconds = SPARE_SECONDS + _WALL_SECONDS_PER_CPU_SECOND * call.cpu_seconds
         reply: Returned | Raised = Returned(None)
         try:

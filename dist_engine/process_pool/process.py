@@ -12,7 +12,15 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from dist_engine.errors import EngineFailure, InvalidRequest
-from dist_engine.process_pool.messages import INTERRUPT_SIGNAL, Call, Channel, Crashed, Raised, Returned, Start
+from dist_engine.process_pool.messages import (
+    INTERRUPT_SIGNAL,
+    Channel,
+    Crashed,
+    HelperSetup,
+    PoolCall,
+    Raised,
+    Returned,
+)
 
 _POLL_SECONDS = 0.05
 # An interrupted call gets so long to leave native code, before its process is killed.
@@ -31,9 +39,9 @@ class ProcessLost(Exception):
 class HelperProcess:
     """The kernel kills it when the thread that made it ends. So that thread must outlive it."""
 
-    def __init__(self, task: str, start: Start) -> None:
+    def __init__(self, task: str, setup: HelperSetup) -> None:
         self._task = task
-        self._start = start
+        self._setup = setup
         ours, theirs = socket.socketpair()
         ours.settimeout(_POLL_SECONDS)
         self._channel = Channel(ours)
@@ -56,13 +64,13 @@ class HelperProcess:
 
     def set_up(self, wall_seconds: float, is_cancelled: Callable[[], bool]) -> None:
         try:
-            reply = self._exchange(self._start, wall_seconds, is_cancelled)
+            reply = self._exchange(self._setup, wall_seconds, is_cancelled)
         except ConnectionError:
             raise ProcessLost(f"ended with status {self._popen.wait()} as it started") from None
         if isinstance(reply, Crashed):
             raise ProcessLost(f"raised {reply.kind} at {reply.place} as it started")
 
-    def call(self, call: Call, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Returned | Raised:
+    def call(self, call: PoolCall, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Returned | Raised:
         """After any exception, the process must be closed."""
         if call.slice_seconds is not None:
             is_cancelled = self._interrupting_first(is_cancelled)
@@ -89,7 +97,7 @@ class HelperProcess:
 
         return is_given_up
 
-    def _exchange(self, message: Start | Call, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Any:
+    def _exchange(self, message: HelperSetup | PoolCall, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Any:
         deadline = time.monotonic() + wall_seconds
 
         def check() -> None:
@@ -107,7 +115,7 @@ class HelperProcess:
         change = os.waitid(os.P_PID, self._popen.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT)
         return change is not None and change.si_code == os.CLD_STOPPED
 
-    def _explain_exit(self, call: Call) -> Exception:
+    def _explain_exit(self, call: PoolCall) -> Exception:
         status = self._popen.wait()
         if status == -signal.SIGPROF:
             return self._too_costly(f"takes more than {call.cpu_seconds:g} seconds")
@@ -125,7 +133,7 @@ class HelperProcess:
         return EngineFailure(f"{self._task} raised {crash.kind} at {crash.place}.")
 
     def _out_of_memory(self) -> TooCostly:
-        return self._too_costly(f"takes more than {self._start.memory_bytes >> 20} MiB of memory")
+        return self._too_costly(f"takes more than {self._setup.memory_bytes >> 20} MiB of memory")
 
     def _too_costly(self, predicate: str) -> TooCostly:
         return TooCostly(f"{self._task} {predicate}.")
