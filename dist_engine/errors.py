@@ -2,7 +2,7 @@
 
 
 class EngineError(Exception):
-    """Printed without a traceback by the command line."""
+    """The base of all errors here. The command line prints one without a traceback."""
 
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(f"{message}\n\n  {hint}" if hint else message)
@@ -17,7 +17,7 @@ class EngineFailure(EngineError, RuntimeError):
 
 
 class InvalidRequest(EngineError, ValueError):
-    """One request is wrong. No other request is affected."""
+    """One request is wrong, and no other is affected. `param` names the field at fault."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
@@ -25,8 +25,9 @@ class InvalidRequest(EngineError, ValueError):
 
 
 class PromptTooLong(InvalidRequest):
-    """The prompt does not fit. Each API has its own words for this, on which agents shorten their history.
+    """The prompt does not fit the context.
 
+    It has a class of its own because agents shorten their history when they see their API's exact wording for this.
     `tokens` is the prompt's length, or an estimate if it was too long to tokenize. `maximum` is the most that fit.
     """
 
@@ -40,4 +41,5 @@ class PromptTooLong(InvalidRequest):
 
 
 def quote(error: BaseException) -> str:
+    """Another exception's type and message, to include in one of ours."""
     return f"{type(error).__name__}: {error}"

@@ -25,21 +25,21 @@ from dist_engine.process_pool.messages import (
 )
 
 _PR_SET_PDEATHSIG = 1
-_THREAD_STACK_BYTES = 2 << 20  # glibc's, where the stack has no limit
+_THREAD_STACK_BYTES = 2 << 20  # what glibc gives a thread if the stack has no limit
 
 
 class _Interrupt(BaseException):
-    """Passes through a function's `except Exception`."""
+    """Ends a call's time slice. It is no `Exception`, so that the function's `except Exception` cannot catch it."""
 
 
 def _end_with_parent(parent_pid: int) -> None:
-    """Have the kernel send SIGKILL, which also ends a process that is stopped or in native code."""
+    """Have the kernel send SIGKILL when the parent ends, which works even while stopped or in native code."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent_pid:
+    if os.getppid() != parent_pid:  # it has ended already
         sys.exit()
 
 
-def _yield_to_the_engine(niceness: int) -> None:
+def _lower_priority(niceness: int) -> None:
     """Be the last to get a core, and the first to be killed when memory runs out."""
     os.nice(niceness)
     with suppress(OSError):  # a sandbox can mount /proc read-only
@@ -47,7 +47,7 @@ def _yield_to_the_engine(niceness: int) -> None:
 
 
 def _limit_memory(more_bytes: int) -> None:
-    """Let the heap grow by so much from its present size."""
+    """Let the heap grow by at most `more_bytes` from its present size."""
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
     limit = data_pages * resource.getpagesize() + more_bytes
     inherited, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
@@ -57,7 +57,7 @@ def _limit_memory(more_bytes: int) -> None:
 
 
 def _limit_stack() -> None:
-    """Have no more stack than a thread: what fits here must fit a rank's threads too."""
+    """Limit the stack to a thread's size, so that a grammar which passes here also fits a thread's stack later."""
     limit, hard_limit = resource.getrlimit(resource.RLIMIT_STACK)
     if limit == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_STACK, (_THREAD_STACK_BYTES, hard_limit))
@@ -65,7 +65,10 @@ def _limit_stack() -> None:
 
 @contextmanager
 def _time_slice(seconds: float | None) -> Iterator[None]:
-    """Raise `_Interrupt` in the block after so much CPU time, or on the parent's signal. Native code returns first."""
+    """Raise `_Interrupt` in the block after `seconds` of CPU time, or on the parent's signal.
+
+    Native code is not interrupted until it returns.
+    """
     is_running = True
 
     def interrupt(*_: object) -> None:
@@ -82,31 +85,33 @@ def _time_slice(seconds: float | None) -> Iterator[None]:
 
 
 def _run(call: PoolCall, state: tuple[Any, ...]) -> Returned | Raised:
+    """Run one call under its time limits. `state` holds the result of the pool's `setup`, if it has one."""
     signal.setitimer(signal.ITIMER_PROF, call.cpu_seconds)  # SIGPROF has no handler, so it ends the process
     try:
         with _time_slice(call.slice_seconds):
             return Returned(call.function(*state, *call.arguments))
     except _Interrupt:
-        return Raised(SliceEnded, ("The call was interrupted.",), {})
+        return Raised(SliceEnded, args=("The call was interrupted.",), attributes={})
     except EngineError as error:
-        return Raised(type(error), error.args, vars(error))
+        return Raised(type(error), args=error.args, attributes=vars(error))
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _serve(channel: Channel) -> None:
+    """Set up, and answer calls until one crashes."""
     try:
-        start: HelperSetup = channel.receive()
-        _yield_to_the_engine(start.niceness)
-        state = (start.setup(),) if start.setup else ()
-        _limit_memory(start.memory_bytes)
+        settings: HelperSetup = channel.receive()
+        _lower_priority(settings.niceness)
+        state = (settings.setup(),) if settings.setup else ()
+        _limit_memory(settings.memory_bytes)
         channel.send(Returned(None))
         while True:
             channel.send(_run(channel.receive(), state))
     except BaseException as error:  # a panic in Rust is no `Exception`
         frame = traceback.extract_tb(error.__traceback__)[-1]
         crash = Crashed(type(error).__name__, f"{Path(frame.filename).name}:{frame.lineno}")
-    channel.send(crash)  # only now is the memory free that the traceback held
+    channel.send(crash)  # outside the `except`, so that the memory which the traceback held is free
 
 
 def main() -> None:

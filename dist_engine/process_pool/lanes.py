@@ -1,4 +1,4 @@
-"""Keeps cheap calls from waiting for costly ones, where only running a call tells which it is."""
+"""A pool in which cheap calls never wait for costly ones, for work whose cost shows only by running it."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,7 +15,7 @@ _SLOW_MEMORY_BYTES = 1 << 30
 
 
 class TwoLanePool:
-    """Tries each call under tight limits. One that passes them starts over in other processes, with the full limits."""
+    """Runs each call in the quick lane, under tight limits. One that exceeds them starts over in the slow lane."""
 
     def __init__(self, task: str, setup: Callable[[], Any] | None = None) -> None:
         self._quick = ProcessPool(
@@ -41,13 +41,16 @@ class TwoLanePool:
                 finish(call)
 
         def finish(call: Future[Result]) -> None:
-            if call.cancelled():  # which only a cancelled `future` does
+            if call.cancelled():  # because `future` was
                 future.set_running_or_notify_cancel()
                 return
             error = call.exception()
             if isinstance(error, TooCostly):
                 error.param = param
-            settle(future, error or Returned(call.result()))
+            if error is None:
+                settle(future, Returned(call.result()))
+            else:
+                settle(future, error)
 
         attempt(self._quick, min(cpu_seconds, QUICK_CPU_SECONDS), then=retry_or_finish)
         return future

@@ -11,7 +11,7 @@ from typing import Any
 from dist_engine.errors import EngineError
 
 _LENGTH = struct.Struct("!Q")
-# Ends a call's slice: the helper's own timer sends it, or the parent once the call is cancelled.
+# Ends a call's time slice: the helper's own timer sends it, or the parent once the call is cancelled.
 INTERRUPT_SIGNAL = signal.SIGVTALRM
 
 
@@ -21,6 +21,8 @@ class SliceEnded(EngineError):
 
 @dataclass(frozen=True)
 class HelperSetup:
+    """The first message to a new process. The fields are `ProcessPool`'s arguments."""
+
     setup: Callable[[], Any] | None
     memory_bytes: int
     niceness: int
@@ -28,6 +30,8 @@ class HelperSetup:
 
 @dataclass(frozen=True)
 class PoolCall:
+    """Asks a process to run a function. The fields are the arguments of `ProcessPool.submit`."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     cpu_seconds: float
@@ -41,7 +45,10 @@ class Returned:
 
 @dataclass(frozen=True)
 class Raised:
-    """An `EngineError` in parts. Pickle would call its constructor, whose arguments differ by subclass."""
+    """The function raised an `EngineError`.
+
+    The error travels in parts, because unpickling it would call its constructor, whose arguments differ by subclass.
+    """
 
     kind: type[EngineError]
     args: tuple[Any, ...]
@@ -56,14 +63,17 @@ class Raised:
 
 @dataclass(frozen=True)
 class Crashed:
-    """Any other exception. Its message is left out, since that can quote a request."""
+    """Any other exception was raised, and the process ends. The message is left out, since it can quote a request."""
 
-    kind: str
-    place: str
+    kind: str  # the name of the exception's class
+    place: str  # file and line
 
 
 class Channel:
-    """One end of a socket pair. If the socket has a timeout, `on_wait` is called after each, and can raise."""
+    """Sends and receives messages on one end of a socket pair.
+
+    If the socket has a timeout, `on_wait` is called each time that it expires, and can raise to give up.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -73,9 +83,11 @@ class Channel:
         unsent = memoryview(_LENGTH.pack(len(data)) + data)
         while unsent:
             try:
-                unsent = unsent[self._connection.send(unsent, socket.MSG_NOSIGNAL) :]
+                count = self._connection.send(unsent, socket.MSG_NOSIGNAL)
             except TimeoutError:
                 on_wait()
+                continue
+            unsent = unsent[count:]
 
     def receive(self, on_wait: Callable[[], None] = lambda: None) -> Any:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size, on_wait))

@@ -36,7 +36,7 @@ class ProcessPool:
     ) -> None:
         self._task = task
         self._max_processes = max_processes
-        self._setup = HelperSetup(setup, memory_bytes, niceness)
+        self._setup = HelperSetup(setup=setup, memory_bytes=memory_bytes, niceness=niceness)
         self._changed = threading.Condition()  # guards all that follows
         self._queue: dict[Future[Any], PoolCall] = {}
         self._idle: list[HelperProcess] = []
@@ -52,14 +52,15 @@ class ProcessPool:
         so that success does not depend on the load. If the process is lost, the call is tried once more in a new one,
         and then raises `EngineFailure`.
 
-        `slice_seconds` is for Python code in processes that are slow to start. After so much CPU time the call is
-        interrupted, and raises `SliceEnded`. Cancelling interrupts it too. Either way its process serves on.
+        `slice_seconds` is for Python code in processes that are slow to start. After that much CPU time the call is
+        interrupted, and raises `SliceEnded`. Cancelling interrupts it too. Either way its process survives.
         """
+        call = PoolCall(function, arguments, cpu_seconds=cpu_seconds, slice_seconds=slice_seconds)
         future: Future[Result] = Future()
         future.add_done_callback(self._dequeue)
         with self._changed:
             if not self._closed:
-                self._queue[future] = PoolCall(function, arguments, cpu_seconds, slice_seconds)
+                self._queue[future] = call
                 self._add_thread()
                 self._changed.notify()
                 return future
@@ -85,8 +86,10 @@ class ProcessPool:
         return EngineFailure("The engine is closed.")
 
     def _dequeue(self, future: Future[Any]) -> None:
+        """Take a cancelled call off the queue. A call that finished has left it already."""
         with self._changed:
-            if self._queue.pop(future, None):
+            if future in self._queue:
+                del self._queue[future]
                 future.set_running_or_notify_cancel()  # which wakes `concurrent.futures.wait`
 
     def _add_thread(self) -> None:
@@ -110,16 +113,23 @@ class ProcessPool:
             reply = self._call_with_retry(call, future)
         except Exception as error:
             settle(future, self._closed_error() if self._closed else error)
+            return
+        if isinstance(reply, Raised):
+            settle(future, reply.rebuild())
         else:
-            settle(future, reply.rebuild() if isinstance(reply, Raised) else reply)
+            settle(future, reply)
 
     def _call_with_retry(self, call: PoolCall, future: Future[Any]) -> Returned | Raised:
+        """Run a call. If its process is lost, run it once more in a new one."""
         try:
-            return self._call(self._take_idle() or self._start_process(), call, future)
+            process = self._take_idle() or self._start_process()
+            return self._call(process, call, future)
         except ProcessLost:
             pass
-        if sibling := self._take_idle():  # it may have met the same fate, and the new process needs its place
-            sibling.close()
+        # Close an idle process: it may have been killed too, and the new one must not exceed `max_processes`.
+        idle = self._take_idle()
+        if idle:
+            idle.close()
         try:
             return self._call(self._start_process(), call, future)
         except ProcessLost as lost:
@@ -130,7 +140,7 @@ class ProcessPool:
             return self._idle.pop() if self._idle else None
 
     def _start_process(self) -> HelperProcess:
-        """A call that is cancelled meanwhile does not stop this, since the next call can use the process."""
+        """Start a process and wait for its set-up. Cancelling the call does not stop this: the next can use it."""
         try:
             process = HelperProcess(self._task, self._setup)
         except OSError as error:
@@ -143,6 +153,7 @@ class ProcessPool:
         return process
 
     def _call(self, process: HelperProcess, call: PoolCall, future: Future[Any]) -> Returned | Raised:
+        """Run a call in a process, which is idle again afterwards, or closed if anything went wrong."""
         wall_seconds = SPARE_SECONDS + _WALL_SECONDS_PER_CPU_SECOND * call.cpu_seconds
         reply: Returned | Raised = Returned(None)
         try:
@@ -157,7 +168,10 @@ class ProcessPool:
 
 
 def settle(future: Future[Any], outcome: Returned | BaseException) -> None:
-    """Give a future its outcome. It counts as pending until now, since a running future cannot be cancelled."""
+    """Give a future its result or exception, unless it was cancelled.
+
+    The future is marked as running only here, because a running future can no longer be cancelled.
+    """
     if not future.set_running_or_notify_cancel():
         return
     if isinstance(outcome, Returned):

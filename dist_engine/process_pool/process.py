@@ -23,21 +23,24 @@ from dist_engine.process_pool.messages import (
 )
 
 _POLL_SECONDS = 0.05
-# An interrupted call gets so long to leave native code, before its process is killed.
+# An interrupted call gets this long to leave native code, before its process is killed.
 _INTERRUPT_GRACE_SECONDS = 1.0
 _TOO_DEEP = "fails: the input is nested too deeply"
 
 
 class TooCostly(InvalidRequest):
-    """A call passed its limit of CPU time, memory or stack. The same input would do so again."""
+    """A call exceeded its limit of CPU time, memory or stack. The same input would do so again."""
 
 
 class ProcessLost(Exception):
-    """A process was killed, stopped or starved, through no fault of its call. The message is a predicate."""
+    """A process was killed, stopped or starved, through no fault of its call. The message completes "its process"."""
 
 
 class HelperProcess:
-    """The kernel kills it when the thread that made it ends. So that thread must outlive it."""
+    """Starts a helper and exchanges messages with it.
+
+    The kernel kills the helper when the thread that started it ends, so that thread must outlive it.
+    """
 
     def __init__(self, task: str, setup: HelperSetup) -> None:
         self._task = task
@@ -63,6 +66,7 @@ class HelperProcess:
             )
 
     def set_up(self, wall_seconds: float, is_cancelled: Callable[[], bool]) -> None:
+        """Wait until the process has run the pool's `setup`."""
         try:
             reply = self._exchange(self._setup, wall_seconds, is_cancelled)
         except ConnectionError:
@@ -71,9 +75,9 @@ class HelperProcess:
             raise ProcessLost(f"raised {reply.kind} at {reply.place} as it started")
 
     def call(self, call: PoolCall, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Returned | Raised:
-        """After any exception, the process must be closed."""
+        """Run a call and wait for its outcome. If this raises, the caller must close the process."""
         if call.slice_seconds is not None:
-            is_cancelled = self._interrupting_first(is_cancelled)
+            is_cancelled = self._interrupt_on_cancel(is_cancelled)
         try:
             reply = self._exchange(call, wall_seconds, is_cancelled)
         except RecursionError:  # from pickle
@@ -84,8 +88,8 @@ class HelperProcess:
             raise self._explain_crash(reply)
         return reply
 
-    def _interrupting_first(self, is_cancelled: Callable[[], bool]) -> Callable[[], bool]:
-        """A check that interrupts a cancelled call, and gives it up only if that does not end it."""
+    def _interrupt_on_cancel(self, is_cancelled: Callable[[], bool]) -> Callable[[], bool]:
+        """Wrap `is_cancelled`, so that a cancelled call is first interrupted, and given up after a grace period."""
         give_up_at = math.inf
 
         def is_given_up() -> bool:
@@ -98,6 +102,7 @@ class HelperProcess:
         return is_given_up
 
     def _exchange(self, message: HelperSetup | PoolCall, wall_seconds: float, is_cancelled: Callable[[], bool]) -> Any:
+        """Send a message and wait for the answer."""
         deadline = time.monotonic() + wall_seconds
 
         def check() -> None:
@@ -116,12 +121,13 @@ class HelperProcess:
         return change is not None and change.si_code == os.CLD_STOPPED
 
     def _explain_exit(self, call: PoolCall) -> Exception:
+        """The error for a process that ended during a call. Its exit status tells which limit it hit, if any."""
         status = self._popen.wait()
         if status == -signal.SIGPROF:
             return self._too_costly(f"takes more than {call.cpu_seconds:g} seconds")
         if status == -signal.SIGSEGV:
             return self._too_costly("overflows the stack: the input is too large or too deep")
-        if status == -signal.SIGABRT:  # how Rust and C++ meet a failed allocation
+        if status == -signal.SIGABRT:  # Rust and C++ abort when an allocation fails
             return self._out_of_memory()
         return ProcessLost(f"ended with status {status}")
 
@@ -135,8 +141,8 @@ class HelperProcess:
     def _out_of_memory(self) -> TooCostly:
         return self._too_costly(f"takes more than {self._setup.memory_bytes >> 20} MiB of memory")
 
-    def _too_costly(self, predicate: str) -> TooCostly:
-        return TooCostly(f"{self._task} {predicate}.")
+    def _too_costly(self, reason: str) -> TooCostly:
+        return TooCostly(f"{self._task} {reason}.")
 
     def close(self) -> None:
         self._popen.kill()
