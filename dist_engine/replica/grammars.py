@@ -20,8 +20,8 @@ from dist_engine.scheduler.request import MaskedRequest
 from dist_engine.step import Masks
 from dist_engine.structured.legal_tokens import LegalTokens, all_tokens
 from dist_engine.structured.mask_client import MaskClient
-from dist_engine.structured.mask_server import GrammarSource, Job, Result
-from dist_engine.structured.matching import Mask, Trial, run_trial
+from dist_engine.structured.mask_server import GrammarSource, MaskJob, MaskResult
+from dist_engine.structured.matching import Mask, TrialResult, run_trial
 from dist_engine.structured.thinking import ThinkingTracker
 from dist_engine.structured.vocabulary import load_tokenizer
 
@@ -59,7 +59,7 @@ class _PendingTrial:
     """Shared by the requests that wait for the same grammar's mask after the same tokens."""
 
     key: tuple[str, tuple[int, ...]]
-    future: Future[Trial]
+    future: Future[TrialResult]
     constraints: dict[int, _Constraint] = field(default_factory=dict)
 
 
@@ -178,12 +178,12 @@ class Grammars:
             rows += legal + [all_tokens(self._vocab_size)] * (1 + len(request.drafts) - len(legal))
         return Masks(b"".join(row.data for row in rows), usable_drafts), late, self._take_failures()
 
-    def _job_for(self, request: MaskedRequest) -> Job | None:
+    def _job_for(self, request: MaskedRequest) -> MaskJob | None:
         constraint = self._constraints.get(request.id)
         if constraint is None or not constraint.lacks_mask or constraint.has_job or constraint.trial:
             return None
         source = constraint.source if constraint.tokens_sent is None else None
-        job = Job(request.id, source, constraint.output[constraint.tokens_sent or 0 :], request.drafts)
+        job = MaskJob(request.id, source, constraint.output[constraint.tokens_sent or 0 :], request.drafts)
         constraint.has_job = True
         constraint.tokens_sent = len(constraint.output)
         constraint.drafts = request.drafts
@@ -235,7 +235,7 @@ class Grammars:
             for result in results:
                 self._take_result(result)
 
-    def _take_result(self, result: Result) -> None:
+    def _take_result(self, result: MaskResult) -> None:
         constraint = self._constraints.get(result.request_id)
         if constraint is None:
             return

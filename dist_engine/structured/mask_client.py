@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from dist_engine.process_pool import ProcessPool
-from dist_engine.structured.mask_server import MAX_JOB_SECONDS, Job, MaskServer, Orders, Result
+from dist_engine.structured.mask_server import MAX_JOB_SECONDS, MaskJob, MaskOrders, MaskResult, MaskServer
 
 # A step waits so long for its quick masks: a fixed time, and a little for each.
 WAIT_SECONDS = 0.01
@@ -30,7 +30,7 @@ class MaskClient:
 
     def _begin_anew(self) -> None:
         self._has_begun = False
-        self._exchanges: deque[Future[list[Result]]] = deque()
+        self._exchanges: deque[Future[list[MaskResult]]] = deque()
         self._unanswered_jobs = 0
         self._dropped: list[int] = []
 
@@ -44,7 +44,7 @@ class MaskClient:
         if not self._has_begun:
             self._send([], wait_seconds=0)
 
-    def compute(self, jobs: list[Job]) -> None:
+    def compute(self, jobs: list[MaskJob]) -> None:
         """Start some jobs, and wait until the quick ones are done or the deadline has passed."""
         wait_seconds = WAIT_SECONDS + _WAIT_SECONDS_PER_JOB * len(jobs)
         wait([self._send(jobs, wait_seconds)], wait_seconds + _ROUND_TRIP_SECONDS)
@@ -57,7 +57,7 @@ class MaskClient:
         if self.is_working and not self._exchanges and time.monotonic() - self._sent_at >= POLL_SECONDS:
             self._send([], wait_seconds=0)
 
-    def receive(self) -> list[Result]:
+    def receive(self) -> list[MaskResult]:
         """The results that have come. Raises `EngineError` if the process was lost, with every matcher and job."""
         results = []
         while self._exchanges and self._exchanges[0].done():
@@ -69,8 +69,8 @@ class MaskClient:
         self._unanswered_jobs -= len(results)
         return results
 
-    def _send(self, jobs: list[Job], wait_seconds: float) -> Future[list[Result]]:
-        orders = Orders(is_first=not self._has_begun, jobs=jobs, dropped=self._dropped, wait_seconds=wait_seconds)
+    def _send(self, jobs: list[MaskJob], wait_seconds: float) -> Future[list[MaskResult]]:
+        orders = MaskOrders(is_first=not self._has_begun, jobs=jobs, dropped=self._dropped, wait_seconds=wait_seconds)
         exchange = self._pool.submit(MaskServer.exchange, orders, cpu_seconds=MAX_JOB_SECONDS)
         self._exchanges.append(exchange)
         self._has_begun = True

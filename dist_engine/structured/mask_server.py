@@ -33,7 +33,7 @@ class GrammarSource(NamedTuple):
     cpu_seconds: float  # that its trial took
 
 
-class Job(NamedTuple):
+class MaskJob(NamedTuple):
     """Asks for the mask after a request's new tokens, and for one after each draft."""
 
     request_id: int
@@ -42,7 +42,7 @@ class Job(NamedTuple):
     drafts: list[int]
 
 
-class Result(NamedTuple):
+class MaskResult(NamedTuple):
     """Every job has one, even if its request was dropped."""
 
     request_id: int
@@ -50,9 +50,9 @@ class Result(NamedTuple):
     error: str | None = None
 
 
-class Orders(NamedTuple):
+class MaskOrders(NamedTuple):
     is_first: bool  # they build on no earlier ones
-    jobs: list[Job]
+    jobs: list[MaskJob]
     dropped: list[int]
     wait_seconds: float  # for the quick jobs
 
@@ -64,17 +64,17 @@ class _Compilation:
     text: str
     cost: float  # expected of its next job, in CPU seconds
     matcher: LLMatcher | None = None
-    jobs: deque[Job] = field(default_factory=deque)  # the first is running, or waits for a thread
+    jobs: deque[MaskJob] = field(default_factory=deque)  # the first is running, or waits for a thread
 
 
 @dataclass
-class _Request:
+class _RequestMatcher:
     compilation: _Compilation
     matcher: LLMatcher | None = None
 
 
 @dataclass
-class _Lane:
+class _ThreadLane:
     max_threads: int
     threads: int = 0
     queue: deque[_Compilation] = field(default_factory=deque)
@@ -93,15 +93,15 @@ class MaskServer:
         self._threads = ThreadPoolExecutor(sum(_LANE_THREADS))
         self._has_begun = False
         self._changed = threading.Condition()  # guards all that follows
-        self._lanes = [_Lane(threads) for threads in _LANE_THREADS]
-        self._requests: dict[int, _Request] = {}
+        self._lanes = [_ThreadLane(threads) for threads in _LANE_THREADS]
+        self._requests: dict[int, _RequestMatcher] = {}
         self._compilations: WeakValueDictionary[int, _Compilation] = WeakValueDictionary()
         self._running_since: dict[_Compilation, float] = {}
         self._awaited: set[int] = set()
-        self._results: list[Result] = []
+        self._results: list[MaskResult] = []
         self._crash: BaseException | None = None
 
-    def exchange(self, orders: Orders) -> list[Result]:
+    def exchange(self, orders: MaskOrders) -> list[MaskResult]:
         """Start the jobs, wait a little for the quick ones, and return every result that is ready."""
         if not (self._has_begun or orders.is_first):
             raise EngineFailure("The process that held the matchers was replaced.")
@@ -120,7 +120,7 @@ class MaskServer:
             self._results = []
         return _sharing_equal_masks(results)
 
-    def _start(self, jobs: list[Job]) -> None:
+    def _start(self, jobs: list[MaskJob]) -> None:
         compilations = [self._compilation_of(job) for job in jobs]
         self._awaited = {
             job.request_id
@@ -132,10 +132,10 @@ class MaskServer:
             if len(compilation.jobs) == 1:
                 self._run_later(compilation)
 
-    def _compilation_of(self, job: Job) -> _Compilation:
+    def _compilation_of(self, job: MaskJob) -> _Compilation:
         if source := job.grammar:
             compilation = self._compilations.setdefault(source.id, _Compilation(source.text, source.cpu_seconds))
-            self._requests[job.request_id] = _Request(compilation)
+            self._requests[job.request_id] = _RequestMatcher(compilation)
         return self._requests[job.request_id].compilation
 
     def _check_threads(self) -> None:
@@ -156,7 +156,7 @@ class MaskServer:
                 lane.last_start = time.monotonic()
                 self._threads.submit(self._drain, lane)
 
-    def _drain(self, lane: _Lane) -> None:
+    def _drain(self, lane: _ThreadLane) -> None:
         while True:
             with self._changed:
                 if not lane.queue:
@@ -168,11 +168,11 @@ class MaskServer:
                 lane.last_start = self._running_since[compilation] = time.monotonic()
             self._run(compilation, request, job)
 
-    def _run(self, compilation: _Compilation, request: _Request | None, job: Job) -> None:
+    def _run(self, compilation: _Compilation, request: _RequestMatcher | None, job: MaskJob) -> None:
         try:
-            result = Result(job.request_id, self._compute(request, job) if request else [])
+            result = MaskResult(job.request_id, self._compute(request, job) if request else [])
         except InvalidRequest as error:
-            result = Result(job.request_id, [], str(error))
+            result = MaskResult(job.request_id, [], str(error))
         except BaseException as error:  # a panic in Rust is no `Exception`
             self._crash = error
             return
@@ -186,7 +186,7 @@ class MaskServer:
             if not self._awaited:
                 self._changed.notify()
 
-    def _compute(self, request: _Request, job: Job) -> list[Mask]:
+    def _compute(self, request: _RequestMatcher, job: MaskJob) -> list[Mask]:
         compilation = request.compilation
         is_quick = compilation.cost < QUICK_SECONDS
         if compilation.matcher is None:
@@ -213,7 +213,7 @@ class MaskServer:
         return masks
 
 
-def _sharing_equal_masks(results: list[Result]) -> list[Result]:
+def _sharing_equal_masks(results: list[MaskResult]) -> list[MaskResult]:
     """Pickle sends an object once. Many requests have the same mask, such as the one within a JSON string."""
     known: dict[Mask, Mask] = {}
     for result in results:

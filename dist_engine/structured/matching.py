@@ -21,17 +21,17 @@ class Mask(NamedTuple):
         return bool(self.bits[token // 8] >> token % 8 & 1)
 
 
-class Trial(NamedTuple):
+class TrialResult(NamedTuple):
     mask: Mask
     cpu_seconds: float
 
 
-def run_trial(tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> Trial:
+def run_trial(tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> TrialResult:
     """Compile a grammar, and compute its mask after some tokens."""
     started = time.thread_time()
     matcher = compile_grammar(tokenizer, grammar)
     matcher.consume_tokens(tokens)
-    return Trial(next_mask(matcher), time.thread_time() - started)
+    return TrialResult(next_mask(matcher), time.thread_time() - started)
 
 
 def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
