@@ -12,14 +12,14 @@ from referencing.exceptions import Unresolvable
 
 from dist_engine.structured.schemas import Schema
 
-# jsonschema's form of a keyword: (validator, the keyword's value, instance, schema) to errors.
+# How jsonschema checks one keyword: (validator, the keyword's value, instance, schema) -> errors.
 Keyword = Callable[[Any, Any, Any, Schema], Iterator[ValidationError]]
 
 
 def find_violation(value: Any, schema: Schema) -> str | None:
-    """A predicate that names the first broken keyword, such as "breaks uniqueItems at $.tags", or None."""
+    """Words that name the first broken keyword, such as "breaks uniqueItems at $.tags". None if the value is valid."""
     draft = validators.validator_for(schema, default=Draft202012Validator)
-    # At a `$schema`, jsonschema would go back to the draft's own keywords.
+    # Drop `$schema`, at which jsonschema would switch from our keyword checks back to the draft's.
     schema = {keyword: part for keyword, part in schema.items() if keyword != "$schema"}
     # An empty registry retrieves nothing. The default one would fetch a remote `$ref`.
     validator = _validator_class(draft)(schema, registry=Registry(), format_checker=FormatChecker())
@@ -34,6 +34,7 @@ def find_violation(value: Any, schema: Schema) -> str | None:
 
 @cache
 def _validator_class(draft: Any) -> Any:
+    """A draft's validator, made as lenient with real-world schemas as the grammar is."""
     keywords = {"dependencies": Draft7Validator.VALIDATORS["dependencies"]} | draft.VALIDATORS
     keywords |= {"pattern": _pattern, "multipleOf": _multiple_of}
     keywords |= {name: _unless_nullable(keywords[name]) for name in ("type", "enum")}
@@ -41,19 +42,22 @@ def _validator_class(draft: Any) -> Any:
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Schema) -> Iterator[ValidationError]:
-    r"""`regex` knows more of JavaScript's syntax than `re`, such as \p{L} and (?<name>...)."""
+    r"""Check `pattern` with `regex`, which knows more of JavaScript's syntax than `re`: \p{L}, (?<name>...)."""
     if isinstance(value, str) and not regex.search(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _multiple_of(validator: Any, factor: float, value: Any, schema: Schema) -> Iterator[ValidationError]:
-    """Divides the decimals as written. In floats, 0.07 is no multiple of 0.01."""
-    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(str(factor)):
+    """Check `multipleOf` on the decimals as they are written. In floats, 0.07 is no multiple of 0.01."""
+    if not validator.is_type(value, "number"):
+        return
+    remainder = Fraction(str(value)) % Fraction(str(factor))
+    if remainder != 0:
         yield ValidationError(f"{value!r} is not a multiple of {factor}")
 
 
 def _unless_nullable(keyword: Keyword) -> Keyword:
-    """OpenAPI's `nullable` allows null beside any type."""
+    """Wrap a keyword's check so that null passes it in a schema with OpenAPI's `nullable`."""
 
     def check(validator: Any, argument: Any, value: Any, schema: Schema) -> Iterator[ValidationError]:
         if not (value is None and schema.get("nullable") is True):
@@ -63,7 +67,7 @@ def _unless_nullable(keyword: Keyword) -> Keyword:
 
 
 def _unless_malformed(keyword: Keyword) -> Keyword:
-    """A keyword that means nothing, such as `"required": true`, is not broken. The others are still checked."""
+    """Wrap a keyword's check so that a malformed keyword, such as `"required": true`, is skipped."""
 
     def check(validator: Any, argument: Any, value: Any, schema: Schema) -> Iterator[ValidationError]:
         try:

@@ -1,4 +1,4 @@
-"""Combines all that restricts a masked request's next token. A set of tokens is one bit for each, in 32-bit words."""
+"""Which tokens a masked request may sample next. A token set is a bitmask, in 32-bit words."""
 
 from collections.abc import Iterable
 from functools import cache, cached_property
@@ -11,7 +11,8 @@ from dist_engine.structured.thinking import ThinkingTracker
 
 
 def token_set(tokens: Iterable[int], vocab_size: int) -> np.ndarray:
-    bits = np.zeros(vocab_size + -vocab_size % 32, dtype=bool)
+    padding = -vocab_size % 32
+    bits = np.zeros(vocab_size + padding, dtype=bool)
     bits[list(tokens)] = True
     return np.packbits(bits, bitorder="little").view(np.uint32)
 
@@ -22,24 +23,33 @@ def all_tokens(vocab_size: int) -> np.ndarray:
 
 
 class LegalTokens:
-    """The grammar and `allowed_token_ids` are binding. The thinking budget and `min_tokens` give way to them."""
+    """Combines one request's restrictions.
+
+    The grammar and `allowed_token_ids` always hold. The thinking budget and `min_tokens` are ignored where they would
+    leave no token.
+    """
 
     def __init__(self, sampling: Sampling, vocab_size: int) -> None:
         self._sampling = sampling
         self._vocab_size = vocab_size
 
-    def at(self, generated: int, mask: Mask | None, thinking: ThinkingTracker | None = None) -> np.ndarray:
-        """The legal tokens after so many, which can be none. `mask` is the grammar's, if there is one."""
+    def at(self, num_generated: int, mask: Mask | None, thinking: ThinkingTracker | None = None) -> np.ndarray:
+        """The token set after `num_generated` tokens, which can be empty. `mask` is the grammar's, if there is one."""
         legal = self._allowed
         if mask is not None:
             in_grammar = np.frombuffer(mask.bits, dtype=np.uint32)[: len(legal)]
-            legal = legal & (in_grammar | self._stops if mask.may_end else in_grammar)
-        if thinking and (forced := thinking.forced_token) is not None:
-            legal = _prefer(legal, token_set([forced], self._vocab_size))
-        if thinking and (banned := thinking.banned_token) is not None:
-            legal = _prefer(legal, ~token_set([banned], self._vocab_size))
-        if generated < self._sampling.min_tokens:
-            legal = _prefer(legal, ~self._stops)
+            if mask.may_end:
+                in_grammar = in_grammar | self._stops
+            legal = legal & in_grammar
+        if thinking:
+            forced = thinking.forced_token
+            if forced is not None:
+                legal = _narrow_if_possible(legal, token_set([forced], self._vocab_size))
+            banned = thinking.banned_token
+            if banned is not None:
+                legal = _narrow_if_possible(legal, ~token_set([banned], self._vocab_size))
+        if num_generated < self._sampling.min_tokens:
+            legal = _narrow_if_possible(legal, ~self._stops)
         return legal
 
     @cached_property
@@ -52,6 +62,7 @@ class LegalTokens:
         return token_set(self._sampling.stop_ids, self._vocab_size)
 
 
-def _prefer(legal: np.ndarray, preferred: np.ndarray) -> np.ndarray:
+def _narrow_if_possible(legal: np.ndarray, preferred: np.ndarray) -> np.ndarray:
+    """The intersection of two token sets, or `legal` if that is empty."""
     both = legal & preferred
     return both if both.any() else legal

@@ -1,4 +1,7 @@
-"""The state of a replica's mask process: a matcher for each running request, and the threads that advance them."""
+"""The state of a replica's mask process: a matcher for each running request, and the threads that advance them.
+
+A job waits in its grammar's queue. A grammar with jobs waits in one of three lanes, by what its last masks cost.
+"""
 
 import threading
 import time
@@ -20,30 +23,30 @@ QUICK_SECONDS = 0.003
 # Quick, slow and very slow masks have threads of their own, so that none waits behind a costlier kind.
 _LANE_BOUNDS = (QUICK_SECONDS, 0.1)
 _LANE_THREADS = (8, 2, 2)
-# A lane gets another thread only once its present ones are in a job for so long. More would contend for the GIL.
+# A lane gets another thread only once its present ones have been in a job this long. More would contend for the GIL.
 _STUCK_SECONDS = 0.001
-# A thread cannot be stopped, so a job that runs for longer ends the process. That is soon, if no request is left.
+# A thread cannot be stopped, so a job that runs for longer than this ends the process.
 MAX_JOB_SECONDS = 20.0
-_MAX_ABANDONED_SECONDS = 0.2
+_MAX_ABANDONED_SECONDS = 0.2  # the limit once no request is left
 
 
 class GrammarSource(NamedTuple):
     id: int  # requests with the same one share a compilation
     text: str
-    cpu_seconds: float  # that its trial took
+    cpu_seconds: float  # what its trial took, as a first estimate of its cost
 
 
 class MaskJob(NamedTuple):
     """Asks for the mask after a request's new tokens, and for one after each draft."""
 
     request_id: int
-    grammar: GrammarSource | None  # with a request's first job
+    grammar: GrammarSource | None  # only in a request's first job
     tokens: list[int]
     drafts: list[int]
 
 
 class MaskResult(NamedTuple):
-    """Every job has one, even if its request was dropped."""
+    """The answer to a job. Every job gets one, even if its request was dropped."""
 
     request_id: int
     masks: list[Mask]
@@ -51,18 +54,23 @@ class MaskResult(NamedTuple):
 
 
 class MaskOrders(NamedTuple):
-    is_first: bool  # they build on no earlier ones
+    """What the step loop sends in one exchange."""
+
+    is_first: bool  # the sender assumes no state in the process
     jobs: list[MaskJob]
-    dropped: list[int]
-    wait_seconds: float  # for the quick jobs
+    dropped: list[int]  # the ids of requests that have ended
+    wait_seconds: float  # how long to wait for the quick jobs
 
 
 @dataclass(eq=False)
 class _Compilation:
-    """Its requests' matchers are copies, which share a lexer under a lock. So their jobs run one at a time."""
+    """A compiled grammar, and the jobs of the requests that use it.
+
+    Their matchers are copies of this one, and share its lexer under a lock. So the jobs run one at a time.
+    """
 
     text: str
-    cost: float  # expected of its next job, in CPU seconds
+    cost: float  # the CPU seconds that its next job is expected to take
     matcher: LLMatcher | None = None
     jobs: deque[MaskJob] = field(default_factory=deque)  # the first is running, or waits for a thread
 
@@ -78,7 +86,7 @@ class _ThreadLane:
     max_threads: int
     threads: int = 0
     queue: deque[_Compilation] = field(default_factory=deque)
-    last_start: float = 0.0  # of a job or a thread
+    last_start: float = 0.0  # when a job or a thread last started
 
     @property
     def needs_thread(self) -> bool:
@@ -91,23 +99,23 @@ class MaskServer:
     def __init__(self, encoded_vocabulary: bytes) -> None:
         self._tokenizer = load_tokenizer(encoded_vocabulary)
         self._threads = ThreadPoolExecutor(sum(_LANE_THREADS))
-        self._has_begun = False
+        self._has_started = False
         self._changed = threading.Condition()  # guards all that follows
         self._lanes = [_ThreadLane(threads) for threads in _LANE_THREADS]
         self._requests: dict[int, _RequestMatcher] = {}
         self._compilations: WeakValueDictionary[int, _Compilation] = WeakValueDictionary()
         self._running_since: dict[_Compilation, float] = {}
-        self._awaited: set[int] = set()
+        self._awaited: set[int] = set()  # the requests with a quick job, for which this exchange waits
         self._results: list[MaskResult] = []
         self._crash: BaseException | None = None
 
     def exchange(self, orders: MaskOrders) -> list[MaskResult]:
         """Start the jobs, wait a little for the quick ones, and return every result that is ready."""
-        if not (self._has_begun or orders.is_first):
+        if not (self._has_started or orders.is_first):
             raise EngineFailure("The process that held the matchers was replaced.")
-        self._has_begun = True
+        self._has_started = True
         with self._changed:
-            self._start(orders.jobs)
+            self._queue_jobs(orders.jobs)
             for request_id in orders.dropped:
                 self._requests.pop(request_id, None)
             deadline = time.monotonic() + orders.wait_seconds
@@ -118,10 +126,10 @@ class MaskServer:
             self._check_threads()
             results = self._results
             self._results = []
-        return _sharing_equal_masks(results)
+        return _deduplicate_masks(results)
 
-    def _start(self, jobs: list[MaskJob]) -> None:
-        compilations = [self._compilation_of(job) for job in jobs]
+    def _queue_jobs(self, jobs: list[MaskJob]) -> None:
+        compilations = [self._register(job) for job in jobs]
         self._awaited = {
             job.request_id
             for job, compilation in zip(jobs, compilations, strict=True)
@@ -130,9 +138,10 @@ class MaskServer:
         for job, compilation in zip(jobs, compilations, strict=True):
             compilation.jobs.append(job)
             if len(compilation.jobs) == 1:
-                self._run_later(compilation)
+                self._enqueue(compilation)
 
-    def _compilation_of(self, job: MaskJob) -> _Compilation:
+    def _register(self, job: MaskJob) -> _Compilation:
+        """Record the job's request if it is new, and return its compilation."""
         if source := job.grammar:
             compilation = self._compilations.setdefault(source.id, _Compilation(source.text, source.cpu_seconds))
             self._requests[job.request_id] = _RequestMatcher(compilation)
@@ -146,7 +155,8 @@ class MaskServer:
         if any(time.monotonic() - since > limit for since in self._running_since.values()):
             raise TimeoutError
 
-    def _run_later(self, compilation: _Compilation) -> None:
+    def _enqueue(self, compilation: _Compilation) -> None:
+        """Put a compilation in the lane for its cost."""
         self._lanes[bisect(_LANE_BOUNDS, compilation.cost)].queue.append(compilation)
 
     def _add_threads(self) -> None:
@@ -154,9 +164,10 @@ class MaskServer:
             if lane.needs_thread:
                 lane.threads += 1
                 lane.last_start = time.monotonic()
-                self._threads.submit(self._drain, lane)
+                self._threads.submit(self._serve_lane, lane)
 
-    def _drain(self, lane: _ThreadLane) -> None:
+    def _serve_lane(self, lane: _ThreadLane) -> None:
+        """A thread's work: run jobs until the lane is empty."""
         while True:
             with self._changed:
                 if not lane.queue:
@@ -165,14 +176,17 @@ class MaskServer:
                 compilation = lane.queue.popleft()
                 job = compilation.jobs[0]
                 request = self._requests.get(job.request_id)
-                lane.last_start = self._running_since[compilation] = time.monotonic()
+                lane.last_start = time.monotonic()
+                self._running_since[compilation] = lane.last_start
             self._run(compilation, request, job)
 
     def _run(self, compilation: _Compilation, request: _RequestMatcher | None, job: MaskJob) -> None:
+        """Run a job and record its result. `request` is None if it was dropped."""
         try:
-            result = MaskResult(job.request_id, self._compute(request, job) if request else [])
+            masks = self._compute(request, job) if request else []
+            result = MaskResult(job.request_id, masks)
         except InvalidRequest as error:
-            result = MaskResult(job.request_id, [], str(error))
+            result = MaskResult(job.request_id, masks=[], error=str(error))
         except BaseException as error:  # a panic in Rust is no `Exception`
             self._crash = error
             return
@@ -180,13 +194,14 @@ class MaskServer:
             del self._running_since[compilation]
             compilation.jobs.popleft()
             if compilation.jobs:
-                self._run_later(compilation)
+                self._enqueue(compilation)
             self._results.append(result)
             self._awaited.discard(job.request_id)
             if not self._awaited:
                 self._changed.notify()
 
     def _compute(self, request: _RequestMatcher, job: MaskJob) -> list[Mask]:
+        """Advance the request's matcher by the job's tokens. Returns the next mask, and those after some drafts."""
         compilation = request.compilation
         is_quick = compilation.cost < QUICK_SECONDS
         if compilation.matcher is None:
@@ -204,7 +219,7 @@ class MaskServer:
         masks = [next_mask(request.matcher)]
         compilation.cost = max(time.thread_time() - started, compilation.cost / 2)
 
-        # A draft with no mask is only not accepted, so drafts get no more than the time that is left.
+        # Drafts get only what is left of a quick job's time. A draft with no mask is merely not accepted.
         if job.drafts and compilation.cost < QUICK_SECONDS:
             for mask in masks_after_drafts(request.matcher, masks[0], job.drafts):
                 masks.append(mask)
@@ -213,8 +228,8 @@ class MaskServer:
         return masks
 
 
-def _sharing_equal_masks(results: list[MaskResult]) -> list[MaskResult]:
-    """Pickle sends an object once. Many requests have the same mask, such as the one within a JSON string."""
+def _deduplicate_masks(results: list[MaskResult]) -> list[MaskResult]:
+    """Make equal masks one object, which pickle sends once. Many are equal, such as those inside a JSON string."""
     known: dict[Mask, Mask] = {}
     for result in results:
         result.masks[:] = [known.setdefault(mask, mask) for mask in result.masks]

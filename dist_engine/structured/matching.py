@@ -18,7 +18,8 @@ class Mask(NamedTuple):
     may_end: bool
 
     def allows(self, token: int) -> bool:
-        return bool(self.bits[token // 8] >> token % 8 & 1)
+        byte, bit = divmod(token, 8)
+        return bool((self.bits[byte] >> bit) & 1)
 
 
 class TrialResult(NamedTuple):
@@ -27,11 +28,12 @@ class TrialResult(NamedTuple):
 
 
 def run_trial(tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> TrialResult:
-    """Compile a grammar, and compute its mask after some tokens."""
+    """Compile a grammar, and compute its mask after some tokens. Run under limits, this shows that it is safe."""
     started = time.thread_time()
     matcher = compile_grammar(tokenizer, grammar)
     matcher.consume_tokens(tokens)
-    return TrialResult(next_mask(matcher), time.thread_time() - started)
+    mask = next_mask(matcher)
+    return TrialResult(mask, cpu_seconds=time.thread_time() - started)
 
 
 def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
@@ -39,7 +41,10 @@ def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 def consume_without_gil(matcher: LLMatcher, tokens: list[int]) -> None:
-    """llguidance lets the GIL go only when it consumes for two matchers or more, so this adds a dummy."""
+    """Advance a matcher while other threads run.
+
+    llguidance releases the GIL only when it consumes for two matchers or more, so this adds a dummy.
+    """
     executor = LLExecutor(1)
     dummy = matcher.deep_copy()
     for token in tokens:
@@ -54,7 +59,7 @@ def next_mask(matcher: LLMatcher) -> Mask:
 
 
 def masks_after_drafts(matcher: LLMatcher, mask: Mask, drafts: list[int]) -> Iterator[Mask]:
-    """The mask after each draft, as far as the drafts are legal. `mask` is the matcher's own."""
+    """The mask after each draft, as far as the drafts are legal. `mask` is the one before the drafts."""
     matcher = matcher.deep_copy()
     for draft in drafts:
         if draft < 0 or not mask.allows(draft):
@@ -62,6 +67,6 @@ def masks_after_drafts(matcher: LLMatcher, mask: Mask, drafts: list[int]) -> Ite
         matcher.consume_token(draft)
         try:
             mask = next_mask(matcher)
-        except InvalidRequest:  # which the request meets itself, if it does go this way
+        except InvalidRequest:  # if the draft is accepted, the request's next job reports this
             return
         yield mask

@@ -4,25 +4,30 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
 from dist_engine.errors import InvalidRequest
 
 Schema = dict[str, Any]
+NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 MAX_GRAMMAR_LENGTH = 512 * 1024
 # Agents send the same tools on every turn. Schemas up to this length are examined once.
 _CACHED_LENGTH = 16 * 1024
-_MOST_PROBES = 1000
+_MAX_PROBES = 1000
 # With `lenient`, llguidance skips a keyword or a format that it lacks, and warns.
 OPTIONS = {"coerce_one_of": True, "lenient": True}
-# It has these keywords, but fails on some values: a look-ahead, overlapping patterns, a number with many digits.
-_PARTLY_ENFORCED: dict[str, Any] = {"pattern": str, "patternProperties": dict} | dict.fromkeys(
-    ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"), int | float
-)
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
-_MAP_TO_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+# Keywords that llguidance has, but fails on for some values: a look-ahead, overlapping patterns, a number with many
+# digits. Each maps to the type of its value.
+_PARTLY_ENFORCED: dict[str, Any] = {
+    "pattern": str,
+    "patternProperties": dict,
+    **dict.fromkeys(NUMBER_KEYWORDS, int | float),
+}
+# Keywords whose value is a schema or a list of schemas, and those whose value maps names to schemas.
+_SCHEMA_KEYWORDS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 @dataclass(frozen=True)
@@ -31,10 +36,15 @@ class FittedSchema:
     is_complete: bool  # llguidance enforces all of the original
 
 
+class _Validation(NamedTuple):
+    failed: bool
+    messages: list[str]  # the error if it failed, and else the warnings
+
+
 def fit_schema(schema: Any, owner: str, param: str, strict: bool = False) -> FittedSchema:
     """Leave out of a schema, or of its JSON text, what llguidance cannot enforce. If `strict`, refuse that instead.
 
-    `owner` says whose schema it is.
+    Error messages call it the schema of `owner`, and name the request's field `param`.
     """
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
@@ -51,49 +61,54 @@ def fit_schema(schema: Any, owner: str, param: str, strict: bool = False) -> Fit
 
 
 def subschemas(root: Schema) -> Iterator[Schema]:
-    """The schema and all within it. Each may be changed before its own parts are looked up."""
+    """The schema and all schemas within it. The caller may change each one before its children are looked up."""
     pending: list[Any] = [root]
     while pending:
-        if isinstance(schema := pending.pop(), list):
+        schema = pending.pop()
+        if isinstance(schema, list):
             pending += schema
         elif isinstance(schema, dict):
             yield schema
-            pending += [schema.get(keyword) for keyword in _HOLD_SCHEMAS]
-            pending += [list(held.values()) for held in map(schema.get, _MAP_TO_SCHEMAS) if isinstance(held, dict)]
+            pending += [schema.get(keyword) for keyword in _SCHEMA_KEYWORDS]
+            for keyword in _SCHEMA_MAP_KEYWORDS:
+                children = schema.get(keyword)
+                if isinstance(children, dict):
+                    pending.append(list(children.values()))
 
 
 @lru_cache(maxsize=2048)
 def _fit(text: str) -> tuple[str, str]:
-    """The schema's new text, and what will not be enforced."""
+    """Returns the fitted schema's text, and a description of what will not be enforced."""
     root = json.loads(text)
     if not isinstance(root, dict):
         raise TypeError("it is not an object")
     for schema in subschemas(root):
-        _restate(schema, root)
-    failed, messages = _examine(root)
+        _rewrite_keywords(schema, root)
+    failed, messages = _validate(root)
     dropped = _drop_failing_keywords(root) if failed else []
     if dropped:
-        failed, messages = _examine(root)
+        failed, messages = _validate(root)
     if failed:
         raise ValueError(" ".join(messages[0].split()))
     skipped = f"{'; '.join(dict.fromkeys([*dropped, *messages])):.500}"
     return json.dumps(root), skipped
 
 
-def _examine(schema: Schema) -> tuple[bool, list[str]]:
-    """True and the error, or False and the warnings."""
+def _validate(schema: Schema) -> _Validation:
     grammar = {"grammars": [{"json_schema": schema | {"x-guidance": OPTIONS}}]}
-    return LLMatcher.validate_grammar_with_warnings(json.dumps(grammar))
+    return _Validation(*LLMatcher.validate_grammar_with_warnings(json.dumps(grammar)))
 
 
-def _restate(schema: Schema, root: Schema) -> None:
-    """Say in other keywords what generators write for a map."""
+def _rewrite_keywords(schema: Schema, root: Schema) -> None:
+    """Replace `uniqueItems` and `propertyNames`, which llguidance lacks, where other keywords can say the same."""
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
     names = schema.get("propertyNames")
     if not isinstance(names, dict):
         return
-    if isinstance(target := names.get("$ref"), str) and isinstance(definitions := root.get("$defs"), dict):
+    target = names.get("$ref")
+    definitions = root.get("$defs")
+    if isinstance(target, str) and isinstance(definitions, dict):
         names = definitions.get(target.removeprefix("#/$defs/"))
     if not isinstance(names, dict) or names.keys() - {"type", "enum", "title", "description"}:
         return
@@ -106,17 +121,23 @@ def _restate(schema: Schema, root: Schema) -> None:
 
 
 def _drop_failing_keywords(root: Schema) -> list[str]:
-    """llguidance's error does not say where it is, so each keyword that may be the cause is tried alone."""
-    fails: dict[str, bool] = {}
+    """Delete the keywords on which llguidance fails, and return a description of each.
+
+    llguidance's error does not say where it is, so each keyword that may be the cause is validated alone.
+    """
+    fails: dict[str, bool] = {}  # by description
     dropped = []
     for schema in subschemas(root):
-        for keyword in [name for name, kind in _PARTLY_ENFORCED.items() if isinstance(schema.get(name), kind)]:
-            value = dict.fromkeys(schema[keyword], True) if keyword == "patternProperties" else schema[keyword]
-            shown = f"{keyword} {json.dumps(value)}"
-            if shown not in fails and len(fails) < _MOST_PROBES:
-                fails[shown] = _examine({keyword: value})[0]
-            if fails.get(shown):
-                dropped.append(f"{shown:.100}")
+        suspects = [keyword for keyword, kind in _PARTLY_ENFORCED.items() if isinstance(schema.get(keyword), kind)]
+        for keyword in suspects:
+            value = schema[keyword]
+            if keyword == "patternProperties":
+                value = dict.fromkeys(value, True)  # only the patterns are in question
+            description = f"{keyword} {json.dumps(value)}"
+            if description not in fails and len(fails) < _MAX_PROBES:
+                fails[description] = _validate({keyword: value}).failed
+            if fails.get(description):
+                dropped.append(f"{description:.100}")
                 del schema[keyword]
                 if keyword == "patternProperties":  # or the keys that the patterns allowed would be forbidden
                     schema.pop("additionalProperties", None)

@@ -13,13 +13,17 @@ class _Phase(Enum):
 
 
 class ThinkingTracker:
-    """Depends only on the reply's tokens, so another replica can take over. Tags are found in any tokenization."""
+    """Tracks one reply's reasoning against its budget.
+
+    It depends only on the reply's tokens, so another replica can take over. It matches tags on the tokens' bytes, so it
+    finds them in any tokenization.
+    """
 
     def __init__(self, budget: ThinkingBudget, spellings: list[bytes]) -> None:
         self._budget = budget
-        self._spellings = spellings
+        self._spellings = spellings  # each token's bytes, by id
         self._phase = _Phase.THINKING if budget.is_open else _Phase.BEFORE
-        self._spent = 0
+        self._num_thinking_tokens = 0
         self._text = b""  # as much of the phase's text as can be part of a tag
         self._recent: deque[int] = deque(maxlen=len(budget.closing_ids))
 
@@ -28,7 +32,8 @@ class ThinkingTracker:
         return self._phase is _Phase.OVER
 
     def may_run_out(self, more_tokens: int) -> bool:
-        return not self.is_over and self._spent + more_tokens >= self._budget.max_tokens
+        """Whether the budget could be spent after `more_tokens` further tokens."""
+        return not self.is_over and self._num_thinking_tokens + more_tokens >= self._budget.max_tokens
 
     @property
     def forced_token(self) -> int | None:
@@ -37,8 +42,10 @@ class ThinkingTracker:
             return None
         closing = self._budget.closing_ids
         recent = list(self._recent)
-        written = max((count for count in range(1, len(closing)) if recent[-count:] == closing[:count]), default=0)
-        return closing[written]
+        for num_written in reversed(range(1, len(closing))):
+            if recent[-num_written:] == closing[:num_written]:
+                return closing[num_written]
+        return closing[0]
 
     @property
     def banned_token(self) -> int | None:
@@ -54,11 +61,13 @@ class ThinkingTracker:
             if self._phase is _Phase.BEFORE:
                 self._look_for_opening(self._spellings[token])
             elif self._phase is _Phase.THINKING:
-                self._think(self._spellings[token])
+                self._add_reasoning(self._spellings[token])
 
     def _look_for_opening(self, spelling: bytes) -> None:
-        text = self._text = (self._text + spelling).lstrip()
-        if any(tag.startswith(text) and tag != text for tag in self._budget.openings):
+        self._text = (self._text + spelling).lstrip()
+        text = self._text
+        may_become_tag = any(tag.startswith(text) and tag != text for tag in self._budget.openings)
+        if may_become_tag:
             return
         opening = next((tag for tag in self._budget.openings if text.startswith(tag)), None)
         if opening is None:
@@ -67,14 +76,15 @@ class ThinkingTracker:
         self._phase = _Phase.THINKING
         self._text = b""
         if thought := text.removeprefix(opening):
-            self._think(thought)
+            self._add_reasoning(thought)
 
-    def _think(self, spelling: bytes) -> None:
+    def _add_reasoning(self, spelling: bytes) -> None:
         budget = self._budget
-        self._spent += 1
+        self._num_thinking_tokens += 1
         text = self._text + spelling
         if any(tag in text for tag in budget.closings) or list(self._recent) == budget.closing_ids:
             self._phase = _Phase.BEFORE if budget.reopening_ids else _Phase.OVER
             self._text = b""
         else:
-            self._text = text[-max(map(len, budget.closings)) :]
+            longest_tag = max(map(len, budget.closings))
+            self._text = text[-longest_tag:]

@@ -10,7 +10,7 @@ from dist_engine.protocol import Vocabulary
 
 @dataclass
 class _Tokens:
-    """What `TokenizerWrapper` reads. This is twice as fast as llguidance's own reading of tokenizer.json."""
+    """The attributes that `TokenizerWrapper` reads. Loading these is twice as fast as loading tokenizer.json."""
 
     tokens: list[bytes]
     special_token_ids: list[int]
@@ -22,12 +22,12 @@ class _Tokens:
 
 
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    """Holds the GIL, for some tenths of a second with a large vocabulary."""
+    """Build llguidance's tokenizer. This holds the GIL, for some tenths of a second with a large vocabulary."""
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary.tokens, vocabulary.special, vocabulary.end_token)))
 
 
 def load_tokenizer(encoded_vocabulary: bytes) -> LLTokenizer:
-    """A vocabulary goes to helper processes as msgpack, since pickling its tokens would hold up the step loop."""
+    """`grammar_tokenizer` of a vocabulary in msgpack, since pickling its tokens would hold up the step loop."""
     return grammar_tokenizer(msgpack.decode(encoded_vocabulary, type=Vocabulary))
 
 
