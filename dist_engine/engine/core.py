@@ -26,11 +26,11 @@ from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.output_processor import OutputProcessor
 from dist_engine.engine.outputs import Delta
-from dist_engine.engine.reply_check import ReplyChecker
 from dist_engine.engine.tokenizer import Detokenizer
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.launch.machine import set_up
 from dist_engine.protocol import NewRequest, Output, TokenLogprobs
+from dist_engine.structured.reply_check import ReplyChecker
 
 # An error here means that the whole engine has ended. One request's failure is a delta.
 Event = Delta | EngineError

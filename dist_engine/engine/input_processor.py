@@ -14,11 +14,11 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
 from dist_engine.engine.generation_config import GenerationConfig
 from dist_engine.engine.params import SamplingParams
-from dist_engine.engine.structured import GrammarJob, GrammarWriter, Structure
-from dist_engine.engine.thinking import thinking_budget
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Sampling
+from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, Structure
+from dist_engine.structured.thinking_budget import thinking_budget
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -33,7 +33,7 @@ class TokenizedRequest:
     sampling: Sampling
     new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
     grammar_job: GrammarJob | None = None  # until `InputProcessor.add_grammar` has written the grammar
-    reply_check: bytes | None = None  # see engine/reply_check.py
+    reply_check: bytes | None = None  # see structured/reply_check.py
 
     def salted(self, secret: bytes) -> Self:
         """The same request, sharing cached prefixes only with those that have this secret too."""

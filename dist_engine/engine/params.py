@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
+from dist_engine.structured.params import StructuredOutputsParams
+
 # Fields of `SamplingParams` that mean nothing in an HTTP request.
 PYTHON_ONLY = frozenset({"detokenize", "output_kind", "flat_logprobs", "skip_clone", "output_text_buffer_length"})
 # Fields that we have only to refuse them by name, each with the values beside None that ask for nothing.
@@ -44,26 +46,6 @@ class RepetitionDetectionParams:
     max_pattern_size: int = 0  # in tokens; 0 is off
     min_pattern_size: int = 0
     min_count: int = 0
-
-
-@dataclass(kw_only=True)
-class StructuredOutputsParams:
-    """Exactly one of the first five constrains the output."""
-
-    json: dict[str, Any] | str | None = None  # a JSON schema
-    regex: str | None = None
-    choice: list[str] | None = None
-    grammar: str | None = None  # in Lark or GBNF
-    json_object: bool | None = None
-    # These apply to JSON.
-    disable_any_whitespace: bool = False
-    disable_additional_properties: bool = False  # for objects whose schema does not say
-    whitespace_pattern: str | None = None
-    structural_tag: str | None = None  # refused
-
-
-class StrictResponseFormat(StructuredOutputsParams):
-    """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused at once."""
 
 
 @dataclass(kw_only=True)

@@ -26,10 +26,10 @@ from dist_engine.protocol import (
     Vocabulary,
     Wake,
 )
-from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.link import Link
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.step import Masks, SchedulerOutput, StepSize
+from dist_engine.structured.manager import StructuredOutputManager
 from dist_engine.structured.mask_client import POLL_SECONDS
 from dist_engine.worker.model_runner import PendingStep
 from dist_engine.worker.worker import Worker
@@ -54,7 +54,13 @@ class EngineCore:
     """
 
     def __init__(
-        self, link: Link, scheduler: Scheduler, worker: Worker, peers: Group, grammars: Grammars, stages: int
+        self,
+        link: Link,
+        scheduler: Scheduler,
+        worker: Worker,
+        peers: Group,
+        grammars: StructuredOutputManager,
+        stages: int,
     ) -> None:
         self._link = link
         self._scheduler = scheduler

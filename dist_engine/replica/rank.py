@@ -34,12 +34,12 @@ from dist_engine.parallel.transports import Transport, bounded_polls, prepare_gr
 from dist_engine.parallel.trials import Workload
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import tune_gc
-from dist_engine.replica.grammars import Grammars
 from dist_engine.replica.link import Link
 from dist_engine.replica.loop import EngineCore, follow
 from dist_engine.replica.store import LinkStore
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
+from dist_engine.structured.manager import StructuredOutputManager
 from dist_engine.worker.device import Device
 from dist_engine.worker.memory import free_host_memory, longest_request, weights_too_large
 from dist_engine.worker.worker import Worker, prove_kernels
@@ -133,7 +133,8 @@ def serve(
     with bounded_polls(groups, config.settings.stall_timeout):
         if rank.is_leader:
             scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
-            EngineCore(link, scheduler, worker, groups.leaders, Grammars(config.model.vocab_size), config.pp).run()
+            grammars = StructuredOutputManager(config.model.vocab_size)
+            EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp).run()
         follow(link, worker, samples=rank.in_last_stage)
 
 

@@ -9,8 +9,9 @@ import msgspec
 from msgspec import Struct, structs
 
 from dist_engine.chat.json_limits import check_json_limits
-from dist_engine.engine.params import PYTHON_ONLY, SamplingParams, StrictResponseFormat, StructuredOutputsParams
+from dist_engine.engine.params import PYTHON_ONLY, SamplingParams
 from dist_engine.errors import InvalidRequest
+from dist_engine.structured.params import StrictResponseFormat, StructuredOutputsParams
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PROMPTS = 2048

@@ -1,11 +1,26 @@
 """A model's vocabulary, as llguidance takes it."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from llguidance import LLTokenizer, TokenizerWrapper
 from msgspec import msgpack
 
 from dist_engine.protocol import Vocabulary
+
+
+class TokenSource(Protocol):
+    """What this package needs of the engine's `Tokenizer`."""
+
+    spellings: list[bytes]  # each token's bytes, by id
+    added_ids: frozenset[int]
+    special_ids: frozenset[int]
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]: ...
+
+    def token_bytes(self, token: int) -> bytes: ...
+
+    def token_text(self, token: int) -> str: ...
 
 
 @dataclass

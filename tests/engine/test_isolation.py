@@ -13,10 +13,8 @@ from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams, proce
 from dist_engine.chat import grammar as chat_grammar
 from dist_engine.coordinator import dispatcher
 from dist_engine.coordinator.fleet import Fleet
-from dist_engine.engine import structured
 from dist_engine.protocol import Submit, TokenLogprobs
-from dist_engine.replica import grammars
-from dist_engine.structured import mask_client
+from dist_engine.structured import grammar_writer, manager, mask_client
 from tests.support.engines import logprob_gaps, start, tokens_of
 from tests.support.processes import is_running, wait_until
 
@@ -67,11 +65,11 @@ def test_no_grammar_waits_for_a_costly_one_and_an_abort_ends_its_compiler(llm):
     process, used = asyncio.run(use()), []
     with pytest.raises(psutil.NoSuchProcess):
         wait_until(lambda: used.append(process.cpu_times().user))
-    assert max(used, default=0) < grammars.MAX_COMPILE_SECONDS - 2
+    assert max(used, default=0) < manager.MAX_COMPILE_SECONDS - 2
 
 
 def test_a_grammar_that_takes_too_long_to_compile_fails_alone(llm, monkeypatch):
-    monkeypatch.setattr(grammars, "MAX_COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(manager, "MAX_COMPILE_SECONDS", 0.3)
     result = asyncio.run(finish(llm, SamplingParams(n=3, structured_outputs=ENDLESS)))
     assert [choice.finish_reason for choice in result.outputs] == ["error"] * 3
     assert "more than 0.3 seconds" in result.outputs[2].stop_reason
@@ -87,7 +85,7 @@ def test_a_grammar_that_takes_too_long_to_compile_fails_alone(llm, monkeypatch):
     ids=["schema", "GBNF"],
 )
 def test_a_grammar_that_takes_minutes_even_to_check_is_refused(llm, monkeypatch, fields):
-    monkeypatch.setattr(structured, "MAX_CHECK_SECONDS", 0.3)
+    monkeypatch.setattr(grammar_writer, "MAX_CHECK_SECONDS", 0.3)
     with pytest.raises(ValueError, match="more than 0.3 seconds"):
         asyncio.run(finish(llm, SamplingParams(structured_outputs=StructuredOutputsParams(**fields))))
 
@@ -140,8 +138,10 @@ def test_pausing_for_masks_changes_no_token(tiny, monkeypatch, layout):
         PLAIN.clone(),
     ]
     params[1].seed, pauses = 2, []
-    original = grammars.Grammars.masks
-    monkeypatch.setattr(grammars.Grammars, "masks", lambda *x: pauses.extend((found := original(*x))[1]) or found)
+    original = manager.StructuredOutputManager.masks
+    monkeypatch.setattr(
+        manager.StructuredOutputManager, "masks", lambda *x: pauses.extend((found := original(*x))[1]) or found
+    )
     with start(tiny("mixtral"), **layout) as engine:
         wanted, before = engine.generate(["abc", "de"], params, use_tqdm=False), len(pauses)
         monkeypatch.setattr(mask_client, "wait", lambda *_: None)  # so that every mask is late

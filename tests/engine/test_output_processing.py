@@ -13,10 +13,10 @@ from dist_engine.engine.output_processor import OutputProcessor
 from dist_engine.engine.outputs import join
 from dist_engine.engine.params import StructuredOutputsParams
 from dist_engine.engine.stops import StopStrings
-from dist_engine.engine.structured import vocabulary_of, write_grammar
 from dist_engine.engine.tokenizer import Detokenizer, Tokenizer
 from dist_engine.protocol import Output, TokenLogprobs
 from dist_engine.sampling_params import RepetitionDetectionParams
+from dist_engine.structured.grammar_writer import vocabulary_of, write_grammar
 from dist_engine.structured.vocabulary import grammar_tokenizer
 from tests.support.checkpoints import SMOLLM
 

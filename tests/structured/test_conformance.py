@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from dist_engine.engine.params import StructuredOutputsParams
-from dist_engine.engine.structured import GrammarJob, _reply_check
 from dist_engine.errors import InvalidRequest
 from dist_engine.structured.conformance import find_violation
+from dist_engine.structured.grammar_writer import GrammarJob, _reply_check
 
 # The keyword, a schema, a value that follows it, and one that does not.
 CASES = [

@@ -78,7 +78,7 @@ def test_the_python_api_names_the_keyword_that_a_reply_breaks(llm):
 
 
 def test_a_check_that_takes_too_long_is_ended_while_others_are_delivered(llm, monkeypatch):
-    monkeypatch.setattr("dist_engine.engine.reply_check.MAX_CHECK_SECONDS", 0.5)
+    monkeypatch.setattr("dist_engine.structured.reply_check.MAX_CHECK_SECONDS", 0.5)
     # Each level doubles the work.
     levels = {f"l{n}": {"allOf": [{"$ref": f"#/$defs/l{n + 1}"}] * 2} for n in range(40)} | {"l40": True}
     schema = {"const": 1, "not": {"not": {"$ref": "#/$defs/l0"}}, "$defs": levels}

@@ -2,16 +2,16 @@
 
 from dist_engine.chat.formats import HARMONY_REASONING, REASONING_FORMATS, THINK, ReasoningFormat
 from dist_engine.chat.model import Turn
-from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Sampling, ThinkingBudget
+from dist_engine.structured.vocabulary import TokenSource
 
 _PARAM = "thinking_token_budget"
 _PROMPT_TAIL = 32  # tokens, which hold any opening tag and the white space after it
 
 
 def thinking_budget(
-    budget: int | None, sampling: Sampling, prompt: list[int], tokenizer: Tokenizer | None, turn: Turn | None
+    budget: int | None, sampling: Sampling, prompt: list[int], tokenizer: TokenSource | None, turn: Turn | None
 ) -> ThinkingBudget | None:
     """The `Sampling.thinking` for a validated `thinking_token_budget`. None if there is nothing to limit."""
     if budget is None or budget == -1 or budget >= sampling.max_tokens:
@@ -41,7 +41,7 @@ def thinking_budget(
     )
 
 
-def _format_in_vocabulary(tokenizer: Tokenizer) -> ReasoningFormat:
+def _format_in_vocabulary(tokenizer: TokenSource) -> ReasoningFormat:
     """With no reasoning parser: the format whose tags begin with added tokens, or else `<think>`."""
     added = tuple(tokenizer.token_text(token) for token in tokenizer.added_ids)
     for form in REASONING_FORMATS.values():

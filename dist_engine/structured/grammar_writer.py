@@ -12,15 +12,14 @@ from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark, regex_to_lark
 from dist_engine.chat.grammar import Grammar
 from dist_engine.chat.json_limits import check_json_limits
 from dist_engine.chat.model import Turn
-from dist_engine.engine.params import StrictResponseFormat, StructuredOutputsParams
-from dist_engine.engine.reply_check import ReplyCheck
-from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest, quote
 from dist_engine.process_pool import TwoLanePool
 from dist_engine.protocol import Vocabulary
 from dist_engine.structured import schemas
+from dist_engine.structured.params import StrictResponseFormat, StructuredOutputsParams
+from dist_engine.structured.reply_check import ReplyCheck
 from dist_engine.structured.schemas import MAX_GRAMMAR_LENGTH
-from dist_engine.structured.vocabulary import grammar_tokenizer, only_special_tokens
+from dist_engine.structured.vocabulary import TokenSource, grammar_tokenizer, only_special_tokens
 
 MAX_CHECK_SECONDS = 5.0  # of CPU time, to write and check one request's grammar
 _PARAM = "structured_outputs"
@@ -165,7 +164,7 @@ def _plain_copy(params: Any) -> StructuredOutputsParams:
         raise InvalidRequest(f"{_PARAM} can hold only what JSON can. {quote(error):.300}", _PARAM) from None
 
 
-def vocabulary_of(tokenizer: Tokenizer, end_token: int, vocab_size: int) -> Vocabulary:
+def vocabulary_of(tokenizer: TokenSource, end_token: int, vocab_size: int) -> Vocabulary:
     tokens = tokenizer.spellings + [b""] * (vocab_size - len(tokenizer.spellings))
     # As llguidance reads a tokenizer: text cannot hold an added token that looks like a tag, marked special or not.
     tags = {token for token in tokenizer.added_ids if tokens[token].startswith(b"<") and tokens[token].endswith(b">")}
@@ -175,7 +174,7 @@ def vocabulary_of(tokenizer: Tokenizer, end_token: int, vocab_size: int) -> Voca
 class GrammarWriter:
     """Works in other processes, since even to check a grammar can take minutes or crash."""
 
-    def __init__(self, tokenizer: Tokenizer | None, end_tokens: frozenset[int], vocab_size: int) -> None:
+    def __init__(self, tokenizer: TokenSource | None, end_tokens: frozenset[int], vocab_size: int) -> None:
         self.vocabulary: Vocabulary | None = None
         self._pool: TwoLanePool | None = None
         if tokenizer:

@@ -63,7 +63,7 @@ class _PendingTrial:
     constraints: dict[int, _Constraint] = field(default_factory=dict)
 
 
-class Grammars:
+class StructuredOutputManager:
     def __init__(self, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         self._constraints: dict[int, _Constraint] = {}
