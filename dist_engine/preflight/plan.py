@@ -11,7 +11,7 @@ from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import LayerShape
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.stages import legal_cuts
+from dist_engine.config.stages import max_stages
 from dist_engine.models.drafter_loader import drafter_bytes
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, group_capacities
@@ -59,7 +59,7 @@ def estimate_layouts(config: EngineConfig, gpus: int, gpu_bytes: float) -> list[
     drafter = config.speculation.model if config.speculation else None  # which is split like its target
     heads = min(config.model.num_heads, (drafter or config.model).num_heads)
     estimates: list[Estimate] = []
-    for pp in _divisors(gpus, len(legal_cuts(config.model)) + 1):
+    for pp in _divisors(gpus, max_stages(config.model)):
         for tp in _divisors(gpus // pp, heads):
             dp = gpus // (pp * tp)
             sizes: dict[str, Any] = {"pipeline_parallel_size": pp, "tensor_parallel_size": tp, "data_parallel_size": dp}
