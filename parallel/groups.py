@@ -1,51 +1,50 @@
 """Collectives over some of the ranks. No default process group exists, so engines and ranks can share a process."""
 
 import itertools
-import os
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from msgspec import msgpack
 from torch import Tensor
-from torch.distributed.distributed_c10d import AllgatherOptions
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.parallel.communicator import C10dCommunicator, Communicator, PendingSend
+from dist_engine.parallel.in_memory import InMemoryCommunicator
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.merge import merge_shards
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
 
 T = TypeVar("T")
-# The coordinator notices a dead or stalled rank and says which. This is only the last resort.
+# Added to a collective's timeout. The coordinator notices a dead or stalled rank first, and says which.
 _GRACE = timedelta(seconds=30)
-
-# A backend's methods. Before torch 2.14 they have only their older names, which later releases deprecate.
-if hasattr(dist.ProcessGroupGloo, "all_gather_single"):
-    ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER = "all_gather_single", "all_to_all_single", "reduce_scatter_single"
-else:
-    ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER = "_allgather_base", "alltoall_base", "_reduce_scatter_base"
 
 
 class Group:
-    """Tensors are split and joined on their first dimension. A group of one rank does nothing.
+    """One rank's view of a set of ranks that run collectives together. A group of one rank does nothing.
 
-    `peers` serves the sizes at which it was proven and found faster, and NCCL or gloo the others.
+    Tensors are split and joined on their first dimension. `peers` serves the sizes at which it was proven and found
+    faster, and the communicator serves the others.
     """
 
     def __init__(
-        self, rank: int = 0, ranks: range = range(1), backend: Any = None, store: dist.Store | None = None
+        self,
+        rank: int = 0,
+        ranks: range = range(1),
+        communicator: Communicator | None = None,
+        store: dist.Store | None = None,
     ) -> None:
         """`rank` is this one's place in `ranks`."""
         self.rank = rank
         self.ranks = ranks
         self.size = len(ranks)
         self.peers: PeerMemory | None = None
-        self._backend = backend
+        self._communicator = cast(Communicator, communicator)  # a group of one rank has none, and calls none
         self._store = store
-        self._shares = itertools.count()
+        self._share_ids = itertools.count()
 
     def __str__(self) -> str:
         ranks = self.ranks
@@ -53,16 +52,20 @@ class Group:
             return f"ranks {ranks[0]} to {ranks[-1]}"
         return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
+    @property
+    def communicator_name(self) -> str:
+        return self._communicator.name
+
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum in place."""
         if self.peers and self.peers.serves(Operation.ALL_REDUCE, x):
             return self.peers.all_reduce(x)
         if self.size > 1:
-            _finish(self._backend.allreduce([x], _options(dist.AllreduceOptions, x)))
+            self._communicator.all_reduce(x)
         return x
 
     def all_reduce_update(self, norm: AddNorm, may_normalize: bool = True) -> AddNorm:
-        """From operands with this rank's term of the update to whole ones, which may hold their result already."""
+        """Sum `norm.update` over the ranks. Peer memory may also add and normalize, and then sets `normalized`."""
         if self.size == 1 or norm.update is None:
             return norm
         if may_normalize and self.peers and self.peers.serves(Operation.ADD_NORM, norm.update):
@@ -74,11 +77,11 @@ class Group:
         """Every rank's `x`, stacked on a new first dimension."""
         if self.size == 1:
             return x.unsqueeze(0)
-        if out is None and self.peers and self.peers.serves(Operation.ALL_GATHER, x):
-            return self.peers.all_gather(x)
-        out = x.new_empty(self.size, *x.shape) if out is None else out
-        all_gather = getattr(self._backend, ALL_GATHER)
-        _finish(all_gather(out.view(-1), x.contiguous().view(-1), _options(AllgatherOptions, x)))
+        if out is None:
+            if self.peers and self.peers.serves(Operation.ALL_GATHER, x):
+                return self.peers.all_gather(x)
+            out = x.new_empty(self.size, *x.shape)
+        self._communicator.all_gather(out.view(-1), x.contiguous().view(-1))
         return out
 
     def gather_heads(self, q: Tensor) -> Tensor:
@@ -94,17 +97,21 @@ class Group:
         """
         if self.peers and self.peers.serves(Operation.MERGE, outputs):
             return self.peers.merge_shards(outputs, lses)
-        both = torch.cat([outputs, lses.unsqueeze(-1)], dim=-1)
-        both = self.all_to_all(both.unflatten(1, (self.size, both.shape[1] // self.size)).transpose(0, 1))
-        return merge_shards(both[..., :-1], both[..., -1]), both[..., -1].logsumexp(dim=0) if return_lse else None
+        # Each LSE travels as one more column of its output, so that one exchange carries both.
+        packed = torch.cat([outputs, lses.unsqueeze(-1)], dim=-1)
+        heads = packed.shape[1] // self.size
+        by_owner = packed.unflatten(1, (self.size, heads)).transpose(0, 1)
+        shards = self.all_to_all(by_owner)  # [ranks, tokens, heads, dim + 1]
+        shard_lses = shards[..., -1]
+        merged = merge_shards(shards[..., :-1], shard_lses)
+        return merged, shard_lses.logsumexp(dim=0) if return_lse else None
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Send `x[n]` to rank n, and return what each rank sent here."""
         if self.size == 1:
             return x
         out = x.new_empty(x.shape)
-        all_to_all = getattr(self._backend, ALL_TO_ALL)
-        _finish(all_to_all(out, x.contiguous(), [], [], _options(dist.AllToAllOptions, x)))
+        self._communicator.all_to_all(out, x.contiguous(), [])
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -112,16 +119,15 @@ class Group:
         if self.size == 1:
             return x[0]
         out = x.new_empty(x.shape[1:])
-        reduce_scatter = getattr(self._backend, REDUCE_SCATTER)
-        _finish(reduce_scatter(out.view(-1), x.contiguous().view(-1), _options(dist.ReduceScatterOptions, x)))
+        self._communicator.reduce_scatter(out.view(-1), x.contiguous().view(-1))
         return out
 
-    def send(self, x: Tensor, to: int) -> Any:
+    def send(self, x: Tensor, to: int) -> PendingSend:
         """Returns at once. `x` must stay as it is until the result's `wait` has been called."""
-        return self._backend.send([x], to, 0)
+        return self._communicator.send(x, to)
 
     def receive(self, out: Tensor, sender: int) -> Tensor:
-        self._backend.recv([out], sender, 0).wait()
+        self._communicator.receive(out, sender)
         return out
 
     def swap(self, x: Tensor, first: int, second: int) -> Tensor:
@@ -131,38 +137,28 @@ class Group:
         """
         partner = {first: second, second: first}.get(self.rank)
         counts = [len(x) if rank == partner else 0 for rank in range(self.size)]
-        x = x[: sum(counts)]
-        out = torch.empty_like(x)
-        all_to_all = getattr(self._backend, ALL_TO_ALL)
-        _finish(all_to_all(out, x, counts, counts, _options(dist.AllToAllOptions, x)))
+        sent = x[: sum(counts)]
+        out = torch.empty_like(sent)
+        self._communicator.all_to_all(out, sent, counts)
         return out
 
     def share(self, value: T, kind: type[T]) -> list[T]:
         """During start-up: every rank's value. They go by the store, so this works where collectives do not."""
         assert self._store is not None
-        key = f"share {next(self._shares)} of"
+        key = f"share {next(self._share_ids)} of"
         self._store.set(f"{key} {self.rank}", cast(str, msgpack.encode(value)))  # it takes bytes, unlike its stub
         return [msgpack.decode(self._store.get(f"{key} {rank}"), type=kind) for rank in range(self.size)]
 
     def close(self) -> None:
         """Drop the connections, which fails any peer that still waits on this rank."""
-        self._backend = None
-
-
-def _options(options_type: type, x: Tensor) -> Any:
-    options = options_type()
-    # NCCL then runs on the caller's stream, which saves two event waits for each collective.
-    options.asyncOp = not x.is_cuda
-    return options
-
-
-def _finish(work: Any) -> None:
-    if work is not None:
-        work.wait()
+        if self.size > 1:
+            self._communicator.close()
 
 
 @dataclass(frozen=True)
 class Groups:
+    """The groups that one rank is in."""
+
     tp: Group = field(default_factory=Group)
     dcp: Group = field(default_factory=Group)
     # These two have more than one rank only under expert parallelism.
@@ -174,33 +170,36 @@ class Groups:
 
     @classmethod
     def connect(cls, config: EngineConfig, rank: ParallelRank, store: dist.Store, address: str) -> "Groups":
-        """`address` is where this rank's peers can reach its host."""
-        timeout = timedelta(seconds=max(config.settings.startup_timeout, config.settings.stall_timeout)) + _GRACE
+        """All ranks call this together. `address` is where this rank's peers can reach its host."""
 
         def join(name: str, ranks: range, device: str = config.device) -> Group:
             if len(ranks) == 1:
                 return Group()
-            index, own_store = ranks.index(rank.rank), dist.PrefixStore(f"{name}{ranks.start}", store)
-            return Group(index, ranks, _connect(own_store, index, len(ranks), device, address, timeout), own_store)
+            index = ranks.index(rank.rank)
+            group_store = dist.PrefixStore(f"{name}{ranks.start}", store)
+            communicator = _connect(config, group_store, index, len(ranks), device, address)
+            return Group(index, ranks, communicator, group_store)
 
         def stage_pair(later: int) -> range:
             return range(later, later + 2 * rank.tp, rank.tp)
 
         tp = join("tp", rank.tp_ranks)
-        dcp = tp if rank.dcp == rank.tp else join("dcp", rank.dcp_ranks)
         return cls(
-            tp,
-            dcp,
+            tp=tp,
+            dcp=tp if rank.dcp == rank.tp else join("dcp", rank.dcp_ranks),
             dp=join("dp", rank.dp_ranks) if config.lockstep else Group(),
             leaders=join("leaders", rank.dp_ranks, "cpu") if config.lockstep and rank.is_leader else Group(),
-            previous_stage=join("pp", stage_pair(rank.rank)) if rank.stage else Group(),
+            previous_stage=join("pp", stage_pair(rank.rank)) if rank.stage > 0 else Group(),
             next_stage=Group() if rank.in_last_stage else join("pp", stage_pair(rank.rank - rank.tp)),
         )
 
     def named(self) -> list[tuple[str, Group]]:
-        """Each group on the devices that runs collectives, once."""
-        names = {self.tp: "TP and DCP"} if self.dcp is self.tp else {self.tp: "TP", self.dcp: "DCP"}
-        return [(name, group) for group, name in (names | {self.dp: "DP"}).items() if group.size > 1]
+        """Each group that runs collectives on the devices, once, with its name."""
+        if self.dcp is self.tp:
+            named = [("TP and DCP", self.tp), ("DP", self.dp)]
+        else:
+            named = [("TP", self.tp), ("DCP", self.dcp), ("DP", self.dp)]
+        return [(name, group) for name, group in named if group.size > 1]
 
     @property
     def stage_pairs(self) -> list[Group]:
@@ -211,20 +210,12 @@ class Groups:
             getattr(self, item.name).close()
 
 
-def _connect(store: dist.Store, rank: int, size: int, device: str, address: str, timeout: timedelta) -> Any:
-    """A c10d backend that belongs to no process group: NCCL on a GPU, and else gloo."""
+def _connect(config: EngineConfig, store: dist.Store, rank: int, size: int, device: str, address: str) -> Communicator:
+    """NCCL on GPUs. On CPUs, memory between threads and gloo between processes."""
+    settings = config.settings
+    timeout = timedelta(seconds=max(settings.startup_timeout, settings.stall_timeout)) + _GRACE
     if device == "cuda":
-        nccl: Any = dist.ProcessGroupNCCL  # its stub lacks this constructor
-        return nccl(store, rank, size, timeout=timeout)
-
-    # Gloo's default is the host name's address: open to other machines on some hosts, and 127.0.0.1 on others.
-    gloo: Any = dist.ProcessGroupGloo
-    interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
-    if interfaces:
-        devices = [gloo.create_device(interface=name) for name in interfaces]
-    else:
-        devices = [gloo.create_device(hostname=address)]
-    options = gloo._Options()  # torch has no public way to choose a backend's address
-    options._devices = devices
-    options._timeout = timeout
-    return gloo(store, rank, size, options)
+        return C10dCommunicator.nccl(store, rank, size, timeout)
+    if settings.distributed_executor_backend in ("inline", "uni"):
+        return InMemoryCommunicator(store, rank, size, timeout)
+    return C10dCommunicator.gloo(store, rank, size, timeout, address)

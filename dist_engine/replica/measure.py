@@ -59,7 +59,7 @@ def _measure_collective(name: str, group: Group, operation: Operation, workload:
     token_bytes = workload.token_bytes(operation) * (1 if operation in _SUMS else group.size)
     small = Case(operation, 1, workload)
     large = Case(operation, max(_LARGE_BYTES[workload.device.type] // token_bytes, 1), workload)
-    transport = "NCCL" if workload.device.type == "cuda" else "gloo"
+    transport = group.communicator_name
     if group.peers and group.peers.serves(operation, small.inputs(group.rank, group.size, 0)[0]):
         transport = "peer memory"
     latency, bandwidth = seconds(small), large.tokens * token_bytes / seconds(large)

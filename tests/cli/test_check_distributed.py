@@ -51,15 +51,15 @@ def check(tiny, tmp_path, capsys):
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Puts `fault(call, *arguments)` in place of one of gloo's calls, on one rank."""
+    """Puts `fault(call, *arguments)` in place of one of a communicator's calls, on one rank."""
 
     def put(rank, name, fault, connect=groups._connect):
         class Planted:
             def __init__(self, *arguments):
-                self._gloo = connect(*arguments)
+                self._communicator = connect(*arguments)
 
             def __getattr__(self, wanted):
-                call = getattr(self._gloo, wanted)
+                call = getattr(self._communicator, wanted)
                 return (lambda *arguments: fault(call, *arguments)) if wanted == name and is_rank(rank) else call
 
         monkeypatch.setattr(groups, "_connect", Planted)
@@ -87,7 +87,7 @@ def test_the_tables_name_each_rank_and_collective(check):
     passed, text = check("-dp", 2, "-ep", "--max-model-len", 40, family="deepseek_v3", as_json=False)
     rows = [line.split() for line in text.splitlines()]
     assert passed and ["1", os.uname().nodename, "127.0.0.1", "cpu"] in [row[:4] for row in rows]
-    assert ["DP", "0,", "1", "reduce-scatter", "gloo"] in [row[:5] for row in rows]
+    assert ["DP", "0,", "1", "reduce-scatter", "memory"] in [row[:5] for row in rows]
     assert "Replica 1 ran 2 layers eagerly" in text and "The layout passed" in text
 
 
@@ -105,11 +105,11 @@ def test_flags_that_the_few_layers_leave_out_are_still_accepted(check):
 
 
 def test_a_collective_that_is_wrong_only_for_large_calls_is_refused_by_name(check, plant):
-    def loses_a_value(call, tensors, options):
-        call(tensors, options).wait()
-        tensors[0].view(-1)[1000:1001] = 0
+    def loses_a_value(call, x):
+        call(x)
+        x.view(-1)[1000:1001] = 0
 
-    plant(2, "allreduce", loses_a_value)
+    plant(2, "all_reduce", loses_a_value)
     passed, report = check("-tp", 3)
     assert not passed and len(report["ranks"]) == 3
     assert "In the TP group of ranks 0 to 2, the all-reduce of " in report["refusal"]
@@ -118,16 +118,16 @@ def test_a_collective_that_is_wrong_only_for_large_calls_is_refused_by_name(chec
 
 def test_a_link_that_changes_only_long_messages_is_refused_by_name(check, plant):
     def flips_a_value(call, out, x, *rest):
-        call(out, x, *rest).wait()
+        call(out, x, *rest)
         out.view(-1)[100_000:100_001] *= -1
 
-    plant(2, groups.ALL_TO_ALL, flips_a_value)
+    plant(2, "all_to_all", flips_a_value)
     passed, report = check("-tp", 3)
     assert not passed and "rank 2 received other values than rank 1 sent" in report["refusal"]
 
 
 def test_a_link_between_stages_that_changes_values_is_refused_by_name(check, plant):
-    plant(1, "send", lambda call, tensors, *rest: call([tensors[0].flip(0)], *rest))
+    plant(1, "send", lambda call, x, to: call(x.flip(0), to))
     passed, report = check("-pp", 2)
     assert not passed and "rank 0 received other values than rank 1 sent" in report["refusal"]
 
@@ -167,7 +167,7 @@ def test_a_slow_rank_and_its_slow_links_are_named_and_refuse_nothing(check, plan
 
     timed = measure.measure_gemm
     monkeypatch.setattr("dist_engine.replica.check.measure_gemm", lambda *given: timed(*given) / (1 + 99 * is_rank(2)))
-    plant(2, groups.ALL_TO_ALL, slowly)
+    plant(2, "all_to_all", slowly)
     passed, report = check("-tp", 3, "--max-model-len", 8)
     warnings = re.sub(r" \(cpu on .*?\)", "", "\n".join(report["warnings"]))
     assert passed and "GEMMs on rank 2 are " in warnings
@@ -176,7 +176,7 @@ def test_a_slow_rank_and_its_slow_links_are_named_and_refuse_nothing(check, plan
 
 def test_a_silent_group_is_named_at_the_deadline(check, plant, monkeypatch):
     released = threading.Event()
-    plant(3, groups.ALL_GATHER, lambda call, *arguments: released.wait(300) and call(*arguments))
+    plant(3, "all_gather", lambda call, *arguments: released.wait(300) and call(*arguments))
     stop = InlineExecutor.stop
     monkeypatch.setattr(InlineExecutor, "stop", lambda *arguments: (released.set(), stop(*arguments)))
     passed, report = check("-tp", 2, "-dp", 2, "--startup-timeout", 5)

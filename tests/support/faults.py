@@ -62,7 +62,7 @@ class Faulty(TorchBackend):
 
 
 class _CapturedGroup:
-    """A stand-in for an NCCL group whose collectives are in CUDA graphs, which its destructor waits for."""
+    """A stand-in for an NCCL group whose collectives are in CUDA graphs, which closing it waits for."""
 
     def __init__(self, gloo):
         self._gloo = gloo
@@ -70,7 +70,7 @@ class _CapturedGroup:
     def __getattr__(self, name):
         return getattr(self._gloo, name)
 
-    def __del__(self):
+    def close(self):
         time.sleep(3600)
 
 
