@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from dist_engine import AsyncLLM, SamplingParams
-from dist_engine.coordinator.router import Router
+from dist_engine.coordinator.router import RequestRouter
 
 CONFIG = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 CONFIG |= {"num_attention_heads": 2, "vocab_size": 1000}
@@ -53,11 +53,11 @@ def conversations(replicas: int) -> tuple[float, float]:
 
 def routing_microseconds(replicas: int, requests: int = 5000) -> float:
     """For prompts of 1,024 tokens, of which the first half is common to all."""
-    rng, router, eligible = random.Random(0), Router(replicas, 500_000), np.ones(replicas, dtype=bool)
+    rng, router, eligible = random.Random(0), RequestRouter(replicas, 500_000), np.ones(replicas, dtype=bool)
     prompts = [list(range(512)) + rng.choices(range(50000), k=512) for _ in range(requests)]
     started = time.perf_counter()
     for prompt in prompts:
-        router.route(Router.chunks(prompt, b""), len(prompt), 256, eligible)
+        router.route(RequestRouter.chunks(prompt, b""), len(prompt), 256, eligible)
     return (time.perf_counter() - started) / requests * 1e6
 
 
@@ -65,7 +65,7 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING)
     results = {"one replica": conversations(1), "-dp 4": conversations(4)}
     turns = count()
-    with mock.patch.object(Router, "route", lambda *_: (next(turns) % 4, 0)):
+    with mock.patch.object(RequestRouter, "route", lambda *_: (next(turns) % 4, 0)):
         results["-dp 4, round-robin"] = conversations(4)
     for name, (hits, busiest) in results.items():
         print(f"{name}: {hits:.1%} of prompt tokens cached, busiest replica at {busiest:.2f} of the mean")

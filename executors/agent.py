@@ -27,8 +27,8 @@ from dist_engine.executors.host_protocol import (
     Host,
     Refused,
     Shutdown,
-    Start,
-    Stop,
+    StartRanks,
+    StopRanks,
     ToAgent,
     monitored,
     name_ranks,
@@ -109,12 +109,12 @@ class Agent:
                         log.info("Joined the head at %s from %s, for %s", self._where, host.ip, name_ranks(host.ranks))
                     case Refused(reason):
                         raise Refusal(f"The head at {self._where} refuses this host. {reason}")
-                    case Start(addresses, program):
+                    case StartRanks(addresses, program):
                         started = name_ranks(range(addresses[0].rank, addresses[-1].rank + 1))
                         log.info("Starting %s. The head logs the progress", started)
                         running |= {(each.rank, each.attempt) for each in addresses}
                         supervisor.start(addresses, self._localize(program))
-                    case Stop(ranks):
+                    case StopRanks(ranks):
                         running = {(rank, attempt) for rank, attempt in running if rank not in ranks}
                         supervisor.stop(ranks)
                     case Shutdown():

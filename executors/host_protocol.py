@@ -84,12 +84,12 @@ class Refused(Struct, tag=True):
     reason: str
 
 
-class Start(Struct, tag=True):
+class StartRanks(Struct, tag=True):
     addresses: list[RankAddress]
     program: Program
 
 
-class Stop(Struct, tag=True):
+class StopRanks(Struct, tag=True):
     """With no ranks, it only tells the head whether the connection is open."""
 
     ranks: list[int]
@@ -100,7 +100,7 @@ class Shutdown(Struct, tag=True):
 
 
 ToHead = Host | Ended | Frozen
-ToAgent = Admitted | Refused | Start | Stop | Shutdown
+ToAgent = Admitted | Refused | StartRanks | StopRanks | Shutdown
 
 
 def name_ranks(ranks: range) -> str:

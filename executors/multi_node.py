@@ -13,7 +13,7 @@ from msgspec import structs
 from dist_engine.errors import quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.executors.channels import RankAddress, RouterSocket
-from dist_engine.executors.host_protocol import Host, Start, Stop
+from dist_engine.executors.host_protocol import Host, StartRanks, StopRanks
 from dist_engine.executors.network import LOOPBACK, every_interface, source_address, tcp_endpoint
 from dist_engine.executors.roster import Roster
 from dist_engine.executors.supervisor import Supervisor
@@ -28,7 +28,7 @@ class _PendingStart:
 
 
 class MultiNodeExecutor(Executor):
-    """Takes over a roster, which hosts may still join. A start waits up to `patience` seconds for its hosts.
+    """Takes over a roster, which hosts may still join. A start waits up to `host_timeout` seconds for its hosts.
 
     The roster has a thread of its own, since hosts come and go while the coordinator's is busy with start-up.
     A head that is known only by name has no `own.ip`. It listens everywhere, and finds its address by the route.
@@ -36,11 +36,11 @@ class MultiNodeExecutor(Executor):
 
     shares_files = False
 
-    def __init__(self, own: Host, roster: Roster, num_ranks: int, patience: float) -> None:
+    def __init__(self, own: Host, roster: Roster, num_ranks: int, host_timeout: float) -> None:
         self._own = own
         self._roster = roster
         self._num_ranks = num_ranks
-        self._patience = patience
+        self._host_timeout = host_timeout
         # Agents get these over their own connections. Being new, they shut out the ranks of an earlier head.
         self._keys = zmq.curve_keypair()
         self.router_socket = RouterSocket(tcp_endpoint(own.ip or every_interface()), self._keys)
@@ -55,7 +55,7 @@ class MultiNodeExecutor(Executor):
         self._thread.start()
 
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
-        pending = _PendingStart(ranks, attempt, program, time.monotonic() + self._patience)
+        pending = _PendingStart(ranks, attempt, program, time.monotonic() + self._host_timeout)
         self._calls.put(lambda: self._pending.append(pending))
 
     def stop(self, ranks: Sequence[int]) -> None:
@@ -100,7 +100,7 @@ class MultiNodeExecutor(Executor):
             lost = self._lost.get(missing[0])
             awaited = f"its host {lost} to return" if lost else "its host to join"
             self.router_socket.post(
-                Exited(missing[0], start.attempt, f"waited {self._patience:g} seconds for {awaited}")
+                Exited(missing[0], start.attempt, f"waited {self._host_timeout:g} seconds for {awaited}")
             )
             return True
         try:
@@ -119,7 +119,7 @@ class MultiNodeExecutor(Executor):
         own = structs.replace(self._own, ip=self._address_toward(machines[0] if machines else LOOPBACK))
         self._supervisor.start(self._addresses(own, start), start.program)
         for connection, host in hosts.items():
-            self._roster.send(connection, Start(self._addresses(host, start), start.program))
+            self._roster.send(connection, StartRanks(self._addresses(host, start), start.program))
 
     def _address_toward(self, peer: str) -> str:
         return self._own.ip or source_address(peer)
@@ -138,4 +138,4 @@ class MultiNodeExecutor(Executor):
             self._attempts.pop(rank, None)
         self._supervisor.stop(ranks)
         for connection in self._roster.hosts:
-            self._roster.send(connection, Stop(list(ranks)))
+            self._roster.send(connection, StopRanks(list(ranks)))

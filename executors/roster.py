@@ -21,7 +21,7 @@ from dist_engine.executors.host_protocol import (
     Host,
     Refused,
     Shutdown,
-    Stop,
+    StopRanks,
     ToAgent,
     ToHead,
     name_ranks,
@@ -87,7 +87,7 @@ class Roster:
         while self._failed_handshakes.poll(0):
             if recv_monitor_message(self._failed_handshakes)["value"] in _WRONG_KEYS:
                 self._note_refusal(f"A process was refused, since its {SECRET} is not the head's.")
-        lost = [self._drop(connection) for connection in list(self.hosts) if not self.send(connection, Stop([]))]
+        lost = [self._drop(connection) for connection in list(self.hosts) if not self.send(connection, StopRanks([]))]
         for connection, (host, deadline) in list(self._applicants.items()):
             self._consider(connection, host, deadline)
         return lost
@@ -143,6 +143,6 @@ class Roster:
         while told and time.monotonic() < deadline:
             if self._router.poll(POLL_MILLISECONDS):
                 self._router.recv_multipart()  # a connection counts as open until its last message is read
-            told = [connection for connection in told if self.send(connection, Stop([]))]
+            told = [connection for connection in told if self.send(connection, StopRanks([]))]
         self._router.disable_monitor()
         self._context.destroy(linger=0)

@@ -20,7 +20,7 @@ from dist_engine.parallel.cuda_ipc import SharedBuffer
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
 from dist_engine.parallel.selftest import Announce, prove_groups, wrong_collective
-from dist_engine.parallel.trials import Case, Outcome, Workload, fault_in, run_trial
+from dist_engine.parallel.trials import CollectiveCall, TrialResult, Workload, fault_in, run_trial
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ TP_OPERATIONS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.ALL_GATHER)
 DCP_OPERATIONS = (Operation.ALL_GATHER, Operation.GATHER_HEADS, Operation.MERGE)
 
 
-class Race(Struct):
+class Benchmark(Struct):
     operation: str
     # For one token, on the slowest rank.
     peer_seconds: float
@@ -53,7 +53,7 @@ class Transport(Struct):
 
     group: str
     ranks: str
-    races: list[Race] = []
+    benchmarks: list[Benchmark] = []
     why_not: str | None = None  # peer memory has no part, for this reason
     is_faulty: bool = False  # it could be mapped, and failed its proof
 
@@ -61,7 +61,7 @@ class Transport(Struct):
         name = f"The {self.group} group of {self.ranks}"
         if self.why_not:
             return f"{name} uses NCCL alone: {self.why_not}"
-        return "\n  ".join([f"{name} has proven peer memory, and timed it against NCCL:", *map(str, self.races)])
+        return "\n  ".join([f"{name} has proven peer memory, and timed it against NCCL:", *map(str, self.benchmarks)])
 
 
 class _Unusable(Exception):
@@ -89,7 +89,7 @@ def prepare_groups(
             transport.why_not = f"peer memory is for up to {_MOST_RANKS} ranks"
         else:
             announce(f"timing peer memory in the {name} group of {group}")
-            _Contest(group, workload, transport).run(list(operations))
+            _PeerMemorySetup(group, workload, transport).run(list(operations))
         if group.peers:  # from here on, a rank can be late by as long as it compiles
             group.peers.mailbox.set_patience(config.settings.startup_timeout, fatal=True)
         transports.append(transport)
@@ -116,7 +116,7 @@ def _gave_up(group: Group, late: int, seconds: float) -> str:
     return f"Rank {group.ranks[group.rank]} waited {seconds:g} s for rank {group.ranks[late]}"
 
 
-class _Contest:
+class _PeerMemorySetup:
     def __init__(self, group: Group, workload: Workload, transport: Transport) -> None:
         self._group, self._workload, self._transport = group, workload, transport
         self._buffer = SharedBuffer()
@@ -130,13 +130,13 @@ class _Contest:
             return self._release()
         try:
             self._together(partial(self._compile, peers, operations), type(None))
-            transport.races = [self._race(peers, operation) for operation in operations]
+            transport.benchmarks = [self._benchmark(peers, operation) for operation in operations]
         except _Unusable as cause:
             transport.why_not, transport.is_faulty = f"peer memory failed its proof ({cause})", True
             return self._release()
-        for operation, race in zip(operations, transport.races, strict=True):
-            peers.limits[operation] = channels_for(race.peer_bytes)
-        if any(race.peer_bytes for race in transport.races):
+        for operation, benchmark in zip(operations, transport.benchmarks, strict=True):
+            peers.limits[operation] = channels_for(benchmark.peer_bytes)
+        if any(benchmark.peer_bytes for benchmark in transport.benchmarks):
             group.peers = peers
         else:
             self._release()
@@ -167,16 +167,18 @@ class _Contest:
         self._together(connect, type(None))
         return made[0]
 
-    def _cases(self, operation: Operation) -> dict[int, Case]:
+    def _cases(self, operation: Operation) -> dict[int, CollectiveCall]:
         """By the channels that they use, smallest first."""
         token_bytes = self._workload.token_bytes(operation)
         if operation is Operation.ADD_NORM:  # where each token begins a channel
             token_bytes = channels_for(token_bytes) * CHANNEL_PAYLOAD
         counts = sorted({1, *(max(size * CHANNEL_PAYLOAD // token_bytes, 1) for size in SIZES)})
-        return {channels_for(tokens * token_bytes): Case(operation, tokens, self._workload) for tokens in counts}
+        return {
+            channels_for(tokens * token_bytes): CollectiveCall(operation, tokens, self._workload) for tokens in counts
+        }
 
-    def _variants(self, operation: Operation) -> list[Case]:
-        return [Case(operation, 1, workload) for workload in self._workload.variants(operation)]
+    def _variants(self, operation: Operation) -> list[CollectiveCall]:
+        return [CollectiveCall(operation, 1, workload) for workload in self._workload.variants(operation)]
 
     @contextmanager
     def _through(self, peers: PeerMemory, operation: Operation) -> Iterator[None]:
@@ -193,48 +195,48 @@ class _Contest:
             return
         with compiling_ahead(self._workload.device):
             for operation in operations:
-                for case in (Case(operation, 1, self._workload), *self._variants(operation)):
+                for case in (CollectiveCall(operation, 1, self._workload), *self._variants(operation)):
                     if self._takes(peers, case):
                         with self._through(peers, operation):
                             case.run(self._group, case.inputs(self._group.rank, self._group.size, 0))
 
-    def _takes(self, peers: PeerMemory, case: Case) -> bool:
+    def _takes(self, peers: PeerMemory, case: CollectiveCall) -> bool:
         with self._through(peers, case.operation):
             return peers.serves(case.operation, case.inputs(self._group.rank, self._group.size, 0)[0])
 
-    def _race(self, peers: PeerMemory, operation: Operation) -> Race:
+    def _benchmark(self, peers: PeerMemory, operation: Operation) -> Benchmark:
         """Peer memory serves up to the last size before the first at which it loses."""
-        race = Race(str(operation), 0.0, 0.0)
+        benchmark = Benchmark(str(operation), 0.0, 0.0)
         for channels, case in self._cases(operation).items():
             if not self._takes(peers, case):
                 break
             nccl, peer = self._nccl_seconds(case), self._peer_seconds(peers, case)
-            if not race.nccl_seconds:
-                race.peer_seconds, race.nccl_seconds = peer, nccl
+            if not benchmark.nccl_seconds:
+                benchmark.peer_seconds, benchmark.nccl_seconds = peer, nccl
             if not peer_wins(peer, nccl):
                 break
-            race.peer_bytes = channels * CHANNEL_PAYLOAD
+            benchmark.peer_bytes = channels * CHANNEL_PAYLOAD
         for case in self._variants(operation):
-            if race.peer_bytes and self._takes(peers, case):
+            if benchmark.peer_bytes and self._takes(peers, case):
                 self._peer_seconds(peers, case)
-        return race
+        return benchmark
 
-    def _nccl_seconds(self, case: Case) -> float:
+    def _nccl_seconds(self, case: CollectiveCall) -> float:
         group = self._group
-        outcomes = self._together(partial(run_trial, case, group), Outcome)
+        outcomes = self._together(partial(run_trial, case, group), TrialResult)
         if fault := fault_in(outcomes, case, group):
             raise wrong_collective(self._transport.group, group, fault)
         return max(each.seconds for each in outcomes)
 
-    def _peer_seconds(self, peers: PeerMemory, case: Case) -> float:
-        def trial() -> Outcome:
+    def _peer_seconds(self, peers: PeerMemory, case: CollectiveCall) -> float:
+        def trial() -> TrialResult:
             with self._through(peers, case.operation):
                 outcome = run_trial(case, self._group)
             if (late := peers.mailbox.late_rank) is not None:
                 raise TimeoutError(f"{_gave_up(self._group, late, PROOF_SECONDS)}, in the {case.operation}")
             return outcome
 
-        outcomes = self._together(trial, Outcome)
+        outcomes = self._together(trial, TrialResult)
         if fault := fault_in(outcomes, case, self._group):
             raise _Unusable(fault)
         return max(each.seconds for each in outcomes)

@@ -94,7 +94,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Case:
+class CollectiveCall:
     operation: Operation
     tokens: int
     workload: Workload
@@ -170,7 +170,7 @@ class Case:
         )
 
 
-class Outcome(Struct):
+class TrialResult(Struct):
     """Of one rank."""
 
     wrong: str | None  # how the calls ran that gave a wrong result
@@ -178,7 +178,7 @@ class Outcome(Struct):
     digest: int  # of a result that must be the same on every rank, or 0
 
 
-def run_trial(case: Case, group: Group) -> Outcome:
+def run_trial(case: CollectiveCall, group: Group) -> TrialResult:
     """All ranks of the group must call this together."""
     graphs, rank, ranks = case.workload.graphs, group.rank, group.size
     inputs = [case.inputs(rank, ranks, seed) for seed in range(CALLS)]
@@ -203,7 +203,7 @@ def run_trial(case: Case, group: Group) -> Outcome:
         wrong = wrong or (None if all_right(results, CALLS) else "in a CUDA graph")
     is_shared = case.operation in (Operation.ALL_REDUCE, Operation.ADD_NORM)
     digest = zlib.crc32(results[-1][0].float().cpu().numpy().tobytes()) if is_shared else 0
-    return Outcome(wrong, best_seconds(graph.replay if graphs else calls, case.workload.device) / CALLS, digest)
+    return TrialResult(wrong, best_seconds(graph.replay if graphs else calls, case.workload.device) / CALLS, digest)
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -222,7 +222,7 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
-def fault_in(outcomes: list[Outcome], case: Case, group: Group) -> str | None:
+def fault_in(outcomes: list[TrialResult], case: CollectiveCall, group: Group) -> str | None:
     """What went wrong in a trial, from the outcomes of all its ranks."""
     what = f"the {case.operation} of {case.tokens} token{'s' * (case.tokens > 1)}"
     if wrong := {rank: each.wrong for rank, each in zip(group.ranks, outcomes, strict=True) if each.wrong}:

@@ -17,7 +17,7 @@ from msgspec import structs
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.coordinator.replicas import Replica, RestartGroup
-from dist_engine.coordinator.router import Router
+from dist_engine.coordinator.router import RequestRouter
 from dist_engine.coordinator.suspects import STRIKES_OF_THE_GUILTY, Suspicion
 from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
 
@@ -76,7 +76,7 @@ class Dispatcher:
         self._settings = config.settings
         self._fleet = fleet
         self._deliver = deliver
-        self._router = Router(config.dp, fleet.first_startup.first_ready.kv_cache_tokens)
+        self._router = RequestRouter(config.dp, fleet.first_startup.first_ready.kv_cache_tokens)
         self._by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
         self._tracked: dict[int, TrackedRequest] = {}
         self.held: dict[int, TrackedRequest] = {}  # those on no replica
@@ -184,7 +184,7 @@ class Dispatcher:
         request = tracked.request
         index = 0
         if len(eligible) > 1:
-            chunks = Router.chunks(request.prompt, request.sampling.cache_salt) if self._by_prefix else []
+            chunks = RequestRouter.chunks(request.prompt, request.sampling.cache_salt) if self._by_prefix else []
             expected = min(request.sampling.max_tokens - len(tracked.output), _MOST_EXPECTED_OUTPUT)
             index, tracked.weight = self._router.route(
                 chunks, len(request.prompt) + len(tracked.output), expected, eligible

@@ -19,7 +19,7 @@ _EXCESS_PRICE = 8
 _MEMORY = 200
 
 
-class Router:
+class RequestRouter:
     def __init__(self, replicas: int, cache_tokens: int) -> None:
         self._cache_tokens = cache_tokens
         self.in_hand = np.zeros(replicas)

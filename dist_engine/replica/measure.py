@@ -9,7 +9,7 @@ from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation
 from dist_engine.parallel.selftest import Announce, wrong_collective
 from dist_engine.parallel.transports import DCP_OPERATIONS, TP_OPERATIONS
-from dist_engine.parallel.trials import Case, Outcome, Workload, best_seconds, fault_in, run_trial, seeded
+from dist_engine.parallel.trials import CollectiveCall, TrialResult, Workload, best_seconds, fault_in, run_trial, seeded
 from dist_engine.replica.report import LinkTiming, RankReport, Timing
 
 _LARGE_BYTES = {"cuda": 16 << 20, "cpu": 1 << 20}
@@ -49,16 +49,16 @@ def measure_groups(report: RankReport, groups: Groups, workload: Workload, annou
 
 
 def _measure_collective(name: str, group: Group, operation: Operation, workload: Workload) -> Timing:
-    def seconds(case: Case) -> float:
-        outcomes = group.share(run_trial(case, group), Outcome)
+    def seconds(case: CollectiveCall) -> float:
+        outcomes = group.share(run_trial(case, group), TrialResult)
         if fault := fault_in(outcomes, case, group):
             raise wrong_collective(name, group, fault)
         return max(each.seconds for each in outcomes)
 
     # The size of a call is that of its largest tensor.
     token_bytes = workload.token_bytes(operation) * (1 if operation in _SUMS else group.size)
-    small = Case(operation, 1, workload)
-    large = Case(operation, max(_LARGE_BYTES[workload.device.type] // token_bytes, 1), workload)
+    small = CollectiveCall(operation, 1, workload)
+    large = CollectiveCall(operation, max(_LARGE_BYTES[workload.device.type] // token_bytes, 1), workload)
     transport = group.communicator_name
     if group.peers and group.peers.serves(operation, small.inputs(group.rank, group.size, 0)[0]):
         transport = "peer memory"

@@ -10,7 +10,7 @@ from dist_engine.errors import EngineFailure
 from dist_engine.executors.agent import Agent
 from dist_engine.executors.base import Program
 from dist_engine.executors.channels import RankAddress
-from dist_engine.executors.host_protocol import Host, Start
+from dist_engine.executors.host_protocol import Host, StartRanks
 from dist_engine.executors.network import LOOPBACK, tcp_endpoint
 from dist_engine.executors.roster import Roster
 from tests.support.processes import free_port
@@ -36,7 +36,7 @@ def join(localize=lambda program: program, rejoin=True):
 def start_a_rank(roster):
     (connection,) = roster.hosts
     address = RankAddress(1, 0, tcp_endpoint(LOOPBACK, free_port()))
-    roster.send(connection, Start([address], Program("tests.support.hosts:report_address", b"")))
+    roster.send(connection, StartRanks([address], Program("tests.support.hosts:report_address", b"")))
 
 
 def test_an_agent_that_is_busy_when_the_head_shuts_down_still_learns_of_it():
