@@ -10,10 +10,10 @@ from torch import Tensor
 
 from dist_engine.attention.contract import KVCache, LayerShape
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.buffers import upload
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.buffers import upload
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, cached_layers, state_group

@@ -19,8 +19,8 @@ from dist_engine.attention.contract import (
     unroll,
 )
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.buffers import Buffers
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.buffers import Buffers
 from dist_engine.parallel.layout import ceil_div
 
 

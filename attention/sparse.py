@@ -87,7 +87,7 @@ class Searcher:
 
     def __init__(self, top_k: int, shard: KeyShard, max_len: int, scratch: Tensor) -> None:
         self._top_k, self._scratch = top_k, scratch.view(torch.float32)
-        self._widest = _padded(shard.most_keys(max_len))
+        self._widest = _padded(shard.max_keys(max_len))
         self._positions = shard.positions(torch.arange(self._widest, dtype=torch.int32, device=scratch.device))
 
     def plan(self, tokens: Spans, table: Tensor, builder: MetadataBuilder, tile: int) -> Search:

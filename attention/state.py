@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from dist_engine.attention.contract import starts_of, unroll
+from dist_engine.buffers import Buffers, upload
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.delta_net import CHUNK, DeltaNetWeights, LayerStates, StateBatch, StateCache
 from dist_engine.parallel.layout import ceil_div
 

@@ -13,7 +13,7 @@ import torch
 
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.contract import Batch, KVCache, LayerShape, starts_of
-from dist_engine.kernels.buffers import Buffers
+from dist_engine.buffers import Buffers
 
 # Requests, queries in each, and keys in each.
 WORKLOADS = [(1, 8192, 8192), (1, 8192, 32768), (1, 1, 400), (32, 1, 400), (256, 1, 1100), (4, 1, 30000)]

@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import torch
 
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.mailbox import Mailbox, inbox_bytes
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.peer_memory import PeerMemory
 
 GPU = torch.device("cuda", 0)
@@ -30,9 +30,9 @@ class StreamRanks:
         self._peers = [PeerMemory(Mailbox.of(addresses, rank, GPU)) for rank in range(ranks)]
         self.streams = [torch.cuda.Stream() for _ in range(ranks)]
         self._graphs = [torch.cuda.CUDAGraph() for _ in range(ranks)]
-        with compiling_ahead(GPU):  # loading a kernel would wait for one that polls
+        with precompiling(GPU):  # loading a kernel would wait for one that polls
             for peers in self._peers:
-                peers.mailbox.set_patience(10, fatal=False)
+                peers.mailbox.set_timeout(10, fatal=False)
                 work(peers)
         for peers, stream, graph in zip(self._peers, self.streams, self._graphs, strict=True):
             with torch.cuda.graph(graph, stream=stream):

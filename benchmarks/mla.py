@@ -26,9 +26,9 @@ from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.groups import group_attention
 from dist_engine.attention.metadata import MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.buffers import Buffers
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
-from dist_engine.kernels.buffers import Buffers
 from dist_engine.layers.mla import KVUpProjection
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, ceil_div

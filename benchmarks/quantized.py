@@ -20,15 +20,21 @@ from triton.runtime.errors import OutOfResources
 
 from dist_engine.kernels import packed
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.kernels.triton.experts import experts_weight_only
 from dist_engine.kernels.triton.experts.routing import Routing, route
 from dist_engine.kernels.triton.gemm import weight_only
 from dist_engine.kernels.triton.gemm.unquantized import cublas_linear
 from dist_engine.kernels.triton.gemm.weight_only_proof import random_matrix
-from dist_engine.kernels.triton.gemm.weight_only_tiles import Problem, Tiling, dense_tiling, expert_tiling, fitted
+from dist_engine.kernels.triton.gemm.weight_only_tiles import (
+    WeightOnlyProblem,
+    WeightOnlyTiling,
+    dense_tiling,
+    expert_tiling,
+    fitted,
+)
 
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
 # Rows, columns and activation.
@@ -58,7 +64,7 @@ def microseconds(call: Call, copies: list[Any]) -> float:
     return 1e3 * min(start.elapsed_time(stop) for start, stop in pairwise(events)) / len(copies)
 
 
-def neighbours(problem: Problem, tiling: Tiling, dense: bool) -> Iterator[Tiling]:
+def neighbours(problem: WeightOnlyProblem, tiling: WeightOnlyTiling, dense: bool) -> Iterator[WeightOnlyTiling]:
     """The chosen tiling with other tiles, or with one other setting changed."""
     slices = [n for n in (1, 2, 4, 8) if n == 1 or n * tiling.tokens <= 8]
     for (rows, warps), each in product(((32, 2), (64, 2), (64, 4), (128, 4), (128, 8), (256, 8)), slices):
@@ -72,10 +78,14 @@ def neighbours(problem: Problem, tiling: Tiling, dense: bool) -> Iterator[Tiling
 
 
 def sweep(
-    call: Callable[[Tiling, Any], object], problem: Problem, chosen: Tiling, copies: list[Any], dense: bool
+    call: Callable[[WeightOnlyTiling, Any], object],
+    problem: WeightOnlyProblem,
+    chosen: WeightOnlyTiling,
+    copies: list[Any],
+    dense: bool,
 ) -> None:
     tilings, times = list(dict.fromkeys([chosen, *neighbours(problem, chosen, dense)])), {}
-    with compiling_ahead(DEVICE):
+    with precompiling(DEVICE):
         for tiling in tilings:
             call(tiling, copies[0])
     for tiling in tilings:
@@ -98,7 +108,7 @@ def dense_layer(name: str, make: Callable[[int, int], Any], given: argparse.Name
         problem = weight_only.problem_of(copies[0], activation, x)
         tiling = dense_tiling(problem, len(x))
 
-        def fused(tiling: Tiling, weight: Any) -> object:
+        def fused(tiling: WeightOnlyTiling, weight: Any) -> object:
             return weight_only.gemm(x, weight, None, activation, None, tiling)
 
         ours = microseconds(lambda weight: linear(x, weight, None, activation), copies)
@@ -134,7 +144,7 @@ def expert_layer(make: Callable[[int, int], Any], given: argparse.Namespace) -> 
         speed = share * sum(each.nbytes for each in matrices) / ours / 1e6
         print(f"experts, {len(x)} tokens: {ours:.1f} µs, {speed:.2f} TB/s; bfloat16 {theirs:.1f}", end="")
         for way, most in (("fused", math.inf), ("dequantized", 1)):
-            with mock.patch.object(packed, "MOST_TOKENS", most):
+            with mock.patch.object(packed, "MAX_PACKED_TOKENS", most):
                 time = microseconds(lambda routing: kernels.fused_experts(x, *routing, *matrices, 0, "silu"), routed)
             print(f"; {way} {time:.1f}", end="")
         print()

@@ -14,8 +14,8 @@ from msgspec import Struct
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import EngineFailure, Refusal, quote
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.mailbox import CHANNEL_PAYLOAD, CHANNELS, Mailbox, channels_for, inbox_bytes
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.cuda_ipc import SharedBuffer
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
@@ -91,7 +91,7 @@ def prepare_groups(
             announce(f"timing peer memory in the {name} group of {group}")
             _PeerMemorySetup(group, workload, transport).run(list(operations))
         if group.peers:  # from here on, a rank can be late by as long as it compiles
-            group.peers.mailbox.set_patience(config.settings.startup_timeout, fatal=True)
+            group.peers.mailbox.set_timeout(config.settings.startup_timeout, fatal=True)
         transports.append(transport)
     return transports
 
@@ -102,7 +102,7 @@ def bounded_polls(groups: Groups, stall_timeout: float) -> Iterator[None]:
     seconds = stall_timeout * _SHARE_OF_STALL_TIMEOUT
     mailboxes = {group: group.peers.mailbox for group in (groups.tp, groups.dcp) if group.peers}
     for mailbox in mailboxes.values():
-        mailbox.set_patience(seconds, fatal=True)
+        mailbox.set_timeout(seconds, fatal=True)
     try:
         yield
     except Exception as error:
@@ -161,7 +161,7 @@ class _PeerMemorySetup:
 
         def connect() -> None:
             mailbox = Mailbox.of(self._buffer.map(handles, group.rank), group.rank, self._workload.device)
-            mailbox.set_patience(PROOF_SECONDS, fatal=False)
+            mailbox.set_timeout(PROOF_SECONDS, fatal=False)
             made.append(PeerMemory(mailbox))
 
         self._together(connect, type(None))
@@ -193,7 +193,7 @@ class _PeerMemorySetup:
         """No rank may wait in a poll for another's compiler."""
         if self._workload.device.type != "cuda":
             return
-        with compiling_ahead(self._workload.device):
+        with precompiling(self._workload.device):
             for operation in operations:
                 for case in (CollectiveCall(operation, 1, self._workload), *self._variants(operation)):
                     if self._takes(peers, case):

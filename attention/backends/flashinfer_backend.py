@@ -25,8 +25,8 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
+from dist_engine.buffers import upload
 from dist_engine.errors import Refusal
-from dist_engine.kernels.buffers import upload
 from dist_engine.parallel.layout import ceil_div
 
 _WORKSPACE_BYTES = 512 << 20

@@ -19,10 +19,10 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
-from dist_engine.kernels.buffers import Buffers, upload
+from dist_engine.buffers import Buffers, upload
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.attention import paged_invariant
-from dist_engine.kernels.triton.attention.paged import ITEM, Tiling, Work, attend, fit_tiling
+from dist_engine.kernels.triton.attention.paged import ITEM, AttentionTiling, AttentionWork, attend, fit_tiling
 from dist_engine.kernels.triton.attention.paged_invariant import RANGE
 from dist_engine.kernels.triton.launch import GLUON_RELEASES, multiprocessors, triton_release
 from dist_engine.parallel.layout import ceil_div
@@ -36,7 +36,7 @@ _GLUON_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys an
 @dataclass
 class TritonPlan:
     batch: Batch
-    work: list[tuple[Callable[..., None], Work]]  # each with its kernel
+    work: list[tuple[Callable[..., None], AttentionWork]]  # each with its kernel
     buffers: Buffers
     reach: np.ndarray  # the lengths that the decode items were dealt for
 
@@ -68,13 +68,13 @@ class TritonBackend(AttentionBackend):
             on_device = buffers.upload("decode items", items, ranges)
             # With nothing to merge, only a graph needs that kernel, since its next batch can have some.
             merged = on_device[1] if batch.static or not batch.layer.sparse or ranges.any() else on_device[1][:0]
-            work.append((run, Work(on_device[0], batch.kv_lens, tiling, merged, parts, batch.layer.sparse)))
+            work.append((run, AttentionWork(on_device[0], batch.kv_lens, tiling, merged, parts, batch.layer.sparse)))
         if batch.num_decodes < batch.num_requests:
             run, tiling = prefill_kernel(batch.layer, buffers.device, gluon)
             # Queries that see every key are placed as if they came after the last.
             lens = batch.host_kv_lens + (0 if batch.causal else batch.host_query_lens - 1)
             prefills, kv_lens = upload(buffers.device, _prefill_items(batch, lens, tiling.rows), lens)
-            work.append((run, Work(prefills, kv_lens, tiling)))
+            work.append((run, AttentionWork(prefills, kv_lens, tiling)))
         return TritonPlan(batch, work, buffers, reach)
 
     def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
@@ -134,50 +134,64 @@ def uses_gluon(layer: LayerShape, device: torch.device) -> bool:
 
 
 @cache
-def decode_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
+def decode_kernel(
+    layer: LayerShape, device: torch.device, gluon: bool = True
+) -> tuple[Callable[..., None], AttentionTiling]:
     if layer.batch_invariant:
         return paged_invariant.attend, _invariant_tiling(layer, device)
     if gluon and has_many_latent_heads(layer) and not gluon_decode_lacks(layer, device):
         from dist_engine.kernels.triton.attention import hopper_mla
 
-        return hopper_mla.attend, Tiling(64, 64, 4, 2, programs=1)  # one fills a multiprocessor's shared memory
+        return hopper_mla.attend, AttentionTiling(
+            64, 64, 4, 2, programs=1
+        )  # one fills a multiprocessor's shared memory
     if layer.dtype == torch.float32:
-        tuned = Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
+        tuned = AttentionTiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
     elif layer.head_dim <= 128:
-        tuned = Tiling(16, 64, 4, 3)
+        tuned = AttentionTiling(16, 64, 4, 3)
     else:
-        tuned = Tiling(16, 32, 4, 2) if layer.num_heads <= 32 * layer.num_kv_heads else Tiling(64, 64, 8, 2)
+        tuned = (
+            AttentionTiling(16, 32, 4, 2)
+            if layer.num_heads <= 32 * layer.num_kv_heads
+            else AttentionTiling(64, 64, 8, 2)
+        )
     return attend, _fitted(tuned, layer, device)
 
 
 @cache
-def prefill_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[Callable[..., None], Tiling]:
+def prefill_kernel(
+    layer: LayerShape, device: torch.device, gluon: bool = True
+) -> tuple[Callable[..., None], AttentionTiling]:
     if layer.batch_invariant:
         return decode_kernel(layer, device)
     if gluon and not gluon_lacks(layer, device):
         from dist_engine.kernels.triton.attention import hopper_prefill
 
         keys, slots = {192: (128, 4), 256: (64, 5)}.get(layer.head_dim, (128, 6))
-        return hopper_prefill.attend, Tiling(128, keys, 4, slots)
+        return hopper_prefill.attend, AttentionTiling(128, keys, 4, slots)
     if layer.dtype == torch.float32:
         return decode_kernel(layer, device)
     if layer.head_dim <= 128:
-        tuned = Tiling(128, 64, 4, 3)
+        tuned = AttentionTiling(128, 64, 4, 3)
     else:
-        tuned = Tiling(128, 64, 8, 3) if layer.head_dim in (192, 256) and not layer.latent else Tiling(64, 32, 8, 2)
+        tuned = (
+            AttentionTiling(128, 64, 8, 3)
+            if layer.head_dim in (192, 256) and not layer.latent
+            else AttentionTiling(64, 32, 8, 2)
+        )
     return attend, _fitted(tuned, layer, device)
 
 
-def _invariant_tiling(layer: LayerShape, device: torch.device) -> Tiling:
+def _invariant_tiling(layer: LayerShape, device: torch.device) -> AttentionTiling:
     """For prefill and decode, and for any number of heads. Hopper's fast GEMMs need 64 rows."""
     if layer.dtype == torch.float32:
-        tuned = Tiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
+        tuned = AttentionTiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
     else:
-        tuned = Tiling(64, 64, 4, 2) if layer.head_dim <= 128 else Tiling(64, 32, 8, 2)
+        tuned = AttentionTiling(64, 64, 4, 2) if layer.head_dim <= 128 else AttentionTiling(64, 32, 8, 2)
     return _fitted(tuned, layer, device)
 
 
-def _fitted(tiling: Tiling, layer: LayerShape, device: torch.device) -> Tiling:
+def _fitted(tiling: AttentionTiling, layer: LayerShape, device: torch.device) -> AttentionTiling:
     return fit_tiling(tiling, layer.head_dim, layer.value_dim, layer.latent, layer.dtype.itemsize, gpu_of(device))
 
 
@@ -196,7 +210,7 @@ def _reach(batch: Batch) -> np.ndarray:
     return ceil_div(batch.host_kv_lens[: batch.num_decodes], _SHORTEST_SPLIT) * _SHORTEST_SPLIT
 
 
-def _decode_items(batch: Batch, stops: np.ndarray, tiling: Tiling) -> tuple[np.ndarray, np.ndarray, int]:
+def _decode_items(batch: Batch, stops: np.ndarray, tiling: AttentionTiling) -> tuple[np.ndarray, np.ndarray, int]:
     layer = batch.layer
     tiles = ceil_div(layer.num_heads // layer.num_kv_heads, tiling.rows)
     spare = max(multiprocessors(batch.kv_lens.device) * tiling.programs // (layer.num_kv_heads * tiles), 1)

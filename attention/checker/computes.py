@@ -13,9 +13,9 @@ from dist_engine.attention.checker.probes import Bench, Case
 from dist_engine.attention.checker.requirements import CALLS, EXPANDED, RESULTS, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
+from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
-from dist_engine.kernels.ahead import compiling_ahead
-from dist_engine.kernels.buffers import Buffers
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.merge import merge_shards
 
 NO_DCP: dict[str, Any] = {"decode_context_parallel_size": 1}
@@ -103,7 +103,7 @@ class Trial:
 
     def _compile(self, cases: list[Case]) -> None:
         bench = self._bench
-        with suppress(Exception), compiling_ahead(self._needs.device):  # the probes find and explain any error
+        with suppress(Exception), precompiling(self._needs.device):  # the probes find and explain any error
             self._backend.attend(bench.queries(cases), bench.cache, self._backend.plan(bench.batch(cases)))
 
     def _probe(self, name: str, cases: list[Case], counts: tuple[int, ...] | None = None) -> Outcome:

@@ -10,9 +10,9 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.metadata import MetadataBuilder, Spans
 from dist_engine.attention.sparse import Searcher
+from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.buffers import Buffers
 from dist_engine.kernels.indexer import tokens_in_tile
 
 # Of a token's largest score. The products are exact, and only the order of the float32 sums differs.

@@ -12,8 +12,8 @@ from dist_engine.attention.checker.probes import Bench, Case
 from dist_engine.attention.checker.requirements import INVARIANCE, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, Batch, KVCache
+from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
-from dist_engine.kernels.buffers import Buffers
 
 NOT_DETERMINISTIC = {"deterministic": False}
 # The queries lie on both sides of a power of two, where tiles and key ranges end, and see three such ranges.

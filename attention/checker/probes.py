@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import Batch, KVCache, LayerShape, starts_of
-from dist_engine.kernels.buffers import Buffers
+from dist_engine.buffers import Buffers
 from dist_engine.parallel.layout import ceil_div
 
 # Unused slots hold this much more than real keys and values, so that reading one cannot go unnoticed.

@@ -9,8 +9,8 @@ from dist_engine.attention.checker.invariance import NOT_DETERMINISTIC
 from dist_engine.attention.checker.requirements import RECURRENCE, StateUse
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.state import LocalStates, RecurrentStates
+from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
-from dist_engine.kernels.buffers import Buffers
 from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache, gated_delta_net
 
 # A request's steps as tokens, source and target: decodes that leave updates pending, a snapshot, and short chunks.

@@ -58,7 +58,7 @@ def top_experts(
     return ids.int(), weights * spec.scale
 
 
-def experts_by(
+def experts_with_linear(
     linear: Callable[..., Tensor],
     x: Tensor,
     ids: Tensor,
@@ -87,4 +87,4 @@ def experts_by(
     return out.to(x.dtype)
 
 
-fused_experts = partial(experts_by, gemm.linear)
+fused_experts = partial(experts_with_linear, gemm.linear)

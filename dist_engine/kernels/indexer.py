@@ -28,7 +28,7 @@ class KeyShard(NamedTuple):
     interleave: int = 1
     rank: int = 0
 
-    def most_keys(self, length: int) -> int:
+    def max_keys(self, length: int) -> int:
         return min(-(-length // (self.dcp * self.interleave)) * self.interleave, length)
 
     def positions(self, index: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ FIXED_POINT = torch.float64
 # Adding this leaves no bit below 2 ** -32.
 ROUNDER = 1.5 * 2.0**20
 # Tensor cores sum so many columns at once.
-MMA_DEPTH = 16
+MMA_K = 16
 # Weights, and their products with some tokens, which then stay in the processor's cache.
 _WEIGHTS_AT_ONCE, _PRODUCTS_AT_ONCE = 1 << 17, 1 << 19
 
@@ -42,14 +42,14 @@ class Leaves(NamedTuple):
 
     bounds: tuple[int, ...]  # from 0 to the rank's width
     on_device: Tensor  # the same, in int32
-    aligned: bool  # whether the leaves of all ranks start and end at multiples of `MMA_DEPTH`
+    aligned: bool  # whether the leaves of all ranks start and end at multiples of `MMA_K`
 
     @classmethod
     def of(cls, own: range, cuts: Iterable[int], device: torch.device) -> "Leaves":
         """`own` and `cuts` count the columns of the whole matrix."""
         cuts = sorted({own.start, own.stop, *cuts})
         bounds = tuple(cut - own.start for cut in cuts if own.start <= cut <= own.stop)
-        aligned = all(cut % MMA_DEPTH == 0 for cut in cuts)
+        aligned = all(cut % MMA_K == 0 for cut in cuts)
         return cls(bounds, torch.tensor(bounds, dtype=torch.int32, device=device), aligned)
 
 

@@ -36,7 +36,7 @@ class Mailbox(NamedTuple):
             rank=rank,
         )
 
-    def set_patience(self, seconds: float, fatal: bool) -> None:
+    def set_timeout(self, seconds: float, fatal: bool) -> None:
         """Graphs that are already captured follow this too."""
         self.rules.copy_(torch.tensor([min(seconds * 1e9, 2**62), fatal], dtype=torch.float64))
 

@@ -25,7 +25,7 @@ _FP4_SCALE_UNIT = 2.0**-14
 _LARGEST_FP4_EXPONENT = 15
 SYMMETRIC_ZERO = 8
 # With more tokens for each matrix, it takes less time to dequantize it than the 16-bit GEMMs gain.
-MOST_TOKENS = 768
+MAX_PACKED_TOKENS = 768
 # More weights than these, as in a large output head, would take too much memory that way.
 _MOST_DEQUANTIZED = 1 << 29
 
@@ -171,7 +171,7 @@ class PackedTensor:
 
 
 def is_worth_dequantizing(tokens: float, weights: int) -> bool:
-    return tokens > MOST_TOKENS and weights <= _MOST_DEQUANTIZED
+    return tokens > MAX_PACKED_TOKENS and weights <= _MOST_DEQUANTIZED
 
 
 def padded(columns: int, unit: int = BLOCK) -> int:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.packed import BLOCK, Codes, PackedTensor
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.layers.embedding import ParallelLMHead
 from dist_engine.layers.linear import Linear
 from dist_engine.layers.quantization import UNQUANTIZED
@@ -59,7 +59,7 @@ class RescoredLinear(Linear):
         random = torch.Generator().manual_seed(0)
         inputs = [torch.randn(count, self.weight.shape[1], generator=random).to(self.weight) for count in _TOKEN_COUNTS]
         if self.weight.is_cuda:
-            with compiling_ahead(self.weight.device):
+            with precompiling(self.weight.device):
                 for x in inputs:
                     self(x)
         for x in inputs:

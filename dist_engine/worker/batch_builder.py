@@ -12,7 +12,7 @@ from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcro
 from dist_engine.attention.metadata import AttentionMetadata, GroupAttention, MetadataBuilder, Spans
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.attention.state import LocalStates, RecurrentStates, StateMetadata
-from dist_engine.kernels.buffers import Buffers, as_int64
+from dist_engine.buffers import Buffers, as_int64
 from dist_engine.kernels.delta_net import StateCache
 from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
 from dist_engine.models.base import Model

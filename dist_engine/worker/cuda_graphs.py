@@ -19,8 +19,8 @@ import torch
 from torch import Tensor
 
 from dist_engine.attention.cache import StateSpec
+from dist_engine.buffers import Buffers
 from dist_engine.errors import Refusal
-from dist_engine.kernels.buffers import Buffers
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.groups import Group

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import structs
 from torch import Tensor
 
-from dist_engine.kernels.buffers import as_int64, upload
+from dist_engine.buffers import as_int64, upload
 from dist_engine.models.drafter import DraftHead
 from dist_engine.protocol import ON_DEVICE
 from dist_engine.step import ScheduledRequest, SchedulerOutput, StepSize

@@ -7,7 +7,7 @@ from msgspec import structs
 from torch import Tensor
 
 from dist_engine.attention.cache import StateSpec
-from dist_engine.kernels.buffers import upload
+from dist_engine.buffers import upload
 from dist_engine.models.base import Model
 from dist_engine.step import SchedulerOutput
 from dist_engine.worker.batch_builder import BatchBuilder, logits_rows

@@ -10,8 +10,8 @@ import torch
 from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import unroll
 from dist_engine.attention.state import DraftRollback
+from dist_engine.buffers import as_int64, upload
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.parallel.cache_layout import NULL_BLOCK, cache_groups
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import ON_DEVICE

@@ -16,10 +16,10 @@ from dist_engine.config.model import MoESpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels import activation, experts, gemm, invariant, norm, sampling
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.experts import NO_BIASES
 from dist_engine.kernels.fp8 import Matrix, dequantized
 from dist_engine.kernels.invariant import Leaves
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.layers.quantization import Quantization, QuantizationMethod
 from dist_engine.layers.quantization.base import Stack
 from dist_engine.layers.source import Slice
@@ -57,7 +57,7 @@ class Probes:
         model = self._config.model
         yield from (self._column_parallel(), self._row_parallel(), *self._elementwise(), *self._sampler())
         if self._device.type == "cuda":  # where a short leaf takes another kernel
-            yield self._row_parallel(invariant.MMA_DEPTH)
+            yield self._row_parallel(invariant.MMA_K)
         yield from map(self._quantized, Quantization(model.quantization).methods)
         if spec := next((layer.moe for layer in model.layers if layer.moe), None):
             yield from (self._router(spec), self._experts())
@@ -220,7 +220,7 @@ def prove_invariance(config: EngineConfig, groups: Groups, device: torch.device)
     made = Probes(config, device)
     probes = list(made)
     if device.type == "cuda":
-        with compiling_ahead(device):
+        with precompiling(device):
             for probe in probes:
                 list(_comparisons(probe, made.counts))
     if problems := problems + list(_problems(probes, made.counts)):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.kernels.buffers import upload
+from dist_engine.buffers import upload
 from dist_engine.protocol import Sampling
 
 

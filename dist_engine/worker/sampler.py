@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_engine.buffers import as_int64, upload
 from dist_engine.kernels import invariant
-from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.layers.embedding import VocabShard
 from dist_engine.models.base import Model
 from dist_engine.models.drafter import Drafter

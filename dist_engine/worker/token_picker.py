@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_engine.buffers import as_int64, upload
 from dist_engine.kernels import registry
 from dist_engine.kernels import sampling as references
-from dist_engine.kernels.buffers import as_int64, upload
 from dist_engine.kernels.sampling import Penalties, noise_keys
 from dist_engine.layers.embedding import VocabShard
 from dist_engine.parallel.groups import Group

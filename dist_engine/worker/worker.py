@@ -10,9 +10,9 @@ from msgspec import structs
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.cpu.library import library
 from dist_engine.kernels.gemm_choice import GemmShape, SameShape, noting_gemms
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.kernels.registry import Call, noting_calls
 from dist_engine.layers.quantization import Quantization
 from dist_engine.models.drafter_loader import build_drafter, has_drafter, load_drafter, use_cheap_head
@@ -78,7 +78,7 @@ class Worker:
         """Fill the weights. On a GPU the kernels compile meanwhile, and all ranks must get here together."""
         with ExitStack() as meanwhile:
             if self._device.is_gpu:
-                meanwhile.enter_context(compiling_ahead(self._device.torch))
+                meanwhile.enter_context(precompiling(self._device.torch))
                 self._calls = meanwhile.enter_context(noting_calls())
                 if self._uses_graphs:
                     self._gemms = meanwhile.enter_context(noting_gemms())

@@ -7,7 +7,7 @@ from dist_engine.attention import LayerShape, TorchBackend
 from dist_engine.attention.backends import triton_backend
 from dist_engine.attention.backends.triton_backend import TritonBackend, prefill_kernel
 from dist_engine.attention.checker.probes import Bench
-from dist_engine.kernels.buffers import Buffers
+from dist_engine.buffers import Buffers
 from dist_engine.kernels.gpu import Gpu
 from tests.support.devices import DEVICE, DTYPES, assert_close
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_engine.kernels.buffers import Buffers, as_int64, upload
+from dist_engine.buffers import Buffers, as_int64, upload
 from dist_engine.kernels.triton.zeroing import zero_pieces
 from tests.support.devices import DEVICE
 

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from dist_engine.attention.state import LocalStates
+from dist_engine.buffers import Buffers, upload
 from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels import delta_net
-from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateCache
 from dist_engine.kernels.triton.recurrences import delta_net as kernels
 from dist_engine.kernels.triton.recurrences import delta_net_drafts

@@ -13,8 +13,8 @@ from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.checker.diagnoses import judge_lse, judge_output
 from dist_engine.attention.checker.probes import Bench
 from dist_engine.attention.state import RecurrentStates
+from dist_engine.buffers import Buffers, upload
 from dist_engine.kernels import delta_net, fixed_order, sinks
-from dist_engine.kernels.buffers import Buffers, upload
 from dist_engine.kernels.delta_net import LayerStates
 from dist_engine.kernels.triton.recurrences import delta_net_drafts, delta_net_recurrent
 from tests.kernels.test_delta_net_kernels import SHAPES, batch, operands, run

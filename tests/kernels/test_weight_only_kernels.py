@@ -13,19 +13,19 @@ from dist_engine.kernels.packed import Codes, PackedTensor
 from dist_engine.kernels.registry import fused_experts, packed_linear, packed_norm_linear
 from dist_engine.kernels.triton.experts import fused as experts
 from dist_engine.kernels.triton.gemm import weight_only, weight_only_proof
-from dist_engine.kernels.triton.gemm.weight_only_tiles import Tiling
+from dist_engine.kernels.triton.gemm.weight_only_tiles import WeightOnlyTiling
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 from tests.support.four_bit import E2M1
 
 FORMS = [("int4", 32), ("uint4", 128), ("uint4", 16), ("fp4", 32), ("fp4", 16), ("fp8", 0), ("fp8", 64)]
 # The interpreter is slow, so there each form takes some of the cases.
 EVERY_PAIR = DEVICE.type == "cuda"
-MOST_TOKENS = packed.MOST_TOKENS if EVERY_PAIR else 66
+MAX_PACKED_TOKENS = packed.MAX_PACKED_TOKENS if EVERY_PAIR else 66
 
 
 @pytest.fixture(autouse=True)
 def dequantizes_sooner(monkeypatch):
-    monkeypatch.setattr(packed, "MOST_TOKENS", MOST_TOKENS)
+    monkeypatch.setattr(packed, "MAX_PACKED_TOKENS", MAX_PACKED_TOKENS)
 
 
 def pairs(cases):
@@ -90,7 +90,15 @@ def test_rounding_to_int4_errs_by_at_most_half_a_level():
     assert ((matrix.dequantized(torch.float32) - x).abs().amax(1) <= (x.amax(1) - x.amin(1)) / 29.9).all()
 
 
-CASES = [(1, None), (1, "silu"), (3, "silu"), (7, None), (20, "silu"), (MOST_TOKENS, None), (MOST_TOKENS + 1, "silu")]
+CASES = [
+    (1, None),
+    (1, "silu"),
+    (3, "silu"),
+    (7, None),
+    (20, "silu"),
+    (MAX_PACKED_TOKENS, None),
+    (MAX_PACKED_TOKENS + 1, "silu"),
+]
 
 
 @pytest.mark.parametrize(("form", "case", "dtype"), pairs(CASES), ids=str)
@@ -106,7 +114,13 @@ def test_a_linear_layer_equals_its_reference(form, case, dtype):
 
 @pytest.mark.parametrize("activation", [None, "silu"])
 @pytest.mark.parametrize(
-    "tiling", [Tiling(1, 128, 8, 128, 4, 2), Tiling(4, 64, 2, 128, 2, 2, 2), Tiling(16, 64, 1, 128, 4, 2, 4)], ids=str
+    "tiling",
+    [
+        WeightOnlyTiling(1, 128, 8, 128, 4, 2),
+        WeightOnlyTiling(4, 64, 2, 128, 2, 2, 2),
+        WeightOnlyTiling(16, 64, 1, 128, 4, 2, 4),
+    ],
+    ids=str,
 )
 def test_the_depth_can_be_sliced_and_split(tiling, activation):
     (matrix, meant), x = (
@@ -117,7 +131,7 @@ def test_the_depth_can_be_sliced_and_split(tiling, activation):
     assert_near(seen, packed_linear.reference(x.float(), meant, None, activation))
 
 
-@pytest.mark.parametrize("tokens", [1, 9, MOST_TOKENS + 1])
+@pytest.mark.parametrize("tokens", [1, 9, MAX_PACKED_TOKENS + 1])
 def test_inputs_are_gathered_into_the_activation_order(tokens):
     (matrix, meant), order, x = (
         defined("uint4", 32, 24, 128, torch.float32),
@@ -157,7 +171,7 @@ def test_experts_equal_their_reference(form, tokens, dtype, monkeypatch):
 @pytest.mark.parametrize("form", [("fp4", 32), ("fp8", 64)], ids=str)
 def test_experts_with_many_tokens_are_dequantized_for_the_16_bit_kernel(form, monkeypatch):
     monkeypatch.setattr(experts.fp8, "is_native", lambda *_: False)
-    monkeypatch.setattr(packed, "MOST_TOKENS", 2)
+    monkeypatch.setattr(packed, "MAX_PACKED_TOKENS", 2)
     monkeypatch.setattr(experts.experts_weight_only, "gemm", None)
     (matrices, meant), x, routing = stacked(form, 4, 144, 40, DTYPES[-1]), randn(6, 144, dtype=DTYPES[-1]), routed(6)
     seen = fused_experts.on_gpu(x, *routing, *matrices, 1, "silu")

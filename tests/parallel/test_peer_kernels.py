@@ -44,7 +44,7 @@ def rank_main(rank, driver, handles, barrier, work, arguments):
     handles[rank] = buffer.allocate(inbox_bytes(len(handles)))
     barrier.wait()
     peers = PeerMemory(Mailbox.of(buffer.map(list(handles), rank), rank, torch.device("cpu")))
-    peers.mailbox.set_patience(100, fatal=True)
+    peers.mailbox.set_timeout(100, fatal=True)
     barrier.wait()
     return pickle.dumps(work(peers, *arguments))  # torch's own pickling would need this process to live on
 
@@ -129,7 +129,7 @@ def go_on_without_rank_1(peers, fatal):
     peers.all_reduce(torch.ones(8))
     if peers.mailbox.rank == 1:
         return None
-    peers.mailbox.set_patience(0.5, fatal)
+    peers.mailbox.set_timeout(0.5, fatal)
     before = peers.mailbox.late_rank
     try:
         peers.all_reduce_add_norm(AddNorm(torch.ones(1, 300), torch.ones(1, 300), torch.ones(300), 0.0))

@@ -26,7 +26,7 @@ def norm_linear(
     return gemm.norm_linear(norm, weight, bias, activation)
 
 
-fused_experts = partial(experts.experts_by, linear)
+fused_experts = partial(experts.experts_with_linear, linear)
 
 
 def _fits(x: Tensor, weight: Tensor, activation: str | None) -> bool:

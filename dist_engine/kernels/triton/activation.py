@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.kernels.activation import SWIGLU_ALPHA, SWIGLU_LIMIT
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 
 _ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)

@@ -3,8 +3,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, next_power_of_2, pdl
 
 

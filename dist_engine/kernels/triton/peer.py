@@ -18,9 +18,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait, globaltimer
 
 from dist_engine.kernels import mailbox
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.mailbox import Mailbox, channels_for
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import INTERPRETED, next_power_of_2, pdl
 
 _WORDS = tl.constexpr(mailbox.WORDS)

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import cdiv
 
 _BLOCK = tl.constexpr(16384)

@@ -19,9 +19,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.attention.hopper_prefill import as_operand, by_row, mma_layout
-from dist_engine.kernels.triton.attention.paged import ITEM, Work, merge_parts, new_parts
+from dist_engine.kernels.triton.attention.paged import ITEM, AttentionWork, merge_splits, new_split_scratch
 from dist_engine.kernels.triton.gluon_names import async_load, sync_warps
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
@@ -208,16 +208,16 @@ def attend(
     keys: Tensor,
     values: None,
     table: Tensor,
-    work: Work,
+    work: AttentionWork,
     out: Tensor,
     lse: Tensor,
     scale: float,
     window: int,
 ) -> None:
     """As `attention.attend`, for decode items of 64 rows over a latent of 512 and 64 rotary columns, with no window."""
-    parts, part_lses = new_parts(work, out)
+    parts, part_lses = new_split_scratch(work, out)
     launch(_decode, len(work.items))(
         q, keys, table, work.kv_lens, work.items, out, lse, parts, part_lses, scale / _LN2.value, table.stride(0),
         q.shape[1], keys.shape[1], num_warps=4, **pdl(q.device),
     )  # fmt: skip
-    merge_parts(parts, part_lses, work, out, lse)
+    merge_splits(parts, part_lses, work, out, lse)

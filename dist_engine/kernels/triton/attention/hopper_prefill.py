@@ -21,8 +21,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.attention.paged import ITEM, Work
+from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.triton.attention.paged import ITEM, AttentionWork
 from dist_engine.kernels.triton.gluon_names import reinterpret, tma_load
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
 
@@ -257,7 +257,7 @@ def attend(
     keys: Tensor,
     values: Tensor,
     table: Tensor,
-    work: Work,
+    work: AttentionWork,
     out: Tensor,
     lse: Tensor,
     scale: float,

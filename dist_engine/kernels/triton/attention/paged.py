@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gpu import Gpu
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import (
     await_inputs,
     cdiv,
@@ -31,7 +31,7 @@ _LN2 = tl.constexpr(0.6931471805599453)
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AttentionTiling:
     rows: int
     keys: int
     warps: int
@@ -184,13 +184,13 @@ def _merge_parts(
 
 
 @dataclass(frozen=True)
-class Work:
+class AttentionWork:
     items: Tensor  # int32 [items, len(ITEM)]. One with no query tokens is padding.
     kv_lens: Tensor  # which place the queries. With more than an item's last key, the attention is not causal.
-    tiling: Tiling
+    tiling: AttentionTiling
     # Decode only: each token's range of parts, which is empty if its keys are not split, and how many there can be.
-    part_ranges: Tensor | None = None
-    num_parts: int = 0
+    split_ranges: Tensor | None = None
+    num_splits: int = 0
     late_lengths: bool = False  # the kernel before this one writes `kv_lens`
 
 
@@ -201,7 +201,9 @@ def widths(dim: int, value_dim: int) -> tuple[int, int, int]:
     return main, rest, max(next_power_of_2(value_dim), 16)
 
 
-def fit_tiling(tiling: Tiling, dim: int, value_dim: int, latent: bool, itemsize: int, gpu: Gpu) -> Tiling:
+def fit_tiling(
+    tiling: AttentionTiling, dim: int, value_dim: int, latent: bool, itemsize: int, gpu: Gpu
+) -> AttentionTiling:
     """A tiling that was tuned on Hopper, halved until it fits this GPU's shared memory."""
     if gpu.fits_tuned_tiles and gpu.capability < (10, 0):
         return tiling
@@ -221,7 +223,7 @@ def fit_tiling(tiling: Tiling, dim: int, value_dim: int, latent: bool, itemsize:
     return replace(tiling, rows=rows, keys=keys)
 
 
-def pipeline_depth(keys: Tensor, tiling: Tiling) -> int:
+def pipeline_depth(keys: Tensor, tiling: AttentionTiling) -> int:
     """Triton 3.6 misaligns its pipelined copies of FP8 rows that are no multiple of 32 bytes."""
     return 1 if keys.itemsize == 1 and keys.shape[3] % 32 else stages(keys.device, tiling.stages)
 
@@ -231,7 +233,7 @@ def attend(
     keys: Tensor,
     values: Tensor | None,
     table: Tensor,
-    work: Work,
+    work: AttentionWork,
     out: Tensor,
     lse: Tensor,
     scale: float,
@@ -241,30 +243,30 @@ def attend(
     (_, heads, dim), (_, page, kv_heads, _), value_dim, tiling = q.shape, keys.shape, out.shape[2], work.tiling
     main, rest, padded = widths(dim, value_dim)
     depth = pipeline_depth(keys, tiling)
-    parts, part_lses = (None, None) if work.part_ranges is None else new_parts(work, out)
+    parts, part_lses = (None, None) if work.split_ranges is None else new_split_scratch(work, out)
     launch(_attend, len(work.items) * kv_heads)(
         q, keys, values, table, work.kv_lens, work.items, out, lse, parts, part_lses, scale / _LN2.value, window,
         table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded, page, window > 0,
         work.late_lengths, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=depth, **pdl(q.device),
     )  # fmt: skip
     if parts is not None and part_lses is not None:
-        merge_parts(parts, part_lses, work, out, lse)
+        merge_splits(parts, part_lses, work, out, lse)
 
 
-def new_parts(work: Work, out: Tensor) -> tuple[Tensor, Tensor]:
+def new_split_scratch(work: AttentionWork, out: Tensor) -> tuple[Tensor, Tensor]:
     """The scratch for partial outputs, and for their LSEs."""
-    parts = out.new_empty(work.num_parts, *out.shape[1:], dtype=torch.float32)
+    parts = out.new_empty(work.num_splits, *out.shape[1:], dtype=torch.float32)
     return parts, parts.new_empty(parts.shape[:2])
 
 
-def merge_parts(parts: Tensor, part_lses: Tensor, work: Work, out: Tensor, lse: Tensor) -> None:
+def merge_splits(parts: Tensor, part_lses: Tensor, work: AttentionWork, out: Tensor, lse: Tensor) -> None:
     """Few tokens have many parts each, which narrow programs share. Many tokens need few programs to start quickly."""
-    assert work.part_ranges is not None
-    (_, heads, value_dim), tokens = out.shape, len(work.part_ranges)
+    assert work.split_ranges is not None
+    (_, heads, value_dim), tokens = out.shape, len(work.split_ranges)
     if tokens * heads * cdiv(value_dim, 64) <= 4 * multiprocessors(out.device):
         at_a_time, rows, columns = 64, 1, 64
     else:
         at_a_time, rows, columns = (8, 8, 64) if value_dim <= 64 else (8, 4, 128)
     launch(_merge_parts, tokens, cdiv(heads, rows), cdiv(value_dim, columns))(
-        parts, part_lses, work.part_ranges, out, lse, heads, value_dim, at_a_time, rows, columns, **pdl(out.device)
+        parts, part_lses, work.split_ranges, out, lse, heads, value_dim, at_a_time, rows, columns, **pdl(out.device)
     )

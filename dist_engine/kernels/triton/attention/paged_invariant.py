@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
-from dist_engine.kernels.triton.attention.paged import ITEM, Work, load_rows, pipeline_depth, sweep, widths
+from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.triton.attention.paged import ITEM, AttentionWork, load_rows, pipeline_depth, sweep, widths
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
 # Longer ranges leave a decode fewer programs, and shorter ones interrupt a prefill's pipeline more often.
@@ -127,7 +127,7 @@ def attend(
     keys: Tensor,
     values: Tensor | None,
     table: Tensor,
-    work: Work,
+    work: AttentionWork,
     out: Tensor,
     lse: Tensor,
     scale: float,
@@ -136,13 +136,13 @@ def attend(
     """As `attention.attend`. The items of a decode that is split start and stop with ranges."""
     (_, heads, dim), (_, page, kv_heads, _), value_dim, tiling = q.shape, keys.shape, out.shape[2], work.tiling
     main, rest, padded = widths(dim, value_dim)
-    parts, stats = (lse.new_empty(max(work.num_parts, 1), heads, width) for width in (padded, 2))
+    parts, stats = (lse.new_empty(max(work.num_splits, 1), heads, width) for width in (padded, 2))
     launch(_attend, len(work.items) * kv_heads)(
         q, keys, values, table, work.kv_lens, work.items, out, lse, parts, stats, scale / _LN2.value, window,
         table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main, rest, padded, page, window > 0,
         tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=pipeline_depth(keys, tiling), **pdl(q.device),
     )  # fmt: skip
-    if work.part_ranges is not None:
-        launch(_fold_parts, len(work.part_ranges), heads)(
-            parts, stats, work.part_ranges, out, lse, heads, value_dim, padded, num_warps=1, **pdl(q.device)
+    if work.split_ranges is not None:
+        launch(_fold_parts, len(work.split_ranges), heads)(
+            parts, stats, work.split_ranges, out, lse, heads, value_dim, padded, num_warps=1, **pdl(q.device)
         )

@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Tensor, unpacked
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.experts.routing import Routing
 from dist_engine.kernels.triton.gemm.gemv import dot_runs, input_columns, load_runs, load_scales

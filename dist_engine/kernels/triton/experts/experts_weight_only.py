@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.packed import PackedTensor
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.experts.routing import Routing, find_tile
 from dist_engine.kernels.triton.gemm.unpack import Quantized, operands
 from dist_engine.kernels.triton.gemm.weight_only import multiply
-from dist_engine.kernels.triton.gemm.weight_only_tiles import Tiling
+from dist_engine.kernels.triton.gemm.weight_only_tiles import WeightOnlyTiling
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 
 
@@ -55,7 +55,12 @@ def _gemm(
 
 
 def gemm(
-    x: Tensor, matrices: Quantized, bias: Tensor | None, activation: str | None, routing: Routing, tiling: Tiling
+    x: Tensor,
+    matrices: Quantized,
+    bias: Tensor | None,
+    activation: str | None,
+    routing: Routing,
+    tiling: WeightOnlyTiling,
 ) -> Tensor:
     """Return [assignments, outputs]. With an `activation`, `x` has a row for each token, and else for each of those."""
     local_experts, height, _ = matrices.shape

@@ -26,8 +26,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import apply_gate
 from dist_engine.kernels.triton.experts.routing import Routing, find_tile
 from dist_engine.kernels.triton.gemm.quantize import scale_for, weight_scale_offsets

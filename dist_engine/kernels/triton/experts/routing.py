@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dist_engine.config.model import MoESpec
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 
 _INF = tl.constexpr(float("inf"))

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import apply_gate
 from dist_engine.kernels.triton.gemm.quantize import scale_for
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl

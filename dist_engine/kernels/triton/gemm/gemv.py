@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Matrix, unpacked
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm.quantize import weight_scale_offsets
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl

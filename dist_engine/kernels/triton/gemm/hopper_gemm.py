@@ -15,9 +15,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.invariant import FIXED_POINT, ROUNDER, Leaves
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 

@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.kernels.fp8 import Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.invariant import FIXED_POINT, MMA_DEPTH, ROUNDER, Leaves
+from dist_engine.kernels.invariant import FIXED_POINT, MMA_K, ROUNDER, Leaves
 from dist_engine.kernels.packed import BLOCK, PackedTensor
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.experts.routing import Routing, find_tile, route
 from dist_engine.kernels.triton.gemm import hopper_gemm
@@ -122,7 +122,7 @@ def _gemm(
             tl.store(places, total, inside)
 
 
-class Tiling(NamedTuple):
+class InvariantTiling(NamedTuple):
     tokens: int
     rows: int
     depth: int
@@ -131,19 +131,23 @@ class Tiling(NamedTuple):
 
 
 @cache
-def _tiling(tokens: int, height: int, has_leaves: bool, quantized: bool, size: int, device: torch.device) -> Tiling:
+def _tiling(
+    tokens: int, height: int, has_leaves: bool, quantized: bool, size: int, device: torch.device
+) -> InvariantTiling:
     """For so many tokens of one matrix, with inputs of `size` bytes. A sum in fixed point takes two more registers."""
     gpu = gpu_of(device)
     if size == 4:
-        tiling = Tiling(16, 16, 128, 4, 3) if tokens <= 64 or quantized else Tiling(64, 64, 32, 4, 3)
+        tiling = InvariantTiling(16, 16, 128, 4, 3) if tokens <= 64 or quantized else InvariantTiling(64, 64, 32, 4, 3)
     elif tokens <= 64 or (quantized and has_leaves):
-        tiling = Tiling(min(tokens, 64), 64, 128, 4, 5 if tokens == 16 else 4)
+        tiling = InvariantTiling(min(tokens, 64), 64, 128, 4, 5 if tokens == 16 else 4)
     elif quantized:
-        tiling = Tiling(128, 128, BLOCK, 8, 3)
+        tiling = InvariantTiling(128, 128, BLOCK, 8, 3)
     elif cdiv(tokens, 128) * cdiv(height, 128) < gpu.multiprocessors:
-        tiling = Tiling(128 if tokens > 256 else 64, 64, 128, 4, 4)
+        tiling = InvariantTiling(128 if tokens > 256 else 64, 64, 128, 4, 4)
     else:
-        tiling = Tiling(256 if tokens > 1024 and not has_leaves and gpu.fits_tuned_tiles else 128, 128, 64, 8, 4)
+        tiling = InvariantTiling(
+            256 if tokens > 1024 and not has_leaves and gpu.fits_tuned_tiles else 128, 128, 64, 8, 4
+        )
     stage = (tiling.tokens + tiling.rows) * tiling.depth * size
     return tiling._replace(stages=max(min(tiling.stages, gpu.shared_memory // stage), 1))
 
@@ -151,7 +155,7 @@ def _tiling(tokens: int, height: int, has_leaves: bool, quantized: bool, size: i
 def _operands(weight: Matrix, leaves: Leaves | None, dtype: torch.dtype) -> tuple[Operands, bool]:
     """And whether they are still quantized. Those that do not suit the kernel have the same values in 16 bits."""
     reordered = isinstance(weight, PackedTensor) and weight.order is not None
-    straddles = isinstance(weight, Fp8Tensor) and weight.group % MMA_DEPTH
+    straddles = isinstance(weight, Fp8Tensor) and weight.group % MMA_K
     if isinstance(weight, Tensor) or reordered or straddles or (leaves and not leaves.aligned):
         return Operands(dequantized(weight, dtype).contiguous(), None, None, "", 1, 0, weight.shape[-1]), False
     return operands(weight), True
@@ -186,7 +190,7 @@ def _multiply(
     launch(_gemm, neighbours, cdiv(height, tiling.rows), cdiv(tiles, neighbours) * splits)(
         *matrix, bias, x.contiguous(), out, leaves and leaves.on_device, routing and routing.weights,
         routing and routing.lists, routing and routing.counts, tokens, outputs, depth, x.shape[1], kind or None,
-        block_rows, group, activation, count, 1 if leaves and not leaves.aligned else MMA_DEPTH, held, active,
+        block_rows, group, activation, count, 1 if leaves and not leaves.aligned else MMA_K, held, active,
         tiling.tokens, tiling.rows, min(tiling.depth, step), splits, num_warps=tiling.warps, num_stages=tiling.stages,
         enable_fp_fusion=False, **pdl(x.device),
     )  # fmt: skip

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.gemm import per_head_linear as cublas_per_head_linear
 from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 
 # With more tokens or columns, cuBLAS is faster.

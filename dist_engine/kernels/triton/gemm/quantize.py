@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import LARGEST, SCALE_ALIGNMENT, SMALLEST_SCALE, Fp8Activations
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import apply_gate
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 from dist_engine.kernels.triton.norm import pending_sum

@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor, unpacked
 from dist_engine.kernels.gpu import gpu_of
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.experts.routing import Routing, find_tile
 from dist_engine.kernels.triton.gemm.quantize import round_rows, weight_scale_offsets

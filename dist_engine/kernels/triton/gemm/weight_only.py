@@ -11,15 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import BLOCK, PackedTensor, is_worth_dequantizing
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm.split_k import sum_spans
 from dist_engine.kernels.triton.gemm.unpack import Quantized, load_tile, operands
 from dist_engine.kernels.triton.gemm.unquantized import cublas_linear
-from dist_engine.kernels.triton.gemm.weight_only_tiles import Problem, Tiling, dense_tiling, fitted
+from dist_engine.kernels.triton.gemm.weight_only_tiles import WeightOnlyProblem, WeightOnlyTiling, dense_tiling, fitted
 from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl, prefetch_rows
 from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
 
@@ -178,9 +178,9 @@ def _dequantize(
     tl.store(out + index[:, None] * WIDTH + columns, tile * scale, (index[:, None] < N) & (columns < WIDTH))
 
 
-def problem_of(weight: Quantized, activation: str | None, x: Tensor) -> Problem:
+def problem_of(weight: Quantized, activation: str | None, x: Tensor) -> WeightOnlyProblem:
     *_, kind, _, group, depth = operands(weight)
-    return Problem(weight.shape[-2], depth, kind, group, activation is not None, x.dtype, x.device)
+    return WeightOnlyProblem(weight.shape[-2], depth, kind, group, activation is not None, x.dtype, x.device)
 
 
 def suits(weight: Quantized) -> bool:
@@ -193,7 +193,10 @@ def suits(weight: Quantized) -> bool:
 def dequantize(weight: Quantized, x: Tensor) -> Tensor:
     """With the type and the columns of `x`."""
     (*matrix, kind, block_rows, group, depth), (rows, width) = operands(weight), (weight.shape[:-1].numel(), x.shape[1])
-    out, step = x.new_empty(rows, width), fitted(problem_of(weight, None, x), Tiling(1, 64, 1, BLOCK, 4, 1)).depth
+    out, step = (
+        x.new_empty(rows, width),
+        fitted(problem_of(weight, None, x), WeightOnlyTiling(1, 64, 1, BLOCK, 4, 1)).depth,
+    )
     launch(_dequantize, cdiv(rows, 64), cdiv(width, step))(
         *matrix, out, rows, depth, width, kind, block_rows, group, 64, step, **pdl(x.device)
     )
@@ -201,7 +204,12 @@ def dequantize(weight: Quantized, x: Tensor) -> Tensor:
 
 
 def gemm(
-    x: Tensor, weight: Quantized, bias: Tensor | None, activation: str | None, norm: AddNorm | None, tiling: Tiling
+    x: Tensor,
+    weight: Quantized,
+    bias: Tensor | None,
+    activation: str | None,
+    norm: AddNorm | None,
+    tiling: WeightOnlyTiling,
 ) -> tuple[Tensor, Tensor]:
     """With `norm`, `x` is its residual, and the depth cannot be split. Returns the result and the new residual."""
     (*matrix, kind, block_rows, group, depth), (tokens, width) = operands(weight), x.shape

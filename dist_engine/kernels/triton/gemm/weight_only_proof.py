@@ -10,17 +10,17 @@ from torch import Tensor
 from dist_engine.errors import quote
 from dist_engine.kernels import experts as reference_experts
 from dist_engine.kernels import gemm as reference
-from dist_engine.kernels.ahead import compiling_ahead
 from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor, count_scale_columns
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.packed import MOST_TOKENS, PackedTensor
+from dist_engine.kernels.packed import MAX_PACKED_TOKENS, PackedTensor
+from dist_engine.kernels.precompile import precompiling
 from dist_engine.kernels.triton.experts import fused as experts
 from dist_engine.kernels.triton.gemm import fp8, weight_only
 from dist_engine.kernels.triton.gemm.unpack import Quantized
 
 _HIDDEN, _WIDTH, _EXPERTS = 1152, 128, 4
 # One for each kind of tile, and the last dequantizes for cuBLAS.
-_DENSE_TOKENS, _EXPERT_TOKENS = (1, 3, 24, 100, MOST_TOKENS + 1), (1, 12, 100)
+_DENSE_TOKENS, _EXPERT_TOKENS = (1, 3, 24, 100, MAX_PACKED_TOKENS + 1), (1, 12, 100)
 # Rounding to bfloat16 errs by about a fifth of this, and a misplaced bit by far more.
 _TOLERANCE = 0.03
 
@@ -70,7 +70,7 @@ def _probes(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> 
 
 def _first_failure(probes: list[Probe], device: torch.device) -> str | None:
     if device.type == "cuda":
-        with compiling_ahead(device):
+        with precompiling(device):
             for _, ours, _ in probes:
                 ours()
     for what, ours, theirs in probes:

@@ -10,7 +10,7 @@ from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache
 from dist_engine.kernels.triton.launch import next_power_of_2
 
 
-class Shape(NamedTuple):
+class DeltaNetLayout(NamedTuple):
     """Known while compiling. A block is a size rounded up to a power of two."""
 
     heads: int
@@ -133,9 +133,9 @@ def prefetch_entry(states, pending, histories, entry, head, UPDATES: tl.constexp
     _prefetch(history_at(histories, entry, head, S), (S.taps - 1) * S.history_row, S.taps_block * S.history_block)
 
 
-def shape_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> Shape:
+def shape_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> DeltaNetLayout:
     (_, heads, value_dim, key_dim), (channels, _, taps) = cache.recurrent.shape, weights.conv.shape
-    return Shape(
+    return DeltaNetLayout(
         heads=heads,
         key_heads=weights.key_heads,
         group=weights.group,

@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import L2_EPS, OFFSET_UNIT, DeltaNetWeights, LayerStates, StateBatch, StateCache
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, next_power_of_2, pdl
 from dist_engine.kernels.triton.recurrences.delta_net_common import (
-    Shape,
+    DeltaNetLayout,
     count_at,
     dot,
     history_at,
@@ -115,7 +115,13 @@ def _verify(
 
 
 def verify(
-    x: Tensor, ba: Tensor, out: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch, shape: Shape
+    x: Tensor,
+    ba: Tensor,
+    out: Tensor,
+    weights: DeltaNetWeights,
+    cache: StateCache,
+    batch: StateBatch,
+    shape: DeltaNetLayout,
 ) -> None:
     """Fills the rows of `out` that belong to the batch's verifications."""
     launch(_verify, min(len(batch.verifications) * shape.heads, _RESIDENT * multiprocessors(x.device)))(

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
 from dist_engine.kernels.delta_net import L2_EPS, DeltaNetWeights, StateBatch, StateCache
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 from dist_engine.kernels.triton.recurrences.delta_net_common import (
     count_at,

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.sampling import MULTIPLIERS, TOKENS_PER_WORD, Penalties
 from dist_engine.kernels.triton.launch import INTERPRETED, cdiv, next_power_of_2
 from dist_engine.protocol import NOT_FINITE

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.rescoring import CLASSES
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.ahead import launch
+from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.sampling import Penalties
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 from dist_engine.kernels.triton.sampling.gumbel import INF, load_logits, unpacked

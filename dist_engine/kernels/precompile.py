@@ -25,7 +25,7 @@ def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
 
 
 @contextmanager
-def compiling_ahead(device: torch.device) -> Iterator[None]:
+def precompiling(device: torch.device) -> Iterator[None]:
     """Inside, a launch only starts its kernel's compilation, and leaves its outputs unwritten. The exit waits.
 
     A compilation that fails is ignored, since the first real launch repeats it and raises.
