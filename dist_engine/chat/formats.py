@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from dist_engine.chat.cursor import words
+from dist_engine.chat.parsing.cursor import words
 
 _HOLE = re.compile(r"\$[a-z_]+")
 _NAME = re.compile(r'[^<>"{\[\n]*')

@@ -8,9 +8,9 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from dist_engine.chat.arguments import decode
 from dist_engine.chat.content import content_text, result_text
 from dist_engine.chat.json_limits import check_json_limits
+from dist_engine.chat.parsing.json_arguments import decode
 from dist_engine.errors import InvalidRequest
 
 # OpenAI's tool messages take only text, so opencode moves their media to a user message that begins with this.
@@ -21,7 +21,7 @@ _READ = (*_REASONING_FIELDS, "role", "content", "refusal", "tool_calls", "functi
 
 
 @dataclass(frozen=True)
-class Call:
+class ToolCall:
     id: str
     name: str
     text: str  # the arguments as they were sent, which need not be JSON
@@ -33,7 +33,7 @@ class Message:
     role: str
     content: str = ""
     reasoning: str = ""
-    calls: tuple[Call, ...] = ()
+    calls: tuple[ToolCall, ...] = ()
     call_id: str = ""  # of the call whose result this is
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name`, for templates that know them
 
@@ -52,7 +52,7 @@ def read_messages(messages: Any) -> list[Message]:
     return ordered
 
 
-def _in_order_of_calls(results: list[Message], calls: tuple[Call, ...]) -> list[Message]:
+def _in_order_of_calls(results: list[Message], calls: tuple[ToolCall, ...]) -> list[Message]:
     """A result with no id answers the call at its own position. Calls that share an id are answered in turn."""
     unanswered: defaultdict[str, deque[int]] = defaultdict(deque)  # the positions of the calls, by id
     for position, call in enumerate(calls):
@@ -96,7 +96,7 @@ def _holds_media_of_result(content: Any) -> bool:
     return isinstance(first, Mapping) and first.get("text") == _MEDIA_OF_RESULT
 
 
-def _call(call: Any, name: str) -> Call:
+def _call(call: Any, name: str) -> ToolCall:
     function = call.get("function") or call.get("custom") if isinstance(call, Mapping) else None
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise InvalidRequest(f"{name} must have a function with a name.", name)
@@ -105,7 +105,7 @@ def _call(call: Any, name: str) -> Call:
         text = given.strip() or "{}" if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
         raise InvalidRequest(f"{name} has arguments that are neither text nor JSON.", name) from None
-    return Call(str(call.get("id") or name), function["name"], text, _arguments(text, f"{name}.function.arguments"))
+    return ToolCall(str(call.get("id") or name), function["name"], text, _arguments(text, f"{name}.function.arguments"))
 
 
 def _arguments(text: str, name: str) -> Mapping[str, Any]:

@@ -7,17 +7,18 @@ from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-from dist_engine.chat import deepseek_v32, formats, gemma4, harmony, kimi
+from dist_engine.chat import formats
 from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING, ReasoningFormat, ToolFormat
-from dist_engine.chat.grammar import Grammar, GrammarWriter
-from dist_engine.chat.guard import GuardWriter
+from dist_engine.chat.grammars.builder import Grammar, LarkBuilder
+from dist_engine.chat.grammars.guarded import GuardedGrammarWriter
 from dist_engine.chat.messages import read_messages
-from dist_engine.chat.parser import Parser, with_prefill
-from dist_engine.chat.probing import Render
+from dist_engine.chat.parsing.parser import ReplyParser, with_prefill
+from dist_engine.chat.prompt import deepseek_v32, gemma4, harmony, kimi
+from dist_engine.chat.prompt.probing import Render
+from dist_engine.chat.prompt.template import Template
 from dist_engine.chat.reasoning import ReplyStart, ends_with, start_of_reply, unfinished_reasoning, without_reasoning
 from dist_engine.chat.reply import ReplyFormat
-from dist_engine.chat.template import Template
-from dist_engine.chat.tools import ToolChoice, read_choice
+from dist_engine.chat.tools import ToolSelection, select_tools
 from dist_engine.chat.vocabulary import TagVocabulary
 from dist_engine.config.server import ApiSettings
 from dist_engine.errors import InvalidRequest, Refusal, quote
@@ -56,9 +57,9 @@ class Turn:
     is_reasoning: bool  # the prompt leaves the reply inside its reasoning
     reply: ReplyFormat
 
-    def parser(self) -> Parser:
+    def parser(self) -> ReplyParser:
         """A parser for one choice. It is cheap, since the prefill has been parsed already."""
-        return Parser(self.reply)
+        return ReplyParser(self.reply)
 
 
 class ChatModel:
@@ -94,7 +95,7 @@ class ChatModel:
         return self._prompt(request, settings or ApiSettings())[0]
 
     def prepare(self, request: ChatRequest, settings: ApiSettings) -> Turn:
-        choice = read_choice(request.tools, request.tool_choice)
+        choice = select_tools(request.tools, request.tool_choice)
         model_calls, reasoning = self._formats(settings)
         is_harmony = model_calls is HARMONY
         calls = _call_format(choice, model_calls, may_choose=settings.enable_auto_tool_choice or is_harmony)
@@ -152,7 +153,7 @@ class ChatModel:
         calls, reasoning = self._formats(settings)
         if request.reasoning_effort:
             # Harmony's template takes any word, and its model knows three.
-            known = replace(template.findings, efforts=_HARMONY_EFFORTS) if calls is HARMONY else template.findings
+            known = replace(template.traits, efforts=_HARMONY_EFFORTS) if calls is HARMONY else template.traits
             asked = (request.chat_template_kwargs or {}).get("reasoning_effort")
             variables["reasoning_effort"] = asked or known.nearest_effort(request.reasoning_effort)
         is_continued = request.continue_final_message and messages[-1].role == "assistant"
@@ -168,7 +169,7 @@ class ChatModel:
             return prompt + thought, opening + thought
         prompt = template.prompt(messages, tools, variables, calls, reasoning)
         if request.reasoning_effort == "none" and variables["add_generation_prompt"] and not variables["thinking"]:
-            prompt = without_reasoning(prompt, reasoning, template.findings.has_thinking_switch)
+            prompt = without_reasoning(prompt, reasoning, template.traits.has_thinking_switch)
         return prompt, prefill
 
     def _variables(self, request: ChatRequest, settings: ApiSettings) -> dict[str, Any]:
@@ -237,7 +238,7 @@ class ChatModel:
         return Template(render, source, with_tools)
 
 
-def _call_format(choice: ToolChoice, own: ToolFormat | None, may_choose: bool) -> ToolFormat | None:
+def _call_format(choice: ToolSelection, own: ToolFormat | None, may_choose: bool) -> ToolFormat | None:
     if choice.mode == "none":
         return None
     if choice.mode == "auto" and not (own and may_choose):
@@ -253,7 +254,7 @@ def _constrain(
     reply: ReplyFormat, start: ReplyStart, tags: Mapping[str, int], has_answer: bool
 ) -> tuple[Grammar, ReplyFormat]:
     """The grammar for a whole reply. It goes on with open reasoning, and after any other prefill starts anew."""
-    grammar = GrammarWriter(tags).write(reply, start, has_answer)
+    grammar = LarkBuilder(tags).write(reply, start, has_answer)
     reply = replace(reply, constrained=True, call_tags_in_reasoning=())
     return grammar, with_prefill(reply, start.prefill if start.is_reasoning else "")
 
@@ -264,14 +265,14 @@ def _guard(
     """The grammar for strict tools. Reasoning may quote a call, so there only a special token begins one."""
     tokens = tuple(tag for tag in reply.call_tags_in_reasoning if tag in tags)
     reply = with_prefill(replace(reply, guarded=True, call_tags_in_reasoning=tokens), start.prefill)
-    return GuardWriter(reply, calls, tags, special_ids).write(start), reply
+    return GuardedGrammarWriter(reply, calls, tags, special_ids).write(start), reply
 
 
 def _tools_to_describe(request: ChatRequest, settings: ApiSettings) -> Sequence[Any] | None:
     if request.tool_choice == "none" and settings.exclude_tools_when_tool_choice_none:
         return None
     if request.tools and isinstance(request.tool_choice, Mapping):
-        choice = read_choice(request.tools, request.tool_choice)
+        choice = select_tools(request.tools, request.tool_choice)
         if not choice.forced:  # no grammar keeps the model from the others
             return [tool for tool in request.tools if tool["function"]["name"] in choice.tools] or None
     return request.tools or None

@@ -82,18 +82,18 @@ class Tool:
         return found
 
 
-class Shape:
+class ValueSchema:
     """What a tool's schema says about one value: its types, and the shapes of what it holds."""
 
     def __init__(self, tool: Tool, schemas: list[Any]) -> None:
         """The value follows one of the schemas."""
         self._tool = tool
         self._options = tool.options({"anyOf": schemas})
-        self._members: dict[str | None, Shape] = {}
+        self._members: dict[str | None, ValueSchema] = {}
         self.types = frozenset[str]().union(*map(types_of, self._options))
 
     @classmethod
-    def of_arguments(cls, tool: Tool | None) -> "Shape":
+    def of_arguments(cls, tool: Tool | None) -> "ValueSchema":
         """Nothing is known about a tool that the model has made up."""
         tool = tool or Tool("")
         return cls(tool, [tool.schema])
@@ -113,39 +113,39 @@ class Shape:
                 return True
         return False
 
-    def member(self, key: str) -> "Shape":
+    def member(self, key: str) -> "ValueSchema":
         declared = key if self.declares(key) else None
         if declared not in self._members:
             schemas = [properties_of(option)[key] for option in self._options if key in properties_of(option)]
             others = [option.get("additionalProperties") for option in self._options]
-            self._members[declared] = Shape(self._tool, schemas or others)
+            self._members[declared] = ValueSchema(self._tool, schemas or others)
         return self._members[declared]
 
     @cached_property
-    def item(self) -> "Shape":
+    def item(self) -> "ValueSchema":
         arrays = [option for option in self._options if "array" in types_of(option)]
         schemas = [schema for option in arrays for schema in listed(option, "prefixItems") or [option.get("items")]]
-        return Shape(self._tool, schemas)
+        return ValueSchema(self._tool, schemas)
 
 
-class _Function(Struct):
+class _FunctionDeclaration(Struct):
     name: str
     parameters: Schema | None = None
     strict: bool | None = None
 
 
-class _Tool(Struct):
-    function: _Function
+class _ToolDeclaration(Struct):
+    function: _FunctionDeclaration
     type: Literal["function"] = "function"
 
 
-class _Allowed(Struct):
-    tools: list[_Tool]
+class _AllowedToolsChoice(Struct):
+    tools: list[_ToolDeclaration]
     mode: Literal["auto", "required"] = "auto"
 
 
 @dataclass(frozen=True)
-class ToolChoice:
+class ToolSelection:
     mode: str  # "none", "auto", "required" or "named"
     tools: dict[str, Tool]  # that may be called
 
@@ -154,29 +154,29 @@ class ToolChoice:
         return self.mode in ("required", "named")
 
 
-def read_choice(tools: Any, choice: Any) -> ToolChoice:
+def select_tools(tools: Any, choice: Any) -> ToolSelection:
     known = {
         each.name: Tool(each.name, {"type": "object"} | _parameters(each), bool(each.strict))
-        for each in (tool.function for tool in _convert(tools or [], list[_Tool], "tools"))
+        for each in (tool.function for tool in _convert(tools or [], list[_ToolDeclaration], "tools"))
     }
     if not isinstance(choice, Mapping):
         mode = _convert(choice or "auto", Literal["none", "auto", "required"], "tool_choice")
         names = list(known)
     elif choice.get("type") == "allowed_tools":
-        allowed = _convert(choice.get("allowed_tools"), _Allowed, "tool_choice")
+        allowed = _convert(choice.get("allowed_tools"), _AllowedToolsChoice, "tool_choice")
         mode = allowed.mode
         names = [tool.function.name for tool in allowed.tools]
     else:
         mode = "named"
-        names = [_convert(choice, _Tool, "tool_choice").function.name]
+        names = [_convert(choice, _ToolDeclaration, "tool_choice").function.name]
     if mode == "none" or (mode == "auto" and not names):
-        return ToolChoice("none", {})
+        return ToolSelection("none", {})
     if not (names and known.keys() >= set(names)):
         raise InvalidRequest("tool_choice asks for a function that is not in tools.", "tool_choice")
-    return ToolChoice(mode, {name: known[name] for name in names})
+    return ToolSelection(mode, {name: known[name] for name in names})
 
 
-def _parameters(function: _Function) -> Schema:
+def _parameters(function: _FunctionDeclaration) -> Schema:
     return function.parameters or {"additionalProperties": False}
 
 

@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> int:
 
         from dist_engine.engine.core import Engine
         from dist_engine.server.api import Api
-        from dist_engine.server.batch import Batch, unfinished_result
+        from dist_engine.server.batch import BatchRunner, unfinished_result
 
         writer = ResultWriter(output, lines, resumable=not arguments.prompt)
         left = {number: line for number, line in lines.items() if number not in earlier.kept}
@@ -75,7 +75,7 @@ def run(arguments: Namespace) -> int:
         if left or not earlier.kept:
             engine = stack.enter_context(closing(Engine(settings, offline=True)))
             api = Api(engine, api_settings)
-            batch = Batch(
+            batch = BatchRunner(
                 api,
                 defaults,
                 finish=lambda number, result: writer.add(number, encode(number, result)),

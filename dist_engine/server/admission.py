@@ -32,7 +32,7 @@ class _Arrival:
         self.error = error
 
 
-class Admission:
+class BodyReader:
     """Reads bodies, within a deadline for each and a budget for all.
 
     Past the budget, the largest body is refused, whether or not it is the newest. So large ones cannot keep a

@@ -18,7 +18,7 @@ from dist_engine.console import log
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies
-from dist_engine.server.admission import Admission
+from dist_engine.server.admission import BodyReader
 from dist_engine.server.api import Api
 from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import KEY_DIGEST, Gate, Traffic
@@ -85,7 +85,7 @@ class _PostEndpoint:
         self._preparer = preparer
         self._settings = settings
         self._traffic = traffic
-        self._admission = Admission()
+        self._admission = BodyReader()
 
     async def answer(self, handler: Handler, request: Request) -> Response:
         async with self._admission.admit(request) as data:

@@ -30,7 +30,7 @@ class _RunningLine:
     unfinished: int
 
 
-class Batch:
+class BatchRunner:
     """Works on the calling thread. The engine's events wait in a queue, so `finish` may block for any time."""
 
     def __init__(self, api: Api, defaults: Json, finish: Callable[[int, Json], None], log_causes: bool) -> None:

@@ -8,7 +8,7 @@ from msgspec import structs
 from dist_engine.chat.content import content_text
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
 from dist_engine.chat.model import ChatRequest, Turn
-from dist_engine.chat.parser import Parser
+from dist_engine.chat.parsing.parser import ReplyParser
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.outputs import Delta
@@ -66,7 +66,7 @@ class ChatReply(ChoicesReply):
         self._parsed: list[list[Event]] = [[]] * self.choices  # of each choice's latest delta
 
     @cached_property
-    def _parsers(self) -> list[Parser]:
+    def _parsers(self) -> list[ReplyParser]:
         """Made on first use, since a parser cannot be pickled."""
         return [self._turn.parser() for _ in range(self.choices)]
 

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
-from dist_engine.chat.parser import Parser
+from dist_engine.chat.parsing.parser import ReplyParser
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
@@ -81,7 +81,7 @@ class PartsReply(Reply):
         self._parts: list[Part] = []
 
     @cached_property
-    def _parser(self) -> Parser:
+    def _parser(self) -> ReplyParser:
         """Made on first use, since a parser cannot be pickled."""
         return self._turn.parser()
 

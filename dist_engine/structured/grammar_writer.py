@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from llguidance import LLMatcher, LLTokenizer, gbnf_to_lark, regex_to_lark
 
-from dist_engine.chat.grammar import Grammar
+from dist_engine.chat.grammars.builder import Grammar
 from dist_engine.chat.json_limits import check_json_limits
 from dist_engine.chat.model import Turn
 from dist_engine.errors import InvalidRequest, quote

@@ -158,7 +158,7 @@ def test_results_keep_to_their_calls_when_ids_are_shortened_and_calls_are_parted
 
 def test_a_template_that_takes_too_long_is_ended(chat_model, monkeypatch):
     model = chat_model("{% for m in messages %}{{ m.content }}{% for x in messages if x.a %}{% endfor %}{% endfor %}")
-    monkeypatch.setattr("dist_engine.chat.template.MAX_RENDER_SECONDS", 0.2)
+    monkeypatch.setattr("dist_engine.chat.prompt.template.MAX_RENDER_SECONDS", 0.2)
     with pytest.raises(InvalidRequest, match=r"more than 0\.2 s for 3000 messages"):
         render(model, USER * 3000)
     assert render(model, USER * 2) == "HiHi"

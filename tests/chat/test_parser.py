@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_engine.chat.cursor import words
 from dist_engine.chat.events import Arguments
 from dist_engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS
+from dist_engine.chat.parsing.cursor import words
 from dist_engine.config.server import ReasoningParser, ToolCallParser
 from tests.support.chat import (
     REPLIES,

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams, process_pool
-from dist_engine.chat import grammar as chat_grammar
+from dist_engine.chat.grammars import builder as chat_grammar
 from dist_engine.coordinator import dispatcher
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.protocol import Submit, TokenLogprobs

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
-from dist_engine.chat.grammar import Grammar, ToolSchema
+from dist_engine.chat.grammars.builder import Grammar, ToolSchema
 from dist_engine.errors import InvalidRequest
 from dist_engine.sampling_params import StructuredOutputsParams
 from dist_engine.structured.grammar_writer import write_grammar

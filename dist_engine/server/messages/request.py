@@ -12,7 +12,7 @@ from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Chat, Json, JsonSchema, ResponseFormat, read_tagged
 from dist_engine.server.messages.body import InputMessage, Messages
 from dist_engine.server.messages.signatures import thinking_in
-from dist_engine.server.messages.tools import Toolbox
+from dist_engine.server.messages.tools import MessagesToolbox
 from dist_engine.server.parts import as_chat, tool_call, tool_result
 
 # Claude Code starts its system prompt with this line, which differs in each request and would defeat the prefix cache.
@@ -71,7 +71,7 @@ _CONTENT_BLOCKS = (*MEDIA_PARTS, "search_result", "tool_reference")
 
 
 def chat_of(body: Messages) -> Chat:
-    toolbox = Toolbox(body.tools)
+    toolbox = MessagesToolbox(body.tools)
     messages = _conversation(body, toolbox)
     tool_choice = toolbox.choose(body.tool_choice)
     template_kwargs = body.chat_template_kwargs
@@ -105,7 +105,7 @@ def _effort(body: Messages) -> str | None:
     return body.output_config.effort
 
 
-def _conversation(body: Messages, toolbox: Toolbox) -> list[Json]:
+def _conversation(body: Messages, toolbox: MessagesToolbox) -> list[Json]:
     last_user_index = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=0)
     blocks = [("system", block) for block in _blocks(InputMessage("system", body.system), "system", toolbox)]
     for index, message in enumerate(body.messages):
@@ -124,7 +124,7 @@ def _conversation(body: Messages, toolbox: Toolbox) -> list[Json]:
     return messages
 
 
-def _blocks(message: InputMessage, where: str, toolbox: Toolbox) -> list[Any]:
+def _blocks(message: InputMessage, where: str, toolbox: MessagesToolbox) -> list[Any]:
     """The blocks that the model reads. What they say about tools goes to the toolbox."""
     content = [{"type": "text", "text": message.content}] if isinstance(message.content, str) else message.content
     blocks: list[Any] = []
@@ -151,13 +151,13 @@ def _blocks(message: InputMessage, where: str, toolbox: Toolbox) -> list[Any]:
     return blocks
 
 
-def _load_references(parts: list[Json], toolbox: Toolbox) -> None:
+def _load_references(parts: list[Json], toolbox: MessagesToolbox) -> None:
     for part in parts:
         if part.get("type") == "tool_reference":
             toolbox.load(str(part.get("tool_name")))
 
 
-def _change_tools(change: _ToolAddition | _ToolRemoval, where: str, toolbox: Toolbox) -> None:
+def _change_tools(change: _ToolAddition | _ToolRemoval, where: str, toolbox: MessagesToolbox) -> None:
     if isinstance(change, _ToolRemoval):
         toolbox.remove(read_tagged(change.tool, {"tool_reference": _ToolReference}, where).name)
         return

@@ -14,7 +14,7 @@ from dist_engine.server.parts import function_tool
 _HOSTED_TYPE = re.compile(r"(web_search|web_fetch|code_execution|advisor|tool_search_tool_[a-z0-9]+)(_\d{8})?")
 
 
-class _Tool(Struct):
+class _MessagesTool(Struct):
     name: str
     input_schema: Json
     description: str | None = None
@@ -24,11 +24,11 @@ class _Tool(Struct):
     allowed_callers: list[str] | None = None
 
 
-class Toolbox:
+class MessagesToolbox:
     """Collects a request's tools, and follows the conversation as it loads, adds and removes some."""
 
     def __init__(self, tools: list[Json]) -> None:
-        self._tools: dict[str, _Tool] = {}
+        self._tools: dict[str, _MessagesTool] = {}
         self._hosted: dict[str, str] = {}  # each one's type, by name
         self._loaded: set[str] = set()
         self._removed: set[str] = set()
@@ -41,7 +41,7 @@ class Toolbox:
             name = str(given.get("name"))
             self._hosted[name] = given["type"]
             return name
-        tool = read_tagged(given, {"custom": _Tool}, where, default="custom")
+        tool = read_tagged(given, {"custom": _MessagesTool}, where, default="custom")
         # Other callers are programs that a hosted tool runs.
         if tool.allowed_callers is None or "direct" in tool.allowed_callers:
             self._tools[tool.name] = tool
@@ -92,7 +92,7 @@ def _hosted_tool_error(kind: str, param: str) -> InvalidRequest:
     return InvalidRequest(f"The request depends on the hosted tool {kind:.60}, and this server runs no tools.", param)
 
 
-def _description(tool: _Tool) -> str | None:
+def _description(tool: _MessagesTool) -> str | None:
     """With the examples, for which templates have no other place."""
     if not tool.input_examples:
         return tool.description

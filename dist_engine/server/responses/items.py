@@ -8,7 +8,7 @@ from dist_engine.chat import events
 from dist_engine.server.bodies import Json
 from dist_engine.server.parts import Part, arguments_object
 from dist_engine.server.responses.custom_input import CustomInput
-from dist_engine.server.responses.tools import Callee, CallKind, Toolbox
+from dist_engine.server.responses.tools import Callee, CallKind, ResponsesToolbox
 
 
 class Item(ABC):
@@ -49,7 +49,7 @@ class _TextItem(Item):
         yield {"type": "response.content_part.done", "content_index": 0, "part": self._content()}
 
 
-class _Message(_TextItem):
+class _MessageItem(_TextItem):
     id_prefix = "msg"
 
     def json(self, status: str) -> Json:
@@ -67,7 +67,7 @@ class _Message(_TextItem):
         yield from super().close()
 
 
-class _Reasoning(_TextItem):
+class _ReasoningItem(_TextItem):
     id_prefix = "rs"
 
     def json(self, status: str) -> Json:
@@ -84,7 +84,7 @@ class _Reasoning(_TextItem):
         yield from super().close()
 
 
-class _Call(Item):
+class _CallItem(Item):
     def __init__(self, part: Part, call_id: str, callee: Callee) -> None:
         super().__init__(part)
         self._call_id = call_id
@@ -99,7 +99,7 @@ class _Call(Item):
         return {"name": self._callee.name, "namespace": self._callee.namespace}
 
 
-class _FunctionCall(_Call):
+class _FunctionCallItem(_CallItem):
     id_prefix = "fc"
 
     def json(self, status: str) -> Json:
@@ -112,7 +112,7 @@ class _FunctionCall(_Call):
         yield {"type": "response.function_call_arguments.done", "name": self._callee.name, "arguments": self._part.text}
 
 
-class _CustomCall(_Call):
+class _CustomCallItem(_CallItem):
     id_prefix = "ctc"
 
     def __init__(self, part: Part, call_id: str, callee: Callee) -> None:
@@ -134,7 +134,7 @@ class _CustomCall(_Call):
             yield {"type": "response.custom_tool_call_input.delta", "delta": text}
 
 
-class _SearchCall(_Call):
+class _SearchCallItem(_CallItem):
     """The API has no events for its arguments, which come with the finished item."""
 
     id_prefix = "tsc"
@@ -143,18 +143,18 @@ class _SearchCall(_Call):
         return {**self._head(status), "execution": "client", "arguments": arguments_object(self._part)}
 
 
-_CALLS: dict[CallKind, type[_FunctionCall | _CustomCall | _SearchCall]] = {
-    CallKind.FUNCTION: _FunctionCall,
-    CallKind.CUSTOM: _CustomCall,
-    CallKind.SEARCH: _SearchCall,
+_CALLS: dict[CallKind, type[_FunctionCallItem | _CustomCallItem | _SearchCallItem]] = {
+    CallKind.FUNCTION: _FunctionCallItem,
+    CallKind.CUSTOM: _CustomCallItem,
+    CallKind.SEARCH: _SearchCallItem,
 }
 
 
-def item_for(part: Part, toolbox: Toolbox) -> Item:
+def item_for(part: Part, toolbox: ResponsesToolbox) -> Item:
     match start := part.start:
         case events.CallStart():
             callee = toolbox.callee(start.name)
             return _CALLS[callee.kind](part, start.id, callee)
         case events.Reasoning():
-            return _Reasoning(part)
-    return _Message(part)
+            return _ReasoningItem(part)
+    return _MessageItem(part)

@@ -9,7 +9,7 @@ from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Chat, Json, JsonSchema, ResponseFormat, read_tagged
 from dist_engine.server.parts import as_chat, tool_call, tool_result
 from dist_engine.server.responses.body import Responses, TextFormat
-from dist_engine.server.responses.tools import TOOL_SEARCH, Toolbox, function_name
+from dist_engine.server.responses.tools import TOOL_SEARCH, ResponsesToolbox, function_name
 
 
 class _Message(Struct):
@@ -84,13 +84,13 @@ _ITEMS = {
 }
 
 
-def chat_of(body: Responses) -> tuple[Chat, Toolbox]:
+def chat_of(body: Responses) -> tuple[Chat, ResponsesToolbox]:
     """The chat request, and the tools by which the reply names the model's calls."""
     if body.truncation == "auto":
         raise InvalidRequest('truncation "auto" is not supported. Shorten the input.', "truncation")
     if "message.output_text.logprobs" in body.include:
         raise InvalidRequest("include: message.output_text.logprobs is not supported on this API.", "include")
-    toolbox = Toolbox()
+    toolbox = ResponsesToolbox()
     toolbox.add(body.tools, "tools")
     messages = _messages(body, toolbox)
     tool_choice = toolbox.choose(body.tool_choice)
@@ -117,7 +117,7 @@ def _response_format(wanted: TextFormat | None) -> ResponseFormat | None:
     return ResponseFormat(wanted.type, JsonSchema(wanted.schema, wanted.strict))
 
 
-def _messages(body: Responses, toolbox: Toolbox) -> list[Json]:
+def _messages(body: Responses, toolbox: ResponsesToolbox) -> list[Json]:
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     if not items:
         raise InvalidRequest("input needs at least one item.", "input")
@@ -141,7 +141,7 @@ def _as_plain_text(part: Json) -> Json:
 class _Conversation:
     """Builds chat messages from items. A turn's reasoning, text and calls are several items, and one message."""
 
-    def __init__(self, toolbox: Toolbox) -> None:
+    def __init__(self, toolbox: ResponsesToolbox) -> None:
         self.messages: list[Json] = []
         self._toolbox = toolbox
 

@@ -51,7 +51,7 @@ class _NamedTool(Struct, kw_only=True):
     allowed_callers: list[str] | None = None
 
 
-class _Function(_NamedTool, kw_only=True):
+class _FunctionTool(_NamedTool, kw_only=True):
     parameters: Json | None = None
     strict: bool | None = None
 
@@ -62,7 +62,7 @@ class _InputFormat(Struct):
     definition: str = ""
 
 
-class _Custom(_NamedTool, kw_only=True):
+class _CustomTool(_NamedTool, kw_only=True):
     format: _InputFormat | None = None
 
 
@@ -72,7 +72,7 @@ class _Namespace(Struct):
     description: str | None = None
 
 
-class _Search(Struct):
+class _SearchTool(Struct):
     description: str | None = None
     parameters: Json | None = None
 
@@ -87,9 +87,9 @@ class _AllowedTools(Struct):
     tools: list[Json]
 
 
-_MEMBERS: dict[str, type] = {"function": _Function, "custom": _Custom}
-_TOOLS: dict[str, type] = {**_MEMBERS, "namespace": _Namespace, "tool_search": _Search}
-_CHOICES: dict[str, type] = {"function": _NamedChoice, "custom": _NamedChoice, "tool_search": _Search}
+_MEMBERS: dict[str, type] = {"function": _FunctionTool, "custom": _CustomTool}
+_TOOLS: dict[str, type] = {**_MEMBERS, "namespace": _Namespace, "tool_search": _SearchTool}
+_CHOICES: dict[str, type] = {"function": _NamedChoice, "custom": _NamedChoice, "tool_search": _SearchTool}
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -99,7 +99,7 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace.rstrip('_')}__{name}"
 
 
-class Toolbox:
+class ResponsesToolbox:
     """Collects a request's tools, from `tools` and from the items that add more."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ class Toolbox:
             match tool := read_tagged(given, _TOOLS, f"{where}[{index}]"):
                 case _Namespace():
                     names += self._add_namespace(tool, f"{where}[{index}].tools")
-                case _Search():
+                case _SearchTool():
                     self._can_search = True
                     function = function_tool(TOOL_SEARCH, tool.description, tool.parameters, strict=None)
                     names.append(self._register(Callee(CallKind.SEARCH, TOOL_SEARCH), function))
@@ -140,13 +140,13 @@ class Toolbox:
             members[0].description = f"{about}\n\n{members[0].description or ''}".rstrip()
         return [self._add_named(member, namespace.name) for member in members]
 
-    def _add_named(self, tool: _Function | _Custom, namespace: str | None) -> str:
+    def _add_named(self, tool: _FunctionTool | _CustomTool, namespace: str | None) -> str:
         name = function_name(tool.name, namespace)
         if tool.defer_loading and name not in self._functions:
             self._deferred.add(name)
         if not tool.defer_loading:
             self._deferred.discard(name)
-        if isinstance(tool, _Custom):
+        if isinstance(tool, _CustomTool):
             return self._register(Callee(CallKind.CUSTOM, tool.name, namespace), _custom_function(name, tool))
         function = function_tool(name, tool.description, tool.parameters, tool.strict)
         return self._register(Callee(CallKind.FUNCTION, tool.name, namespace), function)
@@ -196,8 +196,8 @@ class Toolbox:
                 names.append(self._chosen_name(allowed))
         return names + [name for name, callee in self._callees.items() if callee.namespace in namespaces]
 
-    def _chosen_name(self, chosen: _NamedChoice | _Search) -> str:
-        if isinstance(chosen, _Search):
+    def _chosen_name(self, chosen: _NamedChoice | _SearchTool) -> str:
+        if isinstance(chosen, _SearchTool):
             return TOOL_SEARCH
         return self._resolve(function_name(chosen.name, chosen.namespace))
 
@@ -238,7 +238,7 @@ def _model_may_call(tool: _NamedTool) -> bool:
     return tool.allowed_callers is None or "direct" in tool.allowed_callers
 
 
-def _custom_function(name: str, tool: _Custom) -> Json:
+def _custom_function(name: str, tool: _CustomTool) -> Json:
     """A regex is enforced as a strict schema. A Lark grammar cannot be part of one, so it is only described."""
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
     grammar = tool.format if tool.format and tool.format.type == "grammar" else None

@@ -7,7 +7,7 @@ import re
 import uuid
 from typing import Any
 
-from dist_engine.chat.probing import Render
+from dist_engine.chat.prompt.probing import Render
 
 CALL_OPENER = "<|tool_call>call:"
 

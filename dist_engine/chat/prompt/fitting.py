@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any, Literal
 
 from dist_engine.chat.formats import HERMES, KIMI_K2, THINK, ReasoningFormat, ToolFormat, fill
-from dist_engine.chat.messages import Call, Message
+from dist_engine.chat.messages import Message, ToolCall
 
 # The content of a turn that is there only because the template insists on one. Some refuse an empty one.
 FILLER = " "
@@ -87,7 +87,7 @@ def _fit_ids(messages: list[Message], needs: Needs) -> list[Message]:
     """
     fitted = []
     taken: set[str] = set()
-    unanswered: defaultdict[str, deque[Call]] = defaultdict(deque)  # by the client's id
+    unanswered: defaultdict[str, deque[ToolCall]] = defaultdict(deque)  # by the client's id
     for message in messages:
         if message.calls:
             unanswered.clear()
@@ -103,7 +103,7 @@ def _fit_ids(messages: list[Message], needs: Needs) -> list[Message]:
     return fitted
 
 
-def _as_result(message: Message, calls: deque[Call], taken: set[str], needs: Needs) -> Message:
+def _as_result(message: Message, calls: deque[ToolCall], taken: set[str], needs: Needs) -> Message:
     """`calls` are those that had the result's id. The last of them takes any further results."""
     if calls:
         call = calls.popleft() if len(calls) > 1 else calls[0]
@@ -158,7 +158,7 @@ def _with_system_in_results(messages: list[Message]) -> list[Message]:
 
 def _one_call_each(messages: list[Message]) -> Iterator[Message]:
     """Each further call becomes a message after the result of the one before."""
-    waiting: list[Call] = []  # in reverse
+    waiting: list[ToolCall] = []  # in reverse
     for message in messages:
         if message.role != "tool" or any(call.id == message.call_id for call in waiting[-1:]):
             count = len(waiting) if message.role != "tool" else 1

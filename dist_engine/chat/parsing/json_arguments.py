@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink
+from dist_engine.chat.parsing.cursor import SPACE, Cursor, Reading, Sink
 
 NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 # Some templates write Python's, and their models have learned that.
@@ -52,7 +52,7 @@ def typed_json(text: str, types: frozenset[str]) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class _Container:
+class _JsonContainer:
     closer: str
     start: int  # of its contents, in the cursor's trail
 
@@ -62,7 +62,7 @@ def copy_json(cursor: Cursor, sink: Sink) -> Reading[None]:
 
     What stays broken, such as a quote inside a string, is better refused by the client than guessed at.
     """
-    containers: list[_Container] = []
+    containers: list[_JsonContainer] = []
     comma = ""  # waits for what follows it, since none may stand before a closing bracket
     is_key = False
     while True:
@@ -81,7 +81,7 @@ def copy_json(cursor: Cursor, sink: Sink) -> Reading[None]:
             yield from copy_string(cursor, sink)
         elif first in "{[":
             sink(cursor.read(1))
-            containers.append(_Container("}" if first == "{" else "]", cursor.mark()))
+            containers.append(_JsonContainer("}" if first == "{" else "]", cursor.mark()))
         elif first in "]}":
             container = containers.pop()
             cursor.forget(container.start)

@@ -73,7 +73,7 @@ def _definitions(tool: Tool) -> Schema:
     return {"$defs": {"root": _rebased({k: v for k, v in tool.schema.items() if k not in ("$id", "$schema")})}}
 
 
-class GrammarWriter:
+class LarkBuilder:
     """Writes one grammar."""
 
     def __init__(self, tag_tokens: Mapping[str, int]) -> None:
@@ -208,7 +208,7 @@ class GrammarWriter:
 class _Arguments:
     """The rule for one tool's arguments. llguidance knows JSON, and what is written otherwise is spelled out here."""
 
-    def __init__(self, writer: GrammarWriter, form: ToolFormat, tool: Tool) -> None:
+    def __init__(self, writer: LarkBuilder, form: ToolFormat, tool: Tool) -> None:
         self._writer = writer
         self._form = form
         self._tool = tool

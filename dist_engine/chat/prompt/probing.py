@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise, product
 from typing import Any
 
-from dist_engine.chat.fitting import Needs, fit
-from dist_engine.chat.messages import Call, Message
+from dist_engine.chat.messages import Message, ToolCall
+from dist_engine.chat.prompt.fitting import Needs, fit
 
 log = logging.getLogger("dist_engine")
 # Takes the messages, and the other arguments of a template by name.
@@ -22,7 +22,7 @@ _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "Par
 
 
 @dataclass(frozen=True)
-class Findings:
+class TemplateTraits:
     needs: Needs
     writes_tools: bool = True
     writes_documents: bool = True
@@ -60,7 +60,7 @@ def _conversation(shape: str) -> tuple[list[Message], list[str]]:
             for _ in range(word.count("c")):
                 value = part()
                 call_id = str(len(parts)) if "i" in word else f"call_with_a_long_id_{len(parts)}"
-                calls.append(Call(call_id, "probe", f'{{"key": "{value}"}}', {"key": value}))
+                calls.append(ToolCall(call_id, "probe", f'{{"key": "{value}"}}', {"key": value}))
             unanswered = [call.id for call in calls]
             content = part() if "a" in word else ""
             reasoning = part() if "r" in word else ""
@@ -83,10 +83,10 @@ class Prober:
         self._needs = Needs()
         self._writes_tools = False
 
-    def findings(self, source: str) -> Findings:
+    def traits(self, source: str) -> TemplateTraits:
         if not self._is_whole("u a u"):
             log.warning("The chat template rejects or leaves out parts of a plain conversation. It is used as it is.")
-            return Findings(Needs())
+            return TemplateTraits(Needs())
         if "<|tool_call_argument_begin|>" in source:  # the model reads the function's name from the id
             self._needs = Needs(ids="numbered")
         elif "[CALL_ID]" in source or "[TOOL_RESULTS]" in source:  # Mistral's models have seen no other ids
@@ -102,7 +102,7 @@ class Prober:
         self._need("u cc t s t", {"system_in_results": True})
         self._need("u rc t s rc t s", {"system_in_results": True})
         thinking = [self._prompt("u", enable_thinking=on, thinking=on) for on in (True, False)]
-        return Findings(
+        return TemplateTraits(
             self._needs,
             writes_tools=self._writes_tools,
             writes_documents="Part0." in self._prompt("u", documents=[{"title": "A", "text": "Part0.", "doc_id": 1}]),

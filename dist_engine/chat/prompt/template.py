@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from dist_engine.chat.fitting import fit
 from dist_engine.chat.formats import HERMES, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.messages import Message
-from dist_engine.chat.probing import Findings, Prober, Render
+from dist_engine.chat.prompt.fitting import fit
+from dist_engine.chat.prompt.probing import Prober, Render, TemplateTraits
 from dist_engine.errors import InvalidRequest, quote
 
 Json = Mapping[str, Any]
@@ -48,8 +48,8 @@ class Template:
         self._with_tools = with_tools
 
     @cached_property
-    def findings(self) -> Findings:
-        return Prober(self._render, self._with_tools).findings(self._source)
+    def traits(self) -> TemplateTraits:
+        return Prober(self._render, self._with_tools).traits(self._source)
 
     def prompt(
         self,
@@ -61,13 +61,13 @@ class Template:
     ) -> str:
         """The formats are the model's, where they are known."""
         self._check_roles(messages)
-        if variables.get("documents") and not self.findings.writes_documents:
+        if variables.get("documents") and not self.traits.writes_documents:
             messages = _with_instructions(messages, "# Documents\n\n" + _json_lines(variables["documents"]))
 
         attempts: list[tuple[list[Message], Sequence[Json] | None]] = []
-        if not tools or self.findings.writes_tools:
+        if not tools or self.traits.writes_tools:
             attempts.append((messages, tools))
-        if tools and self.findings.writes_tools:
+        if tools and self.traits.writes_tools:
             # A template that spells out schemas can fail on a valid one, which no probe foresees.
             attempts.append((messages, list(map(_completed, tools))))
         if tools:
@@ -76,7 +76,7 @@ class Template:
         errors = []
         deadline = time.thread_time() + MAX_RENDER_SECONDS
         for conversation, described in attempts:
-            fitted = fit(conversation, self.findings.needs, calls or HERMES, reasoning or THINK)
+            fitted = fit(conversation, self.traits.needs, calls or HERMES, reasoning or THINK)
             try:
                 with _until(deadline) if len(fitted) > _MAX_UNTIMED_MESSAGES else nullcontext():
                     return self._render(fitted, tools=described, **variables)

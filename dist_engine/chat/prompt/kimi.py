@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dist_engine.chat.probing import Render
+from dist_engine.chat.prompt.probing import Render
 from dist_engine.chat.tools import Schema, listed, properties_of
 
 VARIABLE = "tools_ts_str"
@@ -32,12 +32,12 @@ def render_with_typescript(
 ) -> str:
     if tools and VARIABLE not in variables:
         with suppress(_NoTypeScript):  # the publisher's tokenizer falls back on JSON too
-            functions = "\n".join(_Function(tool["function"]).declaration() for tool in tools)
+            functions = "\n".join(_TypeScriptFunction(tool["function"]).declaration() for tool in tools)
             variables[VARIABLE] = f"# Tools\n\n## functions\nnamespace functions {{\n{functions}\n}}\n"
     return render(messages, tools=tools, **variables)
 
 
-class _Function:
+class _TypeScriptFunction:
     def __init__(self, function: Mapping[str, Any]) -> None:
         self._function = function
         self._parameters: Schema = function.get("parameters") or {}

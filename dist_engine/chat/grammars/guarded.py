@@ -13,13 +13,13 @@ from dist_engine.chat.formats import (
     call_tags,
     object_head_pattern,
 )
-from dist_engine.chat.grammar import ANY_TEXT, Grammar, GrammarWriter, literal
+from dist_engine.chat.grammars.builder import ANY_TEXT, Grammar, LarkBuilder, literal
 from dist_engine.chat.reasoning import ReplyStart
 from dist_engine.chat.reply import ReplyFormat
 from dist_engine.chat.tools import Tool
 
 
-class GuardWriter:
+class GuardedGrammarWriter:
     """Writes one grammar. Each tag at which the parser starts to read a call is a trigger that ends the free text."""
 
     def __init__(
@@ -30,7 +30,7 @@ class GuardWriter:
         self._form = form
         self._tag_tokens = tag_tokens
         self._special_ids = special_ids
-        self._writer = GrammarWriter(tag_tokens)
+        self._writer = LarkBuilder(tag_tokens)
         self._text = self._writer.terminal(ANY_TEXT)
         self._arguments = self._writer.arguments(form, map(_as_enforced, reply.tools.values()))
 

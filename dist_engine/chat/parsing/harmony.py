@@ -4,11 +4,11 @@ import re
 from dataclasses import dataclass
 from functools import partial
 
-from dist_engine.chat.arguments import copy_json
-from dist_engine.chat.cursor import SPACE, Cursor, Reading, discard
-from dist_engine.chat.emitter import Emitter
 from dist_engine.chat.events import Reasoning, Text
-from dist_engine.chat.names import find_tool
+from dist_engine.chat.parsing.cursor import SPACE, Cursor, Reading, discard
+from dist_engine.chat.parsing.emitter import Emitter
+from dist_engine.chat.parsing.json_arguments import copy_json
+from dist_engine.chat.parsing.names import find_tool
 from dist_engine.chat.reply import ReplyFormat
 
 _HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "to=")

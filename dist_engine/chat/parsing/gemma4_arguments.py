@@ -8,10 +8,18 @@ the string, and the tool's schema decides a value's type.
 import re
 from dataclasses import dataclass
 
-from dist_engine.chat.arguments import CONSTANTS, MARKUP, NUMBER, copy_string, escape, type_of_json, typed_json
-from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink
 from dist_engine.chat.formats import ToolFormat, call_tags
-from dist_engine.chat.tools import Shape, Tool
+from dist_engine.chat.parsing.cursor import SPACE, Cursor, Reading, Sink
+from dist_engine.chat.parsing.json_arguments import (
+    CONSTANTS,
+    MARKUP,
+    NUMBER,
+    copy_string,
+    escape,
+    type_of_json,
+    typed_json,
+)
+from dist_engine.chat.tools import Tool, ValueSchema
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}  # a call is at times written as in Python: f(a=1)
 _PUNCTUATION = re.compile(r"""[:=<{}\[\])"]""")
@@ -26,9 +34,9 @@ _MAX_KEY_IN_TEXT = 67  # characters that the pattern above can match
 
 
 @dataclass
-class _Container:
+class _Gemma4Container:
     closer: str
-    shape: Shape
+    shape: ValueSchema
     start: int  # of its contents, in the cursor's trail
     is_empty: bool = True
     second_member: int | None = None  # where it starts, in the cursor's trail
@@ -65,7 +73,7 @@ class _Container:
         return is_quoted_key or self.is_key(rest, after_comma)
 
 
-class MarkedArguments:
+class Gemma4ArgumentsReader:
     """The reader of one call's arguments."""
 
     def __init__(self, cursor: Cursor, sink: Sink, form: ToolFormat, tool: Tool | None) -> None:
@@ -74,8 +82,8 @@ class MarkedArguments:
         self._mark = form.quote
         self._call_end = "}" + form.tail
         self._after_call = call_tags(form) + form.end_tokens
-        self._shape = Shape.of_arguments(tool)
-        self._containers: list[_Container] = []
+        self._shape = ValueSchema.of_arguments(tool)
+        self._containers: list[_Gemma4Container] = []
 
     def copy(self) -> Reading[None]:
         """Starts at the opening bracket."""
@@ -100,12 +108,12 @@ class MarkedArguments:
             else:
                 yield from self._member(container)
 
-    def _open(self, shape: Shape) -> None:
+    def _open(self, shape: ValueSchema) -> None:
         opener = self._cursor.read(1)
         self._sink("[" if opener == "[" else "{")
-        self._containers.append(_Container(_CLOSERS[opener], shape, self._cursor.mark()))
+        self._containers.append(_Gemma4Container(_CLOSERS[opener], shape, self._cursor.mark()))
 
-    def _forget_members(self, container: _Container) -> None:
+    def _forget_members(self, container: _Gemma4Container) -> None:
         """The trail keeps the first member, since those after it get a comma."""
         if container.is_empty:
             return
@@ -113,7 +121,7 @@ class MarkedArguments:
             container.second_member = self._cursor.mark()
         self._cursor.forget(container.second_member)
 
-    def _member(self, container: _Container) -> Reading[None]:
+    def _member(self, container: _Gemma4Container) -> Reading[None]:
         if not container.is_empty:
             self._sink(",")
         container.is_empty = False
@@ -129,7 +137,7 @@ class MarkedArguments:
         yield from self._cursor.take(SPACE)
         yield from self._value(container, container.shape.member(key))
 
-    def _key(self, container: _Container) -> Reading[str]:
+    def _key(self, container: _Gemma4Container) -> Reading[str]:
         cursor = self._cursor
         quote = yield from cursor.accept(self._mark, '"', "'")
         if not quote:
@@ -140,7 +148,7 @@ class MarkedArguments:
         yield from cursor.accept(quote)
         return "".join(pieces)
 
-    def _value(self, container: _Container, shape: Shape) -> Reading[None]:
+    def _value(self, container: _Gemma4Container, shape: ValueSchema) -> Reading[None]:
         cursor = self._cursor
         first = yield from cursor.peek()
         if not first:
@@ -152,7 +160,7 @@ class MarkedArguments:
         elif first == "<" or not (yield from self._scalar(container, shape.types)):
             yield from self._string(container, shape.types)
 
-    def _scalar(self, container: _Container, types: frozenset[str]) -> Reading[bool]:
+    def _scalar(self, container: _Gemma4Container, types: frozenset[str]) -> Reading[bool]:
         """Reads a number or a constant, unless it is only the start of a string whose mark is missing."""
         ahead = yield from self._cursor.preview(_PUNCTUATION)
         scalar = _SCALAR.match(ahead)
@@ -168,7 +176,7 @@ class MarkedArguments:
         self._sink(value if value == "null" else typed_json(scalar[0], types))
         return True
 
-    def _string(self, container: _Container, types: frozenset[str]) -> Reading[None]:
+    def _string(self, container: _Gemma4Container, types: frozenset[str]) -> Reading[None]:
         """Passes on a string, or the value in it if the schema allows no string."""
         cursor = self._cursor
         is_marked = yield from cursor.accept(self._mark)
@@ -184,7 +192,7 @@ class MarkedArguments:
         if is_whole:
             self._sink(typed_json("".join(pieces), types))
 
-    def _marked_text(self, container: _Container, sink: Sink) -> Reading[bool]:
+    def _marked_text(self, container: _Gemma4Container, sink: Sink) -> Reading[bool]:
         """Passes on a string after its opening mark. Says whether the string has ended."""
         cursor = self._cursor
         keys = _KeyWatcher(container.shape, sink)
@@ -197,7 +205,7 @@ class MarkedArguments:
             keys.add(tag)
         return False
 
-    def _bare_text(self, container: _Container, sink: Sink) -> Reading[bool]:
+    def _bare_text(self, container: _Gemma4Container, sink: Sink) -> Reading[bool]:
         """Passes on a string that has no opening mark. Says whether the string has ended."""
         cursor = self._cursor
         stops = (self._mark, ",", container.closer, self._call_end)
@@ -213,7 +221,7 @@ class MarkedArguments:
                 sink(cursor.read(1))
         return False
 
-    def _ends_value(self, container: _Container) -> Reading[bool]:
+    def _ends_value(self, container: _Gemma4Container) -> Reading[bool]:
         """Whether the mark that has just been read is a closing one."""
         if (yield from self._cursor.sees(self._mark, *MARKUP)) in MARKUP:
             return True
@@ -225,7 +233,7 @@ class MarkedArguments:
         ahead = yield from self._cursor.preview(_END_OF_TAG, skip=len(self._call_end))
         return ahead.removeprefix(self._call_end).strip() in ("", *self._after_call)
 
-    def _ends_bare_text(self, container: _Container, delimiter: str) -> Reading[bool]:
+    def _ends_bare_text(self, container: _Gemma4Container, delimiter: str) -> Reading[bool]:
         """Whether the comma or bracket that comes next is no part of the text."""
         if container.is_array:
             return True
@@ -243,7 +251,7 @@ class _KeyWatcher:
     The text has been passed on by then, so the arguments stay broken and are not given a wrong meaning.
     """
 
-    def __init__(self, shape: Shape, sink: Sink) -> None:
+    def __init__(self, shape: ValueSchema, sink: Sink) -> None:
         self._shape = shape
         self._sink = sink
         self._tail = ""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from dist_engine.chat.arguments import decode
-from dist_engine.chat.tools import Shape, Tool
+from dist_engine.chat.parsing.json_arguments import decode
+from dist_engine.chat.tools import Tool, ValueSchema
 
 # What is left of an opener, or a namespace that the model has learned.
 _PREFIX = re.compile(r"[\s:=-]*(?:(?:functions?|call|default_api|tools)[.:_=/]?)?")
@@ -38,5 +38,5 @@ def tool_for_arguments(arguments: str, tools: Mapping[str, Tool]) -> str | None:
     value = decode(arguments)
     if not isinstance(value, dict):
         return None
-    names = [name for name, tool in tools.items() if Shape.of_arguments(tool).fits(value)]
+    names = [name for name, tool in tools.items() if ValueSchema.of_arguments(tool).fits(value)]
     return names[0] if len(names) == 1 else None

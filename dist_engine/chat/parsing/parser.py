@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dist_engine.chat.calls import CallReader
-from dist_engine.chat.cursor import ELLIPSIS, SPACE, Cursor, Reading, Sink, discard
-from dist_engine.chat.emitter import Emitter
 from dist_engine.chat.events import Event
 from dist_engine.chat.formats import ARGUMENTS_ONLY, ReasoningFormat
-from dist_engine.chat.harmony_reader import HarmonyReader
+from dist_engine.chat.parsing.calls import CallReader
+from dist_engine.chat.parsing.cursor import ELLIPSIS, SPACE, Cursor, Reading, Sink, discard
+from dist_engine.chat.parsing.emitter import Emitter
+from dist_engine.chat.parsing.harmony import HarmonyReader
 from dist_engine.chat.reply import Prefill, ReplyFormat
 from dist_engine.errors import InvalidRequest
 
@@ -18,7 +18,7 @@ MAX_TRAIL = 4096
 _LINE_BREAKS = re.compile(r"\n*")
 
 
-class Parser:
+class ReplyParser:
     """Reads one choice. It starts where the prefill leaves off, at a cost that the prefill's length does not change."""
 
     def __init__(self, reply: ReplyFormat) -> None:
@@ -70,11 +70,11 @@ def with_prefill(reply: ReplyFormat, text: str) -> ReplyFormat:
 
 
 def _read(cursor: Cursor, emitter: Emitter, reply: ReplyFormat) -> Reading[None]:
-    reader = HarmonyReader if reply.is_harmony else _ReplyReader
+    reader = HarmonyReader if reply.is_harmony else _TextReader
     return reader(cursor, emitter, reply).read()
 
 
-class _ReplyReader:
+class _TextReader:
     """Reads reasoning, and then text with calls in it."""
 
     def __init__(self, cursor: Cursor, emitter: Emitter, reply: ReplyFormat) -> None:

@@ -6,13 +6,18 @@ left in it, as text.
 
 import re
 
-from dist_engine.chat.arguments import copy_json, decode, read_json
-from dist_engine.chat.cursor import SPACE, Cursor, Reading, words
-from dist_engine.chat.emitter import Emitter
 from dist_engine.chat.formats import ToolFormat, between_holes, call_tags, object_head_pattern
-from dist_engine.chat.marked import MarkedArguments
-from dist_engine.chat.names import find_tool, is_bare_id, tool_for_arguments
-from dist_engine.chat.parameters import Parameters, read_named_tag, sees_key_without_tag, tag_name
+from dist_engine.chat.parsing.cursor import SPACE, Cursor, Reading, words
+from dist_engine.chat.parsing.emitter import Emitter
+from dist_engine.chat.parsing.gemma4_arguments import Gemma4ArgumentsReader
+from dist_engine.chat.parsing.json_arguments import copy_json, decode, read_json
+from dist_engine.chat.parsing.names import find_tool, is_bare_id, tool_for_arguments
+from dist_engine.chat.parsing.tagged_arguments import (
+    TaggedArgumentsReader,
+    read_named_tag,
+    sees_key_without_tag,
+    tag_name,
+)
 from dist_engine.chat.reply import ReplyFormat
 
 _BETWEEN_CALLS = re.compile(r"[\s,;]*")
@@ -172,11 +177,11 @@ class CallReader:
         self._start_call(name)
         tool = self._reply.tools.get(name)
         if form.quote and first in ("{", "("):
-            yield from MarkedArguments(cursor, sink, form, tool).copy()
+            yield from Gemma4ArgumentsReader(cursor, sink, form, tool).copy()
         elif first == "{":
             yield from copy_json(cursor, sink)
         elif form.parameter:
-            yield from Parameters(cursor, sink, form, tool).copy()
+            yield from TaggedArgumentsReader(cursor, sink, form, tool).copy()
         elif first:
             sink("{}")
         self._emitter.end_call()

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from dist_engine.chat.arguments import CONSTANTS, copy_json, decode, escape, type_of_json, typed_json
-from dist_engine.chat.cursor import SPACE, Cursor, Reading, Sink, discard, words
 from dist_engine.chat.formats import ToolFormat, between_holes
-from dist_engine.chat.tools import Shape, Tool
+from dist_engine.chat.parsing.cursor import SPACE, Cursor, Reading, Sink, discard, words
+from dist_engine.chat.parsing.json_arguments import CONSTANTS, copy_json, decode, escape, type_of_json, typed_json
+from dist_engine.chat.tools import Tool, ValueSchema
 
 _INSIDE_TAG = re.compile(r"[^<>\n]*")
 _TAG_OR_LINE_END = re.compile(r"[>\n]")
@@ -46,14 +46,14 @@ def tag_name(markup: str) -> str:
     return words(markup)[0].removesuffix("=")
 
 
-class Parameters:
+class TaggedArgumentsReader:
     """The reader of one call's arguments. Their values are bare, so the tool's schema gives the types."""
 
     def __init__(self, cursor: Cursor, sink: Sink, form: ToolFormat, tool: Tool | None) -> None:
         self._cursor = cursor
         self._sink = sink
         self._tool = tool
-        self._shape = Shape.of_arguments(tool)
+        self._shape = ValueSchema.of_arguments(tool)
         before_key, *_, before_value, after_value = between_holes(form.parameter)
         self._key_tag = tag_name(before_key)
         # GLM has a tag after the key and one before the value. In other formats the key is an attribute.

@@ -1,0 +1,1 @@
+"""The Lark grammars that hold a reply to its model's format for reasoning and tool calls."""

@@ -1,0 +1,1 @@
+"""From generated text to events, as the text arrives. Start at `parser`."""
