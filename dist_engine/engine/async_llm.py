@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
-from dist_engine.engine.input_processor import Prompt, TokenizedRequest
+from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.llm import Client
 from dist_engine.engine.outputs import RequestOutput
 from dist_engine.engine.params import RequestOutputKind, SamplingParams
@@ -36,7 +36,7 @@ class AsyncLLM(Client):
 
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: PromptType,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
@@ -68,7 +68,7 @@ class AsyncLLM(Client):
             running.preparing.cancel()
             del self._running[name]
 
-    async def _prepare(self, prompt: Prompt, params: SamplingParams) -> TokenizedRequest:
+    async def _prepare(self, prompt: PromptType, params: SamplingParams) -> TokenizedRequest:
         input_processor = self._engine.input_processor
         requests = await asyncio.to_thread(input_processor.prepare, [prompt], params)
         (request,) = await input_processor.add_grammar_async(requests)

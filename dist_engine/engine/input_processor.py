@@ -20,7 +20,8 @@ from dist_engine.protocol import Sampling
 from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, Structure
 from dist_engine.structured.thinking_budget import thinking_budget
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
+# Text, token ids, a `TextPrompt` or a `TokensPrompt`.
+PromptType = str | Sequence[int] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,10 @@ class TokenizedRequest:
 
 
 class InputProcessor:
-    """A request takes two steps: `prepare`, and then `add_grammar`. A pickled copy can take only the first."""
+    """Validates and tokenizes requests, in two steps: `prepare`, and then `add_grammar`.
+
+    A pickled copy, such as a helper process has, can take only the first.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
@@ -67,7 +71,7 @@ class InputProcessor:
 
     def prepare(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[PromptType],
         params: SamplingParams,
         *,
         add_special_tokens: bool = True,
@@ -77,7 +81,7 @@ class InputProcessor:
     ) -> list[TokenizedRequest]:
         """Validate and tokenize. A chat's prompt has a `turn`.
 
-        With `exact`, a `max_tokens` that does not fit is refused and not cut.
+        With `exact`, a `max_tokens` that does not fit is refused and not cut. For `new_text`, see `Detokenizer`.
         """
         end_tokens = self.generation_config.end_tokens
         if turn:
@@ -92,8 +96,8 @@ class InputProcessor:
 
         requests = []
         for prompt in prompts:
-            content, salt = _read(prompt)
-            if params.skip_reading_prefix_cache:
+            content, salt = _read_prompt(prompt)
+            if params.skip_reading_prefix_cache:  # no other request has this salt, so nothing cached can match
                 salt = os.urandom(32)
             ids = self._tokenize(content, params, add_special_tokens)
             max_tokens = validation.check_length(len(ids), params.max_tokens, self.config, exact)
@@ -127,6 +131,7 @@ class InputProcessor:
         return [request.with_grammar(structure) for request in requests]
 
     def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:
+        """The checked token ids of a text or a list of ids, truncated if `params` asks for that."""
         keep = validation.check_truncation(params, self.config)
         keeps_start = params.truncation_side == "right"
         if isinstance(content, str):
@@ -147,13 +152,16 @@ def _shorten(text: str, size: int, keeps_start: bool) -> str:
     data = text.encode(errors="surrogatepass")
     if len(data) <= size:
         return text
-    # The word at the cut may be torn, even within a character.
-    kept = b"".join(data[:size].rsplit(maxsplit=1)[:-1] if keeps_start else data[-size:].split(maxsplit=1)[1:])
-    return kept.decode(errors="surrogatepass") if len(kept) > size // 2 else text
+    # The word at the cut is dropped too, since it may be torn, even within a character.
+    whole_words = data[:size].rsplit(maxsplit=1)[:-1] if keeps_start else data[-size:].split(maxsplit=1)[1:]
+    kept = b"".join(whole_words)
+    if len(kept) <= size // 2:
+        return text
+    return kept.decode(errors="surrogatepass")
 
 
-def _read(prompt: Prompt) -> tuple[Any, bytes]:
-    """The text or the ids, and a digest of the cache salt."""
+def _read_prompt(prompt: PromptType) -> tuple[Any, bytes]:
+    """A prompt's text or ids, and the digest of its cache salt, which is empty if it has none."""
     content: Any = prompt
     salt = None
     if isinstance(prompt, Mapping):
@@ -164,6 +172,8 @@ def _read(prompt: Prompt) -> tuple[Any, bytes]:
                 raise InvalidRequest(f"{name} is not supported.", name)
     if not hasattr(content, "__iter__"):
         raise InvalidRequest('A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
-    if salt is not None and not (isinstance(salt, str) and salt):
+    if salt is None:
+        return content, b""
+    if not isinstance(salt, str) or not salt:
         raise InvalidRequest("cache_salt must be a string that is not empty.", "cache_salt")
-    return content, hashlib.sha256(salt.encode(errors="surrogatepass")).digest() if salt else b""
+    return content, hashlib.sha256(salt.encode(errors="surrogatepass")).digest()

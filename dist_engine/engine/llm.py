@@ -13,7 +13,7 @@ from dist_engine.chat.model import ChatRequest
 from dist_engine.config.launch import engine_settings
 from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.engine.core import Engine, Event
-from dist_engine.engine.input_processor import Prompt, TokenizedRequest
+from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.outputs import Delta, RequestOutput, join
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.results import Results
@@ -70,7 +70,7 @@ class LLM(Client):
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: PromptType | Sequence[PromptType],
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
@@ -118,7 +118,7 @@ class LLM(Client):
         self._engine.reset_prefix_cache()
         return True
 
-    def _prepare(self, prompts: Sequence[Prompt], params: Params, **options: Any) -> list[TokenizedRequest]:
+    def _prepare(self, prompts: Sequence[PromptType], params: Params, **options: Any) -> list[TokenizedRequest]:
         if params is None or isinstance(params, SamplingParams):
             groups = [(prompts, params or self.get_default_sampling_params())]
         elif len(params) == len(prompts):
