@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.coordinator.dispatcher import Dispatcher, TrackedRequest
+from dist_engine.coordinator.dispatcher import Dispatcher
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.coordinator.replicas import Replica
+from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.protocol import (
@@ -35,7 +36,10 @@ def _program(config: EngineConfig) -> Program:
 
 
 class Coordinator:
-    """`deliver` and `fail` are called on the coordinator's thread."""
+    """Starts the replicas, and then serves requests on them. Call `check`, `load` and `await_ready`, in that order.
+
+    `deliver` gets the outputs, and `fail` the error that ends the engine. Both are called on the coordinator's thread.
+    """
 
     def __init__(
         self,
@@ -43,13 +47,15 @@ class Coordinator:
         executor: Executor,
         deliver: Callable[[list[Output]], None],
         fail: Callable[[EngineError], None],
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._config = config
         self._executor = executor
         self._router_socket = executor.router_socket
         self._deliver = deliver
         self._fail = fail
-        self.fleet = Fleet(config, executor, _program(config))
+        self._clock = clock
+        self.fleet = Fleet(config, executor, _program(config), clock)
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
         self._decoder = msgspec.msgpack.Decoder(ToCoordinator)
         self._closing = False
@@ -58,33 +64,33 @@ class Coordinator:
         """Start the ranks, and wait until all have passed the checks. They then wait for `load`."""
         self.fleet.start()
         while not self.fleet.first_startup.all_checked:
-            self._turn()
+            self._handle_events()
 
     def load(self) -> None:
+        """Tell the ranks to read their weights. Returns at once."""
         self.fleet.first_startup.load()
 
     def await_ready(self, on_progress: Callable[[], None], vocabulary: Vocabulary | None = None) -> None:
+        """Wait until the ranks are ready, and then start to serve."""
         self.fleet.first_startup.extend_deadline()
         while not self.fleet.first_startup.all_ready:
-            self._turn()
+            self._handle_events()
             on_progress()
         self.fleet.begin_serving(vocabulary)
         self._dispatcher = Dispatcher(self._config, self.fleet, self._deliver)
-        self._thread.start()
+        self._start_thread()
 
     def restart_with(self, config: EngineConfig) -> None:
-        """Replicas that start from now on get this config, which the late ones have waited for."""
+        """Give this config to the replicas that start from now on, and start the late ones, which waited for it."""
         self.fleet.program = _program(config)
         self._router_socket.post(self.fleet.start_late_groups)
 
-    @property
-    def held(self) -> int:
-        """How many requests wait for a replica."""
-        return len(self._dispatcher.held)
-
     def waiting(self, replica: Replica) -> int:
-        """Requests that have no row yet. Those that have no replica either count for the first."""
-        return max(len(replica.requests) - replica.load.running, 0) + (self.held if replica.index == 0 else 0)
+        """How many of the replica's requests are not running yet. Those that have no replica count for the first."""
+        waiting = max(len(replica.requests) - replica.load.running, 0)
+        if replica.index == 0:
+            waiting += len(self._dispatcher.held)
+        return waiting
 
     def status(self) -> list[dict[str, Any]]:
         """Each replica's entry in /status."""
@@ -115,43 +121,55 @@ class Coordinator:
         self._router_socket.post(lambda: self._dispatcher.end(request_ids, reason))
 
     def reset_prefix_cache(self) -> None:
-        """No request that is submitted after this call finds what was cached before it."""
+        """Empty the prefix caches. No request that is submitted after this call finds what was cached before it."""
         self._router_socket.post(self._dispatcher.reset_prefix_cache)
 
     def close(self) -> None:
         self._closing = True
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._router_socket.post(lambda: None)
+            self._router_socket.post(lambda: None)  # wakes the thread
             self._thread.join()
         self._executor.close()
+
+    def _start_thread(self) -> None:
+        self._thread.start()
 
     def _serve(self) -> None:
         try:
             while not self._closing:
-                self._turn(self._dispatcher.deadline)
-                while self.fleet.changed:
-                    self._dispatcher.on_change(self.fleet.changed.pop(0))
-                self._dispatcher.dispatch()
+                self.serve_once()
         except Exception as error:
-            if not isinstance(error, EngineError) and not self._closing:
-                logging.getLogger("dist_engine").exception("The coordinator failed")
+            if isinstance(error, EngineError):
+                cause = str(error)
+            else:
+                cause = quote(error)
+                if not self._closing:
+                    logging.getLogger("dist_engine").exception("The coordinator failed")
             self.fleet.stop()
-            self._fail(EngineFailure(str(error) if isinstance(error, EngineError) else quote(error)))
+            self._fail(EngineFailure(cause))
 
-    def _turn(self, deadline: float = math.inf) -> None:
+    def serve_once(self) -> None:
+        """One turn of the loop: wait for events and handle them, fail requests over, and send out the held ones."""
+        self._handle_events(self._dispatcher.deadline)
+        while self.fleet.changed:
+            self._dispatcher.on_change(self.fleet.changed.pop(0))
+        self._dispatcher.dispatch()
+
+    def _handle_events(self, deadline: float = math.inf) -> None:
+        """Wait for the first event or deadline. Then handle the messages, exits, posted calls and timers."""
         fleet = self.fleet
-        self._router_socket.wait(min(deadline, fleet.deadline) - time.monotonic())
+        self._router_socket.wait(min(deadline, fleet.deadline) - self._clock())
         for rank, attempt, data in self._router_socket.messages():
             if attempt == fleet.replica_of(rank).attempt:
-                self._handle(rank, self._decoder.decode(data))
+                self._handle_message(rank, self._decoder.decode(data))
         for event in self._router_socket.events():
             if not isinstance(event, Exited):
-                event()
+                event()  # a call that another thread has posted
             elif event.attempt == fleet.replica_of(event.rank).attempt:
                 fleet.on_end(event.rank, event)
-        fleet.keep_time()
+        fleet.run_timers()
 
-    def _handle(self, rank: int, message: ToCoordinator) -> None:
+    def _handle_message(self, rank: int, message: ToCoordinator) -> None:
         replica = self.fleet.replica_of(rank)
         match message:
             case Stepped(outputs):

@@ -3,8 +3,7 @@
 import itertools
 import logging
 import math
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -32,10 +31,11 @@ from dist_engine.protocol import (
 
 log = logging.getLogger("dist_engine")
 
-# A rank that is killed makes its peers raise, and their reports can come before the news of its exit.
-_CAUSE_SECONDS = 0.2
+# How long a rank's error waits for a better explanation. A rank that is killed makes its peers raise, and their
+# reports can come before the news of its exit.
+_EXIT_GRACE_SECONDS = 0.2
 _FIRST_BACKOFF = 0.25
-_LONGEST_BACKOFF = 30.0
+_MAX_BACKOFF = 30.0
 # A replica that crashes this soon after its start, having had no request, is in a crash loop.
 _CRASH_LOOP_SECONDS = 30.0
 _TICK_SECONDS = 0.25
@@ -44,24 +44,25 @@ _SILENT_SECONDS = 1.5
 
 
 class Fleet:
-    """Raises from any method when the engine cannot go on. Collects in `changed` the groups that died or recovered.
+    """Keeps the replicas running. Any method raises when the engine cannot go on.
 
     The groups that have their hosts at the outset share `first_startup`, in which any failure ends the engine.
     The others are late. Each starts by itself once it has its hosts, as a group that has died does.
     """
 
-    def __init__(self, config: EngineConfig, executor: Executor, program: Program) -> None:
+    def __init__(self, config: EngineConfig, executor: Executor, program: Program, clock: Callable[[], float]) -> None:
         self._config = config
         self._settings = config.settings
         self._executor = executor
         self.program = program
+        self.clock = clock
         self._tick_seconds = min(_TICK_SECONDS, self._settings.stall_timeout / 4)
         self._next_tick = 0.0
         self._weights = ServedWeights(config)
         self._vocabulary: Vocabulary | None = None
         self._is_serving = False
-        self._probe_ids = itertools.count(-1, -1)
-        self.changed: list[RestartGroup] = []
+        self._probe_ids = itertools.count(-1, -1)  # negative, unlike those of requests
+        self.changed: list[RestartGroup] = []  # the groups that died or recovered, for the dispatcher
 
         self.replicas = [self._new_replica(index) for index in range(config.dp)]
         if config.lockstep:
@@ -70,7 +71,8 @@ class Fleet:
             self.groups = [RestartGroup([replica]) for replica in self.replicas]
 
         unplaced = executor.unplaced_ranks()
-        on_time = [group for group in self.groups if unplaced.isdisjoint(group.ranks)] or self.groups
+        placed = [group for group in self.groups if unplaced.isdisjoint(group.ranks)]
+        on_time = placed or self.groups
         self.first_startup = self._new_startup([rank for group in on_time for rank in group.ranks])
         for group in on_time:
             group.startup = self.first_startup
@@ -84,7 +86,7 @@ class Fleet:
         return Replica(index, ranks, Watchdog(ranks, self._tick_seconds))
 
     def _new_startup(self, ranks: Sequence[int]) -> Startup:
-        return Startup(ranks, self.send, self._settings.startup_timeout)
+        return Startup(ranks, self.send, self._settings.startup_timeout, self.clock)
 
     def replica_of(self, rank: int) -> Replica:
         return self.replicas[rank // self._settings.replica_size]
@@ -92,13 +94,15 @@ class Fleet:
     def group_of(self, replica: Replica) -> RestartGroup:
         return self.groups[0 if self._config.lockstep else replica.index]
 
-    def responsive(self) -> list[RestartGroup]:
-        """The ready groups that are not silent. If all are, all: their steps may simply be long."""
+    def responsive_groups(self) -> list[RestartGroup]:
+        """The ready groups that are not silent. If all are silent, all are returned: their steps may just be long."""
         ready = [group for group in self.groups if group.state == "ready"]
-        return [group for group in ready if group.silent_seconds < _SILENT_SECONDS] or ready
+        responsive = [group for group in ready if group.silent_seconds < _SILENT_SECONDS]
+        return responsive or ready
 
     def send(self, rank: int, message: ToRank) -> None:
-        self._executor.router_socket.send(rank, self.replica_of(rank).attempt, msgspec.msgpack.encode(message))
+        attempt = self.replica_of(rank).attempt
+        self._executor.router_socket.send(rank, attempt, msgspec.msgpack.encode(message))
 
     def ping(self, rank: int) -> None:
         self.replica_of(rank).watchdog.on_ping(rank)
@@ -108,7 +112,8 @@ class Fleet:
         """Run a request of one token. Its end proves that every rank steps, and has done all that came before."""
         for replica in group.replicas:
             replica.probe = next(self._probe_ids)
-            self.send(replica.leader, Submit([NewRequest(replica.probe, [0], Sampling(max_tokens=1))]))
+            request = NewRequest(replica.probe, [0], Sampling(max_tokens=1))
+            self.send(replica.leader, Submit([request]))
 
     # Starting.
 
@@ -133,6 +138,7 @@ class Fleet:
         self._track_hosts(group, group.startup)
 
     def _track_hosts(self, group: RestartGroup, startup: Startup) -> None:
+        """Set a starting group's state by whether all of its hosts have joined."""
         lacks_host = not self._executor.unplaced_ranks().isdisjoint(group.ranks)
         if group.lacks_host and not lacks_host:
             startup.extend_deadline()  # the wait must not use up the ranks' time
@@ -147,9 +153,11 @@ class Fleet:
         if startup is self.first_startup:  # the engine takes that one through its stages
             return
         startup.load()
-        if startup.all_ready and self._is_serving:
+        if not startup.all_ready:
+            return
+        if self._is_serving:
             self._admit(group, startup)
-        elif startup.all_ready:
+        else:
             startup.deadline = math.inf  # it waits for `begin_serving`
 
     def begin_serving(self, vocabulary: Vocabulary | None) -> None:
@@ -177,17 +185,17 @@ class Fleet:
         self.probe(group)
 
     def _send_vocabulary(self, group: RestartGroup) -> None:
-        """Before any request, since a leader takes seconds to learn it."""
+        """Send the leaders the vocabulary. It goes before any request, since a leader takes seconds to index it."""
         if self._vocabulary:
             for replica in group.replicas:
                 self.send(replica.leader, self._vocabulary)
 
     def _become_ready(self, group: RestartGroup, startup: Startup) -> None:
-        if group.reported:
+        if group.reported_error:
             return
         group.startup = None
-        group.due = math.inf
-        group.ready_since = time.monotonic()
+        group.due_time = math.inf
+        group.ready_since = self.clock()
         for replica in group.replicas:
             replica.workers = [startup.ready[rank] for rank in replica.ranks]
             replica.watchdog.reset()  # a ping that was sent meanwhile is lost
@@ -201,7 +209,9 @@ class Fleet:
     def on_step(self, replica: Replica, step: Stepped) -> None:
         replica.watchdog.on_step()
         self._on_load(replica, step.load)
-        if replica.probe is not None and any(output.request_id == replica.probe for output in step.outputs):
+        if replica.probe is None:
+            return
+        if any(output.request_id == replica.probe for output in step.outputs):
             replica.probe = None
             group = self.group_of(replica)
             if group.startup and not group.is_probing:
@@ -219,31 +229,32 @@ class Fleet:
 
     @property
     def deadline(self) -> float:
-        """When `keep_time` has something to do."""
+        """When `run_timers` has something to do."""
         return min(self._next_tick, *(group.deadline for group in self.groups))
 
-    def keep_time(self) -> None:
-        now = time.monotonic()
+    def run_timers(self) -> None:
+        """Check every group once a tick, and act on those whose deadline has passed."""
+        now = self.clock()
         if now >= self._next_tick:
             self._next_tick = now + self._tick_seconds
             for group in self.groups:
                 if group.state == "ready":
                     self._check_health(group)
-                elif group.startup and not group.reported:
+                elif group.startup and not group.reported_error:
                     self._track_hosts(group, group.startup)
         for group in self.groups:
             if now >= group.deadline:
                 self._on_deadline(group)
 
     def _on_deadline(self, group: RestartGroup) -> None:
-        if group.reported:
-            self._on_death(group, group.reported, crashed=True)
+        if group.reported_error:
+            self._on_death(group, group.reported_error, crashed=True)
         elif group.startup:
             limit = self._settings.spelled("startup_timeout")
             laggards = group.startup.laggards(self._executor.frozen_ranks())
             cause = EngineFailure(f"Start-up made no progress within {limit} seconds, waiting for {laggards}.")
             self._on_death(group, cause, crashed=False)
-        else:
+        else:  # its back-off is over
             for replica in group.replicas:
                 replica.stats.restarts += 1
             self._start_group(group)
@@ -252,12 +263,12 @@ class Fleet:
         for replica in group.replicas:
             replica.watchdog.tick(has_work=replica.load.running + replica.load.waiting > 0)
             for rank in replica.ranks:
-                if not replica.watchdog.unanswered_pings[rank]:
+                if replica.watchdog.unanswered_pings[rank] == 0:
                     self.ping(rank)
         if group.silent_seconds >= self._settings.stall_timeout:
-            self._on_death(group, self._stall_of(group), crashed=False)
+            self._on_death(group, self._stall_error(group), crashed=False)
 
-    def _stall_of(self, group: RestartGroup) -> EngineFailure:
+    def _stall_error(self, group: RestartGroup) -> EngineFailure:
         limit = self._settings.spelled("stall_timeout")
         sentences = [f"{group.name} ({name_ranks(group.ranks)}) finished no step within {limit} seconds."]
         sentences += [f"Rank {rank} is stopped." for rank in self._executor.frozen_ranks() if rank in group.ranks]
@@ -266,32 +277,32 @@ class Fleet:
     # Deaths.
 
     def on_end(self, rank: int, news: Exited | Failed) -> None:
+        """Handle a rank's exit, or its report of an error."""
         group = self.group_of(self.replica_of(rank))
         phase = group.startup.progress[rank].phase if group.startup else "serving"
         if news.refusal:
-            self._on_death(group, Refusal(news.how if isinstance(news, Exited) else news.message), crashed=True)
+            reason = news.how if isinstance(news, Exited) else news.message
+            self._on_death(group, Refusal(reason), crashed=True)
         elif isinstance(news, Exited):
             self._on_death(group, EngineFailure(f"Rank {rank} {news.how} while {phase}."), news.crashed)
-        elif not group.reported:
-            group.reported = EngineFailure(f"Rank {rank} failed while {phase}:\n{news.message}")
-            group.due = time.monotonic() + _CAUSE_SECONDS
+        elif not group.reported_error:
+            group.reported_error = EngineFailure(f"Rank {rank} failed while {phase}:\n{news.message}")
+            group.due_time = self.clock() + _EXIT_GRACE_SECONDS
             group.enter("failing")
 
     def _on_death(self, group: RestartGroup, cause: EngineError, crashed: bool) -> None:
-        """`crashed` says that a rank ended by itself, and was not killed from outside."""
+        """Stop the group's other ranks, and plan its restart. `crashed` says that nothing outside killed it."""
         if group.startup is self.first_startup or not self._executor.can_restart:
             raise cause
         self._executor.stop(group.ranks)
-        crash_loop = (
-            crashed
-            and time.monotonic() - group.ready_since < _CRASH_LOOP_SECONDS
-            and not any(replica.has_had_requests for replica in group.replicas)  # or one of those may be the cause
-        )
-        if not (group.startup or crash_loop):
+        # Only failures in a row count against --max-restarts.
+        failed_to_start = group.startup is not None
+        is_crash_loop = crashed and self._is_unused_and_new(group)
+        if not (failed_to_start or is_crash_loop):
             group.failures.clear()
         group.failures.append(cause)
         group.startup = None
-        group.reported = None
+        group.reported_error = None
         for replica in group.replicas:
             replica.begin_next_attempt(cause)
         if len(group.failures) <= self._settings.max_restarts:
@@ -300,21 +311,37 @@ class Fleet:
             self._mark_down(group, cause)
         self.changed.append(group)
 
+    def _is_unused_and_new(self, group: RestartGroup) -> bool:
+        """Whether the group has only just started, and has had no request that could explain a crash."""
+        if any(replica.has_had_requests for replica in group.replicas):
+            return False
+        return self.clock() - group.ready_since < _CRASH_LOOP_SECONDS
+
     def _schedule_restart(self, group: RestartGroup, cause: EngineError) -> None:
-        doublings = min(len(group.failures) - 1, 16)
-        backoff = min(_FIRST_BACKOFF * 2**doublings, _LONGEST_BACKOFF)
+        doublings = min(len(group.failures) - 1, 16)  # bounded, so that the power fits in a float
+        backoff = min(_FIRST_BACKOFF * 2**doublings, _MAX_BACKOFF)
         group.enter("dead")
-        group.due = time.monotonic() + backoff
+        group.due_time = self.clock() + backoff
         log.warning("%s\n%s will restart in %g s", cause, group.name, backoff)
 
     def _mark_down(self, group: RestartGroup, cause: EngineError) -> None:
+        """Retry a group that has used up --max-restarts only rarely, or never if that is 0. Raises if all are down."""
         max_restarts = self._settings.max_restarts
         limit = self._settings.spelled("max_restarts")
-        del group.failures[max_restarts + 1 :]  # the retries have no end
+        del group.failures[max_restarts + 1 :]  # the retries have no end, and this list must not grow with them
         group.enter("down")
         if all(other.state == "down" for other in self.groups):
-            story = f"{group.name} did not recover in {limit} tries.\nThe first cause: {group.failures[0]}"
-            raise EngineFailure(f"{story}\nThe last: {cause}") if max_restarts else cause
-        group.due = time.monotonic() + _LONGEST_BACKOFF if max_restarts else math.inf
-        retry = f"is tried again in {_LONGEST_BACKOFF:g} s" if max_restarts else "stays so"
-        log.error("%s\n%s is down (%s), and %s. The others serve on", cause, group.name, limit, retry)
+            if max_restarts == 0:
+                raise cause
+            raise EngineFailure(
+                f"{group.name} did not recover in {limit} tries.\n"
+                f"The first cause: {group.failures[0]}\n"
+                f"The last: {cause}"
+            )
+        if max_restarts == 0:
+            group.due_time = math.inf
+            outlook = "stays so"
+        else:
+            group.due_time = self.clock() + _MAX_BACKOFF
+            outlook = f"is tried again in {_MAX_BACKOFF:g} s"
+        log.error("%s\n%s is down (%s), and %s. The others serve on", cause, group.name, limit, outlook)

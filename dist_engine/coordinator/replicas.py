@@ -22,11 +22,13 @@ State = Literal[
 
 @dataclass(eq=False)
 class Replica:
+    """One copy of the model, across its restarts."""
+
     index: int
     ranks: range
     watchdog: Watchdog
     state: State = "starting"
-    attempt: int = 0
+    attempt: int = 0  # goes up with each death
     workers: list[Ready] = field(default_factory=list)
     load: Load = field(default_factory=Load)
     stats: Stats = field(default_factory=Stats)
@@ -57,9 +59,9 @@ class RestartGroup:
     """Replicas that live and die together: one alone, or all of them under expert parallelism."""
 
     replicas: list[Replica]
-    startup: Startup | None = None
-    due: float = math.inf  # of the restart, or of the verdict on `reported`
-    reported: EngineError | None = None  # a rank's error, while the group is "failing"
+    startup: Startup | None = None  # until the group is ready
+    due_time: float = math.inf  # when it restarts, or when `reported_error` is taken as the cause of its death
+    reported_error: EngineError | None = None  # a rank's error, while the group is "failing"
     failures: list[EngineError] = field(default_factory=list)  # in a row
     ready_since: float = math.inf
     lacks_host: bool = False  # for the present start. A group that is "down" can lack one too.
@@ -99,4 +101,7 @@ class RestartGroup:
 
     @property
     def deadline(self) -> float:
-        return self.startup.deadline if self.startup and not self.reported else self.due
+        """When the fleet must act on this group, if no message comes first."""
+        if self.startup and not self.reported_error:
+            return self.startup.deadline
+        return self.due_time

@@ -1,7 +1,8 @@
 """Chooses a replica for a prompt, by which one has cached its prefix and by how much work each has.
 
-A replica's cost is the tokens that it would have to compute, plus a price on however far it is over its fair share.
-So a conversation returns to its replica, and a popular prefix spreads once its first holder is busy.
+Work is counted in tokens. A replica's cost is the tokens that it would have to compute, plus a penalty for however far
+it is over its fair share. So a conversation returns to its replica, and a popular prefix spreads once its first holder
+is busy.
 """
 
 from collections import OrderedDict
@@ -9,81 +10,102 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_CHUNK = 32
-# A fair share, as a multiple of the mean: of the work in hand, and of the work done lately.
-_FAIR_IN_HAND = 1.5
-_FAIR_LATELY = 1.15
+_CHUNK_TOKENS = 32
+_MAX_CHUNKS = 500_000
+# A fair share, as a multiple of the mean: of the outstanding work, and of the recent work.
+_FAIR_OUTSTANDING = 1.5
+_FAIR_RECENT = 1.15
 # High enough that a long popular prefix is worth computing again on the last idle replica.
-_EXCESS_PRICE = 8
-# "Lately" is about this many requests for each replica.
-_MEMORY = 200
+_EXCESS_PENALTY = 8
+# "Recent" is about this many requests for each replica.
+_RECENT_REQUESTS = 200
 
 
 class RequestRouter:
-    def __init__(self, replicas: int, cache_tokens: int) -> None:
+    """Estimates each replica's cache and load from the requests that it has sent there. Arrays are [replicas]."""
+
+    def __init__(self, num_replicas: int, cache_tokens: int) -> None:
+        self._num_replicas = num_replicas
         self._cache_tokens = cache_tokens
-        self.in_hand = np.zeros(replicas)
-        self._lately = np.zeros(replicas)
-        # Each replica's count of tokens cached. A chunk is taken to be evicted a cache's worth after its last use.
-        self._clocks = [0] * replicas
-        self._holders: OrderedDict[int, dict[int, int]] = OrderedDict()  # chunk -> replica -> its clock at that use
-        self._most_chunks = min(replicas * cache_tokens // _CHUNK, 500_000)
+        self._outstanding_work = np.zeros(num_replicas)
+        self._recent_work = np.zeros(num_replicas)  # a sum that decays
+        # How many tokens each replica has ever cached. A chunk counts as evicted a cache's worth after its last use.
+        self._tokens_written = [0] * num_replicas
+        # chunk -> replica -> its `_tokens_written` when it last used the chunk. The least recently used comes first.
+        self._last_uses: OrderedDict[int, dict[int, int]] = OrderedDict()
+        self._max_chunks = min(num_replicas * cache_tokens // _CHUNK_TOKENS, _MAX_CHUNKS)
 
     @staticmethod
     def chunks(tokens: Sequence[int], salt: bytes) -> list[int]:
         """A hash for each prefix of whole chunks. A collision costs only a cache miss."""
         hashes = [hash(salt)]
-        for start in range(0, len(tokens) - _CHUNK + 1, _CHUNK):
-            hashes.append(hash((hashes[-1], *tokens[start : start + _CHUNK])))
+        for start in range(0, len(tokens) - _CHUNK_TOKENS + 1, _CHUNK_TOKENS):
+            hashes.append(hash((hashes[-1], *tokens[start : start + _CHUNK_TOKENS])))
         return hashes[1:]
 
-    def _cached(self, chunks: list[int]) -> np.ndarray:
-        cached = np.zeros(len(self._clocks))
-        holders: Sequence[int] = range(len(self._clocks))
-        depth = 0
-        previous = None
-        for depth, chunk in enumerate(chunks):
-            uses = self._holders.get(chunk, {})
-            if uses != previous:  # the chunks of one prefix mostly have the same holders
-                cached[holders] = depth * _CHUNK
-                holders = [n for n in holders if n in uses and self._clocks[n] - uses[n] < self._cache_tokens]
-                previous = uses
-            if not holders:
-                return cached
-        cached[holders] = len(chunks) * _CHUNK
-        return cached
-
     def route(self, chunks: list[int], length: int, expected_output: int, eligible: np.ndarray) -> tuple[int, int]:
-        """Returns the replica and the request's weight, which stays in hand until it is `release`d."""
-        work = length - self._cached(chunks) + expected_output
-        # A request's own size is the grain of the balance, so that much is no excess.
-        excess = np.maximum(self.in_hand - _FAIR_IN_HAND * self.in_hand[eligible].mean() - work.max(), 0)
-        excess += np.maximum(self._lately - _FAIR_LATELY * self._lately[eligible].mean() - work.max(), 0)
-        cost = np.where(eligible, work + _EXCESS_PRICE * excess, np.inf)
-        replica = int(np.lexsort((self._lately, self.in_hand, cost))[0])
-        weight = int(work[replica])
-        self.in_hand[replica] += weight
-        self._lately *= 1 - 1 / (_MEMORY * len(self._lately))
-        self._lately[replica] += weight
-        self._remember(chunks, replica, weight)
-        return replica, weight
+        """Returns the replica and the request's work there, which is outstanding until `release` is called."""
+        work = length - self._cached_tokens(chunks) + expected_output
+        # Work comes in whole requests, so an imbalance of one request is no excess.
+        slack = work.max()
+        excess = _excess(self._outstanding_work, _FAIR_OUTSTANDING, eligible, slack)
+        excess += _excess(self._recent_work, _FAIR_RECENT, eligible, slack)
+        cost = np.where(eligible, work + _EXCESS_PENALTY * excess, np.inf)
+        # The lowest cost wins. Ties go to the least outstanding work, and then to the least recent work.
+        replica = int(np.lexsort((self._recent_work, self._outstanding_work, cost))[0])
 
-    def _remember(self, chunks: list[int], replica: int, new_tokens: int) -> None:
-        self._clocks[replica] += new_tokens
-        for chunk in reversed(chunks):
-            self._holders.setdefault(chunk, {})[replica] = self._clocks[replica]
-            self._holders.move_to_end(chunk)
-        while len(self._holders) > self._most_chunks:
-            self._holders.popitem(last=False)
+        new_tokens = int(work[replica])
+        self._outstanding_work[replica] += new_tokens
+        self._recent_work *= 1 - 1 / (_RECENT_REQUESTS * self._num_replicas)
+        self._recent_work[replica] += new_tokens
+        self._remember(chunks, replica, new_tokens)
+        return replica, new_tokens
 
-    def release(self, replica: int, weight: int) -> None:
-        self.in_hand[replica] -= weight
+    def release(self, replica: int, work: int) -> None:
+        """A request has left the replica. `work` is what `route` returned for it."""
+        self._outstanding_work[replica] -= work
 
     def forget(self, replica: int) -> None:
-        """The replica's prefix cache is empty."""
-        self._clocks[replica] += self._cache_tokens
+        """Take the replica's prefix cache to be empty."""
+        self._tokens_written[replica] += self._cache_tokens
 
     def rejoin(self, replica: int) -> None:
-        """The replica starts again, and owes no work for the time that it was away."""
+        """Treat a replica that restarts as empty and of average load, so that it owes no work for its time away."""
         self.forget(replica)
-        self._lately[replica] = self._lately.mean()
+        self._recent_work[replica] = self._recent_work.mean()
+
+    def _cached_tokens(self, chunks: list[int]) -> np.ndarray:
+        """The length of the longest prefix that each replica should still have."""
+        cached = np.zeros(self._num_replicas)
+        holders: Sequence[int] = range(self._num_replicas)  # those that have every chunk so far
+        previous_uses = None
+        for index, chunk in enumerate(chunks):
+            uses = self._last_uses.get(chunk, {})
+            if uses == previous_uses:  # the usual case within a prefix, in which the holders stay the same
+                continue
+            previous_uses = uses
+            cached[holders] = index * _CHUNK_TOKENS
+            holders = [
+                replica
+                for replica in holders
+                if replica in uses and self._tokens_written[replica] - uses[replica] < self._cache_tokens
+            ]
+            if not holders:
+                return cached
+        cached[holders] = len(chunks) * _CHUNK_TOKENS
+        return cached
+
+    def _remember(self, chunks: list[int], replica: int, new_tokens: int) -> None:
+        """Record that the replica has these chunks. A prefix's end is recorded first, so that it is dropped first."""
+        self._tokens_written[replica] += new_tokens
+        for chunk in reversed(chunks):
+            self._last_uses.setdefault(chunk, {})[replica] = self._tokens_written[replica]
+            self._last_uses.move_to_end(chunk)
+        while len(self._last_uses) > self._max_chunks:
+            self._last_uses.popitem(last=False)
+
+
+def _excess(work: np.ndarray, fair_multiple: float, eligible: np.ndarray, slack: float) -> np.ndarray:
+    """How far each replica's work is over its fair share."""
+    fair_share = fair_multiple * work[eligible].mean()
+    return np.maximum(work - fair_share - slack, 0)

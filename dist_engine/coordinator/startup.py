@@ -1,6 +1,5 @@
 """Follows ranks that start together, passes values between them, and says who is holding them up."""
 
-import time
 from collections.abc import Callable, Sequence
 
 from dist_engine.protocol import (
@@ -19,17 +18,22 @@ from dist_engine.protocol import (
 
 
 class Startup:
-    def __init__(self, ranks: Sequence[int], send: Callable[[int, ToRank], None], timeout: float) -> None:
+    """One start of some ranks. They pass the checks, wait for `load`, read their weights, and report ready."""
+
+    def __init__(
+        self, ranks: Sequence[int], send: Callable[[int, ToRank], None], timeout: float, clock: Callable[[], float]
+    ) -> None:
         self.ranks = ranks
         self._send = send
         self._timeout = timeout
+        self._clock = clock
         self.progress = dict.fromkeys(ranks, Progress("starting"))
         self.checked: dict[int, Checked] = {}
         self.ready: dict[int, Ready] = {}
         self._loading = False
-        self._shares: dict[int, bytes] = {}
+        self._shares: dict[int, bytes] = {}  # of the ranks that wait in a gather
         self.published: dict[str, bytes] = {}
-        self._fetching: dict[int, str] = {}
+        self._fetching: dict[int, str] = {}  # the key that each rank waits for
         self.extend_deadline()
 
     @property
@@ -51,7 +55,8 @@ class Startup:
         return self.ready[self.ranks[0]]
 
     def extend_deadline(self) -> None:
-        self.deadline = time.monotonic() + self._timeout
+        """Start the timeout anew. It limits the time without progress, and not the whole start."""
+        self.deadline = self._clock() + self._timeout
 
     def load(self) -> None:
         """Let the ranks read their weights, if all have passed the checks and have not been told yet."""
@@ -79,15 +84,29 @@ class Startup:
                 self._fetching[rank] = key
             case Share(payload):
                 self._shares[rank] = payload
-        for each in [each for each, key in self._fetching.items() if key in self.published]:
-            self._send(each, Fetched(self.published[self._fetching.pop(each)]))
-        if len(self._shares) == len(self.ranks):
-            gathered = Gathered([self._shares.pop(each) for each in self.ranks])
-            for each in self.ranks:
-                self._send(each, gathered)
+        self._answer_fetches()
+        self._answer_gather()
+
+    def _answer_fetches(self) -> None:
+        for rank, key in list(self._fetching.items()):
+            if key in self.published:
+                del self._fetching[rank]
+                self._send(rank, Fetched(self.published[key]))
+
+    def _answer_gather(self) -> None:
+        """Once every rank has shared a value, send all of the values to each."""
+        if len(self._shares) < len(self.ranks):
+            return
+        gathered = Gathered([self._shares[rank] for rank in self.ranks])
+        self._shares.clear()
+        for rank in self.ranks:
+            self._send(rank, gathered)
 
     def laggards(self, frozen: Sequence[int]) -> str:
-        """The ranks that the others wait for, each with its phase."""
-        waiting = {*self._shares, *self._fetching, *(self.ready if self._loading else self.checked)}
-        late = [rank for rank in self.ranks if rank in frozen] or [rank for rank in self.ranks if rank not in waiting]
-        return ", ".join(f"rank {rank} ({self.progress[rank].phase})" for rank in late or self.ranks)
+        """Name the ranks that the others wait for, each with its phase. A frozen rank is the likeliest cause."""
+        finished = self.ready if self._loading else self.checked
+        waiting = {*self._shares, *self._fetching, *finished}
+        stopped = [rank for rank in self.ranks if rank in frozen]
+        busy = [rank for rank in self.ranks if rank not in waiting]
+        laggards = stopped or busy or self.ranks
+        return ", ".join(f"rank {rank} ({self.progress[rank].phase})" for rank in laggards)

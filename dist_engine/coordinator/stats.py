@@ -15,7 +15,7 @@ _TOKENS = [digit * 10.0**power for power in range(7) for digit in (1, 2, 5)]
 
 
 class Histogram:
-    """prometheus-client's takes a lock, which is too slow for every token."""
+    """Counts values by bucket. prometheus-client's histogram takes a lock, which is too slow for every token."""
 
     def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
         self.bounds = bounds
@@ -29,6 +29,8 @@ class Histogram:
 
 @dataclass
 class Stats:
+    """Counters, then histograms of seconds, then histograms of tokens."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
@@ -54,15 +56,15 @@ class Stats:
         return self.accepted_per_position.total()
 
     def on_load(self, earlier: Load, load: Load) -> None:
-        """A replica counts from its own start, and its first report follows an empty one."""
+        """Add what the replica has counted between two reports. After a restart, `earlier` is an empty one."""
         self.preemptions += load.preemptions - earlier.preemptions
-        if load.drafts != earlier.drafts:
-            self.drafts += load.drafts - earlier.drafts
-            self.draft_tokens += load.draft_tokens - earlier.draft_tokens
-            for position, (old, new) in enumerate(
-                zip_longest(earlier.accepted_per_position, load.accepted_per_position, fillvalue=0)
-            ):
-                self.accepted_per_position[position] += new - old
+        if load.drafts == earlier.drafts:
+            return
+        self.drafts += load.drafts - earlier.drafts
+        self.draft_tokens += load.draft_tokens - earlier.draft_tokens
+        counts = zip_longest(earlier.accepted_per_position, load.accepted_per_position, fillvalue=0)
+        for position, (old, new) in enumerate(counts):
+            self.accepted_per_position[position] += new - old
 
     def on_first_token(self, output: Output, prompt_tokens: int, seconds: float) -> None:
         self.prompt_tokens += prompt_tokens

@@ -2,10 +2,10 @@
 
 
 class Watchdog:
-    """Each rank owes an answer to every ping, and the replica owes a step for as long as it holds requests.
+    """Times two silences: of a rank that has been pinged, and of a replica that has requests and finishes no step.
 
-    A pong shows only that a rank's loop turns, so it pays the first debt and never the second. Time is counted in
-    the coordinator's own ticks: if the front process is suspended, that is not held against the replica.
+    A pong shows only that a rank's loop turns, so it ends the first and never the second. Time is counted in the
+    coordinator's own ticks: if the front process is suspended, that is not held against the replica.
     """
 
     def __init__(self, ranks: range, tick_seconds: float) -> None:
@@ -21,14 +21,15 @@ class Watchdog:
 
     @property
     def silent_seconds(self) -> float:
+        """The longest of the present silences."""
         ticks = max(self._ticks_without_answer.values())
         if self._has_work:
             ticks = max(ticks, self._ticks_without_step)
-        return max(ticks - 1, 0) * self._tick_seconds  # the first tick can come right after the debt began
+        return max(ticks - 1, 0) * self._tick_seconds  # the first tick can come right after the silence began
 
     def tick(self, has_work: bool) -> None:
         for rank, unanswered in self.unanswered_pings.items():
-            if unanswered:
+            if unanswered > 0:
                 self._ticks_without_answer[rank] += 1
         if has_work:
             self._ticks_without_step += 1
@@ -42,6 +43,6 @@ class Watchdog:
         self._ticks_without_answer[rank] = 0
 
     def on_step(self) -> None:
-        """A step also counts as the leader's answer, since its ping can wait behind many requests."""
+        """Record a step. It also counts as the leader's pong, since a ping can wait behind many requests."""
         self._ticks_without_step = 0
         self._ticks_without_answer[self._ranks[0]] = 0

@@ -6,7 +6,10 @@ from dist_engine.protocol import Ready
 
 
 class ServedWeights:
-    """Ranks at the same place in their replicas hold the same shard. The first to load it sets its checksum."""
+    """The checksum of each shard, as set by the first rank to load it.
+
+    Ranks at the same place in their replicas hold the same shard.
+    """
 
     def __init__(self, config: EngineConfig) -> None:
         # Under expert parallelism across replicas, every rank holds experts of its own.
@@ -20,7 +23,8 @@ class ServedWeights:
     def check(self, loaded: dict[int, Ready]) -> None:
         """Raises `Refusal` if any of these ranks has loaded other weights."""
         for rank, ready in sorted(loaded.items()):
-            served = self._checksums.setdefault(rank % self._num_shards, ready.weights_checksum)
+            shard = rank % self._num_shards
+            served = self._checksums.setdefault(shard, ready.weights_checksum)
             if ready.weights_checksum != served:
                 raise Refusal(
                     f"Rank {rank} on {ready.host} loaded other weights than the engine serves: their checksum is "

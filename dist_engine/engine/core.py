@@ -14,8 +14,8 @@ from msgspec import structs
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.settings import Settings
-from dist_engine.coordinator.dispatcher import Siblings, TrackedRequest
 from dist_engine.coordinator.replicas import Replica
+from dist_engine.coordinator.requests import Siblings, TrackedRequest
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.output_processor import OutputProcessor
 from dist_engine.engine.outputs import Delta

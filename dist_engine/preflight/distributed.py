@@ -14,7 +14,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.config.shortened import REQUESTS, shortened
 from dist_engine.console import ProgressBar, log
 from dist_engine.coordinator.coordinator import Coordinator
-from dist_engine.coordinator.dispatcher import TrackedRequest
+from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.errors import EngineError, EngineFailure, Refusal
 from dist_engine.executors.base import Program
 from dist_engine.launch.machine import set_up

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import torch
 from msgspec import msgpack, structs
@@ -24,7 +23,7 @@ from dist_engine.parallel.trials import Workload
 from dist_engine.protocol import Output
 from dist_engine.replica.link import Link
 from dist_engine.replica.measure import measure_gemm, measure_groups
-from dist_engine.replica.rank import open_device, phase, prove, serve
+from dist_engine.replica.rank import open_device, prove, serve
 from dist_engine.replica.report import REFERENCE_KEY, RankReport, Scores, requests_for
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.worker.device import Device
@@ -37,7 +36,8 @@ _CONNECT_SECONDS = 10.0
 def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     """The report is published as it grows, so that a refusal comes with what was learnt before it."""
     config = msgpack.decode(payload, type=EngineConfig)
-    rank, announce = ParallelRank.of(config, link.rank), partial(phase, link)
+    rank = ParallelRank.of(config, link.rank)
+    announce = link.announce
     report = RankReport(link.rank, socket.gethostname(), link.address.ip)
 
     def publish() -> None:

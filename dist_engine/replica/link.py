@@ -1,20 +1,26 @@
 """The protocol's messages, as a rank sends and receives them."""
 
+import time
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
 import zmq
 
 from dist_engine.executors.channels import RankSockets
-from dist_engine.protocol import Fetch, Fetched, Gathered, Ping, Pong, Publish, Share, ToCoordinator, ToRank
+from dist_engine.protocol import Fetch, Fetched, Gathered, Ping, Pong, Progress, Publish, Share, ToCoordinator, ToRank
 from dist_engine.step import Masks, SchedulerOutput
 
 T = TypeVar("T")
 _encode = msgspec.msgpack.encode
+_PROGRESS_SECONDS = 0.1
 
 
 class Link:
-    """Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent."""
+    """A rank's connections: to the coordinator, and within its replica from the leader to the followers.
+
+    Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent.
+    """
 
     def __init__(self, sockets: RankSockets) -> None:
         self.address = sockets.address
@@ -22,7 +28,9 @@ class Link:
         self._sockets = sockets
         self._coordinator = sockets.coordinator
         self._decoder = msgspec.msgpack.Decoder(ToRank)
-        self._followers: list[zmq.Socket] = []
+        # A leader's sockets to its followers.
+        self._last_stage: list[zmq.Socket] = []
+        self._earlier_stages: list[zmq.Socket] = []
 
     def send(self, message: ToCoordinator) -> None:
         self._coordinator.send(_encode(message))
@@ -31,7 +39,22 @@ class Link:
         return self._decoder.decode(self._coordinator.recv())
 
     def has_message(self, timeout: float | None) -> bool:
-        return bool(self._coordinator.poll(None if timeout is None else round(timeout * 1000)))
+        """Wait up to `timeout` seconds for a message from the coordinator. None waits for ever."""
+        milliseconds = None if timeout is None else round(timeout * 1000)
+        return bool(self._coordinator.poll(milliseconds))
+
+    def announce(self, phase: str) -> Callable[[float], None]:
+        """Report a phase of start-up, and return the function that reports what fraction of it is done."""
+        self.send(Progress(phase))
+        last_report = time.monotonic()
+
+        def report(done: float) -> None:
+            nonlocal last_report
+            if done == 1 or time.monotonic() - last_report > _PROGRESS_SECONDS:
+                last_report = time.monotonic()
+                self.send(Progress(phase, done))
+
+        return report
 
     def gather(self, value: T, kind: type[T]) -> list[T]:
         """During start-up: the values of all ranks that start together, once all have given theirs."""
@@ -39,6 +62,10 @@ class Link:
         reply = self.receive()
         assert isinstance(reply, Gathered)
         return [msgspec.msgpack.decode(payload, type=kind) for payload in reply.payloads]
+
+    def barrier(self) -> None:
+        """During start-up: wait for all ranks that start together."""
+        self.gather(True, bool)
 
     def publish(self, key: str, value: bytes) -> None:
         self.send(Publish(key, value))
@@ -52,9 +79,10 @@ class Link:
 
     def join_replica(self, ranks: range, stage_size: int) -> None:
         """Connect the first of these ranks, their leader, to the others."""
-        self._stage_size = stage_size
         if self.rank == ranks[0]:
-            self._followers = [self._sockets.connect_to(self.fetch(f"inbox {rank}").decode()) for rank in ranks[1:]]
+            self._last_stage = [self._connect_to(rank) for rank in ranks[1:stage_size]]
+            # The first stage has the highest ranks, and needs a step first.
+            self._earlier_stages = [self._connect_to(rank) for rank in reversed(ranks[stage_size:])]
         else:
             self._inbox, endpoint = self._sockets.open_inbox()
             self.publish(f"inbox {self.rank}", endpoint.encode())
@@ -62,11 +90,15 @@ class Link:
             self._poller.register(self._inbox, zmq.POLLIN)
             self._poller.register(self._coordinator, zmq.POLLIN)
 
+    def _connect_to(self, follower: int) -> zmq.Socket:
+        endpoint = self.fetch(f"inbox {follower}").decode()
+        return self._sockets.connect_to(endpoint)
+
     def to_own_stage(self, message: SchedulerOutput | Masks) -> None:
-        _send_to_all(self._followers[: self._stage_size - 1], message)
+        _send_to_all(self._last_stage, message)
 
     def to_earlier_stages(self, step: SchedulerOutput) -> None:
-        _send_to_all(self._followers[self._stage_size - 1 :][::-1], step)  # the first stage needs it first
+        _send_to_all(self._earlier_stages, step)
 
     def from_leader(self, kind: type[T]) -> T:
         """As a follower: wait for the leader's next message, and answer the coordinator's pings meanwhile."""
@@ -81,6 +113,8 @@ class Link:
 
 
 def _send_to_all(followers: list[zmq.Socket], message: SchedulerOutput | Masks) -> None:
-    data = _encode(message) if followers else b""
+    if not followers:
+        return
+    data = _encode(message)
     for follower in followers:
         follower.send(data)

@@ -3,11 +3,9 @@
 import os
 import socket
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,16 +42,15 @@ from dist_engine.worker.device import Device
 from dist_engine.worker.memory import free_host_memory, longest_request, weights_too_large
 from dist_engine.worker.worker import Worker, prove_kernels
 
-_REPORT_SECONDS = 0.1
 # A step takes no further prompts once it would last this long, if it has the tokens to keep the GPU busy.
 _STEP_SECONDS = 0.04
 _EFFICIENT_TOKENS = 2048
 
 
-Load = Callable[[Worker, Callable[[float], None], PrefetchShare], None]
+LoadFunction = Callable[[Worker, Callable[[float], None], PrefetchShare], None]
 
 
-class Proven(NamedTuple):
+class ProvenRank(NamedTuple):
     """What a rank has before it reads a weight."""
 
     device: Device
@@ -66,45 +63,45 @@ class Proven(NamedTuple):
 
 @torch.inference_mode()
 def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
-    """What goes on `cleanup` is undone only once an error has been reported, since closing an NCCL group can block."""
+    """Run a rank. `cleanup` is undone only once an error has been reported, since closing an NCCL group can block."""
     config = msgspec.msgpack.decode(payload, type=EngineConfig)
-    serve(link, config, prove(link, config, open_device(link, config), cleanup))
+    device = open_device(link, config)
+    proven = prove(link, config, device, cleanup)
+    serve(link, config, proven)
 
 
 def open_device(link: Link, config: EngineConfig) -> Device:
     check_interfaces(config.device)
     # Ranks that start together on one device share what is free on it.
-    spot = f"{link.address.ip} {link.address.gpu}"
-    return Device(config, link.rank, link.address.gpu, link.gather(spot, str).count(spot))
+    device_key = f"{link.address.ip} {link.address.gpu}"
+    ranks_on_device = link.gather(device_key, str).count(device_key)
+    return Device(config, link.rank, link.address.gpu, ranks_on_device)
 
 
-def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) -> Proven:
+def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) -> ProvenRank:
+    """Check all that needs no weights: the attention backend, the memory, the collectives and the kernels."""
     rank = ParallelRank.of(config, link.rank)
     ip = link.address.ip
     selected = _check_attention(link, config, device)
-    if (weights := weight_bytes(config, rank) + drafter_bytes(config, rank)) > (
-        budget := min(device.budget(), device.free())
-    ):
+    weights = weight_bytes(config, rank) + drafter_bytes(config, rank)
+    budget = min(device.budget(), device.free())
+    if weights > budget:
         raise weights_too_large(config, weights, budget)
 
-    phase(link, "connecting its groups")
+    link.announce("connecting its groups")
     store = LinkStore(link)
     groups = Groups.connect(config, rank, store, ip)
     cleanup.callback(groups.close)
-    transports = prepare_groups(config, groups, Workload.of(config, rank, device.torch), ip, partial(phase, link))
-    notes = selected.notes + prove_kernels(config, groups, device.torch)
-    return Proven(device, selected, groups, transports, [*config.notes, *notes, *map(str, transports)], store)
+    workload = Workload.of(config, rank, device.torch)
+    transports = prepare_groups(config, groups, workload, ip, link.announce)
+    kernel_notes = prove_kernels(config, groups, device.torch)
+    notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports)]
+    return ProvenRank(device=device, attention=selected, groups=groups, transports=transports, notes=notes, store=store)
 
 
-def serve(
-    link: Link,
-    config: EngineConfig,
-    proven: Proven,
-    load: Load = Worker.load,
-) -> None:
+def serve(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFunction = Worker.load) -> None:
+    """Wait for the coordinator's go-ahead, load the model, allocate the cache, and run steps for ever."""
     rank = ParallelRank.of(config, link.rank)
-    address = link.address
-    device = proven.device
     groups = proven.groups
     link.send(Checked(proven.attention.name, proven.notes))
     go_ahead = link.receive()
@@ -112,22 +109,10 @@ def serve(
 
     worker = _load_worker(link, config, proven, load)
     slabs = _prepare_cache(link, config, worker)
-    longest = longest_request(config, slabs)
-    ready = Ready(
-        pid=os.getpid(),
-        host=socket.gethostname(),
-        address=address.ip,
-        device=str(device.torch),
-        kv_cache_tokens=CacheLayout.of(config).capacity(slabs, longest),
-        kv_cache_bytes=slabs * worker.runner.memory.slab_bytes,
-        kv_cache_groups=group_capacities(config, slabs, longest),
-        max_model_len=longest,
-        graphs=worker.runner.num_decode_graphs,
-        weights_checksum=_weights_checksum(worker),
-    )
+    ready = _ready_message(link, config, proven.device, worker, slabs)
     speculator = _speculator(config, worker) if config.speculation and rank.in_last_stage else None
     link.join_replica(rank.replica_ranks, rank.tp)
-    if threading.current_thread() is threading.main_thread():
+    if threading.current_thread() is threading.main_thread():  # else the process is the user's
         tune_gc()
     link.send(ready)
     with bounded_polls(groups, config.settings.stall_timeout):
@@ -138,7 +123,7 @@ def serve(
         follow(link, worker, samples=rank.in_last_stage)
 
 
-def _load_worker(link: Link, config: EngineConfig, proven: Proven, load: Load) -> Worker:
+def _load_worker(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFunction) -> Worker:
     rank = ParallelRank.of(config, link.rank)
     checkpoints = [config.files]
     if has_drafter(config, rank) and config.speculation and config.speculation.files:
@@ -150,7 +135,7 @@ def _load_worker(link: Link, config: EngineConfig, proven: Proven, load: Load) -
         return [path for files in checkpoints for path in files.weights(config.settings.load_format)]
 
     with unchanged(weight_files):
-        report = phase(link, "loading weights")
+        report = link.announce("loading weights")
         worker = Worker(config, rank, proven.groups, proven.device, proven.attention.backend)
         # No collective may wait for another host's download. This also makes the ranks' watches on the files overlap.
         share = _share_files(link, config, rank)
@@ -160,13 +145,29 @@ def _load_worker(link: Link, config: EngineConfig, proven: Proven, load: Load) -
 
 def _share_files(link: Link, config: EngineConfig, rank: ParallelRank) -> PrefetchShare:
     """Wait for all ranks, and return this one's place among those of its host and pipeline stage."""
-    own_place = f"{link.address.ip} {rank.stage}"
-    places = link.gather((link.rank, own_place), tuple[int, str])
-    neighbours = [other for other, place in places if place == own_place]
-    # Whole files would be mostly other hosts' experts.
+    place = f"{link.address.ip} {rank.stage}"
+    places = link.gather((link.rank, place), tuple[int, str])
+    neighbours = [other for other, other_place in places if other_place == place]
+    # A host that has only some of the experts reads nothing ahead: whole files would be mostly other hosts' experts.
     has_some_experts = config.settings.enable_expert_parallel and len(neighbours) < config.tp * config.dp
     window = 0 if has_some_experts else free_host_memory() // 4
     return PrefetchShare(neighbours.index(link.rank), len(neighbours), window)
+
+
+def _ready_message(link: Link, config: EngineConfig, device: Device, worker: Worker, slabs: int) -> Ready:
+    longest = longest_request(config, slabs)
+    return Ready(
+        pid=os.getpid(),
+        host=socket.gethostname(),
+        address=link.address.ip,
+        device=str(device.torch),
+        kv_cache_tokens=CacheLayout.of(config).capacity(slabs, longest),
+        kv_cache_bytes=slabs * worker.runner.memory.slab_bytes,
+        kv_cache_groups=group_capacities(config, slabs, longest),
+        max_model_len=longest,
+        graphs=worker.runner.num_decode_graphs,
+        weights_checksum=_weights_checksum(worker),
+    )
 
 
 def _weights_checksum(worker: Worker) -> str | None:
@@ -176,7 +177,7 @@ def _weights_checksum(worker: Worker) -> str | None:
 
 
 def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:
-    """On a host that lacks them this is a download, which may outlast the start-up deadline."""
+    """Download the weights if this host lacks them. Reports progress meanwhile, or start-up would time out."""
     with ThreadPoolExecutor(1) as pool:
         fetched = pool.submit(files.weights, config.settings.load_format)
         while wait([fetched], timeout=1).not_done:
@@ -184,41 +185,30 @@ def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:
         fetched.result()
 
 
-def phase(link: Link, name: str) -> Callable[[float], None]:
-    """Announce a phase, and return the function that reports how much of it is done."""
-    link.send(Progress(name))
-    last = time.monotonic()
-
-    def report(done: float) -> None:
-        nonlocal last
-        if done == 1 or time.monotonic() - last > _REPORT_SECONDS:
-            last = time.monotonic()
-            link.send(Progress(name, done))
-
-    return report
-
-
 def _check_attention(link: Link, config: EngineConfig, device: Device) -> SelectedBackend:
+    """Choose, with the other ranks, an attention backend that passes its checks on all of them."""
+
     def examine(name: str, variant: EngineConfig) -> tuple[AttentionBackend | None, dict[int, Verdict]]:
-        phase(link, f"checking attention backend {name}")
+        link.announce(f"checking attention backend {name}")
         backend, verdict = check_backend(name, Requirements.of(variant, link.rank, device.torch))
         return backend, by_rank(link.gather(verdict, Verdict))
 
     # Ranks with other GPUs or other packages would each try backends of their own.
-    candidates = Candidates.agreed(link.gather(Candidates.here(config.device), Candidates))
-    return choose_backend(config, examine, candidates)
+    candidates_by_rank = link.gather(Candidates.here(config.device), Candidates)
+    return choose_backend(config, examine, Candidates.agreed(candidates_by_rank))
 
 
 def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
+    """Size and allocate the cache, and capture the graphs. Returns the number of slabs, which all ranks share."""
     # Ranks can share a device, so each measures only once all have finished the stage before.
-    link.gather(True, bool)
-    phase(link, "sizing the KV cache")
+    link.barrier()
+    link.announce("sizing the KV cache")
     worker.profile()
-    link.gather(True, bool)
+    link.barrier()
     slabs = min(link.gather(worker.most_slabs(), int))
-    phase(link, "allocating the KV cache")
+    link.announce("allocating the KV cache")
     worker.runner.allocate_cache(slabs)
-    worker.capture_graphs(partial(phase, link))
+    worker.capture_graphs(link.announce)
     worker.reserve_step_memory()
     return slabs
 
@@ -230,7 +220,9 @@ def _speculator(config: EngineConfig, worker: Worker) -> Speculator:
 def _scheduler(
     config: EngineConfig, slabs: int, tokens_per_second: float | None, speculator: Speculator | None
 ) -> Scheduler:
-    enough = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS) if tokens_per_second else None
+    enough_tokens = None
+    if tokens_per_second:
+        enough_tokens = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS)
     return Scheduler(
         CacheLayout.of(config),
         slabs,
@@ -238,7 +230,7 @@ def _scheduler(
         token_budget=config.max_num_batched_tokens,
         prefix_caching=config.settings.enable_prefix_caching,
         long_rope_after=config.model.long_rope_after,
-        enough_tokens=enough,
+        enough_tokens=enough_tokens,
         stages=config.pp,
         speculator=speculator,
     )
