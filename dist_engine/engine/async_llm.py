@@ -7,32 +7,34 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+from dist_engine.engine.base import BaseLLM
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
-from dist_engine.engine.llm import Client
+from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import RequestOutput
 from dist_engine.engine.params import RequestOutputKind, SamplingParams
-from dist_engine.engine.results import Results
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 
 
 class _Aborted(EngineError):
-    pass
+    """Ends the stream of a request that `abort` named. Its reader never sees this."""
 
 
 @dataclass
-class _RunningRequest:
+class _Generation:
+    """A call of `generate` that has not ended."""
+
     preparing: asyncio.Task[TokenizedRequest]
     stream: Stream | None = None  # None until it is prepared
     aborted: bool = False
 
 
-class AsyncLLM(Client):
+class AsyncLLM(BaseLLM):
     """Takes the same arguments as `LLM`, and blocks while the engine starts."""
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._running: dict[str, _RunningRequest] = {}
+        self._running: dict[str, _Generation] = {}
 
     async def generate(
         self,
@@ -48,20 +50,21 @@ class AsyncLLM(Client):
         if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
         params = sampling_params or self.get_default_sampling_params()
-        running = _RunningRequest(asyncio.create_task(self._prepare(prompt, params)))
+        running = _Generation(asyncio.create_task(self._prepare(prompt, params)))
         self._running[name] = running  # before the first wait, so that `abort` finds it
         try:
             await asyncio.wait([running.preparing])
             if running.aborted:
                 return
             request = running.preparing.result()
-            results = Results(name, request, self._engine.input_processor.tokenizer)
-            with Stream(self._engine, [request]) as running.stream, suppress(_Aborted):
+            builder = RequestOutputBuilder(name, request, self._engine.input_processor.tokenizer)
+            running.stream = Stream(self._engine, [request])
+            with running.stream, suppress(_Aborted):
                 async for deltas in running.stream:
                     if any(delta.prompt_logprobs is not None for delta in deltas):  # can be millions of objects
-                        result = await asyncio.to_thread(results.update, deltas)
+                        result = await asyncio.to_thread(builder.update, deltas)
                     else:
-                        result = results.update(deltas)
+                        result = builder.update(deltas)
                     if result.finished or params.output_kind is not RequestOutputKind.FINAL_ONLY:
                         yield result
         finally:
@@ -80,7 +83,10 @@ class AsyncLLM(Client):
         names: list[Any] = list(request_id) if several else [request_id]
         if not all(name in self._running for name in names):
             await asyncio.sleep(0)  # a task that was only just created has yet to begin its request
-        for running in filter(None, map(self._running.get, names)):
+        for name in names:
+            running = self._running.get(name)
+            if running is None:
+                continue
             running.aborted = True
             running.preparing.cancel()
             if running.stream:

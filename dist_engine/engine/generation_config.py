@@ -28,15 +28,18 @@ _OVERRIDABLE = (*_SAMPLING_KEYS, "do_sample", "eos_token_id")
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    """The model's generation_config.json, after `--generation-config` and `--override-generation-config`."""
+
     defaults: dict[str, Any]  # arguments of `SamplingParams`
     end_tokens: frozenset[int]
 
     @classmethod
-    def of(cls, config: EngineConfig, tokenizer_end: int | None) -> "GenerationConfig":
-        models_own = config.files.read_json("generation_config.json") or {}
-        chosen = _chosen_config(config, models_own)
+    def of(cls, config: EngineConfig, tokenizer_eos: int | None) -> "GenerationConfig":
+        model_file = config.files.read_json("generation_config.json") or {}
+        chosen = _chosen_config(config, model_file)
         overrides = config.settings.override_generation_config or {}
-        if unknown := [key for key in overrides if key not in _OVERRIDABLE]:
+        unknown = [key for key in overrides if key not in _OVERRIDABLE]
+        if unknown:
             raise Refusal(
                 f"--override-generation-config cannot set {', '.join(unknown)}.",
                 f"It can set: {', '.join(_OVERRIDABLE)}.",
@@ -48,16 +51,18 @@ class GenerationConfig:
             hint = "Fix it with --override-generation-config, or ignore it with --generation-config vllm."
             raise Refusal(f"The generation config cannot be used: {error}", hint) from None
 
-        ends = [*_end_tokens(config, models_own | chosen | overrides), tokenizer_end]
+        ends = [*_end_tokens(config, model_file | chosen | overrides), tokenizer_eos]
         in_vocabulary = (end for end in ends if isinstance(end, int) and 0 <= end < config.model.vocab_size)
         return cls(defaults, frozenset(in_vocabulary))
 
 
-def _chosen_config(config: EngineConfig, models_own: Json) -> Json:
+def _chosen_config(config: EngineConfig, model_file: Json) -> Json:
     """The generation config that `--generation-config` names."""
     source = config.settings.generation_config
-    if source in ("auto", "vllm"):
-        return models_own if source == "auto" else {}
+    if source == "auto":
+        return model_file
+    if source == "vllm":
+        return {}
     found = ModelFiles(source, download_dir=config.files.download_dir).read_json("generation_config.json")
     if found is None:
         raise Refusal(f"--generation-config {source} holds no generation_config.json.")
@@ -65,7 +70,10 @@ def _chosen_config(config: EngineConfig, models_own: Json) -> Json:
 
 
 def _sampling_defaults(saved: Json, overrides: Json) -> Json:
-    """`"do_sample": false` means temperature 0, unless it is the saved value and the temperature is overridden."""
+    """Arguments of `SamplingParams`, from a generation config and its overrides.
+
+    `"do_sample": false` means temperature 0, unless it is the saved value and the temperature is overridden.
+    """
     values = saved | overrides
     defaults = {ours: values[key] for key, ours in _SAMPLING_KEYS.items() if values.get(key) is not None}
     if defaults.get("max_tokens") == 0:

@@ -6,9 +6,11 @@ from typing import Any
 
 from dist_engine.config.files import ModelFiles
 
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_BEFORE_A_WORD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-# No token spans two matches of this. The files do not hold it.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_BEFORE_A_WORD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+# The pre-tokenizer: no token spans two matches of this. Only Kimi's code holds it, and not the data files.
 PATTERN = "|".join(
     [
         r"[\p{Han}]+",
@@ -21,14 +23,17 @@ PATTERN = "|".join(
         r"\s+",
     ]
 )
-# These ids follow the vocabulary. tokenizer_config.json names some of them.
-_RESERVED = 256
+# This many special ids follow the vocabulary. tokenizer_config.json names some of them.
+_NUM_RESERVED = 256
 
 
 def load_kimi_tokenizer(files: ModelFiles) -> Any | None:
-    """As a fast tokenizer, or None if the files are not Kimi's."""
+    """Kimi's vocabulary as a fast tokenizer, or None if the files are not Kimi's."""
     config = files.read_json("tokenizer_config.json") or {}
-    if "tokenization_kimi" not in str(config.get("auto_map")) or not (vocabulary := files.find("tiktoken.model")):
+    if "tokenization_kimi" not in str(config.get("auto_map")):
+        return None
+    vocabulary = files.find("tiktoken.model")
+    if vocabulary is None:
         return None
     from tokenizers import AddedToken
     from transformers import PreTrainedTokenizerFast
@@ -37,18 +42,28 @@ def load_kimi_tokenizer(files: ModelFiles) -> Any | None:
     class Converter(TikTokenConverter):
         load_tiktoken_bpe = staticmethod(_read_ranks)  # its own needs the tiktoken package
 
-    backend, named = Converter(str(vocabulary), PATTERN).converted(), config.get("added_tokens_decoder") or {}
-    first = backend.get_vocab_size()
-    for token in range(first, first + _RESERVED):
+    backend = Converter(str(vocabulary), PATTERN).converted()
+    named = config.get("added_tokens_decoder") or {}
+    first_reserved = backend.get_vocab_size()
+    for token in range(first_reserved, first_reserved + _NUM_RESERVED):
         entry = named.get(str(token)) or {"content": f"<|reserved_token_{token}|>"}
         backend.add_tokens([AddedToken(entry["content"], normalized=False, special=entry.get("special", True))])
-    roles = {key: config[key] for key in ("bos_token", "eos_token", "unk_token", "pad_token") if config.get(key)}
     template = files.find("chat_template.jinja")
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=template.read_text("utf-8-sig") if template else config.get("chat_template"),
-        **{role: token["content"] if isinstance(token, dict) else token for role, token in roles.items()},
+        **_special_tokens(config),
     )
+
+
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """The text of each special token that tokenizer_config.json gives a role, either alone or in a record."""
+    tokens = {}
+    for role in ("bos_token", "eos_token", "unk_token", "pad_token"):
+        token = config.get(role)
+        if token:
+            tokens[role] = token["content"] if isinstance(token, dict) else token
+    return tokens
 
 
 def _read_ranks(path: str) -> dict[bytes, int]:

@@ -3,67 +3,25 @@
 import itertools
 import queue
 import time
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from os import PathLike
-from typing import Any, Self
+from typing import Any
 
 from dist_engine.chat.model import ChatRequest
-from dist_engine.config.launch import engine_settings
-from dist_engine.console import ProgressBar, log, start_log
-from dist_engine.engine.core import Engine, Event
+from dist_engine.console import ProgressBar, log
+from dist_engine.engine.base import BaseLLM
+from dist_engine.engine.core import Event
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
+from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import Delta, RequestOutput, join
 from dist_engine.engine.params import SamplingParams
-from dist_engine.engine.results import Results
 from dist_engine.errors import EngineError, InvalidRequest
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-class Client:
-    """What `LLM` and `AsyncLLM` share. The keyword arguments are the command line's flags, with underscores."""
-
-    _offline = False
-
-    def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
-        start_log()
-        settings.pop("disable_log_stats", None)  # vLLM takes it here too, but only a server logs statistics
-        self._engine = Engine(engine_settings({"model": model, **settings}, log.info), self._offline)
-        self._finalizer = weakref.finalize(self, self._engine.close)
-        self._request_ids = itertools.count()
-
-    def get_default_sampling_params(self) -> SamplingParams:
-        """The model's own defaults, from its generation config."""
-        return SamplingParams(**self._engine.input_processor.generation_config.defaults)
-
-    def get_tokenizer(self) -> Any:
-        """The transformers tokenizer."""
-        return self._engine.input_processor.require_tokenizer().pretrained
-
-    def status(self) -> dict[str, Any]:
-        """What a server's /status would say."""
-        return self._engine.status()
-
-    def close(self) -> None:
-        """End the ranks and free their memory. Also happens when the object is collected or the program ends."""
-        self._finalizer()
-
-    def _check_call(self, lora_request: object) -> None:
-        self._engine.check_process()
-        if lora_request is not None:
-            raise InvalidRequest("lora_request is not supported. Merge the adapter into the model.", "lora_request")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class LLM(Client):
+class LLM(BaseLLM):
     """Starts an engine. The keyword arguments are the command line's flags, with underscores."""
 
     _offline = True
@@ -78,8 +36,7 @@ class LLM(Client):
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run."""
         self._check_call(lora_request)
-        single = isinstance(prompts, str | Mapping) or (len(prompts) and hasattr(prompts[0], "__index__"))
-        listed: Any = [prompts] if single else prompts
+        listed: Any = [prompts] if _is_one_prompt(prompts) else prompts
         return self._run(self._prepare(listed, sampling_params), use_tqdm)
 
     def chat(
@@ -97,7 +54,8 @@ class LLM(Client):
     ) -> list[RequestOutput]:
         """One result for a conversation, or for each in a list of them."""
         self._check_call(lora_request)
-        several = len(messages) and isinstance(messages[0], list | tuple)
+        several = len(messages) > 0 and isinstance(messages[0], list | tuple)
+        conversations: Any = messages if several else [messages]
         request = ChatRequest(
             messages=(),
             tools=tools,
@@ -107,7 +65,7 @@ class LLM(Client):
             chat_template=chat_template,
         )
         render = self._engine.input_processor.chat.render
-        prompts = [render(replace(request, messages=each)) for each in (messages if several else [messages])]
+        prompts = [render(replace(request, messages=conversation)) for conversation in conversations]
         requests = self._prepare(
             prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message
         )
@@ -119,50 +77,64 @@ class LLM(Client):
         return True
 
     def _prepare(self, prompts: Sequence[PromptType], params: Params, **options: Any) -> list[TokenizedRequest]:
+        """`params` are for all the prompts, or are a list with an entry for each."""
         if params is None or isinstance(params, SamplingParams):
             groups = [(prompts, params or self.get_default_sampling_params())]
         elif len(params) == len(prompts):
-            groups = [([prompt], each) for prompt, each in zip(prompts, params, strict=True)]
+            groups = [([prompt], prompt_params) for prompt, prompt_params in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequest(f"There are {len(prompts)} prompts, but {len(params)} SamplingParams.")
         input_processor = self._engine.input_processor
         requests = []
         for group_prompts, group_params in groups:
-            requests += input_processor.add_grammar(input_processor.prepare(group_prompts, group_params, **options))
+            prepared = input_processor.prepare(group_prompts, group_params, **options)
+            requests += input_processor.add_grammar(prepared)
         return requests
 
     def _run(self, requests: list[TokenizedRequest], show_progress: bool) -> list[RequestOutput]:
-        choices, outputs = iter(self._finish(requests, bool(show_progress))), list[RequestOutput]()
-        for request in requests:
-            own = list(itertools.islice(choices, request.params.n))
-            results = Results(
-                str(next(self._request_ids)), request, self._engine.input_processor.tokenizer, own[0].index
-            )
-            for choice in own:
-                results.add(choice)
+        all_choices = iter(self._run_to_end(requests, bool(show_progress)))
+        tokenizer = self._engine.input_processor.tokenizer
+        outputs = []
+        for position, request in enumerate(requests):
+            choices = list(itertools.islice(all_choices, request.params.n))
+            request_id = str(next(self._request_ids))
+            builder = RequestOutputBuilder(request_id, request, tokenizer, first_index=choices[0].index)
+            for choice in choices:
+                builder.add(choice)
                 if choice.error:  # which can quote the request, so it is not logged
-                    log.warning("Prompt %d failed. Its stop_reason says why", len(outputs))
-            outputs.append(results.snapshot())
+                    log.warning("Prompt %d failed. Its stop_reason says why", position)
+            outputs.append(builder.snapshot())
         return outputs
 
-    def _finish(self, requests: list[TokenizedRequest], show_progress: bool) -> list[Delta]:
-        """Every choice of every request, whole."""
+    def _run_to_end(self, requests: list[TokenizedRequest], show_progress: bool) -> list[Delta]:
+        """Every choice of every request, each as one delta."""
         inbox: queue.SimpleQueue[list[tuple[Any, Event]]] = queue.SimpleQueue()
         ids = self._engine.submit(requests, inbox.put)
-        deltas: list[list[Delta]] = [[] for _ in ids]
-        started, finished, tokens = time.monotonic(), 0, 0
+        deltas: list[list[Delta]] = [[] for _ in ids]  # by choice
+        finished: dict[int, Delta] = {}
+        num_tokens = 0
+        started = time.monotonic()
         try:
             with ProgressBar(show_progress) as bar:
-                while finished < len(ids):
+                while len(finished) < len(ids):
                     for _, event in inbox.get():
                         if isinstance(event, EngineError):
                             raise event
-                        (own := deltas[event.index]).append(event)
-                        if event.finish_reason:  # now, while the GPU is busy with the others
-                            own[:] = [join(own)]
-                        finished, tokens = finished + bool(event.finish_reason), tokens + len(event.token_ids)
-                    speed = f" ({finished} of {len(ids)} done, {tokens / (time.monotonic() - started):,.0f} tokens/s)"
-                    bar.show("generating", finished / len(ids), speed)
+                        num_tokens += len(event.token_ids)
+                        deltas[event.index].append(event)
+                        if event.finish_reason:  # joined now, while the GPU is busy with the others
+                            finished[event.index] = join(deltas[event.index])
+                            deltas[event.index] = []
+                    speed = num_tokens / (time.monotonic() - started)
+                    detail = f" ({len(finished)} of {len(ids)} done, {speed:,.0f} tokens/s)"
+                    bar.show("generating", len(finished) / len(ids), detail)
         finally:
             self._engine.abort(ids)
-        return [choice for (choice,) in deltas]
+        return [finished[index] for index in range(len(ids))]
+
+
+def _is_one_prompt(prompts: PromptType | Sequence[PromptType]) -> bool:
+    """A list of token ids is one prompt, and any other list holds several."""
+    if isinstance(prompts, str | Mapping):
+        return True
+    return len(prompts) > 0 and hasattr(prompts[0], "__index__")

@@ -11,7 +11,10 @@ from dist_engine.protocol import FinishReason, Output, TokenLogprobs
 
 
 class OutputProcessor:
-    """Takes an output's tokens one at a time, so that the result does not depend on how steps group them."""
+    """Turns a choice's outputs into deltas.
+
+    It takes their tokens one at a time, so that the result does not depend on how steps group them.
+    """
 
     def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
         self._index = index
@@ -23,52 +26,63 @@ class OutputProcessor:
         self._repetition = RepetitionDetector(detection) if detection and detection.max_pattern_size else None
         self._wants_no_tokens = params.max_tokens == 0
         self._min_tokens = params.min_tokens
-        self._count = 0
-        self._tokens: list[int] = []
+        self._num_tokens = 0
+        self._tokens: list[int] = []  # without the stop token
         self.prompt_logprobs: Iterable[TokenLogprobs] | None = None  # for the first delta
 
     def advance(self, output: Output) -> Delta:
+        """The delta for a step's output. If the choice ends within that, the later tokens are dropped."""
         delta = Delta(self._index, "", output.tokens, output.logprobs, cached_tokens=output.cached_tokens)
-        delta.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        delta.prompt_logprobs = self.prompt_logprobs
+        self.prompt_logprobs = None
         if self._wants_no_tokens and not output.error:  # the replica sampled one all the same
-            return self._cut(delta, 0, "length")
-        ending = None if output.error else output.finish_reason
+            return _finished_after(delta, 0, "length")
+        replica_reason = None if output.error else output.finish_reason
         for count, token in enumerate(output.tokens, start=1):
-            if reason := self._take(token, ending if count == len(output.tokens) else None, delta):
-                return self._cut(delta, count, reason)
+            is_last = count == len(output.tokens)
+            reason = self._add_token(token, replica_reason if is_last else None, delta)
+            if reason:
+                return _finished_after(delta, count, reason)
         if output.error:
             delta.finish_reason = "error"
-            delta.error = (InvalidRequest if output.invalid else EngineFailure)(output.error)
+            delta.error = InvalidRequest(output.error) if output.invalid else EngineFailure(output.error)
         return delta
 
     def whole_text(self, tokenizer: Tokenizer) -> str:
         """The text that a grammar has seen: with special tokens, and without the stop token."""
         return b"".join(map(tokenizer.token_bytes, self._tokens)).decode(errors="replace")
 
-    def _take(self, token: int, reason: FinishReason | None, delta: Delta) -> FinishReason | None:
+    def _add_token(self, token: int, reason: FinishReason | None, delta: Delta) -> FinishReason | None:
         """Add a token's text to the delta. Takes the replica's reason to end here, and returns the final one."""
-        self._count += 1
+        self._num_tokens += 1
         is_stop_token = reason == "stop"
         if not is_stop_token:
             self._tokens.append(token)
-        if is_stop_token and token in self._stop_ids:
+        elif token in self._stop_ids:
             delta.stop_reason = token
-        if self._repetition and self._repetition.feed(token) and self._count >= self._min_tokens and not reason:
-            reason, delta.stop_reason = "repetition", "repetition_detected"
+        if self._repetition:
+            repeats = self._repetition.feed(token)
+            if repeats and self._num_tokens >= self._min_tokens and not reason:
+                reason = "repetition"
+                delta.stop_reason = "repetition_detected"
         if self._detokenizer is None:
             return reason
+
         text = "" if is_stop_token and not self._include_stop else self._detokenizer.step(token)
         if reason:
             text += self._detokenizer.flush()
-        if self._stops and self._count > self._min_tokens:
+        if self._stops and self._num_tokens > self._min_tokens:
             text = self._stops.feed(text, last=bool(reason))
             if self._stops.found is not None:
-                reason, delta.stop_reason = "stop", self._stops.found
+                reason = "stop"
+                delta.stop_reason = self._stops.found
         delta.text += text
         return reason
 
-    @staticmethod
-    def _cut(delta: Delta, count: int, reason: FinishReason) -> Delta:
-        delta.token_ids, delta.logprobs = delta.token_ids[:count], delta.logprobs and delta.logprobs[:count]
-        delta.finish_reason = reason
-        return delta
+
+def _finished_after(delta: Delta, num_tokens: int, reason: FinishReason) -> Delta:
+    delta.token_ids = delta.token_ids[:num_tokens]
+    if delta.logprobs:
+        delta.logprobs = delta.logprobs[:num_tokens]
+    delta.finish_reason = reason
+    return delta

@@ -9,6 +9,8 @@ from dist_engine.protocol import FinishReason, TokenLogprobs
 
 @dataclass
 class Logprob:
+    """A token's log-probability at one position. The likeliest token there has rank 1."""
+
     logprob: float
     rank: int | None = None
     decoded_token: str | None = None
@@ -16,6 +18,8 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
+    """One of a request's `n` choices."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -30,6 +34,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its choices."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -57,17 +63,21 @@ class Delta:
 
 def join(deltas: list[Delta]) -> Delta:
     """Consecutive deltas of one choice, as one."""
-    first, last = deltas[0], deltas[-1]
+    first = deltas[0]
     if len(deltas) == 1:
         return first
+    last = deltas[-1]
+    logprobs = None
+    if first.logprobs is not None:
+        logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
     return Delta(
-        first.index,
-        "".join(delta.text for delta in deltas),
-        [token for delta in deltas for token in delta.token_ids],
-        None if first.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()],
-        last.finish_reason,
-        last.stop_reason,
-        first.prompt_logprobs,
-        first.cached_tokens,
-        last.error,
+        index=first.index,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=logprobs,
+        finish_reason=last.finish_reason,
+        stop_reason=last.stop_reason,
+        prompt_logprobs=first.prompt_logprobs,
+        cached_tokens=first.cached_tokens,
+        error=last.error,
     )

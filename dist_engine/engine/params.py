@@ -9,7 +9,7 @@ from dist_engine.structured.params import StructuredOutputsParams
 
 # Fields of `SamplingParams` that mean nothing in an HTTP request.
 PYTHON_ONLY = frozenset({"detokenize", "output_kind", "flat_logprobs", "skip_clone", "output_text_buffer_length"})
-# Fields that we have only to refuse them by name, each with the values beside None that ask for nothing.
+# Fields that exist only to be refused by name. None is accepted, and so are the listed values, which ask for nothing.
 UNSUPPORTED: dict[str, list[Any]] = {
     "bad_words": [[]],
     "extra_args": [{}],

@@ -12,12 +12,12 @@ from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, EngineFailure
 
-MAX_BACKLOG = 65536
+MAX_BACKLOG = 65536  # tokens that may wait for a reader
 
 
 @dataclass(frozen=True)
 class _LoopSink:
-    """Equal for one loop, so that the engine wakes a loop once a step, however many readers it has."""
+    """Hands events to an event loop. The sinks of one loop are equal, so the engine wakes that loop once a step."""
 
     loop: asyncio.AbstractEventLoop
 
@@ -36,7 +36,7 @@ def _distribute(events: list[tuple["Stream", Event]]) -> None:
 
 
 class Stream:
-    """Runs requests while it is entered. Each turn gives one delta for each choice that has gained anything."""
+    """Runs requests while it is entered. Each iteration gives one delta for each choice that has gained anything."""
 
     def __init__(self, engine: Engine, requests: list[TokenizedRequest], replica: int | None = None) -> None:
         self._engine = engine
@@ -48,7 +48,7 @@ class Stream:
         self._backlog = 0  # tokens in those deltas
         self._unfinished = sum(request.params.n for request in requests)
         self._error: EngineError | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def __enter__(self) -> "Stream":
         loop = asyncio.get_running_loop()
@@ -61,13 +61,13 @@ class Stream:
 
     def _note_accepted(self) -> None:
         self._is_accepted = True
-        self._news.set()
+        self._changed.set()
 
     async def wait_until_accepted(self) -> None:
         """Return once a replica has taken the requests. Raises the error that ends them before that."""
         while not (self._is_accepted or self._pending or self._error):
-            self._news.clear()
-            await self._news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         if self._is_accepted:
             return
         if self._error:
@@ -77,6 +77,7 @@ class Stream:
                 raise deltas[-1].error
 
     def put(self, event: Event) -> None:
+        """Take an event from the engine, on the loop's thread."""
         if isinstance(event, EngineError):
             self.fail(event)
         elif self._backlog >= MAX_BACKLOG:
@@ -85,13 +86,13 @@ class Stream:
         else:
             self._pending.setdefault(event.index, []).append(event)
             self._backlog += len(event.token_ids)
-            self._news.set()
+            self._changed.set()
 
     def fail(self, error: EngineError) -> None:
         """Stop the work now. The reader gets what is pending, and then the error."""
         self._error = self._error or error
         self._engine.abort(self._ids)
-        self._news.set()
+        self._changed.set()
 
     def __aiter__(self) -> "Stream":
         return self
@@ -102,10 +103,10 @@ class Stream:
         while not self._pending:
             if self._error:
                 raise self._error
-            self._news.clear()
-            await self._news.wait()
-        deltas = [join(each) for each in self._pending.values()]
+            self._changed.clear()
+            await self._changed.wait()
+        deltas = [join(choice_deltas) for choice_deltas in self._pending.values()]
         self._pending = {}
         self._backlog = 0
-        self._unfinished -= sum(delta.finish_reason is not None for delta in deltas)
+        self._unfinished -= sum(1 for delta in deltas if delta.finish_reason)
         return deltas

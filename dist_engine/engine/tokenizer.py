@@ -18,55 +18,84 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-def _spell_byte_level(pieces: list[str], added: Container[int]) -> list[bytes]:
-    """Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+def _pieces(backend: Any) -> list[str]:
+    """By id, each token as the vocabulary writes it. An unused id gets an empty string."""
+    by_id = {token: piece for piece, token in backend.get_vocab().items()}
+    return [by_id.get(token, "") for token in range(max(by_id) + 1)]
+
+
+def _spell_byte_level(pieces: list[str], added_ids: Container[int]) -> list[bytes]:
+    """Each token's bytes under byte-level BPE.
+
+    That writes a printable byte as itself, and the others as the characters from U+0100 on.
+    """
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = {0x100 + n: byte for n, byte in enumerate(sorted({*range(256)}.difference(printable)))}
-    alphabet = set(map(chr, [*printable, *others]))
-    return [
-        piece.translate(others).encode("latin-1")
-        if token not in added and alphabet.issuperset(piece)
-        else piece.encode()
-        for token, piece in enumerate(pieces)
-    ]
+    unprintable = [byte for byte in range(256) if byte not in printable]
+    byte_of_character = dict(enumerate(unprintable, start=0x100))
+    alphabet = set(map(chr, [*printable, *byte_of_character]))
+    spellings = []
+    for token, piece in enumerate(pieces):
+        if token not in added_ids and alphabet.issuperset(piece):
+            spellings.append(piece.translate(byte_of_character).encode("latin-1"))
+        else:
+            spellings.append(piece.encode())
+    return spellings
 
 
 def _spell_by_decoding(pieces: list[str], backend: Any) -> list[bytes]:
-    """A decoder treats the start of a text specially, so a token is spelled as the second of a pair."""
-    alone, twice = (
-        backend.decode_batch([[token] * times for token in range(len(pieces))], skip_special_tokens=False)
-        for times in (1, 2)
-    )
-    return [
-        bytes.fromhex(byte[1]) if (byte := _BYTE_TOKEN.fullmatch(piece)) else both[len(first) :].encode()
-        for piece, first, both in zip(pieces, alone, twice, strict=True)
-    ]
+    """Each token's bytes under any other decoder.
+
+    A decoder treats the start of a text specially, so a token is spelled as the second of a pair.
+    """
+    tokens = range(len(pieces))
+    singles = backend.decode_batch([[token] for token in tokens], skip_special_tokens=False)
+    doubles = backend.decode_batch([[token, token] for token in tokens], skip_special_tokens=False)
+    spellings = []
+    for piece, single, double in zip(pieces, singles, doubles, strict=True):
+        byte_token = _BYTE_TOKEN.fullmatch(piece)
+        if byte_token:
+            spellings.append(bytes.fromhex(byte_token[1]))
+        else:
+            spellings.append(double[len(single) :].encode())
+    return spellings
+
+
+def _drops_first_space(spellings: list[bytes], backend: Any) -> bool:
+    """Whether the decoder removes the space before a text's first word, as SentencePiece does."""
+    for token, spelling in enumerate(spellings):
+        if spelling.startswith(b" ") and spelling.strip():
+            return not backend.decode([token], skip_special_tokens=False).startswith(" ")
+    return False
 
 
 class Tokenizer:
-    """Whatever walks the vocabulary holds the GIL, so all of that is done here, before any request."""
+    """Wraps a transformers tokenizer, and knows each token's bytes.
+
+    Whatever walks the vocabulary holds the GIL, so all of that is done here, before any request.
+    """
 
     def __init__(self, pretrained: Any, max_model_len: int) -> None:
-        self.pretrained, self._backend = pretrained, pretrained.backend_tokenizer
+        self.pretrained = pretrained
+        self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self._max_model_len = max_model_len
         self.max_text_bytes = max(MAX_TEXT_BYTES, _MAX_BYTES_PER_TOKEN * max_model_len)
-        by_id = {token: piece for piece, token in self._backend.get_vocab().items()}
-        pieces = [by_id.get(token, "") for token in range(max(by_id) + 1)]
+
+        pieces = _pieces(self._backend)
         self.longest_token = max(map(len, pieces))  # no token stands for more characters than this
-        added, decoder = self._backend.get_added_tokens_decoder(), self._backend.decoder
+        added = self._backend.get_added_tokens_decoder()
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(token for token in added if added[token].special)
+
+        decoder = self._backend.decoder
         byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
         # By id, what each token adds to a text. That need not be whole characters.
         self.spellings = _spell_byte_level(pieces, added) if byte_level else _spell_by_decoding(pieces, self._backend)
-        spaced = (token for token, spelling in enumerate(self.spellings) if spelling[:1] == b" " and spelling.strip())
-        word = next(spaced, None)
-        self.drops_first_space = word is not None and not self._backend.decode([word], False).startswith(" ")
+        self.drops_first_space = _drops_first_space(self.spellings, self._backend)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The backend's pickle is its tokenizer.json, which lacks this setting."""
+        """Unpickle, and restore a setting that the backend's pickle, which is its tokenizer.json, lacks."""
         vars(self).update(state)
         self._backend.encode_special_tokens = self.pretrained.split_special_tokens
 
@@ -93,7 +122,7 @@ class Tokenizer:
         return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_bytes(self, token: int) -> bytes:
-        """An id past the tokenizer's adds nothing to a text."""
+        """What a token adds to a text. An id past the tokenizer's adds nothing."""
         return self.spellings[token] if token < len(self.spellings) else b""
 
     def token_text(self, token: int) -> str:
@@ -108,7 +137,8 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, new_text: bool) -> None:
-        self._tokenizer, self._at_start = tokenizer, new_text
+        self._tokenizer = tokenizer
+        self._at_start = new_text
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         self._decoder = _Utf8Decoder("replace")
 
@@ -123,4 +153,5 @@ class Detokenizer:
         return self._decoder.decode(spelling)
 
     def flush(self) -> str:
+        """The replacement character for any bytes that are still held back."""
         return self._decoder.decode(b"", final=True)

@@ -29,9 +29,10 @@ def load_tokenizer(config: EngineConfig) -> Any:
             # Given only a config.json, transformers makes up a tokenizer that has nothing but special tokens.
             if tokenizer.backend_tokenizer.get_vocab_size() <= len(tokenizer.all_special_ids) + 1:
                 raise FileNotFoundError("there are no tokenizer files")
-            # A multimodal model can keep its template among its processor's files.
-            if not tokenizer.chat_template and (of_processor := files.read_json("chat_template.json")):
-                tokenizer.chat_template = of_processor["chat_template"]
+            if not tokenizer.chat_template:  # a multimodal model can keep it among its processor's files
+                of_processor = files.read_json("chat_template.json")
+                if of_processor:
+                    tokenizer.chat_template = of_processor["chat_template"]
         except Exception as error:
             raise Refusal(
                 f"Cannot load the tokenizer of {files.name!r}. {quote(error).splitlines()[0]}",
@@ -44,9 +45,11 @@ def load_tokenizer(config: EngineConfig) -> Any:
 def _load(files: ModelFiles, settings: Settings) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-    if settings.tokenizer_mode == "mistral" and (tekken := files.find("tekken.json")):
+    tekken = files.find("tekken.json") if settings.tokenizer_mode == "mistral" else None
+    if tekken:
         return _load_tekken(tekken, chat_template=None)
-    if kimi := load_kimi_tokenizer(files):
+    kimi = load_kimi_tokenizer(files)
+    if kimi:
         return kimi
     location = {"revision": files.revision, "cache_dir": files.download_dir, "local_files_only": files.offline}
     if not _has_own_class(files):
@@ -54,7 +57,8 @@ def _load(files: ModelFiles, settings: Settings) -> Any:
             # AutoTokenizer would keep only the file's vocabulary, and take the rest of the pipeline from the class
             # that tokenizer_config.json names. Many checkpoints name a class that splits text in another way.
             return PreTrainedTokenizerFast.from_pretrained(files.name, **location)
-        if tekken := files.find("tekken.json"):
+        tekken = files.find("tekken.json")
+        if tekken:
             return _load_tekken(tekken, _saved_chat_template(files))
     return AutoTokenizer.from_pretrained(files.name, trust_remote_code=settings.trust_remote_code, **location)
 
@@ -72,11 +76,13 @@ def _has_own_class(files: ModelFiles) -> bool:
 
 
 def _saved_chat_template(files: ModelFiles) -> str | None:
-    if path := files.find("chat_template.jinja"):
+    path = files.find("chat_template.jinja")
+    if path:
         return path.read_text("utf-8-sig")
     for filename in ("tokenizer_config.json", "chat_template.json"):
-        if template := (files.read_json(filename) or {}).get("chat_template"):
-            return template
+        saved = files.read_json(filename) or {}
+        if saved.get("chat_template"):
+            return saved["chat_template"]
     return None
 
 

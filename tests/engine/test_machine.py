@@ -8,7 +8,7 @@ from tests.support.processes import ROOT, environment
 DRIVER = "int cuInit(int flags) { return STATUS; } int cuDeviceGetCount(int *count) { *count = 3; return 0; }"
 ASK = """
 import sys
-from dist_engine.engine import machine
+from dist_engine.launch import machine
 machine._DEVICE_FILES = sys.argv[1] + "/nvidia[0-9]*"
 print(machine.count_gpus(), "torch" in sys.modules)
 """
