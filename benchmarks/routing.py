@@ -16,7 +16,9 @@ from unittest import mock
 import numpy as np
 
 from dist_engine import AsyncLLM, SamplingParams
+from dist_engine.cache.keys import KeyMaker
 from dist_engine.coordinator.router import RequestRouter
+from dist_engine.protocol import Prompt
 
 CONFIG = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
 CONFIG |= {"num_attention_heads": 2, "vocab_size": 1000}
@@ -53,11 +55,12 @@ def conversations(replicas: int) -> tuple[float, float]:
 
 def routing_microseconds(replicas: int, requests: int = 5000) -> float:
     """For prompts of 1,024 tokens, of which the first half is common to all."""
-    rng, router, eligible = random.Random(0), RequestRouter(replicas, 500_000), np.ones(replicas, dtype=bool)
-    prompts = [list(range(512)) + rng.choices(range(50000), k=512) for _ in range(requests)]
+    rng, eligible = random.Random(0), np.ones(replicas, dtype=bool)
+    router = RequestRouter(replicas, 500_000, KeyMaker(b"", tokens_per_block=16))
+    prompts = [Prompt.of([*range(512), *rng.choices(range(50000), k=512)]) for _ in range(requests)]
     started = time.perf_counter()
     for prompt in prompts:
-        router.route(RequestRouter.chunks(prompt, b""), len(prompt), 256, eligible)
+        router.route(router.chunks(prompt), len(prompt), 256, eligible)
     return (time.perf_counter() - started) / requests * 1e6
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NewRequest, Sampling
+from dist_engine.protocol import NewRequest, Prompt, Sampling
 from dist_engine.replica.collector import tune_gc
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.step import StepResult
@@ -23,7 +23,7 @@ WAITING, STEPS = 10_000, 320
 def decode_step(running: int) -> Callable[[], None]:
     scheduler, sampling = Scheduler(CacheLayout(TokenLayout(16)), 200_000, running, 8192), Sampling(max_tokens=10_000)
     for index in range(running + WAITING):
-        scheduler.add(NewRequest(index, random.choices(range(50000), k=random.randint(100, 200)), sampling))
+        scheduler.add(NewRequest(index, Prompt.of(random.choices(range(50000), k=random.randint(100, 200))), sampling))
 
     def step() -> None:
         scheduler.finish(StepResult([[0]] * len(scheduler.schedule().sampled)))

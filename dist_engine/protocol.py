@@ -1,6 +1,8 @@
 """The messages between the coordinator and the ranks. `step` has those between a replica's ranks."""
 
-from collections.abc import Iterator
+import struct
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from msgspec import Struct, msgpack
@@ -12,6 +14,25 @@ NOT_FINITE = -1
 # In place of a draft token that the drafter has left in the token table, and that no host has read.
 ON_DEVICE = -2
 _CHUNK = 256  # entries of `PackedLogprobs`
+
+
+class Prompt(Struct):
+    """What a request is to continue. It can have 100,000 tokens, so no process handles them one by one."""
+
+    tokens: bytes  # int32
+    salt: bytes = b""  # only prompts with equal salts share cached prefixes
+    keys: list[bytes] = []  # of its full blocks, if the router has computed them. See `cache.keys`.
+
+    @classmethod
+    def of(cls, token_ids: Sequence[int], salt: bytes = b"") -> "Prompt":
+        return cls(struct.pack(f"{len(token_ids)}i", *token_ids), salt)
+
+    def __len__(self) -> int:
+        return len(self.tokens) // 4
+
+    def token_ids(self) -> "array[int]":
+        """Return a copy that can grow."""
+        return array("i", self.tokens)
 
 
 class ThinkingBudget(Struct, frozen=True, kw_only=True):
@@ -44,7 +65,6 @@ class Sampling(Struct, frozen=True, kw_only=True):
     allowed_ids: list[int] = []  # empty allows all
     grammar: str | None = None  # in llguidance's format
     thinking: ThinkingBudget | None = None
-    cache_salt: bytes = b""
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 
@@ -131,7 +151,7 @@ class Vocabulary(Struct, tag=True):
 
 class NewRequest(Struct):
     request_id: int
-    prompt: list[int]
+    prompt: Prompt
     sampling: Sampling
     output: list[int] = []  # what another replica generated before it died
 
@@ -213,6 +233,7 @@ class Ready(Struct, tag=True):
     max_model_len: int  # under `--max-model-len auto`, the longest that fits
     graphs: int
     weights_checksum: str | None = None  # of what the rank loaded. Dummy weights have none.
+    key_seed: bytes = b""  # see `cache.keys.engine_seed`
 
 
 class Accepted(Struct, tag=True):

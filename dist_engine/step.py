@@ -11,7 +11,7 @@ class Admission(Struct):
     """A request takes a row. Later steps name only the row."""
 
     row: int
-    tokens: list[int]
+    tokens: bytes  # int32: its prompt, and its output so far
     prompt_len: int
     sampling: Sampling
     long_rope: bool

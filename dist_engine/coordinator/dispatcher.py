@@ -12,12 +12,14 @@ from collections.abc import Callable, Iterable
 import numpy as np
 from msgspec import structs
 
+from dist_engine.cache.keys import KeyMaker
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.coordinator.replicas import Replica, RestartGroup
 from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.coordinator.router import RequestRouter
 from dist_engine.coordinator.suspects import GUILTY_STRIKES
+from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
 
 log = logging.getLogger("dist_engine")
@@ -40,7 +42,9 @@ class Dispatcher:
         self._fleet = fleet
         self._clock = fleet.clock
         self._deliver = deliver
-        self._router = RequestRouter(config.dp, fleet.first_startup.first_ready.kv_cache_tokens)
+        ready = fleet.first_startup.first_ready
+        key_maker = KeyMaker(ready.key_seed, TokenLayout.of(config).span, config.model.long_rope_after or math.inf)
+        self._router = RequestRouter(config.dp, ready.kv_cache_tokens, key_maker)
         self._routes_by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
 
         self._tracked: dict[int, TrackedRequest] = {}  # all, by `request_id`
@@ -138,7 +142,7 @@ class Dispatcher:
         if pinned is not None:
             eligible = self._mask_of([pinned])
         request = tracked.request
-        chunks = RequestRouter.chunks(request.prompt, request.sampling.cache_salt) if self._routes_by_prefix else []
+        chunks = self._router.chunks(request.prompt) if self._routes_by_prefix else []
         expected_output = min(request.sampling.max_tokens - len(tracked.output), _MAX_EXPECTED_OUTPUT)
         index, tracked.routed_work = self._router.route(chunks, tracked.num_tokens, expected_output, eligible)
         return replicas[index]

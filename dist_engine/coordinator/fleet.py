@@ -21,6 +21,7 @@ from dist_engine.protocol import (
     NewRequest,
     Ping,
     Pong,
+    Prompt,
     Sampling,
     StartupMessage,
     Stepped,
@@ -112,7 +113,7 @@ class Fleet:
         """Run a request of one token. Its end proves that every rank steps, and has done all that came before."""
         for replica in group.replicas:
             replica.probe = next(self._probe_ids)
-            request = NewRequest(replica.probe, [0], Sampling(max_tokens=1))
+            request = NewRequest(replica.probe, Prompt.of([0]), Sampling(max_tokens=1))
             self.send(replica.leader, Submit([request]))
 
     # Starting.

@@ -10,7 +10,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-_CHUNK_TOKENS = 32
+from dist_engine.cache.keys import KeyMaker
+from dist_engine.parallel.layout import ceil_div
+from dist_engine.protocol import Prompt
+
+# Prefixes are tracked in chunks of whole blocks, with at least so many tokens.
+_MIN_CHUNK_TOKENS = 32
 _MAX_CHUNKS = 500_000
 # A fair share, as a multiple of the mean: of the outstanding work, and of the recent work.
 _FAIR_OUTSTANDING = 1.5
@@ -24,7 +29,10 @@ _RECENT_REQUESTS = 200
 class RequestRouter:
     """Estimates each replica's cache and load from the requests that it has sent there. Arrays are [replicas]."""
 
-    def __init__(self, num_replicas: int, cache_tokens: int) -> None:
+    def __init__(self, num_replicas: int, cache_tokens: int, key_maker: KeyMaker) -> None:
+        self._key_maker = key_maker
+        self._blocks_per_chunk = ceil_div(_MIN_CHUNK_TOKENS, key_maker.tokens_per_block)
+        self._chunk_tokens = self._blocks_per_chunk * key_maker.tokens_per_block
         self._num_replicas = num_replicas
         self._cache_tokens = cache_tokens
         self._outstanding_work = np.zeros(num_replicas)
@@ -32,18 +40,16 @@ class RequestRouter:
         # How many tokens each replica has ever cached. A chunk counts as evicted a cache's worth after its last use.
         self._tokens_written = [0] * num_replicas
         # chunk -> replica -> its `_tokens_written` when it last used the chunk. The least recently used comes first.
-        self._last_uses: OrderedDict[int, dict[int, int]] = OrderedDict()
-        self._max_chunks = min(num_replicas * cache_tokens // _CHUNK_TOKENS, _MAX_CHUNKS)
+        self._last_uses: OrderedDict[bytes, dict[int, int]] = OrderedDict()
+        self._max_chunks = min(num_replicas * cache_tokens // self._chunk_tokens, _MAX_CHUNKS)
 
-    @staticmethod
-    def chunks(tokens: Sequence[int], salt: bytes) -> list[int]:
-        """A hash for each prefix of whole chunks. A collision costs only a cache miss."""
-        hashes = [hash(salt)]
-        for start in range(0, len(tokens) - _CHUNK_TOKENS + 1, _CHUNK_TOKENS):
-            hashes.append(hash((hashes[-1], *tokens[start : start + _CHUNK_TOKENS])))
-        return hashes[1:]
+    def chunks(self, prompt: Prompt) -> list[bytes]:
+        """The key of each prefix of whole chunks. The prompt keeps its blocks' keys, for its replica's scheduler."""
+        if not prompt.keys:
+            prompt.keys = self._key_maker.for_prompt(prompt)
+        return prompt.keys[self._blocks_per_chunk - 1 :: self._blocks_per_chunk]
 
-    def route(self, chunks: list[int], length: int, expected_output: int, eligible: np.ndarray) -> tuple[int, int]:
+    def route(self, chunks: list[bytes], length: int, expected_output: int, eligible: np.ndarray) -> tuple[int, int]:
         """Returns the replica and the request's work there, which is outstanding until `release` is called."""
         work = length - self._cached_tokens(chunks) + expected_output
         # Work comes in whole requests, so an imbalance of one request is no excess.
@@ -74,7 +80,7 @@ class RequestRouter:
         self.forget(replica)
         self._recent_work[replica] = self._recent_work.mean()
 
-    def _cached_tokens(self, chunks: list[int]) -> np.ndarray:
+    def _cached_tokens(self, chunks: list[bytes]) -> np.ndarray:
         """The length of the longest prefix that each replica should still have."""
         cached = np.zeros(self._num_replicas)
         holders: Sequence[int] = range(self._num_replicas)  # those that have every chunk so far
@@ -84,7 +90,7 @@ class RequestRouter:
             if uses == previous_uses:  # the usual case within a prefix, in which the holders stay the same
                 continue
             previous_uses = uses
-            cached[holders] = index * _CHUNK_TOKENS
+            cached[holders] = index * self._chunk_tokens
             holders = [
                 replica
                 for replica in holders
@@ -92,10 +98,10 @@ class RequestRouter:
             ]
             if not holders:
                 return cached
-        cached[holders] = len(chunks) * _CHUNK_TOKENS
+        cached[holders] = len(chunks) * self._chunk_tokens
         return cached
 
-    def _remember(self, chunks: list[int], replica: int, new_tokens: int) -> None:
+    def _remember(self, chunks: list[bytes], replica: int, new_tokens: int) -> None:
         """Record that the replica has these chunks. A prefix's end is recorded first, so that it is dropped first."""
         self._tokens_written[replica] += new_tokens
         for chunk in reversed(chunks):

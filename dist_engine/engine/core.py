@@ -163,7 +163,7 @@ class Engine:
             seed = self._seeds.getrandbits(64) if params.seed is None else (int(params.seed) + index) % 2**64
             prompt_logprobs = request.sampling.prompt_logprobs if index == 0 else None
             sampling = structs.replace(request.sampling, seed=seed, prompt_logprobs=prompt_logprobs)
-            new_request = NewRequest(next(self._ids), request.prompt, sampling)
+            new_request = NewRequest(next(self._ids), request.packed_prompt, sampling)
             choices.append(TrackedRequest(new_request, replica, siblings))
         return choices
 

@@ -16,7 +16,7 @@ from dist_engine.engine.generation_config import GenerationConfig
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
-from dist_engine.protocol import Sampling
+from dist_engine.protocol import Prompt, Sampling
 from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, Structure
 from dist_engine.structured.thinking_budget import thinking_budget
 
@@ -30,6 +30,7 @@ class TokenizedRequest:
 
     text: str | None
     prompt: list[int]
+    packed_prompt: Prompt  # the same tokens, as the replicas get them
     params: SamplingParams
     sampling: Sampling
     new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
@@ -38,8 +39,8 @@ class TokenizedRequest:
 
     def salted(self, secret: bytes) -> Self:
         """The same request, sharing cached prefixes only with those that have this secret too."""
-        salt = hashlib.sha256(hashlib.sha256(secret).digest() + self.sampling.cache_salt).digest()
-        return replace(self, sampling=structs.replace(self.sampling, cache_salt=salt))
+        salt = hashlib.sha256(hashlib.sha256(secret).digest() + self.packed_prompt.salt).digest()
+        return replace(self, packed_prompt=structs.replace(self.packed_prompt, salt=salt))
 
     def with_grammar(self, structure: Structure) -> Self:
         sampling = structs.replace(self.sampling, grammar=structure.grammar)
@@ -101,11 +102,12 @@ class InputProcessor:
                 salt = os.urandom(32)
             ids = self._tokenize(content, params, add_special_tokens)
             max_tokens = validation.check_length(len(ids), params.max_tokens, self.config, exact)
-            sampling = structs.replace(shared, max_tokens=max(max_tokens, 1), cache_salt=salt)
+            sampling = structs.replace(shared, max_tokens=max(max_tokens, 1))
             thinking = thinking_budget(params.thinking_token_budget, sampling, ids, self.tokenizer, turn)
             request = TokenizedRequest(
                 text=content if isinstance(content, str) else None,
                 prompt=ids,
+                packed_prompt=Prompt.of(ids, salt),
                 params=params,
                 sampling=structs.replace(sampling, thinking=thinking),
                 new_text=new_text,

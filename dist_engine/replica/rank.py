@@ -12,12 +12,14 @@ from typing import NamedTuple
 import msgspec
 import torch
 
+from dist_engine import __version__
 from dist_engine.attention.checker.choice import SelectedBackend, by_rank, choose_backend
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.registry import Candidates
+from dist_engine.cache.keys import engine_seed
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.files import ModelFiles
@@ -109,7 +111,7 @@ def serve(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFuncti
 
     worker = _load_worker(link, config, proven, load)
     slabs = _prepare_cache(link, config, worker)
-    ready = _ready_message(link, config, proven.device, worker, slabs)
+    ready = _ready_message(link, config, proven, worker, slabs)
     speculator = _speculator(config, worker) if config.speculation and rank.in_last_stage else None
     link.join_replica(rank.replica_ranks, rank.tp)
     if threading.current_thread() is threading.main_thread():  # else the process is the user's
@@ -117,7 +119,7 @@ def serve(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFuncti
     link.send(ready)
     with bounded_polls(groups, config.settings.stall_timeout):
         if rank.is_leader:
-            scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator)
+            scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator, ready.key_seed)
             grammars = StructuredOutputManager(config.model.vocab_size)
             EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp).run()
         follow(link, worker, samples=rank.in_last_stage)
@@ -154,20 +156,31 @@ def _share_files(link: Link, config: EngineConfig, rank: ParallelRank) -> Prefet
     return PrefetchShare(neighbours.index(link.rank), len(neighbours), window)
 
 
-def _ready_message(link: Link, config: EngineConfig, device: Device, worker: Worker, slabs: int) -> Ready:
+def _ready_message(link: Link, config: EngineConfig, proven: ProvenRank, worker: Worker, slabs: int) -> Ready:
     longest = longest_request(config, slabs)
     return Ready(
         pid=os.getpid(),
         host=socket.gethostname(),
         address=link.address.ip,
-        device=str(device.torch),
+        device=str(proven.device.torch),
         kv_cache_tokens=CacheLayout.of(config).capacity(slabs, longest),
         kv_cache_bytes=slabs * worker.runner.memory.slab_bytes,
         kv_cache_groups=group_capacities(config, slabs, longest),
         max_model_len=longest,
         graphs=worker.runner.num_decode_graphs,
         weights_checksum=_weights_checksum(worker),
+        key_seed=_key_seed(config, proven),
     )
+
+
+def _key_seed(config: EngineConfig, proven: ProvenRank) -> bytes:
+    """Return the seed of the prefix cache's keys."""
+    platform = [proven.attention.name, f"dist-engine {__version__}", f"torch {torch.__version__}"]
+    if config.device == "cuda":
+        import triton
+
+        platform += [torch.cuda.get_device_name(proven.device.torch), f"triton {triton.__version__}"]
+    return engine_seed(config, platform)
 
 
 def _weights_checksum(worker: Worker) -> str | None:
@@ -218,7 +231,7 @@ def _speculator(config: EngineConfig, worker: Worker) -> Speculator:
 
 
 def _scheduler(
-    config: EngineConfig, slabs: int, tokens_per_second: float | None, speculator: Speculator | None
+    config: EngineConfig, slabs: int, tokens_per_second: float | None, speculator: Speculator | None, key_seed: bytes
 ) -> Scheduler:
     enough_tokens = None
     if tokens_per_second:
@@ -233,4 +246,5 @@ def _scheduler(
         enough_tokens=enough_tokens,
         stages=config.pp,
         speculator=speculator,
+        key_seed=key_seed,
     )

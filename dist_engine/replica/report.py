@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.shortened import REQUESTS
-from dist_engine.protocol import NewRequest, Output, Sampling
+from dist_engine.protocol import NewRequest, Output, Prompt, Sampling
 
 REFERENCE_KEY = "one rank's result"
 _DECODES = 16
@@ -77,5 +77,5 @@ def requests_for(short: EngineConfig, first_id: int = 0) -> list[NewRequest]:
     for nth in range(REQUESTS):
         prompt = [draw.randrange(short.model.vocab_size) for _ in range(max(longest // 5**nth, 1))]
         sampling = Sampling(seed=nth, temperature=_TEMPERATURE, max_tokens=decodes, logprobs=0, prompt_logprobs=0)
-        requests.append(NewRequest(first_id + nth, prompt, sampling))
+        requests.append(NewRequest(first_id + nth, Prompt.of(prompt), sampling))
     return requests

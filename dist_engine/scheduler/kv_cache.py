@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from dist_engine.cache.block_pool import BlockPool, GroupBlocks
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
-from dist_engine.scheduler.block_pool import BlockPool, GroupBlocks
 from dist_engine.scheduler.request import BlockTable, Request, RunningRequest
 from dist_engine.scheduler.states import StateManager
 from dist_engine.step import CacheOperation, SetBlocks, ZeroBlocks
@@ -29,7 +29,7 @@ class FullAttentionManager:
         return max(end, length)  # the whole prompt at once, so that two long ones cannot starve each other halfway
 
     def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
-        return next((n for n in range(most) if hashes[n] not in self.blocks.by_hash), most)
+        return next((n for n in range(most) if hashes[n] not in self.blocks.block_of), most)
 
 
 class SlidingWindowManager(FullAttentionManager):
@@ -52,7 +52,7 @@ class SlidingWindowManager(FullAttentionManager):
         for block in reversed(range(most)):
             if block < self.first_block(most * self.span):
                 break
-            if hashes[block] not in self.blocks.by_hash:
+            if hashes[block] not in self.blocks.block_of:
                 most = block
         return most
 
@@ -81,11 +81,11 @@ class KVCacheManager:
         caches, length = self._prefix_caching and request.uses_prefix_cache, len(request.tokens)
         # The last token is always computed, since its logits are not cached.
         most = (length - 1) // self._span if caches and not request.scores_prompt else 0
-        request.hash_blocks(most, self._span)
-        hit = matched = _longest_hit(self._managers, request.hashes, most)
+        request.keys.up_to(most)
+        hit = matched = _longest_hit(self._managers, request.keys.known, most)
         if self.states:
-            hit = _longest_hit([self.states, *self._managers], request.hashes, matched)
-            if self.states.is_coming(request.hashes[hit:most]):
+            hit = _longest_hit([self.states, *self._managers], request.keys.known, matched)
+            if self.states.is_coming(request.keys.known[hit:most]):
                 return None  # rather than compute the same prefix beside another request
         firsts = [manager.first_block(hit * self._span) for manager in self._managers]
         missing = [
@@ -97,7 +97,7 @@ class KVCacheManager:
             return None
         running = RunningRequest(request, row, computed=hit * self._span, length=length, published=hit)
         for manager, first in zip(self._managers, firsts, strict=True):
-            cached = [manager.blocks.by_hash[name] for name in request.hashes[first:hit]]
+            cached = [manager.blocks.block_of[name] for name in request.keys.known[first:hit]]
             self.pool.share(manager.blocks, cached)
             running.tables.append(BlockTable([NULL_BLOCK] * first + cached, first, sent=first))
         if self.states:
@@ -157,17 +157,17 @@ class KVCacheManager:
         request = running.request
         full = min(running.computed, len(request.tokens)) // self._span
         if self._prefix_caching and request.uses_prefix_cache:
-            request.hash_blocks(full, self._span)
+            request.keys.up_to(full)
             for manager, table in zip(self._managers, running.tables, strict=True):
                 for index in range(max(running.published, table.first), full):
-                    manager.blocks.publish(table.blocks[index], request.hashes[index])
+                    manager.blocks.publish(table.blocks[index], request.keys.known[index])
         running.published = full
 
     def evict(self, request: Request) -> None:
         """Take every block of this request's tokens out of the prefix cache, whoever computed it."""
         for blocks in self.pool.groups:
-            for name in blocks.by_hash.keys() & request.hashes:
-                self.pool.evict(blocks, blocks.by_hash[name])
+            for name in blocks.block_of.keys() & request.keys.known:
+                self.pool.evict(blocks, blocks.block_of[name])
 
     def free(self, running: RunningRequest) -> None:
         for manager, table in zip(self._managers, running.tables, strict=True):

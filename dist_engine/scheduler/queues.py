@@ -3,16 +3,17 @@
 import time
 from collections import OrderedDict
 
-from dist_engine.protocol import PackedLogprobs
+from dist_engine.cache.keys import KeyMaker
+from dist_engine.protocol import NewRequest, PackedLogprobs
 from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.request import Request, RunningRequest, Status
 from dist_engine.step import CacheOperation
 
 
 class RequestQueues:
-    def __init__(self, cache: KVCacheManager, max_running: int, long_rope_after: float) -> None:
+    def __init__(self, cache: KVCacheManager, max_running: int, key_maker: KeyMaker) -> None:
         self._cache = cache
-        self._long_rope_after = long_rope_after
+        self._key_maker = key_maker
         self._free_rows = list(reversed(range(max_running)))
         self._num_paused = 0
         self.waiting: OrderedDict[int, Request] = OrderedDict()
@@ -29,6 +30,12 @@ class RequestQueues:
         """How many waiting requests would find a row."""
         return min(len(self.waiting), len(self._free_rows))
 
+    def add(self, new: NewRequest) -> None:
+        tokens = new.prompt.token_ids()
+        tokens.extend(new.output)
+        keys = self._key_maker.for_request(new.prompt, tokens)
+        self.waiting[new.request_id] = Request(new.request_id, new.prompt, new.sampling, tokens, keys)
+
     def admit_next(self) -> RunningRequest | None:
         """Give the oldest waiting request a row and its cached prefix. Returns None if it has to wait."""
         if not self.num_admissible:
@@ -37,9 +44,9 @@ class RequestQueues:
         oldest = next(iter(self.running.values()), None)
         if oldest and (request.runs_alone or oldest.request.runs_alone):
             return None
-        if len(request.tokens) > self._long_rope_after and not request.long_rope:
+        if len(request.tokens) > self._key_maker.long_rope_after and not request.long_rope:
             request.long_rope = True
-            request.hashes = []
+            request.keys = self._key_maker.for_request(request.prompt, request.tokens)
         running = self._cache.admit(request, self._free_rows[-1])
         if running is None:
             if oldest is None:

@@ -1,31 +1,25 @@
 """The scheduler's record of a request."""
 
-import hashlib
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from dist_engine.protocol import FinishReason, PackedLogprobs, Sampling
+from dist_engine.cache.keys import PrefixKeys
+from dist_engine.protocol import FinishReason, PackedLogprobs, Prompt, Sampling
 
 # As `RunningRequest.ready_until`: its next step must extend its tables, whatever that step computes.
 NOT_READY = 0
 
 
-def chain_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a block by its tokens and all before them. A collision would show one user another's text."""
-    return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
-
-
 @dataclass(slots=True, eq=False)
 class Request:
     id: int
-    tokens: list[int]  # the prompt, then the output that has reached the host
-    prompt_len: int
+    prompt: Prompt
     sampling: Sampling
+    tokens: "array[int]"  # the prompt, then the output that has reached the host
+    keys: PrefixKeys
     long_rope: bool = False
-    hashes: list[bytes] = field(default_factory=list)
     cached_tokens: int = 0
     admitted_at: float = 0.0
     uses_prefix_cache: bool = True
@@ -35,9 +29,11 @@ class Request:
     is_done_thinking: bool = False
     text: str = ""  # its tokens as characters, for prompt lookup
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    prompt_len: int = field(init=False)
     max_length: int = field(init=False)  # of the prompt and the output together
 
     def __post_init__(self) -> None:
+        self.prompt_len = len(self.prompt)
         self.max_length = self.prompt_len + self.sampling.max_tokens
 
     @property
@@ -50,13 +46,6 @@ class Request:
             return True
         thinking = self.sampling.thinking
         return thinking is not None and not self.is_done_thinking and length - self.prompt_len >= thinking.max_tokens
-
-    def hash_blocks(self, count: int, span: int) -> None:
-        """Extend `hashes` to the first `count` blocks."""
-        for start in range(len(self.hashes) * span, count * span, span):
-            # The two sets of LongRoPE factors give different keys for the same tokens.
-            previous = self.hashes[-1] if self.hashes else bytes([self.long_rope]) + self.sampling.cache_salt
-            self.hashes.append(chain_hash(previous, self.tokens[start : start + span]))
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

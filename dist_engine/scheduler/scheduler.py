@@ -12,13 +12,14 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 
+from dist_engine.cache.keys import KeyMaker
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
 from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.queues import RequestQueues
-from dist_engine.scheduler.request import MaskedRequest, Request, RunningRequest, Status
+from dist_engine.scheduler.request import MaskedRequest, RunningRequest, Status
 from dist_engine.scheduler.results import ResultProcessor, StepInFlight
 from dist_engine.scheduler.speculation import Speculator
 from dist_engine.scheduler.step_builder import StepBuilder
@@ -42,6 +43,7 @@ class Scheduler:
         enough_tokens: int | None = None,
         stages: int = 1,
         speculator: Speculator | None = None,
+        key_seed: bytes = b"",
     ) -> None:
         """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
 
@@ -55,7 +57,8 @@ class Scheduler:
         self._stages = stages
         self._speculator = speculator
         self._cache = KVCacheManager(layout, num_slabs, token_budget, prefix_caching)
-        self._queues = RequestQueues(self._cache, max_running, self._long_rope_after)
+        key_maker = KeyMaker(key_seed, self._tokens_per_block, self._long_rope_after)
+        self._queues = RequestQueues(self._cache, max_running, key_maker)
         self._drafts = DraftPlanner(speculator, self._cache, self._long_rope_after)
         self._results = ResultProcessor(self._queues, self._cache, speculator.acceptance if speculator else None)
         self._in_flight: deque[StepInFlight] = deque()
@@ -80,8 +83,7 @@ class Scheduler:
     # What the step loop says of requests.
 
     def add(self, new: NewRequest) -> None:
-        request = Request(new.request_id, new.prompt + new.output, len(new.prompt), new.sampling)
-        self._queues.waiting[request.id] = request
+        self._queues.add(new)
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
@@ -188,7 +190,9 @@ class Scheduler:
             request = running.request
             self.admitted_ids.append(request.id)
             step.admitted.append(
-                Admission(running.row, request.tokens, request.prompt_len, request.sampling, request.long_rope)
+                Admission(
+                    running.row, request.tokens.tobytes(), request.prompt_len, request.sampling, request.long_rope
+                )
             )
             self._schedule_tokens(running, step)
             admitted_size += len(request.tokens) + request.sampling.size

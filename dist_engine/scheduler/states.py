@@ -11,8 +11,8 @@ the right position moves on to a new block, and leaves its old one in the prefix
 import math
 from collections.abc import Sequence
 
+from dist_engine.cache.block_pool import BlockPool
 from dist_engine.parallel.cache_layout import NULL_BLOCK
-from dist_engine.scheduler.block_pool import BlockPool
 from dist_engine.scheduler.request import NOT_READY, RecurrentState, RunningRequest, Status
 from dist_engine.step import CacheOperation, MoveState, RollBackState
 
@@ -33,7 +33,7 @@ class StateManager:
         self._source_blocks: dict[RunningRequest, int] = {}  # the blocks that the last step only read
 
     def longest_hit(self, hashes: Sequence[bytes], most: int) -> int:
-        return next((count for count in range(most, 0, -1) if hashes[count - 1] in self.blocks.by_hash), 0)
+        return next((count for count in range(most, 0, -1) if hashes[count - 1] in self.blocks.block_of), 0)
 
     def is_coming(self, hashes: Sequence[bytes]) -> bool:
         return bool(self._coming) and not self._coming.isdisjoint(hashes)
@@ -41,13 +41,13 @@ class StateManager:
     def admit(self, running: RunningRequest, matched: int, snapshots: bool) -> None:
         """`matched` is how many of the request's blocks of keys and values were cached."""
         request, start, span = running.request, running.computed, self._span
-        block = self.blocks.by_hash[request.hashes[start // span - 1]] if start else NULL_BLOCK
+        block = self.blocks.block_of[request.keys.known[start // span - 1]] if start else NULL_BLOCK
         self._pool.share(self.blocks, [block] if block else [])
         state = running.state = RecurrentState(block, next_snapshot=start + self._spacing if snapshots else math.inf)
         for position in sorted((matched * span, (request.prompt_len - _REWRITTEN_TOKENS) // span * span)):
             if position >= state.next_snapshot:
-                request.hash_blocks(position // span, span)
-                state.coming[position] = request.hashes[position // span - 1]
+                request.keys.up_to(position // span)
+                state.coming[position] = request.keys.known[position // span - 1]
                 state.next_snapshot = position + self._spacing
         self._coming.update(state.coming.values())
         # `rewind` undoes a whole step, which must then be the one token that a pause takes back.
@@ -100,15 +100,15 @@ class StateManager:
         for running, position in self._due:
             request, state = running.request, running.state
             assert state is not None
-            request.hash_blocks(position // self._span, self._span)
-            name = request.hashes[position // self._span - 1]
+            request.keys.up_to(position // self._span)
+            name = request.keys.known[position // self._span - 1]
             is_in_prompt = position in state.coming  # those are never replaced
             state.coming.pop(position, None)
             self._coming.discard(name)
-            if name in self.blocks.by_hash:
+            if name in self.blocks.block_of:
                 continue
-            if state.latest in self.blocks.by_hash:
-                self._pool.evict(self.blocks, self.blocks.by_hash[state.latest])
+            if state.latest in self.blocks.block_of:
+                self._pool.evict(self.blocks, self.blocks.block_of[state.latest])
             if running not in self._source_blocks and self._pool.has_room(self._one_block):
                 self._move(running, self._pool.allocate(self._one_block, operations)[-1][0], operations)
             if running in self._source_blocks:

@@ -141,7 +141,8 @@ class InputBatch:
 
     def _admit(self, new: Admission) -> None:
         sampling = new.sampling
-        self.tokens[new.row, : len(new.tokens)] = upload(self.device, np.array(new.tokens))[0]
+        tokens = np.frombuffer(new.tokens, dtype=np.int32)
+        self.tokens[new.row, : len(tokens)] = upload(self.device, tokens)[0]
         restricted = bool(sampling.logit_bias or sampling.allowed_ids or (sampling.min_tokens and sampling.stop_ids))
         penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
         values = {name: getattr(sampling, name) for name in _FROM_SAMPLING} | {

@@ -14,7 +14,7 @@ from dist_engine.attention.groups import group_attention
 from dist_engine.attention.state import DraftRollback
 from dist_engine.models.base import FEATURES, Model
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
-from dist_engine.protocol import ON_DEVICE, Sampling
+from dist_engine.protocol import ON_DEVICE, Prompt, Sampling
 from dist_engine.step import (
     Admission,
     CacheOperation,
@@ -102,7 +102,9 @@ class ModelRunner:
             ScheduledRequest(spare, start, count, samples=True)
             for start, count in zip(starts or [0] * len(counts), counts, strict=True)
         ]
-        return self.on_all_replicas(SchedulerOutput(requests, [Admission(spare, [0], 1, sampling, long_rope=False)]))
+        return self.on_all_replicas(
+            SchedulerOutput(requests, [Admission(spare, Prompt.of([0]).tokens, 1, sampling, long_rope=False)])
+        )
 
     def on_all_replicas(self, step: SchedulerOutput) -> SchedulerOutput:
         """Return the step as it is when every replica runs its like."""
@@ -112,7 +114,7 @@ class ModelRunner:
         """Return decodes of different tokens. Those of one token would all go to the same experts."""
         tokens = self._spread_tokens(min(64, self._config.max_model_len))
         step = self.dummy_step([1] * count, Sampling(), [index % max(len(tokens) - 1, 1) for index in range(count)])
-        admission = Admission(self.inputs.dummy_row, tokens, len(tokens), Sampling(), long_rope=False)
+        admission = Admission(self.inputs.dummy_row, Prompt.of(tokens).tokens, len(tokens), Sampling(), long_rope=False)
         return structs.replace(step, admitted=[admission])
 
     def _spread_tokens(self, count: int) -> list[int]:
@@ -148,7 +150,7 @@ class ModelRunner:
             operations += [MoveState(0, NULL_BLOCK, blocks[-1]), MoveState(spare, blocks[-1], NULL_BLOCK)]
         step = SchedulerOutput(
             requests=[ScheduledRequest(row=0, start=0, num_tokens=length, samples=True)],
-            admitted=[Admission(row, tokens, length, Sampling(), long_rope=False) for row in rows],
+            admitted=[Admission(row, Prompt.of(tokens).tokens, length, Sampling(), long_rope=False) for row in rows],
             operations=operations,
         )
         self.forward(self.on_all_replicas(step), alone=True)

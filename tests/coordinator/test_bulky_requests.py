@@ -9,7 +9,7 @@ def test_a_plain_request_passes_choices_that_each_list_every_token(tiny, monkeyp
     queued, add = [], Scheduler.add
 
     def note_and_add(scheduler, request):
-        queued.append(request.prompt)
+        queued.append(request.prompt.token_ids().tolist())
         add(scheduler, request)
 
     monkeypatch.setattr(Scheduler, "add", note_and_add)

@@ -1,7 +1,9 @@
 import numpy as np
 
 from benchmarks.routing import conversations
+from dist_engine.cache.keys import KeyMaker
 from dist_engine.coordinator.router import RequestRouter
+from dist_engine.protocol import Prompt
 
 
 def test_conversations_hit_the_cache_as_on_one_replica_and_stay_balanced():
@@ -11,6 +13,7 @@ def test_conversations_hit_the_cache_as_on_one_replica_and_stay_balanced():
 
 
 def test_one_popular_prefix_spreads_over_all_replicas():
-    router, chunks = RequestRouter(4, 100_000), RequestRouter.chunks(range(4000), b"")
+    router = RequestRouter(4, 100_000, KeyMaker(b"", tokens_per_block=16))
+    chunks = router.chunks(Prompt.of(range(4000)))
     counts = np.bincount([router.route(chunks, 4010, 200, np.ones(4, dtype=bool))[0] for _ in range(1000)])
     assert len(counts) == 4 and counts.max() <= 1.3 * counts.mean()

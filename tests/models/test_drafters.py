@@ -23,7 +23,7 @@ from dist_engine.models.loader import build_model, load_weights, weight_bytes
 from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.protocol import Sampling
+from dist_engine.protocol import Prompt, Sampling
 from dist_engine.step import Admission, MoveState, ScheduledRequest, SchedulerOutput, SetBlocks
 from dist_engine.worker.batch_builder import BatchBuilder
 from dist_engine.worker.input_batch import InputBatch
@@ -84,7 +84,7 @@ class Rank:
         operations = [SetBlocks(group, 0, 0, [blocks[group]]) for group in range(len(self._layout.windows))]
         if self._layout.has_states:
             operations.append(MoveState(0, NULL_BLOCK, blocks[-1]))
-        admission = Admission(0, tokens, len(tokens), Sampling(), long_rope=False)
+        admission = Admission(0, Prompt.of(tokens).tokens, len(tokens), Sampling(), long_rope=False)
         self._inputs.update(SchedulerOutput(admitted=[admission], operations=operations))
 
     def batch(self, model, start, stop, queries=True):

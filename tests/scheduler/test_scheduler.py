@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NewRequest, Sampling
+from dist_engine.protocol import NewRequest, Prompt, Sampling
 from dist_engine.scheduler.scheduler import Scheduler
 from tests.support.stand_in_worker import (
     BUDGET,
@@ -55,7 +55,7 @@ def test_overlap_sharing_preemption_drafts_and_aborts_change_no_other_output(gro
     for turn in range(1000):
         if turn < len(requests):
             sampling = Sampling(max_tokens=requests[turn][2], stop_ids=frozenset([STOP]))
-            scheduler.add(NewRequest(turn, prompts[turn], sampling))
+            scheduler.add(NewRequest(turn, Prompt.of(prompts[turn]), sampling))
         scheduler.abort([aborts[turn]] if turn in aborts else [])
         for index, output in enumerate(outputs) if turn in drafts else ():
             right, wrong = drafts[turn]
@@ -78,7 +78,7 @@ def test_a_request_takes_away_its_right_drafts_and_one_more_token():
     scheduler, worker, tokens = Scheduler(layout, 9, 1, BUDGET), Worker(layout, 9), list(prompt)
     for _ in range(6):
         tokens.append(following(tokens))
-    scheduler.add(NewRequest(0, prompt, Sampling(max_tokens=6)))
+    scheduler.add(NewRequest(0, Prompt.of(prompt), Sampling(max_tokens=6)))
     scheduler.finish(worker.run(scheduler.schedule()))
     scheduler.propose(0, [*tokens[4:6], 9, tokens[7]])
     assert [output.tokens for output in run_to_the_end(scheduler, worker)[0]] == [tokens[4:7], [tokens[7]], [tokens[8]]]
@@ -88,7 +88,7 @@ def test_a_window_releases_its_old_blocks_and_a_prefix_still_hits():
     layout = layout_of(GROUPS[1])
     scheduler, worker = Scheduler(layout, 100, 1, BUDGET), Worker(layout, 100)
     for request_id in range(2):
-        scheduler.add(NewRequest(request_id, list(range(200)), Sampling()))
+        scheduler.add(NewRequest(request_id, Prompt.of(list(range(200))), Sampling()))
     outputs, usage = run_to_the_end(scheduler, worker)
     assert usage <= 0.05 and [output.cached_tokens for output in outputs] == [0, 196]
 
@@ -96,12 +96,12 @@ def test_a_window_releases_its_old_blocks_and_a_prefix_still_hits():
 def test_a_step_with_enough_tokens_admits_no_more_but_a_long_prompt_gets_the_whole_budget():
     scheduler = Scheduler(layout_of(GROUPS[0]), 100, max_running=9, token_budget=50, enough_tokens=20)
     for request_id, length in enumerate([8, 8, 8, 60, 8]):
-        scheduler.add(NewRequest(request_id, [request_id] * length, Sampling(max_tokens=9)))
+        scheduler.add(NewRequest(request_id, Prompt.of([request_id] * length), Sampling(max_tokens=9)))
     assert [scheduler.schedule().counts for _ in range(3)] == [[8, 8, 8], [1, 1, 1, 47], [1, 1, 1, 13, 8]]
 
 
 def test_a_step_admits_only_a_few_requests_with_huge_settings():
     scheduler = Scheduler(layout_of(GROUPS[0]), 100, max_running=9, token_budget=50)
     for request_id in range(9):
-        scheduler.add(NewRequest(request_id, [1], Sampling(allowed_ids=list(range(150_000)))))
+        scheduler.add(NewRequest(request_id, Prompt.of([1]), Sampling(allowed_ids=list(range(150_000)))))
     assert len(scheduler.schedule().admitted) == 2

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from dist_engine.config.speculative import Speculation
 from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NOT_FINITE, NewRequest, Sampling
+from dist_engine.protocol import NOT_FINITE, NewRequest, Prompt, Sampling
 from dist_engine.scheduler import ngram, speculation
 from dist_engine.scheduler.request import Request
 from dist_engine.scheduler.scheduler import Scheduler
@@ -64,7 +64,7 @@ def test_drafts_stages_preemption_late_masks_and_aborts_change_no_output(
         if turn < len(requests):
             (_, _, most), masked = requests[turn]
             sampling = Sampling(max_tokens=most, stop_ids=frozenset([STOP]), grammar="any" if masked else None)
-            scheduler.add(NewRequest(turn, prompts[turn], sampling))
+            scheduler.add(NewRequest(turn, Prompt.of(prompts[turn]), sampling))
         scheduler.abort([aborts[turn]] if turn in aborts else [])
         step = scheduler.schedule()
         assert sum(step.counts) <= BUDGET and all(step.counts)
@@ -92,16 +92,16 @@ def test_drafts_stages_preemption_late_masks_and_aborts_change_no_output(
 def test_decodes_are_spread_over_the_stages_and_a_prompt_over_several_steps():
     scheduler = Scheduler(PLAIN, 9000, max_running=9, token_budget=16384, stages=4)
     for request_id in range(8):
-        scheduler.add(NewRequest(request_id, [request_id], Sampling(max_tokens=9)))
+        scheduler.add(NewRequest(request_id, Prompt.of([request_id]), Sampling(max_tokens=9)))
     scheduler.finish(StepResult([[1]] * len(scheduler.schedule().rows)))
     assert [scheduler.schedule().counts for _ in range(5)] == [[1, 1]] * 4 + [[]]
-    scheduler.add(NewRequest(8, [9] * 9000, Sampling()))
+    scheduler.add(NewRequest(8, Prompt.of([9] * 9000), Sampling()))
     assert [sum(scheduler.schedule().counts) for _ in range(5)] == [2252, 2048, 2048, 2048, 604]
 
 
 def test_a_late_mask_from_before_a_preemption_does_not_pause_the_readmitted_request():
     scheduler = Scheduler(PLAIN, 99, 5, BUDGET, stages=3)
-    scheduler.add(NewRequest(0, [1, 2, 3], Sampling(max_tokens=5, grammar="any")))
+    scheduler.add(NewRequest(0, Prompt.of([1, 2, 3]), Sampling(max_tokens=5, grammar="any")))
     scheduler.schedule()
     scheduler._queues.preempt(scheduler._queues.running[0])
     scheduler.schedule()
@@ -115,7 +115,7 @@ def test_a_late_mask_from_before_a_preemption_does_not_pause_the_readmitted_requ
 
 def test_a_request_whose_draft_overflows_is_computed_again_without_drafts():
     scheduler = Scheduler(PLAIN, 99, 1, BUDGET, speculator=speculator(fixed=((1, 1, 2),)))
-    scheduler.add(NewRequest(0, [1, 2], Sampling(max_tokens=9)))
+    scheduler.add(NewRequest(0, Prompt.of([1, 2]), Sampling(max_tokens=9)))
     assert scheduler.schedule().drafting and scheduler.finish(StepResult([[3]], drafts=[[4, 5]]))
     assert scheduler.schedule().verifying and scheduler.finish(StepResult([[NOT_FINITE]], drafts=[[4, 5]])) == []
     again = scheduler.schedule()
@@ -135,7 +135,9 @@ def test_a_request_whose_draft_overflows_is_computed_again_without_drafts():
     ],
 )
 def test_prompt_lookup(tokens, wanted):
-    assert ngram.lookup(Request(0, tokens, 1, Sampling()), 1, 3, count=3, reach=99) == wanted
+    prompt = Prompt.of(tokens)
+    request = Request(0, prompt, Sampling(), prompt.token_ids(), keys=None)
+    assert ngram.lookup(request, 1, 3, count=3, reach=99) == wanted
 
 
 def simulate(monkeypatch, adviser, requests, right, steps=1000, key_seconds=0.0):

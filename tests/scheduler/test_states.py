@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import NewRequest, Sampling
+from dist_engine.protocol import NewRequest, Prompt, Sampling
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.step import StepResult
 from tests.support.stand_in_worker import BUDGET, LONGEST, REQUESTS, SIZE, STOP, Worker, alone, run_to_the_end
@@ -36,7 +36,7 @@ def test_snapshots_preemption_late_masks_and_aborts_change_no_other_output(layou
         if turn < len(requests):
             (_, _, most), masked = requests[turn]
             sampling = Sampling(max_tokens=most, stop_ids=frozenset([STOP]), grammar="any" if masked else None)
-            scheduler.add(NewRequest(turn, prompts[turn], sampling))
+            scheduler.add(NewRequest(turn, Prompt.of(prompts[turn]), sampling))
         scheduler.abort([aborts[turn]] if turn in aborts else [])
         step = scheduler.schedule()
         launched = worker.run(step) if step.rows else None
@@ -56,7 +56,7 @@ def test_snapshots_preemption_late_masks_and_aborts_change_no_other_output(layou
 
 def cached_tokens(scheduler, worker, *prompts, most=1):
     for request_id, prompt in enumerate(prompts):
-        scheduler.add(NewRequest(request_id, prompt, Sampling(max_tokens=most)))
+        scheduler.add(NewRequest(request_id, Prompt.of(prompt), Sampling(max_tokens=most)))
     outputs = run_to_the_end(scheduler, worker)[0]
     firsts = {output.request_id: output.cached_tokens for output in reversed(outputs)}
     return [firsts[n] for n in range(len(prompts))]
@@ -89,7 +89,7 @@ def hit_rate(layout, slabs, conversations, keeps_replies):
         chosen = rng.sample(range(conversations), 8)
         for n in chosen:
             histories[n] += rng.choices(range(50_000), k=rng.randint(50, 500))
-            scheduler.add(NewRequest(n, histories[n] + [1] * 4, Sampling(max_tokens=rng.randint(50, 400))))
+            scheduler.add(NewRequest(n, Prompt.of(histories[n] + [1] * 4), Sampling(max_tokens=rng.randint(50, 400))))
             total += len(histories[n]) + 4
             histories[n] += [1] * 4 if keeps_replies else [2]
         while scheduler.has_requests:
@@ -114,9 +114,9 @@ def test_conversations_hit_as_with_attention_in_every_layer(gib, keeps_replies):
 def test_a_long_reply_amid_many_prompts_leaves_slabs_for_their_states():
     """Each of its blocks could land in a slab of its own, and keep that from ever holding a state."""
     scheduler = Scheduler(hybrid(1, 32), 40, max_running=3, token_budget=500)
-    scheduler.add(NewRequest(0, [0], Sampling(max_tokens=400)))
+    scheduler.add(NewRequest(0, Prompt.of([0]), Sampling(max_tokens=400)))
     for turn in range(1, 400):
-        scheduler.add(NewRequest(turn, [turn] * 100, Sampling()))
+        scheduler.add(NewRequest(turn, Prompt.of([turn] * 100), Sampling()))
         for _ in range(2):
             scheduler.finish(StepResult([[1]] * len(scheduler.schedule().sampled))) if scheduler.has_requests else None
         assert scheduler.load.waiting == 0

@@ -2,6 +2,7 @@
 
 from hypothesis import strategies as st
 
+from dist_engine.protocol import Prompt
 from dist_engine.step import MoveState, RollBackState, SetBlocks, StepResult, ZeroBlocks, ZeroSlabs
 
 SIZE, BUDGET, LONGEST, STOP = 4, 9, 30, 4
@@ -37,7 +38,7 @@ class Worker:
 
     def update(self, step):
         for new in step.admitted:
-            self.tokens[new.row], self.tables[new.row] = list(new.tokens), {}
+            self.tokens[new.row], self.tables[new.row] = Prompt(new.tokens).token_ids().tolist(), {}
         for request in step.verifying:
             self.tokens[request.row][request.start + 1 :] = request.drafts
         for rollback in operations(step, RollBackState):

@@ -1,0 +1,1 @@
+"""What the layers cache, how that shares one memory, and which request holds which block. Touches no tensor."""

@@ -1,0 +1,99 @@
+"""The keys of the prefix cache. A key names a whole prefix:
+
+    key(n) = SHA-256(request seed | the first n tokens as int32)
+
+It depends on no earlier key, so caches with any block size and any layout agree on it. The seed covers all else that
+decides what is cached. A collision would show one user another's text, hence a cryptographic hash.
+"""
+
+import hashlib
+import math
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec import msgpack
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.parallel.layout import INVARIANT_TP_SIZES
+from dist_engine.protocol import Prompt
+
+
+def engine_seed(config: EngineConfig, platform: Sequence[str] = ()) -> bytes:
+    """Return a digest of the settings that decide the cache's contents. It holds no name of a model or a file.
+
+    `platform` names the device, the attention backend and the libraries' versions. Like the layout, those change only
+    the rounding, and so count only under --deterministic. The weights do not enter, since no key outlives its engine.
+    """
+    contents: list[object] = [config.model, config.dtype, config.fp8_cache]
+    if config.speculation:
+        contents += [config.speculation.model, config.speculation.eagle3]
+    if config.deterministic:
+        contents += [platform, _layout_that_decides_bits(config)]
+    return hashlib.sha256(msgpack.encode(contents, order="deterministic")).digest()
+
+
+def _layout_that_decides_bits(config: EngineConfig) -> tuple[int, ...]:
+    """Return what of the layout changes a deterministic result. The common layouts all give the same bits."""
+    settings = config.settings
+    if config.dcp > 1:
+        return config.tp, config.dcp, settings.block_size, settings.cp_kv_cache_interleave_size
+    return () if config.tp in INVARIANT_TP_SIZES else (config.tp,)
+
+
+class PrefixKeys:
+    """The keys at a request's block boundaries, each computed when it is first needed."""
+
+    def __init__(self, seed: bytes, tokens: "array[int]", tokens_per_block: int) -> None:
+        """`tokens` is the request's own array, which grows."""
+        self.tokens = tokens
+        self.known: list[bytes] = []  # entry n names the first n + 1 blocks
+        self._tokens_per_block = tokens_per_block
+        self._hash = hashlib.sha256(seed)
+        self._num_hashed_blocks = 0  # in `_hash`, which lags behind keys that were adopted
+
+    def up_to(self, num_blocks: int) -> list[bytes]:
+        """Return the keys of at least the first `num_blocks` blocks, whose tokens must be known."""
+        num_known = len(self.known)
+        if num_blocks <= num_known:
+            return self.known
+        running_hash = self._hash
+        if self._num_hashed_blocks < num_known:
+            running_hash.update(self._bytes_of(self._num_hashed_blocks, num_known))
+        data = self._bytes_of(num_known, num_blocks)
+        block_bytes = self._tokens_per_block * self.tokens.itemsize
+        for start in range(0, len(data), block_bytes):
+            running_hash.update(data[start : start + block_bytes])
+            self.known.append(running_hash.digest())
+        self._num_hashed_blocks = num_blocks
+        return self.known
+
+    def adopt(self, keys: list[bytes]) -> None:
+        """Take over the keys that the router computed, unless those have another seed or block size."""
+        if keys and len(self.tokens) >= self._tokens_per_block and self.up_to(1)[0] == keys[0]:
+            self.known = list(keys)
+
+    def _bytes_of(self, first_block: int, stop_block: int) -> bytes:
+        return self.tokens[first_block * self._tokens_per_block : stop_block * self._tokens_per_block].tobytes()
+
+
+@dataclass(frozen=True)
+class KeyMaker:
+    """Makes the keys of one engine's requests. The router and the schedulers have equal ones."""
+
+    seed: bytes  # from `engine_seed`
+    tokens_per_block: int
+    long_rope_after: float = math.inf
+
+    def for_request(self, prompt: Prompt, tokens: "array[int]") -> PrefixKeys:
+        """Return the keys of `tokens`, which begin with the prompt's."""
+        # The two sets of LongRoPE factors cache different values for the same tokens.
+        long_rope = len(tokens) > self.long_rope_after
+        seed = hashlib.sha256(self.seed + bytes([long_rope]) + prompt.salt).digest()
+        keys = PrefixKeys(seed, tokens, self.tokens_per_block)
+        keys.adopt(prompt.keys)
+        return keys
+
+    def for_prompt(self, prompt: Prompt) -> list[bytes]:
+        """Return the key of each full block of a prompt."""
+        return self.for_request(prompt, prompt.token_ids()).up_to(len(prompt) // self.tokens_per_block)
