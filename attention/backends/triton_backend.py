@@ -30,6 +30,8 @@ from dist_engine.parallel.layout import ceil_div
 _SHORTEST_SPLIT = 64
 # For the parts of batch-invariant decodes. A request whose ranges do not fit is not split.
 _PARTS_BYTES = 64 << 20
+# With more heads of MLA, arithmetic limits a decode, and memory no longer does.
+_MAX_FEW_HEADS = 32
 _GLUON_WIDTHS = ((64, 64), (128, 128), (192, 128), (256, 256))  # of the keys and the values
 
 
@@ -112,17 +114,13 @@ def gluon_lacks(layer: LayerShape, device: torch.device) -> list[str]:
     return [need for need, met in needs.items() if not met]
 
 
-def has_many_latent_heads(layer: LayerShape) -> bool:
-    """Then arithmetic limits a decode, and memory no longer does."""
-    return layer.latent and layer.num_heads > 32
-
-
 def gluon_decode_lacks(layer: LayerShape, device: torch.device) -> list[str]:
-    """What the decode kernel for many heads of MLA needs, and does not have here."""
+    """What the fastest decode kernels for MLA need, and do not have here."""
     shape = (layer.num_kv_heads, layer.head_dim, layer.value_dim, layer.window)
     needs = _gluon_needs(device) | {
         "a latent of 512 with 64 rotary columns": shape == (1, 576, 512, None),
         "a 16-bit --dtype": layer.dtype.itemsize == 2,
+        f"a 16-bit cache, or over {_MAX_FEW_HEADS} heads": not layer.fp8_cache or layer.num_heads > _MAX_FEW_HEADS,
     }
     return [need for need, met in needs.items() if not met]
 
@@ -139,12 +137,13 @@ def decode_kernel(
 ) -> tuple[Callable[..., None], AttentionTiling]:
     if layer.batch_invariant:
         return paged_invariant.attend, _invariant_tiling(layer, device)
-    if gluon and has_many_latent_heads(layer) and not gluon_decode_lacks(layer, device):
-        from dist_engine.kernels.triton.attention import hopper_mla
+    if gluon and layer.latent and not gluon_decode_lacks(layer, device):
+        from dist_engine.kernels.triton.attention import hopper_mla, hopper_mla_few_heads
 
-        return hopper_mla.attend, AttentionTiling(
-            64, 64, 4, 2, programs=1
-        )  # one fills a multiprocessor's shared memory
+        if layer.num_heads > _MAX_FEW_HEADS:  # one program fills a multiprocessor's shared memory
+            return hopper_mla.attend, AttentionTiling(rows=64, keys=64, warps=4, stages=2, programs=1)
+        head_tile = 16 if layer.num_heads <= 16 else 32
+        return hopper_mla_few_heads.attend, AttentionTiling(rows=head_tile, keys=64, warps=4, stages=1, programs=2)
     if layer.dtype == torch.float32:
         tuned = AttentionTiling(16, 16 if layer.head_dim > 128 else 32, 4, 1)
     elif layer.head_dim <= 128:

@@ -18,15 +18,15 @@ def kernel_fallbacks(name: str, needs: Requirements) -> list[str]:
     if not gpu.fits_tuned_tiles:
         notes.append(f"Kernels use smaller tiles, to fit {gpu.shared_memory >> 10} KiB of shared memory.")
     if name.partition("+")[0] == "TRITON":
-        from dist_engine.attention.backends.triton_backend import gluon_decode_lacks, gluon_lacks, has_many_latent_heads
+        from dist_engine.attention.backends.triton_backend import gluon_decode_lacks, gluon_lacks
 
         for use in needs.uses:
             layer, what, lacks = use.layer, "", list[str]()
             if layer.batch_invariant:  # which has one kernel on every GPU
                 continue
-            if has_many_latent_heads(layer):
+            if layer.latent:
                 what, lacks = f"Decode with {layer.num_heads} heads of MLA", gluon_decode_lacks(layer, needs.device)
-            elif use.prefill and not layer.latent:
+            elif use.prefill:
                 what, lacks = f"Prefill with heads of {layer.head_dim}", gluon_lacks(layer, needs.device)
             if lacks:
                 notes.append(f"{what} runs TRITON's general kernel. The faster one needs {', and '.join(lacks)}.")

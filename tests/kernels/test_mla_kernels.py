@@ -57,9 +57,13 @@ def test_expanded_prefills_that_outnumber_the_multiprocessors(layer):
 
 @needs_gpu
 @pytest.mark.parametrize(
-    "layer", [latent(128, 16), latent(128, 16, True), latent(64, 1), latent(64, 1, True), latent(40, 24)]
+    "layer",
+    [
+        *(latent(128, 16), latent(128, 16, True), latent(64, 1), latent(64, 1, True), latent(40, 24)),
+        *(latent(16, 16), latent(16, 1), latent(5, 24), latent(32, 16), latent(20, 64)),
+    ],
 )
-def test_decodes_with_many_heads_split_or_whole(layer):
+def test_decodes_with_many_heads_or_few_split_or_whole(layer):
     bench = Bench(layer, [(1, length) for length in (0, 1, 63, 64, 65, 128, 129, 700, 2048, 9000)], DEVICE)
     for cases in (bench.cases, bench.cases[-1:], bench.cases[:-1] * 30):
         assert_right(bench, cases)

@@ -49,11 +49,15 @@ def top_k(k):
 
 
 def mla_launches(dtype, has_fp8, everything):
-    calls = [partial(expanded_mla, dtype), partial(index_scores, 2, dtype, False)]
+    calls = [
+        partial(expanded_mla, dtype),
+        partial(sparse_mla, 16, dtype, False),
+        partial(index_scores, 2, dtype, False),
+    ]
     if not everything:
         return [*calls, partial(top_k, 256)]
     calls += [partial(mla_rotary, dtype), partial(top_k, 2048)]
     for fp8_cache in (False, True)[: 1 + has_fp8]:
-        calls += [partial(sparse_mla, heads, dtype, fp8_cache) for heads in (16, 128)]
+        calls += [partial(sparse_mla, heads, dtype, fp8_cache) for heads in (16, 32, 128)]
         calls.append(partial(index_scores, 1, dtype, fp8_cache))
     return calls
