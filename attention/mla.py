@@ -37,8 +37,9 @@ from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.parallel.layout import ceil_div
 
-# The scratch for expanded keys and values. It is larger only where one step's own tokens need more.
-_EXPANSION_BYTES = 256 << 20
+# The scratch for expanded keys and values. It is larger only where one step's own tokens need more. It should hold
+# several long contexts, since the short chunk of one leaves half of a GPU idle.
+_EXPANSION_BYTES = 512 << 20
 
 
 class Costs(NamedTuple):

@@ -98,8 +98,9 @@ def test_the_router_keeps_float32_sums_of_16_bit_inputs(tokens):
     assert_close(seen_weights, by_expert(*select_experts.reference(wanted[:9], None, spec, None, True))[1])
 
 
-def test_a_long_step_lists_each_assignment_once_under_its_expert():
-    ids = torch.rand(1500, 9, device=DEVICE).topk(3).indices.int()
+@pytest.mark.parametrize("tokens", [32, 200, 1024, 1500])
+def test_each_assignment_is_listed_once_under_its_expert(tokens):
+    ids = torch.rand(tokens, 9, device=DEVICE).topk(3).indices.int()
     routing = route(ids, ids.float(), 2, 4)
     for local, (listed, count) in enumerate(zip(routing.lists, routing.counts, strict=True)):
         assert listed[:count].sort().values.tolist() == (ids.flatten() == 2 + local).nonzero()[:, 0].tolist()

@@ -79,6 +79,13 @@ def test_whole_blocks_of_scales_equal_their_reference(tokens, rows):
     assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < (0.01 if tokens <= 8 else 0.05)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [64, 65, 130])
+def test_a_tall_matrix_equals_its_reference_where_cublas_takes_over(tokens):
+    weight, x = matrix(6144, 256, group=128, block_rows=128), randn(tokens, 256, dtype=DTYPE)
+    assert error(fp8_linear.on_gpu(x, weight), fp8_linear.reference(x, weight)) < 0.05
+
+
 def test_an_outlier_costs_no_precision_outside_its_128_columns():
     weight, x = matrix(128, 512, group=128, block_rows=128), randn(20, 512, dtype=DTYPE) / 100
     x[:, 3] = 30_000

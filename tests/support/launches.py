@@ -77,13 +77,15 @@ def mlp(tokens, dtype, group=None):
         registry.fp8_linear.on_gpu(x, gate_up, None, "silu")
 
 
-def moe(tokens, dtype, group=None):
+def moe(tokens, dtype, group=None, local_experts=128):
     """Qwen3-30B-A3B's."""
     spec = MoESpec(count=128, active=8, width=768, normalize=True)
     logits = registry.router_logits.on_gpu(torch.empty(tokens, 2048, dtype=dtype), torch.empty(128, 2048, dtype=dtype))
     ids, weights = registry.select_experts.on_gpu(logits, None, spec)
-    gate_up, down = (matrix(128, *shape, dtype=dtype, group=group) for shape in ((2 * 768, 2048), (2048, 768)))
-    registry.fused_experts.on_gpu(torch.empty(tokens, 2048, dtype=dtype), ids, weights, gate_up, down, 0, "silu")
+    shapes = ((2 * 768, 2048), (2048, 768))
+    gate_up, down = (matrix(local_experts, *shape, dtype=dtype, group=group) for shape in shapes)
+    x = torch.empty(tokens, 2048, dtype=dtype)
+    registry.fused_experts.on_gpu(x, ids, weights, gate_up, down, 0, "silu", num_experts=128)
 
 
 def quantized(form, *shape, dtype):
@@ -257,5 +259,7 @@ def launches(capability, everything):
         groups = (None, 0, 128) if capability >= (9, 0) and dtype == half else (None,)
         for layer, tokens, group in product((mlp, moe), (1, 32, 2048), groups):
             calls.append(partial(layer, tokens, dtype, group))
+    if capability >= (9, 0):
+        calls.append(partial(moe, 32, half, 128, local_experts=16))
     calls += peer_launches(everything)
     return {" ".join(map(str, [call.func.__name__, *call.args, *call.keywords])): call for call in calls}

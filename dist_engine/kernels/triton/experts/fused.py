@@ -18,13 +18,13 @@ from dist_engine.kernels.triton.experts import experts_gemv, experts_weight_only
 from dist_engine.kernels.triton.experts.routing import Routing, route, sum_assignments
 from dist_engine.kernels.triton.gemm import fp8, tiled_gemm, weight_only
 from dist_engine.kernels.triton.gemm.gemv import gemv
-from dist_engine.kernels.triton.gemm.quantize import quantize
+from dist_engine.kernels.triton.gemm.quantize import quantize, quantize_routed
 from dist_engine.kernels.triton.gemm.tiles import ExpertLoad, expert_gemv_tiling, expert_tiling, router_tiling
 from dist_engine.kernels.triton.gemm.weight_only_tiles import expert_tiling as weight_only_tiling
 from dist_engine.kernels.triton.launch import runs_gluon
 
 # GEMVs read an expert once for each of its tokens, so they serve up to so many tokens an expert.
-_MOST_SHARE_FOR_GEMV = 0.15
+_MOST_SHARE_FOR_GEMV = 0.16
 _LEAST_SHARE_FOR_GLUON = 24
 
 
@@ -152,7 +152,9 @@ def fused_experts(
         routing = route(ids, weights, first, local_experts)
     if _rounds_inputs(gate_up, tokens, x.dtype) and _rounds_inputs(down, tokens, x.dtype):
         assert isinstance(gate_up, Fp8Tensor) and isinstance(down, Fp8Tensor)
-        outputs = _in_fp8(rounded or _round(x), gate_up, down, activation, biases, routing, load, x.dtype)
+        if rounded is None:
+            rounded = _round(x) if load.is_mostly_local else quantize_routed(x, routing, local_experts)
+        outputs = _in_fp8(rounded, gate_up, down, activation, biases, routing, load, x.dtype)
     else:
         inner = _multiply(rounded or x, gate_up, biases[0], activation, routing, load, x.dtype)
         outputs = _multiply(inner, down, biases[1], None, routing, load, x.dtype)

@@ -138,23 +138,26 @@ class Routing(NamedTuple):
 def _list_assignments(
     ids, lists, counts, first, tokens, TOP_K: tl.constexpr, BLOCK: tl.constexpr, ATOMIC: tl.constexpr, PDL: tl.constexpr
 ):
-    """A program lists one expert's assignments. A token chooses an expert once at most, which bounds the list.
+    """A program lists one expert's assignments among BLOCK tokens. A token chooses an expert once at most.
 
     With ATOMIC, several programs share a list, whose count starts at 0. No result depends on a list's order.
     """
     await_inputs(PDL)
     expert = tl.program_id(0)
-    length = 0
-    for start in range(tl.program_id(1) * BLOCK, tokens * TOP_K, tl.num_programs(1) * BLOCK):
-        assignments = start + tl.arange(0, BLOCK)
-        matches = tl.load(ids + assignments, assignments < tokens * TOP_K, -1) == first + expert
-        count = tl.sum(matches.to(tl.int32))
-        if ATOMIC:
-            length = tl.atomic_add(counts + expert, count, sem="relaxed")
-        tl.store(lists + expert * tokens + length + tl.cumsum(matches.to(tl.int32), 0) - 1, assignments, matches)
-        length += count
-    if not ATOMIC:
-        tl.store(counts + expert, length)
+    block_tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    assignments = tl.full([BLOCK], -1, tl.int32)
+    for choice in tl.static_range(TOP_K):
+        chosen = tl.load(ids + block_tokens * TOP_K + choice, block_tokens < tokens, -1)
+        assignments = tl.where(chosen == first + expert, block_tokens * TOP_K + choice, assignments)
+    matches = assignments >= 0
+    count = tl.sum(matches.to(tl.int32))
+    if ATOMIC:
+        start = tl.atomic_add(counts + expert, count, sem="relaxed")
+    else:
+        start = 0
+        tl.store(counts + expert, count)
+    positions = start + tl.cumsum(matches.to(tl.int32), 0) - 1
+    tl.store(lists + expert * tokens + positions, assignments, matches)
 
 
 def route(ids: Tensor, weights: Tensor, first: int, local_experts: int) -> Routing:
@@ -162,10 +165,10 @@ def route(ids: Tensor, weights: Tensor, first: int, local_experts: int) -> Routi
     is_long = tokens > _MOST_TOKENS_FOR_ONE_PROGRAM
     lists = ids.new_empty(local_experts, tokens)
     counts = ids.new_zeros(local_experts) if is_long else ids.new_empty(local_experts)
-    block = 512 if tokens <= 32 else 4096
-    launch(_list_assignments, local_experts, cdiv(ids.numel(), block) if is_long else 1)(
+    block = next((most for most in (32, 256) if tokens <= most), _MOST_TOKENS_FOR_ONE_PROGRAM)
+    launch(_list_assignments, local_experts, cdiv(tokens, block))(
         ids, lists, counts, first, tokens, TOP_K=top_k, BLOCK=block, ATOMIC=is_long,
-        num_warps=4 if tokens <= 32 else 8, **pdl(ids.device),
+        num_warps=1 if block == 32 else 8, **pdl(ids.device),
     )  # fmt: skip
     return Routing(ids, weights, first, lists, counts)
 
@@ -183,6 +186,15 @@ def find_tile(counts, tile, EXPERTS: tl.constexpr, TILE_SIZE: tl.constexpr):
     expert = tl.sum(is_earlier.to(tl.int32))
     earlier_tiles = tl.sum(tl.where(is_earlier, tiles, 0))
     return expert, (tile - earlier_tiles) * TILE_SIZE, tl.load(counts + expert, expert < EXPERTS, 0)
+
+
+@triton.jit
+def has_local_expert(ids, token, first, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
+    """Whether a token has chosen any of the EXPERTS experts from `first` on."""
+    choices = tl.arange(0, triton.next_power_of_2(TOP_K))
+    experts = tl.load(ids + token * TOP_K + choices, choices < TOP_K, -1) - first
+    is_local = (experts >= 0) & (experts < EXPERTS)
+    return tl.max(is_local.to(tl.int32), 0) > 0
 
 
 @triton.jit(do_not_specialize=["first"])

@@ -5,7 +5,7 @@
 | One | 16 bits | `gemv` |
 | Up to `WEIGHT_ONLY_TOKENS` | 16 bits | `weight_only` |
 | More, with one scale for a row of weights | FP8, one scale for a token | cuBLAS, in `fp8_rowwise` |
-| Long steps, with blocks of 128 by 128 | FP8, one scale for 128 columns | cuBLAS |
+| Long steps, and large batches on tall matrices, with blocks of 128 by 128 | FP8, one scale for 128 columns | cuBLAS |
 | Others | The same | `tiled_gemm` |
 """
 
@@ -27,6 +27,9 @@ from dist_engine.kernels.triton.norm import add_rms_norm
 
 # Up to here our kernel is the faster, since it can split K and starts before the kernel in front of it has ended.
 _MOST_TILED_TOKENS = 256
+# With so many rows cuBLAS's tiles fill the GPU, and it wins from fewer tokens on.
+_TALL_ROWS = 6144
+_MOST_TILED_TOKENS_IF_TALL = 64
 
 
 def is_native(matrix: Fp8Tensor, dtype: torch.dtype) -> bool:
@@ -49,7 +52,8 @@ def rounds_inputs(weight: Fp8Tensor, tokens: int, dtype: torch.dtype) -> bool:
 
 def _is_for_cublas(weight: Fp8Tensor, tokens: int) -> bool:
     """Whether cuBLAS multiplies with block scales, which it can only on Hopper, and from CUDA 12.9 on."""
-    if tokens <= _MOST_TILED_TOKENS or not gpu_of(weight.values.device).has_tma:
+    most_tiled = _MOST_TILED_TOKENS_IF_TALL if weight.shape[-2] >= _TALL_ROWS else _MOST_TILED_TOKENS
+    if tokens <= most_tiled or not gpu_of(weight.values.device).has_tma:
         return False
     has_whole_blocks = (weight.block_rows, weight.group) == (BLOCK, BLOCK) and weight.shape[-1] % BLOCK == 0
     is_dense = len(weight.shape) == 2 and len(weight) % 16 == 0

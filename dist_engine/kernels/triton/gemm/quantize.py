@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.fp8 import LARGEST, SCALE_ALIGNMENT, SMALLEST_SCALE, Fp8Activations
+from dist_engine.kernels.fp8 import BLOCK, LARGEST, SCALE_ALIGNMENT, SMALLEST_SCALE, Fp8Activations
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import apply_gate
+from dist_engine.kernels.triton.experts.routing import Routing, has_local_expert
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
 from dist_engine.kernels.triton.norm import pending_sum
 
@@ -68,6 +69,37 @@ def _quantize(
     rounded, group_scales = round_rows(row)
     tl.store(values + offsets, rounded, inside)
     tl.store(scales + token * token_stride + groups * group_stride, group_scales, groups * GROUP < WIDTH)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _quantize_routed(
+    x, values, scales, ids, first,
+    X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """A program takes one token, as a tile of [groups, columns of a group]."""
+    num_groups: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+    token = tl.program_id(0).to(tl.int64)
+    await_inputs(PDL)
+    if has_local_expert(ids, token, first, EXPERTS, TOP_K):
+        groups = tl.arange(0, triton.next_power_of_2(num_groups))
+        columns = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+        row = tl.load(x + token * X_STRIDE + columns, columns < WIDTH, 0.0).to(tl.float32)
+        rounded, group_scales = round_rows(row)
+        tl.store(values + token * WIDTH + columns, rounded, columns < WIDTH)
+        tl.store(scales + token * num_groups + groups, group_scales, groups < num_groups)
+
+
+def quantize_routed(x: Tensor, routing: Routing, local_experts: int) -> Fp8Activations:
+    """Return `x` in FP8. Only the tokens that have a local expert are written, which under wide EP are few."""
+    tokens, width = x.shape
+    out = Fp8Activations.empty(tokens, width, BLOCK, x.device)
+    launch(_quantize_routed, tokens)(
+        x, out.values, out.scales, routing.ids, routing.first,
+        X_STRIDE=x.stride(0), WIDTH=width, GROUP=BLOCK, EXPERTS=local_experts, TOP_K=routing.ids.shape[1],
+        num_warps=8 if width > 2048 else 4, **pdl(x.device),
+    )  # fmt: skip
+    return out
 
 
 def _launch(

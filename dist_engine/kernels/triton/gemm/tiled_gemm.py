@@ -24,7 +24,7 @@ from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch_
 _NEIGHBOURS = 8
 
 
-class Tiling(NamedTuple):
+class GemmTiling(NamedTuple):
     tokens: int
     outputs: int  # with an activation, a program takes as many rows of the gate and of the other half
     k: int
@@ -156,7 +156,7 @@ def gemm(
     bias: Tensor | None,
     activation: str | None,
     out: Tensor | Fp8Activations,
-    tiling: Tiling,
+    tiling: GemmTiling,
     routing: Routing | None = None,
 ) -> None:
     """Fill `out` [tokens, outputs], which in FP8 has a scale for each tile of outputs.
@@ -195,7 +195,7 @@ def gemm(
     )  # fmt: skip
 
 
-def _descriptor(values: Tensor, tiling: Tiling, tile_k: int) -> TensorDescriptor | None:
+def _descriptor(values: Tensor, tiling: GemmTiling, tile_k: int) -> TensorDescriptor | None:
     has_aligned_rows = values.shape[-1] * values.itemsize % 16 == 0
     if tiling.tma and gpu_of(values.device).has_tma and has_aligned_rows and values.dtype != torch.float32:
         return TensorDescriptor.from_tensor(values.flatten(0, -2), [tiling.outputs, tile_k])

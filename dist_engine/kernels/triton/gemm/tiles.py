@@ -9,7 +9,7 @@ from torch import Tensor
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.experts import experts_gemv
-from dist_engine.kernels.triton.gemm.tiled_gemm import Tiling
+from dist_engine.kernels.triton.gemm.tiled_gemm import GemmTiling
 from dist_engine.kernels.triton.gemm.weight_only_tiles import columns_to_prefetch
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
 
@@ -22,49 +22,54 @@ def bucket(tokens: int) -> int:
     return next((most for most in _BUCKETS if tokens <= most), _LONG_STEP)
 
 
-def dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> Tiling:
+def dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> GemmTiling:
     return _dense_tiling(bucket(tokens), height, k, gated, device)
 
 
 @cache
-def _dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> Tiling:
+def _dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> GemmTiling:
     """For FP8. Up to a few hundred tokens, K is split until each multiprocessor has a program or two."""
     if tokens > 256:
-        return Tiling(tokens=128, outputs=64 if gated else 128, k=128, warps=8, stages=3, tma=True)
+        return GemmTiling(tokens=128, outputs=64 if gated else 128, k=128, warps=8, stages=3, tma=True)
     multiprocessors = gpu_of(device).multiprocessors
     width = height // 2 if gated else height
     if tokens <= 32:
-        tiling = Tiling(tokens=max(tokens, 16), outputs=64, k=128, warps=4, stages=4, swapped=True)
+        tiling = GemmTiling(tokens=16, outputs=64, k=128, warps=4, stages=4 if gated else 6, swapped=True, tma=True)
     else:
-        tiling = Tiling(tokens=64, outputs=64, k=128, warps=4, stages=4 if gated else 5, tma=True)
+        tiling = GemmTiling(tokens=64, outputs=64, k=128, warps=4, stages=4 if gated else 6, tma=True)
     programs = cdiv(tokens, tiling.tokens) * cdiv(width, tiling.outputs)
     if tokens > 32 and programs > 2 * multiprocessors and not gated:
         tiling = tiling._replace(outputs=128, stages=4)
-    if 3 * programs < 2 * multiprocessors:
-        steps = cdiv(k, tiling.k)
-        most_splits = max(min(2 * multiprocessors // programs, steps // 3), 1)
-        tiling = tiling._replace(k_splits=max(n for n in range(1, most_splits + 1) if steps % n == 0))
-    return tiling._replace(prefetched=columns_to_prefetch(height, k, tiling.k_splits, itemsize=1))
+    k_splits = _count_k_splits(programs, cdiv(k, tiling.k), multiprocessors)
+    return tiling._replace(k_splits=k_splits, prefetched=columns_to_prefetch(height, k, k_splits, itemsize=1))
 
 
-def router_tiling(tokens: int, num_experts: int, k: int) -> Tiling:
+def _count_k_splits(programs: int, k_tiles: int, multiprocessors: int) -> int:
+    """Return the most equal splits that all run at once. On a GPU that is mostly busy, only long splits pay."""
+    is_mostly_busy = 3 * programs >= 2 * multiprocessors
+    shortest_split = 12 if is_mostly_busy else 3
+    most_splits = max(min(2 * multiprocessors // programs, k_tiles // shortest_split), 1)
+    return max(splits for splits in range(1, most_splits + 1) if k_tiles % splits == 0)
+
+
+def router_tiling(tokens: int, num_experts: int, k: int) -> GemmTiling:
     return _router_tiling(bucket(tokens), num_experts, k)
 
 
 @cache
-def _router_tiling(tokens: int, num_experts: int, k: int) -> Tiling:
+def _router_tiling(tokens: int, num_experts: int, k: int) -> GemmTiling:
     """A router has few rows, so all but long steps split K. `select_experts` adds up the splits."""
     most_splits = max(k // 512, 1)
     if tokens > 1024:
         splits = min(most_splits, _LONG_STEP // tokens)
         outputs = 128 if num_experts > 64 else 64
-        return Tiling(tokens=128, outputs=outputs, k=64, warps=8, stages=4, k_splits=splits, tma=True)
+        return GemmTiling(tokens=128, outputs=outputs, k=64, warps=8, stages=4, k_splits=splits, tma=True)
     if tokens > 256:
-        return Tiling(tokens=64, outputs=128, k=64, warps=4, stages=4, k_splits=min(most_splits, 4), tma=True)
+        return GemmTiling(tokens=64, outputs=128, k=64, warps=4, stages=4, k_splits=min(most_splits, 4), tma=True)
     if tokens > 32:
-        tiling = Tiling(tokens=64, outputs=32, k=128, warps=4, stages=4, k_splits=min(most_splits, 4))
+        tiling = GemmTiling(tokens=64, outputs=32, k=128, warps=4, stages=4, k_splits=min(most_splits, 4))
     else:
-        tiling = Tiling(tokens=16, outputs=64, k=128, warps=4, stages=4, k_splits=min(most_splits, 8), swapped=True)
+        tiling = GemmTiling(tokens=16, outputs=64, k=128, warps=4, stages=4, k_splits=min(most_splits, 8), swapped=True)
     return tiling._replace(prefetched=columns_to_prefetch(num_experts, k, tiling.k_splits, itemsize=2))
 
 
@@ -94,35 +99,37 @@ class ExpertLoad(NamedTuple):
         return self.local_share > 0.5
 
 
-def expert_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> Tiling:
+def expert_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> GemmTiling:
     """A tile has room for about twice an expert's share of the tokens, so that few experts are read twice."""
     if isinstance(matrices, Fp8Tensor):
         return _fp8_expert_tiling(load.bucket_share, matrices.shape[1], gated)
     if matrices.dtype == torch.float32:
-        return Tiling(tokens=16, outputs=32, k=32, warps=4, stages=2)
+        return GemmTiling(tokens=16, outputs=32, k=32, warps=4, stages=2)
     return _16_bit_expert_tiling(load.bucket_share, gated)
 
 
-def _fp8_expert_tiling(share: float, height: int, gated: bool) -> Tiling:
+def _fp8_expert_tiling(share: float, height: int, gated: bool) -> GemmTiling:
     if share <= 20:
         if gated:
-            return Tiling(tokens=16, outputs=64, k=128, warps=4, stages=6 if share <= 2 else 3, swapped=True, tma=True)
-        return Tiling(tokens=16, outputs=256, k=64, warps=4, stages=3, swapped=True, tma=True)
+            return GemmTiling(
+                tokens=16, outputs=64, k=128, warps=4, stages=6 if share <= 2 else 3, swapped=True, tma=True
+            )
+        return GemmTiling(tokens=16, outputs=256, k=64, warps=4, stages=3, swapped=True, tma=True)
     if not gated:
-        return Tiling(tokens=64, outputs=128, k=128, warps=4, stages=3, tma=True, pipelines_scales=True)
+        return GemmTiling(tokens=64, outputs=128, k=128, warps=4, stages=3, tma=True, pipelines_scales=True)
     if share <= 80 or height % 256:
-        return Tiling(tokens=64, outputs=64, k=128, warps=4, stages=3, tma=True)
-    return Tiling(tokens=128, outputs=128, k=128, warps=8, stages=4, tma=True)
+        return GemmTiling(tokens=64, outputs=64, k=128, warps=4, stages=3, tma=True)
+    return GemmTiling(tokens=128, outputs=128, k=128, warps=8, stages=4, tma=True)
 
 
-def _16_bit_expert_tiling(share: float, gated: bool) -> Tiling:
+def _16_bit_expert_tiling(share: float, gated: bool) -> GemmTiling:
     if share <= 20:
         if gated:
-            return Tiling(tokens=16, outputs=64, k=128, warps=4, stages=3, swapped=True, tma=True)
-        return Tiling(tokens=16, outputs=128, k=64, warps=4, stages=4, swapped=True, tma=True)
+            return GemmTiling(tokens=16, outputs=64, k=128, warps=4, stages=3, swapped=True, tma=True)
+        return GemmTiling(tokens=16, outputs=128, k=64, warps=4, stages=4, swapped=True, tma=True)
     if share <= 40:
-        return Tiling(tokens=64, outputs=64 if gated else 128, k=64, warps=4, stages=4, tma=True)
-    return Tiling(tokens=128, outputs=128 if gated else 256, k=64, warps=8, stages=4, tma=True)
+        return GemmTiling(tokens=64, outputs=64 if gated else 128, k=64, warps=4, stages=4, tma=True)
+    return GemmTiling(tokens=128, outputs=128 if gated else 256, k=64, warps=8, stages=4, tma=True)
 
 
 def expert_gemv_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> experts_gemv.Tiling:
