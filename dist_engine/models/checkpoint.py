@@ -2,6 +2,7 @@
 
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -13,12 +14,12 @@ from torch import Tensor
 from dist_engine.config.files import WeightFiles
 from dist_engine.config.model import ModelSpec
 from dist_engine.errors import Refusal
-from dist_engine.kernels.fp8 import BLOCK
 from dist_engine.layers.embedding import EMBEDDING, HEAD
 from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.source import Slice, Stored
-from dist_engine.layers.weights import Target, Weights
+from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
+from dist_engine.models.filling import fill_weights
 from dist_engine.models.prefetch import Prefetcher, PrefetchShare
 from dist_engine.models.storage import WeightFile
 
@@ -33,8 +34,6 @@ _RENAMES = (
 _OTHER_MODELS = re.compile(
     r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(multi_modal|mm)_projector|mtp)\."
 )
-# A mapped file's pages count as this process's memory until it is closed, so it is reopened this often.
-_MAPPED_ELEMENTS = 1 << 27
 _FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|down_proj)(?P<bias>_bias)?")
 _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
 
@@ -43,51 +42,64 @@ class Checkpoint:
     """The `WeightSource` of some files. `quantization` has the formats that config.json gives them."""
 
     def __init__(self, files: WeightFiles, model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
-        self._model, self._family, self._quantization = model, family, quantization
-        self._by_key: dict[str, Stored] = {}
-        self._by_name: dict[str, Stored] = {}
+        self._model = model
+        self._family = family
+        self._quantization = quantization
+        self._by_key: dict[str, Stored] = {}  # whole tensors, by the names that they were saved under
+        self._by_name: dict[str, Stored] = {}  # single matrices, by the names that the layers know
         self._cache_scales: dict[tuple[str, str], float] = {}
-        self._open: dict[Path, WeightFile] = {}
+        self._open_files: dict[Path, WeightFile] = {}
+        self._opening = threading.Lock()
         for path in files.paths:
             for stored in self._file(path).contents():
                 # Where several files hold a tensor, the index says which one counts.
                 if stored.key not in self._by_key or path.match(files.index.get(stored.key, "*")):
-                    self._list(stored)
-            self._open.clear()
+                    self._register(stored)
+            self._open_files.clear()
         if model.tied_embeddings and EMBEDDING not in self._by_name and HEAD in self._by_name:
             self._by_name[EMBEDDING] = self._by_name.pop(HEAD)
 
-    def _list(self, stored: Stored) -> None:
+    def _register(self, stored: Stored) -> None:
+        """Index a saved tensor as the weights or cache scales that it holds, unless the model has no use for it."""
         self._by_key[stored.key] = stored
         recognized = self._quantization.recognize(stored)
         renamed, stored = recognized or (stored.key, stored)
         for pattern, replacement in (*_RENAMES, *self._family.renames):
             renamed = re.sub(pattern, replacement, renamed)
-        if (name := self.select(renamed)) is None:
+        name = self.select(renamed)
+        if name is None:
             return
         if match := _CACHE_SCALE.fullmatch(name):
-            for kind in match[2] or match[3]:
-                self._cache_scales[match[1], kind] = float(self.read(stored).float().max())
-        elif not (".rotary_emb." in name or self._quantization.is_auxiliary(name)):  # old files have RoPE's tables
-            if not recognized:
-                raise Refusal(
-                    f"Tensor {stored.key} in {stored.file.name} is {stored.dtype}, which config.json does not explain."
-                )
-            self._by_name.update(self._unstack(name, stored))
+            attention = match[1]
+            for kind in match[2] or match[3]:  # "k", "v" or both
+                self._cache_scales[attention, kind] = float(self.read(stored).float().max())
+            return
+        is_rope_table = ".rotary_emb." in name  # which old files have
+        if is_rope_table or self._quantization.is_auxiliary(name):
+            return
+        if not recognized:
+            raise Refusal(
+                f"Tensor {stored.key} in {stored.file.name} is {stored.dtype}, which config.json does not explain."
+            )
+        self._by_name.update(self._unstack(name, stored))
 
     def select(self, name: str) -> str | None:
         """The name that the layers know a tensor by. None for another model's, such as a draft layer after the last."""
         layer = re.match(r"model\.layers\.(\d+)\.", name)
-        return None if _OTHER_MODELS.match(name) or (layer and int(layer[1]) >= self._model.num_layers) else name
+        is_after_last_layer = layer is not None and int(layer[1]) >= self._model.num_layers
+        return None if is_after_last_layer or _OTHER_MODELS.match(name) else name
 
     def _unstack(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
+        """Yield each matrix or bias in a saved tensor, with its name. Experts and projections can be saved stacked."""
         shape = stored.shape
-        if (fused := _FUSED_EXPERTS.fullmatch(name)) and len(shape) == (2 if fused["bias"] else 3):
+        fused = _FUSED_EXPERTS.fullmatch(name)
+        if fused and len(shape) == (2 if fused["bias"] else 3):
             transposed = not (fused["bias"] or stored.packed) and self._is_transposed(fused["kind"], shape)
-            each = replace(stored, shape=shape[:0:-1] if transposed else shape[1:], transposed=transposed)
+            expert_shape = shape[1:][::-1] if transposed else shape[1:]
+            ending = "bias" if fused["bias"] else "weight"
             for expert in range(shape[0]):
-                own_name = f"{fused['prefix']}.{expert}.{fused['kind']}.{'bias' if fused['bias'] else 'weight'}"
-                yield from self._unstack(own_name, replace(each, expert=(expert,)))
+                of_expert = replace(stored, shape=expert_shape, transposed=transposed, expert=(expert,))
+                yield from self._unstack(f"{fused['prefix']}.{expert}.{fused['kind']}.{ending}", of_expert)
         elif ".gate_up_proj." in name and stored.expert and self._family.interleaved_experts:
             for row, kind in enumerate(("gate_proj", "up_proj")):
                 half = replace(stored, shape=(shape[0] // 2, *shape[1:]), first_row=row, row_step=2)
@@ -102,12 +114,14 @@ class Checkpoint:
 
     def _is_transposed(self, kind: str, shape: tuple[int, ...]) -> bool:
         """Qwen3-VL's fused experts are saved either way round, so transformers too goes by their shape."""
-        return self._family.interleaved_experts or shape[1 if kind == "down_proj" else 2] != self._model.hidden_size
+        hidden_axis = 1 if kind == "down_proj" else 2
+        return self._family.interleaved_experts or shape[hidden_axis] != self._model.hidden_size
 
     def _file(self, path: Path) -> WeightFile:
-        if path not in self._open:
-            self._open[path] = WeightFile(path)
-        return self._open[path]
+        with self._opening:
+            if path not in self._open_files:
+                self._open_files[path] = WeightFile(path)
+            return self._open_files[path]
 
     def find(self, name: str) -> Stored | None:
         return self._by_name.get(name)
@@ -134,6 +148,7 @@ class Checkpoint:
         return torch.tensor([scale for _, scale in sorted(self._cache_scales.items())])
 
     def verify(self, weights: Weights) -> None:
+        """Refuse unless every weight is there, in its shape and format, and every tensor belongs to the model."""
         wanted = {target.part.name: target.part.shape for target in weights.targets}
         problems = [f"{name} is missing" for name in sorted(wanted.keys() - self._by_name.keys())]
         for name, stored in self._by_name.items():
@@ -155,43 +170,19 @@ class Checkpoint:
     def load(self, weights: Weights, report: Callable[[float], None], share: PrefetchShare) -> None:
         """Fill the weights, if all of them are there. `report` is told the fraction that is done."""
         self.verify(weights)
-        pieces = [(self._by_name[piece.part.name], piece) for target in weights.targets for piece in _pieces(target)]
-        pieces.sort(key=lambda piece: (piece[0].file, piece[0].key))
-        total = sum(math.prod(piece.data.shape) for _, piece in pieces)
-        done = 0
-        mapped = 0
         with closing(Prefetcher(self._files_of_stage(weights), share)) as prefetcher:
-            for stored, (part, method, data) in pieces:
-                if mapped >= _MAPPED_ELEMENTS // 2:
-                    self._open.clear()
-                    mapped = 0
-                prefetcher.reached(stored.file)
-                report(done / total)  # at every piece, so that a slow disk is not taken for a stalled rank
-                method.load(data, self, stored, part)
-                mapped += len(part.ranges[0]) * math.prod(part.shape[1:])
-                done += math.prod(data.shape)
-        self._open.clear()
-        report(1.0)
+            fill_weights(weights, self, prefetcher, self._open_files.clear, report)
 
     def _files_of_stage(self, weights: Weights) -> list[Path]:
         """Return the files that any rank of this pipeline stage reads, in the order of loading."""
-        own = {target.part.name for target in weights.targets}
-        names = [name for name in self._by_name if name in own or not name.startswith(weights.skipped_prefixes)]
+        wanted = {target.part.name for target in weights.targets}
+        names = [name for name in self._by_name if name in wanted or not name.startswith(weights.skipped_prefixes)]
         return sorted({self._by_name[name].file for name in names})
 
 
 def _split(name: str, stored: Stored, stacked: str, **heights: int) -> Iterator[tuple[str, Stored]]:
+    """Yield the projections that are saved one below the other as `stacked`, which have these heights."""
     row = stored.first_row
     for kind, height in heights.items():
         yield name.replace(stacked, kind), replace(stored, shape=(height, *stored.shape[1:]), first_row=row)
         row += height
-
-
-def _pieces(target: Target) -> Iterator[Target]:
-    """A slice in runs of rows, so that a huge embedding is never mapped or converted whole."""
-    part, method, data = target
-    rows = part.ranges[0]
-    step = max(_MAPPED_ELEMENTS // math.prod(part.shape[1:]) // BLOCK, 1) * BLOCK  # whole blocks of FP8 scales
-    for start in range(0, len(rows) if math.prod(data.shape) else 0, step):
-        piece = slice(start, start + step)
-        yield target if len(rows) <= step else Target(replace(part, rows=rows[piece]), method, data[piece])

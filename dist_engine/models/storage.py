@@ -33,21 +33,37 @@ class WeightFile:
             ) from None
 
     def contents(self) -> Iterator[Stored]:
-        if self._pickled is not None:
-            tensors = ((key, x) for key, x in self._pickled.items() if isinstance(x, Tensor))
-            return (Stored(self.path, key, tuple(x.shape), _TYPES.get(x.dtype, str(x.dtype))) for key, x in tensors)
-        parts = ((key, self._safe.get_slice(key)) for key in self._safe.keys())  # noqa: SIM118 - not a dict
-        return (Stored(self.path, key, tuple(part.get_shape()), part.get_dtype()) for key, part in parts)
+        """Yield where each of the file's tensors lies, and read none."""
+        if self._pickled is None:
+            for key in self._safe.keys():  # noqa: SIM118 - not a dict
+                header = self._safe.get_slice(key)
+                yield Stored(self.path, key, tuple(header.get_shape()), header.get_dtype())
+            return
+        for key, value in self._pickled.items():
+            if isinstance(value, Tensor):
+                yield Stored(self.path, key, tuple(value.shape), _TYPES.get(value.dtype, str(value.dtype)))
 
     def whole(self, key: str) -> Tensor:
         return self._safe.get_tensor(key) if self._pickled is None else self._pickled[key]
 
     def read(self, stored: Stored, rows: range, *columns: range) -> Tensor:
-        first, step = stored.first_row, stored.row_step
+        """Return these rows and columns of a matrix, as [out, in] however it is saved. No `columns` means all."""
         # safetensors takes no step, so alternating rows are read with those between them.
-        index = [slice((first // step + rows.start) * step, (first // step + rows.stop) * step)]
-        index += [slice(x.start, x.stop) for x in columns] or [slice(None)] * (len(stored.shape) - 1)
-        index = [slice(n, n + 1) for n in stored.expert] + (index[::-1] if stored.transposed else index)
-        source = self._safe.get_slice(stored.key) if self._pickled is None else self._pickled[stored.key]
-        x = source[tuple(index)].squeeze(0) if stored.expert else source[tuple(index)]
-        return (x.T if stored.transposed else x)[first % step :: step]
+        step = stored.row_step
+        rows_before, phase = divmod(stored.first_row, step)
+        index = [slice((rows_before + rows.start) * step, (rows_before + rows.stop) * step)]
+        if columns:
+            index += [slice(wanted.start, wanted.stop) for wanted in columns]
+        else:
+            index += [slice(None)] * (len(stored.shape) - 1)
+        if stored.transposed:
+            index.reverse()
+        expert_index = [slice(expert, expert + 1) for expert in stored.expert]
+
+        saved = self._safe.get_slice(stored.key) if self._pickled is None else self._pickled[stored.key]
+        matrix = saved[(*expert_index, *index)]
+        if stored.expert:
+            matrix = matrix.squeeze(0)
+        if stored.transposed:
+            matrix = matrix.T
+        return matrix if step == 1 else matrix[phase::step]

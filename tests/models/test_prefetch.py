@@ -51,9 +51,12 @@ def test_the_ranks_of_a_host_read_each_file_once_between_them(tiny, tmp_path, pi
 def test_a_slow_load_that_progresses_outlasts_the_start_up_timeout(tiny, monkeypatch):
     model, read, slept = tiny(), storage.WeightFile.read, threading.Semaphore(12)
 
+    disk = threading.Lock()
+
     def read_slowly(*arguments):
-        if slept.acquire(blocking=False):
-            time.sleep(0.5)
+        with disk:
+            if slept.acquire(blocking=False):
+                time.sleep(0.5)
         return read(*arguments)
 
     start(model).close()  # so that no import counts against the timeout

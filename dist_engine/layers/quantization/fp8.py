@@ -1,7 +1,9 @@
 """FP8 weights with a scale for each tensor, row or block, as saved or converted while loading."""
 
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +16,27 @@ from dist_engine.layers.residual import ComputedNorm, Input, Normalized
 from dist_engine.layers.source import Slice, Stored, WeightSource
 from dist_engine.parallel.layout import ceil_div
 
-# Both multiply the stored values, whatever their names say.
-_SCALE_ENDINGS = ("_scale_inv", "_scale")
+
+class _SavedScales(NamedTuple):
+    """A matrix's scales in a checkpoint, and the block that each covers.
+
+    They multiply the stored values, whether their name ends in `_scale` or in `_scale_inv`.
+    """
+
+    stored: Stored
+    block_rows: int
+    block_columns: int
+
+
+def _as_2d(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape of a scalar, a vector or a matrix of scales as rows and columns."""
+    return (*shape, 1, 1)[:2]
 
 
 class Fp8Method(QuantizationMethod[Fp8Tensor]):
     def __init__(self, saved_as: Fp8Format) -> None:
-        self._block, self._converts = saved_as.block, saved_as.converted
+        self._block = saved_as.block
+        self._converts = saved_as.converted
         if self._block:
             self.alignment = self._block[1]
 
@@ -83,39 +99,43 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
 
     def _saved_block_rows(self, stored: Stored, source: WeightSource) -> int:
         """Return how many of a matrix's rows share their scales as it is saved, perhaps as a part of a larger one."""
-        found = self._find_scales(stored, source)
-        assert found is not None
-        _, (rows, _) = found
-        return math.gcd(rows, stored.first_row) if stored.row_step == 1 else 1
+        saved = self._find_scales(stored, source)
+        assert saved is not None
+        return math.gcd(saved.block_rows, stored.first_row) if stored.row_step == 1 else 1
 
-    def _find_scales(self, stored: Stored, source: WeightSource) -> tuple[Stored, tuple[int, int]] | None:
-        """A matrix's scales, and the rows and columns that each covers, if their count fits any of the formats."""
-        scales = next(filter(None, (source.find_key(stored.key + ending) for ending in _SCALE_ENDINGS)), None)
-        if not (scales and (saved := source.find_key(stored.key)) and len(stored.shape) == 2):
+    def _find_scales(self, stored: Stored, source: WeightSource) -> _SavedScales | None:
+        """Return a matrix's scales, if there is one for the tensor, for each row or for each block."""
+        scales = source.find_key(f"{stored.key}_scale_inv") or source.find_key(f"{stored.key}_scale")
+        whole = source.find_key(stored.key)
+        if scales is None or whole is None or len(stored.shape) != 2:
             return None
-        (height, width), counts = saved.shape[-2:], (*scales.shape[len(stored.expert) :], 1, 1)[:2]
+        shape = whole.shape[-2:]
+        counts = _as_2d(scales.shape[len(stored.expert) :])
         if stored.transposed:
-            height, width, counts = width, height, counts[::-1]
-        for rows, columns in filter(None, [(height, width), (1, width), self._block]):
-            if counts == (ceil_div(height, rows), ceil_div(width, columns)):
-                return scales, (rows, columns)
+            shape = shape[::-1]
+            counts = counts[::-1]
+        height, width = shape
+        for block in ((height, width), (1, width), self._block):
+            if block and counts == (ceil_div(height, block[0]), ceil_div(width, block[1])):
+                return _SavedScales(scales, *block)
         return None
 
     def _read(self, source: WeightSource, stored: Stored, part: Slice, block_rows: int = 1) -> Fp8Tensor:
+        """Return a slice, with a scale for each `block_rows` rows and each group of its columns."""
         rows, columns = part.ranges
-        found = self._find_scales(stored, source)
-        assert found is not None
-        stored_scales, (saved_rows, saved_columns) = found
-        scales = source.read(stored_scales)[stored.expert].float()
-        scales = scales.reshape((*scales.shape, 1, 1)[:2])
+        saved = self._find_scales(stored, source)
+        assert saved is not None
+        scales = source.read(saved.stored)[stored.expert].float().numpy()  # whose indexing starts far faster
+        scales = scales.reshape(_as_2d(scales.shape))
         if stored.transposed:
             scales = scales.T
+
         group = self._group(columns)
-        first_rows = torch.arange(rows.start, rows.stop, block_rows) * stored.row_step + stored.first_row
-        first_columns = columns.start + group * torch.arange(count_scale_columns(len(columns), group))
-        first_columns.clamp_(max=columns.stop - 1)  # the padding repeats the last scale
-        scales = scales[first_rows[:, None] // saved_rows, first_columns[None, :] // saved_columns]
-        return Fp8Tensor(source.read(stored, rows, columns), scales, block_rows, group)
+        first_rows = np.arange(rows.start, rows.stop, block_rows) * stored.row_step + stored.first_row
+        first_columns = columns.start + group * np.arange(count_scale_columns(len(columns), group))
+        first_columns = np.minimum(first_columns, columns.stop - 1)  # the padding repeats the last scale
+        scales = scales[first_rows[:, None] // saved.block_rows, first_columns // saved.block_columns]
+        return Fp8Tensor(source.read(stored, rows, columns), torch.from_numpy(scales), block_rows, group)
 
     def normalize(self, x: Normalized, weight: Fp8Tensor) -> ComputedNorm:
         return x.computed_by(kernels.fp8_add_norm, weight)
