@@ -20,12 +20,12 @@ from dist_engine.parallel.cuda_ipc import SharedBuffer
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
 from dist_engine.parallel.selftest import Announce, prove_groups, wrong_collective
-from dist_engine.parallel.trials import CollectiveCall, TrialResult, Workload, fault_in, run_trial
+from dist_engine.parallel.trials import CollectiveCall, CollectiveTrial, CollectiveWorkload, describe_fault, run_trial
 
 T = TypeVar("T")
 
 DEVICES = ("cuda",)
-_MOST_RANKS = 8  # each rank's words take registers of their own
+_MAX_RANKS = 8  # each rank's words take registers of their own
 # The sizes that are tried, in channels, after that of one token.
 SIZES = (64, 128, 256, 512, CHANNELS)
 PROOF_SECONDS = 10.0
@@ -69,7 +69,7 @@ class _Unusable(Exception):
 
 
 def prepare_groups(
-    config: EngineConfig, groups: Groups, workload: Workload, address: str, announce: Announce
+    config: EngineConfig, groups: Groups, workload: CollectiveWorkload, address: str, announce: Announce
 ) -> list[Transport]:
     """Prove every group, and give the TP and DCP groups their `peers`. `address` is that of this rank's host."""
     prove_groups(groups, workload.device, announce)
@@ -85,8 +85,8 @@ def prepare_groups(
             transport.why_not = "--disable-custom-all-reduce is set"
         elif len(set(group.share(f"{socket.gethostname()} {address}", str))) > 1:
             transport.why_not = "its ranks are on several hosts"
-        elif group.size > _MOST_RANKS:
-            transport.why_not = f"peer memory is for up to {_MOST_RANKS} ranks"
+        elif group.size > _MAX_RANKS:
+            transport.why_not = f"peer memory is for up to {_MAX_RANKS} ranks"
         else:
             announce(f"timing peer memory in the {name} group of {group}")
             _PeerMemorySetup(group, workload, transport).run(list(operations))
@@ -117,7 +117,7 @@ def _gave_up(group: Group, late: int, seconds: float) -> str:
 
 
 class _PeerMemorySetup:
-    def __init__(self, group: Group, workload: Workload, transport: Transport) -> None:
+    def __init__(self, group: Group, workload: CollectiveWorkload, transport: Transport) -> None:
         self._group, self._workload, self._transport = group, workload, transport
         self._buffer = SharedBuffer()
 
@@ -223,21 +223,21 @@ class _PeerMemorySetup:
 
     def _nccl_seconds(self, case: CollectiveCall) -> float:
         group = self._group
-        outcomes = self._together(partial(run_trial, case, group), TrialResult)
-        if fault := fault_in(outcomes, case, group):
+        outcomes = self._together(partial(run_trial, case, group), CollectiveTrial)
+        if fault := describe_fault(outcomes, case, group):
             raise wrong_collective(self._transport.group, group, fault)
         return max(each.seconds for each in outcomes)
 
     def _peer_seconds(self, peers: PeerMemory, case: CollectiveCall) -> float:
-        def trial() -> TrialResult:
+        def trial() -> CollectiveTrial:
             with self._through(peers, case.operation):
                 outcome = run_trial(case, self._group)
             if (late := peers.mailbox.late_rank) is not None:
                 raise TimeoutError(f"{_gave_up(self._group, late, PROOF_SECONDS)}, in the {case.operation}")
             return outcome
 
-        outcomes = self._together(trial, TrialResult)
-        if fault := fault_in(outcomes, case, self._group):
+        outcomes = self._together(trial, CollectiveTrial)
+        if fault := describe_fault(outcomes, case, self._group):
             raise _Unusable(fault)
         return max(each.seconds for each in outcomes)
 

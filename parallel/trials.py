@@ -58,7 +58,7 @@ class HeadShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
+class CollectiveWorkload:
     """The shapes that a model gives the collectives, and how it runs them."""
 
     hidden: int
@@ -68,7 +68,7 @@ class Workload:
     graphs: bool
 
     @classmethod
-    def of(cls, config: EngineConfig, rank: ParallelRank, device: torch.device) -> "Workload":
+    def of(cls, config: EngineConfig, rank: ParallelRank, device: torch.device) -> "CollectiveWorkload":
         layers = config.model.layers + config.model.draft_layers
         shapes = dict.fromkeys(HeadShape.of(layer.attention, rank) for layer in layers if not layer.delta_net)
         return cls(
@@ -85,7 +85,7 @@ class Workload:
         widths = {Operation.GATHER_HEADS: heads * key_dim, Operation.MERGE: heads * value_dim}
         return widths.get(operation, self.hidden) * self.dtype.itemsize
 
-    def variants(self, operation: Operation) -> list["Workload"]:
+    def variants(self, operation: Operation) -> list["CollectiveWorkload"]:
         """The other shapes and types in which the layers can call it. Each is a kernel of its own."""
         shapes = self.attention if operation is Operation.MERGE else self.attention[:1]
         dtypes = (self.dtype, torch.float32) if operation in _ALSO_IN_FLOAT32 else (self.dtype,)
@@ -97,7 +97,7 @@ class Workload:
 class CollectiveCall:
     operation: Operation
     tokens: int
-    workload: Workload
+    workload: CollectiveWorkload
 
     def inputs(self, rank: int, ranks: int, seed: int) -> list[Tensor]:
         load, tokens = self.workload, self.tokens
@@ -170,7 +170,7 @@ class CollectiveCall:
         )
 
 
-class TrialResult(Struct):
+class CollectiveTrial(Struct):
     """Of one rank."""
 
     wrong: str | None  # how the calls ran that gave a wrong result
@@ -178,7 +178,7 @@ class TrialResult(Struct):
     digest: int  # of a result that must be the same on every rank, or 0
 
 
-def run_trial(case: CollectiveCall, group: Group) -> TrialResult:
+def run_trial(case: CollectiveCall, group: Group) -> CollectiveTrial:
     """All ranks of the group must call this together."""
     graphs, rank, ranks = case.workload.graphs, group.rank, group.size
     inputs = [case.inputs(rank, ranks, seed) for seed in range(CALLS)]
@@ -203,7 +203,7 @@ def run_trial(case: CollectiveCall, group: Group) -> TrialResult:
         wrong = wrong or (None if all_right(results, CALLS) else "in a CUDA graph")
     is_shared = case.operation in (Operation.ALL_REDUCE, Operation.ADD_NORM)
     digest = zlib.crc32(results[-1][0].float().cpu().numpy().tobytes()) if is_shared else 0
-    return TrialResult(wrong, best_seconds(graph.replay if graphs else calls, case.workload.device) / CALLS, digest)
+    return CollectiveTrial(wrong, best_seconds(graph.replay if graphs else calls, case.workload.device) / CALLS, digest)
 
 
 def best_seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -222,7 +222,7 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
     return min(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
 
 
-def fault_in(outcomes: list[TrialResult], case: CollectiveCall, group: Group) -> str | None:
+def describe_fault(outcomes: list[CollectiveTrial], case: CollectiveCall, group: Group) -> str | None:
     """What went wrong in a trial, from the outcomes of all its ranks."""
     what = f"the {case.operation} of {case.tokens} token{'s' * (case.tokens > 1)}"
     if wrong := {rank: each.wrong for rank, each in zip(group.ranks, outcomes, strict=True) if each.wrong}:

@@ -19,7 +19,7 @@ from dist_engine.errors import EngineError, EngineFailure, Refusal
 from dist_engine.executors.base import Program
 from dist_engine.launch.machine import set_up
 from dist_engine.protocol import Output
-from dist_engine.replica.report import REFERENCE_KEY, LinkTiming, RankReport, Scores, Timing, requests_for
+from dist_engine.replica.report import REFERENCE_KEY, CollectiveTiming, LinkTiming, RankReport, Scores, requests_for
 
 _ENTRY = "dist_engine.replica.entry:check"
 # The mean gap in log-probability, as a share of how much those vary. Unrelated results have about 1.
@@ -58,7 +58,7 @@ class Findings:
     refusal: str | None = None
 
     @property
-    def collectives(self) -> list[Timing]:
+    def collectives(self) -> list[CollectiveTiming]:
         return [timing for rank in self.ranks for timing in rank.collectives]
 
     @property

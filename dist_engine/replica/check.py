@@ -19,7 +19,7 @@ from dist_engine.models.seeded import fill_seeded
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.parallel.trials import Workload
+from dist_engine.parallel.trials import CollectiveWorkload
 from dist_engine.protocol import Output
 from dist_engine.replica.link import Link
 from dist_engine.replica.measure import measure_gemm, measure_groups
@@ -50,7 +50,7 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     publish()
     announce("connecting to the other hosts")
     _reach_peers(link, config, rank, report)
-    workload = Workload.of(config, rank, device.torch)
+    workload = CollectiveWorkload.of(config, rank, device.torch)
     announce("timing a GEMM")
     report.gemm_flops = measure_gemm(report, workload)
     publish()

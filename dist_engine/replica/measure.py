@@ -9,8 +9,16 @@ from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation
 from dist_engine.parallel.selftest import Announce, wrong_collective
 from dist_engine.parallel.transports import DCP_OPERATIONS, TP_OPERATIONS
-from dist_engine.parallel.trials import CollectiveCall, TrialResult, Workload, best_seconds, fault_in, run_trial, seeded
-from dist_engine.replica.report import LinkTiming, RankReport, Timing
+from dist_engine.parallel.trials import (
+    CollectiveCall,
+    CollectiveTrial,
+    CollectiveWorkload,
+    best_seconds,
+    describe_fault,
+    run_trial,
+    seeded,
+)
+from dist_engine.replica.report import CollectiveTiming, LinkTiming, RankReport
 
 _LARGE_BYTES = {"cuda": 16 << 20, "cpu": 1 << 20}
 _GEMM_SIZE = {"cuda": 4096, "cpu": 256}
@@ -20,7 +28,7 @@ _DP_OPERATIONS = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER)
 _SUMS = (Operation.ALL_REDUCE, Operation.ADD_NORM)
 
 
-def measure_gemm(report: RankReport, workload: Workload) -> float:
+def measure_gemm(report: RankReport, workload: CollectiveWorkload) -> float:
     """Its operations in a second."""
     device, size = workload.device, _GEMM_SIZE[workload.device.type]
     dtype = workload.dtype if device.type == "cuda" else torch.float32
@@ -35,7 +43,7 @@ def measure_gemm(report: RankReport, workload: Workload) -> float:
     return 2 * size**3 / min(best_seconds(lambda: left @ right, device) for _ in range(_GEMM_REPEATS))
 
 
-def measure_groups(report: RankReport, groups: Groups, workload: Workload, announce: Announce) -> None:
+def measure_groups(report: RankReport, groups: Groups, workload: CollectiveWorkload, announce: Announce) -> None:
     """Adds to the report. Links come first, since a wrong one would only show as a wrong collective."""
     for name, group in [*groups.named(), *(("pipeline", pair) for pair in groups.stage_pairs)]:
         links = _measure_links(name, group, workload.device, announce)
@@ -48,10 +56,12 @@ def measure_groups(report: RankReport, groups: Groups, workload: Workload, annou
             report.collectives += [timing] if group.rank == 0 else []
 
 
-def _measure_collective(name: str, group: Group, operation: Operation, workload: Workload) -> Timing:
+def _measure_collective(
+    name: str, group: Group, operation: Operation, workload: CollectiveWorkload
+) -> CollectiveTiming:
     def seconds(case: CollectiveCall) -> float:
-        outcomes = group.share(run_trial(case, group), TrialResult)
-        if fault := fault_in(outcomes, case, group):
+        outcomes = group.share(run_trial(case, group), CollectiveTrial)
+        if fault := describe_fault(outcomes, case, group):
             raise wrong_collective(name, group, fault)
         return max(each.seconds for each in outcomes)
 
@@ -63,7 +73,7 @@ def _measure_collective(name: str, group: Group, operation: Operation, workload:
     if group.peers and group.peers.serves(operation, small.inputs(group.rank, group.size, 0)[0]):
         transport = "peer memory"
     latency, bandwidth = seconds(small), large.tokens * token_bytes / seconds(large)
-    return Timing(name, list(group.ranks), str(operation), transport, latency, bandwidth)
+    return CollectiveTiming(name, list(group.ranks), str(operation), transport, latency, bandwidth)
 
 
 def _measure_links(name: str, group: Group, device: torch.device, announce: Announce) -> list[LinkTiming]:

@@ -31,7 +31,7 @@ from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import Transport, bounded_polls, prepare_groups
-from dist_engine.parallel.trials import Workload
+from dist_engine.parallel.trials import CollectiveWorkload
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import tune_gc
 from dist_engine.replica.link import Link
@@ -94,7 +94,7 @@ def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) 
     store = LinkStore(link)
     groups = Groups.connect(config, rank, store, ip)
     cleanup.callback(groups.close)
-    workload = Workload.of(config, rank, device.torch)
+    workload = CollectiveWorkload.of(config, rank, device.torch)
     transports = prepare_groups(config, groups, workload, ip, link.announce)
     kernel_notes = prove_kernels(config, groups, device.torch)
     notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports)]

@@ -15,7 +15,7 @@ _DECODES = 16
 _TEMPERATURE = 1e9
 
 
-class Timing(Struct):
+class CollectiveTiming(Struct):
     """Of one collective in one group, on the slowest rank."""
 
     group: str
@@ -42,7 +42,7 @@ class RankReport(Struct):
     device: str | None = None
     device_name: str | None = None
     gemm_flops: float | None = None
-    collectives: list[Timing] = []
+    collectives: list[CollectiveTiming] = []
     links: list[LinkTiming] = []
 
     @staticmethod

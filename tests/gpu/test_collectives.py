@@ -64,7 +64,7 @@ def test_delayed_ranks_equal_float32_in_every_replay_and_all_get_the_same_bits(r
 
 @pytest.fixture
 def faults(tmp_path, monkeypatch, caplog):
-    """The folder to plant them in. Peer memory then wins every race, so that it is what the test runs on."""
+    """The folder to plant them in. Peer memory then wins every benchmark, so that it is what the test runs on."""
     monkeypatch.setenv("FAULT_DIR", str(tmp_path))
     caplog.set_level(logging.INFO, "dist_engine")
     return tmp_path

@@ -15,7 +15,7 @@ from dist_engine.errors import EngineFailure
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import bounded_polls, prepare_groups
-from dist_engine.parallel.trials import Workload
+from dist_engine.parallel.trials import CollectiveWorkload
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.peer_memory import PLANTED, Planted, build_driver, fork_server, plant
 from tests.support.processes import wait_until
@@ -48,7 +48,9 @@ def rank_main(index, address, config, driver, folder, work):
     Planted()
     rank = ParallelRank.of(config, index)
     groups = Groups.connect(config, rank, dist.FileStore(str(folder / "store")), "127.0.0.1")
-    (transport,) = prepare_groups(config, groups, Workload.of(config, rank, torch.device("cpu")), address, print)
+    (transport,) = prepare_groups(
+        config, groups, CollectiveWorkload.of(config, rank, torch.device("cpu")), address, print
+    )
     result = work(groups)
     groups.tp.share(True, bool)  # a rank's inbox must outlast its peer's writes
     return str(transport), result
@@ -78,7 +80,7 @@ def test_where_one_rank_cannot_use_peer_memory_all_use_nccl_and_say_why(on_two_r
 def test_nccl_serves_where_it_is_faster(on_two_ranks, tmp_path):
     """The interpreter is far slower than gloo."""
     for rank in range(2):
-        plant(tmp_path, "fair race", rank)
+        plant(tmp_path, "fair benchmark", rank)
     for line, result in on_two_ranks(sum_of_ranks):
         assert "all-reduce with RMSNorm: NCCL (one token takes" in line and result == (False, 3.0)
 

@@ -106,7 +106,7 @@ def plant(folder, fault, rank):
 
 @cache
 def _plant_faults():
-    """Peer memory wins every race, and has the faults that files in $FAULT_DIR name."""
+    """Peer memory wins every benchmark, and has the faults that files in $FAULT_DIR name."""
     all_reduce, merge_shards = PeerMemory.all_reduce, PeerMemory.merge_shards
 
     def faulty_all_reduce(peers, x):
@@ -122,7 +122,7 @@ def _plant_faults():
         return merge_shards(peers, outputs, lses / np.log(2) if _is_on("base 2") else lses)
 
     PeerMemory.all_reduce, PeerMemory.merge_shards = faulty_all_reduce, faulty_merge
-    if not _is_on("fair race"):
+    if not _is_on("fair benchmark"):
         transports.peer_wins = lambda peer, nccl: True
     if _is_on("no peer access"):
         os.environ["NO_PEER_ACCESS"] = "1"
@@ -144,7 +144,7 @@ class Planted(TorchBackend):
 class PlantedOnGpu(TritonBackend):
     def __init__(self):
         super().__init__()
-        # The races are decided anyway, and ranks that share a GPU take milliseconds for each call.
+        # The benchmarks are decided anyway, and ranks that share a GPU take milliseconds for each call.
         transports.SIZES, trials.CALLS, trials.TIMED_ROUNDS = transports.SIZES[::4], 3, 2
         _plant_faults()
 
