@@ -26,8 +26,9 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(function: str, *arguments: Any) -> None:
-    """In the current context, which torch has made."""
-    if status := getattr(_driver(), function)(*arguments):
+    """Call the driver, in the current context, which torch has made."""
+    status = getattr(_driver(), function)(*arguments)
+    if status != 0:
         text = c_char_p()
         _driver().cuGetErrorString(status, byref(text))
         cause = text.value.decode() if text.value else f"CUDA error {status}"
@@ -38,23 +39,23 @@ class SharedBuffer:
     """One of this process's buffers, and its mappings of the others'. They last until released, or until it ends."""
 
     def __init__(self) -> None:
-        self._own = c_uint64()
+        self._address = c_uint64()
         self._mapped: list[c_uint64] = []
 
     def allocate(self, nbytes: int) -> bytes:
-        """Fills it with zeros, and returns its handle."""
+        """Allocate this process's buffer, full of zeros. Returns the handle by which others map it."""
         handle = _Handle()
-        _call("cuMemAlloc_v2", byref(self._own), c_size_t(nbytes))
-        _call("cuMemsetD8_v2", self._own, c_ubyte(0), c_size_t(nbytes))
+        _call("cuMemAlloc_v2", byref(self._address), c_size_t(nbytes))
+        _call("cuMemsetD8_v2", self._address, c_ubyte(0), c_size_t(nbytes))
         _call("cuCtxSynchronize")
-        _call("cuIpcGetMemHandle", byref(handle), self._own)
+        _call("cuIpcGetMemHandle", byref(handle), self._address)
         return bytes(handle)
 
-    def map(self, handles: list[bytes], own: int) -> list[int]:
-        """The address of each handle's buffer."""
+    def map(self, handles: list[bytes], rank: int) -> list[int]:
+        """Map the other ranks' buffers. Returns the address of every rank's, including this `rank`'s own."""
         addresses = []
         for index, handle in enumerate(handles):
-            address = self._own if index == own else self._open(handle)
+            address = self._address if index == rank else self._open(handle)
             # The driver refuses a copy from a bad address, where a kernel's access would end the CUDA context.
             _call("cuMemcpyDtoH_v2", byref(c_uint64()), address, c_size_t(8))
             addresses.append(address.value)
@@ -72,7 +73,7 @@ class SharedBuffer:
             _call("cuIpcCloseMemHandle", self._mapped.pop())
 
     def free(self) -> None:
-        """Only once every other process has unmapped it."""
-        if self._own.value:
-            _call("cuMemFree_v2", self._own)
-            self._own = c_uint64()
+        """Free this process's buffer. Every other process must have unmapped it."""
+        if self._address.value:
+            _call("cuMemFree_v2", self._address)
+            self._address = c_uint64()

@@ -21,7 +21,8 @@ def ceil_div(total: Ints, part: int) -> Ints:
 
 def split_evenly(total: int, parts: int) -> list[range]:
     """Consecutive ranges whose lengths differ by at most one, longest first."""
-    lengths = (total // parts + (part < total % parts) for part in range(parts))
+    length, num_longer = divmod(total, parts)
+    lengths = [length + 1] * num_longer + [length] * (parts - num_longer)
     return [range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))]
 
 
@@ -33,14 +34,19 @@ def scale(units: range, width: int) -> range:
 def split_width(total: int, parts: int, unit: int = 16) -> list[range]:
     """Split a feed-forward width, in units that keep matrix rows aligned for the tensor cores."""
     unit = math.gcd(total, unit)
-    unit = unit if total // unit >= parts else 1
+    if total // unit < parts:
+        unit = 1
     return [scale(units, unit) for units in split_evenly(total // unit, parts)]
 
 
 def split_padded(total: int, parts: int) -> tuple[list[range], int]:
-    """Split a vocabulary into shares of one padded length, so that all padding comes after the last id."""
+    """Split a vocabulary into shares of one padded length, so that all padding comes after the last id.
+
+    Returns each share's real ids, and that length.
+    """
     length = ceil_div(total, parts * 16) * 16
-    return [range(min(n * length, total), min((n + 1) * length, total)) for n in range(parts)], length
+    bounds = [min(part * length, total) for part in range(parts + 1)]
+    return [range(start, stop) for start, stop in pairwise(bounds)], length
 
 
 @dataclass(frozen=True)
@@ -51,17 +57,19 @@ class Heads:
     kv: range
 
     def deal(self, parts: int) -> list["Heads"]:
-        """Whole KV heads if there are enough, else each KV head's query heads. A share can be empty."""
-        ratio = len(self.query) // len(self.kv)
+        """Split by whole KV heads if there are enough, else by each one's query heads. A share can be empty."""
+        queries_per_kv = len(self.query) // len(self.kv)
         if parts <= len(self.kv):
-            return [self._part(scale(kv, ratio), kv) for kv in split_evenly(len(self.kv), parts)]
-        return [
-            self._part(range(head * ratio + query.start, head * ratio + query.stop), range(head, head + 1))
-            for head, takers in enumerate(split_evenly(parts, len(self.kv)))
-            for query in split_evenly(ratio, len(takers))
-        ]
+            return [self._part(scale(kv, queries_per_kv), kv) for kv in split_evenly(len(self.kv), parts)]
+        shares = []
+        for kv_head, its_parts in enumerate(split_evenly(parts, len(self.kv))):
+            first = kv_head * queries_per_kv
+            for query in split_evenly(queries_per_kv, len(its_parts)):
+                shares.append(self._part(range(first + query.start, first + query.stop), range(kv_head, kv_head + 1)))
+        return shares
 
     def _part(self, query: range, kv: range) -> "Heads":
+        """Some of these heads, given by their indices among them."""
         return Heads(self.query[query.start : query.stop], self.kv[kv.start : kv.stop])
 
 
@@ -70,6 +78,11 @@ class TokenLayout:
     """Where a request's tokens lie on the `dcp` ranks of a head group.
 
     One block id stands for a block on each of those ranks, so it covers `span` consecutive positions.
+    The ranks take turns, `interleave` positions at a time. With dcp = 2, interleave = 2 and block_size = 4:
+
+        position     0 1 2 3 4 5 6 7
+        owner        0 0 1 1 0 0 1 1
+        local index  0 1 0 1 2 3 2 3
     """
 
     block_size: int
@@ -92,7 +105,8 @@ class TokenLayout:
 
     def local_index(self, position: Ints) -> Ints:
         """The position's place among its owner's tokens."""
-        return position // (self.interleave * self.dcp) * self.interleave + position % self.interleave
+        rounds = position // (self.interleave * self.dcp)
+        return rounds * self.interleave + position % self.interleave
 
     def local_count(self, length: np.ndarray, rank: int) -> np.ndarray:
         """How many of the first `length` positions a rank owns."""
@@ -105,6 +119,12 @@ class ParallelRank:
     """One rank's place in the grid of `dp` replicas of `pp` stages of `tp` ranks.
 
     A replica's ranks begin with its last stage, so that the rank that schedules a step also samples its tokens.
+    With dp = 2, pp = 2 and tp = 2:
+
+        rank     0 1 2 3 4 5 6 7
+        replica  0 0 0 0 1 1 1 1
+        stage    1 1 0 0 1 1 0 0
+        tp_rank  0 1 0 1 0 1 0 1
     """
 
     rank: int
@@ -123,7 +143,8 @@ class ParallelRank:
 
     @property
     def replica_ranks(self) -> range:
-        return range(self.replica * self.pp * self.tp, (self.replica + 1) * self.pp * self.tp)
+        size = self.pp * self.tp
+        return range(self.replica * size, (self.replica + 1) * size)
 
     @property
     def is_leader(self) -> bool:
@@ -131,7 +152,8 @@ class ParallelRank:
 
     @property
     def stage(self) -> int:
-        return self.pp - 1 - self.rank // self.tp % self.pp
+        stages_from_last = self.rank // self.tp % self.pp
+        return self.pp - 1 - stages_from_last
 
     @property
     def in_last_stage(self) -> bool:
@@ -152,17 +174,21 @@ class ParallelRank:
 
     @property
     def tp_ranks(self) -> range:
-        return range(self.rank - self.tp_rank, self.rank - self.tp_rank + self.tp)
+        first = self.rank - self.tp_rank
+        return range(first, first + self.tp)
 
     @property
     def dcp_ranks(self) -> range:
-        return range(self.rank - self.dcp_rank, self.rank - self.dcp_rank + self.dcp)
+        first = self.rank - self.dcp_rank
+        return range(first, first + self.dcp)
 
     @property
     def dp_ranks(self) -> range:
+        """The ranks at this one's place in every replica."""
         size = self.pp * self.tp
         return range(self.rank % size, self.dp * size, size)
 
     def group_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
         """The heads of this rank's head group. The rank caches all of the group's KV heads."""
-        return Heads(range(num_heads), range(num_kv_heads)).deal(self.tp // self.dcp)[self.tp_rank // self.dcp]
+        head_groups = Heads(range(num_heads), range(num_kv_heads)).deal(self.tp // self.dcp)
+        return head_groups[self.tp_rank // self.dcp]

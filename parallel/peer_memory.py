@@ -27,35 +27,43 @@ class Operation(StrEnum):
     REDUCE_SCATTER = "reduce-scatter"
 
 
-_SUMS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.MERGE)
+_NEED_FLOATS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.MERGE)
+_WORD_BYTES = 4
 
 
 class PeerMemory:
+    """Launches the peer kernels on a mailbox. `Group` describes each collective."""
+
     def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox, self._size = mailbox, len(mailbox.inboxes)
-        self.limits: dict[Operation, int] = defaultdict(int)  # the most channels of a call that it takes
+        self.mailbox = mailbox
+        self._size = len(mailbox.inboxes)
+        self.max_channels: dict[Operation, int] = defaultdict(int)  # of the largest call that it serves
         self._kernels = import_module("dist_engine.kernels.triton.peer")  # Triton is imported only where it runs
 
     def serves(self, operation: Operation, x: Tensor) -> bool:
-        """`x` is this rank's input: for a norm the update, and for a merge the outputs."""
-        return 0 < self._channels(operation, x) <= self.limits[operation]
+        """Whether to make this call here. `x` is the rank's input: for a norm the update, for a merge the outputs."""
+        return 0 < self._num_channels(operation, x) <= self.max_channels[operation]
 
-    def _channels(self, operation: Operation, x: Tensor) -> int:
-        """0 if the kernel cannot take this shape or type."""
-        if operation in _SUMS and x.dtype not in _FLOATS:
+    def _num_channels(self, operation: Operation, x: Tensor) -> int:
+        """How many channels the call needs, or 0 if the kernel cannot take this shape or type."""
+        if operation in _NEED_FLOATS and x.dtype not in _FLOATS:
             return 0
         if operation is Operation.ALL_REDUCE:
             return channels_for(x.nbytes)
         if operation is Operation.ALL_GATHER:
-            return channels_for(x.nbytes) if x.nbytes % 4 == 0 else 0
+            return channels_for(x.nbytes) if x.nbytes % _WORD_BYTES == 0 else 0
+
         row_bytes = x.shape[-1] * x.itemsize
         if operation is Operation.ADD_NORM:
-            return len(x) * channels_for(row_bytes) if channels_for(row_bytes) <= EXTRA_WORDS else 0
+            channels_per_row = channels_for(row_bytes)
+            return len(x) * channels_per_row if channels_per_row <= EXTRA_WORDS else 0
+        if row_bytes % _WORD_BYTES != 0:
+            return 0
         if operation is Operation.GATHER_HEADS:
-            return channels_for(x.nbytes) if row_bytes % 4 == 0 else 0
-        # In a merge, each head that a program touches takes one of its extra words.
-        fits = row_bytes % 4 == 0 and row_bytes * (EXTRA_WORDS - 2) >= CHANNEL_PAYLOAD
-        return channels_for(x.nbytes // self._size) if fits else 0
+            return channels_for(x.nbytes)
+        # In a merge, each head that a channel touches takes one of its extra words.
+        has_enough_words = row_bytes * (EXTRA_WORDS - 2) >= CHANNEL_PAYLOAD
+        return channels_for(x.nbytes // self._size) if has_enough_words else 0
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self._kernels.all_reduce(self.mailbox, x)

@@ -31,12 +31,15 @@ def prove_groups(groups: Groups, device: torch.device, announce: Announce) -> No
 
 
 def prove_send(pair: Group, device: torch.device) -> None:
-    """The earlier stage sends twice before it waits, as it does with steps in flight."""
+    """Test the link between two stages. The earlier sends twice before it waits, as it does with steps in flight."""
     sent = torch.arange(2 * _SENT_VALUES, dtype=torch.float32, device=device).view(2, -1)
-    if pair.rank:
-        for sending in [pair.send(row, 0) for row in sent]:
-            sending.wait()
-    elif not torch.stack([pair.receive(torch.zeros_like(row), 1) for row in sent]).equal(sent):
+    if pair.rank == 1:  # the earlier stage
+        pending_sends = [pair.send(row, to=0) for row in sent]
+        for pending in pending_sends:
+            pending.wait()
+        return
+    received = [pair.receive(torch.zeros_like(row), sender=1) for row in sent]
+    if not torch.stack(received).equal(sent):
         later, earlier = pair.ranks
         raise wrong_collective("pipeline", pair, f"rank {later} received other values than rank {earlier} sent")
 
@@ -44,12 +47,13 @@ def prove_send(pair: Group, device: torch.device) -> None:
 def prove_collectives(name: str, group: Group, device: torch.device) -> None:
     # Rank r holds row r, so every expected result is a row, a column or a sum of this table.
     table = torch.arange(group.size**2 * 4, dtype=torch.float32).view(group.size, group.size, 4)
-    own = table[group.rank].to(device)
+    row = table[group.rank].to(device)
     results = {
-        "all-reduce": (group.all_reduce(own.clone()), table.sum(dim=0)),
-        "all-gather": (group.all_gather(own), table),
-        "all-to-all": (group.all_to_all(own), table[:, group.rank]),
-        "reduce-scatter": (group.reduce_scatter(own), table.sum(dim=0)[group.rank]),
+        "all-reduce": (group.all_reduce(row.clone()), table.sum(dim=0)),
+        "all-gather": (group.all_gather(row), table),
+        "all-to-all": (group.all_to_all(row), table[:, group.rank]),
+        "reduce-scatter": (group.reduce_scatter(row), table.sum(dim=0)[group.rank]),
     }
-    if wrong := [collective for collective, (seen, wanted) in results.items() if not torch.equal(seen.cpu(), wanted)]:
+    wrong = [collective for collective, (seen, wanted) in results.items() if not torch.equal(seen.cpu(), wanted)]
+    if wrong:
         raise wrong_collective(name, group, f"rank {group.ranks[group.rank]} got wrong results from {', '.join(wrong)}")

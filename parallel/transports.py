@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import NoneType
 from typing import Any, TypeVar
 
 import torch
@@ -20,7 +21,8 @@ from dist_engine.parallel.cuda_ipc import SharedBuffer
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
 from dist_engine.parallel.selftest import Announce, prove_groups, wrong_collective
-from dist_engine.parallel.trials import CollectiveCall, CollectiveTrial, CollectiveWorkload, describe_fault, run_trial
+from dist_engine.parallel.trials import CollectiveCall, CollectiveTrial, describe_fault, run_trial, slowest_seconds
+from dist_engine.parallel.workload import CollectiveWorkload
 
 T = TypeVar("T")
 
@@ -31,41 +33,55 @@ SIZES = (64, 128, 256, 512, CHANNELS)
 PROOF_SECONDS = 10.0
 # A poll gives up a little before the coordinator would, since it can name the rank that it waits for.
 _SHARE_OF_STALL_TIMEOUT = 0.8
-TP_OPERATIONS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.ALL_GATHER)
-DCP_OPERATIONS = (Operation.ALL_GATHER, Operation.GATHER_HEADS, Operation.MERGE)
+_TP_OPERATIONS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.ALL_GATHER)
+_DCP_OPERATIONS = (Operation.ALL_GATHER, Operation.GATHER_HEADS, Operation.MERGE)
 
 
 class Benchmark(Struct):
+    """Peer memory against NCCL, for one operation."""
+
     operation: str
-    # For one token, on the slowest rank.
-    peer_seconds: float
-    nccl_seconds: float
+    # For one token, on the slowest rank. They stay 0 if the kernel does not take the shape.
+    peer_seconds: float = 0.0
+    nccl_seconds: float = 0.0
     peer_bytes: int = 0  # the largest call that peer memory serves
 
     def __str__(self) -> str:
-        times = f"one token takes {self.peer_seconds * 1e6:.1f} µs, and {self.nccl_seconds * 1e6:.1f} through NCCL"
         winner = f"peer memory up to {self.peer_bytes >> 10} KiB" if self.peer_bytes else "NCCL"
-        return f"{self.operation}: {winner} ({times if self.nccl_seconds else 'the kernel does not take this shape'})"
+        if not self.nccl_seconds:
+            return f"{self.operation}: {winner} (the kernel does not take this shape)"
+        times = f"one token takes {self.peer_seconds * 1e6:.1f} µs, and {self.nccl_seconds * 1e6:.1f} through NCCL"
+        return f"{self.operation}: {winner} ({times})"
 
 
 class Transport(Struct):
-    """What serves a group."""
+    """What serves a group, for the start-up log."""
 
     group: str
     ranks: str
     benchmarks: list[Benchmark] = []
-    why_not: str | None = None  # peer memory has no part, for this reason
-    is_faulty: bool = False  # it could be mapped, and failed its proof
+    why_unused: str | None = None  # why peer memory is not used
+    is_faulty: bool = False  # peer memory could be mapped, and failed its proof
 
     def __str__(self) -> str:
         name = f"The {self.group} group of {self.ranks}"
-        if self.why_not:
-            return f"{name} uses NCCL alone: {self.why_not}"
+        if self.why_unused:
+            return f"{name} uses NCCL alone: {self.why_unused}"
         return "\n  ".join([f"{name} has proven peer memory, and timed it against NCCL:", *map(str, self.benchmarks)])
 
 
 class _Unusable(Exception):
-    """All ranks of a group raise this together."""
+    """Peer memory cannot be used. All ranks of a group raise this together."""
+
+
+def peer_operations(group: Group, groups: Groups) -> list[Operation]:
+    """The operations that peer memory could serve in a group. One group can be both the TP and the DCP group."""
+    operations: list[Operation] = []
+    if group is groups.tp:
+        operations += _TP_OPERATIONS
+    if group is groups.dcp:
+        operations += _DCP_OPERATIONS
+    return list(dict.fromkeys(operations))
 
 
 def prepare_groups(
@@ -77,28 +93,37 @@ def prepare_groups(
         return []
     transports = []
     for name, group in groups.named():
-        operations = dict.fromkeys(TP_OPERATIONS * (group is groups.tp) + DCP_OPERATIONS * (group is groups.dcp))
+        operations = peer_operations(group, groups)
         if not operations:
             continue
         transport = Transport(name, str(group))
         if config.settings.disable_custom_all_reduce:
-            transport.why_not = "--disable-custom-all-reduce is set"
-        elif len(set(group.share(f"{socket.gethostname()} {address}", str))) > 1:
-            transport.why_not = "its ranks are on several hosts"
+            transport.why_unused = "--disable-custom-all-reduce is set"
+        elif _count_hosts(group, address) > 1:
+            transport.why_unused = "its ranks are on several hosts"
         elif group.size > _MAX_RANKS:
-            transport.why_not = f"peer memory is for up to {_MAX_RANKS} ranks"
+            transport.why_unused = f"peer memory is for up to {_MAX_RANKS} ranks"
         else:
             announce(f"timing peer memory in the {name} group of {group}")
-            _PeerMemorySetup(group, workload, transport).run(list(operations))
+            _PeerMemorySetup(group, workload, transport).run(operations)
         if group.peers:  # from here on, a rank can be late by as long as it compiles
             group.peers.mailbox.set_timeout(config.settings.startup_timeout, fatal=True)
         transports.append(transport)
     return transports
 
 
+def _count_hosts(group: Group, address: str) -> int:
+    """All ranks of the group call this together."""
+    hosts = group.share(f"{socket.gethostname()} {address}", str)
+    return len(set(hosts))
+
+
 @contextmanager
 def bounded_polls(groups: Groups, stall_timeout: float) -> Iterator[None]:
-    """For the step loop. A poll that runs out ends the CUDA context, and this explains the error that follows."""
+    """Limit how long the step loop's kernels wait for a peer.
+
+    A poll that times out ends the CUDA context. This replaces the error that follows with one that names the peer.
+    """
     seconds = stall_timeout * _SHARE_OF_STALL_TIMEOUT
     mailboxes = {group: group.peers.mailbox for group in (groups.tp, groups.dcp) if group.peers}
     for mailbox in mailboxes.values():
@@ -108,138 +133,170 @@ def bounded_polls(groups: Groups, stall_timeout: float) -> Iterator[None]:
     except Exception as error:
         for group, mailbox in mailboxes.items():
             if mailbox.late_rank is not None:
-                raise EngineFailure(_gave_up(group, mailbox.late_rank, seconds) + ", in a collective.") from error
+                raise EngineFailure(
+                    _timeout_message(group, mailbox.late_rank, seconds) + ", in a collective."
+                ) from error
         raise
 
 
-def _gave_up(group: Group, late: int, seconds: float) -> str:
-    return f"Rank {group.ranks[group.rank]} waited {seconds:g} s for rank {group.ranks[late]}"
+def _timeout_message(group: Group, late_rank: int, seconds: float) -> str:
+    return f"Rank {group.ranks[group.rank]} waited {seconds:g} s for rank {group.ranks[late_rank]}"
 
 
 class _PeerMemorySetup:
+    """Maps, proves and benchmarks a group's peer memory. Every rank runs the same steps, in the same order."""
+
     def __init__(self, group: Group, workload: CollectiveWorkload, transport: Transport) -> None:
-        self._group, self._workload, self._transport = group, workload, transport
+        self._group = group
+        self._workload = workload
+        self._transport = transport
         self._buffer = SharedBuffer()
 
     def run(self, operations: list[Operation]) -> None:
-        transport, group = self._transport, self._group
+        """Set `group.peers` if peer memory wins anywhere, and record the outcome in `transport`."""
+        transport = self._transport
         try:
             peers = self._connect()
         except _Unusable as cause:
-            transport.why_not = f"its ranks cannot map each other's memory ({cause})"
-            return self._release()
+            transport.why_unused = f"its ranks cannot map each other's memory ({cause})"
+            self._release()
+            return
         try:
-            self._together(partial(self._compile, peers, operations), type(None))
+            self._on_all_ranks(partial(self._compile, peers, operations))
             transport.benchmarks = [self._benchmark(peers, operation) for operation in operations]
         except _Unusable as cause:
-            transport.why_not, transport.is_faulty = f"peer memory failed its proof ({cause})", True
-            return self._release()
+            transport.why_unused = f"peer memory failed its proof ({cause})"
+            transport.is_faulty = True
+            self._release()
+            return
         for operation, benchmark in zip(operations, transport.benchmarks, strict=True):
-            peers.limits[operation] = channels_for(benchmark.peer_bytes)
+            peers.max_channels[operation] = channels_for(benchmark.peer_bytes)
         if any(benchmark.peer_bytes for benchmark in transport.benchmarks):
-            group.peers = peers
+            self._group.peers = peers
         else:
             self._release()
 
-    def _together(self, work: Callable[[], T], kind: type[T]) -> list[T]:
-        """Every rank's result."""
-        result = failure = None
+    def _on_all_ranks(self, work: Callable[[], T], result_type: Any = NoneType) -> list[T]:
+        """Run `work`, and return every rank's result. If it raises on any rank, `_Unusable` is raised on all."""
+        group = self._group
+        result = None
+        failure = None
         try:
             result = work()
         except Exception as error:
-            failure = f"rank {self._group.ranks[self._group.rank]}: {quote(error).splitlines()[0]}"
-        either: Any = tuple[kind | None, str | None]  # type: ignore[valid-type]
-        results, failures = zip(*self._group.share((result, failure), either), strict=True)
-        if any(failures):
-            # A rank that raised also makes the others' polls run out.
-            raise _Unusable(min(filter(None, failures), key=lambda text: TimeoutError.__name__ in text))
+            failure = f"rank {group.ranks[group.rank]}: {quote(error).splitlines()[0]}"
+        shared_type: Any = tuple[result_type | None, str | None]
+        results, failures = zip(*group.share((result, failure), shared_type), strict=True)
+        causes = [failure for failure in failures if failure]
+        if causes:
+            # A rank that raises also makes the others' polls time out, so any other error is the likelier cause.
+            root_causes = [cause for cause in causes if TimeoutError.__name__ not in cause]
+            raise _Unusable((root_causes or causes)[0])
         return list(results)
 
     def _connect(self) -> PeerMemory:
-        group, made = self._group, list[PeerMemory]()
-        handles = self._together(lambda: self._buffer.allocate(inbox_bytes(group.size)), bytes)
+        """Allocate this rank's inbox, and map the others'."""
+        group = self._group
+        handles = self._on_all_ranks(lambda: self._buffer.allocate(inbox_bytes(group.size)), bytes)
+        peers = None
 
-        def connect() -> None:
-            mailbox = Mailbox.of(self._buffer.map(handles, group.rank), group.rank, self._workload.device)
+        def map_inboxes() -> None:
+            nonlocal peers
+            inboxes = self._buffer.map(handles, group.rank)
+            mailbox = Mailbox.of(inboxes, group.rank, self._workload.device)
             mailbox.set_timeout(PROOF_SECONDS, fatal=False)
-            made.append(PeerMemory(mailbox))
+            peers = PeerMemory(mailbox)
 
-        self._together(connect, type(None))
-        return made[0]
+        self._on_all_ranks(map_inboxes)
+        assert peers is not None
+        return peers
 
-    def _cases(self, operation: Operation) -> dict[int, CollectiveCall]:
-        """By the channels that they use, smallest first."""
+    def _calls_by_channels(self, operation: Operation) -> dict[int, CollectiveCall]:
+        """The calls to benchmark, by the number of channels that they use, smallest first."""
         token_bytes = self._workload.token_bytes(operation)
         if operation is Operation.ADD_NORM:  # where each token begins a channel
             token_bytes = channels_for(token_bytes) * CHANNEL_PAYLOAD
-        counts = sorted({1, *(max(size * CHANNEL_PAYLOAD // token_bytes, 1) for size in SIZES)})
-        return {
-            channels_for(tokens * token_bytes): CollectiveCall(operation, tokens, self._workload) for tokens in counts
-        }
+        token_counts = {max(channels * CHANNEL_PAYLOAD // token_bytes, 1) for channels in SIZES}
+        calls = {}
+        for tokens in sorted({1, *token_counts}):
+            calls[channels_for(tokens * token_bytes)] = CollectiveCall(operation, tokens, self._workload)
+        return calls
 
     def _variants(self, operation: Operation) -> list[CollectiveCall]:
         return [CollectiveCall(operation, 1, workload) for workload in self._workload.variants(operation)]
 
     @contextmanager
-    def _through(self, peers: PeerMemory, operation: Operation) -> Iterator[None]:
-        peers.limits.clear()
-        self._group.peers, peers.limits[operation] = peers, CHANNELS
+    def _through_peers(self, peers: PeerMemory, operation: Operation) -> Iterator[None]:
+        """Meanwhile, peer memory serves this one operation at every size that its kernel takes."""
+        peers.max_channels.clear()
+        peers.max_channels[operation] = CHANNELS
+        self._group.peers = peers
         try:
             yield
         finally:
             self._group.peers = None
 
     def _compile(self, peers: PeerMemory, operations: list[Operation]) -> None:
-        """No rank may wait in a poll for another's compiler."""
+        """Compile every kernel before any runs, so that no rank waits in a poll for another's compiler."""
         if self._workload.device.type != "cuda":
             return
+        group = self._group
         with precompiling(self._workload.device):
             for operation in operations:
-                for case in (CollectiveCall(operation, 1, self._workload), *self._variants(operation)):
-                    if self._takes(peers, case):
-                        with self._through(peers, operation):
-                            case.run(self._group, case.inputs(self._group.rank, self._group.size, 0))
+                for call in (CollectiveCall(operation, 1, self._workload), *self._variants(operation)):
+                    if self._kernel_takes(peers, call):
+                        with self._through_peers(peers, operation):
+                            call.run(group, call.inputs(group.rank, group.size, seed=0))
 
-    def _takes(self, peers: PeerMemory, case: CollectiveCall) -> bool:
-        with self._through(peers, case.operation):
-            return peers.serves(case.operation, case.inputs(self._group.rank, self._group.size, 0)[0])
+    def _kernel_takes(self, peers: PeerMemory, call: CollectiveCall) -> bool:
+        with self._through_peers(peers, call.operation):
+            return call.is_served_by_peers(self._group)
 
     def _benchmark(self, peers: PeerMemory, operation: Operation) -> Benchmark:
-        """Peer memory serves up to the last size before the first at which it loses."""
-        benchmark = Benchmark(str(operation), 0.0, 0.0)
-        for channels, case in self._cases(operation).items():
-            if not self._takes(peers, case):
+        """Prove and time growing sizes. Peer memory serves those below the first at which it loses."""
+        benchmark = Benchmark(str(operation))
+        for channels, call in self._calls_by_channels(operation).items():
+            if not self._kernel_takes(peers, call):
                 break
-            nccl, peer = self._nccl_seconds(case), self._peer_seconds(peers, case)
-            if not benchmark.nccl_seconds:
-                benchmark.peer_seconds, benchmark.nccl_seconds = peer, nccl
-            if not peer_wins(peer, nccl):
+            nccl_seconds = self._try_nccl(call)
+            peer_seconds = self._try_peers(peers, call)
+            if not benchmark.nccl_seconds:  # the smallest size
+                benchmark.peer_seconds = peer_seconds
+                benchmark.nccl_seconds = nccl_seconds
+            if not peer_wins(peer_seconds, nccl_seconds):
                 break
             benchmark.peer_bytes = channels * CHANNEL_PAYLOAD
-        for case in self._variants(operation):
-            if benchmark.peer_bytes and self._takes(peers, case):
-                self._peer_seconds(peers, case)
+        for call in self._variants(operation):
+            if benchmark.peer_bytes and self._kernel_takes(peers, call):
+                self._try_peers(peers, call)  # only as a proof
         return benchmark
 
-    def _nccl_seconds(self, case: CollectiveCall) -> float:
+    def _try_nccl(self, call: CollectiveCall) -> float:
+        """Prove a call through NCCL, and return its seconds. A fault is a refusal, since there is no fallback."""
         group = self._group
-        outcomes = self._together(partial(run_trial, case, group), CollectiveTrial)
-        if fault := describe_fault(outcomes, case, group):
+        trials = self._on_all_ranks(partial(run_trial, call, group), CollectiveTrial)
+        fault = describe_fault(trials, call, group)
+        if fault:
             raise wrong_collective(self._transport.group, group, fault)
-        return max(each.seconds for each in outcomes)
+        return slowest_seconds(trials)
 
-    def _peer_seconds(self, peers: PeerMemory, case: CollectiveCall) -> float:
-        def trial() -> CollectiveTrial:
-            with self._through(peers, case.operation):
-                outcome = run_trial(case, self._group)
-            if (late := peers.mailbox.late_rank) is not None:
-                raise TimeoutError(f"{_gave_up(self._group, late, PROOF_SECONDS)}, in the {case.operation}")
-            return outcome
+    def _try_peers(self, peers: PeerMemory, call: CollectiveCall) -> float:
+        """Prove a call through peer memory, and return its seconds."""
+        group = self._group
 
-        outcomes = self._together(trial, CollectiveTrial)
-        if fault := describe_fault(outcomes, case, self._group):
+        def run_through_peers() -> CollectiveTrial:
+            with self._through_peers(peers, call.operation):
+                trial = run_trial(call, group)
+            late_rank = peers.mailbox.late_rank
+            if late_rank is not None:
+                raise TimeoutError(f"{_timeout_message(group, late_rank, PROOF_SECONDS)}, in the {call.operation}")
+            return trial
+
+        trials = self._on_all_ranks(run_through_peers, CollectiveTrial)
+        fault = describe_fault(trials, call, group)
+        if fault:
             raise _Unusable(fault)
-        return max(each.seconds for each in outcomes)
+        return slowest_seconds(trials)
 
     def _release(self) -> None:
         if self._workload.device.type == "cuda":
@@ -252,9 +309,9 @@ class _PeerMemorySetup:
                 ) from None
         # A buffer that cannot be released costs only its memory.
         with suppress(_Unusable):
-            self._together(lambda: None, type(None))  # no rank's kernels write to this one's any longer
-            self._together(self._buffer.unmap, type(None))
-            self._together(self._buffer.free, type(None))
+            self._on_all_ranks(lambda: None)  # a barrier: no rank's kernels write to this one's inbox any longer
+            self._on_all_ranks(self._buffer.unmap)
+            self._on_all_ranks(self._buffer.free)
 
 
 def peer_wins(peer_seconds: float, nccl_seconds: float) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from msgspec import msgpack, structs
@@ -19,7 +20,7 @@ from dist_engine.models.seeded import fill_seeded
 from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.parallel.trials import CollectiveWorkload
+from dist_engine.parallel.workload import CollectiveWorkload
 from dist_engine.protocol import Output
 from dist_engine.replica.link import Link
 from dist_engine.replica.measure import measure_gemm, measure_groups
@@ -34,7 +35,7 @@ _CONNECT_SECONDS = 10.0
 
 @torch.inference_mode()
 def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
-    """The report is published as it grows, so that a refusal comes with what was learnt before it."""
+    """Run a rank. Its report is published as it grows, so that a refusal comes with what was learnt before it."""
     config = msgpack.decode(payload, type=EngineConfig)
     rank = ParallelRank.of(config, link.rank)
     announce = link.announce
@@ -56,9 +57,10 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     publish()
 
     proven = prove(link, config, device, cleanup)
-    if faulty := next((each for each in proven.transports if each.is_faulty), None):
+    faulty = next((transport for transport in proven.transports if transport.is_faulty), None)
+    if faulty:
         raise Refusal(
-            f"In the {faulty.group} group of {faulty.ranks}, {faulty.why_not}.",
+            f"In the {faulty.group} group of {faulty.ranks}, {faulty.why_unused}.",
             "The engine would start on NCCL, but suspect these GPUs' link. To check the rest, add "
             "--disable-custom-all-reduce.",
         )
@@ -67,37 +69,50 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
 
     short = shortened(config)
     if link.rank == 0:
-        link.publish(REFERENCE_KEY, msgpack.encode(_run_alone(on_one_rank(short), device, announce)))
+        reference = _run_alone(on_one_rank(short), device, announce)
+        link.publish(REFERENCE_KEY, msgpack.encode(reference))
     cache_bytes = _slabs(short) * CacheMemory(short, rank).slab_bytes
     short = structs.replace(short, settings=replace(short.settings, kv_cache_memory_bytes=cache_bytes))
     serve(link, short, proven, _load_seeded)
 
 
-def _reach_peers(link: Link, config: EngineConfig, rank: ParallelRank, own: RankReport) -> None:
-    """NCCL and gloo would wait without a word for a host that reaches the head, and not its peers."""
-    everyone = link.gather(own, RankReport)
-    if len({each.address for each in everyone}) == 1:
+def _reach_peers(link: Link, config: EngineConfig, rank: ParallelRank, report: RankReport) -> None:
+    """Test that this rank can connect to each host that has one of its peers.
+
+    NCCL and gloo would wait without a word for a host that reaches the head, and not its peers.
+    """
+    reports = link.gather(report, RankReport)
+    if all(other.address == report.address for other in reports):
         return
-    peers = sorted({*rank.replica_ranks, *(rank.dp_ranks if config.lockstep else ())}, reverse=True)
-    hosts = {everyone[peer].address: peer for peer in peers if everyone[peer].address != own.address}
+    peers = set(rank.replica_ranks)
+    if config.lockstep:
+        peers.update(rank.dp_ranks)
+    first_peer_by_host: dict[str, int] = {}
+    for peer in sorted(peers):
+        if reports[peer].address != report.address:
+            first_peer_by_host.setdefault(reports[peer].address, peer)
     timeout = min(_CONNECT_SECONDS, config.settings.startup_timeout / 2)
 
-    def connect(peer: int) -> str:
+    def try_to_connect(peer: int) -> str | None:
+        """Returns the failure, if there is one."""
         try:
-            socket.create_connection((everyone[peer].address, ports[peer]), timeout).close()
+            socket.create_connection((reports[peer].address, ports[peer]), timeout).close()
         except OSError as error:
-            return f"{own} cannot connect to {everyone[peer]} on port {ports[peer]}: {quote(error)}"
-        return ""
+            return f"{report} cannot connect to {reports[peer]} on port {ports[peer]}: {quote(error)}"
+        return None
 
-    family = socket.AF_INET6 if ":" in own.address else socket.AF_INET
-    with socket.create_server((own.address, 0), family=family, backlog=len(everyone)) as listener:
+    family = socket.AF_INET6 if ":" in report.address else socket.AF_INET
+    with socket.create_server((report.address, 0), family=family, backlog=len(reports)) as listener:
         ports = link.gather(listener.getsockname()[1], int)
-        with ThreadPoolExecutor(max(len(hosts), 1)) as pool:
-            failures = link.gather(list(filter(None, pool.map(connect, hosts.values()))), list[str])
-    # The ranks of one host all fail alike.
-    if lines := {each.address: failed for each, failed in zip(everyone, failures, strict=True) if failed}:
+        with ThreadPoolExecutor(max(len(first_peer_by_host), 1)) as pool:
+            failures = [failure for failure in pool.map(try_to_connect, first_peer_by_host.values()) if failure]
+        failures_by_rank = link.gather(failures, list[str])
+
+    # The ranks of one host all fail alike, so one of them speaks for it.
+    failures_by_host = {other.address: lines for other, lines in zip(reports, failures_by_rank, strict=True) if lines}
+    if failures_by_host:
         raise Refusal(
-            "\n  ".join(["Some hosts cannot reach each other:", *(line for each in lines.values() for line in each)]),
+            "\n  ".join(["Some hosts cannot reach each other:", *chain(*failures_by_host.values())]),
             "Open all TCP ports between these hosts, in both directions: NCCL and gloo choose theirs at random.",
         )
 
@@ -107,6 +122,7 @@ def _slabs(short: EngineConfig) -> int:
 
 
 def _load_seeded(worker: Worker, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
+    """Load a shard of random weights that are the same in every layout."""
     weights = worker.runner.model.context.weights
     targets = list(weights.targets)
     worker.load(report, share)
@@ -114,8 +130,9 @@ def _load_seeded(worker: Worker, report: Callable[[float], None], share: Prefetc
 
 
 def _run_alone(config: EngineConfig, device: Device, announce: Callable[[str], Callable[[float], None]]) -> Scores:
-    """With no collective, no graph and the plainest backend."""
-    report, slabs = announce("running a few layers on one rank"), _slabs(config)
+    """Run the check's requests with no collective, no graph and the plainest backend, as the reference."""
+    report = announce("running a few layers on one rank")
+    slabs = _slabs(config)
     scheduler = Scheduler(
         CacheLayout.of(config),
         slabs,
@@ -132,7 +149,9 @@ def _run_alone(config: EngineConfig, device: Device, announce: Callable[[str], C
         worker.runner.allocate_cache(slabs)
         while scheduler.has_requests:
             step = scheduler.schedule()
-            outputs += scheduler.finish(worker.sample(step, worker.forward(step)).wait())
+            hidden = worker.forward(step)
+            result = worker.sample(step, hidden).wait()
+            outputs += scheduler.finish(result)
             report(0.0)
     except torch.OutOfMemoryError:
         raise Refusal(
@@ -140,6 +159,7 @@ def _run_alone(config: EngineConfig, device: Device, announce: Callable[[str], C
             "The backend and the collectives have passed.",
             "Free its device, or check with fewer pipeline stages.",
         ) from None
-    if failed := next((output.error for output in outputs if output.error), None):
-        raise Refusal(f"On rank 0 alone, a request failed. {failed}")
+    for output in outputs:
+        if output.error:
+            raise Refusal(f"On rank 0 alone, a request failed. {output.error}")
     return Scores.of(outputs)

@@ -14,15 +14,16 @@ from dist_engine.replica.link import Link
 
 
 def check(sockets: RankSockets, payload: bytes) -> NoReturn:
-    main(sockets, payload, life="check")
+    main(sockets, payload, module="check")
 
 
-def main(sockets: RankSockets, payload: bytes, life: str = "rank") -> NoReturn:
+def main(sockets: RankSockets, payload: bytes, module: str = "rank") -> NoReturn:
+    """Run the `main` of one of this package's modules, and report any error that ends it."""
     link = Link(sockets)
     with ExitStack() as cleanup:
         try:
-            # Here, so that a torch that cannot be imported is reported too.
-            import_module(f"dist_engine.replica.{life}").main(link, payload, cleanup)
+            # Imported here, so that a torch that cannot be imported is reported too.
+            import_module(f"dist_engine.replica.{module}").main(link, payload, cleanup)
         except zmq.ContextTerminated:
             raise
         except Refusal as refusal:

@@ -31,7 +31,7 @@ from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import Transport, bounded_polls, prepare_groups
-from dist_engine.parallel.trials import CollectiveWorkload
+from dist_engine.parallel.workload import CollectiveWorkload
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import tune_gc
 from dist_engine.replica.link import Link

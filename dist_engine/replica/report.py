@@ -16,7 +16,7 @@ _TEMPERATURE = 1e9
 
 
 class CollectiveTiming(Struct):
-    """Of one collective in one group, on the slowest rank."""
+    """The speed of one collective in one group, on the slowest rank."""
 
     group: str
     ranks: list[int]
@@ -27,6 +27,8 @@ class CollectiveTiming(Struct):
 
 
 class LinkTiming(Struct):
+    """The speed of the link between two ranks."""
+
     group: str
     ranks: list[int]
     latency_seconds: float
@@ -34,7 +36,7 @@ class LinkTiming(Struct):
 
 
 class RankReport(Struct):
-    """A group's timings come from its first rank."""
+    """Where a rank runs, and what it has measured. A group's timings come from its first rank."""
 
     rank: int
     host: str
@@ -71,11 +73,14 @@ class Scores(Struct):
 
 
 def requests_for(short: EngineConfig, first_id: int = 0) -> list[NewRequest]:
-    """From a prompt of several chunks to one so short that most DCP shards are empty."""
+    """The check's requests: from a prompt of several chunks to one so short that most DCP shards are empty."""
     decodes = max(min(_DECODES, short.max_model_len // 2), 1)
-    longest, draw, requests = max(short.max_model_len - decodes, 1), random.Random(0), []
-    for nth in range(REQUESTS):
-        prompt = [draw.randrange(short.model.vocab_size) for _ in range(max(longest // 5**nth, 1))]
-        sampling = Sampling(seed=nth, temperature=_TEMPERATURE, max_tokens=decodes, logprobs=0, prompt_logprobs=0)
-        requests.append(NewRequest(first_id + nth, Prompt.of(prompt), sampling))
+    longest = max(short.max_model_len - decodes, 1)
+    rng = random.Random(0)
+    requests = []
+    for index in range(REQUESTS):
+        length = max(longest // 5**index, 1)
+        prompt = [rng.randrange(short.model.vocab_size) for _ in range(length)]
+        sampling = Sampling(seed=index, temperature=_TEMPERATURE, max_tokens=decodes, logprobs=0, prompt_logprobs=0)
+        requests.append(NewRequest(first_id + index, Prompt.of(prompt), sampling))
     return requests

@@ -11,12 +11,13 @@ from dist_engine.replica.link import Link
 class LinkStore(dist.Store):
     def __init__(self, link: Link) -> None:
         super().__init__()
-        self._link, self._owner = link, threading.get_ident()
+        self._link = link
+        self._owner_thread = threading.get_ident()
         self._known: dict[str, bytes] = {}
 
     def set(self, key: str, value: Any) -> None:
         self._known[key] = value.encode() if isinstance(value, str) else bytes(value)
-        if threading.get_ident() == self._owner:  # NCCL's watchdog also sets keys, and must not touch the socket
+        if threading.get_ident() == self._owner_thread:  # NCCL's watchdog also sets keys, but must not use the socket
             self._link.publish(key, self._known[key])
 
     def get(self, key: str) -> bytes:

@@ -161,7 +161,7 @@ def test_a_poll_for_a_rank_that_has_left_ends_and_names_it(on_ranks, fatal, outc
 )
 def test_a_call_that_would_overrun_the_inbox_is_left_to_nccl(operation, shape, dtype, served):
     peers = PeerMemory(Mailbox.of([0, 0], 0, torch.device("cpu")))
-    peers.limits[operation] = 1024
+    peers.max_channels[operation] = 1024
     assert peers.serves(operation, torch.empty(shape, dtype=dtype)) == served
 
 

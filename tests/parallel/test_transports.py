@@ -15,7 +15,7 @@ from dist_engine.errors import EngineFailure
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import bounded_polls, prepare_groups
-from dist_engine.parallel.trials import CollectiveWorkload
+from dist_engine.parallel.workload import CollectiveWorkload
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.peer_memory import PLANTED, Planted, build_driver, fork_server, plant
 from tests.support.processes import wait_until
