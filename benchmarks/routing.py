@@ -9,6 +9,8 @@ import logging
 import random
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from unittest import mock
@@ -20,42 +22,67 @@ from dist_engine.cache.keys import KeyMaker
 from dist_engine.coordinator.router import RequestRouter
 from dist_engine.protocol import Prompt
 
-CONFIG = {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-CONFIG |= {"num_attention_heads": 2, "vocab_size": 1000}
-USERS, CONVERSATIONS, TURNS, TOTAL_BLOCKS = 32, 3, 6, 2400
+CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "vocab_size": 1000,
+}
+USERS = 32
+CONVERSATIONS = 3  # for each user
+TURNS = 6
+TOTAL_BLOCKS = 2400  # of all replicas together
+
+
+@contextmanager
+def tiny_engine(replicas: int, **settings: object) -> Iterator[AsyncLLM]:
+    """An engine on the CPU, with random weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        with AsyncLLM(
+            folder, load_format="dummy", skip_tokenizer_init=True, device="cpu", data_parallel_size=replicas, **settings
+        ) as llm:
+            yield llm
+
+
+def per_replica(llm: AsyncLLM, field: str) -> list:
+    return [replica[field] for replica in llm.status()["replicas"]]
 
 
 async def converse(llm: AsyncLLM, user: int) -> None:
     """Three users in four have the same system prompt, which must not draw them all to one replica."""
     rng = random.Random(user)
+    system_prompt_seed = user if user % 4 == 0 else -1
     for _ in range(CONVERSATIONS):
-        history = random.Random(-1 if user % 4 else user).choices(range(1000), k=160)
+        history = random.Random(system_prompt_seed).choices(range(1000), k=160)
         for _ in range(TURNS):
             history += rng.choices(range(1000), k=rng.randint(40, 120))
             params = SamplingParams(max_tokens=rng.randint(4, 16), ignore_eos=True, seed=user)
-            history += [result async for result in llm.generate(history, params)][-1].outputs[0].token_ids
+            results = [result async for result in llm.generate(history, params)]
+            history += results[-1].outputs[0].token_ids
 
 
-def conversations(replicas: int) -> tuple[float, float]:
+def conversations(replicas: int, **settings: object) -> tuple[float, float]:
     """The share of prompt tokens that were cached, and the busiest replica's computed tokens over the mean."""
 
     async def everyone() -> None:
         await asyncio.gather(*(converse(llm, user) for user in range(USERS)))
 
-    settings = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cpu", "data_parallel_size": replicas}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        with AsyncLLM(folder, num_gpu_blocks_override=TOTAL_BLOCKS // replicas, **settings) as llm:
-            asyncio.run(everyone())
-            names = ("prompt_tokens", "cached_tokens", "generation_tokens")
-            prompt, cached, generated = np.array([[each[name] for each in llm.status()["replicas"]] for name in names])
+    with tiny_engine(replicas, num_gpu_blocks_override=TOTAL_BLOCKS // replicas, **settings) as llm:
+        asyncio.run(everyone())
+        prompt = np.array(per_replica(llm, "prompt_tokens"))
+        cached = np.array(per_replica(llm, "cached_tokens"))
+        generated = np.array(per_replica(llm, "generation_tokens"))
     work = prompt - cached + generated
     return cached.sum() / prompt.sum(), work.max() / work.mean()
 
 
 def routing_microseconds(replicas: int, requests: int = 5000) -> float:
-    """For prompts of 1,024 tokens, of which the first half is common to all."""
-    rng, eligible = random.Random(0), np.ones(replicas, dtype=bool)
+    """The time to route a prompt of 1,024 tokens, of which the first half is common to all."""
+    rng = random.Random(0)
+    eligible = np.ones(replicas, dtype=bool)
     router = RequestRouter(replicas, 500_000, KeyMaker(b"", tokens_per_block=16))
     prompts = [Prompt.of([*range(512), *rng.choices(range(50000), k=512)]) for _ in range(requests)]
     started = time.perf_counter()

@@ -30,6 +30,7 @@ from dist_engine.executors.host_protocol import (
     StartRanks,
     StopRanks,
     ToAgent,
+    ToHead,
     monitored,
     name_ranks,
     open_host_socket,
@@ -39,25 +40,30 @@ from dist_engine.executors.supervisor import Supervisor
 
 log = logging.getLogger("dist_engine")
 
-_CONNECT_SECONDS, _RETRY_SECONDS = 2.0, 0.5
+_CONNECT_SECONDS = 2.0
+_RETRY_SECONDS = 0.5
 _ZEROMQ_GREETING = b"\xff"
 # CURVE tells a client with the wrong key nothing, and one handshake can also break because the head has just ended.
-_MOST_BROKEN_HANDSHAKES = 3
+_MAX_BROKEN_HANDSHAKES = 3
 
 
 class Agent:
-    """`localize` fits a program from the head to this host. The agent finds `host.ip` itself."""
+    """Runs one host's ranks. `localize` fits the head's program to this host. The agent finds `host.ip` itself."""
 
     def __init__(self, host: Host, head: tuple[str, int], keys: Keys, localize: Callable[[Program], Program]) -> None:
-        self._host, self._head, self._keys, self._localize = host, head, keys, localize
+        self._host = host
+        self._head = head
+        self._keys = keys
+        self._localize = localize
         self._where = f"{head[0]} port {head[1]}"
         self._deadline = math.inf
         self._broken_handshakes = 0
 
     def run(self, timeout: float, rejoin: bool = True) -> None:
-        """Returns when the head shuts down. `timeout` is for the first join: a head that was lost may always return.
+        """Serve the head until it shuts down.
 
-        Without `rejoin`, to lose the head is a failure.
+        `timeout` limits only the first join: a head that was lost may always return. Without `rejoin`, to lose the
+        head is a failure.
         """
         self._deadline = time.monotonic() + timeout
         with zmq.Context() as context:
@@ -65,12 +71,13 @@ class Agent:
                 own_ip, head_ip = self._find_head(timeout)
                 endpoint = tcp_endpoint(head_ip, self._head[1])
                 with open_host_socket(context, zmq.DEALER, endpoint, self._keys) as connection:
-                    if self._serve(connection, endpoint, structs.replace(self._host, ip=own_ip), rejoin):
-                        return
+                    has_shut_down = self._serve(connection, endpoint, structs.replace(self._host, ip=own_ip), rejoin)
+                if has_shut_down:
+                    return
                 time.sleep(_RETRY_SECONDS)
 
     def _find_head(self, timeout: float) -> tuple[str, str]:
-        """This host's address and the head's, once a ZeroMQ socket answers there. Its name may not resolve yet."""
+        """Wait until ZeroMQ answers at the head, whose name may not resolve yet. Returns our address and its."""
         logged = ""
         while True:
             try:
@@ -86,33 +93,37 @@ class Agent:
                     "Start it with the same address and port, open that port to this host, or raise --startup-timeout.",
                 )
             if seen != logged:
-                log.info("Waiting for the head at %s. %s", self._where, logged := seen)
+                log.info("Waiting for the head at %s. %s", self._where, seen)
+                logged = seen
             time.sleep(_RETRY_SECONDS)
 
     def _serve(self, connection: zmq.Socket, endpoint: str, host: Host, rejoin: bool) -> bool:
-        """For as long as one connection lasts. Returns whether the head has shut down."""
+        """Serve for as long as one connection lasts. Returns whether the head has shut down."""
         exits: queue.SimpleQueue[Exited] = queue.SimpleQueue()
-        frozen: list[int] = []
+        reported_frozen: list[int] = []
         running: set[tuple[int, int]] = set()  # the rank and attempt of each start that the head has not stopped
         admitted = False
-        connection.reconnect_ivl = -1
+        connection.reconnect_ivl = -1  # never reconnect
         with (
             monitored(connection, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED) as disconnects,
             closing(Supervisor(host.gpus, exits.put)) as supervisor,
         ):
             connection.connect(endpoint)
             _send(connection, host)
+            # Until the connection has closed, and its last message is read.
             while connection.poll(POLL_MILLISECONDS) or not disconnects.poll(0):
                 match _receive(connection):
                     case Admitted():
-                        admitted, self._deadline, self._broken_handshakes = True, math.inf, 0
+                        admitted = True
+                        self._deadline = math.inf
+                        self._broken_handshakes = 0
                         log.info("Joined the head at %s from %s, for %s", self._where, host.ip, name_ranks(host.ranks))
                     case Refused(reason):
                         raise Refusal(f"The head at {self._where} refuses this host. {reason}")
                     case StartRanks(addresses, program):
                         started = name_ranks(range(addresses[0].rank, addresses[-1].rank + 1))
                         log.info("Starting %s. The head logs the progress", started)
-                        running |= {(each.rank, each.attempt) for each in addresses}
+                        running |= {(address.rank, address.attempt) for address in addresses}
                         supervisor.start(addresses, self._localize(program))
                     case StopRanks(ranks):
                         running = {(rank, attempt) for rank, attempt in running if rank not in ranks}
@@ -121,11 +132,14 @@ class Agent:
                         log.info("The head has shut down")
                         return True
                 while not exits.empty():
-                    _send(connection, Ended(exited := exits.get()))
+                    exited = exits.get()
+                    _send(connection, Ended(exited))
                     if (exited.rank, exited.attempt) in running:
                         log.warning("Rank %d %s", exited.rank, exited.how)
-                if frozen != (now_frozen := supervisor.frozen_ranks()):
-                    _send(connection, Frozen(frozen := now_frozen))
+                frozen = supervisor.frozen_ranks()
+                if frozen != reported_frozen:
+                    _send(connection, Frozen(frozen))
+                    reported_frozen = frozen
         if not admitted:
             self._on_broken_handshake()
         elif rejoin:
@@ -136,7 +150,7 @@ class Agent:
 
     def _on_broken_handshake(self) -> None:
         self._broken_handshakes += 1
-        if self._broken_handshakes >= _MOST_BROKEN_HANDSHAKES:
+        if self._broken_handshakes >= _MAX_BROKEN_HANDSHAKES:
             raise Refusal(
                 f"The head at {self._where} breaks off the handshake: its {SECRET} is not this host's.",
                 "Set the same secret on every host, and check that the port is this engine's.",
@@ -147,6 +161,6 @@ def _receive(connection: zmq.Socket) -> ToAgent | None:
     return msgspec.msgpack.decode(connection.recv(), type=ToAgent) if connection.poll(0) else None
 
 
-def _send(connection: zmq.Socket, message: Host | Ended | Frozen) -> None:
+def _send(connection: zmq.Socket, message: ToHead) -> None:
     if connection.poll(0, zmq.POLLOUT):  # or the connection has closed, which the caller is about to see
         connection.send(msgspec.msgpack.encode(message), zmq.NOBLOCK)

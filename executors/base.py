@@ -4,8 +4,10 @@ import os
 import pkgutil
 import shutil
 import tempfile
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -15,7 +17,7 @@ from msgspec import Struct
 from dist_engine.executors.channels import RankAddress, RankSockets, RouterSocket
 
 # A Unix socket's whole path must fit in about 100 bytes.
-_LONGEST_TEMP_DIR = 60
+_MAX_TEMP_DIR_LENGTH = 60
 
 
 class Program(Struct, frozen=True):
@@ -31,13 +33,16 @@ class Exited:
 
     rank: int
     attempt: int
-    how: str
-    refusal: bool = False
+    how: str  # completes "Rank 3 ..."
+    refusal: bool = False  # `how` is a whole message for the user instead
     crashed: bool = False  # it ended by itself, and was not killed from outside
 
 
 class Executor(ABC):
-    """`start` and `stop` return at once. A rank's next attempt begins only when its last has ended."""
+    """Runs ranks somewhere, and reports their exits to `router_socket`.
+
+    `start` and `stop` return at once. A rank's next attempt begins only when its last has ended.
+    """
 
     router_socket: RouterSocket
     can_restart = True
@@ -63,14 +68,15 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    """`gpus` has one entry for each rank, which is None on the CPU."""
+    """Ranks on this host, which talk over Unix sockets. `gpus` has an entry for each rank: None on the CPU."""
 
     def __init__(self, gpus: Sequence[int | None]) -> None:
-        self._gpus, self._folders = gpus, [_socket_folder()]
+        self._gpus = gpus
+        self._folders = [_socket_folder()]  # the last is the one in use
         self.router_socket = RouterSocket(f"ipc://{self._folders[-1]}/hub")
 
     def _address(self, rank: int, attempt: int) -> RankAddress:
-        """Call on the router socket's thread."""
+        """A new start's address. It may have to move the router socket, so call it on that socket's thread."""
         if not os.path.exists(self.router_socket.endpoint.removeprefix("ipc://")):  # as after a sweep of /tmp
             # Under a new name, since another user could have taken the old one.
             self._folders.append(_socket_folder())
@@ -85,10 +91,18 @@ class LocalExecutor(Executor):
 
 def _socket_folder() -> str:
     parent = tempfile.gettempdir()
-    usable = parent.isascii() and len(parent) <= _LONGEST_TEMP_DIR and os.path.isdir(parent)
+    usable = parent.isascii() and len(parent) <= _MAX_TEMP_DIR_LENGTH and os.path.isdir(parent)
     return tempfile.mkdtemp(prefix="dist-engine-", dir=parent if usable else "/tmp")
+
+
+def join_all(threads: Iterable[threading.Thread], timeout: float) -> None:
+    """Wait for the threads to end, for up to `timeout` seconds in all."""
+    deadline = time.monotonic() + timeout
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def run_rank(context: zmq.Context, address: RankAddress, program: Program) -> None:
     with suppress(zmq.ContextTerminated), closing(RankSockets(context, address)) as sockets:
-        pkgutil.resolve_name(program.entry)(sockets, program.payload)
+        entry = pkgutil.resolve_name(program.entry)
+        entry(sockets, program.payload)

@@ -11,7 +11,8 @@ import zmq
 
 from dist_engine.executors.network import LOOPBACK, tcp_endpoint
 
-Keys = tuple[bytes, bytes]
+Keys = tuple[bytes, bytes]  # a CURVE key pair: public, then secret
+_MAX_MESSAGES_AT_ONCE = 1024
 
 
 class RankAddress(msgspec.Struct, frozen=True):
@@ -28,8 +29,10 @@ class RankAddress(msgspec.Struct, frozen=True):
 
 def open_socket(context: zmq.Context, kind: int, endpoint: str, keys: Keys | None, server: bool) -> zmq.Socket:
     opened = context.socket(kind)
-    # At a high-water mark a ROUTER would drop messages, and a leader would stall on a busy coordinator.
-    opened.linger = opened.sndhwm = opened.rcvhwm = 0
+    opened.linger = 0
+    # No limit on the queues. At one, a ROUTER would drop messages, and a leader would stall on a busy coordinator.
+    opened.sndhwm = 0
+    opened.rcvhwm = 0
     opened.ipv6 = endpoint.startswith("tcp://[")
     if keys:
         opened.tcp_keepalive = 1  # or the connections of a host that has vanished would stay open for good
@@ -66,10 +69,11 @@ class RouterSocket:
         self._poller.register(self._wake_reader.fileno(), zmq.POLLIN)
 
     def listen(self, endpoint: str) -> None:
-        """New ranks connect here from now on. Those that are connected stay so."""
+        """Bind the endpoint that new ranks connect to from now on. Those that are connected stay so."""
         self.endpoint = _bind(self._router, endpoint)
 
     def post(self, event: Any) -> None:
+        """Queue an event for `events`, and wake the thread that is in `wait`."""
         self._posted.put(event)
         with suppress(OSError):  # a full socket wakes its reader already, and a closed one has none
             self._wake_writer.send(b"!")
@@ -78,15 +82,18 @@ class RouterSocket:
         self._router.send_multipart([_identity(rank, attempt), data])
 
     def wait(self, timeout: float) -> None:
-        if self._wake_reader.fileno() in dict(self._poller.poll(int(max(timeout, 0) * 1000) + 1)):
+        """Wait for a message or a posted event, for up to `timeout` seconds."""
+        milliseconds = int(max(timeout, 0) * 1000) + 1  # rounded up, so that the caller's deadline has passed
+        readable = dict(self._poller.poll(milliseconds))
+        if self._wake_reader.fileno() in readable:
             self._wake_reader.recv(1 << 16)
 
     def events(self) -> list[Any]:
         return [self._posted.get() for _ in range(self._posted.qsize())]
 
     def messages(self) -> Iterator[tuple[int, int, bytes]]:
-        """Rank, attempt and message. Bounded, so that busy ranks cannot keep posted events waiting."""
-        for _ in range(1024):
+        """Yield (rank, attempt, message) for what has come. Bounded, so that busy ranks cannot hold up events."""
+        for _ in range(_MAX_MESSAGES_AT_ONCE):
             try:
                 sender, data = self._router.recv_multipart(zmq.NOBLOCK)
             except zmq.Again:
@@ -101,18 +108,20 @@ class RouterSocket:
 
 
 class RankSockets:
-    """A rank's end."""
+    """A rank's end: its socket to the coordinator, and those to other ranks."""
 
     def __init__(self, context: zmq.Context, address: RankAddress) -> None:
-        self.address, self._context = address, context
+        self.address = address
+        self._context = context
         self._opened: list[zmq.Socket] = []
         self.coordinator = self._open(zmq.DEALER, address.coordinator)
         self.coordinator.identity = _identity(address.rank, address.attempt)
         self.coordinator.connect(address.coordinator)
 
     def _open(self, kind: int, endpoint: str, server: bool = False) -> zmq.Socket:
-        self._opened.append(open_socket(self._context, kind, endpoint, self.address.keys, server))
-        return self._opened[-1]
+        opened = open_socket(self._context, kind, endpoint, self.address.keys, server)
+        self._opened.append(opened)
+        return opened
 
     def open_inbox(self) -> tuple[zmq.Socket, str]:
         """A socket to receive on, and the endpoint that another rank gives to `connect_to`."""

@@ -14,6 +14,7 @@ from dist_engine.executors.channels import RankAddress
 
 
 def _end_with_parent(folder: str | None) -> None:
+    """Wait until the parent's end of standard input closes, and then kill this process group."""
     while os.read(0, 1):
         pass
     # The parent was killed outright, or it would have ended this process and tidied up itself.
@@ -23,10 +24,12 @@ def _end_with_parent(folder: str | None) -> None:
 
 
 def main() -> None:
-    if orders := sys.stdin.buffer.readline():
-        address, program = msgspec.json.decode(orders, type=tuple[RankAddress, Program])
-        threading.Thread(target=_end_with_parent, args=(address.folder,), daemon=True).start()
-        run_rank(zmq.Context(), address, program)
+    line = sys.stdin.buffer.readline()
+    if not line:  # the parent has gone already
+        return
+    address, program = msgspec.json.decode(line, type=tuple[RankAddress, Program])
+    threading.Thread(target=_end_with_parent, args=(address.folder,), daemon=True).start()
+    run_rank(zmq.Context(), address, program)
 
 
 if __name__ == "__main__":

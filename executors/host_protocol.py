@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import zmq
@@ -17,9 +17,11 @@ from dist_engine.executors.channels import Keys, RankAddress, open_socket
 # A connection is closed once its other end has been silent this long.
 SILENT_SECONDS = 10.0
 POLL_MILLISECONDS = 100
+_HEARTBEAT_MILLISECONDS = 500
 
 
 def cluster_keys() -> Keys:
+    """The key pair that every host derives from the shared secret."""
     secret = os.environ.get(SECRET, "").strip()  # one that is read from a file ends in a line break
     if not secret:
         raise Refusal(
@@ -27,14 +29,16 @@ def cluster_keys() -> Keys:
             "Set it to the same value on every host. To make one: openssl rand -hex 32",
         )
     # A recorded handshake lets anyone test guesses, so each guess is made costly.
-    private = z85.encode(hashlib.scrypt(os.fsencode(secret), salt=b"dist-engine cluster", n=2**14, r=8, p=1, dklen=32))
+    key = hashlib.scrypt(os.fsencode(secret), salt=b"dist-engine cluster", n=2**14, r=8, p=1, dklen=32)
+    private = z85.encode(key)
     return zmq.curve_public(private), private
 
 
 def open_host_socket(context: zmq.Context, kind: int, endpoint: str, keys: Keys) -> zmq.Socket:
-    """ZeroMQ's own thread keeps the heartbeat, so a busy interpreter is not taken for a lost host."""
+    """A socket with a heartbeat. ZeroMQ's own thread keeps it, so a busy interpreter is not taken for a lost host."""
     opened = open_socket(context, kind, endpoint, keys, server=kind == zmq.ROUTER)
-    opened.heartbeat_ivl, opened.heartbeat_timeout = 500, round(SILENT_SECONDS * 1000)
+    opened.heartbeat_ivl = _HEARTBEAT_MILLISECONDS
+    opened.heartbeat_timeout = round(SILENT_SECONDS * 1000)
     return opened
 
 
@@ -60,11 +64,16 @@ class Host(Struct, frozen=True, tag=True):
     def ranks(self) -> range:
         return range(self.first_rank, self.first_rank + len(self.gpus))
 
+    def runs_any(self, ranks: Iterable[int]) -> bool:
+        return not set(self.ranks).isdisjoint(ranks)
+
     def __str__(self) -> str:
         return f"{self.name} ({self.ip})"
 
 
 class Ended(Struct, tag=True):
+    """One of the host's ranks has exited."""
+
     exited: Exited
 
 
@@ -79,7 +88,7 @@ class Admitted(Struct, tag=True):
 
 
 class Refused(Struct, tag=True):
-    """Every version must be able to read this."""
+    """The head does not admit the host. Every version must be able to read this."""
 
     reason: str
 
@@ -90,7 +99,7 @@ class StartRanks(Struct, tag=True):
 
 
 class StopRanks(Struct, tag=True):
-    """With no ranks, it only tells the head whether the connection is open."""
+    """The head also sends this with no ranks, to find out whether the connection is open."""
 
     ranks: list[int]
 

@@ -1,12 +1,11 @@
 """Ranks as threads of the calling program: quick to start, and open to a debugger."""
 
 import threading
-import time
 from collections.abc import Sequence
 
 import zmq
 
-from dist_engine.executors.base import LocalExecutor, Program, run_rank
+from dist_engine.executors.base import LocalExecutor, Program, join_all, run_rank
 
 _STOP_SECONDS = 10
 
@@ -24,8 +23,9 @@ class InlineExecutor(LocalExecutor):
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
         for rank in ranks:
             arguments = (self._context, self._address(rank, attempt), program)
-            self._threads.append(threading.Thread(target=run_rank, args=arguments, name=f"rank {rank}", daemon=True))
-            self._threads[-1].start()
+            thread = threading.Thread(target=run_rank, args=arguments, name=f"rank {rank}", daemon=True)
+            self._threads.append(thread)
+            thread.start()
 
     def stop(self, ranks: Sequence[int]) -> None:
         """Ends all the ranks, not only these."""
@@ -34,7 +34,5 @@ class InlineExecutor(LocalExecutor):
 
     def close(self) -> None:
         self.stop(())
-        deadline = time.monotonic() + _STOP_SECONDS
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        join_all(self._threads, _STOP_SECONDS)
         super().close()

@@ -21,6 +21,8 @@ from dist_engine.executors.supervisor import Supervisor
 
 @dataclass(eq=False)
 class _PendingStart:
+    """A start that waits for its hosts to join."""
+
     ranks: Sequence[int]
     attempt: int
     program: Program
@@ -31,22 +33,22 @@ class MultiNodeExecutor(Executor):
     """Takes over a roster, which hosts may still join. A start waits up to `host_timeout` seconds for its hosts.
 
     The roster has a thread of its own, since hosts come and go while the coordinator's is busy with start-up.
-    A head that is known only by name has no `own.ip`. It listens everywhere, and finds its address by the route.
+    A head that is known only by name has no `head.ip`. It listens everywhere, and finds its address by the route.
     """
 
     shares_files = False
 
-    def __init__(self, own: Host, roster: Roster, num_ranks: int, host_timeout: float) -> None:
-        self._own = own
+    def __init__(self, head: Host, roster: Roster, num_ranks: int, host_timeout: float) -> None:
+        self._head = head
         self._roster = roster
         self._num_ranks = num_ranks
         self._host_timeout = host_timeout
         # Agents get these over their own connections. Being new, they shut out the ranks of an earlier head.
         self._keys = zmq.curve_keypair()
-        self.router_socket = RouterSocket(tcp_endpoint(own.ip or every_interface()), self._keys)
+        self.router_socket = RouterSocket(tcp_endpoint(head.ip or every_interface()), self._keys)
         self._port = int(self.router_socket.endpoint.rpartition(":")[2])
-        self._supervisor = Supervisor(own.gpus, self.router_socket.post)
-        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._supervisor = Supervisor(head.gpus, self.router_socket.post)
+        self._calls: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # for the roster's thread
         self._pending: list[_PendingStart] = []
         self._attempts: dict[int, int] = {}  # of the ranks that were started and not stopped
         self._lost: dict[int, Host] = {}  # by rank
@@ -65,8 +67,7 @@ class MultiNodeExecutor(Executor):
         return set(self._roster.missing(range(self._num_ranks)))
 
     def frozen_ranks(self) -> list[int]:
-        remote = [rank for ranks in list(self._roster.frozen.values()) for rank in ranks]
-        return self._supervisor.frozen_ranks() + remote
+        return self._supervisor.frozen_ranks() + self._roster.frozen_ranks()
 
     def close(self) -> None:
         self._closing.set()
@@ -81,7 +82,9 @@ class MultiNodeExecutor(Executor):
                 self._on_loss(host)
             while not self._calls.empty():
                 self._calls.get()()
-            self._pending = [each for each in self._pending if not self._settle(each)]
+            for start in list(self._pending):
+                if self._try_to_launch(start):
+                    self._pending.remove(start)
 
     def _on_exit(self, host: Host, exited: Exited) -> None:
         self.router_socket.post(replace(exited, how=f"on {host} {exited.how}"))
@@ -90,18 +93,19 @@ class MultiNodeExecutor(Executor):
         self._lost |= dict.fromkeys(host.ranks, host)
         for rank in host.ranks:
             if rank in self._attempts:
-                self.router_socket.post(Exited(rank, self._attempts.pop(rank), f"was lost with its host {host}"))
+                attempt = self._attempts.pop(rank)
+                self.router_socket.post(Exited(rank, attempt, f"was lost with its host {host}"))
 
-    def _settle(self, start: _PendingStart) -> bool:
+    def _try_to_launch(self, start: _PendingStart) -> bool:
         """Start the ranks if they all have hosts, or give up at the deadline. Returns whether it did either."""
-        if missing := self._roster.missing(start.ranks):
+        missing = self._roster.missing(start.ranks)
+        if missing:
             if time.monotonic() < start.deadline:
                 return False
             lost = self._lost.get(missing[0])
             awaited = f"its host {lost} to return" if lost else "its host to join"
-            self.router_socket.post(
-                Exited(missing[0], start.attempt, f"waited {self._host_timeout:g} seconds for {awaited}")
-            )
+            how = f"waited {self._host_timeout:g} seconds for {awaited}"
+            self.router_socket.post(Exited(missing[0], start.attempt, how))
             return True
         try:
             self._launch(start)
@@ -111,18 +115,17 @@ class MultiNodeExecutor(Executor):
 
     def _launch(self, start: _PendingStart) -> None:
         self._attempts |= dict.fromkeys(start.ranks, start.attempt)
-        hosts = {
-            connection: host for connection, host in self._roster.hosts.items() if set(host.ranks) & set(start.ranks)
-        }
+        hosts = {connection: host for connection, host in self._roster.hosts.items() if host.runs_any(start.ranks)}
         # The head's own ranks need an address that their peers on other machines can reach.
-        machines = [host.ip for host in hosts.values() if not ipaddress.ip_address(host.ip).is_loopback]
-        own = structs.replace(self._own, ip=self._address_toward(machines[0] if machines else LOOPBACK))
-        self._supervisor.start(self._addresses(own, start), start.program)
+        remote_ips = [host.ip for host in hosts.values() if not ipaddress.ip_address(host.ip).is_loopback]
+        head_ip = self._address_toward(remote_ips[0] if remote_ips else LOOPBACK)
+        head = structs.replace(self._head, ip=head_ip)
+        self._supervisor.start(self._addresses(head, start), start.program)
         for connection, host in hosts.items():
             self._roster.send(connection, StartRanks(self._addresses(host, start), start.program))
 
     def _address_toward(self, peer: str) -> str:
-        return self._own.ip or source_address(peer)
+        return self._head.ip or source_address(peer)
 
     def _addresses(self, host: Host, start: _PendingStart) -> list[RankAddress]:
         coordinator = tcp_endpoint(self._address_toward(host.ip), self._port)
@@ -133,7 +136,7 @@ class MultiNodeExecutor(Executor):
         ]
 
     def _stop(self, ranks: Sequence[int]) -> None:
-        self._pending = [each for each in self._pending if not set(each.ranks) & set(ranks)]
+        self._pending = [start for start in self._pending if set(start.ranks).isdisjoint(ranks)]
         for rank in ranks:
             self._attempts.pop(rank, None)
         self._supervisor.stop(ranks)

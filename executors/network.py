@@ -11,11 +11,12 @@ LOOPBACK = "127.0.0.1"
 
 
 def tcp_endpoint(address: str, port: int = 0) -> str:
-    """For ZeroMQ. Port 0 is any free one."""
+    """An address and a port as ZeroMQ spells them. Port 0 is any free one."""
     return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
 
 
 def every_interface() -> str:
+    """The address to bind in order to listen on all interfaces."""
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 
@@ -27,20 +28,29 @@ def source_address(peer: str) -> str:
 
 
 def interface_of(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, entries in interfaces if any(each.address == address for each in entries)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None
+
+
+def _nccl_finds_interface(setting: str, present: list[str]) -> bool:
+    """NCCL_SOCKET_IFNAME holds prefixes, or exact names after =, or exclusions after ^."""
+    if setting.startswith("^"):
+        return True
+    prefixes = tuple(setting.removeprefix("=").split(","))
+    return any(name.startswith(prefixes) for name in present)
 
 
 def check_interfaces(device: str) -> None:
-    """A name that matches no interface would show only later, as a hang or as a message that names nothing."""
+    """Refuse a variable that names no interface. It would show only later, as a hang or as an obscure error."""
     present = sorted(psutil.net_if_addrs())
-    gloo, nccl = (os.environ.get(f"{library}_SOCKET_IFNAME", "") for library in ("GLOO", "NCCL"))
+    gloo = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    nccl = os.environ.get("NCCL_SOCKET_IFNAME", "")
     wrong = None
     if gloo and not set(gloo.split(",")) <= set(present):
         wrong = f"GLOO_SOCKET_IFNAME={gloo}"
-    # NCCL takes prefixes, or exact names after =, or exclusions after ^.
-    prefixes = tuple(nccl.removeprefix("=").split(","))
-    if device == "cuda" and not nccl.startswith("^") and not any(name.startswith(prefixes) for name in present):
+    if device == "cuda" and not _nccl_finds_interface(nccl, present):
         wrong = f"NCCL_SOCKET_IFNAME={nccl}"
     if wrong:
         raise Refusal(

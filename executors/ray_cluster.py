@@ -14,7 +14,7 @@ from dist_engine.executors.network import LOOPBACK
 
 # A Ray that the engine starts is for this machine alone. By default it would send usage reports, and would
 # find its own address by connecting to a public DNS server.
-_PRIVATE = {
+_LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -31,14 +31,17 @@ def in_placement_group() -> bool:
 
 def cluster_is_at_hand() -> bool:
     """Whether this program is on a cluster, was told of one, or runs on a node that `ray start` began."""
-    if _connected() or util.find_spec("ray") is None:
-        return _connected()
-    if address := os.environ.get("RAY_ADDRESS"):
+    if _connected():
+        return True
+    if util.find_spec("ray") is None:
+        return False
+    address = os.environ.get("RAY_ADDRESS")
+    if address:
         return address != "local"
     # The file outlives a node that was killed, so it counts only if that address answers.
-    note = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
+    address_file = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
     with suppress(OSError, ValueError):
-        host, _, port = note.read_text().strip().rpartition(":")
+        host, _, port = address_file.read_text().strip().rpartition(":")
         with socket.create_connection((host.strip("[]"), int(port)), timeout=2):
             return True
     return False
@@ -52,10 +55,14 @@ def connect(ranks: int) -> bool:
         raise Refusal("--distributed-executor-backend ray needs Ray.", "Install it with: pip install 'ray[default]'")
     options: dict[str, Any] = {"address": os.environ.get("RAY_ADDRESS") or "auto"}
     if not cluster_is_at_hand():
-        os.environ.update(_PRIVATE)
-        # Ray's CPUs are only a count, and each rank asks for one.
-        options = {"address": "local", "include_dashboard": False, "num_cpus": max(os.cpu_count() or 1, ranks)}
-        options |= {"_node_ip_address": LOOPBACK, "object_store_memory": 100 << 20}
+        os.environ.update(_LOCAL_ENVIRONMENT)
+        options = {
+            "address": "local",
+            "include_dashboard": False,
+            "num_cpus": max(os.cpu_count() or 1, ranks),  # Ray's CPUs are only a count, and each rank asks for one
+            "_node_ip_address": LOOPBACK,
+            "object_store_memory": 100 << 20,
+        }
     ray = import_module("ray")
     if options["address"] == "local":
         # The variable above comes too late for a program that has imported Ray itself.

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import msgspec
 import zmq
@@ -33,18 +34,29 @@ log = logging.getLogger("dist_engine")
 _WRONG_KEYS = (zmq.PROTOCOL_ERROR_ZMTP_CRYPTOGRAPHIC, zmq.PROTOCOL_ERROR_ZMTP_MECHANISM_MISMATCH)
 # A host that has just restarted can be back before its old connection is known to be dead.
 _TAKEOVER_SECONDS = SILENT_SECONDS + 2
-_FAREWELL_SECONDS = 5.0
+_SHUTDOWN_SECONDS = 5.0
+
+
+class _Applicant(NamedTuple):
+    """A host that asks to join."""
+
+    host: Host
+    deadline: float  # until when it waits for its ranks, if another host has them
 
 
 class Roster:
-    """One thread at a time may use it. No host that is refused, and no stranger, can end the head."""
+    """The hosts that have joined. No host that is refused, and no stranger, can end the head.
 
-    def __init__(self, own: Host, endpoint: str, keys: Keys) -> None:
-        self._own, self.facts = own, dict(own.facts)
+    One thread at a time may use it.
+    """
+
+    def __init__(self, head: Host, endpoint: str, keys: Keys) -> None:
+        self._head = head
+        self.facts = dict(head.facts)
         self.hosts: dict[bytes, Host] = {}  # by connection
-        self.frozen: dict[bytes, list[int]] = {}
+        self._frozen: dict[bytes, list[int]] = {}
         self.last_refusal = ""
-        self._applicants: dict[bytes, tuple[Host, float]] = {}  # each with the end of its wait for ranks that are taken
+        self._applicants: dict[bytes, _Applicant] = {}
         self._context = zmq.Context()
         self._router = open_host_socket(self._context, zmq.ROUTER, endpoint, keys)
         self._router.router_mandatory = True  # sending on a closed connection then raises
@@ -60,12 +72,16 @@ class Roster:
 
     def missing(self, ranks: Iterable[int]) -> list[int]:
         """Those of the ranks that have no host now. Any thread may ask."""
-        hosts = [self._own, *self.hosts.copy().values()]
+        hosts = [self._head, *self.hosts.copy().values()]
         present = {rank for host in hosts for rank in host.ranks}
         return [rank for rank in ranks if rank not in present]
 
+    def frozen_ranks(self) -> list[int]:
+        """The ranks that their agents report as stopped. Any thread may ask."""
+        return [rank for ranks in list(self._frozen.values()) for rank in ranks]
+
     def send(self, connection: bytes, message: ToAgent) -> bool:
-        """Returns whether the connection is open."""
+        """Send a message. Returns whether the connection is open."""
         try:
             self._router.send_multipart([connection, msgspec.msgpack.encode(message)], zmq.NOBLOCK)
         except zmq.ZMQError:
@@ -79,18 +95,25 @@ class Roster:
             connection, *_, data = self._router.recv_multipart()
             match self._decode(connection, data):
                 case Host() as host:
-                    self._applicants[connection] = host, time.monotonic() + _TAKEOVER_SECONDS
+                    self._applicants[connection] = _Applicant(host, time.monotonic() + _TAKEOVER_SECONDS)
                 case Ended(exited) if connection in self.hosts:
                     on_exit(self.hosts[connection], exited)
                 case Frozen(ranks) if connection in self.hosts:
-                    self.frozen[connection] = ranks
+                    self._frozen[connection] = ranks
         while self._failed_handshakes.poll(0):
             if recv_monitor_message(self._failed_handshakes)["value"] in _WRONG_KEYS:
                 self._note_refusal(f"A process was refused, since its {SECRET} is not the head's.")
-        lost = [self._drop(connection) for connection in list(self.hosts) if not self.send(connection, StopRanks([]))]
+        lost = []
+        for connection in list(self.hosts):
+            if not self._is_open(connection):
+                lost.append(self._drop(connection))
         for connection, (host, deadline) in list(self._applicants.items()):
             self._consider(connection, host, deadline)
         return lost
+
+    def _is_open(self, connection: bytes) -> bool:
+        """ZeroMQ tells only by failing to send, so this sends a message that does nothing."""
+        return self.send(connection, StopRanks([]))
 
     def _decode(self, connection: bytes, data: bytes) -> ToHead | None:
         try:
@@ -100,23 +123,25 @@ class Roster:
             return None
 
     def _drop(self, connection: bytes) -> Host:
-        self.frozen.pop(connection, None)
+        self._frozen.pop(connection, None)
         host = self.hosts.pop(connection)
         log.warning("Lost host %s, with %s", host, name_ranks(host.ranks))
         return host
 
     def _consider(self, connection: bytes, host: Host, deadline: float) -> None:
+        """Admit an applicant, refuse it, or leave it waiting for the host that has its ranks to be found dead."""
         reasons = [
             f"Its {name} is {value}, and the engine's is {self.facts[name]}."
             for name, value in host.facts.items()
             if self.facts.get(name, value) != value
         ]
-        holder = next((each for each in (self._own, *self.hosts.values()) if set(each.ranks) & set(host.ranks)), None)
+        holder = next((other for other in (self._head, *self.hosts.values()) if other.runs_any(host.ranks)), None)
         if holder and not reasons:
-            if holder is not self._own and time.monotonic() < deadline:
+            if holder is not self._head and time.monotonic() < deadline:
                 return
+            holder_name = "the head" if holder is self._head else str(holder)
             reasons.append(
-                f"It would run {name_ranks(host.ranks)}, and {'the head' if holder is self._own else holder} runs "
+                f"It would run {name_ranks(host.ranks)}, and {holder_name} runs "
                 f"{name_ranks(holder.ranks)}. Give each host its own --node-rank or --data-parallel-start-rank."
             )
         del self._applicants[connection]
@@ -137,12 +162,15 @@ class Roster:
         self.last_refusal = refusal
 
     def close(self) -> None:
-        """The agents hang up first, since a socket that does not reconnect drops what it has not read by then."""
-        told = [connection for connection in self.hosts if self.send(connection, Shutdown())]
-        deadline = time.monotonic() + _FAREWELL_SECONDS
-        while told and time.monotonic() < deadline:
+        """Tell the agents to shut down, and wait for them to hang up.
+
+        They must hang up first, since a socket that does not reconnect drops what it has not read by then.
+        """
+        for connection in self.hosts:
+            self.send(connection, Shutdown())
+        deadline = time.monotonic() + _SHUTDOWN_SECONDS
+        while any(map(self._is_open, self.hosts)) and time.monotonic() < deadline:
             if self._router.poll(POLL_MILLISECONDS):
                 self._router.recv_multipart()  # a connection counts as open until its last message is read
-            told = [connection for connection in told if self.send(connection, StopRanks([]))]
         self._router.disable_monitor()
         self._context.destroy(linger=0)
