@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_type_hints
 
 from dist_engine.cli.config_file import dotted_value, put_dotted, read_config
 from dist_engine.config import vllm
-from dist_engine.config.launch import SERVE_OPTIONS, accept
+from dist_engine.config.arguments import SERVE_OPTIONS, accept
 from dist_engine.config.options import Options, choices_of, flag, is_number
 from dist_engine.config.server import ServerSettings
 from dist_engine.errors import Refusal

@@ -5,14 +5,14 @@ from typing import Literal, NamedTuple, cast
 Arity = Literal["switch", "one", "many", "optional"]
 
 
-class Foreign(NamedTuple):
+class ForeignFlag(NamedTuple):
     arity: Arity
     ignored: bool  # accepted whatever its value, since no result depends on it
     text: str  # why it changes nothing, or else the nearest thing that works
     unless: tuple[str, ...] = ()  # the values of a refused flag that describe what happens here anyway
 
 
-FOREIGN: dict[str, Foreign] = {}
+FOREIGN: dict[str, ForeignFlag] = {}
 
 
 def _ignore(why: str, **names_by_arity: str) -> None:
@@ -27,7 +27,7 @@ def _refuse(hint: str, unless: tuple[str, ...] = (), **names_by_arity: str) -> N
 def _add(ignored: bool, text: str, unless: tuple[str, ...], names_by_arity: dict[str, str]) -> None:
     for arity, names in names_by_arity.items():
         for name in names.split():
-            FOREIGN[name.replace("-", "_")] = Foreign(cast(Arity, arity), ignored, text, unless)
+            FOREIGN[name.replace("-", "_")] = ForeignFlag(cast(Arity, arity), ignored, text, unless)
 
 
 # Another name for a setting of ours.

@@ -5,7 +5,7 @@ import weakref
 from os import PathLike
 from typing import Any, Self
 
-from dist_engine.config.launch import engine_settings
+from dist_engine.config.arguments import engine_settings
 from dist_engine.console import log, start_log
 from dist_engine.engine.core import Engine
 from dist_engine.engine.params import SamplingParams

@@ -10,7 +10,7 @@ from dist_engine import LLM
 from dist_engine.cli.flags import given_values
 from dist_engine.cli.main import parser_for, run
 from dist_engine.config import vllm
-from dist_engine.config.launch import SERVE_OPTIONS
+from dist_engine.config.arguments import SERVE_OPTIONS
 from dist_engine.config.options import flag
 from dist_engine.config.server import ApiSettings, ServerSettings
 from dist_engine.config.settings import Settings

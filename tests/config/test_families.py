@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.families import FAMILIES, describe
-from dist_engine.config.families.common import Wrapper
+from dist_engine.config.families.common import MultimodalFamily
 from dist_engine.config.options import parse_size
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -32,7 +32,7 @@ def test_keys_that_a_config_leaves_out_take_transformers_defaults(family):
     given = {"num_experts_per_tok": 2} | NOT_DEFAULT.get(family.model_type, {})
     whole = AutoConfig.for_model(family.model_type, **copy.deepcopy(given)).to_dict()
     bare = sizes_alone(whole) | given
-    if isinstance(family, Wrapper):
+    if isinstance(family, MultimodalFamily):
         bare |= {"text_config": sizes_alone(whole["text_config"]), "tie_word_embeddings": whole["tie_word_embeddings"]}
     assert without_unread_rope_keys(describe(bare)) == without_unread_rope_keys(describe(whole))
 

@@ -21,13 +21,13 @@ from dist_engine.config.families import (
     qwen,
     qwen3_5,
 )
-from dist_engine.config.families.common import Family, Wrapper
+from dist_engine.config.families.common import Family, MultimodalFamily
 from dist_engine.config.hf_config import Json, longest_context, overridden, refuse_unread_keys, text_model
 from dist_engine.config.model import ModelSpec
 from dist_engine.config.quantization import read_quantization
 from dist_engine.errors import Refusal, quote
 
-FAMILIES: dict[str, Family | Wrapper] = {
+FAMILIES: dict[str, Family | MultimodalFamily] = {
     "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
     "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
     "DeepseekV32ForCausalLM": deepseek.DEEPSEEK_V32,
@@ -108,9 +108,9 @@ def _architecture(config: Json) -> str:
 def _read(saved: Json, overrides: Json) -> ModelSpec:
     architecture = _architecture(saved | overrides)
     family = FAMILIES[architecture]
-    multimodal = isinstance(family, Wrapper) or bool(saved.get("text_config"))
+    multimodal = isinstance(family, MultimodalFamily) or bool(saved.get("text_config"))
     config = text_model(saved, overrides) if multimodal else overridden(saved, overrides)
-    if isinstance(family, Wrapper):
+    if isinstance(family, MultimodalFamily):
         text_config = saved["text_config"] | (overrides.get("text_config") or {})
         family = family.text_family(text_config.get("model_type"))
     config = _COMMON_DEFAULTS | {"max_position_embeddings": family.max_positions} | family.defaults | config

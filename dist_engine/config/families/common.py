@@ -1,4 +1,4 @@
-"""`Family` and `Wrapper`, and the readers of config.json that several families share."""
+"""`Family` and `MultimodalFamily`, and the readers of config.json that several families share."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Family:
 
 
 @dataclass(frozen=True)
-class Wrapper:
+class MultimodalFamily:
     """A multimodal model, whose text model is under `text_config`."""
 
     model_type: str

@@ -4,7 +4,7 @@ import math
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, Wrapper
+from dist_engine.config.families.common import Family, MultimodalFamily
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, MLASpec, MoESpec, Rope
 from dist_engine.errors import Refusal
@@ -151,4 +151,4 @@ DEEPSEEK_V32 = Family(
         "indexer_types": (),
     },
 )
-KIMI_K25 = Wrapper("kimi_k25", (DEEPSEEK_V3,), text_alias="kimi_k2")
+KIMI_K25 = MultimodalFamily("kimi_k25", (DEEPSEEK_V3,), text_alias="kimi_k2")

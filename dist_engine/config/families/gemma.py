@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, Wrapper, gqa_layer, slides
+from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, slides
 from dist_engine.config.hf_config import Json, not_obeyed, read_rope
 from dist_engine.config.model import LayerSpec, MoESpec, Rope
 
@@ -159,5 +159,5 @@ GEMMA4_TEXT = Family(
     extras=_gemma4_extras,
     activation_key="hidden_activation",
 )
-GEMMA3 = Wrapper("gemma3", (GEMMA3_TEXT,))
-GEMMA4 = Wrapper("gemma4", (GEMMA4_TEXT,))
+GEMMA3 = MultimodalFamily("gemma3", (GEMMA3_TEXT,))
+GEMMA4 = MultimodalFamily("gemma4", (GEMMA4_TEXT,))

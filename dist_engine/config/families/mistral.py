@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from dist_engine.config.families.common import Family, Wrapper, gqa_layer, head_dim, mixtral_experts, slides
+from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, head_dim, mixtral_experts, slides
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import LayerSpec
 
@@ -52,7 +52,7 @@ MINISTRAL3 = Family(
         "rope_parameters": _YARN,
     },
 )
-MISTRAL3 = Wrapper("mistral3", (MISTRAL, MINISTRAL, MINISTRAL3))
+MISTRAL3 = MultimodalFamily("mistral3", (MISTRAL, MINISTRAL, MINISTRAL3))
 MIXTRAL = Family(
     model_type="mixtral",
     implementation="mixtral:Mixtral",

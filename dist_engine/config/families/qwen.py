@@ -1,6 +1,6 @@
 """Qwen2, Qwen2.5, Qwen3 and the text model of Qwen3-VL."""
 
-from dist_engine.config.families.common import Family, Wrapper, gqa_layer, slides
+from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, slides
 from dist_engine.config.hf_config import Json
 from dist_engine.config.model import LayerSpec, MoESpec
 
@@ -69,5 +69,5 @@ _QWEN3_VL_MOE_TEXT = Family(
     defaults={"num_key_value_heads": 16, "rope_theta": 5e5, "norm_topk_prob": True},
     fixed={"norm_topk_prob": (True,)},
 )
-QWEN3_VL_MOE = Wrapper("qwen3_vl_moe", (_QWEN3_VL_MOE_TEXT,))
-QWEN3_VL = Wrapper("qwen3_vl", (_QWEN3_VL_TEXT,))
+QWEN3_VL_MOE = MultimodalFamily("qwen3_vl_moe", (_QWEN3_VL_MOE_TEXT,))
+QWEN3_VL = MultimodalFamily("qwen3_vl", (_QWEN3_VL_TEXT,))

@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, Wrapper, gqa_layer, rotary_dim
+from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, rotary_dim
 from dist_engine.config.families.qwen import qwen_experts
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import DeltaNetSpec, LayerSpec
@@ -94,5 +94,5 @@ MOE_TEXT = Family(
     defaults=_MOE_DEFAULTS,
     fixed=_FIXED | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)},
 )
-QWEN3_5 = Wrapper("qwen3_5", (TEXT,))
-QWEN3_5_MOE = Wrapper("qwen3_5_moe", (MOE_TEXT,))
+QWEN3_5 = MultimodalFamily("qwen3_5", (TEXT,))
+QWEN3_5_MOE = MultimodalFamily("qwen3_5_moe", (MOE_TEXT,))
