@@ -37,9 +37,15 @@ class PromptTooLong(InvalidRequest):
         self.maximum = maximum
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Pickle it with all its arguments, so that a helper process can raise it."""
         return type(self), (str(self), self.tokens, self.maximum, self.param)
 
 
 def quote(error: BaseException) -> str:
     """Another exception's type and message, to include in one of ours."""
     return f"{type(error).__name__}: {error}"
+
+
+def counted(number: int, noun: str) -> str:
+    """A count for a message, as "1 rank" or "2 ranks"."""
+    return f"{number} {noun}s" if number > 1 else f"{number} {noun}"

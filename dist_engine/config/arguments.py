@@ -1,4 +1,4 @@
-"""From the values of a launch, in vLLM's names or ours, to settings, or to one refusal with every blocker."""
+"""Checks a command's or an `LLM`'s arguments, in vLLM's names or ours. One refusal lists all that is wrong."""
 
 import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ SERVE_OPTIONS: tuple[type[Options], ...] = (Settings, ApiSettings, ServerSetting
 
 
 def engine_settings(values: Mapping[str, Any], note: Callable[[str], None]) -> Settings:
-    """For the keyword arguments of `LLM`."""
+    """The settings that the keyword arguments of `LLM` ask for."""
     return Settings.of(accept(values, note, [Settings]))
 
 
@@ -34,17 +34,20 @@ def accept(
     `found` holds the problems that the caller has met, which join the refusal.
     """
     ours: dict[str, Any] = {}
-    problems, notes = list(found), []
-    for name, value in _renamed(values, problems):
+    problems = list(found)
+    notes = []
+    for name, value in _under_our_names(values, problems):
         foreign = vllm.FOREIGN.get(name)
         if foreign is None:
             ours[name] = value
         elif value is False and name in vllm.CANNOT_BE_OFF:
             problems.append(f"{flag(name)} cannot be turned off. {vllm.CANNOT_BE_OFF[name]}")
-        elif foreign.ignored or _asks_for_nothing(name, value):
-            why = foreign.text if foreign.ignored else "it is what the engine does anyway"
-            notes.append(f"{flag(name)} changes nothing here: {why}")
+        elif foreign.ignored:
+            notes.append(f"{flag(name)} changes nothing here: {foreign.text}")
+        elif _asks_for_nothing(name, value):
+            notes.append(f"{flag(name)} changes nothing here: it is what the engine does anyway")
         else:
+            # The value is shown only if another would have been accepted.
             shown = f" {value}" if foreign.unless and foreign.arity != "switch" else ""
             problems.append(f"{flag(name)}{shown} is not supported. {foreign.text}")
 
@@ -59,41 +62,55 @@ def accept(
     return ours
 
 
-def _renamed(values: Mapping[str, Any], problems: list[str]) -> Iterator[tuple[str, Any]]:
+def _under_our_names(values: Mapping[str, Any], problems: list[str]) -> Iterator[tuple[str, Any]]:
+    """The values that are set, with aliases renamed and vLLM's JSON flags taken apart. Appends to `problems`."""
     for name, value in values.items():
         if name not in vllm.ALIASES and name not in vllm.NESTED:
             if value is not None or name == "model":
                 yield name, value
-        elif is_unset(value) or (name, value) == ("data_parallel_backend", "mp"):  # vLLM's default, even on Ray
             continue
-        elif name in vllm.ALIASES:
+        is_vllm_default = name == "data_parallel_backend" and value == "mp"  # which it is even on Ray
+        if is_unset(value) or is_vllm_default:
+            continue
+        if name in vllm.ALIASES:
             yield vllm.ALIASES[name], value
         else:
-            content, known = _decoded(value), vllm.NESTED[name]
-            if isinstance(content, Mapping) and content.keys() <= known.keys():
-                yield from ((known[key], each) for key, each in content.items())
+            content = _decoded(value)
+            our_names = vllm.NESTED[name]
+            if isinstance(content, Mapping) and content.keys() <= our_names.keys():
+                for key, nested_value in content.items():
+                    yield our_names[key], nested_value
             else:
-                problems.append(f"{flag(name)} {value} is not supported. It can set only: {', '.join(known)}.")
+                problems.append(f"{flag(name)} {value} is not supported. It can set only: {', '.join(our_names)}.")
 
 
 def _unknown(name: str, known: Sequence[str]) -> str:
+    """The message for a name that is not among the `known` ones."""
     if any(item.name == name for kind in SERVE_OPTIONS for item in fields(kind)):
         return f"The setting {name!r} is for the server only."
     close = difflib.get_close_matches(name, known, n=1)
-    return f"There is no setting {name!r}." + (f" Did you mean {close[0]!r}?" if close else "")
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return f"There is no setting {name!r}.{hint}"
 
 
 def _decoded(value: Any) -> Any:
-    with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(value) if isinstance(value, str) else value
+    """The content of a JSON text. Any other value stays as it is."""
+    if isinstance(value, str):
+        with suppress(msgspec.DecodeError):
+            return msgspec.json.decode(value)
     return value
 
 
 def _asks_for_nothing(name: str, value: Any) -> bool:
-    if name == "limit_mm_per_prompt" and isinstance(limits := _decoded(value), Mapping):
-        return bool(limits) and all(limit in (0, {"count": 0}) for limit in limits.values())
+    """Whether this value of an unsupported flag describes what the engine does anyway."""
+    if name == "limit_mm_per_prompt":
+        limits = _decoded(value)
+        if isinstance(limits, Mapping):
+            return bool(limits) and all(limit in (0, {"count": 0}) for limit in limits.values())
+    if is_unset(value) or value in (False, []):
+        return True
     text = str(value).replace("'", '"')  # a list of words then reads as its JSON does
-    return is_unset(value) or value in (False, []) or text.lower() in vllm.FOREIGN[name].unless
+    return text.lower() in vllm.FOREIGN[name].unless
 
 
 def _model_problems(values: Mapping[str, Any]) -> list[str]:
@@ -107,5 +124,5 @@ def _model_problems(values: Mapping[str, Any]) -> list[str]:
     except Refusal as refusal:
         # A default that stands in for a bad value is not the user's mistake.
         stand_ins = [settings.spelled(name) for name in invalid]
-        return [line for line in str(refusal).splitlines() if not any(each in line for each in stand_ins)]
+        return [line for line in str(refusal).splitlines() if not any(stand_in in line for stand_in in stand_ins)]
     return []

@@ -10,7 +10,7 @@ from dist_engine.errors import Refusal
 
 
 class _Stamp(NamedTuple):
-    """Leaves out the time of the last status change, which a pod that only mounts the volume can set."""
+    """What changes when a file is written or replaced. Not ctime, which a pod can set by only mounting the volume."""
 
     inode: int
     size: int

@@ -12,29 +12,39 @@ from msgspec import Struct, structs
 
 from dist_engine.errors import Refusal, quote
 
-WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}  # by --load-format
+_HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
+_NAME_HINT = (
+    "Give a folder that holds config.json, or a name on the hub such as HuggingFaceTB/SmolLM2-135M-Instruct. "
+    "A private model needs HF_TOKEN."
+)
 
 
 class WeightFiles(Struct, frozen=True):
+    """A checkpoint's weight files on this host."""
+
     paths: list[Path]
     index: dict[str, str]  # each tensor's file, as the index names it. Empty if there is one file and no index.
 
 
 class ModelFiles(Struct, frozen=True):
-    name: str
+    """Where a checkpoint is, and the way to read its files."""
+
+    name: str  # a folder, or a name on the hub
     revision: str | None = None
     download_dir: str | None = None
     offline: bool = False  # the hub could not be asked at the start, so a file that is not cached counts as absent
 
     @property
     def _is_on_hub(self) -> bool:
-        return not Path(self.name).expanduser().exists() and bool(re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", self.name))
+        return not Path(self.name).expanduser().exists() and bool(_HUB_NAME.fullmatch(self.name))
 
     def find(self, filename: str) -> Path | None:
         """The file on this host, downloaded if need be, or None if the checkpoint has no such file."""
         folder = Path(self.name).expanduser()
         if folder.is_dir():
-            return folder / filename if (folder / filename).is_file() else None
+            path = folder / filename
+            return path if path.is_file() else None
         if not self._is_on_hub:
             raise Refusal(f"Model {self.name!r} is not a folder.", _NAME_HINT)
         return self._cached(filename) if self.offline else self._download(filename)
@@ -63,7 +73,8 @@ class ModelFiles(Struct, frozen=True):
             raise Refusal(f"Model {self.name!r} has no --revision {self.revision}.") from None
         except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
             # A mirror's 404 can lack the header by which the client knows that a file is absent.
-            absent = getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404
+            response = getattr(error.__cause__, "response", None)
+            absent = getattr(response, "status_code", None) == 404
             if absent and not isinstance(error, errors.RepositoryNotFoundError):
                 return None
             if is_offline_mode() and filename != "config.json":
@@ -83,13 +94,17 @@ class ModelFiles(Struct, frozen=True):
         if not self._is_on_hub:
             return structs.replace(self, name=str(config.parent.absolute()))
         files = structs.replace(files, revision=config.parent.name)
+        # `weights` trusts the cache. Other programs can leave a weight file there without the index that goes with it.
         for name in WEIGHT_FILES.values():
-            if files._cached(name):  # `weights` trusts the cache, in which other programs leave this without its index
+            if files._cached(name):
                 files.find(f"{name}.index.json")
         return files
 
     def _hub_is_down(self) -> bool:
-        """Asked once, since the client would retry for half a minute over each file that the model does not have."""
+        """Whether the hub cannot be reached.
+
+        It is asked once, since the client would retry for half a minute over each file that the model does not have.
+        """
         from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
         try:
@@ -105,6 +120,7 @@ class ModelFiles(Struct, frozen=True):
         return False
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
+        """The object in a JSON file, or None if the checkpoint has no such file."""
         path = self.find(filename)
         if path is None:
             return None
@@ -119,9 +135,13 @@ class ModelFiles(Struct, frozen=True):
     def read_config(self) -> dict[str, Any]:
         """config.json. ModelOpt can describe its quantization in a file of its own."""
         config = self.read_json("config.json") or {}
-        if not config.get("quantization_config") and (own := self.read_json("hf_quant_config.json")):
-            block = own.get("quantization")
-            config["quantization_config"] = {"quant_method": "modelopt"} | (block if isinstance(block, dict) else own)
+        if config.get("quantization_config"):
+            return config
+        modelopt = self.read_json("hf_quant_config.json")
+        if modelopt:
+            nested = modelopt.get("quantization")
+            keys = nested if isinstance(nested, dict) else modelopt
+            config["quantization_config"] = {"quant_method": "modelopt"} | keys
         return config
 
     def weights(self, load_format: str) -> list[Path]:
@@ -129,22 +149,30 @@ class ModelFiles(Struct, frozen=True):
         return [] if load_format == "dummy" else self.indexed_weights(load_format).paths
 
     def indexed_weights(self, load_format: str) -> WeightFiles:
-        """A whole file wins over an index that does not name it, which is left from an earlier save."""
+        """The weight files and their index. An unsharded file wins over an index that does not name it.
+
+        Such an index is left from an earlier save.
+        """
         wanted = [name for kind, name in WEIGHT_FILES.items() if load_format in ("auto", kind)]
         for files, name in itertools.product(self._cache_then_hub(), wanted):
             index = files._read_index(f"{name}.index.json")
-            if name not in index.values() and (whole := files.find(name)):
-                return WeightFiles([whole], {})
+            unsharded = None if name in index.values() else files.find(name)
+            if unsharded:
+                return WeightFiles([unsharded], {})
             if index:
+                shard_names = sorted(set(index.values()))
                 with ThreadPoolExecutor(8) as pool:
-                    return WeightFiles(list(pool.map(self._shard, sorted(set(index.values())))), index)
+                    return WeightFiles(list(pool.map(self._shard, shard_names)), index)
         raise Refusal(
             f"Model {self.name!r} has no {' or '.join(wanted)}, whole or in shards.",
             "To run without weights, use --load-format dummy.",
         )
 
     def _cache_then_hub(self) -> list["ModelFiles"]:
-        """A restart must need no hub. Weights that the cache lacks are worth asking for, even if the hub was down."""
+        """Where to look for weights, in order.
+
+        The cache is first, so that a restart needs no hub. What it lacks is worth asking for, even if the hub was down.
+        """
         return [structs.replace(self, offline=True), structs.replace(self, offline=False)]
 
     def _read_index(self, filename: str) -> dict[str, str]:
@@ -159,7 +187,8 @@ class ModelFiles(Struct, frozen=True):
 
     def _shard(self, filename: str) -> Path:
         for files in self._cache_then_hub():
-            if path := files.find(filename):
+            path = files.find(filename)
+            if path:
                 return path
         raise Refusal(f"Model {self.name!r} lacks {filename}, which its weight index names.")
 
@@ -169,9 +198,3 @@ def _adapter_refusal(name: str, has_base_model: bool) -> Refusal:
     if has_base_model:
         hint += " To serve the weights beside it as they are, use a copy of the folder without adapter_config.json."
     return Refusal(f"Model {name!r} holds a PEFT adapter (adapter_config.json), and adapters are not supported.", hint)
-
-
-_NAME_HINT = (
-    "Give a folder that holds config.json, or a name on the hub such as HuggingFaceTB/SmolLM2-135M-Instruct. "
-    "A private model needs HF_TOKEN."
-)

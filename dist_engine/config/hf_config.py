@@ -7,6 +7,7 @@ from dist_engine.errors import Refusal
 
 Json = dict[str, Any]
 
+# Each type of RoPE, and the keys that it needs.
 _ROPE_NEEDS = {
     "default": (),
     "linear": ("factor",),
@@ -35,6 +36,7 @@ _FIXED: Json = {
     "logit_scale": (1,),
     "llama_4_scaling": (),
 }
+# Such keys among the RoPE parameters. Any value is refused.
 _FIXED_IN_ROPE = (
     "llama_4_scaling_beta",
     "short_mscale",
@@ -43,13 +45,16 @@ _FIXED_IN_ROPE = (
     "full_attention",
     "sliding_attention",
 )
+# As Granite, and older releases of transformers, spell them.
+_LAYER_TYPE_ALIASES = {"attention": "full_attention", "deepseek_sparse_attention": "indexed_attention"}
 
 
 def overridden(config: Json, overrides: Json) -> Json:
     """A config under `--hf-overrides`, with one spelling of RoPE. Any spelling of a key overrides any other."""
     merged = _one_rope_spelling(config) | _one_rope_spelling(overrides)
     for names in _SYNONYMS:
-        if given := [name for name in names if name in overrides]:
+        given = [name for name in names if name in overrides]
+        if given:
             merged |= dict.fromkeys(names, overrides[given[0]])
     if overrides.keys() & _INDEXER_SCHEDULE:  # a saved list of layers would outrank the override
         merged |= {key: overrides.get(key) for key in ("indexer_types", "index_topk_pattern")}
@@ -60,69 +65,96 @@ def text_model(config: Json, overrides: Json) -> Json:
     """A multimodal model's `text_config`. An override reaches it from under that key, or from the top level."""
     outer = {key: config[key] for key in _OF_THE_WHOLE if config.get(key) is not None}
     text = overridden(config["text_config"], outer)
-    return overridden(overridden(text, overrides), overrides.get("text_config") or {})
+    text = overridden(text, overrides)
+    return overridden(text, overrides.get("text_config") or {})
 
 
 def _one_rope_spelling(config: Json) -> Json:
-    """The scaling under `rope_parameters`, and its base at the top level. As in transformers, the inner value wins."""
-    if not (spelled := [config[key] or {} for key in _ROPE_SPELLINGS if key in config]):
+    """The config with its RoPE scaling under `rope_parameters`, and the `_ROPE_BASE` keys at the top level.
+
+    As in transformers, a value among the RoPE parameters wins over one at the top level.
+    """
+    spellings = [config[key] or {} for key in _ROPE_SPELLINGS if key in config]
+    if not spellings:
         return config
-    base = {key: each[key] for each in reversed(spelled) for key in _ROPE_BASE if each.get(key) is not None}
-    scaling = {key: value for key, value in (spelled[0] or spelled[-1]).items() if key not in _ROPE_BASE}
-    return {key: config[key] for key in config.keys() - _ROPE_SPELLINGS} | base | {"rope_parameters": scaling}
+    result = {key: value for key, value in config.items() if key not in _ROPE_SPELLINGS}
+    for parameters in reversed(spellings):  # so that the first spelling wins
+        for key in _ROPE_BASE:
+            if parameters.get(key) is not None:
+                result[key] = parameters[key]
+    scaling = spellings[0] or spellings[-1]
+    result["rope_parameters"] = {key: value for key, value in scaling.items() if key not in _ROPE_BASE}
+    return result
 
 
 def read_rope(
     config: Json, dim: int, interleaved: bool = False, renamed: Json | None = None, obeyed: tuple[str, ...] = ()
 ) -> Rope:
-    """`renamed` has the family's own names for RoPE types, and `obeyed` the keys that other families refuse."""
+    """The RoPE of a layer in which `dim` columns of a head rotate.
+
+    `renamed` has the family's own names for RoPE types, and `obeyed` the keys that only this family supports.
+    """
     scaling: Json = dict(config.get("rope_parameters") or {})
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     kind = (renamed or {}).get(kind, kind)
     if kind not in _ROPE_NEEDS:
         raise Refusal(f"RoPE type {kind!r} is not supported.", f"Supported types: {', '.join(_ROPE_NEEDS)}.")
-    if missing := [key for key in _ROPE_NEEDS[kind] if key not in scaling]:
+    missing = [key for key in _ROPE_NEEDS[kind] if key not in scaling]
+    if missing:
         raise Refusal(f"RoPE type {kind!r} needs {', '.join(missing)} in config.json.")
-    if unread := [key for key in _FIXED_IN_ROPE if scaling.get(key) and key not in obeyed]:
-        raise not_obeyed(unread[0], scaling[unread[0]])
-    if "factor" in scaling and not {"rope_type", "type"} & scaling.keys():
+    for key in _FIXED_IN_ROPE:
+        if scaling.get(key) and key not in obeyed:
+            raise not_obeyed(key, scaling[key])
+    if "factor" in scaling and "rope_type" not in scaling and "type" not in scaling:
         raise Refusal("The RoPE scaling has a factor but no rope_type.", f"Name one of: {', '.join(_ROPE_NEEDS)}.")
-    original, longest = "original_max_position_embeddings", config["max_position_embeddings"]
-    scaling[original] = config.get(original) or scaling.get(original) or longest
-    scaling["factor"] = scaling.get("factor") or longest / scaling[original]
-    return Rope(kind, config["rope_theta"], dim, interleaved, scaling)
+
+    max_positions = config["max_position_embeddings"]
+    key = "original_max_position_embeddings"
+    scaling[key] = config.get(key) or scaling.get(key) or max_positions
+    scaling["factor"] = scaling.get("factor") or max_positions / scaling[key]
+    return Rope(kind=kind, theta=config["rope_theta"], dim=dim, interleaved=interleaved, scaling=scaling)
 
 
 def longest_context(config: Json, rope: Rope) -> int:
+    """The most positions that the model supports, which RoPE scaling can take beyond max_position_embeddings."""
     longest = config["max_position_embeddings"]
-    if dual_chunks := config.get("dual_chunk_attention_config"):  # without them, Qwen's 1M models reach only so far
+    dual_chunks = config.get("dual_chunk_attention_config")
+    if dual_chunks:  # not supported, and without it Qwen's 1M models reach only so far
         longest = min(longest, dual_chunks.get("original_max_position_embeddings", longest))
     if rope.kind == "yarn":
         return max(longest, int(rope.scaling["original_max_position_embeddings"] * rope.scaling["factor"]))
-    return int(longest * rope.scaling["factor"]) if rope.kind == "linear" else longest
-
-
-# As Granite, and older releases of transformers, spell them.
-_LAYER_TYPE_ALIASES = {"attention": "full_attention", "deepseek_sparse_attention": "indexed_attention"}
+    if rope.kind == "linear":
+        return int(longest * rope.scaling["factor"])
+    return longest
 
 
 def refuse_unread_keys(config: Json, layers: tuple[LayerSpec, ...], fixed: Json) -> None:
-    """`fixed` adds a family's own keys to those above, or frees one that it reads by giving None for it."""
+    """Refuse a config with a key that would change the model, and that `layers` do not reflect.
+
+    `fixed` adds a family's own keys to `_FIXED`, or frees one that the family reads by giving None for it.
+    """
     for key, values in (_FIXED | fixed).items():
         if values is not None and config.get(key) not in (None, *values):
             raise not_obeyed(key, config[key])
-    for index, (layer, kind) in enumerate(zip(layers, config.get("layer_types") or (), strict=False)):
-        read = "linear" if layer.delta_net else "sliding" if layer.attention.window else "full"
-        read = "indexed" if layer.attention.top_k else read
-        # Without a window's length, a sliding layer is a full one.
-        unbounded = not config.get("sliding_window") or config.get("use_sliding_window") is False
-        if _LAYER_TYPE_ALIASES.get(kind, kind) != f"{read}_attention" and not (
-            kind == "sliding_attention" and unbounded
-        ):
-            raise not_obeyed(f"layer_types[{index}]", kind)
+    has_no_window = not config.get("sliding_window") or config.get("use_sliding_window") is False
+    for index, (layer, listed_type) in enumerate(zip(layers, config.get("layer_types") or (), strict=False)):
+        if listed_type == "sliding_attention" and has_no_window:  # then it is a full layer
+            continue
+        if _LAYER_TYPE_ALIASES.get(listed_type, listed_type) != _layer_type(layer):
+            raise not_obeyed(f"layer_types[{index}]", listed_type)
+
+
+def _layer_type(layer: LayerSpec) -> str:
+    """What `layer_types` would call this layer."""
+    if layer.attention.top_k:
+        return "indexed_attention"
+    if layer.delta_net:
+        return "linear_attention"
+    return "sliding_attention" if layer.attention.window else "full_attention"
 
 
 def not_obeyed(key: str, value: Any) -> Refusal:
+    """The refusal for a key that changes the model in a way that is not supported."""
     return Refusal(
         f"config.json sets {key} to {value!r:.80}, which changes the model and is not supported for this architecture.",
         "If the checkpoint was not trained with it, remove it or set it to null with --hf-overrides.",

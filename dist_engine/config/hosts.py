@@ -6,30 +6,33 @@ The head is the process with the coordinator. Every other host runs `serve --hea
 from collections.abc import Iterator, Sequence
 
 from dist_engine.config.settings import Settings
+from dist_engine.errors import counted
 
 SECRET = "DIST_ENGINE_CLUSTER_SECRET"  # a variable and no flag, since anyone can read a command line
 # vLLM's defaults.
-_MASTER_PORT, _DATA_PARALLEL_RPC_PORT = 29501, 29550
+_MASTER_PORT = 29501
+_DATA_PARALLEL_RPC_PORT = 29550
 
 
 def local_ranks(settings: Settings) -> range:
+    """The ranks that run on this host."""
     if settings.data_parallel_size_local == 0:
         return range(0)
     if settings.nnodes > 1:
-        each = settings.ranks // settings.nnodes
-        return range(settings.node_rank * each, (settings.node_rank + 1) * each)
-    first = settings.data_parallel_start_rank or 0
-    count = settings.data_parallel_size_local or settings.data_parallel_size - first
-    return range(first * settings.replica_size, (first + count) * settings.replica_size)
+        per_node = settings.ranks // settings.nnodes
+        return range(settings.node_rank * per_node, (settings.node_rank + 1) * per_node)
+    first_replica = settings.data_parallel_start_rank or 0
+    num_replicas = settings.data_parallel_size_local or settings.data_parallel_size - first_replica
+    return range(first_replica * settings.replica_size, (first_replica + num_replicas) * settings.replica_size)
 
 
 def spans_hosts(settings: Settings) -> bool:
-    """Without Ray, which needs none of these flags."""
+    """Whether these flags spread the ranks over several hosts. Ray can do that with none of them."""
     return settings.headless or len(local_ranks(settings)) < settings.ranks
 
 
 def head_address(settings: Settings) -> tuple[str, int]:
-    """vLLM has one address for a replica's ranks and one for the replicas. Here one socket serves both."""
+    """The head's host and port. vLLM has one for a replica's ranks and one for the replicas, and here one does both."""
     host = settings.data_parallel_address or settings.master_addr or "127.0.0.1"
     default = _MASTER_PORT if settings.nnodes > 1 else _DATA_PARALLEL_RPC_PORT
     return host.strip("[]"), settings.data_parallel_rpc_port or settings.master_port or default
@@ -38,17 +41,21 @@ def head_address(settings: Settings) -> tuple[str, int]:
 def hosts_of(settings: Settings, ranks: Sequence[int]) -> str:
     """The hosts that run these ranks, as the user would know them."""
     if settings.nnodes > 1:
-        label, size = "--node-rank", settings.ranks // settings.nnodes
+        label = "--node-rank"
+        numbers = {rank // (settings.ranks // settings.nnodes) for rank in ranks}
     else:
-        label, size = "data-parallel rank", settings.replica_size
-    return f"{label} {', '.join(map(str, sorted({rank // size for rank in ranks})))}"
+        label = "data-parallel rank"
+        numbers = {rank // settings.replica_size for rank in ranks}
+    return f"{label} {', '.join(map(str, sorted(numbers)))}"
 
 
 def host_problems(settings: Settings) -> Iterator[str]:
-    spelled, backend = settings.spelled, settings.distributed_executor_backend
-    if problems := list(_node_problems(settings) if settings.nnodes > 1 else _replica_problems(settings)):
+    """What is wrong with the multi-node flags."""
+    problems = list(_node_problems(settings) if settings.nnodes > 1 else _replica_problems(settings))
+    if problems:  # `local_ranks` would then mean nothing
         yield from problems
         return
+    spelled = settings.spelled
     ranks = local_ranks(settings)
     if settings.node_rank >= settings.nnodes:
         yield f"{spelled('node_rank')} is not below {spelled('nnodes')}. Nodes are counted from 0."
@@ -57,7 +64,7 @@ def host_problems(settings: Settings) -> Iterator[str]:
     elif ranks.start and not settings.headless:
         given = spelled("node_rank" if settings.nnodes > 1 else "data_parallel_start_rank")
         yield f"{given} needs --headless: only the first host serves the API, for all of them."
-    if spans_hosts(settings) and backend not in ("auto", "mp"):
+    if spans_hosts(settings) and settings.distributed_executor_backend not in ("auto", "mp"):
         given = spelled("nnodes" if settings.nnodes > 1 else "data_parallel_size_local")
         yield (
             f"{'--headless' if settings.headless else given} cannot be used with "
@@ -66,18 +73,19 @@ def host_problems(settings: Settings) -> Iterator[str]:
 
 
 def _node_problems(settings: Settings) -> Iterator[str]:
-    spelled, (each, left) = settings.spelled, divmod(settings.ranks, settings.nnodes)
-    if left:
+    spelled = settings.spelled
+    per_node, remainder = divmod(settings.ranks, settings.nnodes)
+    if remainder:
         yield (
-            f"{spelled('nnodes')} does not divide the layout's {settings.ranks} rank{'s' * (settings.ranks > 1)}, "
+            f"{spelled('nnodes')} does not divide the layout's {counted(settings.ranks, 'rank')}, "
             "which is the TP size times the PP size times the DP size, over all nodes."
         )
         return
     if settings.data_parallel_size_local == 0:  # a head with no ranks, beside --nnodes headless nodes
         return
     implied = {
-        "data_parallel_size_local": max(each // settings.replica_size, 1),
-        "data_parallel_start_rank": settings.node_rank * each // settings.replica_size,
+        "data_parallel_size_local": max(per_node // settings.replica_size, 1),
+        "data_parallel_start_rank": settings.node_rank * per_node // settings.replica_size,
     }
     for name, value in implied.items():
         if getattr(settings, name) not in (None, value):

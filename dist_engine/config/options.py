@@ -17,21 +17,30 @@ Seconds = Annotated[float, Meta(gt=0, le=1e6)]
 
 
 def flag(name: str) -> str:
+    """A setting's flag: `--max-model-len` for `max_model_len`."""
     return "--" + name.replace("_", "-")
 
 
 def is_unset(value: Any) -> bool:
-    """vLLM reads an empty value, and the word None, as no value."""
+    """Whether a value stands for no value. In vLLM an empty text and the word None do too."""
     return value is None or (isinstance(value, str) and value in ("", "None"))
 
 
 def choices_of(hint: Any) -> tuple[str, ...]:
-    return next((get_args(each) for each in (hint, *get_args(hint)) if get_origin(each) is Literal), ())
+    """The values of a `Literal` type, which may be optional. Any other type has none."""
+    for member in (hint, *get_args(hint)):
+        if get_origin(member) is Literal:
+            return get_args(member)
+    return ()
 
 
 def is_number(hint: Any) -> bool:
-    inner = get_args(hint)
-    return hint in (int, float) or (bool(inner) and get_origin(hint) not in (tuple, dict) and is_number(inner[0]))
+    """Whether a type is one number, which may be annotated or optional."""
+    if hint in (int, float):
+        return True
+    if get_origin(hint) in (tuple, dict) or not get_args(hint):
+        return False
+    return is_number(get_args(hint)[0])
 
 
 def parse_number(text: str) -> int | float:
@@ -47,7 +56,9 @@ def parse_size(text: str) -> int | float:
     if not match:
         return parse_number(text)
     number, suffix = match.groups()
-    return round(float(number) * (1000 if suffix.islower() else 1024) ** ("kmg".index(suffix.lower()) + 1))
+    base = 1000 if suffix.islower() else 1024
+    power = {"k": 1, "m": 2, "g": 3}[suffix.lower()]
+    return round(float(number) * base**power)
 
 
 def parse_words(text: str) -> Any:
@@ -56,52 +67,73 @@ def parse_words(text: str) -> Any:
 
 
 def option(default: Any, group: str, help: str, short: str = "", parse: Callable[[str], Any] | None = None) -> Any:
+    """A setting's field. `group` is its heading in --help, `short` its short flag, and `parse` reads it from text."""
     return field(default=default, metadata={"group": group, "help": help, "short": short, "parse": parse})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """The base of a dataclass whose fields are made by `option`."""
+
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         """Takes the values that are this class's, or refuses with all that is wrong with them."""
-        if problems := cls.problems(values):
+        problems = cls.problems(values)
+        if problems:
             raise Refusal("\n".join(problems))
-        return cls(**cls.read(values)[0])
+        valid, _ = cls.read(values)
+        return cls(**valid)
 
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:
-        return list(cls.read(values)[1].values())
+        """A message for each thing that is wrong. A subclass adds the rules that a type cannot state."""
+        _, invalid = cls.read(values)
+        return list(invalid.values())
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-        """The valid values, and a message for each other one. None is the default, and text is read as a flag's."""
-        types, valid, invalid = get_type_hints(cls, include_extras=True), {}, {}
-        for item in (item for item in fields(cls) if item.name in values):
-            name, value = item.name, values[item.name]
-            if value is None and item.default is not MISSING:
-                continue
-            if item.default is None and is_unset(value) and name != "host":  # an empty host is every interface
+        """The valid values, and a message for each other one. Text is parsed as it is on the command line."""
+        types = get_type_hints(cls, include_extras=True)
+        valid = {}
+        invalid = {}
+        for item in fields(cls):
+            name = item.name
+            if name not in values or _means_default(item, values[name]):
                 continue
             try:
-                valid[name] = msgspec.convert(_parsed(item, types[name], value), types[name], strict=False)
+                valid[name] = msgspec.convert(_parsed(item, types[name], values[name]), types[name], strict=False)
             except (ValueError, RecursionError, msgspec.MsgspecError) as error:
                 choices = choices_of(types[name])
                 why = f". The choices are: {', '.join(choices)}" if choices else f": {error}"
-                invalid[name] = f"{flag(name)} cannot be {value!r:.200}{why}. {item.metadata.get('help', '')}"
+                invalid[name] = f"{flag(name)} cannot be {values[name]!r:.200}{why}. {item.metadata.get('help', '')}"
         return valid, invalid
 
     def spelled(self, name: str) -> str:
         """A setting as it would be typed, for messages."""
         value = getattr(self, name)
-        return f"{flag(name)} {f'{value:g}' if isinstance(value, float) else value}"
+        shown = f"{value:g}" if isinstance(value, float) else value
+        return f"{flag(name)} {shown}"
+
+
+def _means_default(item: Field[Any], value: Any) -> bool:
+    if value is None:
+        return item.default is not MISSING
+    if item.name == "host":  # an empty host is every interface
+        return False
+    return item.default is None and is_unset(value)
 
 
 def _parsed(item: Field[Any], hint: Any, value: Any) -> Any:
+    """The value in the plain form that its type is checked on: text is parsed, and a path becomes text."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if item.name == "speculative_config" and isinstance(value, Mapping):  # whose model can be a path too
-        return {key: os.fspath(each) if isinstance(each, os.PathLike) else each for key, each in value.items()}
+        return {key: os.fspath(inner) if isinstance(inner, os.PathLike) else inner for key, inner in value.items()}
     if item.name == "dtype":
         value = str(value).removeprefix("torch.")
-    parse = item.metadata.get("parse") or (parse_number if is_number(hint) else None)
-    return parse(value) if parse and isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    parse = item.metadata.get("parse")
+    if parse:
+        return parse(value)
+    return parse_number(value) if is_number(hint) else value

@@ -12,7 +12,9 @@ from msgspec import Meta
 
 from dist_engine.config.options import Count, Options, is_unset, option, parse_words
 
-_CHAT, _HTTP, _LOG = "Chat and tools", "HTTP server", "Logging"
+_CHAT = "Chat and tools"
+_HTTP = "HTTP server"
+_LOG = "Logging"
 
 # fmt: off
 ToolCallParser = Literal[
@@ -32,6 +34,8 @@ def _parse_paths(text: str) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class ApiSettings(Options):
+    """How requests become prompts, and how replies are parsed. `generate` takes these too."""
+
     served_model_name: tuple[str, ...] = option(
         (), "Model", "Names that requests may use. Replies use the first. Default: the model's.", parse=parse_words
     )
@@ -56,7 +60,8 @@ class ApiSettings(Options):
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:
         problems = super().problems(values)
-        if cls.read(values)[0].get("enable_auto_tool_choice") and is_unset(values.get("tool_call_parser")):
+        valid, _ = cls.read(values)
+        if valid.get("enable_auto_tool_choice") and is_unset(values.get("tool_call_parser")):
             names = ", ".join(get_args(ToolCallParser))
             problems.append(f"--enable-auto-tool-choice needs --tool-call-parser with the model's format: {names}.")
         return problems
@@ -64,6 +69,8 @@ class ApiSettings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Options):
+    """The HTTP server's own settings."""
+
     host: str | None = option(None, _HTTP, "Address to listen on. Default: 127.0.0.1, but all in a pod or our image.")
     port: Annotated[int, Meta(ge=0, le=65535)] = option(8000, _HTTP, "Port to listen on. 0 takes a free one.")
     api_key: tuple[str, ...] = option(
@@ -97,10 +104,15 @@ class ServerSettings(Options):
 
     @property
     def address(self) -> str:
-        cluster = os.environ.get("KUBERNETES_SERVICE_HOST", "")
-        everywhere = "::" if ":" in cluster else "0.0.0.0"  # the kubelet probes a pod in its cluster's address family
-        contained = cluster or os.environ.get("DIST_ENGINE_IN_IMAGE")
-        return self.host or (everywhere if contained or self.host == "" else "127.0.0.1")
+        """The address to listen on. In a container, or for an empty --host, the default is every interface."""
+        if self.host:
+            return self.host
+        cluster_address = os.environ.get("KUBERNETES_SERVICE_HOST", "")
+        in_container = cluster_address or os.environ.get("DIST_ENGINE_IN_IMAGE")
+        if not in_container and self.host is None:
+            return "127.0.0.1"
+        # The kubelet probes a pod in its cluster's address family.
+        return "::" if ":" in cluster_address else "0.0.0.0"
 
     @property
     def is_loopback(self) -> bool:
@@ -110,7 +122,9 @@ class ServerSettings(Options):
 
     @property
     def keys(self) -> list[str]:
-        """An empty key is no key, so it cannot switch the environment's off."""
-        keys = list(filter(None, self.api_key)) or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+        """The API keys. An empty --api-key is no key, so it cannot switch the environment's off."""
+        keys = [key for key in self.api_key if key]
+        if not keys and os.environ.get("VLLM_API_KEY"):
+            keys = [os.environ["VLLM_API_KEY"]]
         # A key read from a file ends in a line break, which no header can carry.
         return [key.strip() or key for key in keys]

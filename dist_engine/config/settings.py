@@ -215,14 +215,17 @@ class Settings(Options):
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:
         problems = super().problems(values)
-        if cls.read(values)[0].get("max_model_len") == 0:
+        valid, _ = cls.read(values)
+        if valid.get("max_model_len") == 0:
             problems.append("--max-model-len cannot be 0. Give a number of tokens, or auto.")
         return problems
 
     @property
     def replica_size(self) -> int:
+        """The number of ranks in one replica."""
         return self.pipeline_parallel_size * self.tensor_parallel_size
 
     @property
     def ranks(self) -> int:
+        """The number of ranks in all replicas, on all hosts."""
         return self.data_parallel_size * self.replica_size

@@ -2,10 +2,13 @@
 
 from typing import Literal, NamedTuple, cast
 
+# How many words follow a flag: none, one, one or more, and one at most.
 Arity = Literal["switch", "one", "many", "optional"]
 
 
 class ForeignFlag(NamedTuple):
+    """What happens to one of vLLM's flags."""
+
     arity: Arity
     ignored: bool  # accepted whatever its value, since no result depends on it
     text: str  # why it changes nothing, or else the nearest thing that works
@@ -16,15 +19,16 @@ FOREIGN: dict[str, ForeignFlag] = {}
 
 
 def _ignore(why: str, **names_by_arity: str) -> None:
-    _add(True, why, (), names_by_arity)
+    """Accept these flags, with a note. Each keyword is an `Arity`, and its value lists the flags that have it."""
+    _add(names_by_arity, ignored=True, text=why, unless=())
 
 
 def _refuse(hint: str, unless: tuple[str, ...] = (), **names_by_arity: str) -> None:
-    """A switch that is off, or a flag with no value, is not refused."""
-    _add(False, hint, unless, names_by_arity)
+    """Refuse these flags, except for the values in `unless`, an empty value, and a switch that is off."""
+    _add(names_by_arity, ignored=False, text=hint, unless=unless)
 
 
-def _add(ignored: bool, text: str, unless: tuple[str, ...], names_by_arity: dict[str, str]) -> None:
+def _add(names_by_arity: dict[str, str], ignored: bool, text: str, unless: tuple[str, ...]) -> None:
     for arity, names in names_by_arity.items():
         for name in names.split():
             FOREIGN[name.replace("-", "_")] = ForeignFlag(cast(Arity, arity), ignored, text, unless)
@@ -47,6 +51,7 @@ NESTED = {
     "attention_config": {"backend": "attention_backend"},
     "structured_outputs_config": {"backend": "guided_decoding_backend", "reasoning_parser": "reasoning_parser"},
 }
+# The short forms of these flags.
 SHORT = {
     "api_server_count": "-asc",
     "attention_config": "-ac",

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dist_engine.config.quantization import read_quantization
+from dist_engine.config.quantization_config import read_quantization
 from dist_engine.errors import Refusal
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.four_bit import DOWN, FORMS, GPTQ, awq, by_layer, gptq, in_order, loaded, plain, save_4_bit

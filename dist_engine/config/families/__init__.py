@@ -24,7 +24,7 @@ from dist_engine.config.families import (
 from dist_engine.config.families.common import Family, MultimodalFamily
 from dist_engine.config.hf_config import Json, longest_context, overridden, refuse_unread_keys, text_model
 from dist_engine.config.model import ModelSpec
-from dist_engine.config.quantization import read_quantization
+from dist_engine.config.quantization_config import read_quantization
 from dist_engine.errors import Refusal, quote
 
 FAMILIES: dict[str, Family | MultimodalFamily] = {
