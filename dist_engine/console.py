@@ -8,8 +8,9 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 console = Console(stderr=True)
 log = logging.getLogger("dist_engine")
-# Engines can be started from several threads, and a terminal has room for one bar.
-_log_setup, _terminal = threading.Lock(), threading.Lock()
+# Engines can be started from several threads.
+_log_setup = threading.Lock()
+_terminal = threading.Lock()  # held by the one bar that a terminal has room for
 
 
 class _ConsoleHandler(logging.Handler):
@@ -36,10 +37,14 @@ class ProgressBar:
     def __init__(self, enabled: bool = True) -> None:
         self._enabled = enabled
         self._bar: Progress | None = None
-        self._phase, self._tenths = "", -1
+        self._phase = ""
+        self._tenths = -1
 
     def __enter__(self) -> "ProgressBar":
-        if self._enabled and (console.is_terminal or console.is_jupyter) and _terminal.acquire(blocking=False):
+        if not self._enabled or not (console.is_terminal or console.is_jupyter):
+            return self
+        has_terminal = _terminal.acquire(blocking=False)
+        if has_terminal:
             description = TextColumn("{task.description}", markup=False)
             columns = (description, BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
             self._bar = Progress(*columns, console=console, redirect_stdout=False)
@@ -52,13 +57,18 @@ class ProgressBar:
             _terminal.release()
 
     def show(self, phase: str, done: float, detail: str = "") -> None:
-        text = phase[:1].upper() + phase[1:]
+        """Report that the share `done`, from 0 to 1, of a phase is complete. A new phase completes the earlier ones."""
+        title = phase[:1].upper() + phase[1:]
+        is_new_phase = phase != self._phase
+        tenths = int(done * 10)
         if self._bar is not None:
-            if phase != self._phase:
+            if is_new_phase:
                 for earlier in self._bar.task_ids:
                     self._bar.update(earlier, completed=1)
-                self._bar.add_task(text, total=1)
-            self._bar.update(self._bar.task_ids[-1], completed=done, description=f"{text}{detail}")
-        elif self._enabled and (phase, int(done * 10)) != (self._phase, self._tenths):
-            log.info("%s%s%s", text, f": {done:.0%}" if done else "", detail)
-        self._phase, self._tenths = phase, int(done * 10)
+                self._bar.add_task(title, total=1)
+            self._bar.update(self._bar.task_ids[-1], completed=done, description=f"{title}{detail}")
+        elif self._enabled and (is_new_phase or tenths != self._tenths):
+            percent = f": {done:.0%}" if done else ""
+            log.info("%s%s%s", title, percent, detail)
+        self._phase = phase
+        self._tenths = tenths

@@ -1,4 +1,4 @@
-"""Where programs written for vLLM look for these."""
+"""Where programs written for vLLM look for the sampling parameters."""
 
 from dist_engine.engine.params import (
     RepetitionDetectionParams,

@@ -1,1 +1,1 @@
-"""Starting a cluster: fits the settings to the devices, gathers the hosts, and makes the executor."""
+"""Starting a cluster: fits the settings to the devices, gathers the hosts, and starts the ranks."""

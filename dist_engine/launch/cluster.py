@@ -13,7 +13,7 @@ from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.settings import Settings
 from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.coordinator.coordinator import Coordinator
-from dist_engine.errors import EngineError
+from dist_engine.errors import EngineError, counted
 from dist_engine.launch.machine import set_up
 from dist_engine.protocol import Output, Ready, Vocabulary
 
@@ -105,7 +105,7 @@ def _check_attention(config: EngineConfig, coordinator: Coordinator) -> str:
 def _log_layout(config: EngineConfig) -> None:
     settings = config.settings
     log.info("Model %s (%s) in %s on %s", settings.model, config.model.architecture, config.dtype, config.device)
-    log.info("Layout: %s, on %d rank%s", config.layout, settings.ranks, "s" if settings.ranks > 1 else "")
+    log.info("Layout: %s, on %s", config.layout, counted(settings.ranks, "rank"))
     if config.pp > 1:
         log.info("Layers in each stage: %s", ", ".join(str(len(layers)) for layers in config.stages))
     if config.dcp > 1 and config.tp <= config.model.num_kv_heads:

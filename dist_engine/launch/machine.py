@@ -13,7 +13,7 @@ from dist_engine.config.engine import DeviceType, EngineConfig, resolve
 from dist_engine.config.hosts import local_ranks, spans_hosts
 from dist_engine.config.settings import Settings
 from dist_engine.console import log, start_log
-from dist_engine.errors import Refusal
+from dist_engine.errors import Refusal, counted
 from dist_engine.executors import ray_cluster
 from dist_engine.executors.base import Executor
 from dist_engine.executors.inline import InlineExecutor
@@ -26,14 +26,16 @@ import ctypes
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
 print(driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)), count.value)
 """
-# Of the driver's statuses, a machine with no GPU can give the last two.
-_SUCCESS, _STUB_LIBRARY, _NO_DEVICE = 0, 34, 100
+# The driver's statuses. A machine with no GPU can give either of the last two.
+_SUCCESS = 0
+_STUB_LIBRARY = 34
+_NO_DEVICE = 100
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _CPU_HINT = "To run on the CPU, pass --device cpu."
 
 
 def count_gpus() -> int:
-    """Without torch where possible: no rank could start until its import, which takes seconds, had ended."""
+    """The number of visible GPUs. It avoids importing torch where it can, which would delay the ranks by seconds."""
     spec = util.find_spec("torch")
     if spec and spec.origin and Path(spec.origin).with_name("lib").joinpath("libtorch_cuda.so").exists():
         return _ask_the_driver()
@@ -43,7 +45,7 @@ def count_gpus() -> int:
 
 
 def _ask_the_driver() -> int:
-    """A GPU that cannot be used is refused: on the CPU the server would pass every probe."""
+    """The driver's count. An unusable GPU is refused, since a server that fell back on the CPU would look healthy."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return 0
     answer = subprocess.run([sys.executable, "-I", "-S", "-c", _ASK_THE_DRIVER], capture_output=True, text=True)
@@ -59,7 +61,8 @@ def _ask_the_driver() -> int:
         if status != _STUB_LIBRARY:
             return count
         seen = "libcuda.so.1 is the CUDA toolkit's stub"
-    if devices := glob.glob(_DEVICE_FILES):
+    devices = glob.glob(_DEVICE_FILES)
+    if devices:
         raise Refusal(
             f"This machine has a GPU ({min(devices)}), but its driver cannot be loaded: {seen}.",
             f"Put the driver's folder, on GKE /usr/local/nvidia/lib64, first in LD_LIBRARY_PATH. {_CPU_HINT}",
@@ -67,10 +70,13 @@ def _ask_the_driver() -> int:
     return 0
 
 
-def pick_device(settings: Settings, gpus: int | None = None) -> DeviceType:
+def pick_device(settings: Settings, num_gpus: int | None = None) -> DeviceType:
+    """The device that `--device` means on this machine. A caller that has counted the GPUs passes `num_gpus`."""
     if settings.device == "cpu":
         return "cpu"
-    if count_gpus() if gpus is None else gpus:
+    if num_gpus is None:
+        num_gpus = count_gpus()
+    if num_gpus:
         return "cuda"
     if settings.device == "cuda" or settings.device_ids:
         asked = "--device cuda" if settings.device == "cuda" else "--device-ids"
@@ -79,43 +85,54 @@ def pick_device(settings: Settings, gpus: int | None = None) -> DeviceType:
 
 
 def set_up(settings: Settings, cleanup: ExitStack, every_host: bool = False) -> tuple[EngineConfig, Executor]:
-    """What must be undone once the executor is closed goes on `cleanup`.
+    """The config for the devices at hand, and the executor that will run the ranks on them.
 
-    A head waits until one replica has its hosts, or with `every_host` until all have.
+    What must be undone once the executor is closed goes on `cleanup`. A head waits until one replica has its hosts,
+    or with `every_host` until all have.
     """
     if settings.headless:
         raise Refusal("--headless takes no requests, and only runs ranks for a head.", "Use it with dist-engine serve.")
     if spans_hosts(settings):
-        return gather_hosts(*_fit_to_this_host(settings), _patience(settings), every_host)
+        config, gpus = _fit_to_this_host(settings)
+        return gather_hosts(config, gpus, _placement_timeout(settings), every_host)
     if _wants_ray(settings):
         return _set_up_on_ray(settings, cleanup)
     config, gpus = _fit_to_this_host(settings)
-    kind = InlineExecutor if settings.distributed_executor_backend in ("inline", "uni") else ProcessExecutor
-    return config, kind(gpus)
+    if _runs_ranks_as_threads(settings):
+        return config, InlineExecutor(gpus)
+    return config, ProcessExecutor(gpus)
 
 
 def run_headless(settings: Settings, rejoin: bool = True) -> None:
-    """Run this host's ranks for the head, until that shuts down. A lost head is waited for, or else is a failure."""
+    """Run this host's ranks for the head, until that shuts down.
+
+    If the head is lost, this waits for it to come back with `rejoin`, and fails without.
+    """
     start_log()
     log.info("dist-engine %s", __version__)
-    join_head(*_fit_to_this_host(settings), rejoin)
+    config, gpus = _fit_to_this_host(settings)
+    join_head(config, gpus, rejoin)
 
 
 def _fit_to_this_host(settings: Settings) -> tuple[EngineConfig, list[int | None]]:
-    """With the GPU of each rank that runs here, which is None on the CPU."""
-    ranks = len(local_ranks(settings))
-    if not ranks:  # the other hosts will say which device they have
+    """The config for this host's device, and the GPU of each rank that runs here, which is None on the CPU."""
+    num_ranks = len(local_ranks(settings))
+    if not num_ranks:  # the other hosts will say which device they have
         return resolve(settings, "cuda" if settings.device == "cuda" else "cpu"), []
-    gpus = 0 if settings.device == "cpu" else count_gpus()
-    config = resolve(settings, pick_device(settings, gpus))
+    num_gpus = 0 if settings.device == "cpu" else count_gpus()
+    config = resolve(settings, pick_device(settings, num_gpus))
     if config.device == "cpu":
-        return config, [None] * ranks
-    _check_gpus(settings, ranks, gpus)
-    return config, list(config.device_ids[:ranks])
+        return config, [None] * num_ranks
+    _check_gpus(settings, num_ranks, num_gpus)
+    return config, list(config.device_ids[:num_ranks])
 
 
-def _patience(settings: Settings) -> float:
-    """The wait for a place or a host ends before the start-up deadline, whose message would say less."""
+def _runs_ranks_as_threads(settings: Settings) -> bool:
+    return settings.distributed_executor_backend in ("inline", "uni")
+
+
+def _placement_timeout(settings: Settings) -> float:
+    """How long to wait for a host or for Ray's resources. Less than the start-up deadline, whose message says less."""
     return max(settings.startup_timeout / 2, settings.startup_timeout - 30)
 
 
@@ -139,25 +156,38 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
         log.warning("Ray has no GPU now, so the model runs on the CPU. To wait for nodes with GPUs, pass --device cuda")
     from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
 
-    return config, RayExecutor(config.pp, config.tp, config.device == "cuda", _patience(settings))
+    return config, RayExecutor(config.pp, config.tp, config.device == "cuda", _placement_timeout(settings))
 
 
-def _check_gpus(settings: Settings, ranks: int, gpus: int) -> None:
-    """`ranks` are to run here, on `gpus` GPUs."""
-    names = ["tensor_parallel_size", *["pipeline_parallel_size"] * (settings.pipeline_parallel_size > 1)]
-    sizes = f"{', '.join(map(settings.spelled, names))} and {settings.spelled('data_parallel_size')}"
-    layout = f"{sizes} make {settings.ranks} ranks" + f", {ranks} of them on this host" * spans_hosts(settings)
-    ids, shared = settings.device_ids, ",".join(str(rank % gpus) for rank in range(min(ranks, 64)))
-    if ids is None and ranks > gpus:
+def _check_gpus(settings: Settings, num_ranks: int, num_gpus: int) -> None:
+    """Refuse unless this host's GPUs can run its ranks."""
+    layout = _describe_ranks(settings, num_ranks)
+    example_ids = ",".join(str(rank % num_gpus) for rank in range(min(num_ranks, 64)))
+    ids = settings.device_ids
+    if ids is None and num_ranks > num_gpus:
         raise Refusal(
-            f"{layout}, and this machine has {gpus} GPU{'s' * (gpus > 1)}.",
-            f"Keep a host's ranks at {gpus} or less: add hosts with --nnodes, or join a Ray cluster. "
-            f"To try the layout slowly, share GPUs with --device-ids {shared}.",
+            f"{layout}, and this machine has {counted(num_gpus, 'GPU')}.",
+            f"Keep a host's ranks at {num_gpus} or less: add hosts with --nnodes, or join a Ray cluster. "
+            f"To try the layout slowly, share GPUs with --device-ids {example_ids}.",
         )
-    # Across hosts, a longer list was most likely meant for the ranks of all of them.
-    if ids and (len(ids) < ranks or max(ids[:ranks]) >= gpus or (spans_hosts(settings) and len(ids) > ranks)):
-        raise Refusal(
-            f"{layout}, so --device-ids needs {ranks} ids from 0 to {gpus - 1}.", f"For example: --device-ids {shared}"
-        )
-    if ranks > 1 and settings.distributed_executor_backend in ("inline", "uni"):
+    if ids:
+        # Across hosts, a longer list was most likely meant for the ranks of all of them.
+        too_many = spans_hosts(settings) and len(ids) > num_ranks
+        if len(ids) < num_ranks or too_many or max(ids[:num_ranks]) >= num_gpus:
+            raise Refusal(
+                f"{layout}, so --device-ids needs {num_ranks} ids from 0 to {num_gpus - 1}.",
+                f"For example: --device-ids {example_ids}",
+            )
+    if num_ranks > 1 and _runs_ranks_as_threads(settings):
         raise Refusal(f"{layout}, and on GPUs each needs a process.", "Use --distributed-executor-backend mp.")
+
+
+def _describe_ranks(settings: Settings, num_local_ranks: int) -> str:
+    """How the flags make the number of ranks, as the start of a message."""
+    sizes = settings.spelled("tensor_parallel_size")
+    if settings.pipeline_parallel_size > 1:
+        sizes += f", {settings.spelled('pipeline_parallel_size')}"
+    text = f"{sizes} and {settings.spelled('data_parallel_size')} make {settings.ranks} ranks"
+    if spans_hosts(settings):
+        text += f", {num_local_ranks} of them on this host"
+    return text
