@@ -9,7 +9,7 @@ import sys
 import psutil
 from serving import serving
 
-from dist_engine.cli.load import Workload, measure
+from dist_engine.cli.bench_client import BenchWorkload, measure
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1}
 SMALL |= {"num_key_value_heads": 1, "head_dim": 32}
@@ -20,6 +20,6 @@ if __name__ == "__main__":
     with serving(COMMAND) as (url, pid):
         for unit, requests, tokens in (("token", 128, 400), ("request", 2000, 1)):
             before = sum(psutil.Process(pid).cpu_times()[:2])
-            result = measure(Workload(url, requests, 100, tokens, max_concurrency=128), lambda: {"temperature": 0})
+            result = measure(BenchWorkload(url, requests, 100, tokens, max_concurrency=128), lambda: {"temperature": 0})
             seconds = sum(psutil.Process(pid).cpu_times()[:2]) - before
             print(f"{seconds / result['output_tokens'] * 1e6:.0f} us for each {unit}")

@@ -1,14 +1,15 @@
-"""dist-engine bench"""
+"""`dist-engine bench`: measures an OpenAI-compatible server."""
 
 import math
 import os
 import sys
 from argparse import BooleanOptionalAction, Namespace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from dist_engine.cli.flags import Parser
+from dist_engine.cli.flags import FlagParser
 from dist_engine.cli.printing import print_json, print_table
 from dist_engine.config.options import flag
 from dist_engine.errors import Refusal, quote
@@ -16,7 +17,7 @@ from dist_engine.errors import Refusal, quote
 _TIMES = {"ttft_ms": "To the first token", "itl_ms": "Between tokens", "e2e_ms": "Whole request"}
 
 
-def add_flags(parser: Parser) -> None:
+def add_flags(parser: FlagParser) -> None:
     parser.usage = "%(prog)s [URL] [flags]"
     add = parser.add_argument
     add("target", nargs="?", metavar="URL", help="The same as --base-url.")
@@ -39,28 +40,30 @@ def add_flags(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> int:
     for name in ("num_prompts", "input_len", "output_len", "max_concurrency", "request_rate"):
-        if (value := getattr(arguments, name)) is not None and not value > 0:
+        value = getattr(arguments, name)
+        if value is not None and not value > 0:  # negated, so that NaN is refused too
             raise Refusal(f"{flag(name)} must be above 0.")
-    from dist_engine.cli.load import Workload, measure
+    from dist_engine.cli.bench_client import BenchWorkload, measure
 
     url = arguments.base_url if arguments.target in (None, "serve") else arguments.target  # as in `vllm bench serve`
-    workload = Workload(
+    workload = BenchWorkload(
         url=url.rstrip("/").removesuffix("/v1"),
         key=arguments.api_key or os.environ.get("OPENAI_API_KEY"),
-        **{name: getattr(arguments, name) for name in Workload.__struct_fields__ if name not in ("url", "key")},
+        endpoint=arguments.endpoint,
+        model=arguments.model,
+        num_prompts=arguments.num_prompts,
+        input_len=arguments.input_len,
+        output_len=arguments.output_len,
+        max_concurrency=arguments.max_concurrency,
+        request_rate=arguments.request_rate,
+        ignore_eos=arguments.ignore_eos,
+        seed=arguments.seed,
     )
     result = measure(workload)
     if arguments.json:
         print_json(result)
     else:
-        print(f"{result['completed']} of {workload.num_prompts} requests in {result['seconds']:.2f} s")
-        print(
-            ", ".join(f"{value:,.1f} {name.replace('_', ' ')}/s" for name, value in result["per_second"].items()) + "\n"
-        )
-        rows = [
-            [title, *(f"{x:,.1f}" for x in result[name].values())] for name, title in _TIMES.items() if result[name]
-        ]
-        print_table(["Milliseconds", "mean", "p50", "p90", "p99"], rows, numbers=True)
+        _print(result, workload.num_prompts)
     if arguments.output_json:
         try:
             Path(arguments.output_json).write_bytes(msgspec.json.encode(result) + b"\n")
@@ -68,4 +71,16 @@ def run(arguments: Namespace) -> int:
             raise Refusal(f"--output-json cannot be written. {quote(error)}") from None
     if result["failed"]:
         print(f"{result['failed']} requests failed. The first: {result['first_error']}", file=sys.stderr)
-    return 1 if result["failed"] else 0
+        return 1
+    return 0
+
+
+def _print(result: dict[str, Any], num_prompts: int) -> None:
+    print(f"{result['completed']} of {num_prompts} requests in {result['seconds']:.2f} s")
+    rates = [f"{rate:,.1f} {name.replace('_', ' ')}/s" for name, rate in result["per_second"].items()]
+    print(", ".join(rates) + "\n")
+    rows = []
+    for name, title in _TIMES.items():
+        if result[name]:
+            rows.append([title, *(f"{milliseconds:,.1f}" for milliseconds in result[name].values())])
+    print_table(["Milliseconds", "mean", "p50", "p90", "p99"], rows, numbers=True)

@@ -1,4 +1,4 @@
-"""The load that `bench` sends, and its timings."""
+"""Sends `bench`'s requests, and times their replies."""
 
 import asyncio
 import math
@@ -19,7 +19,9 @@ from dist_engine.errors import Refusal, quote
 _WORDS = "time year way day man thing life world hand part place work week case point group fact air book city".split()
 
 
-class Workload(msgspec.Struct, frozen=True):
+class BenchWorkload(msgspec.Struct, frozen=True):
+    """What to send, and where. The fields are `bench`'s flags."""
+
     url: str
     num_prompts: int
     input_len: int
@@ -34,21 +36,24 @@ class Workload(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class _Timing:
+class _RequestTiming:
+    """When one request was sent, and when each chunk of its reply came."""
+
     sent: float
     arrivals: list[float] = field(default_factory=list)
     usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
 
-def measure(workload: Workload, changes: Callable[[], dict[str, Any]] = dict) -> dict[str, Any]:
-    """`changes` gives fields to replace in each request."""
+def measure(workload: BenchWorkload, changes: Callable[[], dict[str, Any]] = dict) -> dict[str, Any]:
+    """Run a workload, and return what `bench --json` prints. `changes` gives fields to replace in each request."""
     timings, seconds = uvloop.run(_send_all(workload, changes))
-    done, errors = [each for each in timings if not each.error], [each.error for each in timings if each.error]
+    done = [timing for timing in timings if not timing.error]
+    errors = [timing.error for timing in timings if timing.error]
     counts = {
         "requests": len(done),
-        "input_tokens": sum(each.usage.get("prompt_tokens", workload.input_len) for each in done),
-        "output_tokens": sum(each.usage.get("completion_tokens", len(each.arrivals)) for each in done),
+        "input_tokens": sum(timing.usage.get("prompt_tokens", workload.input_len) for timing in done),
+        "output_tokens": sum(timing.usage.get("completion_tokens", len(timing.arrivals)) for timing in done),
     }
     return {
         "completed": len(done),
@@ -58,22 +63,27 @@ def measure(workload: Workload, changes: Callable[[], dict[str, Any]] = dict) ->
         "input_tokens": counts["input_tokens"],
         "output_tokens": counts["output_tokens"],
         "per_second": {name: count / seconds for name, count in counts.items()},
-        "ttft_ms": _spread([each.arrivals[0] - each.sent for each in done]),
-        "itl_ms": _spread([gap for each in done for gap in np.diff(each.arrivals).tolist()]),
-        "e2e_ms": _spread([each.arrivals[-1] - each.sent for each in done]),
+        "ttft_ms": _statistics_ms([timing.arrivals[0] - timing.sent for timing in done]),
+        "itl_ms": _statistics_ms([gap for timing in done for gap in np.diff(timing.arrivals).tolist()]),
+        "e2e_ms": _statistics_ms([timing.arrivals[-1] - timing.sent for timing in done]),
     }
 
 
-def _spread(seconds: list[float]) -> dict[str, float] | None:
+def _statistics_ms(seconds: list[float]) -> dict[str, float] | None:
     if not seconds:
         return None
-    return {"mean": float(np.mean(seconds)) * 1e3} | {
-        f"p{n}": float(np.percentile(seconds, n)) * 1e3 for n in (50, 90, 99)
-    }
+    statistics = {"mean": float(np.mean(seconds)) * 1e3}
+    for percentile in (50, 90, 99):
+        statistics[f"p{percentile}"] = float(np.percentile(seconds, percentile)) * 1e3
+    return statistics
 
 
-async def _send_all(workload: Workload, changes: Callable[[], dict[str, Any]]) -> tuple[list[_Timing], float]:
-    rng, slots = random.Random(workload.seed), asyncio.Semaphore(workload.max_concurrency or workload.num_prompts)
+async def _send_all(
+    workload: BenchWorkload, changes: Callable[[], dict[str, Any]]
+) -> tuple[list[_RequestTiming], float]:
+    """Each request's timing, and the seconds that all of them took."""
+    rng = random.Random(workload.seed)
+    slots = asyncio.Semaphore(workload.max_concurrency or workload.num_prompts)
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         headers={"Authorization": f"Bearer {workload.key}"} if workload.key else {},
@@ -83,14 +93,16 @@ async def _send_all(workload: Workload, changes: Callable[[], dict[str, Any]]) -
         model = workload.model or await _first_model(session, workload.url)
         bodies = [_body(workload, model, rng) | changes() for _ in range(workload.num_prompts)]
 
-        async def send(body: dict[str, Any], due: float) -> _Timing:
-            await asyncio.sleep(due)
+        async def send(body: dict[str, Any], delay: float) -> _RequestTiming:
+            await asyncio.sleep(delay)
             async with slots:
                 return await _stream(session, workload.url + workload.endpoint, body)
 
-        dues = np.cumsum([0.0] + [rng.expovariate(workload.request_rate) for _ in bodies[1:]])
+        gaps = [rng.expovariate(workload.request_rate) for _ in bodies[1:]]
+        delays = np.cumsum([0.0, *gaps]).tolist()
         started = time.perf_counter()
-        return await asyncio.gather(*map(send, bodies, dues.tolist())), time.perf_counter() - started
+        timings = await asyncio.gather(*map(send, bodies, delays))
+        return timings, time.perf_counter() - started
 
 
 async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
@@ -101,27 +113,32 @@ async def _first_model(session: aiohttp.ClientSession, url: str) -> str:
         raise Refusal(f"{url} lists no model. {quote(error)}", "Check --base-url and --api-key.") from None
 
 
-def _body(workload: Workload, model: str, rng: random.Random) -> dict[str, Any]:
+def _body(workload: BenchWorkload, model: str, rng: random.Random) -> dict[str, Any]:
     text = " ".join(rng.choices(_WORDS, k=workload.input_len))
-    body = {
+    body: dict[str, Any] = {
         "model": model,
         "max_tokens": workload.output_len,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    body |= {"messages": [{"role": "user", "content": text}]} if "chat" in workload.endpoint else {"prompt": text}
-    return body | ({"ignore_eos": True} if workload.ignore_eos else {})
+    if "chat" in workload.endpoint:
+        body["messages"] = [{"role": "user", "content": text}]
+    else:
+        body["prompt"] = text
+    if workload.ignore_eos:
+        body["ignore_eos"] = True
+    return body
 
 
-async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> _Timing:
-    timing = _Timing(time.perf_counter())
+async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> _RequestTiming:
+    timing = _RequestTiming(time.perf_counter())
     try:
         async with session.post(url, json=body) as response:
             if response.status != 200:
                 raise ValueError(f"status {response.status}: {await response.text():.300}")
             async for line in response.content:
                 if line.startswith(b"data:") and b"{" in line:
-                    _note(msgspec.json.decode(line[5:]), timing)
+                    _record_chunk(msgspec.json.decode(line.removeprefix(b"data:")), timing)
         if not timing.arrivals:
             raise ValueError("the reply held no tokens")
     except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
@@ -129,16 +146,14 @@ async def _stream(session: aiohttp.ClientSession, url: str, body: dict[str, Any]
     return timing
 
 
-def _note(chunk: dict[str, Any], timing: _Timing) -> None:
+def _record_chunk(chunk: dict[str, Any], timing: _RequestTiming) -> None:
     if chunk.get("error"):
         raise ValueError(str(chunk["error"]))
     timing.usage = chunk.get("usage") or timing.usage
     for choice in chunk.get("choices") or ():
         delta = choice.get("delta") or {}
+        has_content = any(value for name, value in delta.items() if name != "role")
         # Some servers send the role at once, before any token.
-        if (
-            "role" not in delta
-            or any(value for name, value in delta.items() if name != "role")
-            or choice.get("finish_reason")
-        ):
+        is_role_only = "role" in delta and not has_content and not choice.get("finish_reason")
+        if not is_role_only:
             timing.arrivals.append(time.perf_counter())

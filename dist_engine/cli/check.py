@@ -1,10 +1,10 @@
-"""dist-engine check"""
+"""`dist-engine check`: proves the attention backends for a model and a layout, on one device."""
 
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from dist_engine.cli import check_distributed
-from dist_engine.cli.flags import Parser, add_serve_flags, given_values
+from dist_engine.cli.flags import FlagParser, add_serve_flags, given_values
 from dist_engine.cli.printing import print_json, print_table
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dist_engine.preflight.check import Survey
 
 
-def add_flags(parser: Parser) -> None:
+def add_flags(parser: FlagParser) -> None:
     parser.usage = "%(prog)s MODEL [--distributed] [--json] [the flags of serve]"
     parser.add_argument(
         "--distributed",
@@ -38,7 +38,10 @@ def run(arguments: Namespace) -> int:
         if arguments.json:
             print_json({"ok": False, "backend": None, "refusal": str(refusal), "backends": []})
         raise
-    print_json(_as_data(survey)) if arguments.json else _print(survey)
+    if arguments.json:
+        print_json(_as_data(survey))
+    else:
+        _print(survey)
     if survey.refusal:
         raise Refusal(survey.refusal)
     return 0
@@ -53,7 +56,8 @@ def _as_data(survey: "Survey") -> dict[str, Any]:
             "versions": verdict.versions,
             "proven": verdict.proven,
             "failures": [
-                {"need": each.need.what, "needed_by": each.need.why, "seen": each.seen} for each in verdict.failures
+                {"need": failure.need.what, "needed_by": failure.need.why, "seen": failure.seen}
+                for failure in verdict.failures
             ],
             "errors": verdict.errors,
             "seconds": round(survey.seconds[name], 3),
@@ -73,6 +77,7 @@ def _as_data(survey: "Survey") -> dict[str, Any]:
 
 
 def _cell(verdict: "Verdict", need: str) -> str:
+    """The table's entry for one backend and one requirement."""
     if any(failure.need.what == need for failure in verdict.failures):
         return "FAILS"
     if need not in verdict.proven:
@@ -81,16 +86,22 @@ def _cell(verdict: "Verdict", need: str) -> str:
 
 
 def _print(survey: "Survey") -> None:
-    config, verdicts = survey.config, list(survey.verdicts.values())
+    config = survey.config
+    verdicts = list(survey.verdicts.values())
     print(f"{config.settings.model} in {config.dtype} on {survey.device}, with {config.layout}\n")
-    needs = [what for each in verdicts for what in (*each.proven, *(failure.need.what for failure in each.failures))]
+    needs = []
+    for verdict in verdicts:
+        needs += verdict.proven
+        needs += [failure.need.what for failure in verdict.failures]
     rows = [[need, *(_cell(verdict, need) for verdict in verdicts)] for need in dict.fromkeys(needs)]
     print_table(["Requirement", *survey.verdicts], rows)
     versions = {library: version for verdict in verdicts for library, version in verdict.versions.items()}
     print("\nVersions: " + ", ".join(f"{library} {version}" for library, version in versions.items()))
     for verdict in verdicts:
-        for failure in verdict.failures[:1]:
+        if verdict.failures:
+            failure = verdict.failures[0]
             print(f"{verdict.backend} lacks {failure.need.what}: {' '.join(failure.seen.splitlines())}")
-    for note in dict.fromkeys(note for note in survey.notes if "was skipped" not in note):
-        print(note)
+    for note in dict.fromkeys(survey.notes):
+        if "was skipped" not in note:  # the lines above have said why
+            print(note)
     print(f"\nThe engine would start with {survey.chosen}." if survey.chosen else "", flush=True)

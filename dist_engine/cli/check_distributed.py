@@ -1,4 +1,4 @@
-"""dist-engine check --distributed"""
+"""`dist-engine check --distributed`: proves a whole layout on its real devices and hosts."""
 
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
@@ -11,90 +11,99 @@ from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 
 if TYPE_CHECKING:
-    from dist_engine.preflight.distributed import Findings
+    from dist_engine.preflight.distributed import LayoutReport
+    from dist_engine.replica.report import LinkTiming, RankReport, Timing
 
 # Shorter than a server's, which has weights to load.
 _DEADLINES = {"startup_timeout": 120.0, "stall_timeout": 60.0}
+_SPEED_TITLES = ("Latency, µs", "GB/s")
 
 
 def run(arguments: Namespace) -> int:
     from dist_engine.launch.machine import run_headless
-    from dist_engine.preflight.distributed import Findings, check_layout, without_weights
+    from dist_engine.preflight.distributed import LayoutReport, check_layout, without_weights
 
     try:
         settings = Settings.of(_DEADLINES | given_values(arguments) | {"max_restarts": 0})
         if settings.headless:  # the head gives the verdict
             run_headless(without_weights(settings), rejoin=False)
             return 0
-        findings = check_layout(settings)
+        report = check_layout(settings)
     except Refusal as refusal:
-        findings = Findings(refusal=str(refusal))
-    print_json(_as_data(findings)) if arguments.json else _print(findings)
-    if findings.refusal:
-        raise Refusal(findings.refusal)
+        report = LayoutReport(refusal=str(refusal))
+    if arguments.json:
+        print_json(_as_data(report))
+    else:
+        _print(report)
+    if report.refusal:
+        raise Refusal(report.refusal)
     return 0
 
 
-def _as_data(findings: "Findings") -> dict[str, Any]:
-    config = findings.config
+def _as_data(report: "LayoutReport") -> dict[str, Any]:
+    config = report.config
     return {
-        "ok": findings.refusal is None,
-        "backend": findings.backend,
-        "refusal": findings.refusal,
+        "ok": report.refusal is None,
+        "backend": report.backend,
+        "refusal": report.refusal,
         "dtype": config and config.dtype,
         "layout": config and {"tp": config.tp, "dcp": config.dcp, "pp": config.pp, "dp": config.dp},
         "ranks": [
             {name: value for name, value in structs.asdict(rank).items() if name not in ("collectives", "links")}
-            for rank in findings.ranks
+            for rank in report.ranks
         ],
-        "collectives": findings.collectives,
-        "links": findings.links,
-        "model": {"layers": findings.layers, "graphs": findings.graphs, "replicas": findings.comparisons},
-        "notes": findings.notes,
-        "warnings": findings.warnings,
+        "collectives": report.collectives,
+        "links": report.links,
+        "model": {"layers": report.layers, "graphs": report.graphs, "replicas": report.comparisons},
+        "notes": report.notes,
+        "warnings": report.warnings,
     }
 
 
-def _print(findings: "Findings") -> None:
-    if (config := findings.config) is None:
+def _print(report: "LayoutReport") -> None:
+    config = report.config
+    if config is None:
         return
     print(f"{config.settings.model} in {config.dtype}, with {config.layout}")
-    ranks = [
-        [str(each.rank), each.host, each.address, f"{each.device or '-'} {each.device_name or ''}".strip(), flops]
-        for each in findings.ranks
-        for flops in [f"{each.gemm_flops / 1e12:.3g}" if each.gemm_flops else "-"]
+    _print_section(["Rank", "Host", "Address", "Device", "GEMM, TFLOP/s"], [_rank_row(rank) for rank in report.ranks])
+    collective_rows = [
+        [timing.group, _listed(timing.ranks), timing.operation, timing.transport, *_speeds(timing)]
+        for timing in report.collectives
     ]
-    collectives = [
-        [each.group, _listed(each.ranks), each.operation, each.transport, *_speeds(each)]
-        for each in findings.collectives
-    ]
-    links = [[each.group, _listed(each.ranks), *_speeds(each)] for each in findings.links]
-    speeds = ["Latency, µs", "GB/s"]
-    for header, rows in (
-        (["Rank", "Host", "Address", "Device", "GEMM, TFLOP/s"], ranks),
-        (["Group", "Ranks", "Collective", "One token goes by", *speeds], collectives),
-        (["Link in group", "Ranks", *speeds], links),
-    ):
-        if rows:
-            print()
-            print_table(header, rows)
+    _print_section(["Group", "Ranks", "Collective", "One token goes by", *_SPEED_TITLES], collective_rows)
+    link_rows = [[link.group, _listed(link.ranks), *_speeds(link)] for link in report.links]
+    _print_section(["Link in group", "Ranks", *_SPEED_TITLES], link_rows)
+
     print()
-    for note in findings.notes:
+    for note in report.notes:
         print(note)
-    graphs = "in CUDA graphs" if findings.graphs else "eagerly"
-    for each in findings.comparisons:
+    how = "in CUDA graphs" if report.graphs else "eagerly"
+    for comparison in report.comparisons:
         print(
-            f"Replica {each.replica} ran {findings.layers} layers {graphs}. Its gap from one rank's result is "
-            f"{each.prefill_gap:.1e} in prefill and {each.decode_gap:.1e} in decode, where {each.limit:g} is allowed."
+            f"Replica {comparison.replica} ran {report.layers} layers {how}. Its gap from one rank's result is "
+            f"{comparison.prefill_gap:.1e} in prefill and {comparison.decode_gap:.1e} in decode, "
+            f"where {comparison.limit:g} is allowed."
         )
-    for warning in findings.warnings:
+    for warning in report.warnings:
         print(f"Slow: {warning}")
-    print("" if findings.refusal else f"\nThe layout passed, with attention backend {findings.backend}.", flush=True)
+    print("" if report.refusal else f"\nThe layout passed, with attention backend {report.backend}.", flush=True)
+
+
+def _print_section(header: list[str], rows: list[list[str]]) -> None:
+    if rows:
+        print()
+        print_table(header, rows)
+
+
+def _rank_row(rank: "RankReport") -> list[str]:
+    device = f"{rank.device or '-'} {rank.device_name or ''}".strip()
+    teraflops = f"{rank.gemm_flops / 1e12:.3g}" if rank.gemm_flops else "-"
+    return [str(rank.rank), rank.host, rank.address, device, teraflops]
 
 
 def _listed(ranks: list[int]) -> str:
     return ", ".join(map(str, ranks))
 
 
-def _speeds(timing: Any) -> list[str]:
+def _speeds(timing: "Timing | LinkTiming") -> list[str]:
     return [f"{timing.latency_seconds * 1e6:,.1f}", f"{timing.bytes_per_second / 1e9:.3g}"]

@@ -9,7 +9,7 @@ from dataclasses import Field, fields
 from itertools import pairwise
 from typing import Any, NoReturn, get_type_hints
 
-from dist_engine.cli.config_file import dotted_value, put_dotted, read_config
+from dist_engine.cli.config_file import dotted_value, put_dotted, read_config_file
 from dist_engine.config import vllm
 from dist_engine.config.arguments import SERVE_OPTIONS, accept
 from dist_engine.config.options import Options, choices_of, flag, is_number
@@ -18,14 +18,8 @@ from dist_engine.errors import Refusal
 
 # These take several words. Any other list is one word of JSON, as in vLLM.
 _SEVERAL_WORDS = ("served_model_name", "api_key")
-_OURS: dict[str, vllm.Arity] = {
-    item.name: "switch" if item.type is bool else "many" if item.name in _SEVERAL_WORDS else "one"
-    for kind in SERVE_OPTIONS
-    for item in fields(kind)
-}
-_THEIRS: dict[str, vllm.Arity] = {name: foreign.arity for name, foreign in vllm.FOREIGN.items()}
-_THEIRS |= dict.fromkeys((*vllm.ALIASES, *vllm.NESTED), "one")
-_ARITIES = _OURS | _THEIRS
+# --name, then any .keys into its JSON, then + if the value is a list, then any =value.
+_FLAG = re.compile(r"(--[\w-]+|-[a-zA-Z]+)((?:\.[\w-]+)*)(\+?)(=.*)?", re.DOTALL)
 _ARGPARSE: dict[vllm.Arity, dict[str, Any]] = {
     "switch": {"action": argparse.BooleanOptionalAction},
     "one": {},
@@ -34,7 +28,21 @@ _ARGPARSE: dict[vllm.Arity, dict[str, Any]] = {
 }
 
 
-class Parser(argparse.ArgumentParser):
+def _arity(item: Field[Any]) -> vllm.Arity:
+    if item.type is bool:
+        return "switch"
+    return "many" if item.name in _SEVERAL_WORDS else "one"
+
+
+_OUR_ARITIES = {item.name: _arity(item) for kind in SERVE_OPTIONS for item in fields(kind)}
+_VLLM_ARITIES: dict[str, vllm.Arity] = {name: foreign.arity for name, foreign in vllm.FOREIGN.items()}
+_VLLM_ARITIES |= dict.fromkeys((*vllm.ALIASES, *vllm.NESTED), "one")
+_ARITIES = _OUR_ARITIES | _VLLM_ARITIES
+
+
+class FlagParser(argparse.ArgumentParser):
+    """Reads flags as vLLM spells them, and raises `Refusal` where argparse would exit."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options, allow_abbrev=False)
 
@@ -42,96 +50,137 @@ class Parser(argparse.ArgumentParser):
         raise Refusal(f"{self.prog}: {message}", f"See {self.prog} --help.")
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
-        """A command that takes a model gets its unknown flags as `problems`, for `given_values` to refuse."""
+        """Parse a command's words.
+
+        A command that takes a model gets its unknown flags as `problems`, so that `given_values` can refuse them
+        together with all else that is wrong.
+        """
         words = list(_normalized(words))
-        known, unknown = self.parse_known_args(words)
-        flags = [word for word in unknown if re.match(r"--?[a-zA-Z]", word)]
-        if unknown and not flags:
-            self.error(f"unexpected argument {unknown[0]!r}")
-        otherwise = f"See {self.prog} --help."
-        known.problems = [_unknown(word.partition("=")[0], self._option_string_actions, otherwise) for word in flags]
-        # What follows an unknown flag can be its value, and then it is no model.
-        unsure = any(word in flags and after == getattr(known, "named_model", None) for word, after in pairwise(words))
-        if flags and (unsure or "named_model" not in known):
-            raise Refusal("\n".join(known.problems))
-        return known
+        arguments, unknown_words = self.parse_known_args(words)
+        unknown_flags = [word for word in unknown_words if re.match(r"--?[a-zA-Z]", word)]
+        if unknown_words and not unknown_flags:
+            self.error(f"unexpected argument {unknown_words[0]!r}")
+        names = [word.partition("=")[0] for word in unknown_flags]
+        arguments.problems = [_unknown(name, self._option_string_actions, f"See {self.prog} --help.") for name in names]
+        if unknown_flags and not _is_sure_of_model(arguments, words, unknown_flags):
+            raise Refusal("\n".join(arguments.problems))
+        return arguments
+
+
+def _is_sure_of_model(arguments: argparse.Namespace, words: list[str], unknown_flags: list[str]) -> bool:
+    """Whether the command takes a model, and the word that was read as that is not an unknown flag's value."""
+    if "named_model" not in arguments:
+        return False
+    return not any(word in unknown_flags and after == arguments.named_model for word, after in pairwise(words))
 
 
 def _unknown(name: str, known: Iterable[str], otherwise: str) -> str:
+    """The message for an unknown flag. It suggests a similar one, or else says `otherwise`."""
     if name[2:].replace("-", "_") in _ARITIES:
         return f"{name} is a flag of serve, and not of this command."
     close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.75)
-    return f"There is no flag {name}. " + (f"Did you mean {close[0]}?" if close else otherwise)
+    hint = f"Did you mean {close[0]}?" if close else otherwise
+    return f"There is no flag {name}. {hint}"
 
 
 def _normalized(words: Sequence[str]) -> Iterator[str]:
     """Underscores in a flag become dashes, and `--a.b 1 --a.c+ x,y` becomes `--a '{"b": 1, "c": ["x", "y"]}'`."""
     long_names = {short: flag(name) for name, short in vllm.SHORT.items()} | {"-O": "--compilation-config"}
-    dotted: dict[str, dict[str, Any]] = {}
+    json_flags: dict[str, dict[str, Any]] = {}
     remaining = iter(words)
     for word in remaining:
-        match = re.fullmatch(r"(--[\w-]+|-[a-zA-Z]+)((?:\.[\w-]+)*)(\+?)(=.*)?", word, re.DOTALL)
+        match = _FLAG.fullmatch(word)
         if match is None:
             yield word
             continue
-        name, keys, listed, attached = match.groups("")
+        name, keys, plus, attached = match.groups("")
         name = name.replace("_", "-")
-        if keys:
-            text = attached[1:] if attached else next(remaining, "")
-            value = text.split(",") if listed else dotted_value(text)
-            put_dotted(dotted.setdefault(long_names.get(name, name), {}), keys[1:], value)
-        else:
-            yield name + listed + attached
-    for name, content in dotted.items():
+        if not keys:
+            yield name + plus + attached
+            continue
+        text = attached.removeprefix("=") if attached else next(remaining, "")
+        value = text.split(",") if plus else dotted_value(text)
+        content = json_flags.setdefault(long_names.get(name, name), {})
+        put_dotted(content, keys.removeprefix("."), value)
+    for name, content in json_flags.items():
         yield f"{name}={json.dumps(content)}"
 
 
-class _Keys(argparse.Action):
-    """An empty --api-key, as from an unset variable, leaves an earlier one in force."""
+class _StoreApiKeys(argparse.Action):
+    """Stores --api-key. An empty one, as from an unset variable, leaves an earlier one in force."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         if any(values) or self.dest not in namespace:
             setattr(namespace, self.dest, values)
 
 
-def describe(item: Field[Any]) -> str:
-    default = " ".join(item.default) if isinstance(item.default, tuple) else item.default
-    shown = "on" if default is True else f"{default:g}" if isinstance(default, float) else default
-    return item.metadata["help"] + ("" if default in (None, "", ()) or default is False else f" Default: {shown}.")
+def add_options(parser: FlagParser, kinds: Sequence[type[Options]], only: Sequence[str] = ()) -> None:
+    """Add a flag for each setting of these classes, or for `only` some.
 
-
-def add_options(parser: Parser, kinds: Sequence[type[Options]], only: Sequence[str] = ()) -> None:
-    """A flag that is not given leaves nothing in the namespace, so that a config file can fill it."""
+    A flag that is not given leaves nothing in the namespace, so that a config file can fill it.
+    """
     groups: dict[str, Any] = {}
     for kind in kinds:
         types = get_type_hints(kind)
-        for item in (item for item in fields(kind) if item.metadata and (not only or item.name in only)):
-            title, names = item.metadata["group"], filter(None, (flag(item.name), item.metadata["short"]))
+        for item in fields(kind):
+            if not item.metadata or (only and item.name not in only):  # `model` has no metadata: see `add_model`
+                continue
+            title = item.metadata["group"]
             if title not in groups:
                 groups[title] = parser.add_argument_group(title)
-            options: dict[str, Any] = {"default": argparse.SUPPRESS, "help": describe(item).replace("%", "%%")}
-            options |= _ARGPARSE[_OURS[item.name]] | ({"action": _Keys} if item.name == "api_key" else {})
-            if _OURS[item.name] != "switch":
-                options["metavar"] = _metavar(types[item.name])
-            groups[title].add_argument(*names, **options)
+            names = _flag_names(item.name, item.metadata["short"])
+            groups[title].add_argument(*names, **_argparse_options(item, types[item.name]))
+
+
+def _flag_names(name: str, short: str | None) -> list[str]:
+    return [flag(name), short] if short else [flag(name)]
+
+
+def _argparse_options(item: Field[Any], hint: Any) -> dict[str, Any]:
+    arity = _OUR_ARITIES[item.name]
+    options = {"default": argparse.SUPPRESS, "help": _help(item).replace("%", "%%"), **_ARGPARSE[arity]}
+    if item.name == "api_key":
+        options["action"] = _StoreApiKeys
+    if arity != "switch":
+        options["metavar"] = _metavar(hint)
+    return options
+
+
+def _help(item: Field[Any]) -> str:
+    """A setting's help, with its default unless that is off or empty."""
+    default = item.default
+    if default is False or default in (None, "", ()):
+        return item.metadata["help"]
+    if default is True:
+        shown = "on"
+    elif isinstance(default, tuple):
+        shown = " ".join(default)
+    elif isinstance(default, float):
+        shown = f"{default:g}"
+    else:
+        shown = str(default)
+    return f"{item.metadata['help']} Default: {shown}."
 
 
 def _metavar(hint: Any) -> str:
     choices = choices_of(hint)
-    return "{" + ",".join(choices) + "}" if choices else "N" if is_number(hint) else "VALUE"
+    if choices:
+        return "{" + ",".join(choices) + "}"
+    return "N" if is_number(hint) else "VALUE"
 
 
-def add_model(parser: Parser) -> None:
+def add_model(parser: FlagParser) -> None:
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
     parser.add_argument("--model", default=argparse.SUPPRESS, help="The same as MODEL.")
 
 
-def add_serve_flags(parser: Parser, kinds: Sequence[type[Options]] = SERVE_OPTIONS) -> None:
+def add_serve_flags(parser: FlagParser, kinds: Sequence[type[Options]] = SERVE_OPTIONS) -> None:
+    """Add the model, --config, our settings, and vLLM's other flags, which --help does not show."""
     add_model(parser)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of flags. The command line wins over it.")
     add_options(parser, kinds)
-    for name, arity in _THEIRS.items():
-        names = filter(None, (flag(name), vllm.SHORT.get(name)))
+    for name, arity in _VLLM_ARITIES.items():
+        names = _flag_names(name, vllm.SHORT.get(name))
         parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **_ARGPARSE[arity])
 
 
@@ -139,17 +188,14 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings from the command line and the config file, under our names, or one refusal with every blocker."""
     from dist_engine.console import log, start_log
 
-    problems, saved = list(arguments.problems), {}
-    if path := getattr(arguments, "config", None):
-        saved = read_config(path, _ARITIES, problems)
-        for name in [name for name in saved if name not in _ARITIES]:
-            problems.append(_unknown(flag(name), map(flag, _ARITIES), f"Remove it from {path}."))
-            del saved[name]
+    problems = list(arguments.problems)
+    saved = _saved_values(getattr(arguments, "config", None), problems)
     typed = {name: value for name, value in vars(arguments).items() if name in _ARITIES}
-    if arguments.named_model and typed.setdefault("model", arguments.named_model) != arguments.named_model:
-        problems.append(f"Two models are named: {arguments.named_model} and {typed['model']}. Drop one.")
+    if arguments.named_model:
+        if typed.get("model", arguments.named_model) != arguments.named_model:
+            problems.append(f"Two models are named: {arguments.named_model} and {typed['model']}. Drop one.")
         typed["model"] = arguments.named_model
-    if "api_key" in saved and not any(typed.get("api_key", ())):
+    if "api_key" in saved and not any(typed.get("api_key", ())):  # an empty key does not replace the file's
         typed.pop("api_key", None)
     # Typed values come last, so that they also win over the file's other names for the same setting.
     values = {name: value for name, value in saved.items() if name not in typed} | typed
@@ -161,3 +207,16 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     if "api_key" in values and not ServerSettings.of(accepted).keys:
         log.warning("--api-key is empty and VLLM_API_KEY is not set, so requests need no key")
     return accepted
+
+
+def _saved_values(path: str | None, problems: list[str]) -> dict[str, Any]:
+    """The known flags in the --config file, if there is one. Each other adds a line to `problems`."""
+    if not path:
+        return {}
+    known = {}
+    for name, value in read_config_file(path, _ARITIES, problems).items():
+        if name in _ARITIES:
+            known[name] = value
+        else:
+            problems.append(_unknown(flag(name), map(flag, _ARITIES), f"Remove it from {path}."))
+    return known

@@ -1,4 +1,4 @@
-"""dist-engine generate"""
+"""`dist-engine generate`: completes prompts, or a file of requests, with no server."""
 
 import json
 from argparse import Namespace
@@ -8,16 +8,16 @@ from pathlib import Path
 import msgspec
 
 from dist_engine.cli import results
-from dist_engine.cli.flags import Parser, add_serve_flags, given_values
+from dist_engine.cli.flags import FlagParser, add_serve_flags, given_values
 from dist_engine.cli.output import ResultWriter, open_output, refuse_earlier_results
-from dist_engine.cli.results import Earlier, Json, SideFiles
+from dist_engine.cli.results import EarlierResults, Json, SideFiles
 from dist_engine.cli.signals import postponed
 from dist_engine.config.server import ApiSettings
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 
 
-def add_flags(parser: Parser) -> None:
+def add_flags(parser: FlagParser) -> None:
     parser.usage = "%(prog)s MODEL (--prompt TEXT | --input-file FILE) [flags]"
     group = parser.add_argument_group("Input and output")
     source = group.add_mutually_exclusive_group(required=True)
@@ -42,24 +42,22 @@ def run(arguments: Namespace) -> int:
     api_settings = ApiSettings.of(values)
     given = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature}
     defaults = {name: value for name, value in given.items() if value is not None}
-    if arguments.prompt:
-        lines = {number: json.dumps(text).encode() for number, text in enumerate(arguments.prompt, start=1)}
-    else:
-        lines = _read_input(arguments.input_file)
+    lines = _prompt_lines(arguments.prompt) if arguments.prompt else _read_input(arguments.input_file)
     digests = {number: results.digest(line, defaults) for number, line in lines.items()}
 
     def encode(number: int, result: Json) -> bytes:
+        """A line's result as it is written: for --prompt the text alone, and else JSON."""
         if arguments.prompt:
             return result["choices"][0]["text"].encode() if "choices" in result else b""
         return results.encode(result, digests[number])
 
     with ExitStack() as stack:
         output = stack.enter_context(open_output(arguments.output_file, arguments.input_file))
-        earlier = Earlier()
+        earlier = EarlierResults()
         if arguments.resume:
             if arguments.prompt or output.file is None:
                 raise Refusal("--resume needs an --input-file, and an --output-file that is a regular file.")
-            model_name = (*api_settings.served_model_name, settings.model)[0]
+            model_name = api_settings.served_model_name[0] if api_settings.served_model_name else settings.model
             earlier = results.read_earlier(output.file, lines, digests, model_name)
             _log_resumption(earlier, output.file, len(lines))
         elif output.file and not arguments.overwrite:
@@ -70,9 +68,9 @@ def run(arguments: Namespace) -> int:
         from dist_engine.server.batch import BatchRunner, unfinished_result
 
         writer = ResultWriter(output, lines, resumable=not arguments.prompt)
-        left = {number: line for number, line in lines.items() if number not in earlier.kept}
+        to_run = {number: line for number, line in lines.items() if number not in earlier.kept}
         batch = None
-        if left or not earlier.kept:
+        if to_run or not earlier.kept:  # a resumed run that is already complete needs no engine
             engine = stack.enter_context(closing(Engine(settings, offline=True)))
             api = Api(engine, api_settings)
             batch = BatchRunner(
@@ -90,11 +88,17 @@ def run(arguments: Namespace) -> int:
         else:
             writer.start_empty()
         if batch:
-            batch.run(left)
+            batch.run(to_run)
     return 1 if batch and batch.failures else 0
 
 
+def _prompt_lines(prompts: list[str]) -> dict[int, bytes]:
+    """The --prompt texts, as the numbered lines of an input file would give them."""
+    return {number: json.dumps(text).encode() for number, text in enumerate(prompts, start=1)}
+
+
 def _read_input(path: str) -> dict[int, bytes]:
+    """The input's lines by their numbers. A JSON document that is spread over several lines is refused."""
     lines = dict(results.read_lines(path))
     try:
         msgspec.json.decode(b"\n".join(lines.values()), type=msgspec.Raw)
@@ -106,7 +110,7 @@ def _read_input(path: str) -> dict[int, bytes]:
     return lines
 
 
-def _log_resumption(earlier: Earlier, output: Path, total: int) -> None:
+def _log_resumption(earlier: EarlierResults, output: Path, total: int) -> None:
     from dist_engine.console import log
 
     log.info("Resuming: %d of %d lines are done", len(earlier.kept), total)

@@ -13,7 +13,7 @@ At every moment each result is whole in some file, and only a small share is in 
 import os
 from pathlib import Path
 
-from dist_engine.cli.results import Earlier, Record, SideFiles
+from dist_engine.cli.results import EarlierResults, SavedResult, SideFiles
 
 _MOVE_STEPS = 32  # a file moves in this many parts
 _MIN_MOVE_BYTES = 4096
@@ -22,10 +22,11 @@ _MIN_GARBAGE_BYTES = 16384
 
 
 def write_all(file: int, data: bytes) -> None:
-    """Unbuffered, so that a result outlives the process, and a failed write is not tried again at exit."""
+    """Write with no buffer, so that a result outlives the process, and a failed write is not tried again at exit."""
     rest = memoryview(data)
     while rest:
-        rest = rest[os.write(file, rest) :]
+        written = os.write(file, rest)
+        rest = rest[written:]
 
 
 class _SideFile:
@@ -36,12 +37,12 @@ class _SideFile:
         self._mode = mode
         self._file: int | None = None
 
-    def append(self, result: bytes) -> Record:
+    def append(self, result: bytes) -> SavedResult:
         if self._file is None:
             self._file = self._open()
         start = os.fstat(self._file).st_size
         write_all(self._file, result + b"\n")
-        return Record(result, start, start + len(result) + 1)
+        return SavedResult(result, start, start + len(result) + 1)
 
     def sync(self) -> None:
         if self._file is not None:
@@ -70,13 +71,13 @@ class Journal:
         mode = os.fstat(output).st_mode & 0o666  # results are as private there as in the output
         self._partial = _SideFile(self._paths.partial, mode)
         self._outdated = _SideFile(self._paths.outdated, mode)
-        self._records: list[Record] = []  # the lines of `partial`
+        self._records: list[SavedResult] = []  # the lines of `partial`
         self._waiting: set[bytes] = set()  # the results that the output lacks
         self._waiting_bytes = 0
         self._unsaved: set[bytes] = set()  # those of them that `partial` lacks, during a move
         self._unsaved_outdated: set[bytes] = set()
 
-    def resume(self, earlier: Earlier) -> None:
+    def resume(self, earlier: EarlierResults) -> None:
         """Cut the output back to the results that are in place, and take over the others."""
         in_place = earlier.output[: earlier.in_place]
         self._waiting = set(earlier.kept.values()) - {record.result for record in in_place}
@@ -125,14 +126,16 @@ class Journal:
         self._outdated.close()
 
     def _compact(self) -> None:
+        """Rewrite the journal with only the results that still wait."""
         self._partial.close()
         self._paths.partial.rename(self._paths.draft)
-        records, self._records = self._records, []
+        records = self._records
+        self._records = []
         self._unsaved = set(self._waiting)
         self._move(self._paths.draft, records)
         self._paths.draft.unlink()
 
-    def _move(self, source: Path, records: list[Record], keep_bytes: int = 0) -> None:
+    def _move(self, source: Path, records: list[SavedResult], keep_bytes: int = 0) -> None:
         """Cut `source` down to `keep_bytes`. `records` are its lines after those, and each is first saved if needed."""
         step_bytes = max(_MIN_MOVE_BYTES, _end_of(records) // _MOVE_STEPS)
         copied_bytes = 0
@@ -152,10 +155,11 @@ class Journal:
         self._cut(source, keep_bytes)
 
     def _cut(self, source: Path, size: int) -> None:
+        """Truncate `source`, once what was copied from it is on the disk."""
         self._partial.sync()
         self._outdated.sync()
         os.truncate(source, size)
 
 
-def _end_of(records: list[Record]) -> int:
+def _end_of(records: list[SavedResult]) -> int:
     return records[-1].end if records else 0

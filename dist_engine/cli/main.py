@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from dist_engine import __version__
-from dist_engine.cli.flags import Parser
+from dist_engine.cli.flags import FlagParser
 from dist_engine.cli.signals import StopSignals
 from dist_engine.errors import EngineError, Refusal, quote
 
@@ -22,24 +22,32 @@ COMMANDS = {
 }
 
 
-def parser_for(command: str) -> Parser:
-    parser = Parser(prog=f"dist-engine {command}", description=COMMANDS[command])
+def parser_for(command: str) -> FlagParser:
+    parser = FlagParser(prog=f"dist-engine {command}", description=COMMANDS[command])
     import_module(f"dist_engine.cli.{command}").add_flags(parser)
     return parser
 
 
+def _top_level_parser() -> FlagParser:
+    parser = FlagParser(prog="dist-engine", description="Serve language models across TP, DP and DCP workers.")
+    parser.add_argument("-v", "--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=FlagParser)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser
+
+
 def run(words: Sequence[str]) -> int:
+    """Run a command line, without the program's name. Returns its exit status."""
     if not words or words[0] not in COMMANDS:
-        top = Parser(prog="dist-engine", description="Serve language models across TP, DP and DCP workers.")
-        top.add_argument("-v", "--version", action="version", version=__version__)
-        commands = top.add_subparsers(title="commands", required=True, metavar="COMMAND", parser_class=Parser)
-        for name, summary in COMMANDS.items():
-            commands.add_parser(name, help=summary)
-        top.read(words[:1])
-    return import_module(f"dist_engine.cli.{words[0]}").run(parser_for(words[0]).read(words[1:]))
+        _top_level_parser().read(words[:1])  # prints the help or the version and exits, or refuses
+    command = words[0]
+    arguments = parser_for(command).read(words[1:])
+    return import_module(f"dist_engine.cli.{command}").run(arguments)
 
 
 def main(words: Sequence[str] | None = None) -> NoReturn:
+    """Run a command line and exit. A signal or an expected error ends it with no traceback."""
     words = sys.argv[1:] if words is None else words
     signals = StopSignals()
     try:
@@ -69,5 +77,5 @@ def main(words: Sequence[str] | None = None) -> NoReturn:
 
 
 def _discard_output() -> None:
-    """Python would try to flush it again at exit."""
+    """Send standard output to /dev/null, since Python would try to flush it again at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -11,24 +11,28 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dist_engine.cli.journal import Journal, write_all
-from dist_engine.cli.results import Earlier, SideFiles
+from dist_engine.cli.results import EarlierResults, SideFiles
 from dist_engine.errors import EngineFailure, Refusal, quote
 
-_STDIN, _STDOUT, _STDERR = 0, 1, 2
+_STDIN = 0
+_STDOUT = 1
+_STDERR = 2
 
 
 @dataclass(frozen=True)
-class Output:
+class Destination:
+    """The open file or stream that results go to."""
+
     descriptor: int
     name: str  # for messages
     file: Path | None = None  # None for a stream: standard output, a pipe or a device
 
 
 @contextmanager
-def open_output(name: str | None, input_name: str | None) -> Iterator[Output]:
+def open_output(name: str | None, input_name: str | None) -> Iterator[Destination]:
     """Opens the output without changing it. A file is locked against other runs until the block ends."""
     if name is None or name == "-":
-        yield Output(sys.stdout.fileno(), "Standard output")
+        yield Destination(sys.stdout.fileno(), "Standard output")
         return
     path = Path(name).expanduser()
     label = f"--output-file {path}"
@@ -36,7 +40,7 @@ def open_output(name: str | None, input_name: str | None) -> Iterator[Output]:
         _refuse_input_as_output(path, input_name)
     for stream in (_STDOUT, _STDERR):
         if _is_same_file(path, stream):  # such as /dev/stdout. The shell has chosen between `>` and `>>`.
-            yield Output(stream, label)
+            yield Destination(stream, label)
             return
 
     try:
@@ -46,13 +50,13 @@ def open_output(name: str | None, input_name: str | None) -> Iterator[Output]:
     with file:
         if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
             _lock(file.fileno(), label)
-            yield Output(file.fileno(), label, path)
+            yield Destination(file.fileno(), label, path)
         else:
-            yield Output(file.fileno(), label)
+            yield Destination(file.fileno(), label)
 
 
 def refuse_earlier_results(output: Path) -> None:
-    """A killed run can leave all its results in the side files, and its output empty."""
+    """Refuse an output that holds results. The side files count too, since a killed run can leave them all there."""
     side_files = SideFiles.of(output)
     for path in (output, side_files.partial, side_files.draft):
         if path.exists() and path.stat().st_size:
@@ -75,7 +79,7 @@ def _is_same_file(path: Path, other: Path | int) -> bool:
 
 
 def _lock(file: int, label: str) -> None:
-    """The kernel drops the lock when the process ends, so a killed run leaves none behind."""
+    """Lock out other runs. The kernel drops the lock when the process ends, so a killed run leaves none behind."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -88,10 +92,10 @@ def _lock(file: int, label: str) -> None:
 class ResultWriter:
     """Writes results in order. One that is early waits in memory, and if `resumable` in a journal beside the file."""
 
-    def __init__(self, output: Output, numbers: Iterable[int], resumable: bool) -> None:
+    def __init__(self, output: Destination, numbers: Iterable[int], resumable: bool) -> None:
         self._output = output
-        self._unwritten = deque(numbers)
-        self._early: dict[int, bytes] = {}
+        self._unwritten = deque(numbers)  # the input lines whose results are still to be written, in order
+        self._early: dict[int, bytes] = {}  # the results that wait, by the number of their line
         self._resumable = resumable
         self._journal = Journal(output.file, output.descriptor) if output.file else None
         self._intact = False  # True once a start has succeeded, and between whole writes
@@ -102,13 +106,15 @@ class ResultWriter:
                 self._journal.remove()
                 os.ftruncate(self._output.descriptor, 0)
 
-    def start_from(self, earlier: Earlier) -> None:
+    def start_from(self, earlier: EarlierResults) -> None:
+        """Start with the results of earlier runs."""
         assert self._journal
         with self._writing():
             self._journal.resume(earlier)
             self._early = dict(earlier.kept)
             for _ in range(earlier.in_place):
-                del self._early[self._unwritten.popleft()]
+                number = self._unwritten.popleft()
+                del self._early[number]
         self._write_due()
 
     def add(self, number: int, result: bytes) -> None:
@@ -130,7 +136,8 @@ class ResultWriter:
     def _finish(self, placeholder: Callable[[int], bytes]) -> None:
         self._write_due()
         while self._early:
-            self._early[self._unwritten[0]] = placeholder(self._unwritten[0])
+            missing = self._unwritten[0]
+            self._early[missing] = placeholder(missing)
             self._write_due()
         if self._journal:
             with self._writing():
@@ -138,16 +145,19 @@ class ResultWriter:
                 self._journal.remove()
 
     def _write_due(self) -> None:
+        """Write the results whose turn has come."""
         while self._unwritten and self._unwritten[0] in self._early:
             with self._writing():
-                result = self._early.pop(self._unwritten.popleft())
+                number = self._unwritten.popleft()
+                result = self._early.pop(number)
                 write_all(self._output.descriptor, result + b"\n")
                 if self._journal:
                     self._journal.release(result)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        self._intact = False  # nothing may follow a torn line
+        """Surrounds every change to the files. After one that fails, `close` adds nothing to a torn line."""
+        self._intact = False
         try:
             yield
         except BrokenPipeError:

@@ -20,10 +20,12 @@ _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # as PowerShell saves
 
 
 def digest(line: bytes, defaults: Json) -> str:
+    """What identifies a request: its line, and the --max-tokens and --temperature that it runs with."""
     return hashlib.sha256(line.strip() + msgspec.json.encode(defaults)).hexdigest()[:16]
 
 
 def encode(result: Json, input_digest: str) -> bytes:
+    """A result's line in the output, without the newline."""
     return msgspec.json.encode(result | {DIGEST: input_digest})
 
 
@@ -39,7 +41,7 @@ class SideFiles(NamedTuple):
         return cls(*(Path(f"{output.resolve()}.{suffix}") for suffix in cls._fields))
 
 
-class Record(NamedTuple):
+class SavedResult(NamedTuple):
     """A result, and its line's range of bytes in a file."""
 
     result: bytes  # as `encode` gives it
@@ -48,21 +50,25 @@ class Record(NamedTuple):
 
 
 @dataclass
-class Earlier:
+class EarlierResults:
     """What earlier runs have left. Failed lines count for nothing, since they run again."""
 
     kept: dict[int, bytes] = field(default_factory=dict)  # by the number of the line that each answers
     outdated: set[bytes] = field(default_factory=set)  # their lines have changed or gone
     by_position: bool = False  # some have no digest, so a change in their lines cannot be seen
-    output: list[Record] = field(default_factory=list)
-    partial: list[Record] = field(default_factory=list)
-    draft: list[Record] = field(default_factory=list)
+    # The lines of the output, and of its side files.
+    output: list[SavedResult] = field(default_factory=list)
+    partial: list[SavedResult] = field(default_factory=list)
+    draft: list[SavedResult] = field(default_factory=list)
     in_place: int = 0  # the output begins with the results of this many first lines, just as they would be written
 
 
-def read_earlier(output: Path, lines: Mapping[int, bytes], digests: Mapping[int, str], model: str) -> Earlier:
-    """Match results to lines by content, so that lines can be added, moved and changed between runs."""
-    earlier = Earlier()
+def read_earlier(output: Path, lines: Mapping[int, bytes], digests: Mapping[int, str], model: str) -> EarlierResults:
+    """Read the results of earlier runs, and match them to this input's lines.
+
+    They are matched by digest, so that lines can be added, moved and changed between runs.
+    """
+    earlier = EarlierResults()
     side_files = SideFiles.of(output)
     numbers = list(lines)
     successes: dict[bytes, str] = {}  # each one's digest. A result can be in several files.
@@ -75,7 +81,7 @@ def read_earlier(output: Path, lines: Mapping[int, bytes], digests: Mapping[int,
                 result[DIGEST] = digests[numbers[position]]
                 earlier.by_position = True
             encoded = msgspec.json.encode(result)
-            records.append(Record(encoded, line.start, line.end))
+            records.append(SavedResult(encoded, line.start, line.end))
             if not result.get("error"):
                 _check_model(path, result, model)
                 successes[encoded] = result[DIGEST]
@@ -94,6 +100,7 @@ def read_earlier(output: Path, lines: Mapping[int, bytes], digests: Mapping[int,
 
 
 def _count_in_place(output: Path, numbers: list[int], kept: Mapping[int, bytes]) -> int:
+    """How many of the output's first lines are already what this run would write there."""
     count = 0
     with suppress(FileNotFoundError), output.open("rb") as file:
         for number, line in zip(numbers, file, strict=False):
@@ -112,6 +119,8 @@ def _check_model(path: Path, result: Json, model: str) -> None:
 
 
 class _Line(NamedTuple):
+    """A line of a file that is not blank."""
+
     number: int
     text: bytes  # in UTF-8
     start: int  # in bytes of the file
@@ -119,6 +128,7 @@ class _Line(NamedTuple):
 
 
 def _read_results(path: Path) -> Iterator[tuple[Json, _Line]]:
+    """The results in a file. A torn last line is skipped, and any other line that is no result is refused."""
     lines = _read_lines(str(path), "--output-file") if path.exists() else []
     for line in lines:
         result = _object(line.text)
@@ -130,7 +140,7 @@ def _read_results(path: Path) -> Iterator[tuple[Json, _Line]]:
 
 
 def _object(line: bytes) -> Json:
-    """Empty for a line that holds no JSON object."""
+    """The JSON object on a line, or an empty one if it holds none."""
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return msgspec.json.decode(line, type=Json)
     return {}

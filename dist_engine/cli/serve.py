@@ -1,13 +1,13 @@
-"""dist-engine serve"""
+"""`dist-engine serve`: runs the HTTP server, or with --headless this host's ranks for another's."""
 
 from argparse import Namespace
 
-from dist_engine.cli.flags import Parser, add_serve_flags, given_values
+from dist_engine.cli.flags import FlagParser, add_serve_flags, given_values
 from dist_engine.config.server import ApiSettings, ServerSettings
 from dist_engine.config.settings import Settings
 
 
-def add_flags(parser: Parser) -> None:
+def add_flags(parser: FlagParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
     add_serve_flags(parser)
 

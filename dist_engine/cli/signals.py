@@ -12,26 +12,30 @@ _GRACE_SECONDS = 10
 
 
 class _Stopped(KeyboardInterrupt):
-    """If a plain KeyboardInterrupt passes through `exec`, CPython ends by SIGINT even though it was caught."""
+    """Raised by a stop signal.
+
+    If a plain KeyboardInterrupt passed through `exec`, CPython would end by SIGINT even though it was caught.
+    """
 
 
 class StopSignals:
-    """Both raise _Stopped. A signal soon after the first must not cut the clean-up short."""
+    """Makes both signals raise `_Stopped`. One soon after the first is ignored, so that the clean-up can finish."""
 
     def __init__(self) -> None:
-        self.first: int | None = None
-        self._deaf_until = 0.0
+        self.first: int | None = None  # the first signal that came
+        self._ignore_until = 0.0
         for number in _STOPS:  # SIGINT too, since a shell's background job starts with it ignored
             signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.first = self.first or number
-        if time.monotonic() >= self._deaf_until:
-            self._deaf_until = time.monotonic() + _GRACE_SECONDS
+        if time.monotonic() >= self._ignore_until:
+            self._ignore_until = time.monotonic() + _GRACE_SECONDS
             raise _Stopped
 
     def ignore(self) -> None:
-        self._deaf_until = float("inf")
+        """Ignore all later signals, since the command has ended."""
+        self._ignore_until = float("inf")
         for number in _STOPS:  # Python drops its handlers while it exits, and a signal would then change the status
             atexit.register(signal.signal, number, signal.SIG_IGN)
 

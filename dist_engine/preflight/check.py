@@ -1,4 +1,4 @@
-"""The checker with no ranks and no weights: each distinct rank shape, in turn, on the one device at hand."""
+"""`check`: runs the attention checker with no ranks and no weights, for each rank's shapes in turn on one device."""
 
 import time
 from dataclasses import dataclass, field
@@ -19,11 +19,14 @@ from dist_engine.launch.machine import pick_device
 from dist_engine.parallel.groups import Groups
 from dist_engine.worker.worker import prove_kernels
 
+# The backend, if it could be made, and the verdict for each TP rank.
 Examined = tuple[AttentionBackend | None, dict[int, Verdict]]
 
 
 @dataclass
 class Survey:
+    """How every backend fared, and which one a start would choose."""
+
     config: EngineConfig
     device: str
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # over all rank shapes
@@ -34,17 +37,14 @@ class Survey:
 
 
 def survey_backends(settings: Settings) -> Survey:
+    """Choose a backend as a start would, and then check the others too."""
     config = resolve(settings, pick_device(settings))
-    device = torch.device("cuda", config.device_ids[0]) if config.device == "cuda" else torch.device("cpu")
-    if config.device == "cuda":
-        if device.index >= torch.cuda.device_count():
-            raise Refusal(f"--device-ids names GPU {device.index}, and torch sees {torch.cuda.device_count()}.")
-        prepare_gpu(config, device)
+    device = _prepare_device(config)
     survey = Survey(config, torch.cuda.get_device_name(device) if config.device == "cuda" else "cpu")
     examined: dict[str, Examined] = {}
 
     def examine(name: str, variant: EngineConfig) -> Examined:
-        if variant is not config:
+        if variant is not config:  # another layout, tried only for a hint
             return _examine(name, variant, device)
         if name not in examined:
             started = time.monotonic()
@@ -54,7 +54,8 @@ def survey_backends(settings: Settings) -> Survey:
 
     try:
         choice = choose_backend(config, examine)
-        survey.chosen, survey.notes = choice.name, config.notes + choice.notes
+        survey.chosen = choice.name
+        survey.notes = config.notes + choice.notes
         survey.notes += prove_kernels(config, Groups(), device)
     except Refusal as refusal:
         survey.refusal = str(refusal)
@@ -67,13 +68,28 @@ def survey_backends(settings: Settings) -> Survey:
     return survey
 
 
+def _prepare_device(config: EngineConfig) -> torch.device:
+    if config.device == "cpu":
+        return torch.device("cpu")
+    device = torch.device("cuda", config.device_ids[0])
+    if device.index >= torch.cuda.device_count():
+        raise Refusal(f"--device-ids names GPU {device.index}, and torch sees {torch.cuda.device_count()}.")
+    prepare_gpu(config, device)
+    return device
+
+
 def _examine(name: str, config: EngineConfig, device: torch.device) -> Examined:
-    shapes = [Requirements.of(config, rank, device) for rank in range(config.tp)]
-    results = {needs: check_backend(name, needs) for needs in dict.fromkeys(shapes)}
-    return results[shapes[0]][0], {rank: results[needs][1] for rank, needs in enumerate(shapes)}
+    """Check a backend once for each distinct set of requirements among the TP ranks."""
+    by_rank = [Requirements.of(config, rank, device) for rank in range(config.tp)]
+    backends = {}
+    verdicts = {}
+    for requirements in dict.fromkeys(by_rank):
+        backends[requirements], verdicts[requirements] = check_backend(name, requirements)
+    return backends[by_rank[0]], {rank: verdicts[requirements] for rank, requirements in enumerate(by_rank)}
 
 
 def _combined(name: str, verdicts: dict[int, Verdict]) -> Verdict:
+    """One verdict for all ranks, with every failure and the largest errors."""
     whole = Verdict(name, verdicts[0].versions, proven=list(verdicts[0].proven))
     for verdict in verdicts.values():
         for failure in verdict.failures:

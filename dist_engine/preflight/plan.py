@@ -19,9 +19,15 @@ from dist_engine.parallel.layout import ParallelRank
 from dist_engine.protocol import GroupCapacity
 from dist_engine.worker import memory
 
+_MIN_DCP_GAIN = 1.05  # a DCP size is listed only if it caches this many times the tokens of a smaller one
+_FLOAT32_BYTES = 4
+_CANDIDATE_BYTES = 8  # an indexer's score and a position
+
 
 @dataclass(frozen=True)
 class Estimate:
+    """A layout, and what it would hold."""
+
     tp: int
     dcp: int
     pp: int
@@ -44,9 +50,12 @@ class Estimate:
 
     @property
     def flags(self) -> str:
+        """The flags of `serve` that choose this layout."""
         sizes = {"tensor": self.tp, "decode-context": self.dcp, "pipeline": self.pp, "data": self.dp}
         words = [f"--{kind}-parallel-size {size}" for kind, size in sizes.items() if size > 1]
-        return " ".join(words + ["--enable-expert-parallel"] * self.expert_parallel)
+        if self.expert_parallel:
+            words.append("--enable-expert-parallel")
+        return " ".join(words)
 
     def layers_cross_nodes(self, gpus_per_node: int) -> bool:
         """Whether the collectives inside a layer go over the network, and not only the activations between stages."""
@@ -54,80 +63,89 @@ class Estimate:
         return several_nodes and (self.expert_parallel or gpus_per_node % self.tp > 0)
 
 
+@dataclass(frozen=True)
+class Recommendation:
+    layout: Estimate
+    reason: str
+
+
 def estimate_layouts(config: EngineConfig, gpus: int, gpu_bytes: float) -> list[Estimate]:
     """Every layout that uses all the GPUs, but for DCP sizes that hold hardly more than a smaller one."""
-    drafter = config.speculation.model if config.speculation else None  # which is split like its target
-    heads = min(config.model.num_heads, (drafter or config.model).num_heads)
+    max_tp = config.model.num_heads
+    if config.speculation and config.speculation.model:  # a drafter is split like its target
+        max_tp = min(max_tp, config.speculation.model.num_heads)
     estimates: list[Estimate] = []
     for pp in _divisors(gpus, max_stages(config.model)):
-        for tp in _divisors(gpus // pp, heads):
+        for tp in _divisors(gpus // pp, max_tp):
             dp = gpus // (pp * tp)
-            sizes: dict[str, Any] = {"pipeline_parallel_size": pp, "tensor_parallel_size": tp, "data_parallel_size": dp}
-            for spread in (False, True)[: 1 + bool(config.model.is_moe and dp > 1)]:
-                settings = replace(config.settings, enable_expert_parallel=spread, **sizes)
-                estimates += _with_each_dcp(structs.replace(config, settings=settings), gpu_bytes)
+            layout = _with_settings(config, pipeline_parallel_size=pp, tensor_parallel_size=tp, data_parallel_size=dp)
+            estimates += _for_each_dcp(_with_settings(layout, enable_expert_parallel=False), gpu_bytes)
+            if config.model.is_moe and dp > 1:
+                estimates += _for_each_dcp(_with_settings(layout, enable_expert_parallel=True), gpu_bytes)
     return estimates
 
 
-def _with_each_dcp(config: EngineConfig, gpu_bytes: float) -> Iterator[Estimate]:
-    best = -1.0
+def _for_each_dcp(config: EngineConfig, gpu_bytes: float) -> Iterator[Estimate]:
+    most_tokens = -1
     for dcp in _divisors(config.tp, config.tp):
-        settings = replace(config.settings, decode_context_parallel_size=dcp)
-        each = predict(structs.replace(config, settings=settings), gpu_bytes)
-        if each.kv_cache_tokens > 1.05 * best:
-            yield each
-            best = each.kv_cache_tokens
-        if not each.kv_cache_tokens:  # DCP saves no weights
+        estimate = predict(_with_settings(config, decode_context_parallel_size=dcp), gpu_bytes)
+        if estimate.kv_cache_tokens > _MIN_DCP_GAIN * most_tokens:
+            yield estimate
+            most_tokens = estimate.kv_cache_tokens
+        if not estimate.kv_cache_tokens:  # the weights do not fit, and DCP saves none of them
             return
 
 
-def _divisors(number: int, most: int) -> list[int]:
-    return [size for size in range(1, min(number, most) + 1) if number % size == 0]
+def _with_settings(config: EngineConfig, **changes: Any) -> EngineConfig:
+    return structs.replace(config, settings=replace(config.settings, **changes))
 
 
-def recommend(estimates: list[Estimate], gpus_per_node: int) -> tuple[Estimate, str] | None:
-    fitting = [each for each in estimates if each.fits]
+def _divisors(number: int, largest: int) -> list[int]:
+    return [size for size in range(1, min(number, largest) + 1) if number % size == 0]
+
+
+def recommend(estimates: list[Estimate], gpus_per_node: int) -> Recommendation | None:
+    """The best of the layouts, or None if none fits."""
+    fitting = [layout for layout in estimates if layout.fits]
     if not fitting:
         return None
     if len(fitting) == 1:
-        return fitting[0], "It is the only layout that fits."
-    most = max(each.total_tokens for each in fitting)
-    roomy = [each for each in fitting if 2 * each.total_tokens >= most]
-    within_nodes = [each for each in roomy if not each.layers_cross_nodes(gpus_per_node)]
+        return Recommendation(fitting[0], "It is the only layout that fits.")
+    most = max(layout.total_tokens for layout in fitting)
+    roomy = [layout for layout in fitting if 2 * layout.total_tokens >= most]
+    within_nodes = [layout for layout in roomy if not layout.layers_cross_nodes(gpus_per_node)]
     # Stages send the least, but they run one after another, and so make no token faster.
-    best = min(within_nodes or roomy, key=lambda each: (each.pp, each.sent_bytes_per_token, -each.total_tokens))
-    among = " and keep each layer within a node" * (0 < len(within_nodes) < len(roomy))
-    return best, (
+    best = min(within_nodes or roomy, key=lambda layout: (layout.pp, layout.sent_bytes_per_token, -layout.total_tokens))
+    among = " and keep each layer within a node" if 0 < len(within_nodes) < len(roomy) else ""
+    reason = (
         f"Of the layouts that cache at least half as many tokens as the roomiest{among}, it has the fewest stages, "
         f"and then communicates the least. It caches {best.total_tokens:,} tokens in all, and the roomiest {most:,}."
     )
+    return Recommendation(best, reason)
 
 
-def lost_failover(best: Estimate, estimates: list[Estimate], gpus_per_node: int) -> str | None:
-    """What a dead GPU costs under this layout, and the alternative, unless its requests just move to other replicas."""
+def failover_warning(best: Estimate, estimates: list[Estimate], gpus_per_node: int) -> str | None:
+    """For a layout with no failover: what a dead GPU costs, and the best layout that has failover."""
     if best.failover:
         return None
     why = "its replicas share their experts and restart together" if best.dp > 1 else "it has one replica"
     lost = f"This layout gives up failover: {why}, so when a GPU fails, all requests wait for a restart."
-    if (advice := recommend([each for each in estimates if each.failover], gpus_per_node)) is None:
+    alternative = recommend([layout for layout in estimates if layout.failover], gpus_per_node)
+    if alternative is None:
         return f"{lost} No layout with failover fits these GPUs."
-    return f"{lost} For failover, use {advice[0].flags}, which caches {advice[0].total_tokens:,} tokens in all."
+    other = alternative.layout
+    return f"{lost} For failover, use {other.flags}, which caches {other.total_tokens:,} tokens in all."
 
 
 def predict(config: EngineConfig, gpu_bytes: float) -> Estimate:
-    # Widths and experts are dealt longest first, so a stage's first rank with each count of heads is its fullest.
-    kinds: dict[tuple[int, tuple[LayerShape, ...]], ParallelRank] = {}
-    for rank in (ParallelRank.of(config, index) for index in range(config.settings.replica_size)):
-        groups = RankShapes.of_each_cache_group(config, rank)
-        shapes = tuple(layer for each in groups for layer in (each.own_layer, each.group_layer))
-        kinds.setdefault((rank.stage, shapes), rank)
-    drafters = {rank: drafter_bytes(config, rank) for rank in kinds.values()}
-    weights = {rank: weight_bytes(config, rank) + drafter for rank, drafter in drafters.items()}
-    caches, budget = {rank: CacheMemory(config, rank) for rank in weights}, memory.gpu_budget(config, gpu_bytes)
-    slabs = min(
-        memory.slabs_in(caches[rank], budget - weights[rank] - memory.estimate_working_bytes(config, rank))
-        for rank in weights
-    )
+    """What one layout would hold on GPUs of this size."""
+    ranks = _fullest_ranks(config)
+    drafters = {rank: drafter_bytes(config, rank) for rank in ranks}
+    weights = {rank: weight_bytes(config, rank) + drafters[rank] for rank in ranks}
+    caches = {rank: CacheMemory(config, rank) for rank in ranks}
+    budget = memory.gpu_budget(config, gpu_bytes)
+    free_bytes = {rank: budget - weights[rank] - memory.estimate_working_bytes(config, rank) for rank in ranks}
+    slabs = min(memory.slabs_in(caches[rank], free_bytes[rank]) for rank in ranks)
     longest = memory.longest_request(config, slabs)
     return Estimate(
         tp=config.tp,
@@ -147,18 +165,50 @@ def predict(config: EngineConfig, gpu_bytes: float) -> Estimate:
     )
 
 
+def _fullest_ranks(config: EngineConfig) -> list[ParallelRank]:
+    """The ranks of a replica that could be the first to run out of memory.
+
+    Widths and experts are dealt longest first, so a stage's first rank with each count of heads is its fullest.
+    """
+    first_of_kind: dict[tuple[int, tuple[LayerShape, ...]], ParallelRank] = {}
+    for index in range(config.settings.replica_size):
+        rank = ParallelRank.of(config, index)
+        layers: list[LayerShape] = []
+        for shapes in RankShapes.of_each_cache_group(config, rank):
+            layers += [shapes.own_layer, shapes.group_layer]
+        first_of_kind.setdefault((rank.stage, tuple(layers)), rank)
+    return list(first_of_kind.values())
+
+
 def _sent_bytes(config: EngineConfig) -> int:
-    """For ring collectives, in which a rank sends all of a tensor but its own share, and twice that to reduce."""
-    model, item, others = config.model, getattr(torch, config.dtype).itemsize, (config.tp - 1) / config.tp
-    sent = others * item * (2 * (2 * model.num_layers + 1) * model.hidden_size + model.vocab_size)
-    for group in cache_groups(model):
+    """What one GPU sends for a decoded token."""
+    model = config.model
+    itemsize = getattr(torch, config.dtype).itemsize
+    hidden_bytes = model.hidden_size * itemsize
+
+    # In a ring, a rank sends all of a tensor but its own share to gather it, and twice that to reduce it.
+    num_all_reduces = 2 * model.num_layers + 1  # after attention and the MLP, and after the embedding
+    logits_bytes = model.vocab_size * itemsize
+    sent = (config.tp - 1) / config.tp * (2 * num_all_reduces * hidden_bytes + logits_bytes)
+    sent += _dcp_sent_bytes(config, itemsize)
+    if config.lockstep:  # a dispatch and a combine
+        num_moe_layers = sum(1 for layer in model.layers if layer.moe)
+        sent += num_moe_layers * 2 * (config.dp - 1) * hidden_bytes
+    if config.pp > 1:  # a GPU runs one stage's share of the layers, and passes their result on
+        sent = sent / config.pp + hidden_bytes
+    return round(sent)
+
+
+def _dcp_sent_bytes(config: EngineConfig, itemsize: int) -> int:
+    """What one GPU sends to the others of its DCP group for a decoded token, over all layers."""
+    sent = 0
+    for group in cache_groups(config.model):
         shapes = RankShapes.of(config, ParallelRank.of(config, 0), group.attention)
-        heads, layer = max(len(share.query) for share in shapes.shares), shapes.group_layer
-        to_each = heads * (layer.head_dim * item + (layer.value_dim + 1) * 4)
-        if shapes.spec.is_indexer:  # a score and a position for each of the rank's own top k
-            to_each = shapes.top_k * 8
-        sent += len(group.layers) * (config.dcp - 1) * to_each
-    if config.lockstep:
-        sent += sum(layer.moe is not None for layer in model.layers) * 2 * (config.dp - 1) * model.hidden_size * item
-    # A GPU runs one stage's share of the layers, and passes their result on.
-    return round(sent / config.pp + (config.pp > 1) * model.hidden_size * item)
+        if shapes.spec.is_indexer:  # the rank's own top k
+            to_each_peer = shapes.top_k * _CANDIDATE_BYTES
+        else:  # for each head a query, and an output with its LSE
+            heads = max(len(share.query) for share in shapes.shares)
+            layer = shapes.group_layer
+            to_each_peer = heads * (layer.head_dim * itemsize + (layer.value_dim + 1) * _FLOAT32_BYTES)
+        sent += len(group.layers) * (config.dcp - 1) * to_each_peer
+    return sent
