@@ -16,51 +16,55 @@ MEDIA_PARTS = {
 }
 
 
-def content_text(content: Any, name: str) -> str:
-    """The text of the message field `name`. Media is refused, since the answer would ignore what was asked about."""
-    return _text(content, name, in_result=False)
+def content_text(content: Any, param: str) -> str:
+    """The text of a message's content, which is the request's field `param`.
+
+    Media is refused, since the answer would ignore what was asked about.
+    """
+    return _text(content, param, in_result=False)
 
 
-def result_text(content: Any, name: str) -> str:
+def result_text(content: Any, param: str) -> str:
     """The text of a tool's result, with a note in the place of media.
 
     A result stays in an agent's history, so a refusal would fail every later turn too.
     """
-    return _text(content, name, in_result=True)
+    return _text(content, param, in_result=True)
 
 
-def _text(content: Any, name: str, in_result: bool) -> str:
+def _text(content: Any, param: str, in_result: bool) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     if not isinstance(content, list | tuple):
-        raise InvalidRequest(f"{name} must be a string or a list of parts.", name)
-    return "\n".join(_part_text(part, name, in_result) for part in content)
+        raise InvalidRequest(f"{param} must be a string or a list of parts.", param)
+    return "\n".join(_part_text(part, param, in_result) for part in content)
 
 
-def _part_text(part: Any, name: str, in_result: bool) -> str:
+def _part_text(part: Any, param: str, in_result: bool) -> str:
     if not isinstance(part, Mapping):
-        return _string(part, name)
+        return _string(part, param)
     kind = str(part.get("type"))
     if kind in _TEXT_PARTS:
-        return _string(part.get(_TEXT_PARTS[kind]), name)
+        return _string(part.get(_TEXT_PARTS[kind]), param)
     if kind == "tool_reference":
-        return f"The tool {_string(part.get('tool_name', part.get('name')), name)} is loaded."
+        tool_name = _string(part.get("tool_name", part.get("name")), param)
+        return f"The tool {tool_name} is loaded."
     if kind == "search_result":
-        return _with_heading(part, ("title", "source"), _text(part.get("content"), name, in_result))
+        return _with_heading(part, ("title", "source"), _text(part.get("content"), param, in_result))
     if kind == "document" and _is_text_source(part.get("source")):
         content = part["source"].get("data", part["source"].get("content"))
-        return _with_heading(part, ("title", "context"), _text(content, name, in_result))
+        return _with_heading(part, ("title", "context"), _text(content, param, in_result))
     if kind not in MEDIA_PARTS:
-        raise InvalidRequest(f"{name} has a part of type {kind!r:.60}, which is not supported.", name)
+        raise InvalidRequest(f"{param} has a part of type {kind!r:.60}, which is not supported.", param)
     cause = f"this model does not support {MEDIA_PARTS[kind]}"
     if in_result:
         return f"[Left out, because {cause}.]"
-    raise InvalidRequest(f"{name} has a part of type {kind!r}, and {cause}. This server reads only text.", name)
+    raise InvalidRequest(f"{param} has a part of type {kind!r}, and {cause}. This server reads only text.", param)
 
 
-def _string(value: Any, name: str) -> str:
+def _string(value: Any, param: str) -> str:
     if not isinstance(value, str):
-        raise InvalidRequest(f"{name} has a part with no text.", name)
+        raise InvalidRequest(f"{param} has a part with no text.", param)
     return value
 
 

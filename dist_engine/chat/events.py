@@ -15,6 +15,8 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class CallStart:
+    """A tool call begins. `index` counts the reply's calls."""
+
     index: int
     id: str
     name: str

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from dist_engine.chat.parsing.cursor import words
+from dist_engine.chat.json_text import escape
 
 _HOLE = re.compile(r"\$[a-z_]+")
+_WORD_BOUNDARY = re.compile(r"\s+|(?<=[>\]])|(?=<)")
+_REGEX_SPECIAL = re.compile(r"[\\.^$*+?()\[\]{}|]")
 _NAME = re.compile(r'[^<>"{\[\n]*')
 _NAME_BEFORE_BRACKET = re.compile(r'[^<>"{(\[\n]*')
 
@@ -27,12 +29,12 @@ class ToolFormat:
     closing: str = ""
     # Each argument, with holes for $key, $value and perhaps $is_string. Without it, the arguments are a JSON object.
     parameter: str = ""
-    quote: str = ""  # stands around strings, which have no escapes, in JSON whose keys are bare
+    quote: str = ""  # Gemma 4's: it stands around strings, which have no escapes. Keys are then bare.
     name: str = "$name"  # how the name is written, perhaps with the call's $index
-    id_tag: str = ""  # may follow the name, with an id after it
+    id_tag: str = ""  # a tag that may follow the name, with an id after it
     untagged: bool = False  # a call can be bare JSON, anywhere in the text
-    end_tokens: tuple[str, ...] = ()  # with which the model ends a reply that calls
-    variants: tuple["ToolFormat", ...] = ()  # of other models that share the parser's name
+    end_tokens: tuple[str, ...] = ()  # the tokens with which the model ends a reply that calls
+    variants: tuple["ToolFormat", ...] = ()  # the formats of other models that share the parser's name
     # What models at times write in place of the opening and the closing. These are read, and never forced.
     stray_openings: tuple[str, ...] = ()
     stray_closings: tuple[str, ...] = ()
@@ -54,45 +56,54 @@ class ToolFormat:
 
     @property
     def spellings(self) -> tuple["ToolFormat", ...]:
+        """This format and its variants."""
         return (self, *self.variants)
 
     @property
     def markup(self) -> str:
-        """All of the fixed text."""
-        return " ".join(f"{x.opening}{x.call}{x.closing}{x.parameter}{x.quote}{x.id_tag}" for x in self.spellings)
+        """All of the fixed text, in every spelling."""
+        return " ".join(
+            form.opening + form.call + form.closing + form.parameter + form.quote + form.id_tag
+            for form in self.spellings
+        )
 
     def head(self, name: str) -> str:
         """A call up to its arguments, with a hole for any $index."""
-        name = json.dumps(name, ensure_ascii=False)[1:-1] if self.is_object else name
-        return fill(self.call.partition("$arguments")[0], name=fill(self.name, name=name))
+        if self.is_object:
+            name = escape(name)
+        before_arguments = self.call.partition("$arguments")[0]
+        return fill(before_arguments, name=fill(self.name, name=name))
 
     @property
     def tail(self) -> str:
+        """A call after its arguments."""
         return self.call.partition("$arguments")[2]
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-        """Calls, each a name and arguments, as the model would have written them."""
-        written = (
-            fill(self.head(name), index=str(index)) + self._write_arguments(arguments) + self.tail
-            for index, (name, arguments) in enumerate(calls)
-        )
-        return self.opening + (self.separator or "").join(written) + self.closing
+        """Write calls, each a name and arguments, as the model would have."""
+        written = []
+        for index, (name, arguments) in enumerate(calls):
+            head = fill(self.head(name), index=str(index))
+            written.append(head + self._write_arguments(arguments) + self.tail)
+        separator = self.separator or ""
+        return self.opening + separator.join(written) + self.closing
 
     def _write_arguments(self, arguments: Mapping[str, Any]) -> str:
         if not self.parameter:
             return self.write_value(arguments)
-        return "".join(
-            fill(self.parameter, key=key, is_string="true", value=value)
-            if isinstance(value, str)
-            else fill(self.parameter, key=key, is_string="false", value=self.write_value(value))
-            for key, value in arguments.items()
-        )
+        return "".join(self._write_parameter(key, value) for key, value in arguments.items())
+
+    def _write_parameter(self, key: str, value: Any) -> str:
+        if isinstance(value, str):
+            return fill(self.parameter, key=key, is_string="true", value=value)
+        return fill(self.parameter, key=key, is_string="false", value=self.write_value(value))
 
     def write_value(self, value: Any) -> str:
+        """Write a value as JSON, or in Gemma 4's way if the format has a `quote`."""
         if self.quote and isinstance(value, str):
             return self.quote + value + self.quote
         if self.quote and isinstance(value, Mapping):
-            return "{" + ",".join(f"{key}:{self.write_value(each)}" for key, each in value.items()) + "}"
+            return "{" + ",".join(f"{key}:{self.write_value(member)}" for key, member in value.items()) + "}"
         if self.quote and isinstance(value, list):
             return "[" + ",".join(map(self.write_value, value)) + "]"
         return json.dumps(value, ensure_ascii=False)
@@ -115,31 +126,54 @@ class ReasoningFormat:
 
     @property
     def empty(self) -> str:
+        """Reasoning that is closed as soon as it is opened."""
         return self.openings[0] + self.closings[0]
 
 
-def fill(pattern: str, **holes: str) -> str:
-    return _HOLE.sub(lambda hole: holes.get(hole[0][1:], hole[0]), pattern)
+def fill(pattern: str, **values: str) -> str:
+    """Replace the holes of a pattern, such as $name, with the values of that name. Other holes stay."""
+
+    def value_of(hole: re.Match[str]) -> str:
+        return values.get(hole[0].removeprefix("$"), hole[0])
+
+    return _HOLE.sub(value_of, pattern)
 
 
 @cache
 def between_holes(pattern: str) -> tuple[str, ...]:
+    """The fixed texts before, between and after the holes of a pattern."""
     return tuple(_HOLE.split(pattern))
+
+
+@cache
+def words(markup: str) -> tuple[str, ...]:
+    """The parts of some markup between which white space may stand."""
+    return tuple(filter(None, _WORD_BOUNDARY.split(markup)))
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A regular expression that matches the longest of some texts. With no texts it never matches."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 @cache
 def call_tags(form: ToolFormat) -> tuple[str, ...]:
     """The tags with which calls can begin: that of the opening, and that of a call whose opening is left out."""
-    starts = [start for spelling in form.spellings for start in (spelling.opening, between_holes(spelling.call)[0])]
-    tags = [words(start)[0] for start in starts if start]
-    return tuple(dict.fromkeys(tag for tag in tags if not tag.startswith("{") and tag != "["))
+    tags = []
+    for spelling in form.spellings:
+        for start in (spelling.opening, between_holes(spelling.call)[0]):
+            if start:
+                tags.append(words(start)[0])
+    # The start of bare JSON is no tag.
+    return tuple(tag for tag in dict.fromkeys(tags) if not tag.startswith("{") and tag != "[")
 
 
 def object_head_pattern(name: str) -> str:
-    """A regular expression for a call that is a JSON object, up to and with its name."""
+    """A regular expression for a call that is a JSON object, up to and including its name."""
     space = "[ \\n]*"
     declared_type = f'"type"{space}:{space}"function"{space},{space}'
-    quoted_name = re.sub(r"[\\.^$*+?()\[\]{}|]", r"\\\g<0>", json.dumps(name, ensure_ascii=False))
+    quoted_name = _REGEX_SPECIAL.sub(r"\\\g<0>", json.dumps(name, ensure_ascii=False))
     return f'\\{{{space}({declared_type})?"name"{space}:{space}{quoted_name}'
 
 
@@ -151,9 +185,10 @@ ARGUMENTS_ONLY = ToolFormat(call="$arguments", separator=None)
 HERMES = ToolFormat(
     opening="<tool_call>\n", call=_OBJECT, separator="\n</tool_call>\n<tool_call>\n", closing="\n</tool_call>"
 )
-_LLAMA = ToolFormat(
+_BARE_LLAMA = ToolFormat(
     call='{"name": "$name", "parameters": $arguments}', separator="; ", untagged=True, end_tokens=("<|eom_id|>",)
 )
+_LLAMA = replace(_BARE_LLAMA, variants=(replace(_BARE_LLAMA, opening="<|python_tag|>"),))
 _QWEN3_CODER = replace(
     HERMES, call="<function=$name>\n$arguments</function>", parameter="<parameter=$key>\n$value\n</parameter>\n"
 )
@@ -199,9 +234,8 @@ THINK = ReasoningFormat(("<think>",), ("</think>",))
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "hermes": HERMES,
     "granite4": HERMES,
-    **dict.fromkeys(
-        ("llama3_json", "llama4_json"), replace(_LLAMA, variants=(replace(_LLAMA, opening="<|python_tag|>"),))
-    ),
+    "llama3_json": _LLAMA,
+    "llama4_json": _LLAMA,
     "qwen3_coder": _QWEN3_CODER,
     "qwen3_xml": _QWEN3_CODER,
     "deepseek_v3": replace(

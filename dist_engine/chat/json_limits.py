@@ -16,14 +16,16 @@ MAX_VALUES = 2_000_000
 def check_json_limits(text: bytes | bytearray | str, name: str | None = None) -> None:
     """Refuse JSON text that is past a limit. `name` is the field that holds it, if it is not the whole body."""
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-    if len(data) <= 2 * MAX_STRINGS and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
+    is_short = len(data) <= 2 * MAX_STRINGS  # a string takes two characters at least
+    if is_short and data.count(b"[") + data.count(b"{") <= MAX_NESTING:
         return
 
     without_escapes = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     characters = np.frombuffer(without_escapes, dtype=np.uint8)
     is_quote = characters == ord('"')
-    outside_strings = characters[~np.logical_xor.accumulate(is_quote)]
-    folded = outside_strings | 0x20  # [ ] become { }
+    is_in_string = np.logical_xor.accumulate(is_quote)
+    outside_strings = characters[~is_in_string]
+    folded = outside_strings | 0x20  # this bit turns [ and ] into { and }
     brackets = folded[(folded == ord("{")) | (folded == ord("}"))]
     is_opening = brackets == ord("{")
 

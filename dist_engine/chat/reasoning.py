@@ -8,6 +8,8 @@ from dist_engine.chat.messages import Message
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyStart:
+    """The state in which the prompt leaves a reply."""
+
     reasoning: ReasoningFormat | None = None  # None if no reasoning can come
     prefill: str = ""  # the reply so far
     may_reason: bool = False  # the reasoning is not over
@@ -15,7 +17,7 @@ class ReplyStart:
 
 
 def start_of_reply(form: ReasoningFormat | None, prompt: str, prefill: str) -> ReplyStart:
-    """`prefill` is what a continued message has written."""
+    """Work out where the reply starts. `prefill` is what a continued message has written of it."""
     if form is None:
         return ReplyStart(prefill=prefill)
     if _is_reasoning(form, prefill):
@@ -35,19 +37,28 @@ def start_of_reply(form: ReasoningFormat | None, prompt: str, prefill: str) -> R
 
 
 def ends_with(prompt: str, tags: tuple[str, ...]) -> bool:
+    """Whether a prompt ends with one of the tags, apart from white space."""
     return prompt.rstrip().endswith(tuple(tag.rstrip() for tag in tags))
 
 
 def _has_closed(prompt: str, form: ReasoningFormat) -> bool:
-    """Whether a prompt ends after the reply's reasoning. In Harmony, any other message ends like that too."""
+    """Whether a prompt ends after the reply's reasoning.
+
+    Every Harmony message ends with the closing tag, so there only empty reasoning counts.
+    """
     return ends_with(prompt, (form.empty,) if form is HARMONY_REASONING else form.closings)
 
 
 def without_reasoning(prompt: str, form: ReasoningFormat | None, has_switch: bool) -> str:
-    """Some models reason whatever the template is told, unless their reasoning is over already."""
-    if ends_with(prompt, (form or THINK).openings):
-        return prompt + (form or THINK).closings[0]
-    if form and not (has_switch or _has_closed(prompt, form)):
+    """The prompt with the reply's reasoning closed, for a request that wants none.
+
+    Some models reason whatever the template is told, unless their reasoning is over already. `has_switch` says
+    whether the template can turn reasoning off itself.
+    """
+    tags = form or THINK
+    if ends_with(prompt, tags.openings):
+        return prompt + tags.closings[0]
+    if form and not has_switch and not _has_closed(prompt, form):
         return prompt + form.empty
     return prompt
 
@@ -63,5 +74,6 @@ def unfinished_reasoning(messages: list[Message], form: ReasoningFormat) -> str 
         return None
     if _is_reasoning(form, last.content):
         content = last.content.lstrip()
-        return content.removeprefix(next(tag for tag in form.openings if content.startswith(tag)))
+        opening = next(tag for tag in form.openings if content.startswith(tag))
+        return content.removeprefix(opening)
     return last.reasoning if last.reasoning and not last.content else None

@@ -1,5 +1,6 @@
 """What a parser needs to know about a request's replies. All of it is plain data, which can go to another process."""
 
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -10,6 +11,8 @@ from dist_engine.chat.tools import Tool
 
 @dataclass(frozen=True)
 class OpenCall:
+    """A call that a continued message has begun and not finished."""
+
     name: str
     arguments: str  # the JSON so far
 
@@ -18,9 +21,9 @@ class OpenCall:
 class Prefill:
     """What the prompt has written of the reply, once it has been parsed."""
 
-    trail: str = ""  # a short text that brings a parser to the same state
+    trail: str = ""  # a short text that brings a parser to the same state: see `parsing.cursor`
     open_call: OpenCall | None = None
-    undecided: str = ""  # its end, if that may be the start of markup
+    undecided: str = ""  # the end of the prefill, if that may be the start of markup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,4 +52,5 @@ class ReplyFormat:
         position = "".join(spellings).find(tag)
         if position < 0:
             return len(tokens)
-        return sum(end <= position for end in accumulate(map(len, spellings)))
+        token_ends = list(accumulate(map(len, spellings)))
+        return bisect_right(token_ends, position)

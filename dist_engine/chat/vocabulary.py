@@ -4,8 +4,12 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import Any
 
+_HARMONY_TOKENS = {"<|start|>", "<|channel|>", "<|message|>", "<|end|>"}
+
 
 class TagVocabulary:
+    """Looks up tags in a tokenizer's vocabulary. Results are cached, since some take a pass over all tokens."""
+
     def __init__(self, tokenizer: Any) -> None:
         """`tokenizer` is transformers', or None."""
         self._tokenizer = tokenizer
@@ -18,6 +22,7 @@ class TagVocabulary:
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
+        """The id of each added token, by its text."""
         return {token.content: token_id for token_id, token in self._added.items()}
 
     @cached_property
@@ -29,11 +34,16 @@ class TagVocabulary:
             if self._added[token_id].special or (text.startswith("<") and text.endswith(">"))
         }
 
+    @property
+    def has_harmony_tokens(self) -> bool:
+        return self.added_ids.keys() >= _HARMONY_TOKENS
+
     def any_special(self, token_ids: Iterable[int]) -> bool:
         """Whether `skip_special_tokens` would drop any of these added tokens."""
         return any(self._added[token_id].special for token_id in token_ids)
 
     def _find_tags(self, markup: str) -> dict[str, int]:
+        """Those of `tags` that occur in some markup."""
         return {text: token_id for text, token_id in self.tags.items() if text in markup}
 
     def _find_spellings(self, tags: tuple[str, ...]) -> dict[int, str]:
@@ -42,16 +52,17 @@ class TagVocabulary:
         for tag in tags:
             if tag in self.added_ids:
                 continue
-            starts = tuple(tag[:length] for length in range(1, len(tag)))
-            ends = tuple(tag[start:] for start in range(1, len(tag)))
+            prefixes = tuple(tag[:length] for length in range(1, len(tag)))
+            suffixes = tuple(tag[start:] for start in range(1, len(tag)))
             for token_id, text in enumerate(self._token_texts):
-                if text and (text in tag or tag in text or text.endswith(starts) or text.startswith(ends)):
+                overlaps = text in tag or tag in text or text.endswith(prefixes) or text.startswith(suffixes)
+                if text and overlaps:
                     spellings[token_id] = text
         return spellings
 
     @cached_property
     def _token_texts(self) -> list[str]:
-        """Each token is decoded after another, since some decoders drop the space that a text starts with."""
+        """Each token's text, by id. It is decoded after another token, since some decoders drop a leading space."""
         backend = self._tokenizer.backend_tokenizer
         anchor = backend.encode("a", add_special_tokens=False).ids
         skipped = len(backend.decode(anchor))

@@ -7,8 +7,8 @@ from msgspec import structs
 
 from dist_engine.chat.content import content_text
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
-from dist_engine.chat.model import ChatRequest, Turn
 from dist_engine.chat.parsing.parser import ReplyParser
+from dist_engine.chat.request import ChatRequest, Turn
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.outputs import Delta

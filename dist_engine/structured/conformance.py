@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker, Val
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from dist_engine.structured.schemas import Schema
+from dist_engine.chat.schema import Schema
 
 # How jsonschema checks one keyword: (validator, the keyword's value, instance, schema) -> errors.
 Keyword = Callable[[Any, Any, Any, Schema], Iterator[ValidationError]]

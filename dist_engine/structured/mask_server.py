@@ -31,6 +31,8 @@ _MAX_ABANDONED_SECONDS = 0.2  # the limit once no request is left
 
 
 class GrammarSource(NamedTuple):
+    """A grammar that has passed its trial."""
+
     id: int  # requests with the same one share a compilation
     text: str
     cpu_seconds: float  # what its trial took, as a first estimate of its cost
@@ -96,6 +98,8 @@ class _ThreadLane:
 
 
 class MaskServer:
+    """Lives in the mask process, and computes the masks of all of one replica's requests."""
+
     def __init__(self, encoded_vocabulary: bytes) -> None:
         self._tokenizer = load_tokenizer(encoded_vocabulary)
         self._threads = ThreadPoolExecutor(sum(_LANE_THREADS))

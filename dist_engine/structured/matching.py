@@ -22,18 +22,20 @@ class Mask(NamedTuple):
         return bool((self.bits[byte] >> bit) & 1)
 
 
-class TrialResult(NamedTuple):
+class GrammarTrial(NamedTuple):
+    """The result of `run_trial`."""
+
     mask: Mask
     cpu_seconds: float
 
 
-def run_trial(tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> TrialResult:
+def run_trial(tokenizer: LLTokenizer, grammar: str, tokens: list[int]) -> GrammarTrial:
     """Compile a grammar, and compute its mask after some tokens. Run under limits, this shows that it is safe."""
     started = time.thread_time()
     matcher = compile_grammar(tokenizer, grammar)
     matcher.consume_tokens(tokens)
     mask = next_mask(matcher)
-    return TrialResult(mask, cpu_seconds=time.thread_time() - started)
+    return GrammarTrial(mask, cpu_seconds=time.thread_time() - started)
 
 
 def compile_grammar(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

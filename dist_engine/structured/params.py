@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+PARAM = "structured_outputs"
+
 
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Exactly one of the first five constrains the output."""
+    """Constrains a reply. Give exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
 
     json: dict[str, Any] | str | None = None  # a JSON schema
     regex: str | None = None
@@ -22,3 +24,10 @@ class StructuredOutputsParams:
 
 class StrictResponseFormat(StructuredOutputsParams):
     """OpenAI's `"strict": true`: a keyword of `json` that cannot be enforced is refused at once."""
+
+
+def param_name(params: StructuredOutputsParams | None) -> str:
+    """The request's field that an error about its grammar names. With no `params`, the grammar is that of its tools."""
+    if params is None:
+        return "tools"
+    return "response_format" if isinstance(params, StrictResponseFormat) else PARAM

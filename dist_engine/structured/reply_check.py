@@ -3,13 +3,13 @@
 import json
 import pickle
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dist_engine.chat.events import Arguments, CallStart, Text
-from dist_engine.chat.model import Turn
+from dist_engine.chat.request import Turn
+from dist_engine.chat.schema import Schema
 from dist_engine.errors import InvalidRequest
 from dist_engine.process_pool import TwoLanePool
-from dist_engine.structured.schemas import Schema
 
 MAX_CHECK_SECONDS = 5.0  # of CPU time
 
@@ -19,29 +19,40 @@ class ReplyCheck:
     """What a request's replies must follow. It is made and used in helper processes, and travels pickled."""
 
     answer_schema: Schema | None
-    answer_param: str
-    tool_schemas: dict[str, Schema]
-    turn: Turn | None  # tells the answer and the calls from the rest of a chat's reply
+    answer_param: str  # the request's field that gave that schema
+    tool_schemas: dict[str, Schema]  # by the tool's name
+    turn: Turn | None  # a chat's, whose parser finds the answer and the calls
 
     def run(self, text: str) -> None:
+        """Raise `InvalidRequest` if a finished reply breaks a schema."""
         answer, calls = _parse(self.turn, text) if self.turn else (text, [])
-        for name, arguments in calls:
-            if name in self.tool_schemas:
-                _check(arguments, self.tool_schemas[name], f"The call of tool {name!r:.100}", "tools")
+        for call in calls:
+            if call.name in self.tool_schemas:
+                subject = f"The call of tool {call.name!r:.100}"
+                _check("".join(call.argument_pieces), self.tool_schemas[call.name], subject, "tools")
         if self.answer_schema is not None and not calls:
             _check(answer, self.answer_schema, "The reply", self.answer_param)
 
 
-def _parse(turn: Turn, text: str) -> tuple[str, list[tuple[str, str]]]:
-    """The reply's answer, and each call's name and arguments."""
-    events = turn.parser().feed(text, last=True)
-    names = {event.index: event.name for event in events if isinstance(event, CallStart)}
-    arguments = dict.fromkeys(names, "")
-    for event in events:
-        if isinstance(event, Arguments):
-            arguments[event.index] += event.text
-    answer = "".join(event.text for event in events if isinstance(event, Text))
-    return answer, [(names[index], arguments[index]) for index in names]
+@dataclass
+class _WrittenCall:
+    name: str
+    argument_pieces: list[str] = field(default_factory=list)
+
+
+def _parse(turn: Turn, text: str) -> tuple[str, list[_WrittenCall]]:
+    """A chat reply's answer and its calls."""
+    answer_pieces = []
+    calls: list[_WrittenCall] = []
+    for event in turn.parser().feed(text, last=True):
+        match event:
+            case Text():
+                answer_pieces.append(event.text)
+            case CallStart():
+                calls.append(_WrittenCall(event.name))
+            case Arguments():
+                calls[event.index].argument_pieces.append(event.text)
+    return "".join(answer_pieces), calls
 
 
 def _check(text: str, schema: Schema, subject: str, param: str) -> None:
@@ -60,11 +71,13 @@ def _run_pickled(check: bytes, text: str) -> None:
 
 
 class ReplyChecker:
+    """Runs pickled `ReplyCheck`s in helper processes, since a schema can make a check arbitrarily slow."""
+
     def __init__(self) -> None:
         self._pool = TwoLanePool("Checking the reply against its schema")
 
     def submit(self, check: bytes, text: str) -> Future[None]:
-        """The future raises `InvalidRequest` with the keyword that the reply breaks. It can be cancelled."""
+        """Start a check. The future can be cancelled, and raises `InvalidRequest` with the keyword that is broken."""
         return self._pool.submit(_run_pickled, check, text, cpu_seconds=MAX_CHECK_SECONDS)
 
     def close(self) -> None:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher
 
+from dist_engine.chat.schema import NUMBER_KEYWORDS, Schema
 from dist_engine.errors import InvalidRequest
 
-Schema = dict[str, Any]
-NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 MAX_GRAMMAR_LENGTH = 512 * 1024
 # Agents send the same tools on every turn. Schemas up to this length are examined once.
 _CACHED_LENGTH = 16 * 1024
@@ -90,8 +89,8 @@ def _fit(text: str) -> tuple[str, str]:
         failed, messages = _validate(root)
     if failed:
         raise ValueError(" ".join(messages[0].split()))
-    skipped = f"{'; '.join(dict.fromkeys([*dropped, *messages])):.500}"
-    return json.dumps(root), skipped
+    skipped = "; ".join(dict.fromkeys([*dropped, *messages]))
+    return json.dumps(root), skipped[:500]
 
 
 def _validate(schema: Schema) -> _Validation:

@@ -1,7 +1,8 @@
 """Describes a request's reasoning to the replica, which closes it at `thinking_token_budget`."""
 
 from dist_engine.chat.formats import HARMONY_REASONING, REASONING_FORMATS, THINK, ReasoningFormat
-from dist_engine.chat.model import Turn
+from dist_engine.chat.reasoning import ends_with
+from dist_engine.chat.request import Turn
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Sampling, ThinkingBudget
 from dist_engine.structured.vocabulary import TokenSource
@@ -24,25 +25,27 @@ def thinking_budget(
         is_open = turn.is_reasoning
     else:
         form = _format_in_vocabulary(tokenizer)
-        tail = b"".join(map(tokenizer.token_bytes, prompt[-_PROMPT_TAIL:])).decode(errors="replace")
-        is_open = tail.rstrip().endswith(tuple(tag.rstrip() for tag in form.openings))
+        tail = b"".join(map(tokenizer.token_bytes, prompt[-_PROMPT_TAIL:]))
+        is_open = ends_with(tail.decode(errors="replace"), form.openings)
 
     closing_ids = tokenizer.encode(form.closings[0], add_special_tokens=False)
     if sampling.allowed_ids and not set(closing_ids).issubset(sampling.allowed_ids):
         raise InvalidRequest(f"{_PARAM} needs allowed_token_ids to hold {closing_ids}, which end reasoning.", _PARAM)
-    can_reopen = form == HARMONY_REASONING
+    reopening_ids = []
+    if form == HARMONY_REASONING:  # in which one message of reasoning can follow another
+        reopening_ids = tokenizer.encode(form.openings[0], add_special_tokens=False)[:2]
     return ThinkingBudget(
         max_tokens=int(budget),
         is_open=is_open,
         openings=[tag.encode() for tag in form.openings],
         closings=[tag.encode() for tag in form.closings],
         closing_ids=closing_ids,
-        reopening_ids=tokenizer.encode(form.openings[0], add_special_tokens=False)[:2] if can_reopen else [],
+        reopening_ids=reopening_ids,
     )
 
 
 def _format_in_vocabulary(tokenizer: TokenSource) -> ReasoningFormat:
-    """With no reasoning parser: the format whose tags begin with added tokens, or else `<think>`."""
+    """Guess the format, where no reasoning parser names it: the first whose tags are added tokens, or `<think>`."""
     added = tuple(tokenizer.token_text(token) for token in tokenizer.added_ids)
     for form in REASONING_FORMATS.values():
         if form.openings[0].startswith(added) and form.closings[0].startswith(added):

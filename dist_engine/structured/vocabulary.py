@@ -36,6 +36,15 @@ class _Tokens:
         return []  # only forced text is ever tokenized, and our grammars turn forcing off
 
 
+def vocabulary_of(tokenizer: TokenSource, end_token: int, vocab_size: int) -> Vocabulary:
+    """A tokenizer's vocabulary, padded with empty tokens to the model's size."""
+    padding = [b""] * (vocab_size - len(tokenizer.spellings))
+    tokens = tokenizer.spellings + padding
+    # As llguidance reads a tokenizer: text cannot hold an added token that looks like a tag, marked special or not.
+    tags = {token for token in tokenizer.added_ids if tokens[token].startswith(b"<") and tokens[token].endswith(b">")}
+    return Vocabulary(tokens, special=sorted(tokenizer.special_ids | tags), end_token=end_token)
+
+
 def grammar_tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
     """Build llguidance's tokenizer. This holds the GIL, for some tenths of a second with a large vocabulary."""
     return LLTokenizer(TokenizerWrapper(_Tokens(vocabulary.tokens, vocabulary.special, vocabulary.end_token)))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_engine.chat.model import ChatRequest
+from dist_engine.chat.request import ChatRequest
 from dist_engine.config.server import ApiSettings
 from dist_engine.errors import InvalidRequest
 from tests.support.chat import REPLIES, TOOLS, USER, prepare, read_both_ways

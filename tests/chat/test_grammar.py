@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from dist_engine.engine.params import StructuredOutputsParams
 from dist_engine.errors import InvalidRequest
-from dist_engine.structured.grammar_writer import write_grammar
+from dist_engine.structured.lark import write_grammar
 from tests.support.chat import REPLIES, SCHEMA, TOOLS, TRIP, Read, prepare, read_both_ways, special_tokens
 
 ANSWER = StructuredOutputsParams(json={"type": "object", "properties": {"name": {"type": "string"}}})

@@ -10,8 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dist_engine.chat.events import Arguments
-from dist_engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS
-from dist_engine.chat.parsing.cursor import words
+from dist_engine.chat.formats import REASONING_FORMATS, TOOL_FORMATS, words
 from dist_engine.config.server import ReasoningParser, ToolCallParser
 from tests.support.chat import (
     REPLIES,

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from dist_engine.chat.model import ChatModel, ChatRequest
+from dist_engine.chat.model import ChatModel
+from dist_engine.chat.request import ChatRequest
 from dist_engine.errors import InvalidRequest
 from tests.support.chat import REPLIES, TRIP, USER, calls_in_reply, prepare, read, read_both_ways, special_tokens
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dist_engine.chat.model import ChatModel, ChatRequest
+from dist_engine.chat.model import ChatModel
+from dist_engine.chat.request import ChatRequest
 from tests.chat.test_fitting import TEMPLATES, call, check_round_trip, check_that_nothing_is_lost, render
 from tests.support.chat import TOOLS, USER, special_tokens
 

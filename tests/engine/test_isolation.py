@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from dist_engine import AsyncLLM, SamplingParams, StructuredOutputsParams, process_pool
-from dist_engine.chat.grammars import builder as chat_grammar
+from dist_engine.chat.grammars import strings
 from dist_engine.coordinator import dispatcher
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.protocol import Submit, TokenLogprobs
@@ -97,8 +97,8 @@ def test_a_prompt_that_is_too_long_is_refused_before_its_grammar_is_checked(llm)
 
 def test_a_tools_pattern_is_probed_without_folding_its_case(monkeypatch):
     probes = []
-    monkeypatch.setattr(chat_grammar, "LLMatcher", SimpleNamespace(validate_grammar=probes.append))
-    assert "(?i)a(?si:b)" in chat_grammar._pattern("(?i)a(?si:b)") and "i" not in probes[0]
+    monkeypatch.setattr(strings, "LLMatcher", SimpleNamespace(validate_grammar=probes.append))
+    assert "(?i)a(?si:b)" in strings.pattern_terminal("(?i)a(?si:b)") and "i" not in probes[0]
 
 
 def test_a_schema_that_overflows_llguidances_stack_is_refused(llm):

@@ -16,8 +16,8 @@ from dist_engine.engine.stops import StopStrings
 from dist_engine.engine.tokenizer import Detokenizer, Tokenizer
 from dist_engine.protocol import Output, TokenLogprobs
 from dist_engine.sampling_params import RepetitionDetectionParams
-from dist_engine.structured.grammar_writer import vocabulary_of, write_grammar
-from dist_engine.structured.vocabulary import grammar_tokenizer
+from dist_engine.structured.lark import write_grammar
+from dist_engine.structured.vocabulary import grammar_tokenizer, vocabulary_of
 from tests.support.checkpoints import SMOLLM
 
 # Built as Llama 2's and Mistral's are: a text starts with a space, and what has no token is spelled in bytes.

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from dist_engine.chat.grammars.builder import Grammar, ToolSchema
 from dist_engine.errors import InvalidRequest
 from dist_engine.sampling_params import StructuredOutputsParams
-from dist_engine.structured.grammar_writer import write_grammar
+from dist_engine.structured.lark import write_grammar
 
 BYTES = LLTokenizer("byte")
 

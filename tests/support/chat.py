@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from dist_engine.chat.events import Arguments, CallStart, Reasoning, Text
-from dist_engine.chat.model import ChatRequest
+from dist_engine.chat.request import ChatRequest
 from dist_engine.config.server import ApiSettings
 
 PROPERTIES = {

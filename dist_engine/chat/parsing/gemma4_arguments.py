@@ -1,25 +1,19 @@
 """Reads Gemma 4's arguments, and passes them on as JSON while they are being written.
 
-Keys are bare, and a string stands between two marks and has no escapes: `{city:<|"|>Oslo<|"|>,days:3}`. The model at
-times leaves out a mark or a comma, or writes the mark inside a string. So what follows a mark decides whether it ends
-the string, and the tool's schema decides a value's type.
+Keys are bare, and a string stands between two quote tokens and has no escapes: `{city:<|"|>Oslo<|"|>,days:3}`. The
+model at times leaves out a quote or a comma, or writes a quote inside a string. So what follows a quote decides whether
+it ends the string, and the tool's schema decides a value's type.
 """
 
 import re
 from dataclasses import dataclass
 
 from dist_engine.chat.formats import ToolFormat, call_tags
+from dist_engine.chat.json_text import CONSTANTS, NUMBER, escape, type_of_json, typed_json
 from dist_engine.chat.parsing.cursor import SPACE, Cursor, Reading, Sink
-from dist_engine.chat.parsing.json_arguments import (
-    CONSTANTS,
-    MARKUP,
-    NUMBER,
-    copy_string,
-    escape,
-    type_of_json,
-    typed_json,
-)
-from dist_engine.chat.tools import Tool, ValueSchema
+from dist_engine.chat.parsing.json_arguments import MARKUP, copy_string
+from dist_engine.chat.schema import ValueSchema
+from dist_engine.chat.tools import Tool, arguments_schema
 
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}  # a call is at times written as in Python: f(a=1)
 _PUNCTUATION = re.compile(r"""[:=<{}\[\])"]""")
@@ -34,12 +28,14 @@ _MAX_KEY_IN_TEXT = 67  # characters that the pattern above can match
 
 
 @dataclass
-class _Gemma4Container:
+class _Brackets:
+    """An object, an array or a Python-style argument list that is open."""
+
     closer: str
-    shape: ValueSchema
-    start: int  # of its contents, in the cursor's trail
+    schema: ValueSchema
+    start: int  # where its contents start in the cursor's trail
     is_empty: bool = True
-    second_member: int | None = None  # where it starts, in the cursor's trail
+    second_member: int | None = None  # where its second member starts in the cursor's trail
 
     @property
     def is_array(self) -> bool:
@@ -50,13 +46,17 @@ class _Gemma4Container:
         return "]" if self.is_array else "}"
 
     def is_key(self, text: str, after_comma: bool) -> bool:
-        """Whether some text is a key and its colon. Without a comma, it must be one that the schema knows."""
-        if not text.endswith((":", "=") if self.closer == ")" else ":"):
+        """Whether some text is a key and its colon.
+
+        If the schema has properties, a key that it does not declare counts only after a comma.
+        """
+        separators = (":", "=") if self.closer == ")" else (":",)
+        if not text.endswith(separators):
             return False
         key = text[:-1].strip()
-        if self.shape.declares(key):
+        if self.schema.declares(key):
             return True
-        if self.shape.has_properties:
+        if self.schema.has_properties:
             return after_comma and bool(_IDENTIFIER.fullmatch(key))
         return "," not in key if after_comma else bool(_IDENTIFIER.fullmatch(key))
 
@@ -74,21 +74,21 @@ class _Gemma4Container:
 
 
 class Gemma4ArgumentsReader:
-    """The reader of one call's arguments."""
+    """Reads one call's arguments."""
 
     def __init__(self, cursor: Cursor, sink: Sink, form: ToolFormat, tool: Tool | None) -> None:
         self._cursor = cursor
         self._sink = sink
-        self._mark = form.quote
+        self._quote = form.quote
         self._call_end = "}" + form.tail
         self._after_call = call_tags(form) + form.end_tokens
-        self._shape = ValueSchema.of_arguments(tool)
-        self._containers: list[_Gemma4Container] = []
+        self._schema = arguments_schema(tool)
+        self._containers: list[_Brackets] = []
 
     def copy(self) -> Reading[None]:
-        """Starts at the opening bracket."""
+        """Pass all of the arguments to the sink, as one JSON object. Their opening bracket must come next."""
         cursor = self._cursor
-        self._open(self._shape)
+        self._open(self._schema)
         while self._containers:
             container = self._containers[-1]
             yield from cursor.take(SPACE)
@@ -99,34 +99,39 @@ class Gemma4ArgumentsReader:
                 self._forget_members(container)
                 cursor.read(1)
             elif first in ("]", "}", container.closer):
-                cursor.forget(container.start)
+                cursor.forget_trail(container.start)
                 cursor.read(1)
                 self._sink(self._containers.pop().json_closer)
-            elif (yield from cursor.sees(self._mark, *MARKUP)) in MARKUP:
+            elif (yield from self._sees_markup()):
                 self._sink("".join(unclosed.json_closer for unclosed in reversed(self._containers)))
                 return
             else:
                 yield from self._member(container)
 
-    def _open(self, shape: ValueSchema) -> None:
+    def _sees_markup(self) -> Reading[bool]:
+        """Whether the markup after the arguments comes next. A quote begins like it, and is no such markup."""
+        tag = yield from self._cursor.sees(self._quote, *MARKUP)
+        return tag in MARKUP
+
+    def _open(self, schema: ValueSchema) -> None:
         opener = self._cursor.read(1)
         self._sink("[" if opener == "[" else "{")
-        self._containers.append(_Gemma4Container(_CLOSERS[opener], shape, self._cursor.mark()))
+        self._containers.append(_Brackets(_CLOSERS[opener], schema, self._cursor.trail_position()))
 
-    def _forget_members(self, container: _Gemma4Container) -> None:
-        """The trail keeps the first member, since those after it get a comma."""
+    def _forget_members(self, container: _Brackets) -> None:
+        """Drop all members but the first from the trail. That one stays, since those after it get a comma."""
         if container.is_empty:
             return
         if container.second_member is None:
-            container.second_member = self._cursor.mark()
-        self._cursor.forget(container.second_member)
+            container.second_member = self._cursor.trail_position()
+        self._cursor.forget_trail(container.second_member)
 
-    def _member(self, container: _Gemma4Container) -> Reading[None]:
+    def _member(self, container: _Brackets) -> Reading[None]:
         if not container.is_empty:
             self._sink(",")
         container.is_empty = False
         if container.is_array:
-            yield from self._value(container, container.shape.item)
+            yield from self._value(container, container.schema.item)
             return
         key = yield from self._key(container)
         self._sink(f'"{escape(key)}"')
@@ -135,33 +140,38 @@ class Gemma4ArgumentsReader:
         if (yield from self._cursor.accept(":", "=")):
             self._sink(":")
         yield from self._cursor.take(SPACE)
-        yield from self._value(container, container.shape.member(key))
+        yield from self._value(container, container.schema.member(key))
 
-    def _key(self, container: _Gemma4Container) -> Reading[str]:
+    def _key(self, container: _Brackets) -> Reading[str]:
         cursor = self._cursor
-        quote = yield from cursor.accept(self._mark, '"', "'")
+        quote = yield from cursor.accept(self._quote, '"', "'")
         if not quote:
-            return (yield from cursor.take(_KEYWORD if container.closer == ")" else _BARE_KEY)).strip()
+            key = yield from cursor.take(_KEYWORD if container.closer == ")" else _BARE_KEY)
+            return key.strip()
         pieces: list[str] = []
-        with cursor.holding():
-            yield from cursor.until((quote,), pieces.append)
+        with cursor.keeping_trail():
+            yield from cursor.copy_until((quote,), pieces.append)
         yield from cursor.accept(quote)
         return "".join(pieces)
 
-    def _value(self, container: _Gemma4Container, shape: ValueSchema) -> Reading[None]:
+    def _value(self, container: _Brackets, schema: ValueSchema) -> Reading[None]:
         cursor = self._cursor
         first = yield from cursor.peek()
         if not first:
             return
         if first in "{[":
-            self._open(shape)
+            self._open(schema)
         elif first in "\"'":
             yield from copy_string(cursor, self._sink)
-        elif first == "<" or not (yield from self._scalar(container, shape.types)):
-            yield from self._string(container, shape.types)
+        elif first == "<":
+            yield from self._string(container, schema.types)
+        else:
+            was_scalar = yield from self._scalar(container, schema.types)
+            if not was_scalar:
+                yield from self._string(container, schema.types)
 
-    def _scalar(self, container: _Gemma4Container, types: frozenset[str]) -> Reading[bool]:
-        """Reads a number or a constant, unless it is only the start of a string whose mark is missing."""
+    def _scalar(self, container: _Brackets, types: frozenset[str]) -> Reading[bool]:
+        """Pass on a number or a constant, and say whether there was one. It may only start a string with no quote."""
         ahead = yield from self._cursor.preview(_PUNCTUATION)
         scalar = _SCALAR.match(ahead)
         if not scalar:
@@ -176,41 +186,42 @@ class Gemma4ArgumentsReader:
         self._sink(value if value == "null" else typed_json(scalar[0], types))
         return True
 
-    def _string(self, container: _Gemma4Container, types: frozenset[str]) -> Reading[None]:
-        """Passes on a string, or the value in it if the schema allows no string."""
+    def _string(self, container: _Brackets, types: frozenset[str]) -> Reading[None]:
+        """Pass on a string, or the value in it if the schema allows no string."""
         cursor = self._cursor
-        is_marked = yield from cursor.accept(self._mark)
-        read = self._marked_text if is_marked else self._bare_text
+        is_quoted = yield from cursor.accept(self._quote)
+        read = self._quoted_text if is_quoted else self._bare_text
         if "string" in types:
             self._sink('"')
-            if (yield from read(container, lambda text: self._sink(escape(text)))):
+            is_whole = yield from read(container, lambda text: self._sink(escape(text)))
+            if is_whole:
                 self._sink('"')
             return
         pieces: list[str] = []
-        with cursor.holding():
+        with cursor.keeping_trail():
             is_whole = yield from read(container, pieces.append)
         if is_whole:
             self._sink(typed_json("".join(pieces), types))
 
-    def _marked_text(self, container: _Gemma4Container, sink: Sink) -> Reading[bool]:
-        """Passes on a string after its opening mark. Says whether the string has ended."""
+    def _quoted_text(self, container: _Brackets, sink: Sink) -> Reading[bool]:
+        """Pass on a string after its opening quote, and say whether it ended before the reply did."""
         cursor = self._cursor
-        keys = _KeyWatcher(container.shape, sink)
-        while tag := (yield from cursor.until((self._mark, self._call_end), keys.add)):
+        keys = _KeyWatcher(container.schema, sink)
+        while tag := (yield from cursor.copy_until((self._quote, self._call_end), keys.add)):
             if tag == self._call_end and not keys.has_seen_key and (yield from self._ends_reply()):
                 return True
             cursor.read(len(tag))
-            if tag == self._mark and (keys.ends_with_key or (yield from self._ends_value(container))):
+            if tag == self._quote and (keys.ends_with_key or (yield from self._ends_value(container))):
                 return True
             keys.add(tag)
         return False
 
-    def _bare_text(self, container: _Gemma4Container, sink: Sink) -> Reading[bool]:
-        """Passes on a string that has no opening mark. Says whether the string has ended."""
+    def _bare_text(self, container: _Brackets, sink: Sink) -> Reading[bool]:
+        """Pass on a string that has no opening quote, and say whether it ended before the reply did."""
         cursor = self._cursor
-        stops = (self._mark, ",", container.closer, self._call_end)
-        while tag := (yield from cursor.until(stops, sink)):
-            if tag == self._mark:
+        stops = (self._quote, ",", container.closer, self._call_end)
+        while tag := (yield from cursor.copy_until(stops, sink)):
+            if tag == self._quote:
                 cursor.read(len(tag))
                 if (yield from self._ends_value(container)):
                     return True
@@ -221,38 +232,40 @@ class Gemma4ArgumentsReader:
                 sink(cursor.read(1))
         return False
 
-    def _ends_value(self, container: _Gemma4Container) -> Reading[bool]:
-        """Whether the mark that has just been read is a closing one."""
-        if (yield from self._cursor.sees(self._mark, *MARKUP)) in MARKUP:
+    def _ends_value(self, container: _Brackets) -> Reading[bool]:
+        """Whether the quote that has just been read is a closing one."""
+        if (yield from self._sees_markup()):
             return True
         ahead = yield from self._cursor.preview(_PUNCTUATION)
         return bool(_TIGHT_COMMA.match(ahead)) or container.follows_value(ahead)
 
     def _ends_reply(self) -> Reading[bool]:
-        """Whether the end of a call comes next, and after it no text. Otherwise a string only quotes it."""
+        """Whether the end of a call comes next, with no text after it. With text, the string only mentions that tag."""
         ahead = yield from self._cursor.preview(_END_OF_TAG, skip=len(self._call_end))
         return ahead.removeprefix(self._call_end).strip() in ("", *self._after_call)
 
-    def _ends_bare_text(self, container: _Gemma4Container, delimiter: str) -> Reading[bool]:
+    def _ends_bare_text(self, container: _Brackets, delimiter: str) -> Reading[bool]:
         """Whether the comma or bracket that comes next is no part of the text."""
         if container.is_array:
             return True
         if delimiter == ",":
-            return container.follows_value((yield from self._cursor.preview(_PUNCTUATION)))
+            ahead = yield from self._cursor.preview(_PUNCTUATION)
+            return container.follows_value(ahead)
         if len(self._containers) > 1:
-            return not (yield from self._cursor.sees(delimiter + self._mark))
+            return not (yield from self._cursor.sees(delimiter + self._quote))
         ahead = yield from self._cursor.preview(_END_OF_TAG)
-        return ahead.strip() in (delimiter, delimiter + self._call_end[1:])
+        closing_tag = self._call_end.removeprefix("}")
+        return ahead.strip() in (delimiter, delimiter + closing_tag)
 
 
 class _KeyWatcher:
-    """Looks for the schema's keys in a string. One there shows that a closing mark was left out further back.
+    """Looks for the schema's keys in a string. One there shows that a closing quote was left out further back.
 
     The text has been passed on by then, so the arguments stay broken and are not given a wrong meaning.
     """
 
-    def __init__(self, shape: ValueSchema, sink: Sink) -> None:
-        self._shape = shape
+    def __init__(self, schema: ValueSchema, sink: Sink) -> None:
+        self._schema = schema
         self._sink = sink
         self._tail = ""
         self.has_seen_key = False
@@ -261,7 +274,7 @@ class _KeyWatcher:
     def add(self, text: str) -> None:
         self._sink(text)
         window = self._tail + text
-        ends = [found.end() for found in _KEY_IN_TEXT.finditer(window) if self._shape.declares(found[1])]
+        ends = [found.end() for found in _KEY_IN_TEXT.finditer(window) if self._schema.declares(found[1])]
         self.has_seen_key = self.has_seen_key or bool(ends)
         self.ends_with_key = len(window) in ends
         self._tail = window[-_MAX_KEY_IN_TEXT:]

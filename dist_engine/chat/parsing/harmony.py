@@ -1,4 +1,9 @@
-"""Reads Harmony, gpt-oss's format. A reply is messages, and each one's header says what it is."""
+"""Reads Harmony, gpt-oss's format. A reply is a series of messages, and each one's header says what it is.
+
+<|channel|>analysis<|message|>reasoning<|end|>
+<|start|>assistant<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>arguments<|call|>
+<|start|>assistant<|channel|>final<|message|>text<|return|>
+"""
 
 import re
 from dataclasses import dataclass
@@ -11,7 +16,8 @@ from dist_engine.chat.parsing.json_arguments import copy_json
 from dist_engine.chat.parsing.names import find_tool
 from dist_engine.chat.reply import ReplyFormat
 
-_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "to=")
+_MESSAGE = "<|message|>"  # ends a header
+_HEADER_STARTS = ("<|start|>", "<|channel|>", "<|constrain|>", _MESSAGE, "to=")
 _END_TOKENS = ("<|end|>", "<|call|>", "<|return|>")
 _MESSAGE_ENDS = (*_END_TOKENS, "<|start|>", "<|channel|>")
 _RECIPIENT = re.compile(r"to=([^\s<]+)")
@@ -26,6 +32,8 @@ class _Header:
 
 
 class HarmonyReader:
+    """Reads one choice, and hands its text, reasoning and calls to the emitter."""
+
     def __init__(self, cursor: Cursor, emitter: Emitter, reply: ReplyFormat) -> None:
         self._cursor = cursor
         self._emitter = emitter
@@ -51,33 +59,38 @@ class HarmonyReader:
                 yield from self._call(name)
                 previous_kind = None
             else:
-                emitter.emit(kind, "\n" + header.text if kind is previous_kind else header.text)
-                yield from cursor.until(_MESSAGE_ENDS, partial(emitter.emit, kind))
+                separator = "\n" if kind is previous_kind else ""
+                emitter.emit(kind, separator + header.text)
+                yield from cursor.copy_until(_MESSAGE_ENDS, partial(emitter.emit, kind))
                 previous_kind = kind
             yield from cursor.accept(*_END_TOKENS)
 
     def _header(self) -> Reading[_Header | None]:
-        """Reads up to a message's text. Returns None for a header that no text follows."""
+        """Read up to a message's text. Returns None for a header that no text follows."""
         cursor = self._cursor
-        cursor.record()
+        cursor.start_recording()
         yield from cursor.take(SPACE)
         if not (yield from cursor.sees(*_HEADER_STARTS)):
-            return _Header(text=cursor.recorded())
-        # The model at times leaves out <|message|>. Under a grammar it cannot.
-        is_free = not (self._reply.constrained or self._reply.guarded)
-        end = yield from cursor.until(("<|message|>", *_END_TOKENS, "{") if is_free else ("<|message|>",), discard)
-        header = cursor.recorded()
+            return _Header(text=cursor.end_recording())
+        if self._reply.constrained or self._reply.guarded:
+            end = yield from cursor.copy_until((_MESSAGE,), discard)
+        else:  # with no grammar, the model at times leaves out <|message|>
+            end = yield from cursor.copy_until((_MESSAGE, *_END_TOKENS, "{"), discard)
+        header = cursor.end_recording()
         self._emitter.found_markup()
         channel = _CHANNEL.search(header)
         recipient = _RECIPIENT.search(header)
+
         text = ""
-        if channel and not recipient and end != "<|message|>" and "<|" not in header[channel.end() :]:
-            text = header[channel.end() :].lstrip()
-        if not text and end not in ("<|message|>", "{"):
+        if channel and not recipient and end != _MESSAGE:
+            after_channel = header[channel.end() :]
+            if "<|" not in after_channel:  # so it is the message's text
+                text = after_channel.lstrip()
+        if not text and end not in (_MESSAGE, "{"):
             cursor.read(len(end))
             return None
-        yield from cursor.accept("<|message|>")
-        return _Header(channel[1] if channel else "", recipient[1] if recipient else "", text)
+        yield from cursor.accept(_MESSAGE)
+        return _Header(channel=channel[1] if channel else "", recipient=recipient[1] if recipient else "", text=text)
 
     def _function(self, recipient: str) -> str:
         """The function that a message goes to, or ""."""
@@ -93,9 +106,9 @@ class HarmonyReader:
         first = yield from cursor.peek()
         if first == "{":
             yield from copy_json(cursor, emitter.arguments)
-            yield from cursor.until(_MESSAGE_ENDS, discard)
+            yield from cursor.copy_until(_MESSAGE_ENDS, discard)
         elif not first or (yield from cursor.sees(*_MESSAGE_ENDS)):
             emitter.arguments("{}")
         else:
-            yield from cursor.until(_MESSAGE_ENDS, emitter.arguments)
+            yield from cursor.copy_until(_MESSAGE_ENDS, emitter.arguments)
         emitter.end_call()

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from dist_engine.chat.parsing.json_arguments import decode
-from dist_engine.chat.tools import Tool, ValueSchema
+from dist_engine.chat.json_text import decode
+from dist_engine.chat.tools import Tool, arguments_schema
 
 # What is left of an opener, or a namespace that the model has learned.
 _PREFIX = re.compile(r"[\s:=-]*(?:(?:functions?|call|default_api|tools)[.:_=/]?)?")
@@ -14,18 +14,29 @@ _BARE_ID = re.compile(r"\d+|(?:call|toolu|chatcmpl)[\w-]*")
 
 
 def find_tool(written: str, tools: Mapping[str, Tool], is_numbered: bool = False) -> str | None:
-    """The tool's name. With `is_numbered`, an index follows it, as in `functions.f:3`, `functions_f_3` or `f3`."""
-    prefix = _PREFIX.match(written)
-    for name in (written, written[prefix.end() if prefix else 0 :]):
+    """The name of the tool that is meant, or None.
+
+    With `is_numbered`, an index may follow the name, as in `functions.f:3`, `functions_f_3` or `f3`.
+    """
+    without_prefix = _PREFIX.sub("", written, count=1)
+    for name in (written, without_prefix):
         candidates = [name, _SUFFIX.sub("", name)]
-        for digits in range(1, _MAX_INDEX_DIGITS + 1):
-            if is_numbered and name[-digits:].isdigit():
-                stem = name[:-digits]
-                candidates += [stem, stem.rstrip(":_.")]
+        if is_numbered:
+            candidates += _without_index(name)
         for candidate in candidates:
             if candidate in tools:
                 return candidate
     return None
+
+
+def _without_index(name: str) -> list[str]:
+    """What the name would be if an index ended it. The name can end with digits too, so each length is tried."""
+    stems = []
+    for num_digits in range(1, _MAX_INDEX_DIGITS + 1):
+        if name[-num_digits:].isdigit():
+            stem = name[:-num_digits]
+            stems += [stem, stem.rstrip(":_.")]
+    return stems
 
 
 def is_bare_id(written: str) -> bool:
@@ -38,5 +49,5 @@ def tool_for_arguments(arguments: str, tools: Mapping[str, Tool]) -> str | None:
     value = decode(arguments)
     if not isinstance(value, dict):
         return None
-    names = [name for name, tool in tools.items() if ValueSchema.of_arguments(tool).fits(value)]
+    names = [name for name, tool in tools.items() if arguments_schema(tool).fits(value)]
     return names[0] if len(names) == 1 else None

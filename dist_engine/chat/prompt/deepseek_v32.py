@@ -56,29 +56,53 @@ def render(
     thinking: bool = False,
     **_: Any,
 ) -> str:
-    """Takes what a template takes. Like one, it leaves out what the model has no place for, so it is fitted too."""
-    pieces = [_START, messages[0]["content"] if messages[0]["role"] == "system" else ""]
+    """Render a prompt from a template's arguments.
+
+    Like a template, this leaves out what the model has no place for. So the messages are fitted to it first.
+    """
+    pieces = [_START]
+    if messages[0]["role"] == "system":
+        pieces.append(messages[0]["content"])
     if tools:
         schemas = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
         pieces.append("\n\n" + _TOOLS.format("\n".join(schemas)))
+
     roles = [message["role"] for message in messages]
-    last_user = max((n for n, role in enumerate(roles) if role == "user"), default=-1)
+    last_user = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
+    for index, message in enumerate(messages):
+        is_last = index == len(messages) - 1
+        follows_result = index > 0 and roles[index - 1] == "tool"
+        precedes_result = not is_last and roles[index + 1] == "tool"
+        match message["role"]:
+            case "user":
+                pieces.append(f"<｜User｜>{message['content']}")
+            case "tool":
+                if not follows_result:
+                    pieces.append("\n\n<function_results>")
+                pieces.append(f"\n<result>{message['content']}</result>")
+                if not precedes_result:
+                    pieces.append("\n</function_results>")
+            case "assistant":
+                has_reasoning = thinking and index > last_user
+                pieces.append(_reply_header(follows_result, has_reasoning))
+                pieces.append(_reply(message, has_reasoning))
+                if not (is_last and continue_final_message):
+                    pieces.append(_END)
+    if add_generation_prompt:
+        pieces.append(_reply_header(follows_result=roles[-1] == "tool", has_reasoning=thinking))
+    return "".join(pieces)
 
-    def start_of_reply(n: int) -> str:
-        header = "\n\n" if n and roles[n - 1] == "tool" else "<｜Assistant｜>"
-        return header + ("<think>" if thinking and n > last_user else "</think>")
 
-    for n, message in enumerate(messages):
-        content = message["content"]
-        if roles[n] == "user":
-            pieces.append(f"<｜User｜>{content}")
-        elif roles[n] == "tool":
-            before = "" if n and roles[n - 1] == "tool" else "\n\n<function_results>"
-            after = "" if roles[n + 1 : n + 2] == ["tool"] else "\n</function_results>"
-            pieces.append(f"{before}\n<result>{content}</result>{after}")
-        elif roles[n] == "assistant":
-            reasoning = message.get("reasoning_content", "") + "</think>" if thinking and n > last_user else ""
-            calls = [(x["function"]["name"], x["function"]["arguments"]) for x in message.get("tool_calls", ())]
-            pieces += [start_of_reply(n), reasoning, content, "\n\n" + DEEPSEEK_V32.write(calls) if calls else ""]
-            pieces.append("" if continue_final_message and n == len(messages) - 1 else _END)
-    return "".join(pieces) + (start_of_reply(len(messages)) if add_generation_prompt else "")
+def _reply_header(follows_result: bool, has_reasoning: bool) -> str:
+    header = "\n\n" if follows_result else "<｜Assistant｜>"
+    return header + ("<think>" if has_reasoning else "</think>")
+
+
+def _reply(message: dict[str, Any], has_reasoning: bool) -> str:
+    text = message["content"]
+    if has_reasoning:
+        text = message.get("reasoning_content", "") + "</think>" + text
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    if functions:
+        text += "\n\n" + DEEPSEEK_V32.write([(function["name"], function["arguments"]) for function in functions])
+    return text

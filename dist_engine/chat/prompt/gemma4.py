@@ -13,7 +13,11 @@ CALL_OPENER = "<|tool_call>call:"
 
 
 def render_with_text_first(render: Render, messages: list[dict[str, Any]], **variables: Any) -> str:
-    """The template gets such a message without its text, and with a marker in the name of its first call."""
+    """Render with the template, and move the text of each message that has calls.
+
+    The template gets such a message without its text, and with a marker in the name of its first call. In the prompt,
+    the text then goes before the marked call.
+    """
     marker = uuid.uuid4().hex
     texts: list[str] = []
     rewritten: list[dict[str, Any]] = []
@@ -23,18 +27,25 @@ def render_with_text_first(render: Render, messages: list[dict[str, Any]], **var
             # Some clients send the text as a message of its own, which would close the turn too.
             if rewritten and rewritten[-1]["role"] == "assistant" and not rewritten[-1].get("tool_calls"):
                 message = _joined(rewritten.pop(), message)
-            first, *others = message["tool_calls"]
-            function = first["function"] | {"name": f"{marker}{len(texts)}.{first['function']['name']}"}
+            rewritten.append(_marked(message, prefix=f"{marker}{len(texts)}."))
             texts.append((message["content"] or "").strip())
-            message = message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
-        rewritten.append(message)
+        else:
+            rewritten.append(message)
 
     def restore(found: re.Match[str]) -> str:
-        """The name stands in the call, and again in its result."""
-        return texts[int(found["index"])] + CALL_OPENER if found["opener"] else ""
+        if not found["opener"]:  # the name stands in the call's result too
+            return ""
+        return texts[int(found["index"])] + CALL_OPENER
 
     pattern = rf"(?P<opener>{re.escape(CALL_OPENER)})?{marker}(?P<index>\d+)\."
     return re.sub(pattern, restore, render(rewritten, **variables))
+
+
+def _marked(message: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """The message with no content, and with a prefix on the name of its first call."""
+    first, *others = message["tool_calls"]
+    function = first["function"] | {"name": prefix + first["function"]["name"]}
+    return message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
 
 
 def _joined(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:

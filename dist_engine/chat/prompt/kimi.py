@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from dist_engine.chat.prompt.probing import Render
-from dist_engine.chat.tools import Schema, listed, properties_of
+from dist_engine.chat.schema import Schema, as_schema, list_at, properties_of
 
 VARIABLE = "tools_ts_str"
 _INDENT = "  "
@@ -30,6 +30,7 @@ class _NoTypeScript(Exception):
 def render_with_typescript(
     render: Render, messages: list[dict[str, Any]], *, tools: Sequence[Mapping[str, Any]] | None, **variables: Any
 ) -> str:
+    """Render with the template, and give it the tools' TypeScript unless the request has."""
     if tools and VARIABLE not in variables:
         with suppress(_NoTypeScript):  # the publisher's tokenizer falls back on JSON too
             functions = "\n".join(_TypeScriptFunction(tool["function"]).declaration() for tool in tools)
@@ -38,6 +39,8 @@ def render_with_typescript(
 
 
 class _TypeScriptFunction:
+    """Writes the declaration of one tool."""
+
     def __init__(self, function: Mapping[str, Any]) -> None:
         self._function = function
         self._parameters: Schema = function.get("parameters") or {}
@@ -48,7 +51,7 @@ class _TypeScriptFunction:
         parameters = self._object(self._parameters, "")
         text = ""
         for name, schema in sorted(self._definitions.items()):
-            description = schema.get("description") if isinstance(schema, dict) else None
+            description = as_schema(schema).get("description")
             text += f"{_comment(description, '')}interface {name} {self._type(schema, '')}\n"
         if self._refers_to_root:
             members = [self._member(key, self._parameters, _INDENT) for key in sorted(properties_of(self._parameters))]
@@ -89,24 +92,25 @@ class _TypeScriptFunction:
         return name
 
     def _object(self, schema: Schema, indent: str) -> str:
-        """The required members come first."""
+        """An object's type, with its required members first."""
         inner = indent + _INDENT
-        required = listed(schema, "required")
+        required = list_at(schema, "required")
         keys = sorted(properties_of(schema), key=lambda key: (key not in required, key))
         members = [self._member(key, schema, inner) for key in keys]
         others = schema.get("additionalProperties")
         if others is not None:
-            members.append(f"{inner}[k: string]: {'never' if others is False else self._type(others, inner)}")
+            others_type = "never" if others is False else self._type(others, inner)
+            members.append(f"{inner}[k: string]: {others_type}")
         return _braces(members, indent)
 
     def _member(self, key: str, parent: Schema, indent: str) -> str:
         schema = properties_of(parent)[key]
         text = _remarks(schema, indent)
-        default = schema.get("default") if isinstance(schema, dict) else None
+        default = as_schema(schema).get("default")
         if default is not None:
             written = default if isinstance(default, bool) else json.dumps(default, ensure_ascii=False, sort_keys=True)
             text += f"{indent}// Default: {written}\n"
-        label = key if key in listed(parent, "required") else f"{key}?"
+        label = key if key in list_at(parent, "required") else f"{key}?"
         return f"{text}{indent}{label}: {self._type(schema, indent)}"
 
     def _array(self, item: Any, indent: str) -> str:
@@ -117,7 +121,9 @@ class _TypeScriptFunction:
 
 
 def _braces(members: list[str], indent: str) -> str:
-    return "{\n" + ",\n".join(members) + f"\n{indent}}}" if members else "{}"
+    if not members:
+        return "{}"
+    return "{\n" + ",\n".join(members) + "\n" + indent + "}"
 
 
 def _remarks(schema: Any, indent: str) -> str:

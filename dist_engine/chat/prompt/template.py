@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_engine.chat.formats import HERMES, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.messages import Message
@@ -18,15 +18,18 @@ from dist_engine.errors import InvalidRequest, quote
 Json = Mapping[str, Any]
 _ROLES = {"system", "user", "assistant", "tool"}
 _MAX_OTHER_ROLES = 16
-# Of CPU time. Some templates go through all messages for each message, and would take hours on a long conversation.
-MAX_RENDER_SECONDS = 10.0
+# Some templates go through all messages for each message, and would take hours on a long conversation.
+MAX_RENDER_SECONDS = 10.0  # of CPU time
 # Timing makes a template several times as slow, and with so few messages even those are quick.
 _MAX_UNTIMED_MESSAGES = 256
 
 
 @contextmanager
-def _until(deadline: float) -> Iterator[None]:
-    """Ends this thread's work at a function call after the deadline, since nothing can interrupt it from outside."""
+def _cpu_deadline(deadline: float) -> Iterator[None]:
+    """Raise `TimeoutError` in the block, at its first function call after this thread's CPU time passes a deadline.
+
+    This takes a trace function, since nothing can interrupt a thread from outside.
+    """
 
     def check(*_: Any) -> None:
         if time.thread_time() > deadline:
@@ -40,9 +43,18 @@ def _until(deadline: float) -> Iterator[None]:
         sys.settrace(before)
 
 
+class _RenderAttempt(NamedTuple):
+    messages: list[Message]
+    tools: Sequence[Json] | None
+
+
 class Template:
+    """A chat template, with what probing has found out about it.
+
+    Many templates treat messages differently when there are tools, so that case is another `Template`.
+    """
+
     def __init__(self, render: Render, source: str, with_tools: bool) -> None:
-        """Many templates treat messages otherwise when there are tools, so that case is another `Template`."""
         self._render = render
         self._source = source
         self._with_tools = with_tools
@@ -59,27 +71,20 @@ class Template:
         calls: ToolFormat | None,
         reasoning: ReasoningFormat | None,
     ) -> str:
-        """The formats are the model's, where they are known."""
+        """Fit a conversation to the template, and render it. `calls` and `reasoning` are the model's, if known."""
         self._check_roles(messages)
         if variables.get("documents") and not self.traits.writes_documents:
             messages = _with_instructions(messages, "# Documents\n\n" + _json_lines(variables["documents"]))
 
-        attempts: list[tuple[list[Message], Sequence[Json] | None]] = []
-        if not tools or self.traits.writes_tools:
-            attempts.append((messages, tools))
-        if tools and self.traits.writes_tools:
-            # A template that spells out schemas can fail on a valid one, which no probe foresees.
-            attempts.append((messages, list(map(_completed, tools))))
-        if tools:
-            attempts.append((_with_instructions(messages, _describe(tools, calls)), None))
-
         errors = []
+        attempts = self._attempts(messages, tools, calls)
         deadline = time.thread_time() + MAX_RENDER_SECONDS
-        for conversation, described in attempts:
-            fitted = fit(conversation, self.traits.needs, calls or HERMES, reasoning or THINK)
+        for attempt in attempts:
+            fitted = fit(attempt.messages, self.traits.needs, calls or HERMES, reasoning or THINK)
+            time_limit = _cpu_deadline(deadline) if len(fitted) > _MAX_UNTIMED_MESSAGES else nullcontext()
             try:
-                with _until(deadline) if len(fitted) > _MAX_UNTIMED_MESSAGES else nullcontext():
-                    return self._render(fitted, tools=described, **variables)
+                with time_limit:
+                    return self._render(fitted, tools=attempt.tools, **variables)
             except TimeoutError:
                 limit = f"more than {MAX_RENDER_SECONDS:g} s for {len(messages)} messages"
                 raise InvalidRequest(f"The chat template needs {limit}. Send fewer.", "messages") from None
@@ -87,31 +92,55 @@ class Template:
                 errors.append(quote(error))
         raise InvalidRequest(f"The chat template rejected the messages. {errors[0]:.500}", "messages")
 
+    def _attempts(
+        self, messages: list[Message], tools: Sequence[Json] | None, calls: ToolFormat | None
+    ) -> list[_RenderAttempt]:
+        """The ways to show the tools to the model, the best first."""
+        if not tools:
+            return [_RenderAttempt(messages, tools)]
+        attempts = []
+        if self.traits.writes_tools:
+            attempts.append(_RenderAttempt(messages, tools))
+            # A template that spells out schemas can fail on a valid one, which no probe foresees.
+            attempts.append(_RenderAttempt(messages, [_with_defaults(tool) for tool in tools]))
+        attempts.append(_RenderAttempt(_with_instructions(messages, _tools_as_text(tools, calls)), tools=None))
+        return attempts
+
     def _check_roles(self, messages: list[Message]) -> None:
-        for n, role in enumerate(sorted({message.role for message in messages} - _ROLES)):
-            if n == _MAX_OTHER_ROLES:
-                raise InvalidRequest(f"The messages have more than {n} roles that are not OpenAI's.", "messages")
+        """Refuse a role that the template would silently leave out."""
+        other_roles = sorted({message.role for message in messages} - _ROLES)
+        for role in other_roles[:_MAX_OTHER_ROLES]:
             if not Prober(self._render, self._with_tools).keeps(role):
                 raise InvalidRequest(f"The chat template has no place for the role {role!r:.60}.", "messages")
+        if len(other_roles) > _MAX_OTHER_ROLES:
+            message = f"The messages have more than {_MAX_OTHER_ROLES} roles that are not OpenAI's."
+            raise InvalidRequest(message, "messages")
 
 
 def _json_lines(values: Sequence[Any]) -> str:
     return "\n".join(json.dumps(value, ensure_ascii=False, default=str) for value in values)
 
 
-def _completed(tool: Json) -> Json:
-    """With the fields that OpenAI lets one leave out."""
-    given = {key: value for key, value in tool["function"].items() if value is not None}
-    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    return {"type": "function", "function": given | {key: given.get(key, defaults[key]) for key in defaults}}
+def _with_defaults(tool: Json) -> Json:
+    """The tool with the fields that OpenAI lets a client leave out."""
+    function = {key: value for key, value in tool["function"].items() if value is not None}
+    function.setdefault("description", "")
+    function.setdefault("parameters", {"type": "object", "properties": {}})
+    return {"type": "function", "function": function}
 
 
-def _describe(tools: Sequence[Json], form: ToolFormat | None) -> str:
-    text = "# Tools\n\nYou can call these functions:\n" + _json_lines([x.get("function", x) for x in tools])
-    return f"{text}\n\nWrite a call like this:\n{form.write([('NAME', {'KEY': 'VALUE'})])}" if form else text
+def _tools_as_text(tools: Sequence[Json], form: ToolFormat | None) -> str:
+    """Instructions that describe the tools, for a template that does not."""
+    functions = [tool.get("function", tool) for tool in tools]
+    text = "# Tools\n\nYou can call these functions:\n" + _json_lines(functions)
+    if form:
+        example = form.write([("NAME", {"KEY": "VALUE"})])
+        text += f"\n\nWrite a call like this:\n{example}"
+    return text
 
 
 def _with_instructions(messages: list[Message], text: str) -> list[Message]:
+    """Append a text to the first system message, which is added if there is none."""
     first, *rest = messages
     if first.role == "system":
         return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
