@@ -8,7 +8,7 @@ from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels import delta_net
 from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateCache
 from dist_engine.kernels.triton.recurrences import delta_net as kernels
-from dist_engine.kernels.triton.recurrences import delta_net_drafts
+from dist_engine.kernels.triton.recurrences import delta_net_decode, delta_net_drafts
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 # Value heads, key heads, value heads to a key head, offset, key dim, value dim, taps.
@@ -81,6 +81,15 @@ def test_a_request_that_is_not_finite_leaves_its_neighbours_alone():
     x[5:14] = torch.nan
     seen = run(kernels.gated_delta_net, x, weights, cache, step)
     assert seen[:5].equal(wanted[:5]) and seen[14:].equal(wanted[14:])
+
+
+def test_a_batch_so_large_that_states_go_in_tiles_equals_the_recurrence(monkeypatch):
+    """Five steps fill the log of pending updates, and write it back."""
+    monkeypatch.setattr(delta_net_decode, "_RESIDENT_WHOLE_STATES", 0)
+    x, weights, cache = operands((2, 1, 2, 0, 24, 100, 4), torch.float32, 20)
+    run(delta_net.gated_delta_net, x, weights, cache, batch([10, 10], [(0, 1), (0, 2)]))
+    for tokens in x.split(4):
+        assert_kernels_equal_reference(tokens, weights, cache, batch([1] * 4, [(1, 1), (2, 3), (0, 4), (0, 0)]))
 
 
 def test_decodes_leave_updates_pending_which_every_later_step_applies():

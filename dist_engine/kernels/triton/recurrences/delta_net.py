@@ -1,4 +1,4 @@
-"""The gated delta net. A decode is one kernel, which reads each state once and writes it every few tokens.
+"""The gated delta net. Decodes and verifications have kernels of their own, and this file has the prefill's.
 
 A prefill goes in chunks. With the cumulative log-decays g and the state S before a chunk, its updates are
 U = T (V - exp(g) K S), where T inverts a triangular matrix of the chunk's own keys. Only S passes between chunks,
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dist_engine.kernels.delta_net import CHUNK, L2_EPS, DeltaNetWeights, StateBatch, StateCache
 from dist_engine.kernels.precompile import launch
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, multiprocessors, pdl, stages
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
 from dist_engine.kernels.triton.recurrences.delta_net_common import (
     count_at,
     dot,
@@ -21,84 +21,17 @@ from dist_engine.kernels.triton.recurrences.delta_net_common import (
     keep_history,
     load_state,
     log_decay,
-    prefetch_entry,
     shape_of,
     silu,
     state_places,
-    updates_at,
 )
+from dist_engine.kernels.triton.recurrences.delta_net_decode import decode
 from dist_engine.kernels.triton.recurrences.delta_net_drafts import verify
 
 _CHUNK = tl.constexpr(CHUNK)
 _L2_EPS = tl.constexpr(L2_EPS)
-# The most that a decode leaves pending, although a state has room for more if it verifies drafts.
-_DECODE_UPDATES = tl.constexpr(3)
 # The registers of a thread with which a multiprocessor holds three programs of four warps.
 _THREE_PROGRAMS = 168
-
-
-@triton.jit
-def _convolve_history(history, filters, DIM: tl.constexpr, BLOCK: tl.constexpr, S: tl.constexpr):
-    """The convolution without the next token, and that token's factors."""
-    columns, total = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
-    for tap in tl.static_range(tl.constexpr(S.taps - 1)):
-        inputs = tl.load(history + tap * S.history_row + columns, columns < DIM, 0.0)
-        total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(tl.float32)
-    return total, tl.load(filters + columns * S.taps + S.taps - 1, columns < DIM, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _convolve_token(x, earlier, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    total, factors = earlier
-    columns = tl.arange(0, BLOCK)
-    return silu(total + tl.load(x + columns, columns < DIM, 0.0).to(tl.float32) * factors)
-
-
-@triton.jit
-def _decode(
-    x, ba, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
-    S: tl.constexpr, AHEAD: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """A state fills so many registers that few programs run at once, those of `AHEAD` requests."""
-    request, head = requests + tl.program_id(0) // S.heads * 3, tl.program_id(0) % S.heads
-    token, source, target = tl.load(request).to(tl.int64), tl.load(request + 1), tl.load(request + 2)
-    values, keys = tl.arange(0, S.value_block), tl.arange(0, S.key_block)
-    q_at, history = (head + S.offset) // S.group * S.key_dim, history_at(histories, source, head, S)
-    k_at, v_at = S.k_start + q_at, S.v_start + head * S.value_dim
-    # An earlier step wrote all of this, so it is read before this step's input exists.
-    q_earlier = _convolve_history(history, conv + q_at * S.taps, S.key_dim, S.key_block, S)
-    k_earlier = _convolve_history(history + S.key_dim, conv + k_at * S.taps, S.key_dim, S.key_block, S)
-    v_earlier = _convolve_history(history + 2 * S.key_dim, conv + v_at * S.taps, S.value_dim, S.value_block, S)
-    factors, rates = tl.load(norm + values, values < S.value_dim, 0.0), (tl.load(a_log + head), tl.load(dt_bias + head))
-    state, count = load_state(states, pending, source, head, values, S)
-    if PDL and tl.program_id(0) + AHEAD * S.heads < tl.num_programs(0):
-        # So that memory is kept busy while this program computes.
-        prefetch_entry(states, pending, histories, tl.load(request + AHEAD * 3 + 1), head, _DECODE_UPDATES, S)
-    await_inputs(PDL)
-    x += token * S.row
-    q = _convolve_token(x + q_at, q_earlier, S.key_dim, S.key_block)
-    k = _convolve_token(x + k_at, k_earlier, S.key_dim, S.key_block)
-    v = _convolve_token(x + v_at, v_earlier, S.value_dim, S.value_block)
-    factors *= silu(tl.load(x + S.gates + head * S.value_dim + values, values < S.value_dim, 0.0).to(tl.float32))
-    beta = tl.sigmoid(tl.load(ba + token * S.ba_row + head).to(tl.float32))
-    decay = tl.exp(log_decay(tl.load(ba + token * S.ba_row + S.heads + head), rates))
-    keep_history(x, histories, source, target, head, 1, 0, S)
-    q *= tl.rsqrt((tl.sum(q * q) + _L2_EPS) * S.key_dim)
-    k *= tl.rsqrt(tl.sum(k * k) + _L2_EPS)
-    change = (v - tl.sum(state * k[None, :], 1) * decay) * beta
-    state = state * decay + change[:, None] * k[None, :]
-    y = tl.sum(state * q[None, :], 1)
-    y *= tl.rsqrt(tl.sum(y * y) / S.value_dim + eps) * factors
-    tl.store(out + (token * S.heads + head) * S.value_dim + values, y, values < S.value_dim)
-    writes = (source != target) | (count >= _DECODE_UPDATES)
-    places, inside = state_places(states, target, head, values, S)
-    tl.store(places, state, inside & writes & (target > 0))
-    tl.store(count_at(pending, target, head, S), tl.where(writes, 0.0, count + 1.0), target > 0)
-    if (target > 0) & ~writes:
-        update = updates_at(pending, target, head, S) + count * S.update_row
-        tl.store(update + keys, k, keys < S.key_dim)
-        tl.store(update + S.key_dim + values, change, values < S.value_dim)
-        tl.store(update + S.key_dim + S.value_dim, decay)
 
 
 @triton.jit
@@ -241,11 +174,8 @@ def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: Stat
     shape, options = shape_of(x, ba, weights, cache), pdl(x.device)
     heads, rates, norm = shape.heads, (weights.a_log, weights.dt_bias), (weights.norm, weights.eps)
     out, states = x.new_empty(len(x), heads * shape.value_dim), (cache.recurrent, cache.pending)
-    if decodes := len(batch.decodes):
-        launch(_decode, decodes * heads)(
-            x, ba, out, *states, cache.conv, batch.decodes, weights.conv, *rates, *norm, shape,
-            cdiv(2 * multiprocessors(x.device), heads), num_warps=4, **options,
-        )  # fmt: skip
+    if len(batch.decodes):
+        decode(x, ba, out, weights, cache, batch, shape)
     if len(batch.verifications):
         verify(x, ba, out, weights, cache, batch, shape)
     if chunks := len(batch.chunks):

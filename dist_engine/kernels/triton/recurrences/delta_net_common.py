@@ -101,17 +101,25 @@ def state_places(states, entry, head, values, S: tl.constexpr):
 
 
 @triton.jit
-def load_state(states, pending, entry, head, values, S: tl.constexpr):
-    """Some rows of a state with its pending updates, and how many those are."""
-    places, inside = state_places(states, entry, head, values, S)
-    state, keys, update = tl.load(places, inside, 0.0), tl.arange(0, S.key_block), updates_at(pending, entry, head, S)
-    count = tl.load(count_at(pending, entry, head, S)).to(tl.int32)
+def apply_updates(state, update, count, values, S: tl.constexpr):
+    """Return the rows `values` of a state, after the `count` pending updates from `update` on."""
+    keys = tl.arange(0, S.key_block)
     for _ in range(count):
         k = tl.load(update + keys, keys < S.key_dim, 0.0)
         change = tl.load(update + S.key_dim + values, values < S.value_dim, 0.0)
         state = state * tl.load(update + S.key_dim + S.value_dim) + change[:, None] * k[None, :]
         update += S.update_row
-    return state, count
+    return state
+
+
+@triton.jit
+def load_state(states, pending, entry, head, values, S: tl.constexpr):
+    """Return some rows of a state with its pending updates, and how many those are."""
+    places, inside = state_places(states, entry, head, values, S)
+    state = tl.load(places, inside, 0.0)
+    updates = updates_at(pending, entry, head, S)
+    count = tl.load(count_at(pending, entry, head, S)).to(tl.int32)
+    return apply_updates(state, updates, count, values, S), count
 
 
 @triton.jit
