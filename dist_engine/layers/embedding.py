@@ -10,14 +10,16 @@ from dist_engine.layers.quantization.packed import PackedMethod
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import split_padded
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 
 class VocabShard:
     """One TP rank's token ids. The last ranks can have fewer than the others, or none."""
 
     def __init__(self, context: BuildContext) -> None:
-        self.vocab_size, self._tp = context.model.vocab_size, context.groups.tp
+        self.vocab_size = context.model.vocab_size
+        self._tp = context.groups.tp
         shares, self.padded_size = split_padded(self.vocab_size, context.rank.tp)
         self.ids = shares[context.rank.tp_rank]
 
@@ -25,20 +27,26 @@ class VocabShard:
         """From each rank's [tokens, its ids] to [tokens, vocabulary], the same on every rank."""
         if self._tp.size == 1:
             return logits
-        if padding := self.padded_size - len(self.ids):
+        padding = self.padded_size - len(self.ids)
+        if padding:
             logits = F.pad(logits, (0, padding))
-        return self._tp.all_gather(logits).transpose(0, 1).flatten(1)[:, : self.vocab_size]
+        gathered = self._tp.all_gather(logits)  # [ranks, tokens, padded size]
+        return gathered.transpose(0, 1).flatten(1)[:, : self.vocab_size]
 
 
-def _declare(context: BuildContext, name: str, width: int) -> tuple[Tensor, range]:
-    shard = VocabShard(context)
-    whole = (shard.vocab_size, width)
-    return context.weights.tensor(Slice(name, whole, shard.ids), padded_to=shard.padded_size), shard.ids
+def _declare_table(context: BuildContext, shard: VocabShard, name: str, width: int) -> Tensor:
+    """A shard's rows of an unquantized [vocabulary, width] tensor, padded to the same size on all ranks."""
+    part = Slice(name, (shard.vocab_size, width), shard.ids)
+    return context.weights.tensor(part, padded_to=shard.padded_size)
 
 
 class VocabParallelEmbedding:
+    """Each rank looks up the tokens of its own shard, and an all-reduce joins them."""
+
     def __init__(self, context: BuildContext, name: str = EMBEDDING, width: int | None = None) -> None:
-        self.weight, self._ids = _declare(context, name, width or context.model.hidden_size)
+        shard = VocabShard(context)
+        self.weight = _declare_table(context, shard, name, width or context.model.hidden_size)
+        self._ids = shard.ids
         self._tp = context.groups.tp
 
     def __call__(self, token_ids: Tensor) -> Tensor:
@@ -46,30 +54,45 @@ class VocabParallelEmbedding:
             return F.embedding(token_ids, self.weight)
         local = token_ids - self._ids.start
         elsewhere = (local < 0) | (local >= len(self._ids))
-        x = F.embedding(local.masked_fill(elsewhere, 0), self.weight).masked_fill_(elsewhere[:, None], 0)
+        x = F.embedding(local.masked_fill(elsewhere, 0), self.weight)
+        x.masked_fill_(elsewhere[:, None], 0)
         return self._tp.all_reduce(x)
 
 
 class ParallelLMHead:
+    """The logits of this rank's vocabulary shard. It shares the embedding's weight if the two are tied."""
+
     def __init__(self, context: BuildContext, embedding: VocabParallelEmbedding | None) -> None:
-        self._context, source = context, context.weights.source
+        self._context = context
         self._embedding = embedding.weight if embedding and context.model.tied_embeddings else None
+        self.shard = VocabShard(context)
+        self.linear = self._packed_linear() or self._unquantized_linear()
+
+    def _packed_linear(self) -> Linear | None:
+        """The head in 4 bits, if it is saved so. One in FP8 is dequantized, or its GEMM would round its input too."""
+        context = self._context
+        if context.model.tied_embeddings:
+            return None
+        slices = [Slice(HEAD, (self.shard.vocab_size, context.model.hidden_size), self.shard.ids)]
+        method = context.weights.method_for(slices)
+        if not isinstance(method, PackedMethod):
+            return None
+        return Linear(context.gemms(method), context.weights.matrix(method, slices))
+
+    def _unquantized_linear(self) -> Linear:
+        context = self._context
+        source = context.weights.source
+        weight = self._embedding
         # Like transformers, trust a stored head over the config's word that it is tied.
-        untied = self._embedding is None or (source is not None and source.find(HEAD) is not None)
-        self.shard, hidden = VocabShard(context), context.model.hidden_size
-        slices = [Slice(HEAD, (self.shard.vocab_size, hidden), self.shard.ids)]
-        # A head in FP8 is dequantized, since its GEMMs would round the hidden states too.
-        if not context.model.tied_embeddings and isinstance(method := context.weights.method_for(slices), PackedMethod):
-            self.linear = Linear(context.gemms(method), context.weights.matrix(method, slices))
-        else:
-            weight = _declare(context, HEAD, hidden)[0] if untied else self._embedding
-            self.linear = Linear(context.gemms(UNQUANTIZED), weight)
+        if weight is None or (source is not None and source.find(HEAD) is not None):
+            weight = _declare_table(context, self.shard, HEAD, context.model.hidden_size)
+        return Linear(context.gemms(UNQUANTIZED), weight)
 
     def tie_if_equal(self) -> None:
         """Once loaded: drop a stored head that only repeats the embedding."""
-        own = self.linear.weight
-        if self._embedding is not None and own is not self._embedding and own.equal(self._embedding):
-            self._context.weights.bytes -= own.nbytes
+        weight = self.linear.weight
+        if self._embedding is not None and weight is not self._embedding and weight.equal(self._embedding):
+            self._context.weights.bytes -= weight.nbytes
             self.linear.weight = self._embedding
 
     def __call__(self, hidden: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from dist_engine.layers.source import Slice
 
 
 class RMSNorm:
-    """Between layers, use it through `ResidualStream.normalized`."""
+    """x / RMS(x) * weight. Between layers, use it through `ResidualStream.normalized`."""
 
     def __init__(
         self, context: BuildContext, name: str, size: int | None = None, eps: float | None = None, offset: float = 0.0
@@ -27,5 +27,6 @@ class RMSNorm:
 class ShardedRMSNorm:
     """The weights for this rank's columns of a norm that spans the TP ranks."""
 
-    def __init__(self, context: BuildContext, name: str, size: int, own: range) -> None:
-        self.weight, self.eps = context.weights.tensor(Slice(f"{name}.weight", (size,), own)), context.model.norm_eps
+    def __init__(self, context: BuildContext, name: str, size: int, columns: range) -> None:
+        self.weight = context.weights.tensor(Slice(f"{name}.weight", (size,), columns))
+        self.eps = context.model.norm_eps

@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 
 class Norm(Protocol):
+    """An RMSNorm's parameters."""
+
     weight: Tensor
     eps: float
 
@@ -22,21 +24,23 @@ class ResidualStream:
     """The hidden states [tokens, hidden]. A layer's output joins them at the next norm, which saves a kernel."""
 
     def __init__(self, embeddings: Tensor, tp: Group, scale: float = 1.0) -> None:
-        self._residual, self._tp, self._scale = embeddings, tp, scale
-        self._partial: Tensor | None = None
+        self._residual = embeddings
+        self._tp = tp
+        self._scale = scale  # on every layer's output
+        self._partial: Tensor | None = None  # this rank's partial sum of the last output, until that is added
         # What else a layer leaves for later ones, each [tokens, ...]. The model declares it, so that it crosses stages.
         self.carried: dict[str, Tensor] = {}
 
     @property
     def hidden(self) -> Tensor:
-        """With the last layer's output added."""
+        """The hidden states, with the last layer's output all-reduced and added."""
         if self._partial is not None:
             self._residual = self._residual.add(self._tp.all_reduce(self._partial), alpha=self._scale)
             self._partial = None
         return self._residual
 
     def add(self, partial: Tensor, rows: Tensor | None = None) -> None:
-        """`partial` is this TP rank's term of a layer's output. With `rows`, the stream keeps only those."""
+        """Add a layer's output, given as this TP rank's partial sum. With `rows`, the stream keeps only those."""
         if rows is not None:
             self._residual = self._residual.index_select(0, rows)
         if partial.dtype == FIXED_POINT:  # at once, so that a norm sees the same rounded sum as across two stages
@@ -47,21 +51,24 @@ class ResidualStream:
     def normalized(self, norm: Norm) -> "Normalized":
         return Normalized(self, norm)
 
-    def _advance(
+    def _add_and_normalize(
         self, norm: Norm, kernel: Callable[..., tuple[T, Tensor]], arguments: tuple[Any, ...], in_gemv: bool
     ) -> T:
-        operands, self._partial = AddNorm(self._residual, self._partial, norm.weight, norm.eps, self._scale), None
-        out, self._residual = kernel(self._tp.all_reduce_update(operands, may_normalize=not in_gemv), *arguments)
-        return out
+        """All-reduce the pending output, and run a kernel that adds it and normalises. Returns the kernel's result."""
+        operands = AddNorm(self._residual, self._partial, norm.weight, norm.eps, self._scale)
+        self._partial = None
+        reduced = self._tp.all_reduce_update(operands, may_normalize=not in_gemv)
+        result, self._residual = kernel(reduced, *arguments)
+        return result
 
 
 class SandwichStream(ResidualStream):
-    """For layers that normalise a block's output too. It is whole by then, and joins the stream at once."""
+    """For layers that normalise a block's output too. That is all-reduced by then, so it joins the stream at once."""
 
     def add_normalized(
         self, update: Tensor, norm: Norm, rows: Tensor | None = None, scale: Tensor | None = None
     ) -> None:
-        """With `rows`, the stream keeps only those. `scale` multiplies the sum."""
+        """Add the norm of `update`. With `rows`, the stream keeps only those. `scale` multiplies the sum."""
         residual = self._residual if rows is None else self._residual.index_select(0, rows)
         self._residual = kernels.add_normalized(residual, update, norm.weight, norm.eps, scale)
 
@@ -73,15 +80,17 @@ class Normalized(NamedTuple):
     norm: Norm
 
     def tensor(self) -> Tensor:
-        return self.stream._advance(self.norm, kernels.add_rms_norm, (), in_gemv=False)
+        return self.stream._add_and_normalize(self.norm, kernels.add_rms_norm, (), in_gemv=False)
 
     def computed_by(self, kernel: Callable[..., tuple[AddNorm, Tensor]], *arguments: Any) -> "ComputedNorm":
-        return ComputedNorm(self.stream._advance(self.norm, kernel, arguments, in_gemv=False))
+        """The norm as a kernel computes it, which can make further forms of it."""
+        return ComputedNorm(self.stream._add_and_normalize(self.norm, kernel, arguments, in_gemv=False))
 
     def fused_into(self, kernel: Callable[..., tuple[Tensor, Tensor]], *arguments: Any) -> Tensor:
         """The result of a kernel that takes an `AddNorm` before these arguments."""
         # One token's GEMV normalises at no cost, where an all-reduce's programs would have to wait for each other.
-        return self.stream._advance(self.norm, kernel, arguments, in_gemv=len(self.stream._residual) == 1)
+        is_one_token = len(self.stream._residual) == 1
+        return self.stream._add_and_normalize(self.norm, kernel, arguments, in_gemv=is_one_token)
 
 
 class ComputedNorm(NamedTuple):

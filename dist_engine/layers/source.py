@@ -10,11 +10,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Slice:
-    """Rows and columns of a tensor, under the name that Llama and Qwen checkpoints would give it. None is all."""
+    """Some rows and columns of a tensor, under the name that Llama and Qwen checkpoints would give it."""
 
     name: str
-    shape: tuple[int, ...]
-    rows: range | None = None
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: range | None = None  # None is all
     columns: range | None = None
     # An unquantized tensor holds its stored values times `factor`, plus `offset`.
     factor: float = field(default=1.0, repr=False)
@@ -22,8 +22,14 @@ class Slice:
 
     @property
     def ranges(self) -> tuple[range, ...]:
+        """The indices that it takes in each dimension."""
         chosen = zip((self.rows, self.columns, None), self.shape, strict=False)
         return tuple(range(size) if part is None else part for part, size in chosen)
+
+    @property
+    def is_multiplier(self) -> bool:
+        """Whether it scales its input, as a norm's weight does, so that random values for it should be near 1."""
+        return "norm" in self.name or self.name.endswith(("scale", "scalar"))
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Stored:
     key: str
     shape: tuple[int, ...]
     dtype: str  # under safetensors' name
-    expert: tuple[int, ...] = ()
+    expert: tuple[int, ...] = ()  # its index, if the stored tensor holds all the experts
     first_row: int = 0
     row_step: int = 1  # 2 where a gate's rows alternate with the others
     transposed: bool = False  # saved as [in, out]. `shape` and the rows are still those of [out, in].
@@ -42,16 +48,19 @@ class Stored:
 
 
 class WeightSource(Protocol):
+    """A checkpoint's tensors."""
+
     def find(self, name: str) -> Stored | None:
-        """By the name that a `Slice` gives it."""
+        """A tensor, by the name that a `Slice` gives it."""
 
     def find_key(self, key: str) -> Stored | None:
         """A whole tensor, by the name that it was saved under."""
 
     def read(self, stored: Stored, *ranges: range) -> Tensor:
-        """As it is stored: these rows and columns, or with no ranges the whole saved tensor."""
+        """These rows and columns in their stored type, or with no ranges the whole saved tensor."""
 
-    def read_dequantized(self, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor: ...
+    def read_dequantized(self, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
+        """A slice as plain numbers, whatever format it is saved in."""
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
         """What a layer's keys and values are divided by in an FP8 cache."""

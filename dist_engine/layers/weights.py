@@ -22,15 +22,21 @@ class Target(NamedTuple):
 
 
 class Weights:
-    """One rank's weights. On the meta device it only counts. With no `source` at hand, it goes by the config."""
+    """Allocates one rank's weights, and lists the slices that belong in them.
+
+    On the meta device it only counts bytes. With no `source`, the config alone decides each matrix's format.
+    """
 
     def __init__(
         self, dtype: torch.dtype, device: torch.device, quantization: Quantization, source: WeightSource | None
     ) -> None:
-        self.dtype, self.device, self.quantization, self.source = dtype, device, quantization, source
+        self.dtype = dtype
+        self.device = device
+        self.quantization = quantization
+        self.source = source
         self.targets: list[Target] = []
         self.elsewhere: set[str] = set()  # the model's tensors of which this rank holds nothing
-        # How the names begin of tensors that go unread here, such as those of other pipeline stages.
+        # The prefixes of the tensors that are not read here, such as those of other pipeline stages.
         self.skipped_prefixes: tuple[str, ...] = ()
         self.bytes = 0
         self.tensors: list[Tensor] = []  # all that `checksum` covers. Emptied once they are loaded.
@@ -39,24 +45,28 @@ class Weights:
     def tensor(self, *slices: Slice, padded_to: int = 0, dtype: torch.dtype | None = None) -> Tensor:
         """One unquantized tensor that holds these slices, one below the other, and zeros up to `padded_to` rows."""
         height = sum(len(part.ranges[0]) for part in slices)
-        tensor = self._allocate((max(height, padded_to), *map(len, slices[0].ranges[1:])), dtype or self.dtype)
-        self._aim(slices, UNQUANTIZED, tensor)
+        row_shape = [len(indices) for indices in slices[0].ranges[1:]]
+        tensor = self._allocate((max(height, padded_to), *row_shape), dtype or self.dtype)
+        self._add_targets(slices, UNQUANTIZED, tensor)
         return tensor
 
     def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.tensor(Slice(name, (size,)), dtype=dtype)
 
     def method_for(self, slices: Sequence[Slice]) -> QuantizationMethod[Any]:
-        """Slices that are stacked are quantized only if all of them are, and in the same format."""
-        if not (slices and all(part.ranges[1] for part in slices) and any(part.ranges[0] for part in slices)):
+        """The method for a stack of slices. It is quantized only if all of them are, and in the same format."""
+        has_rows = any(part.ranges[0] for part in slices)
+        has_columns = all(part.ranges[1] for part in slices)
+        if not (has_rows and has_columns):
             return UNQUANTIZED
-        methods = {self.quantization.method_for(name, self.source) for name in {part.name for part in slices}}
+        names = {part.name for part in slices}
+        methods = {self.quantization.method_for(name, self.source) for name in names}
         return methods.pop() if len(methods) == 1 else UNQUANTIZED
 
     def matrix(self, method: QuantizationMethod[Any], slices: Sequence[Slice], experts: int = 1) -> Any:
         """These slices, one below the other, in the method's own form."""
         matrix = method.create_weight(Stack(slices, experts, self.dtype, self.source), self._allocate)
-        self._aim(slices, method, matrix)
+        self._add_targets(slices, method, matrix)
         return matrix
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -65,13 +75,19 @@ class Weights:
         self.tensors.append(tensor)
         return tensor
 
-    def _aim(self, slices: Sequence[Slice], method: QuantizationMethod[Any], whole: Any) -> None:
-        row = 0
-        for part in slices if self.device.type != "meta" else ():
-            self.targets.append(Target(part, method, whole[row : (row := row + len(part.ranges[0]))]))
+    def _add_targets(self, slices: Sequence[Slice], method: QuantizationMethod[Any], whole: Any) -> None:
+        """Note which rows of `whole` each slice is to be loaded into."""
+        if self.device.type == "meta":
+            return
+        start = 0
+        for part in slices:
+            stop = start + len(part.ranges[0])
+            self.targets.append(Target(part, method, whole[start:stop]))
+            start = stop
 
     def fill_randomly(self) -> None:
-        """Seeded by slice, so that ranks that hold the same slice, and replicas, agree."""
+        """Make dummy weights. Each slice has its own seed, so that all ranks and replicas that hold it agree."""
         random = torch.Generator(self.device)
         for part, method, data in self.targets:
-            method.fill_randomly(data, part, random.manual_seed(zlib.crc32(repr(part).encode())))
+            random.manual_seed(zlib.crc32(repr(part).encode()))
+            method.fill_randomly(data, part, random)

@@ -10,18 +10,19 @@ import torch
 
 from dist_engine.config.quantization import MXFP4, Fp4Format
 from dist_engine.kernels.packed import Codes
-from dist_engine.layers.quantization.packed import PackedMethod, Saved
+from dist_engine.layers.quantization.packed import MatrixReader, PackedMethod
 from dist_engine.layers.source import Stored, WeightSource
 
 
 def _scales(stored: Stored, source: WeightSource) -> Stored | None:
+    """The tensor with a scale for each group."""
     if stored.key.endswith("_blocks"):
         return source.find_key(stored.key.removesuffix("_blocks") + "_scales")
     return source.find_key(stored.key.removesuffix("_packed") + "_scale")
 
 
 def _global_scale(stored: Stored, source: WeightSource) -> Stored | None:
-    """compressed-tensors divides by it, and ModelOpt multiplies."""
+    """NVFP4's scale for the whole matrix. compressed-tensors, whose keys end in `_packed`, saves its inverse."""
     if stored.key.endswith("_packed"):
         return source.find_key(stored.key.removesuffix("_packed") + "_global_scale")
     return source.find_key(stored.key + "_scale_2")
@@ -29,11 +30,12 @@ def _global_scale(stored: Stored, source: WeightSource) -> Stored | None:
 
 class Fp4Method(PackedMethod):
     def __init__(self, saved_as: Fp4Format) -> None:
-        self._microscaled = saved_as == MXFP4
-        super().__init__("MXFP4" if self._microscaled else "NVFP4", "fp4", saved_as.group)
+        self._is_mxfp4 = saved_as == MXFP4
+        super().__init__("MXFP4" if self._is_mxfp4 else "NVFP4", "fp4", saved_as.group)
 
     def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
-        key, shape = stored.key, stored.shape
+        key = stored.key
+        shape = stored.shape
         if stored.dtype != "U8":
             return None
         if key.endswith("_blocks") and len(shape) == 4 and shape[3] == 16:  # [experts, out, groups, 16]
@@ -45,22 +47,27 @@ class Fp4Method(PackedMethod):
     def reads(self, stored: Stored, source: WeightSource) -> bool:
         if not (stored.packed and stored.dtype == "U8"):
             return False
-        pairs, scales, whole = source.find_key(stored.key), _scales(stored, source), _global_scale(stored, source)
-        if not (
-            pairs and scales and scales.shape == (*pairs.shape[: len(stored.expert) + 1], self.count_groups(stored))
-        ):
+        packed = source.find_key(stored.key)
+        scales = _scales(stored, source)
+        if packed is None or scales is None:
             return False
-        if self._microscaled:
+        experts_and_rows = packed.shape[: len(stored.expert) + 1]
+        if scales.shape != (*experts_and_rows, self.count_groups(stored)):
+            return False
+        if self._is_mxfp4:
             return scales.dtype == "U8"
-        return scales.dtype == "F8_E4M3" and whole is not None and whole.shape in ((), (1,))
+        global_scale = _global_scale(stored, source)
+        return scales.dtype == "F8_E4M3" and global_scale is not None and global_scale.shape in ((), (1,))
 
-    def read_codes(self, saved: Saved, rows: range, columns: range) -> Codes:
-        source, stored, _ = saved
-        codes = saved.codes(rows, columns, 32 if stored.key.endswith("_blocks") else 2)
-        scales = saved.read(_scales(stored, source), rows)
-        if self._microscaled:  # the exponent of a float32
+    def read_codes(self, reader: MatrixReader, rows: range, columns: range) -> Codes:
+        stored = reader.stored
+        codes = reader.codes(rows, columns, per_item=32 if stored.key.endswith("_blocks") else 2)
+        scales = reader.read(_scales(stored, reader.source), rows)
+        if self._is_mxfp4:  # a scale is the exponent of a float32
             return Codes(codes, (scales.int() << 23).view(torch.float32))
-        whole = _global_scale(stored, source)
-        assert whole is not None
-        factor = source.read(whole).float()
-        return Codes(codes, scales.float(), factor=float(1 / factor if stored.key.endswith("_packed") else factor))
+        global_scale = _global_scale(stored, reader.source)
+        assert global_scale is not None
+        factor = reader.source.read(global_scale).float()
+        if stored.key.endswith("_packed"):
+            factor = 1 / factor
+        return Codes(codes, scales.float(), factor=float(factor))

@@ -6,20 +6,24 @@ from torch import Tensor
 
 from dist_engine.config.quantization import Int4Format
 from dist_engine.kernels.packed import Codes, nibbles
-from dist_engine.layers.quantization.packed import PackedMethod, Saved
+from dist_engine.layers.quantization.packed import MatrixReader, PackedMethod
 from dist_engine.layers.source import Stored, WeightSource
 from dist_engine.parallel.layout import ceil_div
 
 
 def _beside(stored: Stored, source: WeightSource, name: str) -> Stored | None:
+    """Another tensor of the same module."""
     return source.find_key(f"{stored.key.rpartition('.')[0]}.{name}")
 
 
-def _has(tensor: Stored | None, *shape: int) -> bool:
+def _has_shape(tensor: Stored | None, *shape: int) -> bool:
     return tensor is not None and tensor.shape == shape
 
 
 class Int4Method(PackedMethod):
+    """What the three packings share. Its defaults are AWQ's and GPTQ's."""
+
+    # How the keys end of the packed weights, and of the tensor with each column's group.
     ending = "qweight"
     groups_ending = "g_idx"
 
@@ -28,6 +32,7 @@ class Int4Method(PackedMethod):
         self._format = saved_as
 
     def unpacked_shape(self, first: int, second: int) -> tuple[int, int]:
+        """[out, in], from the shape of the saved words."""
         return first, 8 * second
 
     def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
@@ -40,16 +45,21 @@ class Int4Method(PackedMethod):
         return _beside(stored, source, self.groups_ending)
 
     def reads(self, stored: Stored, source: WeightSource) -> bool:
-        if not (stored.packed and (words := source.find_key(stored.key)) and self.recognize(words)):
+        words = source.find_key(stored.key) if stored.packed else None
+        if words is None or not self.recognize(words):
             return False
-        (height, width), groups = self.unpacked_shape(*words.shape), self.find_groups(stored, source)
-        ordered = _has(groups, width) or not (groups or self._format.activation_order)
-        return ordered and self.has_scales(stored, source, height, self.count_groups(stored))
+        height, width = self.unpacked_shape(*words.shape)
+        groups = self.find_groups(stored, source)
+        needs_groups = groups is not None or self._format.activation_order
+        if needs_groups and not _has_shape(groups, width):
+            return False
+        return self.has_scales(stored, source, height, self.count_groups(stored))
 
     def has_scales(self, stored: Stored, source: WeightSource, height: int, groups: int) -> bool:
-        """AWQ and GPTQ have these two in common."""
-        has_zeros = _has(_beside(stored, source, "qzeros"), groups, ceil_div(height, 8))
-        return _has(_beside(stored, source, "scales"), groups, height) and (has_zeros or self._format.symmetric)
+        """Whether the scales and any zero points are saved, in the shapes for this many rows and groups."""
+        has_scales = _has_shape(_beside(stored, source, "scales"), groups, height)
+        has_zeros = _has_shape(_beside(stored, source, "qzeros"), groups, ceil_div(height, 8))
+        return has_scales and (has_zeros or self._format.symmetric)
 
 
 class CompressedInt4Method(Int4Method):
@@ -59,15 +69,19 @@ class CompressedInt4Method(Int4Method):
     groups_ending = "weight_g_idx"
 
     def has_scales(self, stored: Stored, source: WeightSource, height: int, groups: int) -> bool:
-        packed_zeros = _has(_beside(stored, source, "weight_zero_point"), ceil_div(height, 8), groups)
-        return _has(_beside(stored, source, "weight_scale"), height, groups) and packed_zeros != self._format.symmetric
+        has_scales = _has_shape(_beside(stored, source, "weight_scale"), height, groups)
+        has_zeros = _has_shape(_beside(stored, source, "weight_zero_point"), ceil_div(height, 8), groups)
+        needs_zeros = not self._format.symmetric
+        return has_scales and has_zeros == needs_zeros
 
-    def read_codes(self, saved: Saved, rows: range, columns: range) -> Codes:
-        source, stored, _ = saved
-        scales, zeros = saved.read(_beside(stored, source, "weight_scale"), rows).float(), None
+    def read_codes(self, reader: MatrixReader, rows: range, columns: range) -> Codes:
+        source, stored, _ = reader
+        scales = reader.read(_beside(stored, source, "weight_scale"), rows).float()
+        zeros = None
         if not self._format.symmetric:
-            zeros = saved.packed_rows(_beside(stored, source, "weight_zero_point"), rows, range(scales.shape[1]))
-        return Codes(saved.codes(rows, columns, 8), scales, zeros)
+            groups = range(scales.shape[1])
+            zeros = reader.packed_rows(_beside(stored, source, "weight_zero_point"), rows, groups)
+        return Codes(reader.codes(rows, columns, per_item=8), scales, zeros)
 
 
 class AwqMethod(Int4Method):
@@ -76,14 +90,16 @@ class AwqMethod(Int4Method):
     def unpacked_shape(self, first: int, second: int) -> tuple[int, int]:
         return 8 * second, first
 
-    def read_codes(self, saved: Saved, rows: range, columns: range) -> Codes:
-        def in_order(words: Tensor) -> Tensor:
+    def read_codes(self, reader: MatrixReader, rows: range, columns: range) -> Codes:
+        def unpack(words: Tensor) -> Tensor:
             return nibbles(words).unflatten(1, (-1, 2, 4)).transpose(2, 3)
 
-        source, stored, _ = saved
-        scales = saved.read(_beside(stored, source, "scales"), rows, transposed=True).float()
-        zeros = saved.packed_rows(_beside(stored, source, "qzeros"), rows, range(scales.shape[1]), True, in_order)
-        return Codes(saved.packed_rows(source.find_key(stored.key), rows, columns, True, in_order), scales, zeros)
+        source, stored, _ = reader
+        scales = reader.read(_beside(stored, source, "scales"), rows, transposed=True).float()
+        groups = range(scales.shape[1])
+        zeros = reader.packed_rows(_beside(stored, source, "qzeros"), rows, groups, transposed=True, unpack=unpack)
+        codes = reader.packed_rows(source.find_key(stored.key), rows, columns, transposed=True, unpack=unpack)
+        return Codes(codes, scales, zeros)
 
 
 class GptqMethod(Int4Method):
@@ -95,13 +111,13 @@ class GptqMethod(Int4Method):
     def unpacked_shape(self, first: int, second: int) -> tuple[int, int]:
         return second, 8 * first
 
-    def read_codes(self, saved: Saved, rows: range, columns: range) -> Codes:
-        source, stored, _ = saved
-        scales = saved.read(_beside(stored, source, "scales"), rows, transposed=True).float()
+    def read_codes(self, reader: MatrixReader, rows: range, columns: range) -> Codes:
+        source, stored, _ = reader
+        scales = reader.read(_beside(stored, source, "scales"), rows, transposed=True).float()
         zeros = None
         if not self._format.symmetric:
             groups = range(scales.shape[1])
-            zeros = saved.packed_rows(_beside(stored, source, "qzeros"), rows, groups, transposed=True)
+            zeros = reader.packed_rows(_beside(stored, source, "qzeros"), rows, groups, transposed=True)
             if self._format.packing == "gptq":
                 zeros = (zeros + 1) % 16
-        return Codes(saved.codes(rows, columns, 8, transposed=True), scales, zeros)
+        return Codes(reader.codes(rows, columns, per_item=8, transposed=True), scales, zeros)

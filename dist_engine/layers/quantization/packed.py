@@ -1,14 +1,15 @@
 """What the 4-bit formats share. Each reads its own packing, and all are repacked into the kernels' one layout.
 
-There, equally many neighbouring columns share a scale. A rank's columns that start inside a group get smaller groups,
-with the scales repeated. Under activation order the columns are sorted by group, and the inputs gathered to match.
+In that layout a group is a fixed number of neighbouring columns that share a scale. Two cases need more than a copy:
+
+- If a rank's columns start inside a saved group, the groups are made smaller, and the scales repeated.
+- Under activation order the columns are sorted by group (`column_groups`), and the inputs gathered to match.
 """
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -19,13 +20,23 @@ from dist_engine.errors import Refusal
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.packed import BLOCK, SYMMETRIC_ZERO, Allocate, Codes, Kind, PackedTensor, nibbles, padded
 from dist_engine.layers.quantization.base import QuantizationMethod, Stack, prove_weight_only
+from dist_engine.layers.quantization.column_groups import (
+    consecutive_groups,
+    shuffled_groups,
+    sort_columns,
+    sorted_width,
+)
 from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice, Stored, WeightSource
+from dist_engine.parallel.layout import ceil_div
 
-_GROUPS = (128, 64, 32, 16)
+_GROUP_SIZES = (128, 64, 32, 16)  # that the kernels take
+_MAX_FP4_GROUP_SIZE = 32
+_CODE_BYTES = 0.5
+_SCALE_BYTES = 4  # for a group, with its zero point
 
 
-class Saved(NamedTuple):
+class MatrixReader(NamedTuple):
     """Reads a matrix, and what is saved beside it, onto the device that unpacks it."""
 
     source: WeightSource
@@ -33,16 +44,20 @@ class Saved(NamedTuple):
     device: torch.device
 
     def read(self, tensor: Stored | None, rows: range, *columns: range, transposed: bool = False) -> Tensor:
-        """From a tensor that has a row, or with `transposed` a column, for each of the matrix's rows."""
+        """Read from a tensor that has a row, or with `transposed` a column, for each of the matrix's rows."""
         assert tensor is not None
         shape = tensor.shape[len(self.stored.expert) :]
-        aimed = replace(self.stored, file=tensor.file, key=tensor.key, shape=shape, transposed=transposed)
-        return self.source.read(aimed, rows, *columns).to(self.device)
+        located = replace(self.stored, file=tensor.file, key=tensor.key, shape=shape, transposed=transposed)
+        return self.source.read(located, rows, *columns).to(self.device)
 
     def codes(self, rows: range, columns: range, per_item: int, transposed: bool = False) -> Tensor:
-        """Of a matrix whose items each hold so many neighbouring columns."""
-        items = self.source.find_key(self.stored.key)
-        return _unpacked(lambda own: self.read(items, rows, own, transposed=transposed), columns, per_item)
+        """The 4-bit codes [rows, columns] of a matrix whose saved items each hold `per_item` neighbouring columns."""
+        tensor = self.source.find_key(self.stored.key)
+
+        def read_items(items: range) -> Tensor:
+            return self.read(tensor, rows, items, transposed=transposed)
+
+        return _unpacked(read_items, columns, per_item)
 
     def packed_rows(
         self,
@@ -52,115 +67,138 @@ class Saved(NamedTuple):
         transposed: bool = False,
         unpack: Callable[[Tensor], Tensor] = nibbles,
     ) -> Tensor:
-        """From a tensor whose words each hold 8 of the matrix's rows."""
+        """The 4-bit codes [rows, columns] of a tensor whose words each hold 8 of the matrix's rows."""
         assert tensor is not None
-        aimed, first = replace(tensor, transposed=transposed), self.stored.first_row
-        rows = range(first + rows.start, first + rows.stop)
-        return _unpacked(lambda own: self.source.read(aimed, own, columns).to(self.device).T, rows, 8, unpack).T
+        located = replace(tensor, transposed=transposed)
+
+        def read_words(words: range) -> Tensor:
+            return self.source.read(located, words, columns).to(self.device).T
+
+        first_row = self.stored.first_row
+        saved_rows = range(first_row + rows.start, first_row + rows.stop)
+        return _unpacked(read_words, saved_rows, 8, unpack).T
 
 
 def _unpacked(
     read: Callable[[range], Tensor], wanted: range, per_item: int, unpack: Callable[[Tensor], Tensor] = nibbles
 ) -> Tensor:
-    first, skipped = divmod(wanted.start, per_item)
-    items = read(range(first, padded(wanted.stop, per_item) // per_item))
+    """The `wanted` codes along dimension 1. `read` gives the items that hold them, which can hold a few more."""
+    first_item, skipped = divmod(wanted.start, per_item)
+    items = read(range(first_item, ceil_div(wanted.stop, per_item)))
     return unpack(items).flatten(1)[:, skipped : skipped + len(wanted)]
 
 
 class PackedMethod(QuantizationMethod[PackedTensor]):
+    """A 4-bit format. A subclass knows how its codes, scales and zero points are saved."""
+
     alignment = BLOCK
 
     def __init__(self, name: str, kind: Kind, group: int, activation_order: bool = False) -> None:
-        """A `group` of 0 is the whole row."""
-        self._name, self._kind, self._group, self._activation_order = name, kind, group, activation_order
+        """`group` is the number of columns that share a saved scale. 0 is the whole row."""
+        self._name = name
+        self._kind = kind
+        self._group = group
+        self._activation_order = activation_order
 
     @abstractmethod
-    def read_codes(self, saved: Saved, rows: range, columns: range) -> Codes:
-        """With the scales and zero points of all the rows' groups."""
+    def read_codes(self, reader: MatrixReader, rows: range, columns: range) -> Codes:
+        """The codes of these rows and columns, with the scales and zero points of all the rows' groups."""
 
     def find_groups(self, stored: Stored, source: WeightSource) -> Stored | None:
         """The tensor that gives each column's group, if one is saved."""
         return None
 
     def count_groups(self, stored: Stored) -> int:
-        return padded(stored.shape[1], self._group) // self._group if self._group else 1
+        """The number of scales in a saved row."""
+        return ceil_div(stored.shape[1], self._group) if self._group else 1
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
-        group = next((size for size in _GROUPS if self._group % size == 0), _GROUPS[-1])
-        if why := prove_weight_only(self._kind, group, device, dtype):
+        dividing = [size for size in _GROUP_SIZES if self._group % size == 0]
+        group = max(dividing, default=min(_GROUP_SIZES))
+        why = prove_weight_only(self._kind, group, device, dtype)
+        if why:
             return [f"Weights are {self._name}, dequantized a layer at a time: {why}"]
         return [f"Weights are {self._name}, with weight-only GEMMs"]
 
-    def _groups(self, part: Slice, stored: Stored | None, source: WeightSource | None) -> Tensor | None:
-        """The group of each of the slice's columns, if they have to be sorted."""
-        columns, width, groups = part.ranges[1], part.shape[1], None
-        if not self._group:
-            return None
-        in_turn = _in_turn(width, self._group)
+    def _column_groups(self, part: Slice, stored: Stored | None, source: WeightSource | None) -> Tensor:
+        """The group of each column of the whole matrix that `part` is cut from."""
+        width = part.shape[1]
+        consecutive = consecutive_groups(width, self._group)
         if source is None:
-            groups = _shuffled(width, self._group) if self._activation_order else None
-        elif stored and stored.shape == part.shape and (saved := self.find_groups(stored, source)):
-            groups = source.read(saved).long()
-            if groups.min() < 0 or groups.max() > in_turn[-1]:
-                raise Refusal(f"Tensor {saved.key} names a group that has no scale.", "Download or copy it again.")
-        if groups is not None and not groups.equal(in_turn):
-            return groups[columns.start : columns.stop]
-        return (
-            None if math.gcd(self._group, columns.start) % _GROUPS[-1] == 0 else in_turn[columns.start : columns.stop]
-        )
+            return shuffled_groups(width, self._group) if self._activation_order else consecutive
+        saved = self.find_groups(stored, source) if stored and stored.shape == part.shape else None
+        if saved is None:
+            return consecutive
+        groups = source.read(saved).long()
+        if groups.min() < 0 or groups.max() > consecutive[-1]:
+            raise Refusal(f"Tensor {saved.key} names a group that has no scale.", "Download or copy it again.")
+        return groups
+
+    def _needs_sorting(self, part: Slice, groups: Tensor) -> bool:
+        """Whether the slice is in activation order, or starts where no group size of the kernels would fit."""
+        if not groups.equal(consecutive_groups(part.shape[1], self._group)):
+            return True
+        return math.gcd(self._group, part.ranges[1].start) % min(_GROUP_SIZES) != 0
 
     def create_weight(self, stack: Stack, allocate: Allocate) -> PackedTensor:
-        source, slices = stack.source, stack.slices if stack.source else stack.slices[:1]
-        groups = [self._groups(part, source.find(part.name) if source else None, source) for part in slices]
-        if all(each is None for each in groups):
-            group = math.gcd(self._group, stack.columns.start, BLOCK) if self._group else BLOCK
-            return PackedTensor.empty(self._kind, stack.height, len(stack.columns), group, stack.dtype, allocate)
-        own = [self._or_in_turn(each, part) for each, part in zip(groups, slices, strict=True)]
-        step = max(len(slices) // stack.matrices, 1)
-        for index, each in enumerate(own):
-            if not each.equal(own[first := index - index % step]):
-                raise Refusal(
-                    f"{slices[first].name} and {slices[index].name} have one input and different activation orders.",
-                    "Use a checkpoint that was quantized with one order for both, or with none.",
-                )
-        return self._create_sorted(stack, own[::step], allocate)
+        group = BLOCK
+        if self._group:
+            source = stack.source
+            slices = stack.slices if source else stack.slices[:1]  # with no checkpoint they are all alike
+            groups = [self._column_groups(part, source.find(part.name) if source else None, source) for part in slices]
+            if any(map(self._needs_sorting, slices, groups)):
+                return self._create_sorted(stack, _groups_of_each_matrix(slices, groups, stack.matrices), allocate)
+            group = math.gcd(self._group, stack.columns.start, BLOCK)
+        return PackedTensor.empty(self._kind, stack.height, len(stack.columns), group, stack.dtype, allocate)
 
-    def _or_in_turn(self, groups: Tensor | None, part: Slice) -> Tensor:
-        columns = part.ranges[1]
-        return _in_turn(part.shape[1], self._group)[columns.start : columns.stop] if groups is None else groups
+    def _create_sorted(self, stack: Stack, groups_by_matrix: list[Tensor], allocate: Allocate) -> PackedTensor:
+        """A weight with sorted columns, in the group size that takes the least memory.
 
-    def _create_sorted(self, stack: Stack, groups: list[Tensor], allocate: Allocate) -> PackedTensor:
-        """Under TP a rank has only some columns of each group. Smaller groups need less padding, and more scales."""
-        counts, sizes = (
-            [each.bincount() for each in groups],
-            [size for size in _GROUPS if self._kind != "fp4" or size <= 32],
+        Under TP a rank has only some columns of each saved group. Smaller groups need less padding, and more scales.
+        """
+        sizes = [size for size in _GROUP_SIZES if self._kind != "fp4" or size <= _MAX_FP4_GROUP_SIZE]
+        widths = {size: padded(max(sorted_width(groups, size) for groups in groups_by_matrix)) for size in sizes}
+        group = min(sizes, key=lambda size: widths[size] * (_CODE_BYTES + _SCALE_BYTES / size))
+        width = widths[group]
+
+        # The order is filled now, since the layers run once before they are loaded, to precompile their kernels.
+        orders = []
+        for groups in groups_by_matrix:
+            columns = sort_columns(groups, group).order.clamp_(min=0)
+            orders.append(F.pad(columns, (0, width - len(columns))))
+        order = allocate((stack.matrices, width), torch.int32)
+        order.copy_(torch.stack(orders))
+        return PackedTensor.empty(
+            self._kind, stack.height, len(stack.columns), group, stack.dtype, allocate, order=order.squeeze(0)
         )
-        depths = {size: padded(max(int(_lengths(each, size).sum()) for each in counts)) for size in sizes}
-        group = min(sizes, key=lambda size: depths[size] * (0.5 + 4 / size))
-        order = allocate((stack.matrices, depths[group]), torch.int32)
-        # Now, since the layers run once before they are loaded, to name their kernels.
-        columns = (_sorted(each, group)[0].clamp_(min=0) for each in groups)
-        order.copy_(torch.stack([F.pad(each, (0, depths[group] - len(each))) for each in columns]))
-        shape = stack.height, len(stack.columns)
-        return PackedTensor.empty(self._kind, *shape, group, stack.dtype, allocate, order.squeeze(0))
 
     def load(self, weight: PackedTensor, source: WeightSource, stored: Stored, part: Slice) -> None:
-        (rows, columns), device = part.ranges, weight.words.device
-        codes, scales, zeros, factor = self.read_codes(Saved(source, stored, device), rows, columns)
+        rows, columns = part.ranges
+        device = weight.words.device
+        codes, scales, zeros, factor = self.read_codes(MatrixReader(source, stored, device), rows, columns)
+        # `saved_groups` has, for each of the weight's groups, the saved one whose scale it takes.
         if weight.order is None:
-            owners = torch.arange(columns.start, columns.stop, weight.group, device=device)
-            owners //= self._group or part.shape[1]
+            first_columns = torch.arange(columns.start, columns.stop, weight.group, device=device)
+            saved_groups = first_columns // (self._group or part.shape[1])
         else:
-            groups = self._or_in_turn(self._groups(part, stored, source), part)
-            order, owners = (each.to(device) for each in _sorted(groups, weight.group))
-            nothing = 0 if self._kind == "fp4" else SYMMETRIC_ZERO
-            padding = nothing if zeros is None else zeros[:, owners.repeat_interleave(weight.group)]
-            codes = codes[:, order].where(order >= 0, padding)
-        weight.fill(Codes(codes, scales[:, owners], None if zeros is None else zeros[:, owners], factor))
+            groups = self._column_groups(part, stored, source)[columns.start : columns.stop]
+            sorted_columns = sort_columns(groups, weight.group)
+            order = sorted_columns.order.to(device)
+            saved_groups = sorted_columns.run_groups.to(device)
+            codes = codes[:, order].where(order >= 0, self._code_of_zero(zeros, saved_groups, weight.group))
+        if zeros is not None:
+            zeros = zeros[:, saved_groups]
+        weight.fill(Codes(codes, scales[:, saved_groups], zeros, factor))
+
+    def _code_of_zero(self, zeros: Tensor | None, saved_groups: Tensor, group_size: int) -> Tensor | int:
+        """The code that stands for a weight of 0 in each sorted column, which is what padding holds."""
+        if zeros is not None:
+            return zeros[:, saved_groups.repeat_interleave(group_size)]
+        return 0 if self._kind == "fp4" else SYMMETRIC_ZERO
 
     def read_dequantized(self, source: WeightSource, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
         stack = Stack([part], 1, torch.float32, source)
-        weight = self.create_weight(stack, lambda shape, kind: torch.empty(shape, dtype=kind))
+        weight = self.create_weight(stack, lambda shape, item_type: torch.empty(shape, dtype=item_type))
         self.load(weight, source, stored, part)
         return weight.dequantized(dtype)
 
@@ -174,26 +212,21 @@ class PackedMethod(QuantizationMethod[PackedTensor]):
         return x.fused_into(kernels.packed_norm_linear, weight, bias, activation)
 
 
-@cache
-def _in_turn(width: int, group: int) -> Tensor:
-    return torch.arange(width) // group
+def _groups_of_each_matrix(slices: Sequence[Slice], groups: list[Tensor], num_matrices: int) -> list[Tensor]:
+    """The groups of this rank's columns in each of a stack's matrices, from those of each slice's whole matrix.
 
-
-@cache
-def _shuffled(width: int, group: int) -> Tensor:
-    """An activation order for `plan` and for random weights, which needs about as much padding as a real one."""
-    return torch.randperm(width, generator=torch.Generator().manual_seed(0)) // group
-
-
-def _lengths(counts: Tensor, size: int) -> Tensor:
-    return counts + -counts % size
-
-
-def _sorted(groups: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """The columns by group, each padded with -1 to a multiple of `size`. Then the group of each `size` of them."""
-    counts, columns = groups.bincount(), groups.argsort(stable=True)
-    lengths = _lengths(counts, size)
-    padding_before = (lengths - counts).cumsum(0) - (lengths - counts)
-    order = torch.full([int(lengths.sum())], -1)
-    order[torch.arange(len(groups)) + padding_before[groups[columns]]] = columns
-    return order, torch.repeat_interleave(lengths // size)
+    The slices of one matrix, such as a gate and an up projection, share their input, so they must have one order.
+    """
+    local_groups = []
+    for part, all_groups in zip(slices, groups, strict=True):
+        columns = part.ranges[1]
+        local_groups.append(all_groups[columns.start : columns.stop])
+    slices_per_matrix = max(len(slices) // num_matrices, 1)
+    for index, part in enumerate(slices):
+        first = index - index % slices_per_matrix
+        if not local_groups[index].equal(local_groups[first]):
+            raise Refusal(
+                f"{slices[first].name} and {part.name} have one input and different activation orders.",
+                "Use a checkpoint that was quantized with one order for both, or with none.",
+            )
+    return local_groups[::slices_per_matrix]

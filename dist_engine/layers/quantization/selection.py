@@ -26,35 +26,48 @@ def _method(saved_as: Format) -> QuantizationMethod[Any]:
         return Fp8Method(saved_as)
     if isinstance(saved_as, Fp4Format):
         return Fp4Method(saved_as)
-    return {"compressed-tensors": CompressedInt4Method, "awq": AwqMethod}.get(saved_as.packing, GptqMethod)(saved_as)
+    if saved_as.packing == "compressed-tensors":
+        return CompressedInt4Method(saved_as)
+    if saved_as.packing == "awq":
+        return AwqMethod(saved_as)
+    return GptqMethod(saved_as)
 
 
 class Quantization:
+    """The methods for one checkpoint's formats."""
+
     def __init__(self, spec: QuantizationSpec | None) -> None:
         self._spec = spec
-        self._by_format = {each: _method(each) for each in (spec.formats if spec else ())}
+        formats = spec.formats if spec else []
+        self._by_format = {saved_as: _method(saved_as) for saved_as in formats}
         self._methods = [UNQUANTIZED, *self._by_format.values()]
 
     @property
     def methods(self) -> list[QuantizationMethod[Any]]:
-        """Of the quantized formats."""
+        """The methods of the quantized formats."""
         return list(self._by_format.values())
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
         """Proves the formats' kernels on this device, and says for the start-up log how each runs there."""
-        return list(dict.fromkeys(note for method in self._methods for note in method.prepare(device, dtype)))
+        notes = [note for method in self._methods for note in method.prepare(device, dtype)]
+        return list(dict.fromkeys(notes))
 
     def is_auxiliary(self, name: str) -> bool:
         """Whether a tensor belongs to a format, as a scale does, and not to the model."""
         return self._spec is not None and bool(_AUXILIARY.search(name))
 
     def is_filler(self, stored: Stored, source: WeightSource) -> bool:
-        """AutoGPTQ saved a bias of zeros for a layer that has none."""
+        """Whether this is the bias of zeros that AutoGPTQ saved for a layer that has none."""
         module, _, ending = stored.key.rpartition(".")
         return ending == "bias" and source.find_key(f"{module}.qweight") is not None and not source.read(stored).any()
 
     def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
-        return next(filter(None, (method.recognize(stored) for method in self._methods)), None)
+        """The key and the shape that a saved tensor would have in 16 bits, if any method knows its form."""
+        for method in self._methods:
+            recognized = method.recognize(stored)
+            if recognized:
+                return recognized
+        return None
 
     def reader_of(self, name: str, stored: Stored, source: WeightSource) -> QuantizationMethod[Any] | None:
         """The method that can read a tensor. Where its shapes suit several, the config decides."""
@@ -75,10 +88,12 @@ class Quantization:
         if source is None or not self._spec or self._spec.converts:
             return self._configured(name)
         stored = source.find(name)
-        return (stored and self.reader_of(name, stored, source)) or UNQUANTIZED
+        if stored is None:
+            return UNQUANTIZED
+        return self.reader_of(name, stored, source) or UNQUANTIZED
 
     def _configured(self, name: str) -> QuantizationMethod[Any]:
-        saved_as = self._spec and self._spec.format_of(name.removesuffix(".weight"))
+        saved_as = self._spec.format_of(name.removesuffix(".weight")) if self._spec else None
         return self._by_format[saved_as] if saved_as else UNQUANTIZED
 
     def split_width(self, width: int, parts: int) -> list[range]:

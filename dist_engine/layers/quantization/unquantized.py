@@ -28,12 +28,12 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
     def load(self, weight: Tensor, source: WeightSource, stored: Stored, part: Slice) -> None:
         values = source.read_dequantized(stored, part, weight.dtype)
         weight.copy_(values.to(weight.device) if stored.transposed else values)  # a GPU transposes far faster
-        if (part.factor, part.offset) != (1, 0):
+        if part.factor != 1 or part.offset != 0:
             weight.mul_(part.factor).add_(part.offset)
 
     def fill_randomly(self, weight: Tensor, part: Slice, random: torch.Generator) -> None:
-        multiplies = "norm" in part.name or part.name.endswith(("scale", "scalar"))
-        weight.normal_(part.factor if multiplies else 0.0, 0.02 * part.factor, generator=random)
+        mean = part.factor if part.is_multiplier else 0.0
+        weight.normal_(mean, 0.02 * part.factor, generator=random)
 
     def linear(self, x: Input, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
         if isinstance(x, Tensor):
