@@ -13,12 +13,14 @@ from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import ResidualStream
 
-# It takes the stream that its model's `embed` returns.
+# A decoder layer. It adds its output to a stream of the kind that its model's `embed` returns.
 Layer = Callable[[Any, ForwardBatch], None]
 # From the names in a family's checkpoints to those that its layers declare: a pattern and its replacement.
 Renames = Sequence[tuple[str, str]]
 
-HIDDEN, FEATURES = "hidden", "features"
+# The names of two activations.
+HIDDEN = "hidden"
+FEATURES = "features"  # the hidden states at the layers that a draft head reads
 
 
 class Activation(NamedTuple):
@@ -49,43 +51,64 @@ class Model(ABC):
         self.context = context
 
     @abstractmethod
-    def embed(self, token_ids: Tensor) -> ResidualStream: ...
+    def embed(self, token_ids: Tensor) -> ResidualStream:
+        """The stream that the first layer takes."""
 
     @abstractmethod
     def head(self, hidden: Tensor) -> Tensor:
         """From final hidden states to the logits of this rank's `VocabShard`."""
 
     def stream(self, hidden: Tensor) -> ResidualStream:
+        """This family's kind of residual stream, starting from these hidden states."""
         return ResidualStream(hidden, self.context.groups.tp, self.context.model.residual_scale)
 
     def activations(self) -> dict[str, Activation]:
-        """A family whose layers use the stream's `carried` adds those."""
-        model, dtype = self.context.model, self.context.weights.dtype
-        features = {FEATURES: Activation((len(model.feature_layers), model.hidden_size), dtype)}
-        return {HIDDEN: Activation((model.hidden_size,), dtype)} | (features if model.feature_layers else {})
+        """What crosses a stage boundary. A family whose layers use the stream's `carried` adds those."""
+        model = self.context.model
+        dtype = self.context.weights.dtype
+        activations = {HIDDEN: Activation((model.hidden_size,), dtype)}
+        if model.feature_layers:
+            activations[FEATURES] = Activation((len(model.feature_layers), model.hidden_size), dtype)
+        return activations
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """The final hidden states of the rows that need logits. An earlier stage gives those of its last layer."""
-        context, taps = self.context, self.context.model.feature_layers
-        stream = self.embed(batch.token_ids) if context.has_first_layer else self._resume(batch)
+        context = self.context
+        feature_layers = context.model.feature_layers
+        stream = self.embed(batch.token_ids) if context.has_first_layer else self._receive(batch)
         for index, layer in zip(context.layers, self.layers, strict=True):
-            if index in taps:
-                batch.passed_on[FEATURES][:, taps.index(index)] = stream.hidden
-            layer(stream, batch.last_layer or batch if index == context.layers[-1] else batch)
+            if index in feature_layers:
+                self._save_feature(batch, index, stream.hidden)
+            if index == context.layers[-1] and batch.last_layer:
+                layer(stream, batch.last_layer)
+            else:
+                layer(stream, batch)
         if not context.has_last_layer:
-            for name in stream.carried.keys() & batch.passed_on.keys():
-                batch.passed_on[name].copy_(stream.carried[name])
-            return batch.passed_on[HIDDEN].copy_(stream.hidden)
+            return self._pass_on(stream, batch)
+
         hidden = stream.normalized(self.norm).tensor()
-        if context.layers.stop in taps:
+        if context.layers.stop in feature_layers:
             last_feature = hidden if context.model.normalizes_last_feature else stream.hidden
-            batch.passed_on[FEATURES][:, taps.index(context.layers.stop)] = last_feature
+            self._save_feature(batch, context.layers.stop, last_feature)
         return hidden if batch.logits_rows is None else hidden.index_select(0, batch.logits_rows)
 
-    def _resume(self, batch: ForwardBatch) -> ResidualStream:
+    def _save_feature(self, batch: ForwardBatch, layer_index: int, hidden: Tensor) -> None:
+        position = self.context.model.feature_layers.index(layer_index)
+        batch.passed_on[FEATURES][:, position] = hidden
+
+    def _receive(self, batch: ForwardBatch) -> ResidualStream:
+        """The stream as the stage before left it."""
         carried = dict(batch.received)
-        stream = self.stream(carried.pop(HIDDEN).clone())
-        if FEATURES in carried:
-            batch.passed_on[FEATURES].copy_(carried.pop(FEATURES))
+        hidden = carried.pop(HIDDEN)
+        features = carried.pop(FEATURES, None)
+        stream = self.stream(hidden.clone())
         stream.carried = carried
+        if features is not None:
+            batch.passed_on[FEATURES].copy_(features)
         return stream
+
+    def _pass_on(self, stream: ResidualStream, batch: ForwardBatch) -> Tensor:
+        """Copy the stream into the buffers that go to the next stage."""
+        for name in stream.carried.keys() & batch.passed_on.keys():
+            batch.passed_on[name].copy_(stream.carried[name])
+        return batch.passed_on[HIDDEN].copy_(stream.hidden)

@@ -1,4 +1,4 @@
-"""What every drafter is. A small model is one as it is, and a draft head also reads its target's hidden states."""
+"""The two kinds of drafter: a small model, and a draft head, which also reads its target's hidden states."""
 
 from abc import abstractmethod
 from dataclasses import replace
@@ -16,31 +16,35 @@ from dist_engine.models.base import Model
 
 
 class Drafter(Model):
-    """`head` gives logits over the target's vocabulary."""
+    """A model that guesses its target's next tokens. Its `head` gives logits over the target's vocabulary."""
 
     def begin(self, batch: ForwardBatch) -> ResidualStream:
+        """The stream that the first layer takes."""
         return self.embed(batch.token_ids)
 
     def output(self, stream: ResidualStream) -> Tensor:
+        """The hidden states that a pass returns, from the stream after the last layer."""
         return stream.normalized(self.norm).tensor()
 
     def write_cache(self, stream: ResidualStream, batch: ForwardBatch) -> None:
-        """The last layer as far as its keys and values."""
+        """Run the last layer only as far as its keys and values."""
         layer: Any = self.layers[-1]
         layer.self_attn(stream.normalized(layer.input_layernorm), batch)
 
     def forward(self, batch: ForwardBatch) -> Tensor:
-        """What `head` and a draft head's next pass take. With no query rows it only keeps its cache up to date.
+        """The hidden states for `head`, and for a draft head's next pass.
 
-        The last layer's MLP and all-reduces are then left out, so under expert parallelism all replicas must agree.
+        A batch with no query rows only keeps the cache up to date. The last layer's MLP and all-reduces are then left
+        out, so under expert parallelism all replicas must agree on that.
         """
-        stream, last = self.begin(batch), batch.last_layer or batch
+        stream = self.begin(batch)
         for layer in self.layers[:-1]:
             layer(stream, batch)
-        if last.query_rows is not None and not len(last.query_rows):
-            self.write_cache(stream, last)
+        last_batch = batch.last_layer or batch
+        if last_batch.query_rows is not None and len(last_batch.query_rows) == 0:
+            self.write_cache(stream, last_batch)
             return batch.positions.new_empty(0, self.context.model.hidden_size, dtype=self.context.weights.dtype)
-        self.layers[-1](stream, last)
+        self.layers[-1](stream, last_batch)
         hidden = self.output(stream)
         return hidden if batch.logits_rows is None else hidden.index_select(0, batch.logits_rows)
 
@@ -52,9 +56,14 @@ class Drafter(Model):
 
 
 class DraftModel(Drafter):
+    """A whole model of any family, as a drafter."""
+
     def __init__(self, model: Model) -> None:
         super().__init__(model.context)
-        self._model, self.layers, self.norm, self.lm_head = model, model.layers, model.norm, model.lm_head
+        self._model = model
+        self.layers = model.layers
+        self.norm = model.norm
+        self.lm_head = model.lm_head
 
     def embed(self, token_ids: Tensor) -> ResidualStream:
         return self._model.embed(token_ids)
@@ -63,7 +72,8 @@ class DraftModel(Drafter):
         return self._model.head(hidden)
 
     def replace_head(self, head: ParallelLMHead) -> None:
-        self.lm_head = self._model.lm_head = head
+        self.lm_head = head
+        self._model.lm_head = head
 
 
 class DraftHead(Drafter):
@@ -72,7 +82,7 @@ class DraftHead(Drafter):
     reads_hidden: ClassVar[bool] = True
 
     def __init__(self, context: BuildContext, target: Model) -> None:
-        # Not the next class's, which for an MTP head is its family, and would build the whole model.
+        # Not `super().__init__`: for an MTP head that is its family's, which would build the whole model.
         Model.__init__(self, context)
         self.target = target
 
@@ -89,10 +99,11 @@ class DraftHead(Drafter):
         raise TypeError("A draft head's stream begins with hidden states, and not with tokens alone.")
 
     def target_embedding(self) -> VocabParallelEmbedding:
-        """A last pipeline stage has none of its own, and then loads one among the target's weights."""
+        """The target's embedding. A last pipeline stage has none, so there one is added to the target's weights."""
         return getattr(self.target, "embed_tokens", None) or VocabParallelEmbedding(self.target.context)
 
 
-def varied(context: BuildContext, **sizes: int) -> BuildContext:
-    """For a layer whose sizes are not those of its model."""
-    return replace(context, config=structs.replace(context.config, model=structs.replace(context.model, **sizes)))
+def with_sizes(context: BuildContext, **sizes: int) -> BuildContext:
+    """A context for a layer whose sizes are not those of its model."""
+    model = structs.replace(context.model, **sizes)
+    return replace(context, config=structs.replace(context.config, model=model))

@@ -14,15 +14,19 @@ from dist_engine.layers.mlp import GatedMLP
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import SandwichStream
 from dist_engine.models.base import Layer
-from dist_engine.models.llama import Llama, LlamaAttention
+from dist_engine.models.llama import Llama, LlamaAttention, head_norms
 
 
 class Gemma3Layer:
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        layer, bias, norm = context.model.layers[index], context.model.attention_bias, partial(RMSNorm, offset=1.0)
-        q_norm, k_norm = (norm(context, f"{name}.self_attn.{kind}_norm", layer.attention.head_dim) for kind in "qk")
+        layer = context.model.layers[index]
+        bias = context.model.attention_bias
+        norm = partial(RMSNorm, offset=1.0)
+        qk_norms = head_norms(context, f"{name}.self_attn", index, offset=1.0)
         self.input_layernorm = norm(context, f"{name}.input_layernorm")
-        self.self_attn = LlamaAttention(context, f"{name}.self_attn", index, bias, bias, (q_norm, k_norm))
+        self.self_attn = LlamaAttention(
+            context, f"{name}.self_attn", index, qkv_bias=bias, output_bias=bias, qk_norms=qk_norms
+        )
         self.post_attention_layernorm = norm(context, f"{name}.post_attention_layernorm")
         self.pre_feedforward_layernorm = norm(context, f"{name}.pre_feedforward_layernorm")
         self.mlp = GatedMLP(context, f"{name}.mlp", layer.intermediate_size)
@@ -30,10 +34,10 @@ class Gemma3Layer:
         self._tp = context.groups.tp
 
     def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> None:
-        attended = self._tp.all_reduce(self.self_attn(stream.normalized(self.input_layernorm), batch))
-        stream.add_normalized(attended, self.post_attention_layernorm, batch.query_rows)
-        fed = self._tp.all_reduce(self.mlp(stream.normalized(self.pre_feedforward_layernorm)))
-        stream.add_normalized(fed, self.post_feedforward_layernorm)
+        attention_output = self._tp.all_reduce(self.self_attn(stream.normalized(self.input_layernorm), batch))
+        stream.add_normalized(attention_output, self.post_attention_layernorm, batch.query_rows)
+        mlp_output = self._tp.all_reduce(self.mlp(stream.normalized(self.pre_feedforward_layernorm)))
+        stream.add_normalized(mlp_output, self.post_feedforward_layernorm)
 
 
 class Gemma3(Llama):
@@ -54,5 +58,6 @@ class Gemma3(Llama):
         return self.stream(self.embed_tokens(token_ids).mul_(self._embedding_scale))
 
     def head(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.lm_head(hidden), self.context.model.logits_cap
+        logits = self.lm_head(hidden)
+        cap = self.context.model.logits_cap
         return logits if cap is None else logits.div_(cap).tanh_().mul_(cap)

@@ -15,8 +15,16 @@ from dist_engine.layers.residual import Norm, Normalized, ResidualStream
 from dist_engine.models.base import Layer, Model
 from dist_engine.parallel.layout import scale
 
-# Half of a layer: from the normalised stream to this TP rank's term of what is added to it.
+# Attention or an MLP: from the normalised stream to this TP rank's partial sum of what is added to it.
 Block = Callable[[Normalized, ForwardBatch], Tensor]
+
+
+def head_norms(context: BuildContext, name: str, index: int, offset: float = 0.0) -> tuple[RMSNorm, RMSNorm]:
+    """The RMSNorms on each head's queries and on its keys, in the attention module `name`."""
+    head_dim = context.model.layers[index].attention.head_dim
+    q_norm = RMSNorm(context, f"{name}.q_norm", head_dim, offset=offset)
+    k_norm = RMSNorm(context, f"{name}.k_norm", head_dim, offset=offset)
+    return q_norm, k_norm
 
 
 class LlamaAttention:
@@ -30,12 +38,17 @@ class LlamaAttention:
         qk_norms: tuple[Norm, Norm] | None = None,
         value_norm: bool = False,
     ) -> None:
-        spec, own = context.model.layers[index].attention, context.shapes(index).own.query
+        spec = context.model.layers[index].attention
+        local_heads = context.shapes(index).own.query
         self.qkv_proj = QKVParallelLinear(context, name, index, qkv_bias)
         self.attention = Attention(context, name, index, qk_norms, value_norm)
-        dim, cuts = spec.head_dim, context.head_cuts(index, spec.head_dim)
         self.o_proj = RowParallelLinear(
-            context, f"{name}.o_proj", spec.num_heads * dim, scale(own, dim), output_bias, cuts
+            context,
+            f"{name}.o_proj",
+            spec.num_heads * spec.head_dim,
+            scale(local_heads, spec.head_dim),
+            bias=output_bias,
+            cuts=context.head_cuts(index, spec.head_dim),
         )
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
@@ -64,24 +77,37 @@ class LlamaLayer:
 
 
 class Llama(Model):
-    norm_offset = 0.0
+    """A family overrides the `build_` methods for the parts in which it differs."""
+
+    norm_offset = 0.0  # the norms multiply by this plus their weight
 
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
-        model, embedding = context.model, None
-        names = {model.first_layer + n: f"model.layers.{n}" for n in range(model.num_layers - model.first_layer)}
-        if context.has_first_layer or (context.has_last_layer and model.tied_embeddings):
-            embedding = self.embed_tokens = VocabParallelEmbedding(context)
-        self.layers = [self.build_layer(names.pop(index), index) for index in context.layers]
+        embedding = None
+        if context.has_first_layer or (context.has_last_layer and context.model.tied_embeddings):
+            embedding = VocabParallelEmbedding(context)
+            self.embed_tokens = embedding
+        self.layers = [self.build_layer(self.layer_name(index), index) for index in context.layers]
         if context.has_last_layer:
             self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
             self.lm_head = ParallelLMHead(context, embedding)
-        if names:
-            context.weights.skipped_prefixes += ("model.embed_tokens.", "model.norm.", "lm_head.")
-            context.weights.skipped_prefixes += tuple(f"{name}." for name in names.values())
+        self._skip_other_stages()
+
+    def layer_name(self, index: int) -> str:
+        """A layer's name in the checkpoint. A drafter's are numbered from 0 there, and after its target's here."""
+        return f"model.layers.{index - self.context.model.first_layer}"
+
+    def _skip_other_stages(self) -> None:
+        """Tell the loader which tensors belong to other pipeline stages."""
+        context = self.context
+        all_layers = range(context.model.first_layer, context.model.num_layers)
+        prefixes = [f"{self.layer_name(index)}." for index in all_layers if index not in context.layers]
+        if prefixes:
+            context.weights.skipped_prefixes += ("model.embed_tokens.", "model.norm.", "lm_head.", *prefixes)
 
     def build_layer(self, name: str, index: int) -> Layer:
-        self_attn, mlp = self.build_attention(f"{name}.self_attn", index), self.build_mlp(f"{name}.mlp", index)
+        self_attn = self.build_attention(f"{name}.self_attn", index)
+        mlp = self.build_mlp(f"{name}.mlp", index)
         return LlamaLayer(self.context, name, self_attn, mlp, self.norm_offset)
 
     def build_attention(self, name: str, index: int) -> Block:

@@ -34,13 +34,17 @@ class MtpNames(NamedTuple):
 
 
 class Mtp(DraftHead, Llama):
+    """A subclass also inherits from a family, which builds the layer."""
+
     def __init__(self, context: BuildContext, target: Model) -> None:
         super().__init__(context, target)
-        names, hidden = self.names(context.model), context.model.hidden_size
-        self.embed_tokens, self.lm_head = self.target_embedding(), target.lm_head
+        names = self.names(context.model)
+        hidden_size = context.model.hidden_size
+        self.embed_tokens = self.target_embedding()
+        self.lm_head = target.lm_head
         self.embedding_norm = RMSNorm(context, names.embedding_norm, offset=self.norm_offset)
         self.hidden_norm = RMSNorm(context, names.hidden_norm, offset=self.norm_offset)
-        self.projection = ReplicatedLinear(context, names.projection, 2 * hidden, hidden)
+        self.projection = ReplicatedLinear(context, names.projection, 2 * hidden_size, hidden_size)
         self.layers = [self.build_layer(names.layer, context.layers.start)]
         self.norm = RMSNorm(context, names.norm, offset=self.norm_offset)
 
@@ -50,13 +54,15 @@ class Mtp(DraftHead, Llama):
 
     @classmethod
     def owns(cls, name: str, model: ModelSpec) -> bool:
-        copy_of_the_targets = ".embed_tokens." in name or ".shared_head.head." in name
-        return name.startswith(tuple(f"{part}." for part in cls.names(model))) and not copy_of_the_targets
+        prefixes = tuple(f"{part}." for part in cls.names(model))
+        copies_the_target = ".embed_tokens." in name or ".shared_head.head." in name
+        return name.startswith(prefixes) and not copies_the_target
 
     def begin(self, batch: ForwardBatch) -> ResidualStream:
         assert batch.target_hidden is not None
-        both = self.embedding_norm(self.embed_tokens(batch.token_ids)), self.hidden_norm(batch.target_hidden)
-        return self.stream(self.projection(torch.cat(both, dim=1)))
+        embeddings = self.embedding_norm(self.embed_tokens(batch.token_ids))
+        hidden = self.hidden_norm(batch.target_hidden)
+        return self.stream(self.projection(torch.cat([embeddings, hidden], dim=1)))
 
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
@@ -66,7 +72,13 @@ class DeepseekMtp(Mtp, Deepseek):
     @staticmethod
     def names(model: ModelSpec) -> MtpNames:
         layer = f"model.layers.{model.first_layer}"
-        return MtpNames(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer, f"{layer}.shared_head.norm")
+        return MtpNames(
+            embedding_norm=f"{layer}.enorm",
+            hidden_norm=f"{layer}.hnorm",
+            projection=f"{layer}.eh_proj",
+            layer=layer,
+            norm=f"{layer}.shared_head.norm",
+        )
 
 
 class Glm4MoeMtp(DeepseekMtp, Glm4Moe):
@@ -80,4 +92,10 @@ class Qwen35Mtp(Mtp, Qwen35):
 
     @staticmethod
     def names(model: ModelSpec) -> MtpNames:
-        return MtpNames("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0", "mtp.norm")
+        return MtpNames(
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            hidden_norm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+            layer="mtp.layers.0",
+            norm="mtp.norm",
+        )
