@@ -96,9 +96,9 @@ def test_the_cache_can_be_given_the_models_own_16_bit_type_and_no_other(folder):
 def test_every_override_of_the_generation_config_takes_effect(folder, overrides, defaults, end_tokens):
     (folder / "generation_config.json").write_text('{"do_sample": false, "temperature": 0.6, "eos_token_id": 5}')
     config = config_of(folder, override_generation_config=overrides)
-    assert GenerationConfig.of(config, tokenizer_end=None) == GenerationConfig(defaults, frozenset(end_tokens))
+    assert GenerationConfig.of(config, tokenizer_eos=None) == GenerationConfig(defaults, frozenset(end_tokens))
 
 
 def test_an_override_that_would_do_nothing_is_refused(folder):
     with pytest.raises(Refusal, match="cannot set num_beams"):
-        GenerationConfig.of(config_of(folder, override_generation_config={"num_beams": 4}), tokenizer_end=None)
+        GenerationConfig.of(config_of(folder, override_generation_config={"num_beams": 4}), tokenizer_eos=None)
