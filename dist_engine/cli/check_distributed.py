@@ -12,7 +12,7 @@ from dist_engine.errors import Refusal
 
 if TYPE_CHECKING:
     from dist_engine.preflight.distributed import LayoutReport
-    from dist_engine.replica.report import LinkTiming, RankReport, Timing
+    from dist_engine.replica.report import CollectiveTiming, LinkTiming, RankReport
 
 # Shorter than a server's, which has weights to load.
 _DEADLINES = {"startup_timeout": 120.0, "stall_timeout": 60.0}
@@ -105,5 +105,5 @@ def _listed(ranks: list[int]) -> str:
     return ", ".join(map(str, ranks))
 
 
-def _speeds(timing: "Timing | LinkTiming") -> list[str]:
+def _speeds(timing: "CollectiveTiming | LinkTiming") -> list[str]:
     return [f"{timing.latency_seconds * 1e6:,.1f}", f"{timing.bytes_per_second / 1e9:.3g}"]

@@ -181,7 +181,7 @@ def test_choices_with_large_settings_go_to_the_replica_a_few_at_a_time(llm, monk
         send(fleet, rank, message)
 
     monkeypatch.setattr(Fleet, "send", note_size)
-    monkeypatch.setattr(dispatcher, "_MOST_VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr(dispatcher, "_MAX_VALUES_PER_DISPATCH", 1000)
     asyncio.run(finish(llm, SamplingParams(n=10, max_tokens=1, logit_bias=dict.fromkeys(range(300), 1))))
     assert sizes == [4, 4, 2]
 
