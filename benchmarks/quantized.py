@@ -10,7 +10,7 @@ import argparse
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise, product
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -36,73 +36,92 @@ from dist_engine.kernels.triton.gemm.weight_only_tiles import (
     fitted,
 )
 
-DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
-# Rows, columns and activation.
+DEVICE = torch.device("cuda", 0)
+DTYPE = torch.bfloat16
+# Qwen2.5-7B's layers: rows, columns and activation.
 DENSE = {
     "qkv": (4608, 3584, None),
     "o": (3584, 3584, None),
     "gate_up": (37888, 3584, "silu"),
     "down": (3584, 18944, None),
 }
-EXPERTS, ACTIVE, HIDDEN, WIDTH = 32, 4, 2880, 2880
+# gpt-oss-20b's experts.
+EXPERTS = 32
+TOP_K = 4
+HIDDEN = 2880
+WIDTH = 2880
 # Calls take turns on copies of this many bytes in all, so that L2 does not hold their weights.
 COLD_BYTES = 256 << 20
 
-Call = Callable[[Any], object]
+MakeMatrix = Callable[[int, int], Any]
 
 
-def microseconds(call: Call, copies: list[Any]) -> float:
-    call(copies[0])
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for each in copies:
-            call(each)
+def microseconds(call: Callable[[Any], object], operands: list[Any]) -> float:
+    """Return the time of one call, from the fastest replay of a graph that calls it on every operand."""
+    call(operands[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for operand in operands:
+            call(operand)
     events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
     for event in events:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return 1e3 * min(start.elapsed_time(stop) for start, stop in pairwise(events)) / len(copies)
+    return 1e3 * min(start.elapsed_time(stop) for start, stop in pairwise(events)) / len(operands)
 
 
-def neighbours(problem: WeightOnlyProblem, tiling: WeightOnlyTiling, dense: bool) -> Iterator[WeightOnlyTiling]:
-    """The chosen tiling with other tiles, or with one other setting changed."""
-    slices = [n for n in (1, 2, 4, 8) if n == 1 or n * tiling.tokens <= 8]
-    for (rows, warps), each in product(((32, 2), (64, 2), (64, 4), (128, 4), (128, 8), (256, 8)), slices):
-        yield fitted(
-            problem, tiling._replace(rows=rows, warps=warps, slices=each, prefetched=min(tiling.prefetched, 32 * warps))
-        )
-    changes = [{"stages": n} for n in (2, 3, 4, 6, 8)] + [{"depth": 256}]
-    changes += [{"tokens": n} for n in (tiling.tokens // 2, tiling.tokens * 2) if tiling.tokens > 16]
-    changes += [{"prefetched": 0}, *({"splits": n} for n in (1, 2, 4, 8, 16))] if dense else []
-    yield from (fitted(problem, tiling._replace(**change)) for change in changes)
+def alternatives(tiling: WeightOnlyTiling, dense: bool) -> Iterator[WeightOnlyTiling]:
+    """Yield the tiling with other tiles, and then with one other setting changed."""
+    slice_counts = [slices for slices in (1, 2, 4, 8) if slices == 1 or slices * tiling.tokens <= 8]
+    for rows, warps in ((32, 2), (64, 2), (64, 4), (128, 4), (128, 8), (256, 8)):
+        prefetched_blocks = min(tiling.prefetched_blocks, 32 * warps)
+        for slices in slice_counts:
+            yield tiling._replace(rows=rows, warps=warps, slices=slices, prefetched_blocks=prefetched_blocks)
+    for stages in (2, 3, 4, 6, 8):
+        yield tiling._replace(stages=stages)
+    yield tiling._replace(k=256)
+    if tiling.tokens > 16:
+        yield tiling._replace(tokens=tiling.tokens // 2)
+        yield tiling._replace(tokens=tiling.tokens * 2)
+    if dense:
+        yield tiling._replace(prefetched_blocks=0)
+        for k_splits in (1, 2, 4, 8, 16):
+            yield tiling._replace(k_splits=k_splits)
 
 
 def sweep(
     call: Callable[[WeightOnlyTiling, Any], object],
     problem: WeightOnlyProblem,
     chosen: WeightOnlyTiling,
-    copies: list[Any],
+    operands: list[Any],
     dense: bool,
 ) -> None:
-    tilings, times = list(dict.fromkeys([chosen, *neighbours(problem, chosen, dense)])), {}
+    """Print the times of the chosen tiling and of the three fastest."""
+    others = [fitted(problem, tiling) for tiling in alternatives(chosen, dense)]
+    tilings = list(dict.fromkeys([chosen, *others]))
     with precompiling(DEVICE):
         for tiling in tilings:
-            call(tiling, copies[0])
+            call(tiling, operands[0])
+    times = {}
     for tiling in tilings:
         try:
-            times[tiling] = microseconds(partial(call, tiling), copies)
+            times[tiling] = microseconds(partial(call, tiling), operands)
         except OutOfResources:
             continue
-    for tiling in dict.fromkeys([chosen, *sorted(times, key=times.__getitem__)[:3]]):
-        print(f"    {times[tiling]:8.1f} µs {tiling}{' (chosen)' * (tiling == chosen)}")
+    fastest = sorted(times, key=times.__getitem__)[:3]
+    for tiling in dict.fromkeys([chosen, *fastest]):
+        note = " (chosen)" if tiling == chosen else ""
+        print(f"    {times[tiling]:8.1f} µs {tiling}{note}")
 
 
-def dense_layer(name: str, make: Callable[[int, int], Any], given: argparse.Namespace) -> None:
+def dense_layer(name: str, make: MakeMatrix, args: argparse.Namespace) -> None:
     rows, columns, activation = DENSE[name]
     copies = [make(rows, columns)]
-    copies += [make(rows, columns) for _ in range(COLD_BYTES // copies[0].nbytes)]
-    wide = [dequantized(each, DTYPE) for each in copies]
-    linear = kernels.fp8_linear if given.kind == "fp8" else kernels.packed_linear
+    nbytes = copies[0].nbytes
+    copies += [make(rows, columns) for _ in range(COLD_BYTES // nbytes)]
+    bfloat16_copies = [dequantized(weight, DTYPE) for weight in copies]
+    linear = kernels.fp8_linear if args.kind == "fp8" else kernels.packed_linear
 
     def report(x: torch.Tensor) -> None:
         problem = weight_only.problem_of(copies[0], activation, x)
@@ -111,58 +130,83 @@ def dense_layer(name: str, make: Callable[[int, int], Any], given: argparse.Name
         def fused(tiling: WeightOnlyTiling, weight: Any) -> object:
             return weight_only.gemm(x, weight, None, activation, None, tiling)
 
-        ours = microseconds(lambda weight: linear(x, weight, None, activation), copies)
-        others = {
-            "fused": microseconds(partial(fused, tiling), copies),
-            "dequantized for cuBLAS": microseconds(
-                lambda w: cublas_linear(x, weight_only.dequantize(w, x), None, activation), copies
-            ),
-            "bfloat16": microseconds(lambda weight: kernels.linear(x, weight, None, activation), wide),
-        }
-        print(f"{name}, {len(x)} tokens: {ours:.1f} µs, {copies[0].nbytes / ours / 1e6:.2f} TB/s", end="")
-        print(*(f"; {way} {time:.1f}" for way, time in others.items()), sep="")
-        if given.sweep:
+        def dequantize_for_cublas(weight: Any) -> object:
+            return cublas_linear(x, weight_only.dequantize(weight, x), None, activation)
+
+        time = microseconds(lambda weight: linear(x, weight, None, activation), copies)
+        fused_time = microseconds(partial(fused, tiling), copies)
+        cublas_time = microseconds(dequantize_for_cublas, copies)
+        bfloat16_time = microseconds(lambda weight: kernels.linear(x, weight, None, activation), bfloat16_copies)
+        print(
+            f"{name}, {len(x)} tokens: {time:.1f} µs, {nbytes / time / 1e6:.2f} TB/s; fused {fused_time:.1f}; "
+            f"dequantized for cuBLAS {cublas_time:.1f}; bfloat16 {bfloat16_time:.1f}"
+        )
+        if args.sweep:
             sweep(fused, problem, tiling, copies, dense=True)
 
-    for tokens in given.tokens:
+    for tokens in args.tokens:
         report(torch.randn(tokens, columns, device=DEVICE, dtype=DTYPE))
 
 
-def expert_layer(make: Callable[[int, int], Any], given: argparse.Namespace) -> None:
-    matrices = [make(EXPERTS * n, k).view(EXPERTS, n, k) for n, k in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
-    wide = [dequantized(each, DTYPE) for each in matrices]
+def random_routing(tokens: int) -> Routing:
+    topk_weights, topk_ids = torch.rand(tokens, EXPERTS, device=DEVICE).topk(TOP_K)
+    return Routing(topk_ids.int(), topk_weights, 0, None, None)
+
+
+def sweep_experts(x: torch.Tensor, matrices: Any, activation: str | None, routings: list[Routing]) -> None:
+    def call(tiling: WeightOnlyTiling, routing: Routing) -> object:
+        return experts_weight_only.gemm(x, matrices, None, activation, routing, tiling)
+
+    tokens = len(routings[0].ids)
+    problem = weight_only.problem_of(matrices, activation, x)
+    sweep(call, problem, expert_tiling(problem, tokens, TOP_K, EXPERTS, EXPERTS), routings, dense=False)
+
+
+def expert_layer(make: MakeMatrix, args: argparse.Namespace) -> None:
+    gate_up = make(EXPERTS * 2 * WIDTH, HIDDEN).view(EXPERTS, 2 * WIDTH, HIDDEN)
+    down = make(EXPERTS * HIDDEN, WIDTH).view(EXPERTS, HIDDEN, WIDTH)
+    bfloat16_gate_up = dequantized(gate_up, DTYPE)
+    bfloat16_down = dequantized(down, DTYPE)
 
     def report(x: torch.Tensor) -> None:
-        # Other experts each time, in place of copies.
-        choices = [torch.rand(len(x), EXPERTS, device=DEVICE).topk(ACTIVE) for _ in range(8)]
-        routed = [(ids.int(), weights) for weights, ids in choices]
-        ours, theirs = (
-            microseconds(lambda routing, both=both: kernels.fused_experts(x, *routing, *both, 0, "silu"), routed)
-            for both in (matrices, wide)
-        )
-        share = sum(len(ids.unique()) for ids, _ in routed) / len(routed) / EXPERTS
-        speed = share * sum(each.nbytes for each in matrices) / ours / 1e6
-        print(f"experts, {len(x)} tokens: {ours:.1f} µs, {speed:.2f} TB/s; bfloat16 {theirs:.1f}", end="")
-        for way, most in (("fused", math.inf), ("dequantized", 1)):
-            with mock.patch.object(packed, "MAX_PACKED_TOKENS", most):
-                time = microseconds(lambda routing: kernels.fused_experts(x, *routing, *matrices, 0, "silu"), routed)
-            print(f"; {way} {time:.1f}", end="")
-        print()
-        if given.sweep:
-            lists = [route(*each, 0, EXPERTS) if len(x) > 1 else Routing(*each, 0, None, None) for each in routed]
-            inner = torch.randn(len(x) * ACTIVE, WIDTH, device=DEVICE, dtype=DTYPE)
-            for inputs, matrix, activation in ((x, matrices[0], "silu"), (inner, matrices[1], None)):
-                call = partial(experts_weight_only.gemm, inputs, matrix, None, activation)
-                problem = weight_only.problem_of(matrix, activation, inputs)
-                chosen = expert_tiling(problem, len(x), ACTIVE, EXPERTS, EXPERTS)
-                sweep(lambda tiling, routing, call=call: call(routing, tiling), problem, chosen, lists, dense=False)
+        tokens = len(x)
+        # Other experts in each call keep the weights out of L2, as copies do for a dense layer.
+        routings = [random_routing(tokens) for _ in range(8)]
 
-    for tokens in given.tokens:
+        def time_experts(gate_up: Any, down: Any) -> float:
+            return microseconds(
+                lambda routing: kernels.fused_experts(x, routing.ids, routing.weights, gate_up, down, 0, "silu"),
+                routings,
+            )
+
+        time = time_experts(gate_up, down)
+        bfloat16_time = time_experts(bfloat16_gate_up, bfloat16_down)
+        with mock.patch.object(packed, "MAX_PACKED_TOKENS", math.inf):
+            fused_time = time_experts(gate_up, down)
+        with mock.patch.object(packed, "MAX_PACKED_TOKENS", 1):
+            dequantized_time = time_experts(gate_up, down)
+        mean_experts_read = sum(len(routing.ids.unique()) for routing in routings) / len(routings)
+        nbytes = mean_experts_read / EXPERTS * (gate_up.nbytes + down.nbytes)
+        print(
+            f"experts, {tokens} tokens: {time:.1f} µs, {nbytes / time / 1e6:.2f} TB/s; bfloat16 {bfloat16_time:.1f}; "
+            f"fused {fused_time:.1f}; dequantized {dequantized_time:.1f}"
+        )
+        if args.sweep:
+            if tokens > 1:
+                routings = [route(routing.ids, routing.weights, 0, EXPERTS) for routing in routings]
+            inner = torch.randn(tokens * TOP_K, WIDTH, device=DEVICE, dtype=DTYPE)
+            sweep_experts(x, gate_up, "silu", routings)
+            sweep_experts(inner, down, None, routings)
+
+    for tokens in args.tokens:
         report(torch.randn(tokens, HIDDEN, device=DEVICE, dtype=DTYPE))
 
 
 def pose_as_a100() -> None:
-    """Triton still compiles for the real GPU. The kernels' launch code remembers the first answer that it gets."""
+    """Make the launch code choose an A100's kernels and tiles. Triton still compiles for the real GPU.
+
+    `gpu_of` caches its first answer, so one call under the patch is enough.
+    """
     count = torch.cuda.get_device_properties(DEVICE).multi_processor_count
     a100 = SimpleNamespace(major=8, minor=0, shared_memory_per_block_optin=163 << 10, multi_processor_count=count)
     with mock.patch.object(torch.cuda, "get_device_properties", lambda device: a100):
@@ -176,15 +220,16 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 8, 32, 128, 256, 768, 2048, 8192])
     for switch in ("--experts", "--as-a100", "--sweep"):
         parser.add_argument(switch, action="store_true")
-    given, random = parser.parse_args(), torch.Generator(DEVICE).manual_seed(0)
-    if given.as_a100:
+    args = parser.parse_args()
+    random = torch.Generator(DEVICE).manual_seed(0)
+    if args.as_a100:
         pose_as_a100()
-    make = partial(random_matrix, given.kind, given.group, dtype=DTYPE, random=random)
-    if given.experts:
-        expert_layer(make, given)
+    make = partial(random_matrix, args.kind, args.group, dtype=DTYPE, random=random)
+    if args.experts:
+        expert_layer(make, args)
     else:
         for name in DENSE:
-            dense_layer(name, make, given)
+            dense_layer(name, make, args)
 
 
 if __name__ == "__main__":

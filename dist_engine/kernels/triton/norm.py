@@ -1,3 +1,5 @@
+"""RMSNorm, alone and with a residual add. A program takes one token."""
+
 import torch
 import triton
 import triton.language as tl
@@ -8,20 +10,41 @@ from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, next_power_of_2, pdl
 
 
+def pending_sum(norm: AddNorm | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
+    """Return the contiguous update and an empty tensor for the new residual, if there is an update to add."""
+    if norm is None or norm.update is None:
+        return None, None
+    update = norm.update.contiguous()
+    return update, torch.empty_like(update)
+
+
+def norm_operands(norm: AddNorm | None) -> tuple[Tensor | None, float, float]:
+    """Return the weight, epsilon and the update's scale, for a kernel in which the norm is optional."""
+    if norm is None:
+        return None, 0.0, 1.0
+    return norm.weight, norm.eps, float(norm.scale)
+
+
+def _warps(block: int) -> int:
+    return min(max(block // 512, 1), 16)
+
+
 @triton.jit
 def _rms_norm(
-    x, update, weight, total, out, eps, scale,
-    X_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    residual, update, weight, new_residual, out, eps, update_scale,
+    RESIDUAL_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, token * WIDTH + columns
-    factors = tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    offsets = token * WIDTH + columns
+    w = tl.load(weight + columns, mask, 0.0).to(tl.float32)
     await_inputs(PDL)
-    row = tl.load(x + token * X_STRIDE + columns, inside, 0.0).to(tl.float32)
+    x = tl.load(residual + token * RESIDUAL_STRIDE + columns, mask, 0.0).to(tl.float32)
     if update is not None:
-        row += tl.load(update + places, inside, 0.0).to(tl.float32) * scale
-        tl.store(total + places, row, inside)
-    tl.store(out + places, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * factors, inside)
+        x += tl.load(update + offsets, mask, 0.0).to(tl.float32) * update_scale
+        tl.store(new_residual + offsets, x, mask)
+    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * w, mask)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -29,23 +52,18 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
+    residual = norm.residual
     if norm.normalized is not None:
-        return norm.normalized, norm.residual
-    x, (tokens, width) = norm.residual, norm.residual.shape
-    (update, total), out, block = pending_sum(norm), x.new_empty(tokens, width), next_power_of_2(width)
+        return norm.normalized, residual
+    tokens, width = residual.shape
+    update, new_residual = pending_sum(norm)
+    out = residual.new_empty(tokens, width)
+    block = next_power_of_2(width)
     launch(_rms_norm, tokens)(
-        x, update, norm.weight, total, out, norm.eps, float(norm.scale), x.stride(0), width, block,
-        num_warps=min(max(block // 512, 1), 16), **pdl(x.device),
+        residual, update, norm.weight, new_residual, out, norm.eps, float(norm.scale), residual.stride(0), width, block,
+        num_warps=_warps(block), **pdl(residual.device),
     )  # fmt: skip
-    return out, x if total is None else total
-
-
-def pending_sum(norm: AddNorm | None) -> tuple[Tensor, Tensor] | tuple[None, None]:
-    """The update as a kernel reads it, and room for the sum."""
-    if norm is None or norm.update is None:
-        return None, None
-    update = norm.update.contiguous()
-    return update, torch.empty_like(update)
+    return out, residual if new_residual is None else new_residual
 
 
 @triton.jit
@@ -53,28 +71,33 @@ def _add_normalized(
     residual, update, weight, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     columns = tl.arange(0, BLOCK)
-    inside, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
-    factors = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    factor = 1.0 if scale is None else tl.load(scale).to(tl.float32)
+    mask = columns < WIDTH
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    w = tl.load(weight + columns, mask, 0.0).to(tl.float32)
+    out_scale = 1.0 if scale is None else tl.load(scale).to(tl.float32)
     await_inputs(PDL)
-    row = tl.load(update + places, inside, 0.0).to(tl.float32)
-    total = tl.load(residual + places, inside, 0.0).to(tl.float32)
-    tl.store(out + places, (total + row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * factors) * factor, inside)
+    x = tl.load(update + offsets, mask, 0.0).to(tl.float32)
+    old_residual = tl.load(residual + offsets, mask, 0.0).to(tl.float32)
+    pointers = out + offsets
+    normalized = x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * w
+    tl.store(pointers, (old_residual + normalized) * out_scale, mask)
 
 
 def add_normalized(residual: Tensor, update: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
     tokens, width = residual.shape
-    out, block = residual.new_empty(tokens, width), next_power_of_2(width)
+    out = residual.new_empty(tokens, width)
+    block = next_power_of_2(width)
     launch(_add_normalized, tokens)(
         residual.contiguous(), update.contiguous(), weight, scale, out, eps, width, block,
-        num_warps=min(max(block // 512, 1), 16), **pdl(out.device),
+        num_warps=_warps(block), **pdl(out.device),
     )  # fmt: skip
     return out
 
 
 @triton.jit
 def _row_squares(row, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    x = tl.load(row + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH, 0.0).to(tl.float32)
+    columns = tl.arange(0, BLOCK)
+    x = tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
     return tl.sum(x * x)
 
 
@@ -90,9 +113,13 @@ def _sum_squares(
 
 
 def sum_squares(q: Tensor, k: Tensor, q_share: float, k_share: float) -> Tensor:
-    """`q` and `k` are columns of one tensor."""
-    out, widths = q.new_empty(len(q), 2, dtype=torch.float32), (q.shape[1] * q.shape[2], k.shape[1] * k.shape[2])
-    launch(_sum_squares, len(q))(
-        q, k, out, q_share, k_share, k.stride(0), *widths, *map(next_power_of_2, widths), num_warps=8, **pdl(q.device)
-    )
+    """`q` and `k` must be columns of one tensor, since the kernel takes one stride for both."""
+    tokens = len(q)
+    q_width = q.shape[1] * q.shape[2]
+    k_width = k.shape[1] * k.shape[2]
+    out = q.new_empty(tokens, 2, dtype=torch.float32)
+    launch(_sum_squares, tokens)(
+        q, k, out, q_share, k_share, k.stride(0), q_width, k_width, next_power_of_2(q_width), next_power_of_2(k_width),
+        num_warps=8, **pdl(q.device),
+    )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""FP8 GEMMs by cuBLAS, for weights with one scale for a row and inputs with one for a token."""
+"""FP8 GEMMs by cuBLAS, for weights with one scale for each row and inputs with one for each token."""
 
 from functools import cache
 
@@ -11,52 +11,63 @@ from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import apply_gate
 from dist_engine.kernels.triton.gemm.quantize import scale_for
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, previous_power_of_2
 
 # Up to here cuBLAS is up to twice as fast without scales as with them, which pays for a pass that applies them.
-_RESCALED_TOKENS = 512
+_MAX_UNSCALED_TOKENS = 512
+_BLOCK = 1024
 
 
 @triton.jit
-def _rescaled(raw, token, factor, scales, bias, columns, N: tl.constexpr, HEIGHT: tl.constexpr):
-    y = tl.load(raw + token * HEIGHT + columns, columns < N, 0.0).to(tl.float32)
-    if scales is not None:
-        y *= factor * tl.load(scales + columns, columns < N, 0.0)
+def _load_scaled(products, token, token_scale, weight_scales, bias, columns, N: tl.constexpr, STRIDE: tl.constexpr):
+    """Load some of a token's products, and apply the scales and the bias. None stands for what cuBLAS has applied."""
+    y = tl.load(products + token * STRIDE + columns, columns < N, 0.0).to(tl.float32)
+    if weight_scales is not None:
+        y *= token_scale * tl.load(weight_scales + columns, columns < N, 0.0)
     if bias is not None:
         y += tl.load(bias + columns, columns < N, 0.0).to(tl.float32)
     return y
 
 
 @triton.jit
-def _rescale(raw, x_scales, scales, bias, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _rescale(products, x_scales, weight_scales, bias, out, N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    y = _rescaled(raw, token, tl.load(x_scales + token), scales, bias, columns, N, N)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = _load_scaled(products, token, tl.load(x_scales + token), weight_scales, bias, columns, N, STRIDE=N)
     tl.store(out + token * N + columns, y, columns < N)
 
 
 @triton.jit
-def _gated(raw, token, factor, scales, bias, columns, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    gate = _rescaled(raw, token, factor, scales, bias, columns, N, 2 * N)
-    up_scales, up_bias = None if scales is None else scales + N, None if bias is None else bias + N
-    return apply_gate(gate, _rescaled(raw + N, token, factor, up_scales, up_bias, columns, N, 2 * N), ACTIVATION)
+def _load_gated(products, token, token_scale, weight_scales, bias, columns, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    """Return some columns of the gated activation of `products` [tokens, 2 * N]."""
+    gate = _load_scaled(products, token, token_scale, weight_scales, bias, columns, N, STRIDE=2 * N)
+    up_scales = None if weight_scales is None else weight_scales + N
+    up_bias = None if bias is None else bias + N
+    up = _load_scaled(products + N, token, token_scale, up_scales, up_bias, columns, N, STRIDE=2 * N)
+    return apply_gate(gate, up, ACTIVATION)
 
 
 @triton.jit
 def _quantize_gated(
-    raw, x_scales, scales, bias, values, factors,
+    products, x_scales, weight_scales, bias, out, out_scales,
     N: tl.constexpr, ACTIVATION: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A row stays in registers, as two powers of two, since one would leave up to half of them empty."""
+    """A program rounds one token's gated activation to FP8.
+
+    The token stays in registers, as MAIN and REST columns. A single power of two would leave up to half of them empty.
+    """
     await_inputs(PDL)
-    token, first, second = tl.program_id(0).to(tl.int64), tl.arange(0, MAIN), MAIN + tl.arange(0, REST)
-    factor = tl.load(x_scales + token)
-    main = _gated(raw, token, factor, scales, bias, first, N, ACTIVATION)
-    rest = _gated(raw, token, factor, scales, bias, second, N, ACTIVATION)
-    factor = scale_for(tl.maximum(tl.max(tl.abs(main)), tl.max(tl.abs(rest))))
-    tl.store(values + token * N + first, (main * (1 / factor)).to(tl.float8e4nv))
-    tl.store(values + token * N + second, (rest * (1 / factor)).to(tl.float8e4nv), second < N)
-    tl.store(factors + token, factor)
+    token = tl.program_id(0).to(tl.int64)
+    main_columns = tl.arange(0, MAIN)
+    rest_columns = MAIN + tl.arange(0, REST)
+    token_scale = tl.load(x_scales + token)
+    main = _load_gated(products, token, token_scale, weight_scales, bias, main_columns, N, ACTIVATION)
+    rest = _load_gated(products, token, token_scale, weight_scales, bias, rest_columns, N, ACTIVATION)
+    out_scale = scale_for(tl.maximum(tl.max(tl.abs(main)), tl.max(tl.abs(rest))))
+    tl.store(out + token * N + main_columns, (main * (1 / out_scale)).to(tl.float8e4nv))
+    tl.store(out + token * N + rest_columns, (rest * (1 / out_scale)).to(tl.float8e4nv), rest_columns < N)
+    tl.store(out_scales + token, out_scale)
 
 
 def suits(weight: Fp8Tensor) -> bool:
@@ -64,23 +75,32 @@ def suits(weight: Fp8Tensor) -> bool:
 
 
 @cache
-def _one(device: torch.device) -> Tensor:
+def _unit_scale(device: torch.device) -> Tensor:
     return torch.ones((), device=device)
 
 
 def _cublas_gemm(x: Fp8Activations, weight: Fp8Tensor, scaled: bool, bias: Tensor | None = None) -> Tensor:
-    """In bfloat16, whose range holds the sums of unscaled values too."""
-    scales = (x.scales, weight.scales.view(1, -1)) if scaled else (_one(x.values.device),) * 2
-    return torch._scaled_mm(x.values, weight.values.T, *scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True)
+    """Return the products in bfloat16, whose range also holds the sums of unscaled values."""
+    if scaled:
+        x_scales = x.scales
+        weight_scales = weight.scales.view(1, -1)
+    else:
+        x_scales = weight_scales = _unit_scale(x.values.device)
+    return torch._scaled_mm(
+        x.values, weight.values.T, x_scales, weight_scales, bias, out_dtype=torch.bfloat16, use_fast_accum=True
+    )
 
 
 def linear(x: Fp8Activations, weight: Fp8Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    tokens, width = len(x.values), len(weight)
-    if tokens > _RESCALED_TOKENS and dtype == torch.bfloat16:
+    tokens = len(x.values)
+    if tokens > _MAX_UNSCALED_TOKENS and dtype == torch.bfloat16:
         return _cublas_gemm(x, weight, scaled=True, bias=bias)
-    raw = _cublas_gemm(x, weight, scaled=False)
-    out = raw.new_empty(tokens, width, dtype=dtype)
-    launch(_rescale, tokens, cdiv(width, 1024))(raw, x.scales, weight.scales, bias, out, width, 1024, **pdl(out.device))
+    n = len(weight)
+    products = _cublas_gemm(x, weight, scaled=False)
+    out = products.new_empty(tokens, n, dtype=dtype)
+    launch(_rescale, tokens, cdiv(n, _BLOCK))(
+        products, x.scales, weight.scales, bias, out, n, _BLOCK, **pdl(out.device)
+    )
     return out
 
 
@@ -88,12 +108,13 @@ def gated_linear(
     x: Fp8Activations, weight: Fp8Tensor, bias: Tensor | None, activation: str, out: Fp8Activations
 ) -> None:
     """Fill `out` with the gated activation of a GEMM."""
-    tokens, width = out.values.shape
-    scaled = tokens > _RESCALED_TOKENS
-    raw = _cublas_gemm(x, weight, scaled)
-    main = 1 << width.bit_length() - 1
+    tokens, n = out.values.shape
+    scaled = tokens > _MAX_UNSCALED_TOKENS
+    products = _cublas_gemm(x, weight, scaled)
+    main = previous_power_of_2(n)
+    rest = next_power_of_2(max(n - main, 16))
+    warps = min(max(main // 512, 1), 16 if scaled else 32)
     launch(_quantize_gated, tokens)(
-        raw, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, width, activation, main,
-        next_power_of_2(max(width - main, 16)), num_warps=min(max(main // 512, 1), 16 if scaled else 32),
-        **pdl(raw.device),
+        products, x.scales, None if scaled else weight.scales, bias, out.values, out.scales,
+        N=n, ACTIVATION=activation, MAIN=main, REST=rest, num_warps=warps, **pdl(products.device),
     )  # fmt: skip

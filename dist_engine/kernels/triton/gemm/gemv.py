@@ -1,8 +1,14 @@
 """A linear layer for one token, in 16 bits or FP8, with the residual add and RMSNorm before it fused in.
 
-A run is 16 bytes of a row of weights. A tile is [rows of a thread, threads, columns of a run], so a thread reads its
-inputs once for all its rows. Tiles are loaded in two dimensions and then reshaped: of three, Triton 3.6 and 3.7 would
-spread different ones over the threads, and the wrong choice sends every weight through shared memory.
+A *run* is 16 bytes of a row of weights: 8 weights in 16 bits, or 16 in FP8. A tile is [rows, threads, columns of a
+run], so a thread reads its inputs once for all its rows:
+
+             thread 0   thread 1   ...
+    row 0    run 0      run 1
+    row 1    run 0      run 1
+
+Tiles are loaded in two dimensions and then reshaped. Of three dimensions, Triton 3.6 and 3.7 would spread different
+ones over the threads, and the wrong choice sends every weight through shared memory.
 """
 
 import triton
@@ -15,7 +21,7 @@ from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm.quantize import weight_scale_offsets
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
-from dist_engine.kernels.triton.norm import pending_sum
+from dist_engine.kernels.triton.norm import norm_operands, pending_sum
 
 
 @triton.jit
@@ -74,25 +80,26 @@ def dot_runs(w, low, high):
 @triton.jit
 def _load_inputs(token, columns, K: tl.constexpr):
     """Return the inputs times the norm's weight, and each thread's sum of their squares before that."""
-    x, update, norm_weight, total, scale = token
-    value = tl.load(x + columns, columns < K, 0.0).to(tl.float32)
+    x, update, norm_weight, new_residual, update_scale = token
+    inputs = tl.load(x + columns, columns < K, 0.0).to(tl.float32)
     if update is not None:
-        value += tl.load(update + columns, columns < K, 0.0).to(tl.float32) * scale
-        tl.store(total + columns, value, (columns < K) & (tl.program_id(0) == 0))
-    squares = tl.sum(value * value, 1)
+        inputs += tl.load(update + columns, columns < K, 0.0).to(tl.float32) * update_scale
+        tl.store(new_residual + columns, inputs, (columns < K) & (tl.program_id(0) == 0))
+    squares = tl.sum(inputs * inputs, 1)
     if norm_weight is not None:
-        value *= tl.load(norm_weight + columns, columns < K, 0.0).to(tl.float32)
-    return value, squares
+        inputs *= tl.load(norm_weight + columns, columns < K, 0.0).to(tl.float32)
+    return inputs, squares
 
 
 @triton.jit
 def _accumulate(
-    state, w, w_up, token, start, scales,
+    sums, w, w_up, token, start, scales,
     N: tl.constexpr, K: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, THREADS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
+    """Add the tile from column `start` on to each thread's sums: of the gate, of the up projection and of squares."""
     one_block: tl.constexpr = BLOCK_ROWS % ROWS == 0 and (N % ROWS == 0 or not GATED)
-    sums, up_sums, squares = state
+    acc, up_acc, squares = sums
     low, low_squares = _load_inputs(token, input_columns(start, THREADS, THREADS, RUN), K)
     squares += low_squares
     high = low
@@ -105,59 +112,69 @@ def _accumulate(
         products *= load_scales(
             scales, first_row, N - 1, start, K, BLOCK_ROWS, GROUP, one_block, ROWS, THREADS, THREADS, RUN
         )
-    sums += products
+    acc += products
     if GATED:
         products = dot_runs(w_up, low, high)
         if GROUP:
             products *= load_scales(
                 scales, N + first_row, 2 * N - 1, start, K, BLOCK_ROWS, GROUP, one_block, ROWS, THREADS, THREADS, RUN
             )
-        up_sums += products
-    return sums, up_sums, squares
+        up_acc += products
+    return acc, up_acc, squares
 
 
 @triton.jit
 def _gemv(
-    weight, scales, bias, x, update, norm_weight, total, out, eps, scale,
+    weight, scales, bias, x, update, norm_weight, new_residual, out, eps, update_scale,
     N: tl.constexpr, K: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr, THREADS: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Each program normalises the token for itself. The norm's factor is a scalar, so it is applied last."""
+    """A program takes ROWS outputs, and normalises the token for itself. The inverse RMS is applied last."""
     gated: tl.constexpr = ACTIVATION is not None
+    has_row_scales: tl.constexpr = scales is not None and not GROUP
     first_row = tl.program_id(0) * ROWS
     rows = tl.minimum(first_row + tl.arange(0, ROWS), N - 1)
-    token = (x, update, norm_weight, total, scale)
+    token = (x, update, norm_weight, new_residual, update_scale)
     # Weights depend on no earlier kernel, so the first are on their way before the input exists.
     w = load_runs(weight, first_row, N - 1, 0, K, ROWS, THREADS, THREADS, RUN)
     w_up = load_runs(weight, N + first_row, 2 * N - 1, 0, K, ROWS, THREADS, THREADS, RUN) if gated else w
-    row_scales = tl.load(scales + rows) if scales is not None and not GROUP else 1.0
-    up_scales = tl.load(scales + N + rows) if gated and scales is not None and not GROUP else 1.0
+    row_scales = tl.load(scales + rows) if has_row_scales else 1.0
+    up_scales = tl.load(scales + N + rows) if gated and has_row_scales else 1.0
     await_inputs(PDL)
     zeros = tl.zeros([ROWS, THREADS], tl.float32)
-    state = (zeros, zeros, tl.zeros([THREADS], tl.float32))
-    state = _accumulate(state, w, w_up, token, 0, scales, N, K, BLOCK_ROWS, GROUP, gated, ROWS, THREADS, RUN)
+    sums = (zeros, zeros, tl.zeros([THREADS], tl.float32))
+    sums = _accumulate(sums, w, w_up, token, 0, scales, N, K, BLOCK_ROWS, GROUP, gated, ROWS, THREADS, RUN)
     for start in range(THREADS * RUN, K, THREADS * RUN):
         w = load_runs(weight, first_row, N - 1, start, K, ROWS, THREADS, THREADS, RUN)
         w_up = load_runs(weight, N + first_row, 2 * N - 1, start, K, ROWS, THREADS, THREADS, RUN) if gated else w
-        state = _accumulate(state, w, w_up, token, start, scales, N, K, BLOCK_ROWS, GROUP, gated, ROWS, THREADS, RUN)
-    sums, up_sums, squares = state
-    norm = tl.rsqrt(tl.sum(squares) / K + eps) if norm_weight is not None else 1.0
-    y = tl.sum(sums, 1) * norm * row_scales
-    up = tl.sum(up_sums, 1) * norm * up_scales
+        sums = _accumulate(sums, w, w_up, token, start, scales, N, K, BLOCK_ROWS, GROUP, gated, ROWS, THREADS, RUN)
+    acc, up_acc, squares = sums
+    inverse_rms = tl.rsqrt(tl.sum(squares) / K + eps) if norm_weight is not None else 1.0
+    y = tl.sum(acc, 1) * inverse_rms * row_scales
+    up = tl.sum(up_acc, 1) * inverse_rms * up_scales
     tl.store(out + rows, epilogue(y, up, bias, rows, N, ACTIVATION))
 
 
-def _tiling(width: int, depth: int, normed: bool, gated: bool, quantized: bool) -> tuple[int, int]:
-    """Rows and warps. Deep programs keep enough loads in flight where rows are few."""
+def _rows_and_warps(n: int, k: int, normed: bool, gated: bool, quantized: bool) -> tuple[int, int]:
+    """Return a program's rows and warps. Where rows are few, more warps along K keep enough loads in flight."""
     if quantized:
-        if width > 8192:
+        if n > 8192:
             return 4, 1
-        return (8, next_power_of_2(cdiv(depth, 512))) if depth <= 4096 else (8 if normed else 2, 8)
+        if k <= 4096:
+            return 8, next_power_of_2(cdiv(k, 512))
+        rows = 8 if normed else 2
+        return rows, 8
     if gated:
-        return 2, 4 if depth >= 4096 and depth % 1024 == 0 else 2
+        warps = 4 if k >= 4096 and k % 1024 == 0 else 2
+        return 2, warps
     if normed:
-        return 4, 8 if width <= 512 else 4 if depth > 2048 else 2
-    return 4 if width > 2048 and depth <= 8192 else 2, 8 if depth > 2048 else 4
+        if n <= 512:
+            return 4, 8
+        warps = 4 if k > 2048 else 2
+        return 4, warps
+    rows = 4 if n > 2048 and k <= 8192 else 2
+    warps = 8 if k > 2048 else 4
+    return rows, warps
 
 
 def gemv(
@@ -170,17 +187,17 @@ def gemv(
 ) -> tuple[Tensor, Tensor]:
     """Return the result, in `out` if given, and the new residual. With `norm`, `x` is its residual."""
     values, scales, block_rows, group = unpacked(weight)
-    width = len(weight) // 2 if activation else len(weight)
-    depth = weight.shape[1]
-    update, total = pending_sum(norm)
+    all_rows, k = weight.shape
+    n = all_rows // 2 if activation else all_rows
+    update, new_residual = pending_sum(norm)
+    norm_weight, eps, update_scale = norm_operands(norm)
     if out is None:
-        out = x.new_empty(1, width)
+        out = x.new_empty(1, n)
     quantized = scales is not None
-    rows, warps = _tiling(width, depth, norm is not None, activation is not None, quantized)
-    norm_weight, eps, scale = (norm.weight, norm.eps, float(norm.scale)) if norm else (None, 0.0, 1.0)
-    launch(_gemv, cdiv(width, rows))(
-        values, scales, bias, x.contiguous(), update, norm_weight, total, out, eps, scale,
-        N=width, K=depth, BLOCK_ROWS=block_rows, GROUP=group, ACTIVATION=activation, ROWS=rows, THREADS=32 * warps,
+    rows, warps = _rows_and_warps(n, k, normed=norm is not None, gated=activation is not None, quantized=quantized)
+    launch(_gemv, cdiv(n, rows))(
+        values, scales, bias, x.contiguous(), update, norm_weight, new_residual, out, eps, update_scale,
+        N=n, K=k, BLOCK_ROWS=block_rows, GROUP=group, ACTIVATION=activation, ROWS=rows, THREADS=32 * warps,
         RUN=16 if quantized else 8, num_warps=warps, num_stages=1, **pdl(out.device),
     )  # fmt: skip
-    return out, x if total is None else total
+    return out, x if new_residual is None else new_residual

@@ -2,6 +2,7 @@
 
 Tensor cores add 16 columns at a time to their sums, in order. So tiles can follow the batch and the shape, as long as
 a leaf is never split, and on Hopper `hopper_gemm` can take larger batches. Start-up proves that on the GPU at hand.
+`kernels/invariant.py` explains leaves, and `unpack.py` the parameters that describe the weights.
 """
 
 from functools import cache
@@ -21,144 +22,166 @@ from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.experts.routing import Routing, find_tile, route
 from dist_engine.kernels.triton.gemm import hopper_gemm
-from dist_engine.kernels.triton.gemm.unpack import Operands, load_tile, operands
-from dist_engine.kernels.triton.gemm.weight_only import finished
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl
+from dist_engine.kernels.triton.gemm.gate_up_tiles import matrix_rows, split_gate_up
+from dist_engine.kernels.triton.gemm.unpack import WeightOperands, await_dot, fit_tile_k, load_tile, weight_operands
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, next_power_of_2, pdl, round_up_to_bucket
 
 _ROUNDER = tl.constexpr(ROUNDER)
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
 _BUCKETS = (16, 32, 64, 256, 1024)
 # So many tiles of tokens run side by side and share their weights, which leaves room in L2 for their inputs.
 _NEIGHBOURS = 8
+_PER_HEAD_TILE = 64
+_ADD_BLOCK = 1024
 
 
 @triton.jit
-def _leaf(
-    matrix, rows, inputs, real, start, stop,
+def _k_loop(
+    matrix, rows, x_rows, is_token, k_start, k_stop,
     ALL_ROWS: tl.constexpr, K: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
-    DEPTH: tl.constexpr, UNIT: tl.constexpr,
+    TILE_K: tl.constexpr, ALIGNMENT: tl.constexpr,
 ):  # fmt: skip
-    """float32 [rows, tokens], over the columns from `start` to `stop`, which are multiples of UNIT."""
-    values, scales, factors = matrix
-    by_block: tl.constexpr = KIND == "fp8" and GROUP > 0
-    sums = tl.zeros([rows.shape[0], inputs.shape[0]], tl.float32)
-    # Quantized tiles begin at multiples of their depth. The inputs before the leaf are zeros, which change no sum.
-    for at in range(start if KIND is None else start // DEPTH * DEPTH, stop, DEPTH):
-        at = tl.multiple_of(at, UNIT if KIND is None else DEPTH)
-        columns = at + tl.arange(0, DEPTH)[None, :]
-        inside = columns < stop if KIND is None else (columns >= start) & (columns < stop)
-        x = tl.load(inputs[:, None] + columns, real[:, None] & inside, 0.0)
+    """Return float32 sums [rows, tokens] over a range of K, whose ends are multiples of ALIGNMENT.
+
+    `x_rows` points at each token's inputs. KIND is None for unquantized weights.
+    """
+    values, scales, row_scales = matrix
+    is_block_fp8: tl.constexpr = KIND == "fp8" and GROUP > 0
+    acc = tl.zeros([rows.shape[0], x_rows.shape[0]], tl.float32)
+    # Quantized tiles begin at multiples of TILE_K. The inputs before the range count as zeros, which change no sum.
+    first_k = k_start if KIND is None else k_start // TILE_K * TILE_K
+    for k in range(first_k, k_stop, TILE_K):
+        k = tl.multiple_of(k, ALIGNMENT if KIND is None else TILE_K)
+        columns = k + tl.arange(0, TILE_K)[None, :]
+        in_range = columns < k_stop if KIND is None else (columns >= k_start) & (columns < k_stop)
+        x = tl.load(x_rows[:, None] + columns, is_token[:, None] & in_range, 0.0)
         if KIND is None:
-            sums = tl.dot(tl.load(values + rows[:, None] * K + columns, inside, 0.0), x.T, sums, input_precision="ieee")
+            tile = tl.load(values + rows[:, None] * K + columns, in_range, 0.0)
+            acc = tl.dot(tile, x.T, acc, input_precision="ieee")
         else:
-            starts = at + tl.zeros(rows.shape, tl.int32)
+            first_columns = k + tl.zeros(rows.shape, tl.int32)
             tile, scale = load_tile(
-                values, scales, rows, starts, x.dtype, ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, DEPTH, by_block
+                values, scales, rows, first_columns, x.dtype, ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, TILE_K, is_block_fp8
             )
-            if factors is not None:
-                scale = tl.load(factors + rows)[:, None]
-            sums = finished(tl.dot((tile * scale).to(x.dtype), x.T, sums, input_precision="ieee"))
-    return sums
+            if row_scales is not None:
+                scale = tl.load(row_scales + rows)[:, None]
+            acc = await_dot(tl.dot((tile * scale).to(x.dtype), x.T, acc, input_precision="ieee"))
+    return acc
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
-    values, scales, factors, bias, x, out, bounds, weights, lists, counts, tokens,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, LEAVES: tl.constexpr, UNIT: tl.constexpr, HELD: tl.constexpr,
-    ACTIVE: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
+    values, scales, row_scales, bias, x, out, leaf_bounds, topk_weights, lists, counts, tokens,
+    N: tl.constexpr, K: tl.constexpr, X_WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, LEAVES: tl.constexpr, ALIGNMENT: tl.constexpr, EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr, TILE_M: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr, K_SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """With `bounds` the result is in fixed point, and SPLITS programs share the leaves. With `lists`, of experts.
+    """A program takes a tile of one expert's assignments. With no `lists`, there is one expert and TOP_K is 1.
 
-    Where several programs have terms of an output they add them atomically, to zeros.
+    With `leaf_bounds` the result is in fixed point, and K_SPLITS programs share the leaves. Where several programs have
+    terms of one output, they add them atomically to a zeroed `out`.
     """
     await_inputs(PDL)
     gated: tl.constexpr = ACTIVATION is not None
-    height: tl.constexpr = 2 * N if gated else N
-    count: tl.constexpr = ROWS // 2 if gated else ROWS
-    tile, first = tl.program_id(2) // SPLITS * tl.num_programs(0) + tl.program_id(0), tl.program_id(1) * count
+    expert_rows: tl.constexpr = 2 * N if gated else N
+    all_rows: tl.constexpr = EXPERTS * expert_rows
+    tile_n: tl.constexpr = TILE_ROWS // 2 if gated else TILE_ROWS
+    tile = tl.program_id(2) // K_SPLITS * tl.num_programs(0) + tl.program_id(0)
+    first_output = tl.program_id(1) * tile_n
     if lists is None:
-        expert, place, length = 0, tile * TOKENS, tokens
+        expert = 0
+        first_position = tile * TILE_M
+        length = tokens
     else:
-        expert, place, length = find_tile(counts, tile, HELD, TOKENS)
-    if place >= length:
+        expert, first_position, length = find_tile(counts, tile, EXPERTS, TILE_M)
+    if first_position >= length:
         return
-    pairs, index = place + tl.arange(0, TOKENS), tl.arange(0, ROWS)
-    real = pairs < length
+    assignments = first_position + tl.arange(0, TILE_M)
+    tile_rows = tl.arange(0, TILE_ROWS)
+    is_token = assignments < length
     if lists is not None:
-        pairs = tl.load(lists + expert * tokens + pairs, real, 0)
-    if gated:  # the halves alternate in eights, which gives a thread both for its outputs
-        rows = tl.minimum(first + index // 16 * 8 + index % 8, N - 1) + index // 8 % 2 * N
-    else:
-        rows = tl.minimum(first + index, N - 1)
-    pairs, rows, outputs = pairs.to(tl.int64), (expert * height + rows).to(tl.int64), first + tl.arange(0, count)
-    matrix, own = (values, scales, factors), expert * height + tl.minimum(outputs, N - 1)[:, None]
-    inside = (outputs < N)[:, None] & real[None, :]
-    if bounds is None:
-        inputs = x + pairs // ACTIVE * WIDTH
-        y = _leaf(matrix, rows, inputs, real, 0, WIDTH, HELD * height, K, KIND, BLOCK_ROWS, GROUP, DEPTH, UNIT)
+        assignments = tl.load(lists + expert * tokens + assignments, is_token, 0)
+    rows = matrix_rows(0, first_output, tile_rows, N, gated)
+    assignments = assignments.to(tl.int64)
+    rows = (expert * expert_rows + rows).to(tl.int64)
+    outputs = first_output + tl.arange(0, tile_n)
+    matrix = (values, scales, row_scales)
+    bias_rows = expert * expert_rows + tl.minimum(outputs, N - 1)[:, None]
+    mask = (outputs < N)[:, None] & is_token[None, :]
+    if leaf_bounds is None:
+        x_rows = x + assignments // TOP_K * X_WIDTH
+        y = _k_loop(matrix, rows, x_rows, is_token, 0, X_WIDTH, all_rows, K, KIND, BLOCK_ROWS, GROUP, TILE_K, ALIGNMENT)
         up = y
         if gated:
-            halves = tl.permute(tl.reshape(y, [ROWS // 16, 2, 8, TOKENS]), [0, 2, 3, 1])
-            y, up = tl.split(tl.reshape(halves, [count, TOKENS, 2]))
-        tl.store(out + pairs[None, :] * N + outputs[:, None], epilogue(y, up, bias, own, N, ACTIVATION), inside)
+            y, up = split_gate_up(y)
+        pointers = out + assignments[None, :] * N + outputs[:, None]
+        tl.store(pointers, epilogue(y, up, bias, bias_rows, N, ACTIVATION), mask)
     else:
-        total = tl.zeros([ROWS, TOKENS], tl.float64)
-        for leaf in range(tl.program_id(2) % SPLITS, LEAVES, SPLITS):
-            start = tl.multiple_of(tl.load(bounds + leaf), UNIT)
-            stop = tl.multiple_of(tl.load(bounds + leaf + 1), UNIT)
-            inputs = x + pairs * WIDTH
-            y = _leaf(matrix, rows, inputs, real, start, stop, HELD * height, K, KIND, BLOCK_ROWS, GROUP, DEPTH, UNIT)
+        total = tl.zeros([TILE_ROWS, TILE_M], tl.float64)
+        for leaf in range(tl.program_id(2) % K_SPLITS, LEAVES, K_SPLITS):
+            k_start = tl.multiple_of(tl.load(leaf_bounds + leaf), ALIGNMENT)
+            k_stop = tl.multiple_of(tl.load(leaf_bounds + leaf + 1), ALIGNMENT)
+            x_rows = x + assignments * X_WIDTH
+            y = _k_loop(
+                matrix, rows, x_rows, is_token, k_start, k_stop, all_rows, K, KIND, BLOCK_ROWS, GROUP, TILE_K, ALIGNMENT
+            )
             if bias is not None:
-                y += tl.where(leaf == 0, tl.load(bias + own).to(tl.float32), 0.0)
-            if weights is not None:
-                y *= tl.load(weights + pairs)[None, :]
+                y += tl.where(leaf == 0, tl.load(bias + bias_rows).to(tl.float32), 0.0)
+            if topk_weights is not None:
+                y *= tl.load(topk_weights + assignments)[None, :]
             total += (y.to(tl.float64) + _ROUNDER) - _ROUNDER
-        places = out + pairs[None, :] // ACTIVE * N + outputs[:, None]
-        if SPLITS > 1 or lists is not None:
-            tl.atomic_add(places, total, inside, sem="relaxed")
+        pointers = out + assignments[None, :] // TOP_K * N + outputs[:, None]
+        if K_SPLITS > 1 or lists is not None:
+            tl.atomic_add(pointers, total, mask, sem="relaxed")
         else:
-            tl.store(places, total, inside)
+            tl.store(pointers, total, mask)
 
 
 class InvariantTiling(NamedTuple):
     tokens: int
     rows: int
-    depth: int
+    k: int
     warps: int
     stages: int
 
 
 @cache
 def _tiling(
-    tokens: int, height: int, has_leaves: bool, quantized: bool, size: int, device: torch.device
+    tokens: int, all_rows: int, has_leaves: bool, quantized: bool, itemsize: int, device: torch.device
 ) -> InvariantTiling:
-    """For so many tokens of one matrix, with inputs of `size` bytes. A sum in fixed point takes two more registers."""
+    """Return the tiling for so many tokens of one matrix.
+
+    Leaves get smaller tiles, since each sum in fixed point takes two more registers.
+    """
     gpu = gpu_of(device)
-    if size == 4:
-        tiling = InvariantTiling(16, 16, 128, 4, 3) if tokens <= 64 or quantized else InvariantTiling(64, 64, 32, 4, 3)
+    if itemsize == 4 and (tokens <= 64 or quantized):
+        tiling = InvariantTiling(tokens=16, rows=16, k=128, warps=4, stages=3)
+    elif itemsize == 4:
+        tiling = InvariantTiling(tokens=64, rows=64, k=32, warps=4, stages=3)
     elif tokens <= 64 or (quantized and has_leaves):
-        tiling = InvariantTiling(min(tokens, 64), 64, 128, 4, 5 if tokens == 16 else 4)
+        tiling = InvariantTiling(tokens=min(tokens, 64), rows=64, k=128, warps=4, stages=5 if tokens == 16 else 4)
     elif quantized:
-        tiling = InvariantTiling(128, 128, BLOCK, 8, 3)
-    elif cdiv(tokens, 128) * cdiv(height, 128) < gpu.multiprocessors:
-        tiling = InvariantTiling(128 if tokens > 256 else 64, 64, 128, 4, 4)
+        tiling = InvariantTiling(tokens=128, rows=128, k=BLOCK, warps=8, stages=3)
+    elif cdiv(tokens, 128) * cdiv(all_rows, 128) < gpu.multiprocessors:
+        tiling = InvariantTiling(tokens=128 if tokens > 256 else 64, rows=64, k=128, warps=4, stages=4)
+    elif tokens > 1024 and not has_leaves and gpu.fits_tuned_tiles:
+        tiling = InvariantTiling(tokens=256, rows=128, k=64, warps=8, stages=4)
     else:
-        tiling = InvariantTiling(
-            256 if tokens > 1024 and not has_leaves and gpu.fits_tuned_tiles else 128, 128, 64, 8, 4
-        )
-    stage = (tiling.tokens + tiling.rows) * tiling.depth * size
-    return tiling._replace(stages=max(min(tiling.stages, gpu.shared_memory // stage), 1))
+        tiling = InvariantTiling(tokens=128, rows=128, k=64, warps=8, stages=4)
+    stage_bytes = (tiling.tokens + tiling.rows) * tiling.k * itemsize
+    return tiling._replace(stages=max(min(tiling.stages, gpu.shared_memory // stage_bytes), 1))
 
 
-def _operands(weight: Matrix, leaves: Leaves | None, dtype: torch.dtype) -> tuple[Operands, bool]:
-    """And whether they are still quantized. Those that do not suit the kernel have the same values in 16 bits."""
-    reordered = isinstance(weight, PackedTensor) and weight.order is not None
-    straddles = isinstance(weight, Fp8Tensor) and weight.group % MMA_K
-    if isinstance(weight, Tensor) or reordered or straddles or (leaves and not leaves.aligned):
-        return Operands(dequantized(weight, dtype).contiguous(), None, None, "", 1, 0, weight.shape[-1]), False
-    return operands(weight), True
+def _operands(weight: Matrix, leaves: Leaves | None, dtype: torch.dtype) -> WeightOperands:
+    """Return the weight for the kernel. One that it cannot unpack is dequantized, which gives the same values."""
+    is_reordered = isinstance(weight, PackedTensor) and weight.order is not None
+    has_unaligned_groups = isinstance(weight, Fp8Tensor) and weight.group % MMA_K != 0
+    has_unaligned_leaves = leaves is not None and not leaves.aligned
+    if isinstance(weight, Tensor) or is_reordered or has_unaligned_groups or has_unaligned_leaves:
+        values = dequantized(weight, dtype).contiguous()
+        return WeightOperands(values, None, None, kind=None, block_rows=1, group=0, k=weight.shape[-1])
+    return weight_operands(weight)
 
 
 def _multiply(
@@ -169,30 +192,47 @@ def _multiply(
     leaves: Leaves | None = None,
     routing: Routing | None = None,
 ) -> Tensor:
-    """With a `routing`, a row of `x` or of the result is a token's, and between the two GEMMs a pair's."""
-    (*matrix, kind, block_rows, group, depth), quantized = _operands(weight, leaves, x.dtype)
-    (tokens, active), held = (routing.ids.shape, len(weight)) if routing else ((len(x), 1), 1)
-    height, count = weight.shape[-2], len(leaves.bounds) - 1 if leaves else 1
-    outputs, share = height // (2 if activation else 1), next((most for most in _BUCKETS if tokens <= most), 8192)
+    """Launch `_gemm`. With `leaves` the result is in fixed point.
+
+    With a `routing`, the gate-up GEMM goes from tokens to assignments, and the down GEMM, which has leaves, goes back.
+    """
+    matrix = _operands(weight, leaves, x.dtype)
+    tokens, top_k = routing.ids.shape if routing else (len(x), 1)
+    assignments = tokens * top_k
+    local_experts = len(weight) if routing else 1
+    expert_rows = weight.shape[-2]
+    n = expert_rows // 2 if activation else expert_rows
+    num_leaves = len(leaves.bounds) - 1 if leaves else 1
+
+    tokens_per_matrix = round_up_to_bucket(tokens, _BUCKETS)
     if routing:  # room for twice an expert's mean share, so that few experts are read twice
-        share = min(share, max(next_power_of_2(cdiv(2 * share * active, held)), 16))
-    tiling = _tiling(share, height * held, leaves is not None, quantized, x.itemsize, x.device)
-    # Few tokens would leave most of the GPU idle.
-    splits = count if tokens <= 64 and not routing else 1
-    if leaves:
-        out = (x.new_zeros if routing or splits != 1 or not count else x.new_empty)(tokens, outputs, dtype=FIXED_POINT)
+        twice_the_share = next_power_of_2(cdiv(2 * tokens_per_matrix * top_k, local_experts))
+        tokens_per_matrix = min(tokens_per_matrix, max(twice_the_share, 16))
+    quantized = matrix.kind is not None
+    all_rows = expert_rows * local_experts
+    tiling = _tiling(tokens_per_matrix, all_rows, leaves is not None, quantized, x.itemsize, x.device)
+    # Without splits, few tokens would leave most of the GPU idle.
+    k_splits = num_leaves if tokens <= 64 and not routing else 1
+
+    if leaves is None:
+        out = x.new_empty(assignments, n)
+    elif routing or k_splits != 1 or num_leaves == 0:
+        out = x.new_zeros(tokens, n, dtype=FIXED_POINT)
     else:
-        out = x.new_empty(tokens * active, outputs)
-    if not (count and out.numel()):
+        out = x.new_empty(tokens, n, dtype=FIXED_POINT)
+    if num_leaves == 0 or out.numel() == 0:
         return out
-    tiles = min(held, tokens * active) + tokens * active // tiling.tokens if routing else cdiv(tokens, tiling.tokens)
-    neighbours, step = min(tiles, _NEIGHBOURS), group & -group if kind == "fp8" and group else tiling.depth
-    launch(_gemm, neighbours, cdiv(height, tiling.rows), cdiv(tiles, neighbours) * splits)(
-        *matrix, bias, x.contiguous(), out, leaves and leaves.on_device, routing and routing.weights,
-        routing and routing.lists, routing and routing.counts, tokens, outputs, depth, x.shape[1], kind or None,
-        block_rows, group, activation, count, 1 if leaves and not leaves.aligned else MMA_K, held, active,
-        tiling.tokens, tiling.rows, min(tiling.depth, step), splits, num_warps=tiling.warps, num_stages=tiling.stages,
-        enable_fp_fusion=False, **pdl(x.device),
+
+    tiles = routing.most_tiles(local_experts, tiling.tokens) if routing else cdiv(tokens, tiling.tokens)
+    neighbours = min(tiles, _NEIGHBOURS)
+    launch(_gemm, neighbours, cdiv(expert_rows, tiling.rows), cdiv(tiles, neighbours) * k_splits)(
+        matrix.values, matrix.scales, matrix.row_scales, bias, x.contiguous(), out, leaves and leaves.on_device,
+        routing and routing.weights, routing and routing.lists, routing and routing.counts, tokens,
+        N=n, K=matrix.k, X_WIDTH=x.shape[1], KIND=matrix.kind, BLOCK_ROWS=matrix.block_rows, GROUP=matrix.group,
+        ACTIVATION=activation, LEAVES=num_leaves, ALIGNMENT=1 if leaves and not leaves.aligned else MMA_K,
+        EXPERTS=local_experts, TOP_K=top_k, TILE_M=tiling.tokens, TILE_ROWS=tiling.rows,
+        TILE_K=fit_tile_k(tiling.k, matrix.kind, matrix.group), K_SPLITS=k_splits,
+        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False, **pdl(x.device),
     )  # fmt: skip
     return out
 
@@ -206,68 +246,74 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: st
 def row_parallel_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) -> Tensor:
     if isinstance(weight, Tensor) and hopper_gemm.suits(x, weight, leaves):
         return hopper_gemm.row_parallel_linear(x, weight, bias, leaves)
-    return _multiply(x, weight, bias, None, leaves)
+    return _multiply(x, weight, bias, activation=None, leaves=leaves)
 
 
 def fused_experts(
     x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
     gate_up: Matrix,
     down: Matrix,
-    first: int,
+    first_expert: int,
     activation: str,
     biases: ExpertBiases,
     leaves: Leaves,
 ) -> Tensor:
-    held, _, width = down.shape
-    if not held or not width:
+    local_experts, _, width = down.shape
+    if not local_experts or not width:
         return torch.zeros_like(x, dtype=FIXED_POINT)
-    routing = route(ids, weights, first, held)
-    inner = _multiply(x, gate_up, biases[0], activation, None, routing)
-    return _multiply(inner, down, biases[1], None, leaves, routing)
+    gate_up_bias, down_bias = biases
+    routing = route(topk_ids, topk_weights, first_expert, local_experts)
+    inner = _multiply(x, gate_up, gate_up_bias, activation, routing=routing)
+    return _multiply(inner, down, down_bias, activation=None, leaves=leaves, routing=routing)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _per_head_gemm(
     x, weight, out, tokens,
-    X_STRIDES: tl.constexpr, STRIDES: tl.constexpr, OUT_STRIDES: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+    X_STRIDES: tl.constexpr, WEIGHT_STRIDES: tl.constexpr, OUT_STRIDES: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
     TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
-    index = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
-    outputs, head = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :], tl.program_id(2).to(tl.int64)
-    x += index * X_STRIDES[0] + head * X_STRIDES[1]
-    weight += head * STRIDES[0] + outputs * STRIDES[2]
-    sums = tl.zeros([TILE, TILE], tl.float32)
-    for start in range(0, K, TILE):
-        depth = start + tl.arange(0, TILE)
-        left = tl.load(x + depth[None, :] * X_STRIDES[2], (index < tokens) & (depth < K)[None, :], 0.0)
-        right = tl.load(weight + depth[:, None] * STRIDES[1], (outputs < N) & (depth < K)[:, None], 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
-    tl.store(out + index * OUT_STRIDES[0] + head * OUT_STRIDES[1] + outputs, sums, (index < tokens) & (outputs < N))
+    token = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+    outputs = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
+    head = tl.program_id(2).to(tl.int64)
+    x += token * X_STRIDES[0] + head * X_STRIDES[1]
+    weight += head * WEIGHT_STRIDES[0] + outputs * WEIGHT_STRIDES[2]
+    acc = tl.zeros([TILE, TILE], tl.float32)
+    for k_start in range(0, K, TILE):
+        k = k_start + tl.arange(0, TILE)
+        inputs = tl.load(x + k[None, :] * X_STRIDES[2], (token < tokens) & (k < K)[None, :], 0.0)
+        w = tl.load(weight + k[:, None] * WEIGHT_STRIDES[1], (outputs < N) & (k < K)[:, None], 0.0)
+        acc = tl.dot(inputs, w, acc, input_precision="ieee")
+    tl.store(out + token * OUT_STRIDES[0] + head * OUT_STRIDES[1] + outputs, acc, (token < tokens) & (outputs < N))
 
 
 def per_head_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    heads, depth, width = weight.shape
-    launch(_per_head_gemm, cdiv(len(x), 64), cdiv(width, 64), heads)(
-        x, weight, out, len(x), x.stride(), weight.stride(), out.stride(), depth, width, 64, **pdl(x.device)
-    )
+    heads, k, n = weight.shape
+    tokens = len(x)
+    launch(_per_head_gemm, cdiv(tokens, _PER_HEAD_TILE), cdiv(n, _PER_HEAD_TILE), heads)(
+        x, weight, out, tokens,
+        X_STRIDES=x.stride(), WEIGHT_STRIDES=weight.stride(), OUT_STRIDES=out.stride(), K=k, N=n, TILE=_PER_HEAD_TILE,
+        **pdl(x.device),
+    )  # fmt: skip
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _add_fixed_point(residual, update, out, scale, tokens, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = places < tokens.to(tl.int64) * WIDTH
-    term = (tl.load(update + places, inside) * scale).to(tl.float32)
-    tl.store(out + places, tl.load(residual + places, inside).to(tl.float32) + term, inside)
+    offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = offsets < tokens.to(tl.int64) * WIDTH
+    scaled_update = (tl.load(update + offsets, mask) * scale).to(tl.float32)
+    tl.store(out + offsets, tl.load(residual + offsets, mask).to(tl.float32) + scaled_update, mask)
 
 
 def add_fixed_point(residual: Tensor, update: Tensor, scale: float) -> Tensor:
-    out = residual.new_empty(residual.shape)
-    launch(_add_fixed_point, cdiv(out.numel(), 1024))(
-        residual.contiguous(), update.contiguous(), out, float(scale), *out.shape, 1024, **pdl(out.device)
+    tokens, width = residual.shape
+    out = residual.new_empty(tokens, width)
+    launch(_add_fixed_point, cdiv(tokens * width, _ADD_BLOCK))(
+        residual.contiguous(), update.contiguous(), out, float(scale), tokens, width, _ADD_BLOCK, **pdl(out.device)
     )
     return out

@@ -1,4 +1,4 @@
-"""Unquantized linear layers. Small batches only wait for the weights, and larger ones are left to cuBLAS."""
+"""Unquantized linear layers. Our kernels take batches that reading the weights limits, and cuBLAS most others."""
 
 from functools import partial
 
@@ -18,37 +18,58 @@ from dist_engine.kernels.triton.gemm.split_k import split_k_linear
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
 from dist_engine.kernels.triton.norm import add_rms_norm
 
-# With more tokens cuBLAS is as fast, and with fewer rows it is faster, since it also splits the depth.
-_FEW_TOKENS = 32
-_MANY_ROWS = 6144
+# With more tokens cuBLAS is as fast as `_skinny_gemm`.
+_MAX_SKINNY_TOKENS = 32
+_SKINNY_TILE_N = 64
+_SKINNY_TILE_K = 128
+# With fewer rows cuBLAS is faster than the kernels that fuse the activation, since it also splits K.
+_MIN_FUSED_ROWS = 6144
 # Between these counts of tokens, cuBLAS and a kernel for the activation are faster than Hopper's fused GEMM.
-_ONE_TILE, _MANY_TOKENS = 128, 1024
+_ONE_TILE_TOKENS = 128
+_LONG_STEP_TOKENS = 1024
 # Split-K is not tried with fewer columns, where it has little to gain, or with fewer rows, as a router has.
-_DEEP, _FEW_ROWS = 4096, 1024
+_MIN_SPLIT_K_COLUMNS = 4096
+_MIN_SPLIT_K_ROWS = 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _skinny_gemm(
     weight, bias, x, out, tokens,
-    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    DEPTH: tl.constexpr, PDL: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, TILE_M: tl.constexpr, TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    rows, depth = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), N - 1), tl.arange(0, DEPTH)
+    """A program takes TILE_N outputs of all tokens."""
+    rows = tl.minimum(tl.program_id(0) * TILE_N + tl.arange(0, TILE_N), N - 1)
+    k = tl.arange(0, TILE_K)
     await_inputs(PDL)
-    index = tl.arange(0, TOKENS)[None, :]
-    tile, inputs = weight + rows[:, None].to(tl.int64) * K + depth[None, :], x + index * K + depth[:, None]
-    sums, up_sums = tl.zeros([ROWS, TOKENS], tl.float32), tl.zeros([ROWS, TOKENS], tl.float32)
-    for start in range(0, K, DEPTH):
-        inside = (start + depth < K) | (K % DEPTH == 0)
-        value = tl.load(inputs + start, inside[:, None] & (index < tokens), 0.0)
-        sums = tl.dot(tl.load(tile + start, inside[None, :], 0.0), value, sums)
+    token = tl.arange(0, TILE_M)[None, :]
+    w_pointers = weight + rows[:, None].to(tl.int64) * K + k[None, :]
+    x_pointers = x + token * K + k[:, None]
+    acc = tl.zeros([TILE_N, TILE_M], tl.float32)
+    up_acc = tl.zeros([TILE_N, TILE_M], tl.float32)
+    for k_start in range(0, K, TILE_K):
+        k_mask = (k_start + k < K) | (K % TILE_K == 0)
+        inputs = tl.load(x_pointers + k_start, k_mask[:, None] & (token < tokens), 0.0)
+        w = tl.load(w_pointers + k_start, k_mask[None, :], 0.0)
+        acc = tl.dot(w, inputs, acc)
         if ACTIVATION is not None:
-            up_sums = tl.dot(tl.load(tile + N * K + start, inside[None, :], 0.0), value, up_sums)
-    tl.store(
-        out + index * N + rows[:, None],
-        epilogue(sums, up_sums, bias, rows[:, None], N, ACTIVATION),
-        index < tokens,
-    )
+            w_up = tl.load(w_pointers + N * K + k_start, k_mask[None, :], 0.0)
+            up_acc = tl.dot(w_up, inputs, up_acc)
+    pointers = out + token * N + rows[:, None]
+    tl.store(pointers, epilogue(acc, up_acc, bias, rows[:, None], N, ACTIVATION), token < tokens)
+
+
+def _skinny_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
+    tokens = len(x)
+    all_rows, k = weight.shape
+    n = all_rows // 2 if activation else all_rows
+    out = x.new_empty(tokens, n)
+    launch(_skinny_gemm, cdiv(n, _SKINNY_TILE_N))(
+        weight, bias, x.contiguous(), out, tokens,
+        N=n, K=k, ACTIVATION=activation, TILE_M=_MAX_SKINNY_TOKENS, TILE_N=_SKINNY_TILE_N, TILE_K=_SKINNY_TILE_K,
+        num_warps=4, num_stages=stages(weight.device, 4), **pdl(weight.device),
+    )  # fmt: skip
+    return out
 
 
 def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
@@ -56,25 +77,22 @@ def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: st
     return y if activation is None else gated_activation(y, activation)
 
 
-def _fusing_pays(x: Tensor, weight: Tensor) -> bool:
-    if _ONE_TILE < len(x) <= _MANY_TOKENS or not hopper_gemm.suits(x, weight):
+def _hopper_gemm_pays(x: Tensor, weight: Tensor) -> bool:
+    tokens = len(x)
+    if _ONE_TILE_TOKENS < tokens <= _LONG_STEP_TOKENS or not hopper_gemm.suits(x, weight):
         return False
-    return len(x) > _MANY_TOKENS or hopper_gemm.takes_one_wave(x, weight)
+    return tokens > _LONG_STEP_TOKENS or hopper_gemm.takes_one_wave(x, weight)
 
 
 def _general_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    tokens, (height, depth) = len(x), weight.shape
-    if activation and height >= _MANY_ROWS and _fusing_pays(x, weight):
-        return hopper_gemm.linear(x, weight, bias, activation)
-    if not (depth and tokens <= _FEW_TOKENS and height >= _MANY_ROWS and weight.itemsize == 2):
-        return cublas_linear(x, weight, bias, activation)
-    width = height // (2 if activation else 1)
-    out = x.new_empty(tokens, width)
-    launch(_skinny_gemm, cdiv(width, 64))(
-        weight, bias, x.contiguous(), out, tokens, width, depth, activation, _FEW_TOKENS, 64, 128,
-        num_warps=4, num_stages=stages(weight.device, 4), **pdl(weight.device),
-    )  # fmt: skip
-    return out
+    """Choose a kernel by the shapes alone."""
+    all_rows, k = weight.shape
+    if all_rows >= _MIN_FUSED_ROWS:
+        if activation and _hopper_gemm_pays(x, weight):
+            return hopper_gemm.linear(x, weight, bias, activation)
+        if k > 0 and len(x) <= _MAX_SKINNY_TOKENS and weight.itemsize == 2:
+            return _skinny_linear(x, weight, bias, activation)
+    return cublas_linear(x, weight, bias, activation)
 
 
 # The first serves unless start-up finds another to be faster.
@@ -83,10 +101,10 @@ CANDIDATES |= {f"{rows} rows": partial(small_batch_linear, rows=rows) for rows i
 DEEP_CANDIDATES: dict[str, Gemm] = {"general": _general_linear, "split-K": split_k_linear}
 
 
-def _is_deep(weight: Tensor) -> bool:
-    """As an MLP's down projection is. Its halves must start at multiples of 16 bytes."""
-    height, depth = weight.shape
-    return height >= _FEW_ROWS and depth >= max(2 * height, _DEEP) and depth % 16 == 0
+def _suits_split_k(weight: Tensor) -> bool:
+    """Whether K is long for the rows, as in an MLP's down projection. Its halves must be aligned to 16 bytes."""
+    rows, k = weight.shape
+    return rows >= _MIN_SPLIT_K_ROWS and k >= max(2 * rows, _MIN_SPLIT_K_COLUMNS) and k % 16 == 0
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
@@ -95,7 +113,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: st
     if len(x) > 1 and weight.numel() and weight.itemsize == 2:
         if len(x) <= SMALL_BATCHES[-1]:
             return chosen_linear(CANDIDATES, x, weight, bias, activation)
-        if len(x) <= LARGE_BATCHES[-1] and _is_deep(weight):
+        if len(x) <= LARGE_BATCHES[-1] and _suits_split_k(weight):
             return chosen_linear(DEEP_CANDIDATES, x, weight, bias, activation)
     return _general_linear(x, weight, bias, activation)
 

@@ -1,9 +1,16 @@
 """Weight-only GEMMs: INT4, FP4 or FP8 weights times inputs that keep their 16 bits, on the tensor cores.
 
-The weights are the left operand, which the tensor cores take from registers, so the tokens can be as few as 8. With
-fewer, the spare columns split the depth within a program: each slice of a row's depth is a row of the tile, each
-slice of a token is a column, and the products of equal slices are added up. So a layer with few rows fills the GPU
-with no second kernel. Larger batches split the depth over programs.
+The weights are the left operand, which the tensor cores take from registers, so a tile needs only 8 tokens. With fewer,
+the spare columns split K within the program, into *slices*. Each slice of a matrix row is a row of the tile, and each
+slice of a token is a column. Only the products of equal slices count, and those are added up:
+
+                          token 0             token 1
+                      slice 0  slice 1    slice 0  slice 1
+    slice 0 of rows      x        .          x        .
+    slice 1 of rows      .        x          .        x
+
+So a layer with few rows fills the GPU with no second kernel. Larger batches split K over programs, into *K splits*.
+`unpack.py` explains the parameters that describe the weights.
 """
 
 import torch
@@ -13,194 +20,208 @@ from torch import Tensor
 
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.packed import BLOCK, PackedTensor, is_worth_dequantizing
+from dist_engine.kernels.packed import BLOCK, WORDS_PER_BLOCK, PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
+from dist_engine.kernels.triton.gemm.gate_up_tiles import matrix_rows, split_gate_up
 from dist_engine.kernels.triton.gemm.split_k import sum_spans
-from dist_engine.kernels.triton.gemm.unpack import Quantized, load_tile, operands
+from dist_engine.kernels.triton.gemm.unpack import Quantized, await_dot, fit_tile_k, load_tile, weight_operands
 from dist_engine.kernels.triton.gemm.unquantized import cublas_linear
-from dist_engine.kernels.triton.gemm.weight_only_tiles import WeightOnlyProblem, WeightOnlyTiling, dense_tiling, fitted
-from dist_engine.kernels.triton.launch import INTERPRETED, await_inputs, cdiv, pdl, prefetch_rows
-from dist_engine.kernels.triton.norm import add_rms_norm, pending_sum
+from dist_engine.kernels.triton.gemm.weight_only_tiles import WeightOnlyProblem, WeightOnlyTiling, dense_tiling
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch_rows
+from dist_engine.kernels.triton.norm import add_rms_norm, norm_operands, pending_sum
 
 _BLOCK = tl.constexpr(BLOCK)
+_WORDS_PER_BLOCK = tl.constexpr(WORDS_PER_BLOCK)
+_DEQUANTIZED_ROWS = 64  # by one program
 # Of "fp8" and "4 bits", those for which the kernels have failed their proof on this process's GPU.
 FAILED: set[str] = set()
 
 
 @triton.jit
-def _normed(inputs, norm, places, inside, columns, WIDTH: tl.constexpr):
-    """The inputs times the norm's weight, and their squares before that. The norm's factor is applied last."""
-    update, norm_weight, total, keeps_total, _, scale = norm
-    wide = inputs.to(tl.float32)
+def _add_and_weigh(inputs, norm, offsets, mask, columns, X_WIDTH: tl.constexpr):
+    """Add the update to a tile of the residual. Return the sum times the norm's weight, and the sum's squares."""
+    update, norm_weight, new_residual, stores_residual, _, update_scale = norm
+    x = inputs.to(tl.float32)
     if update is not None:
-        wide += tl.load(update + places, inside, 0.0).to(tl.float32) * scale
-        tl.store(total + places, wide, inside & keeps_total)
-    return (wide * tl.load(norm_weight + columns, columns < WIDTH, 0.0).to(tl.float32)).to(inputs.dtype), wide * wide
+        x += tl.load(update + offsets, mask, 0.0).to(tl.float32) * update_scale
+        tl.store(new_residual + offsets, x, mask & stores_residual)
+    weighted = x * tl.load(norm_weight + columns, columns < X_WIDTH, 0.0).to(tl.float32)
+    return weighted.to(inputs.dtype), x * x
 
 
 @triton.jit
-def finished(sums):
-    """Uses the sums at no cost, so that a step waits for its products.
-
-    Left to run on, they would read registers into which the next step unpacks: Triton 3.6 does not keep the two apart
-    (github.com/triton-lang/triton/issues/9433). Other programs fill the tensor cores meanwhile.
-    """
-    if not INTERPRETED:
-        sums = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [sums], tl.float32, is_pure=True, pack=1)
-    return sums
-
-
-@triton.jit
-def multiply(
-    matrix, first_row, first, x, sources, real, norm, start, stop,
-    ALL_ROWS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr,
-    DEPTH: tl.constexpr, STAGES: tl.constexpr, NORMED: tl.constexpr = False,
+def k_loop(
+    matrix, first_row, first_output, x, x_rows, is_token, norm, k_start, k_stop,
+    ALL_ROWS: tl.constexpr, N: tl.constexpr, K: tl.constexpr, X_WIDTH: tl.constexpr, KIND: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr, GATED: tl.constexpr, TILE_ROWS: tl.constexpr, SLICES: tl.constexpr,
+    TILE_K: tl.constexpr, STAGES: tl.constexpr, NORMED: tl.constexpr = False,
 ):  # fmt: skip
-    """[outputs, tokens] for the gate and for up, from output `first` of the matrix that begins at `first_row`.
+    """Multiply one tile over a range of K. Return the gate's sums and the up projection's, each [outputs, tokens].
 
-    `sources` and `real` give the row of `x` for each slice of each token. `x` is WIDTH wide, and the weights K.
+    Unless GATED, both are the plain result. The matrix starts at `first_row` of the weights. `x_rows` and `is_token`
+    have an entry for each slice of each token. `x` has X_WIDTH columns, which is K less the weights' padding.
     NORMED says whether there is a `norm`, since Triton 3.6 cannot test a tuple that holds a None.
     """
-    values, scales, factors = matrix
-    height: tl.constexpr = ROWS // SLICES
-    columns: tl.constexpr = sources.shape[0]
+    values, scales, row_scales = matrix
+    slice_rows: tl.constexpr = TILE_ROWS // SLICES
+    tile_columns: tl.constexpr = x_rows.shape[0]
+    tile_m: tl.constexpr = tile_columns // SLICES
     # For few tokens, there are fewer sums to scale than weights.
-    deferred: tl.constexpr = GROUP >= DEPTH and (KIND == "fp8" or columns <= 32)
-    index, row_slices = tl.arange(0, ROWS) % height, tl.arange(0, ROWS) // height
-    if GATED:  # the halves alternate in eights, which gives a thread both for its outputs
-        rows = first_row + tl.minimum(first + index // 16 * 8 + index % 8, N - 1) + index // 8 % 2 * N
-    else:
-        rows = first_row + tl.minimum(first + index, N - 1)
-    rows = rows.to(tl.int64)
-    column_slices = tl.arange(0, columns) % SLICES
-    depths = column_slices[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
-    sums, squares = tl.zeros([ROWS, columns], tl.float32), tl.zeros([columns, DEPTH], tl.float32)
-    for at in tl.range(start, stop, SLICES * DEPTH, num_stages=STAGES):
-        at = tl.multiple_of(at, DEPTH)
-        places, inside = sources[:, None] * WIDTH + at + depths, real[:, None] & (at + depths < WIDTH)
-        inputs = tl.load(x + places, inside, 0.0)
+    scale_the_sums: tl.constexpr = GROUP >= TILE_K and (KIND == "fp8" or tile_columns <= 32)
+    row_in_slice = tl.arange(0, TILE_ROWS) % slice_rows
+    slice_of_row = tl.arange(0, TILE_ROWS) // slice_rows
+    rows = matrix_rows(first_row, first_output, row_in_slice, N, GATED).to(tl.int64)
+    slice_of_column = tl.arange(0, tile_columns) % SLICES
+    k_offsets = slice_of_column[:, None] * TILE_K + tl.arange(0, TILE_K)[None, :]
+    acc = tl.zeros([TILE_ROWS, tile_columns], tl.float32)
+    squares = tl.zeros([tile_columns, TILE_K], tl.float32)
+    for k in tl.range(k_start, k_stop, SLICES * TILE_K, num_stages=STAGES):
+        k = tl.multiple_of(k, TILE_K)
+        offsets = x_rows[:, None] * X_WIDTH + k + k_offsets
+        mask = is_token[:, None] & (k + k_offsets < X_WIDTH)
+        inputs = tl.load(x + offsets, mask, 0.0)
         if NORMED:
-            inputs, more = _normed(inputs, norm, places, inside, at + depths, WIDTH)
-            squares += more
+            inputs, tile_squares = _add_and_weigh(inputs, norm, offsets, mask, k + k_offsets, X_WIDTH)
+            squares += tile_squares
         tile, scale = load_tile(
-            values, scales, rows, at + row_slices * DEPTH, inputs.dtype,
-            ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, DEPTH, deferred,
+            values, scales, rows, k + slice_of_row * TILE_K, inputs.dtype,
+            ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, TILE_K, DEFER_SCALE=scale_the_sums,
         )  # fmt: skip
-        if deferred:
-            sums += tl.dot(tile, inputs.T, input_precision="tf32x3") * scale
+        if scale_the_sums:
+            acc += tl.dot(tile, inputs.T, input_precision="tf32x3") * scale
         else:
-            sums = finished(tl.dot(tile, inputs.T, sums, input_precision="tf32x3"))
-    if factors is not None:
-        sums *= tl.load(factors + rows)[:, None]
+            acc = await_dot(tl.dot(tile, inputs.T, acc, input_precision="tf32x3"))
+    if row_scales is not None:
+        acc *= tl.load(row_scales + rows)[:, None]
     if SLICES > 1:
-        sums = tl.where(row_slices[:, None] == column_slices[None, :], sums, 0.0)
-        sums = tl.sum(tl.sum(tl.reshape(sums, [SLICES, height, columns // SLICES, SLICES]), 3), 0)
-    if NORMED:
-        mean = tl.sum(tl.reshape(tl.sum(squares, 1), [columns // SLICES, SLICES]), 1) / WIDTH
-        sums *= tl.rsqrt(mean + norm[4])[None, :]
-    up = sums
+        acc = tl.where(slice_of_row[:, None] == slice_of_column[None, :], acc, 0.0)
+        acc = tl.sum(tl.sum(tl.reshape(acc, [SLICES, slice_rows, tile_m, SLICES]), 3), 0)
+    if NORMED:  # the inverse RMS is one number for a token, so it can be applied last
+        eps = norm[4]
+        mean_square = tl.sum(tl.reshape(tl.sum(squares, 1), [tile_m, SLICES]), 1) / X_WIDTH
+        acc *= tl.rsqrt(mean_square + eps)[None, :]
+    up = acc
     if GATED:
-        halves = tl.permute(tl.reshape(sums, [height // 16, 2, 8, columns // SLICES]), [0, 2, 3, 1])
-        sums, up = tl.split(tl.reshape(halves, [height // 2, columns // SLICES, 2]))
-    return sums, up
+        acc, up = split_gate_up(acc)
+    return acc, up
 
 
 @triton.jit
-def _prefetch(words, rows, start, stop, ALL_ROWS: tl.constexpr, THREADS: tl.constexpr):
-    """Each thread has the copy engine bring one block of so many rows into L2. `words` points at their first."""
-    blocks = start // _BLOCK + tl.arange(0, THREADS)
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r", [words + blocks.to(tl.int64) * (ALL_ROWS * 16), tl.where(blocks * _BLOCK < stop, rows * 64, 0)],
-        tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+def _prefetch_blocks(words, num_rows, k_start, k_stop, ALL_ROWS: tl.constexpr, THREADS: tl.constexpr):
+    """Have the copy engine bring 4-bit rows into L2, one block for each thread. `words` points at the first row."""
+    code: tl.constexpr = (
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }"
+    )
+    blocks = k_start // _BLOCK + tl.arange(0, THREADS)
+    pointers = words + blocks.to(tl.int64) * (ALL_ROWS * _WORDS_PER_BLOCK)
+    num_bytes = tl.where(blocks * _BLOCK < k_stop, num_rows * (4 * _WORDS_PER_BLOCK), 0)
+    tl.inline_asm_elementwise(code, "=r,l,r", [pointers, num_bytes], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
-    values, scales, factors, bias, x, update, norm_weight, total, out, tokens, eps, scale,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, SLICES: tl.constexpr,
-    DEPTH: tl.constexpr, STAGES: tl.constexpr, SPAN: tl.constexpr, PREFETCHED: tl.constexpr, THREADS: tl.constexpr,
-    PDL: tl.constexpr,
+    values, scales, row_scales, bias, x, update, norm_weight, new_residual, out, tokens, eps, update_scale,
+    N: tl.constexpr, K: tl.constexpr, X_WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, ACTIVATION: tl.constexpr, TILE_M: tl.constexpr, TILE_ROWS: tl.constexpr, SLICES: tl.constexpr,
+    TILE_K: tl.constexpr, STAGES: tl.constexpr, K_PER_SPLIT: tl.constexpr, PREFETCHED_BLOCKS: tl.constexpr,
+    THREADS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A program takes SPAN columns of the depth. Unless that is all of it, `out` is [spans, tokens, all rows]."""
+    """A program takes one K split of one tile. With several splits, `out` is [K splits, tokens, all rows]."""
     gated: tl.constexpr = ACTIVATION is not None
     all_rows: tl.constexpr = 2 * N if gated else N
-    outputs: tl.constexpr = ROWS // SLICES // (2 if gated else 1)
-    batches = tl.cdiv(tokens, TOKENS) if TOKENS > 8 else 1  # neighbouring programs share their weights
-    first, first_token = tl.program_id(0) // batches * outputs, tl.program_id(0) % batches * TOKENS
-    start = tl.program_id(1) * SPAN if SPAN < K else 0
-    stop = tl.minimum(start + SPAN, K) if SPAN < K else K
-    if PDL and PREFETCHED:  # weights depend on no earlier kernel
-        for half in tl.static_range(0, all_rows, N):
+    tile_n: tl.constexpr = TILE_ROWS // SLICES // (2 if gated else 1)
+    is_split: tl.constexpr = K_PER_SPLIT < K
+    token_tiles = tl.cdiv(tokens, TILE_M) if TILE_M > 8 else 1
+    # Neighbouring programs take different tokens, and so share their weights.
+    first_output = tl.program_id(0) // token_tiles * tile_n
+    first_token = tl.program_id(0) % token_tiles * TILE_M
+    k_start = tl.program_id(1) * K_PER_SPLIT if is_split else 0
+    k_stop = tl.minimum(k_start + K_PER_SPLIT, K) if is_split else K
+    if PDL and PREFETCHED_BLOCKS:  # weights depend on no earlier kernel
+        for half_start in tl.static_range(0, all_rows, N):
             if KIND == "fp8":
-                own_rows = half + tl.minimum(first + tl.arange(0, outputs), N - 1)
-                prefetch_rows(values, own_rows, start, K, PREFETCHED * _BLOCK)
+                rows = half_start + tl.minimum(first_output + tl.arange(0, tile_n), N - 1)
+                prefetch_rows(values, rows, k_start, K, PREFETCHED_BLOCKS * _BLOCK)
             else:
-                ahead = tl.minimum(start + PREFETCHED * _BLOCK, stop)
-                _prefetch(values + (half + first) * 16, tl.minimum(N - first, outputs), start, ahead, all_rows, THREADS)
+                prefetch_stop = tl.minimum(k_start + PREFETCHED_BLOCKS * _BLOCK, k_stop)
+                words = values + (half_start + first_output) * _WORDS_PER_BLOCK
+                num_rows = tl.minimum(N - first_output, tile_n)
+                _prefetch_blocks(words, num_rows, k_start, prefetch_stop, all_rows, THREADS)
     await_inputs(PDL)
-    sources = first_token + tl.arange(0, TOKENS * SLICES) // SLICES
-    y, up = multiply(
-        (values, scales, factors), 0, first, x, sources, sources < tokens,
-        (update, norm_weight, total, first == 0, eps, scale), start, stop,
-        all_rows, N, K, WIDTH, KIND, BLOCK_ROWS, GROUP, gated, ROWS, SLICES, DEPTH, STAGES, norm_weight is not None,
+
+    x_rows = first_token + tl.arange(0, TILE_M * SLICES) // SLICES
+    is_token = x_rows < tokens
+    stores_residual = first_output == 0
+    y, up = k_loop(
+        (values, scales, row_scales), 0, first_output, x, x_rows, is_token,
+        (update, norm_weight, new_residual, stores_residual, eps, update_scale), k_start, k_stop,
+        all_rows, N, K, X_WIDTH, KIND, BLOCK_ROWS, GROUP, gated, TILE_ROWS, SLICES, TILE_K, STAGES,
+        NORMED=norm_weight is not None,
     )  # fmt: skip
-    rows, index = first + tl.arange(0, outputs)[:, None], first_token + tl.arange(0, TOKENS)[None, :].to(tl.int64)
-    inside = (rows < N) & (index < tokens)
-    if SPAN >= K:
-        tl.store(out + index * N + rows, epilogue(y, up, bias, tl.minimum(rows, N - 1), N, ACTIVATION), inside)
-    else:
-        places = out + (tl.program_id(1) * tokens + index) * all_rows + rows
-        tl.store(places, y, inside)
+
+    outputs = first_output + tl.arange(0, tile_n)[:, None]
+    token = first_token + tl.arange(0, TILE_M)[None, :].to(tl.int64)
+    mask = (outputs < N) & (token < tokens)
+    if is_split:
+        partials = out + (tl.program_id(1) * tokens + token) * all_rows + outputs
+        tl.store(partials, y, mask)
         if gated:
-            tl.store(places + N, up, inside)
+            tl.store(partials + N, up, mask)
+    else:
+        pointers = out + token * N + outputs
+        tl.store(pointers, epilogue(y, up, bias, tl.minimum(outputs, N - 1), N, ACTIVATION), mask)
 
 
 @triton.jit
 def _dequantize(
-    values, scales, factors, out,
-    N: tl.constexpr, K: tl.constexpr, WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, PDL: tl.constexpr,
+    values, scales, row_scales, out,
+    ALL_ROWS: tl.constexpr, K: tl.constexpr, X_WIDTH: tl.constexpr, KIND: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    GROUP: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    index, start = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * DEPTH
-    rows, columns = tl.minimum(index, N - 1), start + tl.arange(0, DEPTH)[None, :]
+    out_rows = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)
+    k_start = tl.program_id(1) * TILE_K
+    rows = tl.minimum(out_rows, ALL_ROWS - 1)
+    columns = k_start + tl.arange(0, TILE_K)[None, :]
     await_inputs(PDL)
-    starts = start + tl.zeros([ROWS], tl.int32)
+    first_columns = k_start + tl.zeros([TILE_ROWS], tl.int32)
     dtype: tl.constexpr = out.dtype.element_ty
-    deferred: tl.constexpr = KIND == "fp8" and GROUP > 0
-    tile, scale = load_tile(values, scales, rows, starts, dtype, N, K, KIND, BLOCK_ROWS, GROUP, DEPTH, deferred)
-    if factors is not None:
-        scale = tl.load(factors + rows)[:, None]
-    tl.store(out + index[:, None] * WIDTH + columns, tile * scale, (index[:, None] < N) & (columns < WIDTH))
+    is_block_fp8: tl.constexpr = KIND == "fp8" and GROUP > 0
+    tile, scale = load_tile(
+        values, scales, rows, first_columns, dtype, ALL_ROWS, K, KIND, BLOCK_ROWS, GROUP, TILE_K, is_block_fp8
+    )
+    if row_scales is not None:
+        scale = tl.load(row_scales + rows)[:, None]
+    pointers = out + out_rows[:, None] * X_WIDTH + columns
+    tl.store(pointers, tile * scale, (out_rows[:, None] < ALL_ROWS) & (columns < X_WIDTH))
 
 
 def problem_of(weight: Quantized, activation: str | None, x: Tensor) -> WeightOnlyProblem:
-    *_, kind, _, group, depth = operands(weight)
-    return WeightOnlyProblem(weight.shape[-2], depth, kind, group, activation is not None, x.dtype, x.device)
+    matrix = weight_operands(weight)
+    gated = activation is not None
+    return WeightOnlyProblem(weight.shape[-2], matrix.k, matrix.kind, matrix.group, gated, x.dtype, x.device)
 
 
 def suits(weight: Quantized) -> bool:
-    """The tensor cores sum 16 columns at a time, which in FP8 must share their scale."""
+    """Whether the kernels serve this weight. Tensor cores sum 16 columns at a time, which must share an FP8 scale."""
     if isinstance(weight, PackedTensor):
         return "4 bits" not in FAILED
     return "fp8" not in FAILED and weight.group % 16 == 0
 
 
 def dequantize(weight: Quantized, x: Tensor) -> Tensor:
-    """With the type and the columns of `x`."""
-    (*matrix, kind, block_rows, group, depth), (rows, width) = operands(weight), (weight.shape[:-1].numel(), x.shape[1])
-    out, step = (
-        x.new_empty(rows, width),
-        fitted(problem_of(weight, None, x), WeightOnlyTiling(1, 64, 1, BLOCK, 4, 1)).depth,
-    )
-    launch(_dequantize, cdiv(rows, 64), cdiv(width, step))(
-        *matrix, out, rows, depth, width, kind, block_rows, group, 64, step, **pdl(x.device)
-    )
-    return out.view(*weight.shape[:-1], width)
+    """Return the weight in the type of `x`, with as many columns. They stay in their stored order."""
+    matrix = weight_operands(weight)
+    all_rows = weight.shape[:-1].numel()
+    x_width = x.shape[1]
+    out = x.new_empty(all_rows, x_width)
+    tile_k = fit_tile_k(BLOCK, matrix.kind, matrix.group)
+    launch(_dequantize, cdiv(all_rows, _DEQUANTIZED_ROWS), cdiv(x_width, tile_k))(
+        matrix.values, matrix.scales, matrix.row_scales, out,
+        ALL_ROWS=all_rows, K=matrix.k, X_WIDTH=x_width, KIND=matrix.kind, BLOCK_ROWS=matrix.block_rows,
+        GROUP=matrix.group, TILE_ROWS=_DEQUANTIZED_ROWS, TILE_K=tile_k, **pdl(x.device),
+    )  # fmt: skip
+    return out.view(*weight.shape[:-1], x_width)
 
 
 def gemm(
@@ -211,40 +232,52 @@ def gemm(
     norm: AddNorm | None,
     tiling: WeightOnlyTiling,
 ) -> tuple[Tensor, Tensor]:
-    """With `norm`, `x` is its residual, and the depth cannot be split. Returns the result and the new residual."""
-    (*matrix, kind, block_rows, group, depth), (tokens, width) = operands(weight), x.shape
-    outputs, step = len(weight) // (2 if activation else 1), tiling.slices * tiling.depth
-    span = cdiv(cdiv(depth, step), tiling.splits) * step
-    out, spans, (update, total) = x.new_empty(tokens, outputs), cdiv(depth, span), pending_sum(norm)
-    sums = out if spans == 1 else x.new_empty(spans, tokens, len(weight), dtype=torch.float32)
-    norm_weight, eps, scale = (norm.weight, norm.eps, float(norm.scale)) if norm else (None, 0.0, 1.0)
-    launch(_gemm, cdiv(len(weight) * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens), spans)(
-        *matrix, bias, x.contiguous(), update, norm_weight, total, sums, tokens, eps, scale, outputs, depth, width,
-        kind, block_rows, group, activation, tiling.tokens, tiling.rows, tiling.slices, tiling.depth, tiling.stages,
-        span, tiling.prefetched, 32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
+    """Return the result and the new residual. With `norm`, `x` is its residual, and the tiling must not split K."""
+    matrix = weight_operands(weight)
+    tokens, x_width = x.shape
+    all_rows = len(weight)
+    n = all_rows // 2 if activation else all_rows
+    k_per_iteration = tiling.slices * tiling.k
+    k_per_split = cdiv(cdiv(matrix.k, k_per_iteration), tiling.k_splits) * k_per_iteration
+    k_splits = cdiv(matrix.k, k_per_split)
+    out = x.new_empty(tokens, n)
+    partials = out if k_splits == 1 else x.new_empty(k_splits, tokens, all_rows, dtype=torch.float32)
+    update, new_residual = pending_sum(norm)
+    norm_weight, eps, update_scale = norm_operands(norm)
+    tiles = cdiv(all_rows * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens)
+    launch(_gemm, tiles, k_splits)(
+        matrix.values, matrix.scales, matrix.row_scales, bias, x.contiguous(), update, norm_weight, new_residual,
+        partials, tokens, eps, update_scale,
+        N=n, K=matrix.k, X_WIDTH=x_width, KIND=matrix.kind, BLOCK_ROWS=matrix.block_rows, GROUP=matrix.group,
+        ACTIVATION=activation, TILE_M=tiling.tokens, TILE_ROWS=tiling.rows, SLICES=tiling.slices, TILE_K=tiling.k,
+        STAGES=tiling.stages, K_PER_SPLIT=k_per_split, PREFETCHED_BLOCKS=tiling.prefetched_blocks,
+        THREADS=32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
     )  # fmt: skip
-    if spans > 1:
-        sum_spans(sums, bias, activation, out)
-    return out, x if total is None else total
+    if k_splits > 1:
+        sum_spans(partials, bias, activation, out)
+    return out, x if new_residual is None else new_residual
 
 
 def linear(x: Tensor, weight: Quantized, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     if not suits(weight):
-        # Not our kernels, which under PDL read their weights before the kernel that writes these has ended.
+        # cuBLAS, since under PDL our kernels would read the dequantized weight before it is written.
         return cublas_linear(x, dequantized(weight, x.dtype), bias, activation)
     if isinstance(weight, PackedTensor) and weight.order is not None:
         x = x.index_select(1, weight.order)
     if is_worth_dequantizing(len(x), weight.shape.numel()):
         return cublas_linear(x, dequantize(weight, x), bias, activation)
-    return gemm(x, weight, bias, activation, None, dense_tiling(problem_of(weight, activation, x), len(x)))[0]
+    tiling = dense_tiling(problem_of(weight, activation, x), len(x))
+    return gemm(x, weight, bias, activation, None, tiling)[0]
 
 
 def norm_linear(
     norm: AddNorm, weight: Quantized, bias: Tensor | None = None, activation: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    x, reordered = norm.residual, isinstance(weight, PackedTensor) and weight.order is not None
+    x = norm.residual
+    is_reordered = isinstance(weight, PackedTensor) and weight.order is not None
     # The fused norm rounds the inputs before it has scaled them, which float16's range does not allow.
-    if len(x) == 1 and x.dtype != torch.float16 and suits(weight) and not reordered:
-        return gemm(x, weight, bias, activation, norm, dense_tiling(problem_of(weight, activation, x), 1))
-    x, residual = add_rms_norm(norm)
-    return linear(x, weight, bias, activation), residual
+    if len(x) == 1 and x.dtype != torch.float16 and suits(weight) and not is_reordered:
+        tiling = dense_tiling(problem_of(weight, activation, x), tokens=1)
+        return gemm(x, weight, bias, activation, norm, tiling)
+    normalized, residual = add_rms_norm(norm)
+    return linear(normalized, weight, bias, activation), residual

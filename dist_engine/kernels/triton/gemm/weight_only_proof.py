@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,73 +18,91 @@ from dist_engine.kernels.triton.experts import fused as experts
 from dist_engine.kernels.triton.gemm import fp8, weight_only
 from dist_engine.kernels.triton.gemm.unpack import Quantized
 
-_HIDDEN, _WIDTH, _EXPERTS = 1152, 128, 4
-# One for each kind of tile, and the last dequantizes for cuBLAS.
-_DENSE_TOKENS, _EXPERT_TOKENS = (1, 3, 24, 100, MAX_PACKED_TOKENS + 1), (1, 12, 100)
+_HIDDEN = 1152
+_WIDTH = 128
+_EXPERTS = 4
+# One count for each kind of tile. The last dense one dequantizes for cuBLAS.
+_DENSE_TOKENS = (1, 3, 24, 100, MAX_PACKED_TOKENS + 1)
+_EXPERT_TOKENS = (1, 12, 100)
 # Rounding to bfloat16 errs by about a fifth of this, and a misplaced bit by far more.
 _TOLERANCE = 0.03
 
-# What it multiplies, the kernel's result, and the reference's.
-Probe = tuple[str, Callable[[], Tensor], Callable[[], Tensor]]
+
+class _Comparison(NamedTuple):
+    description: str
+    run_kernel: Callable[[], Tensor]
+    run_reference: Callable[[], Tensor]
 
 
 def random_matrix(
     kind: Any, group: int, rows: int, columns: int, dtype: torch.dtype, random: torch.Generator
 ) -> Quantized:
-    """It keeps the size of its inputs. In FP8 a `group` of 0 is the whole row."""
-    spread, device = columns**-0.5, random.device
+    """Return a matrix whose outputs are about as large as its inputs. In FP8 a `group` of 0 is the whole row."""
+    spread = columns**-0.5
+    device = random.device
     if kind == "fp8":
         scales = torch.rand(rows, count_scale_columns(columns, group), generator=random, device=device) + 0.5
         values = torch.randn(rows, columns, generator=random, device=device) * 50
         return Fp8Tensor(values.to(FP8), scales * spread / 50, group=group)
-    matrix = PackedTensor.empty(
-        kind, rows, columns, group, dtype, lambda shape, of: torch.empty(shape, dtype=of, device=device)
-    )
+
+    def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    matrix = PackedTensor.empty(kind, rows, columns, group, dtype, allocate)
     matrix.fill_randomly(random, spread)
     return matrix
 
 
-def _probes(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> Iterator[Probe]:
+def _comparisons(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> Iterator[_Comparison]:
     random = torch.Generator(device).manual_seed(0)
     gate_up = random_matrix(kind, group, _EXPERTS * 2 * _WIDTH, _HIDDEN, dtype, random)
     down = random_matrix(kind, group, _EXPERTS * _HIDDEN, _WIDTH, dtype, random)
     x = torch.randn(max(_DENSE_TOKENS), _HIDDEN, generator=random, device=device).to(dtype)
+    # Where FP8 GEMMs serve, they leave only small dense batches to these kernels.
     has_fp8_gemm = isinstance(gate_up, Fp8Tensor) and fp8.is_native(gate_up, dtype)
 
-    def dense(kernel: Callable[..., tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
-        return kernel(AddNorm(x, x, x[0], 1e-6), gate_up, None, "silu")[0]
+    def dense(norm_linear: Callable[..., tuple[Tensor, Tensor]], x: Tensor) -> Tensor:
+        return norm_linear(AddNorm(x, x, x[0], 1e-6), gate_up, None, "silu")[0]
 
-    for tokens in (3, WEIGHT_ONLY_TOKENS) if has_fp8_gemm else _DENSE_TOKENS:
-        ours, theirs = (
-            partial(dense, weight_only.norm_linear, x[:tokens]),
-            partial(dense, reference.norm_linear, x[:tokens].float()),
+    dense_tokens = (3, WEIGHT_ONLY_TOKENS) if has_fp8_gemm else _DENSE_TOKENS
+    for tokens in dense_tokens:
+        yield _Comparison(
+            f"a linear layer for {tokens} tokens",
+            run_kernel=partial(dense, weight_only.norm_linear, x[:tokens]),
+            run_reference=partial(dense, reference.norm_linear, x[:tokens].float()),
         )
-        yield f"a linear layer for {tokens} tokens", ours, theirs
-    stacked = gate_up.view(_EXPERTS, 2 * _WIDTH, _HIDDEN), down.view(_EXPERTS, _HIDDEN, _WIDTH)
-    for tokens in () if has_fp8_gemm else _EXPERT_TOKENS:
-        weights, ids = torch.rand(tokens, _EXPERTS, generator=random, device=device).topk(2)
-        rest = ids.int(), weights, *stacked, 0, "silu"
-        ours = partial(experts.fused_experts, x[:tokens], *rest)
-        yield f"experts for {tokens} tokens", ours, partial(reference_experts.fused_experts, x[:tokens].float(), *rest)
+    if has_fp8_gemm:
+        return
+    experts_gate_up = gate_up.view(_EXPERTS, 2 * _WIDTH, _HIDDEN)
+    experts_down = down.view(_EXPERTS, _HIDDEN, _WIDTH)
+    for tokens in _EXPERT_TOKENS:
+        topk_weights, topk_ids = torch.rand(tokens, _EXPERTS, generator=random, device=device).topk(2)
+        arguments = (topk_ids.int(), topk_weights, experts_gate_up, experts_down, 0, "silu")
+        yield _Comparison(
+            f"experts for {tokens} tokens",
+            run_kernel=partial(experts.fused_experts, x[:tokens], *arguments),
+            run_reference=partial(reference_experts.fused_experts, x[:tokens].float(), *arguments),
+        )
 
 
-def _first_failure(probes: list[Probe], device: torch.device) -> str | None:
+def _first_failure(comparisons: list[_Comparison], device: torch.device) -> str | None:
     if device.type == "cuda":
         with precompiling(device):
-            for _, ours, _ in probes:
-                ours()
-    for what, ours, theirs in probes:
-        wanted = theirs()
-        if not (error := float((ours() - wanted).norm() / wanted.norm())) < _TOLERANCE:
-            return f"in {what} they are off by {error:.0%}"
+            for comparison in comparisons:
+                comparison.run_kernel()
+    for comparison in comparisons:
+        expected = comparison.run_reference()
+        error = float((comparison.run_kernel() - expected).norm() / expected.norm())
+        if not error < _TOLERANCE:  # a NaN fails too
+            return f"in {comparison.description} they are off by {error:.0%}"
     return None
 
 
 @cache
 def prove(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What went wrong, if anything did. The process then does without the kernels."""
+    """Return what went wrong, or None. After a failure the process does without the kernels."""
     try:
-        failure = _first_failure(list(_probes(kind, group, device, dtype)), device)
+        failure = _first_failure(list(_comparisons(kind, group, device, dtype)), device)
     except Exception as error:  # Triton's compiler and its launchers raise many types
         failure = quote(error).strip().splitlines()[-1]
     if failure:
