@@ -1,6 +1,20 @@
-"""The gated delta net between its two projections: a causal convolution, the gated delta rule and a gated RMSNorm."""
+"""The gated delta net between its two projections: a causal convolution, the gated delta rule and a gated RMSNorm.
+
+A token's inputs are two rows, each part with all its heads:
+
+    x     | queries | keys | values | output gates |
+    ba    | b | a | padding |
+
+After the convolution, each value head updates its state S [value dim, key dim] with every token:
+
+    decay = exp(-exp(a_log) * softplus(a + dt_bias))
+    delta = sigmoid(b) * (v - decay * S k)
+    S = decay * S + delta k^T
+    y = S q
+"""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +28,16 @@ L2_EPS = 1e-6
 # In bytes. Counting in these tells the compiler that every layer's cache is as aligned as the first's.
 OFFSET_UNIT = 16
 
+# The columns of a `StateBatch`'s tables.
+DECODE_FIELDS = ("token", "source", "target")
+PREFILL_FIELDS = ("first_token", "num_tokens", "source", "target", "first_chunk")
+CHUNK_FIELDS = ("first_token", "num_tokens", "source")  # the source is -1 after a request's first chunk
+VERIFICATION_FIELDS = ("first_token", "num_tokens", "source", "target")
+
 
 @dataclass(frozen=True)
 class DeltaNetWeights:
-    """A rank's part. Its value head `h` reads its key head `(h + offset) // group`."""
+    """One rank's weights. Its value head `h` reads its key head `(h + offset) // group`."""
 
     conv: Tensor  # [query, key and value channels, 1, taps]
     a_log: Tensor  # float32 [value heads]
@@ -33,36 +53,44 @@ class DeltaNetWeights:
 class StateCache:
     """One layer's states. Entry 0 is all zeros, and is never written.
 
-    A value head keeps its own copy of its key head's convolution inputs, so that heads can be updated independently.
-    Writing a state costs as much as reading it, so a kernel may note a decode's update and leave the state as it is.
-    A verification always does so, and keeps older convolution inputs too, so that its drafts can be taken back.
+    Writing a state costs as much as reading it, so a kernel may log a decode's update and leave the state as it is.
+    A verification always does so, so that its drafts can be taken back. One head's log of pending updates is:
+
+        update 0    | k | delta | decay | padding | count of updates |
+        update 1    | k | delta | decay | padding                    |
+
+    One head's history has the convolution's inputs, oldest first. A value head keeps its own copy of its key head's, so
+    that heads can be updated independently.
+
+        max drafts rows    | q | k | v |    which a rejection brings back
+        taps - 1 rows      | q | k | v |    which the next token's convolution reads
     """
 
     recurrent: Tensor  # float32 [entries, value heads, value dim, key dim]
-    # float32 [entries, value heads, updates, key | change of the values | decay | padding]. The first row ends
-    # with their count.
-    pending: Tensor
-    conv: Tensor  # [entries, value heads, most drafts + taps - 1, 2 * key dim + value dim], oldest first
+    pending: Tensor  # float32 [entries, value heads, max updates, width of an update]
+    conv: Tensor  # [entries, value heads, max drafts + taps - 1, 2 * key dim + value dim]: the histories
 
     def current(self, entry: int) -> Tensor:
-        """A copy of a state, with its pending updates."""
-        state, (value_dim, key_dim) = self.recurrent[entry], self.recurrent.shape[2:]
-        rows = self.pending[entry, :, :, None]
-        for nth, update in enumerate(rows.unbind(1)):
-            k, change, decay = update[..., : key_dim + value_dim + 1].split([key_dim, value_dim, 1], dim=2)
-            state = torch.where(nth < rows[:, 0, :, -1:], state * decay + change.mT * k, state)
+        """Return a copy of an entry's state, with its pending updates applied."""
+        state = self.recurrent[entry]
+        _, value_dim, key_dim = state.shape
+        updates = self.pending[entry, :, :, None]  # [heads, updates, 1, width]
+        num_pending = updates[:, 0, :, -1:]
+        for index, update in enumerate(updates.unbind(1)):
+            k, delta, decay = update[..., : key_dim + value_dim + 1].split([key_dim, value_dim, 1], dim=2)
+            state = torch.where(index < num_pending, state * decay + delta.mT * k, state)
         return state
 
 
 @dataclass(frozen=True)
 class StateBatch:
-    """A step's requests, in int32. Each reads the state at its source, and leaves the new one at its target."""
+    """A step's requests, in int32. Each reads the state at its source entry, and leaves the new one at its target."""
 
-    decodes: Tensor  # [requests with one token, 3]: the token, source, target
-    prefills: Tensor  # [requests with more, 5]: first token, tokens, source, target, first chunk
-    chunks: Tensor  # [their chunks, 3]: first token, tokens, and the source or, after a request's first chunk, -1
-    # In place of either: requests whose tokens after the first can be taken back.
-    verifications: Tensor  # [at least those requests, 4]: first token, tokens, source, target
+    decodes: Tensor  # [requests with one token, DECODE_FIELDS]
+    prefills: Tensor  # [requests with more, PREFILL_FIELDS]
+    chunks: Tensor  # [the prefills' chunks, CHUNK_FIELDS]
+    # Requests whose tokens after the first can be taken back. They are in neither table above.
+    verifications: Tensor  # [at least those requests, VERIFICATION_FIELDS]
     num_verifications: Tensor  # [1], since a CUDA graph's shapes are fixed
 
 
@@ -81,29 +109,52 @@ class LayerStates:
         return cls(caches, (offsets // OFFSET_UNIT).to(caches[0].conv.device))
 
 
-def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
-    """Return [tokens, values].
+class _Convolved(NamedTuple):
+    """One request's tokens after the convolution. All but the history are float32."""
 
-    `x` is [tokens, queries | keys | values | output gates], and `ba` is [tokens, betas | decays | padding].
-    """
-    x = torch.cat([x, ba], dim=1)
-    (heads, dim), recent = cache.recurrent.shape[1:3], weights.conv.shape[2] - 1
-    out = x.new_empty(len(x), heads * dim)
-    requests = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
-    for first, count, source, target in requests + batch.prefills[:, :4].tolist():
-        tokens, state = slice(first, first + count), cache.current(source)
-        out[tokens], inputs, _ = _one_request(x[tokens], weights, state, cache.conv[source])
+    qkv: Tensor  # [tokens, value heads, query | key | value], before SiLU
+    gates: Tensor  # [tokens, value heads * value dim]
+    b: Tensor  # [tokens, value heads]
+    a: Tensor  # [tokens, value heads]
+    history: Tensor  # the old history followed by these tokens' inputs
+
+
+class _Recurred(NamedTuple):
+    """The results of one request's tokens."""
+
+    out: Tensor  # [tokens, value heads * value dim]
+    state: Tensor  # after the last token
+    updates: Tensor  # [value heads, tokens, k | delta | decay]
+
+
+def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
+    """Return the outputs [tokens, value heads * value dim], and update the cache."""
+    _, heads, value_dim, _ = cache.recurrent.shape
+    recent_rows = weights.conv.shape[2] - 1
+    max_drafts = cache.conv.shape[2] - recent_rows
+    out = x.new_empty(len(x), heads * value_dim)
+
+    decodes = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
+    for first_token, num_tokens, source, target in decodes + batch.prefills[:, :4].tolist():
+        tokens = slice(first_token, first_token + num_tokens)
+        old_state = cache.current(source)
+        convolved = _convolve(x[tokens], ba[tokens], weights, old_state.shape, cache.conv[source])
+        result = _recur(convolved, weights, old_state)
+        out[tokens] = result.out
         if target:
-            cache.recurrent[target], cache.pending[target] = state, 0
-            cache.conv[target, :, -recent:] = inputs[:, -recent:]
-    for first, count, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
-        assert count - 1 <= cache.conv.shape[2] - recent, "more drafts than the state has room for"
-        tokens, state = slice(first, first + count), cache.current(source)
-        out[tokens], inputs, updates = _one_request(x[tokens], weights, state.clone(), cache.conv[source])
+            cache.recurrent[target] = result.state
+            cache.pending[target] = 0
+            cache.conv[target, :, -recent_rows:] = convolved.history[:, -recent_rows:]
+
+    for first_token, num_tokens, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
+        assert num_tokens - 1 <= max_drafts, "more drafts than the state has room for"
+        tokens = slice(first_token, first_token + num_tokens)
+        old_state = cache.current(source)
+        convolved = _convolve(x[tokens], ba[tokens], weights, old_state.shape, cache.conv[source])
+        result = _recur(convolved, weights, old_state)
+        out[tokens] = result.out
         if target:
-            cache.recurrent[target], cache.conv[target] = state, inputs[:, count:]
-            cache.pending[target, :, :count, : updates.shape[2]] = updates
-            cache.pending[target, :, 0, -1] = count
+            _store(cache, target, old_state, result.updates, convolved.history[:, num_tokens:])
     return out
 
 
@@ -114,80 +165,111 @@ def recurrent_delta_net(
 
     Every request is listed as a verification. One with more tokens than can be taken back writes its state.
     """
-    x = torch.cat([x, ba], dim=1)
-    (heads, dim), drafts = cache.recurrent.shape[1:3], cache.conv.shape[2] - (weights.conv.shape[2] - 1)
-    out = x.new_empty(len(x), heads * dim)
-    for first, count, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
-        tokens, before = slice(first, first + count), cache.current(source)
-        convolved, gates, b, a, inputs = _convolved(x[tokens], weights, before, cache.conv[source])
-        y, after, updates = _recur_in_fixed_order(silu(convolved), b, a, weights, before)
-        y *= torch.rsqrt(fixed_sum(y * y).unsqueeze(-1) / dim + weights.eps)
-        out[tokens] = (y * weights.norm).flatten(1) * silu(gates)
-        if target:
-            pending = count if count <= 1 + drafts else 0
-            cache.recurrent[target], cache.conv[target] = before if pending else after, inputs[:, count:]
-            cache.pending[target, :, :pending, : updates.shape[2]] = updates[:, :pending]
-            cache.pending[target, :, 0, -1] = pending
+    _, heads, value_dim, _ = cache.recurrent.shape
+    max_drafts = cache.conv.shape[2] - (weights.conv.shape[2] - 1)
+    out = x.new_empty(len(x), heads * value_dim)
+    for first_token, num_tokens, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
+        tokens = slice(first_token, first_token + num_tokens)
+        old_state = cache.current(source)
+        convolved = _convolve(x[tokens], ba[tokens], weights, old_state.shape, cache.conv[source])
+        result = _recur_in_fixed_order(convolved, weights, old_state)
+        out[tokens] = result.out
+        if not target:
+            continue
+        history = convolved.history[:, num_tokens:]
+        if 0 < num_tokens <= 1 + max_drafts:
+            _store(cache, target, old_state, result.updates, history)
+        else:
+            _store(cache, target, result.state, result.updates[:, :0], history)
     return out
 
 
 def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
     """Take back the last tokens of verifications. `rejections` is int32 [requests, 2]: the target, and how many."""
-    for entry, count in rejections.tolist():
-        for cache in layers.caches if entry and count else ():
-            cache.pending[entry, :, 0, -1] -= count
-            cache.conv[entry, :, count:] = cache.conv[entry, :, :-count].clone()
+    for entry, num_rejected in rejections.tolist():
+        if not entry or not num_rejected:
+            continue
+        for cache in layers.caches:
+            cache.pending[entry, :, 0, -1] -= num_rejected
+            cache.conv[entry, :, num_rejected:] = cache.conv[entry, :, :-num_rejected].clone()
 
 
-def _convolved(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, ...]:
-    """In float32: the convolution by value head, the gates, betas and decays. Then `history` with the new inputs."""
-    (heads, value_dim, _), (channels, _, taps) = state.shape, weights.conv.shape
-    qkv, z, b, a = x[:, : channels + heads * (value_dim + 2)].split([channels, heads * value_dim, heads, heads], dim=1)
-    inputs = torch.cat([history.transpose(0, 1), _by_value_head(qkv, weights, state)])
-    filters, read = _by_value_head(weights.conv[:, 0].T, weights, state).float(), inputs[1 - taps - len(x) :]
-    convolved = sum((read[tap : tap + len(x)] * filters[tap] for tap in range(taps)), torch.zeros(()))
-    return convolved, z.float(), b.float(), a.float(), inputs.transpose(0, 1)
+def _store(cache: StateCache, entry: int, state: Tensor, pending: Tensor, history: Tensor) -> None:
+    """Write an entry, with the updates that are still to be applied to `state`."""
+    _, num_pending, width = pending.shape
+    cache.recurrent[entry] = state
+    cache.conv[entry] = history
+    cache.pending[entry, :, :num_pending, :width] = pending
+    cache.pending[entry, :, 0, -1] = num_pending
 
 
-def _one_request(x: Tensor, weights: DeltaNetWeights, state: Tensor, history: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Advances `state`. Gives the outputs and, by head, `history` with the new inputs and each token's update."""
-    (_, value_dim, key_dim), (convolved, z, b, a, inputs) = state.shape, _convolved(x, weights, state, history)
-    q, k, v = F.silu(convolved).split([key_dim, key_dim, value_dim], dim=2)
-    q, k = _l2_normalized(q) * key_dim**-0.5, _l2_normalized(k)
-    betas, decays = b.sigmoid(), (-weights.a_log.exp() * F.softplus(a + weights.dt_bias)).exp()
-    out, changes = torch.empty_like(v), torch.empty_like(v)
-    for token in range(len(x)):
+def _convolve(x: Tensor, ba: Tensor, weights: DeltaNetWeights, state_shape: torch.Size, history: Tensor) -> _Convolved:
+    heads, value_dim, _ = state_shape
+    channels, _, taps = weights.conv.shape
+    num_tokens = len(x)
+    qkv, gates = x.split([channels, heads * value_dim], dim=1)
+    b, a = ba[:, : 2 * heads].split([heads, heads], dim=1)
+    inputs = torch.cat([history.transpose(0, 1), _by_value_head(qkv, weights, state_shape)])
+    filters = _by_value_head(weights.conv[:, 0].T, weights, state_shape).float()
+    window = inputs[-(taps - 1 + num_tokens) :]
+    convolved = torch.zeros(())
+    for tap in range(taps):
+        convolved = convolved + window[tap : tap + num_tokens] * filters[tap]
+    return _Convolved(convolved, gates.float(), b.float(), a.float(), inputs.transpose(0, 1))
+
+
+def _recur(inputs: _Convolved, weights: DeltaNetWeights, old_state: Tensor) -> _Recurred:
+    """Apply the gated delta rule token by token, and then the gated norm."""
+    _, value_dim, key_dim = old_state.shape
+    q, k, v = F.silu(inputs.qkv).split([key_dim, key_dim, value_dim], dim=2)
+    q = _l2_normalized(q) * key_dim**-0.5
+    k = _l2_normalized(k)
+    betas = inputs.b.sigmoid()
+    decays = (-weights.a_log.exp() * F.softplus(inputs.a + weights.dt_bias)).exp()
+    state = old_state.clone()
+    y = torch.empty_like(v)
+    deltas = torch.empty_like(v)
+    for token in range(len(v)):
         state *= decays[token, :, None, None]
-        changes[token] = (v[token] - (state @ k[token, :, :, None])[..., 0]) * betas[token, :, None]
-        state.baddbmm_(changes[token, :, :, None], k[token, :, None, :])
-        out[token] = (state @ q[token, :, :, None])[..., 0]
-    out = F.rms_norm(out, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(z)
-    return out, inputs, torch.cat([k, changes, decays[..., None]], dim=2).transpose(0, 1)
+        deltas[token] = (v[token] - (state @ k[token, :, :, None])[..., 0]) * betas[token, :, None]
+        state.baddbmm_(deltas[token, :, :, None], k[token, :, None, :])
+        y[token] = (state @ q[token, :, :, None])[..., 0]
+    out = F.rms_norm(y, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(inputs.gates)
+    updates = torch.cat([k, deltas, decays[..., None]], dim=2).transpose(0, 1)
+    return _Recurred(out, state, updates)
 
 
-def _recur_in_fixed_order(
-    qkv: Tensor, b: Tensor, a: Tensor, weights: DeltaNetWeights, state: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs, the last state and the updates. An update rounds as it does in `StateCache.current`."""
+def _recur_in_fixed_order(inputs: _Convolved, weights: DeltaNetWeights, state: Tensor) -> _Recurred:
+    """As `_recur`, with batch-invariant arithmetic. An update rounds as it does in `StateCache.current`."""
     _, value_dim, key_dim = state.shape
-    q, k, v = qkv.unsqueeze(2).split([key_dim, key_dim, value_dim], dim=3)  # [tokens, heads, 1, dim]
-    q, k = (x * torch.rsqrt(fixed_sum(x * x).unsqueeze(-1) + L2_EPS) for x in (q, k))
-    betas, decays = sigmoid(b)[..., None], (-weights.a_log.exp() * softplus(a + weights.dt_bias)).exp()[..., None]
-    out, changes = torch.empty_like(v[:, :, 0]), torch.empty_like(v[:, :, 0])
-    for token in range(len(qkv)):
-        state = state * decays[token, ..., None]
-        changes[token] = (v[token, :, 0] - fixed_sum(state * k[token])) * betas[token]
-        state += changes[token, ..., None] * k[token]
-        out[token] = fixed_sum(state * q[token])
-    return out * key_dim**-0.5, state, torch.cat([k[:, :, 0], changes, decays], dim=2).transpose(0, 1)
+    q, k, v = silu(inputs.qkv).split([key_dim, key_dim, value_dim], dim=2)
+    q = q * torch.rsqrt(fixed_sum(q * q).unsqueeze(-1) + L2_EPS)
+    k = k * torch.rsqrt(fixed_sum(k * k).unsqueeze(-1) + L2_EPS)
+    betas = sigmoid(inputs.b)
+    decays = (-weights.a_log.exp() * softplus(inputs.a + weights.dt_bias)).exp()
+    y = torch.empty_like(v)
+    deltas = torch.empty_like(v)
+    for token in range(len(v)):
+        state = state * decays[token, :, None, None]
+        deltas[token] = (v[token] - fixed_sum(state * k[token, :, None, :])) * betas[token, :, None]
+        state += deltas[token, :, :, None] * k[token, :, None, :]
+        y[token] = fixed_sum(state * q[token, :, None, :])
+    y *= key_dim**-0.5
+    y *= torch.rsqrt(fixed_sum(y * y).unsqueeze(-1) / value_dim + weights.eps)
+    out = (y * weights.norm).flatten(1) * silu(inputs.gates)
+    updates = torch.cat([k, deltas, decays[..., None]], dim=2).transpose(0, 1)
+    return _Recurred(out, state, updates)
 
 
-def _by_value_head(channels: Tensor, weights: DeltaNetWeights, state: Tensor) -> Tensor:
+def _by_value_head(channels: Tensor, weights: DeltaNetWeights, state_shape: torch.Size) -> Tensor:
     """From [rows, all queries | all keys | all values] to [rows, value heads, query | key | value]."""
-    (heads, value_dim, key_dim), rows = state.shape, len(channels)
-    q, k, v = channels.split([weights.key_heads * key_dim] * 2 + [heads * value_dim], dim=1)
-    owners = (torch.arange(heads, device=state.device) + weights.offset) // weights.group
-    q, k = (each.reshape(rows, -1, key_dim)[:, owners] for each in (q, k))
+    heads, value_dim, key_dim = state_shape
+    rows = len(channels)
+    keys_width = weights.key_heads * key_dim
+    q, k, v = channels.split([keys_width, keys_width, heads * value_dim], dim=1)
+    key_head_of = (torch.arange(heads, device=channels.device) + weights.offset) // weights.group
+    q = q.reshape(rows, -1, key_dim)[:, key_head_of]
+    k = k.reshape(rows, -1, key_dim)[:, key_head_of]
     return torch.cat([q, k, v.reshape(rows, heads, value_dim)], dim=2)
 
 

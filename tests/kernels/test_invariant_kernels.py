@@ -72,7 +72,7 @@ def test_a_graphs_decodes_have_the_same_bits_however_their_ranges_are_dealt(monk
     monkeypatch.setattr(triton_backend, "_PARTS_BYTES", 4 * (4 * 3 * 32))
     plan = backend.plan(bench.batch(bench.cases[:1] * 2, buffers))
     backend.refresh(plan, bench.batch(bench.cases[1:], buffers))
-    assert plan.work[0][1].part_ranges.tolist() == [[0, 3], [3, 3]]
+    assert plan.work[0][1].split_ranges.tolist() == [[0, 3], [3, 3]]
     assert attend(backend, bench, bench.cases[1:], plan).equal(wanted)
 
 

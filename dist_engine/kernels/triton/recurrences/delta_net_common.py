@@ -1,4 +1,8 @@
-"""What the gated delta net's kernels share: the layout of their operands, and the reading of a state."""
+"""What the gated delta net's kernels share: the layout of their operands, and access to a state.
+
+`kernels/delta_net.py` has diagrams of the inputs and of the cache. In the kernels, `states`, `pending` and `histories`
+are the cache's `recurrent`, `pending` and `conv`. `head` is a value head, and `L` is a `DeltaNetLayout`.
+"""
 
 from typing import NamedTuple
 
@@ -6,12 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache
+from dist_engine.kernels.delta_net import L2_EPS, DeltaNetWeights, StateCache
 from dist_engine.kernels.triton.launch import next_power_of_2
+
+EPS = tl.constexpr(L2_EPS)
 
 
 class DeltaNetLayout(NamedTuple):
-    """Known while compiling. A block is a size rounded up to a power of two."""
+    """Sizes and strides, which are known while compiling. A `_block` is a size rounded up to a power of two."""
 
     heads: int
     key_heads: int
@@ -23,126 +29,26 @@ class DeltaNetLayout(NamedTuple):
     value_block: int
     taps: int
     taps_block: int
-    # In a token's row of `x`: the row's length, and where its parts start.
-    row: int
+    # Of a token's inputs.
+    x_stride: int
     k_start: int
     v_start: int  # not `values`, which under Triton 3.8 names the tuple's own items
-    gates: int
-    ba_row: int  # the length of a token's row of betas and decays
-    # Of the caches.
+    qkv_width: int  # and so the start of the output gates
+    ba_stride: int
+    # Of the cache. A stride is from one entry to the next.
     state_stride: int
-    updates: int
-    update_stride: int
-    update_row: int
+    max_pending: int
+    pending_stride: int
+    update_width: int
     history_stride: int
-    history_row: int
+    history_width: int
     history_block: int
-    drafts: int  # the most that can be taken back, for which a history has as many older rows
+    max_drafts: int  # that can be taken back. A history keeps so many older tokens.
 
 
-@triton.jit
-def dot(a, b, total=None):
-    # Only for float32, whose "ieee" GEMMs are unrolled into so much code that these kernels take minutes to compile.
-    return tl.dot(a, b, total, input_precision="tf32x3")
-
-
-@triton.jit
-def silu(x):
-    return x * tl.sigmoid(x)
-
-
-@triton.jit
-def log_decay(a, rates):
-    a_log, dt_bias = rates
-    a = a.to(tl.float32) + dt_bias
-    small = tl.exp(-tl.abs(a))
-    # The series keeps the softplus of a very negative input, which 1 + small would round away.
-    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
-    return -tl.exp(a_log) * softplus
-
-
-@triton.jit
-def history_at(histories, entry, head, S: tl.constexpr):
-    """The inputs that the next token's convolution reads."""
-    row = head * (S.drafts + S.taps - 1) + S.drafts
-    return histories + entry.to(tl.int64) * S.history_stride + row * S.history_row
-
-
-@triton.jit
-def keep_history(x, histories, source, target, head, count, OLDER: tl.constexpr, S: tl.constexpr):
-    """Leave a head's last inputs to the convolution, and `OLDER` more, after the `count` tokens at `x`."""
-    block: tl.constexpr = triton.next_power_of_2(S.taps + OLDER)
-    taps, columns = tl.arange(0, block)[:, None] - OLDER, tl.arange(0, S.history_block)[None, :]
-    q_at, v_at = (head + S.offset) // S.group * S.key_dim, S.v_start + head * S.value_dim - 2 * S.key_dim
-    starts = tl.where(columns < S.key_dim, q_at, tl.where(columns < 2 * S.key_dim, S.k_start + q_at - S.key_dim, v_at))
-    tokens, inside = count + taps + (1 - S.taps), (taps < S.taps - 1) & (columns < S.history_row) & (target > 0)
-    fresh = tl.load(x + tokens.to(tl.int64) * S.row + starts + columns, inside & (tokens >= 0))
-    older = history_at(histories, source, head, S) + (count + taps) * S.history_row + columns
-    inputs = tl.where(tokens >= 0, fresh, tl.load(older, inside & (tokens < 0)))
-    tl.debug_barrier()  # it can shift in place
-    tl.store(history_at(histories, target, head, S) + taps * S.history_row + columns, inputs, inside)
-
-
-@triton.jit
-def updates_at(pending, entry, head, S: tl.constexpr):
-    return pending + entry.to(tl.int64) * S.update_stride + head * S.updates * S.update_row
-
-
-@triton.jit
-def count_at(pending, entry, head, S: tl.constexpr):
-    return updates_at(pending, entry, head, S) + S.update_row - 1
-
-
-@triton.jit
-def state_places(states, entry, head, values, S: tl.constexpr):
-    keys = tl.arange(0, S.key_block)[None, :]
-    places = states + entry.to(tl.int64) * S.state_stride + (head * S.value_dim + values[:, None]) * S.key_dim + keys
-    return places, (values < S.value_dim)[:, None] & (keys < S.key_dim)
-
-
-@triton.jit
-def apply_updates(state, update, count, values, S: tl.constexpr):
-    """Return the rows `values` of a state, after the `count` pending updates from `update` on."""
-    keys = tl.arange(0, S.key_block)
-    for _ in range(count):
-        k = tl.load(update + keys, keys < S.key_dim, 0.0)
-        change = tl.load(update + S.key_dim + values, values < S.value_dim, 0.0)
-        state = state * tl.load(update + S.key_dim + S.value_dim) + change[:, None] * k[None, :]
-        update += S.update_row
-    return state
-
-
-@triton.jit
-def load_state(states, pending, entry, head, values, S: tl.constexpr):
-    """Return some rows of a state with its pending updates, and how many those are."""
-    places, inside = state_places(states, entry, head, values, S)
-    state = tl.load(places, inside, 0.0)
-    updates = updates_at(pending, entry, head, S)
-    count = tl.load(count_at(pending, entry, head, S)).to(tl.int32)
-    return apply_updates(state, updates, count, values, S), count
-
-
-@triton.jit
-def _prefetch(start, COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    """Ask for so many items to be brought into the L2 cache."""
-    line: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
-    places = start + tl.minimum(tl.arange(0, (BLOCK + line - 1) // line) * line, COUNT - 1)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [places.to(tl.int64)], tl.int32, False, 1
-    )
-
-
-@triton.jit
-def prefetch_entry(states, pending, histories, entry, head, UPDATES: tl.constexpr, S: tl.constexpr):
-    size: tl.constexpr = S.value_dim * S.key_dim
-    _prefetch(states + entry.to(tl.int64) * S.state_stride + head * size, size, S.value_block * S.key_block)
-    rows: tl.constexpr = triton.next_power_of_2(UPDATES)
-    _prefetch(updates_at(pending, entry, head, S), UPDATES * S.update_row, rows * S.history_block)
-    _prefetch(history_at(histories, entry, head, S), (S.taps - 1) * S.history_row, S.taps_block * S.history_block)
-
-
-def shape_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> DeltaNetLayout:
-    (_, heads, value_dim, key_dim), (channels, _, taps) = cache.recurrent.shape, weights.conv.shape
+def layout_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> DeltaNetLayout:
+    _, heads, value_dim, key_dim = cache.recurrent.shape
+    channels, _, taps = weights.conv.shape
     return DeltaNetLayout(
         heads=heads,
         key_heads=weights.key_heads,
@@ -154,17 +60,138 @@ def shape_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache)
         value_block=max(next_power_of_2(value_dim), 16),
         taps=taps,
         taps_block=next_power_of_2(taps),
-        row=x.stride(0),
+        x_stride=x.stride(0),
         k_start=weights.key_heads * key_dim,
         v_start=2 * weights.key_heads * key_dim,
-        gates=channels,
-        ba_row=ba.stride(0),
+        qkv_width=channels,
+        ba_stride=ba.stride(0),
         state_stride=cache.recurrent.stride(0),
-        updates=cache.pending.shape[2],
-        update_stride=cache.pending.stride(0),
-        update_row=cache.pending.stride(2),
+        max_pending=cache.pending.shape[2],
+        pending_stride=cache.pending.stride(0),
+        update_width=cache.pending.stride(2),
         history_stride=cache.conv.stride(0),
-        history_row=cache.conv.stride(2),
+        history_width=cache.conv.stride(2),
         history_block=next_power_of_2(cache.conv.stride(2)),
-        drafts=cache.conv.shape[2] - (taps - 1),
+        max_drafts=cache.conv.shape[2] - (taps - 1),
     )
+
+
+@triton.jit
+def dot(a, b, acc=None):
+    # The precision matters only in float32, where "ieee" unrolls into so much code that compiling takes minutes.
+    return tl.dot(a, b, acc, input_precision="tf32x3")
+
+
+@triton.jit
+def silu(x):
+    return x * tl.sigmoid(x)
+
+
+@triton.jit
+def log_decay(a, a_log, dt_bias):
+    """Return g = -exp(a_log) * softplus(a + dt_bias)."""
+    a = a.to(tl.float32) + dt_bias
+    small = tl.exp(-tl.abs(a))
+    # The series keeps the softplus of a very negative input, which 1 + small would round away.
+    softplus = tl.maximum(a, 0.0) + tl.where(small < 1e-3, small - small * small / 2, tl.log(1 + small))
+    return -tl.exp(a_log) * softplus
+
+
+@triton.jit
+def query_start(head, L: tl.constexpr):
+    """Return the first channel of the query that a value head reads. Its key is `k_start` further on."""
+    return (head + L.offset) // L.group * L.key_dim
+
+
+@triton.jit
+def history_at(histories, entry, head, L: tl.constexpr):
+    """Point at the `taps - 1` earlier inputs that the next token's convolution reads."""
+    row = head * (L.max_drafts + L.taps - 1) + L.max_drafts
+    return histories + entry.to(tl.int64) * L.history_stride + row * L.history_width
+
+
+@triton.jit
+def store_history(x, histories, source, target, head, num_tokens, OLDER: tl.constexpr, L: tl.constexpr):
+    """Store a head's last `taps - 1` inputs, and OLDER more, as they are after the tokens at `x`.
+
+    Those from before the first token come from the source's history.
+    """
+    block: tl.constexpr = triton.next_power_of_2(L.taps + OLDER)
+    rows = tl.arange(0, block)[:, None] - OLDER
+    columns = tl.arange(0, L.history_block)[None, :]
+    # What to add to a history's column to get its channel in `x`.
+    q_shift = query_start(head, L)
+    v_shift = L.v_start + head * L.value_dim - 2 * L.key_dim
+    is_query = columns < L.key_dim
+    kv_shift = tl.where(columns < 2 * L.key_dim, L.k_start + q_shift - L.key_dim, v_shift)
+    shift = tl.where(is_query, q_shift, kv_shift)
+    tokens = num_tokens + rows + (1 - L.taps)
+    mask = (rows < L.taps - 1) & (columns < L.history_width) & (target > 0)
+    new_inputs = tl.load(x + tokens.to(tl.int64) * L.x_stride + shift + columns, mask & (tokens >= 0))
+    old_pointers = history_at(histories, source, head, L) + (num_tokens + rows) * L.history_width + columns
+    inputs = tl.where(tokens >= 0, new_inputs, tl.load(old_pointers, mask & (tokens < 0)))
+    tl.debug_barrier()  # the source can be the target
+    tl.store(history_at(histories, target, head, L) + rows * L.history_width + columns, inputs, mask)
+
+
+@triton.jit
+def updates_at(pending, entry, head, L: tl.constexpr):
+    """Point at a head's first pending update."""
+    return pending + entry.to(tl.int64) * L.pending_stride + head * L.max_pending * L.update_width
+
+
+@triton.jit
+def num_pending_at(pending, entry, head, L: tl.constexpr):
+    """Point at a head's count of pending updates, which is a float."""
+    return updates_at(pending, entry, head, L) + L.update_width - 1
+
+
+@triton.jit
+def state_pointers(states, entry, head, value_dims, L: tl.constexpr):
+    """Return the pointers to some rows of a state, [value dims, key block], and their mask."""
+    key_dims = tl.arange(0, L.key_block)[None, :]
+    entry_start = states + entry.to(tl.int64) * L.state_stride
+    pointers = entry_start + (head * L.value_dim + value_dims[:, None]) * L.key_dim + key_dims
+    return pointers, (value_dims < L.value_dim)[:, None] & (key_dims < L.key_dim)
+
+
+@triton.jit
+def apply_updates(state, update, num_pending, value_dims, L: tl.constexpr):
+    """Return some rows of a state, after the pending updates from `update` on."""
+    key_dims = tl.arange(0, L.key_block)
+    for _ in range(num_pending):
+        k = tl.load(update + key_dims, key_dims < L.key_dim, 0.0)
+        delta = tl.load(update + L.key_dim + value_dims, value_dims < L.value_dim, 0.0)
+        decay = tl.load(update + L.key_dim + L.value_dim)
+        state = state * decay + delta[:, None] * k[None, :]
+        update += L.update_width
+    return state
+
+
+@triton.jit
+def load_state(states, pending, entry, head, value_dims, L: tl.constexpr):
+    """Return some rows of a state with its pending updates applied, and how many updates those are."""
+    pointers, mask = state_pointers(states, entry, head, value_dims, L)
+    state = tl.load(pointers, mask, 0.0)
+    updates = updates_at(pending, entry, head, L)
+    num_pending = tl.load(num_pending_at(pending, entry, head, L)).to(tl.int32)
+    return apply_updates(state, updates, num_pending, value_dims, L), num_pending
+
+
+@triton.jit
+def _prefetch(start, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """Bring COUNT elements into L2. BLOCK is a power of two that is at least COUNT."""
+    per_line: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
+    pointers = start + tl.minimum(tl.arange(0, (BLOCK + per_line - 1) // per_line) * per_line, COUNT - 1)
+    code: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
+    tl.inline_asm_elementwise(code, "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch_entry(states, pending, histories, entry, head, UPDATES: tl.constexpr, L: tl.constexpr):
+    """Bring a head's state, its first UPDATES pending updates and its history into L2."""
+    size: tl.constexpr = L.value_dim * L.key_dim
+    _prefetch(states + entry.to(tl.int64) * L.state_stride + head * size, size, L.value_block * L.key_block)
+    updates_block: tl.constexpr = triton.next_power_of_2(UPDATES)
+    _prefetch(updates_at(pending, entry, head, L), UPDATES * L.update_width, updates_block * L.history_block)
+    _prefetch(history_at(histories, entry, head, L), (L.taps - 1) * L.history_width, L.taps_block * L.history_block)

@@ -9,109 +9,157 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import L2_EPS, OFFSET_UNIT, DeltaNetWeights, LayerStates, StateBatch, StateCache
+from dist_engine.kernels.delta_net import (
+    OFFSET_UNIT,
+    VERIFICATION_FIELDS,
+    DeltaNetWeights,
+    LayerStates,
+    StateBatch,
+    StateCache,
+)
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, next_power_of_2, pdl
 from dist_engine.kernels.triton.recurrences.delta_net_common import (
+    EPS,
     DeltaNetLayout,
-    count_at,
     dot,
     history_at,
-    keep_history,
     load_state,
     log_decay,
+    num_pending_at,
     prefetch_entry,
+    query_start,
     silu,
-    state_places,
+    state_pointers,
+    store_history,
     updates_at,
 )
 
-_L2_EPS = tl.constexpr(L2_EPS)
+_FIELDS = tl.constexpr(len(VERIFICATION_FIELDS))
 _OFFSET_BITS = tl.constexpr(8 * OFFSET_UNIT)
-# So many programs share a multiprocessor, with these warps and registers, so that one computes while another loads.
-_RESIDENT, _WARPS, _REGISTERS = 2, 8, 128
+# With these warps and registers two programs share a multiprocessor, so that one computes while the other loads.
+_RESIDENT_PROGRAMS = 2
+_WARPS = 8
+_REGISTERS = 128
 
 
 @triton.jit
-def _convolve(x, filters, history, count, DIM: tl.constexpr, BLOCK: tl.constexpr, T: tl.constexpr, S: tl.constexpr):
-    """Without a branch, so that all the loads are in flight together."""
-    rows, columns = tl.arange(0, T)[:, None], tl.arange(0, BLOCK)[None, :]
-    total, inside = tl.zeros([T, BLOCK], tl.float32), (rows < count) & (columns < DIM)
-    for tap in tl.static_range(tl.constexpr(S.taps)):
-        token = rows + (tap + 1 - S.taps)
-        inputs = tl.load(x + token * S.row + columns, inside & (token >= 0), 0.0)
-        if tap < S.taps - 1:
-            inputs += tl.load(history + (rows + tap) * S.history_row + columns, inside & (token < 0), 0.0)
-        total += inputs.to(tl.float32) * tl.load(filters + columns * S.taps + tap, columns < DIM, 0.0).to(tl.float32)
-    return silu(total)
+def _convolve(
+    x, filters, history, num_tokens, DIM: tl.constexpr, BLOCK: tl.constexpr, TOKENS: tl.constexpr, L: tl.constexpr
+):
+    """Return one head's convolution after SiLU, [TOKENS, BLOCK]. With no branch, all loads are in flight together."""
+    tokens = tl.arange(0, TOKENS)[:, None]
+    channels = tl.arange(0, BLOCK)[None, :]
+    acc = tl.zeros([TOKENS, BLOCK], tl.float32)
+    mask = (tokens < num_tokens) & (channels < DIM)
+    for tap in tl.static_range(tl.constexpr(L.taps)):
+        earlier = tokens + (tap + 1 - L.taps)
+        inputs = tl.load(x + earlier * L.x_stride + channels, mask & (earlier >= 0), 0.0)
+        if tap < L.taps - 1:
+            inputs += tl.load(history + (tokens + tap) * L.history_width + channels, mask & (earlier < 0), 0.0)
+        acc += inputs.to(tl.float32) * tl.load(filters + channels * L.taps + tap, channels < DIM, 0.0).to(tl.float32)
+    return silu(acc)
 
 
 @triton.jit
-def _recur(state, q, k, v, beta, g, T: tl.constexpr, S: tl.constexpr):
-    """The outputs and the changes of the values, each [value dim, tokens]. `g` is the cumulative log-decay."""
-    q, k = tl.trans(q.to(state.dtype)), tl.trans(k.to(state.dtype))
-    rows, columns = tl.arange(0, T)[:, None], tl.arange(0, T)[None, :]
+def _delta_rule(state, q, k, v, beta, g, TOKENS: tl.constexpr, L: tl.constexpr):
+    """Return the outputs and the deltas, each [value dim, tokens]. `g` is the cumulative log-decay."""
+    q = tl.trans(q.to(state.dtype))
+    k = tl.trans(k.to(state.dtype))
+    rows = tl.arange(0, TOKENS)[:, None]
+    columns = tl.arange(0, TOKENS)[None, :]
+    # These three are [earlier token, later token].
     decay = tl.exp(tl.minimum(g[None, :] - g[:, None], 0.0))
-    overlaps, scores = dot(tl.trans(k), k) * decay * beta[None, :], dot(tl.trans(k), q) * decay
-    changes = (tl.trans(v) - dot(state, k) * tl.exp(g)[None, :]) * beta[None, :]
+    key_overlaps = dot(tl.trans(k), k) * decay * beta[None, :]
+    scores = dot(tl.trans(k), q) * decay
+    # First as if each token came right after the state.
+    deltas = (tl.trans(v) - dot(state, k) * tl.exp(g)[None, :]) * beta[None, :]
     y = dot(state, q) * tl.exp(g)[None, :]
-    # Selecting, where a product with zero would let a draft that is not finite spoil the tokens before it.
-    for token in tl.static_range(tl.constexpr(1 + S.drafts)):
-        change = tl.sum(tl.where(columns == token, changes, 0.0), 1)[:, None]
-        changes -= tl.where(columns > token, change * tl.sum(tl.where(rows == token, overlaps, 0.0), 0)[None, :], 0.0)
-        y += tl.where(columns >= token, change * tl.sum(tl.where(rows == token, scores, 0.0), 0)[None, :], 0.0)
-    return y, changes
+    # Then each token's delta reaches the later ones. A product with zero in place of `where` would let a draft that is
+    # not finite spoil the tokens before it.
+    for token in tl.static_range(tl.constexpr(1 + L.max_drafts)):
+        delta = tl.sum(tl.where(columns == token, deltas, 0.0), 1)[:, None]
+        is_later = columns > token
+        token_overlaps = tl.sum(tl.where(rows == token, key_overlaps, 0.0), 0)[None, :]
+        deltas -= tl.where(is_later, delta * token_overlaps, 0.0)
+        sees_token = columns >= token
+        token_scores = tl.sum(tl.where(rows == token, scores, 0.0), 0)[None, :]
+        y += tl.where(sees_token, delta * token_scores, 0.0)
+    return y, deltas
 
 
 @triton.jit
 def _verify(
-    x, ba, out, states, pending, histories, requests, num_requests, conv, a_log, dt_bias, norm, eps,
-    S: tl.constexpr, T: tl.constexpr, PDL: tl.constexpr,
+    x, ba, out, states, pending, histories, requests, num_requests, conv, a_logs, dt_biases, norm, eps,
+    L: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Programs loop over the requests' heads, since a graph has rows for far more requests than it is given."""
-    jobs, values, keys = tl.load(num_requests) * S.heads, tl.arange(0, S.value_block), tl.arange(0, S.key_block)
-    for job in tl.range(tl.program_id(0), jobs, tl.num_programs(0), num_stages=1, disable_licm=True):
-        request, head, index = requests + job // S.heads * 4, job % S.heads, tl.arange(0, T)
-        first, count = tl.load(request).to(tl.int64), tl.load(request + 1)
-        source, target, real = tl.load(request + 2), tl.load(request + 3), index < count
+    """A job is one head of one request. Programs loop over them, since a graph has room for far more than it gets."""
+    num_jobs = tl.load(num_requests) * L.heads
+    value_dims = tl.arange(0, L.value_block)
+    key_dims = tl.arange(0, L.key_block)
+    for job in tl.range(tl.program_id(0), num_jobs, tl.num_programs(0), num_stages=1, disable_licm=True):
+        request = requests + job // L.heads * _FIELDS
+        head = job % L.heads
+        tokens = tl.arange(0, TOKENS)
+        first_token = tl.load(request).to(tl.int64)
+        num_tokens = tl.load(request + 1)
+        source = tl.load(request + 2)
+        target = tl.load(request + 3)
+        is_token = tokens < num_tokens
+
         # No other kernel of this step touches the target, so it is even written before this step's input exists.
-        state, earlier = load_state(states, pending, source, head, values, S)
-        writes = (source != target) | (earlier + count > S.updates)
-        places, inside = state_places(states, target, head, values, S)
-        tl.store(places, state, inside & writes & (target > 0))
-        state, earlier = state.to(x.dtype.element_ty), tl.where(writes, 0, earlier)
-        later = job + tl.num_programs(0)
-        if PDL and later < jobs:
-            entry = tl.load(requests + later // S.heads * 4 + 2)
-            prefetch_entry(states, pending, histories, entry, later % S.heads, S.updates, S)
-        q_at, history = (head + S.offset) // S.group * S.key_dim, history_at(histories, source, head, S)
-        k_at, v_at, own = S.k_start + q_at, S.v_start + head * S.value_dim, x + first * S.row
-        rates = tl.load(a_log + head), tl.load(dt_bias + head)
-        factors = tl.load(norm + values, values < S.value_dim, 0.0)[None, :]
+        state, num_pending = load_state(states, pending, source, head, value_dims, L)
+        writes_old_state = (source != target) | (num_pending + num_tokens > L.max_pending)
+        pointers, state_mask = state_pointers(states, target, head, value_dims, L)
+        tl.store(pointers, state, state_mask & writes_old_state & (target > 0))
+        state = state.to(x.dtype.element_ty)
+        num_pending = tl.where(writes_old_state, 0, num_pending)
+        next_job = job + tl.num_programs(0)
+        if PDL and next_job < num_jobs:
+            next_source = tl.load(requests + next_job // L.heads * _FIELDS + 2)
+            prefetch_entry(states, pending, histories, next_source, next_job % L.heads, L.max_pending, L)
+        q_start = query_start(head, L)
+        history = history_at(histories, source, head, L)
+        k_start = L.k_start + q_start
+        v_start = L.v_start + head * L.value_dim
+        inputs = x + first_token * L.x_stride
+        a_log = tl.load(a_logs + head)
+        dt_bias = tl.load(dt_biases + head)
+        norm_weight = tl.load(norm + value_dims, value_dims < L.value_dim, 0.0)[None, :]
         await_inputs(PDL)
-        present = real[:, None] & (values < S.value_dim)[None, :]
-        gate = tl.load(own + index[:, None] * S.row + S.gates + head * S.value_dim + values[None, :], present, 0.0)
-        b = tl.load(ba + (first + index) * S.ba_row + head, real, 0.0)
-        a = tl.load(ba + (first + index) * S.ba_row + S.heads + head, real, 0.0)
-        q = _convolve(own + q_at, conv + q_at * S.taps, history, count, S.key_dim, S.key_block, T, S)
-        k = _convolve(own + k_at, conv + k_at * S.taps, history + S.key_dim, count, S.key_dim, S.key_block, T, S)
+
+        mask = is_token[:, None] & (value_dims < L.value_dim)[None, :]
+        gates = inputs + tokens[:, None] * L.x_stride + L.qkv_width
+        gate = tl.load(gates + head * L.value_dim + value_dims[None, :], mask, 0.0)
+        token_ba = ba + (first_token + tokens) * L.ba_stride
+        b = tl.load(token_ba + head, is_token, 0.0)
+        a = tl.load(token_ba + L.heads + head, is_token, 0.0)
+        q = _convolve(inputs + q_start, conv + q_start * L.taps, history, num_tokens, L.key_dim, L.key_block, TOKENS, L)
+        k = _convolve(
+            inputs + k_start, conv + k_start * L.taps, history + L.key_dim, num_tokens,
+            L.key_dim, L.key_block, TOKENS, L,
+        )  # fmt: skip
         v = _convolve(
-            own + v_at, conv + v_at * S.taps, history + 2 * S.key_dim, count, S.value_dim, S.value_block, T, S
-        )
-        q *= tl.rsqrt((tl.sum(q * q, 1) + _L2_EPS) * S.key_dim)[:, None]
-        k *= tl.rsqrt(tl.sum(k * k, 1) + _L2_EPS)[:, None]
-        g = log_decay(a, rates)
-        y, changes = _recur(state, q, k, v, tl.sigmoid(b.to(tl.float32)), tl.cumsum(g, 0), T, S)
+            inputs + v_start, conv + v_start * L.taps, history + 2 * L.key_dim, num_tokens,
+            L.value_dim, L.value_block, TOKENS, L,
+        )  # fmt: skip
+        q *= tl.rsqrt((tl.sum(q * q, 1) + EPS) * L.key_dim)[:, None]
+        k *= tl.rsqrt(tl.sum(k * k, 1) + EPS)[:, None]
+        g = log_decay(a, a_log, dt_bias)
+        beta = tl.sigmoid(b.to(tl.float32))
+        y, deltas = _delta_rule(state, q, k, v, beta, tl.cumsum(g, 0), TOKENS, L)
         y = tl.trans(y)
-        y *= tl.rsqrt(tl.sum(y * y, 1) / S.value_dim + eps)[:, None] * factors * silu(gate.to(tl.float32))
-        tl.store(out + ((first + index[:, None]) * S.heads + head) * S.value_dim + values[None, :], y, present)
-        # Its barrier also ends every thread's reading of the updates that are replaced next.
-        keep_history(own, histories, source, target, head, count, S.drafts, S)
-        updates, kept = updates_at(pending, target, head, S) + (earlier + index) * S.update_row, real & (target > 0)
-        tl.store(updates[:, None] + keys[None, :], k, kept[:, None] & (keys < S.key_dim)[None, :])
-        tl.store(updates[:, None] + S.key_dim + values[None, :], tl.trans(changes), present & (target > 0))
-        tl.store(updates + S.key_dim + S.value_dim, tl.exp(g), kept)
-        tl.store(count_at(pending, target, head, S), (earlier + count).to(tl.float32), target > 0)
+        y *= tl.rsqrt(tl.sum(y * y, 1) / L.value_dim + eps)[:, None] * norm_weight * silu(gate.to(tl.float32))
+        tl.store(out + ((first_token + tokens[:, None]) * L.heads + head) * L.value_dim + value_dims[None, :], y, mask)
+
+        # The barrier in this call also ends every thread's reading of the updates that are replaced next.
+        store_history(inputs, histories, source, target, head, num_tokens, L.max_drafts, L)
+        updates = updates_at(pending, target, head, L) + (num_pending + tokens) * L.update_width
+        is_stored = is_token & (target > 0)
+        tl.store(updates[:, None] + key_dims[None, :], k, is_stored[:, None] & (key_dims < L.key_dim)[None, :])
+        tl.store(updates[:, None] + L.key_dim + value_dims[None, :], tl.trans(deltas), mask & (target > 0))
+        tl.store(updates + L.key_dim + L.value_dim, tl.exp(g), is_stored)
+        tl.store(num_pending_at(pending, target, head, L), (num_pending + num_tokens).to(tl.float32), target > 0)
 
 
 def verify(
@@ -121,40 +169,55 @@ def verify(
     weights: DeltaNetWeights,
     cache: StateCache,
     batch: StateBatch,
-    shape: DeltaNetLayout,
+    layout: DeltaNetLayout,
 ) -> None:
-    """Fills the rows of `out` that belong to the batch's verifications."""
-    launch(_verify, min(len(batch.verifications) * shape.heads, _RESIDENT * multiprocessors(x.device)))(
+    """Fill the rows of `out` that belong to the batch's verifications."""
+    programs = min(len(batch.verifications) * layout.heads, _RESIDENT_PROGRAMS * multiprocessors(x.device))
+    tile_tokens = max(next_power_of_2(1 + layout.max_drafts), 8)
+    launch(_verify, programs)(
         x, ba, out, cache.recurrent, cache.pending, cache.conv, batch.verifications, batch.num_verifications,
-        weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
-        shape, max(next_power_of_2(1 + shape.drafts), 8), num_warps=_WARPS, maxnreg=_REGISTERS, **pdl(x.device),
+        weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps, layout, tile_tokens,
+        num_warps=_WARPS, maxnreg=_REGISTERS, **pdl(x.device),
     )  # fmt: skip
 
 
 @triton.jit
 def _reject(
-    rejections, offsets, pending, histories,
-    HEADS: tl.constexpr, UPDATE_STRIDE: tl.constexpr, UPDATES_SIZE: tl.constexpr, COUNT_AT: tl.constexpr,
-    HISTORY_STRIDE: tl.constexpr, ROWS: tl.constexpr, ROW: tl.constexpr, BLOCK: tl.constexpr,
+    rejections, layer_offsets, pending, histories,
+    HEADS: tl.constexpr, PENDING_STRIDE: tl.constexpr, PENDING_HEAD_STRIDE: tl.constexpr, COUNT_COLUMN: tl.constexpr,
+    HISTORY_STRIDE: tl.constexpr, HISTORY_ROWS: tl.constexpr, HISTORY_WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Without PDL, since the other kernels read what it writes before they wait."""
-    rejection, head = rejections + tl.program_id(0) // HEADS * 2, tl.program_id(0) % HEADS
-    entry, count, offset = tl.load(rejection).to(tl.int64), tl.load(rejection + 1), offsets + 2 * tl.program_id(1)
-    counter = pending + tl.load(offset) * (_OFFSET_BITS // 32) + entry * UPDATE_STRIDE + head * UPDATES_SIZE + COUNT_AT
-    history = histories + tl.load(offset + 1) * (_OFFSET_BITS // histories.dtype.element_ty.primitive_bitwidth)
-    history += entry * HISTORY_STRIDE + head * (ROWS * ROW)
+    """A program takes one head of one request, in one layer. It lowers the count of updates, and shifts the history.
+
+    It runs without PDL, since the other kernels read what it writes before they wait.
+    """
+    pending_per_unit: tl.constexpr = _OFFSET_BITS // 32
+    history_per_unit: tl.constexpr = _OFFSET_BITS // histories.dtype.element_ty.primitive_bitwidth
+    rejection = rejections + tl.program_id(0) // HEADS * 2
+    head = tl.program_id(0) % HEADS
+    entry = tl.load(rejection).to(tl.int64)
+    num_rejected = tl.load(rejection + 1)
+    offsets = layer_offsets + 2 * tl.program_id(1)
+    layer_pending = pending + tl.load(offsets) * pending_per_unit
+    counter = layer_pending + entry * PENDING_STRIDE + head * PENDING_HEAD_STRIDE + COUNT_COLUMN
+    history = histories + tl.load(offsets + 1) * history_per_unit
+    history += entry * HISTORY_STRIDE + head * (HISTORY_ROWS * HISTORY_WIDTH)
     index = tl.arange(0, BLOCK)
-    moved = (index < (ROWS - count) * ROW) & (entry > 0)
-    inputs, updates = tl.load(history + index, moved), tl.load(counter)
-    tl.debug_barrier()  # it shifts in place
-    tl.store(history + count * ROW + index, inputs, moved)
-    tl.store(counter, updates - count, entry > 0)
+    is_kept = (index < (HISTORY_ROWS - num_rejected) * HISTORY_WIDTH) & (entry > 0)
+    inputs = tl.load(history + index, is_kept)
+    num_pending = tl.load(counter)
+    tl.debug_barrier()  # the history shifts in place
+    tl.store(history + num_rejected * HISTORY_WIDTH + index, inputs, is_kept)
+    tl.store(counter, num_pending - num_rejected, entry > 0)
 
 
 def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
-    pending, conv = layers.caches[0].pending, layers.caches[0].conv
-    _, heads, rows, row = conv.shape
+    pending = layers.caches[0].pending
+    histories = layers.caches[0].conv
+    _, heads, rows, width = histories.shape
     launch(_reject, len(rejections) * heads, len(layers.caches))(
-        rejections, layers.offsets, pending, conv, heads, pending.stride(0), pending.stride(1), pending.shape[3] - 1,
-        conv.stride(0), rows, row, next_power_of_2(rows * row), num_warps=2,
+        rejections, layers.offsets, pending, histories,
+        HEADS=heads, PENDING_STRIDE=pending.stride(0), PENDING_HEAD_STRIDE=pending.stride(1),
+        COUNT_COLUMN=pending.shape[3] - 1, HISTORY_STRIDE=histories.stride(0), HISTORY_ROWS=rows, HISTORY_WIDTH=width,
+        BLOCK=next_power_of_2(rows * width), num_warps=2,
     )  # fmt: skip
