@@ -5,12 +5,14 @@ from typing import Any
 
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.core import Engine
-from dist_engine.server.bodies import Json
+from dist_engine.server.decoding import Json
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.reply import Reply
 
 
 class Api:
+    """The engine, with the handlers that prepare requests for it."""
+
     def __init__(self, engine: Engine, settings: ApiSettings) -> None:
         self.engine = engine
         self.settings = settings
@@ -29,7 +31,14 @@ class Api:
         return reply
 
     def models(self) -> list[Json]:
+        """The entries of /v1/models, one for each served name."""
         config = self.engine.config
-        shared = {"object": "model", "created": self._created, "owned_by": "dist-engine", "parent": None}
-        shared |= {"root": config.settings.model, "max_model_len": config.max_model_len}
+        shared = {
+            "object": "model",
+            "created": self._created,
+            "owned_by": "dist-engine",
+            "parent": None,
+            "root": config.settings.model,
+            "max_model_len": config.max_model_len,
+        }
         return [{"id": name, **shared} for name in self.names]

@@ -15,22 +15,19 @@ from starlette.routing import Route
 from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
 from dist_engine.console import log
-from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies
-from dist_engine.server.admission import BodyReader
 from dist_engine.server.api import Api
+from dist_engine.server.asgi import error_response, json_response
+from dist_engine.server.endpoint import PostEndpoint
 from dist_engine.server.errors import ApiError
-from dist_engine.server.guards import KEY_DIGEST, Gate, Traffic
+from dist_engine.server.guards import Gate, Traffic
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.messages import Messages
 from dist_engine.server.metrics import Metrics
 from dist_engine.server.preparation import Handler, Preparer
-from dist_engine.server.reply import Reply
 from dist_engine.server.responses import Responses
-from dist_engine.server.sending import REQUEST_ID, ReplyResponse, error_response, json_response
 
-_REPLICA_HEADER = "X-data-parallel-rank"
 # Each route's handler, and its body's type for /docs.
 _POSTS: dict[str, tuple[Handler, type]] = {
     "/v1/completions": (Handlers.completion, bodies.Completion),
@@ -44,7 +41,7 @@ _POSTS: dict[str, tuple[Handler, type]] = {
 
 
 def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
-    """The caller closes `app.state.preparer`, which has helper processes."""
+    """Make the ASGI application. The caller must close `app.state.preparer`, which has helper processes."""
     if not (settings.keys or settings.is_loopback):
         log.warning(
             "Listening on %s with no API key: anyone who can reach the port can use the model. Set --api-key.",
@@ -69,62 +66,22 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
             error = ApiError(error.status_code, f"{error.detail}: there is no route {route}. /docs lists the routes.")
         return error_response(request.scope, error)
 
-    _add_posts(app, _PostEndpoint(api, app.state.preparer, settings, traffic))
+    _add_posts(app, PostEndpoint(api, app.state.preparer, settings, traffic))
     _add_gets(app, api, traffic)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
         _add_dev_routes(app, api)
     return app
 
 
-class _PostEndpoint:
-    """Takes a POST request from its body to the engine."""
-
-    def __init__(self, api: Api, preparer: Preparer, settings: ServerSettings, traffic: Traffic) -> None:
-        self._engine = api.engine
-        self._max_log_len = api.settings.max_log_len
-        self._preparer = preparer
-        self._settings = settings
-        self._traffic = traffic
-        self._admission = BodyReader()
-
-    async def answer(self, handler: Handler, request: Request) -> Response:
-        async with self._admission.admit(request) as data:
-            # A reply outlasts its choices if its client reads slowly.
-            self._check_queue(self._traffic.active - self._admission.requests + 1)
-            reply = await self._preparer.prepare(handler, data)
-        if not isinstance(reply, Reply):
-            return Response(reply, media_type="application/json")
-
-        self._check_queue(self._engine.open_choices + reply.choices)
-        if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
-            reply.request_id = request.scope[REQUEST_ID]
-        request.scope[REQUEST_ID] = reply.request_id
-        if self._settings.enable_log_requests:
-            await asyncio.to_thread(_log_request, reply, self._max_log_len)
-
-        requests = reply.requests
-        if KEY_DIGEST in request.scope:  # or `cached_tokens` would confirm one key's guess at another's prompt
-            requests = [tokenized.salted(request.scope[KEY_DIGEST]) for tokenized in requests]
-        replica = _wanted_replica(request, self._engine.config.dp)
-        return ReplyResponse(reply, Stream(self._engine, requests, replica))
-
-    def _check_queue(self, length: int) -> None:
-        limit = self._settings.max_queued_requests
-        if length > limit:
-            raise ApiError(
-                429, f"The queue has no room for this request (--max-queued-requests {limit}). Try again later."
-            )
-
-
-def _add_posts(app: FastAPI, endpoint: _PostEndpoint) -> None:
-    # Plain routes, tried first: FastAPI's own would solve dependencies for each request, and these have none.
-    app.router.routes[:0] = [
-        Route(path, partial(endpoint.answer, handler), methods=["POST"]) for path, (handler, _) in _POSTS.items()
-    ]
+def _add_posts(app: FastAPI, endpoint: PostEndpoint) -> None:
+    # These are Starlette's routes. FastAPI's would resolve dependencies for each request, and there are none.
+    routes = [Route(path, partial(endpoint.answer, handler), methods=["POST"]) for path, (handler, _) in _POSTS.items()]
+    app.router.routes[:0] = routes  # so that they are tried first
     _describe_posts(app, {path: kind for path, (_, kind) in _POSTS.items()})
 
 
 def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
+    """Add the POST routes to the OpenAPI schema, which lists only FastAPI's own. `kinds` are their bodies' types."""
     schemas, components = msgspec.json.schema_components(kinds.values(), ref_template="#/components/schemas/{name}")
     describe = app.openapi
     paths = {}
@@ -137,20 +94,6 @@ def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
         return others | {"paths": paths | others["paths"], "components": {"schemas": components}}
 
     app.openapi = openapi  # type: ignore[method-assign]
-
-
-def _log_request(reply: Reply, max_length: int) -> None:
-    params = f"{reply.requests[0].params!r:.2000}"
-    for request in reply.requests:
-        prompt = request.text or request.prompt
-        log.info("Request %r: %r, %s", reply.id, prompt[:max_length], params)
-
-
-def _wanted_replica(request: Request, replicas: int) -> int | None:
-    value = request.headers.get(_REPLICA_HEADER)
-    if value is not None and value not in map(str, range(replicas)):
-        raise InvalidRequest(f"{_REPLICA_HEADER} must be from 0 to {replicas - 1}.", _REPLICA_HEADER)
-    return None if value is None else int(value)
 
 
 def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:

@@ -13,28 +13,31 @@ from dist_engine.engine.core import Event
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server.api import Api
-from dist_engine.server.bodies import Json, read_object
+from dist_engine.server.decoding import Json, read_object, without_nulls
 from dist_engine.server.errors import ApiError
 from dist_engine.server.reply import Reply
 
 # Lines under way for each replica. This also bounds what piles up while the output's reader pauses.
-_WINDOW = 4096
+_MAX_RUNNING_PER_REPLICA = 4096
 
 
 @dataclass
 class _RunningLine:
-    content: Any
+    content: Any  # the line's JSON
     reply: Reply
-    ids: list[int]
+    ids: list[int]  # the engine's id of each choice
     deltas: list[list[Delta]]  # for each choice
-    unfinished: int
+    num_unfinished: int  # of the choices
 
 
 class BatchRunner:
-    """Works on the calling thread. The engine's events wait in a queue, so `finish` may block for any time."""
+    """Runs the lines of one file on the calling thread, and calls `finish` with each one's number and result.
+
+    The engine's events wait in a queue, so `finish` may block for any time.
+    """
 
     def __init__(self, api: Api, defaults: Json, finish: Callable[[int, Json], None], log_causes: bool) -> None:
-        """An error can quote its request, so `log_causes` is only for an output that has no room for errors."""
+        """`log_causes` is only for an output that has no room for errors, since an error can quote its request."""
         self._api = api
         self._engine = api.engine
         self._defaults = defaults
@@ -46,21 +49,21 @@ class BatchRunner:
         self.failures = 0
 
     def run(self, lines: Mapping[int, bytes]) -> None:
-        """Calls `finish` with each line's number and result, in any order. Raises if the engine fails."""
+        """Run lines, given by their numbers. They finish in any order. Raises if the engine fails."""
         waiting = deque(lines.items())
-        window = _WINDOW * self._engine.config.dp
+        max_running = _MAX_RUNNING_PER_REPLICA * self._engine.config.dp
         with ProgressBar() as bar:
             while (waiting or self._running) and not self._stopped:
-                if waiting and len(self._running) < window and self._inbox.empty():
-                    self._start(*waiting.popleft())
+                if waiting and len(self._running) < max_running and self._inbox.empty():
+                    number, line = waiting.popleft()
+                    self._start(number, line)
                 else:
                     self._receive()
                 done = len(lines) - len(waiting) - len(self._running)
                 bar.show("generating", done / len(lines), f" ({done} of {len(lines)} done)")
-        for line in self._running.values():
-            self._engine.abort(line.ids)
-        while not self._inbox.empty():
-            self._receive()
+        for running in self._running.values():
+            self._engine.abort(running.ids)
+        self._receive_remaining()
 
     def stop(self) -> None:
         """Make `run` return, once it has handed over what is finished. Safe in a signal handler."""
@@ -78,29 +81,36 @@ class BatchRunner:
         try:
             ids = self._engine.submit(reply.requests, self._inbox.put, number)
         except EngineError:
-            while not self._inbox.empty():  # what finished before the engine failed
-                self._receive()
+            self._receive_remaining()  # what finished before the engine failed
             raise
-        self._running[number] = _RunningLine(content, reply, ids, [[] for _ in ids], len(ids))
+        self._running[number] = _RunningLine(content, reply, ids, deltas=[[] for _ in ids], num_unfinished=len(ids))
+
+    def _receive_remaining(self) -> None:
+        while not self._inbox.empty():
+            self._receive()
 
     def _receive(self) -> None:
+        """Wait for the engine's next events, and finish the lines that they end."""
         for number, event in self._inbox.get():
             if isinstance(event, EngineError):
                 raise event
-            if (line := self._running.get(number)) is None:  # another of its choices has failed
+            line = self._running.get(number)
+            if line is None:  # another of its choices has failed
                 continue
             line.deltas[event.index].append(event)
             if event.finish_reason is not None:
-                line.unfinished -= 1
+                line.num_unfinished -= 1
             if event.error:
-                self._engine.abort(self._running.pop(number).ids)
+                del self._running[number]
+                self._engine.abort(line.ids)
                 self._fail(number, line.content, event.error)
-            elif not line.unfinished:
-                self._complete(number, self._running.pop(number))
+            elif not line.num_unfinished:
+                del self._running[number]
+                self._complete(number, line)
 
     def _complete(self, number: int, line: _RunningLine) -> None:
         try:
-            body = line.reply.whole(list(map(join, line.deltas)))
+            body = line.reply.evaluated_body(list(map(join, line.deltas)))
         except EngineError as error:
             self._fail(number, line.content, error)
         else:
@@ -108,7 +118,8 @@ class BatchRunner:
 
     def _fail(self, number: int, content: Any, error: EngineError) -> None:
         if self._log_causes:
-            log.error("Line %d: %s", number, repr(str(error))[1:-1])
+            escaped = repr(str(error))[1:-1]  # on one line, with no terminal codes
+            log.error("Line %d: %s", number, escaped)
         else:
             log.error("Line %d failed. Its result gives the cause", number)
         self.failures += 1
@@ -116,7 +127,7 @@ class BatchRunner:
 
 
 def unfinished_result(number: int, line: bytes) -> Json:
-    """Holds a line's place in the output of a run that ended early."""
+    """The result that holds a line's place in the output of a run that ended early."""
     content = None
     with suppress(EngineError):
         content = read_object(line)
@@ -129,6 +140,7 @@ def _error_result(number: int, content: Any, error: EngineError) -> Json:
 
 
 def _result(content: Any, status: int, body: Json) -> Json:
+    """A line's result: the reply's body, which is wrapped as OpenAI's Batch API does if the line was."""
     if not _is_batch_request(content):
         return body
     name = f"batch_req_{uuid.uuid4().hex}"
@@ -141,14 +153,17 @@ def _is_batch_request(content: Any) -> bool:
 
 
 def _prepare(api: Api, content: Any, defaults: Json) -> Reply:
+    """Prepare a line's request. `defaults` fill in the fields that it leaves out."""
     url = None
     if _is_batch_request(content):
-        url, content = content.get("url"), content["body"]
+        url = content.get("url")
+        content = content["body"]
     elif isinstance(content, str | list):
         content = {"prompt": content}
     if not isinstance(content, dict):
         raise InvalidRequest("A line is a prompt, a request's body, or an OpenAI batch request.")
-    body = defaults | {name: value for name, value in content.items() if value is not None} | {"stream": False}
     if url not in (None, "/v1/completions", "/v1/chat/completions"):
         raise InvalidRequest(f"url {url!r:.100} is not supported. Use /v1/completions or /v1/chat/completions.", "url")
-    return api.chat(body) if ("chat" in url if url else "messages" in body) else api.completion(body)
+    body = defaults | without_nulls(content) | {"stream": False}
+    is_chat = url == "/v1/chat/completions" if url else "messages" in body
+    return api.chat(body) if is_chat else api.completion(body)

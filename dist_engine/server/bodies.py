@@ -1,23 +1,21 @@
 """The request bodies: their shapes and their limits. The engine's validator checks the values."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any, ClassVar, Literal, TypeVar, get_type_hints
 
 import msgspec
 from msgspec import Struct, structs
 
-from dist_engine.chat.json_limits import check_json_limits
 from dist_engine.engine.params import PYTHON_ONLY, SamplingParams
 from dist_engine.errors import InvalidRequest
+from dist_engine.server.decoding import Json, convert, without_nulls
 from dist_engine.structured.params import StrictResponseFormat, StructuredOutputsParams
 
 MAX_BODY_BYTES = 16 << 20
 MAX_PROMPTS = 2048
 
 B = TypeVar("B", bound="Body")
-Json = dict[str, Any]
+# vLLM's older fields, and the field of `structured_outputs` that each became.
 _OLD_STRUCTURED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 # The one list of sampling fields is `SamplingParams`. Each API has its own form of the two named here.
 _NOT_IN_BODIES = PYTHON_ONLY | {"logprobs", "structured_outputs"}
@@ -25,7 +23,8 @@ SAMPLING_FIELDS = {name: kind for name, kind in get_type_hints(SamplingParams).i
 
 
 class Body(Struct, kw_only=True):
-    # Fields that would change the result. Other unknown ones, such as `user`, are ignored, as vLLM ignores them.
+    # The fields that are refused: we lack them, and they would change the result. Other unknown ones, such as `user`,
+    # are ignored, as vLLM ignores them.
     lacking: ClassVar[tuple[str, ...]] = (
         *("use_beam_search", "suffix", "logits_processors", "prompt_embeds", "chat_template", "priority"),
         *("functions", "function_call", "audio", "web_search_options", "moderation", "structural_tag"),
@@ -35,7 +34,7 @@ class Body(Struct, kw_only=True):
     model: str | None = None
 
 
-# None is the model's default, or else that of `SamplingParams`.
+# Every sampling field, made optional. None stands for the model's default, or else that of `SamplingParams`.
 _Sampling: Any = msgspec.defstruct(
     "Sampling", [(name, kind | None, None) for name, kind in SAMPLING_FIELDS.items()], bases=(Body,), kw_only=True
 )
@@ -76,9 +75,10 @@ class Choices(Generation, kw_only=True):
     return_tokens_as_token_ids: bool = False
 
     def sampling(self, defaults: Json) -> SamplingParams:
+        """The request's sampling parameters. `defaults` fill in the fields that it leaves out."""
         values = structs.asdict(self)
         given = {name: values[name] for name in SAMPLING_FIELDS if values[name] is not None}
-        params = SamplingParams(**defaults | given, structured_outputs=self._structured())
+        params = SamplingParams(**(defaults | given), structured_outputs=self._structured())
         if self.best_of not in (None, params.n):
             raise InvalidRequest("best_of is not supported. Use n, and choose among the results.", "best_of")
         return params
@@ -146,43 +146,21 @@ class Detokenize(Body, kw_only=True):
     tokens: list[int]
 
 
-def read_object(data: bytes | bytearray) -> Any:
-    check_json_limits(data)
-    try:
-        return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InvalidRequest(f"This is not valid JSON: {error}.", _field(error)) from None
-
-
 def read_body(content: Any, kind: type[B]) -> B:
+    """Convert a request's parsed JSON to its route's type of body."""
     if not isinstance(content, dict):
         raise InvalidRequest("The request must be a JSON object.")
-    given = {name: value for name, value in content.items() if value is not None}
+    given = without_nulls(content)
     for name, value in given.items():
         if value and name in kind.lacking:
             raise InvalidRequest(f"{name} is not supported.", name)
-    if old := {new: given[name] for name, new in _OLD_STRUCTURED.items() if name in given}:
-        given.setdefault("structured_outputs", old)
+    structured = {new_name: given[old_name] for old_name, new_name in _OLD_STRUCTURED.items() if old_name in given}
+    if structured:
+        given.setdefault("structured_outputs", structured)
     return convert(given, kind)
 
 
-def read_tagged(content: Json, kinds: Mapping[str, type], name: str, default: str | None = None) -> Any:
-    """An object whose `type` says which of `kinds` it is. Any other type is refused by name."""
-    tag = content.get("type") or default
-    if not (isinstance(tag, str) and tag in kinds):
-        raise InvalidRequest(f"{name} has type {tag!r:.60}, which is not supported. Use {', '.join(kinds)}.", name)
-    return convert(content, kinds[tag], name)
-
-
-def convert(content: Any, kind: Any, name: str | None = None) -> Any:
-    """`name` is the field that holds the content, if that is not the whole body."""
-    try:
-        return msgspec.convert(content, kind, strict=False)  # as vLLM does, take 12.0 and "12" for 12
-    except (msgspec.ValidationError, OverflowError) as error:
-        message = str(error).replace("`$.", "`").replace("`$", "`")
-        raise InvalidRequest(f"{f'{name}: ' if name else ''}{message:.300}", name or _field(error)) from None
-
-
-def _field(error: Exception) -> str | None:
-    found = re.search(r"`\$\.(\w+)|required field `(\w+)`$", str(error))
-    return found[1] or found[2] if found else None
+def split_prompts(prompt: str | list[Any]) -> list[Any]:
+    """The prompts in a completion's `prompt`, which is text, token ids, or a list of either."""
+    is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
+    return [prompt] if is_single else list(prompt)

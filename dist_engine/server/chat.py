@@ -13,13 +13,15 @@ from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Chat, Json, Tokenize
+from dist_engine.server.bodies import Chat, Tokenize
 from dist_engine.server.choices import ChoicesReply
+from dist_engine.server.decoding import Json
 
 _REQUEST_FIELDS = [field.name for field in fields(ChatRequest)]
 
 
 def chat_request(body: Chat | Tokenize, structured: bool = False) -> ChatRequest:
+    """The fields of a body that decide its prompt and its turn."""
     given = {name: getattr(body, name) for name in _REQUEST_FIELDS if name in body.__struct_fields__}
     return ChatRequest(**given, structured=structured)
 
@@ -50,6 +52,8 @@ def prepare_turn(
 
 
 class ChatReply(ChoicesReply):
+    """The reply to a chat completion request. Each choice's text is parsed into content, reasoning and calls."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -63,17 +67,17 @@ class ChatReply(ChoicesReply):
         self._echo = ""
         if body.echo and body.messages[-1]["role"] == self._role:
             self._echo = content_text(body.messages[-1].get("content"), "messages")
-        self._parsed: list[list[Event]] = [[]] * self.choices  # of each choice's latest delta
+        self._latest_events: list[list[Event]] = [[]] * self.num_choices  # parsed from each choice's latest delta
 
     @cached_property
     def _parsers(self) -> list[ReplyParser]:
-        """Made on first use, since a parser cannot be pickled."""
-        return [self._turn.parser() for _ in range(self.choices)]
+        """Each choice's parser. They are made on first use, since a parser cannot be pickled."""
+        return [self._turn.parser() for _ in range(self.num_choices)]
 
-    def _take(self, delta: Delta) -> None:
-        super()._take(delta)
+    def _record(self, delta: Delta) -> None:
+        super()._record(delta)
         parser = self._parsers[delta.index]
-        self._parsed[delta.index] = parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason))
+        self._latest_events[delta.index] = parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason))
 
     def _choice(self, delta: Delta, first: bool) -> Json:
         logprobs = None
@@ -81,7 +85,7 @@ class ChatReply(ChoicesReply):
             logprobs = self._logprobs[delta.index].for_chat(delta.token_ids, delta.logprobs)
         return {
             "index": delta.index,
-            "delta" if self.streamed else "message": self._message(self._parsed[delta.index], first),
+            "delta" if self.streamed else "message": self._message(self._latest_events[delta.index], first),
             "logprobs": logprobs,
             "finish_reason": self._finish_reason(delta),
             "stop_reason": delta.stop_reason,
@@ -89,11 +93,12 @@ class ChatReply(ChoicesReply):
         }
 
     def _finish_reason(self, delta: Delta) -> str | None:
-        """As in OpenAI's API, a call that `tool_choice` named ends with "stop"."""
+        """The engine's reason, or "tool_calls". As at OpenAI, a call that `tool_choice` named ends with "stop"."""
         chose_to_call = self._parsers[delta.index].calls and not self._turn.named_call
         return "tool_calls" if delta.finish_reason == "stop" and chose_to_call else delta.finish_reason
 
     def _message(self, events: list[Event], first: bool) -> Json:
+        """The `delta` of a chunk, or the `message` of a reply that is not streamed."""
         content = self._echo if first else ""
         reasoning = ""
         calls: list[Json] = []
@@ -104,22 +109,34 @@ class ChatReply(ChoicesReply):
                 case Reasoning() if self._body.include_reasoning:
                     reasoning += event.text
                 case CallStart():
-                    place = {"index": event.index} if self.streamed else {}
+                    index = {"index": event.index} if self.streamed else {}
                     function = {"name": event.name, "arguments": ""}
-                    calls.append({**place, "id": event.id, "type": "function", "function": function})
+                    calls.append({**index, "id": event.id, "type": "function", "function": function})
                 case Arguments() if calls:
                     calls[-1]["function"]["arguments"] += event.text
                 case Arguments():  # of a call that began in an earlier chunk
                     calls.append({"index": event.index, "function": {"arguments": event.text}})
-        # vLLM has used both names for the reasoning.
-        parts = {"reasoning": reasoning, "reasoning_content": reasoning, "tool_calls": calls}
-        if self.streamed:
-            message: Json = {"role": self._role, "content": content} if first else {"content": content}
-            return message | {name: part for name, part in parts.items() if part}
-        message = {"role": self._role, "content": content or (None if calls or reasoning else ""), "refusal": None}
-        return message | {name: part or None for name, part in parts.items()}
 
-    def _about_prompt(self, first: Delta) -> Json:
+        # vLLM has used both `reasoning` and `reasoning_content`, so clients get both.
+        if not self.streamed:
+            only_other_parts = not content and (calls or reasoning)
+            return {
+                "role": self._role,
+                "content": None if only_other_parts else content,
+                "refusal": None,
+                "reasoning": reasoning or None,
+                "reasoning_content": reasoning or None,
+                "tool_calls": calls or None,
+            }
+        message: Json = {"role": self._role, "content": content} if first else {"content": content}
+        if reasoning:
+            message["reasoning"] = reasoning
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        return message
+
+    def _prompt_fields(self, first: Delta) -> Json:
         prompt = self.requests[0].prompt
         logprobs = None
         if first.prompt_logprobs is not None:

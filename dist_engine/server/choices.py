@@ -8,13 +8,17 @@ from functools import cached_property, partial
 from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.tokenizer import Tokenizer
-from dist_engine.server.bodies import Choices, Json, StreamOptions
+from dist_engine.server.bodies import Choices, StreamOptions
+from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.logprobs import LogprobWriter
 from dist_engine.server.reply import Reply
 
 
 class ChoicesReply(Reply):
+    """A reply with a list of choices. A subclass writes each choice's entry."""
+
+    # The value of `object` in a reply that is not streamed, and in a chunk.
     whole_object: str
     chunk_object: str
 
@@ -22,16 +26,17 @@ class ChoicesReply(Reply):
         self, body: Choices, requests: list[TokenizedRequest], model: str, tokenizer: Tokenizer | None
     ) -> None:
         super().__init__(body, requests, model)
-        self._options, self._begun = body.stream_options or StreamOptions(), [False] * self.choices
+        self._options = body.stream_options or StreamOptions()
+        self._has_begun = [False] * self.num_choices  # whether each choice has had a chunk
         new_writer = partial(LogprobWriter, tokenizer, body.return_tokens_as_token_ids)
-        self._logprobs = defaultdict[int, LogprobWriter](new_writer)
+        self._logprobs = defaultdict[int, LogprobWriter](new_writer)  # by the choice's index
 
     @abstractmethod
     def _choice(self, delta: Delta, first: bool) -> Json:
-        """The entry of `choices`."""
+        """The entry of `choices` for a delta. `first` says that it is its choice's first."""
 
-    def _about_prompt(self, first: Delta) -> Json:
-        """Fields for the object around a choice's first delta."""
+    def _prompt_fields(self, first: Delta) -> Json:
+        """The fields about the prompt, for the object that holds a choice's first delta."""
         return {}
 
     @cached_property
@@ -42,27 +47,32 @@ class ChoicesReply(Reply):
     def _usage(self) -> Json:
         return {
             "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._generated,
-            "total_tokens": self._prompt_tokens + self._generated,
-            "prompt_tokens_details": {"cached_tokens": self._cached},
+            "completion_tokens": self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
     def _events(self, delta: Delta) -> Iterable[Json]:
-        first, self._begun[delta.index] = not self._begun[delta.index], True
+        first = not self._has_begun[delta.index]
         chunk = {**self._head, "choices": [self._choice(delta, first)], "usage": None}
         if self._options.include_usage and self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()
-        return (chunk | self._about_prompt(delta) if first else chunk,)
+        if first:
+            self._has_begun[delta.index] = True
+            chunk |= self._prompt_fields(delta)
+        return (chunk,)
 
     def last_events(self) -> Iterable[Json]:
-        return [{**self._head, "choices": [], "usage": self._usage()}] if self._options.include_usage else ()
+        if not self._options.include_usage:
+            return ()
+        return [{**self._head, "choices": [], "usage": self._usage()}]
 
     def error_events(self, error: ApiError) -> Iterable[Json]:
         return [error.body]
 
-    def _plain(self, deltas: list[Delta]) -> Json:
+    def _full_body(self, deltas: list[Delta]) -> Json:
         choices: Iterable[Json] = (self._choice(delta, first=True) for delta in deltas)
         if len(deltas) == 1:  # most replies, which then need only one call of the encoder
             choices = list(choices)
         rest = {"system_fingerprint": None, "choices": choices, "usage": self._usage()}
-        return self._head | rest | self._about_prompt(deltas[0])
+        return self._head | rest | self._prompt_fields(deltas[0])

@@ -1,45 +1,39 @@
 """/v1/completions."""
 
-from typing import Any
-
-from dist_engine.engine.input_processor import InputProcessor
+from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.outputs import Delta
+from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import MAX_PROMPTS, Completion, Json
+from dist_engine.server.bodies import MAX_PROMPTS, Completion, split_prompts
 from dist_engine.server.choices import ChoicesReply
+from dist_engine.server.decoding import Json
+
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
 class CompletionReply(ChoicesReply):
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    """The reply to a completion request, which has `n` choices for each of its prompts."""
+
+    id_prefix = "cmpl-"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, body: Completion, input_processor: InputProcessor, model: str) -> None:
-        defaults = input_processor.generation_config.defaults
-        params = body.sampling(defaults | {"max_tokens": min(defaults.get("max_tokens", 16), 16)})
-        params.logprobs = body.logprobs
-        if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
-            params.prompt_logprobs = body.logprobs
-        prompts = [{"prompt": prompt, "cache_salt": body.cache_salt} for prompt in _prompts(body.prompt)]
-        requests = input_processor.prepare(
-            prompts, params, add_special_tokens=body.add_special_tokens, exact=body.max_tokens is not None
-        )
+        requests = _prepare_prompts(body, input_processor)
         super().__init__(body, requests, model, input_processor.tokenizer)
-        self._body, self._echoes = body, []
-        for request in requests if body.echo else ():
-            whole = request.text is not None and body.truncate_prompt_tokens is None
-            self._echoes.append(
-                request.text
-                if whole
-                else input_processor.tokenizer.decode(request.prompt)
-                if input_processor.tokenizer
-                else ""
-            )
+        self._body = body
+        self._echoes: list[str] = []  # the text of each prompt, if the reply repeats it
+        if body.echo:
+            self._echoes = [_echo_text(body, request, input_processor.tokenizer) for request in requests]
 
     def _choice(self, delta: Delta, first: bool) -> Json:
-        body, nth = self._body, delta.index // self._n
-        prompt, echoes = self.requests[nth].prompt, first and body.echo
+        body = self._body
+        prompt_index = delta.index // self._n
+        prompt = self.requests[prompt_index].prompt
+        starts_with_echo = first and body.echo
         choice: Json = {
             "index": delta.index,
-            "text": f"{self._echoes[nth]}{delta.text}" if echoes else delta.text,
+            "text": self._echoes[prompt_index] + delta.text if starts_with_echo else delta.text,
             "logprobs": None,
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
@@ -48,17 +42,38 @@ class CompletionReply(ChoicesReply):
             "prompt_logprobs": None,
         }
         if delta.logprobs is not None:
-            echoed, runs = (prompt, ([None], delta.prompt_logprobs or ())) if echoes else ([], ())
             writer = self._logprobs[delta.index]
-            choice["logprobs"] = writer.for_completion(echoed + delta.token_ids, *runs, delta.logprobs)
+            if starts_with_echo:  # the prompt's first token has no log-probability
+                runs = ([None], delta.prompt_logprobs or (), delta.logprobs)
+                choice["logprobs"] = writer.for_completion(prompt + delta.token_ids, *runs)
+            else:
+                choice["logprobs"] = writer.for_completion(delta.token_ids, delta.logprobs)
         if delta.prompt_logprobs is not None and body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = self._logprobs[delta.index].for_prompt(prompt, delta.prompt_logprobs)
         return choice
 
 
-def _prompts(prompt: str | list[Any]) -> list[Any]:
-    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
-        return [prompt]
-    if len(prompt) > MAX_PROMPTS:
-        raise InvalidRequest(f"prompt holds {len(prompt)} prompts, and the limit is {MAX_PROMPTS}.", "prompt")
-    return prompt
+def _prepare_prompts(body: Completion, input_processor: InputProcessor) -> list[TokenizedRequest]:
+    """Validate and tokenize each prompt."""
+    defaults = input_processor.generation_config.defaults
+    max_tokens = min(defaults.get("max_tokens", _DEFAULT_MAX_TOKENS), _DEFAULT_MAX_TOKENS)
+    params = body.sampling(defaults | {"max_tokens": max_tokens})
+    params.logprobs = body.logprobs
+    if body.echo and body.logprobs is not None and body.prompt_logprobs is None:
+        params.prompt_logprobs = body.logprobs
+    prompts = split_prompts(body.prompt)
+    if len(prompts) > MAX_PROMPTS:
+        raise InvalidRequest(f"prompt holds {len(prompts)} prompts, and the limit is {MAX_PROMPTS}.", "prompt")
+    return input_processor.prepare(
+        [{"prompt": prompt, "cache_salt": body.cache_salt} for prompt in prompts],
+        params,
+        add_special_tokens=body.add_special_tokens,
+        exact=body.max_tokens is not None,
+    )
+
+
+def _echo_text(body: Completion, request: TokenizedRequest, tokenizer: Tokenizer | None) -> str:
+    """The prompt as the model reads it: the client's own text, unless that was token ids or may have been truncated."""
+    if request.text is not None and body.truncate_prompt_tokens is None:
+        return request.text
+    return tokenizer.decode(request.prompt) if tokenizer else ""

@@ -18,7 +18,10 @@ _ANTHROPIC_TYPES = {
 
 
 class ApiError(EngineError):
-    """`anthropic_message` replaces the message in Anthropic's body, which has no code for clients to go by."""
+    """An error with its HTTP status.
+
+    `anthropic_message` replaces the message in Anthropic's body. That has no code, so its clients go by the wording.
+    """
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class ApiError(EngineError):
 
     @classmethod
     def of(cls, error: EngineError) -> "ApiError":
+        """Give an engine's error its status: 400 for the request's fault, and 503 for ours."""
         match error:
             case ApiError():
                 return error
@@ -51,6 +55,7 @@ class ApiError(EngineError):
 
     @property
     def body(self) -> dict[str, Any]:
+        """The body in OpenAI's form."""
         if self.status >= 500:
             kind = "server_error"
         elif self.status == 429:

@@ -10,24 +10,28 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dist_engine.config.server import ServerSettings
+from dist_engine.server.asgi import REQUEST_ID, error_response, is_anthropic, route_path
 from dist_engine.server.errors import ApiError
 from dist_engine.server.origins import OriginPolicy
 from dist_engine.server.reply import MAX_REQUEST_ID, new_request_id
-from dist_engine.server.sending import REQUEST_ID, error_response, is_anthropic, route_path
 
 OPEN_PATHS = ("/health", "/live", "/ready", "/ping", "/metrics")
-KEY_DIGEST = "key_digest"  # in a request's scope, if the server has keys
+KEY_DIGEST = "key_digest"  # the key in a request's scope of its API key's digest, if the server has keys
 
 Headers = dict[bytes, bytes]
 
 
 @dataclass
 class Traffic:
+    """What the server's shutdown and its requests need to know of each other."""
+
     draining: bool = False
     active: int = 0  # POST requests that have not been answered in full
 
 
 class Gate:
+    """ASGI middleware that gives a request its id, refuses it if it may not be served, and counts it as active."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings, traffic: Traffic) -> None:
         self._app = app
         self._traffic = traffic
@@ -63,7 +67,7 @@ class Gate:
             raise ApiError(503, "The server is shutting down.")
 
     def _authenticate(self, headers: Headers) -> bytes:
-        """The digest of the request's key."""
+        """Refuse a request with no valid API key. Returns the digest of its key."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         bearer = token if scheme.lower() == b"bearer" else b""
         offered = [hashlib.sha256(key).digest() for key in (bearer, headers.get(b"x-api-key", b""))]
@@ -76,12 +80,15 @@ class Gate:
 
 
 def _sending_request_id(scope: Scope, send: Send) -> Send:
+    """Wrap `send`, so that the response has the request's id in its headers."""
+
     def send_with_id(message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             # By now the id can be the body's, which can hold anything.
             value = quote(scope[REQUEST_ID], safe=string.punctuation).encode()
             names = (b"x-request-id", b"request-id") if is_anthropic(scope) else (b"x-request-id",)
-            message["headers"] = [*message["headers"], *((name, value) for name in names)]
+            id_headers = [(name, value) for name in names]
+            message["headers"] = [*message["headers"], *id_headers]
         return send(message)
 
     return send_with_id

@@ -10,17 +10,20 @@ from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.validation import check_token_ids
 from dist_engine.errors import InvalidRequest
 from dist_engine.server import bodies
-from dist_engine.server.bodies import B, Json
+from dist_engine.server.bodies import B
 from dist_engine.server.chat import ChatReply, chat_request
 from dist_engine.server.completions import CompletionReply
+from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.messages import Messages, MessagesReply, count_tokens
 from dist_engine.server.responses import Responses, ResponsesReply
 
-MAX_DETOKENIZED = 1 << 20
+MAX_DETOKENIZED = 1 << 20  # token ids in one request
 
 
 class Handlers:
+    """One method for each POST route. Each takes the body's parsed JSON."""
+
     def __init__(self, input_processor: InputProcessor, settings: ApiSettings) -> None:
         self.input_processor = input_processor
         self._settings = settings

@@ -1,6 +1,5 @@
-"""Prometheus metrics under vLLM's names, and the periodic log line. Both read the coordinator's counts."""
+"""Prometheus metrics under vLLM's names. They are read from the coordinator's counts at each scrape."""
 
-import time
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
@@ -13,6 +12,7 @@ from dist_engine.engine.core import Engine
 from dist_engine.parallel.layout import TokenLayout
 
 _LABELS = ["model_name", "engine"]
+# By each metric's name: the field of a replica's `stats` that holds it, and its meaning.
 _COUNTERS = {
     "vllm:prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones too."),
     "vllm:generation_tokens": ("generation_tokens", "Tokens generated."),
@@ -41,9 +41,12 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
+    """The collector behind /metrics. Each metric has a sample for each replica."""
+
     def __init__(self, engine: Engine, model: str) -> None:
-        self._engine, self._registry = engine, CollectorRegistry()
-        self._replicas = [([model, str(replica.index)], replica) for replica in engine.replicas]
+        self._engine = engine
+        self._replicas = [([model, str(replica.index)], replica) for replica in engine.replicas]  # with their labels
+        self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
@@ -52,28 +55,43 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
-        if speculation := self._engine.config.speculation:
+        yield self._cache_info()
+        speculation = self._engine.config.speculation
+        if speculation:
             yield self._accepted_per_position(speculation.num_tokens)
-        for name, (field, meaning) in (_COUNTERS | _DRAFT_COUNTERS if speculation else _COUNTERS).items():
+        yield from self._counters(_COUNTERS)
+        if speculation:
+            yield from self._counters(_DRAFT_COUNTERS)
+        yield self._finished_requests()
+        yield from self._histograms()
+
+    def _counters(self, counters: dict[str, tuple[str, str]]) -> Iterator[Metric]:
+        for name, (field, meaning) in counters.items():
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
             for labels, replica in self._replicas:
                 counter.add_metric(labels, getattr(replica.stats, field))
             yield counter
+
+    def _finished_requests(self) -> Metric:
         counter = CounterMetricFamily("vllm:request_success", "Requests ended.", labels=[*_LABELS, "finished_reason"])
         for labels, replica in self._replicas:
             for reason, count in replica.stats.finished.items():
                 counter.add_metric([*labels, reason], count)
-        yield counter
+        return counter
+
+    def _histograms(self) -> Iterator[Metric]:
         for name, (field, meaning) in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(name, meaning, labels=_LABELS)
             for labels, replica in self._replicas:
                 observed = getattr(replica.stats, field)
-                buckets = zip([*map(str, observed.bounds), "+Inf"], accumulate(observed.counts), strict=True)
-                histogram.add_metric(labels, list(buckets), observed.total)
+                bounds = [*map(str, observed.bounds), "+Inf"]
+                buckets = list(zip(bounds, accumulate(observed.counts), strict=True))
+                histogram.add_metric(labels, buckets, observed.total)
             yield histogram
 
     def _accepted_per_position(self, positions: int) -> Metric:
-        name, meaning = "vllm:spec_decode_num_accepted_tokens_per_pos", "Tokens accepted at each place in a draft."
+        name = "vllm:spec_decode_num_accepted_tokens_per_pos"
+        meaning = "Tokens accepted at each place in a draft."
         counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
         for labels, replica in self._replicas:
             for position in range(positions):
@@ -81,7 +99,7 @@ class Metrics(Collector):
         return counter
 
     def _gauges(self) -> Iterator[Metric]:
-        engine, settings = self._engine, self._engine.config.settings
+        engine = self._engine
         gauges: dict[str, tuple[Callable[[Replica], float], str]] = {
             "vllm:num_requests_running": (lambda replica: replica.load.running, "Requests in the running batch."),
             "vllm:num_requests_waiting": (engine.waiting, "Requests in the queue."),
@@ -98,46 +116,22 @@ class Metrics(Collector):
             for labels, replica in self._replicas:
                 gauge.add_metric(labels, read(replica))
             yield gauge
-        # Gateways multiply these two for the capacity, so a block is what one id covers on all DCP ranks.
+
+    def _cache_info(self) -> Metric:
+        """The cache's settings, as the labels of a gauge that is always 1."""
+        engine = self._engine
+        settings = engine.config.settings
+        # Gateways take block_size times num_gpu_blocks for the capacity, so a block is what one id covers on all DCP
+        # ranks.
         span = TokenLayout.of(engine.config).span
         cache = {
             "block_size": span,
             "num_gpu_blocks": engine.kv_cache_tokens // span,
             "cache_dtype": settings.kv_cache_dtype,
+            "enable_prefix_caching": settings.enable_prefix_caching,
+            "gpu_memory_utilization": settings.gpu_memory_utilization,
         }
-        cache |= {name: getattr(settings, name) for name in ("enable_prefix_caching", "gpu_memory_utilization")}
         info = GaugeMetricFamily("vllm:cache_config_info", "The KV cache's settings.", labels=[*_LABELS, *cache])
         for labels, _ in self._replicas:
             info.add_metric([*labels, *map(str, cache.values())], 1)
-        yield info
-
-
-class Activity:
-    """Says what the engine has done since it was last asked."""
-
-    _FIELDS = ("prompt_tokens", "cached_tokens", "generation_tokens", "drafts", "draft_tokens", "accepted_tokens")
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._since, self._counts = engine, time.monotonic(), [0] * len(self._FIELDS)
-
-    def line(self) -> str | None:
-        replicas, now = self._engine.replicas, time.monotonic()
-        counts = [sum(getattr(replica.stats, field) for replica in replicas) for field in self._FIELDS]
-        prompt, cached, generated, *drafting = (new - old for new, old in zip(counts, self._counts, strict=True))
-        seconds, self._since, self._counts = now - self._since, now, counts
-        if not (generated or self._engine.open_choices):
-            return None
-        return (
-            f"Prompt {prompt / seconds:,.1f} tokens/s, generation {generated / seconds:,.1f} tokens/s, "
-            f"running {sum(replica.load.running for replica in replicas)}, "
-            f"waiting {sum(map(self._engine.waiting, replicas))}, "
-            f"KV cache use {sum(replica.load.kv_cache_usage for replica in replicas) / len(replicas):.1%}, "
-            f"prefix cache hits {cached / max(prompt, 1):.1%}"
-        ) + (_acceptance(*drafting) if self._engine.config.speculation else "")
-
-
-def _acceptance(drafts: int, tokens: int, accepted: int) -> str:
-    """As in vLLM, the length includes the token that the target samples after the accepted ones."""
-    if not drafts:
-        return ", no drafts"
-    return f", mean acceptance length {1 + accepted / drafts:.2f} with drafts of {tokens / drafts:.1f} tokens"
+        return info

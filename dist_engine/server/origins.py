@@ -8,7 +8,10 @@ from dist_engine.server.errors import ApiError
 
 
 class OriginPolicy:
-    """A browser names the page behind a request in `Origin`, and the address that the page asked for in `Host`."""
+    """Decides which web pages may call the server.
+
+    A browser names the page behind a request in `Origin`, and the address that the page asked for in `Host`.
+    """
 
     def __init__(self, settings: ServerSettings) -> None:
         self._origins = frozenset(settings.allowed_origins)

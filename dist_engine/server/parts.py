@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import msgspec
 
@@ -13,46 +12,24 @@ from dist_engine.chat.parsing.parser import ReplyParser
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
-from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Chat, Generation, Json
+from dist_engine.server.bodies import Chat
 from dist_engine.server.chat import prepare_turn
+from dist_engine.server.decoding import Json
 from dist_engine.server.reply import Reply
-
-
-def as_chat(body: Generation, **translated: Any) -> Chat:
-    """A chat request of the translated fields that are not None, and otherwise of the body's sampling fields."""
-    if body.n not in (None, 1):
-        raise InvalidRequest("This API gives one answer. For n, use /v1/chat/completions.", "n")
-    if body.prompt_logprobs is not None:
-        raise InvalidRequest("This API has no place for prompt_logprobs. Use /v1/chat/completions.", "prompt_logprobs")
-    shared = {name: getattr(body, name) for name in Generation.__struct_fields__}
-    return Chat(**shared | {name: value for name, value in translated.items() if value is not None})
-
-
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
-    """A tool as chat completions write it, which is what chat templates expect."""
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
-
-
-def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def tool_result(call_id: str, text: str) -> Json:
-    return {"role": "tool", "tool_call_id": call_id, "content": text}
 
 
 @dataclass
 class Part:
+    """A run of text, a run of reasoning, or one call."""
+
     index: int
-    start: Text | Reasoning | CallStart
+    start: Text | Reasoning | CallStart  # its first event, which tells its kind
     pieces: list[str] = field(default_factory=list)
     cut_off: bool = False  # the reply ended within it
 
     @property
     def text(self) -> str:
-        """Of a call, its arguments."""
+        """The text so far, which for a call is its arguments."""
         return "".join(self.pieces)
 
 
@@ -70,7 +47,10 @@ def arguments_object(call: Part) -> Json:
 
 
 class PartsReply(Reply):
-    """One part is open at a time. A subclass says which events open it, add to it and close it."""
+    """A reply with one choice, in parts. One part is open at a time.
+
+    A subclass says which events open a part, add to it and close it.
+    """
 
     named_events = True
 
@@ -82,7 +62,7 @@ class PartsReply(Reply):
 
     @cached_property
     def _parser(self) -> ReplyParser:
-        """Made on first use, since a parser cannot be pickled."""
+        """The choice's parser. It is made on first use, since a parser cannot be pickled."""
         return self._turn.parser()
 
     @abstractmethod
@@ -96,7 +76,7 @@ class PartsReply(Reply):
 
     @abstractmethod
     def _result(self, last: Delta) -> Json:
-        """The plain reply, once every part is closed."""
+        """The body of the reply that is not streamed, once every part is closed."""
 
     def _events(self, delta: Delta) -> Iterator[Json]:
         for event in self._parser.feed(delta.text, delta.token_ids, last=bool(delta.finish_reason)):
@@ -107,6 +87,7 @@ class PartsReply(Reply):
             yield from self._close(self._parts[-1])
 
     def _write(self, event: Event) -> Iterator[Json]:
+        """The API's events for one of the parser's, which continues the open part or starts the next."""
         if not (isinstance(event, Arguments) or self._continues_text(event)):
             if self._parts:
                 yield from self._close(self._parts[-1])
@@ -122,8 +103,8 @@ class PartsReply(Reply):
             return False
         return type(event) is type(self._parts[-1].start)
 
-    def _plain(self, deltas: list[Delta]) -> Json:
+    def _full_body(self, deltas: list[Delta]) -> Json:
         (delta,) = deltas
-        for _ in self._events(delta):
+        for _ in self._events(delta):  # which builds the parts
             pass
         return self._result(delta)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from dist_engine.server.bodies import SAMPLING_FIELDS
+from dist_engine.server.bodies import SAMPLING_FIELDS, split_prompts
 
 MAX_PLAIN_BYTES = 32 << 10
 _MAX_ITEMS = 64  # prompts or messages. Some templates go through all messages for each message.
@@ -49,6 +49,7 @@ _decoder = msgspec.json.Decoder(_PlainBody)
 
 
 def is_plain(data: bytes | bytearray) -> bool:
+    """Whether a body is small, and has only the fields and shapes that are known to be cheap."""
     if len(data) > MAX_PLAIN_BYTES:
         return False
     try:
@@ -57,9 +58,4 @@ def is_plain(data: bytes | bytearray) -> bool:
         return False
     if body.messages and body.messages[-1].role == "assistant":  # the Messages API continues it
         return False
-    return _count_prompts(body.prompt) <= _MAX_ITEMS
-
-
-def _count_prompts(prompt: str | list[Any]) -> int:
-    is_one = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-    return 1 if is_one else len(prompt)
+    return len(split_prompts(body.prompt)) <= _MAX_ITEMS

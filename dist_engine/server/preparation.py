@@ -24,7 +24,7 @@ import msgspec
 from dist_engine.engine.tokenizer import MAX_TEXT_BYTES, Tokenizer
 from dist_engine.errors import EngineError
 from dist_engine.process_pool import ProcessPool, SliceEnded
-from dist_engine.server.bodies import Json, read_object
+from dist_engine.server.decoding import Json, read_object
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.plain import is_plain
 from dist_engine.server.reply import Reply
@@ -45,6 +45,8 @@ _MEMORY_PER_TEXT_BYTE = 512
 
 
 class Preparer:
+    """Runs a route's handler on a body, in the thread or the helper process that suits its cost."""
+
     def __init__(self, handlers: Handlers) -> None:
         self._handlers = handlers
         self._tokenizer = handlers.input_processor.tokenizer
@@ -63,7 +65,10 @@ class Preparer:
             self._quick.submit(_do_nothing, cpu_seconds=MAX_CPU_SECONDS)
 
     async def prepare(self, handler: Handler, data: bytearray) -> Reply | bytes:
-        """A reply whose requests are ready to run, or the JSON of a route that runs none. Cancelling stops the work."""
+        """Returns a reply whose requests are ready to run, or the JSON of a route that runs none.
+
+        Cancelling this stops the work.
+        """
         if is_plain(data):
             loop = asyncio.get_running_loop()
             result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data)
@@ -71,7 +76,8 @@ class Preparer:
             pickled = await self._run_in_helper(handler, data)
             result = await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
         if isinstance(result, Reply):
-            result.set_requests(await self._handlers.input_processor.add_grammar_async(result.requests))
+            requests = await self._handlers.input_processor.add_grammar_async(result.requests)
+            result.set_requests(requests)
         return result
 
     async def _run_in_helper(self, handler: Handler, data: bytearray) -> bytes:
@@ -83,8 +89,9 @@ class Preparer:
 
         if len(data) > _LARGE_BYTES:
             return await submit(self._large)
+        mebibytes = len(data) / 2**20
         with suppress(SliceEnded):
-            return await submit(self._quick, _SLICE_SECONDS + _SLICE_SECONDS_PER_MIB * len(data) / 2**20)
+            return await submit(self._quick, slice_seconds=_SLICE_SECONDS + _SLICE_SECONDS_PER_MIB * mebibytes)
         return await submit(self._slow)
 
     def close(self) -> None:
@@ -102,7 +109,7 @@ def _handle(handlers: Handlers, handler: Handler, data: bytearray) -> Reply | by
 
 
 def _set_up_helper(pickled_handlers: bytes) -> Handlers:
-    """Also compiles and probes the chat template, which must not come out of a request's slice."""
+    """Unpickle the handlers. Also compile and probe the chat template, so that no request's slice pays for that."""
     handlers: Handlers = pickle.loads(pickled_handlers)
     messages = [{"role": "user", "content": "Hello"}]
     tool = {"type": "function", "function": {"name": "greet", "description": "Greets.", "parameters": {}}}
@@ -136,7 +143,7 @@ class _ResultPickler(pickle.Pickler):
 
 
 class _YieldingFile(io.BytesIO):
-    """Other threads can run only where Python code does. So they get a turn at each 64 KiB frame of a pickle."""
+    """A file that lets other threads run at each 64 KiB frame of a pickle, since its `read` is Python code."""
 
     def read(self, size: int | None = -1) -> bytes:
         return super().read(size)

@@ -1,4 +1,4 @@
-"""What the replies of all APIs share. A plain reply is the streamed one with each choice's deltas joined.
+"""What the replies of all APIs share. A reply that is not streamed is made from each choice's deltas, joined.
 
 A reply's JSON can be hundreds of megabytes. So a list in it may be an iterator, which is evaluated while it is sent.
 """
@@ -16,12 +16,11 @@ from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Generation, Json
+from dist_engine.server.bodies import Generation
+from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
+from dist_engine.server.limits import MAX_LOGPROBS, check_request_size, count_logprobs
 
-MAX_CHOICES_IN_ALL = 8192
-MAX_SIZE = 1 << 24
-MAX_LOGPROBS = 1 << 22
 MAX_REQUEST_ID = 256
 
 
@@ -29,38 +28,8 @@ def new_request_id() -> str:
     return os.urandom(16).hex()
 
 
-def _check_size(requests: list[TokenizedRequest], n: int) -> None:
-    """Each choice has its own copy of the prompt, the settings and the scores, so a small body can become huge."""
-    choices = len(requests) * n
-    if choices > MAX_CHOICES_IN_ALL:
-        raise InvalidRequest(f"The prompts times n make {choices} choices; the limit is {MAX_CHOICES_IN_ALL}.", "n")
-
-    sampling = requests[0].sampling
-    prompt_tokens = n * sum(len(request.prompt) for request in requests)
-    settings = (sampling.grammar or "", sampling.logit_bias, sampling.allowed_ids, sampling.stop_ids)
-    size = prompt_tokens + choices * sum(map(len, settings))
-    if size > MAX_SIZE:
-        raise InvalidRequest(
-            f"Over all its choices, this request holds {size} prompt tokens, listed ids and characters of grammar. "
-            f"The limit is {MAX_SIZE}: send several requests.",
-            "n",
-        )
-
-    logprobs = _logprob_count(prompt_tokens, sampling.prompt_logprobs)
-    if logprobs > MAX_LOGPROBS:
-        raise InvalidRequest(
-            f"Over all its choices, this request asks for {logprobs} log-probabilities of prompt tokens. "
-            f"The limit is {MAX_LOGPROBS}: ask for fewer, or send several requests.",
-            "prompt_logprobs",
-        )
-
-
-def _logprob_count(tokens: int, top: int | None) -> int:
-    return 0 if top is None else tokens * (1 + top)
-
-
-class _Joined:
-    """A choice's deltas as one. Kept apart, millions of them would make each garbage collection a long pause."""
+class _JoinedDeltas:
+    """Joins a choice's deltas as they arrive. Kept apart, millions would make each garbage collection a long pause."""
 
     def __init__(self, first: Delta) -> None:
         self._delta = replace(first, token_ids=[], logprobs=None if first.logprobs is None else [])
@@ -72,7 +41,8 @@ class _Joined:
         joined.token_ids += delta.token_ids
         if joined.logprobs is not None:
             joined.logprobs += delta.logprobs or ()
-        joined.finish_reason, joined.stop_reason = delta.finish_reason, delta.stop_reason
+        joined.finish_reason = delta.finish_reason
+        joined.stop_reason = delta.stop_reason
 
     def delta(self) -> Delta:
         self._delta.text = self._text.getvalue()
@@ -80,27 +50,33 @@ class _Joined:
 
 
 class Reply(ABC):
-    """May be constructed in a helper process, so whatever a constructor stores must pickle."""
+    """A request that is ready to run, and the writer of its reply in one API's form.
+
+    A stream is `first_events`, `events` for each batch of deltas, and `last_events`. Any other reply is `gather` and
+    then `full_body`.
+
+    It may be constructed in a helper process, so whatever a constructor stores must pickle.
+    """
 
     id_prefix: str
     named_events = False  # each event's type is also its SSE name, and no [DONE] follows the last
 
     def __init__(self, body: Generation, requests: list[TokenizedRequest], model: str) -> None:
-        self._n = requests[0].params.n
+        self._n = requests[0].params.n  # choices for each prompt
         self.set_requests(requests)
         self.streamed = body.stream
-        self.choices = len(requests) * self._n
+        self.num_choices = len(requests) * self._n
         self.request_id = (body.request_id or new_request_id())[:MAX_REQUEST_ID]
         self._model = model
         self._created = int(time.time())
         # Counts of tokens, for `usage`.
         self._prompt_tokens = sum(len(request.prompt) for request in requests)
-        self._generated = 0
-        self._cached = 0
+        self._output_tokens = 0
+        self._cached_tokens = 0
 
     def set_requests(self, requests: list[TokenizedRequest]) -> None:
         """Take the requests, or the same ones with their grammar. Refuses them if they are too large."""
-        _check_size(requests, self._n)
+        check_request_size(requests, self._n)
         self.requests = requests
 
     @property
@@ -112,7 +88,7 @@ class Reply(ABC):
 
     def events(self, deltas: list[Delta]) -> Iterator[Json]:
         for delta in deltas:
-            self._take(delta)
+            self._record(delta)
             yield from self._events(delta)
 
     def last_events(self) -> Iterable[Json]:
@@ -123,39 +99,43 @@ class Reply(ABC):
         """What ends a stream that has failed, in place of `last_events`."""
 
     @abstractmethod
-    def _events(self, delta: Delta) -> Iterable[Json]: ...
+    def _events(self, delta: Delta) -> Iterable[Json]:
+        """The stream's events for one delta."""
 
     @abstractmethod
-    def _plain(self, deltas: list[Delta]) -> Json: ...
+    def _full_body(self, deltas: list[Delta]) -> Json:
+        """The body of the reply that is not streamed, from one delta for each choice."""
 
-    def _take(self, delta: Delta) -> None:
-        """Each delta passes through this once, before anything is written for it."""
+    def _record(self, delta: Delta) -> None:
+        """Count a delta's tokens, or raise its error. Each delta passes through this once, before it is written."""
         if delta.error:
             raise delta.error
-        self._generated += len(delta.token_ids)
-        self._cached += delta.cached_tokens if delta.index % self._n == 0 else 0
+        self._output_tokens += len(delta.token_ids)
+        if delta.index % self._n == 0:  # a prompt counts once, with its first choice
+            self._cached_tokens += delta.cached_tokens
 
     async def gather(self, stream: Stream) -> list[Delta]:
-        """One delta for each choice, with all that it generated."""
-        joined, tokens = dict[int, _Joined](), 0
+        """Wait for every choice to end. Returns one delta for each, with all that it generated."""
+        joined: dict[int, _JoinedDeltas] = {}  # by the choice's index
+        tokens = 0
         async for deltas in stream:
             for delta in deltas:
                 if delta.error:
                     raise delta.error
                 if delta.index not in joined:
-                    joined[delta.index] = _Joined(delta)
+                    joined[delta.index] = _JoinedDeltas(delta)
                 joined[delta.index].add(delta)
                 tokens += len(delta.token_ids)
-            if _logprob_count(tokens, self.requests[0].sampling.logprobs) > MAX_LOGPROBS:
+            if count_logprobs(tokens, self.requests[0].sampling.logprobs) > MAX_LOGPROBS:
                 raise InvalidRequest(f"The reply has over {MAX_LOGPROBS} log-probabilities. Stream it.", "logprobs")
-        return [joined[index].delta() for index in range(self.choices)]
+        return [joined[index].delta() for index in range(self.num_choices)]
 
-    def plain(self, gathered: list[Delta]) -> Json:
-        """The reply that is not streamed, with its iterators."""
+    def full_body(self, gathered: list[Delta]) -> Json:
+        """The body of the reply that is not streamed, from `gather`'s deltas. It can hold iterators."""
         for delta in gathered:
-            self._take(delta)
-        return self._plain(gathered)
+            self._record(delta)
+        return self._full_body(gathered)
 
-    def whole(self, gathered: list[Delta]) -> Json:
-        """The same with lists for them, for a caller that holds up no other."""
-        return msgspec.to_builtins(self.plain(gathered), enc_hook=list)
+    def evaluated_body(self, gathered: list[Delta]) -> Json:
+        """`full_body` with its iterators made into lists. That can take long, so it is not for the event loop."""
+        return msgspec.to_builtins(self.full_body(gathered), enc_hook=list)

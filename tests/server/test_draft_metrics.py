@@ -3,7 +3,8 @@ import signal
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from dist_engine.server.metrics import Activity, Metrics
+from dist_engine.server.activity import Activity
+from dist_engine.server.metrics import Metrics
 from tests.support.drafters import always_drafting
 from tests.support.engines import generate, start
 from tests.support.processes import pids_of, wait_until

@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field, structs
 
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Chat, Json, read_tagged
-from dist_engine.server.parts import tool_call
+from dist_engine.server.bodies import Chat
+from dist_engine.server.decoding import Json, read_tagged
+from dist_engine.server.translation import tool_call
 
 CLEARED_RESULT = "[This result was cleared to save space.]"
 _MAX_EDITS = 2  # one of each type, since each costs a count of the whole prompt
@@ -49,8 +50,8 @@ _EDITS = {"clear_thinking_20251015": _ClearThinking, "clear_tool_uses_20250919":
 
 
 @dataclass
-class Context:
-    """A chat request, whose prompt is only counted if that is needed."""
+class CountedChat:
+    """A chat request with the number of tokens in its prompt. They are counted only if that is needed."""
 
     chat: Chat
     count_tokens: Callable[[Chat], int]
@@ -59,12 +60,12 @@ class Context:
     def tokens(self) -> int:
         return self.count_tokens(self.chat)
 
-    def with_messages(self, messages: list[Json]) -> "Context":
-        return Context(structs.replace(self.chat, messages=messages), self.count_tokens)
+    def with_messages(self, messages: list[Json]) -> "CountedChat":
+        return CountedChat(structs.replace(self.chat, messages=messages), self.count_tokens)
 
 
-def apply_edits(context: Context, edits: list[Json]) -> tuple[Context, list[Json]]:
-    """The edited context, and the reply's `applied_edits`."""
+def apply_edits(context: CountedChat, edits: list[Json]) -> tuple[CountedChat, list[Json]]:
+    """Apply the edits in turn. Returns the edited request, and the reply's `applied_edits`."""
     if len(edits) > _MAX_EDITS:
         raise InvalidRequest(f"context_management has more than {_MAX_EDITS} edits.", "context_management")
     applied: list[Json] = []
@@ -83,7 +84,7 @@ def apply_edits(context: Context, edits: list[Json]) -> tuple[Context, list[Json
     return context, applied
 
 
-def _clear_thinking(context: Context, edit: _ClearThinking) -> tuple[Context, int]:
+def _clear_thinking(context: CountedChat, edit: _ClearThinking) -> tuple[CountedChat, int]:
     """Returns the context without its older thinking, and from how many turns that was cleared."""
     if edit.keep == "all" or edit.keep.type == "all":
         return context, 0
@@ -96,18 +97,20 @@ def _clear_thinking(context: Context, edit: _ClearThinking) -> tuple[Context, in
         if "reasoning" in message:
             turns[-1].append(message)
         previous_role = message["role"]
-    old_turns = [turn for turn in turns if turn][: -edit.keep.value]
+    turns_with_thinking = [turn for turn in turns if turn]
+    old_turns = turns_with_thinking[: -edit.keep.value]
     for turn in old_turns:
         for message in turn:
             del message["reasoning"]
     return context.with_messages(messages), len(old_turns)
 
 
-def _clear_tool_uses(context: Context, edit: _ClearToolUses) -> tuple[Context, int]:
+def _clear_tool_uses(context: CountedChat, edit: _ClearToolUses) -> tuple[CountedChat, int]:
     """Returns the context without its older tool results, and how many were cleared."""
     calls = [call for message in context.chat.messages for call in message.get("tool_calls", ())]
     excluded = set(edit.exclude_tools or ())
     old_calls = calls[: max(len(calls) - edit.keep.value, 0)]
+    # The tool's name for each call whose result is to be cleared, by the call's id.
     names = {call["id"]: call["function"]["name"] for call in old_calls if call["function"]["name"] not in excluded}
     if not names:
         return context, 0

@@ -7,11 +7,12 @@ from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Chat, Json
+from dist_engine.server.bodies import Chat
 from dist_engine.server.chat import chat_request
+from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.messages.body import Messages
-from dist_engine.server.messages.context_edits import Context, apply_edits
+from dist_engine.server.messages.context_edits import CountedChat, apply_edits
 from dist_engine.server.messages.request import chat_of
 from dist_engine.server.messages.signatures import sign
 from dist_engine.server.parts import Part, PartsReply, arguments_object
@@ -19,42 +20,45 @@ from dist_engine.server.parts import Part, PartsReply, arguments_object
 
 def count_tokens(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> Json:
     """The reply of /v1/messages/count_tokens."""
-    original = _context(body, input_processor, settings)
+    original = _counted_chat(body, input_processor, settings)
     if body.context_management is None:
         return {"input_tokens": original.tokens}
     edited, _ = apply_edits(original, body.context_management.edits)
     return {"input_tokens": edited.tokens, "context_management": {"original_input_tokens": original.tokens}}
 
 
-def _context(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> Context:
+def _counted_chat(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> CountedChat:
     def count(chat: Chat) -> int:
         prompt = input_processor.chat.render(chat_request(chat), settings)
         return len(input_processor.require_tokenizer().encode(prompt, add_special_tokens=False))
 
-    return Context(chat_of(body), count)
+    return CountedChat(chat_of(body), count)
 
 
 class MessagesReply(PartsReply):
+    """The reply to a Messages request. Each part is a content block."""
+
     id_prefix = "msg_"
 
     def __init__(self, body: Messages, input_processor: InputProcessor, model: str, settings: ApiSettings) -> None:
         if body.max_tokens is None:
             raise InvalidRequest("max_tokens is required.", "max_tokens")
-        context = _context(body, input_processor, settings)
+        context = _counted_chat(body, input_processor, settings)
         self._edit_report: Json = {}
         if body.context_management is not None:
             context, applied = apply_edits(context, body.context_management.edits)
             self._edit_report = {"context_management": {"applied_edits": applied}}
         super().__init__(context.chat, input_processor, model, settings)
         self._max_tokens = body.max_tokens
-        self._begun = False
+        self._has_begun = False
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
 
     def _signature(self, part: Part) -> str:
         return sign(part.text if self._omits_thinking else "")
 
     def _block(self, part: Part) -> Json:
-        match start := part.start:
+        start = part.start
+        match start:
             case events.CallStart():
                 return {"type": "tool_use", "id": start.id, "name": start.name, "input": arguments_object(part)}
             case events.Reasoning():
@@ -81,8 +85,8 @@ class MessagesReply(PartsReply):
         yield {"type": "content_block_stop", "index": part.index}
 
     def _events(self, delta: Delta) -> Iterator[Json]:
-        if not self._begun:  # only the first delta says how much of the prompt was cached
-            self._begun = True
+        if not self._has_begun:  # only the first delta says how much of the prompt was cached
+            self._has_begun = True
             yield {"type": "message_start", "message": self._message()}
         yield from super()._events(delta)
         if delta.finish_reason:
@@ -108,8 +112,9 @@ class MessagesReply(PartsReply):
         }
 
     def _stop(self, last: Delta) -> Json:
+        """The fields that say why the reply ended."""
         if last.finish_reason == "length":
-            reason = "max_tokens" if self._generated >= self._max_tokens else "model_context_window_exceeded"
+            reason = "max_tokens" if self._output_tokens >= self._max_tokens else "model_context_window_exceeded"
         elif last.finish_reason != "stop":  # cut short in another way, for which the API has no word
             reason = "max_tokens"
         elif isinstance(last.stop_reason, str):
@@ -120,10 +125,11 @@ class MessagesReply(PartsReply):
 
     def _usage(self) -> Json:
         return {
-            "input_tokens": self._prompt_tokens - self._cached,  # here the three kinds of input add up to the prompt
-            "cache_read_input_tokens": self._cached,
+            "input_tokens": self._prompt_tokens
+            - self._cached_tokens,  # here the three kinds of input add up to the prompt
+            "cache_read_input_tokens": self._cached_tokens,
             "cache_creation_input_tokens": 0,
-            "output_tokens": self._generated,
+            "output_tokens": self._output_tokens,
             "output_tokens_details": {"thinking_tokens": self._parser.reasoning_tokens},
         }
 

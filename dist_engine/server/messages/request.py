@@ -9,11 +9,12 @@ from msgspec import Struct
 
 from dist_engine.chat.content import MEDIA_PARTS, content_text, result_text
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Chat, Json, JsonSchema, ResponseFormat, read_tagged
+from dist_engine.server.bodies import Chat, JsonSchema, ResponseFormat
+from dist_engine.server.decoding import Json, read_tagged
 from dist_engine.server.messages.body import InputMessage, Messages
 from dist_engine.server.messages.signatures import thinking_in
 from dist_engine.server.messages.tools import MessagesToolbox
-from dist_engine.server.parts import as_chat, tool_call, tool_result
+from dist_engine.server.translation import as_chat, tool_call, tool_result
 
 # Claude Code starts its system prompt with this line, which differs in each request and would defeat the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
@@ -61,6 +62,13 @@ class _ToolDefinition(Struct):
     definition: Json
 
 
+class _RoleTurn(Struct):
+    """The blocks of the messages in a row that have one role."""
+
+    role: str
+    blocks: list[Any]
+
+
 _BLOCKS: dict[str, dict[str, type]] = {
     "system": {"text": _Text, "tool_addition": _ToolAddition, "tool_removal": _ToolRemoval},
     "user": {"text": _Text, "tool_result": _ToolResult},
@@ -71,6 +79,7 @@ _CONTENT_BLOCKS = (*MEDIA_PARTS, "search_result", "tool_reference")
 
 
 def chat_of(body: Messages) -> Chat:
+    """The chat request that means the same as a Messages request."""
     toolbox = MessagesToolbox(body.tools)
     messages = _conversation(body, toolbox)
     tool_choice = toolbox.choose(body.tool_choice)
@@ -80,6 +89,7 @@ def chat_of(body: Messages) -> Chat:
         template_kwargs = {"enable_thinking": True} | (template_kwargs or {})
         thinking_budget = body.thinking.budget_tokens
     output_format = body.output_config.format or body.output_format
+    response_format = ResponseFormat("json_schema", JsonSchema(output_format.schema)) if output_format else None
     return as_chat(
         body,
         messages=messages,
@@ -90,7 +100,7 @@ def chat_of(body: Messages) -> Chat:
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         reasoning_effort=_effort(body),
         thinking_token_budget=thinking_budget,
-        response_format=output_format and ResponseFormat("json_schema", JsonSchema(output_format.schema)),
+        response_format=response_format,
         chat_template_kwargs=template_kwargs,
     )
 
@@ -106,19 +116,25 @@ def _effort(body: Messages) -> str | None:
 
 
 def _conversation(body: Messages, toolbox: MessagesToolbox) -> list[Json]:
+    """The chat messages for the system prompt and the messages."""
     last_user_index = max((index for index, message in enumerate(body.messages) if message.role == "user"), default=0)
-    blocks = [("system", block) for block in _blocks(InputMessage("system", body.system), "system", toolbox)]
+    turns = [_RoleTurn("system", _blocks(InputMessage("system", body.system), "system", toolbox))]
     for index, message in enumerate(body.messages):
-        read = _blocks(message, f"messages[{index}].content", toolbox)
+        blocks = _blocks(message, f"messages[{index}].content", toolbox)
         is_cleared = message.role == "system" and message.clear_at == "next_user_message" and index < last_user_index
-        if not is_cleared:
-            blocks += [(message.role, block) for block in read]
+        if is_cleared or not blocks:
+            continue
+        if message.role == turns[-1].role:
+            turns[-1].blocks.extend(blocks)
+        else:
+            turns.append(_RoleTurn(message.role, blocks))
 
     messages: list[Json] = []
-    # Messages in a row with one role are one turn.
-    for role, group in itertools.groupby(blocks, key=lambda role_and_block: role_and_block[0]):
-        turn = [block for _, block in group]
-        messages += _assistant_turn(turn) if role == "assistant" else _other_turn(role, turn)
+    for turn in turns:
+        if turn.role == "assistant":
+            messages += _assistant_turn(turn.blocks)
+        else:
+            messages += _other_turn(turn.role, turn.blocks)
     if not (body.messages and messages):
         raise InvalidRequest("messages needs at least one message with content.", "messages")
     return messages
@@ -134,7 +150,8 @@ def _blocks(message: InputMessage, where: str, toolbox: MessagesToolbox) -> list
             blocks.append(_Text(content_text([given], place)))
             _load_references([given], toolbox)
             continue
-        match block := read_tagged(given, _BLOCKS[message.role], place):
+        block = read_tagged(given, _BLOCKS[message.role], place)
+        match block:
             case _ToolAddition() | _ToolRemoval():
                 _change_tools(block, f"{place}.tool", toolbox)
                 continue
@@ -161,16 +178,17 @@ def _change_tools(change: _ToolAddition | _ToolRemoval, where: str, toolbox: Mes
     if isinstance(change, _ToolRemoval):
         toolbox.remove(read_tagged(change.tool, {"tool_reference": _ToolReference}, where).name)
         return
-    match tool := read_tagged(
-        change.tool, {"tool_reference": _ToolReference, "tool_definition": _ToolDefinition}, where
-    ):
+    tool = read_tagged(change.tool, {"tool_reference": _ToolReference, "tool_definition": _ToolDefinition}, where)
+    match tool:
         case _ToolReference():
             toolbox.restore(tool.name)
         case _ToolDefinition():
-            toolbox.restore(toolbox.define(tool.definition, f"{where}.definition"))
+            name = toolbox.define(tool.definition, f"{where}.definition")
+            toolbox.restore(name)
 
 
 def _other_turn(role: str, blocks: list[_Text | _ToolResult]) -> Iterator[Json]:
+    """The messages of a user's or the system's turn: one for each run of text, and one for each tool result."""
     for kind, group in itertools.groupby(blocks, key=type):
         run: list[Any] = list(group)
         if kind is _Text:
@@ -186,6 +204,7 @@ def _result_message(result: _ToolResult) -> Json:
 
 
 def _assistant_turn(blocks: list[Any]) -> list[Json]:
+    """The one message of an assistant's turn, or none if that is empty."""
     thoughts = [block for block in blocks if isinstance(block, _Thinking)]
     fields = {
         "content": "\n".join(block.text for block in blocks if isinstance(block, _Text)),

@@ -8,6 +8,7 @@ _PREFIX = "dist-engine:"
 
 
 def sign(omitted_thinking: str) -> str:
+    """A signature that holds the thinking which the reply leaves out. That can be empty."""
     return _PREFIX + base64.b64encode(omitted_thinking.encode()).decode()
 
 

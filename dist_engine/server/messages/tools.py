@@ -6,9 +6,9 @@ import re
 from msgspec import Struct
 
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Json, read_tagged
+from dist_engine.server.decoding import Json, read_tagged
 from dist_engine.server.messages.body import ToolChoice
-from dist_engine.server.parts import function_tool
+from dist_engine.server.translation import function_tool
 
 # The tools that Anthropic's servers run. Each type ends in its version.
 _HOSTED_TYPE = re.compile(r"(web_search|web_fetch|code_execution|advisor|tool_search_tool_[a-z0-9]+)(_\d{8})?")
@@ -52,6 +52,7 @@ class MessagesToolbox:
         self._loaded.add(name)
 
     def restore(self, name: str) -> None:
+        """Show a tool to the model, even if it was removed or is deferred."""
         self._removed.discard(name)
         self.load(name)
 
@@ -82,7 +83,10 @@ class MessagesToolbox:
         return [function_tool(tool.name, _description(tool), tool.input_schema, tool.strict) for tool in tools]
 
     def _client_can_search(self) -> bool:
-        """Any tool that is not deferred may be the client's search, unless the request counts on the server's."""
+        """Whether the client may have a tool that finds deferred ones.
+
+        Any tool that is not deferred may be that, unless the request counts on the server's search.
+        """
         if any(kind.startswith("tool_search_tool") for kind in self._hosted.values()):
             return False
         return any(not tool.defer_loading for tool in self._tools.values())
@@ -93,7 +97,7 @@ def _hosted_tool_error(kind: str, param: str) -> InvalidRequest:
 
 
 def _description(tool: _MessagesTool) -> str | None:
-    """With the examples, for which templates have no other place."""
+    """A tool's description with its examples, for which templates have no other place."""
     if not tool.input_examples:
         return tool.description
     examples = "\n".join(json.dumps(example, ensure_ascii=False) for example in tool.input_examples)

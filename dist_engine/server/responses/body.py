@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from dist_engine.server.bodies import Body, Generation, Json
+from dist_engine.server.bodies import Body, Generation
+from dist_engine.server.decoding import Json
 
 
 class ReasoningConfig(Struct):

@@ -5,14 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
 from dist_engine.chat import events
-from dist_engine.server.bodies import Json
+from dist_engine.server.decoding import Json
 from dist_engine.server.parts import Part, arguments_object
 from dist_engine.server.responses.custom_input import CustomInput
 from dist_engine.server.responses.tools import Callee, CallKind, ResponsesToolbox
 
 
 class Item(ABC):
-    """Its events lack the fields that all share: the sequence number, the item's id and its index."""
+    """One part of a reply, as an output item. `open`, `add` and `close` give the events that stream its content.
+
+    Those lack the fields that all events share: the sequence number, the item's id and its index.
+    """
 
     id_prefix: str
 
@@ -135,7 +138,7 @@ class _CustomCallItem(_CallItem):
 
 
 class _SearchCallItem(_CallItem):
-    """The API has no events for its arguments, which come with the finished item."""
+    """A call of the client's tool search. The API has no events for its arguments, so they come with the item."""
 
     id_prefix = "tsc"
 
@@ -151,7 +154,8 @@ _CALLS: dict[CallKind, type[_FunctionCallItem | _CustomCallItem | _SearchCallIte
 
 
 def item_for(part: Part, toolbox: ResponsesToolbox) -> Item:
-    match start := part.start:
+    start = part.start
+    match start:
         case events.CallStart():
             callee = toolbox.callee(start.name)
             return _CALLS[callee.kind](part, start.id, callee)

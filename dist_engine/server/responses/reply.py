@@ -9,13 +9,14 @@ from msgspec import structs
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
-from dist_engine.server.bodies import Json
+from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.parts import Part, PartsReply
 from dist_engine.server.responses.body import Responses
 from dist_engine.server.responses.items import Item, item_for
 from dist_engine.server.responses.request import chat_of
 
+# The request's fields that a response repeats.
 _ECHOED = (
     *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
     *("reasoning", "truncation", "metadata"),
@@ -23,6 +24,8 @@ _ECHOED = (
 
 
 class ResponsesReply(PartsReply):
+    """The reply to a Responses request. Each part is an output item."""
+
     id_prefix = "resp_"
 
     def __init__(self, body: Responses, input_processor: InputProcessor, model: str, settings: ApiSettings) -> None:
@@ -34,6 +37,7 @@ class ResponsesReply(PartsReply):
         self._output: list[Json] = []  # the items that are done
 
     def _event(self, type: str, **fields: Any) -> Json:
+        """Make the stream's next event, which takes the next sequence number."""
         self._sequence_number += 1
         return {"type": type, "sequence_number": self._sequence_number, **fields}
 
@@ -76,10 +80,10 @@ class ResponsesReply(PartsReply):
     def _result(self, last: Delta) -> Json:
         usage = {
             "input_tokens": self._prompt_tokens,
-            "input_tokens_details": {"cached_tokens": self._cached, "cache_write_tokens": 0},
-            "output_tokens": self._generated,
+            "input_tokens_details": {"cached_tokens": self._cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": self._output_tokens,
             "output_tokens_details": {"reasoning_tokens": self._parser.reasoning_tokens},
-            "total_tokens": self._prompt_tokens + self._generated,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
         }
         if last.finish_reason == "stop" or self._body.prompt_cache_options.prewarm:
             return self._response("completed") | {"usage": usage, "completed_at": int(time.time())}

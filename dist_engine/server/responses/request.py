@@ -6,10 +6,11 @@ from msgspec import Struct
 
 from dist_engine.chat.content import content_text, result_text
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Chat, Json, JsonSchema, ResponseFormat, read_tagged
-from dist_engine.server.parts import as_chat, tool_call, tool_result
+from dist_engine.server.bodies import Chat, JsonSchema, ResponseFormat
+from dist_engine.server.decoding import Json, read_tagged
 from dist_engine.server.responses.body import Responses, TextFormat
 from dist_engine.server.responses.tools import TOOL_SEARCH, ResponsesToolbox, function_name
+from dist_engine.server.translation import as_chat, tool_call, tool_result
 
 
 class _Message(Struct):
@@ -132,7 +133,10 @@ def _messages(body: Responses, toolbox: ResponsesToolbox) -> list[Json]:
 
 
 def _as_plain_text(part: Json) -> Json:
-    """codex labels what a model wrote to another agent as encrypted. This server encrypts nothing, so it is text."""
+    """A content part, as text if it is labelled as encrypted.
+
+    codex gives that label to what a model wrote to another agent, and this server encrypts nothing.
+    """
     if part.get("type") == "encrypted_content":
         return {"type": "text", "text": part.get("encrypted_content")}
     return part
@@ -146,9 +150,12 @@ class _Conversation:
         self._toolbox = toolbox
 
     def add(self, given: Json, where: str) -> None:
-        match item := read_tagged(given, _ITEMS, where, default="message"):
+        """Add one item of `input`. `where` is its place in the request, for errors."""
+        item = read_tagged(given, _ITEMS, where, default="message")
+        match item:
             case _Message(role="assistant"):
-                self._assistant(without=("content",))["content"] = content_text(item.content, f"{where}.content")
+                message = self._assistant_message(without=("content",))
+                message["content"] = content_text(item.content, f"{where}.content")
             case _Message():
                 self.messages.append({"role": item.role, "content": content_text(item.content, f"{where}.content")})
             case _AgentMessage():
@@ -178,7 +185,7 @@ class _Conversation:
             if not in_current_turn:
                 message.pop("reasoning", None)
 
-    def _assistant(self, without: tuple[str, ...] = ()) -> Json:
+    def _assistant_message(self, without: tuple[str, ...] = ()) -> Json:
         """The last message, if it is the assistant's and has none of these fields. Otherwise a new one."""
         last = self.messages[-1] if self.messages else {}
         if last.get("role") != "assistant" or any(field in last for field in without):
@@ -188,13 +195,15 @@ class _Conversation:
     def _add_reasoning(self, item: _Reasoning) -> None:
         text = "\n".join(part.text for part in item.content or item.summary or ())
         if text:
-            self._assistant(without=("reasoning", "content", "tool_calls"))["reasoning"] = text
+            message = self._assistant_message(without=("reasoning", "content", "tool_calls"))
+            message["reasoning"] = text
 
     def _add_call(self, call_id: str, name: str, arguments: str | Json) -> None:
-        self._assistant().setdefault("tool_calls", []).append(tool_call(call_id, name, arguments))
+        calls = self._assistant_message().setdefault("tool_calls", [])
+        calls.append(tool_call(call_id, name, arguments))
 
     def _add_search_output(self, item: _SearchOutput, where: str) -> None:
-        """The tools join the others, where the template declares them. The result only names them."""
+        """Add the tools that a search found to the others, which the template declares. The result only names them."""
         names = self._toolbox.add(item.tools, f"{where}.tools", found_by_search=True)
         if item.call_id:
             references = [{"type": "tool_reference", "tool_name": name} for name in names]

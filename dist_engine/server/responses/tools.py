@@ -16,8 +16,8 @@ from typing import Literal
 from msgspec import Struct
 
 from dist_engine.errors import InvalidRequest
-from dist_engine.server.bodies import Json, read_tagged
-from dist_engine.server.parts import function_tool
+from dist_engine.server.decoding import Json, read_tagged
+from dist_engine.server.translation import function_tool
 
 TOOL_SEARCH = "tool_search"
 _DEFAULT_NAMESPACE = "functions"  # OpenAI's name for the tools that are in no namespace
@@ -119,7 +119,8 @@ class ResponsesToolbox:
             if _is_hosted(given):
                 self._hosted_type = given["type"]
                 continue
-            match tool := read_tagged(given, _TOOLS, f"{where}[{index}]"):
+            tool = read_tagged(given, _TOOLS, f"{where}[{index}]")
+            match tool:
                 case _Namespace():
                     names += self._add_namespace(tool, f"{where}[{index}].tools")
                 case _SearchTool():
@@ -202,6 +203,7 @@ class ResponsesToolbox:
         return self._resolve(function_name(chosen.name, chosen.namespace))
 
     def _load(self, name: str) -> Json:
+        """Show a tool to the model even if it is deferred. Returns the `tool_choice` that names it."""
         self._deferred.discard(name)
         return {"type": "function", "function": {"name": name}}
 
@@ -215,7 +217,7 @@ class ResponsesToolbox:
         return self._callees.get(self._resolve(called)) or Callee(CallKind.FUNCTION, called)
 
     def _resolve(self, name: str) -> str:
-        """Also find a tool that is written as NAME or NAMESPACE.NAME, if that fits only one."""
+        """The name that the model calls, for a tool that may be written as NAME or NAMESPACE.NAME if only one fits."""
         if name in self._callees:
             return name
         matches = self._other_spellings.get(name, [])
@@ -234,12 +236,15 @@ def _hosted_choice_error(kind: str) -> InvalidRequest:
 
 
 def _model_may_call(tool: _NamedTool) -> bool:
-    """Other callers are programs that a hosted tool runs."""
+    """Whether the model is among a tool's allowed callers. The others are programs that a hosted tool runs."""
     return tool.allowed_callers is None or "direct" in tool.allowed_callers
 
 
 def _custom_function(name: str, tool: _CustomTool) -> Json:
-    """A regex is enforced as a strict schema. A Lark grammar cannot be part of one, so it is only described."""
+    """A custom tool as a function that takes one string.
+
+    A regex is enforced as a strict schema. A Lark grammar cannot be part of a schema, so it is only described.
+    """
     text: Json = {"type": "string", "description": "The tool's whole input, as plain text."}
     grammar = tool.format if tool.format and tool.format.type == "grammar" else None
     if grammar and grammar.syntax == "regex":

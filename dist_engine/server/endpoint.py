@@ -1,0 +1,80 @@
+"""The path of a POST request: read its body, prepare it, check for room, and hand it to the engine."""
+
+import asyncio
+
+from fastapi import Request, Response
+
+from dist_engine.config.server import ServerSettings
+from dist_engine.console import log
+from dist_engine.engine.streams import Stream
+from dist_engine.errors import InvalidRequest
+from dist_engine.server.admission import BodyReader
+from dist_engine.server.api import Api
+from dist_engine.server.asgi import REQUEST_ID
+from dist_engine.server.errors import ApiError
+from dist_engine.server.guards import KEY_DIGEST, Traffic
+from dist_engine.server.preparation import Handler, Preparer
+from dist_engine.server.reply import Reply
+from dist_engine.server.sending import ReplyResponse
+
+_REPLICA_HEADER = "X-data-parallel-rank"
+
+
+class PostEndpoint:
+    """Serves every POST route. The routes differ only in their handler."""
+
+    def __init__(self, api: Api, preparer: Preparer, settings: ServerSettings, traffic: Traffic) -> None:
+        self._engine = api.engine
+        self._max_log_len = api.settings.max_log_len
+        self._preparer = preparer
+        self._settings = settings
+        self._traffic = traffic
+        self._bodies = BodyReader()
+
+    async def answer(self, handler: Handler, request: Request) -> Response:
+        async with self._bodies.admit(request) as data:
+            # Replies are limited as well as choices, since a reply outlasts its choices if its client reads slowly.
+            num_replies = self._traffic.active - self._bodies.num_requests
+            self._check_queue(num_replies + 1)
+            reply = await self._preparer.prepare(handler, data)
+        if not isinstance(reply, Reply):  # the route generates nothing, and this is its JSON
+            return Response(reply, media_type="application/json")
+
+        self._check_queue(self._engine.open_choices + reply.num_choices)
+        if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
+            reply.request_id = request.scope[REQUEST_ID]
+        request.scope[REQUEST_ID] = reply.request_id
+        if self._settings.enable_log_requests:
+            await asyncio.to_thread(_log_request, reply, self._max_log_len)
+
+        requests = reply.requests
+        # Each API key has its own prefix cache, or `cached_tokens` would confirm one key's guess at another's prompt.
+        if KEY_DIGEST in request.scope:
+            requests = [tokenized.salted(request.scope[KEY_DIGEST]) for tokenized in requests]
+        replica = _wanted_replica(request, self._engine.config.dp)
+        return ReplyResponse(reply, Stream(self._engine, requests, replica))
+
+    def _check_queue(self, length: int) -> None:
+        """Refuse the request if it would make the queue longer than its limit."""
+        limit = self._settings.max_queued_requests
+        if length > limit:
+            raise ApiError(
+                429, f"The queue has no room for this request (--max-queued-requests {limit}). Try again later."
+            )
+
+
+def _log_request(reply: Reply, max_length: int) -> None:
+    params = f"{reply.requests[0].params!r:.2000}"
+    for request in reply.requests:
+        prompt = request.text or request.prompt
+        log.info("Request %r: %r, %s", reply.id, prompt[:max_length], params)
+
+
+def _wanted_replica(request: Request, num_replicas: int) -> int | None:
+    """The replica that the request's header asks for, if it does."""
+    value = request.headers.get(_REPLICA_HEADER)
+    if value is None:
+        return None
+    if value not in map(str, range(num_replicas)):
+        raise InvalidRequest(f"{_REPLICA_HEADER} must be from 0 to {num_replicas - 1}.", _REPLICA_HEADER)
+    return int(value)
