@@ -22,6 +22,7 @@ _PATHS = {
 
 
 def _plugins() -> dict[str, str]:
+    """The installed plugins' names, each with its module:Class."""
     return {point.name.upper(): point.value for point in metadata.entry_points(group=ENTRY_POINTS)}
 
 
@@ -30,21 +31,20 @@ def known_names() -> list[str]:
 
 
 def canonical(name: str) -> str:
-    """Names take any letter case, but module:Class keeps its own. PREFILL+DECODE names two backends."""
+    """A name in upper case, except for module:Class, which keeps its own. PREFILL+DECODE names two backends."""
     return "+".join(part if ":" in part else part.strip().upper() for part in name.split("+", 1))
 
 
 def auto_order(device: str) -> list[str]:
-    """Fastest first. flash-attn has no split-KV for decode, and is expected to win on prefills except on Hopper."""
+    """The backends that `auto` tries, fastest first.
+
+    flash-attn has no split-KV for decode, and is expected to win on prefills except on Hopper.
+    """
     if device != "cuda":
         return ["TORCH"]
-    first = ["TRITON", "FLASH_ATTN+TRITON"]
-    return [
-        *(first if torch.cuda.get_device_capability()[0] == 9 else first[::-1]),
-        "FLASH_ATTN",
-        "FLASHINFER",
-        "TORCH",
-    ]
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    fastest = ["TRITON", "FLASH_ATTN+TRITON"] if is_hopper else ["FLASH_ATTN+TRITON", "TRITON"]
+    return [*fastest, "FLASH_ATTN", "FLASHINFER", "TORCH"]
 
 
 def builds_for_minutes(name: str, device: str) -> bool:
@@ -62,14 +62,15 @@ class Candidates(Struct, frozen=True):
     @classmethod
     def here(cls, device: str) -> "Candidates":
         known = known_names()
-        return cls(auto_order(device), known, [name for name in known if builds_for_minutes(name, device)])
+        slow = [name for name in known if builds_for_minutes(name, device)]
+        return cls(auto_order(device), known, slow)
 
     @classmethod
-    def agreed(cls, each: list["Candidates"]) -> "Candidates":
+    def agreed(cls, ranks: list["Candidates"]) -> "Candidates":
         """The first rank's order, the names that all ranks know, and those that any would have to build."""
-        known = [name for name in each[0].known if all(name in rank.known for rank in each)]
-        slow = [name for name in known if any(name in rank.slow_to_build for rank in each)]
-        return cls(each[0].auto_order, known, slow)
+        known = [name for name in ranks[0].known if all(name in rank.known for rank in ranks)]
+        slow = [name for name in known if any(name in rank.slow_to_build for rank in ranks)]
+        return cls(ranks[0].auto_order, known, slow)
 
 
 def not_tried(name: str) -> str:
@@ -77,6 +78,7 @@ def not_tried(name: str) -> str:
 
 
 def find_class(name: str) -> type[AttentionBackend]:
+    """Import the backend with this canonical name."""
     if name == "FLASH_ATTN":
         return flash_attn_backend.for_this_gpu()
     path = name if ":" in name else _PATHS.get(name) or _plugins().get(name)

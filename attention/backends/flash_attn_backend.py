@@ -52,7 +52,9 @@ class FlashAttn4Backend(AttentionBackend):
             window_size=(None, None) if layer.window is None else (layer.window - 1, 0),
             return_lse=return_lse,
         )
-        return out, lse.T if return_lse else None
+        if not return_lse:
+            return out, None
+        return out, lse.T
 
 
 class RecentFlashAttn4Backend(FlashAttn4Backend):
@@ -68,7 +70,8 @@ class FlashAttn2Backend(AttentionBackend):
     def __init__(self) -> None:
         from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 
-        self._varlen, self._with_cache = flash_attn_varlen_func, flash_attn_with_kvcache
+        self._varlen = flash_attn_varlen_func
+        self._with_cache = flash_attn_with_kvcache
 
     def library_calls(self) -> Sequence[LibraryCall]:
         shared = ("block_table", "softmax_scale", "causal", "window_size")
@@ -93,7 +96,8 @@ class FlashAttn2Backend(AttentionBackend):
             out, lse = self._with_cache(
                 q.unsqueeze(1), cache.keys, cache.values, cache_seqlens=plan.kv_lens, return_softmax_lse=True, **shared
             )
-            out, lse = out.squeeze(1), lse.squeeze(2)
+            out = out.squeeze(1)
+            lse = lse.squeeze(2)
         else:
             out, lse, _ = self._varlen(
                 q,
@@ -107,11 +111,14 @@ class FlashAttn2Backend(AttentionBackend):
                 **shared,
             )
             lse = lse.T
+        if not return_lse:
+            return out, None
         # The library marks a row with no keys by +inf.
-        return out, lse.masked_fill(lse == math.inf, -math.inf) if return_lse else None
+        return out, lse.masked_fill(lse == math.inf, -math.inf)
 
 
 def for_this_gpu() -> type[AttentionBackend]:
+    """The class that the name FLASH_ATTN stands for here. With no GPU, that is Hopper's."""
     major = torch.cuda.get_device_capability()[0] if torch.cuda.is_available() else 9
     if 9 <= major <= 11:
         return FlashAttn4Backend
@@ -120,5 +127,5 @@ def for_this_gpu() -> type[AttentionBackend]:
 
 
 def _is_installed(distribution: str) -> bool:
-    """By its distribution, since both versions are imported as `flash_attn`."""
+    """Whether a distribution is installed. An import could not tell, since both versions are `flash_attn`."""
     return any(metadata.distributions(name=distribution))

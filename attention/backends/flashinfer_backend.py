@@ -35,6 +35,8 @@ _GRAPH_BUFFERS = ("qo_indptr_buf", "paged_kv_indptr_buf", "paged_kv_indices_buf"
 
 @dataclass
 class _Wrapper:
+    """One of FlashInfer's wrapper objects, which holds one plan at a time."""
+
     kernels: Any
     # FlashInfer uploads a plan from one pinned buffer, so the next plan must wait until that copy has run.
     uploaded: torch.cuda.Event = field(default_factory=torch.cuda.Event)
@@ -47,14 +49,19 @@ class FlashInferPlan:
 
 
 def builds_its_kernels() -> bool:
+    """Whether FlashInfer is installed without its prebuilt kernels."""
     return util.find_spec("flashinfer") is not None and util.find_spec("flashinfer_jit_cache") is None
 
 
 def _nvcc() -> str:
-    """Where FlashInfer looks for it."""
+    """The nvcc that FlashInfer would use."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     usual = f"{home}/bin/nvcc" if home else shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
     return os.environ.get("FLASHINFER_NVCC", usual)
+
+
+def _pinned(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(values).int().pin_memory()
 
 
 class FlashInferBackend(AttentionBackend):
@@ -67,12 +74,13 @@ class FlashInferBackend(AttentionBackend):
         graphs=True,
     )
     library = Library("flashinfer-python", "0.6.18 to 0.7", "pip install 'flashinfer-python>=0.6.18,<0.8'")
-    lse_to_natural = math.log(2)
+    lse_to_natural = math.log(2)  # its LSE is in base 2
 
     def __init__(self) -> None:
         from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 
-        if builds_its_kernels() and not shutil.which(nvcc := _nvcc()):
+        nvcc = _nvcc()
+        if builds_its_kernels() and not shutil.which(nvcc):
             raise Refusal(
                 f"FlashInfer builds its kernels with nvcc, and {nvcc} was not found. "
                 "Install the CUDA toolkit and set CUDA_HOME, or install flashinfer-jit-cache, which has them built."
@@ -108,24 +116,26 @@ class FlashInferBackend(AttentionBackend):
 
     def refresh(self, plan: FlashInferPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
         # A row with no keys attends to one arbitrary key instead, and `attend` overwrites its result.
-        layer, lens = batch.layer, np.maximum(batch.host_kv_lens, 1)
-        blocks = ceil_div(lens, layer.block_size)
-        rows, columns = upload(batch.kv_lens.device, *unroll(blocks))
-        on_host = (batch.host_query_starts, starts_of(blocks), (lens - 1) % layer.block_size + 1)
-        query_starts, block_starts, last_lens = (torch.from_numpy(x).int().pin_memory() for x in on_host)
+        kv_lens = np.maximum(batch.host_kv_lens, 1)
+        layer = batch.layer
+        num_blocks = ceil_div(kv_lens, layer.block_size)
+        rows, columns = upload(batch.kv_lens.device, *unroll(num_blocks))  # of the block table's entries in use
+        query_starts = _pinned(batch.host_query_starts)
+        block_starts = _pinned(starts_of(num_blocks))
+        last_block_lens = _pinned((kv_lens - 1) % layer.block_size + 1)
         plan.wrapper.uploaded.synchronize()
         plan.wrapper.kernels.plan(
             query_starts,
             block_starts,
             batch.block_table[rows, columns],
-            last_lens,
+            last_block_lens,
             num_qo_heads=layer.num_heads,
             num_kv_heads=layer.num_kv_heads,
             head_dim_qk=layer.head_dim,
             page_size=layer.block_size,
             causal=True,
             sm_scale=layer.scale,
-            window_left=(layer.window or 0) - 1,
+            window_left=layer.window - 1 if layer.window else -1,
             q_data_type=layer.dtype,
         )
         plan.wrapper.uploaded.record()
@@ -136,8 +146,10 @@ class FlashInferBackend(AttentionBackend):
         result = plan.wrapper.kernels.run(q, (cache.keys, cache.values), return_lse=return_lse)
         if not return_lse:
             return result, None
-        out, lse = result[0], result[1] * self.lse_to_natural
-        if decodes := plan.batch.num_decodes:
+        out, lse = result
+        lse = lse * self.lse_to_natural
+        decodes = plan.batch.num_decodes
+        if decodes:
             empty = plan.batch.kv_lens[:decodes, None] == 0
             out[:decodes].masked_fill_(empty.unsqueeze(-1), 0)
             lse[:decodes].masked_fill_(empty, -math.inf)

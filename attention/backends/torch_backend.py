@@ -15,10 +15,12 @@ from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.layout import ceil_div
 
 # The most elements in one piece's scores, and in the keys that a piece gathers for several requests.
-_MOST_SCORES = 1 << 25
-_MOST_KEYS = 1 << 21
+_MAX_SCORES = 1 << 25
+_MAX_KEYS = 1 << 21
 # Batch-invariant attention uses no GEMM, and so holds every product of a piece's queries and keys.
-_MOST_PRODUCTS = 1 << 21
+_MAX_PRODUCTS = 1 << 21
+_MAX_QUERIES = 512  # in one piece of a prefill
+_MIN_KV_LEN = 64  # shorter requests count as this long, so that they share a piece
 
 
 @dataclass(frozen=True)
@@ -31,14 +33,16 @@ class _Piece:
     layer: LayerShape
 
     def visible(self) -> Tensor:
-        """[requests, 1, queries, keys]."""
+        """[requests, 1, queries, keys]: whether each query sees each key."""
         keys = torch.arange(self.blocks.shape[1] * self.layer.block_size, device=self.blocks.device)
-        behind = self.positions[:, None, :, None] - keys
-        return behind >= 0 if self.layer.window is None else (behind >= 0) & (behind < self.layer.window)
+        distance = self.positions[:, None, :, None] - keys
+        if self.layer.window is None:
+            return distance >= 0
+        return (distance >= 0) & (distance < self.layer.window)
 
     @cached_property
     def decode_mask(self) -> Tensor:
-        """Small enough to keep for all layers."""
+        """`visible` as a bias on the scores. For decodes it is small enough to keep for all layers."""
         return torch.where(self.visible(), 0.0, -torch.inf)
 
 
@@ -66,19 +70,14 @@ class TorchBackend(AttentionBackend):
             keys = _gather(cache.keys, piece.blocks)
             values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
             queries = q[piece.tokens].float().unflatten(0, piece.positions.shape)
-            if lse is not None or layer.value_dim != layer.head_dim or layer.batch_invariant:
+            if lse is None and layer.value_dim == layer.head_dim and not layer.batch_invariant:
+                result = _attend_with_sdpa(queries, keys, values, piece)
+            else:
                 compute = _attend_in_fixed_order if layer.batch_invariant else _attend_with_lse
-                result, logs = compute(queries.transpose(1, 2), keys, values, piece.visible(), layer)
+                result, piece_lse = compute(queries.transpose(1, 2), keys, values, piece.visible(), layer)
                 result = result.transpose(1, 2)
                 if lse is not None:
-                    lse[piece.tokens] = logs.transpose(1, 2).flatten(0, 1)
-            elif queries.shape[1] == 1:  # a KV head's query heads go as its rows, so its keys are read once
-                rows = queries.view(len(keys), layer.num_kv_heads, -1, layer.head_dim)
-                result = F.scaled_dot_product_attention(rows, keys, values, piece.decode_mask, scale=layer.scale)
-                result = result.reshape(queries.shape)
-            else:
-                arguments = (queries.transpose(1, 2), keys, values, piece.visible())
-                result = F.scaled_dot_product_attention(*arguments, scale=layer.scale, enable_gqa=True).transpose(1, 2)
+                    lse[piece.tokens] = piece_lse.transpose(1, 2).flatten(0, 1)
             out[piece.tokens] = result.flatten(0, 1).to(out.dtype)
         return out, lse
 
@@ -100,21 +99,35 @@ class ReferenceBackend(TorchBackend):
 
 
 def _sparse_pieces(batch: Batch) -> Iterator[_Piece]:
-    """From what the device holds now."""
-    layer, width = batch.layer, max(int(batch.host_kv_lens.max()), 1)
-    step = max(_MOST_KEYS // (width * layer.num_kv_heads * layer.head_dim), 1)
-    for start in range(0, batch.num_requests, step):
-        rows = slice(start, start + step)
-        yield _Piece(rows, batch.kv_lens[rows, None] - 1, batch.block_table[rows, :width], layer)
+    """The pieces of a sparse batch. They are made in `attend`, since the device rewrites the block table until then."""
+    layer = batch.layer
+    width = max(int(batch.host_kv_lens.max()), 1)
+    requests_per_piece = max(_MAX_KEYS // (width * layer.num_kv_heads * layer.head_dim), 1)
+    for start in range(0, batch.num_requests, requests_per_piece):
+        rows = slice(start, start + requests_per_piece)
+        yield _Piece(
+            tokens=rows, positions=batch.kv_lens[rows, None] - 1, blocks=batch.block_table[rows, :width], layer=layer
+        )
 
 
 def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
-    """Float32 [requests, KV heads, keys, dim]."""
+    """The keys or values in some blocks, as float32 [requests, KV heads, keys, dim]."""
     gathered = as_bytes(stored).index_select(0, blocks.flatten()).view(stored.dtype).float()
     return gathered.view(len(blocks), -1, *stored.shape[2:]).transpose(1, 2)
 
 
+def _attend_with_sdpa(q: Tensor, k: Tensor, v: Tensor, piece: _Piece) -> Tensor:
+    """The quickest way, which gives no LSE. `q` and the result are [requests, queries, heads, dim]."""
+    layer = piece.layer
+    if q.shape[1] == 1:  # a KV head's query heads go as its rows, so its keys are read once
+        rows = q.view(len(k), layer.num_kv_heads, -1, layer.head_dim)
+        return F.scaled_dot_product_attention(rows, k, v, piece.decode_mask, scale=layer.scale).reshape(q.shape)
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k, v, piece.visible(), scale=layer.scale, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
 def _attend_with_lse(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: LayerShape) -> tuple[Tensor, Tensor]:
+    """The output [requests, heads, queries, value dim] and the LSE [requests, heads, queries]."""
     requests, heads, queries, dim = q.shape
     # A KV head's query heads become more rows of one GEMM, so that no key is copied for each of them.
     scores = (q * layer.scale).reshape(requests, layer.num_kv_heads, -1, dim) @ k.transpose(2, 3)
@@ -128,45 +141,67 @@ def _attend_with_lse(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: La
 def _attend_in_fixed_order(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: LayerShape
 ) -> tuple[Tensor, Tensor]:
-    """A key that is not visible adds a zero, so neither the piece's padding nor its first block changes a bit."""
+    """The same as `_attend_with_lse`, with bits that do not depend on the batch.
+
+    A key that is not visible adds a zero, so neither the piece's padding nor its first block changes a bit.
+    """
     rows = (q * layer.scale).unflatten(1, (layer.num_kv_heads, -1))  # [requests, KV heads, group, queries, dim]
-    scores = fixed_sum(rows.unsqueeze(-1) * k.mT.contiguous()[:, :, None, None], -2)
-    out, lse = softmax_sum(scores.masked_fill_(~visible.unsqueeze(1), -torch.inf), v[:, :, None, None], 4)
+    products = rows.unsqueeze(-1) * k.mT.contiguous()[:, :, None, None]  # [..., dim, keys]
+    scores = fixed_sum(products, -2)
+    scores.masked_fill_(~visible.unsqueeze(1), -torch.inf)
+    out, lse = softmax_sum(scores, v[:, :, None, None], 4)
     return out.flatten(1, 2), lse.flatten(1, 2)
 
 
 def _rectangles(batch: Batch) -> Iterator[tuple[np.ndarray, range]]:
     """Requests and a range of their queries: decodes of like length together, and each prefill in slices."""
-    layer, lens = batch.layer, np.maximum(batch.host_kv_lens, 64)
-    most_keys, most_scores = _MOST_KEYS, _MOST_SCORES
+    layer = batch.layer
+    kv_lens = np.maximum(batch.host_kv_lens, _MIN_KV_LEN)
+    max_keys = _MAX_KEYS
+    max_scores = _MAX_SCORES
     if layer.batch_invariant:
-        most_keys = _MOST_PRODUCTS * layer.num_kv_heads // layer.num_heads
-        most_scores = _MOST_PRODUCTS // layer.head_dim
+        max_keys = _MAX_PRODUCTS * layer.num_kv_heads // layer.num_heads
+        max_scores = _MAX_PRODUCTS // layer.head_dim
+
     decodes = np.flatnonzero(batch.host_query_lens == 1)
-    decodes = decodes[np.argsort(-lens[decodes], kind="stable")]
+    decodes = decodes[np.argsort(-kv_lens[decodes], kind="stable")]  # longest first
     while len(decodes):
-        longest = lens[decodes[0]]
-        room = most_keys // (longest * layer.num_kv_heads * layer.head_dim)
-        count = max(min(int((2 * lens[decodes] > longest).sum()), room), 1)
+        longest = kv_lens[decodes[0]]
+        num_alike = np.count_nonzero(2 * kv_lens[decodes] > longest)  # so that less than half is padding
+        num_fitting = max_keys // (longest * layer.num_kv_heads * layer.head_dim)
+        count = max(min(num_alike, num_fitting), 1)
         yield decodes[:count], range(1)
         decodes = decodes[count:]
+
     for request in np.flatnonzero(batch.host_query_lens > 1):
         queries = range(batch.host_query_lens[request])
-        step = int(np.clip(most_scores // (layer.num_heads * lens[request]), 1, 512))
-        for start in queries[::step]:
-            yield np.array([request]), queries[start : start + step]
+        per_piece = int(np.clip(max_scores // (layer.num_heads * kv_lens[request]), 1, _MAX_QUERIES))
+        for start in queries[::per_piece]:
+            yield np.array([request]), queries[start : start + per_piece]
 
 
 def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _Piece:
-    size, device = batch.layer.block_size, batch.block_table.device
-    positions = (batch.host_kv_lens - batch.host_query_lens)[requests, None] + np.array(queries)
-    if not batch.causal:
+    """The piece for one rectangle. It reads only the blocks from its first query's window to its last query."""
+    layer = batch.layer
+
+    def on_device(values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(batch.block_table.device)
+
+    context_lens = batch.host_kv_lens - batch.host_query_lens
+    positions = context_lens[requests, None] + np.array(queries)  # [requests, queries]
+    if not batch.causal:  # every query sees what the last one would
         positions[:] = batch.host_kv_lens[requests, None] - 1
-    first = np.maximum(positions[:, :1] - (batch.layer.window or np.inf) + 1, 0).astype(np.int64) // size
-    positions = positions - first * size
-    columns = first + np.arange(max(ceil_div(int(positions.max()) + 1, size), 1))
-    columns = np.minimum(columns, batch.block_table.shape[1] - 1)
+
+    first_block = np.zeros((len(requests), 1), dtype=np.int64)
+    if layer.window:
+        first_key = np.maximum(positions[:, :1] - layer.window + 1, 0)
+        first_block = first_key // layer.block_size
+    positions = positions - first_block * layer.block_size
+    num_blocks = max(ceil_div(int(positions.max()) + 1, layer.block_size), 1)
+    columns = np.minimum(first_block + np.arange(num_blocks), batch.block_table.shape[1] - 1)
+    blocks = batch.block_table[on_device(requests[:, None]), on_device(columns)]
+
     tokens = (batch.host_query_starts[requests, None] + np.array(queries)).ravel()
-    on_device = [torch.from_numpy(x).to(device) for x in (tokens, positions, requests[:, None], columns)]
-    places = slice(int(tokens[0]), int(tokens[-1]) + 1) if (np.diff(tokens) == 1).all() else on_device[0]
-    return _Piece(places, on_device[1], batch.block_table[on_device[2], on_device[3]], batch.layer)
+    is_contiguous = (np.diff(tokens) == 1).all()
+    places = slice(int(tokens[0]), int(tokens[-1]) + 1) if is_contiguous else on_device(tokens)
+    return _Piece(tokens=places, positions=on_device(positions), blocks=blocks, layer=layer)

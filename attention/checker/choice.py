@@ -1,7 +1,7 @@
-"""Picks the backend for all ranks, or refuses with a hint that was itself put to the test."""
+"""Chooses one backend for all ranks, or refuses. A refusal suggests only what has passed the checks."""
 
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec import structs
 
 from dist_engine.attention import registry
 from dist_engine.attention.checker.fallbacks import graph_fallbacks
-from dist_engine.attention.checker.verdict import Failure, Verdict
+from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.registry import Candidates
 from dist_engine.config.engine import EngineConfig
@@ -32,25 +32,35 @@ def passes(verdicts: dict[int, Verdict]) -> bool:
 
 
 def by_rank(verdicts: list[Verdict]) -> dict[int, Verdict]:
-    """A gather pairs whatever each rank sends next, so one backend's verdict must not pass for another's."""
-    if len(checked := _holders({rank: [verdict.backend] for rank, verdict in enumerate(verdicts)})) > 1:
+    """The gathered verdicts by rank, if all are of one backend.
+
+    That is checked, since a gather pairs whatever each rank sends next.
+    """
+    checked = _ranks_saying({rank: [verdict.backend] for rank, verdict in enumerate(verdicts)})
+    if len(checked) > 1:
         seen = "; ".join(f"{name} on {_ranks(ranks)}" for name, ranks in checked.items())
         raise EngineFailure(f"The ranks checked different backends: {seen}.", "Install one dist-engine on all nodes.")
     return dict(enumerate(verdicts))
 
 
 def choose_backend(config: EngineConfig, examine: Examine, candidates: Candidates | None = None) -> SelectedBackend:
-    """Every rank runs this on the same verdicts and the same candidates, so all take the same path."""
+    """The named backend, or under `auto` the first that passes on every rank.
+
+    Every rank runs this on the same verdicts and the same candidates, so all take the same path.
+    """
     if config.deterministic and any(layer.attention.top_k for layer in config.model.layers):
         raise Refusal(
             "--deterministic cannot run this model's sparse attention, whose sums take another order in decode than "
             "in prefill.",
             "To start, drop --deterministic and VLLM_BATCH_INVARIANT.",
         )
-    named, candidates = registry.canonical(config.attention_backend), candidates or Candidates.here(config.device)
-    notes, refusals = [], []
-    for name in candidates.auto_order if named == "AUTO" else [named]:
-        if named == "AUTO" and name in candidates.slow_to_build:
+    named = registry.canonical(config.attention_backend)
+    candidates = candidates or Candidates.here(config.device)
+    is_auto = named == "AUTO"
+    notes = []
+    failed: dict[str, dict[int, Verdict]] = {}
+    for name in candidates.auto_order if is_auto else [named]:
+        if is_auto and name in candidates.slow_to_build:
             notes.append(registry.not_tried(name))
             continue
         backend, verdicts = examine(name, config)
@@ -59,22 +69,25 @@ def choose_backend(config: EngineConfig, examine: Examine, candidates: Candidate
             return SelectedBackend(name, backend, notes)
         failure = next(failure for verdict in verdicts.values() for failure in verdict.failures)
         notes.append(f"{name} was skipped: it lacks {failure.need}: {' '.join(failure.seen.splitlines())}")
-        refusals.append(_explain(name, verdicts))
-        last = name, verdicts
-    raise Refusal("\n\n".join(refusals), _hint(*last, config, examine, candidates))
+        failed[name] = verdicts
+
+    explanations = [_explain(name, verdicts) for name, verdicts in failed.items()]
+    last = list(failed)[-1]
+    raise Refusal("\n\n".join(explanations), _hint(last, failed[last], config, examine, candidates))
 
 
 def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    noun = "ranks" if len(ranks) > 1 else "rank"
+    return f"{noun} {', '.join(map(str, ranks))}"
 
 
-def _holders(said: dict[int, list[str]]) -> dict[str, list[int]]:
-    """From what each rank says to the ranks that say each thing."""
-    holders: dict[str, list[int]] = {}
-    for rank, things in said.items():
-        for thing in things:
-            holders.setdefault(thing, []).append(rank)
-    return holders
+def _ranks_saying(said: dict[int, list[str]]) -> dict[str, list[int]]:
+    """From the texts that each rank reports to the ranks that report each text."""
+    ranks: dict[str, list[int]] = {}
+    for rank, texts in said.items():
+        for text in texts:
+            ranks.setdefault(text, []).append(rank)
+    return ranks
 
 
 def _where(ranks: list[int], verdicts: dict[int, Verdict]) -> str:
@@ -82,28 +95,35 @@ def _where(ranks: list[int], verdicts: dict[int, Verdict]) -> str:
 
 
 def _rank_notes(verdicts: dict[int, Verdict]) -> list[str]:
-    holders = _holders({rank: verdict.notes for rank, verdict in verdicts.items()})
-    return [note + _where(ranks, verdicts) for note, ranks in holders.items()]
+    ranks_by_note = _ranks_saying({rank: verdict.notes for rank, verdict in verdicts.items()})
+    return [note + _where(ranks, verdicts) for note, ranks in ranks_by_note.items()]
 
 
 def _version_notes(verdicts: dict[int, Verdict]) -> list[str]:
+    """A note for each library of which the ranks have different versions."""
     notes = []
-    for library in dict.fromkeys(name for verdict in verdicts.values() for name in verdict.versions):
-        holders = _holders({rank: [verdict.versions.get(library, "unknown")] for rank, verdict in verdicts.items()})
-        if len(holders) > 1:
-            seen = "; ".join(f"{version} on {_ranks(ranks)}" for version, ranks in holders.items())
+    libraries = [library for verdict in verdicts.values() for library in verdict.versions]
+    for library in dict.fromkeys(libraries):
+        versions = {rank: [verdict.versions.get(library, "unknown")] for rank, verdict in verdicts.items()}
+        ranks_by_version = _ranks_saying(versions)
+        if len(ranks_by_version) > 1:
+            seen = "; ".join(f"{version} on {_ranks(ranks)}" for version, ranks in ranks_by_version.items())
             notes.append(f"Ranks differ in {library}: {seen}.")
     return notes
 
 
 def _explain(name: str, verdicts: dict[int, Verdict]) -> str:
-    failing: dict[str, tuple[Failure, list[int]]] = {}
+    """A paragraph for each need that a backend fails, with what the first such rank saw."""
+    first_seen: dict[str, str] = {}
+    failing_ranks: dict[str, list[int]] = {}
     for rank, verdict in verdicts.items():
         for failure in verdict.failures:
-            failing.setdefault(str(failure.need), (failure, []))[1].append(rank)
+            need = str(failure.need)
+            first_seen.setdefault(need, failure.seen)
+            failing_ranks.setdefault(need, []).append(rank)
     paragraphs = []
-    for need, (failure, ranks) in failing.items():
-        paragraphs.append(f"{need}{_where(ranks, verdicts)}\n{textwrap.indent(failure.seen, '  ')}")
+    for need, ranks in failing_ranks.items():
+        paragraphs.append(f"{need}{_where(ranks, verdicts)}\n{textwrap.indent(first_seen[need], '  ')}")
     body = textwrap.indent("\n\n".join(paragraphs + _version_notes(verdicts)), "  ")
     return f"Attention backend {name} cannot run this configuration.\n\n{body}"
 
@@ -111,41 +131,55 @@ def _explain(name: str, verdicts: dict[int, Verdict]) -> str:
 def _hint(
     name: str, verdicts: dict[int, Verdict], config: EngineConfig, examine: Examine, candidates: Candidates
 ) -> str:
-    others = [
-        other
-        for other in candidates.known
-        if other != name and other not in candidates.slow_to_build and passes(examine(other, config)[1])
-    ]
+    """The ways to start that pass the checks: another backend, or other settings for this one."""
+    others = []
+    for other in candidates.known:
+        if other == name or other in candidates.slow_to_build:
+            continue
+        _, other_verdicts = examine(other, config)
+        if passes(other_verdicts):
+            others.append(other)
     ways = []
     if others:
         flags = " or ".join(f"--attention-backend {other}" for other in others)
         ways.append(f"use {flags}, which passed every check on this machine")
-    if changes := _proven_changes(name, verdicts, config, examine):
-        drops = changes.pop("deterministic", None) is not None
-        spelled = " ".join(flag(key) + ("" if value is True else f" {value}") for key, value in changes.items())
-        ways.append(" and ".join([f"set {spelled}"] * bool(changes) + ["drop --deterministic"] * drops))
+    changes = _proven_changes(name, verdicts, config, examine)
+    if changes:
+        ways.append(_spelled(changes))
     if len(ways) == 2:
         return f"Either {ways[0]},\n  or {ways[1]}."
     return f"To start, {ways[0]}." if ways else "No other backend passes on this machine. Fix the faults above."
+
+
+def _spelled(changes: dict[str, Any]) -> str:
+    """Changes of the settings, as advice about flags."""
+    flags = []
+    for key, value in changes.items():
+        if key != "deterministic":
+            flags.append(flag(key) if value is True else f"{flag(key)} {value}")
+    actions = [f"set {' '.join(flags)}"] if flags else []
+    if "deterministic" in changes:
+        actions.append("drop --deterministic")
+    return " and ".join(actions)
 
 
 def _proven_changes(name: str, verdicts: dict[int, Verdict], config: EngineConfig, examine: Examine) -> dict[str, Any]:
     """Settings under which the backend passes, if there are any. One change can uncover the need for another."""
     changes: dict[str, Any] = {}
     while not passes(verdicts):
-        remedies = [failure.remedy for verdict in verdicts.values() for failure in verdict.failures]
-        wanted = _joined(filter(None, remedies))
-        if not all(remedies) or wanted.keys() <= changes.keys():
+        wanted: dict[str, Any] = {}
+        for verdict in verdicts.values():
+            for failure in verdict.failures:
+                if not failure.remedy:
+                    return {}
+                wanted |= failure.remedy
+        if wanted.keys() <= changes.keys():  # they have all been tried
             return {}
         changes |= wanted
         if changes.get("block_size", 0) % config.settings.cp_kv_cache_interleave_size:
             changes["cp_kv_cache_interleave_size"] = 1
         _, verdicts = examine(name, _amended(config, changes))
     return changes
-
-
-def _joined(remedies: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    return {key: value for remedy in remedies for key, value in remedy.items()}
 
 
 def _amended(config: EngineConfig, changes: dict[str, Any]) -> EngineConfig:

@@ -35,7 +35,10 @@ def _start_cuda(device: torch.device) -> None:
 
 
 def _start_triton() -> None:
-    """Triton builds a C module for its driver. That is tried first, since one from its cache needs no compiler."""
+    """Have Triton build the C module for its driver.
+
+    A compiler is looked for only if that fails, since a module from Triton's cache needs none.
+    """
     try:
         from triton.runtime import driver
 
@@ -53,7 +56,8 @@ def _why_triton_fails(error: Exception) -> Refusal:
             f"Triton needs a C compiler to launch the GPU kernels, and {' or '.join(compilers)} was not found.",
             "Install one, as with `apt-get install gcc libc6-dev`, or name one in CC.",
         )
-    if not (header := Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")).exists():
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    if not header.exists():
         return Refusal(
             f"Triton needs Python's headers to launch the GPU kernels, and {header} is missing.",
             f"Install them, as with `apt-get install python{sysconfig.get_python_version()}-dev`.",

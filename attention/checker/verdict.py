@@ -16,12 +16,16 @@ class Need(Struct, frozen=True):
 
 
 class Failure(Struct, frozen=True):
+    """A need that a backend does not meet."""
+
     need: Need
-    seen: str  # and what the backend's author, or whoever installed it, can do
+    seen: str  # what happened, and what the backend's author, or whoever installed it, can do
     remedy: dict[str, Any] | None = None  # settings under which the need would not arise
 
 
 class Verdict(Struct):
+    """All that one rank found about one backend."""
+
     backend: str
     versions: dict[str, str] = {}
     failures: list[Failure] = []
@@ -30,12 +34,13 @@ class Verdict(Struct):
     notes: list[str] = []  # the slower paths that this rank will take
 
     def fail(self, need: Need, seen: str, remedy: dict[str, Any] | None = None) -> None:
-        """Keep the first failure of each need. Later ones mostly follow from it."""
+        """Record a failure. Only a need's first is kept, since later ones mostly follow from it."""
         if not self.fails(need):
             self.failures.append(Failure(need, seen, remedy))
         self.proven = [what for what in self.proven if what != need.what]
 
     def meet(self, need: Need) -> None:
+        """Record a test that was passed, unless another has failed for the same need."""
         if not self.fails(need) and need.what not in self.proven:
             self.proven.append(need.what)
 
