@@ -14,13 +14,14 @@ from transformers import AutoModelForCausalLM
 from dist_engine import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT, OUTPUT = 64, 64
+PROMPT_TOKENS = 64
+OUTPUT_TOKENS = 64
 
 
-def seconds(generate: Callable[[list[list[int]]], object], batch: int, repeats: int) -> float:
+def median_seconds(generate: Callable[[list[list[int]]], object], batch: int, repeats: int) -> float:
     times = []
     for _ in range(repeats):
-        prompts = [random.choices(range(100, 40000), k=PROMPT) for _ in range(batch)]
+        prompts = [random.choices(range(100, 40000), k=PROMPT_TOKENS) for _ in range(batch)]
         started = time.perf_counter()
         generate(prompts)
         times.append(time.perf_counter() - started)
@@ -31,18 +32,26 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
 
     def theirs(prompts: list[list[int]]) -> object:
-        ids, lengths = torch.tensor(prompts), {"min_new_tokens": OUTPUT, "max_new_tokens": OUTPUT}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
+        ids = torch.tensor(prompts)
+        return model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            min_new_tokens=OUTPUT_TOKENS,
+            max_new_tokens=OUTPUT_TOKENS,
+        )
 
     with LLM(MODEL, device="cpu", dtype="bfloat16") as llm:
 
         def ours(prompts: list[list[int]]) -> object:
-            params = SamplingParams(temperature=0, max_tokens=OUTPUT, ignore_eos=True)
+            params = SamplingParams(temperature=0, max_tokens=OUTPUT_TOKENS, ignore_eos=True)
             return llm.generate(prompts, params, use_tqdm=False)
 
         for batch, repeats in ((1, 5), (32, 1)):
-            other, own = seconds(theirs, batch, repeats), seconds(ours, batch, repeats)
-            print(f"batch {batch}: transformers {other:.2f} s, ours {own:.2f} s, {other / own:.2f}x")
+            their_time = median_seconds(theirs, batch, repeats)
+            our_time = median_seconds(ours, batch, repeats)
+            speedup = their_time / our_time
+            print(f"batch {batch}: transformers {their_time:.2f} s, ours {our_time:.2f} s, {speedup:.2f}x")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from dist_engine import LLM
 
 
 def evict(paths: list[Path]) -> None:
+    """Drop the files from the page cache."""
     for path in paths:
         with path.open("rb") as file:
             os.fsync(file.fileno())
@@ -24,14 +25,14 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--options", type=json.loads, default={}, help="More arguments of LLM, as JSON.")
     parser.add_argument("--repeats", type=int, default=3)
-    given = parser.parse_args()
-    paths = sorted(given.model.glob("*.safetensors"))
+    arguments = parser.parse_args()
+    paths = sorted(arguments.model.glob("*.safetensors"))
     print(f"{sum(path.stat().st_size for path in paths) / 1e9:.1f} GB in {len(paths)} files")
-    for page_cache in ("cold", "warm") * given.repeats:
+    for page_cache in ("cold", "warm") * arguments.repeats:
         if page_cache == "cold":
             evict(paths)
         started = time.perf_counter()
-        with LLM(str(given.model), skip_tokenizer_init=True, **given.options):
+        with LLM(str(arguments.model), skip_tokenizer_init=True, **arguments.options):
             print(f"{page_cache}: {time.perf_counter() - started:.1f} s", flush=True)
 
 

@@ -23,14 +23,25 @@ from dist_engine.worker.cuda_graphs import GraphPool
 from dist_engine.worker.device import Device
 from dist_engine.worker.worker import Worker
 
-LLAMA_70B = {"model_type": "llama", "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
-LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256}
-CONTEXT, BATCH, BLOCK, LAYERS = 128 * 1024, 8, 16, 8
+LLAMA_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+CONTEXT = 128 * 1024
+BATCH = 8
+BLOCK = 16
+LAYERS = 8
 GPU = torch.device("cuda", 0)
 
 
 def milliseconds(work: Callable[[], object], repeats: int = 30) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     work()
     start.record()
     for _ in range(repeats):
@@ -41,32 +52,53 @@ def milliseconds(work: Callable[[], object], repeats: int = 30) -> float:
 
 
 def attention_microseconds(heads: int, dim: int, value_dim: int, tokens: int) -> float:
-    """Over the caches of several layers, as in a real step, so that none stays in the L2 cache."""
-    layer = LayerShape(heads, 1, dim, value_dim, dim**-0.5, None, BLOCK, torch.bfloat16, latent=value_dim < dim)
+    """One layer's decode attention. It is timed over several layers' caches, so that none stays in the L2 cache."""
+    layer = LayerShape(
+        num_heads=heads,
+        num_kv_heads=1,
+        head_dim=dim,
+        value_dim=value_dim,
+        scale=dim**-0.5,
+        window=None,
+        block_size=BLOCK,
+        dtype=torch.bfloat16,
+        latent=value_dim < dim,
+    )
     blocks = tokens // BLOCK
-    spec, backend = CacheSpec(layer), TritonBackend()
+    spec = CacheSpec(layer)
+    backend = TritonBackend()
     stored = torch.randn(LAYERS, spec.num_tensors, BATCH * blocks, *spec.block_shape, dtype=layer.dtype, device=GPU)
     caches = [spec.view(tensors) for tensors in stored]
-    table, lens = torch.randperm(BATCH * blocks, device=GPU).int().view(BATCH, -1), np.full(BATCH, tokens)
-    starts = torch.arange(BATCH + 1, device=GPU).int()
-    plan = backend.plan(
-        Batch(layer, starts, torch.tensor(lens, device=GPU).int(), table, np.ones_like(lens), lens, True)
+    kv_lens = np.full(BATCH, tokens)
+    batch = Batch(
+        layer=layer,
+        query_starts=torch.arange(BATCH + 1, device=GPU).int(),
+        kv_lens=torch.tensor(kv_lens, device=GPU).int(),
+        block_table=torch.randperm(BATCH * blocks, device=GPU).int().view(BATCH, -1),
+        host_query_lens=np.ones_like(kv_lens),
+        host_kv_lens=kv_lens,
+        static=True,
     )
+    plan = backend.plan(batch)
     q = torch.randn(BATCH, heads, dim, device=GPU, dtype=torch.bfloat16)
 
     def step() -> object:
         return [backend.attend(q, cache, plan, return_lse=True) for cache in caches]
 
     step()
-    return milliseconds(GraphPool().capture(step)[0].replay) * 1e3 / LAYERS
+    graph, _ = GraphPool().capture(step)
+    return milliseconds(graph.replay) * 1e3 / LAYERS
 
 
 def rank_steps() -> None:
+    """Print the time of one TP rank's whole decode step."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(LLAMA_70B))
         settings = Settings(model=folder, tensor_parallel_size=8, load_format="dummy", max_num_seqs=32)
         config = resolve(settings, "cuda")
-    worker = Worker(config, ParallelRank.of(config, 0), Groups(), Device(config, 0, 0, 1), TritonBackend())
+    worker = Worker(
+        config, ParallelRank.of(config, 0), Groups(), Device(config, rank=0, gpu=0, neighbours=1), TritonBackend()
+    )
     worker.load(lambda _: None)
     worker.runner.allocate_cache(32 * 64)
     worker.runner.capture_graphs(lambda phase: lambda done: None)
@@ -83,11 +115,11 @@ def main() -> None:
     print(torch.cuda.get_device_name())
     for dcp in (1, 2, 4, 8):
         grouped = attention_microseconds(8, 128, 128, CONTEXT // dcp)
+        latent = attention_microseconds(16, 576, 512, CONTEXT // dcp)
         # Under DCP a rank attends with the query heads of its whole group: 16 from each of `dcp` ranks.
-        latent = [attention_microseconds(heads, 576, 512, CONTEXT // dcp) for heads in (16, 16 * dcp)]
-        print(
-            f"dcp {dcp}: 8 heads {grouped:.1f} us; MLA with 16 heads {latent[0]:.1f}, with {16 * dcp} {latent[1]:.1f}"
-        )
+        group_heads = 16 * dcp
+        gathered = attention_microseconds(group_heads, 576, 512, CONTEXT // dcp)
+        print(f"dcp {dcp}: 8 heads {grouped:.1f} us; MLA with 16 heads {latent:.1f}, with {group_heads} {gathered:.1f}")
     rank_steps()
 
 

@@ -15,9 +15,15 @@ from pydoc_data.topics import topics
 from dist_engine import LLM, SamplingParams
 from tests.support.four_bit import save_with_compressed_tensors
 
-MODEL, PASSAGES, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 16, 512
-VARIANTS = {"bfloat16": {}, "FP8 weights": {"quantization": "fp8"}, "FP8 cache": {"kv_cache_dtype": "fp8"}}
-VARIANTS["both"] = VARIANTS["FP8 weights"] | VARIANTS["FP8 cache"]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PASSAGES = 16
+LENGTH = 512  # of a passage, in tokens
+VARIANTS = {
+    "bfloat16": {},
+    "FP8 weights": {"quantization": "fp8"},
+    "FP8 cache": {"kv_cache_dtype": "fp8"},
+    "both": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+}
 # The library's presets. The model's 576 columns are no multiple of their groups of 128.
 FOUR_BITS = {
     "INT4, groups of 32": ("W4A16", {"group_size": 32}),
@@ -32,8 +38,11 @@ def perplexity(model: str, settings: dict[str, str]) -> float:
         texts = (llm.get_tokenizer().encode(topics[name][: 10 * LENGTH]) for name in sorted(topics))
         passages = [tokens[:LENGTH] for tokens in texts if len(tokens) >= LENGTH][:PASSAGES]
         results = llm.generate(passages, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
-    scored = (zip(each.prompt_token_ids[1:], each.prompt_logprobs[1:], strict=True) for each in results)
-    return math.exp(-statistics.mean(table[token].logprob for pairs in scored for token, table in pairs))
+    logprobs = []
+    for result in results:
+        for token, by_token in zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True):
+            logprobs.append(by_token[token].logprob)
+    return math.exp(-statistics.mean(logprobs))
 
 
 def in_4_bits(scheme: str, changes: dict[str, int]) -> float:
@@ -44,10 +53,12 @@ def in_4_bits(scheme: str, changes: dict[str, int]) -> float:
         return perplexity(folder, {})
 
 
-if __name__ == "__main__":
+def main() -> None:
     logging.basicConfig(level=logging.WARNING)
     for name in sys.argv[1:] or [*VARIANTS, *FOUR_BITS]:
-        print(
-            f"{name}: {perplexity(MODEL, VARIANTS[name]) if name in VARIANTS else in_4_bits(*FOUR_BITS[name]):.3f}",
-            flush=True,
-        )
+        value = perplexity(MODEL, VARIANTS[name]) if name in VARIANTS else in_4_bits(*FOUR_BITS[name])
+        print(f"{name}: {value:.3f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
