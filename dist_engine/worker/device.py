@@ -12,10 +12,14 @@ from dist_engine.worker.memory import free_host_memory, gpu_budget
 
 
 class Device:
+    """A GPU, or the CPU if `gpu` is None."""
+
     def __init__(self, config: EngineConfig, rank: int, gpu: int | None, neighbours: int) -> None:
         """`neighbours` counts the ranks, this one too, that are about to take memory on the same device."""
-        self._config, self._neighbours = config, neighbours
-        self.torch, self.is_gpu = torch.device("cpu"), gpu is not None
+        self._config = config
+        self._neighbours = neighbours
+        self.is_gpu = gpu is not None
+        self.torch = torch.device("cpu")
         if gpu is not None:
             self.torch = torch.device("cuda", gpu)
             self._sharers = config.device_ids.count(gpu) if config.settings.device_ids else 1
@@ -23,18 +27,22 @@ class Device:
             self._held_by_caller = torch.cuda.memory_reserved()  # not 0 where the rank is a thread
 
     def free(self) -> int:
+        """This rank's share of the bytes that are free now."""
         if not self.is_gpu:
             return free_host_memory() // self._neighbours
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()[0] // self._neighbours
+        free_bytes, _ = torch.cuda.mem_get_info()
+        return free_bytes // self._neighbours
 
     def budget(self) -> int:
         """What this rank's tensors may take in all."""
         if not self.is_gpu:
             return self.free()
-        return gpu_budget(self._config, torch.cuda.mem_get_info()[1] / self._sharers)
+        _, total_bytes = torch.cuda.mem_get_info()
+        return gpu_budget(self._config, total_bytes / self._sharers)
 
     def time(self, work: Callable[[], object]) -> float:
+        """The seconds until the device has finished some work."""
         synchronize = torch.get_device_module(self.torch).synchronize
         synchronize()
         started = time.perf_counter()
@@ -51,7 +59,8 @@ class Device:
         torch.cuda.synchronize()
         peak = torch.cuda.max_memory_reserved()
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved() - self._held_by_caller, peak - torch.cuda.memory_reserved()
+        held = torch.cuda.memory_reserved()
+        return held - self._held_by_caller, peak - held
 
     def reserve(self, size: int) -> None:
         """Leaves one free segment in torch's allocator, which splits it for each step.

@@ -4,6 +4,7 @@ A draft is sampled as the target will sample that position, with the same settin
 only launched here, so the device is still busy with them while the host finishes the step and launches the next.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -22,11 +23,15 @@ from dist_engine.worker.sampler import HiddenStates, PendingResult
 
 def _lengths_after(step: SchedulerOutput, kept: list[range]) -> list[int]:
     """Return the tokens that each request has after the step, with its accepted drafts and its new token."""
-    num_new = iter(map(len, kept))
-    return [
-        request.end - request.num_drafts + next(num_new) if request.samples else request.end
-        for request in step.requests
-    ]
+    kept_by_sampled = iter(kept)
+    lengths = []
+    for request in step.requests:
+        if request.samples:
+            num_new = len(next(kept_by_sampled))
+            lengths.append(request.end - request.num_drafts + num_new)
+        else:
+            lengths.append(request.end)
+    return lengths
 
 
 def _of_drafting(step: SchedulerOutput, values: list[int]) -> list[int]:
@@ -35,34 +40,35 @@ def _of_drafting(step: SchedulerOutput, values: list[int]) -> list[int]:
 
 
 def _without_scores(step: SchedulerOutput) -> SchedulerOutput:
+    """Return the step with no prompt log-probabilities, which only the target computes."""
     if not step.scored:
         return step
     return structs.replace(step, requests=[structs.replace(request, scores_prompt=False) for request in step.requests])
 
 
-class Drafting:
+class Drafting(ABC):
     """What a draft head and a draft model have in common: the passes after the first."""
 
     def __init__(self, drafter: GraphedModel, inputs: InputBatch) -> None:
-        self.drafter, self._inputs = drafter, inputs
+        self.drafter = drafter
+        self._inputs = inputs
         self._lockstep = drafter.model.context.config.lockstep
 
     def run(self, step: SchedulerOutput, sampled: PendingResult) -> Callable[[], list[list[int]]]:
-        """Returns a function that waits for the drafts and reads them."""
+        """Launch a pass for each draft token. Returns a function that waits for the drafts and reads them."""
         hidden, lengths = self._first_pass(step, sampled)
         rows = [request.row for request in step.drafting]
         peers = self._peers(step)
-        for nth in range(max(size.draft_length for size in peers or [step.size])):
-            # Under expert parallelism, a replica with shorter drafts still serves the others' passes.
+        # Under expert parallelism, a replica with shorter drafts still serves the others' passes.
+        num_passes = max(size.draft_length for size in peers or [step.size])
+        for index in range(num_passes):
             requests = []
-            if nth < step.draft_length:
-                starts = [length + nth - 1 for length in lengths]
-                requests = [
-                    ScheduledRequest(row, start, 1, samples=True) for row, start in zip(rows, starts, strict=True)
-                ]
-            sizes = [StepSize(size.num_drafting if nth < size.draft_length else 0) for size in peers]
+            if index < step.draft_length:
+                for row, length in zip(rows, lengths, strict=True):
+                    requests.append(ScheduledRequest(row, length + index - 1, 1, samples=True))
+            sizes = [StepSize(size.num_drafting if index < size.draft_length else 0) for size in peers]
             last_tokens = SchedulerOutput(requests, across_dp=sizes or None)
-            if nth:
+            if index > 0:
                 hidden = self._next_pass(last_tokens, hidden.tensor)
             self.drafter.sampler.sample(last_tokens, hidden)
         return lambda: self._read(rows, lengths, step.draft_length)
@@ -71,36 +77,45 @@ class Drafting:
         """Return the steps of the replicas whose drafters share experts with this one, its own included."""
         return step.across_dp if step.across_dp and self._lockstep else []
 
+    @abstractmethod
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
-        """For each of `step.drafting`: the hidden states that its first draft is sampled from, and its length."""
-        raise NotImplementedError
+        """Bring the drafter's cache up to date with the step.
+
+        Returns, for each of `step.drafting`, the hidden states that its first draft is sampled from, and its length.
+        """
 
     def _next_pass(self, last_tokens: SchedulerOutput, hidden: Tensor) -> HiddenStates:
+        """Run the drafter on each request's newest draft token. `hidden` is the output of the pass before."""
         return self.drafter.forward(last_tokens)
 
     def _read(self, rows: list[int], lengths: list[int], count: int) -> list[list[int]]:
-        places = (np.array(rows) * self._inputs.row_length + lengths)[:, None] + np.arange(count)
-        return self._inputs.flat_tokens[upload(self._inputs.device, as_int64(places))[0]].tolist()
+        """The `count` draft tokens that follow each row's own in the token table."""
+        first_places = np.array(rows) * self._inputs.row_length + lengths
+        places = first_places[:, None] + np.arange(count)
+        (index,) = upload(self._inputs.device, as_int64(places))
+        return self._inputs.flat_tokens[index].tolist()
 
 
 class HeadDrafting(Drafting):
-    """At each position, a draft head caches what the target's hidden states and the next token give.
+    """Drafts with a head, whose input at each position is the target's hidden states and the next token.
 
-    The target's states last for one step, so it takes every step. One that nothing is drafted from costs it only
-    its keys and values.
+    The target's states last for only one step, so the head runs after every step. If no request wants drafts, it
+    computes only its keys and values.
     """
 
     def __init__(self, drafter: GraphedModel, inputs: InputBatch, features: Tensor) -> None:
         super().__init__(drafter, inputs)
-        head, buffer = drafter.model, drafter.builder.activations.target_hidden
-        assert isinstance(head, DraftHead) and buffer is not None
-        self._head, self._features, self._target_hidden = head, features, buffer
+        target_hidden = drafter.builder.activations.target_hidden
+        assert isinstance(drafter.model, DraftHead) and target_hidden is not None
+        self._head = drafter.model
+        self._features = features
+        self._target_hidden = target_hidden
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
         tokens = step.num_tokens
         if tokens:
             self._target_hidden[:tokens] = self._head.combine(self._features[:tokens])
-        if not (step.drafting or any(size.num_drafting for size in self._peers(step))):
+        if not step.drafting and not any(size.num_drafting for size in self._peers(step)):
             if tokens:
                 self._head.forward(self.drafter.builder.for_cache_only(step))
             return HiddenStates(self._target_hidden[:0]), []
@@ -121,45 +136,50 @@ class HeadDrafting(Drafting):
 
 
 class ModelDrafting(Drafting):
-    """A draft model needs only tokens. So it sits out the decode steps with no drafting, and catches up later.
+    """Drafts with a whole model. That needs only tokens, so it skips decode steps with no drafts and catches up later.
 
-    It does take every prompt, whose blocks other requests will find in the prefix cache.
+    It does run on every prompt, whose blocks other requests will find in the prefix cache.
     """
 
     def __init__(self, drafter: GraphedModel, inputs: InputBatch) -> None:
         super().__init__(drafter, inputs)
         config = drafter.model.context.config
-        self._budget, self._window = config.max_num_batched_tokens, config.model.shortest_window
-        # For each row: its known tokens in the drafter's cache, and the drafts that it last cached after them.
-        self._computed, self._drafted = [0] * (inputs.dummy_row + 1), [0] * (inputs.dummy_row + 1)
+        self._token_budget = config.max_num_batched_tokens
+        self._window = config.model.shortest_window
+        num_rows = inputs.dummy_row + 1
+        self._num_computed = [0] * num_rows  # each row's own tokens that are in the drafter's cache
+        self._num_cached_drafts = [0] * num_rows  # the drafts that it last cached after those
 
     def _first_pass(self, step: SchedulerOutput, sampled: PendingResult) -> tuple[HiddenStates, list[int]]:
         admitted = {new.row for new in step.admitted}
         if step.only_decodes and not (step.drafting or step.verifying or admitted):
             return HiddenStates(self._inputs.tokens[:0]), []
         lengths = _lengths_after(step, sampled.kept_positions())
-        # What lies further back than this stays missing from its cache, which can only make the drafts worse.
-        reach = min(self._budget // len(step.requests), (self._window or self._budget + 1) - 1)
+        # Tokens further back than this stay missing from its cache, which can only make the drafts worse.
+        max_catch_up = self._token_budget // len(step.requests)
+        if self._window:
+            max_catch_up = min(max_catch_up, self._window - 1)
         requests = []
         for request, length in zip(step.requests, lengths, strict=True):
             row = request.row
-            if row in admitted:
-                self._computed[row] = request.start
+            num_computed = request.start if row in admitted else self._num_computed[row]
             if request.drafts:  # of which the accepted ones are cached as they should be
-                self._computed[row] = min(self._computed[row] + self._drafted[row], length - 1)
+                num_computed = min(num_computed + self._num_cached_drafts[row], length - 1)
             else:
-                self._computed[row] = min(self._computed[row], request.start)
+                num_computed = min(num_computed, request.start)
             is_prefill = request.num_tokens > 1 and not request.drafts
             if request.wants_drafts or is_prefill:
-                start = max(self._computed[row], request.start - reach)
+                start = max(num_computed, request.start - max_catch_up)
                 end = length if request.wants_drafts else request.end
                 requests.append(_catching_up(row, start, end, samples=request.wants_drafts))
-                self._computed[row] = end
-                self._drafted[row] = step.draft_length - 1 if request.wants_drafts else 0
+                num_computed = end
+                self._num_cached_drafts[row] = step.draft_length - 1 if request.wants_drafts else 0
+            self._num_computed[row] = num_computed
         catch_up = SchedulerOutput(requests)
         hidden = self.drafter.forward(catch_up).tensor if requests else self._inputs.tokens
         ends = accumulate(1 + request.num_drafts for request in catch_up.sampled)
-        return self.drafter.select(hidden, [end - 1 for end in ends]), _of_drafting(step, lengths)
+        last_rows = [end - 1 for end in ends]
+        return self.drafter.select(hidden, last_rows), _of_drafting(step, lengths)
 
 
 def _catching_up(row: int, start: int, end: int, samples: bool) -> ScheduledRequest:

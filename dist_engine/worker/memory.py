@@ -10,7 +10,7 @@ from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.groups import scratch_bytes
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.quantization import Fp8Format
+from dist_engine.config.model import LayerSpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.kernels.packed import is_worth_dequantizing
@@ -19,6 +19,10 @@ from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
 
 GIB = 1 << 30
 DEFAULT_CPU_CACHE = GIB
+_CUDA_BYTES = GIB * 11 // 8  # the context, kernels and graphs
+_COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one group
+_INT32_BYTES = 4
+_SAMPLER_BYTES_PER_LOGIT = 10  # beside the logit itself
 
 
 def gib(size: float) -> str:
@@ -27,8 +31,14 @@ def gib(size: float) -> str:
 
 def outside_torch(config: EngineConfig) -> int:
     """GPU memory that the profile cannot see: the CUDA context, kernels and graphs, and NCCL's buffers."""
-    communicators = (config.tp > 1) + (1 < config.dcp < config.tp) + config.lockstep + min(config.pp - 1, 2)
-    return GIB * 11 // 8 + communicators * GIB // 2
+    communicators = min(config.pp - 1, 2)  # to the stages before and after
+    if config.tp > 1:
+        communicators += 1
+    if 1 < config.dcp < config.tp:  # a DCP group of all the TP ranks uses theirs
+        communicators += 1
+    if config.lockstep:
+        communicators += 1
+    return _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES
 
 
 def free_host_memory() -> int:
@@ -40,51 +50,70 @@ def free_host_memory() -> int:
 
 
 def gpu_budget(config: EngineConfig, gpu_bytes: float) -> int:
-    """What a rank's tensors may take in all, of so much memory."""
+    """What a rank's tensors may take in all, on a GPU with `gpu_bytes` for it."""
     return int(gpu_bytes * config.settings.gpu_memory_utilization) - outside_torch(config)
 
 
 def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
-    """What a real start measures: the largest step, the token and block tables, and attention's scratch."""
-    model, tokens, item = config.model, config.max_num_batched_tokens, getattr(torch, config.dtype).itemsize
-    groups, layout = RankShapes.of_each_cache_group(config, rank), TokenLayout.of(config)
+    """Estimate what a real start measures: the largest step, the token and block tables, and attention's scratch."""
+    model = config.model
+    itemsize = getattr(torch, config.dtype).itemsize
+    groups = RankShapes.of_each_cache_group(config, rank)
+
+    # A token has several copies of its hidden states at once, and the temporaries of one part of one layer.
     widths = [4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim for shapes in groups]
     widths.append(3 * model.num_layers * model.per_layer_input_size)
-    for layer in model.layers:
-        widths.append(3 * ceil_div(layer.intermediate_size, config.tp))
-        if net := layer.delta_net:  # its projections, their convolution, the chunks' two matrices and the output
-            heads = ceil_div(net.value_heads, config.tp)
-            widths.append(
-                4 * ceil_div(net.key_heads, config.tp) * net.key_dim + heads * (4 * net.value_dim + 2 * CHUNK)
-            )
-        if moe := layer.moe:
-            widths.append((config.dp if config.lockstep else 1) * moe.active * (model.hidden_size + moe.width))
-    step = tokens * (max(widths) + 5 * model.hidden_size) * item + config.most_sampled * model.vocab_size * (item + 10)
-    # What comes from the stage before, goes to the next or waits to be sent, and what a draft head reads.
-    carried = 4 * (config.pp > 1) * (1 + len(model.feature_layers)) + 2 * len(model.feature_layers)
-    step += tokens * carried * model.hidden_size * item
-    tables = (
-        4 * config.max_num_seqs * (config.max_model_len + 2 * len(groups) * layout.blocks_for(config.max_model_len))
-    )
-    return step + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * item
+    widths += [_widest_part(config, layer) for layer in model.layers]
+    num_features = len(model.feature_layers)
+    hidden_copies = 5 + 2 * num_features  # the latter for what a draft head reads
+    if config.pp > 1:  # what comes from the stage before, goes to the next or waits to be sent
+        hidden_copies += 4 * (1 + num_features)
+    activations = config.max_num_batched_tokens * (max(widths) + hidden_copies * model.hidden_size) * itemsize
+
+    logits = config.most_sampled * model.vocab_size * (itemsize + _SAMPLER_BYTES_PER_LOGIT)
+    block_table_entries = 2 * len(groups) * TokenLayout.of(config).blocks_for(config.max_model_len)
+    tables = config.max_num_seqs * (config.max_model_len + block_table_entries) * _INT32_BYTES
+    return activations + logits + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * itemsize
+
+
+def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
+    """The most temporary numbers for one token on one rank, in a layer's MLP, delta net or experts."""
+    widths = [3 * ceil_div(layer.intermediate_size, config.tp)]
+    delta_net = layer.delta_net
+    if delta_net:  # its projections, their convolution, the chunks' two matrices and the output
+        key_heads = ceil_div(delta_net.key_heads, config.tp)
+        value_heads = ceil_div(delta_net.value_heads, config.tp)
+        widths.append(4 * key_heads * delta_net.key_dim + value_heads * (4 * delta_net.value_dim + 2 * CHUNK))
+    if layer.moe:
+        gathered_replicas = config.dp if config.lockstep else 1
+        widths.append(gathered_replicas * layer.moe.active * (config.model.hidden_size + layer.moe.width))
+    return max(widths)
 
 
 def _dequantized_weights(config: EngineConfig) -> int:
-    """A long step dequantizes one 4-bit matrix, or stack of experts, at a time. Gate and up are the largest."""
+    """The most 4-bit weights that a long step dequantizes at once: one gate and up matrix, or all the experts'."""
     model = config.model
-    if not model.quantization or all(isinstance(each, Fp8Format) for each in model.quantization.formats):
+    if not model.quantization or not model.quantization.has_4_bit_weights:
         return 0
-    tokens, widths = config.max_num_batched_tokens, list[tuple[float, int]]()
+
+    def dequantized(width: int, tokens_per_matrix: float) -> int:
+        num_weights = 2 * ceil_div(width, config.tp) * model.hidden_size
+        return num_weights if is_worth_dequantizing(tokens_per_matrix, num_weights) else 0
+
+    tokens = config.max_num_batched_tokens
+    sizes = []
     for layer in model.layers:
-        widths.append((tokens, layer.moe.shared_width if layer.moe else layer.intermediate_size))
-        if moe := layer.moe:
-            widths.append((tokens * moe.active / moe.count, moe.count * moe.width))
-    sizes = ((each, 2 * ceil_div(width, config.tp) * model.hidden_size) for each, width in widths)
-    return max((size for each, size in sizes if is_worth_dequantizing(each, size)), default=0)
+        moe = layer.moe
+        if moe:
+            sizes.append(dequantized(moe.shared_width, tokens))
+            sizes.append(dequantized(moe.count * moe.width, tokens * moe.active / moe.count))
+        else:
+            sizes.append(dequantized(layer.intermediate_size, tokens))
+    return max(sizes)
 
 
 def slabs_in(cache: CacheMemory, size: int) -> int:
-    """How many fit in so many bytes, beside the null slab."""
+    """How many slabs fit in `size` bytes, beside the null slab."""
     return min(max(size // cache.slab_bytes - 1, 0), cache.most_slabs)
 
 
@@ -93,34 +122,46 @@ def longest_request(config: EngineConfig, slabs: int) -> int:
 
 
 def count_slabs(config: EngineConfig, cache: CacheMemory, room: int, free: int) -> int:
-    """`room` is what the budget leaves for the cache, and `free` what the device has left for it."""
-    settings, layout, most = config.settings, CacheLayout.of(config), slabs_in(cache, free)
-    whole = layout.slabs_for(config.max_model_len, config.max_num_batched_tokens)
-    needed = layout.slabs_for(2, 2) if config.fits_context_to_memory else whole
-    if settings.num_gpu_blocks_override:  # so many blocks of every layer
-        name, unit = "num_gpu_blocks_override", cache.block_bytes
-    elif settings.kv_cache_memory_bytes:
-        name, unit = "kv_cache_memory_bytes", 1
-    else:
+    """The slabs of this rank's KV cache, or a refusal if it cannot hold a request.
+
+    `room` is the bytes that the budget leaves for the cache, and `free` those that the device has left for it.
+    """
+    settings = config.settings
+    layout = CacheLayout.of(config)
+    free_slabs = slabs_in(cache, free)
+    for_longest = layout.slabs_for(config.max_model_len, config.max_num_batched_tokens)
+    # If the context is to be fitted to the cache, the shortest possible request is all that has to fit.
+    needed = layout.slabs_for(2, 2) if config.fits_context_to_memory else for_longest
+
+    if not settings.num_gpu_blocks_override and not settings.kv_cache_memory_bytes:
         on_cpu = max(DEFAULT_CPU_CACHE // cache.slab_bytes, needed)
-        if (slabs := min(slabs_in(cache, room) if config.device == "cuda" else on_cpu, most)) < needed:
-            raise _too_small(config, cache, slabs, whole, more_memory_remedies(config, free > room))
+        wanted = slabs_in(cache, room) if config.device == "cuda" else on_cpu
+        slabs = min(wanted, free_slabs)
+        if slabs < needed:
+            raise _too_small(config, cache, slabs, for_longest, more_memory_remedies(config, budget_binds=free > room))
         return slabs
-    size = getattr(settings, name) * unit
+
+    # The user has set the size, in bytes or in blocks of every layer.
+    setting = "num_gpu_blocks_override" if settings.num_gpu_blocks_override else "kv_cache_memory_bytes"
+    unit_bytes = cache.block_bytes if settings.num_gpu_blocks_override else 1
+    size = getattr(settings, setting) * unit_bytes
     slabs = size // cache.slab_bytes
     if size >= layout.tokens.blocks_for(config.max_model_len) * cache.block_bytes:
         slabs = max(slabs, needed)  # room for a request in every layer is not lost to the rounding to slabs
-    if slabs > most:
+    if slabs > free_slabs:
+        free_bytes = free_slabs * cache.slab_bytes
+        if free_slabs >= needed:
+            hint = f"Use {free_bytes // unit_bytes} or less."
+        else:
+            hint = f"Drop it, and {more_memory_remedies(config, budget_binds=False)}."
         raise Refusal(
-            f"{settings.spelled(name)} asks for a KV cache of {gib(size)} on each rank, "
-            f"and {gib(most * cache.slab_bytes)} is free.",
-            f"Use {most * cache.slab_bytes // unit} or less."
-            if most >= needed
-            else f"Drop it, and {more_memory_remedies(config, False)}.",
+            f"{settings.spelled(setting)} asks for a KV cache of {gib(size)} on each rank, "
+            f"and {gib(free_bytes)} is free.",
+            hint,
         )
     if slabs < needed:
-        enough = ceil_div(whole * cache.slab_bytes, unit)
-        raise _too_small(config, cache, slabs, whole, f"raise {settings.spelled(name)} to {enough} or more")
+        enough = ceil_div(for_longest * cache.slab_bytes, unit_bytes)
+        raise _too_small(config, cache, slabs, for_longest, f"raise {settings.spelled(setting)} to {enough} or more")
     return slabs
 
 
@@ -136,31 +177,38 @@ def _too_small(config: EngineConfig, cache: CacheMemory, slabs: int, needed: int
 
 
 def weights_too_large(config: EngineConfig, weights: int, budget: int) -> Refusal:
-    ranks = ceil_div(weights * config.tp * 5 // 4, max(budget, 1))  # with a quarter more for the cache
+    tp_needed = ceil_div(weights * config.tp * 5 // 4, max(budget, 1))  # with a quarter more for the cache
     return Refusal(
         f"Too little memory for the weights. Each rank needs {gib(weights)} for them, and has {gib(max(budget, 0))}.",
-        f"To start, {more_memory_remedies(config, True, ranks)}.",
+        f"To start, {more_memory_remedies(config, budget_binds=True, tp_needed=tp_needed)}.",
     )
 
 
-def more_memory_remedies(config: EngineConfig, budget_binds: bool, ranks: int = 0) -> str:
-    settings, model, remedies = config.settings, config.model, []
+def more_memory_remedies(config: EngineConfig, budget_binds: bool, tp_needed: int = 0) -> str:
+    """The changes that would give a rank more memory, as part of a hint.
+
+    With `budget_binds`, the limit is --gpu-memory-utilization and not the free memory. `tp_needed` is the TP size at
+    which the weights would fit, or 0 if they already do.
+    """
+    settings = config.settings
+    model = config.model
+    remedies = []
     if config.device == "cuda":
         if budget_binds and settings.gpu_memory_utilization < 0.95:
             remedies.append(f"raise {settings.spelled('gpu_memory_utilization')}")
-        if ranks <= model.num_heads and config.tp < model.num_heads:
-            remedies.append(f"use more GPUs with --tensor-parallel-size {max(ranks, config.tp + 1)} or more")
-        elif ranks:
-            stages = max(ceil_div(ranks * config.pp, config.tp), config.pp + 1)
+        if tp_needed <= model.num_heads and config.tp < model.num_heads:
+            remedies.append(f"use more GPUs with --tensor-parallel-size {max(tp_needed, config.tp + 1)} or more")
+        elif tp_needed:
+            stages = max(ceil_div(tp_needed * config.pp, config.tp), config.pp + 1)
             remedies.append(f"use more GPUs with --pipeline-parallel-size {stages} or more")
     elif config.dp > 1:
         remedies.append(f"lower {settings.spelled('data_parallel_size')}")
     if model.is_moe and config.dp > 1 and not settings.enable_expert_parallel:
         remedies.append("add --enable-expert-parallel, which spreads the experts over the replicas")
-    if not ranks and config.tp // config.dcp > model.num_kv_heads:
+    if not tp_needed and config.tp // config.dcp > model.num_kv_heads:
         remedies.append(f"stop caching copies with --decode-context-parallel-size {config.tp}")
     if config.dtype == "float32":
         remedies.append("use --dtype bfloat16")
-    elif ranks and model.quantization is None:
+    elif tp_needed and model.quantization is None:
         remedies.append("use --quantization fp8")
     return ", or ".join(remedies) or "free some memory, or use a smaller model"

@@ -12,7 +12,7 @@ from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.triton.gemm import invariant as triton
 from dist_engine.kernels.triton.gemm.weight_only_proof import random_matrix
 from dist_engine.parallel.groups import Groups
-from dist_engine.worker import invariance
+from dist_engine.worker import invariance, invariance_probes
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 HALF = DTYPES[-1]
@@ -23,7 +23,8 @@ def test_the_kernels_pass_the_proof_of_start_up(tiny, monkeypatch):
     for kernel in vars(registry).values():
         if isinstance(kernel, registry.Kernel) and kernel.triton.startswith("invariant:"):
             monkeypatch.setattr(kernel, "on_cpu", kernel.on_gpu)
-    monkeypatch.setitem(invariance._SIZES, "cpu", ((70, 20, 1), 128))
+    monkeypatch.setitem(invariance_probes._BATCH_SIZES, "cpu", (70, 20, 1))
+    monkeypatch.setitem(invariance_probes._MATRIX_SIZE, "cpu", 128)
     dtype = str(HALF).removeprefix("torch.")
     settings = Settings(model=str(tiny("deepseek_v3").path), dtype=dtype, quantization="fp8", deterministic=True)
     assert invariance.prove_invariance(resolve(settings, DEVICE.type), Groups(), DEVICE)
