@@ -218,7 +218,7 @@ def delta_net(dtype, drafts=3):
     cache = StateCache(
         torch.empty(8, 32, 128, 128), torch.empty(8, 32, updates, 260), torch.empty(8, 32, 3 + drafts, 384, dtype=dtype)
     )
-    batch = StateBatch(ints(1, 3), ints(1, 5), ints(8, 3), ints(1 if drafts else 0, 4), ints(1))
+    batch = StateBatch(ints(64, 3), ints(1, 5), ints(8, 3), ints(1 if drafts else 0, 4), ints(1))
     for kernel in (registry.gated_delta_net, registry.recurrent_delta_net):
         kernel.on_gpu(*torch.empty(513, 8192 + 4096 + 64, dtype=dtype).split(8192 + 4096, dim=1), weights, cache, batch)
     registry.reject_drafts.on_gpu(ints(1, 2), LayerStates([cache], ints(1, 2).long()))
@@ -260,6 +260,6 @@ def launches(capability, everything):
         for layer, tokens, group in product((mlp, moe), (1, 32, 2048), groups):
             calls.append(partial(layer, tokens, dtype, group))
     if capability >= (9, 0):
-        calls.append(partial(moe, 32, half, 128, local_experts=16))
+        calls += [partial(moe, tokens, half, 128, local_experts=16) for tokens in (2, 32)]
     calls += peer_launches(everything)
     return {" ".join(map(str, [call.func.__name__, *call.args, *call.keywords])): call for call in calls}

@@ -8,8 +8,6 @@ A program takes one head of one request, and goes through its state [value dim, 
 | Larger | Some rows | More programs fit on a multiprocessor, so some always load while others compute. |
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,7 +21,6 @@ from dist_engine.kernels.triton.recurrences.delta_net_common import (
     history_at,
     log_decay,
     num_pending_at,
-    prefetch_entry,
     silu,
     state_pointers,
     store_history,
@@ -35,14 +32,7 @@ _L2_EPS = tl.constexpr(L2_EPS)
 _MAX_PENDING = tl.constexpr(3)
 # So many programs that each hold a whole state fit on a multiprocessor.
 _RESIDENT_WHOLE_STATES = 2
-
-
-class _DecodeTiling(NamedTuple):
-    rows: int
-    warps: int
-    max_registers: int | None = None
-    prefetch: int = 0
-    early: bool = True
+_TILE_ROWS = 16
 
 
 @triton.jit
@@ -74,7 +64,7 @@ def _load_tile(states, entry, head, rows, L: tl.constexpr):
 @triton.jit
 def _decode(
     x, ba, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
-    L: tl.constexpr, ROWS: tl.constexpr, PREFETCH: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
+    L: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     request = requests + tl.program_id(0) // L.heads * 3
     head = tl.program_id(0) % L.heads
@@ -86,8 +76,6 @@ def _decode(
     is_whole: tl.constexpr = L.value_block == ROWS
 
     # Earlier steps wrote all of this, so it is read before this step's input exists.
-    if PDL and PREFETCH < 0:
-        prefetch_entry(states, pending, histories, source, head, _MAX_PENDING, L)
     history = history_at(histories, source, head, L)
     q_start = (head + L.offset) // L.group * L.key_dim
     k_start = L.k_start + q_start
@@ -101,9 +89,6 @@ def _decode(
     updates = updates_at(pending, source, head, L)
     rows = tl.arange(0, ROWS)
     tile = apply_updates(_load_tile(states, source, head, rows, L), updates, num_pending, rows, L)
-    if PDL and PREFETCH > 0:  # noqa: SIM102 - decided while compiling
-        if tl.program_id(0) + PREFETCH * L.heads < tl.num_programs(0):
-            prefetch_entry(states, pending, histories, tl.load(request + PREFETCH * 3 + 1), head, _MAX_PENDING, L)
 
     await_inputs(PDL)
     x += token * L.x_stride
@@ -124,8 +109,8 @@ def _decode(
     new_update = updates_at(pending, target, head, L) + num_pending * L.update_width
     y = tl.zeros_like(v)
     for first_row in tl.static_range(0, tl.constexpr(L.value_block), ROWS):
-        if EARLY and first_row + ROWS < L.value_block:
-            next_tile = _load_tile(states, source, head, rows + ROWS, L)
+        if first_row + ROWS < L.value_block:
+            next_tile = _load_tile(states, source, head, rows + ROWS, L)  # in flight while this one is computed
         tile_v = v if is_whole else tl.gather(v, rows, 0)
         change = (tile_v - tl.sum(tile * k[None, :], 1) * decay) * beta
         tile = tile * decay + change[:, None] * k[None, :]
@@ -136,8 +121,6 @@ def _decode(
         tl.store(new_update + L.key_dim + rows, change, (rows < L.value_dim) & writes_update)
         if first_row + ROWS < L.value_block:
             rows += ROWS
-            if not EARLY:
-                next_tile = _load_tile(states, source, head, rows, L)
             tile = apply_updates(next_tile, updates, num_pending, rows, L)
     tl.store(new_update + keys, k, (keys < L.key_dim) & writes_update)
     tl.store(new_update + L.key_dim + L.value_dim, decay, writes_update)
@@ -146,12 +129,6 @@ def _decode(
     # The gated RMSNorm.
     y *= tl.rsqrt(tl.sum(y * y) / L.value_dim + eps) * (norm_weights * gates)
     tl.store(out + (token * L.heads + head) * L.value_dim + values, y, values < L.value_dim)
-
-
-def _tiling(programs: int, layout: DeltaNetLayout, device) -> _DecodeTiling:
-    if programs <= _RESIDENT_WHOLE_STATES * multiprocessors(device):
-        return _DecodeTiling(rows=layout.value_block, warps=4)
-    return _DecodeTiling(rows=min(layout.value_block, 32), warps=4)
 
 
 def decode(
@@ -165,10 +142,10 @@ def decode(
 ) -> None:
     """Fill the rows of `out` that belong to the batch's decodes."""
     programs = len(batch.decodes) * layout.heads
-    tiling = _tiling(programs, layout, x.device)
+    all_run_at_once = programs <= _RESIDENT_WHOLE_STATES * multiprocessors(x.device)
+    rows = layout.value_block if all_run_at_once else _TILE_ROWS
     launch(_decode, programs)(
         x, ba, out, cache.recurrent, cache.pending, cache.conv, batch.decodes,
         weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
-        L=layout, ROWS=tiling.rows, PREFETCH=tiling.prefetch, EARLY=tiling.early, num_warps=tiling.warps,
-        maxnreg=tiling.max_registers, **pdl(x.device),
+        L=layout, ROWS=rows, num_warps=4, **pdl(x.device),
     )  # fmt: skip
