@@ -9,7 +9,7 @@ from dist_engine.kernels.registry import (
     router_logits,
     select_experts,
 )
-from dist_engine.kernels.triton.experts.routing import route
+from dist_engine.kernels.triton.experts.routing import Routing, route, sum_assignments
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 ROUTINGS = [
@@ -104,3 +104,11 @@ def test_each_assignment_is_listed_once_under_its_expert(tokens):
     routing = route(ids, ids.float(), 2, 4)
     for local, (listed, count) in enumerate(zip(routing.lists, routing.counts, strict=True)):
         assert listed[:count].sort().values.tolist() == (ids.flatten() == 2 + local).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.parametrize("tokens", [3, 1025])
+def test_the_sum_reads_only_the_rows_of_local_experts(tokens):
+    ids, outputs = torch.rand(tokens, 4, device=DEVICE).topk(2).indices.int(), randn(tokens, 2, 1100)
+    is_local = ((ids == 1) | (ids == 2))[..., None]
+    seen = sum_assignments(outputs.where(is_local, torch.nan).flatten(0, 1), Routing(ids, ids, 1, None, None), 2)
+    assert_close(seen, (outputs * is_local).sum(dim=1))

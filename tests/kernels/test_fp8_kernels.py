@@ -100,7 +100,9 @@ def test_an_mlp_with_block_scales_equals_its_reference(tokens):
     assert error(fp8_mlp.on_gpu(*arguments), fp8_mlp.reference(*arguments)) < (0.01 if tokens == 1 else 0.06)
 
 
-@pytest.mark.parametrize(("tokens", "num_experts"), [(1, 3), (1, 64), (2, 64), (7, 4), (40, 4), (300, 4), (300, 64)])
+@pytest.mark.parametrize(
+    ("tokens", "num_experts"), [(1, 3), (1, 64), (2, 64), (7, 64), (7, 4), (40, 4), (300, 4), (300, 64)]
+)
 def test_experts_with_block_scales_equal_their_reference(tokens, num_experts):
     """`num_experts` only chooses the kernels and their tiles."""
     ids, weights = torch.rand(tokens, 4, device=DEVICE).topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE)

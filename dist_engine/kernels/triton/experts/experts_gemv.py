@@ -17,10 +17,14 @@ from dist_engine.kernels.triton.gemm.gemv import dot_runs, input_columns, load_r
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, release_after_inputs
 
 
-class Tiling(NamedTuple):
+class ExpertGemvTiling(NamedTuple):
     rows: int
     runs: int  # of 16 bytes in each row, at a time
     warps: int
+    # For `gate_up` where most experts are on other ranks. Starting a program for each assignment would take longer
+    # than the few local ones do. So this many share those, and find them in a vector of `searched` assignments.
+    sharers: int = 0
+    searched: int = 0
 
 
 @triton.jit
@@ -60,19 +64,13 @@ def _row_totals(sums, ROWS: tl.constexpr, RUNS: tl.constexpr):
     return tl.sum(tl.reshape(sums, [ROWS, RUNS]), 1)
 
 
-@triton.jit(do_not_specialize=["first"])
-def _gate_up(
-    x, weight, scales, bias, out, ids, first,
+@triton.jit
+def _gate_up_rows(
+    x, weight, scales, bias, out, assignment, expert,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
-    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, THREADS: tl.constexpr,
-    RUN: tl.constexpr, PDL: tl.constexpr,
+    TOP_K: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr, THREADS: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
-    """A program computes ROWS gated activations of one assignment."""
-    release_after_inputs(PDL)  # so that `_down` can read the routing before it waits
-    assignment = tl.program_id(1)
-    expert = tl.load(ids + assignment) - first
-    if (expert < 0) | (expert >= EXPERTS):
-        return
+    """Store this program's ROWS gated activations of one assignment."""
     first_row = expert * 2 * N + tl.program_id(0) * ROWS
     last_row = expert * 2 * N + N - 1
     gate = tl.zeros([ROWS * RUNS // THREADS, THREADS], tl.float32)
@@ -91,6 +89,35 @@ def _gate_up(
     bias_rows = expert * 2 * N + outputs
     y = epilogue(_row_totals(gate, ROWS, RUNS), _row_totals(up, ROWS, RUNS), bias, bias_rows, N, ACTIVATION)
     tl.store(out + assignment * N + outputs, y)
+
+
+@triton.jit(do_not_specialize=["first", "num_assignments"])
+def _gate_up(
+    x, weight, scales, bias, out, ids, first, num_assignments,
+    N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK_ROWS: tl.constexpr, GROUP: tl.constexpr,
+    EXPERTS: tl.constexpr, TOP_K: tl.constexpr, SEARCHED: tl.constexpr, ROWS: tl.constexpr, RUNS: tl.constexpr,
+    THREADS: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """The grid is [tiles of ROWS outputs, assignments]. With SEARCHED, its second axis shares the local ones out."""
+    release_after_inputs(PDL)  # so that `_down` can read the routing before it waits
+    if SEARCHED:
+        candidates = tl.arange(0, SEARCHED)
+        experts = tl.load(ids + candidates, candidates < num_assignments, -1) - first
+        is_local = ((experts >= 0) & (experts < EXPERTS)).to(tl.int32)
+        locals_so_far = tl.cumsum(is_local, 0)
+        for nth in range(tl.program_id(1), tl.sum(is_local), tl.num_programs(1)):
+            assignment = tl.sum((locals_so_far <= nth).to(tl.int32))
+            _gate_up_rows(
+                x, weight, scales, bias, out, assignment, tl.load(ids + assignment) - first,
+                N, K, ACTIVATION, BLOCK_ROWS, GROUP, TOP_K, ROWS, RUNS, THREADS, RUN,
+            )  # fmt: skip
+    else:
+        expert = tl.load(ids + tl.program_id(1)) - first
+        if (expert >= 0) & (expert < EXPERTS):
+            _gate_up_rows(
+                x, weight, scales, bias, out, tl.program_id(1), expert,
+                N, K, ACTIVATION, BLOCK_ROWS, GROUP, TOP_K, ROWS, RUNS, THREADS, RUN,
+            )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -151,23 +178,33 @@ def _down(
 
 
 def gate_up(
-    x: Tensor, matrices: Tensor | Fp8Tensor, bias: Tensor | None, activation: str, routing: Routing, tiling: Tiling
+    x: Tensor,
+    matrices: Tensor | Fp8Tensor,
+    bias: Tensor | None,
+    activation: str,
+    routing: Routing,
+    tiling: ExpertGemvTiling,
 ) -> Tensor:
     """Return the gated activations [assignments, width]. The rows of other ranks' experts are not written."""
     values, scales, block_rows, group = unpacked(matrices)
     local_experts, height, k = values.shape
     out = x.new_empty(routing.ids.numel(), height // 2)
-    launch(_gate_up, cdiv(height // 2, tiling.rows), len(out))(
-        x.contiguous(), values, scales, bias, out, routing.ids, routing.first,
+    launch(_gate_up, cdiv(height // 2, tiling.rows), tiling.sharers or len(out))(
+        x.contiguous(), values, scales, bias, out, routing.ids, routing.first, len(out),
         N=height // 2, K=k, ACTIVATION=activation, BLOCK_ROWS=block_rows, GROUP=group, EXPERTS=local_experts,
-        TOP_K=routing.ids.shape[1], ROWS=tiling.rows, RUNS=tiling.runs, THREADS=32 * tiling.warps,
-        RUN=8 if scales is None else 16, num_warps=tiling.warps, **pdl(x.device),
+        TOP_K=routing.ids.shape[1], SEARCHED=tiling.searched, ROWS=tiling.rows, RUNS=tiling.runs,
+        THREADS=32 * tiling.warps, RUN=8 if scales is None else 16, num_warps=tiling.warps, **pdl(x.device),
     )  # fmt: skip
     return out
 
 
 def down(
-    x: Tensor, matrices: Tensor | Fp8Tensor, bias: Tensor | None, routing: Routing, mostly_local: bool, tiling: Tiling
+    x: Tensor,
+    matrices: Tensor | Fp8Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    mostly_local: bool,
+    tiling: ExpertGemvTiling,
 ) -> Tensor:
     """Return each token's weighted sum [tokens, hidden]. `x` must come straight from `gate_up`."""
     values, scales, block_rows, group = unpacked(matrices)

@@ -24,7 +24,9 @@ from dist_engine.kernels.triton.gemm.weight_only_tiles import expert_tiling as w
 from dist_engine.kernels.triton.launch import runs_gluon
 
 # GEMVs read an expert once for each of its tokens, so they serve up to so many tokens an expert.
-_MOST_SHARE_FOR_GEMV = 0.16
+_MOST_SHARE_FOR_GEMV = 0.15
+# Under expert parallelism they serve longer, since the few local assignments make too few tiles to fill the GPU.
+_MOST_SHARE_FOR_GEMV_UNDER_EP = 0.25
 _LEAST_SHARE_FOR_GLUON = 24
 
 
@@ -145,7 +147,8 @@ def fused_experts(
         return torch.zeros_like(x)
     load = ExpertLoad(tokens, top_k, num_experts or local_experts, local_experts)
     routing = Routing(ids, weights, first, None, None)
-    shares_little = tokens == 1 or load.bucket_share <= _MOST_SHARE_FOR_GEMV
+    most_share = _MOST_SHARE_FOR_GEMV if load.is_mostly_local else _MOST_SHARE_FOR_GEMV_UNDER_EP
+    shares_little = tokens == 1 or load.bucket_share <= most_share
     if shares_little and _suits_gemv(gate_up, x.dtype) and _suits_gemv(down, x.dtype):
         return _by_gemv(x, gate_up, down, activation, biases, routing, load)
     if not (tokens == 1 and _is_weight_only(gate_up, load, x.dtype) and _is_weight_only(down, load, x.dtype)):

@@ -17,6 +17,7 @@ from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 _INF = tl.constexpr(float("inf"))
 _LOWEST_KEY = tl.constexpr(-(2**31))
 _MOST_TOKENS_FOR_ONE_PROGRAM = 1024
+_SUM_BLOCK = 1024
 
 
 @triton.jit
@@ -202,27 +203,34 @@ def _sum_assignments(
     outputs, ids, out, first,
     EXPERTS: tl.constexpr, TOP_K: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """The grid is [tokens, programs that share a token's blocks of columns]."""
     await_inputs(PDL)
-    blocks: tl.constexpr = (HIDDEN + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    for choice in tl.static_range(TOP_K):
-        assignment = token * TOP_K + choice
-        expert = tl.load(ids + assignment) - first
-        is_written = (expert >= 0) & (expert < EXPERTS) & (columns < HIDDEN)
-        term = tl.load(outputs + assignment * HIDDEN + columns, is_written, 0.0, eviction_policy="evict_first")
-        total += term.to(tl.float32)
-    tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
+    token = tl.program_id(0).to(tl.int64)
+    for start in range(tl.program_id(1) * BLOCK, HIDDEN, tl.num_programs(1) * BLOCK):
+        columns = start + tl.arange(0, BLOCK)
+        total = tl.zeros([BLOCK], tl.float32)
+        for choice in tl.static_range(TOP_K):
+            assignment = token * TOP_K + choice
+            expert = tl.load(ids + assignment) - first
+            is_written = (expert >= 0) & (expert < EXPERTS) & (columns < HIDDEN)
+            term = tl.load(outputs + assignment * HIDDEN + columns, is_written, 0.0, eviction_policy="evict_first")
+            total += term.to(tl.float32)
+        tl.store(out + token * HIDDEN + columns, total, columns < HIDDEN)
 
 
 def sum_assignments(outputs: Tensor, routing: Routing, local_experts: int) -> Tensor:
-    """Add up `outputs` [assignments, hidden] for each token. The rows of other ranks' experts are not read."""
+    """Add up `outputs` [assignments, hidden] for each token. The rows of other ranks' experts are not read.
+
+    This is a kernel of its own because that is faster. With the last tile of each token adding up inside the GEMM,
+    which then waits for its stores and for a counter, a layer takes 2 to 12 microseconds longer on an H100.
+    """
     tokens, top_k = routing.ids.shape
     hidden = outputs.shape[1]
     out = outputs.new_empty(tokens, hidden)
-    launch(_sum_assignments, tokens * cdiv(hidden, 1024))(
+    # An H100 starts under a million programs in a millisecond, so a long step gives each a whole token.
+    programs_per_token = 1 if tokens > _MOST_TOKENS_FOR_ONE_PROGRAM else cdiv(hidden, _SUM_BLOCK)
+    launch(_sum_assignments, tokens, programs_per_token)(
         outputs, routing.ids, out, routing.first,
-        EXPERTS=local_experts, TOP_K=top_k, HIDDEN=hidden, BLOCK=1024, **pdl(out.device),
+        EXPERTS=local_experts, TOP_K=top_k, HIDDEN=hidden, BLOCK=_SUM_BLOCK, **pdl(out.device),
     )  # fmt: skip
     return out

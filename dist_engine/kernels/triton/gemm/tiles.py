@@ -1,5 +1,6 @@
 """The tiles of `tiled_gemm` and of the experts' GEMVs, tuned on an H100. `benchmarks/experts.py` times them."""
 
+import math
 from functools import cache
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.triton.experts import experts_gemv
+from dist_engine.kernels.triton.experts.experts_gemv import ExpertGemvTiling
 from dist_engine.kernels.triton.gemm.tiled_gemm import GemmTiling
 from dist_engine.kernels.triton.gemm.weight_only_tiles import columns_to_prefetch
 from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
@@ -62,12 +63,16 @@ def _router_tiling(tokens: int, num_experts: int, k: int) -> GemmTiling:
     most_splits = max(k // 512, 1)
     if tokens > 1024:
         splits = min(most_splits, _LONG_STEP // tokens)
+        if num_experts % 512 == 0:  # even wide tiles then fill the GPU
+            return GemmTiling(tokens=128, outputs=256, k=64, warps=8, stages=4, k_splits=splits, tma=True)
         outputs = 128 if num_experts > 64 else 64
-        return GemmTiling(tokens=128, outputs=outputs, k=64, warps=8, stages=4, k_splits=splits, tma=True)
+        num_stages = 6 if splits == 1 else 4
+        return GemmTiling(tokens=128, outputs=outputs, k=64, warps=8, stages=num_stages, k_splits=splits, tma=True)
     if tokens > 256:
         return GemmTiling(tokens=64, outputs=128, k=64, warps=4, stages=4, k_splits=min(most_splits, 4), tma=True)
     if tokens > 32:
-        tiling = GemmTiling(tokens=64, outputs=32, k=128, warps=4, stages=4, k_splits=min(most_splits, 4))
+        outputs = 64 if most_splits >= 8 else 32
+        tiling = GemmTiling(tokens=64, outputs=outputs, k=128, warps=4, stages=4, k_splits=min(most_splits, 8))
     else:
         tiling = GemmTiling(tokens=16, outputs=64, k=128, warps=4, stages=4, k_splits=min(most_splits, 8), swapped=True)
     return tiling._replace(prefetched=columns_to_prefetch(num_experts, k, tiling.k_splits, itemsize=2))
@@ -132,12 +137,17 @@ def _16_bit_expert_tiling(share: float, gated: bool) -> GemmTiling:
     return GemmTiling(tokens=128, outputs=128 if gated else 256, k=64, warps=8, stages=4, tma=True)
 
 
-def expert_gemv_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> experts_gemv.Tiling:
+def expert_gemv_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -> ExpertGemvTiling:
     is_fp8 = isinstance(matrices, Fp8Tensor)
     runs = next_power_of_2(cdiv(matrices.shape[2], 16 if is_fp8 else 8))
     if gated:
         warps = min(max(runs // 32, 1), 4 if is_fp8 else 2)
-        return experts_gemv.Tiling(rows=4, runs=32 * warps, warps=warps)
+        tiling = ExpertGemvTiling(rows=4, runs=32 * warps, warps=warps)
+        if load.is_mostly_local:
+            return tiling
+        expected = load.tokens * load.top_k * load.local_share
+        searched = next_power_of_2(bucket(load.tokens) * load.top_k)
+        return tiling._replace(sharers=math.ceil(2 * expected) + 1, searched=searched)
     runs = min(runs, 32)
     rows_of_a_thread = 2 if load.is_mostly_local else 4
-    return experts_gemv.Tiling(rows=rows_of_a_thread * 128 // runs, runs=runs, warps=4)
+    return ExpertGemvTiling(rows=rows_of_a_thread * 128 // runs, runs=runs, warps=4)
