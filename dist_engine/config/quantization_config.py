@@ -110,7 +110,7 @@ def _auto_round(saved: Json) -> Iterator[Rule]:
             raise _unsupported(f"'auto-round' with a {key}")
 
     # `extra_config` gives other settings to some layers, by their names or by a pattern. A name ranks first.
-    names_by_format: dict[Format | None, list[str]] = {}
+    names_by_format: dict[Int4Format | None, list[str]] = {}
     pattern_rules = []
     for name, changes in (saved.get("extra_config") or {}).items():
         given = {key: value for key, value in changes.items() if value is not None}
