@@ -24,7 +24,7 @@ _MIN_KV_LEN = 64  # shorter requests count as this long, so that they share a pi
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _AttentionPiece:
     """Some queries and the blocks that they read, as one padded rectangle."""
 
     tokens: Tensor | slice  # places in `q`, request by request
@@ -49,7 +49,7 @@ class _Piece:
 @dataclass(frozen=True)
 class TorchPlan:
     batch: Batch
-    pieces: list[_Piece]
+    pieces: list[_AttentionPiece]
 
 
 class TorchBackend(AttentionBackend):
@@ -98,14 +98,14 @@ class ReferenceBackend(TorchBackend):
         return super().attend(q, cache, plan, return_lse=return_lse)
 
 
-def _sparse_pieces(batch: Batch) -> Iterator[_Piece]:
+def _sparse_pieces(batch: Batch) -> Iterator[_AttentionPiece]:
     """The pieces of a sparse batch. They are made in `attend`, since the device rewrites the block table until then."""
     layer = batch.layer
     width = max(int(batch.host_kv_lens.max()), 1)
     requests_per_piece = max(_MAX_KEYS // (width * layer.num_kv_heads * layer.head_dim), 1)
     for start in range(0, batch.num_requests, requests_per_piece):
         rows = slice(start, start + requests_per_piece)
-        yield _Piece(
+        yield _AttentionPiece(
             tokens=rows, positions=batch.kv_lens[rows, None] - 1, blocks=batch.block_table[rows, :width], layer=layer
         )
 
@@ -116,7 +116,7 @@ def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
     return gathered.view(len(blocks), -1, *stored.shape[2:]).transpose(1, 2)
 
 
-def _attend_with_sdpa(q: Tensor, k: Tensor, v: Tensor, piece: _Piece) -> Tensor:
+def _attend_with_sdpa(q: Tensor, k: Tensor, v: Tensor, piece: _AttentionPiece) -> Tensor:
     """The quickest way, which gives no LSE. `q` and the result are [requests, queries, heads, dim]."""
     layer = piece.layer
     if q.shape[1] == 1:  # a KV head's query heads go as its rows, so its keys are read once
@@ -180,7 +180,7 @@ def _rectangles(batch: Batch) -> Iterator[tuple[np.ndarray, range]]:
             yield np.array([request]), queries[start : start + per_piece]
 
 
-def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _Piece:
+def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _AttentionPiece:
     """The piece for one rectangle. It reads only the blocks from its first query's window to its last query."""
     layer = batch.layer
 
@@ -204,4 +204,4 @@ def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _Piece:
     tokens = (batch.host_query_starts[requests, None] + np.array(queries)).ravel()
     is_contiguous = (np.diff(tokens) == 1).all()
     places = slice(int(tokens[0]), int(tokens[-1]) + 1) if is_contiguous else on_device(tokens)
-    return _Piece(tokens=places, positions=on_device(positions), blocks=blocks, layer=layer)
+    return _AttentionPiece(tokens=places, positions=on_device(positions), blocks=blocks, layer=layer)

@@ -21,7 +21,7 @@ class _Aborted(EngineError):
 
 
 @dataclass
-class _Generation:
+class _GenerateCall:
     """A call of `generate` that has not ended."""
 
     preparing: asyncio.Task[TokenizedRequest]
@@ -34,7 +34,7 @@ class AsyncLLM(BaseLLM):
 
     def __init__(self, model: str | PathLike[str], **settings: Any) -> None:
         super().__init__(model, **settings)
-        self._running: dict[str, _Generation] = {}
+        self._running: dict[str, _GenerateCall] = {}
 
     async def generate(
         self,
@@ -50,7 +50,7 @@ class AsyncLLM(BaseLLM):
         if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
         params = sampling_params or self.get_default_sampling_params()
-        running = _Generation(asyncio.create_task(self._prepare(prompt, params)))
+        running = _GenerateCall(asyncio.create_task(self._prepare(prompt, params)))
         self._running[name] = running  # before the first wait, so that `abort` finds it
         try:
             await asyncio.wait([running.preparing])

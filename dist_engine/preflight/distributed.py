@@ -38,7 +38,7 @@ _SILENCE_HINT = (
 _Inbox = queue.SimpleQueue[list[Output] | EngineError]
 
 
-class Comparison(Struct):
+class ReplicaComparison(Struct):
     """How far one replica's log-probabilities are from those of a single rank."""
 
     replica: int
@@ -56,7 +56,7 @@ class LayoutReport:
     ranks: list[RankReport] = field(default_factory=list)
     layers: int = 0
     graphs: int = 0
-    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons: list[ReplicaComparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
@@ -149,7 +149,7 @@ def _generate(coordinator: Coordinator, short: EngineConfig, inbox: _Inbox) -> l
     return outputs
 
 
-def _compare(config: EngineConfig, replica: int, seen: Scores, wanted: Scores) -> Comparison:
+def _compare(config: EngineConfig, replica: int, seen: Scores, wanted: Scores) -> ReplicaComparison:
     spread = statistics.pstdev(wanted.prefill + wanted.decode) or 1.0
 
     def gap(ours: list[float], theirs: list[float]) -> float:
@@ -160,12 +160,12 @@ def _compare(config: EngineConfig, replica: int, seen: Scores, wanted: Scores) -
 
     decode_gap = gap(seen.decode, wanted.decode) if seen.tokens == wanted.tokens else math.inf
     limit = _FLOAT32_GAP if config.dtype == "float32" and not config.fp8_cache else _ROUNDED_GAP
-    return Comparison(
+    return ReplicaComparison(
         replica=replica, prefill_gap=gap(seen.prefill, wanted.prefill), decode_gap=decode_gap, limit=limit
     )
 
 
-def _refuse_differences(config: EngineConfig, comparisons: list[Comparison]) -> None:
+def _refuse_differences(config: EngineConfig, comparisons: list[ReplicaComparison]) -> None:
     replica_size = config.settings.replica_size
     lines = []
     for comparison in comparisons:
