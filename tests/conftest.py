@@ -1,6 +1,11 @@
 import os
 from functools import cache
 
+# NumPy reads this when it is imported. With huge pages, each row of a large table that a test touches costs 2 MiB.
+os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"
+# Or each process that a test starts would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -9,6 +14,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from dist_engine.replica.collector import tune_gc
 from tests.support.checkpoints import Tiny, save_tiny
 
 settings.register_profile(
@@ -18,6 +24,12 @@ settings.load_profile("seeded")
 # Tests run side by side, and many run several ranks.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Spare the tests the collector's walks over all that was imported. A GPU's tests need their memory back soon."""
+    if not torch.cuda.is_available():
+        tune_gc()
 
 
 def pytest_runtest_setup(item):

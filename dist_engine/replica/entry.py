@@ -10,6 +10,7 @@ import zmq
 from dist_engine.errors import Refusal
 from dist_engine.executors.channels import RankSockets
 from dist_engine.protocol import Failed
+from dist_engine.replica.collector import import_without_gc, owns_process
 from dist_engine.replica.link import Link
 
 
@@ -23,7 +24,9 @@ def main(sockets: RankSockets, payload: bytes, module: str = "rank") -> NoReturn
     with ExitStack() as cleanup:
         try:
             # Imported here, so that a torch that cannot be imported is reported too.
-            import_module(f"dist_engine.replica.{module}").main(link, payload, cleanup)
+            name = f"dist_engine.replica.{module}"
+            imported = import_without_gc(name) if owns_process() else import_module(name)
+            imported.main(link, payload, cleanup)
         except zmq.ContextTerminated:
             raise
         except Refusal as refusal:

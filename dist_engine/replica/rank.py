@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
@@ -33,7 +32,7 @@ from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import Transport, bounded_polls, prepare_groups
 from dist_engine.parallel.workload import CollectiveWorkload
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
-from dist_engine.replica.collector import tune_gc
+from dist_engine.replica.collector import owns_process, tune_gc
 from dist_engine.replica.link import Link
 from dist_engine.replica.loop import EngineCore, follow
 from dist_engine.replica.store import LinkStore
@@ -114,7 +113,7 @@ def serve(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFuncti
     ready = _ready_message(link, config, proven, worker, slabs)
     speculator = _speculator(config, worker) if config.speculation and rank.in_last_stage else None
     link.join_replica(rank.replica_ranks, rank.tp)
-    if threading.current_thread() is threading.main_thread():  # else the process is the user's
+    if owns_process():
         tune_gc()
     link.send(ready)
     with bounded_polls(groups, config.settings.stall_timeout):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,14 @@ import torch
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def interpreter_skips_unused_overflow_checks(monkeypatch):
+    """It repeats all integer arithmetic in 64 bits, and then looks at the result only in debug mode."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture(autouse=True)
