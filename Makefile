@@ -1,14 +1,19 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# More flags for `make serve`, or for pytest under `make test`.
+# More flags for `make serve`, or for pytest under `make test` and `make test-all`.
 ARGS ?=
 
-.PHONY: serve test lint test-clients test-agents
+.PHONY: serve test test-all lint test-clients test-agents
 
 serve: .venv/.serve
 	.venv/bin/dist-engine serve $(MODEL) $(ARGS)
 
+# All that runs in one process, and a test across each process boundary.
 test: .venv/.test
+	.venv/bin/pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+# Also clusters, installs, published models, the other GPUs' compilation, and the other tests that start many processes.
+test-all: .venv/.test
 	.venv/bin/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.test

@@ -191,6 +191,7 @@ def test_a_host_that_never_joins_is_refused_by_name_at_the_deadline(check, monke
     assert not passed and "No host joined for --node-rank 1 within --startup-timeout 1 seconds" in report["refusal"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blocked", [False, True], ids=["open", "one way blocked"])
 def test_stages_on_two_hosts_pass_unless_one_cannot_reach_the_other(check, tiny, monkeypatch, blocked):
     monkeypatch.setenv(SECRET, "a test's own secret")

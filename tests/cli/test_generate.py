@@ -73,6 +73,7 @@ def rows(path):
     return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "signals", [[signal.SIGINT, signal.SIGTERM], [signal.SIGTERM], [signal.SIGKILL]], ids=["both", "term", "kill"]
 )
@@ -101,6 +102,7 @@ def test_every_finished_result_outlives_a_signal_and_resume_runs_only_the_rest(t
         assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
 
 
+@pytest.mark.slow
 def test_a_second_run_on_an_output_is_refused_until_the_first_has_ended(tiny, tmp_path):
     model, source, output = tiny(max_position_embeddings=32768), tmp_path / "in", tmp_path / "out"
     (tmp_path / "link").symlink_to(output)
@@ -118,6 +120,7 @@ def test_a_second_run_on_an_output_is_refused_until_the_first_has_ended(tiny, tm
     assert output.read_bytes() == written
 
 
+@pytest.mark.slow
 def test_dev_stdout_adds_to_a_file_that_the_shell_opened_for_appending(tiny, tmp_path):
     write_lines(tmp_path / "in", ["a"])
     (log := tmp_path / "log").write_text("earlier\n")
@@ -127,6 +130,7 @@ def test_dev_stdout_adds_to_a_file_that_the_shell_opened_for_appending(tiny, tmp
     assert first == b"earlier" and json.loads(second)["object"] == "text_completion"
 
 
+@pytest.mark.slow
 def test_a_reader_that_pauses_costs_no_line(tiny, tmp_path):
     """The first result fills the pipe. The second then gains more tokens than a server holds for a slow client."""
     first = {"prompt": "a", "n": 128, "max_tokens": 8, "logprobs": 20, "ignore_eos": True}
@@ -144,6 +148,7 @@ def wait_until_idle(process):
     wait_until(lambda: process.cpu_percent(interval=2) < 5, 300)
 
 
+@pytest.mark.slow
 def test_a_full_disk_gets_one_line(tiny):
     done = run_command("generate", tiny(), *FLAGS, "-p", "a", "-o", "/dev/full")
     assert done.returncode == 1 and "Traceback" not in done.stderr

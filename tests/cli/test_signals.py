@@ -8,6 +8,7 @@ from tests.support.processes import environment, is_running, wait_until
 from tests.support.servers import Server
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["Starting the ranks", "Serving on"])
 def test_more_signals_do_not_cut_a_servers_clean_up_short(tiny, phase):
     with Server(tiny(), wait=False) as server:

@@ -73,6 +73,7 @@ def generate(hub, *flags, **env):
     return run_command("generate", "acme/gated", "--prompt", "a", "--device", "cpu", *flags, env=hub.env | env)
 
 
+@pytest.mark.slow
 def test_a_gated_revision_downloads_once_and_then_works_offline(hub, tmp_path):
     flags = ("--revision", "v2", "--download-dir", tmp_path / "models")
     done = generate(hub, *flags, "-dp", 2, HUGGING_FACE_HUB_TOKEN="hf_right")
@@ -102,6 +103,7 @@ def test_a_repository_with_an_adapter_is_refused_before_its_weights_download(hub
     assert "model.safetensors" not in hub.downloads
 
 
+@pytest.mark.slow
 def test_an_index_is_fetched_for_a_cached_file_that_it_names(hub, tmp_path):
     """transformers leaves such a cache, since it stops at model.safetensors."""
     shutil.copytree(hub.folder, tmp_path / "home/hub/models--acme--gated/snapshots" / COMMIT)
@@ -113,6 +115,7 @@ def test_an_index_is_fetched_for_a_cached_file_that_it_names(hub, tmp_path):
     assert hub.downloads["model_mtp.safetensors"] == 1
 
 
+@pytest.mark.slow
 def test_a_cached_sharded_model_starts_while_the_hub_is_down_and_restarts_without_asking_it(hub, tiny, tmp_path):
     # As `hf download` leaves a cache: with no record of the files that the model does not have.
     repository = tmp_path / "home/hub/models--acme--gated"

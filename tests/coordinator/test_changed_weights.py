@@ -28,6 +28,7 @@ def start_with_drafter(folders, **settings):
     return start(folders / "model", speculative_config=drafts, **settings)
 
 
+@pytest.mark.slow
 def test_a_restart_refuses_one_changed_bit_of_the_model_or_its_drafter_and_takes_the_old_weights_back(tiny, folders):
     def replica():
         return llm.status()["replicas"][1]

@@ -44,6 +44,7 @@ def test_with_no_other_replica_requests_wait_and_keep_their_grammar_and_penaltie
     assert (len(results[0].prompt_logprobs), len(results[0].outputs[0].logprobs)) == (3, 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "rank"), [({"dp": 2}, 0), ({"pp": 2}, 1)], ids=str)
 def test_a_hybrid_that_speculates_loses_no_token_with_a_replica_or_a_stage(tmp_path, layout, rank):
     pair = save_pair(tmp_path, "mtp", "qwen3_5", "partly right")
@@ -59,6 +60,7 @@ def test_a_hybrid_that_speculates_loses_no_token_with_a_replica_or_a_stage(tmp_p
         wait_until(lambda: total(llm.status(), "restarts") == 1)
 
 
+@pytest.mark.slow
 def test_expert_parallel_replicas_restart_together(tiny):
     model = tiny("qwen3_moe")
     with start(model, dp=2, ep=True, **PROCESSES) as llm:
@@ -69,6 +71,7 @@ def test_expert_parallel_replicas_restart_together(tiny):
         assert not set(before) & set(pids_of(llm.status()))
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_its_replicas_fails_alone(tiny):
     backend = "tests.support.backends:DiesOn77Tokens"
     with start(tiny(), dp=2, attention_backend=backend, **PROCESSES) as llm:
@@ -79,12 +82,14 @@ def test_a_request_that_kills_its_replicas_fails_alone(tiny):
         assert tokens_of(generate(llm, tiny().prompts(5, 9, 3), max_tokens=20)) == wanted
 
 
+@pytest.mark.slow
 def test_a_request_waits_for_a_restart_only_until_the_deadline(tiny):
     with start(tiny(), recovery_timeout=0.1, **PROCESSES) as llm:
         (result,) = disturbed(llm, lambda: generate(llm, [[1]], max_tokens=500), rank=0)
     assert "--recovery-timeout 0.1" in result.outputs[0].stop_reason
 
 
+@pytest.mark.slow
 def test_with_restarts_off_a_dead_worker_is_an_error_that_names_it(tiny):
     with start(tiny(), tp=2, max_restarts=0, **PROCESSES) as llm:
         pids = pids_of(llm.status())

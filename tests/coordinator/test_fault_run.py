@@ -20,6 +20,7 @@ from tests.support.faults import FAULTY, KILLS
 from tests.support.processes import wait_until
 from tests.support.servers import Server
 
+pytestmark = pytest.mark.slow
 FAULTS = int(os.environ.get("FAULTS", 8))  # 8 is one of each kind
 CLIENTS, TOKENS, PATIENCE = 6, 100, 300
 

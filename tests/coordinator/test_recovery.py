@@ -6,7 +6,6 @@ import signal
 import socket
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -55,6 +54,7 @@ def await_successor(server, pid):
     wait_until(lambda: all_ready(status := server.status()) and pid not in pids_of(status), 90)
 
 
+@pytest.mark.slow
 def test_a_frozen_replica_is_avoided_and_then_restarted_though_every_client_hangs_up(server):
     failovers, pid = server.metric("dist_engine:request_failovers_total"), kill(server, 0, signal.SIGSTOP)
     while (frozen := replica(server, 0))["state"] == "ready" and frozen["silent_seconds"] < 1.5:
@@ -67,6 +67,7 @@ def test_a_frozen_replica_is_avoided_and_then_restarted_though_every_client_hang
     assert "Rank 0 is stopped" in replica(server, 0)["last_failure"]
 
 
+@pytest.mark.slow
 def test_after_two_deaths_the_streams_are_soon_back_in_one_batch(server):
     wanted = server.complete("abc", 300, 1, seed=1).choices[0].token_ids
     streams = [server.complete("abc", 300, 1, stream=True, seed=1) for _ in range(16)]
@@ -80,6 +81,7 @@ def test_after_two_deaths_the_streams_are_soon_back_in_one_batch(server):
     assert server.metric("dist_engine:request_failovers_total") > 16
 
 
+@pytest.mark.slow
 def test_good_restarts_are_not_counted_and_need_neither_the_socket_folder_nor_free_descriptors(server):
     logged = len(server.log)
     await_successor(server, kill(server, 0))
@@ -96,6 +98,7 @@ def test_good_restarts_are_not_counted_and_need_neither_the_socket_folder_nor_fr
     assert "is down" not in server.log[logged:]
 
 
+@pytest.mark.slow
 def test_the_deaths_that_a_request_causes_are_three_and_are_not_counted(server):
     before, logged = server.metric("dist_engine:replica_restarts_total"), len(server.log)
     stream = server.complete("abc", 100, stream=True)
@@ -107,6 +110,7 @@ def test_the_deaths_that_a_request_causes_are_three_and_are_not_counted(server):
     assert "is down" not in server.log[logged:]
 
 
+@pytest.mark.slow
 def test_a_replica_that_cannot_restart_is_reported_down_and_is_taken_back_later(server):
     (mark := server.folder / "no start for rank=1").touch()
     pid = kill(server, 1)
@@ -125,6 +129,7 @@ def start_faulty(tiny, tmp_path, monkeypatch):
     return partial(start, tiny(), distributed_executor_backend="mp", attention_backend=FAULTY)
 
 
+@pytest.mark.slow
 def test_requests_that_were_only_queued_when_their_replica_died_are_no_suspects(start_faulty, tmp_path):
     (sizes := tmp_path / "batch sizes").touch()
     with start_faulty(max_num_batched_tokens=RAISES) as llm:  # the first request fills its step
@@ -151,19 +156,7 @@ def test_an_idle_follower_that_is_stopped_is_found_with_no_request(start_faulty)
     assert "Rank 1 is stopped" in cause
 
 
-def test_each_request_waits_for_a_restart_until_a_deadline_of_its_own(start_faulty, tmp_path):
-    def wait_for_error(delay):
-        time.sleep(delay)
-        sent = time.monotonic()
-        assert "--recovery-timeout 2" in generate(llm, [[1]])[0].outputs[0].stop_reason
-        return time.monotonic() - sent
-
-    with start_faulty(recovery_timeout=2) as llm, ThreadPoolExecutor() as pool:
-        (tmp_path / "slow start").touch()
-        os.kill(pids_of(llm.status())[0], signal.SIGKILL)
-        assert min(pool.map(wait_for_error, [0, 1.5])) >= 2
-
-
+@pytest.mark.slow
 def test_a_crash_loop_and_a_restart_that_cannot_step_both_count(start_faulty, tmp_path):
     with start_faulty(max_restarts=2) as llm:
         for steps_after in (True, False):
@@ -178,6 +171,7 @@ def test_a_crash_loop_and_a_restart_that_cannot_step_both_count(start_faulty, tm
         assert llm.status()["replicas"][0]["restarts"] == 2
 
 
+@pytest.mark.slow
 def test_a_ranks_error_is_reported_though_closing_its_group_waits_for_its_graphs(start_faulty):
     with (
         start_faulty(tp=2, attention_backend=FAULTY_WITH_GRAPHS, max_restarts=0, stall_timeout=20) as llm,

@@ -7,7 +7,8 @@ from dist_engine.protocol import Prompt
 
 
 def test_conversations_hit_the_cache_as_on_one_replica_and_stay_balanced():
-    (alone, _), (hits, busiest) = conversations(1), conversations(4)
+    alone, _ = conversations(1, distributed_executor_backend="inline")
+    hits, busiest = conversations(4, distributed_executor_backend="inline")
     assert hits >= 0.9 * alone > 0.5
     assert busiest <= 1.3
 

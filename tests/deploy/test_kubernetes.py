@@ -118,6 +118,7 @@ def as_deployment(pod):
     return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "pod"}, "spec": spec}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", BASES)
 def test_the_api_server_accepts_every_manifest_under_the_restricted_policy_but_for_what_rdma_needs(kubectl, base):
     objects, create = render(base), "create --dry-run=server --warnings-as-errors -f -"
@@ -256,6 +257,7 @@ def passes(probe, container, address):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", SERVERS)
 def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
     model, pods = tiny(max_position_embeddings=4096), pods_in(render(base))
@@ -277,6 +279,7 @@ def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
         assert processes[0].wait(30) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("wget"), reason="needs wget, as the image has")
 def test_a_leader_outlives_its_worker_and_a_worker_outlasts_its_leaders_drain(tiny):
     model = tiny(max_position_embeddings=4096)
@@ -314,6 +317,7 @@ def test_a_leader_outlives_its_worker_and_a_worker_outlasts_its_leaders_drain(ti
         assert head.wait(30) == 0 and hook.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_the_ray_jobs_pods_pass_their_check_and_their_probes(tiny):
     """KubeRay writes these containers' commands itself, as `ray start` with the `rayStartParams`."""
     (spec,) = [each["spec"]["rayClusterSpec"] for each in render("ray-job") if each["kind"] == "RayJob"]

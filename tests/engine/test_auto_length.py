@@ -4,6 +4,7 @@ import os
 import signal
 
 import msgspec
+import pytest
 
 from dist_engine.config.engine import EngineConfig
 from tests.support.engines import start
@@ -13,6 +14,7 @@ from tests.support.servers import Server
 FITS = 5 * 16  # five blocks, for a model whose own context is 512
 
 
+@pytest.mark.slow
 def test_the_context_is_what_fits_everywhere_and_after_a_restart(tiny):
     with Server(tiny(), "--max-model-len", "auto", "--num-gpu-blocks-override", 5) as server:
         status = server.status()

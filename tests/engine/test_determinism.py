@@ -176,6 +176,7 @@ def test_speculation_changes_no_bit(engine, tmp_path, monkeypatch, method, famil
     assert any(accepted for _, accepted in verified) and any(accepted < drafted for drafted, accepted in verified)
 
 
+@pytest.mark.slow
 def test_a_failover_changes_no_bit(engine, tiny):
     model, requests = tiny("qwen3_5"), workload(2, tokens=100)[1:3]
     wanted = alone(engine, model, requests)

@@ -83,6 +83,7 @@ def test_an_overflow_reaches_no_other_request_through_a_state(tiny, tmp_path):
         assert_overflow_harms_no_other(llm)
 
 
+@pytest.mark.slow
 def test_a_killed_replicas_streams_continue_unchanged(tiny):
     model, params = tiny("qwen3_5"), {"temperature": 0.8, "seed": 3, "max_tokens": 150, "logprobs": None}
     prompts = model.prompts(9, 40, 70, 3)

@@ -91,7 +91,7 @@ def test_preemption_in_a_cache_full_of_large_values_changes_nothing(tiny, monkey
     assert replica["preemptions"] > 0 == replica["kv_cache_usage"]
 
 
-@pytest.mark.parametrize("backend", ["TORCH", "TRITON"])
+@pytest.mark.parametrize("backend", ["TORCH", pytest.param("TRITON", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "dcp": 2}], ids=str)
 def test_lengths_around_a_sliding_window(tiny, layout, backend):
     if backend == "TRITON" and torch.cuda.is_available():

@@ -249,6 +249,7 @@ def test_a_script_with_no_main_guard_and_its_own_attention_module_runs_dp(tiny, 
         assert said in done.stderr
 
 
+@pytest.mark.slow
 def test_a_fork_cannot_use_the_engine_and_its_end_spares_it(tiny, tmp_path):
     script = f"""
         import os, signal, sys
@@ -267,6 +268,7 @@ def test_a_fork_cannot_use_the_engine_and_its_end_spares_it(tiny, tmp_path):
     assert (done.returncode, done.stdout) == (0, "True\n0 1 0\n"), done.stderr
 
 
+@pytest.mark.slow
 def test_two_threads_can_each_start_an_engine(tiny, tmp_path):
     script = f"""
         from concurrent.futures import ThreadPoolExecutor

@@ -22,6 +22,7 @@ def test_under_expert_parallelism(tiny, tmp_path):
         assert_overflow_harms_no_other(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs in Triton's interpreter")
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_with_triton(tiny, tmp_path, layout):

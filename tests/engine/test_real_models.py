@@ -11,6 +11,7 @@ from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.fp8 import load_reference
 from tests.support.servers import Server
 
+pytestmark = pytest.mark.slow
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 GRANITE4 = "ibm-granite/granite-4.0-350m"
 TEXTS = ["The capital of France is", "西安有什么好玩的地方", "def fibonacci(n):\n", "It was the best of times, " * 9]

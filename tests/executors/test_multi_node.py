@@ -25,6 +25,7 @@ from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, 
 from tests.support.processes import COMMAND, all_ready, is_running, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
 
+pytestmark = pytest.mark.slow
 ENV = {SECRET: "a test's own secret"}
 LONG = {"max_position_embeddings": 4096}
 NODES = ["--nnodes", 2, "--master-addr", HEAD]

@@ -136,6 +136,7 @@ import json, ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
 from tests.support.hosts import place_on_ray
 
+pytestmark = pytest.mark.slow
 ray.init()
 placed = [place_on_ray(2, 2), place_on_ray(3, 2)]
 group = ray.util.placement_group([{{"GPU": 1, "node:" + host: 0.01}} for host in {[WORKER, SPARE] * 2}])

@@ -12,6 +12,7 @@ import pytest
 from tests.support.offline_build import SHARED_MEMORY
 from tests.support.processes import ROOT, environment
 
+pytestmark = pytest.mark.slow
 TENSOR_MEMORY_COLUMNS = 512
 
 

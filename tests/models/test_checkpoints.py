@@ -183,6 +183,7 @@ def test_bfloat16_on_the_cpu_is_as_close_to_float32_as_in_transformers(tiny, fam
     assert statistics.mean(gap for result in results for gap in logprob_gaps(model.model, result)) < 1.5 * theirs
 
 
+@pytest.mark.slow
 def test_a_rank_takes_little_more_memory_than_its_share_while_loading(tmp_path):
     """The file is 5 GiB of zeros that take no disk. A rank that held all of it would break the bound."""
     from transformers import AutoModelForCausalLM, LlamaConfig

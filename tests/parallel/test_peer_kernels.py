@@ -109,7 +109,15 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize(("ranks", "dtype"), [(2, torch.float32), (3, torch.float16), (8, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "dtype"),
+    [
+        (2, torch.float32),
+        pytest.param(3, torch.float16, marks=pytest.mark.slow),
+        pytest.param(8, torch.bfloat16, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_calls_in_any_order_equal_float64_and_give_every_rank_the_same_bits(on_ranks, ranks, dtype):
     torch.manual_seed(ranks)
     chosen = (CALLS[1::2] + CALLS[4:5] if ranks == 8 else CALLS) * ROUNDS
@@ -165,6 +173,7 @@ def test_a_call_that_would_overrun_the_inbox_is_left_to_nccl(operation, shape, d
     assert peers.serves(operation, torch.empty(shape, dtype=dtype)) == served
 
 
+@pytest.mark.slow
 def test_no_two_threads_of_a_compiled_poll_hold_the_same_word():
     """One could then leave the loop with a word that only the other has seen arrive. The interpreter has no threads."""
     command = [sys.executable, "-m", "tests.support.peer_launches"]

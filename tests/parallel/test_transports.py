@@ -99,6 +99,7 @@ def test_a_rank_that_never_arrives_is_an_error_that_names_it(on_two_ranks):
     assert result == "Rank 0 waited 0.4 s for rank 1, in a collective."
 
 
+@pytest.mark.slow
 def test_an_engine_on_peer_memory_equals_transformers_although_a_peer_is_killed_in_a_collective(
     tiny, driver, tmp_path, monkeypatch, caplog
 ):

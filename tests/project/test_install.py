@@ -14,6 +14,7 @@ def run(*words, **options):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout_it_generates(tiny, tmp_path, source):
     copy, site = tmp_path / "source", tmp_path / "site"

@@ -28,6 +28,7 @@ def scratch():
         yield Path(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
 @pytest.mark.parametrize("phase", ["loading", "streaming"])
 def test_a_signal_leaves_nothing_behind(tiny, scratch, phase, number):
@@ -61,6 +62,7 @@ def test_sigterm_to_the_whole_group_lets_streams_finish_and_turns_new_requests_a
         assert server.process.wait(10) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["passed every check", "Serving on"])
 def test_sigint_and_then_sigterms_end_the_server_cleanly(tiny, scratch, phase):
     with Server(tiny(), env={"TMPDIR": str(scratch)}, wait=False) as server:
@@ -81,6 +83,7 @@ def test_a_taken_port_is_refused_before_any_rank_starts(tiny):
     assert "--port" in done.stderr and "Starting the ranks" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_stopped_during_start_up_is_named_and_the_port_accepts_nothing_meanwhile(tiny):
     port = free_port()
     with Server(tiny(), "-tp", 2, "--startup-timeout", 8, "--port", port, wait=False) as server:
@@ -97,12 +100,14 @@ def test_a_rank_stopped_during_start_up_is_named_and_the_port_accepts_nothing_me
         assert not is_running(ranks[0])
 
 
+@pytest.mark.slow
 def test_an_interface_that_does_not_exist_is_refused_with_those_that_do(tiny):
     done = run_command("serve", tiny(), "-tp", 2, "--port", 0, "--device", "cpu", env={"GLOO_SOCKET_IFNAME": "nope0"})
     assert done.returncode == 2
     assert "GLOO_SOCKET_IFNAME=nope0" in done.stderr and "lo" in done.stderr.partition("It has:")[2]
 
 
+@pytest.mark.slow
 def test_when_recovery_keeps_failing_the_server_exits_with_the_first_cause(tiny, tmp_path):
     flags = ("--attention-backend", "tests.support.backends:FailsOnceMarked", "--max-restarts", 2)
     with Server(tiny(**LONG), *flags, env={"FAULT_MARK": str(tmp_path / "mark")}) as server:
@@ -121,6 +126,7 @@ def test_when_recovery_keeps_failing_the_server_exits_with_the_first_cause(tiny,
         )
 
 
+@pytest.mark.slow
 def test_vllms_launch_line_works_with_one_word_changed(tiny, tmp_path):
     key, certificate, config = tmp_path / "key", tmp_path / "certificate", tmp_path / "flags.yaml"
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=m -addext subjectAltName=IP:127.0.0.1 -keyout"

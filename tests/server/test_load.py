@@ -39,6 +39,7 @@ def test_1000_streams_at_once_get_the_right_tokens(server, tiny):
     assert stream_all(server, prompts * 20, 1000, 30) == wanted * 20
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_10000_requests(server, tiny):
     pids = [server.process.pid, *pids_of(server.status())]
 
@@ -62,6 +63,7 @@ def test_a_full_queue_answers_429_and_then_recovers(server):
     wait_until(lambda: server.call("/v1/completions", {"prompt": "a", "n": 100, "max_tokens": 1})[0] == 200)
 
 
+@pytest.mark.slow
 def test_a_client_that_never_reads_is_cut_off_and_holds_up_no_one(server):
     body = json.dumps({"prompt": ["a"] * 4, "n": 50, "max_tokens": 500, "ignore_eos": True, "stream": True}).encode()
     before = server.metric("vllm:generation_tokens_total")

@@ -80,6 +80,7 @@ def helpers_memory(server):
     return sum(psutil.Process(pid).memory_info().rss for pid in server.descendants())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "body"),
     [(CHAT, ENDLESS_CHAT), (COMPLETE, {"prompt": "a", "structured_outputs": {"json": COSTLY_SCHEMA}})],
@@ -97,6 +98,7 @@ def test_no_ordinary_request_waits_for_costly_ones_and_a_hang_up_cancels_them(se
     assert server.log[logged:].count("takes more than") <= 2
 
 
+@pytest.mark.slow
 def test_a_request_that_outlasts_its_slice_is_served_all_the_same(server, tiny):
     reply = server.chat(max_tokens=1, return_token_ids=True, chat_template_kwargs={"spin": 10_000})
     hello = [{"role": "user", "content": "Hi"}]
@@ -121,6 +123,7 @@ def test_chats_that_continue_a_long_open_call_hold_up_no_one(server):
         assert call["function"]["arguments"].startswith(arguments.rstrip(", "))
 
 
+@pytest.mark.slow
 def test_half_sent_bodies_take_no_place_in_the_queue_and_time_out(server):
     with ExitStack() as stack:
         clients = [stack.enter_context(server.open_half_sent()) for _ in range(QUEUE)]
@@ -139,6 +142,7 @@ def test_all_bodies_share_a_budget_from_which_the_largest_are_dropped(server):
     assert 429 in statuses
 
 
+@pytest.mark.slow
 def test_the_largest_texts_are_tokenized_outside_the_front_process(server):
     text = "1," * (2 * MIB - 100)
     before = helpers_memory(server)

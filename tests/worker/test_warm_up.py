@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("row", ["deepseek-v3-rank", "qwen3.5-moe-16l-fp8", "qwen3-moe-12l", "qwen3.5-9b"])
 def test_no_step_needs_a_kernel_that_start_up_left_out(row):
