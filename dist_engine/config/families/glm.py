@@ -29,7 +29,7 @@ def _has_indexer(config: Json, index: int) -> bool:
 def _glm5(config: Json, index: int) -> LayerSpec:
     layer = deepseek_v32_layer(config, index, interleaved_indexer=True)
     if not _has_indexer(config, 0):
-        raise Refusal("config.json has the first layer reuse an earlier layer's picks, and there is none.")
+        raise Refusal("config.json has the first layer reuse an earlier layer's top-k indices, and there is none.")
     return layer if _has_indexer(config, index) else structs.replace(layer, indexer=None)
 
 
