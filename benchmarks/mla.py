@@ -141,7 +141,7 @@ def indexer(new_step: Callable[..., Step]) -> None:
     tilings = {"SCORE_TILING": product((64, 128), (4, 8), (2, 3, 4)), "TOP_K_TILING": product((8192, 16384), (16, 32))}
     for name, each in tilings.items():
         for tiling in each:
-            with mock.patch.object(kernels, name, tiling):
+            with mock.patch.object(kernels, name, getattr(kernels, name)._make(tiling)):
                 print(f"{name} {tiling}: {pick(steps[0])[0]:.1f} µs at batch 1, and {pick(steps[1])[0]:.1f} at batch 8")
 
 

@@ -18,7 +18,7 @@ def kernel_fallbacks(name: str, needs: Requirements) -> list[str]:
     if not gpu.fits_tuned_tiles:
         notes.append(f"Kernels use smaller tiles, to fit {gpu.shared_memory >> 10} KiB of shared memory.")
     if name.partition("+")[0] == "TRITON":
-        from dist_engine.attention.backends.triton_backend import gluon_decode_lacks, gluon_lacks
+        from dist_engine.attention.backends.triton_kernels import gluon_decode_lacks, gluon_lacks
 
         for use in needs.uses:
             layer, what, lacks = use.layer, "", list[str]()
@@ -37,7 +37,8 @@ def fall_back_from_gluon(backend: AttentionBackend, use: Use, needs: Requirement
     """Has TRITON take its general kernel in a shape of MLA that has failed. None if that would change nothing."""
     if "TRITON" not in failed.backend.split("+") or not (use.layer.latent or use.need == EXPANDED):
         return None
-    from dist_engine.attention.backends.triton_backend import TritonBackend, uses_gluon
+    from dist_engine.attention.backends.triton_backend import TritonBackend
+    from dist_engine.attention.backends.triton_kernels import uses_gluon
 
     if not uses_gluon(use.layer, needs.device):
         return None

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from dist_engine.attention import mla
-from dist_engine.attention.backends import triton_backend
+from dist_engine.attention.backends import triton_backend, triton_kernels
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.groups import scratch_bytes
@@ -109,9 +109,10 @@ def test_a_faster_kernel_that_is_wrong_gives_way_to_the_general_one(tiny, monkey
 
     def with_a_wrong_one(layer, device, gluon=True):
         run, tiling = choose(layer, device, False)
-        return wrong if gluon and not layer.latent else run, tiling
+        return triton_kernels.AttentionKernel(wrong if gluon and not layer.latent else run, tiling)
 
-    monkeypatch.setattr(triton_backend, "prefill_kernel", with_a_wrong_one)
+    for module in (triton_backend, triton_kernels):
+        monkeypatch.setattr(module, "prefill_kernel", with_a_wrong_one)
     model = tiny("deepseek_v3", num_attention_heads=1, num_key_value_heads=1)
     needs = Requirements.of(resolve(Settings(model=str(model.path), dtype="float16"), DEVICE.type), 0, DEVICE)
     backend, verdict = check_backend("TRITON", needs)

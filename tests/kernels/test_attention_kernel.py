@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from dist_engine.attention import LayerShape, TorchBackend
-from dist_engine.attention.backends import triton_backend
-from dist_engine.attention.backends.triton_backend import TritonBackend, prefill_kernel
+from dist_engine.attention.backends import triton_backend, triton_kernels
+from dist_engine.attention.backends.triton_backend import TritonBackend
+from dist_engine.attention.backends.triton_kernels import prefill_kernel
 from dist_engine.attention.checker.probes import Bench
 from dist_engine.buffers import Buffers
 from dist_engine.kernels.gpu import Gpu
@@ -69,7 +70,7 @@ def test_a_plan_serves_a_request_as_it_grows(window):
 def test_the_tiles_for_a_gpu_with_less_shared_memory_give_the_same_results(shape, monkeypatch):
     bench = bench_of(shape, torch.float16, [(1, 150), (5, 70)])
     _, tuned = prefill_kernel(bench.layer, DEVICE)
-    monkeypatch.setattr(triton_backend, "gpu_of", lambda device: Gpu((8, 9), 99 << 10, 58))
+    monkeypatch.setattr(triton_kernels, "gpu_of", lambda device: Gpu((8, 9), 99 << 10, 58))
     for name in ("decode_kernel", "prefill_kernel"):
         monkeypatch.setattr(triton_backend, name, getattr(triton_backend, name).__wrapped__)
     assert triton_backend.prefill_kernel(bench.layer, DEVICE)[1].rows < tuned.rows

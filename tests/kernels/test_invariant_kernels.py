@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dist_engine.attention import LayerShape
-from dist_engine.attention.backends import triton_backend
+from dist_engine.attention.backends import triton_items
 from dist_engine.attention.backends.torch_backend import ReferenceBackend
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.checker.diagnoses import judge_lse, judge_output
@@ -68,8 +68,8 @@ def test_a_graphs_decodes_have_the_same_bits_however_their_ranges_are_dealt(monk
     bench = bench_of("latent", [(1, 5), (1, 2100), (1, 2050)])
     backend, buffers = TritonBackend(), Buffers(DEVICE, persistent=True)
     wanted = attend(backend, bench, bench.cases[1:])
-    monkeypatch.setattr(triton_backend, "multiprocessors", lambda _: 1)
-    monkeypatch.setattr(triton_backend, "_PARTS_BYTES", 4 * (4 * 3 * 32))
+    monkeypatch.setattr(triton_items, "multiprocessors", lambda _: 1)
+    monkeypatch.setattr(triton_items, "_INVARIANT_SCRATCH_BYTES", 4 * (4 * 3 * 32))
     plan = backend.plan(bench.batch(bench.cases[:1] * 2, buffers))
     backend.refresh(plan, bench.batch(bench.cases[1:], buffers))
     assert plan.work[0][1].split_ranges.tolist() == [[0, 3], [3, 3]]

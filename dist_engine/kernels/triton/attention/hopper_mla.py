@@ -1,12 +1,18 @@
 """MLA decode attention for Hopper, in Gluon, for so many heads that arithmetic limits it and memory does not.
 
-A program takes one work item of 64 heads. Their sums over a latent of 512 fill the registers of two warp groups, so
-each keeps half of the columns. The first computes the scores and the softmax, and hands the weights to the second
-through shared memory. A third copies the keys into a ring of two tiles, a row at a time, so that blocks can have any
-size, down to the single keys of sparse attention.
-"""
+A program takes one work item of 64 heads. Their weighted sums over a latent of 512 fill the registers of two warp
+groups, so each keeps half of the columns. Queries and keys therefore lie in shared memory as three segments:
 
-import math
+    | latent, columns 0-255 | latent, columns 256-511 | 64 rotary columns |
+
+| Warp group | Job |
+| --- | --- |
+| `_produce` | Copies keys into a ring of two tiles. It goes key by key, so that blocks can have any size, down to 1. |
+| `_lead` | Computes the scores, the softmax and the first half of the sums. It hands its weights to the follower. |
+| `_follow` | Computes the second half of the sums. |
+
+Each slot of the ring has a barrier `full` and a barrier `empty`. The hand-over has the barriers `ready` and `taken`.
+"""
 
 from torch import Tensor
 from triton.experimental import gluon
@@ -20,186 +26,214 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.triton.attention import work_item
 from dist_engine.kernels.triton.attention.hopper_prefill import as_operand, by_row, mma_layout
-from dist_engine.kernels.triton.attention.paged import ITEM, AttentionWork, merge_splits, new_split_scratch
+from dist_engine.kernels.triton.attention.paged import INF, LN2, AttentionWork, merge_splits, new_split_scratch
 from dist_engine.kernels.triton.gluon_names import async_load, sync_warps
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
-_WIDTH = gl.constexpr(len(ITEM))
-_INF = gl.constexpr(float("inf"))
-_LN2 = gl.constexpr(math.log(2))
-_ROWS, _KEYS, _STAGES = gl.constexpr(64), gl.constexpr(64), gl.constexpr(2)
-# A key is two halves of the latent, and the rotary columns.
-_HALF, _ROPE, _DIM = gl.constexpr(256), gl.constexpr(64), gl.constexpr(576)
+_ROWS = gl.constexpr(64)
+_KEYS = gl.constexpr(64)
+_SLOTS = gl.constexpr(2)
+_LATENT = gl.constexpr(512)
+_HALF = gl.constexpr(256)
+_ROPE = gl.constexpr(64)
+_DIM = gl.constexpr(576)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 _LOADING = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
 @gluon.jit
-def _parts(rows):
-    """Pointers to the three parts of each row."""
-    half = rows[:, None] + gl.arange(0, _HALF, gl.SliceLayout(0, _LOADING))[None, :]
-    return half, half + _HALF, rows[:, None] + 2 * _HALF + gl.arange(0, _ROPE, gl.SliceLayout(0, _LOADING))[None, :]
+def _segment_pointers(rows):
+    """Return pointers to the three segments of the queries or keys at the pointers `rows`."""
+    first_half = rows[:, None] + gl.arange(0, _HALF, gl.SliceLayout(0, _LOADING))[None, :]
+    second_half = first_half + _HALF
+    rope = rows[:, None] + _LATENT + gl.arange(0, _ROPE, gl.SliceLayout(0, _LOADING))[None, :]
+    return first_half, second_half, rope
 
 
 @gluon.jit
-def _slot(ring, count):
-    halves, ropes = ring[0], ring[1]
-    slot = count % _STAGES
+def _segments(tiles, tile):
+    """Return a tile's three segments in shared memory. `tiles` is the ring, or the queries' memory."""
+    halves = tiles[0]
+    ropes = tiles[1]
+    slot = tile % _SLOTS
     return halves.index(2 * slot), halves.index(2 * slot + 1), ropes.index(slot)
 
 
 @gluon.jit
 def _publish(barrier):
-    """After stores to shared memory that another warp group or the tensor cores will read."""
+    """Arrive at a barrier, after stores to shared memory that another warp group or the tensor cores will read."""
     fence_async_shared()
     sync_warps()
     mbarrier.arrive(barrier)
 
 
 @gluon.jit
-def _feed(keys, table, start, stop, ring, PAGE: gl.constexpr):
-    full, empty = ring[2], ring[3]
-    for count in range(gl.cdiv(stop - start, _KEYS)):
+def _produce(keys, table, start, stop, ring, PAGE: gl.constexpr):
+    _, _, full, empty = ring
+    for tile in range(gl.cdiv(stop - start, _KEYS)):
         # Past the end this reads the last key again, which is finite and gets no weight.
-        index = gl.minimum(start + count * _KEYS + gl.arange(0, _KEYS, gl.SliceLayout(1, _LOADING)), stop - 1)
-        slots = gl.load(table + index // PAGE).to(gl.int64) * PAGE + index % PAGE
-        sources, targets = _parts(keys + slots * _DIM), _slot(ring, count)
+        positions = gl.minimum(start + tile * _KEYS + gl.arange(0, _KEYS, gl.SliceLayout(1, _LOADING)), stop - 1)
+        cache_slots = gl.load(table + positions // PAGE).to(gl.int64) * PAGE + positions % PAGE
+        sources = _segment_pointers(keys + cache_slots * _DIM)
+        targets = _segments(ring, tile)
         if keys.dtype.element_ty.is_fp8():
             loaded = (gl.load(sources[0]), gl.load(sources[1]), gl.load(sources[2]))
-            mbarrier.wait(empty.index(count % _STAGES), (count // _STAGES & 1) ^ 1)
-            for part in gl.static_range(3):
-                targets[part].store(loaded[part].to(targets[part].dtype))
-            _publish(full.index(count % _STAGES))
+            mbarrier.wait(empty.index(tile % _SLOTS), (tile // _SLOTS & 1) ^ 1)
+            for segment in gl.static_range(3):
+                targets[segment].store(loaded[segment].to(targets[segment].dtype))
+            _publish(full.index(tile % _SLOTS))
         else:
-            mbarrier.wait(empty.index(count % _STAGES), (count // _STAGES & 1) ^ 1)
-            for part in gl.static_range(3):
-                async_load(targets[part], sources[part])
-            async_copy.mbarrier_arrive(full.index(count % _STAGES), increment_count=False)
+            mbarrier.wait(empty.index(tile % _SLOTS), (tile // _SLOTS & 1) ^ 1)
+            for segment in gl.static_range(3):
+                async_load(targets[segment], sources[segment])
+            async_copy.mbarrier_arrive(full.index(tile % _SLOTS), increment_count=False)
 
 
 @gluon.jit
-def _take(ring, count):
-    mbarrier.wait(ring[2].index(count % _STAGES), count // _STAGES & 1)
+def _await_tile(ring, tile):
+    _, _, full, _ = ring
+    mbarrier.wait(full.index(tile % _SLOTS), tile // _SLOTS & 1)
     fence_async_shared()
-    return _slot(ring, count)
+    return _segments(ring, tile)
 
 
 @gluon.jit
-def _store(total, out, parts, place, part, heads_left, HALF: gl.constexpr):
-    """`place` is that of the item's first head, in `out` or in `parts`."""
+def _release_tile(ring, tile):
+    _, _, _, empty = ring
+    sync_warps()
+    mbarrier.arrive(empty.index(tile % _SLOTS))
+
+
+@gluon.jit
+def _store_half(acc, out, split_outs, first_out_row, split, heads_left, HALF: gl.constexpr):
+    """Store one HALF of the columns. `first_out_row` counts heads in `out`, or in `split_outs` for a KV split."""
     rows = gl.arange(0, _ROWS, gl.SliceLayout(1, mma_layout(_HALF)))[:, None]
     columns = HALF * _HALF + gl.arange(0, _HALF, gl.SliceLayout(0, mma_layout(_HALF)))[None, :]
-    if part < 0:
-        gl.store(out + place * (2 * _HALF) + (rows * (2 * _HALF) + columns), total, rows < heads_left)
+    if split < 0:
+        gl.store(out + first_out_row * _LATENT + (rows * _LATENT + columns), acc, rows < heads_left)
     else:
-        gl.store(parts + place * (2 * _HALF) + (rows * (2 * _HALF) + columns), total, rows < heads_left)
+        gl.store(split_outs + first_out_row * _LATENT + (rows * _LATENT + columns), acc, rows < heads_left)
 
 
 @gluon.jit
-def _lead(queries, out, lse, parts, part_lses, place, part, heads_left, start, stop, scale, staged, ring, handover):
-    """A running softmax in base 2, and the first half of the sums."""
-    shared_weights, factors, ready, taken = handover
+def _lead(
+    queries, out, lse, split_outs, split_lses, first_out_row, split, heads_left, start, stop, scale, q_tiles, ring,
+    handover,
+):  # fmt: skip
+    shared_weights, shared_rescale, ready, taken = handover
     rows = gl.arange(0, _ROWS, gl.SliceLayout(1, _LOADING))
-    sources, q = _parts(queries + rows * _DIM), _slot(staged, 0)
-    for nth in gl.static_range(3):
-        async_load(q[nth], sources[nth], (rows < heads_left)[:, None])
+    sources = _segment_pointers(queries + rows * _DIM)
+    q = _segments(q_tiles, 0)
+    for segment in gl.static_range(3):
+        async_load(q[segment], sources[segment], (rows < heads_left)[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
     sync_warps()
 
     layout: gl.constexpr = mma_layout(_KEYS)
-    top = gl.full([_ROWS], -_INF, gl.float32, gl.SliceLayout(1, layout))
-    mass = gl.zeros([_ROWS], gl.float32, gl.SliceLayout(1, layout))
-    total = gl.zeros([_ROWS, _HALF], gl.float32, mma_layout(_HALF))
-    tiles = gl.cdiv(stop - start, _KEYS)
-    for count in range(tiles):
-        k, unset = _take(ring, count), gl.zeros([_ROWS, _KEYS], gl.float32, layout)
+    running_max = gl.full([_ROWS], -INF, gl.float32, gl.SliceLayout(1, layout))
+    denominator = gl.zeros([_ROWS], gl.float32, gl.SliceLayout(1, layout))
+    acc = gl.zeros([_ROWS, _HALF], gl.float32, mma_layout(_HALF))
+    num_tiles = gl.cdiv(stop - start, _KEYS)
+    for tile in range(num_tiles):
+        k = _await_tile(ring, tile)
+        unset = gl.zeros([_ROWS, _KEYS], gl.float32, layout)
         pending = warpgroup_mma(q[0], k[0].permute([1, 0]), unset, use_acc=False, is_async=True)
         pending = warpgroup_mma(q[1], k[1].permute([1, 0]), pending, is_async=True)
         pending = warpgroup_mma(q[2], k[2].permute([1, 0]), pending, is_async=True)
         scores = warpgroup_mma_wait(0, [pending])
-        if count == tiles - 1:
-            inside = gl.arange(0, _KEYS, gl.SliceLayout(0, layout)) < stop - start - count * _KEYS
-            scores = gl.where(inside[None, :], scores, -_INF)
-        new_top = gl.maximum(top, gl.max(scores, 1) * scale)
-        weights, decay = gl.exp2(scores * scale - new_top[:, None]), gl.exp2(top - new_top)
-        mbarrier.wait(taken, (count & 1) ^ 1)
+        if tile == num_tiles - 1:
+            is_key = gl.arange(0, _KEYS, gl.SliceLayout(0, layout)) < stop - start - tile * _KEYS
+            scores = gl.where(is_key[None, :], scores, -INF)
+        new_max = gl.maximum(running_max, gl.max(scores, 1) * scale)
+        weights = gl.exp2(scores * scale - new_max[:, None])
+        rescale = gl.exp2(running_max - new_max)
+        mbarrier.wait(taken, (tile & 1) ^ 1)
         shared_weights.store(weights.to(shared_weights.dtype))
-        factors.store(decay)
+        shared_rescale.store(rescale)
         _publish(ready)
-        top, mass = new_top, mass * decay + gl.sum(weights, 1)
-        total = warpgroup_mma(as_operand(weights, total, shared_weights.dtype), k[0], total * by_row(decay, total))
-        sync_warps()
-        mbarrier.arrive(ring[3].index(count % _STAGES))
+        running_max = new_max
+        denominator = denominator * rescale + gl.sum(weights, 1)
+        acc = warpgroup_mma(as_operand(weights, acc, shared_weights.dtype), k[0], acc * by_row(rescale, acc))
+        _release_tile(ring, tile)
 
-    inverse = gl.where(mass > 0, 1 / mass, 0.0)
-    mbarrier.wait(taken, (tiles & 1) ^ 1)
-    factors.store(inverse)
+    # One last rescale normalises both halves.
+    inverse = gl.where(denominator > 0, 1 / denominator, 0.0)
+    mbarrier.wait(taken, (num_tiles & 1) ^ 1)
+    shared_rescale.store(inverse)
     _publish(ready)
-    _store(total * by_row(inverse, total), out, parts, place, part, heads_left, 0)
+    _store_half(acc * by_row(inverse, acc), out, split_outs, first_out_row, split, heads_left, 0)
     heads = gl.arange(0, _ROWS, gl.SliceLayout(1, layout))
-    gl.store((lse if part < 0 else part_lses) + place + heads, (top + gl.log2(mass)) * _LN2, heads < heads_left)
+    lse_pointers = (lse if split < 0 else split_lses) + first_out_row + heads
+    gl.store(lse_pointers, (running_max + gl.log2(denominator)) * LN2, heads < heads_left)
 
 
 @gluon.jit
-def _follow(out, parts, place, part, heads_left, start, stop, ring, handover):
-    """The second half of the sums. They take each factor that is handed over, the last of which normalises them."""
-    shared_weights, factors, ready, taken = handover
+def _follow(out, split_outs, first_out_row, split, heads_left, start, stop, ring, handover):
+    shared_weights, shared_rescale, ready, taken = handover
     by_head: gl.constexpr = gl.SliceLayout(1, mma_layout(_HALF))
-    total, tiles = gl.zeros([_ROWS, _HALF], gl.float32, mma_layout(_HALF)), gl.cdiv(stop - start, _KEYS)
-    for count in range(tiles):
-        k = _take(ring, count)
-        mbarrier.wait(ready, count & 1)
-        total = warpgroup_mma(shared_weights, k[1], total * factors.load(by_head)[:, None])
-        sync_warps()
-        mbarrier.arrive(ring[3].index(count % _STAGES))
+    acc = gl.zeros([_ROWS, _HALF], gl.float32, mma_layout(_HALF))
+    num_tiles = gl.cdiv(stop - start, _KEYS)
+    for tile in range(num_tiles):
+        k = _await_tile(ring, tile)
+        mbarrier.wait(ready, tile & 1)
+        acc = warpgroup_mma(shared_weights, k[1], acc * shared_rescale.load(by_head)[:, None])
+        _release_tile(ring, tile)
         mbarrier.arrive(taken)
-    mbarrier.wait(ready, tiles & 1)
-    _store(total * factors.load(by_head)[:, None], out, parts, place, part, heads_left, 1)
+    mbarrier.wait(ready, num_tiles & 1)
+    _store_half(acc * shared_rescale.load(by_head)[:, None], out, split_outs, first_out_row, split, heads_left, 1)
 
 
 @gluon.jit(do_not_specialize=["table_stride"])
 def _decode(
-    queries, keys, tables, kv_lens, items, out, lse, parts, part_lses, scale, table_stride,
+    queries, keys, tables, kv_lens, items, out, lse, split_outs, split_lses, scale, table_stride,
     HEADS: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     dtype: gl.constexpr = queries.dtype.element_ty
-    staged = (
-        gl.allocate_shared_memory(dtype, [2, _ROWS, _HALF], _SWIZZLED),
-        gl.allocate_shared_memory(dtype, [1, _ROWS, _ROPE], _SWIZZLED),
-    )
-    halves = gl.allocate_shared_memory(dtype, [2 * _STAGES, _KEYS, _HALF], _SWIZZLED)
-    ropes = gl.allocate_shared_memory(dtype, [_STAGES, _KEYS, _ROPE], _SWIZZLED)
-    weights = gl.allocate_shared_memory(dtype, [_ROWS, _KEYS], _SWIZZLED)
-    factors = gl.allocate_shared_memory(gl.float32, [_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    full = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [_STAGES, 1], mbarrier.MBarrierLayout())
+    q_halves = gl.allocate_shared_memory(dtype, [2, _ROWS, _HALF], _SWIZZLED)
+    q_rope = gl.allocate_shared_memory(dtype, [1, _ROWS, _ROPE], _SWIZZLED)
+    k_halves = gl.allocate_shared_memory(dtype, [2 * _SLOTS, _KEYS, _HALF], _SWIZZLED)
+    k_ropes = gl.allocate_shared_memory(dtype, [_SLOTS, _KEYS, _ROPE], _SWIZZLED)
+    shared_weights = gl.allocate_shared_memory(dtype, [_ROWS, _KEYS], _SWIZZLED)
+    shared_rescale = gl.allocate_shared_memory(gl.float32, [_ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    full = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [_SLOTS, 1], mbarrier.MBarrierLayout())
     ready = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     taken = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    for slot in gl.static_range(_STAGES):
-        # With asynchronous copies, each of the warp group's threads arrives when its own have landed.
+    for slot in gl.static_range(_SLOTS):
+        # With asynchronous copies, each of the producer's threads arrives when its own have landed.
         mbarrier.init(full.index(slot), 1 if keys.dtype.element_ty.is_fp8() else 128)
         mbarrier.init(empty.index(slot), 2)
     mbarrier.init(ready, 1)
     mbarrier.init(taken, 1)
-    ring, handover = (halves, ropes, full, empty), (weights, factors, ready, taken)
+    q_tiles = (q_halves, q_rope)
+    ring = (k_halves, k_ropes, full, empty)
+    handover = (shared_weights, shared_rescale, ready, taken)
 
-    # An item of padding has no query, and so no heads and no keys.
-    item = items + gl.program_id(0) * _WIDTH
-    request, token, query_len, first_head = gl.load(item), gl.load(item + 1), gl.load(item + 2), gl.load(item + 3)
-    start, stop, part = gl.load(item + 4), gl.load(item + 5), gl.load(item + 6)
+    item = items + gl.program_id(0) * work_item.WIDTH
+    request = gl.load(item + work_item.REQUEST)
+    token = gl.load(item + work_item.FIRST_TOKEN)
+    query_len = gl.load(item + work_item.QUERY_LEN)
+    first_head = gl.load(item + work_item.FIRST_ROW)
+    start = gl.load(item + work_item.KEY_START)
+    stop = gl.load(item + work_item.KEY_STOP)
+    split = gl.load(item + work_item.SPLIT)
     await_inputs(PDL)
-    stop, heads_left = gl.maximum(gl.minimum(stop, gl.load(kv_lens + request)), start), query_len * HEADS - first_head
-    own = queries + (token.to(gl.int64) * HEADS + first_head) * _DIM
-    place = gl.where(part < 0, token, part).to(gl.int64) * HEADS + first_head
+    # An item of padding has no query, and so no keys and no heads.
+    stop = gl.maximum(gl.minimum(stop, gl.load(kv_lens + request)), start)
+    heads_left = query_len * HEADS - first_head
+    item_queries = queries + (token.to(gl.int64) * HEADS + first_head) * _DIM
+    first_out_row = gl.where(split < 0, token, split).to(gl.int64) * HEADS + first_head
     table = tables + request.to(gl.int64) * table_stride
     # The last two lists are the warps, and the registers of a thread, in the second and third role.
     gl.warp_specialize([
-        (_lead, (own, out, lse, parts, part_lses, place, part, heads_left, start, stop, scale, staged, ring, handover)),
-        (_follow, (out, parts, place, part, heads_left, start, stop, ring, handover)),
-        (_feed, (keys, table, start, stop, ring, PAGE)),
+        (_lead, (item_queries, out, lse, split_outs, split_lses, first_out_row, split, heads_left, start, stop, scale,
+                 q_tiles, ring, handover)),
+        (_follow, (out, split_outs, first_out_row, split, heads_left, start, stop, ring, handover)),
+        (_produce, (keys, table, start, stop, ring, PAGE)),
     ], [4, 4], [168, 120])  # fmt: skip
 
 
@@ -214,10 +248,12 @@ def attend(
     scale: float,
     window: int,
 ) -> None:
-    """As `attention.attend`, for decode items of 64 rows over a latent of 512 and 64 rotary columns, with no window."""
-    parts, part_lses = new_split_scratch(work, out)
+    """As `paged.attend`, for decode items of 64 heads over a latent of 512 and 64 rotary columns, with no window."""
+    heads = q.shape[1]
+    page = keys.shape[1]
+    split_outs, split_lses = new_split_scratch(work, out)
     launch(_decode, len(work.items))(
-        q, keys, table, work.kv_lens, work.items, out, lse, parts, part_lses, scale / _LN2.value, table.stride(0),
-        q.shape[1], keys.shape[1], num_warps=4, **pdl(q.device),
+        q, keys, table, work.kv_lens, work.items, out, lse, split_outs, split_lses, scale / LN2.value, table.stride(0),
+        heads, page, num_warps=4, **pdl(q.device),
     )  # fmt: skip
-    merge_splits(parts, part_lses, work, out, lse)
+    merge_splits(split_outs, split_lses, work, out, lse)

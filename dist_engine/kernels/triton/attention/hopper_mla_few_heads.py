@@ -5,8 +5,6 @@ The tensor cores need 64 rows on the left, so the keys go there and everything i
 a multiprocessor, so one loads while the other computes.
 """
 
-import math
-
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -18,14 +16,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.triton.attention import work_item
 from dist_engine.kernels.triton.attention.hopper_prefill import mma_layout
-from dist_engine.kernels.triton.attention.paged import ITEM, AttentionWork, merge_splits, new_split_scratch
+from dist_engine.kernels.triton.attention.paged import INF, LN2, AttentionWork, merge_splits, new_split_scratch
 from dist_engine.kernels.triton.gluon_names import async_load, sync_warps
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
-_ITEM_WIDTH = gl.constexpr(len(ITEM))
-_INF = gl.constexpr(float("inf"))
-_LN2 = gl.constexpr(math.log(2))
 _KEYS = gl.constexpr(64)
 # A key is the latent, and then the rotary columns.
 _LATENT = gl.constexpr(512)
@@ -63,13 +59,13 @@ def _decode(
     HEADS: gl.constexpr, HEAD_TILE: gl.constexpr, PAGE: gl.constexpr, LATE_LENGTHS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """A program takes one work item: all heads of one token, against a range of its keys."""
-    item = items + gl.program_id(0) * _ITEM_WIDTH
-    request = gl.load(item)
-    token = gl.load(item + 1).to(gl.int64)
-    is_padding = gl.load(item + 2) == 0
-    start = gl.load(item + 4)
-    stop = gl.load(item + 5)
-    split = gl.load(item + 6).to(gl.int64)
+    item = items + gl.program_id(0) * work_item.WIDTH
+    request = gl.load(item + work_item.REQUEST)
+    token = gl.load(item + work_item.FIRST_TOKEN).to(gl.int64)
+    is_padding = gl.load(item + work_item.QUERY_LEN) == 0
+    start = gl.load(item + work_item.KEY_START)
+    stop = gl.load(item + work_item.KEY_STOP)
+    split = gl.load(item + work_item.SPLIT).to(gl.int64)
     if is_padding:
         return
     await_inputs(PDL and LATE_LENGTHS)
@@ -89,9 +85,9 @@ def _decode(
 
     # A running softmax in base 2. The denominator's terms are added across the keys only at the end.
     layout: gl.constexpr = mma_layout(HEAD_TILE)
-    running_max = gl.full([HEAD_TILE], -_INF, gl.float32, gl.SliceLayout(0, layout))
+    running_max = gl.full([HEAD_TILE], -INF, gl.float32, gl.SliceLayout(0, layout))
     weight_sums = gl.zeros([_KEYS, HEAD_TILE], gl.float32, layout)
-    total = gl.zeros([_LATENT, HEAD_TILE], gl.float32, layout)
+    acc = gl.zeros([_LATENT, HEAD_TILE], gl.float32, layout)
     for first in range(start, stop, _KEYS):
         sync_warps()  # every warp has read the tile before
         _start_copy(k_latent, k_rope, key_rows)
@@ -105,29 +101,29 @@ def _decode(
         pending = warpgroup_mma(k_rope, q_rope.permute([1, 0]), pending, is_async=True)
         scores = warpgroup_mma_wait(0, [pending])
         exists = first + gl.arange(0, _KEYS, gl.SliceLayout(1, layout)) < stop
-        scores = gl.where(exists[:, None], scores * scale, -_INF)
+        scores = gl.where(exists[:, None], scores * scale, -INF)
         new_max = gl.maximum(running_max, gl.max(scores, 0))
         weights = gl.exp2(scores - new_max[None, :])
-        decay = gl.exp2(running_max - new_max)[None, :]
+        rescale = gl.exp2(running_max - new_max)[None, :]
         running_max = new_max
-        weight_sums = weight_sums * decay + weights
+        weight_sums = weight_sums * rescale + weights
 
         shared_weights.permute([1, 0]).store(weights.to(dtype))
         fence_async_shared()
         sync_warps()
-        total = warpgroup_mma(k_latent.permute([1, 0]), shared_weights.permute([1, 0]), total * decay)
+        acc = warpgroup_mma(k_latent.permute([1, 0]), shared_weights.permute([1, 0]), acc * rescale)
     async_copy.wait_group(0)  # an item with no keys has not waited for its queries
 
     denominator = gl.sum(weight_sums, 0)
-    total *= gl.where(denominator > 0, 1 / denominator, 0.0)[None, :]
-    log_denominator = (running_max + gl.log2(denominator)) * _LN2
+    acc *= gl.where(denominator > 0, 1 / denominator, 0.0)[None, :]
+    log_denominator = (running_max + gl.log2(denominator)) * LN2
     heads = gl.arange(0, HEAD_TILE, gl.SliceLayout(0, layout))
     offsets = heads[None, :] * _LATENT + gl.arange(0, _LATENT, gl.SliceLayout(1, layout))[:, None]
     if split < 0:
-        gl.store(out + token * HEADS * _LATENT + offsets, total, (heads < HEADS)[None, :])
+        gl.store(out + token * HEADS * _LATENT + offsets, acc, (heads < HEADS)[None, :])
         gl.store(lse + token * HEADS + heads, log_denominator, heads < HEADS)
     else:
-        gl.store(split_outs + split * HEADS * _LATENT + offsets, total, (heads < HEADS)[None, :])
+        gl.store(split_outs + split * HEADS * _LATENT + offsets, acc, (heads < HEADS)[None, :])
         gl.store(split_lses + split * HEADS + heads, log_denominator, heads < HEADS)
 
 
@@ -145,7 +141,7 @@ def attend(
     """As `paged.attend`, for decode items of all heads, over a 16-bit latent of 512 and 64 rotary columns."""
     split_outs, split_lses = new_split_scratch(work, out)
     launch(_decode, len(work.items))(
-        q, keys, table, work.kv_lens, work.items, out, lse, split_outs, split_lses, scale / _LN2.value, table.stride(0),
+        q, keys, table, work.kv_lens, work.items, out, lse, split_outs, split_lses, scale / LN2.value, table.stride(0),
         HEADS=q.shape[1], HEAD_TILE=work.tiling.rows, PAGE=keys.shape[1], LATE_LENGTHS=work.late_lengths,
         num_warps=4, **pdl(q.device),
     )  # fmt: skip
