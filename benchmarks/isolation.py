@@ -53,6 +53,7 @@ class ProcessWatch:
         self.peak_bytes = 0
 
     def sample(self) -> None:
+        """Note the processes and their memory now. Past the cap, kill the server and exit."""
         pids = [self._server.process.pid, *self._server.descendants()]
         self.pids.update(pids)
         total = 0
@@ -65,12 +66,14 @@ class ProcessWatch:
             raise SystemExit(f"The server's processes hold {total / GIB:.1f} GiB.")
 
     def survivors(self) -> list[int]:
+        """The processes that still run, after up to 10 seconds for them to end."""
         with suppress(AssertionError):
             wait_until(lambda: not any(map(is_running, self.pids)), 10)
         return [pid for pid in self.pids if is_running(pid)]
 
 
 def longest_call(call: Callable[[], None], pause: float, stop: threading.Event) -> float:
+    """Repeat a call, with a pause after each, until `stop` is set. Returns the seconds that the longest took."""
     longest = 0.0
     while True:
         started = time.monotonic()
@@ -81,28 +84,31 @@ def longest_call(call: Callable[[], None], pause: float, stop: threading.Event) 
 
 
 def send(server: Server, path: str, data: bytes, case: Case) -> int | str:
-    """The status, or `HUNG_UP` if the client left before it had one."""
+    """Send one costly request. Returns its status, or `HUNG_UP` if the client left before it had one."""
     status: int | str = HUNG_UP
-    deadline = time.monotonic() + case.patience
+    deadline = time.monotonic() + case.timeout
     with closing(server.open(path, data)) as connection, suppress(TimeoutError):
-        connection.sock.settimeout(case.patience)
+        connection.sock.settimeout(case.timeout)
         with connection.getresponse() as response:
             status = response.status
             if not case.reads:
-                time.sleep(case.patience)
+                time.sleep(case.timeout)
             while time.monotonic() < deadline and response.read1(1 << 20):
                 pass
     return status
 
 
 def send_half(server: Server, size: int, case: Case) -> int | str:
+    """Send a body that never ends. Returns the status, or `HUNG_UP`."""
     with server.open_half_sent(size) as client, suppress(TimeoutError):
-        client.settimeout(case.patience)
-        return int(client.recv(100).split()[1])
+        client.settimeout(case.timeout)
+        status_line = client.recv(100)
+        return int(status_line.split()[1])
     return HUNG_UP
 
 
 def signal_helpers(server: Server, number: signal.Signals) -> None:
+    """Send a signal to each of this server's helper processes."""
     for pid in server.descendants():
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
@@ -111,6 +117,7 @@ def signal_helpers(server: Server, number: signal.Signals) -> None:
 
 
 def run_clients(server: Server, case: Case, encoded: list[tuple[str, bytes]]) -> Counter[int | str]:
+    """Run a case's clients at once, and count their statuses. `encoded` holds each request's route and JSON."""
     with ThreadPoolExecutor(len(encoded) + len(case.half_sent) + 1) as pool:
         clients = [pool.submit(send, server, path, data, case) for path, data in encoded]
         clients += [pool.submit(send_half, server, size, case) for size in case.half_sent]
@@ -118,6 +125,10 @@ def run_clients(server: Server, case: Case, encoded: list[tuple[str, bytes]]) ->
             time.sleep(1)
             signal_helpers(server, case.helper_signal)
     return Counter(client.result() for client in clients)
+
+
+def is_idle(server: Server) -> bool:
+    return not any(replica["running"] or replica["waiting"] for replica in server.status()["replicas"])
 
 
 @contextmanager
@@ -143,7 +154,7 @@ def steady_stream(server: Server) -> Iterator[Callable[[], None]]:
 
 
 def measure(server: Server, watch: ProcessWatch, case: Case) -> tuple[Counter[int | str], dict[str, float]]:
-    """The costly clients' statuses, and each ordinary client's longest wait."""
+    """Run a case beside the ordinary clients. Returns its clients' statuses, and each ordinary one's longest wait."""
     encoded = [(path, json.dumps(body).encode()) for path, body in case.requests]
     agent_path, agent_body = agents_request()
     agent_data = json.dumps(agent_body).encode()
@@ -167,7 +178,7 @@ def measure(server: Server, watch: ProcessWatch, case: Case) -> tuple[Counter[in
             time.sleep(1)  # an abort has costs too
         finally:
             stop.set()
-    wait_until(lambda: not any(replica["running"] + replica["waiting"] for replica in server.status()["replicas"]))
+    wait_until(lambda: is_idle(server))
     return statuses, {name: wait.result() for name, wait in waits.items()}
 
 
@@ -183,7 +194,7 @@ def problems_of(case: Case, statuses: Counter[int | str], waits: dict[str, float
 
 
 def run_server(folder: str, tokenizer_flags: tuple[str, ...], max_queued: int, cases: dict[str, Case]) -> list[str]:
-    """Prints a row for each case, and returns the problems."""
+    """Run some cases on one server. Prints a row for each, and returns the problems."""
     flags = ("--max-num-batched-tokens", 256, "--max-num-seqs", 160, "--max-queued-requests", max_queued)
     flags += ("--stall-timeout", 10, "--enable-auto-tool-choice", "--tool-call-parser", "hermes", *tokenizer_flags)
     command = ("prlimit", f"--data={PROCESS_MEMORY_CAP}", *COMMAND, "serve")
@@ -206,24 +217,26 @@ def run_server(folder: str, tokenizer_flags: tuple[str, ...], max_queued: int, c
 
 
 def run_vocabulary(vocab_size: int, tokenizer_flags: tuple[str, ...], wanted: list[str]) -> list[str]:
+    """Run the cases that are `wanted`, or all, on a model with this vocabulary. Returns the problems."""
     from transformers import AutoTokenizer
 
-    print(f"\n{f'{vocab_size} token ids':50}   stream  /health    plain    agent    GiB  statuses", flush=True)
+    title = f"{vocab_size} token ids"
+    print(f"\n{title:50}   stream  /health    plain    agent    GiB  statuses", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         shape = {"hidden_size": 32, "num_attention_heads": 2, "max_position_embeddings": CONTEXT}
         save_tiny(Path(folder), "llama", vocab_size=vocab_size, **shape)
         tokenizer = AutoTokenizer.from_pretrained(SMOLLM if tokenizer_flags else folder)
         cases = single_requests(vocab_size, tokenizer.convert_tokens_to_ids("a")) | several_clients(vocab_size)
-        by_queue: dict[int, dict[str, Case]] = {}
+        by_queue: dict[int, dict[str, Case]] = {}  # each length of the queue needs a server of its own
         for name, case in cases.items():
             if not wanted or any(part in name for part in wanted):
                 by_queue.setdefault(case.max_queued, {})[name] = case
         if not by_queue:
             raise SystemExit("No case has such a name. They are:\n" + "\n".join(cases))
         problems = []
-        for max_queued, its_cases in by_queue.items():
-            problems += run_server(folder, tokenizer_flags, max_queued, its_cases)
-    return [f"{vocab_size} token ids, {problem}" for problem in problems]
+        for max_queued, server_cases in by_queue.items():
+            problems += run_server(folder, tokenizer_flags, max_queued, server_cases)
+    return [f"{title}, {problem}" for problem in problems]
 
 
 def main() -> int:
@@ -235,8 +248,9 @@ def main() -> int:
     for name, (vocab_size, tokenizer_flags) in VOCABULARIES.items():
         if arguments.vocabulary in (None, name):
             problems += run_vocabulary(vocab_size, tokenizer_flags, arguments.cases)
-    print("", *problems or ["Every case stayed within its limits."], sep="\n")
-    return int(bool(problems))
+    print()
+    print("\n".join(problems) or "Every case stayed within its limits.")
+    return 1 if problems else 0
 
 
 if __name__ == "__main__":

@@ -19,17 +19,17 @@ class Case:
     """Clients that all start at once."""
 
     requests: list[Request]
-    patience: float = 6  # seconds, after which a client hangs up
-    reads: bool = True
+    timeout: float = 6  # seconds, after which a client hangs up
+    reads: bool = True  # if not, a client takes the headers and leaves the body unread
     half_sent: tuple[int, ...] = ()  # the sizes of bodies whose last byte never comes
     helper_signal: signal.Signals | None = None  # for every helper process, once the requests are under way
-    max_queued: int = 10_000
+    max_queued: int = 10_000  # the server's --max-queued-requests
     fills_engine: bool = False  # a plain request then waits its turn for the model's steps
-    max_gap: float = 0.25  # seconds, for the stream and for /health
+    max_gap: float = 0.25  # the longest wait that is allowed for the stream and for /health, in seconds
 
 
-def _structured(body: Json, **wish: Any) -> Request:
-    return COMPLETE, body | {"structured_outputs": wish}
+def _structured(body: Json, **constraint: Any) -> Request:
+    return COMPLETE, body | {"structured_outputs": constraint}
 
 
 def _tool(name: str, parameters: Json) -> Json:
@@ -49,11 +49,14 @@ _SLOW_MASK = "start: x\nx: x x | /[a-z ]/"
 
 
 def single_requests(vocab_size: int, letter: int) -> dict[str, Case]:
-    """`letter` is the id of "a". The first two cases cost nothing but the model's own steps."""
+    """The cases with one client, by name. `letter` is the id of "a".
+
+    "nothing" and "n 128" are the baselines, which cost only the model's own steps.
+    """
     many = _many_choices(vocab_size)
     one = many | {"n": 1}
-    endless = many | {"max_tokens": 4000}
-    unending = endless | {"min_tokens": 4000}
+    long = many | {"max_tokens": 4000}
+    forced_long = long | {"min_tokens": 4000}  # since a grammar can end a reply in spite of `ignore_eos`
     ids = list(range(vocab_size))
     word = "a" * 15_000_000
     history = [{"role": role, "content": "Hello"} for _ in range(10_000) for role in ("user", "assistant")]
@@ -66,10 +69,10 @@ def single_requests(vocab_size: int, letter: int) -> dict[str, Case]:
         "a schema that never compiles": _structured(many, json={"type": "number", "multipleOf": 10000019}),
         "a schema that is slow to check": _structured(one, json=_SLOW_TO_CHECK),
         "a schema that crashes llguidance": _structured(one, json={"properties": dict.fromkeys(range(30_000), True)}),
-        "a slow mask": _structured(unending | {"n": 1}, grammar=_SLOW_MASK),
-        "a slow mask, n 128": _structured(unending, grammar=_SLOW_MASK),
+        "a slow mask": _structured(forced_long | {"n": 1}, grammar=_SLOW_MASK),
+        "a slow mask, n 128": _structured(forced_long, grammar=_SLOW_MASK),
         "30,000 choices, n 16": _structured(many | {"n": 16}, choice=[f"word {n}" for n in range(30_000)]),
-        "64 long stop strings, n 64": (COMPLETE, endless | {"n": 64, "stop": stops, "allowed_token_ids": [letter]}),
+        "64 long stop strings, n 64": (COMPLETE, long | {"n": 64, "stop": stops, "allowed_token_ids": [letter]}),
         "logprobs 20, n 128, not streamed": (COMPLETE, many | {"logprobs": 20, "stream": False, "max_tokens": 100}),
         "a full logit_bias, n 128": (COMPLETE, many | {"logit_bias": dict.fromkeys(ids, 0.5)}),
         "all allowed_token_ids, n 128": (COMPLETE, many | {"allowed_token_ids": ids}),
@@ -91,18 +94,19 @@ def single_requests(vocab_size: int, letter: int) -> dict[str, Case]:
         "nothing": Case([]),
         **{name: Case([request]) for name, request in requests.items()},
         **{name: Case([(COMPLETE, body)], fills_engine=True) for name, body in many_steps.items()},
-        "a reader that stalls, n 128": Case([(COMPLETE, endless | {"logprobs": 20})], reads=False),
+        "a reader that stalls, n 128": Case([(COMPLETE, long | {"logprobs": 20})], reads=False),
     }
 
 
 def several_clients(vocab_size: int) -> dict[str, Case]:
+    """The cases with several clients at once, by name."""
     one = _many_choices(vocab_size) | {"n": 1, "stream": False}
-    unending = one | {"max_tokens": 4000, "min_tokens": 4000}
+    forced_long = one | {"max_tokens": 4000, "min_tokens": 4000}
 
     slow_schemas = [_structured(one, json=_SLOW_TO_CHECK | {"title": str(n)}) for n in range(4)]
     slow_regexes = [_structured(one, regex="a?" * (20_000 + n) + "b") for n in range(2)]
     multiples = [_structured(one, json={"type": "number", "multipleOf": 10000019 + 2 * n}) for n in range(40)]
-    masks_and_multiples = [_structured(unending, grammar=_SLOW_MASK), *multiples]
+    masks_and_multiples = [_structured(forced_long, grammar=_SLOW_MASK), *multiples]
     long_counts = [(COUNT_TOKENS, {"messages": [{"role": "user", "content": "1," * (2 * MIB - 200)}]})] * 2
 
     open_call = '<tool_call>\n{"name": "f", "arguments": {"items": [' + "1, " * 80_000
@@ -133,16 +137,16 @@ def several_clients(vocab_size: int) -> dict[str, Case]:
         "all at once": (everything, 30),
     }
     cases = {}
-    for name, (requests, patience) in costly.items():
-        cases[name] = Case(requests, patience, max_gap=0.5)
-        cases[f"{name}, hanging up"] = Case(requests, patience=1, max_gap=0.5)
+    for name, (requests, timeout) in costly.items():
+        cases[name] = Case(requests, timeout=timeout, max_gap=0.5)
+        cases[f"{name}, hanging up"] = Case(requests, timeout=1, max_gap=0.5)
 
     busy_helpers = [_structured(one, json={"type": "integer", "multipleOf": 86400000}), *slow_schemas[:1]]
     return cases | {
-        "stopped grammar processes": Case(busy_helpers, patience=60, helper_signal=signal.SIGSTOP, max_gap=0.5),
-        "killed grammar processes": Case(busy_helpers, patience=60, helper_signal=signal.SIGKILL, max_gap=0.5),
-        "40 half-sent bodies of 16 MiB": Case([], patience=30, half_sent=(16 * MIB,) * 40, max_gap=0.5),
-        "48 half-sent bodies, a queue of 48": Case([], patience=30, half_sent=(100,) * 48, max_queued=48, max_gap=0.5),
+        "stopped grammar processes": Case(busy_helpers, timeout=60, helper_signal=signal.SIGSTOP, max_gap=0.5),
+        "killed grammar processes": Case(busy_helpers, timeout=60, helper_signal=signal.SIGKILL, max_gap=0.5),
+        "40 half-sent bodies of 16 MiB": Case([], timeout=30, half_sent=(16 * MIB,) * 40, max_gap=0.5),
+        "48 half-sent bodies, a queue of 48": Case([], timeout=30, half_sent=(100,) * 48, max_queued=48, max_gap=0.5),
     }
 
 

@@ -10,16 +10,17 @@ from urllib.request import urlopen
 
 @contextmanager
 def serving(command: list[str]) -> Iterator[tuple[str, int]]:
-    """Yields its URL and its process id once it is healthy."""
+    """Start a server on a free port, and yield its URL and its process id once it is healthy."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    url = f"http://127.0.0.1:{port}"
     with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)]) as server:
         try:
-            while not _answers(f"http://127.0.0.1:{port}/health"):
+            while not _answers(f"{url}/health"):
                 if server.poll() is not None:
                     raise SystemExit(f"{command[0]} exited with status {server.returncode}")
                 time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}", server.pid
+            yield url, server.pid
         finally:
             server.terminate()
 
