@@ -31,6 +31,7 @@ _LEAST_SHARE_FOR_GLUON = 24
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """Return logits [tokens, experts], or their K splits [splits, tokens, experts] for `select_experts` to add."""
     if len(x) == 1:
         return gemv(x, weight, None, None, out=x.new_empty(1, len(weight), dtype=torch.float32))[0]
     tiling = router_tiling(len(x), *weight.shape)
@@ -48,6 +49,7 @@ def _rounds_inputs(matrices: Matrix, tokens: int, dtype: torch.dtype) -> bool:
 
 
 def _is_weight_only(matrices: Matrix, load: ExpertLoad, dtype: torch.dtype) -> bool:
+    """Whether the GEMM unpacks these quantized weights as it goes, and multiplies in the model's type."""
     if isinstance(matrices, Tensor) or not weight_only.suits(matrices) or _rounds_inputs(matrices, load.tokens, dtype):
         return False
     is_reordered = isinstance(matrices, PackedTensor) and matrices.order is not None
@@ -108,9 +110,7 @@ def _in_fp8(
 
         if hopper_experts.suits(gate_up, down):
             tiles = hopper_experts.cut_tiles(routing, load.local_experts)
-            likely_tiles = (
-                int(load.tokens * load.top_k * load.local_share) // hopper_experts.TILE_SIZE + load.local_experts
-            )
+            likely_tiles = int(load.local_assignments) // hopper_experts.TILE_SIZE + load.local_experts
             inner = hopper_experts.gate_up(x, gate_up, activation, routing, tiles, likely_tiles)
             return hopper_experts.down(inner, down, dtype, routing, tiles)
     tiling = expert_tiling(load, gate_up, gated=True)
@@ -122,6 +122,7 @@ def _in_fp8(
 def _by_gemv(
     x: Tensor, gate_up: Matrix, down: Matrix, activation: str, biases: ExpertBiases, routing: Routing, load: ExpertLoad
 ) -> Tensor:
+    """Return each token's sum, from two launches."""
     assert not isinstance(gate_up, PackedTensor) and not isinstance(down, PackedTensor)
     tiling = expert_gemv_tiling(load, gate_up, gated=True)
     inner = experts_gemv.gate_up(x, gate_up, biases[0], activation, routing, tiling)
@@ -141,6 +142,7 @@ def fused_experts(
     num_experts: int | None = None,
     rounded: Fp8Activations | None = None,
 ) -> Tensor:
+    """As the reference of this name. The table above says which kernels run."""
     tokens, top_k = ids.shape
     local_experts, _, width = down.shape
     if not local_experts or not width:

@@ -190,6 +190,18 @@ def find_tile(counts, tile, EXPERTS: tl.constexpr, TILE_SIZE: tl.constexpr):
 
 
 @triton.jit
+def find_tile_if_routed(counts, tile, tokens, EXPERTS: tl.constexpr, TILE_SIZE: tl.constexpr):
+    """As `find_tile`, but `counts` can be None. That is a dense layer: one expert, whose list is all tokens."""
+    if counts is None:
+        expert = 0
+        start = tile * TILE_SIZE
+        length = tokens
+    else:
+        expert, start, length = find_tile(counts, tile, EXPERTS, TILE_SIZE)
+    return expert, start, length
+
+
+@triton.jit
 def has_local_expert(ids, token, first, EXPERTS: tl.constexpr, TOP_K: tl.constexpr):
     """Whether a token has chosen any of the EXPERTS experts from `first` on."""
     choices = tl.arange(0, triton.next_power_of_2(TOP_K))

@@ -63,7 +63,8 @@ def _is_for_cublas(weight: Fp8Tensor, tokens: int) -> bool:
 
 def new_inputs(weight: Fp8Tensor, tokens: int) -> Fp8Activations:
     """Return room for the inputs to this matrix, or this stack of experts, in the form that its kernel takes."""
-    width, device = weight.shape[-1], weight.values.device
+    width = weight.shape[-1]
+    device = weight.values.device
     if fp8_rowwise.suits(weight):
         return Fp8Activations.empty(tokens, width, width, device)
     if _is_for_cublas(weight, tokens):
@@ -72,6 +73,7 @@ def new_inputs(weight: Fp8Tensor, tokens: int) -> Fp8Activations:
 
 
 def add_norm(norm: AddNorm, weight: Fp8Tensor) -> tuple[AddNorm, Tensor]:
+    """Compute a norm in 16 bits, and in FP8 too if `weight` takes that. Return it, and the new residual."""
     x = norm.residual
     if not rounds_inputs(weight, len(x), x.dtype):
         normalized, residual = add_rms_norm(norm)
@@ -91,7 +93,8 @@ def _round_inputs(x: Tensor, weight: Fp8Tensor, norm: AddNorm | None) -> tuple[F
 
 
 def _cublas_gemm(x: Fp8Activations, weight: Fp8Tensor, dtype: torch.dtype) -> Tensor:
-    by_group, by_block = F.ScalingType.BlockWise1x128, F.ScalingType.BlockWise128x128
+    by_group = F.ScalingType.BlockWise1x128
+    by_block = F.ScalingType.BlockWise128x128
     return F.scaled_mm(x.values, weight.values.T, x.scales, by_group, weight.scales.T, by_block, output_dtype=dtype)
 
 
@@ -137,7 +140,10 @@ def _mlp(
     activation: str,
     norm: AddNorm | None,
 ) -> tuple[Tensor, Tensor]:
-    """cuBLAS cannot apply the activation, so that joins the pass that rounds the inputs of `down`."""
+    """Return a gated MLP's result and the new residual.
+
+    cuBLAS cannot apply the activation, so after its GEMM that joins the pass that rounds the inputs of `down`.
+    """
     tokens = len(x)
     is_rowwise = fp8_rowwise.suits(gate_up) and fp8_rowwise.suits(down)
     is_blockwise = _is_for_cublas(gate_up, tokens) and gate_up_bias is None and is_native(down, x.dtype)

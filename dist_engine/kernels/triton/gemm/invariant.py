@@ -20,7 +20,7 @@ from dist_engine.kernels.invariant import FIXED_POINT, MMA_K, ROUNDER, Leaves
 from dist_engine.kernels.packed import BLOCK, PackedTensor
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.experts.routing import Routing, find_tile, route
+from dist_engine.kernels.triton.experts.routing import Routing, find_tile_if_routed, route
 from dist_engine.kernels.triton.gemm import hopper_gemm
 from dist_engine.kernels.triton.gemm.gate_up_tiles import matrix_rows, split_gate_up
 from dist_engine.kernels.triton.gemm.unpack import WeightOperands, await_dot, fit_tile_k, load_tile, weight_operands
@@ -89,12 +89,7 @@ def _gemm(
     tile_n: tl.constexpr = TILE_ROWS // 2 if gated else TILE_ROWS
     tile = tl.program_id(2) // K_SPLITS * tl.num_programs(0) + tl.program_id(0)
     first_output = tl.program_id(1) * tile_n
-    if lists is None:
-        expert = 0
-        first_position = tile * TILE_M
-        length = tokens
-    else:
-        expert, first_position, length = find_tile(counts, tile, EXPERTS, TILE_M)
+    expert, first_position, length = find_tile_if_routed(counts, tile, tokens, EXPERTS, TILE_M)
     if first_position >= length:
         return
     assignments = first_position + tl.arange(0, TILE_M)

@@ -111,7 +111,9 @@ def _launch(
     groups = next_power_of_2(cdiv(width, group))
     if norm is None:
         groups = min(groups, cdiv(_VALUES_IN_A_PROGRAM, group))
-    norm_weight, eps, update_scale = (norm.weight, norm.eps, float(norm.scale)) if norm else (None, 0.0, 1.0)
+    norm_weight = norm.weight if norm else None
+    eps = norm.eps if norm else 0.0
+    update_scale = float(norm.scale) if norm else 1.0
     launch(_quantize, len(x) * cdiv(width, groups * group))(
         x, update, norm_weight, total, normalized, out.values, out.scales, *out.scales.stride(), eps, update_scale,
         X_STRIDE=x.stride(0), WIDTH=width, ACTIVATION=activation, GROUPS=groups, GROUP=group,

@@ -16,7 +16,7 @@ from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor, unpacked
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.experts.routing import Routing, find_tile
+from dist_engine.kernels.triton.experts.routing import Routing, find_tile_if_routed
 from dist_engine.kernels.triton.gemm.quantize import round_rows, weight_scale_offsets
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, prefetch_rows, stages
 
@@ -39,6 +39,7 @@ class GemmTiling(NamedTuple):
 
 @triton.jit
 def _load_columns(rows, mask, start, K: tl.constexpr, TILE_K: tl.constexpr):
+    """Load a tile of K from the pointers `rows`. `mask` can be None."""
     columns = start + tl.arange(0, TILE_K)[None, :]
     if K % TILE_K:
         mask = columns < K if mask is None else mask & (columns < K)
@@ -56,7 +57,8 @@ def _add_products(
         w = _load_columns(weight + rows.to(tl.int64) * K, None, start, K, TILE_K)
     else:
         w = descriptor.load([first_row, start])
-    left, right = (w, x.T) if SWAPPED else (x, w.T)
+    left = w if SWAPPED else x
+    right = x.T if SWAPPED else w.T
     if scales is None:
         sums = tl.dot(left, right, sums, input_precision="ieee")
     else:
@@ -82,21 +84,22 @@ def _gemm(
     """The grid is [neighbouring tiles of tokens, tiles of outputs, bands of such neighbours times K splits]."""
     gated: tl.constexpr = ACTIVATION is not None
     height: tl.constexpr = 2 * N if gated else N
+    # Whether all of a program's rows share their scales.
     one_block: tl.constexpr = BLOCK_ROWS % TILE_N == 0 and (N % TILE_N == 0 or (not gated and lists is None))
     tile = tl.program_id(2) // K_SPLITS * tl.num_programs(0) + tl.program_id(0)
     split = tl.program_id(2) % K_SPLITS
     split_size: tl.constexpr = (K + K_SPLITS * TILE_K - 1) // (K_SPLITS * TILE_K) * TILE_K
     first_column = split * split_size if K_SPLITS > 1 else 0
     outputs = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+
     if PDL and PREFETCHED:  # noqa: SIM102 - this is decided while compiling
         if tile == 0:
             for half in tl.static_range(0, height, N):
                 prefetch_rows(weight, half + tl.minimum(outputs, N - 1), first_column, K, PREFETCHED)
     await_inputs(PDL)
-    if lists is None:
-        expert, first_position, length = 0, tile * TILE_M, tokens
-    else:
-        expert, first_position, length = find_tile(counts, tile, EXPERTS, TILE_M)
+
+    # This program's rows: of the output, of the input and of the weights.
+    expert, first_position, length = find_tile_if_routed(counts, tile, tokens, EXPERTS, TILE_M)
     if first_position >= length:
         return
     out_rows = first_position + tl.arange(0, TILE_M)
@@ -167,8 +170,9 @@ def gemm(
     """
     values, scales, block_rows, group = unpacked(weight)
     height, k = values.shape[-2:]
-    inputs, input_scales, input_group = x if isinstance(x, Fp8Activations) else (x.contiguous(), None, 0)
-    results, result_scales, _ = out if isinstance(out, Fp8Activations) else (out, None, 0)
+    inputs, input_scales, input_group = _values_and_scales(x)
+    results, result_scales, _ = _values_and_scales(out)
+    input_scale_strides = (0, 0) if input_scales is None else input_scales.stride()
     tile_k = largest_k_tile(group, tiling.k)
     if input_group < k:
         tile_k = largest_k_tile(input_group, tile_k)
@@ -179,14 +183,15 @@ def gemm(
         routing_weights = None if activation else routing.weights
         lists = (routing_weights, routing.lists, routing.counts)
     else:
-        tokens, top_k = results.shape[-2], 1
+        tokens = results.shape[-2]
+        top_k = 1
         tiles = cdiv(tokens, tiling.tokens)
         lists = (None, None, None)
     neighbours = min(tiles, _NEIGHBOURS)
     num_stages = stages(values.device, tiling.stages)
     launch(_gemm, neighbours, cdiv(outputs, tiling.outputs), cdiv(tiles, neighbours) * tiling.k_splits)(
-        inputs, input_scales, values, _descriptor(values, tiling, tile_k), scales, bias, results, result_scales,
-        *lists, tokens, *((0, 0) if input_scales is None else input_scales.stride()),
+        inputs.contiguous(), input_scales, values, _descriptor(values, tiling, tile_k), scales, bias,
+        results, result_scales, *lists, tokens, *input_scale_strides,
         N=outputs, K=k, ACTIVATION=activation, BLOCK_ROWS=block_rows, GROUP=group, X_GROUP=input_group,
         EXPERTS=len(values) if routing else 1, OUTPUTS_PER_INPUT=top_k if activation else 1,
         TILE_M=tiling.tokens, TILE_N=tiling.outputs, TILE_K=tile_k, K_SPLITS=tiling.k_splits, SWAPPED=tiling.swapped,
@@ -195,7 +200,13 @@ def gemm(
     )  # fmt: skip
 
 
+def _values_and_scales(x: Tensor | Fp8Activations) -> tuple[Tensor, Tensor | None, int]:
+    """Return activations' values, their scales if they have any, and how many columns share a scale."""
+    return x if isinstance(x, Fp8Activations) else (x, None, 0)
+
+
 def _descriptor(values: Tensor, tiling: GemmTiling, tile_k: int) -> TensorDescriptor | None:
+    """Describe the weights for TMA, or return None if they are loaded plainly."""
     has_aligned_rows = values.shape[-1] * values.itemsize % 16 == 0
     if tiling.tma and gpu_of(values.device).has_tma and has_aligned_rows and values.dtype != torch.float32:
         return TensorDescriptor.from_tensor(values.flatten(0, -2), [tiling.outputs, tile_k])

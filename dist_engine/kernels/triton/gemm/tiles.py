@@ -12,7 +12,7 @@ from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.triton.experts.experts_gemv import ExpertGemvTiling
 from dist_engine.kernels.triton.gemm.tiled_gemm import GemmTiling
 from dist_engine.kernels.triton.gemm.weight_only_tiles import columns_to_prefetch
-from dist_engine.kernels.triton.launch import cdiv, next_power_of_2
+from dist_engine.kernels.triton.launch import cdiv, next_power_of_2, round_up_to_bucket
 
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
 _BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
@@ -20,7 +20,8 @@ _LONG_STEP = 8192
 
 
 def bucket(tokens: int) -> int:
-    return next((most for most in _BUCKETS if tokens <= most), _LONG_STEP)
+    """Return the count of tokens that this one shares its tiles with."""
+    return round_up_to_bucket(tokens, _BUCKETS)
 
 
 def dense_tiling(tokens: int, height: int, k: int, gated: bool, device: torch.device) -> GemmTiling:
@@ -100,6 +101,10 @@ class ExpertLoad(NamedTuple):
         return self.local_experts / self.num_experts
 
     @property
+    def local_assignments(self) -> float:
+        return self.tokens * self.top_k * self.local_share
+
+    @property
     def is_mostly_local(self) -> bool:
         return self.local_share > 0.5
 
@@ -116,9 +121,8 @@ def expert_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bool) -
 def _fp8_expert_tiling(share: float, height: int, gated: bool) -> GemmTiling:
     if share <= 20:
         if gated:
-            return GemmTiling(
-                tokens=16, outputs=64, k=128, warps=4, stages=6 if share <= 2 else 3, swapped=True, tma=True
-            )
+            num_stages = 6 if share <= 2 else 3
+            return GemmTiling(tokens=16, outputs=64, k=128, warps=4, stages=num_stages, swapped=True, tma=True)
         return GemmTiling(tokens=16, outputs=256, k=64, warps=4, stages=3, swapped=True, tma=True)
     if not gated:
         return GemmTiling(tokens=64, outputs=128, k=128, warps=4, stages=3, tma=True, pipelines_scales=True)
@@ -145,9 +149,8 @@ def expert_gemv_tiling(load: ExpertLoad, matrices: Tensor | Fp8Tensor, gated: bo
         tiling = ExpertGemvTiling(rows=4, runs=32 * warps, warps=warps)
         if load.is_mostly_local:
             return tiling
-        expected = load.tokens * load.top_k * load.local_share
         searched = next_power_of_2(bucket(load.tokens) * load.top_k)
-        return tiling._replace(sharers=math.ceil(2 * expected) + 1, searched=searched)
+        return tiling._replace(sharers=math.ceil(2 * load.local_assignments) + 1, searched=searched)
     runs = min(runs, 32)
     rows_of_a_thread = 2 if load.is_mostly_local else 4
     return ExpertGemvTiling(rows=rows_of_a_thread * 128 // runs, runs=runs, warps=4)
