@@ -1,5 +1,10 @@
 """Starting engines, and comparing what they say with transformers."""
 
+import os
+from contextlib import contextmanager, nullcontext
+
+import psutil
+
 from dist_engine import LLM, SamplingParams
 from tests.support.checkpoints import OVERFLOWING, reference_logprobs
 from tests.support.devices import gpus_for
@@ -12,10 +17,30 @@ LONG_NAMES |= {
 }
 
 
+@contextmanager
+def on_one_core():
+    """Threads that start meanwhile stay on one core. The GIL is slow to pass from one core to another."""
+    if not hasattr(os, "sched_setaffinity"):
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    core = cores[int(worker.removeprefix("gw")) % len(cores)] if worker else psutil.Process().cpu_num()
+    os.sched_setaffinity(0, [core])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def start(model, **settings):
     """By default on the CPU in float32, with the ranks as threads."""
     defaults = {"device": "cpu", "dtype": "float32", "distributed_executor_backend": "inline", "stall_timeout": 120}
-    return LLM(getattr(model, "path", model), **defaults | {LONG_NAMES.get(k, k): v for k, v in settings.items()})
+    num_ranks = settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1)
+    settings = defaults | {LONG_NAMES.get(name, name): value for name, value in settings.items()}
+    shares_gil = num_ranks > 1 and settings["distributed_executor_backend"] == "inline"
+    with on_one_core() if shares_gil else nullcontext():
+        return LLM(getattr(model, "path", model), **settings)
 
 
 def start_on_gpu(model, **settings):
