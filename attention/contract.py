@@ -58,6 +58,9 @@ class Batch:
     # For a CUDA graph: a decode batch whose tensors keep their addresses and shapes, but not their values.
     static: bool = False
     causal: bool = True  # if not, every query sees all of its request's keys. See `Capabilities.expanded_mla`.
+    # int32 [requests], and the same on the host: the first key that each sees. See `Capabilities.key_ranges`.
+    key_starts: Tensor | None = None
+    host_key_starts: np.ndarray | None = None
 
     @property
     def num_requests(self) -> int:
@@ -88,18 +91,20 @@ class Batch:
 
 
 def count_decodes(query_lens: np.ndarray) -> int:
+    """Return how many leading requests have a single query."""
     longer = np.flatnonzero(query_lens != 1)
     return int(longer[0]) if len(longer) else len(query_lens)
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Return where each of these consecutive runs starts, and then where the last one ends."""
     starts = np.zeros(len(lengths) + 1, dtype=np.int64)
     np.add.accumulate(lengths, out=starts[1:], dtype=np.int64)
     return starts
 
 
 def unroll(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each index as often as its count, and beside it 0, 1, 2 and so on for each."""
+    """Return each item's run and its offset there. Counts of [2, 3] give [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2]."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - starts_of(counts)[owners]
 
@@ -130,11 +135,14 @@ class Capabilities:
     graphs: bool = False  # `attend` can be captured in a CUDA graph, and `refresh` readies it for a replay
     # Prefills whose values are a tensor of their own, narrower than the keys. They give the LSE, and can be non-causal.
     expanded_mla: bool = False
-    # Decodes over picked keys, as blocks of one token. The device rewrites `block_table` and `kv_lens` before each
+    # Decodes over selected keys, as blocks of one token. The device rewrites `block_table` and `kv_lens` before each
     # `attend`, so a plan can know only `host_kv_lens`, which are upper bounds.
     sparse: bool = False
     # Where the layer asks for it, the bits of a head's output and LSE depend only on its query and its keys and values.
     batch_invariant: bool = False
+    # Decodes as work items: a row sees only its keys from `Batch.key_starts` on, and the engine merges the rows'
+    # results by their LSE. A range can be empty. Such a batch has no window, and is not latent or batch-invariant.
+    key_ranges: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,225 +8,256 @@ Every cache that is put together here starts with a block of zeros, as the real 
 a request's end, and another request's NaN there would reach the output even with no weight.
 """
 
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.attention.cache import CacheSpec
-from dist_engine.attention.contract import AttentionBackend, KVCache, count_decodes, starts_of, unroll
-from dist_engine.attention.metadata import (
-    AttentionMetadata,
-    LocalMetadata,
-    MetadataBuilder,
-    MixedMetadata,
-    Pages,
-    Planner,
-    Spans,
-    carve,
-    runs_within,
-)
+from dist_engine.attention.contract import KVCache, LayerShape, count_decodes, starts_of, unroll
+from dist_engine.attention.kv_format import KVFormat
+from dist_engine.attention.metadata import MetadataBuilder, PagedKeys, Planner, Sequences, carve, runs_within
+from dist_engine.attention.plans import AttentionPlan, AttentionState, BackendPlan, Segment, merge
 from dist_engine.attention.shapes import RankShapes
-from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.fixed_order import softmax_sum
-from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import TokenLayout, ceil_div
-from dist_engine.parallel.merge import merge_shards
+from dist_engine.step import NULL_BLOCK
 
 
-def scratch_shape(groups: list[RankShapes], layout: TokenLayout, max_len: int) -> tuple[int, int]:
-    """In bytes: one layer of a full-length request, as gathered and as reordered. All cache groups share it."""
-    block_bytes = max(CacheSpec(shapes.group_layer).block_bytes for shapes in groups)
-    return 2, (layout.blocks_for(max_len) + 1) * layout.dcp * block_bytes
+class Shards(NamedTuple):
+    """How a rank's DCP group shares each request's keys."""
+
+    layout: TokenLayout
+    group: Group
+    max_len: int
+    scratch: Tensor  # uint8, of `gather_scratch_shape`. All cache groups share it.
 
 
-@dataclass(frozen=True)
-class Shard:
-    """Some of this rank's keys. Its `attend` gives the output and the LSE."""
-
-    backend: AttentionBackend
-    plan: Any
-
-    def attend(self, q: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
-        out, lse = self.backend.attend(q, cache, self.plan, return_lse=True)
-        assert lse is not None
-        return out, lse
+def gather_scratch_shape(block_bytes: int, layout: TokenLayout, max_len: int) -> tuple[int, int]:
+    """Return the bytes for one layer of a full-length request, twice: as gathered, and as put in order."""
+    return 2, (1 + layout.blocks_for(max_len)) * layout.dcp * block_bytes
 
 
-@dataclass(frozen=True)
-class WindowedShard:
-    """How many local keys a window covers varies by request, which no backend's one window can express.
+class ShardedKeys:
+    """Finds requests' keys in this rank's shard, or gathers them from all shards."""
 
-    So the visible keys of the window's first block are copied out, and the later blocks are attended in place.
-    """
+    def __init__(self, shards: Shards, cached: LayerShape, read_heads: range, window: int | None = None) -> None:
+        """`cached` is the shape that the cache has. Of its KV heads, this rank's own queries read `read_heads`."""
+        self._shards = shards
+        self._layout = shards.layout
+        self._format = KVFormat(cached)
+        self._read_heads = read_heads
+        self._window = window
 
-    spec: CacheSpec
-    edge_blocks: Tensor  # [requests, 1]
-    edge_slots: Tensor  # [requests, block size]
-    edge: Shard
-    later: Shard
+    def on_this_rank(self, sequences: Sequences, builder: MetadataBuilder) -> PagedKeys:
+        num_blocks = self._layout.blocks_for(int(sequences.kv_lens.max()))
+        table = builder.block_table("shard", sequences.rows, num_blocks)
+        local_lens = self._layout.local_count(sequences.kv_lens, self._shards.group.rank)
+        return PagedKeys(Sequences.numbered(sequences.query_lens, local_lens), table)
 
-    def attend(self, q: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
-        copied = torch.stack([x[self.edge_blocks, self.edge_slots] for x in self.spec.stored(cache)])
-        copied = F.pad(copied, (0, 0, 0, 0, 0, 0, 1, 0))
-        parts = self.edge.attend(q, self.spec.view(copied)), self.later.attend(q, cache)
-        outputs, lses = (torch.stack(each) for each in zip(*parts, strict=True))
-        if self.spec.layer.batch_invariant:
-            return softmax_sum(lses, outputs, 0)
-        return merge_shards(outputs, lses), lses.logsumexp(dim=0)
+    def whole(self, sequences: Sequences, builder: MetadataBuilder) -> list[PagedKeys]:
+        """Return all keys, in rounds of as many consecutive requests as the scratch holds."""
+        room = self._layout.blocks_for(self._shards.max_len)
+        runs = runs_within(self._layout.blocks_for(sequences.kv_lens), room)
+        return [self._round(sequences[run], builder) for run in runs]
+
+    def _round(self, sequences: Sequences, builder: MetadataBuilder) -> PagedKeys:
+        layout = self._layout
+        first_blocks = np.zeros(len(sequences), dtype=np.int64)
+        if self._window:
+            first_blocks = np.maximum(sequences.prefix_lens - self._window + 1, 0) // layout.span
+        kv_lens = sequences.kv_lens - first_blocks * layout.span
+        num_blocks = layout.blocks_for(kv_lens)
+        # Each gathered block becomes `dcp` blocks of the scratch, so a request's table there is a plain count.
+        entries = np.arange(ceil_div(int(kv_lens.max()), layout.block_size))
+        table = (1 + starts_of(num_blocks)[:-1, None]) * layout.dcp + entries
+        table[entries >= num_blocks[:, None] * layout.dcp] = NULL_BLOCK
+        requests, offsets = unroll(num_blocks)
+        rows, columns, scratch_table = builder.upload(
+            "prefill", sequences.rows[requests], first_blocks[requests] + offsets, table
+        )
+        blocks = F.pad(builder.block_tables[rows, columns], (1, 0), value=NULL_BLOCK)
+        return PagedKeys(
+            Sequences.numbered(sequences.query_lens, kv_lens), scratch_table, partial(self._gather, blocks)
+        )
+
+    def _gather(self, blocks: Tensor, cache: KVCache) -> KVCache:
+        """Return every rank's part of `blocks`, for the KV heads that this rank reads, with the tokens in order."""
+        layout = self._layout
+        stored = self._format.stored(cache)
+        gather_scratch, order_scratch = self._shards.scratch.view(stored[0].dtype)
+        shape = (len(stored), len(blocks), *cache.keys.shape[1:])
+        local = carve(order_scratch, shape)
+        for source, target in zip(stored, local, strict=True):
+            torch.index_select(source, 0, blocks, out=target)
+        # [rank, tensor, block, token, head, dim]
+        gathered = self._shards.group.all_gather(local, out=carve(gather_scratch, (layout.dcp, *shape)))
+        gathered = gathered.narrow(4, self._read_heads.start, len(self._read_heads))
+        # [tensor, block, turn, rank, token, head, dim], where a turn deals `interleave` tokens to each rank.
+        turns = gathered.unflatten(3, (-1, layout.interleave)).permute(1, 2, 3, 0, 4, 5, 6)
+        ordered = carve(order_scratch, turns.shape).copy_(turns)
+        return self._format.view(ordered.view(len(stored), -1, layout.block_size, *ordered.shape[-2:]))
 
 
-@dataclass(frozen=True)
-class DecodeMetadata:
-    dcp: "ShardedAttention"
-    shard: Shard | WindowedShard
+class HeadExchange:
+    """A decode's two collectives. They carry equal shares, so each rank's heads are padded to the largest share."""
 
-    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None, *_: Tensor) -> Tensor:
-        return self.dcp.merge(*self.shard.attend(self.dcp.gather_queries(q), cache), sinks).to(q.dtype)
-
-
-@dataclass(frozen=True)
-class PrefillMetadata:
-    dcp: "ShardedAttention"
-    blocks: Tensor
-    gathered: AttentionMetadata  # over the scratch
-
-    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *per_token: Tensor) -> Tensor:
-        return self.gathered.attend(q, self.dcp.gather_keys(cache, self.blocks), learned, *per_token)
-
-
-class _NoHeads:
-    """A rank with no query heads only lends its keys."""
-
-    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *_: Tensor) -> Tensor:
-        return q[..., : cache.values.shape[-1]]
-
-
-class ShardedAttention:
-    def __init__(self, shapes: RankShapes, layout: TokenLayout, group: Group, max_len: int, scratch: Tensor) -> None:
-        self._shapes, self._layout, self._group = shapes, layout, group
-        self._spec, self._window = CacheSpec(shapes.group_layer), shapes.own_layer.window
-        self._scratch, self._scratch_blocks = scratch, layout.blocks_for(max_len)
-        # Collectives carry equal shares, so each rank's heads are padded to the largest share.
-        self._padded = max(len(share.query) for share in shapes.shares)
-        first = shapes.group.query.start
-        real = [rank * self._padded + n for rank, share in enumerate(shapes.shares) for n in range(len(share.query))]
-        dealt = [[*share.query, *[first] * self._padded][: self._padded] for share in shapes.shares]
-        self._even = self._padded * group.size == len(real)
-        self._real_heads = torch.tensor(real, device=scratch.device)
-        self._dealt_heads = torch.tensor(dealt, device=scratch.device).flatten() - first
-
-    def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
-        parts = list[tuple[Spans, AttentionMetadata]]()
-        if self._spec.layer.batch_invariant:
-            spans = spans.by_token()
-        if decodes := count_decodes(spans.counts):
-            shard = (self._shard if self._window is None else self._windowed_shard)(spans[:decodes], builder)
-            parts.append((spans[:decodes], DecodeMetadata(self, shard)))
-        if prefills := spans[decodes:]:
-            parts.append((prefills, self.with_all_keys(prefills, builder, partial(self._plan_prefill, builder))))
-        return MixedMetadata.of(parts)
-
-    # Decode.
+    def __init__(self, shapes: RankShapes, group: Group, device: torch.device) -> None:
+        self._group = group
+        self._num_own_heads = len(shapes.own.query)
+        self._batch_invariant = shapes.group_layer.batch_invariant
+        self._returns_lse = shapes.spec.sinks
+        self._share = max(len(share.query) for share in shapes.shares)
+        unpadded: list[int] = []  # where the group's heads lie among the padded ones
+        padded: list[int] = []  # the group's head at each of those places. Padding repeats its first.
+        for share in shapes.shares:
+            unpadded += range(len(padded), len(padded) + len(share.query))
+            padded += [head - shapes.group.query.start for head in share.query]
+            padded += [0] * (self._share - len(share.query))
+        self._is_even = len(unpadded) == len(padded)
+        self._unpadded_heads = torch.tensor(unpadded, device=device)
+        self._padded_heads = torch.tensor(padded, device=device)
 
     def gather_queries(self, q: Tensor) -> Tensor:
         """From this rank's heads to all of the group's."""
-        q = q if q.shape[1] == self._padded else F.pad(q, (0, 0, 0, self._padded - q.shape[1]))
+        if self._num_own_heads < self._share:
+            q = F.pad(q, (0, 0, 0, self._share - self._num_own_heads))
         q = self._group.gather_heads(q)
-        return q if self._even else q.index_select(1, self._real_heads)
+        return q if self._is_even else q.index_select(1, self._unpadded_heads)
 
-    def merge(self, outputs: Tensor, lses: Tensor, sinks: Tensor | None) -> Tensor:
+    def merge_shards(self, state: AttentionState) -> AttentionState:
         """From all the group's heads over this rank's shard, to this rank's heads over all shards."""
-        if not self._even:
-            outputs, lses = outputs.index_select(1, self._dealt_heads), lses.index_select(1, self._dealt_heads)
-        own = len(self._shapes.own.query)
-        if self._spec.layer.batch_invariant:
-            return self._merge_in_fixed_order(outputs, lses, own, sinks)
-        out, lse = self._group.merge_shards(outputs, lses, return_lse=sinks is not None)
-        out = out[:, :own].contiguous()
-        # On each shard, a sink would count once for every rank.
-        return out if sinks is None or lse is None else kernels.apply_sinks(out, lse[:, :own], sinks)
+        output, lse = state
+        assert lse is not None
+        if not self._is_even:
+            output = output.index_select(1, self._padded_heads)
+            lse = lse.index_select(1, self._padded_heads)
+        if self._batch_invariant:
+            return self._merge_in_fixed_order(output, lse)
+        output, lse = self._group.merge_shards(output, lse, return_lse=self._returns_lse)
+        output = output[:, : self._num_own_heads].contiguous()
+        if lse is None or not self._returns_lse:
+            return AttentionState(output, None)
+        return AttentionState(output, lse[:, : self._num_own_heads])
 
-    def _merge_in_fixed_order(self, outputs: Tensor, lses: Tensor, own: int, sinks: Tensor | None) -> Tensor:
+    def _merge_in_fixed_order(self, output: Tensor, lse: Tensor) -> AttentionState:
         """The group's own merge chooses its kernel by the size of the step, so here it only carries the data."""
-        both = torch.cat([outputs, lses.unsqueeze(-1)], dim=-1).unflatten(1, (self._group.size, self._padded))
-        both = self._group.all_to_all(both.transpose(0, 1))[:, :, :own]
-        out, lse = softmax_sum(both[..., -1], both[..., :-1], 0)
-        return out if sinks is None else kernels.apply_sinks_invariant(out, lse, sinks)
+        packed = torch.cat([output, lse.unsqueeze(-1)], dim=-1)
+        by_rank = packed.unflatten(1, (self._group.size, self._share)).transpose(0, 1)
+        shards = self._group.all_to_all(by_rank)[:, :, : self._num_own_heads]
+        return AttentionState(*softmax_sum(shards[..., -1], shards[..., :-1], 0))
 
-    def _plan(self, name: str, spans: Spans, kv_lens: np.ndarray, table: Tensor, builder: MetadataBuilder) -> Shard:
-        return Shard(builder.backend, builder.plan(name, self._shapes.group_layer, spans.counts, kv_lens, table))
 
-    def own_keys(self, spans: Spans, builder: MetadataBuilder) -> Pages:
-        table = builder.block_table("shard", spans.rows, self._layout.blocks_for(int(spans.lengths.max())))
-        return Pages.of(spans.counts, self._layout.local_count(spans.lengths, self._group.rank), table)
+class ShardedDecodePlan(NamedTuple):
+    exchange: HeadExchange
+    shard: AttentionPlan  # of all the group's heads over this rank's keys, with the LSE
 
-    def _shard(self, spans: Spans, builder: MetadataBuilder) -> Shard:
-        own = self.own_keys(spans, builder)
-        return self._plan("shard", spans, own.spans.lengths, own.table, builder)
+    def attend(self, q: Tensor, cache: KVCache) -> AttentionState:
+        return self.exchange.merge_shards(self.shard.attend(self.exchange.gather_queries(q), cache))
 
-    def _windowed_shard(self, spans: Spans, builder: MetadataBuilder) -> WindowedShard:
-        size, rank = self._layout.block_size, self._group.rank
-        stop = self._layout.local_count(spans.lengths, rank)
-        start = self._layout.local_count(np.maximum(spans.lengths - (self._window or 0), 0), rank)
-        edge, offset = np.divmod(start, size)
-        boundary = np.minimum((edge + 1) * size, stop)
-        later = builder.block_table("later", spans.rows, ceil_div(int((stop - boundary).max()), size), edge + 1)
-        copies, edge_slots = builder.upload(
-            "edge copies", 1 + np.arange(len(spans))[:, None], np.minimum(offset[:, None] + np.arange(size), size - 1)
-        )
-        return WindowedShard(
-            self._spec,
-            edge_blocks=builder.block_table("edge", spans.rows, 1, edge)[:, :1],
-            edge_slots=edge_slots,
-            edge=self._plan("edge", spans, boundary - start, copies, builder),
-            later=self._plan("later", spans, stop - boundary, later, builder),
-        )
 
-    # Prefill.
+class CopiedEdgePlan(NamedTuple):
+    """A window of a shard, for a backend with no key ranges.
 
-    def _plan_prefill(self, builder: MetadataBuilder, pages: Pages) -> AttentionMetadata:
-        layer, spans = self._shapes.own_layer, pages.spans
+    The visible keys of the window's first block are copied out, and the later blocks are attended in place.
+    """
+
+    kv_format: KVFormat
+    edge_blocks: Tensor  # [requests, 1]
+    edge_slots: Tensor  # [requests, block size]
+    edge: BackendPlan
+    later: BackendPlan
+
+    def attend(self, q: Tensor, cache: KVCache) -> AttentionState:
+        copies = torch.stack([tensor[self.edge_blocks, self.edge_slots] for tensor in self.kv_format.stored(cache)])
+        copies = F.pad(copies, (0, 0, 0, 0, 0, 0, 1, 0))  # the block of zeros
+        on_edge = self.edge.attend(q, self.kv_format.view(copies))
+        return merge(on_edge, self.later.attend(q, cache), self.kv_format.layer.batch_invariant)
+
+
+class _NoHeadsPlan:
+    """The prefill of a rank with no query heads, which only lends its keys."""
+
+    def attend(self, q: Tensor, cache: KVCache) -> AttentionState:
+        return AttentionState(q[..., : cache.values.shape[-1]], q.new_empty(q.shape[:2], dtype=torch.float32))
+
+
+def attends_key_ranges(shapes: RankShapes) -> bool:
+    """Whether this group's decodes under DCP take key ranges, if the backend has them.
+
+    How many of a rank's keys a window covers varies by request, which a backend's one window cannot express.
+    """
+    layer = shapes.group_layer
+    return shapes.spec.window is not None and not layer.latent and not layer.batch_invariant
+
+
+class ShardedPlanner(Planner):
+    def __init__(self, shapes: RankShapes, shards: Shards) -> None:
+        self._shapes = shapes
+        self._shards = shards
+        self._window = shapes.spec.window
+        first_kv_head = shapes.own.kv.start - shapes.group.kv.start
+        read_heads = range(first_kv_head, first_kv_head + len(shapes.own.kv))
+        self.keys = ShardedKeys(shards, shapes.group_layer, read_heads, self._window)
+        self.exchange = HeadExchange(shapes, shards.group, shards.scratch.device)
+        self.output_shape = shapes.output_shape
+        self.output_dtype = shapes.own_layer.dtype
+
+    def plan(self, sequences: Sequences, builder: MetadataBuilder) -> list[Segment[AttentionPlan]]:
+        sequences = sequences.drafts_as_decodes
+        if self._shapes.group_layer.batch_invariant:
+            sequences = sequences.by_token()
+        segments: list[Segment[AttentionPlan]] = []
+        num_decodes = count_decodes(sequences.query_lens)
+        if num_decodes:
+            shard = self._plan_shard(sequences[:num_decodes], builder)
+            segments.append(Segment(num_decodes, ShardedDecodePlan(self.exchange, shard)))
+        if num_decodes < len(sequences):
+            for keys in self.keys.whole(sequences[num_decodes:], builder):
+                segments.append(Segment(keys.sequences.num_tokens, self._plan_prefill(keys, builder), keys.gather_keys))
+        return segments
+
+    def _plan_prefill(self, keys: PagedKeys, builder: MetadataBuilder) -> AttentionPlan:
+        layer = self._shapes.own_layer
         if not layer.num_heads:
-            return _NoHeads()
-        return LocalMetadata(builder.backend, builder.plan("prefill", layer, spans.counts, spans.lengths, pages.table))
+            return _NoHeadsPlan()
+        return builder.plan("prefill", layer, keys, returns_lse=self._shapes.spec.sinks)
 
-    def with_all_keys(self, spans: Spans, builder: MetadataBuilder, planner: Planner) -> AttentionMetadata:
-        """In rounds of as many requests as the scratch holds."""
-        rounds = (spans[run] for run in runs_within(self._layout.blocks_for(spans.lengths), self._scratch_blocks))
-        return MixedMetadata.of([(each, self._gathered(each, builder, planner)) for each in rounds])
+    def _plan_shard(self, decodes: Sequences, builder: MetadataBuilder) -> AttentionPlan:
+        layer = self._shapes.group_layer
+        if self._window is None:
+            return builder.plan("shard", layer, self.keys.on_this_rank(decodes, builder), returns_lse=True)
+        window_starts = np.maximum(decodes.kv_lens - self._window, 0)
+        key_starts = self._shards.layout.local_count(window_starts, self._shards.group.rank)
+        if builder.backend.capabilities.key_ranges and attends_key_ranges(self._shapes):
+            batch = builder.batch("shard", layer, self.keys.on_this_rank(decodes, builder), key_starts=key_starts)
+            return builder.plan_batch("shard", batch, returns_lse=True)
+        return self._plan_copied_edge(decodes, key_starts, builder)
 
-    def _gathered(self, spans: Spans, builder: MetadataBuilder, planner: Planner) -> PrefillMetadata:
-        layout, window = self._layout, self._window or np.inf
-        skipped = np.maximum(spans.lengths - spans.counts - window + 1, 0).astype(np.int64) // layout.span
-        kv_lens = spans.lengths - skipped * layout.span
-        sizes = layout.blocks_for(kv_lens)
-        # Each gathered block becomes `dcp` blocks of the scratch, so a request's table there is a plain count.
-        entries = np.arange(ceil_div(int(kv_lens.max()), layout.block_size))
-        table = (1 + starts_of(sizes)[:-1, None]) * layout.dcp + entries
-        table[entries >= sizes[:, None] * layout.dcp] = NULL_BLOCK
-        requests, nth = unroll(sizes)
-        rows, columns, scratch_table = builder.upload("prefill", spans.rows[requests], skipped[requests] + nth, table)
-        blocks = F.pad(builder.block_tables[rows, columns], (1, 0), value=NULL_BLOCK)
-        return PrefillMetadata(self, blocks, planner(Pages.of(spans.counts, kv_lens, scratch_table)))
+    def _plan_copied_edge(self, decodes: Sequences, key_starts: np.ndarray, builder: MetadataBuilder) -> CopiedEdgePlan:
+        layer = self._shapes.group_layer
+        size = layer.block_size
+        key_stops = self._shards.layout.local_count(decodes.kv_lens, self._shards.group.rank)
+        edge_columns, edge_offsets = np.divmod(key_starts, size)
+        edge_stops = np.minimum((edge_columns + 1) * size, key_stops)
 
-    def gather_keys(self, cache: KVCache, blocks: Tensor) -> KVCache:
-        """Every rank's part of `blocks`, for this rank's own KV heads, with the tokens in their order."""
-        layout, stored = self._layout, self._spec.stored(cache)
-        for_gather, for_order = self._scratch.view(stored[0].dtype)
-        shape = (len(stored), len(blocks), *cache.keys.shape[1:])
-        local = carve(for_order, shape)
-        for source, target in zip(stored, local, strict=True):
-            torch.index_select(source, 0, blocks, out=target)
-        gathered = self._group.all_gather(local, out=carve(for_gather, (layout.dcp, *shape)))
-        own, group = self._shapes.own.kv, self._shapes.group.kv
-        # [rank, tensor, block, round, token, head, dim], where a round deals `interleave` tokens to each rank.
-        rounds = gathered.narrow(4, own.start - group.start, len(own)).unflatten(3, (-1, layout.interleave))
-        rounds = rounds.permute(1, 2, 3, 0, 4, 5, 6)
-        ordered = carve(for_order, rounds.shape).copy_(rounds)
-        return self._spec.view(ordered.view(len(stored), -1, layout.block_size, *ordered.shape[-2:]))
+        later_lens = key_stops - edge_stops
+        later_table = builder.block_table(
+            "later", decodes.rows, ceil_div(int(later_lens.max()), size), edge_columns + 1
+        )
+        later_keys = PagedKeys(Sequences.numbered(decodes.query_lens, later_lens), later_table)
+
+        copies = 1 + np.arange(len(decodes))[:, None]  # a block for each request, after the block of zeros
+        slots = np.minimum(edge_offsets[:, None] + np.arange(size), size - 1)
+        edge_table, edge_slots = builder.upload("edge copies", copies, slots)
+        edge_keys = PagedKeys(Sequences.numbered(decodes.query_lens, edge_stops - key_starts), edge_table)
+        return CopiedEdgePlan(
+            kv_format=KVFormat(layer),
+            edge_blocks=builder.block_table("edge", decodes.rows, 1, edge_columns)[:, :1],
+            edge_slots=edge_slots,
+            edge=builder.plan("edge", layer, edge_keys, returns_lse=True),
+            later=builder.plan("later", layer, later_keys, returns_lse=True),
+        )

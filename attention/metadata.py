@@ -1,9 +1,11 @@
-"""Turns a step's requests into a backend's batches, for the layers of one cache group."""
+"""What a cache group's metadata for a step is made from, and the interface of the planners that make it."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,177 +20,173 @@ from dist_engine.attention.contract import (
     starts_of,
     unroll,
 )
-from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.plans import BackendPlan
 from dist_engine.buffers import Buffers
-from dist_engine.kernels import registry as kernels
-from dist_engine.parallel.layout import ceil_div
 
-
-class AttentionMetadata(Protocol):
-    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, /, *per_token: Tensor) -> Tensor:
-        """From the rank's own query heads and a layer's cache, to their outputs.
-
-        `learned` is what attention needs of the layer's weights: a sink's logit for each head, or MLA's up-projection.
-        `per_token` tensors have a row for each query, and can have padding after those.
-        """
+# A CUDA graph's backend plans, by cache group and name.
+KeptPlans = dict[Hashable, Any]
 
 
 @dataclass(frozen=True)
-class Spans:
-    """For each request of a step: its row, its number of query tokens, and its length with them."""
+class Sequences:
+    """Requests of a step. Each array has an entry for each, and a request's queries are its last tokens."""
 
-    rows: np.ndarray
-    counts: np.ndarray
-    lengths: np.ndarray
+    rows: np.ndarray  # in the block table
+    query_lens: np.ndarray
+    kv_lens: np.ndarray
+    verifying: np.ndarray | None = None  # marks those whose queries after the first are drafts, if there are any
+
+    @classmethod
+    def numbered(cls, query_lens: np.ndarray, kv_lens: np.ndarray) -> "Sequences":
+        """Return sequences in rows 0, 1, 2 and so on."""
+        return cls(np.arange(len(query_lens)), query_lens, kv_lens)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, requests: slice | np.ndarray) -> "Spans":
-        return Spans(self.rows[requests], self.counts[requests], self.lengths[requests])
+    def __getitem__(self, requests: slice | np.ndarray) -> "Sequences":
+        return Sequences(self.rows[requests], self.query_lens[requests], self.kv_lens[requests])
 
-    def __add__(self, more: "Spans") -> "Spans":
-        pairs = ((self.rows, more.rows), (self.counts, more.counts), (self.lengths, more.lengths))
-        return Spans(*map(np.concatenate, pairs))
+    def __add__(self, other: "Sequences") -> "Sequences":
+        return Sequences(
+            np.concatenate([self.rows, other.rows]),
+            np.concatenate([self.query_lens, other.query_lens]),
+            np.concatenate([self.kv_lens, other.kv_lens]),
+        )
 
-    def by_token(self) -> "Spans":
-        """Each token as a decode of its own. That is the same attention, since a step writes all its keys first."""
-        if self.counts.sum() == len(self):
+    @cached_property
+    def num_tokens(self) -> int:
+        return int(self.query_lens.sum())
+
+    @property
+    def only_decodes(self) -> bool:
+        return self.num_tokens == len(self.rows)
+
+    @property
+    def prefix_lens(self) -> np.ndarray:
+        """The keys before each request's first query."""
+        return self.kv_lens - self.query_lens
+
+    def by_token(self) -> "Sequences":
+        """Return each token as a decode of its own. That is the same attention, since a step writes its keys first."""
+        if self.only_decodes:
             return self
-        requests, nth = unroll(self.counts)
-        return Spans(self.rows[requests], np.ones_like(nth), (self.lengths - self.counts)[requests] + nth + 1)
+        requests, offsets = unroll(self.query_lens)
+        return Sequences(self.rows[requests], np.ones_like(offsets), self.prefix_lens[requests] + offsets + 1)
+
+    @cached_property
+    def drafts_as_decodes(self) -> "Sequences":
+        """With each verified token as a decode, so that verification needs no other kernel, graph or collective."""
+        if self.verifying is None:
+            return self
+        requests, offsets = unroll(np.where(self.verifying, self.query_lens, 1))
+        is_split = self.verifying[requests]
+        query_lens = np.where(is_split, 1, self.query_lens[requests])
+        kv_lens = np.where(is_split, self.prefix_lens[requests] + offsets + 1, self.kv_lens[requests])
+        return Sequences(self.rows[requests], query_lens, kv_lens)
 
 
-@dataclass(frozen=True)
-class Pages:
-    """Some requests' keys in one cache on this rank. The spans' rows are those of `table`."""
+class PagedKeys(NamedTuple):
+    """Some requests' keys in one cache on this rank."""
 
-    spans: Spans
-    table: Tensor
-
-    @classmethod
-    def of(cls, counts: np.ndarray, lengths: np.ndarray, table: Tensor) -> "Pages":
-        return cls(Spans(np.arange(len(counts)), counts, lengths), table)
-
-
-# Prepares attention over requests that have all their keys at hand.
-Planner = Callable[[Pages], AttentionMetadata]
+    sequences: Sequences  # whose rows are those of `table`
+    table: Tensor  # int32 [requests, blocks]
+    gather_keys: Callable[[KVCache], KVCache] | None = None  # makes that cache, if it is not the layer's own
 
 
 def runs_within(sizes: np.ndarray, room: int) -> Iterator[slice]:
-    """Runs of consecutive requests that fit in `room` together. One that is larger is alone in its run."""
-    start = used = 0
+    """Yield runs of consecutive requests that fit in `room` together. One that is larger is alone in its run."""
+    start = 0
+    used = 0
     for index, size in enumerate(sizes.tolist()):
         if used and used + size > room:
             yield slice(start, index)
-            start, used = index, 0
+            start = index
+            used = 0
         used += size
     if len(sizes):
         yield slice(start, len(sizes))
 
 
-def carve(buffer: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return buffer[: math.prod(shape)].view(shape)
+def carve(scratch: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return a tensor of this shape at the start of a flat scratch."""
+    return scratch[: math.prod(shape)].view(shape)
 
 
-@dataclass(frozen=True)
-class MetadataBuilder:
-    """Builds one group's batches for one step. A name tells apart the batches of a step that has several."""
+class MetadataBuilder(NamedTuple):
+    """Puts one group's tensors for one step on the device. A name tells apart the batches of a step with several."""
 
     backend: AttentionBackend
     group: int
-    block_tables: Tensor  # of all running requests
+    block_tables: Tensor  # int32 [rows, blocks], of all running requests
     buffers: Buffers
-    tokens_across_dp: TokensAcrossDP | None
-    # For a CUDA graph: its backend plans. One that is here already is refreshed.
-    kept_plans: dict[Hashable, Any] | None = None
+    tokens_across_dp: TokensAcrossDP | None = None
+    kept_plans: KeptPlans | None = None  # for a CUDA graph. One that is here already is refreshed.
+    host_block_tables: np.ndarray | None = None
 
     def upload(self, name: str, *arrays: np.ndarray) -> list[Tensor]:
         return self.buffers.upload((self.group, name), *arrays)
 
-    def batch(self, name: str, layer: LayerShape, counts: np.ndarray, kv_lens: np.ndarray, table: Tensor) -> Batch:
-        starts, lens = self.upload(f"{name} lengths", starts_of(counts), kv_lens)
-        return Batch(layer, starts, lens, table, counts, kv_lens, self.buffers.persistent)
-
-    def plan(self, name: str, layer: LayerShape, counts: np.ndarray, kv_lens: np.ndarray, table: Tensor) -> Any:
-        return self.plan_batch(name, self.batch(name, layer, counts, kv_lens, table))
-
-    def plan_batch(self, name: str, batch: Batch) -> Any:
-        options = {} if self.tokens_across_dp is None else {"tokens_across_dp": self.tokens_across_dp}
-        if self.kept_plans is None:
-            return self.backend.plan(batch, **options)
-        if (key := (self.group, name)) in self.kept_plans:
-            self.backend.refresh(self.kept_plans[key], batch, **options)
-        else:
-            self.kept_plans[key] = self.backend.plan(batch, **options)
-        return self.kept_plans[key]
-
-    def block_table(self, name: str, rows: np.ndarray, blocks: int, first: np.ndarray | None = None) -> Tensor:
-        """At least `blocks` entries of each row's block table, from its entry `first` on."""
+    def block_table(self, name: str, rows: np.ndarray, num_blocks: int, first: np.ndarray | None = None) -> Tensor:
+        """Return at least `num_blocks` entries of each row's block table, from its entry `first` on."""
         widest = self.block_tables.shape[1]
-        width = widest if self.buffers.persistent else max(blocks, 1)
+        width = widest if self.buffers.persistent else max(num_blocks, 1)
         table = self.buffers.empty((self.group, name, "table"), len(rows), width)
         if first is None:
             (index,) = self.upload(f"{name} rows", rows)
             return torch.index_select(self.block_tables[:, :width], 0, index, out=table)
         index, offsets = self.upload(f"{name} rows", rows, first)
-        columns = (offsets[:, None] + torch.arange(width, device=table.device)).clamp_(max=widest - 1)
-        return table.copy_(self.block_tables[index[:, None], columns])
+        columns = offsets[:, None] + torch.arange(width, device=table.device)
+        return table.copy_(self.block_tables[index[:, None], columns.clamp_(max=widest - 1)])
+
+    def batch(
+        self, name: str, layer: LayerShape, keys: PagedKeys, causal: bool = True, key_starts: np.ndarray | None = None
+    ) -> Batch:
+        """Return the backend's batch. The sequences must be numbered."""
+        sequences = keys.sequences
+        arrays = [starts_of(sequences.query_lens), sequences.kv_lens]
+        if key_starts is not None:
+            arrays.append(key_starts)
+        on_device = self.upload(f"{name} lengths", *arrays)
+        return Batch(
+            layer=layer,
+            query_starts=on_device[0],
+            kv_lens=on_device[1],
+            block_table=keys.table,
+            host_query_lens=sequences.query_lens,
+            host_kv_lens=sequences.kv_lens,
+            static=self.buffers.persistent,
+            causal=causal,
+            key_starts=None if key_starts is None else on_device[2],
+            host_key_starts=key_starts,
+        )
+
+    def plan(self, name: str, layer: LayerShape, keys: PagedKeys, returns_lse: bool) -> BackendPlan:
+        return self.plan_batch(name, self.batch(name, layer, keys), returns_lse)
+
+    def plan_batch(self, name: str, batch: Batch, returns_lse: bool) -> BackendPlan:
+        options = {} if self.tokens_across_dp is None else {"tokens_across_dp": self.tokens_across_dp}
+        if self.kept_plans is None:
+            return BackendPlan(self.backend, self.backend.plan(batch, **options), returns_lse)
+        key = (self.group, name)
+        if key in self.kept_plans:
+            self.backend.refresh(self.kept_plans[key], batch, **options)
+        else:
+            self.kept_plans[key] = self.backend.plan(batch, **options)
+        return BackendPlan(self.backend, self.kept_plans[key], returns_lse)
 
 
-@dataclass(frozen=True)
-class LocalMetadata:
-    backend: AttentionBackend
-    plan: Any
-    batch_invariant: bool = False
+class Planner(ABC):
+    """Makes the metadata with which the layers of one cache group compute a step, on one rank."""
 
-    def attend(self, q: Tensor, cache: KVCache, sinks: Tensor | None = None, *_: Tensor) -> Tensor:
-        if sinks is None:
-            return self.backend.attend(q, cache, self.plan)[0]
-        out, lse = self.backend.attend(q, cache, self.plan, return_lse=True)
-        assert lse is not None
-        return (kernels.apply_sinks_invariant if self.batch_invariant else kernels.apply_sinks)(out, lse, sinks)
+    # Of what a layer computes from the metadata, for one token.
+    output_shape: tuple[int, ...]
+    output_dtype: torch.dtype
+    # Whether a layer writes each token to a slot of its cache first, after which the token need not be a query.
+    writes_slots = True
+    # Whether drafts are verified by the kernels that decode, and so in the same CUDA graphs.
+    verifies_as_decodes = True
 
-
-@dataclass(frozen=True)
-class MixedMetadata:
-    """Each part serves the next so many queries."""
-
-    sizes: list[int]
-    parts: list[AttentionMetadata]
-
-    @classmethod
-    def of(cls, parts: list[tuple[Spans, AttentionMetadata]]) -> AttentionMetadata:
-        if len(parts) == 1:
-            return parts[0][1]
-        return cls([int(spans.counts.sum()) for spans, _ in parts], [part for _, part in parts])
-
-    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *per_token: Tensor) -> Tensor:
-        pieces = zip(self.parts, *(x[: len(q)].split(self.sizes) for x in (q, *per_token)), strict=True)
-        return torch.cat([part.attend(own, cache, learned, *others) for part, own, *others in pieces])
-
-
-class GroupAttention(Protocol):
-    """How the layers of one cache group attend on this rank."""
-
-    def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata: ...
-
-
-class LocalAttention:
-    """Attention on a rank that holds all of its heads' keys."""
-
-    def __init__(self, shapes: RankShapes) -> None:
-        self._layer = shapes.own_layer
-
-    def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
-        plan = builder.plan("local", self._layer, spans.counts, spans.lengths, self._table(spans, builder))
-        return LocalMetadata(builder.backend, plan, self._layer.batch_invariant)
-
-    def own_keys(self, spans: Spans, builder: MetadataBuilder) -> Pages:
-        return Pages.of(spans.counts, spans.lengths, self._table(spans, builder))
-
-    def with_all_keys(self, spans: Spans, builder: MetadataBuilder, planner: Planner) -> AttentionMetadata:
-        return planner(self.own_keys(spans, builder))
-
-    def _table(self, spans: Spans, builder: MetadataBuilder) -> Tensor:
-        return builder.block_table("local", spans.rows, ceil_div(int(spans.lengths.max()), self._layer.block_size))
+    @abstractmethod
+    def plan(self, sequences: Sequences, builder: MetadataBuilder) -> Any:
+        """Return the group's metadata."""

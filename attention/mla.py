@@ -1,41 +1,29 @@
-"""MLA's attention, in the form that suits each request.
+"""Plans MLA's attention, in the form that suits each request. `layers/mla.py` runs the plans.
 
 | Form | For | Attends on |
 | --- | --- | --- |
 | Absorbed | Decodes, and short chunks after a long prefix | The cached latent, as one KV head |
 | Expanded | Other prefills | Each head's keys and values, made in a scratch. That is a third of the arithmetic. |
-| Sparse | A model with an indexer, past its top k | The latent of the picked tokens |
+| Sparse | A model with an indexer, past its top k | The latent of the selected tokens |
 """
 
-from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial, reduce
-from operator import add
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.attention.contract import AttentionBackend, KVCache, LayerShape, starts_of, unroll
-from dist_engine.attention.dcp import ShardedAttention
-from dist_engine.attention.metadata import (
-    AttentionMetadata,
-    GroupAttention,
-    LocalAttention,
-    MetadataBuilder,
-    MixedMetadata,
-    Pages,
-    Spans,
-    carve,
-    runs_within,
-)
+from dist_engine.attention.contract import KVCache, LayerShape, starts_of, unroll
+from dist_engine.attention.dcp import ShardedPlanner
+from dist_engine.attention.local import LocalPlanner
+from dist_engine.attention.metadata import MetadataBuilder, PagedKeys, Planner, Sequences, carve, runs_within
+from dist_engine.attention.plans import AttentionPlan, Segment
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.sparse import SparsePlanner
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.fp8 import as_bytes
-from dist_engine.parallel.cache_layout import NULL_BLOCK
 from dist_engine.parallel.layout import ceil_div
+from dist_engine.step import NULL_BLOCK
 
 # The scratch for expanded keys and values. It is larger only where one step's own tokens need more. It should hold
 # several long contexts, since the short chunk of one leaves half of a GPU idle.
@@ -52,7 +40,10 @@ class Costs(NamedTuple):
     long_prefix: int
 
 
-COSTS = {"cuda": Costs(2.5, 2e10, 128, 1024), "cpu": Costs(1.0, 0.0, 0, 0)}
+COSTS = {
+    "cuda": Costs(absorbed=2.5, launches=2e10, few_tokens=128, long_prefix=1024),
+    "cpu": Costs(absorbed=1.0, launches=0.0, few_tokens=0, long_prefix=0),
+}
 
 
 class Form(IntEnum):
@@ -64,171 +55,165 @@ class Form(IntEnum):
     EXPANDED = 3
 
 
-class UpProjection(Protocol):
-    """A layer's `kv_b_proj`, for this rank's heads."""
+class ExpansionPass(NamedTuple):
+    """One filling of the scratch. As every cache does, it begins with the block of zeros."""
 
-    def absorb(self, q: Tensor) -> Tensor:
-        """From queries for the expanded keys to queries for the latent."""
+    blocks: Tensor  # int32: those of the latent cache to expand
+    scratch: KVCache
+    plan: AttentionPlan  # over the scratch, with the LSE
 
-    def values(self, latent: Tensor) -> Tensor:
-        """From each head's weighted sum of latents to its output."""
 
-    def expand(self, cached: Tensor, keys: Tensor, values: Tensor) -> None:
-        """Fill `keys` and `values` [tokens, heads, dim] from what the cache holds, [tokens, 1, dim]."""
+class MLAMetadata(NamedTuple):
+    """A step's queries by form: first those that attend on the latent, and then the expanded ones."""
+
+    on_latent: list[Segment[AttentionPlan]]
+    # Requests that fit in the scratch together, or one that takes several passes, whose results merge.
+    expanded: list[Segment[list[ExpansionPass]]]
+    # int32 [tokens]: from the step's order to that order, and back. None if they are the same.
+    order: Tensor | None = None
+    inverse_order: Tensor | None = None
 
 
 def expansion_bytes(config: EngineConfig, shapes: RankShapes) -> int:
-    size, block_bytes = config.settings.block_size, _block_bytes(shapes.expanded_layer)
-    longest = ceil_div(min(config.max_model_len, shapes.spec.top_k or config.max_model_len), size)
-    chunk = ceil_div(config.max_num_batched_tokens, size) + 1
-    blocks = min(max(_EXPANSION_BYTES // block_bytes, chunk), config.max_num_seqs * longest)
-    return (1 + blocks) * block_bytes
+    """Return the size of the scratch for expanded keys and values."""
+    block_size = config.settings.block_size
+    block_bytes = _expanded_block_bytes(shapes.expanded_layer)
+    longest_expanded = min(config.max_model_len, shapes.spec.top_k or config.max_model_len)
+    blocks_of_all_requests = config.max_num_seqs * ceil_div(longest_expanded, block_size)
+    blocks_of_a_step = ceil_div(config.max_num_batched_tokens, block_size) + 1
+    num_blocks = min(max(_EXPANSION_BYTES // block_bytes, blocks_of_a_step), blocks_of_all_requests)
+    return (1 + num_blocks) * block_bytes
 
 
-def _block_bytes(layer: LayerShape) -> int:
+def _expanded_block_bytes(layer: LayerShape) -> int:
     return layer.block_size * layer.num_kv_heads * (layer.head_dim + layer.value_dim) * layer.dtype.itemsize
 
 
-@dataclass(frozen=True)
-class AbsorbedMetadata:
-    latent: AttentionMetadata
-
-    def attend(self, q: Tensor, cache: KVCache, up: Any = None, *picks: Tensor) -> Tensor:
-        return up.values(self.latent.attend(up.absorb(q), cache, None, *picks))
-
-
-class _Pass(NamedTuple):
-    """One filling of the scratch. As every cache does, it begins with the block of zeros."""
-
-    blocks: Tensor
-    scratch: KVCache
-    plan: Any
-
-
-@dataclass(frozen=True)
-class ExpandedMetadata:
-    """Requests that fit in the scratch together, or one that takes several passes, which merge by their LSE."""
-
-    backend: AttentionBackend
-    passes: list[_Pass]
-
-    def attend(self, q: Tensor, cache: KVCache, up: Any = None, *_: Tensor) -> Tensor:
-        total, total_lse = self._attend(q, cache, up, self.passes[0])
-        for each in self.passes[1:]:
-            out, lse = self._attend(q, cache, up, each)
-            share = torch.sigmoid(lse - total_lse).unsqueeze(-1)
-            total, total_lse = total.float().mul_(1 - share).addcmul_(out, share), total_lse.logaddexp(lse)
-        return total.to(q.dtype)
-
-    def _attend(self, q: Tensor, cache: KVCache, up: UpProjection, each: _Pass) -> tuple[Tensor, Tensor]:
-        cached = as_bytes(cache.keys).index_select(0, each.blocks).view(cache.keys.dtype).to(q.dtype)
-        up.expand(*(x.flatten(0, 1) for x in (cached, each.scratch.keys, each.scratch.values)))
-        out, lse = self.backend.attend(q, each.scratch, each.plan, return_lse=True)
-        assert lse is not None
-        return out, lse
-
-
 class Expansion:
+    """Plans the passes of the expanded form."""
+
     def __init__(self, layer: LayerShape, scratch: Tensor) -> None:
-        self._layer, self._blocks = layer, len(scratch) // _block_bytes(layer) - 1
-        keys = (1 + self._blocks) * layer.block_size * layer.num_kv_heads * layer.head_dim
-        self._keys, self._values = scratch.view(layer.dtype).tensor_split([keys])
+        self._layer = layer
+        self._max_blocks = len(scratch) // _expanded_block_bytes(layer) - 1
+        num_key_items = (1 + self._max_blocks) * layer.block_size * layer.num_kv_heads * layer.head_dim
+        self._keys, self._values = scratch.view(layer.dtype).tensor_split([num_key_items])
 
-    def plan(self, builder: MetadataBuilder, pages: Pages) -> AttentionMetadata:
-        size, parts = self._layer.block_size, list[tuple[Spans, AttentionMetadata]]()
-        for run in runs_within(ceil_div(pages.spans.lengths, size), self._blocks):
-            spans = pages.spans[run]
-            # The first pass ends with the queries' own keys. The blocks before it are whole, and wholly visible.
-            before = max(ceil_div(int(spans.lengths[0]), size) - self._blocks, 0)
-            ranges = [(before, spans.lengths - before * size, True)]
-            for first in range(0, before, self._blocks):
-                ranges.append((first, np.array([min(self._blocks, before - first) * size]), False))
-            passes = [self._pass(builder, Pages(spans, pages.table), *each) for each in ranges]
-            parts.append((spans, ExpandedMetadata(builder.backend, passes)))
-        return MixedMetadata.of(parts)
+    def plan(self, keys: PagedKeys, builder: MetadataBuilder) -> list[Segment[list[ExpansionPass]]]:
+        segments = []
+        for run in runs_within(ceil_div(keys.sequences.kv_lens, self._layer.block_size), self._max_blocks):
+            sequences = keys.sequences[run]
+            passes = self._passes(sequences, keys.table, builder)
+            segments.append(Segment(sequences.num_tokens, passes, keys.gather_keys))
+        return segments
 
-    def _pass(self, builder: MetadataBuilder, pages: Pages, first: int, kv_lens: np.ndarray, causal: bool) -> _Pass:
-        """Over `kv_lens` keys of each request, from its block `first` on."""
-        layer, sizes = self._layer, ceil_div(kv_lens, self._layer.block_size)
-        entries = np.arange(sizes.max())
-        table = np.where(entries < sizes[:, None], 1 + starts_of(sizes)[:-1, None] + entries, NULL_BLOCK)
-        requests, nth = unroll(sizes)
-        rows, columns, scratch_table = builder.upload("expanded", pages.spans.rows[requests], first + nth, table)
-        blocks = F.pad(pages.table[rows, columns], (1, 0), value=NULL_BLOCK)
+    def _passes(self, sequences: Sequences, table: Tensor, builder: MetadataBuilder) -> list[ExpansionPass]:
+        """The first pass ends with the queries' own keys. The blocks before it are whole, and wholly visible."""
+        block_size = self._layer.block_size
+        # Only a request that is alone in its run can be longer than the scratch.
+        num_earlier = max(ceil_div(int(sequences.kv_lens[0]), block_size) - self._max_blocks, 0)
+        last_keys = Sequences(sequences.rows, sequences.query_lens, sequences.kv_lens - num_earlier * block_size)
+        passes = [self._pass(last_keys, table, num_earlier, builder, causal=True)]
+        for first_block in range(0, num_earlier, self._max_blocks):
+            num_blocks = min(self._max_blocks, num_earlier - first_block)
+            earlier_keys = Sequences(sequences.rows, sequences.query_lens, np.array([num_blocks * block_size]))
+            passes.append(self._pass(earlier_keys, table, first_block, builder, causal=False))
+        return passes
+
+    def _pass(
+        self, sequences: Sequences, table: Tensor, first_block: int, builder: MetadataBuilder, causal: bool
+    ) -> ExpansionPass:
+        """Plan a pass over `kv_lens` keys of each request, from its block `first_block` on."""
+        layer = self._layer
+        num_blocks = ceil_div(sequences.kv_lens, layer.block_size)
+        entries = np.arange(num_blocks.max())
+        in_scratch = 1 + starts_of(num_blocks)[:-1, None] + entries
+        in_scratch[entries >= num_blocks[:, None]] = NULL_BLOCK
+        requests, offsets = unroll(num_blocks)
+        rows, columns, scratch_table = builder.upload(
+            "expanded", sequences.rows[requests], first_block + offsets, in_scratch
+        )
+        blocks = F.pad(table[rows, columns], (1, 0), value=NULL_BLOCK)
         shape = (len(blocks), layer.block_size, layer.num_kv_heads)
         scratch = KVCache(carve(self._keys, (*shape, layer.head_dim)), carve(self._values, (*shape, layer.value_dim)))
-        batch = builder.batch("expanded", layer, pages.spans.counts, kv_lens, scratch_table)
-        return _Pass(blocks, scratch, builder.plan_batch("expanded", replace(batch, causal=causal)))
+        keys = PagedKeys(Sequences.numbered(sequences.query_lens, sequences.kv_lens), scratch_table)
+        batch = builder.batch("expanded", layer, keys, causal)
+        return ExpansionPass(blocks, scratch, builder.plan_batch("expanded", batch, returns_lse=True))
 
 
-@dataclass(frozen=True)
-class ReorderedMetadata:
-    """Brings the queries of each form together, so that a step runs each form once."""
-
-    order: Tensor
-    inverse: Tensor
-    ordered: AttentionMetadata
-
-    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *per_token: Tensor) -> Tensor:
-        q, *others = (x.index_select(0, self.order) for x in (q, *per_token))
-        return self.ordered.attend(q, cache, learned, *others).index_select(0, self.inverse)
-
-
-class LatentAttention:
-    """`expansion` is None for a backend that attends only on the latent, and `sparse` for a model with no indexer."""
-
+class MLAPlanner(Planner):
     def __init__(
         self,
         shapes: RankShapes,
-        dense: LocalAttention | ShardedAttention,
+        dense: LocalPlanner | ShardedPlanner,
         expansion: Expansion | None,
-        sparse: GroupAttention | None,
+        sparse: SparsePlanner | None,
         costs: Costs,
     ) -> None:
-        self._shapes, self._dense, self._expansion, self._sparse, self._costs = shapes, dense, expansion, sparse, costs
+        """`expansion` is None for a backend that attends only on the latent, and `sparse` with no indexer."""
+        self._shapes = shapes
+        self._dense = dense
+        self._expansion = expansion
+        self._sparse = sparse
+        self._costs = costs
+        self.output_shape = shapes.output_shape
+        self.output_dtype = shapes.own_layer.dtype
 
-    def metadata(self, spans: Spans, builder: MetadataBuilder) -> AttentionMetadata:
-        if spans.counts.sum() == len(spans):
-            return AbsorbedMetadata((self._sparse or self._dense).metadata(spans, builder))
-        forms = self.forms(spans)
-        parts = self._parts({form: spans[forms == form] for form in Form}, builder)
+    def plan(self, sequences: Sequences, builder: MetadataBuilder) -> MLAMetadata:
+        sequences = sequences.drafts_as_decodes
+        if sequences.only_decodes:
+            return MLAMetadata((self._sparse or self._dense).plan(sequences, builder), expanded=[])
+        forms = self.forms(sequences)
+        by_form = {form: sequences[forms == form] for form in Form}
+        on_latent = self._plan_on_latent(by_form, builder)
+        expanded = []
+        if self._expansion and by_form[Form.EXPANDED]:
+            for keys in self._dense.keys.whole(by_form[Form.EXPANDED], builder):
+                expanded += self._expansion.plan(keys, builder)
         if (np.diff(forms) >= 0).all():
-            return parts
-        order = np.argsort(np.repeat(forms, spans.counts), kind="stable")
-        there, back = builder.upload("order", order, np.argsort(order))
-        return ReorderedMetadata(there, back, parts)
+            return MLAMetadata(on_latent, expanded)
+        order = np.argsort(np.repeat(forms, sequences.query_lens), kind="stable")
+        return MLAMetadata(on_latent, expanded, *builder.upload("order", order, np.argsort(order)))
 
-    def _parts(self, spans: dict[Form, Spans], builder: MetadataBuilder) -> AttentionMetadata:
-        decodes, dense, sparse = spans[Form.DECODE].by_token(), self._dense, self._sparse
-        on_latent: list[tuple[Spans, GroupAttention]] = [(decodes + spans[Form.ABSORBED], dense)]
-        if sparse:
-            on_latent = [(decodes, sparse), (spans[Form.ABSORBED], dense), (spans[Form.SPARSE], sparse)]
-        parts = list[tuple[Spans, AttentionMetadata]]()
-        if absorbed := [(each, attention.metadata(each, builder)) for each, attention in on_latent if each]:
-            parts.append((reduce(add, (each for each, _ in absorbed)), AbsorbedMetadata(MixedMetadata.of(absorbed))))
-        if self._expansion and (expanded := spans[Form.EXPANDED]):
-            parts.append((expanded, dense.with_all_keys(expanded, builder, partial(self._expansion.plan, builder))))
-        return MixedMetadata.of(parts)
+    def _plan_on_latent(self, by_form: dict[Form, Sequences], builder: MetadataBuilder) -> list[Segment[AttentionPlan]]:
+        decodes = by_form[Form.DECODE].by_token()
+        parts: list[tuple[Sequences, LocalPlanner | ShardedPlanner | SparsePlanner]]
+        if self._sparse:
+            parts = [(decodes, self._sparse), (by_form[Form.ABSORBED], self._dense)]
+            parts.append((by_form[Form.SPARSE], self._sparse))
+        else:
+            parts = [(decodes + by_form[Form.ABSORBED], self._dense)]
+        segments = []
+        for sequences, planner in parts:
+            if sequences:
+                segments += planner.plan(sequences, builder)
+        return segments
 
-    def forms(self, spans: Spans) -> np.ndarray:
-        """Each request's. The ranks of a DCP group choose alike, as their collectives need."""
-        costs, forms = self._costs, np.where(spans.counts == 1, Form.DECODE, Form.ABSORBED)
-        if self._sparse:  # up to the top k, every key is picked
-            forms[(forms == Form.ABSORBED) & (spans.lengths > self._shapes.top_k)] = Form.SPARSE
+    def forms(self, sequences: Sequences) -> np.ndarray:
+        """Return each request's form. The ranks of a DCP group choose alike, as their collectives need."""
+        costs = self._costs
+        forms = np.where(sequences.query_lens == 1, Form.DECODE, Form.ABSORBED)
+        if self._sparse:  # up to the top k, every key is selected
+            forms[(forms == Form.ABSORBED) & (sequences.kv_lens > self._shapes.top_k)] = Form.SPARSE
         if self._expansion:
-            saved = self._saved_by_expanding(spans)
-            if saved[cheaper := (forms == Form.ABSORBED) & (saved > 0)].sum() > costs.launches:
-                forms[cheaper] = Form.EXPANDED
-        late = np.isin(forms, (Form.ABSORBED, Form.SPARSE)) & (spans.lengths - spans.counts >= costs.long_prefix)
-        if spans.counts[late].sum() <= costs.few_tokens:
-            forms[late] = Form.DECODE
+            saved = self._saved_by_expanding(sequences)
+            is_cheaper_expanded = (forms == Form.ABSORBED) & (saved > 0)
+            if saved[is_cheaper_expanded].sum() > costs.launches:
+                forms[is_cheaper_expanded] = Form.EXPANDED
+        is_latent_prefill = np.isin(forms, (Form.ABSORBED, Form.SPARSE))
+        is_after_long_prefix = is_latent_prefill & (sequences.prefix_lens >= costs.long_prefix)
+        if sequences.query_lens[is_after_long_prefix].sum() <= costs.few_tokens:
+            forms[is_after_long_prefix] = Form.DECODE
         return forms
 
-    def _saved_by_expanding(self, spans: Spans) -> np.ndarray:
-        """In multiply-adds. One form applies the up-projection to each query, and the other to each key."""
-        latent, expanded, mla = self._shapes.own_layer, self._shapes.expanded_layer, self._shapes.spec.mla
+    def _saved_by_expanding(self, sequences: Sequences) -> np.ndarray:
+        """Return the multiply-adds that it saves. One form up-projects each query, and the other each key."""
+        latent = self._shapes.own_layer
+        expanded = self._shapes.expanded_layer
+        mla = self._shapes.spec.mla
         assert mla is not None
-        pair = (latent.head_dim + latent.value_dim) * self._costs.absorbed - expanded.head_dim - expanded.value_dim
-        projection, prefix = mla.kv_lora_rank * (mla.nope_dim + mla.value_dim), spans.lengths - spans.counts
-        heads = max(len(share.query) for share in self._shapes.shares)
-        return heads * (spans.counts * (prefix + spans.counts / 2) * pair - prefix * projection)
+        absorbed_cost = (latent.head_dim + latent.value_dim) * self._costs.absorbed
+        saved_per_score = absorbed_cost - expanded.head_dim - expanded.value_dim
+        num_scores = sequences.query_lens * (sequences.prefix_lens + sequences.query_lens / 2)
+        cost_per_key = mla.kv_lora_rank * (mla.nope_dim + mla.value_dim)
+        num_heads = max(len(share.query) for share in self._shapes.shares)
+        return num_heads * (num_scores * saved_per_score - sequences.prefix_lens * cost_per_key)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from dist_engine.attention.contract import LayerShape
+from dist_engine.cache.spec import cache_groups
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec
-from dist_engine.parallel.cache_layout import cache_groups
-from dist_engine.parallel.layout import Heads, ParallelRank
+from dist_engine.config.model import AttentionSpec, IndexerSpec
+from dist_engine.kernels.indexer import KeyShard
+from dist_engine.parallel.layout import Heads, ParallelRank, TokenLayout
 
 
 @dataclass(frozen=True)
@@ -22,53 +23,51 @@ class RankShapes:
 
     @classmethod
     def of(cls, config: EngineConfig, rank: ParallelRank, spec: AttentionSpec) -> "RankShapes":
-        if spec.is_indexer:
-            group = Heads(range(spec.num_heads), range(1))
-            shares, value_dim = (group,) * rank.dcp, 0
-        else:
-            group = rank.group_heads(spec.num_heads, spec.num_kv_heads)
-            shares, value_dim = tuple(group.deal(rank.dcp)), spec.mla.kv_lora_rank if spec.mla else spec.head_dim
+        group = rank.group_heads(spec.num_heads, spec.num_kv_heads)
+        shares = tuple(group.deal(rank.dcp))
         own = shares[rank.dcp_rank]
-        layer = LayerShape(
+        group_layer = LayerShape(
             num_heads=len(group.query),
             num_kv_heads=len(group.kv),
             head_dim=spec.head_dim,
-            value_dim=value_dim,
+            value_dim=spec.value_dim,
             scale=spec.scale,
             window=None,
             block_size=config.settings.block_size,
             dtype=getattr(torch, config.dtype),
             fp8_cache=config.fp8_cache,
-            latent=spec.mla is not None or spec.is_indexer,
+            latent=spec.mla is not None,
             batch_invariant=config.deterministic,
         )
-        own_layer = replace(layer, num_heads=len(own.query), num_kv_heads=len(own.kv), window=spec.window)
-        return cls(spec, group, shares, own, layer, own_layer)
+        own_layer = replace(group_layer, num_heads=len(own.query), num_kv_heads=len(own.kv), window=spec.window)
+        return cls(spec, group, shares, own, group_layer, own_layer)
 
     @classmethod
-    def of_each_cache_group(cls, config: EngineConfig, rank: ParallelRank) -> list["RankShapes"]:
-        return [cls.of(config, rank, group.attention) for group in cache_groups(config.model)]
+    def of_each_attention(cls, config: EngineConfig, rank: ParallelRank) -> list["RankShapes"]:
+        """Return the shapes of each distinct attention in the model and its drafter."""
+        mixers = [group.spec.mixer for group in cache_groups(config.model)]
+        return [cls.of(config, rank, mixer) for mixer in mixers if isinstance(mixer, AttentionSpec)]
 
     @property
     def expanded_layer(self) -> LayerShape:
         """Under MLA: the rank's own heads, each with keys and values of its own."""
-        mla, layer = self.spec.mla, self.own_layer
+        mla = self.spec.mla
         assert mla is not None
-        dim = mla.nope_dim + layer.head_dim - mla.kv_lora_rank
+        rope_dim = self.spec.head_dim - mla.kv_lora_rank
         return replace(
-            layer, num_kv_heads=layer.num_heads, head_dim=dim, value_dim=mla.value_dim, fp8_cache=False, latent=False
+            self.own_layer,
+            num_kv_heads=self.own_layer.num_heads,
+            head_dim=mla.nope_dim + rope_dim,
+            value_dim=mla.value_dim,
+            fp8_cache=False,
+            latent=False,
         )
 
     @property
-    def output_shape(self) -> tuple[int, ...]:
-        """Of what `attend` gives for a token: its heads' outputs, or an indexer's picks."""
-        if self.spec.is_indexer:
-            return (self.top_k,)
-        return self.own_layer.num_heads, (self.spec.mla or self.own_layer).value_dim
-
-    @property
-    def output_dtype(self) -> torch.dtype:
-        return torch.int32 if self.spec.is_indexer else self.own_layer.dtype
+    def output_shape(self) -> tuple[int, int]:
+        """The rank's heads' outputs for a token. Under MLA, that is after the up-projection."""
+        value_dim = self.spec.mla.value_dim if self.spec.mla else self.spec.value_dim
+        return self.own_layer.num_heads, value_dim
 
     @property
     def top_k(self) -> int:
@@ -77,4 +76,26 @@ class RankShapes:
 
 
 def sparse_layer(layer: LayerShape) -> LayerShape:
+    """Return the shape in which the backend attends over selected keys."""
     return replace(layer, block_size=1, sparse=True)
+
+
+def indexer_layer(config: EngineConfig, spec: IndexerSpec) -> LayerShape:
+    """Return the shape of an indexer's queries and cache. No backend gets it."""
+    return LayerShape(
+        num_heads=spec.num_heads,
+        num_kv_heads=1,
+        head_dim=spec.head_dim,
+        value_dim=spec.value_dim,
+        scale=1.0,
+        window=None,
+        block_size=config.settings.block_size,
+        dtype=getattr(torch, config.dtype),
+        fp8_cache=config.fp8_cache,
+        latent=True,
+    )
+
+
+def key_shard(layout: TokenLayout, dcp_rank: int) -> KeyShard:
+    """Return which of a request's keys a rank holds, in the form that the indexer's kernels take."""
+    return KeyShard(layout.block_size, layout.dcp, layout.interleave, dcp_rank)

@@ -22,14 +22,17 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from dist_engine.attention import mla, registry
-from dist_engine.attention.cache import CacheSpec
-from dist_engine.attention.groups import group_attention
-from dist_engine.attention.metadata import MetadataBuilder, Spans
-from dist_engine.attention.shapes import RankShapes
+from dist_engine.attention.kv_format import KVFormat
+from dist_engine.attention.metadata import MetadataBuilder, Sequences
+from dist_engine.attention.planners import build_planners
+from dist_engine.attention.plans import run_segments
+from dist_engine.attention.shapes import RankShapes, indexer_layer
 from dist_engine.buffers import Buffers
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
-from dist_engine.layers.mla import KVUpProjection
+from dist_engine.layers.indexer import find_top_k
+from dist_engine.layers.kernel_table import KernelTable
+from dist_engine.layers.mla import LatentMixer, attend_on_latent
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, ceil_div
 
@@ -53,35 +56,36 @@ class Step:
             settings = Settings(model=folder, dtype="bfloat16", kv_cache_dtype=given.kv_cache_dtype)
             config = resolve(settings, "cuda" if DEVICE.type == "cuda" else "cpu")
         self.backend: Any = registry.find_class("TRITON" if DEVICE.type == "cuda" else "TORCH")()
-        self.shapes = RankShapes.of_each_cache_group(config, ParallelRank(0))
-        self.attention: list[Any] = group_attention(config, ParallelRank(0), Groups(), self.backend, DEVICE)
-        self.spans = Spans(np.arange(requests), np.full(requests, queries), np.full(requests, keys))
+        (self.shapes,) = RankShapes.of_each_attention(config, ParallelRank(0))
+        indexer_spec = config.model.layers[0].indexer
+        self.layers = [self.shapes.own_layer, *([indexer_layer(config, indexer_spec)] if indexer_spec else [])]
+        self.planners: list[Any] = build_planners(config, ParallelRank(0), Groups(), self.backend, DEVICE)
+        self.sequences = Sequences.numbered(np.full(requests, queries), np.full(requests, keys))
         blocks = requests * ceil_div(keys, config.settings.block_size)
         self._table = (1 + torch.randperm(blocks, device=DEVICE)).int().view(requests, -1)
         self.caches = [
             [spec.view(randn(1, 1 + blocks, *spec.block_shape).to(spec.layer.cache_dtype)) for _ in range(CACHES)]
-            for spec in (CacheSpec(shapes.own_layer) for shapes in self.shapes)
+            for spec in map(KVFormat, self.layers)
         ]
 
     def metadata(self, group: int = 0) -> Any:
-        buffers = Buffers(DEVICE, persistent=bool(self.spans.counts.max() == 1))
-        return self.attention[group].metadata(
-            self.spans, MetadataBuilder(self.backend, group, self._table, buffers, None)
-        )
+        buffers = Buffers(DEVICE, persistent=bool(self.sequences.query_lens.max() == 1))
+        return self.planners[group].plan(self.sequences, MetadataBuilder(self.backend, group, self._table, buffers))
 
     def queries(self, group: int = 0, width: int | None = None) -> Tensor:
-        layer = self.shapes[group].own_layer
-        return randn(int(self.spans.counts.sum()), layer.num_heads, width or layer.head_dim)
+        layer = self.layers[group]
+        return randn(int(self.sequences.query_lens.sum()), layer.num_heads, width or layer.head_dim)
 
-    def microseconds(self, group: int, metadata: Any, q: Tensor, *operands: Any) -> float:
+    def microseconds(self, group: int, mixer: Callable[..., Tensor], q: Tensor, *per_token: Tensor) -> float:
         """For one layer. A decode runs in a CUDA graph."""
+        metadata = self.metadata(group)
 
         def run() -> None:
             for cache in self.caches[group]:
-                metadata.attend(q, cache, *operands)
+                mixer(metadata, cache, q, *per_token)
 
         run()
-        if DEVICE.type == "cpu" or len(q) > len(self.spans):
+        if DEVICE.type == "cpu" or len(q) > len(self.sequences):
             return best_seconds(run, 1) / CACHES * 1e6
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             run()
@@ -103,22 +107,26 @@ def best_seconds(run: Callable[[], object], repeats: int) -> float:
     return min(once() for _ in range(4))
 
 
+def without_projections(metadata: mla.MLAMetadata, cache: Any, *per_token: Tensor) -> Tensor:
+    return run_segments(metadata.on_latent, attend_on_latent, cache, *per_token)
+
+
 def dense_decode(step: Step) -> float:
-    return step.microseconds(0, step.metadata().latent, step.queries())
+    return step.microseconds(0, without_projections, step.queries())
 
 
 def decode(new_step: Callable[..., Step]) -> None:
     for heads, requests in ((128, 8), (128, 1), (128, 64), (64, 8)):
         step = new_step("deepseek_v3", heads, requests, 1, 16384)
         faster = dense_decode(step)
-        step.backend.general_only = {step.shapes[0].own_layer}
+        step.backend.general_only = {step.shapes.own_layer}
         print(f"{heads} heads, batch {requests}: {faster:.1f} µs, and {dense_decode(step):.1f} in the general kernel")
 
 
 def pick(step: Step) -> tuple[float, Tensor]:
-    indexer, q = step.metadata(1), step.queries(1)
+    q = step.queries(1)
     weights = randn(*q.shape[:2])
-    return step.microseconds(1, indexer, q, None, weights), indexer.attend(q, step.caches[1][0], None, weights)
+    return step.microseconds(1, find_top_k, q, weights), find_top_k(step.metadata(1), step.caches[1][0], q, weights)
 
 
 def sparse(new_step: Callable[..., Step]) -> None:
@@ -126,7 +134,7 @@ def sparse(new_step: Callable[..., Step]) -> None:
         dense = dense_decode(new_step("deepseek_v3", 128, requests, 1, 131072))
         step = new_step("deepseek_v32", 128, requests, 1, 131072)
         picking, picks = pick(step)
-        attending = step.microseconds(0, step.metadata().latent, step.queries(), None, picks)
+        attending = step.microseconds(0, without_projections, step.queries(), picks)
         print(
             f"batch {requests}: {picking:.1f} µs to pick and {attending:.1f} to attend, "
             f"which is {(picking + attending) / dense:.2f} of dense attention's {dense:.1f}"
@@ -148,15 +156,13 @@ def indexer(new_step: Callable[..., Step]) -> None:
 def prefill(new_step: Callable[..., Step]) -> None:
     for prefix, chunk in PREFILLS:
         step = new_step("deepseek_v3", 16, 1, chunk, prefix + chunk)
-        spec, chosen = step.shapes[0].spec.mla, mla.Form(step.attention[0].forms(step.spans)[0])
+        spec, chosen = step.shapes.spec.mla, mla.Form(step.planners[0].forms(step.sequences)[0])
         assert spec is not None
         weight = randn(16, spec.nope_dim + spec.value_dim, spec.kv_lora_rank) / math.sqrt(spec.kv_lora_rank)
-        q, times = step.queries(width=step.shapes[0].expanded_layer.head_dim), []
+        q, times = step.queries(width=step.shapes.expanded_layer.head_dim), []
         for form in (mla.Form.EXPANDED, mla.Form.ABSORBED, mla.Form.DECODE)[: 3 if chunk <= 256 else 2]:
-            with mock.patch.object(step.attention[0], "forms", return_value=np.array([form])):
-                times.append(
-                    f"{form.name} {step.microseconds(0, step.metadata(), q, KVUpProjection(weight, spec)):.0f}"
-                )
+            with mock.patch.object(step.planners[0], "forms", return_value=np.array([form])):
+                times.append(f"{form.name} {step.microseconds(0, LatentMixer(weight, spec, KernelTable()), q):.0f}")
         print(f"{chunk} tokens after {prefix}, in µs: {', '.join(times)}. The engine takes {chosen.name}.")
 
 

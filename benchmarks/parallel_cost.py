@@ -13,7 +13,7 @@ import torch
 
 from dist_engine.attention import Batch, LayerShape
 from dist_engine.attention.backends.triton_backend import TritonBackend
-from dist_engine.attention.cache import CacheSpec
+from dist_engine.attention.kv_format import KVFormat
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.parallel.groups import Groups
@@ -65,7 +65,7 @@ def attention_microseconds(heads: int, dim: int, value_dim: int, tokens: int) ->
         latent=value_dim < dim,
     )
     blocks = tokens // BLOCK
-    spec = CacheSpec(layer)
+    spec = KVFormat(layer)
     backend = TritonBackend()
     stored = torch.randn(LAYERS, spec.num_tensors, BATCH * blocks, *spec.block_shape, dtype=layer.dtype, device=GPU)
     caches = [spec.view(tensors) for tensors in stored]
@@ -101,7 +101,7 @@ def rank_steps() -> None:
     )
     worker.load(lambda _: None)
     worker.runner.allocate_cache(32 * 64)
-    worker.runner.capture_graphs(lambda phase: lambda done: None)
+    worker.warm_up.capture_graphs(lambda phase: lambda done: None)
     tables = [SetBlocks(0, row, 0, [1 + row * 64 + n for n in range(64)]) for row in range(32)]
     worker.forward(SchedulerOutput(operations=[*tables]))
     for batch in (1, 32):

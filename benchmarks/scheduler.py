@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from dist_engine.parallel.cache_layout import CacheLayout
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Prompt, Sampling
 from dist_engine.replica.collector import tune_gc

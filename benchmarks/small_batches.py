@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from dist_engine.kernels.gemm_choice import LARGE_BATCHES, SMALL_BATCHES, GemmShape, SameShape
+from dist_engine.kernels.choices import LARGE_BATCHES, SMALL_BATCHES, GemmLayers, GemmShape
 from dist_engine.kernels.triton.gemm.small_batch import small_batch_linear
 from dist_engine.kernels.triton.gemm.unquantized import CANDIDATES, DEEP_CANDIDATES, cublas_linear, linear
 from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates
@@ -30,7 +30,7 @@ def main() -> None:
         weights = torch.randn(LAYERS, height, depth, dtype=shape.dtype, device=GPU).mul_(depth**-0.5)
         for tokens in (1, 2, *SMALL_BATCHES, *LARGE_BATCHES):
             kernels = {"GEMV": linear} if tokens == 1 else DEEP_CANDIDATES if tokens in LARGE_BATCHES else KERNELS
-            seconds = time_candidates(shape, SameShape(kernels, [(each, None) for each in weights]), tokens, timer)
+            seconds = time_candidates(shape, GemmLayers(kernels, [(each, None) for each in weights]), tokens, timer)
             speeds = (
                 f"{name} {time * 1e6:.1f} µs ({weights[0].nbytes / time / 1e12:.2f} TB/s)"
                 for name, time in zip(kernels, seconds, strict=True)

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from dist_engine.protocol import Sampling, TokenLogprobs
 
+# Stands for every block that a request does not hold. It is all zeros, in every cache group.
+NULL_BLOCK = 0
+
 
 class Admission(Struct):
     """A request takes a row. Later steps name only the row."""
@@ -64,6 +67,7 @@ class ZeroSlabs(Struct, tag=True, array_like=True):
 class MoveState(Struct, tag=True, array_like=True):
     """Have the step read a row's recurrent state from one block, and keep it in another from then on."""
 
+    group: int
     row: int
     source: int
     target: int
@@ -72,6 +76,7 @@ class MoveState(Struct, tag=True, array_like=True):
 class RollBackState(Struct, tag=True, array_like=True):
     """Take the last drafts that a block of recurrent states has verified back out of it."""
 
+    group: int
     block: int
     num_rejected: int
 

@@ -31,11 +31,14 @@ class _AttentionPiece:
     positions: Tensor  # [requests, queries], counted from the start of `blocks`
     blocks: Tensor  # [requests, blocks]
     layer: LayerShape
+    key_starts: Tensor | None = None  # [requests, 1], counted in the same way
 
     def visible(self) -> Tensor:
         """[requests, 1, queries, keys]: whether each query sees each key."""
         keys = torch.arange(self.blocks.shape[1] * self.layer.block_size, device=self.blocks.device)
         distance = self.positions[:, None, :, None] - keys
+        if self.key_starts is not None:
+            return (distance >= 0) & (keys >= self.key_starts[:, None, :, None])
         if self.layer.window is None:
             return distance >= 0
         return (distance >= 0) & (distance < self.layer.window)
@@ -85,7 +88,9 @@ class TorchBackend(AttentionBackend):
 class ReferenceBackend(TorchBackend):
     """The backend named TORCH."""
 
-    capabilities = replace(TorchBackend.capabilities, expanded_mla=True, sparse=True, batch_invariant=True)
+    capabilities = replace(
+        TorchBackend.capabilities, expanded_mla=True, sparse=True, batch_invariant=True, key_ranges=True
+    )
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
         return TorchPlan(batch, []) if batch.layer.sparse else super().plan(batch)
@@ -196,6 +201,10 @@ def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _AttentionPiec
     if layer.window:
         first_key = np.maximum(positions[:, :1] - layer.window + 1, 0)
         first_block = first_key // layer.block_size
+    key_starts = None
+    if batch.host_key_starts is not None:
+        first_block, offsets = np.divmod(batch.host_key_starts[requests, None], layer.block_size)
+        key_starts = on_device(offsets)
     positions = positions - first_block * layer.block_size
     num_blocks = max(ceil_div(int(positions.max()) + 1, layer.block_size), 1)
     columns = np.minimum(first_block + np.arange(num_blocks), batch.block_table.shape[1] - 1)
@@ -204,4 +213,6 @@ def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _AttentionPiec
     tokens = (batch.host_query_starts[requests, None] + np.array(queries)).ravel()
     is_contiguous = (np.diff(tokens) == 1).all()
     places = slice(int(tokens[0]), int(tokens[-1]) + 1) if is_contiguous else on_device(tokens)
-    return _AttentionPiece(tokens=places, positions=on_device(positions), blocks=blocks, layer=layer)
+    return _AttentionPiece(
+        tokens=places, positions=on_device(positions), blocks=blocks, layer=layer, key_starts=key_starts
+    )

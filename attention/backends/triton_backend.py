@@ -38,6 +38,7 @@ class TritonBackend(AttentionBackend):
         expanded_mla=True,
         sparse=True,
         batch_invariant=True,
+        key_ranges=True,
     )
 
     general_only: frozenset[LayerShape] = frozenset()  # shapes in which a Gluon kernel has failed the checker
@@ -56,7 +57,8 @@ class TritonBackend(AttentionBackend):
 
     def refresh(self, plan: TritonPlan, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> None:
         decode_lens = rounded_decode_lens(batch)
-        if decode_lens.tobytes() == plan.decode_lens.tobytes():
+        # The items hold a range's exact start, which moves at every step.
+        if batch.host_key_starts is None and decode_lens.tobytes() == plan.decode_lens.tobytes():
             return
         _, work = plan.work[0]
         decodes = decode_items(batch, decode_lens, work.tiling)

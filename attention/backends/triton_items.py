@@ -41,6 +41,8 @@ def decode_items(batch: Batch, lens: np.ndarray, tiling: AttentionTiling) -> Dec
     programs = multiprocessors(batch.kv_lens.device) * tiling.programs
     wanted_splits = max(programs // (layer.num_kv_heads * row_tiles), 1)
     visible_keys = lens if layer.window is None else np.minimum(lens, layer.window + _MIN_SPLIT_KEYS - 1)
+    if batch.host_key_starts is not None:
+        visible_keys = lens - batch.host_key_starts
     if layer.batch_invariant:
         return _invariant_decode_items(batch, lens - visible_keys, lens, tiling.rows, row_tiles, wanted_splits)
 

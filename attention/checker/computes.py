@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dist_engine.attention.checker.diagnoses import judge_empty_rows, judge_lse, judge_output
 from dist_engine.attention.checker.probes import Bench, Case
-from dist_engine.attention.checker.requirements import CALLS, EXPANDED, RESULTS, Requirements, Use
+from dist_engine.attention.checker.requirements import CALLS, EXPANDED, KEY_RANGES, RESULTS, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
 from dist_engine.buffers import Buffers
@@ -54,13 +54,14 @@ class Trial:
         self._bench = Bench(layer, prefills if use.need == EXPANDED else decodes + prefills, needs.device)
         # An argument that is known not to bind is left out, so that the other needs can still be tried.
         self._lse = needs.lse if needs.lse and not verdict.fails(needs.lse) else None
-        if use.need == EXPANDED:
-            self._lse = EXPANDED
+        if use.need in (EXPANDED, KEY_RANGES):  # the LSE is part of those claims
+            self._lse = use.need
         self._dp = needs.dp_metadata if needs.dp_metadata and not verdict.fails(needs.dp_metadata) else None
 
     @torch.inference_mode()
     def run(self) -> None:
-        self._expanded() if self._use.need == EXPANDED else self._paged()
+        probes = {EXPANDED: self._expanded, KEY_RANGES: self._key_ranges}
+        probes.get(self._use.need, self._paged)()
         for need in filter(None, (self._use.need, self._dp, self._lse)):
             self._verdict.meet(need)
 
@@ -73,6 +74,21 @@ class Trial:
         _, longest, _, chunk = bench.cases
         for q, keys in ((chunk.q, chunk.kv_len), (longest.q, bench.layer.block_size)):
             self._probe(f"{len(q)} queries that see all of {keys} keys", [bench.case(q, keys, chunk.blocks, False)])
+
+    def _key_ranges(self) -> None:
+        bench = self._bench
+        size = bench.layer.block_size
+        decode = bench.cases[-1]
+        end = decode.kv_len
+        # All keys; from a block's start, its middle and its end; within one block; one key; and none, in two places.
+        ranges = [(0, end), (size, end), (size + size // 2, end), (2 * size - 1, 2 * size + 3), (1, max(size - 1, 1))]
+        ranges += [(end - 1, end), (end, end), (size, size)]
+        items = [bench.key_range(decode, start, stop) for start, stop in ranges]
+        for item in items:
+            self._probe(f"a decode over keys {item.key_start} to {item.kv_len}", [item])
+        self._probe("a batch of key ranges", items)
+        if self._needs.graphs and self._backend.capabilities.graphs and not self._verdict.failures:
+            self._graph(items[:3], [items[2], items[5], items[0]])  # only the starts differ
 
     def _paged(self) -> None:
         cases = self._bench.cases
@@ -155,7 +171,7 @@ class Trial:
     def _judge(self, result: Any, cases: list[Case], q: Tensor, lse: bool) -> Outcome:
         if not (isinstance(result, tuple | list) and len(result) == 2):
             return Outcome(f"`attend` returned a {type(result).__name__}. Return the pair (output, LSE or None).")
-        empty = torch.tensor([not case.kv_len for case in cases for _ in case.q])
+        empty = torch.tensor([not case.has_keys for case in cases for _ in case.q])
         found = judge_output(result[0], torch.cat([case.out for case in cases]), q, empty)
         self._verdict.measure(self._use.need, found.error)
         outcome = Outcome(found.wrong, None, *result)

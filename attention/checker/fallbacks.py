@@ -1,7 +1,7 @@
 """The slower paths that a configuration takes, as lines for the start-up log."""
 
 from dist_engine.attention.backends.split import SplitBackend
-from dist_engine.attention.checker.requirements import EXPANDED, Requirements, Use
+from dist_engine.attention.checker.requirements import EXPANDED, KEY_RANGES, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
@@ -50,10 +50,14 @@ def fall_back_from_gluon(backend: AttentionBackend, use: Use, needs: Requirement
     return f"{what} runs TRITON's general kernel, since the faster one failed its check. {seen}"
 
 
-def mla_fallbacks(name: str, backend: AttentionBackend, needs: Requirements) -> list[str]:
+def form_fallbacks(name: str, backend: AttentionBackend, needs: Requirements) -> list[str]:
+    """For the forms of attention that the backend does not declare."""
+    notes = []
     if needs.uses_for(EXPANDED) and not backend.capabilities.expanded_mla:
-        return [f"MLA prefills attend on the latent, since attention backend {name} declares no `expanded_mla`."]
-    return []
+        notes.append(f"MLA prefills attend on the latent, since attention backend {name} declares no `expanded_mla`.")
+    if needs.uses_for(KEY_RANGES) and not backend.capabilities.key_ranges:
+        notes.append(f"Windowed decodes copy a block of keys, since attention backend {name} declares no `key_ranges`.")
+    return notes
 
 
 def graph_fallbacks(name: str, backend: AttentionBackend, config: EngineConfig) -> list[str]:

@@ -1,6 +1,5 @@
 """Proves the engine's own kernels that find sparse attention's keys: the scores, the top k and their slots."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,8 +7,8 @@ from dist_engine.attention.checker.probes import Bench
 from dist_engine.attention.checker.requirements import INDEXER, IndexerUse
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
-from dist_engine.attention.metadata import MetadataBuilder, Spans
-from dist_engine.attention.sparse import Searcher
+from dist_engine.attention.indexer import Searcher
+from dist_engine.attention.metadata import MetadataBuilder, Sequences
 from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
@@ -35,18 +34,18 @@ def prove_indexer(backend: AttentionBackend, use: IndexerUse, device: torch.devi
 
 def _search(backend: AttentionBackend, use: IndexerUse, bench: Bench, tile: int, verdict: Verdict) -> str | None:
     batch, q, k = bench.batch(bench.cases), bench.queries(bench.cases), use.top_k
-    tokens = Spans(np.arange(batch.num_requests), batch.host_query_lens, batch.host_kv_lens).by_token()
+    tokens = Sequences.numbered(batch.host_query_lens, batch.host_kv_lens).by_token()
     weights = torch.randn(q.shape[:2], generator=torch.Generator().manual_seed(0)).to(q)
-    longest = int(tokens.lengths.max()) * use.shard.dcp
+    longest = int(tokens.kv_lens.max()) * use.shard.dcp
     searcher = Searcher(k, use.shard, longest, q.new_empty(len(q) * (longest + 1024), dtype=torch.float32))
-    builder = MetadataBuilder(backend, 0, batch.block_table, Buffers(q.device), None)
+    builder = MetadataBuilder(backend, 0, batch.block_table, Buffers(q.device))
     scores, picks = searcher.plan(tokens, batch.block_table, builder, tile).best(q, bench.cache, weights)
     slots, counts = torch.empty_like(picks), picks.new_empty(len(picks))
-    rows, lengths = builder.upload("rows", tokens.rows, tokens.lengths)
+    rows, lengths = builder.upload("rows", tokens.rows, tokens.kv_lens)
     kernels.find_slots(picks, batch.block_table, rows, lengths, use.shard, slots, counts)
 
     size = use.layer.block_size
-    for token, (request, length) in enumerate(zip(tokens.rows.tolist(), tokens.lengths.tolist(), strict=True)):
+    for token, (request, length) in enumerate(zip(tokens.rows.tolist(), tokens.kv_lens.tolist(), strict=True)):
         blocks, count = bench.cases[request].blocks, min(length, k)
         keys = bench.host.keys[blocks].flatten(0, 2)[:length].double()
         wanted = weights[token].cpu().double() @ (q[token].cpu().double() @ keys.T).relu()

@@ -6,12 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.checker.diagnoses import judge_output
 from dist_engine.attention.checker.probes import Bench, Case
 from dist_engine.attention.checker.requirements import INVARIANCE, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend, Batch, KVCache
+from dist_engine.attention.kv_format import KVFormat
 from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
 
@@ -62,7 +62,7 @@ class _Probe:
             yield "in a prefill", self._attend([case])
             chunks = [_part(other, 0, 1), other, _part(case, 0, 7), _part(case, 7, _QUERIES)]
             yield "in two chunks beside other requests", self._attend(chunks)[-_QUERIES:]
-        batch, q, spec = bench.batch(decodes), bench.queries(decodes), CacheSpec(bench.layer)
+        batch, q, spec = bench.batch(decodes), bench.queries(decodes), KVFormat(bench.layer)
         if self._needs.graphs and self._backend.capabilities.graphs:
             static = bench.batch(decodes, Buffers(q.device, persistent=True))
             yield "in a batch for a CUDA graph", self._run(q, bench.cache, static)

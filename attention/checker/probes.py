@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import Batch, KVCache, LayerShape, starts_of
+from dist_engine.attention.kv_format import KVFormat
 from dist_engine.buffers import Buffers
 from dist_engine.parallel.layout import ceil_div
 
@@ -29,6 +29,11 @@ class Case:
     out: Tensor
     lse: Tensor
     causal: bool = True
+    key_start: int | None = None  # for a decode over a range of keys
+
+    @property
+    def has_keys(self) -> bool:
+        return self.kv_len > (self.key_start or 0)
 
 
 def reference(q: Tensor, keys: Tensor, values: Tensor, layer: LayerShape, causal: bool = True) -> tuple[Tensor, Tensor]:
@@ -45,7 +50,7 @@ class Bench:
     """Requests of the given (query, key) lengths, whose blocks lie shuffled in one cache."""
 
     def __init__(self, layer: LayerShape, lengths: list[tuple[int, int]], device: torch.device) -> None:
-        self.layer, self._device, self._spec = layer, device, CacheSpec(layer)
+        self.layer, self._device, self._spec = layer, device, KVFormat(layer)
         random = torch.Generator().manual_seed(0)
         starts = starts_of(np.array([ceil_div(kv_len, layer.block_size) for _, kv_len in lengths])).tolist()
         order = (torch.randperm(starts[-1], generator=random) + 1).tolist()  # block 0 is all filler
@@ -69,6 +74,11 @@ class Bench:
         keys, values = (x[blocks].flatten(0, 1)[:kv_len] for x in (self.host.keys, self.host.values))
         return Case(q, kv_len, blocks, *reference(q, keys, values, self.layer, causal), causal)
 
+    def key_range(self, decode: Case, start: int, stop: int) -> Case:
+        """Return a decode that sees only some of its keys."""
+        keys, values = (x[decode.blocks].flatten(0, 1)[start:stop] for x in (self.host.keys, self.host.values))
+        return Case(decode.q, stop, decode.blocks, *reference(decode.q, keys, values, self.layer), key_start=start)
+
     def queries(self, cases: list[Case]) -> Tensor:
         return torch.cat([case.q for case in cases]).to(self._device)
 
@@ -78,7 +88,11 @@ class Bench:
         table = np.array([case.blocks + [0] * (self._width - len(case.blocks)) for case in cases])
         buffers = buffers or Buffers(self._device)
         starts, lens, blocks = buffers.upload("batch", starts_of(query_lens), kv_lens, table)
-        return Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, buffers.persistent, cases[0].causal)
+        batch = Batch(self.layer, starts, lens, blocks, query_lens, kv_lens, buffers.persistent, cases[0].causal)
+        if cases[0].key_start is None:
+            return batch
+        key_starts = np.array([case.key_start for case in cases])
+        return replace(batch, key_starts=buffers.upload("key starts", key_starts)[0], host_key_starts=key_starts)
 
     @contextmanager
     def planning(self, cases: list[Case], buffers: Buffers | None = None) -> Iterator[Batch]:

@@ -1,23 +1,24 @@
 """What a model, a layout and the flags ask of a backend on one rank."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 
 from dist_engine.attention.checker.verdict import Need
 from dist_engine.attention.contract import LayerShape
-from dist_engine.attention.shapes import RankShapes, sparse_layer
-from dist_engine.attention.sparse import key_shard
+from dist_engine.attention.dcp import attends_key_ranges
+from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard, sparse_layer
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels.indexer import KeyShard
-from dist_engine.parallel.cache_layout import state_group
 from dist_engine.parallel.layout import ParallelRank, TokenLayout
 
 LOADS = Need("a backend that loads")
 CALLS = Need("calls that bind")
 RESULTS = Need("correct results")
 EXPANDED = Need("expanded MLA prefill", "its own claim of `expanded_mla`")
+KEY_RANGES = Need("key ranges", "its own claim of `key_ranges`")
 SPARSE = Need("sparse attention", "the model")
 INDEXER = Need("the indexer's top k", "the model")
 INVARIANCE = Need("batch invariance", "--deterministic")
@@ -64,30 +65,54 @@ class Requirements:
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int, device: torch.device) -> "Requirements":
-        uses, indexers, spelled, place = [], [], config.settings.spelled, ParallelRank.of(config, rank)
-        for shapes in RankShapes.of_each_cache_group(config, place):
-            if shapes.spec.is_indexer:
-                # The last rank's shard is as good a test as any, and equal ranks are checked once.
-                shard = key_shard(TokenLayout.of(config), config.dcp - 1)
-                indexers.append(IndexerUse(shapes.own_layer, shapes.top_k, shard))
-                continue
-            uses += [Use(shapes.group_layer, prefill=False)] if config.dcp > 1 else []
-            uses += [Use(shapes.own_layer, prefill=True)] if shapes.own.query else []
-            uses += [Use(shapes.expanded_layer, True, EXPANDED)] if shapes.spec.mla and not config.deterministic else []
-            if shapes.spec.top_k:
-                uses += [Use(sparse_layer(each), False, SPARSE) for each in (shapes.group_layer, shapes.own_layer)]
-        graphs = device.type == "cuda" and not config.settings.enforce_eager
-        lse_for = [spelled("decode_context_parallel_size")] * (config.dcp > 1)
-        lse_for += ["the model's attention sinks"] * config.model.has_sinks
-        states = state_group(config.model) if config.deterministic else None
+        spelled = config.settings.spelled
+        all_shapes = RankShapes.of_each_attention(config, ParallelRank.of(config, rank))
+        uses = [use for shapes in all_shapes for use in _uses(config, shapes)]
+        uses_graphs = device.type == "cuda" and not config.settings.enforce_eager
         return cls(
             device=device,
             uses=tuple(dict.fromkeys(uses)),
-            indexers=tuple(indexers),
+            indexers=tuple(dict.fromkeys(_indexer_uses(config))),
             shortest_window=config.model.shortest_window,
-            lse=Need("softmax LSE", " and ".join(lse_for)) if lse_for else None,
+            lse=_lse_need(config),
             dp_metadata=Need("cross-DP token metadata", spelled("data_parallel_size")) if config.dp > 1 else None,
             fp8_cache=Need("FP8 cache", spelled("kv_cache_dtype")) if config.fp8_cache else None,
-            graphs=Need("CUDA graphs", "running without --enforce-eager") if graphs else None,
-            recurrence=StateUse(states.spec, getattr(torch, config.dtype)) if states else None,
+            graphs=Need("CUDA graphs", "running without --enforce-eager") if uses_graphs else None,
+            recurrence=_recurrence_use(config),
         )
+
+
+def _uses(config: EngineConfig, shapes: RankShapes) -> Iterator[Use]:
+    if config.dcp > 1:
+        yield Use(shapes.group_layer, prefill=False)
+        if attends_key_ranges(shapes):
+            yield Use(shapes.group_layer, prefill=False, need=KEY_RANGES)
+    if shapes.own.query:
+        yield Use(shapes.own_layer, prefill=True)
+    if shapes.spec.mla and not config.deterministic:
+        yield Use(shapes.expanded_layer, prefill=True, need=EXPANDED)
+    if shapes.spec.top_k:
+        yield Use(sparse_layer(shapes.group_layer), prefill=False, need=SPARSE)
+        yield Use(sparse_layer(shapes.own_layer), prefill=False, need=SPARSE)
+
+
+def _indexer_uses(config: EngineConfig) -> Iterator[IndexerUse]:
+    # The last rank's shard is as good a test as any, and equal ranks are checked once.
+    shard = key_shard(TokenLayout.of(config), config.dcp - 1)
+    for layer in config.model.layers + config.model.draft_layers:
+        if layer.indexer:
+            yield IndexerUse(indexer_layer(config, layer.indexer), layer.indexer.top_k, shard)
+
+
+def _lse_need(config: EngineConfig) -> Need | None:
+    reasons = []
+    if config.dcp > 1:
+        reasons.append(config.settings.spelled("decode_context_parallel_size"))
+    if config.model.has_sinks:
+        reasons.append("the model's attention sinks")
+    return Need("softmax LSE", " and ".join(reasons)) if reasons else None
+
+
+def _recurrence_use(config: EngineConfig) -> StateUse | None:
+    delta_net = next((layer.delta_net for layer in config.model.layers if layer.delta_net), None)
+    return StateUse(delta_net, getattr(torch, config.dtype)) if delta_net and config.deterministic else None

@@ -13,13 +13,14 @@ import torch
 from dist_engine.attention import registry
 from dist_engine.attention.backends.split import SplitBackend
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
-from dist_engine.attention.checker.fallbacks import fall_back_from_gluon, kernel_fallbacks, mla_fallbacks
+from dist_engine.attention.checker.fallbacks import fall_back_from_gluon, form_fallbacks, kernel_fallbacks
 from dist_engine.attention.checker.indexer import prove_indexer
 from dist_engine.attention.checker.invariance import NOT_DETERMINISTIC, prove_invariance
 from dist_engine.attention.checker.requirements import (
     CALLS,
     EXPANDED,
     INVARIANCE,
+    KEY_RANGES,
     LOADS,
     RESULTS,
     SPARSE,
@@ -55,13 +56,13 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
         try:
             _computes(backend, needs, verdict)
             if not verdict.failures:
-                _computes_mla(backend, needs, verdict)
+                _computes_other_forms(backend, needs, verdict)
                 _computes_the_same_bits(backend, needs, verdict)
         except Exception as error:  # a kernel's fault on a GPU shows later, and in every call from then on
             verdict.fail(RESULTS, f"The device failed during the probes: {quote(error)}")
     if verdict.failures:
         return None, verdict
-    verdict.notes += kernel_fallbacks(name, needs) + mla_fallbacks(name, backend, needs)
+    verdict.notes += kernel_fallbacks(name, needs) + form_fallbacks(name, backend, needs)
     return backend, verdict
 
 
@@ -87,10 +88,13 @@ def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) 
             verdict.fail(needs.fp8_cache, f"{wrong.seen}\nIt passes with a cache that is not FP8.", _NO_FP8)
 
 
-def _computes_mla(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
-    """MLA's other forms. Without the expanded one, prefills attend on the latent."""
-    for use in needs.uses_for(EXPANDED) * backend.capabilities.expanded_mla + needs.uses_for(SPARSE):
-        _prove(backend, use, needs, verdict)
+def _computes_other_forms(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    """Prove the forms that a backend gets only if it declares them."""
+    can = backend.capabilities
+    for need, is_declared in ((EXPANDED, can.expanded_mla), (KEY_RANGES, can.key_ranges), (SPARSE, can.sparse)):
+        if is_declared:
+            for use in needs.uses_for(need):
+                _prove(backend, use, needs, verdict)
     for indexer in needs.indexers:
         prove_indexer(backend, indexer, needs.device, verdict)
 

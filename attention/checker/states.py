@@ -8,9 +8,10 @@ from dist_engine.attention.checker.diagnoses import TOLERANCES
 from dist_engine.attention.checker.invariance import NOT_DETERMINISTIC
 from dist_engine.attention.checker.requirements import RECURRENCE, StateUse
 from dist_engine.attention.checker.verdict import Verdict
-from dist_engine.attention.state import LocalStates, RecurrentStates
+from dist_engine.attention.recurrent import invariant_state_batch, state_batch
 from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
+from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache, gated_delta_net
 
 # A request's steps as tokens, source and target: decodes that leave updates pending, a snapshot, and short chunks.
@@ -37,15 +38,17 @@ def _difference(use: StateUse, device: torch.device) -> str | None:
         return torch.randn(shape, generator=random).to(device)
 
     def new_cache() -> StateCache:
-        parts = zip(spec.head_parts(use.dtype.itemsize), (torch.float32, torch.float32, use.dtype), strict=True)
-        return StateCache(*(torch.zeros(3, group, *part[:2], dtype=kind, device=device) for part, kind in parts))
+        parts = zip(spec.head_shapes, (torch.float32, torch.float32, use.dtype), strict=True)
+        return StateCache(*(torch.zeros(3, group, *part, dtype=kind, device=device) for part, kind in parts))
 
     def run(steps: list[tuple[int, int, int]]) -> Tensor:
         table, cache = np.array(steps), new_cache()
-        each = (RecurrentStates.of(step[:1], step[None, 1:], Buffers(device)) for step in table)
+        each = (invariant_state_batch(step[:1], step[None, 1:], Buffers(device)) for step in table)
         counts = table[:, 0].tolist()
         pieces = zip(each, x.split(counts), ba.split(counts), strict=True)
-        return torch.cat([states.attend(qkvz, rates, weights, cache) for states, qkvz, rates in pieces]).float()
+        return torch.cat(
+            [kernels.recurrent_delta_net(qkvz, rates, weights, cache, states) for states, qkvz, rates in pieces]
+        ).float()
 
     # One key head, with its value heads.
     channels = 2 * spec.key_dim + group * spec.value_dim
@@ -53,8 +56,8 @@ def _difference(use: StateUse, device: torch.device) -> str | None:
     projected = randn(_TOKENS, channels + group * (spec.value_dim + 8)).to(use.dtype)
     x, ba = projected.tensor_split([channels + group * spec.value_dim], dim=1)
     weights = DeltaNetWeights(conv, randn(group) - 2, randn(group), randn(spec.value_dim), 1e-6, 1, group, 0)
-    whole, batch = run([(_TOKENS, 0, 0)]), LocalStates.of(np.array([_TOKENS]), np.zeros((1, 2), int), Buffers(device))
-    wanted = gated_delta_net(x, ba, weights, new_cache(), batch.batch).float()
+    whole, batch = run([(_TOKENS, 0, 0)]), state_batch(np.array([_TOKENS]), np.zeros((1, 2), int), Buffers(device))
+    wanted = gated_delta_net(x, ba, weights, new_cache(), batch).float()
     if not (error := float((whole - wanted).norm() / wanted.norm())) <= TOLERANCES[use.dtype]:
         return f"The output's relative error is {error:.3g}, where {TOLERANCES[use.dtype]:g} is allowed."
     if differing := int((run(_STEPS) != whole).sum()):

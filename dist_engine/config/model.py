@@ -9,7 +9,6 @@ from dist_engine.config.quantization import QuantizationSpec
 # Verification has room for this many pending updates beside its own, so that about every second one writes no state.
 _PENDING_BEFORE_VERIFICATION = 4
 _PENDING_WITHOUT_DRAFTS = 3
-_FLOAT32_BYTES = 4
 
 
 class Rope(Struct, frozen=True):
@@ -63,7 +62,11 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     mla: MLASpec | None = None
     sinks: bool = False  # each head has a learned logit that takes part in the softmax, and has no value
     top_k: int | None = None  # sparse attention: a query sees only so many keys, which an indexer selects
-    is_indexer: bool = False  # it only scores keys, and has no values. Every rank has all of its heads.
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a cached value. Under MLA that is the latent, which is the first part of a key."""
+        return self.mla.kv_lora_rank if self.mla else self.head_dim
 
     def within(self, max_len: int) -> "AttentionSpec":
         """This spec, without its window if no request of `max_len` tokens can outgrow that."""
@@ -72,11 +75,18 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
         return structs.replace(self, window=None)
 
 
-class IndexerSpec(Struct, frozen=True):
-    """Selects the top-k keys for sparse attention. It caches small keys, in a cache group of their own."""
+class IndexerSpec(Struct, frozen=True, kw_only=True):
+    """Selects the top-k keys for sparse attention. It caches one small key for a token. Every rank has all heads."""
 
-    attention: AttentionSpec
+    num_heads: int
+    head_dim: int
+    top_k: int
     rope: Rope
+
+    @property
+    def value_dim(self) -> int:
+        """It only scores keys, and has no values."""
+        return 0
 
 
 class DeltaNetSpec(Struct, frozen=True, kw_only=True):
@@ -89,8 +99,9 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
     conv_taps: int
     draft_tokens: int = 0  # the most that a request verifies in a step, and so may have to take back
 
-    def head_parts(self, itemsize: int) -> list[tuple[int, int, int]]:
-        """The rows, columns and item size of a value head's state, pending updates and last convolution inputs."""
+    @property
+    def head_shapes(self) -> list[tuple[int, int]]:
+        """The shapes of a value head's state, of its pending updates and of its last convolution inputs."""
         if self.draft_tokens:
             num_pending = _PENDING_BEFORE_VERIFICATION + 1 + self.draft_tokens
         else:
@@ -98,11 +109,7 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
         update_size = self.key_dim + self.value_dim + 4  # a key, the values' change, and the decay with padding
         num_conv_inputs = self.draft_tokens + self.conv_taps - 1
         conv_channels = 2 * self.key_dim + self.value_dim  # a query, a key and a value
-        return [
-            (self.value_dim, self.key_dim, _FLOAT32_BYTES),
-            (num_pending, update_size, _FLOAT32_BYTES),
-            (num_conv_inputs, conv_channels, itemsize),
-        ]
+        return [(self.value_dim, self.key_dim), (num_pending, update_size), (num_conv_inputs, conv_channels)]
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):

@@ -4,12 +4,10 @@ Attention's kernels are not here: they are backends, which the checker proves.
 """
 
 import pkgutil
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from torch import Tensor
 
@@ -27,6 +25,7 @@ from dist_engine.kernels import (
     sinks,
     zeroing,
 )
+from dist_engine.kernels.choices import KernelCall, rank_choices
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.packed import PackedTensor
 
@@ -54,28 +53,11 @@ class Kernel(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         first: Any = args[0]
-        if self.is_proven and (calls := _noted.get()) is not None:
-            calls.setdefault((self.triton, *map(_variant, args)), Call(self, args))
-        return (self.on_gpu if first.is_cuda else self.on_cpu)(*args, **kwargs)
-
-
-class Call(NamedTuple):
-    kernel: Kernel[Any, Any]
-    arguments: tuple[Any, ...]
-
-
-_noted: ContextVar[dict[Hashable, Call] | None] = ContextVar("noted", default=None)
-
-
-@contextmanager
-def noting_calls() -> Iterator[dict[Hashable, Call]]:
-    """Collect the calls that start-up will prove: one for each kernel and shape of weights that runs inside."""
-    calls: dict[Hashable, Call] = {}
-    token = _noted.set(calls)
-    try:
-        yield calls
-    finally:
-        _noted.reset(token)
+        recording = rank_choices().recording if self.is_proven else None
+        if recording:
+            recording.calls.setdefault((self.triton, *map(_variant, args)), KernelCall(self, args))
+        implementation = self.on_gpu if first.is_cuda else self.on_cpu
+        return implementation(*args, **kwargs)
 
 
 def _variant(argument: Any) -> Hashable:

@@ -1,13 +1,16 @@
 """Attention over the paged KV cache, from a layer's projections to its heads' outputs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from dist_engine.attention.mla import UpProjection
+from dist_engine.attention.contract import KVCache
+from dist_engine.attention.plans import AttentionPlan, Segment, run_segments
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.rotary import HeadNorms
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.forward_batch import ForwardBatch, Mixer
 from dist_engine.layers.linear import ColumnParallelLinear, Shard
 from dist_engine.layers.residual import Input, Norm
 from dist_engine.layers.rotary import rotary_embedding
@@ -19,54 +22,45 @@ class QKVParallelLinear:
     """A rank's own query heads, and all the KV heads of its DCP group."""
 
     def __init__(self, context: BuildContext, name: str, index: int, bias: bool = False) -> None:
-        layer, shapes = context.model.layers[index], context.shapes(index)
-        query, kv, dim = shapes.own.query, shapes.group.kv, layer.attention.head_dim
-        kinds = "" if layer.kv_from is not None else "k" if layer.k_is_v else "kv"
-        self._linear = ColumnParallelLinear(
-            context,
-            context.model.hidden_size,
-            Shard(f"{name}.q_proj", layer.attention.num_heads * dim, scale(query, dim)),
-            *(Shard(f"{name}.{kind}_proj", layer.attention.num_kv_heads * dim, scale(kv, dim)) for kind in kinds),
-            bias=bias,
-        )
-        self._dim, self._heads = dim, [len(query), *(len(kv) * (kind in kinds) for kind in "kv")]
+        layer = context.model.layers[index]
+        spec = layer.attention
+        shapes = context.shapes(index)
+        has_keys = layer.kv_from is None
+        has_values = has_keys and not layer.k_is_v
+        shards = [Shard(f"{name}.q_proj", spec.num_heads * spec.head_dim, scale(shapes.own.query, spec.head_dim))]
+        self._num_heads = [len(shapes.own.query)]
+        for projection, is_present in (("k_proj", has_keys), ("v_proj", has_values)):
+            self._num_heads.append(len(shapes.group.kv) if is_present else 0)
+            if is_present:
+                rows = scale(shapes.group.kv, spec.head_dim)
+                shards.append(Shard(f"{name}.{projection}", spec.num_kv_heads * spec.head_dim, rows))
+        self._linear = ColumnParallelLinear(context, context.model.hidden_size, *shards, bias=bias)
+        self._head_dim = spec.head_dim
 
     def __call__(self, x: Input) -> tuple[Tensor, ...]:
-        """Queries, keys and values, each [tokens, heads, head dim]. One that the layer lacks has no heads."""
-        return self._linear(x).unflatten(1, (-1, self._dim)).split_with_sizes(self._heads, dim=1)
+        """Return queries, keys and values, each [tokens, heads, head dim]. One that the layer lacks has no heads."""
+        return self._linear(x).unflatten(1, (-1, self._head_dim)).split_with_sizes(self._num_heads, dim=1)
 
 
-class Attention:
-    """The QK norm if any, RoPE and the cache write, which are one kernel, and then the backend.
+class CachedAttention:
+    """What all attention does around its mixer. First come the norms, RoPE and the cache write, in one kernel.
 
     An FP8 cache's scales are undone on the queries and the output, so no backend has to know them.
     """
 
-    def __init__(
-        self,
-        context: BuildContext,
-        name: str,
-        index: int,
-        qk_norms: tuple[Norm, Norm] | None = None,
-        value_norm: bool = False,
-        up_projection: UpProjection | None = None,
-        latent_norm: Norm | None = None,
-    ) -> None:
-        layer, weights, owner = context.model.layers[index], context.weights, context.cache_owner(index)
-        self._index, self._group, mla = owner, context.cache_group(index), layer.attention.mla
+    def __init__(self, context: BuildContext, name: str, index: int, norms: HeadNorms | None, mixer: Mixer) -> None:
+        layer = context.model.layers[index]
+        mla = layer.attention.mla
+        self._cache_id = context.cache_id(index, "kv")
+        self._group = context.group_of_cache[self._cache_id]
         self._rotary = rotary_embedding(context, layer.rope, start=mla.kv_lora_rank if mla else 0)
-        self._output_shape, self._norms = context.shapes(index).output_shape, None
-        self._learned: Tensor | UpProjection | None = up_projection
-        if qk_norms:
-            self._norms = HeadNorms(qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps, value_norm)
-        if latent_norm:
-            self._norms = HeadNorms(None, latent_norm.weight, latent_norm.eps)
-        if layer.attention.sinks:
-            part = Slice(f"{name}.sinks", (layer.attention.num_heads,), context.shapes(index).own.query)
-            self._learned = weights.tensor(part, dtype=torch.float32)
-        self._scales = (1.0, 1.0)
-        if weights.source and context.config.fp8_cache:
-            self._scales = weights.source.cache_scales(name.replace(f".{index}.", f".{owner}."))
+        self._output_shape = context.shapes(index).output_shape
+        self._norms = norms
+        self._mixer = mixer
+        self._scales = (1.0, 1.0)  # of the keys and the values
+        source = context.weights.source
+        if source and context.config.fp8_cache:
+            self._scales = source.cache_scales(name.replace(f".{index}.", f".{self._cache_id.layer}."))
 
     def __call__(
         self,
@@ -75,22 +69,61 @@ class Attention:
         v: Tensor | None,
         batch: ForwardBatch,
         mean_squares: Tensor | None = None,
-        picks: Tensor | None = None,
+        top_k_indices: Tensor | None = None,
     ) -> Tensor:
-        """[`batch.query_rows`, heads, value dim]. `v` is None under MLA, whose values are part of the keys.
+        """Return [`batch.query_rows`, heads, value dim]. `v` is None under MLA, whose values are part of the keys.
 
-        `mean_squares` [tokens, 2] is for QK norms that span all heads. `picks` [tokens, top k] is for sparse attention.
+        `mean_squares` [tokens, 2] is for QK norms that span all heads. `top_k_indices` is for sparse attention.
         """
-        group, cache, rows = batch.groups[self._group], batch.caches[self._index], batch.query_rows
+        cache = batch.caches[self._cache_id]
         q = kernels.rotate_and_cache(
-            q, k, v, cache.keys, cache.values, batch.positions, group.slots, self._rotary, self._norms, self._scales,
-            mean_squares,
+            q, k, v, cache.keys, cache.values, batch.positions, batch.slots[self._group], self._rotary, self._norms,
+            self._scales, mean_squares,
         )  # fmt: skip
-        if rows is not None and not len(rows):  # a drafter that only keeps its cache up to date
-            return q.new_empty(0, *self._output_shape)
-        per_token = [] if picks is None else [picks]
-        if rows is not None:
-            q, *per_token = (x.index_select(0, rows) for x in (q, *per_token))
-        out = group.attention.attend(q, cache, self._learned, *per_token)
-        value_scale = self._scales[0 if v is None else 1]
+        per_token = [q] if top_k_indices is None else [q, top_k_indices]
+        if batch.query_rows is not None:
+            if not batch.has_queries:
+                return q.new_empty(0, *self._output_shape)
+            per_token = [tensor.index_select(0, batch.query_rows) for tensor in per_token]
+        out = batch.mix(self._group, self._mixer, cache, *per_token)
+        value_scale = self._scales[0] if v is None else self._scales[1]
         return out if value_scale == 1 else out * value_scale
+
+
+class Attention(CachedAttention):
+    """Grouped-query attention, with a norm on each query and key head if given, and with the layer's sinks if any."""
+
+    def __init__(
+        self,
+        context: BuildContext,
+        name: str,
+        index: int,
+        qk_norms: tuple[Norm, Norm] | None = None,
+        value_norm: bool = False,
+    ) -> None:
+        spec = context.model.layers[index].attention
+        norms = None
+        if qk_norms:
+            q_norm, k_norm = qk_norms
+            norms = HeadNorms(q_norm.weight, k_norm.weight, q_norm.eps, value_norm)
+        sinks = None
+        if spec.sinks:
+            own_sinks = Slice(f"{name}.sinks", (spec.num_heads,), context.shapes(index).own.query)
+            sinks = context.weights.tensor(own_sinks, dtype=torch.float32)
+        super().__init__(context, name, index, norms, _DenseMixer(sinks, context.kernels.apply_sinks))
+
+
+class _DenseMixer:
+    def __init__(self, sinks: Tensor | None, apply_sinks: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        self._sinks = sinks
+        self._apply_sinks = apply_sinks
+
+    def __call__(self, segments: list[Segment[AttentionPlan]], cache: KVCache, q: Tensor) -> Tensor:
+        return run_segments(segments, self._attend, cache, q)
+
+    def _attend(self, plan: AttentionPlan, cache: KVCache, q: Tensor) -> Tensor:
+        output, lse = plan.attend(q, cache)
+        if self._sinks is not None:  # only now, since on each of DCP's shards a sink would count once for every rank
+            assert lse is not None
+            output = self._apply_sinks(output, lse, self._sinks)
+        return output if output.dtype == q.dtype else output.to(q.dtype)

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.cache.spec import CacheId, CacheName, cache_groups
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
-from dist_engine.kernels.invariant import Leaves
+from dist_engine.layers.kernel_table import KernelTable, kernel_table_for
 from dist_engine.layers.quantization.base import Gemms
-from dist_engine.layers.quantization.invariant import InvariantGemms
 from dist_engine.layers.weights import Weights
-from dist_engine.parallel.cache_layout import cache_groups
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import INVARIANT_TP_SIZES, Heads, ParallelRank
 
@@ -26,6 +26,10 @@ class BuildContext:
     weights: Weights
     layers: range  # those to build: a pipeline stage's, or a drafter's
     rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
+
+    @cached_property
+    def kernels(self) -> KernelTable:
+        return kernel_table_for(self.config)
 
     @property
     def model(self) -> ModelSpec:
@@ -40,36 +44,50 @@ class BuildContext:
         return self.layers.stop == self.model.num_layers
 
     def shapes(self, index: int) -> RankShapes:
-        """This rank's heads in a layer."""
+        """Return this rank's heads in a layer."""
         return RankShapes.of(self.config, self.rank, self.model.layers[index].attention)
 
-    def cache_owner(self, index: int) -> int:
-        """The layer whose keys and values this one attends to, which is usually itself."""
-        owner = self.model.layers[index].kv_from
-        return index if owner is None else owner
+    # Caches.
 
-    def cache_group(self, index: int) -> int:
-        spec = self.model.layers[self.cache_owner(index)].attention
-        return [group.attention for group in cache_groups(self.model)].index(spec)
+    @cached_property
+    def group_of_cache(self) -> dict[CacheId, int]:
+        """The cache group of each cache in the model."""
+        groups = enumerate(cache_groups(self.model))
+        return {CacheId(layer, group.spec.name): number for number, group in groups for layer in group.layers}
+
+    def cache_id(self, index: int, name: CacheName) -> CacheId:
+        """Return the cache that a layer reads under this name. It is the layer's own, unless that has `kv_from`."""
+        owner = self.model.layers[index].kv_from
+        return CacheId(index if owner is None else owner, name)
+
+    def groups_read_by(self, index: int) -> list[int]:
+        """Return the cache groups that a layer reads. The first is that of its main cache."""
+        owner = self.cache_id(index, "kv").layer
+        return [group for cache, group in self.group_of_cache.items() if cache.layer == owner]
+
+    # Matrices.
 
     def own_width(self, width: int) -> range:
-        """This rank's part of an MLP's width."""
+        """Return this rank's part of an MLP's width."""
         return self.weights.quantization.split_width(width, self.rank.tp)[self.rank.tp_rank]
 
     def gemms(self, method: Gemms[Any], own: range | None = None, cuts: Iterable[int] = ()) -> Gemms[Any]:
-        """What multiplies by a method's weights. A row-parallel layer gives this rank's columns, and its `cuts`."""
-        if not self.config.deterministic:
-            return method
-        return InvariantGemms(None if own is None else Leaves.of(own, cuts, self.weights.device))
+        """Return what multiplies by a method's weights. A row-parallel layer gives its own columns, and its `cuts`."""
+        return self.kernels.gemms(method, own, cuts, self.weights.device)
 
     def cuts(self, split: Callable[[int], Iterable[range]], width: int = 1) -> set[int]:
-        """The columns at which any of `INVARIANT_TP_SIZES` cuts a matrix. `split` deals units of `width` columns."""
+        """Return the columns at which any of `INVARIANT_TP_SIZES` cuts a matrix.
+
+        `split` deals units of `width` columns to so many ranks.
+        """
         return {part.stop * width for tp in INVARIANT_TP_SIZES for part in split(tp)}
 
     def width_cuts(self, width: int) -> set[int]:
+        """Return the `cuts` of an MLP's width."""
         return self.cuts(lambda tp: self.weights.quantization.split_width(width, tp))
 
     def head_cuts(self, index: int, dim: int) -> set[int]:
+        """Return the `cuts` of a layer's query heads, each of `dim` columns."""
         spec = self.model.layers[index].attention
         heads = Heads(range(spec.num_heads), range(spec.num_kv_heads))
-        return self.cuts(lambda tp: (share.query for share in heads.deal(tp)), dim)
+        return self.cuts(lambda tp: [share.query for share in heads.deal(tp)], dim)

@@ -1,21 +1,15 @@
 """All that a forward pass reads beside the weights."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
-from dist_engine.attention.contract import KVCache
-from dist_engine.attention.metadata import AttentionMetadata
-from dist_engine.attention.state import StateMetadata
-from dist_engine.kernels.delta_net import StateCache
+from dist_engine.cache.spec import CacheId
 
-
-@dataclass(frozen=True)
-class GroupBatch:
-    """A step, as the layers of one cache group see it."""
-
-    slots: Tensor  # int32 [tokens]: where each token's key goes in this rank's cache, or -1
-    attention: AttentionMetadata
+# The part of a layer that mixes tokens. It is called with its group's metadata, its cache and tensors [tokens, ...].
+Mixer = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,13 +17,13 @@ class ForwardBatch:
     token_table: Tensor  # int32 [rows * (context + 1)]: every running request's tokens
     token_index: Tensor  # int64 [tokens]: this step's, in that table
     positions: Tensor  # int32 [tokens]: rows of the RoPE table
-    caches: dict[int, KVCache]  # by layer
-    groups: dict[int, GroupBatch]  # by cache group
-    # For the layers with a recurrent state.
-    state_caches: dict[int, StateCache]
-    states: StateMetadata | None
-    # Under expert parallelism: which rows of [replicas, padded tokens] are real tokens.
-    real_across_dp: Tensor | None = None
+    caches: Mapping[CacheId, Any]
+    # These three are by cache group.
+    slots: dict[int, Tensor]  # int32 [tokens]: where each token's entry goes in this rank's cache, or -1
+    metadata: dict[int, Any]  # from the group's planner
+    graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None  # in a piecewise graph: called in a mixer's place
+    # Under expert parallelism, [replicas, padded tokens]: 1 for a real token, and 0 for padding.
+    padding_mask: Tensor | None = None
     # The tokens that attend and go on. The others only leave their keys and values. None is all.
     query_rows: Tensor | None = None
     # The batch for the last layer, if it needs fewer queries: those of the tokens that are sampled from.
@@ -45,3 +39,14 @@ class ForwardBatch:
     @property
     def token_ids(self) -> Tensor:
         return self.token_table.index_select(0, self.token_index)
+
+    @property
+    def has_queries(self) -> bool:
+        """False for a drafter that only keeps its cache up to date."""
+        return self.query_rows is None or len(self.query_rows) > 0
+
+    def mix(self, group: int, mixer: Mixer, cache: Any, *per_token: Tensor) -> Tensor:
+        """Run a layer's mixer. Its shapes differ from step to step, so a piecewise graph leaves it out."""
+        if self.graph_breaks is None:
+            return mixer(self.metadata[group], cache, *per_token)
+        return self.graph_breaks[group](mixer, cache, *per_token)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from dist_engine.kernels import registry as kernels
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.quantization import UNQUANTIZED
 from dist_engine.layers.quantization.base import Gemms
@@ -102,21 +101,3 @@ class UnquantizedLinear(Linear):
     def __init__(self, context: BuildContext, name: str, in_size: int, out_size: int) -> None:
         weight = context.weights.tensor(Slice(f"{name}.weight", (out_size, in_size)))
         super().__init__(context.gemms(UNQUANTIZED), weight)
-
-
-class PerHeadLinear:
-    """Another matrix for each head: `weight` is [heads, in, out]. Further columns of the input pass through."""
-
-    def __init__(self, weight: Tensor, deterministic: bool = False) -> None:
-        self.weight = weight
-        self._deterministic = deterministic
-
-    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        _, k, n = self.weight.shape
-        if out is None:
-            out = x.new_empty(*x.shape[:2], n)
-        if not self._deterministic:
-            return kernels.per_head_linear(x, self.weight, out)
-        kernels.invariant_per_head_linear(x[..., :k], self.weight, out[..., :n])
-        out[..., n:] = x[..., k:]
-        return out

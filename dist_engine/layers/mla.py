@@ -1,53 +1,101 @@
-"""Multi-head latent attention (MLA)."""
+"""Multi-head latent attention (MLA). `attention/mla.py` chooses the form in which each request attends."""
 
+import torch
 from torch import Tensor
 
+from dist_engine.attention.contract import KVCache
+from dist_engine.attention.mla import ExpansionPass, MLAMetadata
+from dist_engine.attention.plans import AttentionPlan, AttentionState, merge, run_segments
+from dist_engine.attention.sparse import SparsePlan
 from dist_engine.config.model import MLASpec
-from dist_engine.layers.attention import Attention
+from dist_engine.kernels.fp8 import as_bytes
+from dist_engine.kernels.rotary import HeadNorms
+from dist_engine.layers.attention import CachedAttention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
-from dist_engine.layers.linear import PerHeadLinear
+from dist_engine.layers.kernel_table import KernelTable
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import scale
 
 
-class KVUpProjection:
-    """`kv_b_proj`, which either expands the latent into keys and values, or is absorbed into queries and outputs."""
+def attend_on_latent(plan: AttentionPlan, cache: KVCache, q: Tensor, top_k_indices: Tensor | None = None) -> Tensor:
+    """Return each head's weighted sum of latents, for queries that have absorbed the up-projection."""
+    if isinstance(plan, SparsePlan):
+        assert top_k_indices is not None
+        plan.select_keys(top_k_indices)
+    return plan.attend(q, cache).output.to(q.dtype)
 
-    def __init__(self, weight: Tensor, spec: MLASpec, deterministic: bool = False) -> None:
-        """`weight` is [heads, nope dim + value dim, latent]."""
-        self._nope, self._rank = spec.nope_dim, spec.kv_lora_rank
-        keys, values = weight.split_with_sizes([spec.nope_dim, spec.value_dim], dim=1)
-        self._queries, self._keys, self._values = (
-            PerHeadLinear(each, deterministic) for each in (keys, keys.mT, values.mT)
-        )
 
-    def absorb(self, q: Tensor) -> Tensor:
-        return self._queries(q, q.new_empty(*q.shape[:2], self._rank + q.shape[2] - self._nope))
+class LatentMixer:
+    """Attends with `kv_b_proj`, which expands the latent into keys and values, or is absorbed by the queries."""
 
-    def values(self, latent: Tensor) -> Tensor:
-        return self._values(latent)
+    def __init__(self, kv_b_proj: Tensor, spec: MLASpec, kernels: KernelTable) -> None:
+        """`kv_b_proj` is [heads, nope dim + value dim, latent]."""
+        self._spec = spec
+        self._per_head_linear = kernels.per_head_linear
+        key_rows, value_rows = kv_b_proj.split_with_sizes([spec.nope_dim, spec.value_dim], dim=1)
+        # Each is [heads, in, out].
+        self._query_to_latent = key_rows
+        self._latent_to_key = key_rows.mT
+        self._latent_to_value = value_rows.mT
 
-    def expand(self, cached: Tensor, keys: Tensor, values: Tensor) -> None:
-        cached = cached.expand(-1, keys.shape[1], -1)
-        self._keys(cached, keys)
-        self._values(cached[..., : self._rank], values)
+    def __call__(self, metadata: MLAMetadata, cache: KVCache, *per_token: Tensor) -> Tensor:
+        """`per_token` is the queries [tokens, heads, nope dim | RoPE dim], and then any top-k indices."""
+        if metadata.order is not None:
+            per_token = tuple(tensor.index_select(0, metadata.order) for tensor in per_token)
+        if not metadata.expanded:
+            output = self._absorbed(metadata, cache, *per_token)
+        elif not metadata.on_latent:
+            output = run_segments(metadata.expanded, self._expanded, cache, per_token[0])
+        else:
+            num_absorbed = sum(segment.num_tokens for segment in metadata.on_latent)
+            absorbed = self._absorbed(metadata, cache, *[tensor[:num_absorbed] for tensor in per_token])
+            expanded = run_segments(metadata.expanded, self._expanded, cache, per_token[0][num_absorbed:])
+            output = torch.cat([absorbed, expanded])
+        return output if metadata.inverse_order is None else output.index_select(0, metadata.inverse_order)
+
+    def _absorbed(self, metadata: MLAMetadata, cache: KVCache, q: Tensor, *top_k_indices: Tensor) -> Tensor:
+        num_tokens, num_heads, query_dim = q.shape
+        rope_dim = query_dim - self._spec.nope_dim
+        latent_q = q.new_empty(num_tokens, num_heads, self._spec.kv_lora_rank + rope_dim)
+        latent_q = self._per_head_linear(q, self._query_to_latent, latent_q)
+        latents = run_segments(metadata.on_latent, attend_on_latent, cache, latent_q, *top_k_indices)
+        output = q.new_empty(num_tokens, num_heads, self._spec.value_dim)
+        return self._per_head_linear(latents, self._latent_to_value, output)
+
+    def _expanded(self, passes: list[ExpansionPass], cache: KVCache, q: Tensor) -> Tensor:
+        state = self._expand_and_attend(passes[0], cache, q)
+        for later_pass in passes[1:]:
+            state = merge(state, self._expand_and_attend(later_pass, cache, q))
+        return state.output.to(q.dtype)
+
+    def _expand_and_attend(self, expansion: ExpansionPass, cache: KVCache, q: Tensor) -> AttentionState:
+        cached = as_bytes(cache.keys).index_select(0, expansion.blocks).view(cache.keys.dtype).to(q.dtype)
+        # Each is [keys, heads, dim].
+        keys = expansion.scratch.keys.flatten(0, 1)
+        values = expansion.scratch.values.flatten(0, 1)
+        cached = cached.flatten(0, 1).expand(-1, keys.shape[1], -1)
+        self._per_head_linear(cached, self._latent_to_key, keys)
+        self._per_head_linear(cached[..., : self._spec.kv_lora_rank], self._latent_to_value, values)
+        return expansion.plan.attend(q, expansion.scratch)
 
 
 class MLAAttention:
-    """Caches the latent and one RoPE key for all heads. attention/mla.py chooses how each request attends to them."""
+    """Caches the latent and one RoPE key, which all heads share."""
 
     def __init__(self, context: BuildContext, name: str, index: int, spec: MLASpec) -> None:
-        heads, own = context.model.layers[index].attention.num_heads, context.shapes(index).own.query
-        both = spec.nope_dim + spec.value_dim
+        num_heads = context.model.layers[index].attention.num_heads
+        own_heads = context.shapes(index).own.query
+        rows_per_head = spec.nope_dim + spec.value_dim
         # Never quantized, since one half of it is applied transposed, across its scales.
-        part = Slice(f"{name}.kv_b_proj.weight", (heads * both, spec.kv_lora_rank), scale(own, both))
-        weight = context.weights.tensor(part).view(len(own), both, spec.kv_lora_rank)
-        kv_b_proj = KVUpProjection(weight, spec, context.config.deterministic)
+        shape = (num_heads * rows_per_head, spec.kv_lora_rank)
+        kv_b_proj = context.weights.tensor(Slice(f"{name}.kv_b_proj.weight", shape, scale(own_heads, rows_per_head)))
+        mixer = LatentMixer(kv_b_proj.view(len(own_heads), rows_per_head, spec.kv_lora_rank), spec, context.kernels)
         latent_norm = RMSNorm(context, f"{name}.kv_a_layernorm", spec.kv_lora_rank)
-        self._attention = Attention(context, name, index, up_projection=kv_b_proj, latent_norm=latent_norm)
+        norms = HeadNorms(None, latent_norm.weight, latent_norm.eps)
+        self._attention = CachedAttention(context, name, index, norms, mixer)
 
-    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch, picks: Tensor | None = None) -> Tensor:
+    def __call__(self, q: Tensor, kv: Tensor, batch: ForwardBatch, top_k_indices: Tensor | None = None) -> Tensor:
         """`q` is [tokens, heads, nope dim | RoPE dim]. `kv` is [tokens, latent before its norm | RoPE dim]."""
-        return self._attention(q, kv.unsqueeze(1), None, batch, picks=picks)
+        return self._attention(q, kv.unsqueeze(1), None, batch, top_k_indices=top_k_indices)

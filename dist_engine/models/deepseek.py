@@ -2,7 +2,7 @@
 
 The embedding, the layers' pre-norm frame and the head are Llama's. V2 and V3 differ in how the router scores and
 groups its experts, which their configs describe. In V3.2 and GLM-5 a token attends only to the keys that an indexer
-picks for it, and most of GLM-5.2's layers reuse the picks of an earlier one.
+selects for it, and most of GLM-5.2's layers reuse the top-k indices of an earlier one.
 """
 
 import torch
@@ -20,7 +20,7 @@ from dist_engine.models.base import Activation
 from dist_engine.models.llama import Block, Llama
 from dist_engine.parallel.layout import scale
 
-_PICKS = "picks"
+_TOP_K_INDICES = "top-k indices"
 
 
 class DeepseekAttention:
@@ -50,7 +50,7 @@ class DeepseekAttention:
             self.kv_a_proj = ColumnParallelLinear(context, hidden, kv_a_proj, bias=bias)
         self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
         self._sparse = layer.attention.top_k is not None
-        if self._sparse and not self.indexer:  # it reuses an earlier layer's picks, but may have been saved with one
+        if self._sparse and not self.indexer:  # it reuses earlier indices, but may have been saved with one
             context.weights.skipped_prefixes += (f"{name}.indexer.",)
         self.attention = MLAAttention(context, name, index, mla)
         dim, cuts = mla.value_dim, context.head_cuts(index, mla.value_dim)
@@ -62,7 +62,7 @@ class DeepseekAttention:
             x = self.qkv_a_proj.normalize(normalized)
             compressed_q, kv = self.qkv_a_proj(x)
             compressed_q = self.q_a_layernorm(compressed_q)
-            carried[_PICKS] = self.indexer(as_tensor(x), compressed_q, batch)
+            carried[_TOP_K_INDICES] = self.indexer(as_tensor(x), compressed_q, batch)
             q = self.q_proj(compressed_q)
         elif self.compresses_queries:
             compressed_q, kv = self.qkv_a_proj(normalized)
@@ -71,8 +71,8 @@ class DeepseekAttention:
             x = normalized.tensor()
             q = self.q_proj(x)
             kv = self.kv_a_proj(x)
-        picks = carried[_PICKS] if self._sparse else None
-        out = self.attention(q.unflatten(1, self._query_shape), kv, batch, picks)
+        top_k_indices = carried[_TOP_K_INDICES] if self._sparse else None
+        out = self.attention(q.unflatten(1, self._query_shape), kv, batch, top_k_indices)
         return self.o_proj(out.flatten(1))
 
 
@@ -96,7 +96,7 @@ class Deepseek(Llama):
 
     def activations(self) -> dict[str, Activation]:
         model = self.context.model
-        # Picks are almost as large as the hidden states, so they are sent only if some stage begins by reusing them.
+        # Top-k indices are almost as large as the hidden states, so they are sent only if a stage starts with them.
         firsts = (model.layers[stage.start] for stage in self.context.config.stages)
         top_k = next((layer.attention.top_k for layer in firsts if layer.attention.top_k and not layer.indexer), None)
-        return super().activations() | ({_PICKS: Activation((top_k,), torch.int32)} if top_k else {})
+        return super().activations() | ({_TOP_K_INDICES: Activation((top_k,), torch.int32)} if top_k else {})

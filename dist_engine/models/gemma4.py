@@ -78,14 +78,12 @@ class PerLayerEmbedding:
         self.embed_tokens = VocabParallelEmbedding(context, "model.embed_tokens_per_layer.weight", total)
         self.projection = ReplicatedLinear(context, "model.per_layer_model_projection", model.hidden_size, total)
         self.norm = RMSNorm(context, "model.per_layer_projection_norm", self._width)
-        self._deterministic = context.config.deterministic
+        self._kernels = context.kernels
 
     def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
         projected = self.projection(embeddings).mul_(embeddings.shape[1] ** -0.5).view(-1, self._width)
-        own, factor = self.embed_tokens(token_ids).view_as(projected), self._width**0.5
-        if self._deterministic:  # on the CPU, `alpha` rounds a tensor's last elements differently
-            own, factor = own.mul_(factor), 1
-        total = self.norm(projected).add_(own, alpha=factor)
+        entries = self.embed_tokens(token_ids).view_as(projected)
+        total = self._kernels.add_scaled(self.norm(projected), entries, self._width**0.5)
         return total.mul_(0.5**0.5).view(-1, self._layers, self._width)
 
 
@@ -98,9 +96,7 @@ class PerLayerInput:
         self.projection = ReplicatedLinear(context, f"{name}.per_layer_projection", width, hidden)
         self.post_norm = RMSNorm(context, f"{name}.post_per_layer_input_norm")
         self._index, self._activation = index - context.model.first_layer, context.model.activation
-        self._activate = (
-            kernels.invariant_gated_activation if context.config.deterministic else kernels.gated_activation
-        )
+        self._activate = context.kernels.gated_activation
 
     def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> Tensor:
         own = stream.carried[_PER_LAYER_INPUTS][:, self._index]

@@ -7,14 +7,13 @@ The two generations differ only in how their checkpoints stack the delta net's p
 from torch import Tensor
 
 from dist_engine.config.model import DeltaNetSpec
-from dist_engine.kernels import registry as kernels
 from dist_engine.layers.attention import Attention
 from dist_engine.layers.context import BuildContext
-from dist_engine.layers.delta_net import GatedDeltaNet, Projection, channels, count_channels
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
 from dist_engine.layers.moe import SharedExpertMoE
 from dist_engine.layers.norm import RMSNorm
+from dist_engine.layers.recurrent.delta_net import GatedDeltaNet, Projection, channels, count_channels
 from dist_engine.layers.residual import Normalized
 from dist_engine.models.llama import Block, Llama
 from dist_engine.parallel.layout import scale
@@ -38,7 +37,7 @@ class GatedAttention:
         self.attention = Attention(context, name, index, (q_norm, k_norm))
         cuts = context.head_cuts(index, dim)
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", spec.num_heads * dim, scale(own, dim), bias, cuts)
-        self._gate = kernels.invariant_sigmoid_gate if context.config.deterministic else kernels.sigmoid_gate
+        self._gate = context.kernels.sigmoid_gate
         self._dim, self._heads = dim, [len(own), len(kv), len(kv), len(own)]
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:

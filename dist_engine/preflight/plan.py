@@ -7,17 +7,19 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from dist_engine.attention.cache import CacheMemory
 from dist_engine.attention.contract import LayerShape
+from dist_engine.attention.planners import dcp_bytes_per_token
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.cache.layout import CacheLayout, group_capacities
+from dist_engine.cache.spec import cache_groups
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.stages import max_stages
 from dist_engine.models.drafter_loader import drafter_bytes
 from dist_engine.models.loader import weight_bytes
-from dist_engine.parallel.cache_layout import CacheLayout, cache_groups, group_capacities
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.protocol import GroupCapacity
 from dist_engine.worker import memory
+from dist_engine.worker.cache_memory import CacheMemory
 
 _MIN_DCP_GAIN = 1.05  # a DCP size is listed only if it caches this many times the tokens of a smaller one
 _FLOAT32_BYTES = 4
@@ -174,7 +176,7 @@ def _fullest_ranks(config: EngineConfig) -> list[ParallelRank]:
     for index in range(config.settings.replica_size):
         rank = ParallelRank.of(config, index)
         layers: list[LayerShape] = []
-        for shapes in RankShapes.of_each_cache_group(config, rank):
+        for shapes in RankShapes.of_each_attention(config, rank):
             layers += [shapes.own_layer, shapes.group_layer]
         first_of_kind.setdefault((rank.stage, tuple(layers)), rank)
     return list(first_of_kind.values())
@@ -203,12 +205,5 @@ def _dcp_sent_bytes(config: EngineConfig, itemsize: int) -> int:
     """What one GPU sends to the others of its DCP group for a decoded token, over all layers."""
     sent = 0
     for group in cache_groups(config.model):
-        shapes = RankShapes.of(config, ParallelRank.of(config, 0), group.attention)
-        if shapes.spec.is_indexer:  # the rank's own top k
-            to_each_peer = shapes.top_k * _CANDIDATE_BYTES
-        else:  # for each head a query, and an output with its LSE
-            heads = max(len(share.query) for share in shapes.shares)
-            layer = shapes.group_layer
-            to_each_peer = heads * (layer.head_dim * itemsize + (layer.value_dim + 1) * _FLOAT32_BYTES)
-        sent += len(group.layers) * (config.dcp - 1) * to_each_peer
+        sent += len(group.layers) * (config.dcp - 1) * dcp_bytes_per_token(config, group.spec.mixer)
     return sent

@@ -11,13 +11,12 @@ import torch
 from msgspec import msgpack, structs
 
 from dist_engine.attention.backends.torch_backend import ReferenceBackend
-from dist_engine.attention.cache import CacheMemory
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.shortened import REQUESTS, on_one_rank, shortened
 from dist_engine.errors import Refusal, quote
 from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.models.seeded import fill_seeded
-from dist_engine.parallel.cache_layout import CacheLayout
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.workload import CollectiveWorkload
@@ -27,6 +26,7 @@ from dist_engine.replica.measure import measure_gemm, measure_groups
 from dist_engine.replica.rank import open_device, prove, serve
 from dist_engine.replica.report import REFERENCE_KEY, RankReport, Scores, requests_for
 from dist_engine.scheduler.scheduler import Scheduler
+from dist_engine.worker.cache_memory import CacheMemory
 from dist_engine.worker.device import Device
 from dist_engine.worker.worker import Worker
 

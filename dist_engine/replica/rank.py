@@ -19,6 +19,7 @@ from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.registry import Candidates
 from dist_engine.cache.keys import engine_seed
+from dist_engine.cache.layout import CacheLayout, group_capacities
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.files import ModelFiles
@@ -26,7 +27,6 @@ from dist_engine.executors.network import check_interfaces
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.models.prefetch import PrefetchShare
-from dist_engine.parallel.cache_layout import CacheLayout, group_capacities
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import Transport, bounded_polls, prepare_groups

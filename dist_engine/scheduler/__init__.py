@@ -1,1 +1,1 @@
-"""Requests, KV blocks and the prefix cache. Touches no tensor."""
+"""Requests, the policy, and building a step. Touches no tensor."""

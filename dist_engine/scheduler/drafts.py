@@ -2,8 +2,8 @@
 
 import math
 
-from dist_engine.scheduler.kv_cache import KVCacheManager
-from dist_engine.scheduler.request import NOT_READY, RunningRequest, Status
+from dist_engine.cache.kv_cache import KVCacheManager
+from dist_engine.scheduler.request import RunningRequest, Status
 from dist_engine.scheduler.speculation import Speculator
 from dist_engine.scheduler.step_builder import StepBuilder
 from dist_engine.step import ScheduledRequest
@@ -52,8 +52,6 @@ class DraftPlanner:
         if wants_drafts:
             scheduled.wants_drafts = True
             step.draft_length = self.draft_length
-        if running.state:
-            running.ready_until = NOT_READY  # so that its next step rolls the rejected drafts back
         running.status = Status.AWAITING_RESULT
         return True
 
@@ -64,11 +62,10 @@ class DraftPlanner:
             request.max_length - 1,  # its last token is never computed
             running.computed + step.token_budget,
             running.length + self._draft_budget,
+            self._cache.draft_limit(running),
         ]
         if not request.long_rope:
             ends.append(self._long_rope_after)
-        if self._cache.states:
-            ends.append(self._cache.states.next_stop(running))
         return max(int(min(ends)) - running.length, 0)
 
     def _can_draft(self, running: RunningRequest, verified_end: int) -> bool:

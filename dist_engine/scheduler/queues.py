@@ -4,14 +4,15 @@ import time
 from collections import OrderedDict
 
 from dist_engine.cache.keys import KeyMaker
+from dist_engine.cache.kv_cache import KVCacheManager
 from dist_engine.protocol import NewRequest, PackedLogprobs
-from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.request import Request, RunningRequest, Status
 from dist_engine.step import CacheOperation
 
 
 class RequestQueues:
-    def __init__(self, cache: KVCacheManager, max_running: int, key_maker: KeyMaker) -> None:
+    def __init__(self, cache: KVCacheManager, max_running: int, key_maker: KeyMaker, prefix_caching: bool) -> None:
+        self._prefix_caching = prefix_caching
         self._cache = cache
         self._key_maker = key_maker
         self._free_rows = list(reversed(range(max_running)))
@@ -34,7 +35,10 @@ class RequestQueues:
         tokens = new.prompt.token_ids()
         tokens.extend(new.output)
         keys = self._key_maker.for_request(new.prompt, tokens)
-        self.waiting[new.request_id] = Request(new.request_id, new.prompt, new.sampling, tokens, keys)
+        request = Request(
+            new.request_id, new.prompt, new.sampling, tokens, keys, uses_prefix_cache=self._prefix_caching
+        )
+        self.waiting[request.id] = request
 
     def admit_next(self) -> RunningRequest | None:
         """Give the oldest waiting request a row and its cached prefix. Returns None if it has to wait."""
@@ -47,8 +51,9 @@ class RequestQueues:
         if len(request.tokens) > self._key_maker.long_rope_after and not request.long_rope:
             request.long_rope = True
             request.keys = self._key_maker.for_request(request.prompt, request.tokens)
-        running = self._cache.admit(request, self._free_rows[-1])
-        if running is None:
+        running = RunningRequest.of(request, self._free_rows[-1])
+        has_room = self._cache.admit(running)
+        if not has_room:
             if oldest is None:
                 self._isolate(request)
             return None
@@ -80,7 +85,7 @@ class RequestQueues:
         """
         request.runs_alone = True
         request.uses_prefix_cache = False
-        self._cache.pool.evict_all()
+        self._cache.evict_all()
 
     def pause(self, running: RunningRequest) -> None:
         """Take back a request's last scheduled token, and leave the request out of steps until `resume`."""
@@ -89,8 +94,7 @@ class RequestQueues:
         running.computed -= 1
         running.length -= 1
         running.drafts = []
-        if self._cache.states:
-            self._cache.states.rewind(running)
+        self._cache.rewind(running)
 
     def resume(self, running: RunningRequest) -> None:
         running.status = Status.RUNNABLE

@@ -6,10 +6,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from dist_engine.cache.keys import PrefixKeys
+from dist_engine.cache.manager import CacheUser
 from dist_engine.protocol import FinishReason, PackedLogprobs, Prompt, Sampling
-
-# As `RunningRequest.ready_until`: its next step must extend its tables, whatever that step computes.
-NOT_READY = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +21,7 @@ class Request:
     cached_tokens: int = 0
     admitted_at: float = 0.0
     uses_prefix_cache: bool = True
+    distrusts_prefix: bool = False  # it overflowed after a cache hit, and is being computed again without one
     runs_alone: bool = False
     speculates: bool = True
     has_verified: bool = False  # whether any step has computed drafts for it
@@ -54,28 +53,6 @@ class Request:
         return "length" if len(self.tokens) >= self.max_length else None
 
 
-@dataclass(slots=True, eq=False)
-class BlockTable:
-    """A request's blocks in one cache group."""
-
-    blocks: list[int]
-    first: int  # the ones before it have left the window
-    sent: int  # how many the ranks have been told of
-
-
-@dataclass(slots=True, eq=False)
-class RecurrentState:
-    """A request's block in the cache group of recurrent states."""
-
-    block: int  # holds its state after the steps that are scheduled
-    next_snapshot: float  # from this position on, it takes one at every block
-    is_own: bool = False  # else it is a snapshot or the null block, which must not be overwritten
-    stops: list[int] = field(default_factory=list)  # the positions at which a step must end
-    coming: dict[int, bytes] = field(default_factory=dict)  # the snapshots to take in its prompt, by position
-    latest: bytes = b""  # the snapshot that its next one replaces
-    rejected: int = 0  # the drafts that its block has yet to forget
-
-
 class Status(Enum):
     """Where a request stands that has been admitted."""
 
@@ -85,20 +62,30 @@ class Status(Enum):
     LEFT = auto()  # it has finished, or has been aborted or preempted
 
 
-@dataclass(slots=True, eq=False)
-class RunningRequest:
+@dataclass(slots=True, eq=False, kw_only=True)
+class RunningRequest(CacheUser):
     """One stay of a request in the running batch. A step's result for one that has left is dropped."""
 
     request: Request
-    row: int
-    computed: int  # positions whose keys are cached, or will be by a step in flight
-    length: int  # the request's tokens, counting one that a step in flight is sampling
-    published: int  # blocks offered to the prefix cache
-    tables: list[BlockTable] = field(default_factory=list)
-    state: RecurrentState | None = None
-    ready_until: float = NOT_READY  # a step can compute up to this position with the tables as they are
     drafts: list[int] = field(default_factory=list)  # for its next step
     status: Status = Status.RUNNABLE
+
+    @classmethod
+    def of(cls, request: Request, row: int) -> "RunningRequest":
+        return cls(
+            request=request,
+            row=row,
+            keys=request.keys,
+            prompt_len=request.prompt_len,
+            length=len(request.tokens),
+            reads_prefix_cache=request.uses_prefix_cache and not request.scores_prompt,
+            writes_prefix_cache=request.uses_prefix_cache,
+            can_rewind=bool(request.sampling.grammar),  # a step whose mask is late is run again
+        )
+
+    @property
+    def is_settled(self) -> bool:
+        return self.status in (Status.RUNNABLE, Status.LEFT)
 
 
 class MaskedRequest(NamedTuple):

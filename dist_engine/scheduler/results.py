@@ -4,8 +4,8 @@ import math
 import time
 from typing import NamedTuple
 
+from dist_engine.cache.kv_cache import KVCacheManager
 from dist_engine.protocol import NOT_FINITE, Output, TokenLogprobs
-from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import RunningRequest, Status
 from dist_engine.scheduler.speculation import Acceptance
@@ -70,8 +70,8 @@ class ResultProcessor:
     def _accept(self, running: RunningRequest, num_drafts: int, num_accepted: int) -> None:
         running.computed += num_accepted
         running.length += num_accepted
-        if running.state:
-            running.state.rejected = num_drafts - num_accepted
+        if num_accepted < num_drafts:
+            self._cache.reject_drafts(running, num_drafts - num_accepted)
         if self._acceptance:
             self._acceptance.record(num_drafts, num_accepted)
 
@@ -89,19 +89,32 @@ class ResultProcessor:
                 output.finish_reason = finish_reason
                 output.tokens = tokens[:count]
                 output.logprobs = logprobs and logprobs[:count]
+                self._cache.publish(running)
+                self._commit(running)
                 self._queues.remove(running)
-                break
+                return output
+        if running.num_committed < running.num_published:
+            self._commit(running)
         return output
 
-    def _on_overflow(self, running: RunningRequest, outputs: list[Output]) -> None:
-        """Evict a request whose logits are not finite from the prefix cache, and fail it or compute it anew.
+    def _commit(self, running: RunningRequest) -> None:
+        """Note that a request's blocks have given finite logits."""
+        self._cache.commit(running)
+        if running.request.distrusts_prefix:  # it is sound without its cache hit, so the hit may not be
+            self._cache.evict(running, committed_too=True)
+            running.request.distrusts_prefix = False
 
-        Attention spreads a NaN even to the earlier tokens of its chunk, so no block of the request can be trusted. For
+    def _on_overflow(self, running: RunningRequest, outputs: list[Output]) -> None:
+        """Evict the pending blocks of a request whose logits are not finite, and fail it or compute it anew.
+
+        Attention spreads a NaN even to the earlier tokens of its chunk, so none of those blocks can be trusted. For
         the same reason the NaN may have come from another request's cached prefix, or from a wrong draft. If so, the
         request runs once more without either.
         """
         request = running.request
-        self._cache.evict(request)
+        self._cache.evict(running, committed_too=False)
+        running.writes_prefix_cache = False
+        request.distrusts_prefix = request.cached_tokens > 0
         may_be_innocent = request.cached_tokens or request.has_verified
         request.has_verified = False
         request.uses_prefix_cache = False

@@ -13,11 +13,11 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dist_engine.cache.keys import KeyMaker
-from dist_engine.parallel.cache_layout import CacheLayout
+from dist_engine.cache.kv_cache import KVCacheManager
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
-from dist_engine.scheduler.kv_cache import KVCacheManager
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import MaskedRequest, RunningRequest, Status
 from dist_engine.scheduler.results import ResultProcessor, StepInFlight
@@ -56,9 +56,9 @@ class Scheduler:
         self._long_rope_after = long_rope_after or math.inf
         self._stages = stages
         self._speculator = speculator
-        self._cache = KVCacheManager(layout, num_slabs, token_budget, prefix_caching)
+        self._cache = KVCacheManager(layout, num_slabs, token_budget)
         key_maker = KeyMaker(key_seed, self._tokens_per_block, self._long_rope_after)
-        self._queues = RequestQueues(self._cache, max_running, key_maker)
+        self._queues = RequestQueues(self._cache, max_running, key_maker, prefix_caching)
         self._drafts = DraftPlanner(speculator, self._cache, self._long_rope_after)
         self._results = ResultProcessor(self._queues, self._cache, speculator.acceptance if speculator else None)
         self._in_flight: deque[StepInFlight] = deque()
@@ -72,7 +72,7 @@ class Scheduler:
     @property
     def load(self) -> Load:
         queues = self._queues
-        load = Load(len(queues.running), len(queues.waiting), self._cache.pool.usage, queues.num_preemptions)
+        load = Load(len(queues.running), len(queues.waiting), self._cache.usage, queues.num_preemptions)
         if self._speculator:
             acceptance = self._speculator.acceptance
             load.drafts = acceptance.drafts
@@ -125,24 +125,21 @@ class Scheduler:
         return [running[request_id] for request_id in request_ids if request_id in running]
 
     def reset_prefix_cache(self) -> None:
-        self._cache.pool.evict_all()
+        self._cache.evict_all()
 
     # Scheduling a step.
 
     def schedule(self) -> SchedulerOutput:
         """Return the next step. Unless it has no requests, its result must be handed to `finish`, in order."""
         queues = self._queues
-        states = self._cache.states
         step = StepBuilder(self._step_budget())
         self.admitted_ids = []
         self._drafts.begin_step(len(queues.running) + queues.num_admissible)
-        if states:
-            states.begin_step()
+        self._cache.begin_step()
         preemptions_before = queues.num_preemptions
         self._schedule_running(step)
         self._schedule_waiting(step, preemptions_before)
-        if states:
-            states.end_step(step.operations)
+        self._cache.end_step(step.operations)
         output = step.build()
         if output.requests:
             self._in_flight.append(StepInFlight(output, step.running))
@@ -225,15 +222,12 @@ class Scheduler:
         step.running.append(running)
         step.token_budget -= scheduled.num_tokens
         running.computed = end  # a draft counts once it is accepted
-        if end >= (running.published + 1) * self._tokens_per_block:
+        if end >= (running.num_published + 1) * self._tokens_per_block:
             self._cache.publish(running)
 
     def _chunk_end(self, running: RunningRequest, token_budget: int) -> int:
-        """Return where a prefill's next chunk ends. A recurrent state must stop wherever it leaves a snapshot."""
-        ends = [running.length, running.computed + token_budget]
-        if running.state:
-            ends += [stop for stop in running.state.stops if stop > running.computed]
-        return min(ends)
+        """Return where a prefill's next chunk ends."""
+        return int(min(running.length, running.computed + token_budget, self._cache.chunk_limit(running)))
 
     # Taking a step's result.
 

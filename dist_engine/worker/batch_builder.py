@@ -1,40 +1,31 @@
 """Builds a step's forward batch."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from dist_engine.attention.contract import AttentionBackend, KVCache, TokensAcrossDP, unroll
-from dist_engine.attention.metadata import AttentionMetadata, GroupAttention, MetadataBuilder, Spans
-from dist_engine.attention.shapes import RankShapes
-from dist_engine.attention.state import LocalStates, RecurrentStates, StateMetadata
+from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP, unroll
+from dist_engine.attention.metadata import KeptPlans, MetadataBuilder, Planner, Sequences
 from dist_engine.buffers import Buffers, as_int64
-from dist_engine.kernels.delta_net import StateCache
-from dist_engine.layers.forward_batch import ForwardBatch, GroupBatch
+from dist_engine.cache.spec import CacheId
+from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.models.base import Model
-from dist_engine.parallel.cache_layout import groups_of
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.step import SchedulerOutput
 from dist_engine.worker.activations import Activations
 from dist_engine.worker.input_batch import InputBatch
 
-KeptPlans = dict[Hashable, Any]
 # Graphs pad a step, even past a smaller token budget. Larger steps gain nothing from graphs: the GPU idles for under
 # 1% of an eager step of thousands of tokens.
 _LARGEST_GRAPH = 512
 
 
-class StepMetadata(NamedTuple):
-    groups: dict[int, AttentionMetadata]
-    states: StateMetadata | None
-
-
 def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
-    """The step's tokens that need logits: those that are sampled from, then those of scored prompts. None is all."""
+    """Return the step's tokens that need logits: those that are sampled from, then scored prompts'. None is all."""
     if len(step.sampled) + step.num_drafts == step.num_tokens:
         return None
     ends = list(zip(step.requests, accumulate(step.counts), strict=True))
@@ -43,148 +34,152 @@ def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
     return np.fromiter(chain(*sampled, *scored), dtype=np.int64)
 
 
-class _NoQueries:
-    def attend(self, q: Tensor, cache: KVCache, learned: Any = None, *_: Tensor) -> Tensor:
-        return q[..., : cache.values.shape[-1]]
-
-
 class BatchBuilder:
-    """For one model's layers on this rank. `attention` is that of each cache group."""
+    """For one model's layers on this rank."""
 
-    def __init__(
-        self, model: Model, backend: AttentionBackend, inputs: InputBatch, attention: list[GroupAttention]
-    ) -> None:
-        context, config, self._backend, self._inputs = model.context, model.context.config, backend, inputs
-        self._config, self._layout, self._dcp_rank = config, TokenLayout.of(config), context.rank.dcp_rank
-        self._transient, self._block_tables = Buffers(inputs.device), inputs.block_tables.unbind()
+    def __init__(self, model: Model, backend: AttentionBackend, inputs: InputBatch, planners: list[Planner]) -> None:
+        """`planners` has that of every cache group."""
+        context = model.context
+        config = context.config
+        self._config = config
+        self._backend = backend
+        self._inputs = inputs
+        self._layout = TokenLayout.of(config)
+        self._dcp_rank = context.rank.dcp_rank
+        self._transient = Buffers(inputs.device)
+        self._token_offset = 1 if model.reads_hidden else 0  # a draft head embeds the token after its position
+        self._has_one_layer = len(context.layers) == 1
         self.activations = Activations(model, max(config.max_num_batched_tokens, _LARGEST_GRAPH), inputs.device)
-        self._token_offset, self._has_one_layer = int(model.reads_hidden), len(context.layers) == 1
-        attending = [index for index in context.layers if not config.model.layers[index].delta_net]
-        self.has_states, last = len(attending) < len(context.layers), context.layers[-1]
+        self.caches: Mapping[CacheId, Any] = {}
+
+        groups = {group for cache, group in context.group_of_cache.items() if cache.layer in context.layers}
+        self.planners = {group: planners[group] for group in sorted(groups)}
+        self._slot_groups = [group for group, planner in self.planners.items() if planner.writes_slots]
         # The last layer's group, if only the tokens that are sampled from need that layer's output.
-        needed_by_others = not context.has_last_layer or context.layers.stop in config.model.feature_layers
-        self._last_group = context.cache_group(last) if last in attending and not needed_by_others else None
-        shapes = RankShapes.of_each_cache_group(config, context.rank)
-        self.shapes = {group: shapes[group] for group in groups_of(config.model, context.layers)}
-        self.caches: dict[int, KVCache] = {}
-        self.state_caches: dict[int, StateCache] = {}
-        self._attention = {group: attention[group] for group in self.shapes}
+        self._last_group: int | None = None
+        is_output_passed_on = not context.has_last_layer or context.layers.stop in config.model.feature_layers
+        last_group = context.groups_read_by(context.layers[-1])[0]
+        if planners[last_group].writes_slots and not is_output_passed_on:
+            self._last_group = last_group
 
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
-        """An idle replica under expert parallelism computes one token that means nothing."""
-        spans, rows = self._spans(step, 1 - len(step.rows)), logits_rows(step)
-        batch = self._batch(step, spans, self._transient, self.metadata(step, spans))
+        """An idle replica under expert parallelism computes one token of padding."""
+        sequences = self._sequences(step, padding=0 if step.requests else 1)
+        batch = self._batch(step, sequences, self._transient, self._metadata(step, sequences, self._transient))
+        rows = logits_rows(step)
         if rows is None:
             return batch
-        if step.scored or step.verifying or batch.real_across_dp is not None or self._last_group is None:
+        if step.scored or step.verifying or batch.padding_mask is not None or self._last_group is None:
             return replace(batch, logits_rows=self._transient.upload("logits rows", rows)[0])
+
         # Of all but each request's last token, the last layer needs only the keys and values.
         samples = [request.samples for request in step.requests]
-        last, sampled = self._transient.upload("last", spans.counts.cumsum() - 1, np.flatnonzero(samples))
-        groups, group = dict(batch.groups), self._last_group
-        attention = self._metadata(
-            group, step, replace(spans, counts=np.ones_like(spans.counts)), self._transient, None
+        last_tokens, sampled = self._transient.upload(
+            "last", sequences.query_lens.cumsum() - 1, np.flatnonzero(samples)
         )
-        groups[group] = GroupBatch(groups[group].slots, attention)
-        return replace(batch, last_layer=replace(batch, groups=groups, query_rows=last), logits_rows=sampled)
+        decodes = Sequences(sequences.rows, np.ones_like(sequences.query_lens), sequences.kv_lens)
+        metadata = batch.metadata | {self._last_group: self._plan(self._last_group, step, decodes, self._transient)}
+        last_layer = replace(batch, metadata=metadata, query_rows=last_tokens)
+        return replace(batch, last_layer=last_layer, logits_rows=sampled)
 
     def for_cache_only(self, step: SchedulerOutput) -> ForwardBatch:
         """For a draft head, whose last layer then writes its keys and values and computes nothing more."""
-        spans, no_queries = self._spans(step, 0), StepMetadata(dict.fromkeys(self._attention, _NoQueries()), None)
-        last = self._batch(step, spans, self._transient, no_queries)
-        last = replace(last, query_rows=last.positions[:0], real_across_dp=None)
-        if self._has_one_layer:
-            return last
-        return replace(self._batch(step, spans, self._transient, self.metadata(step, spans)), last_layer=last)
+        sequences = self._sequences(step)
+        metadata = {} if self._has_one_layer else self._metadata(step, sequences, self._transient)
+        batch = self._batch(step, sequences, self._transient, metadata)
+        last_layer = replace(batch, query_rows=batch.positions[:0])
+        return last_layer if self._has_one_layer else replace(batch, last_layer=last_layer)
 
     def for_decode_graph(self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans) -> ForwardBatch:
         """Padded to `size` tokens. Building it again refreshes `buffers` and `plans` in place."""
-        spans = self._spans(step, size - step.num_tokens)
-        return self._batch(step, spans, buffers, self._step_metadata(step, spans, buffers, plans))
+        sequences = self._sequences(step, padding=size - step.num_tokens)
+        return self._batch(step, sequences, buffers, self._metadata(step, sequences, buffers, plans))
 
     def for_piecewise_graph(
-        self, step: SchedulerOutput, size: int, buffers: Buffers, metadata: StepMetadata
+        self, step: SchedulerOutput, size: int, buffers: Buffers, graph_breaks: Mapping[int, Callable[..., Tensor]]
     ) -> ForwardBatch:
-        """Padded to `size` tokens."""
-        return self._batch(step, self._spans(step, size - step.num_tokens), buffers, metadata)
+        """Padded to `size` tokens. Its mixers run between the graphs, with `eager_metadata`."""
+        sequences = self._sequences(step, padding=size - step.num_tokens)
+        return self._batch(step, sequences, buffers, {}, graph_breaks)
 
-    def metadata(self, step: SchedulerOutput, spans: Spans | None = None) -> StepMetadata:
-        """For use outside any graph."""
-        return self._step_metadata(step, self._spans(step, 0) if spans is None else spans, self._transient, None)
+    def eager_metadata(self, step: SchedulerOutput) -> dict[int, Any]:
+        """Return each cache group's metadata, for use outside any graph."""
+        return self._metadata(step, self._sequences(step), self._transient)
 
-    def _step_metadata(
-        self, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
-    ) -> StepMetadata:
-        tokens = self._split_verifications(step, spans) if step.verifying else spans
-        groups = {group: self._metadata(group, step, tokens, buffers, plans) for group in self._attention}
-        if not self.has_states:
-            return StepMetadata(groups, None)
-        verifying = self._verifying(step, spans) if step.verifying else None
-        states = RecurrentStates if self._config.deterministic else LocalStates
-        return StepMetadata(groups, states.of(spans.counts, self._inputs.states[spans.rows], buffers, verifying))
-
-    def _spans(self, step: SchedulerOutput, padding: int) -> Spans:
-        counts, rows = np.array(step.counts + [1] * padding), np.array(step.rows + [self._inputs.dummy_row] * padding)
-        return Spans(rows, counts, np.array(step.starts + [0] * padding) + counts)
-
-    def _verifying(self, step: SchedulerOutput, spans: Spans) -> np.ndarray:
-        verifying = np.zeros(len(spans), dtype=bool)
-        verifying[: len(step.requests)] = [request.drafts is not None for request in step.requests]
-        return verifying
-
-    def _split_verifications(self, step: SchedulerOutput, spans: Spans) -> Spans:
-        """Each draft attends as a decode of its own, so verification needs no other kernel, graph or collective."""
-        verifying = self._verifying(step, spans)
-        owners, nth = unroll(np.where(verifying, spans.counts, 1))
-        counts, lengths, split = spans.counts[owners], spans.lengths[owners], verifying[owners]
-        return Spans(
-            spans.rows[owners], np.where(split, 1, counts), np.where(split, lengths - counts + nth + 1, lengths)
-        )
+    def _sequences(self, step: SchedulerOutput, padding: int = 0) -> Sequences:
+        """Return the step's requests, and after them so many decodes on the dummy row."""
+        rows = np.array(step.rows + [self._inputs.dummy_row] * padding)
+        query_lens = np.array(step.counts + [1] * padding)
+        kv_lens = np.array(step.starts + [0] * padding) + query_lens
+        verifying = None
+        if step.verifying:
+            verifying = np.array([request.drafts is not None for request in step.requests] + [False] * padding)
+        return Sequences(rows, query_lens, kv_lens, verifying)
 
     def _metadata(
-        self, group: int, step: SchedulerOutput, spans: Spans, buffers: Buffers, plans: KeptPlans | None
-    ) -> AttentionMetadata:
-        across_dp = None
-        if self._config.dp > 1:
-            across_dp = TokensAcrossDP(tuple(size.num_tokens for size in step.across_dp or [step.size]))
-        builder = MetadataBuilder(self._backend, group, self._block_tables[group], buffers, across_dp, plans)
-        return self._attention[group].metadata(spans, builder)
+        self, step: SchedulerOutput, sequences: Sequences, buffers: Buffers, plans: KeptPlans | None = None
+    ) -> dict[int, Any]:
+        return {group: self._plan(group, step, sequences, buffers, plans) for group in self.planners}
 
-    def _batch(self, step: SchedulerOutput, spans: Spans, buffers: Buffers, metadata: StepMetadata) -> ForwardBatch:
-        inputs, rows, positions = self._inputs, spans.rows, spans.lengths - spans.counts
-        if spans.counts.sum() > len(rows):
-            owners, nth = unroll(spans.counts)
-            rows, positions = rows[owners], positions[owners] + nth
+    def _plan(
+        self, group: int, step: SchedulerOutput, sequences: Sequences, buffers: Buffers, plans: KeptPlans | None = None
+    ) -> Any:
+        tokens_across_dp = None
+        if self._config.dp > 1:
+            tokens_across_dp = TokensAcrossDP(tuple(size.num_tokens for size in step.across_dp or [step.size]))
+        builder = MetadataBuilder(
+            backend=self._backend,
+            group=group,
+            block_tables=self._inputs.block_tables.on_device[group],
+            buffers=buffers,
+            tokens_across_dp=tokens_across_dp,
+            kept_plans=plans,
+            host_block_tables=self._inputs.block_tables.on_host[group],
+        )
+        return self.planners[group].plan(sequences, builder)
+
+    def _batch(
+        self,
+        step: SchedulerOutput,
+        sequences: Sequences,
+        buffers: Buffers,
+        metadata: dict[int, Any],
+        graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None,
+    ) -> ForwardBatch:
+        inputs = self._inputs
+        # Of each token.
+        rows = sequences.rows
+        positions = sequences.prefix_lens
+        if not sequences.only_decodes:
+            requests, offsets = unroll(sequences.query_lens)
+            rows = rows[requests]
+            positions = positions[requests] + offsets
+        is_cached_here = (self._layout.owner(positions) == self._dcp_rank) & (rows != inputs.dummy_row)
         token_index, rope_rows, *slots = buffers.upload(
             "tokens",
             as_int64(rows * inputs.row_length + positions + self._token_offset),
             positions + inputs.settings["rope_offset"][rows],
-            *self._slots(rows, positions),
+            *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
         )
-        buffered, tokens = self.activations, len(rows)
+        activations = self.activations
+        num_tokens = len(rows)
         return ForwardBatch(
             token_table=inputs.flat_tokens,
             token_index=token_index,
             positions=rope_rows,
             caches=self.caches,
-            groups={group: GroupBatch(slots[group], attention) for group, attention in metadata.groups.items()},
-            state_caches=self.state_caches,
-            states=metadata.states,
-            real_across_dp=self._real_across_dp(step, tokens, buffers),
-            received={name: x[:tokens] for name, x in buffered.received.items()},
-            passed_on={name: x[:tokens] for name, x in buffered.passed_on.items()},
-            target_hidden=None if buffered.target_hidden is None else buffered.target_hidden[:tokens],
+            slots=dict(zip(self._slot_groups, slots, strict=True)),
+            metadata=metadata,
+            graph_breaks=graph_breaks,
+            padding_mask=self._padding_mask(step, num_tokens, buffers),
+            received={name: buffer[:num_tokens] for name, buffer in activations.received.items()},
+            passed_on={name: buffer[:num_tokens] for name, buffer in activations.passed_on.items()},
+            target_hidden=None if activations.target_hidden is None else activations.target_hidden[:num_tokens],
         )
 
-    def _slots(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """[groups, tokens]."""
-        layout = self._layout
-        column, offset = np.divmod(layout.local_index(positions), layout.block_size)
-        slots = self._inputs.host_block_tables[:, rows, column] * layout.block_size + offset
-        return np.where((layout.owner(positions) == self._dcp_rank) & (rows != self._inputs.dummy_row), slots, -1)
-
-    def _real_across_dp(self, step: SchedulerOutput, padded_tokens: int, buffers: Buffers) -> Tensor | None:
+    def _padding_mask(self, step: SchedulerOutput, num_tokens: int, buffers: Buffers) -> Tensor | None:
         if step.across_dp is None or not self._config.lockstep:  # as a draft model never is
             return None
-        counts = np.array([size.num_tokens for size in step.across_dp])
-        return buffers.upload("real across DP", np.arange(max(counts.max(), padded_tokens)) < counts[:, None])[0]
+        real_tokens = np.array([size.num_tokens for size in step.across_dp])
+        padded_tokens = max(real_tokens.max(), num_tokens)
+        return buffers.upload("padding mask", np.arange(padded_tokens) < real_tokens[:, None])[0]

@@ -6,7 +6,6 @@ import numpy as np
 from msgspec import structs
 from torch import Tensor
 
-from dist_engine.attention.cache import StateSpec
 from dist_engine.buffers import upload
 from dist_engine.models.base import Model
 from dist_engine.step import SchedulerOutput
@@ -26,45 +25,61 @@ class GraphedModel:
     """It runs eagerly until `capture`, and afterwards where no graph fits."""
 
     def __init__(self, model: Model, builder: BatchBuilder, inputs: InputBatch, reports: bool) -> None:
-        self.model, self.builder, self._device = model, builder, inputs.device
+        """Only a model that `reports` sends its tokens and log-probabilities to the host."""
+        self.model = model
+        self.builder = builder
         self.sampler = Sampler(model, inputs, reports)
+        self._device = inputs.device
         self.decode: DecodeGraphs | None = None
         self._verify: DecodeGraphs | None = None  # if verifying drafts takes other kernels than decoding
         self._piecewise: PiecewiseGraphs | None = None
 
     def forward(self, step: SchedulerOutput) -> HiddenStates:
-        for graphs in (self._verify if step.verifying and self._verify else self.decode, self._piecewise):
-            if graphs and (size := graphs.size_for(step)):
-                hidden, rows = graphs.replay(step, size), logits_rows(step)
+        whole_graphs = self._verify if step.verifying and self._verify else self.decode
+        for graphs in (whole_graphs, self._piecewise):
+            size = graphs.size_for(step) if graphs else None
+            if graphs and size:
+                hidden = graphs.replay(step, size)
+                rows = logits_rows(step)
                 if rows is not None:
                     return HiddenStates(hidden.index_select(0, upload(self._device, rows)[0]))
                 return HiddenStates(hidden, size if graphs is self.decode else None)
         return HiddenStates(self.model.forward(self.builder.for_eager(step)))
 
     def select(self, hidden: Tensor, rows: list[int]) -> HiddenStates:
-        """Some rows to sample from. They go where a decode graph leaves its own, which the sampler's graphs read."""
-        if len(rows) > 1:
-            chosen = hidden.index_select(0, upload(self._device, np.array(rows))[0])
+        """Return some rows to sample from. They go where a decode graph leaves its own, for the sampler's graphs."""
+        if not rows:
+            return HiddenStates(hidden[:0])
+        if len(rows) == 1:
+            chosen = hidden[rows[0] : rows[0] + 1]
         else:
-            chosen = hidden[rows[0] : rows[0] + 1] if rows else hidden[:0]
-        if rows and self.decode and (size := self.decode.size_of(len(rows))):
-            self.decode.graphs[size].hidden[: len(rows)] = chosen
-            return HiddenStates(self.decode.graphs[size].hidden, size)
-        return HiddenStates(chosen)
+            chosen = hidden.index_select(0, upload(self._device, np.array(rows))[0])
+        size = self.decode.size_of(len(rows)) if self.decode else None
+        if not (self.decode and size):
+            return HiddenStates(chosen)
+        graph_output = self.decode.graphs[size].hidden
+        graph_output[: len(rows)] = chosen
+        return HiddenStates(graph_output, size)
 
     def capture(
-        self, dummy: DummyDecodes, report: Callable[[float], None], piecewise: bool, state: StateSpec | None
+        self, dummy: DummyDecodes, report: Callable[[float], None], piecewise: bool
     ) -> list[Iterator[Replayed]]:
-        """Returns the replays that prove the graphs."""
-        model, config = self.model, self.model.context.config
+        """Capture the graphs, and return the replays that prove them."""
+        model = self.model
+        config = model.context.config
         self.builder.activations.fill_randomly()
         self.decode = DecodeGraphs(model, self.builder, self._device, config.most_sampled)
         replays = [self.decode.capture(dummy, report)]
-        if config.speculation and self.builder.has_states:
+        verifies_as_decodes = all(planner.verifies_as_decodes for planner in self.builder.planners.values())
+        if config.speculation and not verifies_as_decodes:
+            verifications = DummyDecodes(
+                alike=lambda size: _as_verification(dummy.alike(size)),
+                varied=lambda size: _as_verification(dummy.varied(size)),
+            )
             self._verify = DecodeGraphs(model, self.builder, self._device, config.most_sampled)
-            replays.append(self._verify.capture(lambda *keys: _as_verification(dummy(*keys)), report))
+            replays.append(self._verify.capture(verifications, report))
         if piecewise:
-            self._piecewise = PiecewiseGraphs(model, self.builder, self._device, config.max_num_batched_tokens, state)
+            self._piecewise = PiecewiseGraphs(model, self.builder, self._device, config.max_num_batched_tokens)
             replays.append(self._piecewise.capture(dummy))
         if model.context.has_last_layer:
             replays.append(self.sampler.capture(self.decode, dummy))

@@ -1,25 +1,27 @@
 """Proves the expert and FP8 kernels against their references, on the weights and at the sizes that they will serve."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dist_engine.errors import Refusal
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.choices import KernelCall
 from dist_engine.kernels.fp8 import FP8
 from dist_engine.kernels.norm import AddNorm
-from dist_engine.kernels.registry import Call
+from dist_engine.kernels.proof import Proof
 from dist_engine.layers.quantization.base import LocalExperts
 
 # Of a token's output. Rounding the inputs of two GEMMs to FP8 errs by about 5%, and one wrong expert of nine by 45%.
 _TOLERANCE = 0.25
 # A layer that a few neurons dominate magnifies rounding. It may err by so many times what rounding its input does.
 _ROUNDING_MARGIN = 3
+_REMEDY = "Install the torch and Triton that constraints.txt names, or try --deterministic, which has other kernels."
 
 
-def prove_calls(calls: Iterable[Call], token_counts: Sequence[int]) -> None:
+def prove_calls(calls: Iterable[KernelCall], token_counts: Sequence[int]) -> None:
     """Repeat each call on random inputs of each size, and refuse to start if a token's result is wrong.
 
     Tokens do not affect each other, so one run of the reference serves all sizes.
@@ -27,19 +29,34 @@ def prove_calls(calls: Iterable[Call], token_counts: Sequence[int]) -> None:
     for call in calls:
         inputs, fixed = _random_inputs(call, max(token_counts))
         wanted = _result(call.kernel.reference(*inputs, *fixed))
+        shape = " x ".join(map(str, fixed[0].shape))
         for tokens in token_counts:
-            first_tokens = [_first_tokens(x, tokens) for x in inputs]
-            error = _worst_error(_result(call.kernel.on_gpu(*first_tokens, *fixed)), wanted)
-            if not (error <= _TOLERANCE or error <= _ROUNDING_MARGIN * _rounding_error(call, inputs, fixed, wanted)):
-                shape = " x ".join(map(str, fixed[0].shape))
-                raise Refusal(
-                    f"Kernel {call.kernel.triton} is off by {error:.0%} for {tokens} tokens and weights of {shape}.",
-                    "Install the torch and Triton that constraints.txt names, or try --deterministic, which has other "
-                    "kernels.",
-                )
+            Proof(
+                name=f"Kernel {call.kernel.triton}",
+                run=partial(_run_kernel, call, inputs, fixed, tokens),
+                reference=wanted.float,
+                tolerance=_TOLERANCE,
+                measure=partial(_error_beyond_rounding, call, inputs, fixed),
+                if_wrong=f"is off by {{error:.0%}} for {tokens} tokens and weights of {shape}",
+                remedy=_REMEDY,
+            ).check()
 
 
-def _rounding_error(call: Call, inputs: list[Any], fixed: tuple[Any, ...], wanted: Tensor) -> float:
+def _run_kernel(call: KernelCall, inputs: list[Any], fixed: tuple[Any, ...], tokens: int) -> Tensor:
+    return _result(call.kernel.on_gpu(*[_first_tokens(x, tokens) for x in inputs], *fixed))
+
+
+def _error_beyond_rounding(
+    call: KernelCall, inputs: list[Any], fixed: tuple[Any, ...], seen: Tensor, wanted: Tensor
+) -> float:
+    """Return the worst token's error. One past the tolerance counts as none if rounding explains it."""
+    error = _worst_error(seen, wanted)
+    if error > _TOLERANCE and error <= _ROUNDING_MARGIN * _rounding_error(call, inputs, fixed, wanted):
+        return 0.0
+    return error
+
+
+def _rounding_error(call: KernelCall, inputs: list[Any], fixed: tuple[Any, ...], wanted: Tensor) -> float:
     """Return the reference's own worst error when its input is rounded to FP8."""
 
     def rounded(x: Tensor) -> Tensor:
@@ -53,7 +70,7 @@ def _rounding_error(call: Call, inputs: list[Any], fixed: tuple[Any, ...], wante
     return _worst_error(_result(call.kernel.reference(x, *routing, *fixed)), wanted)
 
 
-def _random_inputs(call: Call, tokens: int) -> tuple[list[Any], tuple[Any, ...]]:
+def _random_inputs(call: KernelCall, tokens: int) -> tuple[list[Any], tuple[Any, ...]]:
     """Return random values for the arguments that have a row for each token, and the other arguments."""
     first = call.arguments[0]
     like = first.residual if isinstance(first, AddNorm) else first

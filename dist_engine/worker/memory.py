@@ -6,16 +6,16 @@ from pathlib import Path
 import psutil
 import torch
 
-from dist_engine.attention.cache import CacheMemory
-from dist_engine.attention.groups import scratch_bytes
+from dist_engine.attention.planners import scratch_bytes
 from dist_engine.attention.shapes import RankShapes
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import LayerSpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.kernels.packed import is_worth_dequantizing
-from dist_engine.parallel.cache_layout import CacheLayout
-from dist_engine.parallel.layout import ParallelRank, TokenLayout, ceil_div
+from dist_engine.parallel.layout import ParallelRank, ceil_div
+from dist_engine.worker.cache_memory import CacheMemory
 
 GIB = 1 << 30
 DEFAULT_CPU_CACHE = GIB
@@ -58,10 +58,12 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     """Estimate what a real start measures: the largest step, the token and block tables, and attention's scratch."""
     model = config.model
     itemsize = getattr(torch, config.dtype).itemsize
-    groups = RankShapes.of_each_cache_group(config, rank)
 
     # A token has several copies of its hidden states at once, and the temporaries of one part of one layer.
-    widths = [4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim for shapes in groups]
+    widths = [
+        4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim
+        for shapes in RankShapes.of_each_attention(config, rank)
+    ]
     widths.append(3 * model.num_layers * model.per_layer_input_size)
     widths += [_widest_part(config, layer) for layer in model.layers]
     num_features = len(model.feature_layers)
@@ -71,14 +73,18 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     activations = config.max_num_batched_tokens * (max(widths) + hidden_copies * model.hidden_size) * itemsize
 
     logits = config.most_sampled * model.vocab_size * (itemsize + _SAMPLER_BYTES_PER_LOGIT)
-    block_table_entries = 2 * len(groups) * TokenLayout.of(config).blocks_for(config.max_model_len)
+    layout = CacheLayout.of(config)
+    table_widths = [retention.table_width(layout.tokens, config.max_model_len) for retention in layout.retentions]
+    block_table_entries = 2 * sum(table_widths)
     tables = config.max_num_seqs * (config.max_model_len + block_table_entries) * _INT32_BYTES
     return activations + logits + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * itemsize
 
 
 def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
-    """The most temporary numbers for one token on one rank, in a layer's MLP, delta net or experts."""
+    """The most temporary numbers for one token on one rank, in a layer's MLP, indexer, delta net or experts."""
     widths = [3 * ceil_div(layer.intermediate_size, config.tp)]
+    if layer.indexer:
+        widths.append(4 * layer.indexer.num_heads * layer.indexer.head_dim)
     delta_net = layer.delta_net
     if delta_net:  # its projections, their convolution, the chunks' two matrices and the output
         key_heads = ceil_div(delta_net.key_heads, config.tp)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from dist_engine.buffers import as_int64, upload
-from dist_engine.kernels import invariant
 from dist_engine.layers.embedding import VocabShard
+from dist_engine.layers.kernel_table import KernelTable
 from dist_engine.models.base import Model
 from dist_engine.models.drafter import Drafter
 from dist_engine.protocol import TokenLogprobs
-from dist_engine.step import Masks, SchedulerOutput, StepResult
+from dist_engine.step import Masks, ScheduledRequest, SchedulerOutput, StepResult
 from dist_engine.worker.cuda_graphs import DecodeGraphs, DummyDecodes, Replayed, SamplerGraphs
 from dist_engine.worker.input_batch import InputBatch
 from dist_engine.worker.logits_processors import apply_masks
@@ -36,32 +36,31 @@ def _to_host(x: Tensor) -> Tensor:
     return x.to("cpu", non_blocking=True)
 
 
-class _Scores:
+class _PendingLogprobs:
     """The log-probabilities of some tokens, on their way to the host."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int], deterministic: bool) -> None:
-        most = min(max(counts), logits.shape[1])
-        if deterministic:
-            logprobs = invariant.log_softmax(logits)
-            values = logprobs.gather(1, ids := invariant.top_ids(logprobs, most))
-        else:
-            logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
-            values, ids = logprobs.topk(most)
+    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int], kernels: KernelTable) -> None:
+        """`counts` says how many of the likeliest tokens each row reports."""
+        logprobs = kernels.log_softmax(logits)
+        top_logprobs, top_ids = kernels.top_logprobs(logprobs, min(max(counts), logits.shape[1]))
         chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
-        self._columns = [_to_host(x) for x in (chosen[:, 0], (logprobs > chosen).sum(dim=1) + 1, ids, values)]
+        ranks = (logprobs > chosen).sum(dim=1) + 1
+        self._columns = [_to_host(column) for column in (chosen[:, 0], ranks, top_ids, top_logprobs)]
         self._counts = counts
 
     def read(self) -> list[TokenLogprobs]:
         rows = zip(self._counts, *(column.tolist() for column in self._columns), strict=True)
-        return [TokenLogprobs(logprob, rank, ids[:n], values[:n]) for n, logprob, rank, ids, values in rows]
+        return [TokenLogprobs(logprob, rank, ids[:count], values[:count]) for count, logprob, rank, ids, values in rows]
 
 
 @dataclass
 class PendingResult:
+    """A step's samples, on their way to the host."""
+
     step: SchedulerOutput
     tokens: Tensor | None = None  # one for each sampled position
-    logprobs: list[tuple[list[int], _Scores]] = field(default_factory=list)  # with their places in `tokens`
-    prompt_logprobs: list[list[_Scores]] = field(default_factory=list)
+    logprobs: list[tuple[list[int], _PendingLogprobs]] = field(default_factory=list)  # with their places in `tokens`
+    prompt_logprobs: list[list[_PendingLogprobs]] = field(default_factory=list)  # in slices, for each scored request
     drafts: Tensor | None = None  # beside `tokens`: the draft that each sample is compared with
     usable_drafts: dict[int, int] = field(default_factory=dict)  # by row
     done: torch.cuda.Event | None = None
@@ -70,21 +69,24 @@ class PendingResult:
         if self.done is not None:
             self.done.synchronize()
         tokens = [] if self.tokens is None else self.tokens.tolist()
-        scores = {place: row for places, some in self.logprobs for place, row in zip(places, some.read(), strict=True)}
-        result = StepResult(
-            [], prompt_logprobs=[[x for some in each for x in some.read()] for each in self.prompt_logprobs]
-        )
+        logprobs_at: dict[int, TokenLogprobs] = {}
+        for places, pending in self.logprobs:
+            logprobs_at.update(zip(places, pending.read(), strict=True))
+        result = StepResult([])
+        for slices in self.prompt_logprobs:
+            result.prompt_logprobs.append([entry for pending in slices for entry in pending.read()])
         if not self.step.verifying:
-            result.tokens, result.logprobs = [[token] for token in tokens], {n: [row] for n, row in scores.items()}
+            result.tokens = [[token] for token in tokens]
+            result.logprobs = {place: [entry] for place, entry in logprobs_at.items()}
             return result
-        for place, kept in enumerate(self.kept_positions()):
+        for index, kept in enumerate(self.kept_positions()):
             result.tokens.append(tokens[kept.start : kept.stop])
-            if kept.start in scores:
-                result.logprobs[place] = [scores[n] for n in kept]
+            if kept.start in logprobs_at:
+                result.logprobs[index] = [logprobs_at[place] for place in kept]
         return result
 
     def kept_positions(self) -> list[range]:
-        """For each sampled request, the sampled positions that count. With drafts, this waits for the device."""
+        """Return each sampled request's sampled positions that count. With drafts, this waits for the device."""
         if self.tokens is None or self.drafts is None:
             return [range(place, place + 1) for place in range(len(self.step.sampled))]
         if self.done is not None:
@@ -96,7 +98,7 @@ class PendingResult:
         for request in self.step.sampled:
             last = start + self.usable_drafts.get(request.row, request.num_drafts)
             # A sample counts only if it was taken after drafts that all equal the samples before it.
-            first_mismatch = next((n for n in range(start, last) if drafts[n] != tokens[n]), last)
+            first_mismatch = next((place for place in range(start, last) if drafts[place] != tokens[place]), last)
             kept.append(range(start, first_mismatch + 1))
             start += request.num_drafts + 1
         return kept
@@ -128,11 +130,15 @@ class Sampler:
     """Every rank of a replica samples the same tokens. Only one that `reports` takes log-probabilities."""
 
     def __init__(self, model: Model, inputs: InputBatch, reports: bool) -> None:
-        self._head, self._inputs, self._reports, self._device = model.head, inputs, reports, inputs.device
-        self._shard, self._drafts = VocabShard(model.context), isinstance(model, Drafter)
-        deterministic = model.context.config.deterministic
-        self._scores = partial(_Scores, deterministic=deterministic)
-        self.picker = TokenPicker(self._shard, model.context.groups.tp, inputs.flat_tokens, deterministic)
+        context = model.context
+        self._head = model.head
+        self._inputs = inputs
+        self._device = inputs.device
+        self._reports = reports
+        self._is_drafter = isinstance(model, Drafter)
+        self._shard = VocabShard(context)
+        self._kernels = context.kernels
+        self.picker = TokenPicker(self._shard, context.groups.tp, inputs.flat_tokens, context.kernels)
         # By whether any request has a top-k, top-p, min-p or a penalty.
         self._graphs = {
             False: SamplerGraphs("sampling", model.head, self.picker.from_shards, self._device),
@@ -141,8 +147,9 @@ class Sampler:
 
     def capture(self, decode: DecodeGraphs, dummy: DummyDecodes) -> Iterator[Replayed]:
         if self.picker.fits_graphs:
-            for filters, graphs in self._graphs.items():
-                yield from graphs.capture(decode, dummy, partial(self._arrays, [], [], filters), self._shard.gather)
+            for has_filters, graphs in self._graphs.items():
+                padding = partial(self._picker_inputs, _Positions([], [], []), has_filters)
+                yield from graphs.capture(decode, dummy, padding, self._shard.gather)
 
     def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingResult:
         result = PendingResult(step)
@@ -152,17 +159,19 @@ class Sampler:
             result.usable_drafts = masks.usable_drafts if masks else {}
         start = len(positions.rows)
         for request in step.scored:
-            chunk = hidden.tensor[start : start + request.num_tokens]
-            result.prompt_logprobs.append(self._score_prompt(request.row, request.start, chunk))
+            result.prompt_logprobs.append(
+                self._score_prompt(request, hidden.tensor[start : start + request.num_tokens])
+            )
             start += request.num_tokens
+        host_reads_tokens = self._reports or bool(step.verifying)
         if step.sampled:
             settings = self._inputs.settings.take(positions.rows)  # many times faster than indexing
             logits, tokens = self._sample(hidden, positions, settings, masks)
-            if self._reports or step.verifying:
+            if host_reads_tokens:
                 result.tokens = _to_host(tokens[: len(settings)])
-            if not self._drafts:
-                self._report(logits, tokens, settings["logprobs"], result)
-        if (self._reports or step.verifying) and self._device.type == "cuda":
+            if not self._is_drafter:
+                self._take_logprobs(logits, tokens, settings["logprobs"], result)
+        if host_reads_tokens and self._device.type == "cuda":
             result.done = torch.cuda.Event()
             result.done.record()
         return result
@@ -175,23 +184,25 @@ class Sampler:
     def _sample(
         self, hidden: HiddenStates, positions: _Positions, settings: np.ndarray, masks: Masks | None
     ) -> tuple[Tensor, Tensor]:
-        """This rank's logits and the tokens, which can be followed by those of padding."""
-        rows, lengths, size = positions.rows, positions.lengths, hidden.graph_size
-        filters = any(np.count_nonzero(settings[name]) for name in ("filtered", "penalized"))
-        restricted = masks or np.count_nonzero(settings["restricted"])
-        if not restricted and size and size in self._graphs[filters].graphs:
-            return self._graphs[filters].replay(size, self._arrays(rows, lengths, filters, size))
-        inputs = upload(self._device, *self._arrays(rows, lengths, filters, len(rows)))
-        logits = self._head(hidden.tensor[: len(rows)])
-        if restricted:
+        """Return this rank's logits and the tokens, which can be followed by those of padding."""
+        has_filters = bool(np.count_nonzero(settings["filtered"]) or np.count_nonzero(settings["penalized"]))
+        is_restricted = bool(masks or np.count_nonzero(settings["restricted"]))
+        graphs = self._graphs[has_filters]
+        if not is_restricted and hidden.graph_size and hidden.graph_size in graphs.graphs:
+            return graphs.replay(hidden.graph_size, self._picker_inputs(positions, has_filters, hidden.graph_size))
+        inputs = upload(self._device, *self._picker_inputs(positions, has_filters, len(positions.rows)))
+        logits = self._head(hidden.tensor[: len(positions.rows)])
+        if is_restricted:
             return logits, self.picker.from_whole(self._restrict(logits, positions, settings, masks), *inputs)
-        return logits, (self._gather_and_pick if filters else self.picker.from_shards)(logits, *inputs)
+        if has_filters:
+            return logits, self._gather_and_pick(logits, *inputs)
+        return logits, self.picker.from_shards(logits, *inputs)
 
     def _gather_and_pick(self, logits: Tensor, *inputs: Tensor) -> Tensor:
         return self.picker.from_whole(self._shard.gather(logits), *inputs)
 
     def _restrict(self, logits: Tensor, positions: _Positions, settings: np.ndarray, masks: Masks | None) -> Tensor:
-        """The whole vocabulary's logits to sample from. Log-probabilities are those of the model's own."""
+        """Return a copy of the whole vocabulary's logits to sample from. Log-probabilities come from the original."""
         logits = self._shard.gather(logits).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         masked_places = set(positions.masked) if masks else set()
         for place in np.flatnonzero(settings["restricted"]).tolist():
@@ -200,31 +211,41 @@ class Sampler:
         if masks:
             masked = np.array(positions.masked)
             words = np.frombuffer(masks.bits, dtype=np.int32).reshape(len(masked), -1)
-            for some in _slices(np.arange(len(masked))):
-                apply_masks(logits, masked[some], words[some])
+            for indices in _slices(np.arange(len(masked))):
+                apply_masks(logits, masked[indices], words[indices])
         return logits
 
-    def _arrays(self, rows: list[int], lengths: list[int], filters: bool, padded_to: int) -> list[np.ndarray]:
-        padding = padded_to - len(rows)
-        index, positions = np.array(rows + [self._inputs.dummy_row] * padding), np.array(lengths + [1] * padding)
-        where = self._inputs.settings.take(index), index * self._inputs.row_length, positions
-        return plain_inputs(*where) + filter_inputs(*where) if filters else plain_inputs(*where)
+    def _picker_inputs(self, positions: _Positions, has_filters: bool, padded_to: int) -> list[np.ndarray]:
+        padding = padded_to - len(positions.rows)
+        rows = np.array(positions.rows + [self._inputs.dummy_row] * padding)
+        lengths = np.array(positions.lengths + [1] * padding)
+        settings = self._inputs.settings.take(rows)
+        starts = rows * self._inputs.row_length
+        inputs = plain_inputs(settings, starts, lengths)
+        if has_filters:
+            inputs += filter_inputs(settings, starts, lengths)
+        return inputs
 
-    def _report(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
-        for some in _slices(np.flatnonzero(counts >= 0)):
-            (index,) = upload(self._device, some)
+    def _take_logprobs(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
+        """Add the log-probabilities of the positions whose `counts` are not -1 to the result."""
+        for places in _slices(np.flatnonzero(counts >= 0)):
+            (index,) = upload(self._device, places)
             whole = self._shard.gather(logits[index])  # a collective, so every rank takes part
             if self._reports:
-                result.logprobs.append((some.tolist(), self._scores(whole, tokens[index], counts[some].tolist())))
+                pending = _PendingLogprobs(whole, tokens[index], counts[places].tolist(), self._kernels)
+                result.logprobs.append((places.tolist(), pending))
 
-    def _score_prompt(self, row: int, start: int, hidden: Tensor) -> list[_Scores]:
-        settings, scores = self._inputs.settings[row], []
-        targets = self._inputs.tokens[row, start + 1 : min(start + 1 + len(hidden), settings["prompt_len"])]
+    def _score_prompt(self, request: ScheduledRequest, hidden: Tensor) -> list[_PendingLogprobs]:
+        """Return the log-probability of the prompt's token after each of these."""
+        settings = self._inputs.settings[request.row]
+        targets = self._inputs.tokens[request.row, request.start + 1 : min(request.end + 1, settings["prompt_len"])]
+        slices = []
         for states, tokens in zip(hidden[: len(targets)].split(SLICE), targets.split(SLICE), strict=True):
             logits = self._shard.gather(self._head(states))
             if self._reports:
-                scores.append(self._scores(logits, tokens, [int(settings["prompt_logprobs"])] * len(tokens)))
-        return scores
+                counts = [int(settings["prompt_logprobs"])] * len(tokens)
+                slices.append(_PendingLogprobs(logits, tokens, counts, self._kernels))
+        return slices
 
 
 def _slices(indices: np.ndarray) -> list[np.ndarray]:

@@ -10,13 +10,16 @@ from torch import Tensor
 from dist_engine.buffers import as_int64, upload
 from dist_engine.kernels import registry
 from dist_engine.kernels import sampling as references
+from dist_engine.kernels.proof import Proof, count_differences
 from dist_engine.kernels.sampling import Penalties, noise_keys
 from dist_engine.layers.embedding import VocabShard
+from dist_engine.layers.kernel_table import KernelTable
 from dist_engine.parallel.groups import Group
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _FILTERS = ("top_k", "top_p", "min_p")
-# The temperatures are high, so that a wrong threshold gives another token.
+# The settings that the proof samples with. The temperatures are high, so that a wrong threshold gives another token.
+_PROBE_FIELDS = ("temperature", *_FILTERS, *_PENALTIES)
 _PROBES = np.array(
     [
         (0, 0, 1, 0, 1, 0, 0),
@@ -27,64 +30,77 @@ _PROBES = np.array(
         (2, 0, 0.3, 0, 1, 0, 0),
         (9, 0, 1, 0.8, 0.9, -1, 0.5),
     ],
-    dtype=[(name, np.int32 if name == "top_k" else np.float32) for name in ("temperature", *_FILTERS, *_PENALTIES)],
+    dtype=[(name, np.int32 if name == "top_k" else np.float32) for name in _PROBE_FIELDS],
 )
+
+_log = logging.getLogger("dist_engine")
 
 
 def plain_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    """Temperatures, noise keys, and where each new token goes. `starts` are the requests' places in the table."""
+    """Return temperatures, noise keys, and where each new token goes. `starts` are the rows' places in the table."""
     return [settings["temperature"], noise_keys(settings["seed"], lengths), as_int64(starts + lengths)]
 
 
 def filter_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
-    """The histories to count, the penalties, and top-k, top-p and min-p."""
-    lengths = lengths * settings["penalized"]
-    histories = np.stack([starts, starts + np.minimum(settings["prompt_len"], lengths), starts + lengths], axis=1)
+    """Return the histories to count, the penalties, and top-k, top-p and min-p."""
+    lengths = np.where(settings["penalized"], lengths, 0)
+    prompt_ends = starts + np.minimum(settings["prompt_len"], lengths)
+    histories = np.stack([starts, prompt_ends, starts + lengths], axis=1)
     return [as_int64(histories), *(settings[name] for name in (*_PENALTIES, *_FILTERS))]
 
 
 class TokenPicker:
     """Its methods take the logits, and then `plain_inputs` on the device."""
 
-    def __init__(self, shard: VocabShard, tp: Group, table: Tensor, deterministic: bool = False) -> None:
-        self._shard, self._tp, self._table, self._deterministic = shard, tp, table, deterministic
-        self._kernels: Any = registry
+    def __init__(self, shard: VocabShard, tp: Group, token_table: Tensor, kernel_table: KernelTable) -> None:
+        self._shard = shard
+        self._tp = tp
+        self._token_table = token_table
+        self._logits_to_filter = kernel_table.logits_to_filter
+        self._kernels: Any = registry  # or the module of their references
 
     @property
     def fits_graphs(self) -> bool:
-        """The reference implementations wait for the device."""
+        """The reference implementations do not, since they wait for the device."""
         return self._kernels is registry
 
     def from_shards(self, logits: Tensor, temperatures: Tensor, keys: Tensor, places: Tensor) -> Tensor:
-        """The ranks exchange only a score and a token for each row."""
+        """Sample from this rank's part of the vocabulary. The ranks exchange only a score and a token for each row."""
         winners = self._kernels.find_winners(logits, temperatures, keys, self._shard.ids.start)
-        return self._kernels.pick_tokens(self._tp.all_gather(winners), self._table, places)
+        return self._kernels.pick_tokens(self._tp.all_gather(winners), self._token_table, places)
 
     def from_whole(self, logits: Tensor, *inputs: Tensor) -> Tensor:
-        """`filter_inputs` can follow."""
-        if self._deterministic:  # on a GPU, the logits' type and stride choose the order of top-p's sums
-            logits = logits.float().contiguous()
-        return _from_whole(self._kernels, self._table, logits, *inputs)
+        """Sample from the whole vocabulary. `filter_inputs` can follow."""
+        return _from_whole(self._kernels, self._token_table, self._logits_to_filter(logits), *inputs)
 
     def prove(self, dtype: torch.dtype) -> None:
-        """Unless the kernels sample as their references do on every TP rank, the references serve."""
-        dtype = torch.float32 if self._deterministic else dtype  # as in `from_whole`
-        probe, device = _probe(self._shard.vocab_size, dtype), self._table.device
-        try:
-            same = _tokens(registry, device, *probe) == _tokens(references, torch.device("cpu"), *probe)
-            problem = "" if same else "give other tokens than their reference implementations"
-        except Exception as error:  # such as a compiler's
-            problem = f"fail with {error!r}"
-        if problem:
-            logging.getLogger("dist_engine").warning("The sampling kernels %s. PyTorch samples, more slowly.", problem)
-        if self._tp.all_reduce(torch.tensor([float(bool(problem))], device=device)).item():
+        """Unless the kernels sample as their references do on every TP rank, have the references serve."""
+        device = self._token_table.device
+        table, logits, inputs = _probe(self._shard.vocab_size, dtype)
+        logits = self._logits_to_filter(logits)
+
+        def sample(kernels: Any, device: torch.device) -> Tensor:
+            return _from_whole(kernels, table.to(device, copy=True), logits.to(device), *upload(device, *inputs))
+
+        holds = Proof(
+            name="The sampling kernels",
+            run=lambda: sample(registry, device),
+            reference=lambda: sample(references, torch.device("cpu")),
+            tolerance=0,
+            fallback=lambda problem: _log.warning("%s. PyTorch samples, more slowly.", problem),
+            measure=count_differences,
+            if_wrong="give other tokens than their reference implementations",
+        ).check()
+        num_failures = self._tp.all_reduce(torch.tensor([0.0 if holds else 1.0], device=device)).item()
+        if num_failures:
             self._kernels = references
 
 
 def _from_whole(
     kernels: Any, table: Tensor, logits: Tensor, temperatures: Tensor, keys: Tensor, places: Tensor, *filters: Tensor
 ) -> Tensor:
-    thresholds = penalties = None
+    thresholds = None
+    penalties = None
     if filters:
         histories, repetition, presence, frequency, top_k, top_p, min_p = filters
         seen, counts = kernels.count_tokens(table, histories, logits.shape[1])
@@ -95,15 +111,12 @@ def _from_whole(
 
 
 def _probe(vocab_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[np.ndarray]]:
-    """A token table, logits and inputs. Each history holds its row's likeliest tokens, so that the penalties matter."""
-    rows, random = len(_PROBES), torch.Generator().manual_seed(0)
-    logits = (3 * torch.randn(rows, vocab_size, generator=random)).to(dtype)
+    """Return a token table, logits and inputs. A history holds its row's likeliest tokens, so that penalties matter."""
+    num_rows = len(_PROBES)
+    logits = (3 * torch.randn(num_rows, vocab_size, generator=torch.Generator().manual_seed(0))).to(dtype)
     table = logits.topk(min(8, vocab_size)).indices.int().repeat(1, 3)
-    starts, lengths = np.arange(rows) * table.shape[1], np.full(rows, table.shape[1] - 1)
-    settings: Any = {name: _PROBES[name] for name in _PROBES.dtype.names or ()}
-    settings |= {"seed": np.arange(rows, dtype=np.uint64), "prompt_len": 4, "penalized": True}
+    starts = np.arange(num_rows) * table.shape[1]
+    lengths = np.full(num_rows, table.shape[1] - 1)
+    settings: Any = {name: _PROBES[name] for name in _PROBE_FIELDS}
+    settings |= {"seed": np.arange(num_rows, dtype=np.uint64), "prompt_len": 4, "penalized": True}
     return table.flatten(), logits, plain_inputs(settings, starts, lengths) + filter_inputs(settings, starts, lengths)
-
-
-def _tokens(kernels: Any, device: torch.device, table: Tensor, logits: Tensor, inputs: list[np.ndarray]) -> list[int]:
-    return _from_whole(kernels, table.to(device, copy=True), logits.to(device), *upload(device, *inputs)).tolist()

@@ -8,9 +8,9 @@ from dist_engine.attention import mla
 from dist_engine.attention.backends import triton_backend, triton_kernels
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
-from dist_engine.attention.groups import scratch_bytes
-from dist_engine.attention.metadata import Spans
+from dist_engine.attention.metadata import Sequences
 from dist_engine.attention.mla import Form
+from dist_engine.attention.planners import scratch_bytes
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
@@ -34,8 +34,8 @@ def deepseek(tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     """The forms of each step's requests."""
-    seen, forms = [], mla.LatentAttention.forms
-    monkeypatch.setattr(mla.LatentAttention, "forms", lambda *given: seen.append(forms(*given)) or seen[-1])
+    seen, forms = [], mla.MLAPlanner.forms
+    monkeypatch.setattr(mla.MLAPlanner, "forms", lambda *given: seen.append(forms(*given)) or seen[-1])
     return seen
 
 
@@ -63,8 +63,8 @@ def test_every_form_in_one_step_equals_transformers(tiny, monkeypatch, steps, fa
 @pytest.mark.parametrize("layout", [{}, {"tp": 2, "dcp": 2}], ids=str)
 def test_a_context_of_several_times_the_scratch_is_expanded_in_passes(tiny, monkeypatch, layout):
     monkeypatch.setattr(mla, "_EXPANSION_BYTES", 1)
-    passes, plan = [], mla.ExpandedMetadata
-    monkeypatch.setattr(mla, "ExpandedMetadata", lambda *given: passes.append(len(given[1])) or plan(*given))
+    passes, plan = [], mla.Expansion._passes
+    monkeypatch.setattr(mla.Expansion, "_passes", lambda *given: passes.append(len(made := plan(*given))) or made)
     model = tiny("deepseek_v3")
     long, tail, *short = model.prompts(117, 22, 9, 6, 10)
     with start(model, **SMALL, **layout) as llm:
@@ -96,9 +96,9 @@ def test_the_scratch_does_not_grow_with_the_context(deepseek):
     ],
 )
 def test_a_gpu_expands_only_where_that_pays(deepseek, prefix, chunk, form):
-    shapes = RankShapes.of_each_cache_group(deepseek(), ParallelRank(0, tp=8))[0]
-    attention = mla.LatentAttention(shapes, None, object(), None, mla.COSTS["cuda"])
-    assert attention.forms(Spans(np.array([0]), np.array([chunk]), np.array([prefix + chunk]))) == [form]
+    shapes = RankShapes.of_each_attention(deepseek(), ParallelRank(0, tp=8))[0]
+    attention = mla.MLAPlanner(shapes, None, object(), None, mla.COSTS["cuda"])
+    assert attention.forms(Sequences(np.array([0]), np.array([chunk]), np.array([prefix + chunk]))) == [form]
 
 
 def test_a_faster_kernel_that_is_wrong_gives_way_to_the_general_one(tiny, monkeypatch):

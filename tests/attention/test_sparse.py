@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from dist_engine.attention import sparse
+from dist_engine.attention import indexer
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.kernels.fp8 import FP8
@@ -38,7 +38,7 @@ def mean_gap(model, results):
 
 
 def test_a_context_of_many_times_the_top_k_is_scored_in_rounds(tiny, monkeypatch):
-    monkeypatch.setattr(sparse, "_SCORES_BYTES", 3 * 512 * 4)
+    monkeypatch.setattr(indexer, "_SCORES_BYTES", 3 * 512 * 4)
     model = tiny("deepseek_v32")
     with start(model, tp=2, dcp=2, **SMALL) as llm:
         results = generate(llm, model.prompts(330, 13, 12, 11, 1, 30, 2, 5), max_tokens=14)
@@ -86,8 +86,8 @@ def test_an_fp8_cache_equals_transformers_with_the_latent_and_the_indexers_keys_
 
     monkeypatch.setattr(modeling.GlmMoeDsaAttention, "expand_kv", lambda self, *x: expand(self, *map(rounded, x)))
     monkeypatch.setattr(modeling, "apply_rotary_pos_emb_interleave", rotate_and_round_keys)
-    for indexer in filter(None, (layer.self_attn.indexer for layer in reference.model.layers)):
-        indexer.k_norm.register_forward_hook(round_what_is_not_rotated)
+    for theirs in filter(None, (layer.self_attn.indexer for layer in reference.model.layers)):
+        theirs.k_norm.register_forward_hook(round_what_is_not_rotated)
     # A mean, since float32's noise can tip a single value over to the next FP8 number.
     assert mean_gap(reference, results) < 1e-3
 

@@ -6,10 +6,10 @@ import msgspec
 import pytest
 
 from dist_engine import LLM
+from dist_engine.cache.spec import cache_groups
 from dist_engine.config.engine import EngineConfig, resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
-from dist_engine.parallel.cache_layout import cache_groups
 from tests.support.launch import read
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "num_hidden_layers": 12, "num_attention_heads": 6, "vocab_size": 64}

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dist_engine import SamplingParams
-from dist_engine.attention.cache import CacheMemory
 from dist_engine.errors import Refusal
 from dist_engine.parallel.groups import Group
+from dist_engine.worker.cache_memory import CacheMemory
 from tests.support.backends import Recording
 from tests.support.engines import assert_equal_to_reference, generate, start, tokens_of
 from tests.support.processes import wait_until
@@ -77,10 +77,10 @@ def test_preemption_in_a_cache_full_of_large_values_changes_nothing(tiny, monkey
     allocate = CacheMemory.allocate
 
     def allocate_dirty(*arguments):
-        caches, states = allocate(*arguments)
+        caches = allocate(*arguments)
         for cache in caches.values():
             cache.keys.fill_(1e4), cache.values.fill_(-1e4)
-        return caches, states
+        return caches
 
     monkeypatch.setattr(CacheMemory, "allocate", allocate_dirty)
     with start(tiny(), num_gpu_blocks_override=7, max_model_len=100, **layout) as llm:
@@ -118,13 +118,13 @@ def test_each_rank_stores_its_share_of_the_tokens(tiny, monkeypatch):
     allocate, caches = CacheMemory.allocate, {}
 
     def remember(*arguments):
-        caches[threading.current_thread().name], _ = allocated = allocate(*arguments)
+        caches[threading.current_thread().name] = allocated = allocate(*arguments)
         return allocated
 
     monkeypatch.setattr(CacheMemory, "allocate", remember)
     with start(tiny(), tp=6, dcp=3, num_gpu_blocks_override=11) as llm:
         generate(llm, tiny().prompts(99), max_tokens=1)
-        assert [int(each[0].keys.flatten(0, 1).any(dim=-1).sum()) for each in caches.values()] == [33] * 6
+        assert [int(each[0, "kv"].keys.flatten(0, 1).any(dim=-1).sum()) for each in caches.values()] == [33] * 6
 
 
 def test_a_prompt_too_long_for_plain_tp_is_served_under_dcp_with_the_same_memory(tiny):

@@ -7,6 +7,7 @@ import torch
 
 from dist_engine.kernels import registry
 from dist_engine.layers.embedding import VocabShard
+from dist_engine.layers.kernel_table import KernelTable
 from dist_engine.parallel.groups import Group
 from dist_engine.worker.token_picker import TokenPicker
 from tests.support.devices import DEVICE
@@ -55,7 +56,7 @@ def test_graphs_sample_as_the_cpu_does(tiny, tp, capfd):
 def proven(monkeypatch, vocab_size=9001, **faults):
     for name in SAMPLING_KERNELS:
         monkeypatch.setattr(registry, name, faults.get(name, lambda kernel: kernel)(getattr(registry, name).on_gpu))
-    picker = TokenPicker(SimpleNamespace(vocab_size=vocab_size), Group(), torch.zeros(1, device=DEVICE))
+    picker = TokenPicker(SimpleNamespace(vocab_size=vocab_size), Group(), torch.zeros(1, device=DEVICE), KernelTable())
     picker.prove(torch.float16)
     return picker.fits_graphs
 

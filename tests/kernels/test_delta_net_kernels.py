@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_engine.attention.state import LocalStates
+from dist_engine.attention.recurrent import state_batch
 from dist_engine.buffers import Buffers, upload
 from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels import delta_net
@@ -31,8 +31,8 @@ def operands(shape, dtype, tokens, drafts=0):
         conv_taps=taps,
         draft_tokens=drafts,
     )
-    parts = zip(spec.head_parts(dtype.itemsize), (torch.float32, torch.float32, dtype), strict=True)
-    cache = StateCache(*(torch.zeros(9, heads, *part[:2], dtype=kind, device=DEVICE) for part, kind in parts))
+    parts = zip(spec.head_shapes, (torch.float32, torch.float32, dtype), strict=True)
+    cache = StateCache(*(torch.zeros(9, heads, *part, dtype=kind, device=DEVICE) for part, kind in parts))
     return randn(tokens, channels + heads * (value_dim + 2) + 2, dtype=dtype), weights, cache
 
 
@@ -45,7 +45,7 @@ def run(kernel, projected, weights, cache, step):
 
 def batch(counts, states, verifying=None, graph=False):
     verifying = None if verifying is None else np.array(verifying, dtype=bool)
-    return LocalStates.of(np.array(counts), np.array(states), Buffers(DEVICE, graph), verifying).batch
+    return state_batch(np.array(counts), np.array(states), Buffers(DEVICE, graph), verifying)
 
 
 def assert_kernels_equal_reference(x, weights, cache, step):
@@ -120,7 +120,7 @@ def test_verifications_equal_the_recurrence_beside_other_requests_and_in_a_graph
 def test_a_verification_graphs_tensors_depend_on_its_size_alone():
     buffers, states = Buffers(DEVICE, persistent=True), np.zeros((8, 2), dtype=int)
     one, other = (
-        LocalStates.of(counts, states[: len(counts)], buffers, counts > 1).batch
+        state_batch(counts, states[: len(counts)], buffers, counts > 1)
         for counts in (np.ones(8, dtype=int), np.array([4, 1, 3]))
     )
     assert all(mine is theirs for mine, theirs in zip(vars(one).values(), vars(other).values(), strict=True))

@@ -12,7 +12,7 @@ from dist_engine.attention.backends.torch_backend import ReferenceBackend
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.checker.diagnoses import judge_lse, judge_output
 from dist_engine.attention.checker.probes import Bench
-from dist_engine.attention.state import RecurrentStates
+from dist_engine.attention.recurrent import invariant_state_batch
 from dist_engine.buffers import Buffers, upload
 from dist_engine.kernels import delta_net, fixed_order, sinks
 from dist_engine.kernels.delta_net import LayerStates
@@ -100,7 +100,7 @@ RECURRENT = {
 
 
 def recurrent(counts, states, graph=False):
-    return RecurrentStates.of(np.array(counts), np.array(states), Buffers(DEVICE, graph)).batch
+    return invariant_state_batch(np.array(counts), np.array(states), Buffers(DEVICE, graph))
 
 
 @pytest.mark.parametrize(("drafts", "dtype"), [(0, DTYPES[-1]), (3, torch.float32)], ids=str)

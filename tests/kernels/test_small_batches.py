@@ -1,7 +1,7 @@
 """The GEMM for 2 to 8 tokens, split-K, and the choice of a kernel at start-up."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,20 +9,28 @@ import torch.distributed as dist
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
-from dist_engine.kernels import gemm_choice
-from dist_engine.kernels.gemm_choice import chosen_linear, noting_gemms
+from dist_engine.kernels.choices import chosen_linear, rank_choices
 from dist_engine.kernels.registry import linear
 from dist_engine.kernels.triton.gemm.unquantized import CANDIDATES, DEEP_CANDIDATES
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.worker import gemm_tuning
 from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates, tune_gemms
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 
 @pytest.fixture(autouse=True)
 def nothing_chosen(monkeypatch):
-    monkeypatch.setattr(gemm_choice, "_chosen", {})
+    monkeypatch.setattr(rank_choices(), "gemms", {})
+
+
+@contextmanager
+def noting_gemms():
+    with rank_choices().record() as recording:
+        yield recording.gemms
+
+
+def choose_gemms(*arguments):
+    rank_choices().gemms |= tune_gemms(*arguments)
 
 
 def assert_equals_float32(name, dtype, tokens, height, depth, activation, has_bias):
@@ -71,7 +79,7 @@ def test_every_shape_has_a_choice_for_2_to_8_tokens_in_16_bits():
     with noting_gemms() as noted:
         for tokens, dtype in ((1, torch.half), (2, torch.half), (8, torch.half), (9, torch.half), (4, torch.float)):
             linear.on_gpu(randn(tokens, 16, dtype=dtype), randn(tokens, 16, dtype=dtype))
-    assert [shape.height for shape in noted] == [2, 8]
+    assert [shape.n for shape in noted] == [2, 8]
 
 
 def test_deep_shapes_have_one_for_up_to_256():
@@ -79,7 +87,7 @@ def test_deep_shapes_have_one_for_up_to_256():
     with noting_gemms() as noted:
         for tokens, height, depth in cases:
             linear.on_gpu(randn(tokens, depth, dtype=torch.half), randn(height, depth, dtype=torch.half))
-    assert [shape.height for shape, same in noted.items() if same.candidates is DEEP_CANDIDATES] == [1024, 1025]
+    assert [shape.n for shape, same in noted.items() if same.candidates is DEEP_CANDIDATES] == [1024, 1025]
 
 
 class Kernels:
@@ -117,14 +125,14 @@ class Kernels:
 def test_the_fastest_kernel_serves_each_shape_and_size_but_not_by_a_hair():
     times = {(10, 4): (9, 5, 6), (10, 8): (9, 7, 6), (20, 4): (9, 8.9, 12), (20, 8): (9, 10, 11)}
     kernels = Kernels(lambda height, tokens: times.get((height, tokens), (0, 0, 0)))
-    tune_gemms(kernels.note(10, 20, 10), torch.device("cpu"), [Group()], kernels.time)
+    choose_gemms(kernels.note(10, 20, 10), torch.device("cpu"), [Group()], kernels.time)
     assert [kernels.serving(tokens, 10) for tokens in range(2, 9)] == [*"bbbcccc"]
     assert {kernels.serving(tokens, height) for tokens in (2, 8) for height in (20, 30)} == {"a"}
 
 
 def test_large_batches_are_chosen_for_apart_from_small_ones():
     kernels = Kernels(lambda _, tokens: {32: (9, 5, 6), 128: (9, 7, 6)}.get(tokens, (1, 9, 9)))
-    tune_gemms(kernels.note(10) | kernels.note(10, tokens=24), torch.device("cpu"), [], kernels.time)
+    choose_gemms(kernels.note(10) | kernels.note(10, tokens=24), torch.device("cpu"), [], kernels.time)
     assert [kernels.serving(tokens, 10) for tokens in (8, 9, 32, 33, 65, 128, 129, 256)] == [*"abbaccaa"]
 
 
@@ -135,20 +143,19 @@ def test_large_batches_are_chosen_for_apart_from_small_ones():
 )
 def test_a_faulty_kernel_is_logged_and_not_used(fault, caplog):
     kernels = Kernels(lambda *_: (9, 1, 5), b=fault)
-    tune_gemms(kernels.note(100), torch.device("cpu"), [], kernels.time)
+    choose_gemms(kernels.note(100), torch.device("cpu"), [], kernels.time)
     assert kernels.serving(2, 100) == kernels.serving(8, 100) == "c" and 'The GEMM kernel "b"' in caplog.text
 
 
-def test_ranks_choose_alike_for_the_shapes_that_they_share(tiny, monkeypatch):
+def test_ranks_choose_alike_for_the_shapes_that_they_share(tiny):
     config = resolve(Settings(model=str(tiny().path), tensor_parallel_size=3), "cpu")
-    store, own = dist.HashStore(), threading.local()
-    monkeypatch.setattr(gemm_tuning, "choose", lambda _, shape, size, gemm: own.chosen.add((shape.height, gemm.name)))
+    store = dist.HashStore()
 
     def choices(rank, heights, seconds):
         group = Groups.connect(config, ParallelRank.of(config, rank), store, "127.0.0.1").tp
-        kernels, own.chosen = Kernels(lambda *_: seconds), set()
-        tune_gemms(kernels.note(*heights), torch.device("cpu"), [group], kernels.time)
-        return own.chosen
+        kernels = Kernels(lambda *_: seconds)
+        chosen = tune_gemms(kernels.note(*heights), torch.device("cpu"), [group], kernels.time)
+        return {(shape.n, gemm.name) for (shape, _), gemm in chosen.items()}
 
     with ThreadPoolExecutor(3) as pool:
         chosen = list(pool.map(choices, range(3), [(20, 10), (10,), ()], [(9, 5, 6), (9, 9, 6), ()]))

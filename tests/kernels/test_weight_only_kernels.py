@@ -7,6 +7,7 @@ import torch
 
 from dist_engine.kernels import packed
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
+from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import Codes, PackedTensor
@@ -207,17 +208,18 @@ def test_an_experts_two_matrices_can_be_in_different_formats(tokens):
 
 @pytest.fixture
 def prove(monkeypatch):
-    monkeypatch.setattr(weight_only, "FAILED", set())
+    monkeypatch.setattr(rank_choices(), "dequantized_formats", set())
+    monkeypatch.setattr(rank_choices(), "weight_only_proofs", {})
     if DEVICE.type == "cpu":
         monkeypatch.setattr(weight_only_proof, "_HIDDEN", 256)
         monkeypatch.setattr(weight_only_proof, "_DENSE_TOKENS", (1, 3))
         monkeypatch.setattr(weight_only_proof, "_EXPERT_TOKENS", (1,))
-    return weight_only_proof.prove.__wrapped__
+    return weight_only_proof.prove
 
 
 @pytest.mark.parametrize("form", FORMS if EVERY_PAIR else FORMS[::3], ids=str)
 def test_the_kernels_pass_their_proof(prove, form):
-    assert prove(*form, DEVICE, DTYPES[-1]) is None and not weight_only.FAILED
+    assert prove(*form, DEVICE, DTYPES[-1]) is None and not rank_choices().dequantized_formats
 
 
 @pytest.mark.parametrize(("fault", "seen"), [(lambda y: y * 1.1, "off by 10%"), (lambda y: y[9], "out of bounds")])

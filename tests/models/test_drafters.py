@@ -9,8 +9,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from dist_engine.attention.backends.torch_backend import ReferenceBackend
-from dist_engine.attention.cache import CacheMemory
-from dist_engine.attention.groups import group_attention
+from dist_engine.attention.planners import build_planners
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -20,12 +20,12 @@ from dist_engine.models import drafter_loader
 from dist_engine.models.base import FEATURES
 from dist_engine.models.drafter_loader import build_drafter, drafter_bytes, load_drafter, use_cheap_head
 from dist_engine.models.loader import build_model, load_weights, weight_bytes
-from dist_engine.parallel.cache_layout import NULL_BLOCK, CacheLayout
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.protocol import Prompt, Sampling
-from dist_engine.step import Admission, MoveState, ScheduledRequest, SchedulerOutput, SetBlocks
+from dist_engine.step import Admission, ScheduledRequest, SchedulerOutput
 from dist_engine.worker.batch_builder import BatchBuilder
+from dist_engine.worker.cache_memory import CacheMemory
 from dist_engine.worker.input_batch import InputBatch
 from tests.support.checkpoints import reference_logprobs
 from tests.support.drafters import MTP_FAMILIES, QUALITIES, save_pair
@@ -73,17 +73,16 @@ class Rank:
         load_drafter(self.drafter, lambda done: None)
         self._layout, memory = CacheLayout.of(config), CacheMemory(config, rank)
         self._inputs = InputBatch(config, memory, CPU)
-        attention = group_attention(config, rank, groups, ReferenceBackend(), CPU)
-        caches, self._builders = memory.allocate(len(self._layout.blocks_per_slab), CPU), {}
+        attention = build_planners(config, rank, groups, ReferenceBackend(), CPU)
+        caches, self._builders = memory.allocate(len(self._layout.retentions), CPU), {}
         for model in (self.target, self.drafter):
             builder = self._builders[model] = BatchBuilder(model, ReferenceBackend(), self._inputs, attention)
-            builder.caches, builder.state_caches = caches
+            builder.caches = caches
 
     def admit(self, tokens):
-        blocks = [(1 + group) * per_slab for group, per_slab in enumerate(self._layout.blocks_per_slab)]
-        operations = [SetBlocks(group, 0, 0, [blocks[group]]) for group in range(len(self._layout.windows))]
-        if self._layout.has_states:
-            operations.append(MoveState(0, NULL_BLOCK, blocks[-1]))
+        operations = []
+        for group, block in enumerate(self._layout.one_block_in_each_group()):
+            operations += self._layout.retentions[group].lend_block(group, block, writer=0, reader=1)
         admission = Admission(0, Prompt.of(tokens).tokens, len(tokens), Sampling(), long_rope=False)
         self._inputs.update(SchedulerOutput(admitted=[admission], operations=operations))
 

@@ -2,19 +2,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
-from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Prompt, Sampling
 from dist_engine.scheduler.scheduler import Scheduler
 from tests.support.stand_in_worker import (
     BUDGET,
     LONGEST,
     REQUESTS,
-    SIZE,
     STOP,
     Worker,
     alone,
     following,
+    layout_of,
     run_to_the_end,
 )
 
@@ -28,9 +26,9 @@ GROUPS = [
 ]
 
 
-def layout_of(groups):
+def layout_for(groups):
     windows, pages = zip(*groups, strict=True)
-    return CacheLayout(TokenLayout(SIZE), windows, fit_slab(pages))
+    return layout_of(windows, pages)
 
 
 # Right drafts, and then wrong ones.
@@ -46,7 +44,7 @@ DRAFTS = st.tuples(st.integers(0, 3), st.integers(0, 2))
     st.dictionaries(st.integers(0, 30), DRAFTS),
 )
 def test_overlap_sharing_preemption_drafts_and_aborts_change_no_other_output(groups, requests, spare, aborts, drafts):
-    layout = layout_of(groups)
+    layout = layout_for(groups)
     slabs = layout.slabs_for(LONGEST, BUDGET) + spare
     scheduler, worker = Scheduler(layout, slabs, max_running=5, token_budget=BUDGET), Worker(layout, slabs)
     prompts = [[1] * shared + tail for shared, tail, _ in requests]
@@ -74,7 +72,7 @@ def test_overlap_sharing_preemption_drafts_and_aborts_change_no_other_output(gro
 
 
 def test_a_request_takes_away_its_right_drafts_and_one_more_token():
-    layout, prompt = layout_of(GROUPS[0]), [1, 2, 3]
+    layout, prompt = layout_for(GROUPS[0]), [1, 2, 3]
     scheduler, worker, tokens = Scheduler(layout, 9, 1, BUDGET), Worker(layout, 9), list(prompt)
     for _ in range(6):
         tokens.append(following(tokens))
@@ -85,7 +83,7 @@ def test_a_request_takes_away_its_right_drafts_and_one_more_token():
 
 
 def test_a_window_releases_its_old_blocks_and_a_prefix_still_hits():
-    layout = layout_of(GROUPS[1])
+    layout = layout_for(GROUPS[1])
     scheduler, worker = Scheduler(layout, 100, 1, BUDGET), Worker(layout, 100)
     for request_id in range(2):
         scheduler.add(NewRequest(request_id, Prompt.of(list(range(200))), Sampling()))
@@ -94,14 +92,14 @@ def test_a_window_releases_its_old_blocks_and_a_prefix_still_hits():
 
 
 def test_a_step_with_enough_tokens_admits_no_more_but_a_long_prompt_gets_the_whole_budget():
-    scheduler = Scheduler(layout_of(GROUPS[0]), 100, max_running=9, token_budget=50, enough_tokens=20)
+    scheduler = Scheduler(layout_for(GROUPS[0]), 100, max_running=9, token_budget=50, enough_tokens=20)
     for request_id, length in enumerate([8, 8, 8, 60, 8]):
         scheduler.add(NewRequest(request_id, Prompt.of([request_id] * length), Sampling(max_tokens=9)))
     assert [scheduler.schedule().counts for _ in range(3)] == [[8, 8, 8], [1, 1, 1, 47], [1, 1, 1, 13, 8]]
 
 
 def test_a_step_admits_only_a_few_requests_with_huge_settings():
-    scheduler = Scheduler(layout_of(GROUPS[0]), 100, max_running=9, token_budget=50)
+    scheduler = Scheduler(layout_for(GROUPS[0]), 100, max_running=9, token_budget=50)
     for request_id in range(9):
         scheduler.add(NewRequest(request_id, Prompt.of([1]), Sampling(allowed_ids=list(range(150_000)))))
     assert len(scheduler.schedule().admitted) == 2

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.speculative import Speculation
-from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NOT_FINITE, NewRequest, Prompt, Sampling
 from dist_engine.scheduler import ngram, speculation
@@ -16,7 +16,7 @@ from dist_engine.scheduler.request import Request
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.step import ScheduledRequest, SchedulerOutput, StepResult
-from tests.support.stand_in_worker import BUDGET, LONGEST, REQUESTS, SIZE, STOP, Worker, alone
+from tests.support.stand_in_worker import BUDGET, LONGEST, REQUESTS, SIZE, STOP, Worker, alone, layout_of
 
 # An 8B model on an H100, and a draft head that costs a tenth of it.
 TARGET = StepTimes([(1, 0.005), (64, 0.006), (512, 0.02)])
@@ -46,7 +46,7 @@ def speculator(method="mtp", stages=1, max_len=LONGEST, length=3, fixed=()):
 def test_drafts_stages_preemption_late_masks_and_aborts_change_no_output(
     stages, windows, pages, requests, method, spare, aborts, late
 ):
-    layout = CacheLayout(TokenLayout(SIZE), windows, fit_slab(pages))
+    layout = layout_of(windows, pages)
     slabs, adviser = (
         layout.slabs_for(LONGEST, BUDGET) + spare,
         speculator(method, stages, fixed=((1, 2, 3), (3, 3, 0), (4, 5, 2))),

@@ -6,17 +6,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_engine.parallel.cache_layout import CacheLayout, fit_slab
+from dist_engine.cache.layout import CacheLayout
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import NewRequest, Prompt, Sampling
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.step import StepResult
-from tests.support.stand_in_worker import BUDGET, LONGEST, REQUESTS, SIZE, STOP, Worker, alone, run_to_the_end
+from tests.support.stand_in_worker import (
+    BUDGET,
+    LONGEST,
+    REQUESTS,
+    SIZE,
+    STOP,
+    Worker,
+    alone,
+    layout_of,
+    run_to_the_end,
+)
 
 
 def hybrid(*pages, windows=(None,), size=SIZE):
     """The last page size is the state's."""
-    return CacheLayout(TokenLayout(size), windows, fit_slab(pages))
+    return layout_of(windows, pages, size)
 
 
 @pytest.mark.parametrize("layout", [hybrid(1, 1), hybrid(3, 1), hybrid(1, 12), hybrid(2, 1, 5, windows=(None, 6))])

@@ -21,7 +21,6 @@ from dist_engine.config.settings import Settings
 from dist_engine.kernels.registry import Kernel
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.protocol import Sampling
 from dist_engine.worker.cuda_graphs import PiecewiseGraphs, _Pieces
 from dist_engine.worker.worker import Worker
 from tests.support.offline_build import properties_of
@@ -70,10 +69,10 @@ def steps():
         yield [1] * decodes + chunks, starts + [rng.choice([0, 500, 14000, 29000]) for _ in chunks]
 
 
-def replay_piecewise(runner):
+def replay_piecewise(worker):
     """Attention and the delta net run between the graphs, on buffers that no eager step uses."""
-    step = runner.dummy_step([1, 40], Sampling())
-    graphs = PiecewiseGraphs(runner.model, runner.target.builder, torch.device("meta"), 64, runner.memory.state_spec)
+    runner, step = worker.runner, worker.warm_up.steps.step([1, 40])
+    graphs = PiecewiseGraphs(runner.model, runner.target.builder, torch.device("meta"), 64)
     graphs._pool = mock.Mock()
     pieces = graphs._pieces[64] = graphs._capturing = _Pieces()
     pieces.hidden = runner.model.forward(graphs._batch(step, 64))
@@ -106,12 +105,12 @@ def main(row):
         mock.patch.multiple(Worker, _prove_calls=mock.DEFAULT, _choose_kernels=mock.DEFAULT),
     ):
         worker = build_worker(ROWS[row].shape, folder)
-        worker.sample = mock.Mock()
+        worker.runner.sample = mock.Mock()
         worker.profile()
         warmed_up = set(variants)
         for counts, starts in steps():
-            worker.forward(worker.runner.dummy_step(counts, Sampling(), starts), alone=True)
-        replay_piecewise(worker.runner)
+            worker.forward(worker.warm_up.steps.step(counts, starts=starts), alone=True)
+        replay_piecewise(worker)
     print(len(warmed_up))
     for variant in variants - warmed_up:
         print(variant)

@@ -9,8 +9,8 @@ import torch
 
 from dist_engine.attention import LayerShape
 from dist_engine.attention.backends.triton_backend import TritonBackend
-from dist_engine.attention.cache import CacheSpec
 from dist_engine.attention.contract import Batch
+from dist_engine.attention.kv_format import KVFormat
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
@@ -49,7 +49,7 @@ def attention(heads, dtype, window=None, fp8_cache=False, invariant=False):
         *heads, 0.1, window, 16, dtype, fp8_cache, latent=value_dim < head_dim, batch_invariant=invariant
     )
     batch = Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))
-    spec, backend = CacheSpec(layer), TritonBackend()
+    spec, backend = KVFormat(layer), TritonBackend()
     cache = spec.view(torch.empty(spec.num_tensors, 512, *spec.block_shape, dtype=layer.cache_dtype))
     backend.attend(torch.empty(513, layer.num_heads, layer.head_dim, dtype=dtype), cache, backend.plan(batch))
 

@@ -89,12 +89,13 @@ def simulate_graphs(monkeypatch):
 
     def attend_to_what_the_tensors_say(self, q, cache, planned, **options):
         if (batch := planned.batch).static:
-            planned = plan(self, replace(batch, host_kv_lens=batch.kv_lens.numpy()))
+            key_starts = None if batch.key_starts is None else batch.key_starts.numpy()
+            planned = plan(self, replace(batch, host_kv_lens=batch.kv_lens.numpy(), host_key_starts=key_starts))
         return attend(self, q, cache, planned, **options)
 
     def warm_up(worker):
         with patch.object(worker, "_device", Mock(is_gpu=True, end_profile=lambda: (0, 0), time=lambda work: 1.0)):
-            worker.name_kernels()
+            worker.warm_up.launch_every_kernel()
             profile(worker)
 
     for name in ("all_reduce", "all_gather", "all_to_all", "reduce_scatter"):
@@ -105,5 +106,5 @@ def simulate_graphs(monkeypatch):
     monkeypatch.setattr(Kernel, "__call__", _as_one_operation(Kernel.__call__))
     monkeypatch.setattr(ReferenceBackend, "attend", _as_one_operation(attend_to_what_the_tensors_say))
     monkeypatch.setattr(ReferenceBackend, "refresh", lambda *args, **options: None)
-    monkeypatch.setattr(Worker, "capture_graphs", lambda self, announce: self.runner.capture_graphs(announce))
+    monkeypatch.setattr(Worker, "capture_graphs", lambda self, announce: self.warm_up.capture_graphs(announce))
     return graphs

@@ -2,10 +2,20 @@
 
 from hypothesis import strategies as st
 
+from dist_engine.cache.layout import CacheLayout, fit_slab
+from dist_engine.cache.retention import Full, State, Window
+from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import Prompt
 from dist_engine.step import MoveState, RollBackState, SetBlocks, StepResult, ZeroBlocks, ZeroSlabs
 
 SIZE, BUDGET, LONGEST, STOP = 4, 9, 30, 4
+
+
+def layout_of(windows, block_sizes, size=SIZE):
+    """A group for each window, where None is full attention. Any further block size is that of recurrent states."""
+    retentions = [Window(window) if window else Full() for window in windows]
+    retentions += [State()] * (len(block_sizes) - len(windows))
+    return CacheLayout(TokenLayout(size), tuple(retentions), fit_slab(block_sizes))
 
 
 def following(tokens):
@@ -22,16 +32,17 @@ class Worker:
     def __init__(self, layout, slabs):
         self.layout, self.slabs, self.tokens, self.tables, self.cache, self.writers = layout, slabs, {}, {}, {}, {}
         self.states = {}
+        self.windows = [getattr(retention, "size", None) for retention in layout.retentions if retention != State()]
 
     def run(self, step):
         self.update(step)
         spans = list(zip(step.rows, step.starts, step.counts, strict=True))
-        for group, window in enumerate(self.layout.windows):
+        for group, window in enumerate(self.windows):
             for row, start, count in spans:
                 self.write(group, row, start, start + count)
             for row, start, count in spans:
                 self.read(group, row, max(start - (window or start + 1) + 1, 0), start + count)
-        if self.layout.has_states:
+        if State() in self.layout.retentions:
             self.advance_states(step, spans)
         tokens = [self.sample(each.row, each.start, each.num_tokens, each.drafts or []) for each in step.sampled]
         return StepResult(tokens, drafts=[self.draft(request.row, step.draft_length) for request in step.drafting])
@@ -42,7 +53,7 @@ class Worker:
         for request in step.verifying:
             self.tokens[request.row][request.start + 1 :] = request.drafts
         for rollback in operations(step, RollBackState):
-            del self.cache[len(self.layout.windows), rollback.block][-rollback.num_rejected :]
+            del self.cache[rollback.group, rollback.block][-rollback.num_rejected :]
         for run in operations(step, SetBlocks):
             for place, block in enumerate(run.blocks, start=run.first):
                 self.tables[run.row][run.group, place] = block
@@ -73,7 +84,7 @@ class Worker:
         assert set(tail) <= {row}, "another request's keys lie in the last block's tail"
 
     def advance_states(self, step, spans):
-        group = len(self.layout.windows)
+        group = len(self.windows)
         moves = {move.row: [move.source, move.target] for move in operations(step, MoveState)}
         blocks = [moves.get(row) or [self.states[row]] * 2 for row, _, _ in spans]
         for (row, start, count), (source, target) in zip(spans, blocks, strict=True):
@@ -87,7 +98,7 @@ class Worker:
         """Right about two times in three. Like a drafter, it writes to the positions of its drafts."""
         tokens = list(self.tokens[row])
         for _ in range(length):
-            for group in range(len(self.layout.windows)):
+            for group in range(len(self.windows)):
                 block = self.tables[row][group, (len(tokens) - 1) // SIZE]
                 assert block and self.writers.setdefault(self.slab_of(group, block), group) == group
             tokens.append(following(tokens) if hash((*tokens, 0)) % 3 else 9)

@@ -7,6 +7,7 @@ import torch
 
 from dist_engine.errors import Refusal
 from dist_engine.kernels import registry
+from dist_engine.kernels.choices import KernelCall, rank_choices
 from dist_engine.kernels.experts import NO_BIASES
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor, dequantized
 from dist_engine.kernels.norm import AddNorm
@@ -22,12 +23,12 @@ from tests.support.devices import DEVICE, randn
 def calls():
     """Of two equal layers, each with experts and a dense FP8 GEMM."""
     x, ids = randn(1, 128, dtype=DTYPE), torch.tensor([[0, 2]], dtype=torch.int32, device=DEVICE)
-    with registry.noting_calls() as noted:
+    with rank_choices().record() as recording:
         for _ in range(2):
             gate_up, down = matrix(3, 128, 128, group=128, block_rows=64), matrix(3, 128, 64, group=64, block_rows=128)
             registry.fused_experts(x, ids, ids.float(), gate_up, down, 0, "silu", NO_BIASES, 3, None)
             registry.fp8_norm_linear(AddNorm(x, x, x[0], 1e-6), gate_up[0], None, None)
-    return list(noted.values())
+    return list(recording.calls.values())
 
 
 def test_right_kernels_pass_and_equal_layers_are_proven_once(calls):
@@ -64,4 +65,4 @@ def test_a_right_kernel_passes_on_a_layer_that_one_neuron_dominates():
     gate_up, down = (torch.randn(2, 1024) / 32).to(DEVICE), torch.ones(8, 1, device=DEVICE)
     kernel = replace(registry.fp8_mlp)
     kernel.on_gpu = lambda x, *rest: kernel.reference(dequantized(Fp8Tensor.of(x), x.dtype), *rest)
-    prove_calls([registry.Call(kernel, (randn(1, 1024), 30 * gate_up, None, down, None, "silu"))], [16384])
+    prove_calls([KernelCall(kernel, (randn(1, 1024), 30 * gate_up, None, down, None, "silu"))], [16384])

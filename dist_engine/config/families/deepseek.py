@@ -90,8 +90,8 @@ def deepseek_v32_layer(config: Json, index: int, interleaved_indexer: bool = Fal
     if mlp_types:  # in place of first_k_dense_replace
         layer = structs.replace(layer, moe=deepseek_v3_experts(config) if mlp_types[index] == "sparse" else None)
     # The scale is 1, since a positive factor on all scores does not change the top k.
-    scoring = AttentionSpec(num_heads=heads, num_kv_heads=1, head_dim=dim, scale=1.0, top_k=top_k, is_indexer=True)
-    indexer = IndexerSpec(scoring, structs.replace(layer.rope, interleaved=interleaved_indexer))
+    rope = structs.replace(layer.rope, interleaved=interleaved_indexer)
+    indexer = IndexerSpec(num_heads=heads, head_dim=dim, top_k=top_k, rope=rope)
     return structs.replace(layer, attention=structs.replace(layer.attention, top_k=top_k), indexer=indexer)
 
 

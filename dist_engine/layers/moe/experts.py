@@ -8,17 +8,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.moe.dispatcher import AllGatherDispatcher, LocalDispatcher, MoEDispatcher
 from dist_engine.layers.moe.router import Router
 from dist_engine.layers.quantization import QuantizationMethod
 from dist_engine.layers.quantization.base import LocalExperts
-from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
+from dist_engine.layers.residual import ComputedNorm, Input, Normalized
 from dist_engine.layers.source import Slice
 from dist_engine.layers.weights import Weights
 from dist_engine.parallel.layout import split_evenly
@@ -53,7 +53,9 @@ class FusedMoE:
         shared_expert: str | None = None,
     ) -> None:
         """A `shared_expert` is stacked after the others, for a router that adds it to every token's choice."""
-        rank, weights, hidden = context.rank, context.weights, context.model.hidden_size
+        rank = context.rank
+        weights = context.weights
+        hidden = context.model.hidden_size
         names = [f"{name}.{expert}" for expert in range(spec.count)]
         if shared_expert:
             names.append(shared_expert)
@@ -79,37 +81,22 @@ class FusedMoE:
             num_experts=len(names),
         )
         self._router = router
-        self._replicas = context.groups.dp
+        self._dispatcher: MoEDispatcher = LocalDispatcher()
+        if context.config.lockstep:
+            self._dispatcher = AllGatherDispatcher(context.groups.dp)
 
-    def normalize(self, x: Normalized, batch: ForwardBatch) -> Tensor | ComputedNorm:
+    def normalize(self, x: Normalized) -> Tensor | ComputedNorm:
         """Compute a norm in the forms that the experts read, for them and for other layers."""
-        if batch.real_across_dp is not None:  # they read every replica's tokens
+        if self._dispatcher.moves_tokens:
             return x.tensor()
         return self._method.normalize(x, self._experts.gate_up)
 
     def __call__(self, x: Input, batch: ForwardBatch, router_input: Input | None = None) -> Tensor:
         """By default the router reads `x` too."""
         if isinstance(x, Normalized):
-            x = self.normalize(x, batch)
-        if batch.real_across_dp is not None:
-            return self._across_replicas(as_tensor(x), batch.real_across_dp, router_input)
-        ids, weights = self._router(as_tensor(x) if router_input is None else router_input)
-        return self._method.experts(x, ids, weights, self._experts)
-
-    def _across_replicas(self, x: Tensor, is_real: Tensor, router_input: Input | None) -> Tensor:
-        """Run the local experts on every replica's tokens. `is_real` [replicas, padded tokens] is the padding mask."""
-        replicas, padded_tokens = is_real.shape
-        gathered = self._gather(x, padded_tokens)
-        if router_input is None:
-            ids, weights = self._router(gathered)
-        else:
-            ids, weights = self._router.select(self._gather(self._router.logits(router_input), padded_tokens))
-        ids = ids.masked_fill(is_real.view(-1, 1) == 0, -1)  # padding goes to no expert
-        out = self._method.experts(gathered, ids, weights, self._experts)
-        return self._replicas.reduce_scatter(out.view(replicas, padded_tokens, -1))[: len(x)]
-
-    def _gather(self, x: Tensor, padded_tokens: int) -> Tensor:
-        return self._replicas.all_gather(F.pad(x, (0, 0, 0, padded_tokens - len(x)))).flatten(0, 1)
+            x = self.normalize(x)
+        tokens, ids, weights = self._dispatcher.dispatch(x, self._router, router_input, batch)
+        return self._dispatcher.combine(self._method.experts(tokens, ids, weights, self._experts), x)
 
 
 def _declare_matrices(

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from dist_engine.config.model import MoESpec
-from dist_engine.kernels import registry as kernels
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.linear import Linear
 from dist_engine.layers.quantization import UNQUANTIZED
@@ -33,18 +32,18 @@ class Router:
         named `shared_gate`, which becomes one more row of the router.
         """
         weights, hidden = context.weights, context.model.hidden_size
-        deterministic = context.config.deterministic
+        router_logits = context.kernels.router_logits
         rows = [Slice(f"{name}.weight", (spec.count, hidden))]
         if shared_gate:
             rows.append(Slice(f"{shared_gate}.weight", (1, hidden)))
         # Products of 16-bit numbers are exact in float32, so only weights that were saved wider need to stay so.
         stored = weights.source.find(rows[0].name) if weights.source else None
         is_saved_wider = stored is not None and stored.dtype == "F32"
-        self._dtype = torch.float32 if in_float32 and (is_saved_wider or deterministic) else weights.dtype
+        self._dtype = torch.float32 if in_float32 and (is_saved_wider or not router_logits) else weights.dtype
         biases = weights.vector(f"{name}.bias", spec.count, self._dtype) if bias else None
         self._linear = Linear(context.gemms(UNQUANTIZED), weights.tensor(*rows, dtype=self._dtype), biases)
-        self._is_fused = self._dtype.itemsize == 2 and not bias and not deterministic
-        self._select = kernels.invariant_select_experts if deterministic else kernels.select_experts
+        self._fused_logits = router_logits if self._dtype.itemsize == 2 and not bias else None
+        self._select = context.kernels.select_experts
         self._spec = spec
         self._expert_scales = expert_scales
         self._shared = shared
@@ -54,8 +53,8 @@ class Router:
 
     def __call__(self, x: Input) -> tuple[Tensor, Tensor]:
         """Return the ids and the weights of each token's experts."""
-        if self._is_fused and isinstance(x, Tensor):
-            return self.select(kernels.router_logits(x, self._linear.weight))
+        if self._fused_logits and isinstance(x, Tensor):
+            return self.select(self._fused_logits(x, self._linear.weight))
         return self.select(self.logits(x))
 
     def logits(self, x: Input) -> Tensor:

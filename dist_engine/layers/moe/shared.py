@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from dist_engine.config.model import MoESpec
-from dist_engine.kernels import fixed_order
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import UnquantizedLinear
@@ -43,28 +42,22 @@ class SharedExpertMoE:
             self.shared_expert = GatedMLP(context, shared, spec.shared_width)
             if shared_gate:
                 self.shared_gate = UnquantizedLinear(context, shared_gate, context.model.hidden_size, 1)
-        self._deterministic = context.config.deterministic
+        self._kernels = context.kernels
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        inputs = self.experts.normalize(normalized, batch)
+        inputs = self.experts.normalize(normalized)
         routed = self.experts(inputs, batch)
         if self.shared_expert is None:
             return routed
         x = as_tensor(inputs)
         if self.shared_gate is None:
             return routed.add_(self.shared_expert(x))
-        if self._deterministic:
-            gate = fixed_order.sigmoid(self.shared_gate(x).float())
-            return routed.add_(self.shared_expert.scaled(x, gate))
-        return routed.addcmul_(self.shared_expert(x), self.shared_gate(x).sigmoid_())
+        return self._kernels.add_gated_mlp(routed, self.shared_expert, x, self.shared_gate(x))
 
 
 def _stacks_with_routed(context: BuildContext, routed: str, shared: str, spec: MoESpec) -> bool:
-    """Whether this rank holds the same columns of the shared expert as of the others, and in the same format.
-
-    Not under --deterministic, which gives the same bits with and without expert parallelism.
-    """
-    if context.config.settings.enable_expert_parallel or context.config.deterministic:
+    """Whether this rank holds the same columns of the shared expert as of the others, and in the same format."""
+    if context.config.settings.enable_expert_parallel or not context.kernels.stacks_shared_expert:
         return False
     if spec.shared_width != spec.width or context.model.mlp_bias:
         return False

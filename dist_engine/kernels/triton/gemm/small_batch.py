@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.gemm_choice import SMALL_BATCHES
+from dist_engine.kernels.choices import SMALL_BATCHES
 from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue

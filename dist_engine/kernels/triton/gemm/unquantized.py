@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.gemm_choice import LARGE_BATCHES, SMALL_BATCHES, Gemm, chosen_linear
+from dist_engine.kernels.choices import LARGE_BATCHES, SMALL_BATCHES, Gemm, chosen_linear
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue, gated_activation

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.fp8 import dequantized
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import BLOCK, WORDS_PER_BLOCK, PackedTensor, is_worth_dequantizing
@@ -33,9 +34,7 @@ from dist_engine.kernels.triton.norm import add_rms_norm, norm_operands, pending
 
 _BLOCK = tl.constexpr(BLOCK)
 _WORDS_PER_BLOCK = tl.constexpr(WORDS_PER_BLOCK)
-_DEQUANTIZED_ROWS = 64  # by one program
-# Of "fp8" and "4 bits", those for which the kernels have failed their proof on this process's GPU.
-FAILED: set[str] = set()
+_DEQUANTIZED_ROWS = 64
 
 
 @triton.jit
@@ -205,8 +204,8 @@ def problem_of(weight: Quantized, activation: str | None, x: Tensor) -> WeightOn
 def suits(weight: Quantized) -> bool:
     """Whether the kernels serve this weight. Tensor cores sum 16 columns at a time, which must share an FP8 scale."""
     if isinstance(weight, PackedTensor):
-        return "4 bits" not in FAILED
-    return "fp8" not in FAILED and weight.group % 16 == 0
+        return "4 bits" not in rank_choices().dequantized_formats
+    return "fp8" not in rank_choices().dequantized_formats and weight.group % 16 == 0
 
 
 def dequantize(weight: Quantized, x: Tensor) -> Tensor:

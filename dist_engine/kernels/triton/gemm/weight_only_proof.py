@@ -1,8 +1,8 @@
 """Runs the weight-only kernels against their reference at start-up, since each GPU has its own code for them."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,12 @@ from torch import Tensor
 from dist_engine.errors import quote
 from dist_engine.kernels import experts as reference_experts
 from dist_engine.kernels import gemm as reference
+from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.fp8 import FP8, WEIGHT_ONLY_TOKENS, Fp8Tensor, count_scale_columns
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import MAX_PACKED_TOKENS, PackedTensor
 from dist_engine.kernels.precompile import precompiling
+from dist_engine.kernels.proof import Proof
 from dist_engine.kernels.triton.experts import fused as experts
 from dist_engine.kernels.triton.gemm import fp8, weight_only
 from dist_engine.kernels.triton.gemm.unpack import Quantized
@@ -26,12 +28,6 @@ _DENSE_TOKENS = (1, 3, 24, 100, MAX_PACKED_TOKENS + 1)
 _EXPERT_TOKENS = (1, 12, 100)
 # Rounding to bfloat16 errs by about a fifth of this, and a misplaced bit by far more.
 _TOLERANCE = 0.03
-
-
-class _Comparison(NamedTuple):
-    description: str
-    run_kernel: Callable[[], Tensor]
-    run_reference: Callable[[], Tensor]
 
 
 def random_matrix(
@@ -53,7 +49,10 @@ def random_matrix(
     return matrix
 
 
-def _comparisons(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> Iterator[_Comparison]:
+def _proofs(
+    kind: str, group: int, device: torch.device, dtype: torch.dtype, fallback: Callable[[str], None]
+) -> Iterator[Proof]:
+    proof = partial(Proof, tolerance=_TOLERANCE, fallback=fallback)
     random = torch.Generator(device).manual_seed(0)
     gate_up = random_matrix(kind, group, _EXPERTS * 2 * _WIDTH, _HIDDEN, dtype, random)
     down = random_matrix(kind, group, _EXPERTS * _HIDDEN, _WIDTH, dtype, random)
@@ -66,10 +65,10 @@ def _comparisons(kind: str, group: int, device: torch.device, dtype: torch.dtype
 
     dense_tokens = (3, WEIGHT_ONLY_TOKENS) if has_fp8_gemm else _DENSE_TOKENS
     for tokens in dense_tokens:
-        yield _Comparison(
-            f"a linear layer for {tokens} tokens",
-            run_kernel=partial(dense, weight_only.norm_linear, x[:tokens]),
-            run_reference=partial(dense, reference.norm_linear, x[:tokens].float()),
+        yield proof(
+            name=f"a linear layer for {tokens} tokens",
+            run=partial(dense, weight_only.norm_linear, x[:tokens]),
+            reference=partial(dense, reference.norm_linear, x[:tokens].float()),
         )
     if has_fp8_gemm:
         return
@@ -78,33 +77,34 @@ def _comparisons(kind: str, group: int, device: torch.device, dtype: torch.dtype
     for tokens in _EXPERT_TOKENS:
         topk_weights, topk_ids = torch.rand(tokens, _EXPERTS, generator=random, device=device).topk(2)
         arguments = (topk_ids.int(), topk_weights, experts_gate_up, experts_down, 0, "silu")
-        yield _Comparison(
-            f"experts for {tokens} tokens",
-            run_kernel=partial(experts.fused_experts, x[:tokens], *arguments),
-            run_reference=partial(reference_experts.fused_experts, x[:tokens].float(), *arguments),
+        yield proof(
+            name=f"a layer of experts for {tokens} tokens",
+            run=partial(experts.fused_experts, x[:tokens], *arguments),
+            reference=partial(reference_experts.fused_experts, x[:tokens].float(), *arguments),
         )
 
 
-def _first_failure(comparisons: list[_Comparison], device: torch.device) -> str | None:
-    if device.type == "cuda":
-        with precompiling(device):
-            for comparison in comparisons:
-                comparison.run_kernel()
-    for comparison in comparisons:
-        expected = comparison.run_reference()
-        error = float((comparison.run_kernel() - expected).norm() / expected.norm())
-        if not error < _TOLERANCE:  # a NaN fails too
-            return f"in {comparison.description} they are off by {error:.0%}"
-    return None
-
-
-@cache
 def prove(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Return what went wrong, or None. After a failure the process does without the kernels."""
+    """Return what went wrong, or None. After a failure this rank does without the kernels."""
+    choices = rank_choices()
+    form = (kind, group, dtype)
+    if form not in choices.weight_only_proofs:
+        choices.weight_only_proofs[form] = _first_problem(kind, group, device, dtype)
+    if choices.weight_only_proofs[form]:
+        choices.dequantized_formats.add("fp8" if kind == "fp8" else "4 bits")
+    return choices.weight_only_proofs[form]
+
+
+def _first_problem(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> str | None:
+    problems: list[str] = []
     try:
-        failure = _first_failure(list(_comparisons(kind, group, device, dtype)), device)
+        proofs = list(_proofs(kind, group, device, dtype, problems.append))
+        if device.type == "cuda":
+            with precompiling(device):
+                for proof in proofs:
+                    proof.run()
+        if all(proof.check() for proof in proofs):
+            return None
     except Exception as error:  # Triton's compiler and its launchers raise many types
-        failure = quote(error).strip().splitlines()[-1]
-    if failure:
-        weight_only.FAILED.add("fp8" if kind == "fp8" else "4 bits")
-    return failure
+        problems.append(quote(error))
+    return problems[0].strip().splitlines()[-1]

@@ -1,0 +1,135 @@
+"""The scheduler's one door to the caches: it asks every group's manager, and the groups must all agree."""
+
+from collections.abc import Callable, Sequence
+
+from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.layout import CacheLayout
+from dist_engine.cache.manager import CacheManager, CacheUser
+from dist_engine.cache.paged import FullAttentionManager, SlidingWindowManager
+from dist_engine.cache.retention import State, Window
+from dist_engine.cache.states import StateManager
+from dist_engine.step import CacheOperation
+
+# From a request's keys and a limit to a prefix's length, both in blocks.
+_PrefixSearch = Callable[[Sequence[bytes], int], int]
+
+
+def _manager_for(layout: CacheLayout, pool: BlockPool, group: int) -> CacheManager:
+    match layout.retentions[group]:
+        case Window(size):
+            return SlidingWindowManager(layout, pool, group, size)
+        case State():
+            return StateManager(layout, pool, group)
+        case _:
+            return FullAttentionManager(layout, pool, group)
+
+
+def _agreed_prefix(searches: list[_PrefixSearch], keys: Sequence[bytes], limit: int) -> int:
+    """Return the longest prefix that every search accepts."""
+    while True:
+        prefix = limit
+        for search in searches:
+            prefix = search(keys, prefix)
+        if prefix == limit:
+            return prefix
+        limit = prefix  # a shorter prefix can need blocks of a window that a longer one did not
+
+
+class KVCacheManager:
+    """A method with no docstring does for all groups what `CacheManager`'s does for one."""
+
+    def __init__(self, layout: CacheLayout, num_slabs: int, token_budget: int) -> None:
+        self._span = layout.tokens.span
+        self._token_budget = token_budget
+        self._pool = BlockPool(num_slabs, layout.blocks_per_slab)
+        self._managers = [_manager_for(layout, self._pool, group) for group in range(len(layout.retentions))]
+
+    @property
+    def usage(self) -> float:
+        """The share of the slabs that running requests hold."""
+        return self._pool.usage
+
+    def admit(self, user: CacheUser) -> bool:
+        """Give a request its cached prefix, if there is room for the rest of its prompt. Returns whether there is."""
+        managers = self._managers
+        # The last token is always computed, since its logits are not cached.
+        limit = (user.length - 1) // self._span if user.reads_prefix_cache else 0
+        keys = user.keys.up_to(limit)
+        match = _agreed_prefix([manager.longest_match for manager in managers], keys, limit)
+        hit = _agreed_prefix([manager.longest_hit for manager in managers], keys, match)
+        if any(manager.will_cache(keys[hit:limit]) for manager in managers):
+            return False  # rather than compute the same prefix beside another request
+        missing = [manager.blocks_to_admit(user, hit, self._token_budget) for manager in managers]
+        if not self._pool.has_room(missing):
+            return False
+        user.computed = hit * self._span
+        user.num_published = hit
+        for manager in managers:
+            manager.admit(user, hit, match)
+        if not self._pool.has_room(missing):  # the cached blocks were part of the room
+            self.free(user)
+            return False
+        return True
+
+    def begin_step(self) -> None:
+        for manager in self._managers:
+            manager.begin_step()
+
+    def end_step(self, operations: list[CacheOperation]) -> None:
+        for manager in self._managers:
+            manager.end_step(operations)
+
+    def chunk_limit(self, user: CacheUser) -> float:
+        return min([manager.chunk_limit(user) for manager in self._managers])
+
+    def draft_limit(self, user: CacheUser) -> float:
+        return min([manager.draft_limit(user) for manager in self._managers])
+
+    def extend(self, user: CacheUser, end: int, operations: list[CacheOperation]) -> bool:
+        """Ready the request's blocks for a step that computes up to `end`. Returns whether there was room."""
+        missing = [manager.prepare_extension(user, end, operations) for manager in self._managers]
+        if not self._pool.has_room(missing):
+            return False
+        allocated = self._pool.allocate(missing, operations)
+        limits = [manager.extend(user, end, allocated[manager.group], operations) for manager in self._managers]
+        user.ready_until = min(limits)
+        return True
+
+    def publish(self, user: CacheUser) -> None:
+        """Offer full blocks for reuse, even to this same step: each layer writes all its keys before it attends."""
+        num_blocks = min(user.computed, len(user.keys.tokens)) // self._span
+        if num_blocks > user.num_published and user.writes_prefix_cache:
+            user.keys.up_to(num_blocks)
+            for manager in self._managers:
+                manager.publish(user, num_blocks)
+        user.num_published = num_blocks
+
+    def commit(self, user: CacheUser) -> None:
+        """Commit the published blocks from which the request's last token was sampled."""
+        num_blocks = min((len(user.keys.tokens) - 1) // self._span, user.num_published)
+        for manager in self._managers:
+            manager.commit(user, num_blocks)
+        user.num_committed = num_blocks
+
+    def reject_drafts(self, user: CacheUser, num_rejected: int) -> None:
+        for manager in self._managers:
+            manager.reject_drafts(user, num_rejected)
+
+    def rewind(self, user: CacheUser) -> None:
+        for manager in self._managers:
+            manager.rewind(user)
+
+    def free(self, user: CacheUser) -> None:
+        for manager in self._managers:
+            manager.free(user)
+
+    def evict(self, user: CacheUser, committed_too: bool) -> None:
+        """Take the pending blocks of this request's tokens out of the prefix cache, whoever computed them."""
+        for group in self._pool.groups:
+            for key in group.block_of.keys() & user.keys.known:
+                block = group.block_of[key]
+                if committed_too or block in group.pending:
+                    self._pool.evict(group, block)
+
+    def evict_all(self) -> None:
+        self._pool.evict_all()

@@ -1,0 +1,112 @@
+"""What a cache group's manager knows of a request, and what every manager does."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.keys import PrefixKeys
+from dist_engine.cache.layout import CacheLayout
+from dist_engine.step import CacheOperation
+
+# As `CacheUser.ready_until`: its next step must extend its blocks, whatever that step computes.
+NOT_READY = 0
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class CacheUser:
+    """A request while it holds blocks. Positions and lengths count tokens."""
+
+    row: int
+    keys: PrefixKeys
+    prompt_len: int
+    length: int  # its tokens, counting one that a step in flight is sampling
+    reads_prefix_cache: bool
+    writes_prefix_cache: bool
+    can_rewind: bool  # whether its last token can be taken back and computed again
+    computed: int = 0  # positions that are cached, or will be by a step in flight
+    num_published: int = 0  # blocks that were offered to the prefix cache
+    num_committed: int = 0  # blocks that it has sampled finite logits from
+    ready_until: float = NOT_READY  # a step can compute up to this position with the blocks as they are
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the last step that it was given is sure to count."""
+        return True
+
+
+class CacheManager(ABC):
+    """Gives requests their blocks in one cache group. Prefixes are measured in blocks of `span` tokens."""
+
+    def __init__(self, layout: CacheLayout, pool: BlockPool, group: int) -> None:
+        self.group = group
+        self.blocks = pool.groups[group]
+        self._layout = layout
+        self._pool = pool
+        self._span = layout.tokens.span
+
+    # Admitting a request.
+
+    @abstractmethod
+    def longest_hit(self, keys: Sequence[bytes], limit: int) -> int:
+        """Return the longest prefix, of at most `limit` blocks, from which this group lets a request continue."""
+
+    def longest_match(self, keys: Sequence[bytes], limit: int) -> int:
+        """Return the longest prefix that other requests can have shared, as far as this group can tell."""
+        return self.longest_hit(keys, limit)
+
+    def will_cache(self, keys: Sequence[bytes]) -> bool:
+        """Whether a running request is about to cache one of these prefixes, which no other can hit until then."""
+        return False
+
+    @abstractmethod
+    def blocks_to_admit(self, user: CacheUser, hit: int, token_budget: int) -> int:
+        """Return the new blocks that must be free for a request to get through its prompt."""
+
+    @abstractmethod
+    def admit(self, user: CacheUser, hit: int, match: int) -> None:
+        """Give a request the cached blocks of its hit."""
+
+    # Scheduling its steps.
+
+    def begin_step(self) -> None:  # noqa: B027
+        """Called before a step's first request is scheduled."""
+
+    def end_step(self, operations: list[CacheOperation]) -> None:  # noqa: B027
+        """Called after a step's last request is scheduled."""
+
+    def chunk_limit(self, user: CacheUser) -> float:
+        """Return the position that a prefill's next chunk must not pass."""
+        return math.inf
+
+    def draft_limit(self, user: CacheUser) -> float:
+        """Return the position that the next step's drafts must not pass."""
+        return math.inf
+
+    @abstractmethod
+    def prepare_extension(self, user: CacheUser, end: int, operations: list[CacheOperation]) -> int:
+        """Release what the request no longer reads. Return the new blocks that it needs to compute up to `end`."""
+
+    @abstractmethod
+    def extend(self, user: CacheUser, end: int, new_blocks: list[int], operations: list[CacheOperation]) -> float:
+        """Give it those blocks. Return the position up to which it can compute with no further call."""
+
+    def publish(self, user: CacheUser, num_blocks: int) -> None:  # noqa: B027
+        """Offer what it holds of its first `num_blocks` blocks to the prefix cache. Their keys are known."""
+
+    # Taking a step's result.
+
+    @abstractmethod
+    def commit(self, user: CacheUser, num_blocks: int) -> None:
+        """Commit what it holds of its first `num_blocks` blocks."""
+
+    def reject_drafts(self, user: CacheUser, num_rejected: int) -> None:  # noqa: B027
+        """Forget the last tokens of its last step."""
+
+    def rewind(self, user: CacheUser) -> None:  # noqa: B027
+        """Go back to before its last step, which computed one token and any drafts."""
+
+    @abstractmethod
+    def free(self, user: CacheUser) -> None:
+        """Release its blocks. Those that are published stay in the prefix cache."""

@@ -1,0 +1,125 @@
+"""The managers of caches with an entry for each token. A rejected or rewound token is simply overwritten."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice, takewhile
+
+from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.layout import CacheLayout
+from dist_engine.cache.manager import CacheManager, CacheUser
+from dist_engine.step import NULL_BLOCK, CacheOperation, SetBlocks, ZeroBlocks
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """A request's blocks in one cache group."""
+
+    blocks: list[int]
+    first: int  # the ones before it have left the window
+    num_sent: int  # how many the ranks have been told of
+
+
+class FullAttentionManager(CacheManager):
+    """Holds every token."""
+
+    def __init__(self, layout: CacheLayout, pool: BlockPool, group: int) -> None:
+        super().__init__(layout, pool, group)
+        self._tables: dict[CacheUser, BlockTable] = {}
+
+    def _first_block(self, position: int) -> int:
+        """Return the first block that the query at this position reads."""
+        return 0
+
+    def _next_release(self, table: BlockTable) -> float:
+        """Return the position from which the table's first block is no longer read."""
+        return math.inf
+
+    def longest_hit(self, keys: Sequence[bytes], limit: int) -> int:
+        cached_keys = takewhile(self.blocks.block_of.__contains__, islice(keys, limit))
+        return len(list(cached_keys))
+
+    def blocks_to_admit(self, user: CacheUser, hit: int, token_budget: int) -> int:
+        first = self._first_block(hit * self._span)
+        retention = self._layout.retentions[self.group]
+        peak = retention.peak_blocks(self._layout.tokens, user.length - first * self._span, token_budget)
+        return peak - (hit - first)
+
+    def admit(self, user: CacheUser, hit: int, match: int) -> None:
+        first = self._first_block(hit * self._span)
+        cached = list(map(self.blocks.block_of.__getitem__, user.keys.known[first:hit]))
+        self._pool.share(self.blocks, cached)
+        self._tables[user] = BlockTable([NULL_BLOCK] * first + cached, first, num_sent=first)
+
+    def prepare_extension(self, user: CacheUser, end: int, operations: list[CacheOperation]) -> int:
+        # The whole prompt at once, so that two long ones cannot starve each other halfway.
+        return self._missing_blocks(user, max(end, user.length))
+
+    def _missing_blocks(self, user: CacheUser, end: int) -> int:
+        return max(self._layout.tokens.blocks_for(end) - len(self._tables[user].blocks), 0)
+
+    def extend(self, user: CacheUser, end: int, new_blocks: list[int], operations: list[CacheOperation]) -> float:
+        table = self._tables[user]
+        table.blocks += new_blocks
+        num_blocks = self._layout.tokens.blocks_for(end)
+        if num_blocks > table.num_sent:
+            operations.append(
+                SetBlocks(self.group, user.row, table.num_sent, table.blocks[table.num_sent : num_blocks])
+            )
+            # Kernels read a block's tail too, where the last owner may have left a NaN.
+            num_filled = min(end, user.length) // self._span  # drafts may be rejected, so they fill nothing
+            unfilled = table.blocks[max(table.num_sent, num_filled) : num_blocks]
+            if unfilled:
+                operations.append(ZeroBlocks(self.group, unfilled))
+            table.num_sent = num_blocks
+        return min(num_blocks * self._span, self._next_release(table))
+
+    def publish(self, user: CacheUser, num_blocks: int) -> None:
+        table = self._tables[user]
+        for index in range(max(user.num_published, table.first), num_blocks):
+            self.blocks.publish(table.blocks[index], user.keys.known[index])
+
+    def commit(self, user: CacheUser, num_blocks: int) -> None:
+        self.blocks.commit(self._tables[user].blocks[user.num_committed : num_blocks])
+
+    def free(self, user: CacheUser) -> None:
+        table = self._tables.pop(user)
+        # Last block first, so that a prefix's tail is evicted before its more widely shared head.
+        self._pool.release(self.blocks, reversed(table.blocks[table.first :]))
+
+
+class SlidingWindowManager(FullAttentionManager):
+    """Holds the window. Older blocks are released as the request moves on, and a hit needs only the last ones.
+
+    A block that is released before its request samples stays pending, since those logits did not read it.
+    """
+
+    def __init__(self, layout: CacheLayout, pool: BlockPool, group: int, window: int) -> None:
+        super().__init__(layout, pool, group)
+        self._window = window
+
+    def _first_block(self, position: int) -> int:
+        return max(position - self._window + 1, 0) // self._span
+
+    def _next_release(self, table: BlockTable) -> float:
+        return (table.first + 1) * self._span + self._window - 1
+
+    def longest_hit(self, keys: Sequence[bytes], limit: int) -> int:
+        hit = limit
+        for block in reversed(range(limit)):
+            if block < self._first_block(hit * self._span):
+                break
+            if keys[block] not in self.blocks.block_of:
+                hit = block
+        return hit
+
+    def prepare_extension(self, user: CacheUser, end: int, operations: list[CacheOperation]) -> int:
+        table = self._tables[user]
+        first = self._first_block(user.computed)
+        if first > table.first:
+            self._pool.release(self.blocks, table.blocks[table.first : first])
+            null_blocks = [NULL_BLOCK] * (first - table.first)
+            table.blocks[table.first : first] = null_blocks
+            operations.append(SetBlocks(self.group, user.row, table.first, null_blocks))
+            table.first = first
+        return self._missing_blocks(user, end)
