@@ -246,11 +246,11 @@ def row_parallel_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: 
 
 def fused_experts(
     x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
+    ids: Tensor,
+    weights: Tensor,
     gate_up: Matrix,
     down: Matrix,
-    first_expert: int,
+    first: int,
     activation: str,
     biases: ExpertBiases,
     leaves: Leaves,
@@ -259,7 +259,7 @@ def fused_experts(
     if not local_experts or not width:
         return torch.zeros_like(x, dtype=FIXED_POINT)
     gate_up_bias, down_bias = biases
-    routing = route(topk_ids, topk_weights, first_expert, local_experts)
+    routing = route(ids, weights, first, local_experts)
     inner = _multiply(x, gate_up, gate_up_bias, activation, routing=routing)
     return _multiply(inner, down, down_bias, activation=None, leaves=leaves, routing=routing)
 
