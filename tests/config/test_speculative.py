@@ -36,6 +36,10 @@ MODELS = {
 }
 
 
+def kv_groups(model):
+    return [group for group in cache_groups(model) if group.spec.name == "kv"]
+
+
 @pytest.fixture(autouse=True)
 def models(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -79,8 +83,8 @@ def test_a_drafters_layers_follow_its_targets_in_the_cache(line, method, tokens,
     config = resolved(line)
     assert (config.speculation.method, config.speculation.num_tokens) == (method, tokens)
     assert config.model.feature_layers == features
-    assert [group.layers for group in cache_groups(config.model)] == groups
-    assert cache_groups(config.speculation.model) == cache_groups(config.model)
+    assert [group.layers for group in kv_groups(config.model)] == groups
+    assert kv_groups(config.speculation.model) == kv_groups(config.model)
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(config), type=EngineConfig) == config
 
 

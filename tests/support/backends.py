@@ -148,6 +148,18 @@ class IsAlwaysCausal(ReferenceBackend):
         return super().plan(replace(batch, causal=True))
 
 
+class NoKeyRanges(ReferenceBackend):
+    capabilities = replace(ReferenceBackend.capabilities, key_ranges=False)
+
+
+class RoundsKeyStartsDown(ReferenceBackend):
+    def plan(self, batch, *, tokens_across_dp=None):
+        if batch.host_key_starts is not None:
+            size = batch.layer.block_size
+            batch = replace(batch, host_key_starts=batch.host_key_starts // size * size)
+        return super().plan(batch)
+
+
 class ReadsPicksWhilePlanning(ReferenceBackend):
     def plan(self, batch, *, tokens_across_dp=None):
         return super().plan(replace(batch, block_table=batch.block_table.clone()))
