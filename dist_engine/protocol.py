@@ -169,7 +169,17 @@ class Ping(Struct, tag=True):
 
 
 class ResetPrefixCache(Struct, tag=True):
-    pass
+    """No later request finds what is cached now."""
+
+
+Command = ResetPrefixCache
+
+
+class Call(Struct, tag=True):
+    """A command for every rank of a replica. Its leader passes it on in order with the steps, and answers `Done`."""
+
+    call_id: int
+    command: Command
 
 
 class Wake(Struct, tag=True):
@@ -257,11 +267,17 @@ class Pong(Struct, tag=True):
     load: Load | None = None  # only a leader has one
 
 
+class Done(Struct, tag=True):
+    """A follower tells its leader that it has run a `Call`, and the leader the coordinator that all ranks have."""
+
+    call_id: int
+
+
 class Failed(Struct, tag=True):
     message: str
     refusal: bool
 
 
-ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | ResetPrefixCache | Wake
+ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | Call | Wake
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
-ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | Pong | Wake | Failed
+ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | Pong | Wake | Done | Failed

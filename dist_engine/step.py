@@ -4,7 +4,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from dist_engine.protocol import Sampling, TokenLogprobs
+from dist_engine.protocol import Call, Sampling, TokenLogprobs
 
 # Stands for every block that a request does not hold. It is all zeros, in every cache group.
 NULL_BLOCK = 0
@@ -96,6 +96,8 @@ class StepSize(Struct, frozen=True, array_like=True):
 class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
     """One step. The ranks admit its new requests, apply its cache operations, and then compute its requests.
 
+    It can hold only operations or a call, and then has no result.
+
     Its properties are cached, so its requests must not change once it is made.
     """
 
@@ -104,6 +106,16 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
     operations: list[CacheOperation] = []
     draft_length: int = 0  # for each request that wants drafts
     across_dp: list[StepSize] | None = None  # each replica's, where they step together
+    call: Call | None = None  # only in a step that computes nothing
+
+    @property
+    def computes(self) -> bool:
+        """Whether the ranks run a forward pass. Under expert parallelism they do so for any replica's tokens."""
+        return bool(self.requests) or any(size.num_tokens for size in self.across_dp or ())
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.computes or self.admitted or self.operations or self.call)
 
     @cached_property
     def rows(self) -> list[int]:

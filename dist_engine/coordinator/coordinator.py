@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.coordinator.calls import OpenCalls
 from dist_engine.coordinator.dispatcher import Dispatcher
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.coordinator.replicas import Replica
@@ -18,9 +19,11 @@ from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.protocol import (
     Accepted,
+    Done,
     Failed,
     Output,
     Pong,
+    ResetPrefixCache,
     Scheduled,
     Stepped,
     ToCoordinator,
@@ -56,6 +59,7 @@ class Coordinator:
         self._fail = fail
         self._clock = clock
         self.fleet = Fleet(config, executor, _program(config), clock)
+        self._calls = OpenCalls(self.fleet)
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
         self._decoder = msgspec.msgpack.Decoder(ToCoordinator)
         self._closing = False
@@ -120,9 +124,15 @@ class Coordinator:
     def end(self, request_ids: list[int], reason: str) -> None:
         self._router_socket.post(lambda: self._dispatcher.end(request_ids, reason))
 
-    def reset_prefix_cache(self) -> None:
-        """Empty the prefix caches. No request that is submitted after this call finds what was cached before it."""
-        self._router_socket.post(self._dispatcher.reset_prefix_cache)
+    def reset_prefix_cache(self) -> threading.Event:
+        """Empty the prefix caches. No request that is submitted after this call finds what was cached before it.
+
+        The event is set once every replica is done. One that is not ready starts with an empty cache anyway.
+        """
+        done = threading.Event()
+        self._router_socket.post(self._dispatcher.forget_prefixes)
+        self._router_socket.post(lambda: self._calls.start(ResetPrefixCache(), done.set))
+        return done
 
     def close(self) -> None:
         self._closing = True
@@ -152,7 +162,9 @@ class Coordinator:
         """One turn of the loop: wait for events and handle them, fail requests over, and send out the held ones."""
         self._handle_events(self._dispatcher.deadline)
         while self.fleet.changed:
-            self._dispatcher.on_change(self.fleet.changed.pop(0))
+            group = self.fleet.changed.pop(0)
+            self._dispatcher.on_change(group)
+            self._calls.on_lost(group.replicas)
         self._dispatcher.dispatch()
 
     def _handle_events(self, deadline: float = math.inf) -> None:
@@ -179,6 +191,8 @@ class Coordinator:
                 self._dispatcher.on_accepted(request_ids)
             case Scheduled(request_ids):
                 self._dispatcher.on_scheduled(request_ids)
+            case Done(call_id):
+                self._calls.stop_waiting(call_id, [replica])
             case Pong():
                 self.fleet.on_pong(rank, message)
             case Wake():

@@ -20,7 +20,7 @@ from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.coordinator.router import RequestRouter
 from dist_engine.coordinator.suspects import GUILTY_STRIKES
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import Abort, NewRequest, Output, ResetPrefixCache, Submit
+from dist_engine.protocol import Abort, NewRequest, Output, Submit
 
 log = logging.getLogger("dist_engine")
 
@@ -79,11 +79,10 @@ class Dispatcher:
         for replica, ids_on_replica in aborted.items():
             self._abort_on(replica, ids_on_replica)
 
-    def reset_prefix_cache(self) -> None:
+    def forget_prefixes(self) -> None:
+        """Take every replica's prefix cache to be empty."""
         for replica in self._fleet.replicas:
             self._router.forget(replica.index)
-            if replica.state == "ready":  # any other starts with an empty cache
-                self._fleet.send(replica.leader, ResetPrefixCache())
 
     # Sending requests to replicas.
 

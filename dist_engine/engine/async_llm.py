@@ -94,5 +94,5 @@ class AsyncLLM(BaseLLM):
 
     async def reset_prefix_cache(self) -> bool:
         """No later request finds what is cached now. Running requests go on. Returns True."""
-        self._engine.reset_prefix_cache()
+        await asyncio.to_thread(self._engine.reset_prefix_cache)
         return True

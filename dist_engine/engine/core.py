@@ -30,6 +30,8 @@ Event = Delta | EngineError
 # Called with a step's events, each beside the tag that its request was submitted with. The caller is the engine's
 # thread, or the reply checker's for the last delta of a reply that it has checked.
 Sink = Callable[[list[tuple[Any, Event]]], None]
+# The longest wait for the replicas to empty their prefix caches. A frozen one must not hold up the caller.
+_RESET_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -195,7 +197,8 @@ class Engine:
         self.check_process()
         if self.failure:
             raise EngineFailure(str(self.failure))
-        self._coordinator.reset_prefix_cache()
+        # That holds by the order of the messages. Waiting keeps the work out of the next request's time.
+        self._coordinator.reset_prefix_cache().wait(_RESET_SECONDS)
 
     def _deliver(self, outputs: list[Output]) -> None:
         """Turn a step's outputs into deltas, and call each sink once with its own."""

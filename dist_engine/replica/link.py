@@ -1,14 +1,26 @@
 """The protocol's messages, as a rank sends and receives them."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import msgspec
 import zmq
 
 from dist_engine.executors.channels import RankSockets
-from dist_engine.protocol import Fetch, Fetched, Gathered, Ping, Pong, Progress, Publish, Share, ToCoordinator, ToRank
+from dist_engine.protocol import (
+    Done,
+    Fetch,
+    Fetched,
+    Gathered,
+    Ping,
+    Pong,
+    Progress,
+    Publish,
+    Share,
+    ToCoordinator,
+    ToRank,
+)
 from dist_engine.step import Masks, SchedulerOutput
 
 T = TypeVar("T")
@@ -17,7 +29,7 @@ _PROGRESS_SECONDS = 0.1
 
 
 class Link:
-    """A rank's connections: to the coordinator, and within its replica from the leader to the followers.
+    """A rank's connections: to the coordinator, and within its replica between the leader and the followers.
 
     Its waits have no deadline: the coordinator keeps those, and a rank ends with its parent.
     """
@@ -78,21 +90,37 @@ class Link:
         return reply.value
 
     def join_replica(self, ranks: range, stage_size: int) -> None:
-        """Connect the first of these ranks, their leader, to the others."""
+        """Connect the first of these ranks, their leader, and the others."""
+        if len(ranks) == 1:
+            return
+        self._inbox, endpoint = self._sockets.open_inbox()
+        self.publish(f"inbox {self.rank}", endpoint.encode())
         if self.rank == ranks[0]:
             self._last_stage = [self._connect_to(rank) for rank in ranks[1:stage_size]]
             # The first stage has the highest ranks, and needs a step first.
             self._earlier_stages = [self._connect_to(rank) for rank in reversed(ranks[stage_size:])]
         else:
-            self._inbox, endpoint = self._sockets.open_inbox()
-            self.publish(f"inbox {self.rank}", endpoint.encode())
+            self._leader = self._connect_to(ranks[0])
             self._poller = zmq.Poller()
             self._poller.register(self._inbox, zmq.POLLIN)
             self._poller.register(self._coordinator, zmq.POLLIN)
 
-    def _connect_to(self, follower: int) -> zmq.Socket:
-        endpoint = self.fetch(f"inbox {follower}").decode()
+    def _connect_to(self, rank: int) -> zmq.Socket:
+        endpoint = self.fetch(f"inbox {rank}").decode()
         return self._sockets.connect_to(endpoint)
+
+    @property
+    def num_followers(self) -> int:
+        return len(self._last_stage) + len(self._earlier_stages)
+
+    def acknowledge(self, done: Done) -> None:
+        """As a follower: tell the leader of something that it waits for."""
+        self._leader.send(_encode(done))
+
+    def acknowledgements(self) -> Iterator[Done]:
+        """As a leader: those that have arrived. It does not wait."""
+        while self.num_followers and self._inbox.poll(0):
+            yield msgspec.msgpack.decode(self._inbox.recv(), type=Done)
 
     def to_own_stage(self, message: SchedulerOutput | Masks) -> None:
         _send_to_all(self._last_stage, message)

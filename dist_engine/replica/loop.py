@@ -5,7 +5,7 @@ scheduled, and takes its own part once there is a step for every stage, or nothi
 """
 
 import time
-from collections import deque
+from collections import Counter, deque
 from contextlib import closing
 from typing import NoReturn
 
@@ -16,6 +16,8 @@ from dist_engine.parallel.groups import Group
 from dist_engine.protocol import (
     Abort,
     Accepted,
+    Call,
+    Done,
     Output,
     Ping,
     Pong,
@@ -39,11 +41,18 @@ _READ_SECONDS = 0.01
 
 
 def follow(link: Link, worker: Worker, samples: bool) -> NoReturn:
+    """Run the leader's steps, on any other rank of its replica."""
     while True:
         step = link.from_leader(SchedulerOutput)
+        if not step.computes:
+            worker.apply(step)
+            if step.call:
+                link.acknowledge(Done(step.call.call_id))
+            continue
         hidden = worker.forward(step)
         if samples:
-            worker.sample(step, hidden, link.from_leader(Masks) if step.masked else None)
+            masks = link.from_leader(Masks) if step.masked else None
+            worker.sample(step, hidden, masks)
 
 
 class EngineCore:
@@ -68,35 +77,58 @@ class EngineCore:
         self._peers = peers
         self._grammars = grammars
         self._stages = stages
-        self._upstream: deque[SchedulerOutput] = deque()  # the steps that this stage is still to run
+        self._queued_steps: deque[SchedulerOutput] = deque()  # handed to the earlier stages, and still to run here
         self._in_flight: PendingStep | None = None
+        self._missing_acks: Counter[int] = Counter()  # by call: the ranks that have yet to run it
         self._wave = 0
         self._in_wave = False
 
     def run(self) -> NoReturn:
-        stepped = False
+        is_stepping = False
         with closing(self._grammars):
             while True:
-                self._read_messages(0 if stepped or self._upstream else self._patience())
+                self._read_messages(0 if is_stepping or self._queued_steps else self._idle_timeout())
                 self._collect_grammars()
-                step = self._scheduler.schedule()
-                if step.admitted:
-                    self._link.send(Scheduled(self._scheduler.admitted_ids))
-                if self._peers.size > 1:
-                    sizes = self._exchange_sizes(step)
-                    step = structs.replace(step, across_dp=sizes)
-                    stepped = any(size.num_tokens for size in sizes)
-                else:
-                    stepped = bool(step.requests)
-                if stepped:
-                    self._link.to_earlier_stages(step)
-                    self._upstream.append(step)
-                if len(self._upstream) >= (self._stages if stepped else 1):
-                    self._step(self._upstream.popleft())
-                elif not stepped:
+                step = self._schedule()
+                is_stepping = step.computes
+                if not step.is_empty:
+                    self._enqueue(step)
+                self._apply_steps_without_tokens()
+                # Peers must run a step in the same turn, so only the steps that they all have can count.
+                num_computing = sum(queued.computes for queued in self._queued_steps)
+                if num_computing >= (self._stages if is_stepping else 1):
+                    self._launch(self._queued_steps.popleft())
+                elif not is_stepping:
                     self._finish()
+                if self._missing_acks:
+                    for done in self._link.acknowledgements():
+                        self._count_ack(done.call_id)
 
-    def _step(self, step: SchedulerOutput) -> None:
+    # Steps.
+
+    def _schedule(self) -> SchedulerOutput:
+        step = self._scheduler.schedule()
+        if step.admitted:
+            self._link.send(Scheduled(self._scheduler.admitted_ids))
+        if self._peers.size > 1:
+            step = structs.replace(step, across_dp=self._exchange_sizes(step))
+        return step
+
+    def _enqueue(self, step: SchedulerOutput) -> None:
+        self._link.to_earlier_stages(step)
+        self._queued_steps.append(step)
+
+    def _apply_steps_without_tokens(self) -> None:
+        """Take such steps from the front of the queue. They have no result to wait for."""
+        while self._queued_steps and not self._queued_steps[0].computes:
+            step = self._queued_steps.popleft()
+            self._link.to_own_stage(step)
+            self._worker.apply(step)
+            if step.call:
+                self._count_ack(step.call.call_id)
+
+    def _launch(self, step: SchedulerOutput) -> None:
+        """Launch a step in this stage, and then take the result of the one before."""
         self._link.to_own_stage(step)
         hidden = self._worker.forward(step)
         masks = None
@@ -105,7 +137,7 @@ class EngineCore:
             masks, late, failures = self._grammars.masks(self._scheduler.masked_requests())
             self._link.to_own_stage(masks)
             self._scheduler.pause(late)  # every rank samples these unmasked, and samples again once they resume
-            self._end(failures)
+            self._fail(failures)
         launched = self._worker.sample(step, hidden, masks)
         self._finish()
         self._in_flight = launched if step.requests else None
@@ -114,6 +146,7 @@ class EngineCore:
             self._finish()
 
     def _finish(self) -> None:
+        """Wait for the step in flight, if there is one, and send its outputs."""
         if self._in_flight:
             outputs = self._scheduler.finish(self._in_flight.wait())
             self._in_flight = None
@@ -121,53 +154,9 @@ class EngineCore:
             self._scheduler.end_thinking(self._grammars.advance(outputs))
         self._scheduler.resume(self._grammars.take_resumable())  # the steps that they paused in are finished
 
-    def _collect_grammars(self) -> None:
-        if self._grammars.is_working:
-            ready, failures = self._grammars.collect()
-            for request in ready:
-                self._scheduler.add(request)
-            self._end(failures)
-
-    def _end(self, failures: list[Output]) -> None:
-        if failures:
-            self._abort([failure.request_id for failure in failures])
-            self._link.send(Stepped(failures, self._scheduler.load))
-
-    def _abort(self, request_ids: list[int]) -> None:
-        self._scheduler.abort(request_ids)
-        self._grammars.drop(request_ids)
-
-    def _patience(self) -> float | None:
-        """How long to wait for a message, after a turn with no step."""
-        if self._grammars.is_working:
-            return POLL_SECONDS
-        return 0 if self._in_wave or self._scheduler.has_requests else None
-
-    def _read_messages(self, timeout: float | None) -> None:
-        if not self._link.has_message(timeout):
-            return
-        until = time.monotonic() + _READ_SECONDS
-        while time.monotonic() < until and self._link.has_message(0):
-            match self._link.receive():
-                case Submit(requests):
-                    for request in requests:
-                        if self._grammars.add(request):
-                            self._scheduler.add(request)
-                    self._link.send(Accepted([request.request_id for request in requests]))
-                case Abort(request_ids):
-                    self._abort(request_ids)
-                case Ping():
-                    self._link.send(Pong(self._scheduler.load))
-                case ResetPrefixCache():
-                    self._scheduler.reset_prefix_cache()
-                case Vocabulary() as vocabulary:
-                    self._grammars.learn(vocabulary)
-                case Wake(wave):
-                    self._in_wave |= wave == self._wave  # an earlier wave's call can arrive after its end
-
     def _exchange_sizes(self, step: SchedulerOutput) -> list[StepSize]:
         """Return the size of each peer's step, this one's included. Between waves there are none."""
-        is_busy = self._scheduler.has_requests or bool(self._upstream)
+        is_busy = self._scheduler.has_requests or any(queued.computes for queued in self._queued_steps)
         if not self._in_wave:
             if not is_busy:
                 return []
@@ -181,3 +170,71 @@ class EngineCore:
             StepSize(num_tokens, bool(only_decodes), num_drafting, draft_length)
             for _, num_tokens, only_decodes, num_drafting, draft_length in gathered
         ]
+
+    # Requests.
+
+    def _collect_grammars(self) -> None:
+        """Queue the requests whose grammars have been compiled."""
+        if self._grammars.is_working:
+            ready, failures = self._grammars.collect()
+            for request in ready:
+                self._scheduler.add(request)
+            self._fail(failures)
+
+    def _fail(self, failures: list[Output]) -> None:
+        if failures:
+            self._abort([failure.request_id for failure in failures])
+            self._link.send(Stepped(failures, self._scheduler.load))
+
+    def _abort(self, request_ids: list[int]) -> None:
+        self._scheduler.abort(request_ids)
+        self._grammars.drop(request_ids)
+
+    # Calls.
+
+    def _start_call(self, call: Call) -> None:
+        """Do the scheduler's part at once, and the ranks' part in a step of its own, after those already scheduled."""
+        match call.command:
+            case ResetPrefixCache():
+                self._scheduler.reset_prefix_cache()
+        self._missing_acks[call.call_id] = 1 + self._link.num_followers
+        self._enqueue(SchedulerOutput(call=call))
+
+    def _count_ack(self, call_id: int) -> None:
+        self._missing_acks[call_id] -= 1
+        if self._missing_acks[call_id] == 0:
+            del self._missing_acks[call_id]
+            self._link.send(Done(call_id))
+
+    # The coordinator's messages.
+
+    def _idle_timeout(self) -> float | None:
+        """Return how long to wait for a message after a turn with no step. None is for ever."""
+        if self._grammars.is_working:
+            return POLL_SECONDS
+        if self._in_wave or self._scheduler.has_requests:
+            return 0
+        return POLL_SECONDS if self._missing_acks else None
+
+    def _read_messages(self, timeout: float | None) -> None:
+        if not self._link.has_message(timeout):
+            return
+        deadline = time.monotonic() + _READ_SECONDS
+        while time.monotonic() < deadline and self._link.has_message(0):
+            match self._link.receive():
+                case Submit(requests):
+                    for request in requests:
+                        is_ready = self._grammars.add(request)
+                        if is_ready:
+                            self._scheduler.add(request)
+                    self._link.send(Accepted([request.request_id for request in requests]))
+                case Abort(request_ids):
+                    self._abort(request_ids)
+                case Ping():
+                    self._link.send(Pong(self._scheduler.load))
+                case Call() as call:
+                    self._start_call(call)
+                case Vocabulary() as vocabulary:
+                    self._grammars.learn(vocabulary)
+                case Wake(wave) if wave == self._wave:  # an earlier wave's message can arrive after its end
+                    self._in_wave = True

@@ -17,6 +17,7 @@ from dist_engine.models.loader import build_model, load_weights
 from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
+from dist_engine.step import SchedulerOutput
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
@@ -60,6 +61,12 @@ class Worker:
         self._held_bytes = 0  # between steps, without the cache
         self._step_bytes = 0  # beyond those, at the peak of the largest step
         self.tokens_per_second: float | None = None  # in the largest step, on a GPU, where steps are sized by time
+
+    def apply(self, step: SchedulerOutput) -> None:
+        """Take a step that computes nothing. With a call, return only once the device has run all steps up to it."""
+        self.runner.inputs.update(step)
+        if step.call and self._device.is_gpu:
+            torch.cuda.current_stream().synchronize()
 
     def load(self, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
         """Fill the weights. On a GPU the kernels compile meanwhile, and all ranks must get here together."""

@@ -193,3 +193,10 @@ def test_a_restart_that_makes_no_progress_is_given_up_and_names_its_rank(start):
     cluster.run(START_SECONDS + 10)
     assert "--startup-timeout 10 seconds, waiting for rank 1 (starting)" in cluster.replica(0)["last_failure"]
     cluster.recover()
+
+
+def test_a_call_waits_for_a_frozen_replica_only_until_that_is_given_up(start):
+    cluster = start(dp=2)
+    assert cluster.run_until(cluster.reset_prefix_cache().is_set) < 0.1
+    cluster.ranks[1].freeze()
+    assert 1 < cluster.run_until(cluster.reset_prefix_cache().is_set) < 3 * STALL_SECONDS

@@ -17,7 +17,9 @@ from dist_engine.executors.base import Executor, Exited
 from dist_engine.protocol import (
     Abort,
     Accepted,
+    Call,
     Checked,
+    Done,
     Failed,
     Load,
     LoadWeights,
@@ -211,6 +213,8 @@ class FakeRank:
                 assert self.state == "serving" and self._is_leader
                 self.requests |= {request.request_id: request for request in requests}
                 self._send(Accepted([request.request_id for request in requests]))
+            case Call(call_id):
+                self._send(Done(call_id))
             case Abort(request_ids):
                 for request_id in request_ids:
                     self.requests.pop(request_id, None)
@@ -333,6 +337,9 @@ class FakeCluster:
 
         self._coordinator.end([reply.request_id], "abort")
         self.executor.router_socket.post(mark_aborted)
+
+    def reset_prefix_cache(self):
+        return self._coordinator.reset_prefix_cache()
 
     def _deliver(self, outputs):
         for output in outputs:
