@@ -122,7 +122,7 @@ index_scores = Kernel(indexer.index_scores, triton="attention.indexer:index_scor
 keep_top_k = Kernel(indexer.keep_top_k, triton="attention.indexer:keep_top_k")
 find_slots = Kernel(indexer.find_slots, triton="attention.indexer:find_slots")
 
-count_tokens = Kernel(sampling.count_tokens, triton="sampling.gumbel:count_tokens")
+count_tokens = Kernel(sampling.count_tokens, triton="sampling.penalties:count_tokens")
 find_thresholds = Kernel(sampling.find_thresholds, triton="sampling.thresholds:find_thresholds")
 find_winners = Kernel(sampling.find_winners, triton="sampling.gumbel:find_winners")
 pick_tokens = Kernel(sampling.pick_tokens, triton="sampling.gumbel:pick_tokens")

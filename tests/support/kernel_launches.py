@@ -7,7 +7,7 @@ import torch
 from dist_engine.kernels import registry
 from dist_engine.kernels.sampling import Penalties
 from dist_engine.kernels.triton.gemm.small_batch import small_batch_linear
-from dist_engine.kernels.triton.gemm.split_k import sum_spans
+from dist_engine.kernels.triton.gemm.split_k import sum_splits
 
 
 def sampling(dtype, vocab=151936):
@@ -26,7 +26,7 @@ def small_batch(dtype, height=3584, depth=18944, activation=None):
     x, weight = torch.empty(4, depth, dtype=dtype), torch.empty(height, depth, dtype=dtype)
     for rows in (16, 32):
         small_batch_linear(x, weight, torch.empty(height, dtype=dtype), activation, rows=rows)
-    sum_spans(x.new_empty(2, 4, height), None, None, x.new_empty(4, height))
+    sum_splits(x.new_empty(2, 4, height), None, None, x.new_empty(4, height))
 
 
 def kernel_launches(dtype):

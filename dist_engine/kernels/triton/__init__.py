@@ -1,1 +1,1 @@
-"""The Triton side of each kernel. Imported only where one is run."""
+"""The kernels in Triton. They are imported only where one runs."""

@@ -1,3 +1,5 @@
+"""Gated activations, as kernels of their own and as the epilogue of a GEMM."""
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,9 @@ from dist_engine.kernels.activation import SWIGLU_ALPHA, SWIGLU_LIMIT
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 
-_ALPHA, _LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
+_ALPHA = tl.constexpr(SWIGLU_ALPHA)
+_LIMIT = tl.constexpr(SWIGLU_LIMIT)
+_BLOCK = 1024
 
 
 @triton.jit
@@ -18,7 +22,7 @@ def activate(x, ACTIVATION: tl.constexpr):
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    else:
+    else:  # ReLU
         x = tl.maximum(x, 0.0)
     return x
 
@@ -27,7 +31,8 @@ def activate(x, ACTIVATION: tl.constexpr):
 def apply_gate(gate, up, ACTIVATION: tl.constexpr):
     if ACTIVATION == "clamped_swiglu":
         gate = tl.minimum(gate, _LIMIT, tl.PropagateNan.ALL)
-        y = gate * tl.sigmoid(gate * _ALPHA) * (tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1)
+        activated = gate * tl.sigmoid(gate * _ALPHA)
+        y = activated * (tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1)
     else:
         y = activate(gate, ACTIVATION) * up
     return y
@@ -35,7 +40,7 @@ def apply_gate(gate, up, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def epilogue(y, up, bias, rows, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    """A GEMM's bias and gated activation."""
+    """Apply a GEMM's bias and gated activation. `y` are the sums of `rows`, and `up` those of the rows N further on."""
     if bias is not None:
         y += tl.load(bias + rows).to(tl.float32)
     if ACTIVATION is not None:
@@ -50,34 +55,37 @@ def _gated_activation(
     gate_up, out, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     await_inputs(PDL)
-    parts: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // parts).to(tl.int64)
-    columns = tl.program_id(0) % parts * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, apply_gate(gate, up, ACTIVATION), inside)
+    programs_per_token: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // programs_per_token).to(tl.int64)
+    columns = tl.program_id(0) % programs_per_token * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    gate = tl.load(gate_up + token * 2 * WIDTH + columns, mask).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * WIDTH + WIDTH + columns, mask).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, apply_gate(gate, up, ACTIVATION), mask)
 
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
+    tokens = len(gate_up)
+    width = gate_up.shape[1] // 2
     out = torch.empty(tokens, width, dtype=gate_up.dtype, device=gate_up.device)
-    launch(_gated_activation, tokens * cdiv(width, 1024))(gate_up, out, width, activation, 1024, **pdl(out.device))
+    launch(_gated_activation, tokens * cdiv(width, _BLOCK))(gate_up, out, width, activation, _BLOCK, **pdl(out.device))
     return out
 
 
 @triton.jit
 def _sigmoid_gate(x, gate, out, GATE_STRIDE: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     await_inputs(PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     factors = tl.sigmoid(tl.load(gate + token * GATE_STRIDE + columns, columns < WIDTH).to(tl.float32))
-    places = token * WIDTH + columns
-    tl.store(out + places, tl.load(x + places, columns < WIDTH) * factors, columns < WIDTH)
+    offsets = token * WIDTH + columns
+    tl.store(out + offsets, tl.load(x + offsets, columns < WIDTH) * factors, columns < WIDTH)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    (tokens, width), out = x.shape, x.new_empty(x.shape)
-    launch(_sigmoid_gate, tokens, cdiv(width, 1024))(
-        x.contiguous(), gate, out, gate.stride(0), width, 1024, **pdl(x.device)
+    tokens, width = x.shape
+    out = x.new_empty(tokens, width)
+    launch(_sigmoid_gate, tokens, cdiv(width, _BLOCK))(
+        x.contiguous(), gate, out, gate.stride(0), width, _BLOCK, **pdl(x.device)
     )
     return out

@@ -1,7 +1,7 @@
 """Block-FP8 experts for long steps on Hopper, in Gluon.
 
 A program takes a share of the jobs. A job is one tile of an expert's assignments times some panels of its weights.
-A panel is two blocks of rows: the gate's and the other half's, or two of the down matrix.
+A panel is two blocks of rows: one of the gate and one of the up projection, or two of the down matrix.
 
     ring slot:  | inputs 64 x 128 | inputs 64 x 128 | weights 128 x 128 | weights 128 x 128 |
 
@@ -35,8 +35,10 @@ from dist_engine.kernels.triton.gluon_names import async_load, tma_load
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
 
 TILE_SIZE = 128
-# Up to the first, a job takes two panels, over which it spreads the cost of reading its tile.
-_SHORT_K, _LONG_K = 256, 4096
+# Up to here, a job takes two panels, over which it spreads the cost of reading its tile.
+_SHORT_K = 256
+# From here on, each job of the gate-up GEMM gets a program of its own.
+_LONG_K = 4096
 _HALF_TILE = gl.constexpr(TILE_SIZE // 2)
 _BLOCK = gl.constexpr(128)
 _SLOTS = gl.constexpr(4)
@@ -47,12 +49,12 @@ _FP8_ROWS = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 _WIDE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 
 
-class Tiles(NamedTuple):
+class ExpertTiles(NamedTuple):
     """The experts' lists of assignments, cut into tiles."""
 
     experts: Tensor  # int32 [most tiles], counted from the first local expert
     assignments: Tensor  # int32 [most tiles, tile size], padded with -1
-    total: Tensor  # int32 [1]: how many tiles there are
+    num_tiles: Tensor  # int32 [1]: how many tiles there are
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -72,10 +74,14 @@ def _cut_tiles(
         tl.store(tile_count, tl.sum(tl.cdiv(tl.load(counts + experts, experts < EXPERTS, 0), TILE_SIZE)))
 
 
-def cut_tiles(routing: Routing, local_experts: int) -> Tiles:
-    most = routing.most_tiles(local_experts, TILE_SIZE)
-    tiles = Tiles(routing.ids.new_empty(most), routing.ids.new_empty(most, TILE_SIZE), routing.ids.new_empty(1))
-    launch(_cut_tiles, most)(
+def cut_tiles(routing: Routing, local_experts: int) -> ExpertTiles:
+    max_tiles = routing.most_tiles(local_experts, TILE_SIZE)
+    tiles = ExpertTiles(
+        experts=routing.ids.new_empty(max_tiles),
+        assignments=routing.ids.new_empty(max_tiles, TILE_SIZE),
+        num_tiles=routing.ids.new_empty(1),
+    )
+    launch(_cut_tiles, max_tiles)(
         routing.lists, routing.counts, *tiles, len(routing.ids),
         EXPERTS=local_experts, TILE_SIZE=TILE_SIZE, num_warps=1, **pdl(routing.ids.device),
     )  # fmt: skip
@@ -90,9 +96,14 @@ def _load_assignments(tile_assignments, tile, half, LAYOUT: gl.constexpr):
 
 @gluon.jit
 def _panel_rows(expert, panel, N: gl.constexpr, GATED: gl.constexpr):
-    """The first row of each of a panel's blocks, in the stack of all local experts' matrices."""
-    first = expert * 2 * N + panel * _BLOCK if GATED else expert * N + panel * 2 * _BLOCK
-    return first, first + (N if GATED else _BLOCK)
+    """Return the first row of each of a panel's blocks, in the stack of all local experts' matrices."""
+    if GATED:
+        first_row = expert * 2 * N + panel * _BLOCK
+        second_row = first_row + N
+    else:
+        first_row = expert * N + panel * 2 * _BLOCK
+        second_row = first_row + _BLOCK
+    return first_row, second_row
 
 
 @gluon.jit
@@ -158,7 +169,7 @@ def _multiply_panel(x_scales, scales, first_row, second_row, ring, step, HALF: g
 
 @gluon.jit
 def _store_block(out, y, assignments, first_column, N: gl.constexpr):
-    """`assignments` has the layout in which the rows are stored."""
+    """Store a block of results in their assignments' rows. `assignments` has the layout in which they are stored."""
     layout: gl.constexpr = assignments.type.layout.parent
     columns = first_column + gl.arange(0, _BLOCK, gl.SliceLayout(0, layout))[None, :]
     rows = gl.convert_layout(y.to(out.dtype.element_ty), layout)
@@ -171,36 +182,36 @@ def _compute(
     HALF: gl.constexpr, N: gl.constexpr, K: gl.constexpr, GATED: gl.constexpr, ACTIVATION: gl.constexpr,
     OUTPUTS_PER_INPUT: gl.constexpr, JOBS_PER_TILE: gl.constexpr, PANELS_PER_JOB: gl.constexpr,
 ):  # fmt: skip
-    """`extra` is the output's scales if GATED, and else the routing's weights."""
+    """Multiply one HALF of each job's tile. `extra` is the output's scales if GATED, and else the routing's weights."""
     tile_experts, tile_assignments = tiles
-    full, empty = ring[2], ring[3]
+    _, _, full, empty = ring
     step = 0
     for job in range(gl.program_id(0), num_jobs, gl.num_programs(0)):
         tile = job // JOBS_PER_TILE
         expert = gl.load(tile_experts + tile)
         assignments = _load_assignments(tile_assignments, tile, HALF, _MMA)
-        stored = _load_assignments(tile_assignments, tile, HALF, _FP8_ROWS if GATED else _WIDE_ROWS)
+        stored_rows = _load_assignments(tile_assignments, tile, HALF, _FP8_ROWS if GATED else _WIDE_ROWS)
         if gl.load(tile_assignments + (2 * tile + HALF) * _HALF_TILE) < 0:  # this half is all padding
             for skipped in range(step, step + PANELS_PER_JOB * (K // _BLOCK)):
                 mbarrier.wait(full.index(skipped % _SLOTS), skipped // _SLOTS & 1)
                 mbarrier.arrive(empty.index(skipped % _SLOTS))
         else:
             row_scales = x_scales + gl.maximum(assignments, 0) // OUTPUTS_PER_INPUT * (K // _BLOCK)
-            for nth in range(PANELS_PER_JOB):
-                panel = job % JOBS_PER_TILE * PANELS_PER_JOB + nth
+            for panel_in_job in range(PANELS_PER_JOB):
+                panel = job % JOBS_PER_TILE * PANELS_PER_JOB + panel_in_job
                 first_row, second_row = _panel_rows(expert, panel, N, GATED)
                 first, second = _multiply_panel(
-                    row_scales, scales, first_row, second_row, ring, step + nth * (K // _BLOCK), HALF, K
+                    row_scales, scales, first_row, second_row, ring, step + panel_in_job * (K // _BLOCK), HALF, K
                 )
                 if GATED:
                     y = apply_gate(first, second, ACTIVATION)
                     y_scales = scale_for(gl.max(gl.abs(y), 1))
                     gl.store(extra + assignments * (N // _BLOCK) + panel, y_scales, assignments >= 0)
-                    _store_block(out, y * (1 / y_scales)[:, None], stored, panel * _BLOCK, N)
+                    _store_block(out, y * (1 / y_scales)[:, None], stored_rows, panel * _BLOCK, N)
                 else:
                     routing_weights = gl.load(extra + gl.maximum(assignments, 0))[:, None]
-                    _store_block(out, first * routing_weights, stored, 2 * panel * _BLOCK, N)
-                    _store_block(out, second * routing_weights, stored, (2 * panel + 1) * _BLOCK, N)
+                    _store_block(out, first * routing_weights, stored_rows, 2 * panel * _BLOCK, N)
+                    _store_block(out, second * routing_weights, stored_rows, (2 * panel + 1) * _BLOCK, N)
         step += PANELS_PER_JOB * (K // _BLOCK)
 
 
@@ -243,11 +254,17 @@ def suits(gate_up: Fp8Tensor, down: Fp8Tensor) -> bool:
 
 
 def _launch(
-    x: Fp8Activations, matrices: Fp8Tensor, out: Tensor, extra: Tensor, activation: str, tiles: Tiles, programs: int
+    x: Fp8Activations,
+    matrices: Fp8Tensor,
+    out: Tensor,
+    extra: Tensor,
+    activation: str,
+    tiles: ExpertTiles,
+    programs: int,
 ) -> None:
-    _, height, k = matrices.shape
+    _, expert_rows, k = matrices.shape
     block = _BLOCK.value
-    panels = height // (2 * block)
+    panels = expert_rows // (2 * block)
     panels_per_job = 2 if k <= _SHORT_K and panels % 2 == 0 else 1
     descriptor = TensorDescriptor.from_tensor(matrices.values.flatten(0, 1), [block, block], _SWIZZLED)
     launch(_experts_gemm, programs)(
@@ -258,22 +275,22 @@ def _launch(
 
 
 def gate_up(
-    x: Fp8Activations, matrices: Fp8Tensor, activation: str, routing: Routing, tiles: Tiles, likely_tiles: int
+    x: Fp8Activations, matrices: Fp8Tensor, activation: str, routing: Routing, tiles: ExpertTiles, likely_tiles: int
 ) -> Fp8Activations:
     """Return the gated activations [assignments, width] of the tokens in `x`.
 
     Jobs that share weights or inputs find them in L2 only if they run at the same time. Programs that take long jobs
     one after the other drift apart, so each of those gets a program of its own, which the GPU starts in order.
     """
-    _, height, k = matrices.shape
+    _, expert_rows, k = matrices.shape
     device = x.values.device
-    out = Fp8Activations.empty(routing.ids.numel(), height // 2, _BLOCK.value, device)
-    programs = likely_tiles * height // (2 * _BLOCK.value) if k >= _LONG_K else multiprocessors(device)
+    out = Fp8Activations.empty(routing.ids.numel(), expert_rows // 2, _BLOCK.value, device)
+    programs = likely_tiles * expert_rows // (2 * _BLOCK.value) if k >= _LONG_K else multiprocessors(device)
     _launch(x, matrices, out.values, out.scales, activation, tiles, programs)
     return out
 
 
-def down(x: Fp8Activations, matrices: Fp8Tensor, dtype: torch.dtype, routing: Routing, tiles: Tiles) -> Tensor:
+def down(x: Fp8Activations, matrices: Fp8Tensor, dtype: torch.dtype, routing: Routing, tiles: ExpertTiles) -> Tensor:
     """Return each assignment's output [assignments, hidden], times its routing weight."""
     out = x.values.new_empty(len(x.values), matrices.shape[1], dtype=dtype)
     _launch(x, matrices, out, routing.weights, "", tiles, multiprocessors(out.device))

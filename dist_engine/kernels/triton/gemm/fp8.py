@@ -21,7 +21,7 @@ from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.triton.gemm import fp8_rowwise, tiled_gemm, weight_only
 from dist_engine.kernels.triton.gemm.gemv import gemv
 from dist_engine.kernels.triton.gemm.quantize import quantize, quantize_gated
-from dist_engine.kernels.triton.gemm.split_k import sum_spans
+from dist_engine.kernels.triton.gemm.split_k import sum_splits
 from dist_engine.kernels.triton.gemm.tiles import dense_tiling
 from dist_engine.kernels.triton.norm import add_rms_norm
 
@@ -114,7 +114,7 @@ def _multiply(
         return out
     partials = like.new_empty(tiling.k_splits, tokens, len(weight), dtype=torch.float32)
     tiled_gemm.gemm(x, weight, None, activation, partials, tiling)
-    return sum_spans(partials, bias, activation, out)
+    return sum_splits(partials, bias, activation, out)
 
 
 def _linear(

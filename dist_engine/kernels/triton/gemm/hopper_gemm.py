@@ -3,7 +3,7 @@
 Up to a few hundred tokens, cuBLAS's tiles often leave the last wave half empty. Here a program's outputs are a wide
 and a narrow tile, whose sum can be nearly an equal share for each multiprocessor. The gated activation is fused in.
 
-Its sums run along the depth in order, so it has the bits of the batch-invariant GEMM, and serves for that too.
+Its sums run along K in order, so it has the bits of the batch-invariant GEMM, and serves for that too.
 """
 
 from functools import cache, partial
@@ -19,176 +19,220 @@ from dist_engine.kernels.gpu import gpu_of
 from dist_engine.kernels.invariant import FIXED_POINT, ROUNDER, Leaves
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
+from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, round_up_to_bucket
 
-_DEPTH, _ROUNDER = tl.constexpr(64), tl.constexpr(ROUNDER)
+_TILE_K = tl.constexpr(64)
+_ROUNDER = tl.constexpr(ROUNDER)
 # The counts of tokens up to one of these share their tiles. Start-up compiles a step in each range.
 _BUCKETS = (64, 128, 256, 1024)
-_COLUMNS = [(wide, narrow) for wide in (32, 64, 128, 256) for narrow in (0, 16, 32, 64) if narrow < wide]
-# The sums that a thread has registers for, times the two threads of a token. One in fixed point takes three.
-_MOST_SUMS, _MOST_IN_FIXED_POINT = 288, 128
+_TILE_WIDTHS = [(wide, narrow) for wide in (32, 64, 128, 256) for narrow in (0, 16, 32, 64) if narrow < wide]
+# The sums that a thread has registers for, times the two threads of a token. One in fixed point takes three registers.
+_MAX_SUMS = 288
+_MAX_FIXED_POINT_SUMS = 128
 # So many tiles of tokens run side by side and share their weights, which leaves room in L2 for their inputs.
 _NEIGHBOURS = 16
 
 
 @triton.jit
-def _place(COLUMNS: tl.constexpr, TOKENS: tl.constexpr):
-    """A program's first token and first output. Programs past the last token have nothing to do."""
-    return (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * TOKENS, tl.program_id(1) * COLUMNS
+def _first_token(TILE_M: tl.constexpr):
+    """Return this program's first token. The grid is [neighbouring tiles of tokens, tiles of outputs, such groups].
+
+    It can be past the last token, which leaves the program nothing to do.
+    """
+    return (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * TILE_M
 
 
 @triton.jit
-def _add_products(sums, up_sums, inputs, weight, first, at, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    sums = tl.dot(inputs, weight.load([first, at]).T, sums)
+def _accumulate(acc, up_acc, inputs, weight, first_output, k, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    acc = tl.dot(inputs, weight.load([first_output, k]).T, acc)
     if ACTIVATION is not None:
-        up_sums = tl.dot(inputs, weight.load([N + first, at]).T, up_sums)
-    return sums, up_sums
+        up_acc = tl.dot(inputs, weight.load([N + first_output, k]).T, up_acc)
+    return acc, up_acc
 
 
 @triton.jit
-def _store(out, y, up, bias, first_token, first, tokens, N: tl.constexpr, ACTIVATION: tl.constexpr):
-    index, columns = first_token + tl.arange(0, y.shape[0])[:, None], first + tl.arange(0, y.shape[1])[None, :]
-    y = epilogue(y, up, bias, tl.minimum(columns, N - 1), N, ACTIVATION)
-    tl.store(out + index.to(tl.int64) * N + columns, y, (index < tokens) & (columns < N))
+def _store(out, acc, up_acc, bias, first_token, first_output, tokens, N: tl.constexpr, ACTIVATION: tl.constexpr):
+    token = first_token + tl.arange(0, acc.shape[0])[:, None]
+    outputs = first_output + tl.arange(0, acc.shape[1])[None, :]
+    y = epilogue(acc, up_acc, bias, tl.minimum(outputs, N - 1), N, ACTIVATION)
+    tl.store(out + token.to(tl.int64) * N + outputs, y, (token < tokens) & (outputs < N))
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
     x, wide, narrow, bias, out, tokens, N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr,
-    TOKENS: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, PDL: tl.constexpr,
+    TILE_M: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """`wide` and `narrow` describe the same weight, in tiles of either size."""
-    first_token, first = _place(WIDE + NARROW, TOKENS)
+    first_token = _first_token(TILE_M)
+    first_output = tl.program_id(1) * (WIDE + NARROW)
     await_inputs(PDL)
     if first_token >= tokens:
         return
-    y, more = tl.zeros([TOKENS, WIDE], tl.float32), tl.zeros([TOKENS, NARROW if NARROW else 16], tl.float32)
-    up, more_up = y, more
-    for at in range(0, K, _DEPTH):
-        inputs = x.load([first_token, at])
-        y, up = _add_products(y, up, inputs, wide, first, at, N, ACTIVATION)
+    acc = tl.zeros([TILE_M, WIDE], tl.float32)
+    narrow_acc = tl.zeros([TILE_M, NARROW if NARROW else 16], tl.float32)
+    up_acc = acc
+    narrow_up_acc = narrow_acc
+    for k in range(0, K, _TILE_K):
+        inputs = x.load([first_token, k])
+        acc, up_acc = _accumulate(acc, up_acc, inputs, wide, first_output, k, N, ACTIVATION)
         if NARROW:
-            more, more_up = _add_products(more, more_up, inputs, narrow, first + WIDE, at, N, ACTIVATION)
-    _store(out, y, up, bias, first_token, first, tokens, N, ACTIVATION)
+            narrow_acc, narrow_up_acc = _accumulate(
+                narrow_acc, narrow_up_acc, inputs, narrow, first_output + WIDE, k, N, ACTIVATION
+            )
+    _store(out, acc, up_acc, bias, first_token, first_output, tokens, N, ACTIVATION)
     if NARROW:
-        _store(out, more, more_up, bias, first_token, first + WIDE, tokens, N, ACTIVATION)
+        _store(out, narrow_acc, narrow_up_acc, bias, first_token, first_output + WIDE, tokens, N, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sum_leaves(
-    x, weight, bias, out, bounds, tokens, N: tl.constexpr, LEAVES: tl.constexpr, SPLITS: tl.constexpr,
-    TOKENS: tl.constexpr, WIDE: tl.constexpr, PDL: tl.constexpr,
+    x, weight, bias, out, leaf_bounds, tokens, N: tl.constexpr, LEAVES: tl.constexpr, K_SPLITS: tl.constexpr,
+    TILE_M: tl.constexpr, WIDE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """In fixed point. SPLITS programs share the leaves and add to zeros. With one loop, no leaf waits for loads."""
-    first_token, first = _place(WIDE, TOKENS)
-    split, first = first // WIDE % SPLITS, first // WIDE // SPLITS * WIDE
-    index, columns = first_token + tl.arange(0, TOKENS)[:, None], first + tl.arange(0, WIDE)[None, :]
+    """Sum leaves in fixed point. K_SPLITS programs share them, and add to a zeroed `out`.
+
+    One loop goes through all of a program's leaves, so that none waits for its first loads.
+    """
+    first_token = _first_token(TILE_M)
+    grid_column = tl.program_id(1) * WIDE
+    split = grid_column // WIDE % K_SPLITS
+    first_output = grid_column // WIDE // K_SPLITS * WIDE
+    token = first_token + tl.arange(0, TILE_M)[:, None]
+    outputs = first_output + tl.arange(0, WIDE)[None, :]
     await_inputs(PDL)
     if first_token >= tokens:
         return
-    leaf = split * LEAVES // SPLITS
-    start, stop = tl.load(bounds + leaf), tl.load(bounds + (split + 1) * LEAVES // SPLITS)
-    end = tl.load(bounds + leaf + 1)
-    y, total = tl.zeros([TOKENS, WIDE], tl.float32), tl.zeros([TOKENS, WIDE], tl.float64)
-    for at in range(start, stop, _DEPTH):
-        y = tl.dot(x.load([first_token, at]), weight.load([first, at]).T, y)
-        if at + _DEPTH == end:
+    leaf = split * LEAVES // K_SPLITS
+    k_start = tl.load(leaf_bounds + leaf)
+    k_stop = tl.load(leaf_bounds + (split + 1) * LEAVES // K_SPLITS)
+    leaf_stop = tl.load(leaf_bounds + leaf + 1)
+    y = tl.zeros([TILE_M, WIDE], tl.float32)
+    total = tl.zeros([TILE_M, WIDE], tl.float64)
+    for k in range(k_start, k_stop, _TILE_K):
+        y = tl.dot(x.load([first_token, k]), weight.load([first_output, k]).T, y)
+        if k + _TILE_K == leaf_stop:
             if bias is not None:
-                y += tl.load(bias + columns, (columns < N) & (leaf == 0), 0.0).to(tl.float32)
+                y += tl.load(bias + outputs, (outputs < N) & (leaf == 0), 0.0).to(tl.float32)
             total += (y.to(tl.float64) + _ROUNDER) - _ROUNDER
             leaf += 1
-            end, y = tl.load(bounds + tl.minimum(leaf + 1, LEAVES)), tl.zeros([TOKENS, WIDE], tl.float32)
-    places, inside = out + index.to(tl.int64) * N + columns, (index < tokens) & (columns < N)
-    if SPLITS > 1:
-        tl.atomic_add(places, total, inside, sem="relaxed")
+            leaf_stop = tl.load(leaf_bounds + tl.minimum(leaf + 1, LEAVES))
+            y = tl.zeros([TILE_M, WIDE], tl.float32)
+    pointers = out + token.to(tl.int64) * N + outputs
+    mask = (token < tokens) & (outputs < N)
+    if K_SPLITS > 1:
+        tl.atomic_add(pointers, total, mask, sem="relaxed")
     else:
-        tl.store(places, total, inside)
+        tl.store(pointers, total, mask)
 
 
-class Tiling(NamedTuple):
+class HopperTiling(NamedTuple):
     tokens: int
     wide: int
     narrow: int
-    splits: int  # of the leaves, over programs
+    k_splits: int  # the programs that share a tile's leaves
 
-    def programs(self, tokens: int, outputs: int) -> int:
-        return cdiv(tokens, self.tokens) * cdiv(outputs, self.wide + self.narrow) * self.splits
+    @property
+    def outputs(self) -> int:
+        return self.wide + self.narrow
+
+    def programs(self, tokens: int, n: int) -> int:
+        return cdiv(tokens, self.tokens) * cdiv(n, self.outputs) * self.k_splits
 
 
 @cache
-def _tiling(tokens: int, outputs: int, depth: int, matrices: int, leaves: int, device: torch.device) -> Tiling:
-    """The one that an H100 should take the least time for. With an activation there are two `matrices`."""
+def _fastest_tiling(tokens: int, n: int, k: int, halves: int, num_leaves: int, device: torch.device) -> HopperTiling:
+    """Return the tiling that an H100 should take the least time for. A gate-up matrix has two `halves`."""
 
-    def microseconds(tiling: Tiling) -> float:
-        waves = cdiv(tiling.programs(tokens, outputs), gpu_of(device).multiprocessors)
-        # A multiprocessor reads 64 bytes in a nanosecond, and the GPU 2,600. Atomic adds take longer than either.
-        loaded = waves * (tiling.tokens + (tiling.wide + tiling.narrow) * matrices) / tiling.splits / 64
-        added = 1.5 + tiling.splits * tokens * outputs / 250_000 if tiling.splits > 1 else 0
-        return max(loaded, outputs * matrices / 2600) * depth * 2e-3 + added + loaded * 1e-3  # the last breaks ties
+    def microseconds(tiling: HopperTiling) -> float:
+        waves = cdiv(tiling.programs(tokens, n), gpu_of(device).multiprocessors)
+        # For one byte of every row: a multiprocessor reads 64 bytes in a nanosecond, and the whole GPU 2,600.
+        multiprocessor_ns = waves * (tiling.tokens + tiling.outputs * halves) / tiling.k_splits / 64
+        gpu_ns = n * halves / 2600
+        loads = max(multiprocessor_ns, gpu_ns) * k * 2e-3
+        atomic_adds = 1.5 + tiling.k_splits * tokens * n / 250_000 if tiling.k_splits > 1 else 0
+        tie_break = multiprocessor_ns * 1e-3
+        return loads + atomic_adds + tie_break
 
     # A narrow tile costs the tensor cores more than its share, which shows once they are the limit.
-    columns = [each for each in _COLUMNS if not (each[1] and (leaves or tokens > 256))]
-    columns = [each for each in columns if sum(each) * matrices <= (_MOST_IN_FIXED_POINT if leaves else _MOST_SUMS)]
-    splits = [n for n in (1, 2, 4, 8) if n <= max(leaves, 1)]
-    return min((Tiling(min(tokens, 128), *each, n) for each in columns for n in splits), key=microseconds)
+    allows_narrow = not num_leaves and tokens <= 256
+    max_sums = _MAX_FIXED_POINT_SUMS if num_leaves else _MAX_SUMS
+    split_counts = [splits for splits in (1, 2, 4, 8) if splits <= max(num_leaves, 1)]
+    candidates = []
+    for wide, narrow in _TILE_WIDTHS:
+        if (allows_narrow or not narrow) and (wide + narrow) * halves <= max_sums:
+            candidates += [HopperTiling(min(tokens, 128), wide, narrow, splits) for splits in split_counts]
+    return min(candidates, key=microseconds)
 
 
-def _tiling_for(x: Tensor, weight: Tensor, matrices: int, leaves: int = 0) -> Tiling:
-    tokens = next((most for most in _BUCKETS if len(x) <= most), 8192)
-    return _tiling(tokens, len(weight) // matrices, x.shape[1], matrices, leaves, x.device)
+def _tiling_for(x: Tensor, n: int, halves: int, num_leaves: int = 0) -> HopperTiling:
+    tokens, k = x.shape
+    return _fastest_tiling(round_up_to_bucket(tokens, _BUCKETS), n, k, halves, num_leaves, x.device)
 
 
 def suits(x: Tensor, weight: Tensor, leaves: Leaves | None = None) -> bool:
-    """TMA needs rows that start at multiples of 16 bytes, and cannot end a tile within a row."""
-    aligned = x.shape[1] % 8 == 0 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
-    whole = leaves is None or all(bound % _DEPTH.value == 0 for bound in leaves.bounds)
-    return gpu_of(x.device).has_tma and x.itemsize == 2 and weight.numel() > 0 and len(x) > 32 and aligned and whole
+    """Whether these kernels serve. TMA needs rows that are aligned to 16 bytes, and cannot end a tile within a row."""
+    if not gpu_of(x.device).has_tma or x.itemsize != 2 or weight.numel() == 0 or len(x) <= 32:
+        return False
+    rows_are_aligned = x.shape[1] % 8 == 0 and weight.is_contiguous() and weight.data_ptr() % 16 == 0
+    leaves_are_whole_tiles = leaves is None or all(bound % _TILE_K.value == 0 for bound in leaves.bounds)
+    return rows_are_aligned and leaves_are_whole_tiles
 
 
-def takes_one_wave(x: Tensor, weight: Tensor) -> bool:
-    """For a gated layer."""
-    programs = _tiling_for(x, weight, 2).programs(len(x), len(weight) // 2)
-    return programs <= gpu_of(x.device).multiprocessors
+def takes_one_wave(x: Tensor, gate_up: Tensor) -> bool:
+    """Whether all programs of a gated layer run at once."""
+    n = len(gate_up) // 2
+    return _tiling_for(x, n, halves=2).programs(len(x), n) <= gpu_of(x.device).multiprocessors
 
 
-def _inputs(x: Tensor, tiling: Tiling) -> TensorDescriptor:
+def _descriptor(matrix: Tensor, tile_rows: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(matrix, [tile_rows, _TILE_K.value])
+
+
+def _input_descriptor(x: Tensor, tiling: HopperTiling) -> TensorDescriptor:
     x = x.contiguous()
-    return _tiles(x if x.data_ptr() % 16 == 0 else x.clone(), tiling.tokens)
+    if x.data_ptr() % 16:
+        x = x.clone()
+    return _descriptor(x, tiling.tokens)
 
 
-def _tiles(matrix: Tensor, rows: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(matrix, [rows, _DEPTH.value])
-
-
-def _launcher(kernel: triton.JITFunction, x: Tensor, outputs: int, matrices: int, tiling: Tiling) -> partial[None]:
-    tiles, columns = cdiv(len(x), tiling.tokens), tiling.wide + tiling.narrow
-    bands, stage = cdiv(tiles, _NEIGHBOURS), (tiling.tokens + columns * matrices) * _DEPTH.value * x.itemsize
+def _launcher(kernel: triton.JITFunction, x: Tensor, n: int, halves: int, tiling: HopperTiling) -> partial[None]:
+    token_tiles = cdiv(len(x), tiling.tokens)
+    groups = cdiv(token_tiles, _NEIGHBOURS)
+    stage_bytes = (tiling.tokens + tiling.outputs * halves) * _TILE_K.value * x.itemsize
     return partial(
-        launch(kernel, cdiv(tiles, bands), cdiv(outputs, columns) * tiling.splits, bands),
+        launch(kernel, cdiv(token_tiles, groups), cdiv(n, tiling.outputs) * tiling.k_splits, groups),
         num_warps=tiling.tokens // 16,
-        num_stages=min((gpu_of(x.device).shared_memory - 4096) // stage, 8),
+        num_stages=min((gpu_of(x.device).shared_memory - 4096) // stage_bytes, 8),
         enable_fp_fusion=False,
         **pdl(x.device),
     )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    matrices = 2 if activation else 1
-    tiling, out = _tiling_for(x, weight, matrices), x.new_empty(len(x), len(weight) // matrices)
-    narrow = _tiles(weight, tiling.narrow) if tiling.narrow else None
-    _launcher(_gemm, x, out.shape[1], matrices, tiling)(
-        _inputs(x, tiling), _tiles(weight, tiling.wide), narrow, bias, out, *out.shape, x.shape[1], activation,
+    tokens, k = x.shape
+    halves = 2 if activation else 1
+    n = len(weight) // halves
+    tiling = _tiling_for(x, n, halves)
+    out = x.new_empty(tokens, n)
+    wide = _descriptor(weight, tiling.wide)
+    narrow = _descriptor(weight, tiling.narrow) if tiling.narrow else None
+    _launcher(_gemm, x, n, halves, tiling)(
+        _input_descriptor(x, tiling), wide, narrow, bias, out, tokens, n, k, activation,
         tiling.tokens, tiling.wide, tiling.narrow,
     )  # fmt: skip
     return out
 
 
 def row_parallel_linear(x: Tensor, weight: Tensor, bias: Tensor | None, leaves: Leaves) -> Tensor:
-    count = len(leaves.bounds) - 1
-    tiling = _tiling_for(x, weight, 1, count)
-    out = (x.new_zeros if tiling.splits > 1 else x.new_empty)(len(x), len(weight), dtype=FIXED_POINT)
-    _launcher(_sum_leaves, x, len(weight), 1, tiling)(
-        _inputs(x, tiling), _tiles(weight, tiling.wide), bias, out, leaves.on_device, *out.shape, count, tiling.splits,
-        tiling.tokens, tiling.wide,
+    tokens = len(x)
+    n = len(weight)
+    num_leaves = len(leaves.bounds) - 1
+    tiling = _tiling_for(x, n, halves=1, num_leaves=num_leaves)
+    allocate = x.new_zeros if tiling.k_splits > 1 else x.new_empty
+    out = allocate(tokens, n, dtype=FIXED_POINT)
+    _launcher(_sum_leaves, x, n, 1, tiling)(
+        _input_descriptor(x, tiling), _descriptor(weight, tiling.wide), bias, out, leaves.on_device, tokens, n,
+        num_leaves, tiling.k_splits, tiling.tokens, tiling.wide,
     )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""Split-K: a GEMM with few outputs fills the GPU by splitting its depth, and a second kernel adds up the parts."""
+"""Split-K: a GEMM with few outputs fills the GPU by splitting K, and a second kernel adds up the splits."""
 
 import torch
 import triton
@@ -11,35 +11,40 @@ from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _sum_spans(
-    spans, bias, out, tokens,
-    N: tl.constexpr, ACTIVATION: tl.constexpr, SPANS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+def _sum_splits(
+    partials, bias, out, tokens,
+    N: tl.constexpr, ACTIVATION: tl.constexpr, K_SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     await_inputs(PDL)
-    token, rows = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    y, up = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
-    for span in tl.static_range(SPANS):
-        places = spans + (span * tokens + token) * (N if ACTIVATION is None else 2 * N) + rows
-        y += tl.load(places, rows < N, 0.0)
+    all_rows: tl.constexpr = N if ACTIVATION is None else 2 * N
+    token = tl.program_id(0).to(tl.int64)
+    outputs = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.zeros([BLOCK], tl.float32)
+    up = tl.zeros([BLOCK], tl.float32)
+    for split in tl.static_range(K_SPLITS):
+        pointers = partials + (split * tokens + token) * all_rows + outputs
+        y += tl.load(pointers, outputs < N, 0.0)
         if ACTIVATION is not None:
-            up += tl.load(places + N, rows < N, 0.0)
-    tl.store(out + token * N + rows, epilogue(y, up, bias, tl.minimum(rows, N - 1), N, ACTIVATION), rows < N)
+            up += tl.load(pointers + N, outputs < N, 0.0)
+    tl.store(out + token * N + outputs, epilogue(y, up, bias, tl.minimum(outputs, N - 1), N, ACTIVATION), outputs < N)
 
 
-def sum_spans(spans: Tensor, bias: Tensor | None, activation: str | None, out: Tensor) -> Tensor:
-    """`spans` is [parts of the depth, tokens, all rows]."""
-    tokens, outputs = out.shape
-    block = 2048 // spans.itemsize  # 16 bytes for each thread
-    launch(_sum_spans, tokens, cdiv(outputs, block))(
-        spans, bias, out, tokens, outputs, activation, len(spans), block, **pdl(out.device)
+def sum_splits(partials: Tensor, bias: Tensor | None, activation: str | None, out: Tensor) -> Tensor:
+    """Fill `out` with the sum of `partials` [K splits, tokens, all rows], after the bias and the activation."""
+    tokens, n = out.shape
+    block = 2048 // partials.itemsize  # 16 bytes for each thread
+    launch(_sum_splits, tokens, cdiv(n, block))(
+        partials, bias, out, tokens, n, activation, len(partials), block, **pdl(out.device)
     )
     return out
 
 
 def split_k_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    """The halves of the depth as one batched GEMM, for which cuBLAS often picks better tiles than for its own split.
+    """Multiply the halves of K as one batched GEMM, for which cuBLAS often picks better tiles than for its own split.
 
-    Each half is rounded to 16 bits, as a rank's is at TP 2.
+    Each half's result is rounded to 16 bits, as a rank's is at TP 2.
     """
-    halves = torch.bmm(x.unflatten(1, (2, -1)).transpose(0, 1), weight.unflatten(1, (2, -1)).permute(1, 2, 0))
-    return sum_spans(halves, bias, activation, x.new_empty(len(x), len(weight) // (2 if activation else 1)))
+    x_halves = x.unflatten(1, (2, -1)).transpose(0, 1)
+    weight_halves = weight.unflatten(1, (2, -1)).permute(1, 2, 0)
+    n = len(weight) // 2 if activation else len(weight)
+    return sum_splits(torch.bmm(x_halves, weight_halves), bias, activation, x.new_empty(len(x), n))

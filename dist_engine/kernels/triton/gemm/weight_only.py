@@ -25,7 +25,7 @@ from dist_engine.kernels.packed import BLOCK, WORDS_PER_BLOCK, PackedTensor, is_
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.activation import epilogue
 from dist_engine.kernels.triton.gemm.gate_up_tiles import matrix_rows, split_gate_up
-from dist_engine.kernels.triton.gemm.split_k import sum_spans
+from dist_engine.kernels.triton.gemm.split_k import sum_splits
 from dist_engine.kernels.triton.gemm.unpack import Quantized, await_dot, fit_tile_k, load_tile, weight_operands
 from dist_engine.kernels.triton.gemm.unquantized import cublas_linear
 from dist_engine.kernels.triton.gemm.weight_only_tiles import WeightOnlyProblem, WeightOnlyTiling, dense_tiling
@@ -253,7 +253,7 @@ def gemm(
         THREADS=32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
     )  # fmt: skip
     if k_splits > 1:
-        sum_spans(partials, bias, activation, out)
+        sum_splits(partials, bias, activation, out)
     return out, x if new_residual is None else new_residual
 
 

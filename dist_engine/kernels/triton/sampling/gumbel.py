@@ -1,4 +1,4 @@
-"""Penalties, Gumbel noise and the argmax, in one pass over the logits."""
+"""Penalties, Gumbel noise and the argmax, in one pass over the logits. A *winner* is a best score and its token."""
 
 import torch
 import triton
@@ -7,78 +7,27 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from dist_engine.kernels.precompile import launch
-from dist_engine.kernels.sampling import MULTIPLIERS, TOKENS_PER_WORD, Penalties
+from dist_engine.kernels.sampling import MULTIPLIERS, Penalties
 from dist_engine.kernels.triton.launch import INTERPRETED, cdiv, next_power_of_2
+from dist_engine.kernels.triton.sampling.penalties import INF, load_logits, penalty_operands
 from dist_engine.protocol import NOT_FINITE
 
 _CHUNK = 2048
-# Programs that share a row's history, and the tokens that each takes at a time.
-_COUNTERS, _COUNTED = 8, 512
-_FIRST, _SECOND = map(tl.constexpr, MULTIPLIERS)
+_FIRST_MULTIPLIER = tl.constexpr(MULTIPLIERS[0])
+_SECOND_MULTIPLIER = tl.constexpr(MULTIPLIERS[1])
 _NOT_FINITE = tl.constexpr(NOT_FINITE)
-_PER_WORD = tl.constexpr(TOKENS_PER_WORD)
-INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _count_tokens(table, histories, seen, counts, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """With `seen`, it marks a history's tokens and clears their counts. Without, it counts those of the output."""
-    row = tl.program_id(0)
-    start, end = tl.load(histories + 3 * row + (1 if seen is None else 0)), tl.load(histories + 3 * row + 2)
-    counts += row.to(tl.int64) * VOCAB
-    for first in range(start + tl.program_id(1) * BLOCK, end, tl.num_programs(1) * BLOCK):
-        places = first + tl.arange(0, BLOCK)
-        ids = tl.load(table + places, places < end, VOCAB)
-        if seen is None:
-            tl.atomic_add(counts + ids, 1, ids < VOCAB, sem="relaxed")
-        else:
-            words = seen + row * tl.cdiv(VOCAB, _PER_WORD) + ids // _PER_WORD
-            tl.atomic_or(words, 1 << ids % _PER_WORD, ids < VOCAB, sem="relaxed")
-            tl.store(counts + ids, 0, ids < VOCAB)
-
-
-def count_tokens(table: Tensor, histories: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    rows = len(histories)
-    seen, counts = table.new_zeros(rows, cdiv(vocab_size, TOKENS_PER_WORD)), table.new_empty(rows, vocab_size)
-    for marks in (seen, None):
-        launch(_count_tokens, rows, _COUNTERS)(table, histories, marks, counts, vocab_size, _COUNTED)
-    return seen, counts
-
-
-def unpacked(penalties: Penalties | None) -> tuple[Tensor | None, ...]:
-    return (None,) * len(Penalties._fields) if penalties is None else penalties
-
-
-@triton.jit
-def load_logits(logits, seen, counts, repetitions, presences, frequencies, row, ids, VOCAB: tl.constexpr):
-    """Some of a row's logits with their penalties. A NaN becomes +inf, so that it wins and the row is reported."""
-    x = tl.load(logits + ids, ids < VOCAB, -INF).to(tl.float32)
-    if seen is not None:
-        repetition, presence = tl.load(repetitions + row), tl.load(presences + row)
-        frequency = tl.load(frequencies + row)
-        if (repetition != 1) | (presence != 0) | (frequency != 0):
-            words = tl.load(seen + row * tl.cdiv(VOCAB, _PER_WORD) + ids // _PER_WORD, ids < VOCAB, 0)
-            occurred = (words >> ids % _PER_WORD & 1) != 0
-            factor = tl.where(occurred, tl.where(x > 0, 1 / repetition, repetition), 1.0)
-            if (presence != 0) | (frequency != 0):
-                count = tl.load(counts + row.to(tl.int64) * VOCAB + ids, occurred, 0).to(tl.float32)
-                # Fused by hand, so that the kernel that finds a threshold and the one that applies it round alike.
-                x = tl.fma(x, factor, tl.fma(count, -frequency, tl.where(count > 0, -presence, 0.0)))
-            else:
-                x *= factor
-    return tl.where(x == x, x, INF)
-
-
-@triton.jit
-def _mix(x):
-    x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * _SECOND
+def _hash(x):
+    x = (x ^ ((x >> 16) & 0xFFFF)) * _FIRST_MULTIPLIER
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * _SECOND_MULTIPLIER
     return x ^ ((x >> 16) & 0xFFFF)
 
 
 @triton.jit
-def _log(x):
-    """One instruction in place of twenty. It is off by under 4e-7 near 1, and elsewhere by 3 in the last place."""
+def _fast_log(x):
+    """Take one instruction in place of twenty. It is off by under 4e-7 near 1, and elsewhere by 3 in the last place."""
     return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)
 
 
@@ -87,38 +36,44 @@ def _best_of_chunk(
     logits, seen, counts, repetitions, presences, frequencies, temperatures, keys, thresholds, winners, stride,
     FIRST_ID: tl.constexpr, VOCAB: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
-    chunk, row = tl.program_id(0), tl.program_id(1)
+    """Fill `winners` [rows, chunks, 2]."""
+    chunk = tl.program_id(0)
+    row = tl.program_id(1)
     ids = chunk * CHUNK + tl.arange(0, CHUNK)
     logits += row.to(tl.int64) * stride
-    score = load_logits(logits, seen, counts, repetitions, presences, frequencies, row, ids, VOCAB)
+    scores = load_logits(logits, seen, counts, repetitions, presences, frequencies, row, ids, VOCAB)
     temperature = tl.load(temperatures + row)
     if thresholds is not None:
-        score = tl.where((score < tl.load(thresholds + row)), -INF, score)
+        scores = tl.where(scores < tl.load(thresholds + row), -INF, scores)
         # The noise is most of the work, and most chunks have no logit left.
-        temperature = tl.where(tl.max(score) > -INF, temperature, 0.0)
+        temperature = tl.where(tl.max(scores) > -INF, temperature, 0.0)
     if temperature > 0:
-        bits = _mix(_mix((FIRST_ID + ids) ^ tl.load(keys + 2 * row)) + tl.load(keys + 2 * row + 1))
+        bits = _hash((FIRST_ID + ids) ^ tl.load(keys + 2 * row))
+        bits = _hash(bits + tl.load(keys + 2 * row + 1))
         uniform = tl.minimum(((bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-        series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))  # -log1p(-uniform)
-        score = score * (1 / temperature) - _log(tl.where(uniform < 0.03, series, -_log(1 - uniform)))
-    best, place = tl.max(score, 0, return_indices=True)
+        series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))  # -log1p(-uniform), near 0
+        scores *= 1 / temperature
+        exponential = tl.where(uniform < 0.03, series, -_fast_log(1 - uniform))
+        scores -= _fast_log(exponential)
+    best_score, best_index = tl.max(scores, 0, return_indices=True)
     winner = winners + (row * tl.num_programs(0) + chunk) * 2
-    tl.store(winner, best)
-    tl.store(winner + 1, (FIRST_ID + chunk * CHUNK + place).to(tl.float32))
+    tl.store(winner, best_score)
+    tl.store(winner + 1, (FIRST_ID + chunk * CHUNK + best_index).to(tl.float32))
 
 
 @triton.jit
-def _best(winners, stride, COUNT: tl.constexpr, BLOCK: tl.constexpr):
-    """The first of the best of some (score, token) pairs."""
+def _best_winner(winners, stride, COUNT: tl.constexpr, BLOCK: tl.constexpr):
+    """Return the best of COUNT winners. A tie goes to the first."""
     index = tl.arange(0, BLOCK)
-    score, best = tl.max(tl.load(winners + index * stride, index < COUNT, -INF), 0, return_indices=True)
-    return score, tl.load(winners + best * stride + 1)
+    scores = tl.load(winners + index * stride, index < COUNT, -INF)
+    best_score, best_index = tl.max(scores, 0, return_indices=True)
+    return best_score, tl.load(winners + best_index * stride + 1)
 
 
 @triton.jit
 def _best_of_row(winners, out, CHUNKS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0)
-    score, token = _best(winners + row * CHUNKS * 2, 2, CHUNKS, BLOCK)
+    score, token = _best_winner(winners + row * CHUNKS * 2, 2, CHUNKS, BLOCK)
     tl.store(out + 2 * row, score)
     tl.store(out + 2 * row + 1, token)
 
@@ -135,26 +90,29 @@ def find_winners(
     if not vocab:
         return temperatures.new_full((rows, 2), -torch.inf)
     chunks = cdiv(vocab, _CHUNK)
-    winners, out = temperatures.new_empty(rows, chunks, 2), temperatures.new_empty(rows, 2)
+    chunk_winners = temperatures.new_empty(rows, chunks, 2)
+    out = temperatures.new_empty(rows, 2)
     launch(_best_of_chunk, chunks, rows)(
-        logits, *unpacked(penalties), temperatures, keys, thresholds, winners, logits.stride(0), first_id, vocab, _CHUNK
-    )
-    launch(_best_of_row, rows)(winners, out, chunks, next_power_of_2(chunks), num_warps=1)
+        logits, *penalty_operands(penalties), temperatures, keys, thresholds, chunk_winners, logits.stride(0),
+        first_id, vocab, _CHUNK,
+    )  # fmt: skip
+    launch(_best_of_row, rows)(chunk_winners, out, chunks, next_power_of_2(chunks), num_warps=1)
     return out
 
 
 @triton.jit
-def _pick_tokens(winners, table, places, out, SHARDS: tl.constexpr, BLOCK: tl.constexpr):
+def _pick_tokens(winners, table, table_indices, out, SHARDS: tl.constexpr, BLOCK: tl.constexpr):
     row = tl.program_id(0)
-    score, token = _best(winners + 2 * row, 2 * tl.num_programs(0), SHARDS, BLOCK)
+    score, token = _best_winner(winners + 2 * row, 2 * tl.num_programs(0), SHARDS, BLOCK)
     is_finite = tl.abs(score) < INF
     tl.store(out + row, tl.where(is_finite, token.to(tl.int32), _NOT_FINITE))
-    tl.store(table + tl.load(places + row), tl.where(is_finite, token.to(tl.int32), 0))
+    tl.store(table + tl.load(table_indices + row), tl.where(is_finite, token.to(tl.int32), 0))
 
 
-def pick_tokens(winners: Tensor, table: Tensor, places: Tensor) -> Tensor:
-    out, shards = torch.empty_like(places), len(winners)
-    launch(_pick_tokens, len(places))(
-        winners.contiguous(), table, places, out, shards, next_power_of_2(shards), num_warps=1
+def pick_tokens(winners: Tensor, table: Tensor, table_indices: Tensor) -> Tensor:
+    shards = len(winners)
+    out = torch.empty_like(table_indices)
+    launch(_pick_tokens, len(table_indices))(
+        winners.contiguous(), table, table_indices, out, shards, next_power_of_2(shards), num_warps=1
     )
     return out
