@@ -13,18 +13,23 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
 }
 # gpt-oss's SwiGLU clamps both halves, has a steeper sigmoid, and adds 1 to the second half.
-CLAMPED_SWIGLU, SWIGLU_LIMIT, SWIGLU_ALPHA = "clamped_swiglu", 7.0, 1.702
+CLAMPED_SWIGLU = "clamped_swiglu"
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
 
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
-    """[tokens, 2 * width] to [tokens, width]: the activated first half times the second."""
+    """Return [tokens, width]: the activated first half of `gate_up` [tokens, 2 * width], times the second."""
     width = gate_up.shape[-1] // 2
+    gate = gate_up[:, :width]
+    up = gate_up[:, width:]
     if activation == CLAMPED_SWIGLU:
-        gate, up = gate_up[:, :width].clamp(max=SWIGLU_LIMIT), gate_up[:, width:].clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+        gate = gate.clamp(max=SWIGLU_LIMIT)
+        up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
         return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
-    return ACTIVATIONS[activation](gate_up[:, :width]) * gate_up[:, width:]
+    return ACTIVATIONS[activation](gate) * up
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    """Both are [tokens, width]."""
+    """Return `x` times the sigmoid of `gate`. Both are [tokens, width]."""
     return (x * gate.float().sigmoid()).to(x.dtype)

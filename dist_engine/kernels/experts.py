@@ -1,6 +1,6 @@
 """A mixture of experts: choosing each token's experts, and running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from dist_engine.config.model import MoESpec
 from dist_engine.kernels import gemm
 from dist_engine.kernels.fp8 import Fp8Activations, Matrix
 
-# Of `gate_up` [local experts, 2 * width], and of `down` [local experts, hidden].
+# The biases of `gate_up` [local experts, 2 * width], and of `down` [local experts, hidden].
 ExpertBiases = tuple[Tensor | None, Tensor | None]
 NO_BIASES: ExpertBiases = (None, None)
 
@@ -42,6 +42,7 @@ def select_experts(
 def top_experts(
     scores: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None
 ) -> tuple[Tensor, Tensor]:
+    """Return the top-k ids and weights of `scores` [tokens, experts]. The bias affects only which are chosen."""
     biased_scores = scores if bias is None else scores + bias
     if spec.active_groups < spec.groups:
         grouped = biased_scores.unflatten(1, (spec.groups, -1))
@@ -56,6 +57,20 @@ def top_experts(
     if expert_scales is not None:
         weights = weights * expert_scales[ids]
     return ids.int(), weights * spec.scale
+
+
+def local_assignments(
+    ids: Tensor, weights: Tensor, first: int, local_experts: int
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """For each local expert that was chosen, yield its local index, its tokens, and their weights [tokens, 1]."""
+    for expert in ids.unique().tolist():
+        if first <= expert < first + local_experts:
+            tokens, choices = (ids == expert).nonzero(as_tuple=True)
+            yield expert - first, tokens, weights[tokens, choices, None]
+
+
+def biases_of(local_expert: int, biases: ExpertBiases) -> tuple[Tensor | None, ...]:
+    return tuple(None if bias is None else bias[local_expert] for bias in biases)
 
 
 def experts_with_linear(
@@ -74,16 +89,14 @@ def experts_with_linear(
     """Return each token's weighted sum of its chosen experts, over the local ones, which are those from `first` on.
 
     `gate_up` is [local experts, 2 * width, hidden] and `down` is [local experts, hidden, width]. For a kernel,
-    `num_experts` counts those on all ranks, and `rounded` is `x` in FP8 if that is at hand.
+    `num_experts` counts those on all ranks, and `rounded` is `x` in FP8 if that is at hand. Here `linear`
+    does the GEMMs.
     """
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
-    for expert in ids.unique().tolist():
-        local = expert - first
-        if 0 <= local < len(gate_up):
-            tokens, choices = (ids == expert).nonzero(as_tuple=True)
-            gate_up_bias, down_bias = (None if bias is None else bias[local] for bias in biases)
-            inner = linear(x[tokens], gate_up[local], gate_up_bias, activation)
-            out.index_add_(0, tokens, linear(inner, down[local], down_bias) * weights[tokens, choices, None])
+    for expert, tokens, token_weights in local_assignments(ids, weights, first, len(gate_up)):
+        gate_up_bias, down_bias = biases_of(expert, biases)
+        inner = linear(x[tokens], gate_up[expert], gate_up_bias, activation)
+        out.index_add_(0, tokens, linear(inner, down[expert], down_bias) * token_weights)
     return out.to(x.dtype)
 
 

@@ -9,11 +9,16 @@ from torch import Tensor
 
 
 def fixed_sum(x: Tensor, dim: int = -1) -> Tensor:
-    """Adds the upper half to the lower until one element is left. Zeros before or after the terms change nothing."""
+    """Sum by adding the upper half to the lower until one term is left.
+
+    Zeros before or after the terms change nothing.
+    """
     x = x.movedim(dim, 0)
-    while (size := len(x)) > 1:
-        half = 1 << (size - 1).bit_length() - 1
-        x = x[:half] + x[half:] if size == 2 * half else torch.cat([x[: size - half] + x[half:], x[size - half : half]])
+    while len(x) > 1:
+        half = 1 << ((len(x) - 1).bit_length() - 1)  # the largest power of two below the count
+        paired = len(x) - half
+        sums = x[:paired] + x[half:]
+        x = sums if paired == half else torch.cat([sums, x[paired:half]])
     return x[0]
 
 
@@ -30,12 +35,13 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def softmax_sum(logits: Tensor, values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """`values` weighted by the softmax of `logits`, and the LSE. `values` has one more dimension, at the end.
+    """Return the sum of `values` weighted by the softmax of `logits`, and the LSE.
 
-    `dim` counts from the front. Where every logit is -inf, they are 0 and -inf.
+    `values` has one more dimension, at the end, and `dim` counts from the front. Where every logit is -inf, the results
+    are 0 and -inf.
     """
-    top = logits.amax(dim, keepdim=True).clamp(min=-1e30)
-    weights = (logits - top).exp()
-    mass = fixed_sum(weights, dim)
-    out = fixed_sum(weights.unsqueeze(-1) * values, dim) / mass.clamp(min=1).unsqueeze(-1)
-    return out, top.squeeze(dim) + mass.log()
+    max_logit = logits.amax(dim, keepdim=True).clamp(min=-1e30)
+    weights = (logits - max_logit).exp()
+    denominator = fixed_sum(weights, dim)
+    out = fixed_sum(weights.unsqueeze(-1) * values, dim) / denominator.clamp(min=1).unsqueeze(-1)
+    return out, max_logit.squeeze(dim) + denominator.log()

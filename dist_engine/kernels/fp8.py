@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.packed import Allocate, PackedTensor
+from dist_engine.kernels.packed import Allocate, PackedTensor, padded
 
 FP8 = torch.float8_e4m3fn
-LARGEST = 448.0
+LARGEST = 448.0  # of its values
 SMALLEST_SCALE = 1e-12
 # The rows and columns of a block in published checkpoints, and the columns of an input that share a scale.
 BLOCK = 128
@@ -24,7 +24,9 @@ _MAX_FLOAT32_ELEMENTS = 1 << 25
 
 def count_scale_columns(columns: int, group: int) -> int:
     """Return the scales that are stored for a block of rows, padding included."""
-    return -(-columns // (group * SCALE_ALIGNMENT)) * SCALE_ALIGNMENT if group else 1
+    if not group:
+        return 1
+    return padded(-(-columns // group), SCALE_ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,9 @@ class Fp8Tensor:
     @classmethod
     def of(cls, x: Tensor) -> "Fp8Tensor":
         """Round to FP8, with one scale for each row."""
-        wide = x.float()
-        scales = (wide.abs().amax(dim=-1, keepdim=True) / LARGEST).clamp_(min=SMALLEST_SCALE)
-        return cls(saturated(wide / scales, FP8), scales)
+        values = x.float()
+        scales = (values.abs().amax(dim=-1, keepdim=True) / LARGEST).clamp_(min=SMALLEST_SCALE)
+        return cls(saturated(values / scales, FP8), scales)
 
     @property
     def shape(self) -> torch.Size:
@@ -96,8 +98,8 @@ class Fp8Activations(NamedTuple):
 
     @classmethod
     def empty_for_cublas(cls, tokens: int, width: int, device: torch.device) -> "Fp8Activations":
-        """With column-major scales, and rows of padding that keep each of their columns aligned."""
-        rows = -(-tokens // SCALE_ALIGNMENT) * SCALE_ALIGNMENT
+        """Allocate with column-major scales, and rows of padding that keep each of their columns aligned."""
+        rows = padded(tokens, SCALE_ALIGNMENT)
         values = torch.empty(rows, width, dtype=FP8, device=device)
         scales = torch.empty(width // BLOCK, rows, dtype=torch.float32, device=device)
         return cls(values, scales.T, BLOCK)
@@ -115,36 +117,38 @@ def unpacked(matrix: Matrix) -> tuple[Tensor, Tensor | None, int, int]:
 
 
 def dequantized(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    """Return a quantized matrix's weights in `dtype`. An unquantized one is returned as it is."""
     if isinstance(matrix, Tensor):
         return matrix
     if isinstance(matrix, PackedTensor):
         return matrix.dequantized(dtype)
     rows, columns = matrix.shape[-2:]
-    step = max(_MAX_FLOAT32_ELEMENTS // max(columns, 1) // BLOCK, 1) * BLOCK
-    if len(matrix.shape) == 2 and rows > step:
+    rows_at_once = max(_MAX_FLOAT32_ELEMENTS // max(columns, 1) // BLOCK, 1) * BLOCK
+    if len(matrix.shape) == 2 and rows > rows_at_once:
         out = torch.empty(rows, columns, dtype=dtype, device=matrix.values.device)
-        for start in range(0, rows, step):
-            out[start : start + step] = dequantized(matrix[start : start + step], dtype)
+        for start in range(0, rows, rows_at_once):
+            out[start : start + rows_at_once] = dequantized(matrix[start : start + rows_at_once], dtype)
         return out
-    wide = matrix.values.float()
+    weights = matrix.values.float()
     scales = matrix.scales.repeat_interleave(matrix.block_rows, dim=-2)[..., :rows, :]
     group = matrix.group or columns
     whole_groups, rest = divmod(columns, group)
-    wide[..., : columns - rest].unflatten(-1, (whole_groups, group)).mul_(scales[..., :whole_groups, None])
+    weights[..., : columns - rest].unflatten(-1, (whole_groups, group)).mul_(scales[..., :whole_groups, None])
     if rest:
-        wide[..., columns - rest :].mul_(scales[..., whole_groups, None])
-    return wide.to(dtype)
+        weights[..., columns - rest :].mul_(scales[..., whole_groups, None])
+    return weights.to(dtype)
 
 
 def saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP8 has no infinity, and torch turns what is too large into NaN."""
+    """Convert to `dtype`, clamping for FP8. That has no infinity, and torch turns what is too large into NaN."""
     return (x.clamp(-LARGEST, LARGEST) if dtype == FP8 else x).to(dtype)
 
 
 def as_bytes(x: Tensor) -> Tensor:
-    """torch cannot index FP8 everywhere, nor can gloo send it."""
+    """View FP8 as bytes, since torch cannot index it everywhere, nor can gloo send it. Other types stay."""
     return x.view(torch.uint8) if x.dtype == FP8 else x
 
 
 def has_fp8_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether GEMMs of FP8 inputs serve a model of this type on this device."""
     return dtype.itemsize == 2 and gpu_of(device).capability >= (9, 0)

@@ -10,31 +10,34 @@ from dist_engine.kernels.activation import gated_activation
 from dist_engine.kernels.fp8 import BLOCK, Matrix, dequantized
 from dist_engine.kernels.norm import AddNorm, add_rms_norm
 
-# Weights, which then stay in the processor's cache.
-_WIDENED_AT_ONCE = 1 << 20
+# So many weights are converted to float32 at a time, and then stay in the processor's cache.
+_WEIGHTS_AT_ONCE = 1 << 20
 
 
 @cache
 def _is_slow_on_cpu(dtype: torch.dtype) -> bool:
-    """With no instructions for a 16-bit type, torch multiplies in it at a tenth of float32's speed."""
+    """Whether this is a 16-bit type that the CPU has no instructions for. torch then has a tenth of float32's speed."""
     probe = {torch.bfloat16: "_is_mkldnn_bf16_supported", torch.float16: "_is_mkldnn_fp16_supported"}.get(dtype)
-    return probe is not None and not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)())
+    if probe is None:
+        return False
+    is_supported = torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, probe)()
+    return not is_supported
 
 
 def _float32_gemm(x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-    wide = x.float().T
+    inputs = x.float().T
     out = x.new_empty(len(x), len(weight))
-    step = (_WIDENED_AT_ONCE // max(x.shape[1], 1) // BLOCK + 1) * BLOCK
-    for start in range(0, len(weight), step):
-        rows = slice(start, start + step)
-        out[:, rows] = (dequantized(weight[rows], torch.float32).float() @ wide).T
+    rows_at_once = (_WEIGHTS_AT_ONCE // max(x.shape[1], 1) // BLOCK + 1) * BLOCK
+    for start in range(0, len(weight), rows_at_once):
+        rows = slice(start, start + rows_at_once)
+        out[:, rows] = (dequantized(weight[rows], torch.float32).float() @ inputs).T
     return out if bias is None else out.add_(bias)
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    """`x` [tokens, in] times the transposed weight [out, in].
+    """Return `x` [tokens, in] times the transposed weight [out, in].
 
-    With an `activation`, the weight is a gate's rows and then as many others, and the result is half as wide.
+    With an `activation`, the weight is the gate's rows and then the up projection's, and the result is half as wide.
     """
     if x.is_cpu and len(x) > 3 and _is_slow_on_cpu(x.dtype):
         y = _float32_gemm(x, weight, bias)
@@ -46,6 +49,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: st
 def norm_linear(
     norm: AddNorm, weight: Matrix, bias: Tensor | None = None, activation: str | None = None
 ) -> tuple[Tensor, Tensor]:
+    """Return `linear` of the norm, and the new residual."""
     x, residual = add_rms_norm(norm)
     return linear(x, weight, bias, activation), residual
 
@@ -77,5 +81,6 @@ def mlp(
 def norm_mlp(
     norm: AddNorm, gate_up: Matrix, gate_up_bias: Tensor | None, down: Matrix, down_bias: Tensor | None, activation: str
 ) -> tuple[Tensor, Tensor]:
+    """Return `mlp` of the norm, and the new residual."""
     x, residual = add_rms_norm(norm)
     return mlp(x, gate_up, gate_up_bias, down, down_bias, activation), residual

@@ -19,21 +19,24 @@ class Gpu(NamedTuple):
 
     @property
     def has_tma(self) -> bool:
-        """Later GPUs have it too, but the kernels that use it count on Hopper's tensor cores and registers."""
+        """Whether our TMA kernels serve. Later GPUs have TMA, but not Hopper's tensor cores and registers."""
         return self.capability[0] == 9
 
     @property
     def fits_tuned_tiles(self) -> bool:
-        """Tiles are tuned on Hopper. Other GPUs can have less than half its shared memory."""
+        """Whether the tiles that were tuned on Hopper fit. Other GPUs can have less than half its shared memory."""
         return self.shared_memory >= _HOPPERS_SHARED_MEMORY
 
 
-_INTERPRETER = Gpu((0, 0), _HOPPERS_SHARED_MEMORY, 8)
+# What Triton's interpreter counts as, on the CPU.
+_INTERPRETER = Gpu(capability=(0, 0), shared_memory=_HOPPERS_SHARED_MEMORY, multiprocessors=8)
 
 
 @cache
 def gpu_of(device: torch.device) -> Gpu:
     if device.type == "cpu":
         return _INTERPRETER
-    found: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
-    return Gpu((found.major, found.minor), found.shared_memory_per_block_optin, found.multi_processor_count)
+    properties: Any = torch.cuda.get_device_properties(device)  # its stub lacks the opt-in limit
+    return Gpu(
+        (properties.major, properties.minor), properties.shared_memory_per_block_optin, properties.multi_processor_count
+    )

@@ -30,26 +30,31 @@ class AddNorm(NamedTuple):
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Over the last dimension of [tokens, width]."""
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + eps) * weight).to(x.dtype)
+    """Normalise the last dimension of `x` [tokens, width]."""
+    values = x.float()
+    inverse_rms = torch.rsqrt(values.square().mean(dim=-1, keepdim=True) + eps)
+    return (values * inverse_rms * weight).to(x.dtype)
 
 
 def add_rms_norm(norm: AddNorm) -> tuple[Tensor, Tensor]:
-    """The normalised sum, and the sum."""
-    residual, update, weight, eps, scale, normalized, _ = norm
-    if update is None:
-        return rms_norm(residual, weight, eps) if normalized is None else normalized, residual
-    total = torch.add(residual, update.float(), alpha=scale)  # the norm sees the sum before it is rounded
-    return rms_norm(total, weight, eps).to(residual.dtype), total.to(residual.dtype)
+    """Return the normalised sum, and the sum, which is the new residual."""
+    residual = norm.residual
+    if norm.update is not None:
+        total = torch.add(residual, norm.update.float(), alpha=norm.scale)  # the norm sees the sum before it is rounded
+        return rms_norm(total, norm.weight, norm.eps).to(residual.dtype), total.to(residual.dtype)
+    if norm.normalized is not None:
+        return norm.normalized, residual
+    return rms_norm(residual, norm.weight, norm.eps), residual
 
 
 def add_normalized(residual: Tensor, update: Tensor, weight: Tensor, eps: float, scale: Tensor | None = None) -> Tensor:
-    """(residual + RMSNorm(update)) * scale, where `scale` has one element."""
+    """Return (residual + RMSNorm(update)) * scale, where `scale` has one element."""
     total = residual + rms_norm(update.float(), weight, eps)
     return (total if scale is None else total * scale).to(residual.dtype)
 
 
 def sum_squares(q: Tensor, k: Tensor, q_share: float, k_share: float) -> Tensor:
-    """float32 [tokens, 2]: each one's sum of squares over its [heads, dim], times its share."""
-    return torch.stack([x.float().square().sum(dim=(1, 2)) * share for x, share in ((q, q_share), (k, k_share))], dim=1)
+    """Return float32 [tokens, 2]: the sums of squares of `q` and `k` [tokens, heads, dim], each times its share."""
+    q_squares = q.float().square().sum(dim=(1, 2)) * q_share
+    k_squares = k.float().square().sum(dim=(1, 2)) * k_share
+    return torch.stack([q_squares, k_squares], dim=1)

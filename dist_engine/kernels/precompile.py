@@ -10,23 +10,24 @@ from typing import Any
 import torch
 
 _THREADS = 8
-_divert: ContextVar[Callable[..., None] | None] = ContextVar("divert", default=None)
+# What a launch calls in place of its kernel, while this thread is precompiling.
+_precompile: ContextVar[Callable[..., None] | None] = ContextVar("precompile", default=None)
 
 
 def launch(kernel: Any, *grid: int) -> Callable[..., Any]:
-    """Return `kernel[grid]`, or a call that only compiles if this thread is compiling ahead.
+    """Return `kernel[grid]`, or a call that only compiles if this thread is precompiling.
 
     Multiplies and adds are fused unless the call says otherwise. Triton's own default depends on its release.
     """
-    divert = _divert.get()
-    if divert is not None:
-        return partial(divert, kernel, enable_fp_fusion=True)
+    precompile = _precompile.get()
+    if precompile is not None:
+        return partial(precompile, kernel, enable_fp_fusion=True)
     return partial(kernel[grid], enable_fp_fusion=True)
 
 
 @contextmanager
 def precompiling(device: torch.device) -> Iterator[None]:
-    """Inside, a launch only starts its kernel's compilation, and leaves its outputs unwritten. The exit waits.
+    """Make launches only start their kernel's compilation, and leave their outputs unwritten. The exit waits for all.
 
     A compilation that fails is ignored, since the first real launch repeats it and raises.
     """
@@ -34,15 +35,13 @@ def precompiling(device: torch.device) -> Iterator[None]:
     compilations: list[Future[Any]] = []
     pool = ThreadPoolExecutor(_THREADS, initializer=torch.cuda.set_device, initargs=(device,))
 
-    def divert(kernel: Any, *arguments: Any, **options: Any) -> None:
-        fixed = (
-            each for each, parameter in zip(arguments, kernel.params, strict=False) if not parameter.do_not_specialize
-        )
-        if (variant := (kernel, *map(_kind, fixed), *options.items())) not in seen:
+    def precompile(kernel: Any, *arguments: Any, **options: Any) -> None:
+        variant = _variant(kernel, arguments, options)
+        if variant not in seen:
             seen.add(variant)
             compilations.append(pool.submit(_compile, kernel, arguments, options))
 
-    token = _divert.set(divert)
+    token = _precompile.set(precompile)
     try:
         yield
         pool.shutdown()
@@ -50,7 +49,7 @@ def precompiling(device: torch.device) -> Iterator[None]:
             with suppress(Exception):
                 _ = compilation.result().run  # asking for it loads the kernel and its launcher
     finally:
-        _divert.reset(token)
+        _precompile.reset(token)
         pool.shutdown(wait=False, cancel_futures=True)
 
 
@@ -66,6 +65,14 @@ def _compile(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -
     return compiled
 
 
-def _kind(argument: Any) -> Any:
-    """Integers, strings and None can choose a variant. Of the other arguments, only the type can."""
-    return argument if isinstance(argument, int | str | None) else getattr(argument, "dtype", type(argument))
+def _variant(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
+    """Return what of a launch can make Triton compile the kernel again."""
+    specialized: list[Hashable] = []
+    for argument, parameter in zip(arguments, kernel.params, strict=False):
+        if parameter.do_not_specialize:
+            continue
+        if isinstance(argument, int | str | None):
+            specialized.append(argument)
+        else:  # only its type counts
+            specialized.append(getattr(argument, "dtype", type(argument)))
+    return (kernel, *specialized, *options.items())

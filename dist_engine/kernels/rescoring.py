@@ -9,9 +9,9 @@ CLASSES = 256
 
 
 def rescore_best(logits: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    """`logits` approximates `x` [tokens, in] times the transposed `weight` [ids, in], and has at least `CLASSES` ids.
+    """Compute the largest logit of each class of ids anew, for each token and in place.
 
-    In each row, the largest entry of each class of ids is computed anew, in place.
+    `logits` approximates `x` [tokens, in] times the transposed `weight` [ids, in], and has at least `CLASSES` ids.
     """
     by_class = F.pad(logits, (0, -len(weight) % CLASSES), value=-torch.inf).unflatten(1, (-1, CLASSES))
     ids = by_class.argmax(dim=1) * CLASSES + torch.arange(CLASSES, device=x.device)

@@ -20,15 +20,15 @@ TOKENS_PER_WORD = 32
 class Penalties(NamedTuple):
     """Each row's history, as `count_tokens` gives it, and its three penalties."""
 
-    seen: Tensor
-    counts: Tensor
-    repetition: Tensor
+    seen: Tensor  # int32 [rows, words]
+    counts: Tensor  # int32 [rows, vocabulary]
+    repetition: Tensor  # float32 [rows], as are the next two
     presence: Tensor
     frequency: Tensor
 
 
 def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Two int32 keys for each uint64 seed and position, by SplitMix64."""
+    """Return two int32 keys for each uint64 seed and position, by SplitMix64."""
     keys = seeds
     for step in (np.uint64(1), positions.astype(np.uint64)):
         keys = keys + step * np.uint64(0x9E3779B97F4A7C15)
@@ -38,7 +38,7 @@ def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
     return keys.view(np.int32).reshape(-1, 2)
 
 
-def _mix(x: Tensor) -> Tensor:
+def _hash(x: Tensor) -> Tensor:
     # The masks make torch's signed shifts logical.
     x = (x ^ ((x >> 16) & 0xFFFF)) * MULTIPLIERS[0]
     x = (x ^ ((x >> 15) & 0x1FFFF)) * MULTIPLIERS[1]
@@ -46,34 +46,53 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def count_tokens(table: Tensor, histories: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """A bit for each token that has occurred, [rows, words], and how often it has in the output, [rows, vocabulary].
+    """Return a bit for each token that a history has, [rows, words], and its count in the output, [rows, vocabulary].
 
     `histories` is [rows, 3]: where in `table` each starts, its output starts, and it ends. Only the counts of tokens
     whose bit is set are written, since clearing them all would take longer than reading the logits.
     """
     seen = table.new_zeros(len(histories), -(-vocab_size // TOKENS_PER_WORD))
     counts = table.new_empty(len(histories), vocab_size)
-    for row, (start, output, end) in enumerate(histories.tolist()):
-        if start < end:
-            ids, generated = table[start:end].unique(), table[output:end]
-            seen[row].index_add_(0, ids // TOKENS_PER_WORD, 1 << ids % TOKENS_PER_WORD)
+    for row, (start, output_start, stop) in enumerate(histories.tolist()):
+        if start < stop:
+            ids = table[start:stop].unique()
+            output = table[output_start:stop]
+            seen[row].index_add_(0, ids // TOKENS_PER_WORD, 1 << (ids % TOKENS_PER_WORD))
             counts[row, ids] = 0
-            counts[row].index_add_(0, generated, torch.ones_like(generated))
+            counts[row].index_add_(0, output, torch.ones_like(output))
     return seen, counts
 
 
+def _seen_tokens(seen: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the row and the token id of each bit that is set."""
+    rows, words = seen.nonzero(as_tuple=True)
+    bits = (seen[rows, words, None] >> torch.arange(TOKENS_PER_WORD, device=seen.device)) & 1
+    nonzero_word, bit = bits.nonzero(as_tuple=True)
+    return rows[nonzero_word], words[nonzero_word] * TOKENS_PER_WORD + bit
+
+
 def _penalized(logits: Tensor, penalties: Penalties | None) -> Tensor:
-    """A float32 copy. Repetition counts the prompt and the output; presence and frequency count the output alone."""
+    """Return a float32 copy with the penalties. Repetition counts the whole history, and the others only the output."""
     scores = logits.to(torch.float32, copy=True)
-    if penalties is not None:
-        rows, words = penalties.seen.nonzero(as_tuple=True)
-        bits = penalties.seen[rows, words, None] >> torch.arange(TOKENS_PER_WORD, device=logits.device)
-        which, nth = (bits & 1).nonzero(as_tuple=True)
-        rows, ids = rows[which], words[which] * TOKENS_PER_WORD + nth
-        x, counts, repetition = scores[rows, ids], penalties.counts[rows, ids], penalties.repetition[rows]
-        x = torch.where(x > 0, x / repetition, x * repetition)
-        scores[rows, ids] = x - penalties.frequency[rows] * counts - penalties.presence[rows] * (counts > 0)
+    if penalties is None:
+        return scores
+    rows, ids = _seen_tokens(penalties.seen)
+    x = scores[rows, ids]
+    counts = penalties.counts[rows, ids]
+    repetition = penalties.repetition[rows]
+    x = torch.where(x > 0, x / repetition, x * repetition)
+    presence = torch.where(counts > 0, penalties.presence[rows], 0)
+    scores[rows, ids] = x - penalties.frequency[rows] * counts - presence
     return scores
+
+
+def _gumbel_noise(ids: Tensor, keys: Tensor) -> Tensor:
+    """Return [rows, ids], for `keys` [rows, 2]."""
+    bits = _hash(_hash(ids ^ keys[:, :1]) + keys[:, 1:])
+    # Small numbers give the large noise that lets a rare token win, and float32 is finest there.
+    uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
+    exponential = -(-uniform).log1p()
+    return -exponential.log()
 
 
 def find_winners(
@@ -84,7 +103,7 @@ def find_winners(
     thresholds: Tensor | None = None,
     penalties: Penalties | None = None,
 ) -> Tensor:
-    """float32 [rows, 2]: the best score and its token, among logits no lower than the row's top-k/top-p threshold.
+    """Return float32 [rows, 2]: the best score and its token, among the logits that reach the row's threshold.
 
     `logits` are those of the ids from `first_id` on, and all of them if there are `penalties`. A temperature of 0 is
     greedy. A NaN scores +inf.
@@ -94,24 +113,25 @@ def find_winners(
     scores = _penalized(logits, penalties)
     if thresholds is not None:
         scores.masked_fill_(scores < thresholds[:, None], -torch.inf)
-    if len(rows := temperatures.nonzero().squeeze(1)):
+    sampled = temperatures.nonzero().squeeze(1)
+    if len(sampled):
         ids = torch.arange(first_id, first_id + scores.shape[1], dtype=torch.int32, device=scores.device)
-        bits = _mix(_mix(ids ^ keys[rows, :1]) + keys[rows, 1:])
-        # Small numbers give the large noise that lets a rare token win, and float32 is finest there.
-        uniform = (((bits & 0x7FFFFFFF).float() + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
-        scores[rows] = scores[rows] / temperatures[rows, None] - (-(-uniform).log1p()).log()
-    best, places = scores.max(dim=1)
-    return torch.stack([torch.where(best.isnan(), torch.inf, best), (first_id + places).float()], dim=1)
+        scores[sampled] = scores[sampled] / temperatures[sampled, None] + _gumbel_noise(ids, keys[sampled])
+    best_scores, best_indices = scores.max(dim=1)
+    best_scores = torch.where(best_scores.isnan(), torch.inf, best_scores)
+    return torch.stack([best_scores, (first_id + best_indices).float()], dim=1)
 
 
-def pick_tokens(winners: Tensor, table: Tensor, places: Tensor) -> Tensor:
-    """int32 tokens from the shards' winners, [shards, rows, 2]. A tie goes to the lowest, and ±inf is `NOT_FINITE`.
+def pick_tokens(winners: Tensor, table: Tensor, table_indices: Tensor) -> Tensor:
+    """Return int32 tokens from the shards' winners [shards, rows, 2]. A tie goes to the lowest shard.
 
-    They also go to `places` in `table`, with 0 for `NOT_FINITE`: the next step embeds them before the host has looked.
+    A score of ±inf gives `NOT_FINITE`. The tokens also go into `table`, with 0 for `NOT_FINITE`, since the next step
+    embeds them before the host has looked.
     """
-    best, shards = winners[..., 0].max(dim=0)
-    tokens = torch.where(best.isfinite(), winners[..., 1].gather(0, shards[None])[0].int(), NOT_FINITE)
-    table[places] = tokens.clamp(min=0)
+    best_scores, best_shards = winners[..., 0].max(dim=0)
+    best_tokens = winners[..., 1].gather(0, best_shards[None])[0].int()
+    tokens = torch.where(best_scores.isfinite(), best_tokens, NOT_FINITE)
+    table[table_indices] = tokens.clamp(min=0)
     return tokens
 
 
@@ -123,7 +143,7 @@ def find_thresholds(
     min_p: Tensor,
     penalties: Penalties | None = None,
 ) -> Tensor:
-    """For each row, the logits from this value up are those that min-p, top-k and top-p keep, in that order.
+    """Return each row's threshold. The logits that reach it are those that min-p, top-k and top-p keep, in that order.
 
     Ties with the last are kept too.
     """
@@ -132,13 +152,15 @@ def find_thresholds(
     if penalties is not None and filtered.any():
         logits = _penalized(logits, penalties)
     for row in (filtered & logits.amax(dim=1).isfinite()).nonzero().squeeze(1).tolist():
-        kept, temperature = logits[row].float(), temperatures[row]
+        kept = logits[row].float()
+        temperature = temperatures[row]
         kept = kept[kept >= kept.max() + temperature * min_p[row].log()]
         if 0 < top_k[row] < len(kept):
             kept = kept[kept >= kept.topk(int(top_k[row])).values[-1]]
         if top_p[row] < 1:
             kept = kept.sort(descending=True).values
-            mass = ((kept - kept[0]) / temperature).exp().double().cumsum(0)
-            kept = kept[: int((mass < top_p[row] * mass[-1]).sum()) + 1]
+            cumulative = ((kept - kept[0]) / temperature).exp().double().cumsum(0)
+            below_top_p = int((cumulative < top_p[row] * cumulative[-1]).sum())
+            kept = kept[: below_top_p + 1]
         thresholds[row] = kept.min()
     return thresholds

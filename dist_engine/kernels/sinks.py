@@ -6,9 +6,13 @@ from dist_engine.kernels.fixed_order import sigmoid
 
 
 def apply_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """[tokens, heads, dim], [tokens, heads] and [heads]. A sink only adds exp(sink) to the softmax's denominator."""
+    """Rescale attention's `out` [tokens, heads, dim] for `sinks` [heads], given its `lse` [tokens, heads].
+
+    A sink only adds exp(sink) to the softmax's denominator.
+    """
     return (out * (lse - sinks).sigmoid().unsqueeze(-1)).to(out.dtype)
 
 
 def apply_sinks_invariant(out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """As `apply_sinks`, with batch-invariant bits."""
     return (out * sigmoid(lse - sinks).unsqueeze(-1)).to(out.dtype)

@@ -4,5 +4,5 @@ from torch import Tensor
 
 
 def zero_pieces(pieces: Tensor, indices: Tensor) -> None:
-    """These pieces in every plane of contiguous [planes, pieces, bytes]."""
+    """Zero the pieces at `indices` in every plane of `pieces`, which is a contiguous [planes, pieces, bytes]."""
     pieces[:, indices] = 0

@@ -1,4 +1,4 @@
-"""A few tokens in bfloat16 on the CPU, where torch reads weights at half the memory's speed.
+"""Kernels for a few tokens in bfloat16 on the CPU, where torch reads weights at half the memory's speed.
 
-The kernels are in C, built on first use in under a second. With no C compiler, their reference implementations run.
+They are in C, built on first use in under a second. With no C compiler, their reference implementations run.
 """

@@ -1,3 +1,5 @@
+"""Linear layers and experts through the GEMV in kernels.c. What it does not serve goes to the references."""
+
 from functools import partial
 
 import torch
@@ -9,11 +11,12 @@ from dist_engine.kernels.fp8 import Matrix
 from dist_engine.kernels.norm import AddNorm
 
 # With more, a blocked GEMM in float32 is faster.
-_FEW_TOKENS = 16
+_MAX_TOKENS = 16
+_NO_NORM = (None, None, 0.0, 1.0)
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
-    if isinstance(weight, Tensor) and _fits(x, weight, activation):
+    if isinstance(weight, Tensor) and _suits_gemv(x, weight, activation):
         return _gemv(x.contiguous(), weight, bias, activation, None)[0]
     return gemm.linear(x, weight, bias, activation)
 
@@ -21,7 +24,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: st
 def norm_linear(
     norm: AddNorm, weight: Matrix, bias: Tensor | None = None, activation: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    if isinstance(weight, Tensor) and _fits(norm.residual, weight, activation):
+    if isinstance(weight, Tensor) and _suits_gemv(norm.residual, weight, activation):
         return _gemv(norm.residual.contiguous(), weight, bias, activation, norm)
     return gemm.norm_linear(norm, weight, bias, activation)
 
@@ -29,21 +32,28 @@ def norm_linear(
 fused_experts = partial(experts.experts_with_linear, linear)
 
 
-def _fits(x: Tensor, weight: Tensor, activation: str | None) -> bool:
-    shaped = len(x) <= _FEW_TOKENS and x.shape[1] % 32 == 0 and activation in (None, "silu")
-    return shaped and weight.dtype == torch.bfloat16 and library() is not None
+def _suits_gemv(x: Tensor, weight: Tensor, activation: str | None) -> bool:
+    tokens, k = x.shape
+    if tokens > _MAX_TOKENS or k % 32 or activation not in (None, "silu") or weight.dtype != torch.bfloat16:
+        return False
+    return library() is not None
 
 
 def _gemv(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, norm: AddNorm | None
 ) -> tuple[Tensor, Tensor]:
-    (tokens, depth), gated, kernels = x.shape, activation is not None, library()
+    """Return the result and the new residual. With `norm`, `x` is its residual."""
+    kernels = library()
     assert kernels is not None
-    update, norm_weight, eps, scale = (norm.update, norm.weight, norm.eps, norm.scale) if norm else (None, None, 0, 1)
+    tokens, k = x.shape
+    gated = activation is not None
+    n = len(weight) // 2 if gated else len(weight)
+    update, norm_weight, eps, scale = (norm.update, norm.weight, norm.eps, norm.scale) if norm else _NO_NORM
     if update is not None:
-        x, update = x.clone(), update.contiguous()  # the kernel leaves the sum in `x`
-    out = x.new_empty(tokens, len(weight) // (1 + gated))
-    tensors = addresses(weight, bias, x, update, norm_weight, out)
+        update = update.contiguous()
+        x = x.clone()  # the kernel leaves the sum in it
+    out = x.new_empty(tokens, n)
+    pointers = addresses(weight, bias, x, update, norm_weight, out)
     norm_itemsize = norm.weight.itemsize if norm else 0
-    kernels.gemv(*tensors, tokens, out.shape[1], depth, gated, torch.get_num_threads(), norm_itemsize, eps, scale)
+    kernels.gemv(*pointers, tokens, n, k, gated, torch.get_num_threads(), norm_itemsize, eps, scale)
     return out, x

@@ -7,16 +7,21 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from dist_engine.errors import quote
 
-_SIGNATURES = {"gemv": (6, 6, 2), "rotate_and_cache": (11, 6, 1)}  # pointers, integers, floats
+_ARGUMENT_TYPES: dict[str, list[Any]] = {
+    "gemv": [ctypes.c_void_p] * 6 + [ctypes.c_int64] * 6 + [ctypes.c_double] * 2,
+    "rotate_and_cache": [ctypes.c_void_p] * 11 + [ctypes.c_int64] * 6 + [ctypes.c_double],
+}
 
 
 @cache
 def library() -> ctypes.CDLL | None:
+    """Return the loaded kernels, or warn and return None if they cannot be built."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC", "-o", f"{folder}/kernels.so"]
@@ -27,12 +32,10 @@ def library() -> ctypes.CDLL | None:
         message = "bfloat16 decoding would be faster with a C compiler that has OpenMP. %.200s"
         logging.getLogger("dist_engine").warning(message, quote(error))
         return None
-    for name, (pointers, integers, floats) in _SIGNATURES.items():
-        loaded_function = getattr(loaded, name)
-        loaded_function.argtypes = (
-            [ctypes.c_void_p] * pointers + [ctypes.c_int64] * integers + [ctypes.c_double] * floats
-        )
-        loaded_function.restype = None
+    for name, argument_types in _ARGUMENT_TYPES.items():
+        function = getattr(loaded, name)
+        function.argtypes = argument_types
+        function.restype = None
     return loaded
 
 
