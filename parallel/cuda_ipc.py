@@ -16,7 +16,7 @@ class DriverError(RuntimeError):
     pass
 
 
-class _Handle(ctypes.Structure):
+class _Handle(ctypes.OutputConstraint):
     _fields_ = (("reserved", c_ubyte * 64),)
 
 

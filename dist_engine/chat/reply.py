@@ -10,7 +10,7 @@ from dist_engine.chat.tools import Tool
 
 
 @dataclass(frozen=True)
-class OpenCall:
+class UnfinishedCall:
     """A call that a continued message has begun and not finished."""
 
     name: str
@@ -22,7 +22,7 @@ class Prefill:
     """What the prompt has written of the reply, once it has been parsed."""
 
     trail: str = ""  # a short text that brings a parser to the same state: see `parsing.cursor`
-    open_call: OpenCall | None = None
+    open_call: UnfinishedCall | None = None
     undecided: str = ""  # the end of the prefill, if that may be the start of markup
 
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from msgspec import structs
 
-from dist_engine.chat.model import ChatModel, Turn
+from dist_engine.chat.model import ChatModel
+from dist_engine.chat.request import Turn
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
 from dist_engine.engine.generation_config import GenerationConfig
@@ -17,7 +18,7 @@ from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Prompt, Sampling
-from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, Structure
+from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, OutputConstraint
 from dist_engine.structured.thinking_budget import thinking_budget
 
 # Text, token ids, a `TextPrompt` or a `TokensPrompt`.
@@ -42,9 +43,9 @@ class TokenizedRequest:
         salt = hashlib.sha256(hashlib.sha256(secret).digest() + self.packed_prompt.salt).digest()
         return replace(self, packed_prompt=structs.replace(self.packed_prompt, salt=salt))
 
-    def with_grammar(self, structure: Structure) -> Self:
-        sampling = structs.replace(self.sampling, grammar=structure.grammar)
-        return replace(self, sampling=sampling, grammar_job=None, reply_check=structure.reply_check)
+    def with_grammar(self, constraint: OutputConstraint) -> Self:
+        sampling = structs.replace(self.sampling, grammar=constraint.grammar)
+        return replace(self, sampling=sampling, grammar_job=None, reply_check=constraint.reply_check)
 
 
 class InputProcessor:
@@ -121,16 +122,16 @@ class InputProcessor:
         job = requests[0].grammar_job if requests else None
         if job is None:
             return requests
-        structure = self.grammars.submit(job).result()
-        return [request.with_grammar(structure) for request in requests]
+        constraint = self.grammars.submit(job).result()
+        return [request.with_grammar(constraint) for request in requests]
 
     async def add_grammar_async(self, requests: list[TokenizedRequest]) -> list[TokenizedRequest]:
         """The same, with no thread held meanwhile. Cancelling stops the helper."""
         job = requests[0].grammar_job if requests else None
         if job is None:
             return requests
-        structure = await asyncio.wrap_future(self.grammars.submit(job))
-        return [request.with_grammar(structure) for request in requests]
+        constraint = await asyncio.wrap_future(self.grammars.submit(job))
+        return [request.with_grammar(constraint) for request in requests]
 
     def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:
         """The checked token ids of a text or a list of ids, truncated if `params` asks for that."""

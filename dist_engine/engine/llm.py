@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dist_engine.chat.model import ChatRequest
+from dist_engine.chat.request import ChatRequest
 from dist_engine.console import ProgressBar, log
 from dist_engine.engine.base import BaseLLM
 from dist_engine.engine.core import Event

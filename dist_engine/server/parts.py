@@ -19,7 +19,7 @@ from dist_engine.server.reply import Reply
 
 
 @dataclass
-class Part:
+class ReplyPart:
     """A run of text, a run of reasoning, or one call."""
 
     index: int
@@ -33,7 +33,7 @@ class Part:
         return "".join(self.pieces)
 
 
-def arguments_object(call: Part) -> Json:
+def arguments_object(call: ReplyPart) -> Json:
     """A call's arguments, where an API needs an object. The values stay as the model wrote them.
 
     Broken JSON is passed on under a key of its own. As an empty object, it could run a tool with its defaults.
@@ -58,7 +58,7 @@ class PartsReply(Reply):
         self._turn, requests = prepare_turn(chat, input_processor, settings)
         super().__init__(chat, requests, model)
         self._include_reasoning = chat.include_reasoning
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
 
     @cached_property
     def _parser(self) -> ReplyParser:
@@ -66,13 +66,13 @@ class PartsReply(Reply):
         return self._turn.parser()
 
     @abstractmethod
-    def _open(self, part: Part) -> Iterable[Json]: ...
+    def _open(self, part: ReplyPart) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _add(self, part: Part, text: str) -> Iterable[Json]: ...
+    def _add(self, part: ReplyPart, text: str) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _close(self, part: Part) -> Iterable[Json]: ...
+    def _close(self, part: ReplyPart) -> Iterable[Json]: ...
 
     @abstractmethod
     def _result(self, last: Delta) -> Json:
@@ -91,7 +91,7 @@ class PartsReply(Reply):
         if not (isinstance(event, Arguments) or self._continues_text(event)):
             if self._parts:
                 yield from self._close(self._parts[-1])
-            self._parts.append(Part(len(self._parts), event))
+            self._parts.append(ReplyPart(len(self._parts), event))
             yield from self._open(self._parts[-1])
         if not isinstance(event, CallStart):
             self._parts[-1].pieces.append(event.text)

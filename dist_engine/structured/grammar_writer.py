@@ -41,7 +41,7 @@ class GrammarJob:
 
 
 @dataclass(frozen=True)
-class Structure:
+class OutputConstraint:
     """What holds a request's replies to their format: a grammar during generation, and perhaps a check after it."""
 
     grammar: str  # in llguidance's format
@@ -60,7 +60,7 @@ class GrammarWriter:
             setup = partial(grammar_tokenizer, only_special_tokens(self.vocabulary))
             self._pool = TwoLanePool("Checking the schema, pattern or grammar", setup)
 
-    def submit(self, job: GrammarJob) -> Future[Structure]:
+    def submit(self, job: GrammarJob) -> Future[OutputConstraint]:
         """Start a job, without waiting. The future can be cancelled, and raises `InvalidRequest` or `EngineFailure`."""
         if self._pool is None:
             raise InvalidRequest("Structured output needs a tokenizer and an end token.", PARAM)
@@ -88,13 +88,13 @@ def _picklable_copy(params: Any) -> StructuredOutputsParams:
 # What runs in a helper process.
 
 
-def _write_and_check(tokenizer: LLTokenizer, job: GrammarJob) -> Structure:
+def _write_and_check(tokenizer: LLTokenizer, job: GrammarJob) -> OutputConstraint:
     grammar = write_grammar(job.params, job.turn.grammar if job.turn else None)
     mistake = LLMatcher.validate_grammar(grammar, tokenizer)  # skips the part of compiling that costs most
     if mistake:
         raise InvalidRequest(f"The schema, pattern or grammar cannot be used: {mistake.splitlines()[0]:.300}", PARAM)
     check = _reply_check(job)
-    return Structure(grammar, reply_check=pickle.dumps(check) if check else None)
+    return OutputConstraint(grammar, reply_check=pickle.dumps(check) if check else None)
 
 
 def _reply_check(job: GrammarJob) -> ReplyCheck | None:

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from dist_engine.chat.events import Arguments, CallStart, Event, Reasoning, Text
-from dist_engine.chat.reply import OpenCall, ReplyFormat
+from dist_engine.chat.reply import ReplyFormat, UnfinishedCall
 
 # What a piece of output belongs to: text, reasoning, the start of a call, or the arguments of the call with an index.
 _PieceKind = type[Text | Reasoning] | CallStart | int
@@ -48,14 +48,14 @@ class Emitter:
 
     # The prefill.
 
-    def take_open_call(self) -> OpenCall | None:
+    def take_open_call(self) -> UnfinishedCall | None:
         """The call that is being written, if any. No event may have been taken before."""
         if self._is_dropping_call or not self.in_call:
             return None
         arguments = ""
         for event in reversed(self.take_events()):
             if isinstance(event, CallStart):
-                return OpenCall(event.name, arguments)
+                return UnfinishedCall(event.name, arguments)
             arguments = event.text
         return None
 

@@ -15,7 +15,7 @@ from dist_engine.server.messages.body import Messages
 from dist_engine.server.messages.context_edits import CountedChat, apply_edits
 from dist_engine.server.messages.request import chat_of
 from dist_engine.server.messages.signatures import sign
-from dist_engine.server.parts import Part, PartsReply, arguments_object
+from dist_engine.server.parts import PartsReply, ReplyPart, arguments_object
 
 
 def count_tokens(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> Json:
@@ -53,10 +53,10 @@ class MessagesReply(PartsReply):
         self._has_begun = False
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
 
-    def _signature(self, part: Part) -> str:
+    def _signature(self, part: ReplyPart) -> str:
         return sign(part.text if self._omits_thinking else "")
 
-    def _block(self, part: Part) -> Json:
+    def _block(self, part: ReplyPart) -> Json:
         start = part.start
         match start:
             case events.CallStart():
@@ -67,10 +67,10 @@ class MessagesReply(PartsReply):
                 return {"type": "thinking", "thinking": thinking, "signature": signature}
         return {"type": "text", "text": part.text}
 
-    def _open(self, part: Part) -> Iterator[Json]:
+    def _open(self, part: ReplyPart) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": part.index, "content_block": self._block(part)}
 
-    def _add(self, part: Part, text: str) -> Iterator[Json]:
+    def _add(self, part: ReplyPart, text: str) -> Iterator[Json]:
         match part.start:
             case events.CallStart():
                 yield _block_delta(part, type="input_json_delta", partial_json=text)
@@ -79,7 +79,7 @@ class MessagesReply(PartsReply):
             case events.Text():
                 yield _block_delta(part, type="text_delta", text=text)
 
-    def _close(self, part: Part) -> Iterator[Json]:
+    def _close(self, part: ReplyPart) -> Iterator[Json]:
         if isinstance(part.start, events.Reasoning):
             yield _block_delta(part, type="signature_delta", signature=self._signature(part))
         yield {"type": "content_block_stop", "index": part.index}
@@ -134,5 +134,5 @@ class MessagesReply(PartsReply):
         }
 
 
-def _block_delta(part: Part, **delta: str) -> Json:
+def _block_delta(part: ReplyPart, **delta: str) -> Json:
     return {"type": "content_block_delta", "index": part.index, "delta": delta}

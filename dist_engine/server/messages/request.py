@@ -20,26 +20,26 @@ from dist_engine.server.translation import as_chat, tool_call, tool_result
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 
 
-class _Text(Struct):
+class _TextBlock(Struct):
     text: str
 
 
-class _Thinking(Struct):
+class _ThinkingBlock(Struct):
     thinking: str
     signature: str | None = None
 
 
-class _Redacted(Struct):
+class _RedactedBlock(Struct):
     """Thinking that only Anthropic can read."""
 
 
-class _ToolUse(Struct):
+class _ToolUseBlock(Struct):
     id: str
     name: str
     input: Json
 
 
-class _ToolResult(Struct):
+class _ToolResultBlock(Struct):
     tool_use_id: str
     content: str | list[Json] | None = None
     is_error: bool | None = None
@@ -70,9 +70,14 @@ class _RoleTurn(Struct):
 
 
 _BLOCKS: dict[str, dict[str, type]] = {
-    "system": {"text": _Text, "tool_addition": _ToolAddition, "tool_removal": _ToolRemoval},
-    "user": {"text": _Text, "tool_result": _ToolResult},
-    "assistant": {"text": _Text, "thinking": _Thinking, "redacted_thinking": _Redacted, "tool_use": _ToolUse},
+    "system": {"text": _TextBlock, "tool_addition": _ToolAddition, "tool_removal": _ToolRemoval},
+    "user": {"text": _TextBlock, "tool_result": _ToolResultBlock},
+    "assistant": {
+        "text": _TextBlock,
+        "thinking": _ThinkingBlock,
+        "redacted_thinking": _RedactedBlock,
+        "tool_use": _ToolUseBlock,
+    },
 }
 # The blocks of a user's message that `content_text` turns into text, or refuses as media.
 _CONTENT_BLOCKS = (*MEDIA_PARTS, "search_result", "tool_reference")
@@ -147,7 +152,7 @@ def _blocks(message: InputMessage, where: str, toolbox: MessagesToolbox) -> list
     for index, given in enumerate(content):
         place = f"{where}[{index}]"
         if message.role == "user" and given.get("type") in _CONTENT_BLOCKS:
-            blocks.append(_Text(content_text([given], place)))
+            blocks.append(_TextBlock(content_text([given], place)))
             _load_references([given], toolbox)
             continue
         block = read_tagged(given, _BLOCKS[message.role], place)
@@ -155,16 +160,16 @@ def _blocks(message: InputMessage, where: str, toolbox: MessagesToolbox) -> list
             case _ToolAddition() | _ToolRemoval():
                 _change_tools(block, f"{place}.tool", toolbox)
                 continue
-            case _ToolUse():
+            case _ToolUseBlock():
                 toolbox.load(block.name)
-            case _ToolResult() if isinstance(block.content, list):
+            case _ToolResultBlock() if isinstance(block.content, list):
                 _load_references(block.content, toolbox)
-            case _Text() if message.role == "system":
+            case _TextBlock() if message.role == "system":
                 block.text = _BILLING_LINE.sub("", block.text)
-        if block != _Text(""):
+        if block != _TextBlock(""):
             blocks.append(block)
     if message.role == "user" and not blocks:  # still a turn, or the assistant's last message would be continued
-        return [_Text("")]
+        return [_TextBlock("")]
     return blocks
 
 
@@ -187,17 +192,17 @@ def _change_tools(change: _ToolAddition | _ToolRemoval, where: str, toolbox: Mes
             toolbox.restore(name)
 
 
-def _other_turn(role: str, blocks: list[_Text | _ToolResult]) -> Iterator[Json]:
+def _other_turn(role: str, blocks: list[_TextBlock | _ToolResultBlock]) -> Iterator[Json]:
     """The messages of a user's or the system's turn: one for each run of text, and one for each tool result."""
     for kind, group in itertools.groupby(blocks, key=type):
         run: list[Any] = list(group)
-        if kind is _Text:
+        if kind is _TextBlock:
             yield {"role": role, "content": "\n".join(block.text for block in run)}
         else:
             yield from map(_result_message, run)
 
 
-def _result_message(result: _ToolResult) -> Json:
+def _result_message(result: _ToolResultBlock) -> Json:
     text = result_text(result.content, "tool_result.content")
     has_failed = result.is_error or result.status == "failed"
     return tool_result(result.tool_use_id, f"Error: {text}" if has_failed else text)
@@ -205,11 +210,13 @@ def _result_message(result: _ToolResult) -> Json:
 
 def _assistant_turn(blocks: list[Any]) -> list[Json]:
     """The one message of an assistant's turn, or none if that is empty."""
-    thoughts = [block for block in blocks if isinstance(block, _Thinking)]
+    thoughts = [block for block in blocks if isinstance(block, _ThinkingBlock)]
     fields = {
-        "content": "\n".join(block.text for block in blocks if isinstance(block, _Text)),
+        "content": "\n".join(block.text for block in blocks if isinstance(block, _TextBlock)),
         "reasoning": "\n".join(block.thinking or thinking_in(block.signature or "") for block in thoughts),
-        "tool_calls": [tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, _ToolUse)],
+        "tool_calls": [
+            tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, _ToolUseBlock)
+        ],
     }
     present = {name: value for name, value in fields.items() if value}
     return [{"role": "assistant", **present}] if present else []

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from dist_engine.chat import events
 from dist_engine.server.decoding import Json
-from dist_engine.server.parts import Part, arguments_object
+from dist_engine.server.parts import ReplyPart, arguments_object
 from dist_engine.server.responses.custom_input import CustomInput
 from dist_engine.server.responses.tools import Callee, CallKind, ResponsesToolbox
 
@@ -19,7 +19,7 @@ class Item(ABC):
 
     id_prefix: str
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: ReplyPart) -> None:
         self.id = f"{self.id_prefix}_{uuid.uuid4().hex}"
         self._part = part
 
@@ -88,7 +88,7 @@ class _ReasoningItem(_TextItem):
 
 
 class _CallItem(Item):
-    def __init__(self, part: Part, call_id: str, callee: Callee) -> None:
+    def __init__(self, part: ReplyPart, call_id: str, callee: Callee) -> None:
         super().__init__(part)
         self._call_id = call_id
         self._callee = callee
@@ -118,7 +118,7 @@ class _FunctionCallItem(_CallItem):
 class _CustomCallItem(_CallItem):
     id_prefix = "ctc"
 
-    def __init__(self, part: Part, call_id: str, callee: Callee) -> None:
+    def __init__(self, part: ReplyPart, call_id: str, callee: Callee) -> None:
         super().__init__(part, call_id, callee)
         self._input = CustomInput()
 
@@ -153,7 +153,7 @@ _CALLS: dict[CallKind, type[_FunctionCallItem | _CustomCallItem | _SearchCallIte
 }
 
 
-def item_for(part: Part, toolbox: ResponsesToolbox) -> Item:
+def item_for(part: ReplyPart, toolbox: ResponsesToolbox) -> Item:
     start = part.start
     match start:
         case events.CallStart():

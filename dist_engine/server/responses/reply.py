@@ -11,7 +11,7 @@ from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
-from dist_engine.server.parts import Part, PartsReply
+from dist_engine.server.parts import PartsReply, ReplyPart
 from dist_engine.server.responses.body import Responses
 from dist_engine.server.responses.items import Item, item_for
 from dist_engine.server.responses.request import chat_of
@@ -41,20 +41,20 @@ class ResponsesReply(PartsReply):
         self._sequence_number += 1
         return {"type": type, "sequence_number": self._sequence_number, **fields}
 
-    def _item_events(self, part: Part, events: Iterable[Json]) -> Iterator[Json]:
+    def _item_events(self, part: ReplyPart, events: Iterable[Json]) -> Iterator[Json]:
         for event in events:
             yield self._event(**event, item_id=self._items[part.index].id, output_index=part.index)
 
-    def _open(self, part: Part) -> Iterator[Json]:
+    def _open(self, part: ReplyPart) -> Iterator[Json]:
         item = item_for(part, self._toolbox)
         self._items.append(item)
         yield self._event("response.output_item.added", output_index=part.index, item=item.json("in_progress"))
         yield from self._item_events(part, item.open())
 
-    def _add(self, part: Part, text: str) -> Iterator[Json]:
+    def _add(self, part: ReplyPart, text: str) -> Iterator[Json]:
         return self._item_events(part, self._items[part.index].add(text))
 
-    def _close(self, part: Part) -> Iterator[Json]:
+    def _close(self, part: ReplyPart) -> Iterator[Json]:
         item = self._items[part.index]
         yield from self._item_events(part, item.close())
         self._output.append(item.json("incomplete" if part.cut_off else "completed"))

@@ -13,7 +13,7 @@ from dist_engine.server.responses.tools import TOOL_SEARCH, ResponsesToolbox, fu
 from dist_engine.server.translation import as_chat, tool_call, tool_result
 
 
-class _Message(Struct):
+class _MessageInput(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Json]
 
@@ -28,7 +28,7 @@ class _TextPart(Struct):
     text: str
 
 
-class _Reasoning(Struct):
+class _ReasoningInput(Struct):
     content: list[_TextPart] | None = None
     summary: list[_TextPart] | None = None
 
@@ -71,9 +71,9 @@ class _WebSearchCall(Struct):
 
 
 _ITEMS = {
-    "message": _Message,
+    "message": _MessageInput,
     "agent_message": _AgentMessage,
-    "reasoning": _Reasoning,
+    "reasoning": _ReasoningInput,
     "function_call": _FunctionCall,
     "function_call_output": _CallOutput,
     "custom_tool_call": _CustomCall,
@@ -153,15 +153,15 @@ class _Conversation:
         """Add one item of `input`. `where` is its place in the request, for errors."""
         item = read_tagged(given, _ITEMS, where, default="message")
         match item:
-            case _Message(role="assistant"):
+            case _MessageInput(role="assistant"):
                 message = self._assistant_message(without=("content",))
                 message["content"] = content_text(item.content, f"{where}.content")
-            case _Message():
+            case _MessageInput():
                 self.messages.append({"role": item.role, "content": content_text(item.content, f"{where}.content")})
             case _AgentMessage():
                 text = result_text([_as_plain_text(part) for part in item.content], f"{where}.content")
                 self.messages.append({"role": "user", "content": text})
-            case _Reasoning():
+            case _ReasoningInput():
                 self._add_reasoning(item)
             case _FunctionCall():
                 self._add_call(item.call_id, function_name(item.name, item.namespace), item.arguments)
@@ -192,7 +192,7 @@ class _Conversation:
             self.messages.append({"role": "assistant"})
         return self.messages[-1]
 
-    def _add_reasoning(self, item: _Reasoning) -> None:
+    def _add_reasoning(self, item: _ReasoningInput) -> None:
         text = "\n".join(part.text for part in item.content or item.summary or ())
         if text:
             message = self._assistant_message(without=("reasoning", "content", "tool_calls"))
