@@ -1,4 +1,4 @@
-"""The four stages on one rank: loads, declares, accepts and computes."""
+"""Checks a backend on one rank, in four stages: it loads, declares what is needed, accepts the calls, and computes."""
 
 import copy
 import inspect
@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,15 +37,21 @@ _ABI_SIGNS = re.compile(r"undefined symbol|libtorch|libc10|libcudart|\bABI\b|sym
 
 
 def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | None, Verdict]:
-    """Go as far as the failures allow, so that they are all reported at once."""
+    """Return the backend if it passes, and the verdict.
+
+    It goes as far as the failures allow, so that they are all reported at once.
+    """
     verdict = Verdict(name, {"torch": str(torch.__version__)})
-    parts = [part for half in name.split("+", 1) if (part := _load(half, verdict))]
+    loaded = [_load(part_name, verdict) for part_name in name.split("+", 1)]
     if verdict.failures:
         return None, verdict
+    parts = [part for part in loaded if part]
     backend = SplitBackend(*parts) if len(parts) > 1 else parts[0]
-    basic = needs.uses_for(RESULTS)
+    runnable = True
     try:
-        runnable = all([_declares(part, use.layer, needs, verdict) for part in parts for use in basic])  # noqa: C419
+        for part in parts:
+            for use in needs.uses_for(RESULTS):
+                runnable &= _declares(part, use.layer, needs, verdict)
         _declares_sparse(backend, needs, verdict)
         for part in parts:
             _accepts(part, needs, verdict)
@@ -67,23 +73,31 @@ def check_backend(name: str, needs: Requirements) -> tuple[AttentionBackend | No
 
 
 def _prove(backend: AttentionBackend, use: Use, needs: Requirements, verdict: Verdict) -> None:
+    """Run the probes in one shape. If that is the first failure, and a general kernel could serve, try that too."""
     before = copy.deepcopy(verdict)
     Trial(backend, use, needs, verdict).run()
-    if verdict.failures and not before.failures and (note := fall_back_from_gluon(backend, use, needs, verdict)):
-        verdict.failures, verdict.proven, verdict.errors = [], before.proven, before.errors
+    if before.failures or not verdict.failures:
+        return
+    note = fall_back_from_gluon(backend, use, needs, verdict)
+    if note:
+        verdict.failures = []
+        verdict.proven = before.proven
+        verdict.errors = before.errors
         verdict.notes.append(note)
         Trial(backend, use, needs, verdict).run()
 
 
 def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    """Prove the shapes that every backend gets. A wrong result that only an FP8 cache brings is blamed on that."""
     for use in needs.uses_for(RESULTS):
         _prove(backend, use, needs, verdict)
     wrong = next((failure for failure in verdict.failures if failure.need == RESULTS), None)
     if needs.fp8_cache and wrong:
-        plain = Verdict(verdict.backend)
+        without_fp8 = Verdict(verdict.backend)
         for use in needs.uses_for(RESULTS):
-            Trial(backend, replace(use, layer=replace(use.layer, fp8_cache=False)), needs, plain).run()
-        if not plain.fails(RESULTS):
+            layer = replace(use.layer, fp8_cache=False)
+            Trial(backend, replace(use, layer=layer), needs, without_fp8).run()
+        if not without_fp8.fails(RESULTS):
             verdict.failures.remove(wrong)
             verdict.fail(needs.fp8_cache, f"{wrong.seen}\nIt passes with a cache that is not FP8.", _NO_FP8)
 
@@ -110,24 +124,29 @@ def _computes_the_same_bits(backend: AttentionBackend, needs: Requirements, verd
 def _load(name: str, verdict: Verdict) -> AttentionBackend | None:
     library: Library | None = None
     try:
-        kind = registry.find_class(name)
-        if library := kind.library:
+        backend_class = registry.find_class(name)
+        library = backend_class.library
+        if library:
             verdict.versions[library.distribution] = _version(library.distribution)
         elif name == "TRITON":
             verdict.versions["triton"] = _version("triton")
-        backend = kind()
+        backend = backend_class()
     except Refusal as refusal:  # the library is there, and the backend says what else is missing
         verdict.fail(LOADS, str(refusal))
         return None
     except (Exception, SystemExit) as error:
-        advice = f"Install it with: {library.install}" if library else ""
-        if _ABI_SIGNS.search(str(error)):
-            advice = f"The library was built for another torch or CUDA than torch {torch.__version__}. Reinstall it"
-            advice += f" for this one: {library.install} --force-reinstall --no-deps" if library else " for this one."
-        verdict.fail(LOADS, f"{quote(error)}\n{advice}".strip())
+        verdict.fail(LOADS, f"{quote(error)}\n{_install_advice(error, library)}".strip())
         return None
     verdict.meet(LOADS)
     return backend
+
+
+def _install_advice(error: BaseException, library: Library | None) -> str:
+    if not _ABI_SIGNS.search(str(error)):
+        return f"Install it with: {library.install}" if library else ""
+    cause = f"The library was built for another torch or CUDA than torch {torch.__version__}."
+    command = f": {library.install} --force-reinstall --no-deps" if library else "."
+    return f"{cause} Reinstall it for this one{command}"
 
 
 def _version(distribution: str) -> str:
@@ -144,42 +163,42 @@ def _listed(values: Sequence[Any]) -> str:
 
 
 def _declares(backend: AttentionBackend, layer: LayerShape, needs: Requirements, verdict: Verdict) -> bool:
-    """Returns whether the backend can be run at all in this shape."""
+    """Check a backend's capabilities against one shape. Returns whether it can be run at all in that."""
     can = backend.capabilities
+    met = []
 
-    def require(need: Need, met: bool, seen: str, remedy: dict[str, Any] | None = None) -> bool:
-        verdict.meet(need) if met else verdict.fail(need, seen, remedy)
-        return met
+    def require(need: Need, is_met: bool, seen: str, remedy: dict[str, Any] | None = None) -> None:
+        met.append(is_met)
+        if is_met:
+            verdict.meet(need)
+        else:
+            verdict.fail(need, seen, remedy)
 
-    device, dtype = needs.device.type, _dtype_name(layer.dtype)
+    device = needs.device.type
     devices = [kind for kind in ("cuda", "cpu") if kind in can.devices]
+    require(Need(f"device {device}", f"--device {device}"), device in devices, f"It runs on {_listed(devices)}.")
+
+    dtype = _dtype_name(layer.dtype)
     dtypes = [_dtype_name(kind) for kind in (torch.bfloat16, torch.float16, torch.float32) if kind in can.dtypes]
-    heads, blocks = can.head_sizes or [layer.head_dim], can.block_sizes or [layer.block_size]
-    met = [
-        require(Need(f"device {device}", f"--device {device}"), device in devices, f"It runs on {_listed(devices)}."),
-        require(
-            Need(f"dtype {dtype}", f"--dtype {dtype}"),
-            dtype in dtypes,
-            f"It takes {_listed(dtypes)}.",
-            {"dtype": dtypes[0]} if dtypes else None,
-        ),
-        require(
-            Need(f"head size {layer.head_dim}", "the model"), layer.head_dim in heads, f"It takes {_listed(heads)}."
-        ),
-        require(
-            Need(f"block size {layer.block_size}", f"--block-size {layer.block_size}"),
-            layer.block_size in blocks,
-            f"It takes {_listed(blocks)}.",
-            {"block_size": blocks[0]},
-        ),
-    ]
+    other_dtype = {"dtype": dtypes[0]} if dtypes else None
+    require(Need(f"dtype {dtype}", f"--dtype {dtype}"), dtype in dtypes, f"It takes {_listed(dtypes)}.", other_dtype)
+
+    head_sizes = can.head_sizes or [layer.head_dim]
+    need = Need(f"head size {layer.head_dim}", "the model")
+    require(need, layer.head_dim in head_sizes, f"It takes {_listed(head_sizes)}.")
+
+    block_sizes = can.block_sizes or [layer.block_size]
+    need = Need(f"block size {layer.block_size}", f"--block-size {layer.block_size}")
+    require(need, layer.block_size in block_sizes, f"It takes {_listed(block_sizes)}.", {"block_size": block_sizes[0]})
+
     if layer.latent:
-        met.append(require(Need("MLA", "the model"), can.latent, "It declares no `latent` support."))
+        require(Need("MLA", "the model"), can.latent, "It declares no `latent` support.")
     if needs.fp8_cache:
-        met.append(require(needs.fp8_cache, can.fp8_cache, "It declares no `fp8_cache` support.", _NO_FP8))
-    if window := needs.shortest_window:
+        require(needs.fp8_cache, can.fp8_cache, "It declares no `fp8_cache` support.", _NO_FP8)
+    window = needs.shortest_window
+    if window:
         need = Need("sliding window", f"the model's window of {window} tokens")
-        met.append(require(need, can.window, "It declares no `window` support.", {"max_model_len": window}))
+        require(need, can.window, "It declares no `window` support.", {"max_model_len": window})
     if layer.batch_invariant and not can.batch_invariant:
         verdict.fail(INVARIANCE, "It declares no `batch_invariant` support.", NOT_DETERMINISTIC)
         return False
@@ -198,6 +217,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
 
 
 def _binding_error(function: Callable[..., Any], positional: int, keywords: Sequence[str] = ()) -> str | None:
+    """Why a function cannot be called with so many positional arguments and these keywords, if it cannot."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # a compiled function may have none, and then shows its mismatch when it is run
@@ -214,24 +234,49 @@ def _binding_error(function: Callable[..., Any], positional: int, keywords: Sequ
     return None
 
 
+class _MethodCall(NamedTuple):
+    """How the engine calls one of a backend's methods."""
+
+    function: Callable[..., Any]
+    positional: int
+    keyword: str  # passed only if the configuration has `need`
+    need: Need | None
+    advice: str  # for the backend's author, if it does not accept the keyword
+    remedy: dict[str, Any]  # for the user
+
+
 def _accepts(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
-    dp_advice = (
-        "Accept `tokens_across_dp=None`. "
-        "It carries num_tokens_across_dp and max_num_tokens_across_dp, and may be ignored."
+    """Check the signatures of a backend's methods, and of the library functions that it calls."""
+    plan = _MethodCall(
+        function=backend.plan,
+        positional=1,
+        keyword="tokens_across_dp",
+        need=needs.dp_metadata,
+        advice="Accept `tokens_across_dp=None`. "
+        "It carries num_tokens_across_dp and max_num_tokens_across_dp, and may be ignored.",
+        remedy=NO_DP,
     )
-    calls: list[tuple[Callable[..., Any], int, Need | None, str, str, dict[str, Any]]] = [
-        (backend.plan, 1, needs.dp_metadata, "tokens_across_dp", dp_advice, NO_DP),
-        (backend.attend, 3, needs.lse, "return_lse", "Accept `return_lse=False`, and return the LSE if set.", NO_DCP),
-    ]
+    attend = _MethodCall(
+        function=backend.attend,
+        positional=3,
+        keyword="return_lse",
+        need=needs.lse,
+        advice="Accept `return_lse=False`, and return the LSE if set.",
+        remedy=NO_DCP,
+    )
+    methods = [plan, attend]
     if needs.graphs and backend.capabilities.graphs:
-        calls.append((backend.refresh, 2, needs.dp_metadata, "tokens_across_dp", dp_advice, NO_DP))
-    for function, positional, need, keyword, advice, remedy in calls:
-        error = _binding_error(function, positional, [keyword] if need else [])
-        if error and need and not _binding_error(function, positional):
-            verdict.fail(need, f"{error}\n{advice}", remedy)
-        elif error:
+        methods.append(plan._replace(function=backend.refresh, positional=2))
+    for method in methods:
+        error = _binding_error(method.function, method.positional, [method.keyword] if method.need else [])
+        if not error:
+            continue
+        if method.need and not _binding_error(method.function, method.positional):  # only the keyword is at fault
+            verdict.fail(method.need, f"{error}\n{method.advice}", method.remedy)
+        else:
             verdict.fail(CALLS, f"{error}\nGive it the signature that it has in AttentionBackend.")
     for call in backend.library_calls():
-        if error := _binding_error(call.function, call.positional, call.keywords):
+        error = _binding_error(call.function, call.positional, call.keywords)
+        if error:
             verdict.fail(CALLS, f"{error}\n{library_advice(backend, verdict)}")
     verdict.meet(CALLS)

@@ -1,5 +1,7 @@
 """For `--deterministic`: proves the engine's own kernel for the delta net's recurrent form."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,10 +15,27 @@ from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache, gated_delta_net
+from dist_engine.kernels.proof import relative_error
 
-# A request's steps as tokens, source and target: decodes that leave updates pending, a snapshot, and short chunks.
-_STEPS = [(9, 0, 1), *[(1, 1, 1)] * 5, (2, 1, 2), (1, 2, 2), (13, 2, 2), (1, 2, 1)]
-_TOKENS = sum(step[0] for step in _STEPS)
+
+class _StateStep(NamedTuple):
+    """One step of a request, with the cache entries from which it reads its state and to which it writes it."""
+
+    tokens: int
+    source: int
+    target: int
+
+
+_STEPS = [
+    _StateStep(tokens=9, source=0, target=1),
+    *[_StateStep(tokens=1, source=1, target=1)] * 5,  # decodes that leave updates pending
+    _StateStep(tokens=2, source=1, target=2),  # which leaves a snapshot
+    _StateStep(tokens=1, source=2, target=2),
+    _StateStep(tokens=13, source=2, target=2),
+    _StateStep(tokens=1, source=2, target=1),
+]
+_TOKENS = sum(step.tokens for step in _STEPS)
+_CACHE_ENTRIES = 3
 
 
 @torch.inference_mode()
@@ -31,35 +50,52 @@ def prove_recurrence(use: StateUse, device: torch.device, verdict: Verdict) -> N
 
 
 def _difference(use: StateUse, device: torch.device) -> str | None:
-    spec, random = use.spec, torch.Generator().manual_seed(0)
-    group = spec.value_heads // spec.key_heads
+    """What is wrong, unless one prefill is near the reference and `_STEPS` give its bits. It uses one key head."""
+    spec = use.spec
+    random = torch.Generator().manual_seed(0)
+    value_heads = spec.value_heads // spec.key_heads
 
     def randn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random).to(device)
 
     def new_cache() -> StateCache:
-        parts = zip(spec.head_shapes, (torch.float32, torch.float32, use.dtype), strict=True)
-        return StateCache(*(torch.zeros(3, group, *part, dtype=kind, device=device) for part, kind in parts))
+        tensors = []
+        for shape, dtype in zip(spec.head_shapes, (torch.float32, torch.float32, use.dtype), strict=True):
+            tensors.append(torch.zeros(_CACHE_ENTRIES, value_heads, *shape, dtype=dtype, device=device))
+        return StateCache(*tensors)
 
-    def run(steps: list[tuple[int, int, int]]) -> Tensor:
-        table, cache = np.array(steps), new_cache()
-        each = (invariant_state_batch(step[:1], step[None, 1:], Buffers(device)) for step in table)
-        counts = table[:, 0].tolist()
-        pieces = zip(each, x.split(counts), ba.split(counts), strict=True)
-        return torch.cat(
-            [kernels.recurrent_delta_net(qkvz, rates, weights, cache, states) for states, qkvz, rates in pieces]
-        ).float()
+    conv_channels = 2 * spec.key_dim + value_heads * spec.value_dim
+    qkvz_width = conv_channels + value_heads * spec.value_dim
+    conv = (randn(conv_channels, 1, spec.conv_taps) / 2).to(use.dtype)
+    projected = randn(_TOKENS, qkvz_width + 8 * value_heads).to(use.dtype)  # betas and decays, with padding
+    qkvz, ba = projected.tensor_split([qkvz_width], dim=1)
+    weights = DeltaNetWeights(
+        conv=conv,
+        a_log=randn(value_heads) - 2,
+        dt_bias=randn(value_heads),
+        norm=randn(spec.value_dim),
+        eps=1e-6,
+        key_heads=1,
+        group=value_heads,
+        offset=0,
+    )
 
-    # One key head, with its value heads.
-    channels = 2 * spec.key_dim + group * spec.value_dim
-    conv = (randn(channels, 1, spec.conv_taps) / 2).to(use.dtype)
-    projected = randn(_TOKENS, channels + group * (spec.value_dim + 8)).to(use.dtype)
-    x, ba = projected.tensor_split([channels + group * spec.value_dim], dim=1)
-    weights = DeltaNetWeights(conv, randn(group) - 2, randn(group), randn(spec.value_dim), 1e-6, 1, group, 0)
-    whole, batch = run([(_TOKENS, 0, 0)]), state_batch(np.array([_TOKENS]), np.zeros((1, 2), int), Buffers(device))
-    wanted = gated_delta_net(x, ba, weights, new_cache(), batch).float()
-    if not (error := float((whole - wanted).norm() / wanted.norm())) <= TOLERANCES[use.dtype]:
+    def run(steps: list[_StateStep]) -> Tensor:
+        cache = new_cache()
+        counts = [step.tokens for step in steps]
+        outputs = []
+        for step, step_qkvz, step_ba in zip(steps, qkvz.split(counts), ba.split(counts), strict=True):
+            entries = np.array([[step.source, step.target]])
+            batch = invariant_state_batch(np.array([step.tokens]), entries, Buffers(device))
+            outputs.append(kernels.recurrent_delta_net(step_qkvz, step_ba, weights, cache, batch))
+        return torch.cat(outputs).float()
+
+    whole = run([_StateStep(tokens=_TOKENS, source=0, target=0)])
+    prefill = state_batch(np.array([_TOKENS]), np.zeros((1, 2), int), Buffers(device))
+    error = relative_error(whole, gated_delta_net(qkvz, ba, weights, new_cache(), prefill))
+    if not error <= TOLERANCES[use.dtype]:  # negated, so that NaN fails too
         return f"The output's relative error is {error:.3g}, where {TOLERANCES[use.dtype]:g} is allowed."
-    if differing := int((run(_STEPS) != whole).sum()):
+    differing = int((run(_STEPS) != whole).sum())
+    if differing:
         return f"{differing} of {whole.numel()} values have other bits in decodes and chunks than in one prefill."
     return None
