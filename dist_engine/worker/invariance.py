@@ -3,7 +3,7 @@
 `invariance_probes` has the operations. Each runs on one batch, on ever fewer of its tokens, and in its variants.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import Refusal
 from dist_engine.kernels import invariant
 from dist_engine.kernels.precompile import precompiling
+from dist_engine.kernels.proof import Proof, count_differences
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import INVARIANT_TP_SIZES
 from dist_engine.worker.invariance_probes import InvarianceProbe, InvarianceProbes
@@ -23,7 +24,7 @@ _REMEDY = "Drop --deterministic and VLLM_BATCH_INVARIANT, or use another device 
 
 def prove_invariance(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
     """Refuse unless every probe passes. Returns the lines for the start-up log. All ranks take part."""
-    problems = []
+    problems: list[str] = []
     for name, group in (("TP", groups.tp), ("DP", groups.dp)):
         if not _sums_exactly(group, device):
             problems.append(f"the {name} ranks' sums are not exact")
@@ -34,9 +35,9 @@ def prove_invariance(config: EngineConfig, groups: Groups, device: torch.device)
             for probe in probes:
                 _run(probe, maker.batch_sizes)
     for probe in probes:
-        problem = _problem_of(probe, maker.batch_sizes)
-        if problem:
-            problems.append(problem)
+        for proof in _proofs(probe, maker.batch_sizes, report=problems.append):
+            if not proof.check():  # its other failures would follow from this one
+                break
     if problems:
         raise Refusal(f"--deterministic cannot keep its promise on {device}: {'; '.join(problems)}.", _REMEDY)
     return list(_notes(config))
@@ -66,18 +67,32 @@ def _run(probe: InvarianceProbe, batch_sizes: tuple[int, ...]) -> list[tuple[str
     return results
 
 
-def _problem_of(probe: InvarianceProbe, batch_sizes: tuple[int, ...]) -> str | None:
-    """What is wrong, unless the whole batch is near the reference and every other result equals its last rows."""
+def _proofs(probe: InvarianceProbe, batch_sizes: tuple[int, ...], report: Callable[[str], None]) -> Iterator[Proof]:
+    """The whole batch must be near the reference, and every other result must equal its last rows."""
     (_, whole), *others = _run(probe, batch_sizes)
     float_inputs = [x.float() if x.is_floating_point() else x for x in probe.inputs]
-    wanted = probe.reference(*float_inputs)
-    error = float((whole - wanted).norm() / wanted.norm())
-    if not error < _TOLERANCE:  # negated, so that NaN fails too
-        return f"{probe.name} is off its reference by {error:.0%}"
+    yield Proof(
+        name=probe.name,
+        run=lambda: whole,
+        reference=lambda: probe.reference(*float_inputs),
+        tolerance=_TOLERANCE,
+        if_wrong="is off its reference by {error:.0%}",
+        fallback=report,
+    )
+
+    def same_bits(how: str, seen: Tensor) -> Proof:
+        return Proof(
+            name=probe.name,
+            run=lambda: seen,
+            reference=lambda: whole[-len(seen) :],
+            measure=count_differences,
+            tolerance=0,
+            if_wrong=f"gives other bits {how} than in a batch of {batch_sizes[0]}",
+            fallback=report,
+        )
+
     for how, seen in others:
-        if not seen.equal(whole[-len(seen) :]):
-            return f"{probe.name} gives other bits {how} than in a batch of {batch_sizes[0]}"
-    return None
+        yield same_bits(how, seen)
 
 
 def _notes(config: EngineConfig) -> Iterator[str]:
