@@ -13,8 +13,12 @@ from dist_engine.layers.source import Slice
 
 
 class Linear:
+    """A weight in its format's own form, and the kernels that multiply by it."""
+
     def __init__(self, method: Gemms[Any], weight: Any, bias: Tensor | None = None) -> None:
-        self.method, self.weight, self.bias = method, weight, bias
+        self.method = method
+        self.weight = weight
+        self.bias = bias
 
     def __call__(self, x: Input, activation: str | None = None) -> Tensor:
         return self.method.linear(x, self.weight, self.bias, activation)
@@ -25,19 +29,19 @@ class Shard(NamedTuple):
 
     name: str
     size: int  # of all its output features
-    own: range | None = None
+    rows: range | None = None  # those that this rank holds. None is all.
 
     @property
     def width(self) -> int:
-        return self.size if self.own is None else len(self.own)
+        return self.size if self.rows is None else len(self.rows)
 
 
 class ColumnParallelLinear(Linear):
     """This rank's output features of one or more layers with the same input, side by side."""
 
     def __init__(self, context: BuildContext, in_size: int, *shards: Shard, bias: bool = False) -> None:
-        slices = [Slice(f"{name}.weight", (size, in_size), own) for name, size, own in shards]
-        biases = [Slice(f"{name}.bias", (size,), own) for name, size, own in shards]
+        slices = [Slice(f"{name}.weight", (size, in_size), rows) for name, size, rows in shards]
+        biases = [Slice(f"{name}.bias", (size,), rows) for name, size, rows in shards]
         method = context.weights.method_for(slices)
         weight = context.weights.matrix(method, slices)
         super().__init__(context.gemms(method), weight, context.weights.tensor(*biases) if bias else None)
@@ -69,22 +73,31 @@ class MergedLinear:
 
 
 class ReplicatedLinear(ColumnParallelLinear):
+    """Whole on every rank."""
+
     def __init__(self, context: BuildContext, name: str, in_size: int, out_size: int, bias: bool = False) -> None:
         super().__init__(context, in_size, Shard(name, out_size), bias=bias)
 
 
 class RowParallelLinear(Linear):
-    """From this rank's input features to its term of the hidden states, which the residual stream all-reduces."""
+    """From this rank's input features to its partial sum of the hidden states, which the stream all-reduces."""
 
     def __init__(
-        self, context: BuildContext, name: str, in_size: int, own: range, bias: bool = False, cuts: Iterable[int] = ()
+        self,
+        context: BuildContext,
+        name: str,
+        in_size: int,
+        columns: range,
+        bias: bool = False,
+        cuts: Iterable[int] = (),
     ) -> None:
         """`cuts` are from the context. Without them, --deterministic keeps its bits only within one TP size."""
-        weights, hidden = context.weights, context.model.hidden_size
-        slices = [Slice(f"{name}.weight", (hidden, in_size), columns=own)]
+        weights = context.weights
+        hidden = context.model.hidden_size
+        slices = [Slice(f"{name}.weight", (hidden, in_size), columns=columns)]
         method = weights.method_for(slices)
-        super().__init__(context.gemms(method, own, cuts), weights.matrix(method, slices))
-        if bias and context.rank.tp_rank:  # the sum needs it once
+        super().__init__(context.gemms(method, columns, cuts), weights.matrix(method, slices))
+        if bias and context.rank.tp_rank > 0:  # the sum needs it once, so only the first rank adds it
             weights.elsewhere.add(f"{name}.bias")
         elif bias:
             self.bias = weights.vector(f"{name}.bias", hidden)

@@ -30,22 +30,25 @@ class DeepseekAttention:
     """
 
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        layer, own = context.model.layers[index], context.shapes(index).own.query
-        hidden, bias = context.model.hidden_size, context.model.attention_bias
-        heads, mla = layer.attention.num_heads, layer.attention.mla
+        layer = context.model.layers[index]
+        local_heads = context.shapes(index).own.query
+        hidden = context.model.hidden_size
+        bias = context.model.attention_bias
+        heads = layer.attention.num_heads
+        mla = layer.attention.mla
         assert mla is not None
         query_dim = mla.nope_dim + layer.rope.dim
-        self._query_shape = (len(own), query_dim)
+        self._query_shape = (len(local_heads), query_dim)
         kv_a_proj = Shard(f"{name}.kv_a_proj_with_mqa", mla.kv_lora_rank + layer.rope.dim)
         self.compresses_queries = bool(mla.q_lora_rank)
         if mla.q_lora_rank:
             q_a_proj = Shard(f"{name}.q_a_proj", mla.q_lora_rank)
             self.qkv_a_proj = MergedLinear(context, hidden, [q_a_proj], [kv_a_proj], bias=bias)
             self.q_a_layernorm = RMSNorm(context, f"{name}.q_a_layernorm", mla.q_lora_rank)
-            q_b_proj = Shard(f"{name}.q_b_proj", heads * query_dim, scale(own, query_dim))
+            q_b_proj = Shard(f"{name}.q_b_proj", heads * query_dim, scale(local_heads, query_dim))
             self.q_proj = ColumnParallelLinear(context, mla.q_lora_rank, q_b_proj)
         else:
-            q_proj = Shard(f"{name}.q_proj", heads * query_dim, scale(own, query_dim))
+            q_proj = Shard(f"{name}.q_proj", heads * query_dim, scale(local_heads, query_dim))
             self.q_proj = ColumnParallelLinear(context, hidden, q_proj)
             self.kv_a_proj = ColumnParallelLinear(context, hidden, kv_a_proj, bias=bias)
         self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
@@ -53,8 +56,14 @@ class DeepseekAttention:
         if self._sparse and not self.indexer:  # it reuses earlier indices, but may have been saved with one
             context.weights.skipped_prefixes += (f"{name}.indexer.",)
         self.attention = MLAAttention(context, name, index, mla)
-        dim, cuts = mla.value_dim, context.head_cuts(index, mla.value_dim)
-        self.o_proj = RowParallelLinear(context, f"{name}.o_proj", heads * dim, scale(own, dim), bias, cuts)
+        self.o_proj = RowParallelLinear(
+            context,
+            f"{name}.o_proj",
+            heads * mla.value_dim,
+            scale(local_heads, mla.value_dim),
+            bias=bias,
+            cuts=context.head_cuts(index, mla.value_dim),
+        )
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
         carried = normalized.stream.carried
@@ -95,8 +104,10 @@ class Deepseek(Llama):
         return super().build_mlp(name, index)
 
     def activations(self) -> dict[str, Activation]:
-        model = self.context.model
+        activations = super().activations()
         # Top-k indices are almost as large as the hidden states, so they are sent only if a stage starts with them.
-        firsts = (model.layers[stage.start] for stage in self.context.config.stages)
-        top_k = next((layer.attention.top_k for layer in firsts if layer.attention.top_k and not layer.indexer), None)
-        return super().activations() | ({_TOP_K_INDICES: Activation((top_k,), torch.int32)} if top_k else {})
+        for stage in self.context.config.stages:
+            first_layer = self.context.model.layers[stage.start]
+            if first_layer.attention.top_k and not first_layer.indexer:
+                activations[_TOP_K_INDICES] = Activation((first_layer.attention.top_k,), torch.int32)
+        return activations

@@ -1,6 +1,5 @@
 """Builds a rank's part of the drafter that a config names, and fills its weights."""
 
-import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -18,12 +17,14 @@ from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.drafter import Drafter, DraftHead, DraftModel
-from dist_engine.models.loader import build_model, load_weights
+from dist_engine.models.loader import build_model, load_weights, model_class, reads_files
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 
 
 class _DrafterCheckpoint(Checkpoint):
+    """A drafter's tensors. A draft head takes only its own, since its files can hold a whole target too."""
+
     def __init__(self, files: WeightFiles, model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
         self._drafter = model
         # The files know nothing of the target's layers.
@@ -40,22 +41,37 @@ def has_drafter(config: EngineConfig, rank: ParallelRank) -> bool:
 
 
 def build_drafter(target: Model) -> Drafter:
-    """With its weights allocated and not yet filled. Call it before the target loads, to whose weights it can add."""
-    beside, speculation = target.context, target.context.config.speculation
+    """Build the drafter, with its weights allocated and not yet filled.
+
+    Call it before the target loads, since it can add to the target's weights.
+    """
+    target_context = target.context
+    speculation = target_context.config.speculation
     assert speculation and speculation.model and speculation.files
-    model, device, form = speculation.model, beside.weights.device, beside.config.settings.load_format
-    config, groups = structs.replace(beside.config, model=model, files=speculation.files), beside.groups
+    model = speculation.model
+    device = target_context.weights.device
+    config = structs.replace(target_context.config, model=model, files=speculation.files)
+    groups = target_context.groups
     if speculation.method != "mtp":  # its experts, if it has any, are few, and replicas need not wait for each other
         config = structs.replace(config, settings=replace(config.settings, enable_expert_parallel=False))
         groups = replace(groups, dp=Groups().dp)
-    family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{model.implementation}")
-    quantization, checkpoint = Quantization(model.quantization), None
+
+    family = model_class(model)
+    quantization = Quantization(model.quantization)
+    checkpoint = None
     try:
-        if form != "dummy" and device.type != "meta":
-            checkpoint = _DrafterCheckpoint(config.files.indexed_weights(form), model, family, quantization)
-        weights = Weights(beside.weights.dtype, device, quantization, checkpoint)
-        layers = range(model.first_layer, model.num_layers)
-        context = BuildContext(config, beside.rank, groups, weights, layers, beside.rope_tables)
+        if reads_files(config, device):
+            files = config.files.indexed_weights(config.settings.load_format)
+            checkpoint = _DrafterCheckpoint(files, model, family, quantization)
+        weights = Weights(target_context.weights.dtype, device, quantization, checkpoint)
+        context = BuildContext(
+            config=config,
+            rank=target_context.rank,
+            groups=groups,
+            weights=weights,
+            layers=range(model.first_layer, model.num_layers),
+            rope_tables=target_context.rope_tables,
+        )
         drafter = family(context, target) if issubclass(family, DraftHead) else DraftModel(family(context))
         if checkpoint:  # now, and not after minutes of loading the target
             checkpoint.verify(weights)
@@ -71,13 +87,13 @@ def _cheap_head_bytes(drafter: Drafter) -> int:
 
 
 def load_drafter(drafter: Drafter, report: Callable[[float], None]) -> None:
-    """After the target's weights. `report` is told the share that is done."""
+    """Fill the drafter's weights, after the target's. `report` is told the share that is done."""
     load_weights(drafter, report)
     drafter.finish_loading()
 
 
 def use_cheap_head(drafter: Drafter) -> None:
-    """Once it is loaded and kernels can run."""
+    """Give the drafter a 4-bit copy of its head, where that pays. Call it once it is loaded and kernels can run."""
     if _cheap_head_bytes(drafter):
         drafter.replace_head(cheap_head(drafter.lm_head))
 
@@ -87,5 +103,7 @@ def drafter_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     if not has_drafter(config, rank):
         return 0
     target = build_model(config, rank, Groups(), torch.device("meta"))
-    alone = target.context.weights.bytes
-    return build_drafter(target).context.weights.bytes + target.context.weights.bytes - alone
+    target_alone = target.context.weights.bytes
+    drafter = build_drafter(target)
+    added_to_target = target.context.weights.bytes - target_alone
+    return drafter.context.weights.bytes + added_to_target

@@ -20,32 +20,37 @@ from dist_engine.layers.residual import Normalized, SandwichStream
 from dist_engine.layers.source import Slice
 from dist_engine.models.base import Activation, Layer
 from dist_engine.models.gemma3 import Gemma3
-from dist_engine.models.llama import LlamaAttention
+from dist_engine.models.llama import LlamaAttention, head_norms
 
 _PER_LAYER_INPUTS = "per-layer inputs"
 
 
 class Gemma4Attention(LlamaAttention):
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        layer, bias = context.model.layers[index], context.model.attention_bias
-        q_norm = k_norm = RMSNorm(context, f"{name}.q_norm", layer.attention.head_dim)
+        layer = context.model.layers[index]
+        bias = context.model.attention_bias
         if layer.kv_from is None:
-            k_norm = RMSNorm(context, f"{name}.k_norm", layer.attention.head_dim)
+            qk_norms = head_norms(context, name, index)
         else:  # it computes no keys, but checkpoints can hold the weights
-            context.weights.elsewhere.update(f"{name}.{each}.weight" for each in ("k_proj", "v_proj", "k_norm"))
-        super().__init__(context, name, index, bias, bias, (q_norm, k_norm), value_norm=True)
+            q_norm = RMSNorm(context, f"{name}.q_norm", layer.attention.head_dim)
+            qk_norms = (q_norm, q_norm)
+            context.weights.elsewhere.update(f"{name}.{module}.weight" for module in ("k_proj", "v_proj", "k_norm"))
+        super().__init__(context, name, index, qkv_bias=bias, output_bias=bias, qk_norms=qk_norms, value_norm=True)
         self._k_is_v = layer.k_is_v
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
         q, k, v = self.qkv_proj(x)
-        return self.o_proj(self.attention(q, k, k if self._k_is_v else v, batch).flatten(1))
+        if self._k_is_v:
+            v = k
+        return self.o_proj(self.attention(q, k, v, batch).flatten(1))
 
 
 class RouterNorm:
     """The router's own norm of the stream, whose result is divided by the root of its width."""
 
     def __init__(self, context: BuildContext, name: str) -> None:
-        size, self.eps = context.model.hidden_size, context.model.norm_eps
+        size = context.model.hidden_size
+        self.eps = context.model.norm_eps
         self.weight = context.weights.tensor(Slice(name, (size,), factor=size**-0.5), dtype=torch.float32)
 
 
@@ -63,8 +68,9 @@ class Gemma4MoE:
         self._tp = context.groups.tp
 
     def __call__(self, stream: SandwichStream, from_mlp: Tensor, batch: ForwardBatch) -> Tensor:
-        x, norm = stream.normalized(self.pre_experts_norm).tensor(), self.post_experts_norm
+        x = stream.normalized(self.pre_experts_norm).tensor()
         routed = self._tp.all_reduce(self.experts(x, batch, stream.normalized(self.router_norm)))
+        norm = self.post_experts_norm
         return kernels.add_normalized(self.post_mlp_norm(from_mlp), routed, norm.weight, norm.eps)
 
 
@@ -72,36 +78,42 @@ class PerLayerEmbedding:
     """For each layer, the mean of a token's own entry and a projection of its main embedding, at unit variance."""
 
     def __init__(self, context: BuildContext) -> None:
-        model, self._width = context.model, context.model.per_layer_input_size
-        self._layers = model.num_layers - model.first_layer
-        total = self._layers * self._width
+        model = context.model
+        self._width = model.per_layer_input_size
+        self._num_layers = model.num_layers - model.first_layer
+        total = self._num_layers * self._width
         self.embed_tokens = VocabParallelEmbedding(context, "model.embed_tokens_per_layer.weight", total)
         self.projection = ReplicatedLinear(context, "model.per_layer_model_projection", model.hidden_size, total)
         self.norm = RMSNorm(context, "model.per_layer_projection_norm", self._width)
         self._kernels = context.kernels
 
     def __call__(self, token_ids: Tensor, embeddings: Tensor) -> Tensor:
+        """[tokens, layers, width]."""
         projected = self.projection(embeddings).mul_(embeddings.shape[1] ** -0.5).view(-1, self._width)
         entries = self.embed_tokens(token_ids).view_as(projected)
         total = self._kernels.add_scaled(self.norm(projected), entries, self._width**0.5)
-        return total.mul_(0.5**0.5).view(-1, self._layers, self._width)
+        return total.mul_(0.5**0.5).view(-1, self._num_layers, self._width)
 
 
 class PerLayerInput:
     """A third block: the stream gates the layer's own embedding. It is small, and whole on every rank."""
 
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        hidden, width = context.model.hidden_size, context.model.per_layer_input_size
+        hidden = context.model.hidden_size
+        width = context.model.per_layer_input_size
         self.gate = ReplicatedLinear(context, f"{name}.per_layer_input_gate", hidden, width)
         self.projection = ReplicatedLinear(context, f"{name}.per_layer_projection", width, hidden)
         self.post_norm = RMSNorm(context, f"{name}.post_per_layer_input_norm")
-        self._index, self._activation = index - context.model.first_layer, context.model.activation
+        self._index = index - context.model.first_layer
+        self._activation = context.model.activation
         self._activate = context.kernels.gated_activation
 
     def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> Tensor:
-        own = stream.carried[_PER_LAYER_INPUTS][:, self._index]
-        own = own if batch.query_rows is None else own.index_select(0, batch.query_rows)
-        return self.projection(self._activate(torch.cat([self.gate(stream.hidden), own], 1), self._activation))
+        embeddings = stream.carried[_PER_LAYER_INPUTS][:, self._index]
+        if batch.query_rows is not None:
+            embeddings = embeddings.index_select(0, batch.query_rows)
+        gate_and_up = torch.cat([self.gate(stream.hidden), embeddings], dim=1)
+        return self.projection(self._activate(gate_and_up, self._activation))
 
 
 class Gemma4Layer:
@@ -119,16 +131,18 @@ class Gemma4Layer:
         self._tp = context.groups.tp
 
     def __call__(self, stream: SandwichStream, batch: ForwardBatch) -> None:
-        attended = self._tp.all_reduce(self.self_attn(stream.normalized(self.input_layernorm), batch))
-        stream.add_normalized(attended, self.post_attention_layernorm, batch.query_rows)
+        attention_output = self._tp.all_reduce(self.self_attn(stream.normalized(self.input_layernorm), batch))
+        stream.add_normalized(attention_output, self.post_attention_layernorm, batch.query_rows)
         update = self._tp.all_reduce(self.mlp(stream.normalized(self.pre_feedforward_layernorm)))
         if self.moe:
             update = self.moe(stream, update, batch)
-        last_norm = self.post_feedforward_layernorm
+        # The layer's scalar multiplies the stream as its last block is added.
         if self.per_layer_input:
-            stream.add_normalized(update, last_norm)
-            update, last_norm = self.per_layer_input(stream, batch), self.per_layer_input.post_norm
-        stream.add_normalized(update, last_norm, scale=self.layer_scalar)
+            stream.add_normalized(update, self.post_feedforward_layernorm)
+            update = self.per_layer_input(stream, batch)
+            stream.add_normalized(update, self.per_layer_input.post_norm, scale=self.layer_scalar)
+        else:
+            stream.add_normalized(update, self.post_feedforward_layernorm, scale=self.layer_scalar)
 
 
 class Gemma4(Gemma3):
@@ -153,5 +167,8 @@ class Gemma4(Gemma3):
 
     def activations(self) -> dict[str, Activation]:
         model = self.context.model
-        inputs = Activation((model.num_layers, model.per_layer_input_size), self.context.weights.dtype)
-        return super().activations() | ({_PER_LAYER_INPUTS: inputs} if model.per_layer_input_size else {})
+        activations = super().activations()
+        if model.per_layer_input_size:
+            shape = (model.num_layers, model.per_layer_input_size)
+            activations[_PER_LAYER_INPUTS] = Activation(shape, self.context.weights.dtype)
+        return activations

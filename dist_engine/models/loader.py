@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.model import ModelSpec
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.weights import Weights
@@ -17,18 +18,29 @@ from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 
 
+def model_class(model: ModelSpec) -> type[Model]:
+    return pkgutil.resolve_name(f"dist_engine.models.{model.implementation}")
+
+
+def reads_files(config: EngineConfig, device: torch.device) -> bool:
+    """Whether weights come from files. Dummy ones do not, and those on the meta device are only counted."""
+    return config.settings.load_format != "dummy" and device.type != "meta"
+
+
 def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device: torch.device) -> Model:
-    """With its weights allocated and not yet filled. On the meta device, no weight file is opened."""
-    family: type[Model] = pkgutil.resolve_name(f"dist_engine.models.{config.model.implementation}")
-    quantization, form, checkpoint = Quantization(config.model.quantization), config.settings.load_format, None
-    if form != "dummy" and device.type != "meta":
-        checkpoint = Checkpoint(config.files.indexed_weights(form), config.model, family, quantization)
+    """Build a rank's part of the model, with its weights allocated and not yet filled."""
+    family = model_class(config.model)
+    quantization = Quantization(config.model.quantization)
+    checkpoint = None
+    if reads_files(config, device):
+        files = config.files.indexed_weights(config.settings.load_format)
+        checkpoint = Checkpoint(files, config.model, family, quantization)
     weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint)
     return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage]))
 
 
 def load_weights(model: Model, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
-    """`report` is told the fraction that is done."""
+    """Fill the weights, and drop what only loading needed. `report` is told the fraction that is done."""
     weights = model.context.weights
     if isinstance(weights.source, Checkpoint):
         weights.source.load(weights, report, share)
@@ -43,4 +55,5 @@ def load_weights(model: Model, report: Callable[[float], None], share: PrefetchS
 
 
 def weight_bytes(config: EngineConfig, rank: ParallelRank) -> int:
+    """What a rank's weights would take. It allocates nothing, and opens no weight file."""
     return build_model(config, rank, Groups(), torch.device("meta")).context.weights.bytes

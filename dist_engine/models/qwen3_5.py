@@ -12,38 +12,56 @@ from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
 from dist_engine.layers.moe import SharedExpertMoE
-from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.recurrent.delta_net import GatedDeltaNet, Projection, channels, count_channels
 from dist_engine.layers.residual import Normalized
-from dist_engine.models.llama import Block, Llama
+from dist_engine.models.llama import Block, Llama, head_norms
 from dist_engine.parallel.layout import scale
 
 
 class GatedAttention:
-    """Each head's rows of `q_proj` are its query and then a gate for its output."""
+    """Attention whose output is multiplied by a sigmoid gate, which `q_proj` computes too.
+
+    saved q_proj    | query 0 | gate 0 | query 1 | gate 1 | ...
+    our qkv_proj    | queries | keys | values | gates |
+    """
 
     def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        spec, shapes, bias = context.model.layers[index].attention, context.shapes(index), context.model.attention_bias
-        own, kv, dim = shapes.own.query, shapes.group.kv, spec.head_dim
-        queries, gates = (
-            [Shard(f"{name}.q_proj", 2 * spec.num_heads * dim, scale(range(n, n + 1), dim)) for n in halves]
-            for halves in (range(2 * own.start + half, 2 * own.stop, 2) for half in (0, 1))
-        )
-        keys, values = (Shard(f"{name}.{kind}_proj", spec.num_kv_heads * dim, scale(kv, dim)) for kind in "kv")
+        spec = context.model.layers[index].attention
+        bias = context.model.attention_bias
+        dim = spec.head_dim
+        local_heads = context.shapes(index).own.query
+        kv_heads = context.shapes(index).group.kv
+
+        def q_proj_rows(position: int) -> Shard:
+            return Shard(f"{name}.q_proj", 2 * spec.num_heads * dim, range(position * dim, (position + 1) * dim))
+
+        queries = [q_proj_rows(2 * head) for head in local_heads]
+        gates = [q_proj_rows(2 * head + 1) for head in local_heads]
+        keys = Shard(f"{name}.k_proj", spec.num_kv_heads * dim, scale(kv_heads, dim))
+        values = Shard(f"{name}.v_proj", spec.num_kv_heads * dim, scale(kv_heads, dim))
         self.qkv_proj = ColumnParallelLinear(
             context, context.model.hidden_size, *queries, keys, values, *gates, bias=bias
         )
-        q_norm, k_norm = (RMSNorm(context, f"{name}.{kind}_norm", dim, offset=1.0) for kind in "qk")
-        self.attention = Attention(context, name, index, (q_norm, k_norm))
-        cuts = context.head_cuts(index, dim)
-        self.o_proj = RowParallelLinear(context, f"{name}.o_proj", spec.num_heads * dim, scale(own, dim), bias, cuts)
-        self._gate = context.kernels.sigmoid_gate
-        self._dim, self._heads = dim, [len(own), len(kv), len(kv), len(own)]
+        self.attention = Attention(context, name, index, head_norms(context, name, index, offset=1.0))
+        self.o_proj = RowParallelLinear(
+            context,
+            f"{name}.o_proj",
+            spec.num_heads * dim,
+            scale(local_heads, dim),
+            bias=bias,
+            cuts=context.head_cuts(index, dim),
+        )
+        self._sigmoid_gate = context.kernels.sigmoid_gate
+        self._head_dim = dim
+        self._head_counts = [len(local_heads), len(kv_heads), len(kv_heads), len(local_heads)]
 
     def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
-        q, k, v, gate = self.qkv_proj(x).unflatten(1, (-1, self._dim)).split_with_sizes(self._heads, dim=1)
-        gate = gate if batch.query_rows is None else gate.index_select(0, batch.query_rows)
-        return self.o_proj(self._gate(self.attention(q, k, v, batch).flatten(1), gate.flatten(1)))
+        heads = self.qkv_proj(x).unflatten(1, (-1, self._head_dim))
+        q, k, v, gate = heads.split_with_sizes(self._head_counts, dim=1)
+        if batch.query_rows is not None:
+            gate = gate.index_select(0, batch.query_rows)
+        out = self.attention(q, k, v, batch)
+        return self.o_proj(self._sigmoid_gate(out.flatten(1), gate.flatten(1)))
 
 
 class Qwen35(Llama):
@@ -55,12 +73,14 @@ class Qwen35(Llama):
         return GatedAttention(self.context, name, index)
 
     def build_mlp(self, name: str, index: int) -> Block:
-        if spec := self.context.model.layers[index].moe:
+        spec = self.context.model.layers[index].moe
+        if spec:
             shared = f"{name}.shared_expert"
             return SharedExpertMoE(self.context, name, spec, shared=shared, shared_gate=f"{shared}_gate")
         return super().build_mlp(name, index)
 
     def projections(self, name: str, spec: DeltaNetSpec, kind: Projection, heads: range) -> list[Shard]:
+        """Where the checkpoint keeps one of the delta net's projections, for some heads."""
         if kind in "qkv":
             return [Shard(f"{name}.in_proj_qkv", count_channels(spec), channels(spec, kind, heads))]
         dim = spec.value_dim if kind == "z" else 1
@@ -69,14 +89,23 @@ class Qwen35(Llama):
 
 class Qwen3Next(Qwen35):
     def projections(self, name: str, spec: DeltaNetSpec, kind: Projection, heads: range) -> list[Shard]:
-        """The rows go by key head: its query and key, and then each kind for all of its value heads."""
-        stacked, group = "qkvz" if kind in "qkvz" else "ba", spec.value_heads // spec.key_heads
-        dims = {"q": spec.key_dim, "k": spec.key_dim, "v": spec.value_dim, "z": spec.value_dim, "b": 1, "a": 1}
-        counts = {each: 1 if each in "qk" else group for each in stacked}
-        heights = [counts[each] * dims[each] for each in stacked]
-        starts = (
-            head // counts[kind] * sum(heights) + sum(heights[: stacked.index(kind)]) + head % counts[kind] * dims[kind]
-            for head in heads
-        )
-        size = spec.key_heads * sum(heights)
-        return [Shard(f"{name}.in_proj_{stacked}", size, range(start, start + dims[kind])) for start in starts]
+        """Two matrices hold all six projections, with a band of rows for each key head. With two value heads to each:
+
+        in_proj_qkvz    | q | k | v v | z z |    | q | k | v v | z z |    ...
+        in_proj_ba      | b b | a a |            | b b | a a |            ...
+        """
+        stacked = "qkvz" if kind in "qkvz" else "ba"
+        group = spec.value_heads // spec.key_heads
+        head_rows = {"q": spec.key_dim, "k": spec.key_dim, "v": spec.value_dim, "z": spec.value_dim, "b": 1, "a": 1}
+        heads_in_band = {"q": 1, "k": 1, "v": group, "z": group, "b": group, "a": group}
+        part_rows = [heads_in_band[part] * head_rows[part] for part in stacked]
+        band_rows = sum(part_rows)
+        offset_in_band = sum(part_rows[: stacked.index(kind)])
+
+        shards = []
+        for head in heads:
+            band, head_in_band = divmod(head, heads_in_band[kind])
+            start = band * band_rows + offset_in_band + head_in_band * head_rows[kind]
+            rows = range(start, start + head_rows[kind])
+            shards.append(Shard(f"{name}.in_proj_{stacked}", spec.key_heads * band_rows, rows))
+        return shards

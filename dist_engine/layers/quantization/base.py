@@ -51,7 +51,7 @@ class Gemms(ABC, Generic[W]):
 
     @abstractmethod
     def linear(self, x: Input, weight: W, bias: Tensor | None, activation: str | None = None) -> Tensor:
-        """With an `activation`, the weight is a gate's rows and then as many others."""
+        """x @ weight.T + bias. With an `activation`, that is [gate, up], and the result is activation(gate) * up."""
 
     def mlp(
         self, x: Input, gate_up: W, gate_up_bias: Tensor | None, down: W, down_bias: Tensor | None, activation: str
@@ -63,11 +63,14 @@ class Gemms(ABC, Generic[W]):
         return x.tensor()
 
     def experts(self, x: Tensor | ComputedNorm, ids: Tensor, weights: Tensor, experts: LocalExperts) -> Tensor:
+        """This rank's partial sum of the experts' outputs. `ids` and `weights` are each token's top k."""
         rounded = x.operands.rounded if isinstance(x, ComputedNorm) else None
         return kernels.fused_experts(as_tensor(x), ids, weights, *experts, rounded)
 
 
 class QuantizationMethod(Gemms[W]):
+    """A weight format: how to find it in a checkpoint, keep it in memory and multiply by it."""
+
     alignment = 16  # the columns at whose multiples a matrix is best cut
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -91,13 +94,16 @@ class QuantizationMethod(Gemms[W]):
     # A layer's weights.
 
     @abstractmethod
-    def create_weight(self, stack: Stack, allocate: Allocate) -> W: ...
+    def create_weight(self, stack: Stack, allocate: Allocate) -> W:
+        """Allocate a matrix for a stack of slices."""
 
     @abstractmethod
-    def load(self, weight: W, source: WeightSource, stored: Stored, part: Slice) -> None: ...
+    def load(self, weight: W, source: WeightSource, stored: Stored, part: Slice) -> None:
+        """Read a slice into `weight`, which is that slice's rows of such a matrix."""
 
     @abstractmethod
-    def fill_randomly(self, weight: W, part: Slice, random: torch.Generator) -> None: ...
+    def fill_randomly(self, weight: W, part: Slice, random: torch.Generator) -> None:
+        """Fill a slice's rows with dummy values."""
 
 
 def prove_weight_only(kind: str, group: int, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -107,4 +113,4 @@ def prove_weight_only(kind: str, group: int, device: torch.device, dtype: torch.
     from dist_engine.kernels.triton.gemm.weight_only_proof import prove  # Triton is imported only where it runs
 
     failure = prove(kind, group, device, dtype)
-    return failure and f"the weight-only kernels failed their proof ({failure})"
+    return f"the weight-only kernels failed their proof ({failure})" if failure else None

@@ -1,4 +1,4 @@
-"""Under --deterministic this multiplies in place of every method, which still owns its format's weights."""
+"""The batch-invariant GEMMs, which --deterministic uses for every format. A method still loads its own weights."""
 
 from torch import Tensor
 
