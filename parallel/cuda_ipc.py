@@ -16,7 +16,7 @@ class DriverError(RuntimeError):
     pass
 
 
-class _Handle(ctypes.OutputConstraint):
+class _Handle(ctypes.Structure):
     _fields_ = (("reserved", c_ubyte * 64),)
 
 
