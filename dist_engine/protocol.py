@@ -7,6 +7,8 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
+from dist_engine.errors import counted
+
 FinishReason = Literal["stop", "length", "error", "repetition"]
 
 # Sampled in place of a token from logits that hold NaN or +inf, or in which every legal token has -inf.
@@ -225,7 +227,7 @@ class GroupCapacity(Struct, frozen=True):
     states: int | None = None  # in place of tokens, for layers with a recurrent state
 
     def __str__(self) -> str:
-        layers = f"{self.layers} layer{'s' * (self.layers > 1)}"
+        layers = counted(self.layers, "layer")
         if self.states is not None:
             return f"{self.states:,} recurrent states in {layers}"
         kind = f"a window of {self.window:,}" if self.window else "full attention"
