@@ -10,6 +10,7 @@ from dist_engine import SamplingParams, StructuredOutputsParams
 from dist_engine.scheduler.speculation import Acceptance
 from tests.support.drafters import QUALITIES, always_drafting, save_pair
 from tests.support.engines import generate, start, tokens_of
+from tests.support.top_k_ties import TopKTies
 
 DRAFTERS = [
     ("mtp", "qwen3_5"),
@@ -87,15 +88,17 @@ def assert_same(results, wanted):
 
 
 @pytest.mark.parametrize(("method", "family", "quality", "layout"), cases(), ids=str)
-def test_a_drafter_changes_no_token(tmp_path, verified, method, family, quality, layout):
+def test_a_drafter_changes_no_token(tmp_path, monkeypatch, verified, method, family, quality, layout):
     rng = random.Random(repr((method, family, quality, layout)))
     (target, config), rounds = target_and_config(tmp_path, method, family, quality), workload(rng)
+    ties = TopKTies(monkeypatch, target, SMALL["max_model_len"])
     with start(target, **SMALL) as llm:
         wanted = [result for each in rounds for result in llm.generate(*each, use_tqdm=False)]
     blocks = rng.choice([48, 400]) // layout.get("dcp", 1)  # with the fewer, requests are preempted
     settings = SMALL | layout | {"speculative_config": config | always_drafting(rng.randint(2, 4))}
     with start(target, num_gpu_blocks_override=blocks, **settings) as llm:
         results = [result for each in rounds for result in llm.generate(*each, use_tqdm=False)]
+    ties.assert_only_ties_were_replaced()
     assert_same(results, wanted)
     assert quality == "perfect" or any(accepted < drafted for drafted, accepted in verified)
     assert quality == "useless" or any(accepted for _, accepted in verified)
