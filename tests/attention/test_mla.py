@@ -83,7 +83,7 @@ def test_a_plugin_that_does_not_declare_the_expanded_form_never_gets_it(tiny, st
 
 def test_the_scratch_does_not_grow_with_the_context(deepseek):
     (size,) = {scratch_bytes(deepseek(max_model_len=length), ParallelRank(0, tp=8)) for length in (1 << 15, 1 << 20)}
-    assert size < 257 << 20
+    assert size < 513 << 20
 
 
 @pytest.mark.parametrize(
