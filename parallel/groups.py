@@ -104,7 +104,8 @@ class Group:
         shards = self.all_to_all(by_owner)  # [ranks, tokens, heads, dim + 1]
         shard_lses = shards[..., -1]
         merged = merge_shards(shards[..., :-1], shard_lses)
-        return merged, shard_lses.logsumexp(dim=0) if return_lse else None
+        lse = shard_lses.logsumexp(dim=0) if return_lse else None
+        return merged, lse
 
     def all_to_all(self, x: Tensor) -> Tensor:
         """Send `x[n]` to rank n, and return what each rank sent here."""

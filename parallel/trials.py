@@ -15,6 +15,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
+from dist_engine.errors import counted
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.norm import AddNorm, add_rms_norm
 from dist_engine.parallel.groups import Group
@@ -204,8 +205,7 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 def describe_fault(trials: list[CollectiveTrial], call: CollectiveCall, group: Group) -> str | None:
     """Say what went wrong with a call, from every rank's trial of it. None if nothing did."""
-    tokens = "1 token" if call.tokens == 1 else f"{call.tokens} tokens"
-    what = f"the {call.operation} of {tokens}"
+    what = f"the {call.operation} of {counted(call.tokens, 'token')}"
     wrong_modes = {rank: trial.wrong_mode for rank, trial in zip(group.ranks, trials, strict=True) if trial.wrong_mode}
     if wrong_modes:
         noun = "rank" if len(wrong_modes) == 1 else "ranks"
