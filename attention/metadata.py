@@ -27,7 +27,7 @@ from dist_engine.buffers import Buffers
 KeptPlans = dict[Hashable, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Sequences:
     """Requests of a step. Each array has an entry for each, and a request's queries are its last tokens."""
 

@@ -95,7 +95,8 @@ class PackedLogprobs(Struct, array_like=True):
     chunks: list[bytes] = []
 
     def extend(self, entries: list[TokenLogprobs]) -> None:
-        self.chunks += [msgpack.encode(entries[at : at + _CHUNK]) for at in range(0, len(entries), _CHUNK)]
+        for start in range(0, len(entries), _CHUNK):
+            self.chunks.append(msgpack.encode(entries[start : start + _CHUNK]))
 
     def __iter__(self) -> Iterator[TokenLogprobs]:
         for chunk in self.chunks:
@@ -103,6 +104,8 @@ class PackedLogprobs(Struct, array_like=True):
 
 
 class Output(Struct, array_like=True, gc=False):
+    """What one step adds to a request."""
+
     request_id: int
     tokens: list[int]
     finish_reason: FinishReason | None = None
@@ -116,6 +119,8 @@ class Output(Struct, array_like=True, gc=False):
 
 
 class Load(Struct):
+    """How busy a replica is."""
+
     running: int = 0
     waiting: int = 0
     kv_cache_usage: float = 0.0
@@ -199,6 +204,8 @@ class Progress(Struct, tag=True):
 
 
 class Share(Struct, tag=True):
+    """A rank's part of a gather. `Gathered` answers it."""
+
     payload: bytes
 
 
@@ -210,10 +217,14 @@ class Publish(Struct, tag=True):
 
 
 class Fetch(Struct, tag=True):
+    """Asks for a published value. `Fetched` answers it, once there is one."""
+
     key: str
 
 
 class Checked(Struct, tag=True):
+    """The rank has passed its checks, and waits for `LoadWeights`."""
+
     backend: str
     notes: list[str]
 

@@ -77,7 +77,7 @@ def _random_inputs(call: KernelCall, tokens: int) -> tuple[list[Any], tuple[Any,
     random = torch.Generator(like.device).manual_seed(0)
 
     def random_rows(x: Tensor) -> Tensor:
-        """With the same stride, for which the kernel is compiled already."""
+        """Return rows with the stride of `x`, for which the kernel is compiled already."""
         rows = torch.randn(tokens, x.stride(0), generator=random, device=x.device, dtype=x.dtype)
         return rows[:, : x.shape[1]]
 
@@ -101,7 +101,7 @@ def _first_tokens(x: Tensor | AddNorm, tokens: int) -> Tensor | AddNorm:
 
 
 def _result(returned: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-    """A kernel that takes a norm returns the new residual too."""
+    """Return a kernel's output in float32. One that takes a norm returns the new residual too."""
     return (returned if isinstance(returned, Tensor) else returned[0]).float()
 
 

@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from dist_engine.attention import dcp
+from dist_engine.attention import LayerShape, dcp
+from dist_engine.attention.backends.triton_backend import TritonBackend
+from dist_engine.attention.checker.probes import Bench
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.plans import AttentionState, merge
+from dist_engine.buffers import Buffers
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from tests.support.devices import DEVICE
@@ -47,6 +50,16 @@ def test_our_backends_prove_them(tiny, backend):
     only_ranges = replace(needs, uses=tuple(use for use in needs.uses if use.need.what == "key ranges"))
     _, verdict = check_backend(backend, only_ranges)
     assert not verdict.failures and "key ranges" in verdict.proven
+
+
+def test_triton_refreshes_a_graphs_plan_when_only_the_starts_have_moved():
+    bench = Bench(LayerShape(2, 1, 16, 16, 0.25, None, 16, torch.float32), [(1, 200)], DEVICE)
+    captured, replayed = ([bench.key_range(bench.cases[0], start, 200)] for start in (70, 181))
+    backend, buffers = TritonBackend(), Buffers(DEVICE, persistent=True)
+    plan = backend.plan(bench.batch(captured, buffers))
+    backend.refresh(plan, bench.batch(replayed, buffers))
+    output, _ = backend.attend(bench.queries(replayed), bench.cache, plan)
+    torch.testing.assert_close(output.cpu().double(), replayed[0].out, atol=1e-4, rtol=0)
 
 
 def test_a_backend_that_starts_at_the_block_is_refused_only_where_they_are_used(tiny):

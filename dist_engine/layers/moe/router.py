@@ -31,7 +31,8 @@ class Router:
         With `shared`, every token also takes the expert after the last. Its weight is 1, or the sigmoid of the layer
         named `shared_gate`, which becomes one more row of the router.
         """
-        weights, hidden = context.weights, context.model.hidden_size
+        weights = context.weights
+        hidden = context.model.hidden_size
         router_logits = context.kernels.router_logits
         rows = [Slice(f"{name}.weight", (spec.count, hidden))]
         if shared_gate:
