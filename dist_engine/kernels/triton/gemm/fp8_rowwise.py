@@ -115,6 +115,6 @@ def gated_linear(
     rest = next_power_of_2(max(n - main, 16))
     warps = min(max(main // 512, 1), 16 if scaled else 32)
     launch(_quantize_gated, tokens)(
-        products, x.scales, None if scaled else weight.scales, bias, out.values, out.scales,
-        N=n, ACTIVATION=activation, MAIN=main, REST=rest, num_warps=warps, **pdl(products.device),
+        products, x.scales, None if scaled else weight.scales, bias, out.values, out.scales, n, activation, main, rest,
+        num_warps=warps, **pdl(products.device),
     )  # fmt: skip

@@ -220,13 +220,13 @@ def _multiply(
 
     tiles = routing.most_tiles(local_experts, tiling.tokens) if routing else cdiv(tokens, tiling.tokens)
     neighbours = min(tiles, _NEIGHBOURS)
+    alignment = 1 if leaves and not leaves.aligned else MMA_K
+    tile_k = fit_tile_k(tiling.k, matrix.kind, matrix.group)
     launch(_gemm, neighbours, cdiv(expert_rows, tiling.rows), cdiv(tiles, neighbours) * k_splits)(
         matrix.values, matrix.scales, matrix.row_scales, bias, x.contiguous(), out, leaves and leaves.on_device,
         routing and routing.weights, routing and routing.lists, routing and routing.counts, tokens,
-        N=n, K=matrix.k, X_WIDTH=x.shape[1], KIND=matrix.kind, BLOCK_ROWS=matrix.block_rows, GROUP=matrix.group,
-        ACTIVATION=activation, LEAVES=num_leaves, ALIGNMENT=1 if leaves and not leaves.aligned else MMA_K,
-        EXPERTS=local_experts, TOP_K=top_k, TILE_M=tiling.tokens, TILE_ROWS=tiling.rows,
-        TILE_K=fit_tile_k(tiling.k, matrix.kind, matrix.group), K_SPLITS=k_splits,
+        n, matrix.k, x.shape[1], matrix.kind, matrix.block_rows, matrix.group, activation, num_leaves, alignment,
+        local_experts, top_k, tiling.tokens, tiling.rows, tile_k, k_splits,
         num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False, **pdl(x.device),
     )  # fmt: skip
     return out
@@ -289,9 +289,7 @@ def per_head_linear(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     heads, k, n = weight.shape
     tokens = len(x)
     launch(_per_head_gemm, cdiv(tokens, _PER_HEAD_TILE), cdiv(n, _PER_HEAD_TILE), heads)(
-        x, weight, out, tokens,
-        X_STRIDES=x.stride(), WEIGHT_STRIDES=weight.stride(), OUT_STRIDES=out.stride(), K=k, N=n, TILE=_PER_HEAD_TILE,
-        **pdl(x.device),
+        x, weight, out, tokens, x.stride(), weight.stride(), out.stride(), k, n, _PER_HEAD_TILE, **pdl(x.device),
     )  # fmt: skip
     return out
 

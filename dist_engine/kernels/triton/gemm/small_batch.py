@@ -66,10 +66,10 @@ def small_batch_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activatio
     n = all_rows // halves
     tokens = len(x)
     out = x.new_empty(tokens, n)
+    tile_k = _TILE_WEIGHTS // (halves * rows * _WARPS)
     stages = 4 if gpu_of(x.device).shared_memory >= 72 << 10 else 2
     launch(_small_batch_gemm, cdiv(n, rows))(
-        weight, bias, x.contiguous(), out, tokens,
-        N=n, K=k, ACTIVATION=activation, TILE_M=SMALL_BATCHES[-1], TILE_N=rows, SLICES=_WARPS,
-        TILE_K=_TILE_WEIGHTS // (halves * rows * _WARPS), num_warps=_WARPS, num_stages=stages, **pdl(x.device),
+        weight, bias, x.contiguous(), out, tokens, n, k, activation, SMALL_BATCHES[-1], rows, _WARPS, tile_k,
+        num_warps=_WARPS, num_stages=stages, **pdl(x.device),
     )  # fmt: skip
     return out

@@ -65,8 +65,7 @@ def _skinny_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: s
     n = all_rows // 2 if activation else all_rows
     out = x.new_empty(tokens, n)
     launch(_skinny_gemm, cdiv(n, _SKINNY_TILE_N))(
-        weight, bias, x.contiguous(), out, tokens,
-        N=n, K=k, ACTIVATION=activation, TILE_M=_MAX_SKINNY_TOKENS, TILE_N=_SKINNY_TILE_N, TILE_K=_SKINNY_TILE_K,
+        weight, bias, x.contiguous(), out, tokens, n, k, activation, _MAX_SKINNY_TOKENS, _SKINNY_TILE_N, _SKINNY_TILE_K,
         num_warps=4, num_stages=stages(weight.device, 4), **pdl(weight.device),
     )  # fmt: skip
     return out

@@ -216,9 +216,8 @@ def dequantize(weight: Quantized, x: Tensor) -> Tensor:
     out = x.new_empty(all_rows, x_width)
     tile_k = fit_tile_k(BLOCK, matrix.kind, matrix.group)
     launch(_dequantize, cdiv(all_rows, _DEQUANTIZED_ROWS), cdiv(x_width, tile_k))(
-        matrix.values, matrix.scales, matrix.row_scales, out,
-        ALL_ROWS=all_rows, K=matrix.k, X_WIDTH=x_width, KIND=matrix.kind, BLOCK_ROWS=matrix.block_rows,
-        GROUP=matrix.group, TILE_ROWS=_DEQUANTIZED_ROWS, TILE_K=tile_k, **pdl(x.device),
+        matrix.values, matrix.scales, matrix.row_scales, out, all_rows, matrix.k, x_width, matrix.kind,
+        matrix.block_rows, matrix.group, _DEQUANTIZED_ROWS, tile_k, **pdl(x.device),
     )  # fmt: skip
     return out.view(*weight.shape[:-1], x_width)
 
@@ -246,11 +245,9 @@ def gemm(
     tiles = cdiv(all_rows * tiling.slices, tiling.rows) * cdiv(tokens, tiling.tokens)
     launch(_gemm, tiles, k_splits)(
         matrix.values, matrix.scales, matrix.row_scales, bias, x.contiguous(), update, norm_weight, new_residual,
-        partials, tokens, eps, update_scale,
-        N=n, K=matrix.k, X_WIDTH=x_width, KIND=matrix.kind, BLOCK_ROWS=matrix.block_rows, GROUP=matrix.group,
-        ACTIVATION=activation, TILE_M=tiling.tokens, TILE_ROWS=tiling.rows, SLICES=tiling.slices, TILE_K=tiling.k,
-        STAGES=tiling.stages, K_PER_SPLIT=k_per_split, PREFETCHED_BLOCKS=tiling.prefetched_blocks,
-        THREADS=32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
+        partials, tokens, eps, update_scale, n, matrix.k, x_width, matrix.kind, matrix.block_rows, matrix.group,
+        activation, tiling.tokens, tiling.rows, tiling.slices, tiling.k, tiling.stages, k_per_split,
+        tiling.prefetched_blocks, 32 * tiling.warps, num_warps=tiling.warps, **pdl(x.device),
     )  # fmt: skip
     if k_splits > 1:
         sum_splits(partials, bias, activation, out)

@@ -216,8 +216,6 @@ def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
     histories = layers.caches[0].conv
     _, heads, rows, width = histories.shape
     launch(_reject, len(rejections) * heads, len(layers.caches))(
-        rejections, layers.offsets, pending, histories,
-        HEADS=heads, PENDING_STRIDE=pending.stride(0), PENDING_HEAD_STRIDE=pending.stride(1),
-        COUNT_COLUMN=pending.shape[3] - 1, HISTORY_STRIDE=histories.stride(0), HISTORY_ROWS=rows, HISTORY_WIDTH=width,
-        BLOCK=next_power_of_2(rows * width), num_warps=2,
+        rejections, layers.offsets, pending, histories, heads, pending.stride(0), pending.stride(1),
+        pending.shape[3] - 1, histories.stride(0), rows, width, next_power_of_2(rows * width), num_warps=2,
     )  # fmt: skip
