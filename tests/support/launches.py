@@ -58,8 +58,9 @@ def matrix(*shape, dtype, group=None):
     """With a `group` of columns for each scale, in FP8. 0 is the whole row."""
     if group is None:
         return torch.empty(shape, dtype=dtype)
-    stacked = Fp8Tensor.empty(math.prod(shape[:-1]), shape[-1], group or 1, group, allocate)
-    return stacked.view(*shape) if len(shape) == 3 else stacked
+    one = Fp8Tensor.empty(*shape[-2:], group or 1, group, allocate)
+    scales = torch.empty(*shape[:-2], *one.scales.shape)  # each expert starts with a block of rows
+    return Fp8Tensor(torch.empty(shape, dtype=FP8), scales, one.block_rows, group)
 
 
 def mlp(tokens, dtype, group=None):
