@@ -23,6 +23,7 @@ CACHES = 6
 
 
 def best_seconds(run: Callable[[], object]) -> float:
+    """Return the least time that the GPU takes for `run`, of five times after a first."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
     for event in events:
         run()
@@ -32,10 +33,13 @@ def best_seconds(run: Callable[[], object]) -> float:
 
 
 def measure(layer: LayerShape, requests: int, queries: int, keys: int) -> str:
-    decode, blocks = queries == 1, requests * -(-keys // BLOCK_SIZE)
-    query_lens, kv_lens = np.full(requests, queries), np.full(requests, keys)
+    """Return a prefill's rate of arithmetic, or a decode's time and bandwidth in a CUDA graph."""
+    decode = queries == 1
+    blocks = requests * -(-keys // BLOCK_SIZE)
+    query_lens = np.full(requests, queries)
+    kv_lens = np.full(requests, keys)
     table = np.random.default_rng(0).permutation(blocks).reshape(requests, -1)
-    tensors = Buffers(torch.device("cuda", 0), decode).upload("batch", starts_of(query_lens), kv_lens, table)
+    tensors = Buffers(torch.device("cuda", 0), persistent=decode).upload("batch", starts_of(query_lens), kv_lens, table)
     shape = (CACHES if decode else 1, 2, blocks, BLOCK_SIZE, layer.num_kv_heads, layer.head_dim)
     caches = [KVCache(*pair) for pair in torch.randn(shape, device="cuda", dtype=layer.dtype)]
     q = torch.randn(requests * queries, layer.num_heads, layer.head_dim, device="cuda", dtype=layer.dtype)
@@ -50,10 +54,12 @@ def measure(layer: LayerShape, requests: int, queries: int, keys: int) -> str:
     if not decode:
         flops = 4 * len(q) * (keys - queries / 2) * layer.num_heads * layer.head_dim
         return f"{flops / best_seconds(run) / 1e12:.0f} TFLOP/s"
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         run()
-    seconds, size = best_seconds(graph.replay) / CACHES, 4 * requests * keys * layer.num_kv_heads * layer.head_dim
-    return f"{seconds * 1e6:.1f} µs, {size / seconds / 1e12:.2f} TB/s"
+    seconds = best_seconds(graph.replay) / CACHES
+    nbytes = 2 * requests * keys * layer.num_kv_heads * layer.head_dim * layer.dtype.itemsize  # keys and values
+    return f"{seconds * 1e6:.1f} µs, {nbytes / seconds / 1e12:.2f} TB/s"
 
 
 def main() -> None:
@@ -61,10 +67,10 @@ def main() -> None:
     for name in ("heads", "kv_heads", "size"):
         parser.add_argument(name, type=int)
     parser.add_argument("--deterministic", action="store_true", help="the batch-invariant kernel")
-    given = parser.parse_args()
-    size = given.size
-    layer = LayerShape(given.heads, given.kv_heads, size, size, size**-0.5, None, BLOCK_SIZE, torch.bfloat16)
-    layer = replace(layer, batch_invariant=given.deterministic)
+    args = parser.parse_args()
+    size = args.size
+    layer = LayerShape(args.heads, args.kv_heads, size, size, size**-0.5, None, BLOCK_SIZE, torch.bfloat16)
+    layer = replace(layer, batch_invariant=args.deterministic)
     for requests, queries, keys in WORKLOADS:
         print(f"{requests} x {queries} queries over {keys} keys: {measure(layer, requests, queries, keys)}")
 

@@ -16,7 +16,10 @@ from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.peer_memory import PeerMemory
 
 GPU = torch.device("cuda", 0)
-WIDTH, HEADS, CALLS, REPLAYS = 8192, 16, 100, 50
+WIDTH = 8192
+HEADS = 16
+CALLS = 100  # in a graph
+REPLAYS = 50
 # Streams that share one of the GPU's queues would wait for each other. It is read when CUDA starts.
 QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "32"}
 
@@ -51,7 +54,8 @@ class StreamRanks:
 
 def microseconds(ranks: int, call: Callable[[PeerMemory], object]) -> float:
     group = StreamRanks(ranks, lambda peers: [call(peers) for _ in range(CALLS)])
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start = torch.cuda.Event(enable_timing=True)
+    end = torch.cuda.Event(enable_timing=True)
     for _ in range(5):
         group.replay()
     start.record(group.streams[0])
@@ -63,13 +67,16 @@ def microseconds(ranks: int, call: Callable[[PeerMemory], object]) -> float:
 
 
 def calls_for(ranks: int) -> dict[str, Callable[[PeerMemory], object]]:
-    """Of one token. The last two have DeepSeek-V3's heads."""
+    """Return each collective's call for one token. The last two have DeepSeek-V3's heads."""
 
     def zeros(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
         return torch.zeros(ranks, *shape, dtype=dtype, device=GPU)
 
-    x, weight, q = zeros(1, WIDTH), zeros(WIDTH)[0], zeros(1, HEADS, 576)
-    outputs, lses = zeros(1, ranks * HEADS, 512), zeros(1, ranks * HEADS, dtype=torch.float32)
+    x = zeros(1, WIDTH)
+    weight = zeros(WIDTH)[0]
+    q = zeros(1, HEADS, 576)
+    outputs = zeros(1, ranks * HEADS, 512)
+    lses = zeros(1, ranks * HEADS, dtype=torch.float32)
     return {
         "all-reduce": lambda peers: peers.all_reduce(x[peers.mailbox.rank]),
         "with RMSNorm": lambda peers: peers.all_reduce_add_norm(AddNorm(x[0], x[peers.mailbox.rank], weight, 1e-6)),

@@ -7,30 +7,40 @@ import argparse
 import json
 import random
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_engine import LLM, SamplingParams
 
+# So many of the batch's requests also run alone.
 COMPARED = 6
+
+
+class TimedRun(NamedTuple):
+    seconds: float
+    logprobs: list[Any]  # of each request
+
+
+def run(llm: LLM, prompts: list[list[int]], tokens: int) -> TimedRun:
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+    started = time.perf_counter()
+    results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+    seconds = time.perf_counter() - started
+    return TimedRun(seconds, [result.outputs[0].logprobs for result in results])
 
 
 def measure(llm: LLM, batch: int, output: int, prompt: int) -> dict[str, str]:
     rng = random.Random(0)
-    short, long = [rng.choices(range(100, 30000), k=16) for _ in range(batch)], rng.choices(range(100, 30000), k=prompt)
-
-    def run(prompts: list[list[int]], tokens: int) -> tuple[float, list[Any]]:
-        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
-        started = time.perf_counter()
-        results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-        return time.perf_counter() - started, [result.outputs[0].logprobs for result in results]
-
-    alone, (seconds, together) = [run([ids], output) for ids in short[:COMPARED]], run(short, output)
-    kept = sum(own == other for (_, (own,)), other in zip(alone, together, strict=False))
+    short_prompts = [rng.choices(range(100, 30000), k=16) for _ in range(batch)]
+    long_prompt = rng.choices(range(100, 30000), k=prompt)
+    alone = [run(llm, [ids], output) for ids in short_prompts[:COMPARED]]
+    together = run(llm, short_prompts, output)
+    prefill_seconds = min(run(llm, [long_prompt], 1).seconds for _ in range(2))
+    same_bits = sum(single.logprobs[0] == batched for single, batched in zip(alone, together.logprobs, strict=False))
     return {
-        "one request": f"{min(each for each, _ in alone):.3f} s",
-        f"batch of {batch}": f"{seconds:.3f} s",
-        f"prompt of {prompt}": f"{min(run([long], 1)[0] for _ in range(2)):.3f} s",
-        "same bits": f"{kept} of {len(alone)}",
+        "one request": f"{min(single.seconds for single in alone):.3f} s",
+        f"batch of {batch}": f"{together.seconds:.3f} s",
+        f"prompt of {prompt}": f"{prefill_seconds:.3f} s",
+        "same bits": f"{same_bits} of {len(alone)}",
     }
 
 
@@ -41,11 +51,11 @@ def main() -> None:
     parser.add_argument("--output", type=int, default=64)
     parser.add_argument("--prompt", type=int, default=4096)
     parser.add_argument("--options", type=json.loads, default={}, help="more arguments of LLM, as JSON")
-    given = parser.parse_args()
-    options = {"dtype": "bfloat16", "skip_tokenizer_init": True, "enable_prefix_caching": False} | given.options
+    args = parser.parse_args()
+    options = {"dtype": "bfloat16", "skip_tokenizer_init": True, "enable_prefix_caching": False} | args.options
     for deterministic in (False, True):
-        with LLM(given.model, deterministic=deterministic, **options) as llm:
-            print(f"{deterministic=}:", measure(llm, given.batch, given.output, given.prompt), flush=True)
+        with LLM(args.model, deterministic=deterministic, **options) as llm:
+            print(f"{deterministic=}:", measure(llm, args.batch, args.output, args.prompt), flush=True)
 
 
 if __name__ == "__main__":

@@ -24,23 +24,26 @@ def main() -> None:
     settings = {"skip_tokenizer_init": True, "max_model_len": 32768, "distributed_executor_backend": "inline"}
     with LLM(arguments.model, **settings | arguments.options) as llm:
         for batch in arguments.batches:
-            requests, read, written = map(int, batch.split("x"))
-            prompts = [random.choices(range(30000), k=read) for _ in range(requests)]
+            requests, input_len, output_len = map(int, batch.split("x"))
+            prompts = [random.choices(range(30000), k=input_len) for _ in range(requests)]
             with profile(activities=[ProfilerActivity.CUDA]) as profiler:
                 started = time.perf_counter()
-                llm.generate(prompts, SamplingParams(max_tokens=written, ignore_eos=True), use_tqdm=False)
+                llm.generate(prompts, SamplingParams(max_tokens=output_len, ignore_eos=True), use_tqdm=False)
                 seconds = time.perf_counter() - started
             report(batch, seconds, profiler.profiler.kineto_results.events())
 
 
 def report(batch: str, seconds: float, events: list) -> None:
-    """A kernel starts before the last has ended, so each is charged from that end to its own."""
-    spans = sorted((x.start_ns(), x.end_ns(), x.name()) for x in events if x.device_type() == DeviceType.CUDA)
-    times, calls, clock = Counter[str](), Counter[str](), 0
-    for start, end, name in spans:
-        times[name] += max(end - max(start, clock), 0)
+    """Print the kernels that took longest. They overlap, so each is charged from the end of the one before."""
+    gpu_events = [event for event in events if event.device_type() == DeviceType.CUDA]
+    launches = sorted((event.start_ns(), event.end_ns(), event.name()) for event in gpu_events)
+    times = Counter[str]()
+    calls = Counter[str]()
+    last_end = 0
+    for start, end, name in launches:
+        times[name] += max(end - max(start, last_end), 0)
         calls[name] += 1
-        clock = max(clock, end)
+        last_end = max(last_end, end)
     print(f"{batch}: {seconds * 1e3:.1f} ms, of which the GPU works {times.total() / 1e6:.1f}")
     for name, total in times.most_common(12):
         print(f"  {total / times.total():6.1%} {calls[name]:7} x {total / calls[name] / 1e3:8.1f} us  {name[:60]}")

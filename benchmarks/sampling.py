@@ -25,15 +25,15 @@ def main() -> None:
     parser.add_argument("batches", nargs="+", type=int, metavar="REQUESTS")
     parser.add_argument("--tokens", type=int, default=256, help="In each prompt and in each reply.")
     parser.add_argument("--options", type=json.loads, default={}, help="More arguments of LLM, as JSON.")
-    given = parser.parse_args()
-    settings = {"skip_tokenizer_init": True, "max_model_len": 2 * given.tokens, "max_num_seqs": max(given.batches)}
-    with LLM(given.model, **settings | given.options) as llm:
-        for requests in given.batches:
-            prompts = [random.choices(range(30000), k=given.tokens) for _ in range(requests)]
+    args = parser.parse_args()
+    settings = {"skip_tokenizer_init": True, "max_model_len": 2 * args.tokens, "max_num_seqs": max(args.batches)}
+    with LLM(args.model, **settings | args.options) as llm:
+        for requests in args.batches:
+            prompts = [random.choices(range(30000), k=args.tokens) for _ in range(requests)]
             best = dict.fromkeys(SETTINGS, float("inf"))
             # The first round also fills the prefix cache, so the later ones are almost all decode.
             for name in [*SETTINGS] * 3:
-                params = SamplingParams(max_tokens=given.tokens, ignore_eos=True, **SETTINGS[name])
+                params = SamplingParams(max_tokens=args.tokens, ignore_eos=True, **SETTINGS[name])
                 started = time.perf_counter()
                 llm.generate(prompts, params, use_tqdm=False)
                 best[name] = min(best[name], time.perf_counter() - started)

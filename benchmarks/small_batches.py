@@ -5,6 +5,7 @@ python benchmarks/small_batches.py 4608x3584 3584x3584 37888x3584:silu 3584x1894
 
 import argparse
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,24 +14,33 @@ from dist_engine.kernels.triton.gemm.small_batch import small_batch_linear
 from dist_engine.kernels.triton.gemm.unquantized import CANDIDATES, DEEP_CANDIDATES, cublas_linear, linear
 from dist_engine.worker.gemm_tuning import GraphTimer, time_candidates
 
-GPU, LAYERS = torch.device("cuda", 0), 8
+GPU = torch.device("cuda", 0)
+LAYERS = 8
 KERNELS = CANDIDATES | {"64 rows": partial(small_batch_linear, rows=64), "cuBLAS": cublas_linear}
+
+
+def kernels_for(tokens: int) -> dict[str, Any]:
+    if tokens == 1:
+        return {"GEMV": linear}
+    return DEEP_CANDIDATES if tokens in LARGE_BATCHES else KERNELS
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shapes", nargs="+", metavar="OUTxIN[:ACTIVATION]")
-    given, timer = parser.parse_args(), GraphTimer(GPU)
+    args = parser.parse_args()
+    timer = GraphTimer(GPU)
     print(torch.cuda.get_device_name())
-    for text in given.shapes:
+    for text in args.shapes:
         sizes, _, activation = text.partition(":")
-        height, depth = map(int, sizes.split("x"))
-        shape = GemmShape(height, depth, False, activation or None, torch.bfloat16, SMALL_BATCHES)
-        weights = torch.randn(LAYERS, height, depth, dtype=shape.dtype, device=GPU).mul_(depth**-0.5)
+        rows, k = map(int, sizes.split("x"))
+        shape = GemmShape(rows, k, False, activation or None, torch.bfloat16, SMALL_BATCHES)
+        weights = torch.randn(LAYERS, rows, k, dtype=shape.dtype, device=GPU).mul_(k**-0.5)
+        layers = [(weight, None) for weight in weights]
         for tokens in (1, 2, *SMALL_BATCHES, *LARGE_BATCHES):
-            kernels = {"GEMV": linear} if tokens == 1 else DEEP_CANDIDATES if tokens in LARGE_BATCHES else KERNELS
-            seconds = time_candidates(shape, GemmLayers(kernels, [(each, None) for each in weights]), tokens, timer)
+            kernels = kernels_for(tokens)
+            seconds = time_candidates(shape, GemmLayers(kernels, layers), tokens, timer)
             speeds = (
                 f"{name} {time * 1e6:.1f} µs ({weights[0].nbytes / time / 1e12:.2f} TB/s)"
                 for name, time in zip(kernels, seconds, strict=True)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from dist_engine import LLM, SamplingParams
 
-TARGET, DRAFT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DRAFT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [
     "Why is the sky blue?",
     "Give me some tips for a job interview.",
@@ -36,7 +37,8 @@ TASKS: dict[str, tuple[list[str], dict[str, Any]]] = {
     ),
 }
 TEMPERATURES = (0.0, 0.7)
-BATCH_SIZES, OUTPUT = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512), 256
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+OUTPUT = 256
 
 
 class Run(NamedTuple):
@@ -50,7 +52,8 @@ class Run(NamedTuple):
     def acceptance(self) -> str:
         if not self.drafts:
             return "no drafts"
-        length, drafted = 1 + self.accepted / self.drafts, self.draft_tokens / self.drafts
+        length = 1 + self.accepted / self.drafts
+        drafted = self.draft_tokens / self.drafts
         return f"mean acceptance length {length:.2f} in {self.drafts} drafts of {drafted:.1f} tokens"
 
 
@@ -59,19 +62,24 @@ def timed(llm: LLM, batches: list[list[Any]], params: SamplingParams) -> Run:
         stats = llm._engine.replicas[0].stats
         return stats.drafts, stats.draft_tokens, stats.accepted_tokens
 
-    before, started = counts(), time.perf_counter()
+    before = counts()
+    started = time.perf_counter()
     results = [result for batch in batches for result in llm.generate(batch, params, use_tqdm=False)]
-    seconds, replies = time.perf_counter() - started, [list(result.outputs[0].token_ids) for result in results]
+    seconds = time.perf_counter() - started
+    replies = [list(result.outputs[0].token_ids) for result in results]
     drafting = (new - old for new, old in zip(counts(), before, strict=True))
     return Run(replies, sum(map(len, replies)) / seconds, *drafting)
 
 
 def run_task(llm: LLM, messages: list[str], tokens: int) -> list[Run]:
-    """At each temperature. The prompts are in the prefix cache by then, so this times decoding."""
+    """Return a run at each temperature. The prompts are in the prefix cache by then, so this times decoding."""
     chats = [[{"role": "user", "content": message}] for message in messages]
     prompts = [result.prompt_token_ids for result in llm.chat(chats, SamplingParams(max_tokens=2), use_tqdm=False)]
-    params = (SamplingParams(temperature=temperature, seed=0, max_tokens=tokens) for temperature in TEMPERATURES)
-    return [timed(llm, [[prompt] for prompt in prompts], each) for each in params]
+    batches = [[prompt] for prompt in prompts]
+    return [
+        timed(llm, batches, SamplingParams(temperature=temperature, seed=0, max_tokens=tokens))
+        for temperature in TEMPERATURES
+    ]
 
 
 def real(target: str, tokens: int, fixed: bool) -> None:
@@ -79,7 +87,8 @@ def real(target: str, tokens: int, fixed: bool) -> None:
     with LLM(target, **settings) as llm:
         plain = {name: run_task(llm, messages, tokens) for name, (messages, _) in TASKS.items()}
     for name, (messages, drafter) in TASKS.items():
-        lengths = {"num_speculative_tokens_per_batch_size": [[1, 1, drafter["num_speculative_tokens"]]] * fixed}
+        fixed_lengths = [[1, 1, drafter["num_speculative_tokens"]]] if fixed else []
+        lengths = {"num_speculative_tokens_per_batch_size": fixed_lengths}
         with LLM(target, speculative_config=drafter | lengths, **settings) as llm:
             runs = run_task(llm, messages, tokens)
         for temperature, without, run in zip(TEMPERATURES, plain[name], runs, strict=True):
@@ -93,15 +102,17 @@ def real(target: str, tokens: int, fixed: bool) -> None:
 
 
 def decode_at_each_size(model: str, sizes: list[int], tokens: int, drafter: dict[str, Any] | None) -> list[Run]:
-    rng, params = random.Random(0), SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+    rng = random.Random(0)
+    params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
     settings: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 512}
     with LLM(model, speculative_config=drafter, max_num_seqs=max(sizes), **settings) as llm:
+        # The first size runs twice, and its first run only warms up.
         batches = [[rng.choices(range(100), k=16) for _ in range(size)] for size in (sizes[0], *sizes)]
         return [timed(llm, [batch], params) for batch in batches][1:]
 
 
 def useless(model: str, sizes: list[int], tokens: int) -> None:
-    """With random weights, an MTP layer knows nothing of its target."""
+    """Print what drafts cost when none is right. With random weights, an MTP layer knows nothing of its target."""
     plain = decode_at_each_size(model, sizes, tokens, None)
     drafted = decode_at_each_size(model, sizes, tokens, {"method": "mtp", "num_speculative_tokens": 3})
     for size, without, run in zip(sizes, plain, drafted, strict=True):
