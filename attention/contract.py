@@ -87,6 +87,8 @@ class Batch:
             block_table=self.block_table[start:stop].clone(),
             host_query_lens=self.host_query_lens[start:stop],
             host_kv_lens=self.host_kv_lens[start:stop],
+            key_starts=None if self.key_starts is None else self.key_starts[start:stop].clone(),
+            host_key_starts=None if self.host_key_starts is None else self.host_key_starts[start:stop],
         )
 
 
