@@ -9,7 +9,8 @@ import sys
 import psutil
 from serving import serving
 
-from dist_engine.cli.bench_client import BenchWorkload, measure
+from dist_engine.cli.bench_client import BenchTarget
+from dist_engine.cli.bench_random import RandomWorkload, measure
 
 SMALL_MODEL = {
     "num_hidden_layers": 1,
@@ -32,9 +33,9 @@ def cpu_seconds(pid: int) -> float:
 
 def microseconds_per_token(url: str, pid: int, num_requests: int, output_len: int) -> float:
     """Send some requests, and return the CPU time of the process `pid` for each token that they generate."""
-    workload = BenchWorkload(url, num_prompts=num_requests, input_len=100, output_len=output_len, max_concurrency=128)
+    workload = RandomWorkload(num_prompts=num_requests, input_len=100, output_len=output_len, max_concurrency=128)
     before = cpu_seconds(pid)
-    result = measure(workload, lambda: {"temperature": 0})
+    result = measure(BenchTarget(url), workload, lambda: {"temperature": 0})
     seconds = cpu_seconds(pid) - before
     return seconds / result["output_tokens"] * 1e6
 
