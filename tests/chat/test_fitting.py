@@ -1,5 +1,7 @@
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
@@ -162,6 +164,23 @@ def test_a_template_that_takes_too_long_is_ended(chat_model, monkeypatch):
     with pytest.raises(InvalidRequest, match=r"more than 0\.2 s for 3000 messages"):
         render(model, USER * 3000)
     assert render(model, USER * 2) == "HiHi"
+
+
+def test_a_template_that_calls_nothing_is_ended_too_in_any_thread(chat_model, monkeypatch):
+    loops = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{% endfor %}{% endfor %}{% endfor %}"
+    model = chat_model("{% for m in messages %}{{ m.content }}{% endfor %}" + loops)
+    monkeypatch.setattr("dist_engine.chat.prompt.template.MAX_RENDER_SECONDS", 0.2)
+    with ThreadPoolExecutor(1) as thread:
+        with pytest.raises(InvalidRequest, match=r"more than 0\.2 s for 1000 messages"):
+            thread.submit(render, model, USER * 1000).result()
+        assert thread.submit(render, model, USER * 2).result() == "HiHi"
+
+
+def test_a_long_conversation_is_rendered_untraced_and_leaves_no_thread(chat_model, monkeypatch):
+    monkeypatch.delattr("sys.settrace")
+    model = chat_model("{% for m in messages %}{{ m.content }}{% endfor %}")
+    assert render(model, USER * 1000) == "Hi" * 1000
+    assert "deadline" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_developer_message_is_a_system_message(chat_model):

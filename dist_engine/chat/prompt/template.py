@@ -1,16 +1,15 @@
 """A chat template, and the prompt that it gives for a conversation that is fitted to it."""
 
 import json
-import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from dist_engine.chat.formats import HERMES, THINK, ReasoningFormat, ToolFormat
 from dist_engine.chat.messages import Message
+from dist_engine.chat.prompt.deadline import call_before
 from dist_engine.chat.prompt.fitting import fit
 from dist_engine.chat.prompt.probing import Prober, Render, TemplateTraits
 from dist_engine.errors import InvalidRequest, quote
@@ -20,27 +19,8 @@ _ROLES = {"system", "user", "assistant", "tool"}
 _MAX_OTHER_ROLES = 16
 # Some templates go through all messages for each message, and would take hours on a long conversation.
 MAX_RENDER_SECONDS = 10.0  # of CPU time
-# Timing makes a template several times as slow, and with so few messages even those are quick.
+# Timing starts a thread, and with so few messages even those templates are quick.
 _MAX_UNTIMED_MESSAGES = 256
-
-
-@contextmanager
-def _cpu_deadline(deadline: float) -> Iterator[None]:
-    """Raise `TimeoutError` in the block, at its first function call after this thread's CPU time passes a deadline.
-
-    This takes a trace function, since nothing can interrupt a thread from outside.
-    """
-
-    def check(*_: Any) -> None:
-        if time.thread_time() > deadline:
-            raise TimeoutError
-
-    before = sys.gettrace()
-    sys.settrace(check)
-    try:
-        yield
-    finally:
-        sys.settrace(before)
 
 
 class _RenderAttempt(NamedTuple):
@@ -81,10 +61,9 @@ class Template:
         deadline = time.thread_time() + MAX_RENDER_SECONDS
         for attempt in attempts:
             fitted = fit(attempt.messages, self.traits.needs, calls or HERMES, reasoning or THINK)
-            time_limit = _cpu_deadline(deadline) if len(fitted) > _MAX_UNTIMED_MESSAGES else nullcontext()
+            render = partial(self._render, fitted, tools=attempt.tools, **variables)
             try:
-                with time_limit:
-                    return self._render(fitted, tools=attempt.tools, **variables)
+                return call_before(deadline, render) if len(fitted) > _MAX_UNTIMED_MESSAGES else render()
             except TimeoutError:
                 limit = f"more than {MAX_RENDER_SECONDS:g} s for {len(messages)} messages"
                 raise InvalidRequest(f"The chat template needs {limit}. Send fewer.", "messages") from None
