@@ -1,15 +1,16 @@
 """The messages between the coordinator and the ranks. `step` has those between a replica's ranks."""
 
-import struct
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import Struct, msgpack
 
 from dist_engine.errors import counted
 
 FinishReason = Literal["stop", "length", "error", "repetition"]
+# An array has int32 ids. It is checked, packed and pickled at once, where a list costs time for each id.
+TokenIds: TypeAlias = "list[int] | array[int]"
 
 # Sampled in place of a token from logits that hold NaN or +inf, or in which every legal token has -inf.
 NOT_FINITE = -1
@@ -27,7 +28,11 @@ class Prompt(Struct):
 
     @classmethod
     def of(cls, token_ids: Sequence[int], salt: bytes = b"") -> "Prompt":
-        return cls(struct.pack(f"{len(token_ids)}i", *token_ids), salt)
+        if isinstance(token_ids, array):
+            return cls(array("i", token_ids).tobytes(), salt)
+        packed = array("I")  # no id is negative, and unsigned ones convert three times as fast
+        packed.fromlist(token_ids if isinstance(token_ids, list) else list(token_ids))
+        return cls(packed.tobytes(), salt)
 
     def __len__(self) -> int:
         return len(self.tokens) // 4

@@ -1,6 +1,7 @@
 """From a caller's prompt or conversation to a request that is safe to run. Safe to call from several threads."""
 
 import asyncio
+import copy
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ from dist_engine.engine.generation_config import GenerationConfig
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
-from dist_engine.protocol import Prompt, Sampling
+from dist_engine.protocol import Prompt, Sampling, TokenIds
 from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, OutputConstraint
 from dist_engine.structured.thinking_budget import thinking_budget
 
@@ -30,7 +31,7 @@ class TokenizedRequest:
     """A validated prompt with its settings. It makes `params.n` choices."""
 
     text: str | None
-    prompt: list[int]
+    prompt: TokenIds
     packed_prompt: Prompt  # the same tokens, as the replicas get them
     params: SamplingParams
     sampling: Sampling
@@ -38,10 +39,9 @@ class TokenizedRequest:
     grammar_job: GrammarJob | None = None  # until `InputProcessor.add_grammar` has written the grammar
     reply_check: bytes | None = None  # see structured/reply_check.py
 
-    def salted(self, secret: bytes) -> Self:
-        """The same request, sharing cached prefixes only with those that have this secret too."""
-        salt = hashlib.sha256(hashlib.sha256(secret).digest() + self.packed_prompt.salt).digest()
-        return replace(self, packed_prompt=structs.replace(self.packed_prompt, salt=salt))
+    def prompt_list(self) -> list[int]:
+        """The prompt, for a result that repeats it."""
+        return self.prompt if isinstance(self.prompt, list) else self.prompt.tolist()
 
     def with_grammar(self, constraint: OutputConstraint) -> Self:
         sampling = structs.replace(self.sampling, grammar=constraint.grammar)
@@ -51,7 +51,7 @@ class TokenizedRequest:
 class InputProcessor:
     """Validates and tokenizes requests, in two steps: `prepare`, and then `add_grammar`.
 
-    A pickled copy, such as a helper process has, can take only the first.
+    A copy, such as a helper process has, can take only the first.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -62,9 +62,24 @@ class InputProcessor:
         settings = config.settings
         self.chat = ChatModel(pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture)
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
+        self._key_digest = b""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "grammars"}
+
+    def for_api_key(self, key_digest: bytes) -> Self:
+        """A copy whose requests share no cached segment or prefix with those of another API key.
+
+        Otherwise a request's time, or its `cached_tokens`, would confirm one key's guess at another's prompt.
+        """
+        processor = copy.copy(self)
+        processor._key_digest = key_digest
+        return processor
+
+    def count_tokens(self, text: str, cache_salt: str | None) -> int:
+        """The length of a chat's prompt, which need not fit the context."""
+        salt = self._salt(cache_salt)
+        return len(self.require_tokenizer().encode_prompt(text, add_special_tokens=False, salt=salt))
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -98,10 +113,11 @@ class InputProcessor:
 
         requests = []
         for prompt in prompts:
-            content, salt = _read_prompt(prompt)
+            content, cache_salt = _read_prompt(prompt)
+            salt = self._salt(cache_salt)
+            ids = self._tokenize(content, params, add_special_tokens, salt)
             if params.skip_reading_prefix_cache:  # no other request has this salt, so nothing cached can match
                 salt = os.urandom(32)
-            ids = self._tokenize(content, params, add_special_tokens)
             max_tokens = validation.check_length(len(ids), params.max_tokens, self.config, exact)
             sampling = structs.replace(shared, max_tokens=max(max_tokens, 1))
             thinking = thinking_budget(params.thinking_token_budget, sampling, ids, self.tokenizer, turn)
@@ -133,7 +149,18 @@ class InputProcessor:
         constraint = await asyncio.wrap_future(self.grammars.submit(job))
         return [request.with_grammar(constraint) for request in requests]
 
-    def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool) -> list[int]:
+    def _salt(self, cache_salt: Any) -> bytes:
+        """The digest of the API key and a request's `cache_salt`. It is empty if there is neither."""
+        salt = b""
+        if cache_salt is not None:
+            if not isinstance(cache_salt, str) or not cache_salt:
+                raise InvalidRequest("cache_salt must be a string that is not empty.", "cache_salt")
+            salt = hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest()
+        if self._key_digest:
+            salt = hashlib.sha256(hashlib.sha256(self._key_digest).digest() + salt).digest()
+        return salt
+
+    def _tokenize(self, content: Any, params: SamplingParams, add_special_tokens: bool, salt: bytes) -> TokenIds:
         """The checked token ids of a text or a list of ids, truncated if `params` asks for that."""
         keep = validation.check_truncation(params, self.config)
         keeps_start = params.truncation_side == "right"
@@ -143,7 +170,7 @@ class InputProcessor:
                 validation.check_characters(len(content), tokenizer.longest_token, self.config)
             else:
                 content = _shorten(content, tokenizer.max_text_bytes, keeps_start)
-            content = tokenizer.encode(content, add_special_tokens) if content else []
+            content = tokenizer.encode_prompt(content, add_special_tokens, salt) if content else []
         ids = validation.check_prompt(content, self.config)
         if keep is None:
             return ids
@@ -163,8 +190,8 @@ def _shorten(text: str, size: int, keeps_start: bool) -> str:
     return kept.decode(errors="surrogatepass")
 
 
-def _read_prompt(prompt: PromptType) -> tuple[Any, bytes]:
-    """A prompt's text or ids, and the digest of its cache salt, which is empty if it has none."""
+def _read_prompt(prompt: PromptType) -> tuple[Any, Any]:
+    """A prompt's text or ids, and its `cache_salt` or None."""
     content: Any = prompt
     salt = None
     if isinstance(prompt, Mapping):
@@ -175,8 +202,4 @@ def _read_prompt(prompt: PromptType) -> tuple[Any, bytes]:
                 raise InvalidRequest(f"{name} is not supported.", name)
     if not hasattr(content, "__iter__"):
         raise InvalidRequest('A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
-    if salt is None:
-        return content, b""
-    if not isinstance(salt, str) or not salt:
-        raise InvalidRequest("cache_salt must be a string that is not empty.", "cache_salt")
-    return content, hashlib.sha256(salt.encode(errors="surrogatepass")).digest()
+    return content, salt

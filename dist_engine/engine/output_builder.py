@@ -24,7 +24,7 @@ class RequestOutputBuilder:
         self._result = RequestOutput(
             request_id=request_id,
             prompt=request.text,
-            prompt_token_ids=request.prompt,
+            prompt_token_ids=request.prompt_list(),
             prompt_logprobs=None,
             outputs=[_empty_choice(index, wants_logprobs) for index in range(params.n)],
             finished=False,

@@ -7,8 +7,10 @@ from collections.abc import Container
 from typing import Any
 
 from dist_engine.config.engine import EngineConfig
+from dist_engine.engine.segment_cache import SEGMENT_CHARACTERS, SegmentCache
 from dist_engine.engine.tokenizer_files import load_tokenizer
 from dist_engine.errors import InvalidRequest, PromptTooLong
+from dist_engine.protocol import TokenIds
 
 # Tokenizing takes over 100 bytes of memory for each byte of text, and cannot be interrupted.
 MAX_TEXT_BYTES = 4 << 20
@@ -93,6 +95,7 @@ class Tokenizer:
         # By id, what each token adds to a text. That need not be whole characters.
         self.spellings = _spell_byte_level(pieces, added) if byte_level else _spell_by_decoding(pieces, self._backend)
         self.drops_first_space = _drops_first_space(self.spellings, self._backend)
+        self.segment_cache = SegmentCache.of(self._backend, pieces)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickle, and restore a setting that the backend's pickle, which is its tokenizer.json, lacks."""
@@ -108,6 +111,19 @@ class Tokenizer:
         return self.pretrained.eos_token_id
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        self._check_text(text)
+        # Unlike `encode` and `decode`, the batch calls let other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def encode_prompt(self, text: str, add_special_tokens: bool, salt: bytes) -> TokenIds:
+        """The ids that `encode` gives. A long text costs only what earlier ones with this salt did not have."""
+        cache = self.segment_cache
+        if cache is None or len(text) <= SEGMENT_CHARACTERS or not cache.is_valid:
+            return self.encode(text, add_special_tokens)
+        self._check_text(text)
+        return cache.encode(text, add_special_tokens, salt)
+
+    def _check_text(self, text: str) -> None:
         try:
             size = len(text.encode())
         except UnicodeEncodeError:
@@ -115,8 +131,6 @@ class Tokenizer:
         if size > self.max_text_bytes:
             message = f"The prompt has {size} bytes of text, and the limit is {self.max_text_bytes}."
             raise PromptTooLong(message, tokens=math.ceil(size / _MAX_BYTES_PER_TOKEN), maximum=self._max_model_len - 1)
-        # Unlike `encode` and `decode`, the batch calls let other threads run meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0]

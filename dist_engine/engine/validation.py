@@ -2,6 +2,7 @@
 
 import math
 import operator
+from array import array
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -9,11 +10,12 @@ from numbers import Real
 from typing import Annotated, Any, cast
 
 import msgspec
+import numpy as np
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine.params import UNSUPPORTED, RepetitionDetectionParams, RequestOutputKind, SamplingParams
 from dist_engine.errors import InvalidRequest, PromptTooLong
-from dist_engine.protocol import Sampling
+from dist_engine.protocol import Sampling, TokenIds
 
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
@@ -83,7 +85,12 @@ def check_token_ids(name: str, values: Iterable[Any], vocab_size: int) -> list[i
     return ids
 
 
-def check_prompt(ids: Iterable[Any], config: EngineConfig) -> list[int]:
+def check_prompt(ids: Iterable[Any], config: EngineConfig) -> TokenIds:
+    """The ids, which stay an array if they are one."""
+    if isinstance(ids, array) and ids.typecode == "i" and ids:
+        unsigned = np.frombuffer(ids, dtype=np.uint32)  # in which a negative id is huge
+        if unsigned.max() < config.model.vocab_size:
+            return ids[:]
     prompt = check_token_ids("prompt", ids, config.model.vocab_size)
     if not prompt:
         raise InvalidRequest("The prompt is empty. It needs at least 1 token.", "prompt")

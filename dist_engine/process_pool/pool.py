@@ -22,7 +22,8 @@ class ProcessPool:
 
     `task` is the subject of error messages, such as "Compiling the grammar". Processes start when they are needed.
     Each first calls `setup`, if there is one, and passes the result to every function as its first argument.
-    Its heap may then grow by `memory_bytes`. Functions, arguments and results are pickled.
+    Its heap may then grow by `memory_bytes`. Functions, arguments and results are pickled. A process inherits the
+    open files in `descriptors`, under the same numbers.
     """
 
     def __init__(
@@ -33,10 +34,12 @@ class ProcessPool:
         memory_bytes: int,
         setup: Callable[[], Any] | None = None,
         niceness: int = 5,
+        descriptors: tuple[int, ...] = (),
     ) -> None:
         self._task = task
         self._max_processes = max_processes
         self._setup = HelperSetup(setup=setup, memory_bytes=memory_bytes, niceness=niceness)
+        self._descriptors = descriptors
         self._changed = threading.Condition()  # guards all that follows
         self._queue: dict[Future[Any], PoolCall] = {}
         self._idle: list[HelperProcess] = []
@@ -142,7 +145,7 @@ class ProcessPool:
     def _start_process(self) -> HelperProcess:
         """Start a process and wait for its set-up. Cancelling the call does not stop this: the next can use it."""
         try:
-            process = HelperProcess(self._task, self._setup)
+            process = HelperProcess(self._task, self._setup, self._descriptors)
         except OSError as error:
             raise ProcessLost(f"could not start ({error.strerror})") from None
         try:

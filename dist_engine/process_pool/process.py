@@ -42,7 +42,7 @@ class HelperProcess:
     The kernel kills the helper when the thread that started it ends, so that thread must outlive it.
     """
 
-    def __init__(self, task: str, setup: HelperSetup) -> None:
+    def __init__(self, task: str, setup: HelperSetup, descriptors: tuple[int, ...]) -> None:
         self._task = task
         self._setup = setup
         ours, theirs = socket.socketpair()
@@ -61,7 +61,7 @@ class HelperProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # libraries quote their input there
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *descriptors],
                 process_group=0,  # a signal to the server's group starts a drain, which running calls must outlive
             )
 

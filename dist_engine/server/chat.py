@@ -137,12 +137,12 @@ class ChatReply(ChoicesReply):
         return message
 
     def _prompt_fields(self, first: Delta) -> Json:
-        prompt = self.requests[0].prompt
+        request = self.requests[0]
         logprobs = None
         if first.prompt_logprobs is not None:
-            logprobs = self._logprobs[first.index].for_prompt(prompt, first.prompt_logprobs)
+            logprobs = self._logprobs[first.index].for_prompt(request.prompt_list(), first.prompt_logprobs)
         return {
-            "prompt_token_ids": prompt if self._body.return_token_ids else None,
+            "prompt_token_ids": request.prompt_list() if self._body.return_token_ids else None,
             "prompt_logprobs": logprobs,
             "prompt_text": self._turn.prompt if self._body.return_prompt_text else None,
         }

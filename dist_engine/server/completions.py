@@ -29,7 +29,7 @@ class CompletionReply(ChoicesReply):
     def _choice(self, delta: Delta, first: bool) -> Json:
         body = self._body
         prompt_index = delta.index // self._n
-        prompt = self.requests[prompt_index].prompt
+        request = self.requests[prompt_index]
         starts_with_echo = first and body.echo
         choice: Json = {
             "index": delta.index,
@@ -38,18 +38,20 @@ class CompletionReply(ChoicesReply):
             "finish_reason": delta.finish_reason,
             "stop_reason": delta.stop_reason,
             "token_ids": delta.token_ids if body.return_token_ids else None,
-            "prompt_token_ids": prompt if first and body.return_token_ids else None,
+            "prompt_token_ids": request.prompt_list() if first and body.return_token_ids else None,
             "prompt_logprobs": None,
         }
         if delta.logprobs is not None:
             writer = self._logprobs[delta.index]
             if starts_with_echo:  # the prompt's first token has no log-probability
                 runs = ([None], delta.prompt_logprobs or (), delta.logprobs)
-                choice["logprobs"] = writer.for_completion(prompt + delta.token_ids, *runs)
+                choice["logprobs"] = writer.for_completion(request.prompt_list() + delta.token_ids, *runs)
             else:
                 choice["logprobs"] = writer.for_completion(delta.token_ids, delta.logprobs)
         if delta.prompt_logprobs is not None and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self._logprobs[delta.index].for_prompt(prompt, delta.prompt_logprobs)
+            choice["prompt_logprobs"] = self._logprobs[delta.index].for_prompt(
+                request.prompt_list(), delta.prompt_logprobs
+            )
         return choice
 
 
@@ -76,4 +78,4 @@ def _echo_text(body: Completion, request: TokenizedRequest, tokenizer: Tokenizer
     """The prompt as the model reads it: the client's own text, unless that was token ids or may have been truncated."""
     if request.text is not None and body.truncate_prompt_tokens is None:
         return request.text
-    return tokenizer.decode(request.prompt) if tokenizer else ""
+    return tokenizer.decode(request.prompt_list()) if tokenizer else ""

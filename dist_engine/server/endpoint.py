@@ -36,7 +36,7 @@ class PostEndpoint:
             # Replies are limited as well as choices, since a reply outlasts its choices if its client reads slowly.
             num_replies = self._traffic.active - self._bodies.num_requests
             self._check_queue(num_replies + 1)
-            reply = await self._preparer.prepare(handler, data)
+            reply = await self._preparer.prepare(handler, data, request.scope.get(KEY_DIGEST, b""))
         if not isinstance(reply, Reply):  # the route generates nothing, and this is its JSON
             return Response(reply, media_type="application/json")
 
@@ -47,12 +47,8 @@ class PostEndpoint:
         if self._settings.enable_log_requests:
             await asyncio.to_thread(_log_request, reply, self._max_log_len)
 
-        requests = reply.requests
-        # Each API key has its own prefix cache, or `cached_tokens` would confirm one key's guess at another's prompt.
-        if KEY_DIGEST in request.scope:
-            requests = [tokenized.salted(request.scope[KEY_DIGEST]) for tokenized in requests]
         replica = _wanted_replica(request, self._engine.config.dp)
-        return ReplyResponse(reply, Stream(self._engine, requests, replica))
+        return ReplyResponse(reply, Stream(self._engine, reply.requests, replica))
 
     def _check_queue(self, length: int) -> None:
         """Refuse the request if it would make the queue longer than its limit."""
@@ -66,7 +62,7 @@ class PostEndpoint:
 def _log_request(reply: Reply, max_length: int) -> None:
     params = f"{reply.requests[0].params!r:.2000}"
     for request in reply.requests:
-        prompt = request.text or request.prompt
+        prompt = request.text or request.prompt_list()
         log.info("Request %r: %r, %s", reply.id, prompt[:max_length], params)
 
 

@@ -29,6 +29,10 @@ class Handlers:
         self._settings = settings
         self.names = settings.served_model_name or (input_processor.config.settings.model,)
 
+    def for_api_key(self, key_digest: bytes) -> "Handlers":
+        """The handlers for the requests of one API key, which have their own caches."""
+        return Handlers(self.input_processor.for_api_key(key_digest), self._settings)
+
     def require_model(self, name: str) -> None:
         if name not in self.names:
             served = f"This server has {', '.join(self.names)}; --served-model-name sets the names"
@@ -60,7 +64,7 @@ class Handlers:
         add_special_tokens = body.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = body.messages is None  # a template writes its own
-        tokens = tokenizer.encode(text, add_special_tokens)
+        tokens = tokenizer.encode(text, add_special_tokens)  # with no cache, since this body has no `cache_salt`
         return {
             "count": len(tokens),
             "max_model_len": self.input_processor.config.max_model_len,

@@ -5,13 +5,15 @@
     slow    1 helper process          those that outlast their slice, from the start again
     large   1 helper process          the largest bodies, which can take a gigabyte each to tokenize
 
-A helper has limits of time and memory, and stops working on a request that is cancelled.
+A helper has limits of time and memory, and stops working on a request that is cancelled. All four places share
+one store of tokenized segments, so a conversation's turn finds its history wherever it is prepared.
 """
 
 import asyncio
 import ctypes
 import gc
 import io
+import os
 import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +23,7 @@ from typing import Any
 
 import msgspec
 
+from dist_engine.engine.segment_store import SegmentStore
 from dist_engine.engine.tokenizer import MAX_TEXT_BYTES, Tokenizer
 from dist_engine.errors import EngineError
 from dist_engine.process_pool import ProcessPool, SliceEnded
@@ -37,7 +40,7 @@ _LARGE_BYTES = 2 << 20
 _TRIM_BYTES = 1 << 20
 _PLAIN_THREADS = 4
 _QUICK_PROCESSES = 2
-# An agent's 110,000 tokens, 0.4 MiB, take 0.15 s in 200 messages and 0.4 s in 1,000.
+# An agent's 110,000 tokens, 0.4 MiB, take about 0.15 s if none of them is cached.
 _SLICE_SECONDS = 0.5
 _SLICE_SECONDS_PER_MIB = 1.5
 # Tokenizing takes up to 300 bytes for each byte of text.
@@ -51,11 +54,15 @@ class Preparer:
         self._handlers = handlers
         self._tokenizer = handlers.input_processor.tokenizer
         max_text_bytes = self._tokenizer.max_text_bytes if self._tokenizer else MAX_TEXT_BYTES
+        store = _segment_store(handlers)
+        self._store_descriptor = store.share() if store else None
+        pickled_handlers = pickle.dumps(handlers)  # once, since pickling a tokenizer holds the GIL
         new_pool = partial(
             ProcessPool,
             "Preparing the request",
             memory_bytes=_MEMORY_PER_TEXT_BYTE * max_text_bytes,
-            setup=partial(_set_up_helper, pickle.dumps(handlers)),  # once, since pickling a tokenizer holds the GIL
+            setup=partial(_set_up_helper, pickled_handlers, self._store_descriptor),
+            descriptors=() if self._store_descriptor is None else (self._store_descriptor,),
         )
         self._threads = ThreadPoolExecutor(_PLAIN_THREADS, "plain-requests")
         self._quick = new_pool(max_processes=_QUICK_PROCESSES)
@@ -64,26 +71,26 @@ class Preparer:
         for _ in range(_QUICK_PROCESSES):  # a call starts a process, which takes a second or two
             self._quick.submit(_do_nothing, cpu_seconds=MAX_CPU_SECONDS)
 
-    async def prepare(self, handler: Handler, data: bytearray) -> Reply | bytes:
+    async def prepare(self, handler: Handler, data: bytearray, key_digest: bytes = b"") -> Reply | bytes:
         """Returns a reply whose requests are ready to run, or the JSON of a route that runs none.
 
-        Cancelling this stops the work.
+        `key_digest` is that of the request's API key, if the server has keys. Cancelling this stops the work.
         """
         if is_plain(data):
             loop = asyncio.get_running_loop()
-            result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data)
+            result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data, key_digest)
         else:
-            pickled = await self._run_in_helper(handler, data)
+            pickled = await self._run_in_helper(handler, data, key_digest)
             result = await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
         if isinstance(result, Reply):
             requests = await self._handlers.input_processor.add_grammar_async(result.requests)
             result.set_requests(requests)
         return result
 
-    async def _run_in_helper(self, handler: Handler, data: bytearray) -> bytes:
+    async def _run_in_helper(self, handler: Handler, data: bytearray, key_digest: bytes) -> bytes:
         def submit(pool: ProcessPool, slice_seconds: float | None = None) -> asyncio.Future[bytes]:
             call = pool.submit(
-                _handle_in_helper, handler, data, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds
+                _handle_in_helper, handler, data, key_digest, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds
             )
             return asyncio.wrap_future(call)
 
@@ -98,19 +105,30 @@ class Preparer:
         """End the helpers. Requests that wait for them fail."""
         for pool in (self._quick, self._slow, self._large):
             pool.close()
+        if self._store_descriptor is not None:
+            os.close(self._store_descriptor)
+            self._store_descriptor = None
 
 
-def _handle(handlers: Handlers, handler: Handler, data: bytearray) -> Reply | bytes:
-    result = handler(handlers, read_object(data))
+def _segment_store(handlers: Handlers) -> SegmentStore | None:
+    tokenizer = handlers.input_processor.tokenizer
+    return tokenizer.segment_cache.store if tokenizer and tokenizer.segment_cache else None
+
+
+def _handle(handlers: Handlers, handler: Handler, data: bytearray, key_digest: bytes) -> Reply | bytes:
+    result = handler(handlers.for_api_key(key_digest), read_object(data))
     return result if isinstance(result, Reply) else msgspec.json.encode(result)
 
 
 # What runs in a helper.
 
 
-def _set_up_helper(pickled_handlers: bytes) -> Handlers:
+def _set_up_helper(pickled_handlers: bytes, store_descriptor: int | None) -> Handlers:
     """Unpickle the handlers. Also compile and probe the chat template, so that no request's slice pays for that."""
     handlers: Handlers = pickle.loads(pickled_handlers)
+    store = _segment_store(handlers)
+    if store and store_descriptor is not None:
+        store.attach(store_descriptor)
     messages = [{"role": "user", "content": "Hello"}]
     tool = {"type": "function", "function": {"name": "greet", "description": "Greets.", "parameters": {}}}
     for tools in (None, [tool]):
@@ -124,10 +142,10 @@ def _do_nothing(handlers: Handlers) -> None:
     pass
 
 
-def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray) -> bytes:
+def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray, key_digest: bytes) -> bytes:
     file = io.BytesIO()
     try:
-        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data))
+        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data, key_digest))
     finally:
         if len(data) > _TRIM_BYTES:  # or the idle helper would keep the memory that tokenizing has freed
             ctypes.CDLL(None).malloc_trim(0)

@@ -4,7 +4,7 @@ from dist_engine.chat.formats import HARMONY_REASONING, REASONING_FORMATS, THINK
 from dist_engine.chat.reasoning import ends_with
 from dist_engine.chat.request import Turn
 from dist_engine.errors import InvalidRequest
-from dist_engine.protocol import Sampling, ThinkingBudget
+from dist_engine.protocol import Sampling, ThinkingBudget, TokenIds
 from dist_engine.structured.vocabulary import TokenSource
 
 _PARAM = "thinking_token_budget"
@@ -12,7 +12,7 @@ _PROMPT_TAIL = 32  # tokens, which hold any opening tag and the white space afte
 
 
 def thinking_budget(
-    budget: int | None, sampling: Sampling, prompt: list[int], tokenizer: TokenSource | None, turn: Turn | None
+    budget: int | None, sampling: Sampling, prompt: TokenIds, tokenizer: TokenSource | None, turn: Turn | None
 ) -> ThinkingBudget | None:
     """The `Sampling.thinking` for a validated `thinking_token_budget`. None if there is nothing to limit."""
     if budget is None or budget == -1 or budget >= sampling.max_tokens:

@@ -1,4 +1,4 @@
-"""A helper process has a pickled copy of the tokenizer, which must give the tokens that the original does."""
+"""A helper process has a pickled copy of the tokenizer, which must give the same tokens and share the cache."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import shutil
 from contextlib import closing
 from importlib.resources import files
 
+import psutil
 import pytest
 
 from dist_engine.config.engine import resolve
@@ -59,3 +60,74 @@ def test_a_helper_tokenizes_as_transformers_does_even_after_the_files_are_gone(t
     with closing(Preparer(Handlers(input_processor, ApiSettings()))) as preparer:
         reply = asyncio.run(preparer.prepare(Handlers.tokenize, bytearray(json.dumps({"prompt": text}).encode())))
     assert json.loads(reply)["tokens"] == wanted
+
+
+def conversation(num_messages):
+    roles = ("user", "assistant")
+    return [{"role": roles[index % 2], "content": f"Line {index} says so. " * 5} for index in range(num_messages)]
+
+
+def as_text(messages):
+    return "\n".join(message["content"] for message in messages)
+
+
+BODIES = {
+    Handlers.chat: lambda messages: {"messages": messages},
+    Handlers.responses: lambda messages: {"input": messages},
+    Handlers.messages: lambda messages: {"model": "m", "messages": messages, "max_tokens": 1},
+    Handlers.count_tokens: lambda messages: {"model": "m", "messages": messages},
+    Handlers.completion: lambda messages: {"prompt": as_text(messages)},
+}
+
+
+class Turns:
+    """Prepares a conversation's turns, and sees what their processes add to the front process's store."""
+
+    def __init__(self, model):
+        settings = Settings.of({"model": model.path, "hf_overrides": {"max_position_embeddings": 1 << 17}})
+        input_processor = InputProcessor(resolve(settings, "cpu"))
+        self._pretrained = input_processor.tokenizer.pretrained
+        self._store = input_processor.tokenizer.segment_cache.store
+        self.preparer = Preparer(Handlers(input_processor, ApiSettings(served_model_name=("m",))))
+
+    def stored_share(self, handler, num_messages, key=b"", **fields):
+        """Check a turn's ids against transformers', and return the share of them that it had to store."""
+        messages = conversation(num_messages)
+        body = bytearray(json.dumps(BODIES[handler](messages) | fields).encode())
+        before = self._store._next_position()
+        reply = asyncio.run(self.preparer.prepare(handler, body, key))
+        if handler is Handlers.completion:
+            wanted = self._pretrained.encode(as_text(messages))
+        else:
+            wanted = self._pretrained.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        if handler is Handlers.count_tokens:
+            assert json.loads(reply) == {"input_tokens": len(wanted)}
+        else:
+            assert reply.requests[0].packed_prompt.token_ids().tolist() == wanted
+        return (self._store._next_position() - before) / (4 * len(wanted))
+
+
+@pytest.fixture(scope="module")
+def turns(tiny):
+    turns = Turns(tiny())
+    with closing(turns.preparer):
+        yield turns
+
+
+@pytest.mark.parametrize("handler", BODIES, ids=lambda handler: handler.__name__)
+def test_a_turn_finds_its_history_only_under_the_same_key_and_salt(turns, handler):
+    key = handler.__name__.encode()
+    assert turns.stored_share(handler, 501, key) > 0.9
+    assert turns.stored_share(handler, 511, key) < 0.1
+    assert turns.stored_share(handler, 511, key + b" of another") > 0.9
+    assert turns.stored_share(handler, 511, key, cache_salt="salt") > 0.9
+    assert turns.stored_share(handler, 521, key, cache_salt="salt") < 0.1
+
+
+def test_a_history_passes_from_the_threads_to_a_helper_and_outlives_that(turns):
+    assert len(as_text(conversation(301))) < MAX_PLAIN_BYTES < len(as_text(conversation(371)))
+    assert turns.stored_share(Handlers.completion, 301) > 0.8
+    assert turns.stored_share(Handlers.completion, 371) < 0.3
+    for helper in list(turns.preparer._quick._idle):
+        psutil.Process(helper._popen.pid).kill()
+    assert turns.stored_share(Handlers.completion, 391) < 0.2

@@ -30,7 +30,7 @@ def count_tokens(body: Messages, input_processor: InputProcessor, settings: ApiS
 def _counted_chat(body: Messages, input_processor: InputProcessor, settings: ApiSettings) -> CountedChat:
     def count(chat: Chat) -> int:
         prompt = input_processor.chat.render(chat_request(chat), settings)
-        return len(input_processor.require_tokenizer().encode(prompt, add_special_tokens=False))
+        return input_processor.count_tokens(prompt, body.cache_salt)
 
     return CountedChat(chat_of(body), count)
 
