@@ -102,7 +102,7 @@ def rank_steps() -> None:
     worker.load(lambda _: None)
     worker.runner.allocate_cache(32 * 64)
     worker.warm_up.capture_graphs(lambda phase: lambda done: None)
-    tables = [SetBlocks(0, row, 0, [1 + row * 64 + n for n in range(64)]) for row in range(32)]
+    tables = [SetBlocks.of(0, row, 0, [1 + row * 64 + n for n in range(64)]) for row in range(32)]
     worker.forward(SchedulerOutput(operations=[*tables]))
     for batch in (1, 32):
         step = SchedulerOutput([ScheduledRequest(row, 1023, 1, samples=True) for row in range(batch)])

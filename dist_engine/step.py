@@ -1,5 +1,7 @@
 """One step, as a replica's leader sends it to its followers, and the step's result."""
 
+from array import array
+from collections.abc import Sequence
 from functools import cached_property
 
 from msgspec import Struct
@@ -48,7 +50,11 @@ class SetBlocks(Struct, tag=True, array_like=True):
     group: int
     row: int
     first: int
-    blocks: list[int]
+    blocks: bytes  # int32, since a long history has thousands
+
+    @classmethod
+    def of(cls, group: int, row: int, first: int, blocks: Sequence[int]) -> "SetBlocks":
+        return cls(group, row, first, array("i", blocks).tobytes())
 
 
 class ZeroBlocks(Struct, tag=True, array_like=True):

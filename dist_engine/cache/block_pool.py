@@ -7,33 +7,91 @@ A cached block is pending until a request has sampled finite logits from it, and
 this replica may hit either kind. An overflow evicts only pending blocks.
 """
 
-from collections import Counter, OrderedDict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from array import array
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple
 
+import numpy as np
+
+from dist_engine.cache.slab_queue import SlabQueue, counters
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.step import CacheOperation, ZeroSlabs
 
+_MIN_BULK_BLOCKS = 32  # fewer are quicker one by one
+_BLOCKS_PER_RUN = 128
 
-@dataclass(eq=False)
+
+class _Stretch(NamedTuple):
+    """Consecutive blocks of a request."""
+
+    blocks: np.ndarray
+    fills_slabs: bool  # they are all the blocks of some slabs, one slab after the other
+
+
 class GroupBlocks:
     """The blocks of one cache group."""
 
-    per_slab: int
-    users: Counter[int] = field(default_factory=Counter)  # how many requests hold each block that is in use
-    # The prefix cache.
-    block_of: dict[bytes, int] = field(default_factory=dict)
-    key_of: dict[int, bytes] = field(default_factory=dict)
-    pending: set[int] = field(default_factory=set)
-    # The unused blocks of its busy slabs: those that hold nothing, and the cached ones, least recently used first.
-    blank: dict[int, None] = field(default_factory=dict)
-    evictable: OrderedDict[int, None] = field(default_factory=OrderedDict)
+    def __init__(self, per_slab: int, num_slabs: int) -> None:
+        self.per_slab = per_slab
+        num_blocks = (num_slabs + 1) * per_slab
+        self.users = counters(num_blocks)  # how many requests hold each block
+        # The prefix cache.
+        self.block_of: dict[bytes, int] = {}
+        self.key_of: dict[int, bytes] = {}
+        self.is_cached = counters(num_blocks)  # whether a block has a key
+        self.is_pending = counters(num_blocks)
+        # Runs of cached blocks, by their last key, so that a history takes few lookups. A block is in one at most.
+        self._runs: dict[bytes, array[int]] = {}
+        self._run_of: dict[int, bytes] = {}
+        # The unused blocks of its busy slabs: those that hold nothing, and the cached ones, least recently used first.
+        self.blank: dict[int, None] = {}
+        self.evictable: OrderedDict[int, None] = OrderedDict()
+
+    def stretches(self, blocks: np.ndarray) -> list[_Stretch]:
+        """Split blocks, in order, into stretches that fill whole slabs and stretches that do not."""
+        if self.per_slab == 1 or not len(blocks):
+            return [_Stretch(blocks, fills_slabs=True)]
+        starts = np.flatnonzero(np.diff(blocks // self.per_slab, prepend=-1))  # of each slab's blocks
+        is_whole = np.diff(starts, append=len(blocks)) == self.per_slab
+        changes = np.flatnonzero(np.diff(is_whole, prepend=not is_whole[0]))
+        pieces = np.split(blocks, starts[changes[1:]])
+        return list(map(_Stretch, pieces, is_whole[changes]))
+
+    def slabs_filled_by(self, blocks: np.ndarray) -> np.ndarray:
+        return blocks if self.per_slab == 1 else blocks[:: self.per_slab] // self.per_slab
 
     def blocks_in(self, slab: int) -> range:
         return range(slab * self.per_slab, (slab + 1) * self.per_slab)
 
+    def cached_blocks(self, keys: Sequence[bytes], first: int, stop: int) -> "array[int]":
+        """Return the blocks of `keys[first:stop]`, up to the first that is not cached."""
+        blocks = array("i")
+        for start in range(first, stop, _BLOCKS_PER_RUN):
+            end = min(start + _BLOCKS_PER_RUN, stop)
+            run = self._runs.get(keys[end - 1]) if end - start == _BLOCKS_PER_RUN else None
+            blocks += run or self._look_up(keys[start:end])
+            if first + len(blocks) < end:
+                break
+        return blocks
+
+    def _look_up(self, keys: Sequence[bytes]) -> "array[int]":
+        """Return the blocks of the leading keys that are cached, and remember them if they make a run."""
+        blocks = [self.block_of[key] for key in takewhile(self.block_of.__contains__, keys)]
+        run = array("i", blocks)
+        if len(run) == _BLOCKS_PER_RUN:
+            for overlapping in self._run_of.keys() & blocks:
+                self._forget_run_of(overlapping)
+            self._runs[keys[-1]] = run
+            self._run_of.update(dict.fromkeys(blocks, keys[-1]))
+        return run
+
+    def _forget_run_of(self, block: int) -> None:
+        self._runs.pop(self._run_of.pop(block), None)
+
     def caches_any(self, slab: int) -> bool:
-        return not self.key_of.keys().isdisjoint(self.blocks_in(slab))
+        return any(self.is_cached[slab * self.per_slab : (slab + 1) * self.per_slab])
 
     def slabs_needed(self, num_blocks: int) -> int:
         """Return how many more slabs the group needs for so many more blocks."""
@@ -56,16 +114,24 @@ class GroupBlocks:
         if key not in self.block_of:
             self.block_of[key] = block
             self.key_of[block] = key
-            self.pending.add(block)
+            self.is_cached[block] = True
+            self.is_pending[block] = True
 
-    def commit(self, blocks: Iterable[int]) -> None:
-        self.pending.difference_update(blocks)
+    def commit(self, blocks: Sequence[int]) -> None:
+        if len(blocks) < _MIN_BULK_BLOCKS:
+            for block in blocks:
+                self.is_pending[block] = False
+        else:
+            np.asarray(self.is_pending).put(blocks, False)
 
     def evict(self, block: int) -> None:
         """Take a block out of the prefix cache."""
         if block in self.key_of:
             del self.block_of[self.key_of.pop(block)]
-            self.pending.discard(block)
+            self.is_cached[block] = False
+            self.is_pending[block] = False
+        if block in self._run_of:
+            self._forget_run_of(block)
         if block in self.evictable:
             del self.evictable[block]
             self.blank[block] = None
@@ -74,25 +140,27 @@ class GroupBlocks:
 class BlockPool:
     """Deals slabs to the groups, and blocks to the requests.
 
-    A long prompt has thousands of blocks. So where a slab is one block, as with a single group, they move in bulk.
+    A long history has thousands of blocks, which each turn shares and releases. Those that fill whole slabs move in
+    bulk, with the same result as one by one.
     """
 
     def __init__(self, num_slabs: int, blocks_per_slab: Sequence[int]) -> None:
         self.num_slabs = num_slabs
-        self.groups = [GroupBlocks(count) for count in blocks_per_slab]
+        self.groups = [GroupBlocks(count, num_slabs) for count in blocks_per_slab]
         self._num_touched = 0  # later slabs were never handed out; a small model's cache has millions
         self._owners: dict[int, GroupBlocks] = {}
-        self._busy: dict[int, int] = {}  # how many of a slab's blocks are in use
+        self._blocks_in_use = counters(num_slabs + 1)  # by slab
+        self._num_busy = 0
         self._empty: list[int] = []  # idle, with nothing cached
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the other idle ones, least recently used first
+        self._cached = SlabQueue(num_slabs)  # the other idle ones, least recently used first
 
     @property
     def usage(self) -> float:
-        return len(self._busy) / self.num_slabs
+        return self._num_busy / self.num_slabs
 
     def has_room(self, counts: Sequence[int]) -> bool:
         """Whether each group can get so many more blocks."""
-        return sum(map(GroupBlocks.slabs_needed, self.groups, counts)) <= self.num_slabs - len(self._busy)
+        return sum(map(GroupBlocks.slabs_needed, self.groups, counts)) <= self.num_slabs - self._num_busy
 
     def allocate(self, counts: Sequence[int], operations: list[CacheOperation]) -> list[list[int]]:
         """Return so many blocks for each group, which must have room. Slabs that change group get zeroed."""
@@ -104,7 +172,8 @@ class BlockPool:
                 blocks = [self._claim_slab(group, regrouped) for _ in range(counts[index])]
                 for block in blocks:
                     group.users[block] = 1
-                    self._busy[block] = 1
+                    self._blocks_in_use[block] = 1
+                self._num_busy += len(blocks)
             else:
                 reserved_slabs = sum(needed[index + 1 :])
                 blocks = [self._take_block(group, reserved_slabs, regrouped) for _ in range(counts[index])]
@@ -116,7 +185,7 @@ class BlockPool:
     def _take_block(self, group: GroupBlocks, reserved_slabs: int, regrouped: list[int]) -> int:
         """Return a blank block, or else one of a new slab, or else the group's least recently used."""
         if not group.blank:
-            free_slabs = self.num_slabs - len(self._busy) - reserved_slabs
+            free_slabs = self.num_slabs - self._num_busy - reserved_slabs
             # Always claiming a slab would let a few long requests leave a block in each, and none for other groups.
             if free_slabs > len(group.evictable) // group.per_slab:
                 self._set_busy(group, self._claim_slab(group, regrouped))
@@ -124,7 +193,7 @@ class BlockPool:
                 group.evict(next(iter(group.evictable)))
         block, _ = group.blank.popitem()
         group.users[block] = 1
-        self._busy[block // group.per_slab] += 1
+        self._blocks_in_use[block // group.per_slab] += 1
         return block
 
     def _claim_slab(self, group: GroupBlocks, regrouped: list[int]) -> int:
@@ -135,7 +204,7 @@ class BlockPool:
             self._num_touched += 1
             slab = self._num_touched
         else:
-            slab, _ = self._cached.popitem(last=False)
+            slab = self._cached.pop_oldest()
             owner = self._owners[slab]
             for block in owner.blocks_in(slab):
                 owner.evict(block)
@@ -146,57 +215,84 @@ class BlockPool:
 
     def share(self, group: GroupBlocks, blocks: Sequence[int]) -> None:
         """Add a user to each of these cached blocks."""
-        unused = [block for block in blocks if block not in group.users]
-        group.users.update(blocks)
-        if group.per_slab == 1:
-            for slab in unused:
-                del self._cached[slab]
-            self._busy.update(dict.fromkeys(unused, 1))
+        if len(blocks) < _MIN_BULK_BLOCKS:
+            for block in blocks:
+                group.users[block] += 1
+                if group.users[block] == 1:
+                    self._start_using(group, block)
             return
-        for slab, num_blocks in Counter([block // group.per_slab for block in unused]).items():
-            if slab not in self._busy:
-                del self._cached[slab]
-                self._set_busy(group, slab)
-            self._busy[slab] += num_blocks
-        for block in unused:
-            del group.evictable[block]
-
-    def release(self, group: GroupBlocks, blocks: Iterable[int]) -> None:
-        """Take a user from each block. Those that come first are evicted first."""
-        users = group.users
-        unused = []
-        for block in blocks:
-            if users[block] > 1:
-                users[block] -= 1
+        indices = np.asarray(blocks, dtype=np.intp)
+        users = np.asarray(group.users)
+        num_users = users[indices]
+        users[indices] = num_users + 1
+        for stretch in group.stretches(indices[num_users == 0]):
+            if stretch.fills_slabs:
+                self._start_using_slabs(group, stretch.blocks)
             else:
-                users.pop(block)
-                unused.append(block)
-        if group.per_slab == 1:
-            for slab in unused:
-                del self._busy[slab]
-                if slab in group.key_of:
-                    self._cached[slab] = None
-                else:
-                    self._empty.append(slab)
+                for block in stretch.blocks.tolist():
+                    self._start_using(group, block)
+
+    def _start_using(self, group: GroupBlocks, block: int) -> None:
+        slab = block // group.per_slab
+        if not self._blocks_in_use[slab]:
+            self._cached.remove(slab)
+            self._set_busy(group, slab)
+        self._blocks_in_use[slab] += 1
+        del group.evictable[block]
+
+    def _start_using_slabs(self, group: GroupBlocks, blocks: np.ndarray) -> None:
+        slabs = group.slabs_filled_by(blocks)
+        self._cached.remove_many(slabs)
+        np.asarray(self._blocks_in_use)[slabs] = group.per_slab
+        self._num_busy += len(slabs)
+
+    def release(self, group: GroupBlocks, blocks: Sequence[int]) -> None:
+        """Take a user from each block. Those that come first are evicted first."""
+        if len(blocks) < _MIN_BULK_BLOCKS:
+            for block in blocks:
+                group.users[block] -= 1
+                if group.users[block] == 0:
+                    self._stop_using(group, block)
             return
-        for block in unused:
-            slab = block // group.per_slab
+        indices = np.asarray(blocks, dtype=np.intp)
+        users = np.asarray(group.users)
+        num_users = users[indices] - 1
+        users[indices] = num_users
+        for stretch in group.stretches(indices[num_users == 0]):
+            if stretch.fills_slabs:
+                self._stop_using_slabs(group, stretch.blocks)
+            else:
+                for block in stretch.blocks.tolist():
+                    self._stop_using(group, block)
+
+    def _stop_using(self, group: GroupBlocks, block: int) -> None:
+        slab = block // group.per_slab
+        self._blocks_in_use[slab] -= 1
+        if self._blocks_in_use[slab]:
             group.offer(block)
-            self._busy[slab] -= 1
-            if not self._busy[slab]:
-                self._set_idle(group, slab)
+        else:
+            self._set_idle(group, slab)
+
+    def _stop_using_slabs(self, group: GroupBlocks, blocks: np.ndarray) -> None:
+        slabs = group.slabs_filled_by(blocks)
+        np.asarray(self._blocks_in_use)[slabs] = 0
+        self._num_busy -= len(slabs)
+        caches_any = np.asarray(group.is_cached)[blocks].reshape(-1, group.per_slab).any(axis=1)
+        self._cached.extend(slabs[caches_any])
+        self._empty += slabs[~caches_any].tolist()
 
     def _set_busy(self, group: GroupBlocks, slab: int) -> None:
-        self._busy[slab] = 0
+        self._num_busy += 1
         for block in reversed(group.blocks_in(slab)):
             group.offer(block)
 
     def _set_idle(self, group: GroupBlocks, slab: int) -> None:
-        del self._busy[slab]
-        for block in group.blocks_in(slab):
-            group.withdraw(block)
+        self._num_busy -= 1
+        if group.per_slab > 1:  # or it has no other block
+            for block in group.blocks_in(slab):
+                group.withdraw(block)
         if group.caches_any(slab):
-            self._cached[slab] = None
+            self._cached.append(slab)
         else:
             self._empty.append(slab)
 
@@ -205,12 +301,11 @@ class BlockPool:
         group.evict(block)
         slab = block // group.per_slab
         if slab in self._cached and not group.caches_any(slab):
-            del self._cached[slab]
+            self._cached.remove(slab)
             self._empty.append(slab)
 
     def evict_all(self) -> None:
         for group in self.groups:
             for block in list(group.key_of):
                 group.evict(block)
-        self._empty += self._cached
-        self._cached.clear()
+        self._empty += self._cached.pop_all().tolist()

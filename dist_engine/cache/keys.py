@@ -4,19 +4,26 @@
 
 It depends on no earlier key, so caches with any block size and any layout agree on it. The seed covers all else that
 decides what is cached. A collision would show one user another's text, hence a cryptographic hash.
+
+Hashing a history's bytes is quick, and taking a digest at each of its thousands of blocks is not. So the keys of recent
+prompts are kept in runs. A later prompt takes one digest for each run, and finds the run's other keys by it.
 """
 
 import hashlib
 import math
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import msgpack
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.parallel.layout import INVARIANT_TP_SIZES
 from dist_engine.protocol import Prompt
+
+_BLOCKS_PER_RUN = 128
+_MAX_RUNS = 4096  # 40 MB, and 8 million tokens in blocks of 16
 
 
 def engine_seed(config: EngineConfig, platform: Sequence[str] = ()) -> bytes:
@@ -41,14 +48,38 @@ def _layout_that_decides_bits(config: EngineConfig) -> tuple[int, ...]:
     return () if config.tp in INVARIANT_TP_SIZES else (config.tp,)
 
 
+class RecentKeys:
+    """The keys of the most recently used runs of blocks, by each run's last key.
+
+    That key covers the seed and all the tokens, so a run is found only under its own API key and `cache_salt`.
+    """
+
+    def __init__(self) -> None:
+        self._runs: OrderedDict[bytes, list[bytes]] = OrderedDict()
+
+    def get(self, last_key: bytes) -> list[bytes] | None:
+        run = self._runs.get(last_key)
+        if run:
+            self._runs.move_to_end(last_key)
+        return run
+
+    def add(self, run: list[bytes]) -> None:
+        self._runs[run[-1]] = run
+        if len(self._runs) > _MAX_RUNS:
+            self._runs.popitem(last=False)
+
+
 class PrefixKeys:
     """The keys at a request's block boundaries, each computed when it is first needed."""
 
-    def __init__(self, seed: bytes, tokens: "array[int]", tokens_per_block: int) -> None:
-        """`tokens` is the request's own array, which grows."""
+    def __init__(
+        self, seed: bytes, tokens: "array[int]", tokens_per_block: int, recent: RecentKeys | None = None
+    ) -> None:
+        """`tokens` is the request's own array, which grows. `recent` serves only one block size."""
         self.tokens = tokens
         self.known: list[bytes] = []  # entry n names the first n + 1 blocks
         self._tokens_per_block = tokens_per_block
+        self._recent = recent or RecentKeys()
         self._hash = hashlib.sha256(seed)
         self._num_hashed_blocks = 0  # in `_hash`, which lags behind keys that were adopted
 
@@ -57,16 +88,38 @@ class PrefixKeys:
         num_known = len(self.known)
         if num_blocks <= num_known:
             return self.known
-        running_hash = self._hash
         if self._num_hashed_blocks < num_known:
-            running_hash.update(self._bytes_of(self._num_hashed_blocks, num_known))
-        data = self._bytes_of(num_known, num_blocks)
-        block_bytes = self._tokens_per_block * self.tokens.itemsize
-        for start in range(0, len(data), block_bytes):
-            running_hash.update(data[start : start + block_bytes])
-            self.known.append(running_hash.digest())
+            self._hash.update(self._bytes_of(self._num_hashed_blocks, num_known))
+        while len(self.known) < num_blocks:
+            first = len(self.known)
+            end_of_run = (first // _BLOCKS_PER_RUN + 1) * _BLOCKS_PER_RUN
+            stop = min(end_of_run, num_blocks)
+            data = self._bytes_of(first, stop)
+            is_whole_run = stop - first == _BLOCKS_PER_RUN
+            self.known += self._hash_run(data) if is_whole_run else self._hash_blocks(data)
         self._num_hashed_blocks = num_blocks
         return self.known
+
+    def _hash_run(self, data: bytes) -> list[bytes]:
+        """As `_hash_blocks`, for a whole run, whose keys an earlier prompt may have left."""
+        after_run = self._hash.copy()
+        after_run.update(data)
+        run = self._recent.get(after_run.digest())
+        if run is None:
+            run = self._hash_blocks(data)
+            self._recent.add(run)
+        self._hash = after_run
+        return run
+
+    def _hash_blocks(self, data: bytes) -> list[bytes]:
+        """Add the next blocks' bytes to the hash, and return their keys."""
+        running_hash = self._hash
+        block_bytes = self._tokens_per_block * self.tokens.itemsize
+        keys = []
+        for start in range(0, len(data), block_bytes):
+            running_hash.update(data[start : start + block_bytes])
+            keys.append(running_hash.digest())
+        return keys
 
     def adopt(self, keys: list[bytes]) -> None:
         """Take over the keys that the router computed, unless those have another seed or block size."""
@@ -84,13 +137,14 @@ class KeyMaker:
     seed: bytes  # from `engine_seed`
     tokens_per_block: int
     long_rope_after: float = math.inf
+    recent: RecentKeys = field(default_factory=RecentKeys, init=False, repr=False, compare=False)
 
     def for_request(self, prompt: Prompt, tokens: "array[int]") -> PrefixKeys:
         """Return the keys of `tokens`, which begin with the prompt's."""
         # The two sets of LongRoPE factors cache different values for the same tokens.
         long_rope = len(tokens) > self.long_rope_after
         seed = hashlib.sha256(self.seed + bytes([long_rope]) + prompt.salt).digest()
-        keys = PrefixKeys(seed, tokens, self.tokens_per_block)
+        keys = PrefixKeys(seed, tokens, self.tokens_per_block, self.recent)
         keys.adopt(prompt.keys)
         return keys
 

@@ -1,6 +1,7 @@
 """The scheduler's one door to the caches: it asks every group's manager, and the groups must all agree."""
 
 from collections.abc import Callable, Sequence
+from itertools import cycle
 
 from dist_engine.cache.block_pool import BlockPool
 from dist_engine.cache.layout import CacheLayout
@@ -26,13 +27,15 @@ def _manager_for(layout: CacheLayout, pool: BlockPool, group: int) -> CacheManag
 
 def _agreed_prefix(searches: list[_PrefixSearch], keys: Sequence[bytes], limit: int) -> int:
     """Return the longest prefix that every search accepts."""
-    while True:
-        prefix = limit
-        for search in searches:
-            prefix = search(keys, prefix)
-        if prefix == limit:
-            return prefix
-        limit = prefix  # a shorter prefix can need blocks of a window that a longer one did not
+    prefix = limit
+    num_agreed = 0
+    next_searches = cycle(searches)
+    while num_agreed < len(searches):
+        accepted = next(next_searches)(keys, prefix)
+        # The others must look again at a shorter prefix, which can need blocks of a window that a longer one did not.
+        num_agreed = num_agreed + 1 if accepted == prefix else 1
+        prefix = accepted
+    return prefix
 
 
 class KVCacheManager:
@@ -128,7 +131,7 @@ class KVCacheManager:
         for group in self._pool.groups:
             for key in group.block_of.keys() & user.keys.known:
                 block = group.block_of[key]
-                if committed_too or block in group.pending:
+                if committed_too or group.is_pending[block]:
                     self._pool.evict(group, block)
 
     def evict_all(self) -> None:

@@ -50,11 +50,14 @@ class CacheManager(ABC):
 
     @abstractmethod
     def longest_hit(self, keys: Sequence[bytes], limit: int) -> int:
-        """Return the longest prefix, of at most `limit` blocks, from which this group lets a request continue."""
+        """Return the longest prefix, of at most `limit` blocks, from which this group lets a request continue.
 
+        `limit` is no longer than a match.
+        """
+
+    @abstractmethod
     def longest_match(self, keys: Sequence[bytes], limit: int) -> int:
         """Return the longest prefix that other requests can have shared, as far as this group can tell."""
-        return self.longest_hit(keys, limit)
 
     def will_cache(self, keys: Sequence[bytes]) -> bool:
         """Whether a running request is about to cache one of these prefixes, which no other can hit until then."""

@@ -1,9 +1,9 @@
 """The managers of caches with an entry for each token. A rejected or rewound token is simply overwritten."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice, takewhile
 
 from dist_engine.cache.block_pool import BlockPool
 from dist_engine.cache.layout import CacheLayout
@@ -15,9 +15,13 @@ from dist_engine.step import NULL_BLOCK, CacheOperation, SetBlocks, ZeroBlocks
 class BlockTable:
     """A request's blocks in one cache group."""
 
-    blocks: list[int]
+    blocks: "array[int]"
     first: int  # the ones before it have left the window
     num_sent: int  # how many the ranks have been told of
+
+
+def _null_blocks(count: int) -> "array[int]":
+    return array("i", [NULL_BLOCK]) * count
 
 
 class FullAttentionManager(CacheManager):
@@ -36,8 +40,10 @@ class FullAttentionManager(CacheManager):
         return math.inf
 
     def longest_hit(self, keys: Sequence[bytes], limit: int) -> int:
-        cached_keys = takewhile(self.blocks.block_of.__contains__, islice(keys, limit))
-        return len(list(cached_keys))
+        return limit  # every prefix of a match is cached
+
+    def longest_match(self, keys: Sequence[bytes], limit: int) -> int:
+        return len(self.blocks.cached_blocks(keys, 0, limit))
 
     def blocks_to_admit(self, user: CacheUser, hit: int, token_budget: int) -> int:
         first = self._first_block(hit * self._span)
@@ -47,9 +53,9 @@ class FullAttentionManager(CacheManager):
 
     def admit(self, user: CacheUser, hit: int, match: int) -> None:
         first = self._first_block(hit * self._span)
-        cached = list(map(self.blocks.block_of.__getitem__, user.keys.known[first:hit]))
+        cached = self.blocks.cached_blocks(user.keys.known, first, hit)
         self._pool.share(self.blocks, cached)
-        self._tables[user] = BlockTable([NULL_BLOCK] * first + cached, first, num_sent=first)
+        self._tables[user] = BlockTable(_null_blocks(first) + cached, first, num_sent=first)
 
     def prepare_extension(self, user: CacheUser, end: int, operations: list[CacheOperation]) -> int:
         # The whole prompt at once, so that two long ones cannot starve each other halfway.
@@ -60,17 +66,17 @@ class FullAttentionManager(CacheManager):
 
     def extend(self, user: CacheUser, end: int, new_blocks: list[int], operations: list[CacheOperation]) -> float:
         table = self._tables[user]
-        table.blocks += new_blocks
+        table.blocks.fromlist(new_blocks)
         num_blocks = self._layout.tokens.blocks_for(end)
         if num_blocks > table.num_sent:
             operations.append(
-                SetBlocks(self.group, user.row, table.num_sent, table.blocks[table.num_sent : num_blocks])
+                SetBlocks.of(self.group, user.row, table.num_sent, table.blocks[table.num_sent : num_blocks])
             )
             # Kernels read a block's tail too, where the last owner may have left a NaN.
             num_filled = min(end, user.length) // self._span  # drafts may be rejected, so they fill nothing
             unfilled = table.blocks[max(table.num_sent, num_filled) : num_blocks]
             if unfilled:
-                operations.append(ZeroBlocks(self.group, unfilled))
+                operations.append(ZeroBlocks(self.group, unfilled.tolist()))
             table.num_sent = num_blocks
         return min(num_blocks * self._span, self._next_release(table))
 
@@ -85,7 +91,7 @@ class FullAttentionManager(CacheManager):
     def free(self, user: CacheUser) -> None:
         table = self._tables.pop(user)
         # Last block first, so that a prefix's tail is evicted before its more widely shared head.
-        self._pool.release(self.blocks, reversed(table.blocks[table.first :]))
+        self._pool.release(self.blocks, table.blocks[table.first :][::-1])
 
 
 class SlidingWindowManager(FullAttentionManager):
@@ -113,13 +119,16 @@ class SlidingWindowManager(FullAttentionManager):
                 hit = block
         return hit
 
+    def longest_match(self, keys: Sequence[bytes], limit: int) -> int:
+        return self.longest_hit(keys, limit)
+
     def prepare_extension(self, user: CacheUser, end: int, operations: list[CacheOperation]) -> int:
         table = self._tables[user]
         first = self._first_block(user.computed)
         if first > table.first:
             self._pool.release(self.blocks, table.blocks[table.first : first])
-            null_blocks = [NULL_BLOCK] * (first - table.first)
+            null_blocks = _null_blocks(first - table.first)
             table.blocks[table.first : first] = null_blocks
-            operations.append(SetBlocks(self.group, user.row, table.first, null_blocks))
+            operations.append(SetBlocks.of(self.group, user.row, table.first, null_blocks))
             table.first = first
         return self._missing_blocks(user, end)

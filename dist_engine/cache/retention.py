@@ -31,7 +31,7 @@ class Full(Struct, frozen=True):
 
     def lend_block(self, group: int, block: int, writer: int, reader: int) -> list[CacheOperation]:
         """For start-up: return the operations that let one row fill a block, and another read it."""
-        return [SetBlocks(group, row, 0, [block]) for row in (writer, reader)]
+        return [SetBlocks.of(group, row, 0, [block]) for row in (writer, reader)]
 
     def harmless_operations(self, group: int) -> list[CacheOperation]:
         """For start-up: return operations that change nothing, and launch the kernels that real ones do."""

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +19,8 @@ OperationT = TypeVar("OperationT", ZeroBlocks, RollBackState)
 
 # Each group's columns start at a multiple of 16 bytes, which the fastest copies of rows need.
 _ALIGNMENT = 4
+# A run of 2,048 blocks is quicker as a copy of its own than with an index for each entry.
+_LONG_RUN_BYTES = 8192
 
 
 class BlockTables:
@@ -88,14 +89,33 @@ class BlockTables:
             self._memory.roll_back(group, blocks, num_rejected)
 
     def _set_blocks(self, operations: list[SetBlocks]) -> None:
+        short_runs = []
+        for run in operations:
+            if len(run.blocks) >= _LONG_RUN_BYTES:
+                self._copy_run(run)
+            else:
+                short_runs.append(run)
+        if short_runs:
+            self._scatter_runs(short_runs)
+
+    def _copy_run(self, run: SetBlocks) -> None:
+        entries = self._memory.table_entries(run.group, np.frombuffer(run.blocks, dtype=np.int32))
+        columns = slice(run.first, run.first + len(entries))
+        on_host = self.on_host[run.group][run.row, columns]
+        on_host[:] = entries
+        (values,) = upload(self._device, on_host)
+        self.on_device[run.group][run.row, columns] = values
+
+    def _scatter_runs(self, operations: list[SetBlocks]) -> None:
         runs = np.array([(run.group, run.row, run.first, len(run.blocks)) for run in operations])
-        owners, offsets = unroll(runs[:, -1])
-        groups, rows, firsts, _ = runs[owners].T
-        columns = self._first_columns[groups] + firsts + offsets
-        blocks = np.fromiter(chain.from_iterable(run.blocks for run in operations), dtype=np.int64)
-        entries = self._memory.table_entries(groups, blocks)
-        self._on_host[rows, columns] = entries
-        places, values = upload(self._device, as_int64(rows * self._on_host.shape[1] + columns), entries)
+        groups, rows, firsts, num_bytes = runs.T
+        blocks = np.frombuffer(b"".join([run.blocks for run in operations]), dtype=np.int32)
+        owners, offsets = unroll(num_bytes // blocks.itemsize)
+        run_starts = rows * self._on_host.shape[1] + self._first_columns[groups] + firsts
+        flat_indices = run_starts[owners] + offsets
+        entries = self._memory.table_entries(groups[owners], blocks.astype(np.int64))
+        self._on_host.reshape(-1)[flat_indices] = entries
+        places, values = upload(self._device, as_int64(flat_indices), entries)
         self._on_device.view(-1).index_put_((places,), values)
 
     def _move_states(self, operations: list[MoveState]) -> None:

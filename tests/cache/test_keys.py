@@ -1,6 +1,7 @@
 """The keys of the prefix cache."""
 
 import hashlib
+import operator
 import struct
 
 import pytest
@@ -23,6 +24,28 @@ def test_a_key_is_the_hash_of_its_whole_prefix_however_the_keys_grew():
     tokens.extend(TOKENS[10:])
     wanted = [hashlib.sha256(b"seed" + struct.pack(f"<{n}i", *TOKENS[:n])).digest() for n in range(4, 41, 4)]
     assert keys.up_to(10) == wanted
+
+
+def test_a_later_turn_takes_its_keys_from_the_earlier_one_but_not_from_another_salt():
+    maker = KeyMaker(b"seed", tokens_per_block=4)
+    tokens = list(range(1500))
+    earlier = maker.for_prompt(Prompt.of(tokens[:1100]))
+    edited = [*tokens[:600], 7, *tokens[601:]]
+    for turn, salt, num_reused in ((tokens, b"", 256), (edited, b"", 128), (tokens, b"salt", 0)):
+        keys = maker.for_prompt(Prompt.of(turn, salt))
+        seed = hashlib.sha256(b"seed\0" + salt).digest()
+        assert keys == [hashlib.sha256(seed + struct.pack(f"<{n}i", *turn[:n])).digest() for n in range(4, 1501, 4)]
+        assert sum(map(operator.is_, keys, earlier)) == num_reused
+
+
+def test_only_the_most_recently_used_keys_are_kept(monkeypatch):
+    monkeypatch.setattr("dist_engine.cache.keys._MAX_RUNS", 2)
+    maker = KeyMaker(b"seed", tokens_per_block=1)
+    first, second, first_again, _, first_at_last, second_at_last = (
+        maker.for_prompt(Prompt.of([token] * 128))[0] for token in (1, 2, 1, 3, 1, 2)
+    )
+    assert first is first_again is first_at_last
+    assert second is not second_at_last
 
 
 def test_a_scheduler_continues_the_routers_keys_without_computing_them_again():

@@ -55,7 +55,7 @@ class Worker:
         for rollback in operations(step, RollBackState):
             del self.cache[rollback.group, rollback.block][-rollback.num_rejected :]
         for run in operations(step, SetBlocks):
-            for place, block in enumerate(run.blocks, start=run.first):
+            for place, block in enumerate(memoryview(run.blocks).cast("i"), start=run.first):
                 self.tables[run.row][run.group, place] = block
         for zeroing in operations(step, ZeroSlabs):
             for slab in zeroing.slabs:
