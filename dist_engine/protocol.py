@@ -25,6 +25,7 @@ class Prompt(Struct):
     tokens: bytes  # int32
     salt: bytes = b""  # only prompts with equal salts share cached prefixes
     keys: list[bytes] = []  # of its full blocks, if the router has computed them. See `cache.keys`.
+    priority: int = 0  # a lower one is more urgent
 
     @classmethod
     def of(cls, token_ids: Sequence[int], salt: bytes = b"") -> "Prompt":

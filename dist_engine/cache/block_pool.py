@@ -158,6 +158,15 @@ class BlockPool:
     def usage(self) -> float:
         return self._num_busy / self.num_slabs
 
+    @property
+    def num_idle_slabs(self) -> int:
+        return self.num_slabs - self._num_busy
+
+    @property
+    def num_empty_slabs(self) -> int:
+        """The idle slabs that hold nothing of the prefix cache."""
+        return self.num_idle_slabs - len(self._cached)
+
     def has_room(self, counts: Sequence[int]) -> bool:
         """Whether each group can get so many more blocks."""
         return sum(map(GroupBlocks.slabs_needed, self.groups, counts)) <= self.num_slabs - self._num_busy

@@ -1,9 +1,13 @@
 """The scheduler's one door to the caches: it asks every group's manager, and the groups must all agree."""
 
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from functools import partial
 from itertools import cycle
 
 from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.cache.manager import CacheManager, CacheUser
 from dist_engine.cache.paged import FullAttentionManager, SlidingWindowManager
@@ -13,6 +17,13 @@ from dist_engine.step import CacheOperation
 
 # From a request's keys and a limit to a prefix's length, both in blocks.
 _PrefixSearch = Callable[[Sequence[bytes], int], int]
+
+
+class Obstacle(Enum):
+    """Why a request cannot be admitted now."""
+
+    NO_ROOM = auto()
+    AWAITS_PREFIX = auto()  # another request is about to cache what this one would compute
 
 
 def _manager_for(layout: CacheLayout, pool: BlockPool, group: int) -> CacheManager:
@@ -42,37 +53,97 @@ class KVCacheManager:
     """A method with no docstring does for all groups what `CacheManager`'s does for one."""
 
     def __init__(self, layout: CacheLayout, num_slabs: int, token_budget: int) -> None:
+        self._layout = layout
         self._span = layout.tokens.span
         self._token_budget = token_budget
         self._pool = BlockPool(num_slabs, layout.blocks_per_slab)
         self._managers = [_manager_for(layout, self._pool, group) for group in range(len(layout.retentions))]
+        self._full_groups = [  # those of which a hit needs every block
+            blocks
+            for blocks, retention in zip(self._pool.groups, layout.retentions, strict=True)
+            if not isinstance(retention, Window | State)
+        ]
 
     @property
     def usage(self) -> float:
         """The share of the slabs that running requests hold."""
         return self._pool.usage
 
-    def admit(self, user: CacheUser) -> bool:
-        """Give a request its cached prefix, if there is room for the rest of its prompt. Returns whether there is."""
+    # What the policy asks about waiting requests. The answers are cheap, and decide only the order of admission.
+
+    def estimate_hit(self, keys: PrefixKeys, reusable_tokens: int, last_estimate: int | None) -> int:
+        """Return about how many tokens a request would find cached. While that stays the same, it takes two lookups."""
+        limit = reusable_tokens // self._span
+        hit = min((last_estimate or 0) // self._span, limit)
+        if last_estimate is None or (hit > 0 and self._lacks(keys, hit - 1)):
+            bound = self._bound_on_hit(keys, limit)
+            hit, _ = self._find_hit(keys.up_to(bound), bound)
+        elif hit < limit and not self._lacks(keys, hit):
+            bound = self._bound_on_hit(keys, limit)
+            hit = bisect_left(range(bound), True, lo=min(hit, bound), key=partial(self._lacks, keys))
+        return hit * self._span
+
+    def _lacks(self, keys: PrefixKeys, block: int) -> bool:
+        """Whether any group does not cache this block."""
+        key = keys.up_to(block + 1)[block]
+        return any(key not in group.block_of for group in self._pool.groups)
+
+    def _bound_on_hit(self, keys: PrefixKeys, limit: int) -> int:
+        """Return a number of blocks that no hit exceeds. It doubles, so that a new prompt is not hashed to its end."""
+        bound = 1
+        while bound < limit:
+            key = keys.up_to(bound)[bound - 1]
+            if any(key not in group.block_of for group in self._full_groups):
+                break
+            bound *= 2
+        return min(bound, limit)
+
+    def caches_next(self, user: CacheUser, keys: PrefixKeys, position: int) -> bool:
+        """Whether the next block that a running request will publish is the one that `keys` have at this position."""
+        block = position // self._span
+        is_full_in_both = (block + 1) * self._span < min(user.length, len(keys.tokens))
+        if not (user.writes_prefix_cache and user.num_published == block and is_full_in_both):
+            return False
+        return user.keys.up_to(block + 1)[block] == keys.up_to(block + 1)[block]
+
+    def fits_without_evicting(self, num_tokens: int) -> bool:
+        return self._slabs_for(num_tokens) <= self._pool.num_empty_slabs
+
+    def might_fit_without(self, num_tokens: int, users: Iterable[CacheUser]) -> bool:
+        """Whether so many new tokens would fit once these requests are gone, if they share no block with the others."""
+        freed_slabs = sum(self._slabs_for(user.length) for user in users)
+        return self._slabs_for(num_tokens) <= self._pool.num_idle_slabs + freed_slabs
+
+    def _slabs_for(self, num_tokens: int) -> int:
+        return self._layout.slabs_for(num_tokens, self._token_budget)
+
+    # Running requests.
+
+    def admit(self, user: CacheUser) -> Obstacle | None:
+        """Give a request its cached prefix, if there is room for the rest of its prompt. Otherwise, say why not."""
         managers = self._managers
-        # The last token is always computed, since its logits are not cached.
-        limit = (user.length - 1) // self._span if user.reads_prefix_cache else 0
+        limit = user.reusable_tokens // self._span
         keys = user.keys.up_to(limit)
-        match = _agreed_prefix([manager.longest_match for manager in managers], keys, limit)
-        hit = _agreed_prefix([manager.longest_hit for manager in managers], keys, match)
-        if any(manager.will_cache(keys[hit:limit]) for manager in managers):
-            return False  # rather than compute the same prefix beside another request
+        hit, match = self._find_hit(keys, limit)
+        if any(manager.will_cache(keys[hit:limit], user.priority) for manager in managers):
+            return Obstacle.AWAITS_PREFIX
         missing = [manager.blocks_to_admit(user, hit, self._token_budget) for manager in managers]
         if not self._pool.has_room(missing):
-            return False
+            return Obstacle.NO_ROOM
         user.computed = hit * self._span
         user.num_published = hit
         for manager in managers:
             manager.admit(user, hit, match)
         if not self._pool.has_room(missing):  # the cached blocks were part of the room
             self.free(user)
-            return False
-        return True
+            return Obstacle.NO_ROOM
+        return None
+
+    def _find_hit(self, keys: Sequence[bytes], limit: int) -> tuple[int, int]:
+        """Return the blocks of the longest hit, and of the longest match, which can lack a snapshot."""
+        match = _agreed_prefix([manager.longest_match for manager in self._managers], keys, limit)
+        hit = _agreed_prefix([manager.longest_hit for manager in self._managers], keys, match)
+        return hit, match
 
     def begin_step(self) -> None:
         for manager in self._managers:

@@ -19,10 +19,11 @@ class CacheUser:
     """A request while it holds blocks. Positions and lengths count tokens."""
 
     row: int
+    priority: int  # a lower one is more urgent
     keys: PrefixKeys
     prompt_len: int
     length: int  # its tokens, counting one that a step in flight is sampling
-    reads_prefix_cache: bool
+    reusable_tokens: int  # the most that it may take from the prefix cache
     writes_prefix_cache: bool
     can_rewind: bool  # whether its last token can be taken back and computed again
     computed: int = 0  # positions that are cached, or will be by a step in flight
@@ -59,8 +60,8 @@ class CacheManager(ABC):
     def longest_match(self, keys: Sequence[bytes], limit: int) -> int:
         """Return the longest prefix that other requests can have shared, as far as this group can tell."""
 
-    def will_cache(self, keys: Sequence[bytes]) -> bool:
-        """Whether a running request is about to cache one of these prefixes, which no other can hit until then."""
+    def will_cache(self, keys: Sequence[bytes], priority: int) -> bool:
+        """Whether a running request, at least this urgent, is about to cache a prefix that none can hit until then."""
         return False
 
     @abstractmethod

@@ -52,7 +52,7 @@ class StateManager(CacheManager):
         self._one_block = [0] * len(pool.groups)
         self._one_block[group] = 1
         self._states: dict[CacheUser, _RequestState] = {}
-        self._planned: set[bytes] = set()  # the snapshots that running prefills will leave
+        self._planned: dict[bytes, int] = {}  # the snapshots that prefills will leave, with their priorities
         self._due: list[tuple[CacheUser, int]] = []  # who starts this step at a snapshot's position
         self._source_blocks: dict[CacheUser, int] = {}  # the blocks that the last step only read
 
@@ -71,8 +71,10 @@ class StateManager(CacheManager):
     def longest_match(self, keys: Sequence[bytes], limit: int) -> int:
         return limit  # most shared prefixes have no snapshot
 
-    def will_cache(self, keys: Sequence[bytes]) -> bool:
-        return bool(self._planned) and not self._planned.isdisjoint(keys)
+    def will_cache(self, keys: Sequence[bytes], priority: int) -> bool:
+        if not self._planned:
+            return False
+        return any(self._planned[key] <= priority for key in self._planned.keys() & keys)
 
     def blocks_to_admit(self, user: CacheUser, hit: int, token_budget: int) -> int:
         return 2 if user.can_rewind else 1
@@ -91,7 +93,7 @@ class StateManager(CacheManager):
             if position >= state.next_snapshot:
                 state.planned[position] = user.keys.up_to(num_blocks)[num_blocks - 1]
                 state.next_snapshot = position + self._spacing
-        self._planned.update(state.planned.values())
+        self._planned.update(dict.fromkeys(state.planned.values(), user.priority))
         state.stops = list(state.planned)
         if user.can_rewind:  # `rewind` undoes a whole step, which must then be the last token alone
             state.stops.append(user.length - 1)
@@ -152,7 +154,7 @@ class StateManager(CacheManager):
         key = user.keys.up_to(num_blocks)[num_blocks - 1]
         is_in_prompt = position in state.planned  # those are never replaced
         state.planned.pop(position, None)
-        self._planned.discard(key)
+        self._planned.pop(key, None)
         if key in self.blocks.block_of:
             return
         if state.replaceable in self.blocks.block_of:
@@ -186,7 +188,8 @@ class StateManager(CacheManager):
 
     def free(self, user: CacheUser) -> None:
         state = self._states.pop(user)
-        self._planned.difference_update(state.planned.values())
+        for key in state.planned.values():
+            self._planned.pop(key, None)
         self._release(state.block)
 
     def _release(self, block: int) -> None:

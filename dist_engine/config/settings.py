@@ -167,6 +167,19 @@ class Settings(Options):
         "LLM and generate take 16384 for 4-bit experts.",
         parse=parse_size,
     )
+    long_prefill_token_threshold: _Index = option(
+        0, "Cache and batching", "Most tokens of one prompt in a step. 0 is no limit.", parse=parse_size
+    )
+    long_prefill_token_threshold_adaptive: bool = option(
+        False,
+        "Cache and batching",
+        "Raise that limit to an even share of a step, among the running and the waiting requests.",
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = option(
+        "fcfs",
+        "Cache and batching",
+        "With `priority`, a request with a lower `priority` goes first, and preempts others for a row or for blocks.",
+    )
 
     speculative_config: dict[str, Any] | None = option(
         None,

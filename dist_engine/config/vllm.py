@@ -212,17 +212,12 @@ _refuse("Start a new engine on the new weights.", one="weight-transfer-config")
 
 # Scheduling
 _ignore("steps always overlap, two at a time", switch="async-scheduling", one="async-scheduling-depth")
+_ignore("prefill is always chunked; --max-num-batched-tokens sets the size", switch="enable-chunked-prefill")
 _ignore(
-    "prefill is always chunked; --max-num-batched-tokens sets the size",
-    switch="enable-chunked-prefill long-prefill-token-threshold-adaptive",
-    one="long-prefill-token-threshold",
-)
-_ignore(
-    "requests are admitted in their order of arrival, as soon as there is room",
+    "a request is admitted once its prompt fits, and cached prefixes go first when the cache is short",
     switch="scheduler-reserve-full-isl",
     one="watermark prefill-schedule-interval cache-aware-admission-window cache-aware-admission-threshold",
 )
-_refuse("Requests run in the order of their arrival.", unless=("fcfs",), one="scheduling-policy")
 _refuse("Use --max-num-batched-tokens.", one="max-num-scheduled-tokens")
 _refuse("Use --max-num-seqs.", one="max-num-active-seqs")
 _refuse("Limit the queue in requests, with --max-queued-requests.", one="max-num-queued-tokens")

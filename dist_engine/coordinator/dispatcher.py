@@ -8,6 +8,7 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable
+from operator import attrgetter
 
 import numpy as np
 from msgspec import structs
@@ -32,6 +33,12 @@ _MAX_VALUES_PER_DISPATCH = 2**17
 # The limit on the ids of bulky requests that are sent and not yet in a step. Further bulky requests are held, so that
 # others need not wait for them.
 _MAX_QUEUED_BULKY_IDS = 2**16
+_URGENT_THEN_OLDEST = attrgetter("request.prompt.priority", "request.request_id")
+
+
+def _bulky_ids_ahead(tracked: TrackedRequest, queued: list[TrackedRequest]) -> int:
+    """The ids that these requests list, but for the less urgent ones, which may stay queued for any time."""
+    return sum(other.num_bulky_ids for other in queued if other.priority <= tracked.priority)
 
 
 class Dispatcher:
@@ -102,22 +109,24 @@ class Dispatcher:
             self._submit(self._next_batch(), open_groups)
 
     def _next_batch(self) -> list[TrackedRequest]:
-        """The oldest held requests that may go now. If some are left, the next `dispatch` is due at once."""
+        """The first held requests that may go now. If some are left, the next `dispatch` is due at once."""
         batch = []
         num_values = 0
-        num_bulky_ids = sum(tracked.num_bulky_ids for tracked in self._queued_bulky)
-        for request_id in sorted(self.held):
+        bulky = list(self._queued_bulky)
+        has_room_for_bulky = True
+        for tracked in sorted(self.held.values(), key=_URGENT_THEN_OLDEST):
             if num_values >= _MAX_VALUES_PER_DISPATCH:
                 self.deadline = self._clock()
                 break
-            tracked = self.held[request_id]
             if tracked.is_suspect:
                 continue
-            if tracked.num_bulky_ids > 0 and num_bulky_ids >= _MAX_QUEUED_BULKY_IDS:
-                continue
+            if tracked.num_bulky_ids > 0:
+                has_room_for_bulky = has_room_for_bulky and _bulky_ids_ahead(tracked, bulky) < _MAX_QUEUED_BULKY_IDS
+                if not has_room_for_bulky:
+                    continue
+                bulky.append(tracked)
             batch.append(tracked)
             num_values += tracked.num_tokens + tracked.request.sampling.size
-            num_bulky_ids += tracked.num_bulky_ids
         return batch
 
     def _submit(self, requests: list[TrackedRequest], groups: list[RestartGroup]) -> None:
@@ -275,7 +284,8 @@ class Dispatcher:
         quarantined = self._quarantined
         if quarantined and any(tracked.is_suspect for tracked in self._requests_on(quarantined)):
             return
-        suspect = next((tracked for tracked in self.held.values() if tracked.is_suspect), None)
+        suspects = (tracked for tracked in self.held.values() if tracked.is_suspect)
+        suspect = min(suspects, key=attrgetter("priority"), default=None)
         if suspect is None:
             self._quarantined = None
         elif quarantined is None or quarantined not in groups:

@@ -52,6 +52,10 @@ class TrackedRequest:
         return self.num_prompt_tokens + len(self.output)
 
     @property
+    def priority(self) -> int:
+        return self.request.prompt.priority
+
+    @property
     def is_suspect(self) -> bool:
         return self.suspicion.is_suspect
 

@@ -43,6 +43,7 @@ class AsyncLLM(BaseLLM):
         request_id: str | None = None,
         *,
         lora_request: None = None,
+        priority: int = 0,
     ) -> AsyncIterator[RequestOutput]:
         """Yields results as `output_kind` asks: by default all so far, as it grows. Closing it aborts the request."""
         self._check_call(lora_request)
@@ -50,7 +51,7 @@ class AsyncLLM(BaseLLM):
         if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
         params = sampling_params or self.get_default_sampling_params()
-        running = _GenerateCall(asyncio.create_task(self._prepare(prompt, params)))
+        running = _GenerateCall(asyncio.create_task(self._prepare(prompt, params, priority)))
         self._running[name] = running  # before the first wait, so that `abort` finds it
         try:
             await asyncio.wait([running.preparing])
@@ -71,9 +72,10 @@ class AsyncLLM(BaseLLM):
             running.preparing.cancel()
             del self._running[name]
 
-    async def _prepare(self, prompt: PromptType, params: SamplingParams) -> TokenizedRequest:
+    async def _prepare(self, prompt: PromptType, params: SamplingParams, priority: int) -> TokenizedRequest:
         input_processor = self._engine.input_processor
         requests = await asyncio.to_thread(input_processor.prepare, [prompt], params)
+        requests = input_processor.with_priority(requests, priority)
         (request,) = await input_processor.add_grammar_async(requests)
         return request
 

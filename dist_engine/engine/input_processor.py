@@ -133,6 +133,14 @@ class InputProcessor:
             requests.append(request)
         return requests
 
+    def with_priority(self, requests: list[TokenizedRequest], priority: Any) -> list[TokenizedRequest]:
+        """Validate a priority, and give it to these requests."""
+        checked = validation.check_priority(priority, self.config)
+        return [
+            replace(request, packed_prompt=structs.replace(request.packed_prompt, priority=checked))
+            for request in requests
+        ]
+
     def add_grammar(self, requests: list[TokenizedRequest]) -> list[TokenizedRequest]:
         """Complete the result of one call of `prepare`. A helper process writes the grammar, which can take seconds."""
         job = requests[0].grammar_job if requests else None

@@ -3,7 +3,7 @@
 import itertools
 import queue
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -33,11 +33,15 @@ class LLM(BaseLLM):
         *,
         use_tqdm: bool = True,
         lora_request: None = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """One result for each prompt, in order. If any prompt is invalid, none is run."""
+        """One result for each prompt, in order. If any prompt is invalid, none is run. Each can have a `priority`."""
         self._check_call(lora_request)
         listed: Any = [prompts] if _is_one_prompt(prompts) else prompts
-        return self._run(self._prepare(listed, sampling_params), use_tqdm)
+        requests = self._prepare(listed, sampling_params)
+        if priority is not None:
+            requests = self._with_priorities(requests, priority)
+        return self._run(requests, use_tqdm)
 
     def chat(
         self,
@@ -90,6 +94,15 @@ class LLM(BaseLLM):
             prepared = input_processor.prepare(group_prompts, group_params, **options)
             requests += input_processor.add_grammar(prepared)
         return requests
+
+    def _with_priorities(self, requests: list[TokenizedRequest], priorities: Sequence[int]) -> list[TokenizedRequest]:
+        if not isinstance(priorities, Sized) or len(priorities) != len(requests):
+            message = f"priority must be a list with an integer for each prompt, of which there are {len(requests)}."
+            raise InvalidRequest(message, "priority")
+        prioritized = []
+        for request, priority in zip(requests, priorities, strict=True):
+            prioritized += self._engine.input_processor.with_priority([request], priority)
+        return prioritized
 
     def _run(self, requests: list[TokenizedRequest], show_progress: bool) -> list[RequestOutput]:
         all_choices = iter(self._run_to_end(requests, bool(show_progress)))

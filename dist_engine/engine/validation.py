@@ -230,3 +230,11 @@ def _allowed_ids(ids: Any, forbidden_at_first: frozenset[int], vocab_size: int) 
         cause = "holds only stop tokens, which min_tokens forbids" if allowed else "is empty"
         raise InvalidRequest(f"allowed_token_ids {cause}.", "allowed_token_ids")
     return sorted(allowed)
+
+
+def check_priority(priority: Any, config: EngineConfig) -> int:
+    """Any integer of 64 bits, as in vLLM. One that the scheduling policy would not obey is refused."""
+    number = _integer("priority", priority, -(2**63), 2**63 - 1)
+    if number != 0 and config.settings.scheduling_policy != "priority":
+        raise InvalidRequest(f"priority is {number}, but all except 0 need --scheduling-policy priority.", "priority")
+    return number

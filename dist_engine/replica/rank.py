@@ -36,6 +36,7 @@ from dist_engine.replica.collector import owns_process, tune_gc
 from dist_engine.replica.link import Link
 from dist_engine.replica.loop import EngineCore, follow
 from dist_engine.replica.store import LinkStore
+from dist_engine.scheduler.policy import ChunkLimit
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.structured.manager import StructuredOutputManager
@@ -232,6 +233,7 @@ def _speculator(config: EngineConfig, worker: Worker) -> Speculator:
 def _scheduler(
     config: EngineConfig, slabs: int, tokens_per_second: float | None, speculator: Speculator | None, key_seed: bytes
 ) -> Scheduler:
+    settings = config.settings
     enough_tokens = None
     if tokens_per_second:
         enough_tokens = max(int(tokens_per_second * _STEP_SECONDS), _EFFICIENT_TOKENS)
@@ -240,10 +242,11 @@ def _scheduler(
         slabs,
         max_running=config.max_num_seqs,
         token_budget=config.max_num_batched_tokens,
-        prefix_caching=config.settings.enable_prefix_caching,
+        prefix_caching=settings.enable_prefix_caching,
         long_rope_after=config.model.long_rope_after,
         enough_tokens=enough_tokens,
         stages=config.pp,
         speculator=speculator,
         key_seed=key_seed,
+        chunk_limit=ChunkLimit(settings.long_prefill_token_threshold, settings.long_prefill_token_threshold_adaptive),
     )

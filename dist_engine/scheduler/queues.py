@@ -1,13 +1,15 @@
 """The waiting and the running requests, and the moves between them. A running request holds a row and cache blocks."""
 
+import itertools
+import math
 import time
-from collections import OrderedDict
 
 from dist_engine.cache.keys import KeyMaker
-from dist_engine.cache.kv_cache import KVCacheManager
+from dist_engine.cache.kv_cache import KVCacheManager, Obstacle
 from dist_engine.protocol import NewRequest, PackedLogprobs
+from dist_engine.scheduler.ranking import RankedQueue
 from dist_engine.scheduler.request import Request, RunningRequest, Status
-from dist_engine.step import CacheOperation
+from dist_engine.scheduler.step_builder import StepBuilder
 
 
 class RequestQueues:
@@ -17,9 +19,11 @@ class RequestQueues:
         self._key_maker = key_maker
         self._free_rows = list(reversed(range(max_running)))
         self._num_paused = 0
-        self.waiting: OrderedDict[int, Request] = OrderedDict()
-        self.running: dict[int, RunningRequest] = {}  # in order of admission
+        self._arrivals = itertools.count()
+        self.waiting: RankedQueue[Request] = RankedQueue()
+        self.running: RankedQueue[RunningRequest] = RankedQueue()
         self.num_preemptions = 0
+        self.preempted_priority = math.inf  # of the most urgent request that this step has preempted
 
     @property
     def has_requests(self) -> bool:
@@ -27,55 +31,86 @@ class RequestQueues:
         return len(self.running) > self._num_paused or bool(self.waiting)
 
     @property
+    def has_free_row(self) -> bool:
+        return bool(self._free_rows)
+
+    @property
     def num_admissible(self) -> int:
         """How many waiting requests would find a row."""
         return min(len(self.waiting), len(self._free_rows))
 
+    def priority_after(self, priority: int | None) -> int | None:
+        """Return the next priority that a step must serve, or None after the last. After None comes the first."""
+        priorities = [self.running.priority_after(priority)]
+        if self.waiting and (priority is None or self.waiting.first.priority > priority):
+            priorities.append(self.waiting.first.priority)  # no less urgent one is admitted while it waits
+        return min((candidate for candidate in priorities if candidate is not None), default=None)
+
+    def begin_step(self) -> None:
+        self.preempted_priority = math.inf
+
     def add(self, new: NewRequest) -> None:
         tokens = new.prompt.token_ids()
         tokens.extend(new.output)
-        keys = self._key_maker.for_request(new.prompt, tokens)
         request = Request(
-            new.request_id, new.prompt, new.sampling, tokens, keys, uses_prefix_cache=self._prefix_caching
+            id=new.request_id,
+            prompt=new.prompt,
+            sampling=new.sampling,
+            tokens=tokens,
+            keys=self._key_maker.for_request(new.prompt, tokens),
+            arrival=next(self._arrivals),
+            long_rope=len(tokens) > self._key_maker.long_rope_after,
+            uses_prefix_cache=self._prefix_caching,
         )
-        self.waiting[request.id] = request
+        self.waiting.add(request)
 
-    def admit_next(self) -> RunningRequest | None:
-        """Give the oldest waiting request a row and its cached prefix. Returns None if it has to wait."""
-        if not self.num_admissible:
-            return None
-        request = next(iter(self.waiting.values()))
-        oldest = next(iter(self.running.values()), None)
-        if oldest and (request.runs_alone or oldest.request.runs_alone):
-            return None
-        if len(request.tokens) > self._key_maker.long_rope_after and not request.long_rope:
-            request.long_rope = True
-            request.keys = self._key_maker.for_request(request.prompt, request.tokens)
+    def abort(self, request_id: int) -> None:
+        if request_id in self.waiting.by_id:
+            self.waiting.remove(self.waiting.by_id[request_id])
+        elif request_id in self.running.by_id:
+            self.remove(self.running.by_id[request_id])
+
+    def admit(self, request: Request) -> RunningRequest | Obstacle:
+        """Give a waiting request a row and its cached prefix, or return why it has to wait."""
+        if not self._free_rows:
+            return Obstacle.NO_ROOM
+        if self.running and (request.runs_alone or self.running.first.request.runs_alone):
+            return Obstacle.NO_ROOM
         running = RunningRequest.of(request, self._free_rows[-1])
-        has_room = self._cache.admit(running)
-        if not has_room:
-            if oldest is None:
+        obstacle = self._cache.admit(running)
+        if obstacle:
+            # A request that this step has preempted can hold a state until the next.
+            if not self.running and self.preempted_priority == math.inf:
                 self._isolate(request)
-            return None
+            return obstacle
         self._free_rows.pop()
-        del self.waiting[request.id]
-        self.running[request.id] = running
+        self.waiting.remove(request)
+        self.running.add(running)
         request.cached_tokens = running.computed
+        request.saved_tokens = min(request.saved_tokens, running.computed) if request.was_admitted else running.computed
         request.prompt_logprobs = PackedLogprobs()
         request.admitted_at = request.admitted_at or time.monotonic()
         return running
 
-    def make_room(self, running: RunningRequest, end: int, operations: list[CacheOperation]) -> None:
-        """Give a request blocks up to position `end`, preempting the newest requests. It can be one of them."""
+    def make_room(self, running: RunningRequest, end: int, step: StepBuilder) -> bool:
+        """Give a request blocks up to position `end`, preempting from the back of the ranking. It can be a victim too.
+
+        Returns whether it has them. It also goes without them if the next victim is already in the step, which may
+        hold other requests that read the victim's new blocks.
+        """
         while True:
-            has_room = self._cache.extend(running, end, operations)
+            has_room = self._cache.extend(running, end, step.operations)
             if has_room:
-                return
-            self.preempt(next(reversed(self.running.values())))
-            if running.status is Status.LEFT:
+                return True
+            victim = self.running.last
+            if victim in step.running:
+                running.lacked_room = True
+                return False
+            self.preempt(victim)
+            if victim is running:
                 if not self.running:
                     self._isolate(running.request)
-                return
+                return False
 
     def _isolate(self, request: Request) -> None:
         """Have a request run alone, on an empty cache.
@@ -108,11 +143,16 @@ class RequestQueues:
         if running.status is Status.PAUSED:
             self._num_paused -= 1
         running.status = Status.LEFT
-        del self.running[running.request.id]
+        self.running.remove(running)
 
     def preempt(self, running: RunningRequest) -> None:
-        """Send a request back to the front of the queue."""
+        """Send a request back to wait."""
         self.remove(running)
-        self.waiting[running.request.id] = running.request
-        self.waiting.move_to_end(running.request.id, last=False)
+        request = running.request
+        if len(request.tokens) > self._key_maker.long_rope_after and not request.long_rope:
+            request.long_rope = True
+            request.keys = self._key_maker.for_request(request.prompt, request.tokens)
+        request.has_expected_hit = False
+        self.waiting.add(request)
         self.num_preemptions += 1
+        self.preempted_priority = min(self.preempted_priority, request.priority)

@@ -17,8 +17,13 @@ class Request:
     sampling: Sampling
     tokens: "array[int]"  # the prompt, then the output that has reached the host
     keys: PrefixKeys
+    arrival: int = 0  # how many requests came before it
+    times_overtaken: int = 0
+    expected_hit: int = 0  # while it waits: the tokens of its cached prefix, when they were last looked for
+    has_expected_hit: bool = False  # whether they have been
     long_rope: bool = False
-    cached_tokens: int = 0
+    cached_tokens: int = 0  # at its last admission
+    saved_tokens: int = 0  # the fewest at any admission, since after a preemption it hits its own blocks
     admitted_at: float = 0.0
     uses_prefix_cache: bool = True
     distrusts_prefix: bool = False  # it overflowed after a cache hit, and is being computed again without one
@@ -28,16 +33,32 @@ class Request:
     is_done_thinking: bool = False
     text: str = ""  # its tokens as characters, for prompt lookup
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    priority: int = field(init=False)
     prompt_len: int = field(init=False)
     max_length: int = field(init=False)  # of the prompt and the output together
 
     def __post_init__(self) -> None:
+        self.priority = self.prompt.priority
         self.prompt_len = len(self.prompt)
         self.max_length = self.prompt_len + self.sampling.max_tokens
 
     @property
     def scores_prompt(self) -> bool:
         return self.sampling.prompt_logprobs is not None and len(self.tokens) == self.prompt_len
+
+    @property
+    def reusable_tokens(self) -> int:
+        """The most tokens that it can take from the prefix cache. The last is computed, since logits are not cached."""
+        return len(self.tokens) - 1 if self.uses_prefix_cache and not self.scores_prompt else 0
+
+    @property
+    def num_left(self) -> int:
+        """While it waits: the tokens that it is expected to compute before it samples."""
+        return len(self.tokens) - self.expected_hit
+
+    @property
+    def was_admitted(self) -> bool:
+        return self.admitted_at > 0
 
     def needs_mask(self, length: int) -> bool:
         """Whether the token after so many is sampled under a mask. A thinking budget costs nothing until it is near."""
@@ -67,21 +88,32 @@ class RunningRequest(CacheUser):
     """One stay of a request in the running batch. A step's result for one that has left is dropped."""
 
     request: Request
+    id: int
+    arrival: int
     drafts: list[int] = field(default_factory=list)  # for its next step
     status: Status = Status.RUNNABLE
+    lacked_room: bool = False  # for a chunk of its prompt, which only requests already in that step could have made
 
     @classmethod
     def of(cls, request: Request, row: int) -> "RunningRequest":
         return cls(
             request=request,
+            id=request.id,
+            arrival=request.arrival,
+            priority=request.priority,
             row=row,
             keys=request.keys,
             prompt_len=request.prompt_len,
             length=len(request.tokens),
-            reads_prefix_cache=request.uses_prefix_cache and not request.scores_prompt,
+            reusable_tokens=request.reusable_tokens,
             writes_prefix_cache=request.uses_prefix_cache,
             can_rewind=bool(request.sampling.grammar),  # a step whose mask is late is run again
         )
+
+    @property
+    def num_left(self) -> int:
+        """The tokens that it must compute before it samples. That is 1 while it decodes."""
+        return self.length - self.computed
 
     @property
     def is_settled(self) -> bool:

@@ -81,7 +81,7 @@ class ResultProcessor:
         output = Output(request.id, tokens, logprobs=logprobs)
         if len(request.tokens) == request.prompt_len:
             output.prefill_seconds = time.monotonic() - request.admitted_at
-            output.cached_tokens = request.cached_tokens
+            output.cached_tokens = request.saved_tokens
             output.prompt_logprobs = request.prompt_logprobs if request.scores_prompt else None
         for count, token in enumerate(tokens, start=1):
             finish_reason = request.append(token)

@@ -1,4 +1,7 @@
-"""Decides what each step computes: decode tokens and prefill chunks, oldest request first, under a token budget.
+"""Decides what each step computes: decode tokens and prefill chunks, under a token budget.
+
+Each priority is served in turn, the most urgent first. So a request that is preempted for a more urgent one is never
+in the step yet. `policy.py` chooses among the waiting requests.
 
 A step is scheduled before the last one's tokens are known. Rows and blocks are nonetheless reused at once,
 because a rank runs steps in order: whatever a step in flight writes, the next owner overwrites.
@@ -13,13 +16,14 @@ from collections.abc import Iterable
 from itertools import islice
 
 from dist_engine.cache.keys import KeyMaker
-from dist_engine.cache.kv_cache import KVCacheManager
+from dist_engine.cache.kv_cache import KVCacheManager, Obstacle
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
+from dist_engine.scheduler.policy import ChunkLimit, Policy, much_shorter, next_short
 from dist_engine.scheduler.queues import RequestQueues
-from dist_engine.scheduler.request import MaskedRequest, RunningRequest, Status
+from dist_engine.scheduler.request import MaskedRequest, Request, RunningRequest, Status
 from dist_engine.scheduler.results import ResultProcessor, StepInFlight
 from dist_engine.scheduler.speculation import Speculator
 from dist_engine.scheduler.step_builder import StepBuilder
@@ -44,6 +48,7 @@ class Scheduler:
         stages: int = 1,
         speculator: Speculator | None = None,
         key_seed: bytes = b"",
+        chunk_limit: ChunkLimit | None = None,
     ) -> None:
         """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
 
@@ -54,11 +59,13 @@ class Scheduler:
         self._admission_floor = max(token_budget - enough_tokens, 0) if enough_tokens and stages == 1 else 0
         self._tokens_per_block = layout.tokens.span
         self._long_rope_after = long_rope_after or math.inf
+        self._chunk_limit = chunk_limit or ChunkLimit()
         self._stages = stages
         self._speculator = speculator
         self._cache = KVCacheManager(layout, num_slabs, token_budget)
         key_maker = KeyMaker(key_seed, self._tokens_per_block, self._long_rope_after)
         self._queues = RequestQueues(self._cache, max_running, key_maker, prefix_caching)
+        self._policy = Policy(self._queues, self._cache)
         self._drafts = DraftPlanner(speculator, self._cache, self._long_rope_after)
         self._results = ResultProcessor(self._queues, self._cache, speculator.acceptance if speculator else None)
         self._in_flight: deque[StepInFlight] = deque()
@@ -87,9 +94,7 @@ class Scheduler:
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
-            self._queues.waiting.pop(request_id, None)
-            if request_id in self._queues.running:
-                self._queues.remove(self._queues.running[request_id])
+            self._queues.abort(request_id)
 
     def propose(self, request_id: int, drafts: list[int]) -> None:
         """Guess the tokens after a running request's last, or after the one that a step in flight samples.
@@ -121,7 +126,7 @@ class Scheduler:
             running.request.is_done_thinking = True
 
     def _still_running(self, request_ids: Iterable[int]) -> list[RunningRequest]:
-        running = self._queues.running
+        running = self._queues.running.by_id
         return [running[request_id] for request_id in request_ids if request_id in running]
 
     def reset_prefix_cache(self) -> None:
@@ -132,13 +137,20 @@ class Scheduler:
     def schedule(self) -> SchedulerOutput:
         """Return the next step. Unless it has no requests, its result must be handed to `finish`, in order."""
         queues = self._queues
-        step = StepBuilder(self._step_budget())
+        token_budget = self._step_budget()
+        step = StepBuilder(
+            token_budget=token_budget,
+            max_chunk=self._chunk_limit.tokens(token_budget, len(queues.running) + len(queues.waiting)),
+            decodes_left=ceil_div(len(queues.running), self._stages),  # so that every pipeline stage has work
+        )
         self.admitted_ids = []
+        queues.begin_step()
         self._drafts.begin_step(len(queues.running) + queues.num_admissible)
         self._cache.begin_step()
-        preemptions_before = queues.num_preemptions
-        self._schedule_running(step)
-        self._schedule_waiting(step, preemptions_before)
+        priority = queues.priority_after(None)
+        while priority is not None and step.token_budget > 0:
+            self._schedule_priority(priority, step)
+            priority = queues.priority_after(priority)
         self._cache.end_step(step.operations)
         output = step.build()
         if output.requests:
@@ -149,14 +161,33 @@ class Scheduler:
         """Return the most tokens of this step. Pipeline stages get an even share of the tokens that are pending."""
         if self._stages == 1 or self._token_budget <= _MIN_CHUNK:
             return self._token_budget
-        admissible = islice(self._queues.waiting.values(), self._queues.num_admissible)
-        pending = sum(running.length - running.computed for running in self._queues.running.values())
+        admissible = islice(self._queues.waiting, self._queues.num_admissible)
+        pending = sum(running.num_left for running in self._queues.running)
         pending += sum(len(request.tokens) for request in admissible)
         return min(max(ceil_div(pending, self._stages), _MIN_CHUNK), self._token_budget)
 
-    def _schedule_running(self, step: StepBuilder) -> None:
-        decodes_left = ceil_div(len(self._queues.running), self._stages)  # so that every pipeline stage has work
-        for running in list(self._queues.running.values()):
+    def _schedule_priority(self, priority: int, step: StepBuilder) -> None:
+        """Schedule one priority: its decodes, its short prompts, its long ones, and then further waiting requests."""
+        prefills = self._schedule_decodes(priority, step)
+        step.prefills += prefills
+        candidates = self._policy.candidates(priority, step.prefills) if self._may_admit(priority, step) else []
+        if len(prefills) + len(candidates) > 1:  # short prompts overtake, with at most half of the step
+            step.reserved = ceil_div(step.token_budget, 2)
+            self._schedule_short(priority, prefills, candidates, step)
+            self._schedule_much_shorter(priority, prefills, candidates, step)
+            step.reserved = 0
+        for running in prefills:
+            self._continue_prefill(running, step)
+        while candidates and self._may_admit(priority, step):
+            self._try_candidate(self._policy.next_in_turn(candidates), candidates, step)
+
+    def _schedule_decodes(self, priority: int, step: StepBuilder) -> list[RunningRequest]:
+        """Schedule the running requests that decode, and return those that are still in their prompts.
+
+        A prompt that lacked room in the last step is scheduled here too, so that it can preempt the newer requests.
+        """
+        prefills = []
+        for running in self._queues.running.with_priority(priority):
             request = running.request
             if step.token_budget == 0:
                 break
@@ -168,48 +199,101 @@ class Scheduler:
                 # Its keys must be recomputed with the long factors, once the token that crossed the limit is known.
                 if running.length == len(request.tokens):
                     self._queues.preempt(running)
-                continue
-            if running.computed == running.length - 1:
-                if decodes_left == 0:
-                    continue
-                decodes_left -= 1
+            elif running.computed == running.length - 1:
+                if step.decodes_left > 0:
+                    step.decodes_left -= 1
+                    self._schedule_tokens(running, step)
+            elif running.lacked_room:
+                running.lacked_room = False
+                step.prefills.append(running)
+                self._schedule_tokens(running, step)
+            else:
+                prefills.append(running)
+        return prefills
+
+    def _schedule_short(
+        self, priority: int, prefills: list[RunningRequest], candidates: list[Request], step: StepBuilder
+    ) -> None:
+        """Schedule the prompts that fit beside the reserved tokens, and take them out of the two lists."""
+        share = step.available
+        for running in list(prefills):
+            if running.num_left <= step.available:
+                prefills.remove(running)
+                self._continue_prefill(running, step)
+        while candidates and self._may_admit(priority, step):
+            request = next_short(candidates, share, step.available)
+            if request is None:
+                break
+            self._try_candidate(request, candidates, step)
+
+    def _schedule_much_shorter(
+        self, priority: int, prefills: list[RunningRequest], candidates: list[Request], step: StepBuilder
+    ) -> None:
+        """Give the rest of the short prompts' share to one that takes several steps, but far fewer than the oldest."""
+        chosen = much_shorter(prefills, candidates if self._may_admit(priority, step) else [])
+        if isinstance(chosen, RunningRequest):
+            prefills.remove(chosen)
+            self._continue_prefill(chosen, step)
+        elif chosen is not None:
+            self._try_candidate(chosen, candidates, step)
+
+    def _continue_prefill(self, running: RunningRequest, step: StepBuilder) -> None:
+        if step.available > 0 and running.status is not Status.LEFT:
             self._schedule_tokens(running, step)
 
-    def _schedule_waiting(self, step: StepBuilder, preemptions_before: int) -> None:
-        """Admit waiting requests. None is admitted after a preemption, since it would be the next to go."""
-        admitted_size = 0
-        while step.token_budget > self._admission_floor and admitted_size < _MAX_ADMITTED_SIZE:
-            if self._queues.num_preemptions > preemptions_before:
-                break
-            running = self._queues.admit_next()
-            if running is None:
-                break
-            request = running.request
-            self.admitted_ids.append(request.id)
-            step.admitted.append(
-                Admission(
-                    running.row, request.tokens.tobytes(), request.prompt_len, request.sampling, request.long_rope
-                )
-            )
-            self._schedule_tokens(running, step)
-            admitted_size += len(request.tokens) + request.sampling.size
+    def _may_admit(self, priority: int, step: StepBuilder) -> bool:
+        if priority >= self._queues.preempted_priority:  # it would be the next to go
+            return False
+        is_full = step.token_budget <= self._admission_floor or step.admitted_size >= _MAX_ADMITTED_SIZE
+        return step.is_admitting and step.available > 0 and not is_full
+
+    def _try_candidate(self, request: Request, candidates: list[Request], step: StepBuilder) -> None:
+        """Take a request out of `candidates`, and put its first chunk into the step if it can be admitted."""
+        candidates.remove(request)
+        if self._policy.awaits_prefix(request, step.prefills):
+            return
+        running = self._admit(request)
+        if running is Obstacle.NO_ROOM:  # nobody behind it may take the room that comes free
+            step.is_admitting = False
+        if isinstance(running, Obstacle):
+            return
+        self._policy.note_admission(request)
+        self.admitted_ids.append(request.id)
+        step.admitted.append(
+            Admission(running.row, request.tokens.tobytes(), request.prompt_len, request.sampling, request.long_rope)
+        )
+        step.admitted_size += len(request.tokens) + request.sampling.size
+        self._schedule_tokens(running, step)
+        if running.num_left > 1:
+            step.prefills.append(running)
+        if not candidates:  # a step can hold more requests than the policy looks at
+            candidates += self._policy.candidates(request.priority, step.prefills)
+
+    def _admit(self, request: Request) -> RunningRequest | Obstacle:
+        """Admit a request, preempting less urgent ones for as long as it finds no row or no blocks."""
+        while True:
+            outcome = self._queues.admit(request)
+            victim = self._policy.victim_for(request) if outcome is Obstacle.NO_ROOM else None
+            if victim is None:
+                return outcome
+            self._queues.preempt(victim)
 
     def _schedule_tokens(self, running: RunningRequest, step: StepBuilder) -> None:
-        """Put a request's next tokens into the step, unless making room for them preempts it."""
+        """Put a request's next tokens into the step, if there is room for them."""
         request = running.request
         start = running.computed
         end = running.length
         if end - start > 1:
-            end = self._chunk_end(running, step.token_budget)
+            end = self._chunk_end(running, min(step.available, step.max_chunk))
         samples = end == running.length
         scheduled = ScheduledRequest(running.row, start, end - start, samples)
         has_blocks = end <= running.ready_until
         if running.drafts or self._drafts.draft_length:
             has_blocks |= self._drafts.speculate(running, scheduled, step)
         if not has_blocks:
-            self._queues.make_room(running, end, step.operations)
-            if running.status is Status.LEFT:
-                return
+            has_blocks = self._queues.make_room(running, end, step)
+        if not has_blocks:
+            return
         if start < request.prompt_len - 1:
             scheduled.scores_prompt = request.scores_prompt
         if samples:
@@ -225,9 +309,9 @@ class Scheduler:
         if end >= (running.num_published + 1) * self._tokens_per_block:
             self._cache.publish(running)
 
-    def _chunk_end(self, running: RunningRequest, token_budget: int) -> int:
+    def _chunk_end(self, running: RunningRequest, max_tokens: int) -> int:
         """Return where a prefill's next chunk ends."""
-        return int(min(running.length, running.computed + token_budget, self._cache.chunk_limit(running)))
+        return int(min(running.length, running.computed + max_tokens, self._cache.chunk_limit(running)))
 
     # Taking a step's result.
 

@@ -26,7 +26,7 @@ class Body(Struct, kw_only=True):
     # The fields that are refused: we lack them, and they would change the result. Other unknown ones, such as `user`,
     # are ignored, as vLLM ignores them.
     lacking: ClassVar[tuple[str, ...]] = (
-        *("use_beam_search", "suffix", "logits_processors", "prompt_embeds", "chat_template", "priority"),
+        *("use_beam_search", "suffix", "logits_processors", "prompt_embeds", "chat_template"),
         *("functions", "function_call", "audio", "web_search_options", "moderation", "structural_tag"),
         *("kv_transfer_params", "ec_transfer_params", "mm_payload", "vllm_xargs", "return_weight_versions"),
         "guided_whitespace_pattern",
@@ -60,6 +60,7 @@ class Generation(_Sampling, Body, kw_only=True):
 
     structured_outputs: Json | None = None
     cache_salt: str | None = None
+    priority: int = 0
     request_id: str | None = None
     stream: bool = False
 

@@ -48,7 +48,7 @@ def prepare_turn(
         turn=turn,
         new_text=not body.continue_final_message,
     )
-    return turn, requests
+    return turn, input_processor.with_priority(requests, body.priority)
 
 
 class ChatReply(ChoicesReply):

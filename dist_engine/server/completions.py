@@ -66,12 +66,13 @@ def _prepare_prompts(body: Completion, input_processor: InputProcessor) -> list[
     prompts = split_prompts(body.prompt)
     if len(prompts) > MAX_PROMPTS:
         raise InvalidRequest(f"prompt holds {len(prompts)} prompts, and the limit is {MAX_PROMPTS}.", "prompt")
-    return input_processor.prepare(
+    requests = input_processor.prepare(
         [{"prompt": prompt, "cache_salt": body.cache_salt} for prompt in prompts],
         params,
         add_special_tokens=body.add_special_tokens,
         exact=body.max_tokens is not None,
     )
+    return input_processor.with_priority(requests, body.priority)
 
 
 def _echo_text(body: Completion, request: TokenizedRequest, tokenizer: Tokenizer | None) -> str:

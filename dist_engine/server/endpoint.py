@@ -18,6 +18,7 @@ from dist_engine.server.reply import Reply
 from dist_engine.server.sending import ReplyResponse
 
 _REPLICA_HEADER = "X-data-parallel-rank"
+_PRIORITY_HEADER = "X-Vllm-Priority"
 
 
 class PostEndpoint:
@@ -47,8 +48,12 @@ class PostEndpoint:
         if self._settings.enable_log_requests:
             await asyncio.to_thread(_log_request, reply, self._max_log_len)
 
+        requests = reply.requests
+        # Gateways send the header to any server, and count on it to win over the client's own field.
+        if _PRIORITY_HEADER in request.headers and self._engine.config.settings.scheduling_policy == "priority":
+            requests = self._engine.input_processor.with_priority(requests, _header_priority(request))
         replica = _wanted_replica(request, self._engine.config.dp)
-        return ReplyResponse(reply, Stream(self._engine, reply.requests, replica))
+        return ReplyResponse(reply, Stream(self._engine, requests, replica))
 
     def _check_queue(self, length: int) -> None:
         """Refuse the request if it would make the queue longer than its limit."""
@@ -64,6 +69,13 @@ def _log_request(reply: Reply, max_length: int) -> None:
     for request in reply.requests:
         prompt = request.text or request.prompt_list()
         log.info("Request %r: %r, %s", reply.id, prompt[:max_length], params)
+
+
+def _header_priority(request: Request) -> int:
+    try:
+        return int(request.headers[_PRIORITY_HEADER])
+    except ValueError:
+        raise InvalidRequest(f"{_PRIORITY_HEADER} must be an integer.", _PRIORITY_HEADER) from None
 
 
 def _wanted_replica(request: Request, num_replicas: int) -> int | None:

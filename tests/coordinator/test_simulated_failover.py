@@ -200,3 +200,18 @@ def test_a_call_waits_for_a_frozen_replica_only_until_that_is_given_up(start):
     assert cluster.run_until(cluster.reset_prefix_cache().is_set) < 0.1
     cluster.ranks[1].freeze()
     assert 1 < cluster.run_until(cluster.reset_prefix_cache().is_set) < 3 * STALL_SECONDS
+
+
+@pytest.mark.parametrize("dp", [1, 2])
+def test_requests_keep_their_priorities_when_their_replica_dies_and_the_urgent_are_sent_first(start, dp):
+    cluster = start(dp=dp)
+    priorities = [3, -1, 3, 0, -1, 7]
+    for number, priority in enumerate(priorities):
+        cluster.submit([0, number], max_tokens=500, replica=0, priority=priority)
+    cluster.run(0.5)
+    cluster.ranks[0].exit()
+    cluster.run(0.1)
+    cluster.run_until(lambda: len(cluster.ranks[dp - 1].requests) == len(priorities))
+    prompts = [request.prompt for request in cluster.ranks[dp - 1].requests.values()]
+    assert [prompt.token_ids()[1] for prompt in prompts] == [1, 4, 3, 0, 2, 5]
+    assert [prompt.priority for prompt in prompts] == sorted(priorities)

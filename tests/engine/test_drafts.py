@@ -16,7 +16,7 @@ def test_drafts_save_steps_and_change_no_token(tiny, monkeypatch, layout):
         def finish_and_guess(scheduler, result):
             outputs = finish(scheduler, result)
             sizes.extend(len(output.tokens) for output in outputs)
-            for request_id, running in scheduler._queues.running.items():
+            for request_id, running in scheduler._queues.running.by_id.items():
                 ahead = running.length - running.request.prompt_len
                 right = wanted[request_id % 2][ahead : ahead + len(sizes) % 4]
                 scheduler.propose(request_id, [*right, 300])

@@ -93,9 +93,9 @@ def test_a_window_releases_its_old_blocks_and_a_prefix_still_hits():
 
 def test_a_step_with_enough_tokens_admits_no_more_but_a_long_prompt_gets_the_whole_budget():
     scheduler = Scheduler(layout_for(GROUPS[0]), 100, max_running=9, token_budget=50, enough_tokens=20)
-    for request_id, length in enumerate([8, 8, 8, 60, 8]):
+    for request_id, length in enumerate([8, 8, 8, 60, 30]):
         scheduler.add(NewRequest(request_id, Prompt.of([request_id] * length), Sampling(max_tokens=9)))
-    assert [scheduler.schedule().counts for _ in range(3)] == [[8, 8, 8], [1, 1, 1, 47], [1, 1, 1, 13, 8]]
+    assert [scheduler.schedule().counts for _ in range(3)] == [[8, 8, 8], [1, 1, 1, 47], [1, 1, 1, 13, 30]]
 
 
 def test_a_step_admits_only_a_few_requests_with_huge_settings():

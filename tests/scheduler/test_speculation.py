@@ -103,7 +103,7 @@ def test_a_late_mask_from_before_a_preemption_does_not_pause_the_readmitted_requ
     scheduler = Scheduler(PLAIN, 99, 5, BUDGET, stages=3)
     scheduler.add(NewRequest(0, Prompt.of([1, 2, 3]), Sampling(max_tokens=5, grammar="any")))
     scheduler.schedule()
-    scheduler._queues.preempt(scheduler._queues.running[0])
+    scheduler._queues.preempt(scheduler._queues.running.first)
     scheduler.schedule()
     scheduler.pause([request.id for request in scheduler.masked_requests()])
     assert scheduler.finish(StepResult([[7]])) == []

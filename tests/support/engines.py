@@ -33,14 +33,14 @@ def on_one_core():
         os.sched_setaffinity(0, cores)
 
 
-def start(model, **settings):
+def start(model, engine=LLM, **settings):
     """By default on the CPU in float32, with the ranks as threads."""
     defaults = {"device": "cpu", "dtype": "float32", "distributed_executor_backend": "inline", "stall_timeout": 120}
     num_ranks = settings.get("tp", 1) * settings.get("pp", 1) * settings.get("dp", 1)
     settings = defaults | {LONG_NAMES.get(name, name): value for name, value in settings.items()}
     shares_gil = num_ranks > 1 and settings["distributed_executor_backend"] == "inline"
     with on_one_core() if shares_gil else nullcontext():
-        return LLM(getattr(model, "path", model), **settings)
+        return engine(getattr(model, "path", model), **settings)
 
 
 def start_on_gpu(model, **settings):

@@ -322,10 +322,11 @@ class FakeCluster:
         self._coordinator.load()
         self._coordinator.await_ready(on_progress=lambda: None)
 
-    def submit(self, prompt, max_tokens=20, replica=None):
+    def submit(self, prompt, max_tokens=20, replica=None, priority=0):
         reply = Reply(len(self.replies), prompt, max_tokens)
         self.replies.append(reply)
         request = NewRequest(reply.request_id, Prompt.of(prompt), Sampling(max_tokens=max_tokens))
+        request.prompt.priority = priority
         self._coordinator.submit([TrackedRequest(request, replica, arrival_time=self.clock.now)])
         return reply
 
