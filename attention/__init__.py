@@ -9,6 +9,7 @@ from dist_engine.attention.contract import (
     LayerShape,
     Library,
     LibraryCall,
+    SharedKeys,
     TokensAcrossDP,
 )
 
@@ -20,6 +21,7 @@ __all__ = [
     "LayerShape",
     "Library",
     "LibraryCall",
+    "SharedKeys",
     "TokensAcrossDP",
     "TorchBackend",
 ]

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -32,6 +32,12 @@ class LayerShape:
     def cache_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fn if self.fp8_cache else self.dtype
 
+    @property
+    def key_bytes(self) -> int:
+        """What the cache holds for one token: its keys and values."""
+        width = self.head_dim if self.latent else self.head_dim + self.value_dim
+        return self.num_kv_heads * width * self.cache_dtype.itemsize
+
 
 @dataclass(frozen=True)
 class KVCache:
@@ -39,6 +45,30 @@ class KVCache:
 
     keys: Tensor
     values: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class SharedKeys:
+    """The groups of a batch's decodes that have the same keys and values in some range, which can be read once.
+
+    Group `g` is the decodes `order[firsts[g] : firsts[g] + counts[g]]`. Each of them has all the keys from
+    `key_starts[g]` to `key_stops[g]`, so any one's block table serves. Two groups are nested or have no decode in
+    common. A decode's groups cover its keys up to its own start, each key once. All arrays are on the host.
+    """
+
+    MAX_DEPTH: ClassVar[int] = 4  # the most groups that one decode is in
+
+    order: np.ndarray  # [decodes]
+    firsts: np.ndarray
+    counts: np.ndarray
+    key_starts: np.ndarray
+    key_stops: np.ndarray
+    own_starts: np.ndarray  # [decodes], in that order: the first key that each reads alone
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, SharedKeys):
+            return False
+        return all(array.tobytes() == getattr(other, name).tobytes() for name, array in vars(self).items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +91,7 @@ class Batch:
     # int32 [requests], and the same on the host: the first key that each sees. See `Capabilities.key_ranges`.
     key_starts: Tensor | None = None
     host_key_starts: np.ndarray | None = None
+    shared_keys: SharedKeys | None = None  # of the leading decodes. See `Capabilities.shared_prefixes`.
 
     @property
     def num_requests(self) -> int:
@@ -145,6 +176,9 @@ class Capabilities:
     # Decodes as work items: a row sees only its keys from `Batch.key_starts` on, and the engine merges the rows'
     # results by their LSE. A range can be empty. Such a batch has no window, and is not latent or batch-invariant.
     key_ranges: bool = False
+    # Decodes come with `Batch.shared_keys`, and the backend reads what they share once. A static batch that has them
+    # has them at every `refresh`. Such a batch has no key ranges, and is not sparse or batch-invariant.
+    shared_prefixes: bool = False
 
 
 @dataclass(frozen=True)

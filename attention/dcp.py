@@ -1,7 +1,8 @@
 """Decode context parallelism (DCP), as one wrapper around any backend.
 
 Decode moves the queries to the keys: every rank attends over its own shard, and the results merge by LSE.
-Prefill moves the keys to the queries. Which collectives run follows from global lengths, so all ranks agree.
+Prefill moves the keys to the queries, unless it is so short that its queries are the smaller, and go as decodes.
+Which collectives run follows from global lengths, so all ranks agree.
 Under `--deterministic` every token goes as a decode, since merged shards round differently from gathered keys.
 
 Every cache that is put together here starts with a block of zeros, as the real one does: kernels read block 0 past
@@ -9,6 +10,7 @@ a request's end, and another request's NaN there would reach the output even wit
 """
 
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.attention.contract import KVCache, LayerShape, count_decodes, starts_of, unroll
+from dist_engine.attention.contract import KVCache, LayerShape, starts_of, unroll
 from dist_engine.attention.kv_format import KVFormat
 from dist_engine.attention.metadata import MetadataBuilder, PagedKeys, Planner, Sequences, carve, runs_within
 from dist_engine.attention.plans import AttentionPlan, AttentionState, BackendPlan, Segment, merge
@@ -25,6 +27,11 @@ from dist_engine.kernels.fixed_order import softmax_sum
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import TokenLayout, ceil_div
 from dist_engine.step import NULL_BLOCK
+
+# A step moves at most so many prefill tokens as decodes, since each needs a row of the block table.
+_MAX_MOVED_TOKENS = 512
+# Gathering fewer keys takes no longer than the decodes' second collective.
+_MIN_PREFIX_TO_MOVE_QUERIES = 1024
 
 
 class Shards(NamedTuple):
@@ -205,20 +212,43 @@ class ShardedPlanner(Planner):
         self.exchange = HeadExchange(shapes, shards.group, shards.scratch.device)
         self.output_shape = shapes.output_shape
         self.output_dtype = shapes.own_layer.dtype
+        if self._window is None:
+            self.sharing_layer = shapes.group_layer
 
     def plan(self, sequences: Sequences, builder: MetadataBuilder) -> list[Segment[AttentionPlan]]:
         sequences = sequences.drafts_as_decodes
         if self._shapes.group_layer.batch_invariant:
             sequences = sequences.by_token()
         segments: list[Segment[AttentionPlan]] = []
-        num_decodes = count_decodes(sequences.query_lens)
-        if num_decodes:
-            shard = self._plan_shard(sequences[:num_decodes], builder)
-            segments.append(Segment(num_decodes, ShardedDecodePlan(self.exchange, shard)))
-        if num_decodes < len(sequences):
-            for keys in self.keys.whole(sequences[num_decodes:], builder):
+        for run, moves_queries in self._runs(sequences, builder):
+            if moves_queries:
+                shard = self._plan_shard(run.by_token(), builder)
+                segments.append(Segment(run.num_tokens, ShardedDecodePlan(self.exchange, shard)))
+                continue
+            for keys in self.keys.whole(run, builder):
                 segments.append(Segment(keys.sequences.num_tokens, self._plan_prefill(keys, builder), keys.gather_keys))
         return segments
+
+    def _runs(self, sequences: Sequences, builder: MetadataBuilder) -> list[tuple[Sequences, bool]]:
+        """Return runs of consecutive requests, each with whether its queries move, or else its keys."""
+        if sequences.only_decodes:
+            return [(sequences, True)]
+        moves_queries = np.logical_and.accumulate(sequences.query_lens == 1)  # the leading decodes
+        # Any other backend would read the shard once for each token.
+        if builder.backend.capabilities.shared_prefixes and self._window is None:
+            is_short = ~moves_queries & self._has_smaller_queries(sequences)
+            moves_queries |= is_short & (np.cumsum(sequences.query_lens * is_short) <= _MAX_MOVED_TOKENS)
+        changes = np.flatnonzero(moves_queries[1:] != moves_queries[:-1]) + 1
+        bounds = pairwise([0, *changes.tolist(), len(sequences)])
+        return [(sequences[start:stop], bool(moves_queries[start])) for start, stop in bounds]
+
+    def _has_smaller_queries(self, sequences: Sequences) -> np.ndarray:
+        """Return for each request whether its queries and their float32 outputs are fewer bytes than its keys."""
+        layer = self._shapes.group_layer
+        query_bytes = layer.num_heads * (layer.head_dim * layer.dtype.itemsize + layer.value_dim * 4)
+        is_smaller = sequences.query_lens * query_bytes < sequences.kv_lens * layer.key_bytes
+        is_short = sequences.query_lens <= _MAX_MOVED_TOKENS
+        return is_smaller & is_short & (sequences.prefix_lens >= _MIN_PREFIX_TO_MOVE_QUERIES)
 
     def _plan_prefill(self, keys: PagedKeys, builder: MetadataBuilder) -> AttentionPlan:
         layer = self._shapes.own_layer
@@ -229,7 +259,9 @@ class ShardedPlanner(Planner):
     def _plan_shard(self, decodes: Sequences, builder: MetadataBuilder) -> AttentionPlan:
         layer = self._shapes.group_layer
         if self._window is None:
-            return builder.plan("shard", layer, self.keys.on_this_rank(decodes, builder), returns_lse=True)
+            keys = self.keys.on_this_rank(decodes, builder)
+            shared = builder.shared_keys(layer, decodes.rows, keys, self._shards.layout.dcp)
+            return builder.plan("shard", layer, keys, returns_lse=True, shared=shared)
         window_starts = np.maximum(decodes.kv_lens - self._window, 0)
         key_starts = self._shards.layout.local_count(window_starts, self._shards.group.rank)
         if builder.backend.capabilities.key_ranges and attends_key_ranges(self._shapes):

@@ -29,7 +29,10 @@ class LocalPlanner(Planner):
         self.keys = LocalKeys(self._layer.block_size)
         self.output_shape = shapes.output_shape
         self.output_dtype = self._layer.dtype
+        self.sharing_layer = self._layer
 
     def plan(self, sequences: Sequences, builder: MetadataBuilder) -> list[Segment[AttentionPlan]]:
-        keys = self.keys.on_this_rank(sequences.drafts_as_decodes, builder)
-        return [Segment(sequences.num_tokens, builder.plan("local", self._layer, keys, self._returns_lse))]
+        sequences = sequences.drafts_as_decodes
+        keys = self.keys.on_this_rank(sequences, builder)
+        shared = builder.shared_keys(self._layer, sequences.rows, keys)
+        return [Segment(sequences.num_tokens, builder.plan("local", self._layer, keys, self._returns_lse, shared))]

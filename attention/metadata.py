@@ -16,11 +16,14 @@ from dist_engine.attention.contract import (
     Batch,
     KVCache,
     LayerShape,
+    SharedKeys,
     TokensAcrossDP,
+    count_decodes,
     starts_of,
     unroll,
 )
 from dist_engine.attention.plans import BackendPlan
+from dist_engine.attention.shared_prefixes import PrefixTree, gains_from_sharing, shared_keys
 from dist_engine.buffers import Buffers
 
 # A CUDA graph's backend plans, by cache group and name.
@@ -123,6 +126,7 @@ class MetadataBuilder(NamedTuple):
     tokens_across_dp: TokensAcrossDP | None = None
     kept_plans: KeptPlans | None = None  # for a CUDA graph. One that is here already is refreshed.
     host_block_tables: np.ndarray | None = None
+    prefixes: PrefixTree | None = None  # that the step's requests share. With None, not even drafts share keys.
 
     def upload(self, name: str, *arrays: np.ndarray) -> list[Tensor]:
         return self.buffers.upload((self.group, name), *arrays)
@@ -140,7 +144,13 @@ class MetadataBuilder(NamedTuple):
         return table.copy_(self.block_tables[index[:, None], columns.clamp_(max=widest - 1)])
 
     def batch(
-        self, name: str, layer: LayerShape, keys: PagedKeys, causal: bool = True, key_starts: np.ndarray | None = None
+        self,
+        name: str,
+        layer: LayerShape,
+        keys: PagedKeys,
+        causal: bool = True,
+        key_starts: np.ndarray | None = None,
+        shared: SharedKeys | None = None,
     ) -> Batch:
         """Return the backend's batch. The sequences must be numbered."""
         sequences = keys.sequences
@@ -159,10 +169,26 @@ class MetadataBuilder(NamedTuple):
             causal=causal,
             key_starts=None if key_starts is None else on_device[2],
             host_key_starts=key_starts,
+            shared_keys=shared,
         )
 
-    def plan(self, name: str, layer: LayerShape, keys: PagedKeys, returns_lse: bool) -> BackendPlan:
-        return self.plan_batch(name, self.batch(name, layer, keys), returns_lse)
+    def shared_keys(self, layer: LayerShape, rows: np.ndarray, keys: PagedKeys, dcp: int = 1) -> SharedKeys | None:
+        """Return what the leading decodes share, if that is to be read once. `rows` are those of the step's table."""
+        if self.prefixes is None or not self.backend.capabilities.shared_prefixes or not gains_from_sharing(layer):
+            return None
+        num_decodes = count_decodes(keys.sequences.query_lens)
+        rows = rows[:num_decodes]
+        is_in_graph = self.buffers.persistent  # whose launches are the same whatever a step shares
+        has_drafts = (rows[1:] == rows[:-1]).any()
+        if num_decodes == 0 or not (is_in_graph or has_drafts or self.prefixes.nodes):
+            return None
+        shared = shared_keys(self.prefixes, rows, keys.sequences.kv_lens[:num_decodes], layer.window, dcp)
+        return shared if is_in_graph or len(shared.firsts) else None
+
+    def plan(
+        self, name: str, layer: LayerShape, keys: PagedKeys, returns_lse: bool, shared: SharedKeys | None = None
+    ) -> BackendPlan:
+        return self.plan_batch(name, self.batch(name, layer, keys, shared=shared), returns_lse)
 
     def plan_batch(self, name: str, batch: Batch, returns_lse: bool) -> BackendPlan:
         options = {} if self.tokens_across_dp is None else {"tokens_across_dp": self.tokens_across_dp}
@@ -186,6 +212,8 @@ class Planner(ABC):
     writes_slots = True
     # Whether drafts are verified by the kernels that decode, and so in the same CUDA graphs.
     verifies_as_decodes = True
+    # The shape in which decodes reach the backend, if this planner tells it which keys they share.
+    sharing_layer: LayerShape | None = None
 
     @abstractmethod
     def plan(self, sequences: Sequences, builder: MetadataBuilder) -> Any:

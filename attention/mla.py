@@ -157,6 +157,7 @@ class MLAPlanner(Planner):
         self._costs = costs
         self.output_shape = shapes.output_shape
         self.output_dtype = shapes.own_layer.dtype
+        self.sharing_layer = None if sparse else dense.sharing_layer
 
     def plan(self, sequences: Sequences, builder: MetadataBuilder) -> MLAMetadata:
         sequences = sequences.drafts_as_decodes

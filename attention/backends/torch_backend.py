@@ -1,7 +1,7 @@
 """Attention in plain torch, on any device. It defines what the kernels of the other backends compute."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_engine.attention.contract import AttentionBackend, Batch, Capabilities, KVCache, LayerShape, TokensAcrossDP
+from dist_engine.attention.contract import (
+    AttentionBackend,
+    Batch,
+    Capabilities,
+    KVCache,
+    LayerShape,
+    SharedKeys,
+    TokensAcrossDP,
+)
+from dist_engine.attention.plans import AttentionState, merge
 from dist_engine.kernels.fixed_order import fixed_sum, softmax_sum
 from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.parallel.layout import ceil_div
@@ -32,16 +41,20 @@ class _AttentionPiece:
     blocks: Tensor  # [requests, blocks]
     layer: LayerShape
     key_starts: Tensor | None = None  # [requests, 1], counted in the same way
+    key_stop: int | None = None  # for keys that several requests share
 
     def visible(self) -> Tensor:
         """[requests, 1, queries, keys]: whether each query sees each key."""
         keys = torch.arange(self.blocks.shape[1] * self.layer.block_size, device=self.blocks.device)
         distance = self.positions[:, None, :, None] - keys
+        visible = distance >= 0
         if self.key_starts is not None:
-            return (distance >= 0) & (keys >= self.key_starts[:, None, :, None])
-        if self.layer.window is None:
-            return distance >= 0
-        return (distance >= 0) & (distance < self.layer.window)
+            visible &= keys >= self.key_starts[:, None, :, None]
+        if self.key_stop is not None:
+            visible &= keys < self.key_stop
+        if self.layer.window is not None:
+            visible &= distance < self.layer.window
+        return visible
 
     @cached_property
     def decode_mask(self) -> Tensor:
@@ -53,6 +66,7 @@ class _AttentionPiece:
 class TorchPlan:
     batch: Batch
     pieces: list[_AttentionPiece]
+    shared_pieces: list[_AttentionPiece] = field(default_factory=list)  # whose results are merged into the others'
 
 
 class TorchBackend(AttentionBackend):
@@ -70,9 +84,7 @@ class TorchBackend(AttentionBackend):
         out = q.new_empty(*q.shape[:2], layer.value_dim)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
         for piece in plan.pieces:
-            keys = _gather(cache.keys, piece.blocks)
-            values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
-            queries = q[piece.tokens].float().unflatten(0, piece.positions.shape)
+            queries, keys, values = _operands(q, cache, piece)
             if lse is None and layer.value_dim == layer.head_dim and not layer.batch_invariant:
                 result = _attend_with_sdpa(queries, keys, values, piece)
             else:
@@ -89,18 +101,65 @@ class ReferenceBackend(TorchBackend):
     """The backend named TORCH."""
 
     capabilities = replace(
-        TorchBackend.capabilities, expanded_mla=True, sparse=True, batch_invariant=True, key_ranges=True
+        TorchBackend.capabilities,
+        expanded_mla=True,
+        sparse=True,
+        batch_invariant=True,
+        key_ranges=True,
+        shared_prefixes=True,
     )
 
     def plan(self, batch: Batch, *, tokens_across_dp: TokensAcrossDP | None = None) -> TorchPlan:
-        return TorchPlan(batch, []) if batch.layer.sparse else super().plan(batch)
+        if batch.layer.sparse:
+            return TorchPlan(batch, [])
+        shared = batch.shared_keys
+        if shared is None or batch.num_decodes == 0:
+            return super().plan(batch)
+        own_starts = np.zeros(batch.num_requests, dtype=np.int64)
+        own_starts[shared.order] = shared.own_starts
+        own_pieces = super().plan(replace(batch, host_key_starts=own_starts)).pieces
+        return TorchPlan(batch, own_pieces, list(_shared_pieces(batch, shared)))
 
     def attend(
         self, q: Tensor, cache: KVCache, plan: TorchPlan, *, return_lse: bool = False
     ) -> tuple[Tensor, Tensor | None]:
         if plan.batch.layer.sparse:
             plan = TorchPlan(plan.batch, list(_sparse_pieces(plan.batch)))
-        return super().attend(q, cache, plan, return_lse=return_lse)
+        if not plan.shared_pieces:
+            return super().attend(q, cache, plan, return_lse=return_lse)
+        out, lse = super().attend(q.float(), cache, plan, return_lse=True)
+        assert lse is not None
+        for piece in plan.shared_pieces:
+            queries, keys, values = _operands(q, cache, piece)
+            piece_out, piece_lse = _attend_with_lse(queries.transpose(1, 2), keys, values, piece.visible(), piece.layer)
+            on_shared = AttentionState(piece_out[0].transpose(0, 1), piece_lse[0].T)
+            merged = merge(AttentionState(out[piece.tokens], lse[piece.tokens]), on_shared)
+            assert merged.lse is not None
+            out[piece.tokens] = merged.output
+            lse[piece.tokens] = merged.lse
+        return out.to(q.dtype), lse if return_lse else None
+
+
+def _shared_pieces(batch: Batch, shared: SharedKeys) -> Iterator[_AttentionPiece]:
+    """The pieces in which each group of decodes attends, as the queries of one request, to the keys that it shares."""
+    layer = batch.layer
+    device = batch.block_table.device
+    for first, count, start, stop in zip(
+        shared.firsts, shared.counts, shared.key_starts, shared.key_stops, strict=True
+    ):
+        decodes = torch.from_numpy(shared.order[first : first + count]).to(device)
+        first_block, offset = divmod(int(start), layer.block_size)
+        blocks = batch.block_table[decodes[:1], first_block : ceil_div(int(stop), layer.block_size)]
+        first_key = first_block * layer.block_size
+        for tokens in decodes.split(max(_MAX_SCORES // (layer.num_heads * int(stop - start)), 1)):
+            yield _AttentionPiece(
+                tokens=tokens,
+                positions=batch.kv_lens[tokens][None] - 1 - first_key,
+                blocks=blocks,
+                layer=layer,
+                key_starts=tokens.new_full((1, 1), offset),
+                key_stop=int(stop) - first_key,
+            )
 
 
 def _sparse_pieces(batch: Batch) -> Iterator[_AttentionPiece]:
@@ -113,6 +172,14 @@ def _sparse_pieces(batch: Batch) -> Iterator[_AttentionPiece]:
         yield _AttentionPiece(
             tokens=rows, positions=batch.kv_lens[rows, None] - 1, blocks=batch.block_table[rows, :width], layer=layer
         )
+
+
+def _operands(q: Tensor, cache: KVCache, piece: _AttentionPiece) -> tuple[Tensor, Tensor, Tensor]:
+    """A piece's float32 queries [requests, queries, heads, dim], keys and values."""
+    layer = piece.layer
+    keys = _gather(cache.keys, piece.blocks)
+    values = keys[..., : layer.value_dim] if layer.latent else _gather(cache.values, piece.blocks)
+    return q[piece.tokens].float().unflatten(0, piece.positions.shape), keys, values
 
 
 def _gather(stored: Tensor, blocks: Tensor) -> Tensor:
@@ -161,7 +228,8 @@ def _attend_in_fixed_order(
 def _rectangles(batch: Batch) -> Iterator[tuple[np.ndarray, range]]:
     """Requests and a range of their queries: decodes of like length together, and each prefill in slices."""
     layer = batch.layer
-    kv_lens = np.maximum(batch.host_kv_lens, _MIN_KV_LEN)
+    first_keys = 0 if batch.host_key_starts is None else batch.host_key_starts
+    kv_lens = np.maximum(batch.host_kv_lens - first_keys, _MIN_KV_LEN)  # of the keys that each reads
     max_keys = _MAX_KEYS
     max_scores = _MAX_SCORES
     if layer.batch_invariant:
@@ -203,8 +271,9 @@ def _piece(batch: Batch, requests: np.ndarray, queries: range) -> _AttentionPiec
         first_block = first_key // layer.block_size
     key_starts = None
     if batch.host_key_starts is not None:
-        first_block, offsets = np.divmod(batch.host_key_starts[requests, None], layer.block_size)
-        key_starts = on_device(offsets)
+        first_keys = batch.host_key_starts[requests, None]
+        first_block = np.maximum(first_block, first_keys // layer.block_size)
+        key_starts = on_device(first_keys - first_block * layer.block_size)
     positions = positions - first_block * layer.block_size
     num_blocks = max(ceil_div(int(positions.max()) + 1, layer.block_size), 1)
     columns = np.minimum(first_block + np.arange(num_blocks), batch.block_table.shape[1] - 1)

@@ -57,7 +57,7 @@ def decode_items(batch: Batch, lens: np.ndarray, tiling: AttentionTiling) -> Dec
     split_in_request, row_tile = np.divmod(index_in_request, row_tiles)
     request_stop = lens[requests]
     key_start = request_stop - visible_keys[requests] + split_in_request * keys_per_split
-    items = _longest_first(
+    items = longest_first(
         requests,
         first_token=requests,
         query_len=1,
@@ -69,7 +69,7 @@ def decode_items(batch: Batch, lens: np.ndarray, tiling: AttentionTiling) -> Dec
     )
     # A request that is split has fewer than twice its share of the wanted splits.
     max_splits = wanted_splits + min(wanted_splits, len(lens))
-    return DecodeItems(items, _ranges(first_splits), max_splits)
+    return DecodeItems(items, as_ranges(first_splits), max_splits)
 
 
 def _invariant_decode_items(
@@ -93,7 +93,7 @@ def _invariant_decode_items(
     range_start = (first_ranges[requests] + range_in_request) * RANGE
     request_stop = stops[requests]
     item_is_split = is_split[requests]
-    items = _longest_first(
+    items = longest_first(
         requests,
         first_token=requests,
         query_len=1,
@@ -103,21 +103,21 @@ def _invariant_decode_items(
         split=np.where(item_is_split, first_splits[requests] + range_in_request, -1),
         min_items=_max_items(batch, row_tiles, wanted_splits),
     )
-    return DecodeItems(items, _ranges(first_splits), scratch_splits if batch.static else int(first_splits[-1]))
+    return DecodeItems(items, as_ranges(first_splits), scratch_splits if batch.static else int(first_splits[-1]))
 
 
-def prefill_items(batch: Batch, kv_lens: np.ndarray, tile_rows: int) -> np.ndarray:
-    """Return an item for each tile of the prefills' query rows. `kv_lens` places the queries, as in `AttentionWork`."""
+def prefill_items(batch: Batch, prefills: np.ndarray, kv_lens: np.ndarray, tile_rows: int) -> np.ndarray:
+    """Return an item for each tile of some prefills' query rows. `kv_lens` places them, as in `AttentionWork`."""
     layer = batch.layer
     group = layer.num_heads // layer.num_kv_heads
-    requests, row_tile = unroll(ceil_div(batch.host_query_lens[batch.num_decodes :] * group, tile_rows))
-    requests += batch.num_decodes
+    prefill, row_tile = unroll(ceil_div(batch.host_query_lens[prefills] * group, tile_rows))
+    requests = prefills[prefill]
     query_len = batch.host_query_lens[requests]
     first_position = kv_lens[requests] - query_len
     first_row = row_tile * tile_rows
     key_start = 0 if layer.window is None else np.maximum(first_position + first_row // group - layer.window + 1, 0)
     tokens_through_tile = np.minimum(ceil_div(first_row + tile_rows, group), query_len)
-    return _longest_first(
+    return longest_first(
         requests,
         first_token=batch.host_query_starts[requests],
         query_len=query_len,
@@ -133,11 +133,12 @@ def _max_items(batch: Batch, row_tiles: int, wanted_splits: int) -> int:
     return (batch.num_decodes + wanted_splits) * row_tiles if batch.static else 0
 
 
-def _ranges(starts: np.ndarray) -> np.ndarray:
+def as_ranges(starts: np.ndarray) -> np.ndarray:
+    """From the starts of consecutive runs, and then their end, to [runs, 2]."""
     return np.stack([starts[:-1], starts[1:]], axis=1)
 
 
-def _longest_first(
+def longest_first(
     requests: np.ndarray,
     first_token: np.ndarray,
     query_len: np.ndarray | int,

@@ -1,14 +1,16 @@
 """Which of our attention kernels serves a layer on a GPU, and with which tiles."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 
 from dist_engine.attention.contract import LayerShape
+from dist_engine.attention.shared_prefixes import KEY_ALIGNMENT
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.triton.attention import paged, paged_invariant
+from dist_engine.kernels.triton.attention import paged, paged_groups, paged_invariant
 from dist_engine.kernels.triton.attention.paged import AttentionTiling
 from dist_engine.kernels.triton.launch import GLUON_RELEASES, triton_release
 
@@ -21,10 +23,12 @@ _GLUON_PREFILL_TILINGS = {
     (192, 128): AttentionTiling(rows=128, keys=128, warps=4, stages=4),
     (256, 256): AttentionTiling(rows=128, keys=64, warps=4, stages=5),
 }
+# One program fills a multiprocessor's shared memory.
+_GLUON_MLA_TILING = AttentionTiling(rows=64, keys=64, warps=4, stages=2, programs=1)
 
 
 class AttentionKernel(NamedTuple):
-    attend: Callable[..., None]  # with the arguments of `paged.attend`
+    attend: Callable[..., None]  # with the arguments of `paged.attend`, or for groups of `paged_groups.attend`
     tiling: AttentionTiling
 
 
@@ -100,11 +104,35 @@ def prefill_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) 
     return AttentionKernel(paged.attend, _fitted(tiling, layer, device))
 
 
+@cache
+def decode_group_kernels(layer: LayerShape, device: torch.device, gluon: bool = True) -> tuple[AttentionKernel, ...]:
+    """Return the kernels for decodes that share keys, from the narrowest tiles to the widest."""
+    if gluon and layer.latent and not gluon_decode_lacks(layer, device):
+        from dist_engine.kernels.triton.attention import hopper_mla
+
+        return (AttentionKernel(hopper_mla.attend_groups, _GLUON_MLA_TILING),)
+    narrow = AttentionKernel(paged_groups.attend, decode_kernel(layer, device, gluon=False).tiling)
+    # The Gluon kernel reads whole blocks. Drafts' groups end with one, or it would meet a later draft's NaN.
+    wide = wide_group_kernel(layer, device, gluon and KEY_ALIGNMENT % layer.block_size == 0)
+    return (narrow, wide) if wide.tiling.rows > narrow.tiling.rows else (narrow,)
+
+
+@cache
+def wide_group_kernel(layer: LayerShape, device: torch.device, gluon: bool = True) -> AttentionKernel:
+    """Return the kernel for groups of many rows, which has the tiles of the prefill kernel."""
+    attend, tiling = prefill_kernel(layer, device, gluon)
+    if attend is paged.attend:  # its registers leave room for eight warps at a time
+        return AttentionKernel(paged_groups.attend, replace(tiling, programs=8 // tiling.warps))
+    from dist_engine.kernels.triton.attention import hopper_prefill
+
+    return AttentionKernel(hopper_prefill.attend_groups, replace(tiling, programs=1))
+
+
 def _gluon_mla_kernel(layer: LayerShape) -> AttentionKernel:
     from dist_engine.kernels.triton.attention import hopper_mla, hopper_mla_few_heads
 
-    if layer.num_heads > _MAX_FEW_HEADS:  # one program fills a multiprocessor's shared memory
-        return AttentionKernel(hopper_mla.attend, AttentionTiling(rows=64, keys=64, warps=4, stages=2, programs=1))
+    if layer.num_heads > _MAX_FEW_HEADS:
+        return AttentionKernel(hopper_mla.attend, _GLUON_MLA_TILING)
     rows = 16 if layer.num_heads <= 16 else 32
     return AttentionKernel(hopper_mla_few_heads.attend, AttentionTiling(rows, keys=64, warps=4, stages=1, programs=2))
 

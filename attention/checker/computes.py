@@ -1,7 +1,6 @@
 """The last stage: run the probes in one shape, and blame each failure on the need that brings it about."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,20 +8,26 @@ import torch
 from torch import Tensor
 
 from dist_engine.attention.checker.diagnoses import judge_empty_rows, judge_lse, judge_output
-from dist_engine.attention.checker.probes import Bench, Case, with_window_at_most
-from dist_engine.attention.checker.requirements import CALLS, EXPANDED, KEY_RANGES, RESULTS, Requirements, Use
+from dist_engine.attention.checker.probes import Bench, Case
+from dist_engine.attention.checker.requirements import (
+    CALLS,
+    EXPANDED,
+    KEY_RANGES,
+    RESULTS,
+    SHARED_PREFIXES,
+    Requirements,
+    Use,
+)
+from dist_engine.attention.checker.sharing import after_a_long_prefix, sharing_decodes, sharing_nothing
 from dist_engine.attention.checker.verdict import Need, Verdict
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
 from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
-from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.merge import merge_shards
 
 NO_DCP: dict[str, Any] = {"decode_context_parallel_size": 1}
 NO_DP: dict[str, Any] = {"data_parallel_size": 1}
 
-# In a window of thousands, one key too many or too few would vanish in the rounding.
-_LONGEST_WINDOW = 29
 _ARGUMENT_SIGNS = re.compile(r"TypeError.*argument|expected at most \d+ argument|incompatible function", re.IGNORECASE)
 
 
@@ -56,7 +61,7 @@ class Trial:
         self._needs = needs
         self._verdict = verdict
 
-        layer = with_window_at_most(use.layer, _LONGEST_WINDOW)
+        layer = use.probed_layer
         size = layer.block_size
         # Each request's number of queries and of keys.
         short_decodes = [(1, 1), (1, size), (1, size + 1), (1, 37)]
@@ -84,6 +89,8 @@ class Trial:
             self._expanded()
         elif self._use.need == KEY_RANGES:
             self._key_ranges()
+        elif self._use.need == SHARED_PREFIXES:
+            self._shared_prefixes()
         else:
             self._paged()
         for need in (self._use.need, self._dp, self._lse):
@@ -96,10 +103,23 @@ class Trial:
             self._probe(f"{len(case.q)} queries over {case.kv_len} keys", [case])
         self._probe("a batch of prefills", bench.cases)
         # What comes before a long request's last pass: more keys than queries, or fewer.
-        _, longest, _, chunk = bench.cases
+        _, longest, over_whole_blocks, chunk = bench.cases
         for q, keys in ((chunk.q, chunk.kv_len), (longest.q, bench.layer.block_size)):
             case = bench.case(q, keys, chunk.blocks, causal=False)
             self._probe(f"{len(q)} queries that see all of {keys} keys", [case])
+        self._long_prefix(over_whole_blocks)
+
+    def _long_prefix(self, case: Case) -> None:
+        """A GPU's backend may split the keys of a short chunk after a long prefix, in another kernel."""
+        if self._needs.device.type == "cuda":
+            chunk = after_a_long_prefix(self._bench, case)
+            self._probe(f"a chunk after {chunk.kv_len} keys", [chunk])
+
+    def _shared_prefixes(self) -> None:
+        decodes = sharing_decodes(self._bench, self._bench.cases[-1])
+        self._probe("decodes that share nested prefixes, and drafts", decodes)
+        if self._should_try_graph():
+            self._graph(sharing_nothing(decodes[::-1]), decodes)
 
     def _key_ranges(self) -> None:
         bench = self._bench
@@ -130,14 +150,14 @@ class Trial:
         prefills = cases[5:7]
         chunks = cases[7:]
         mixed = [long, *short[1:], *chunks, short[0], *prefills]
-        if self._needs.device.type == "cuda":
-            self._compile(mixed)
         for case in cases:
             self._probe(f"a {_kind_of(case)} over {case.kv_len} keys", [case])
         for name, batch in (("short decodes", short), ("prefills", prefills + chunks), ("ragged requests", mixed)):
             if batch:
                 self._probe(f"a batch of {name}", batch)
         self._probe("decodes that share their blocks, as drafts do", self._drafts(long))
+        if self._use.prefill:
+            self._long_prefix(long)
         if self._dp:
             tokens = sum(len(case.q) for case in mixed)
             for counts in ((tokens, 3 * tokens + 5), (1, tokens), (tokens, 0)):
@@ -154,12 +174,6 @@ class Trial:
         """One request's last tokens as a row each, across the end of a block. The later rows' keys are cached."""
         first = max(2 * self._bench.layer.block_size - 1, 1)
         return [self._bench.case(case.q.roll(nth, dims=2), first + nth, case.blocks) for nth in range(4)]
-
-    def _compile(self, cases: list[Case]) -> None:
-        """Compile the kernels in threads, which is quicker than one by one as the probes reach them."""
-        bench = self._bench
-        with suppress(Exception), precompiling(self._needs.device):  # the probes find and explain any error
-            self._backend.attend(bench.queries(cases), bench.cache, self._backend.plan(bench.batch(cases)))
 
     def _probe(self, name: str, cases: list[Case], counts: tuple[int, ...] | None = None) -> Outcome:
         """Try one batch, and record any failure. `counts` are the tokens of each DP replica."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dist_engine.attention.backends.split import SplitBackend
-from dist_engine.attention.checker.requirements import EXPANDED, KEY_RANGES, Requirements, Use
+from dist_engine.attention.checker.requirements import EXPANDED, KEY_RANGES, SHARED_PREFIXES, Requirements, Use
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig
@@ -73,6 +73,8 @@ def form_fallbacks(name: str, backend: AttentionBackend, needs: Requirements) ->
         notes.append(f"MLA prefills attend on the latent, since attention backend {name} declares no `expanded_mla`.")
     if needs.uses_for(KEY_RANGES) and not backend.capabilities.key_ranges:
         notes.append(f"Windowed decodes copy a block of keys, since attention backend {name} declares no `key_ranges`.")
+    if needs.uses_for(SHARED_PREFIXES) and not backend.capabilities.shared_prefixes:
+        notes.append(f"Each decode reads all its keys, since attention backend {name} declares no `shared_prefixes`.")
     return notes
 
 

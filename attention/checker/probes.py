@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.attention.contract import Batch, KVCache, LayerShape, starts_of
+from dist_engine.attention.contract import Batch, KVCache, LayerShape, SharedKeys, starts_of
 from dist_engine.attention.kv_format import KVFormat
 from dist_engine.buffers import Buffers
 from dist_engine.parallel.layout import ceil_div
@@ -31,6 +31,7 @@ class Case:
     lse: Tensor  # float64 [queries, heads]
     causal: bool = True
     key_start: int | None = None  # for a decode over a range of keys
+    shared_keys: SharedKeys | None = None  # of the batch that this is the first request of
 
     @property
     def has_keys(self) -> bool:
@@ -112,7 +113,8 @@ class Bench:
         """Return the batch of some requests. With persistent `buffers`, it is a static one that lies in them."""
         query_lens = np.array([len(case.q) for case in cases])
         kv_lens = np.array([case.kv_len for case in cases])
-        table = np.array([case.blocks + [0] * (self._table_width - len(case.blocks)) for case in cases])
+        width = max(self._table_width, *(len(case.blocks) for case in cases))
+        table = np.array([case.blocks + [0] * (width - len(case.blocks)) for case in cases])
         buffers = buffers or Buffers(self._device)
         starts, lens, blocks = buffers.upload("batch", starts_of(query_lens), kv_lens, table)
         batch = Batch(
@@ -124,6 +126,7 @@ class Bench:
             host_kv_lens=kv_lens,
             static=buffers.persistent,
             causal=cases[0].causal,
+            shared_keys=cases[0].shared_keys,
         )
         if cases[0].key_start is None:
             return batch

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
+from dist_engine.attention.checker.probes import with_window_at_most
 from dist_engine.attention.checker.verdict import Need
 from dist_engine.attention.contract import LayerShape
 from dist_engine.attention.dcp import attends_key_ranges
 from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard, sparse_layer
+from dist_engine.attention.shared_prefixes import gains_from_sharing
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import DeltaNetSpec
 from dist_engine.kernels.indexer import KeyShard
@@ -19,10 +21,14 @@ CALLS = Need("calls that bind")
 RESULTS = Need("correct results")
 EXPANDED = Need("expanded MLA prefill", "its own claim of `expanded_mla`")
 KEY_RANGES = Need("key ranges", "its own claim of `key_ranges`")
+SHARED_PREFIXES = Need("shared prefixes", "its own claim of `shared_prefixes`")
 SPARSE = Need("sparse attention", "the model")
 INDEXER = Need("the indexer's top k", "the model")
 INVARIANCE = Need("batch invariance", "--deterministic")
 RECURRENCE = Need("the recurrent delta net", "--deterministic")
+
+_PROBED_WINDOW = 29
+_SHARED_WINDOW = 200  # long enough that drafts share some of it
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,11 @@ class Use:
     layer: LayerShape
     prefill: bool
     need: Need = RESULTS  # which a wrong result fails
+
+    @property
+    def probed_layer(self) -> LayerShape:
+        """In a window of thousands, one key too many or too few would vanish in the rounding, so it is cut."""
+        return with_window_at_most(self.layer, _SHARED_WINDOW if self.need == SHARED_PREFIXES else _PROBED_WINDOW)
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,9 @@ def _uses(config: EngineConfig, shapes: RankShapes) -> Iterator[Use]:
             yield Use(shapes.group_layer, prefill=False, need=KEY_RANGES)
     if shapes.own.query:
         yield Use(shapes.own_layer, prefill=True)
+    decode_layer = shapes.group_layer if config.dcp > 1 else shapes.own_layer
+    if gains_from_sharing(decode_layer) and not (config.dcp > 1 and shapes.spec.window):
+        yield Use(decode_layer, prefill=False, need=SHARED_PREFIXES)
     if shapes.spec.mla and not config.deterministic:
         yield Use(shapes.expanded_layer, prefill=True, need=EXPANDED)
     if shapes.spec.top_k:

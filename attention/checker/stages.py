@@ -12,6 +12,7 @@ import torch
 
 from dist_engine.attention import registry
 from dist_engine.attention.backends.split import SplitBackend
+from dist_engine.attention.checker.compile_ahead import compile_ahead
 from dist_engine.attention.checker.computes import NO_DCP, NO_DP, Trial, library_advice
 from dist_engine.attention.checker.fallbacks import fall_back_from_gluon, form_fallbacks, kernel_fallbacks
 from dist_engine.attention.checker.indexer import prove_indexer
@@ -23,6 +24,7 @@ from dist_engine.attention.checker.requirements import (
     KEY_RANGES,
     LOADS,
     RESULTS,
+    SHARED_PREFIXES,
     SPARSE,
     Requirements,
     Use,
@@ -89,6 +91,8 @@ def _prove(backend: AttentionBackend, use: Use, needs: Requirements, verdict: Ve
 
 def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
     """Prove the shapes that every backend gets. A wrong result that only an FP8 cache brings is blamed on that."""
+    if needs.device.type == "cuda":
+        compile_ahead(backend, [*needs.uses_for(RESULTS), *_other_forms(backend, needs)], needs.device)
     for use in needs.uses_for(RESULTS):
         _prove(backend, use, needs, verdict)
     wrong = next((failure for failure in verdict.failures if failure.need == RESULTS), None)
@@ -102,13 +106,21 @@ def _computes(backend: AttentionBackend, needs: Requirements, verdict: Verdict) 
             verdict.fail(needs.fp8_cache, f"{wrong.seen}\nIt passes with a cache that is not FP8.", _NO_FP8)
 
 
-def _computes_other_forms(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
-    """Prove the forms that a backend gets only if it declares them."""
+def _other_forms(backend: AttentionBackend, needs: Requirements) -> list[Use]:
+    """Return the forms that this backend gets because it declares them."""
     can = backend.capabilities
-    for need, is_declared in ((EXPANDED, can.expanded_mla), (KEY_RANGES, can.key_ranges), (SPARSE, can.sparse)):
-        if is_declared:
-            for use in needs.uses_for(need):
-                _prove(backend, use, needs, verdict)
+    declared = {
+        EXPANDED: can.expanded_mla,
+        KEY_RANGES: can.key_ranges,
+        SHARED_PREFIXES: can.shared_prefixes,
+        SPARSE: can.sparse,
+    }
+    return [use for need in declared if declared[need] for use in needs.uses_for(need)]
+
+
+def _computes_other_forms(backend: AttentionBackend, needs: Requirements, verdict: Verdict) -> None:
+    for use in _other_forms(backend, needs):
+        _prove(backend, use, needs, verdict)
     for indexer in needs.indexers:
         prove_indexer(backend, indexer, needs.device, verdict)
 

@@ -211,6 +211,9 @@ class Settings(Options):
     disable_custom_all_reduce: bool = option(
         False, "Execution", "Send every collective through NCCL, and none through peer memory."
     )
+    disable_cascade_attn: bool = option(
+        False, "Execution", "Have each request read a prefix that it shares with others by itself."
+    )
     startup_timeout: Seconds = option(600.0, "Execution", "Seconds that start-up may go without progress.")
     stall_timeout: Seconds = option(
         300.0, "Execution", "Seconds that a replica may owe a step, or the answer to a ping, before it is restarted."

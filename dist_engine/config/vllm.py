@@ -236,7 +236,7 @@ _ignore(
 )
 _ignore(
     "the engine picks its own kernels, but for --attention-backend",
-    switch="enable-flashinfer-autotune monokernel disable-cascade-attn jit-monitor-verbose",
+    switch="enable-flashinfer-autotune monokernel jit-monitor-verbose",
     one="kernel-config ir-op-priority moe-backend linear-backend jit-monitor-mode",
 )
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP, unroll
 from dist_engine.attention.metadata import KeptPlans, MetadataBuilder, Planner, Sequences
+from dist_engine.attention.shared_prefixes import PrefixTree
 from dist_engine.buffers import Buffers, as_int64
 from dist_engine.cache.spec import CacheId
 from dist_engine.layers.forward_batch import ForwardBatch
@@ -18,6 +19,7 @@ from dist_engine.parallel.layout import TokenLayout
 from dist_engine.step import SchedulerOutput
 from dist_engine.worker.activations import Activations
 from dist_engine.worker.input_batch import InputBatch
+from dist_engine.worker.prefix_sharing import PrefixSharing
 
 # Graphs pad a step, even past a smaller token budget. Larger steps gain nothing from graphs: the GPU idles for under
 # 1% of an eager step of thousands of tokens.
@@ -54,6 +56,7 @@ class BatchBuilder:
 
         groups = {group for cache, group in context.group_of_cache.items() if cache.layer in context.layers}
         self.planners = {group: planners[group] for group in sorted(groups)}
+        self.sharing = PrefixSharing(config, backend, self.planners, inputs.block_tables)
         self._slot_groups = [group for group, planner in self.planners.items() if planner.writes_slots]
         # The last layer's group, if only the tokens that are sampled from need that layer's output.
         self._last_group: int | None = None
@@ -65,7 +68,7 @@ class BatchBuilder:
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
         """An idle replica under expert parallelism computes one token of padding."""
         sequences = self._sequences(step, padding=0 if step.requests else 1)
-        batch = self._batch(step, sequences, self._transient, self._metadata(step, sequences, self._transient))
+        batch = self._batch(step, sequences, self._transient, self._eager_metadata(step, sequences))
         rows = logits_rows(step)
         if rows is None:
             return batch
@@ -78,22 +81,27 @@ class BatchBuilder:
             "last", sequences.query_lens.cumsum() - 1, np.flatnonzero(samples)
         )
         decodes = Sequences(sequences.rows, np.ones_like(sequences.query_lens), sequences.kv_lens)
-        metadata = batch.metadata | {self._last_group: self._plan(self._last_group, step, decodes, self._transient)}
+        last_plan = self._plan(self._last_group, step, decodes, self._transient, self.sharing.of(step).prefixes)
+        metadata = batch.metadata | {self._last_group: last_plan}
         last_layer = replace(batch, metadata=metadata, query_rows=last_tokens)
         return replace(batch, last_layer=last_layer, logits_rows=sampled)
 
     def for_cache_only(self, step: SchedulerOutput) -> ForwardBatch:
         """For a draft head, whose last layer then writes its keys and values and computes nothing more."""
         sequences = self._sequences(step)
-        metadata = {} if self._has_one_layer else self._metadata(step, sequences, self._transient)
+        metadata = {} if self._has_one_layer else self._eager_metadata(step, sequences)
         batch = self._batch(step, sequences, self._transient, metadata)
         last_layer = replace(batch, query_rows=batch.positions[:0])
         return last_layer if self._has_one_layer else replace(batch, last_layer=last_layer)
 
-    def for_decode_graph(self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans) -> ForwardBatch:
+    def for_decode_graph(
+        self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans, shares_keys: bool
+    ) -> ForwardBatch:
         """Padded to `size` tokens. Building it again refreshes `buffers` and `plans` in place."""
         sequences = self._sequences(step, padding=size - step.num_tokens)
-        return self._batch(step, sequences, buffers, self._metadata(step, sequences, buffers, plans))
+        prefixes = self.sharing.of(step).prefixes if shares_keys else None
+        metadata = {group: self._plan(group, step, sequences, buffers, prefixes, plans) for group in self.planners}
+        return self._batch(step, sequences, buffers, metadata)
 
     def for_piecewise_graph(
         self, step: SchedulerOutput, size: int, buffers: Buffers, graph_breaks: Mapping[int, Callable[..., Tensor]]
@@ -104,7 +112,7 @@ class BatchBuilder:
 
     def eager_metadata(self, step: SchedulerOutput) -> dict[int, Any]:
         """Return each cache group's metadata, for use outside any graph."""
-        return self._metadata(step, self._sequences(step), self._transient)
+        return self._eager_metadata(step, self._sequences(step))
 
     def _sequences(self, step: SchedulerOutput, padding: int = 0) -> Sequences:
         """Return the step's requests, and after them so many decodes on the dummy row."""
@@ -116,13 +124,18 @@ class BatchBuilder:
             verifying = np.array([request.drafts is not None for request in step.requests] + [False] * padding)
         return Sequences(rows, query_lens, kv_lens, verifying)
 
-    def _metadata(
-        self, step: SchedulerOutput, sequences: Sequences, buffers: Buffers, plans: KeptPlans | None = None
-    ) -> dict[int, Any]:
-        return {group: self._plan(group, step, sequences, buffers, plans) for group in self.planners}
+    def _eager_metadata(self, step: SchedulerOutput, sequences: Sequences) -> dict[int, Any]:
+        prefixes = self.sharing.of(step).prefixes
+        return {group: self._plan(group, step, sequences, self._transient, prefixes) for group in self.planners}
 
     def _plan(
-        self, group: int, step: SchedulerOutput, sequences: Sequences, buffers: Buffers, plans: KeptPlans | None = None
+        self,
+        group: int,
+        step: SchedulerOutput,
+        sequences: Sequences,
+        buffers: Buffers,
+        prefixes: PrefixTree | None,
+        plans: KeptPlans | None = None,
     ) -> Any:
         tokens_across_dp = None
         if self._config.dp > 1:
@@ -135,6 +148,7 @@ class BatchBuilder:
             tokens_across_dp=tokens_across_dp,
             kept_plans=plans,
             host_block_tables=self._inputs.block_tables.on_host[group],
+            prefixes=prefixes,
         )
         return self.planners[group].plan(sequences, builder)
 

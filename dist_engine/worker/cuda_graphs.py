@@ -3,6 +3,7 @@
 | Step | Runs as |
 | --- | --- |
 | Decode, with or without drafts | One graph, collectives included. Small batches are also sampled in a graph. |
+| Decode whose requests share keys | The same, from a second set of graphs, which spares other steps its launches |
 | Any other small step | Piecewise graphs of everything but the mixers, whose shapes differ from step to step |
 """
 
@@ -143,11 +144,13 @@ class _DecodeGraph:
 
 
 class DecodeGraphs:
-    def __init__(self, model: Model, builder: BatchBuilder, device: torch.device, max_tokens: int) -> None:
+    """A graph for each size. With `shares_keys`, their attention reads what the decodes share once."""
+
+    def __init__(self, model: Model, builder: BatchBuilder, device: torch.device, shares_keys: bool = False) -> None:
         self._model = model
-        self._builder = builder
+        self._build = partial(builder.for_decode_graph, shares_keys=shares_keys)
         self._buffers = Buffers(device, persistent=True)
-        self.sizes = sorted({min(size, max_tokens) for size in _DECODE_SIZES})
+        self.sizes = sorted({min(size, model.context.config.most_sampled) for size in _DECODE_SIZES})
         self.graphs: dict[int, _DecodeGraph] = {}
 
     def capture(self, dummy: DummyDecodes, report: Callable[[float], None]) -> Iterator[Replayed]:
@@ -156,11 +159,11 @@ class DecodeGraphs:
         eager = {}
         # Largest first, so that the smaller ones fit in the buffers and the pool.
         for size in reversed(self.sizes):
-            warm_up = self._builder.for_decode_graph(dummy.varied(size), size, self._buffers, {})
+            warm_up = self._build(dummy.varied(size), size, self._buffers, {})
             # A copy, since an earlier pipeline stage returns the buffer that the graph writes too.
             eager[size] = self._model.forward(warm_up).clone()
             plans: KeptPlans = {}
-            batch = self._builder.for_decode_graph(dummy.alike(size), size, self._buffers, plans)
+            batch = self._build(dummy.alike(size), size, self._buffers, plans)
             graph, hidden = pool.capture(partial(self._model.forward, batch))
             self.graphs[size] = _DecodeGraph(graph, hidden, batch, plans)
             report(len(self.graphs) / len(self.sizes))
@@ -179,7 +182,7 @@ class DecodeGraphs:
 
     def replay(self, step: SchedulerOutput, size: int) -> Tensor:
         chosen = self.graphs[size]
-        self._builder.for_decode_graph(step, size, self._buffers, chosen.plans)
+        self._build(step, size, self._buffers, chosen.plans)
         chosen.graph.replay()
         return chosen.hidden
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import torch
 from msgspec import structs
 from torch import Tensor
 
@@ -31,23 +32,39 @@ class GraphedModel:
         self.sampler = Sampler(model, inputs, reports)
         self._device = inputs.device
         self.decode: DecodeGraphs | None = None
+        self._sharing: DecodeGraphs | None = None  # if steps can gain from reading shared keys once
         self._verify: DecodeGraphs | None = None  # if verifying drafts takes other kernels than decoding
         self._piecewise: PiecewiseGraphs | None = None
 
     def forward(self, step: SchedulerOutput) -> HiddenStates:
-        whole_graphs = self._verify if step.verifying and self._verify else self.decode
-        for graphs in (whole_graphs, self._piecewise):
+        for graphs in (self._whole_graphs(step), self._piecewise):
             size = graphs.size_for(step) if graphs else None
             if graphs and size:
                 hidden = graphs.replay(step, size)
                 rows = logits_rows(step)
                 if rows is not None:
                     return HiddenStates(hidden.index_select(0, upload(self._device, rows)[0]))
+                if graphs is self._sharing:
+                    return self._as_decode_output(hidden, size)
                 return HiddenStates(hidden, size if graphs is self.decode else None)
         return HiddenStates(self.model.forward(self.builder.for_eager(step)))
 
+    def _whole_graphs(self, step: SchedulerOutput) -> DecodeGraphs | None:
+        if step.verifying and self._verify:
+            return self._verify
+        if self._sharing and self.builder.sharing.of(step).pays:
+            return self._sharing
+        return self.decode
+
+    def _as_decode_output(self, hidden: Tensor, size: int) -> HiddenStates:
+        """Copy some rows to where the decode graph of a size leaves its own, since the sampler's graphs read that."""
+        assert self.decode is not None
+        graph_output = self.decode.graphs[size].hidden
+        graph_output[: len(hidden)] = hidden
+        return HiddenStates(graph_output, size)
+
     def select(self, hidden: Tensor, rows: list[int]) -> HiddenStates:
-        """Return some rows to sample from. They go where a decode graph leaves its own, for the sampler's graphs."""
+        """Return some rows to sample from."""
         if not rows:
             return HiddenStates(hidden[:0])
         if len(rows) == 1:
@@ -55,11 +72,7 @@ class GraphedModel:
         else:
             chosen = hidden.index_select(0, upload(self._device, np.array(rows))[0])
         size = self.decode.size_of(len(rows)) if self.decode else None
-        if not (self.decode and size):
-            return HiddenStates(chosen)
-        graph_output = self.decode.graphs[size].hidden
-        graph_output[: len(rows)] = chosen
-        return HiddenStates(graph_output, size)
+        return self._as_decode_output(chosen, size) if size else HiddenStates(chosen)
 
     def capture(
         self, dummy: DummyDecodes, report: Callable[[float], None], piecewise: bool
@@ -68,15 +81,21 @@ class GraphedModel:
         model = self.model
         config = model.context.config
         self.builder.activations.fill_randomly()
-        self.decode = DecodeGraphs(model, self.builder, self._device, config.most_sampled)
+        self.decode = DecodeGraphs(model, self.builder, self._device)
         replays = [self.decode.capture(dummy, report)]
+        # Ranks with other heads can judge otherwise, and must still capture the same collectives.
+        can_pay = torch.tensor([float(self.builder.sharing.can_pay)], device=self._device)
+        shares_keys = bool(model.context.groups.tp.all_gather(can_pay).any())
+        if shares_keys:
+            self._sharing = DecodeGraphs(model, self.builder, self._device, shares_keys)
+            replays.append(self._sharing.capture(dummy, report))
         verifies_as_decodes = all(planner.verifies_as_decodes for planner in self.builder.planners.values())
         if config.speculation and not verifies_as_decodes:
             verifications = DummyDecodes(
                 alike=lambda size: _as_verification(dummy.alike(size)),
                 varied=lambda size: _as_verification(dummy.varied(size)),
             )
-            self._verify = DecodeGraphs(model, self.builder, self._device, config.most_sampled)
+            self._verify = DecodeGraphs(model, self.builder, self._device, shares_keys)
             replays.append(self._verify.capture(verifications, report))
         if piecewise:
             self._piecewise = PiecewiseGraphs(model, self.builder, self._device, config.max_num_batched_tokens)

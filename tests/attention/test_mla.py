@@ -8,6 +8,7 @@ from dist_engine.attention import mla
 from dist_engine.attention.backends import triton_backend, triton_kernels
 from dist_engine.attention.checker.requirements import Requirements
 from dist_engine.attention.checker.stages import check_backend
+from dist_engine.attention.local import LocalPlanner
 from dist_engine.attention.metadata import Sequences
 from dist_engine.attention.mla import Form
 from dist_engine.attention.planners import scratch_bytes
@@ -97,7 +98,7 @@ def test_the_scratch_does_not_grow_with_the_context(deepseek):
 )
 def test_a_gpu_expands_only_where_that_pays(deepseek, prefix, chunk, form):
     shapes = RankShapes.of_each_attention(deepseek(), ParallelRank(0, tp=8))[0]
-    attention = mla.MLAPlanner(shapes, None, object(), None, mla.COSTS["cuda"])
+    attention = mla.MLAPlanner(shapes, LocalPlanner(shapes), object(), None, mla.COSTS["cuda"])
     assert attention.forms(Sequences(np.array([0]), np.array([chunk]), np.array([prefix + chunk]))) == [form]
 
 

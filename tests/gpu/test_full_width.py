@@ -18,6 +18,8 @@ S, F, L = "sliding_attention", "full_attention", "linear_attention"
 DECODED = 64
 # Several run alone, since one router's near-tie that flips in 16 bits can move the mean of one request.
 ALONE, BATCH = (2500, *range(1100, 1800, 100)), (2100, 1500, 1030, 700, 300, 129, 17, 1)
+# Eight requests on this history spare even MLA enough reading that they share it.
+HISTORY, TURNS = 4800, (3, 16, 70, 140, 200, 600)
 
 
 def shape(family, vocab, hidden, width, heads, layers, **keys):
@@ -138,23 +140,48 @@ def run_alone_and_in_a_batch(llm, vocab_size):
     }
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_bfloat16_is_about_as_close_to_float32_as_in_transformers(name, tmp_path):
+def run_after_a_long_history(llm, vocab_size):
+    """Short turns have their keys split. Requests that run together read the history once."""
+    rng, params = random.Random(0), {"max_tokens": DECODED, "logprobs": 20, "temperature": 1.0, "seed": 0}
+    history = rng.choices(range(vocab_size), k=HISTORY)
+    generate(llm, [history], max_tokens=1)
+    alone, batch = (
+        [history + rng.choices(range(vocab_size), k=length) for length in each] for each in (TURNS, range(1, 200, 25))
+    )
+    runs = {
+        "short turns": [result for prompt in alone for result in generate(llm, [prompt], **params)],
+        "on one prefix": generate(llm, batch, **params),
+    }
+    assert all(result.num_cached_tokens > 4096 for results in runs.values() for result in results)
+    return runs
+
+
+def assert_as_close_as_transformers(name, run, max_model_len, folder):
     family, keys = MODELS[name]
     model = build(family, keys, "cuda")
-    model.save_pretrained(tmp_path)
-    sizes = {"max_model_len": 4096, "max_num_batched_tokens": 2048, "num_gpu_blocks_override": 2048}
+    model.save_pretrained(folder)
+    sizes = {"max_model_len": max_model_len, "max_num_batched_tokens": 2048, "num_gpu_blocks_override": 2048}
     try:
-        with start_on_gpu(tmp_path, dtype="bfloat16", skip_tokenizer_init=True, **sizes) as llm:
-            runs = run_alone_and_in_a_batch(llm, keys["vocab_size"])
+        with start_on_gpu(folder, dtype="bfloat16", skip_tokenizer_init=True, **sizes) as llm:
+            runs = run(llm, keys["vocab_size"])
         gaps = list(mean_gaps(model, runs))
     finally:
-        for file in tmp_path.glob("*.safetensors"):
+        for file in folder.glob("*.safetensors"):
             file.unlink()
         del model
         torch.cuda.empty_cache()
     print(name, *(f"{run}: {ours:.4f} against {theirs:.4f}." for run, ours, theirs in gaps))
     assert all(ours <= 1.5 * theirs for _, ours, theirs in gaps), gaps
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bfloat16_is_about_as_close_to_float32_as_in_transformers(name, tmp_path):
+    assert_as_close_as_transformers(name, run_alone_and_in_a_batch, 4096, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["Ministral-3-8B", "DeepSeek-V2-Lite", "Qwen3.5-9B"])
+def test_split_keys_and_shared_prefixes_are_as_close(name, tmp_path):
+    assert_as_close_as_transformers(name, run_after_a_long_history, 8192, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["Ministral-3-8B", "gpt-oss-20b", "DeepSeek-V2-Lite", "Qwen3.5-9B"])

@@ -160,6 +160,24 @@ class RoundsKeyStartsDown(ReferenceBackend):
         return super().plan(batch)
 
 
+class NoSharedPrefixes(ReferenceBackend):
+    capabilities = replace(ReferenceBackend.capabilities, shared_prefixes=False)
+
+
+class SkipsNestedPrefixes(ReferenceBackend):
+    def plan(self, batch, *, tokens_across_dp=None):
+        plan = super().plan(batch)
+        return replace(plan, shared_pieces=plan.shared_pieces[:1])
+
+
+class ReadsSharedKeysTwice(ReferenceBackend):
+    def plan(self, batch, *, tokens_across_dp=None):
+        if batch.shared_keys is not None:
+            from_the_start = replace(batch.shared_keys, own_starts=0 * batch.shared_keys.own_starts)
+            batch = replace(batch, shared_keys=from_the_start)
+        return super().plan(batch)
+
+
 class ReadsPicksWhilePlanning(ReferenceBackend):
     def plan(self, batch, *, tokens_across_dp=None):
         return super().plan(replace(batch, block_table=batch.block_table.clone()))

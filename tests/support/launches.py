@@ -11,6 +11,7 @@ from dist_engine.attention import LayerShape
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.contract import Batch
 from dist_engine.attention.kv_format import KVFormat
+from dist_engine.attention.shared_prefixes import PrefixNode, PrefixTree, gains_from_sharing, shared_keys
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
@@ -43,15 +44,23 @@ def allocate(shape, dtype):
 
 
 def attention(heads, dtype, window=None, fp8_cache=False, invariant=False):
-    """One decode and one prefill."""
+    """A decode and a prefill, a short chunk after a long prefix, and decodes that share a prefix."""
     *_, head_dim, value_dim = heads
     layer = LayerShape(
         *heads, 0.1, window, 16, dtype, fp8_cache, latent=value_dim < head_dim, batch_invariant=invariant
     )
-    batch = Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))
+    batches = [Batch(layer, ints(3), ints(2), ints(2, 256), np.array([1, 512]), np.array([4096, 4096]))]
+    if not invariant:
+        batches.append(Batch(layer, ints(2), ints(1), ints(1, 512), np.array([2]), np.array([8192])))
+    if gains_from_sharing(layer):
+        rows, kv_lens = np.arange(64), np.full(64, 4096)
+        shared = shared_keys(PrefixTree(rows.tolist(), [PrefixNode(0, 64, 0, 2048)]), rows, kv_lens, window)
+        batches.append(Batch(layer, ints(65), ints(64), ints(64, 256), np.ones_like(rows), kv_lens, shared_keys=shared))
     spec, backend = KVFormat(layer), TritonBackend()
     cache = spec.view(torch.empty(spec.num_tensors, 512, *spec.block_shape, dtype=layer.cache_dtype))
-    backend.attend(torch.empty(513, layer.num_heads, layer.head_dim, dtype=dtype), cache, backend.plan(batch))
+    for batch in batches:
+        q = torch.empty(int(batch.host_query_lens.sum()), layer.num_heads, layer.head_dim, dtype=dtype)
+        backend.attend(q, cache, backend.plan(batch))
 
 
 def matrix(*shape, dtype, group=None):

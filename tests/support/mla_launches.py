@@ -16,16 +16,18 @@ from dist_engine.kernels.rotary import Rotary
 ints = partial(torch.empty, dtype=torch.int32)
 
 
-def _attend(layer, queries):
+def _attend(layer, queries, kv_len=2048):
     keys = torch.empty(512, layer.block_size, layer.num_kv_heads, layer.head_dim, dtype=layer.cache_dtype)
     values, backend = keys[..., : layer.value_dim], TritonBackend()
-    plan = backend.plan(Batch(layer, ints(2), ints(1), ints(1, 2048), np.array([queries]), np.array([2048])))
+    plan = backend.plan(Batch(layer, ints(2), ints(1), ints(1, 2048), np.array([queries]), np.array([kv_len])))
     q = torch.empty(queries, layer.num_heads, layer.head_dim, dtype=layer.dtype)
     backend.attend(q, KVCache(keys, values if layer.latent else values.contiguous()), plan)
 
 
 def expanded_mla(dtype):
-    _attend(LayerShape(16, 16, 192, 128, 0.1, None, 16, dtype, latent=False), 512)
+    layer = LayerShape(16, 16, 192, 128, 0.1, None, 16, dtype, latent=False)
+    _attend(layer, 512)
+    _attend(layer, 200, kv_len=30000)  # whose keys are split
 
 
 def sparse_mla(heads, dtype, fp8_cache):

@@ -93,6 +93,9 @@ def simulate_graphs(monkeypatch):
             planned = plan(self, replace(batch, host_kv_lens=batch.kv_lens.numpy(), host_key_starts=key_starts))
         return attend(self, q, cache, planned, **options)
 
+    def refresh(self, planned, batch, **options):
+        object.__setattr__(planned, "batch", replace(planned.batch, shared_keys=batch.shared_keys))
+
     def warm_up(worker):
         with patch.object(worker, "_device", Mock(is_gpu=True, end_profile=lambda: (0, 0), time=lambda work: 1.0)):
             worker.warm_up.launch_every_kernel()
@@ -105,6 +108,6 @@ def simulate_graphs(monkeypatch):
     monkeypatch.setattr(sampler, "_to_host", torch.clone)  # the next replay overwrites a graph's outputs
     monkeypatch.setattr(Kernel, "__call__", _as_one_operation(Kernel.__call__))
     monkeypatch.setattr(ReferenceBackend, "attend", _as_one_operation(attend_to_what_the_tensors_say))
-    monkeypatch.setattr(ReferenceBackend, "refresh", lambda *args, **options: None)
+    monkeypatch.setattr(ReferenceBackend, "refresh", refresh)
     monkeypatch.setattr(Worker, "capture_graphs", lambda self, announce: self.warm_up.capture_graphs(announce))
     return graphs

@@ -11,6 +11,8 @@ groups, so each keeps half of the columns. Queries and keys therefore lie in sha
 | `_lead` | Computes the scores, the softmax and the first half of the sums. It hands its weights to the follower. |
 | `_follow` | Computes the second half of the sums. |
 
+For groups of tokens (see `paged_groups.py`), the 64 rows are the heads of several tokens, which all see the same keys.
+
 Each slot of the ring has a barrier `full` and a barrier `empty`. The hand-over has the barriers `ready` and `taken`.
 """
 
@@ -29,6 +31,7 @@ from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.attention import work_item
 from dist_engine.kernels.triton.attention.hopper_prefill import as_operand, by_row, mma_layout
 from dist_engine.kernels.triton.attention.paged import INF, LN2, AttentionWork, merge_splits, new_split_scratch
+from dist_engine.kernels.triton.attention.paged_groups import AttentionResults, GroupWork
 from dist_engine.kernels.triton.gluon_names import async_load, sync_warps
 from dist_engine.kernels.triton.launch import await_inputs, pdl
 
@@ -107,27 +110,42 @@ def _release_tile(ring, tile):
 
 
 @gluon.jit
-def _store_half(acc, out, split_outs, first_out_row, split, heads_left, HALF: gl.constexpr):
-    """Store one HALF of the columns. `first_out_row` counts heads in `out`, or in `split_outs` for a KV split."""
-    rows = gl.arange(0, _ROWS, gl.SliceLayout(1, mma_layout(_HALF)))[:, None]
+def _find_rows(item_rows, split, LAYOUT: gl.constexpr, HEADS: gl.constexpr, GROUPED: gl.constexpr):
+    """Return where an item's rows lie in a tensor [tokens * heads], or [KV splits * heads], and which of them exist."""
+    order, split_ranges, first_token, num_tokens, first_row = item_rows
+    rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))
+    exists = rows < num_tokens * HEADS
+    if GROUPED:
+        tokens = gl.load(order + first_token + rows // HEADS, exists, 0)
+        splits = gl.load(split_ranges + 2 * tokens) + split
+        places = gl.where(split < 0, tokens, splits).to(gl.int64) * HEADS + rows % HEADS
+    else:
+        places = gl.where(split < 0, first_token, split).to(gl.int64) * HEADS + rows
+    return places, exists
+
+
+@gluon.jit
+def _store_half(acc, out, split_outs, item_rows, split, HALF: gl.constexpr, HEADS: gl.constexpr, GROUPED: gl.constexpr):
+    """Store one HALF of the columns, in `out` or for a KV split in `split_outs`."""
+    places, exists = _find_rows(item_rows, split, mma_layout(_HALF), HEADS, GROUPED)
     columns = HALF * _HALF + gl.arange(0, _HALF, gl.SliceLayout(0, mma_layout(_HALF)))[None, :]
     if split < 0:
-        gl.store(out + first_out_row * _LATENT + (rows * _LATENT + columns), acc, rows < heads_left)
+        gl.store((out + places * _LATENT)[:, None] + columns, acc, exists[:, None])
     else:
-        gl.store(split_outs + first_out_row * _LATENT + (rows * _LATENT + columns), acc, rows < heads_left)
+        gl.store((split_outs + places * _LATENT)[:, None] + columns, acc, exists[:, None])
 
 
 @gluon.jit
 def _lead(
-    queries, out, lse, split_outs, split_lses, first_out_row, split, heads_left, start, stop, scale, q_tiles, ring,
-    handover,
+    queries, out, lse, split_outs, split_lses, item_rows, split, start, stop, scale, q_tiles, ring, handover,
+    HEADS: gl.constexpr, GROUPED: gl.constexpr,
 ):  # fmt: skip
     shared_weights, shared_rescale, ready, taken = handover
-    rows = gl.arange(0, _ROWS, gl.SliceLayout(1, _LOADING))
-    sources = _segment_pointers(queries + rows * _DIM)
+    query_rows, is_query = _find_rows(item_rows, -1, _LOADING, HEADS, GROUPED)
+    sources = _segment_pointers(queries + query_rows * _DIM)
     q = _segments(q_tiles, 0)
     for segment in gl.static_range(3):
-        async_load(q[segment], sources[segment], (rows < heads_left)[:, None])
+        async_load(q[segment], sources[segment], is_query[:, None])
     async_copy.commit_group()
     async_copy.wait_group(0)
     fence_async_shared()
@@ -165,14 +183,13 @@ def _lead(
     mbarrier.wait(taken, (num_tiles & 1) ^ 1)
     shared_rescale.store(inverse)
     _publish(ready)
-    _store_half(acc * by_row(inverse, acc), out, split_outs, first_out_row, split, heads_left, 0)
-    heads = gl.arange(0, _ROWS, gl.SliceLayout(1, layout))
-    lse_pointers = (lse if split < 0 else split_lses) + first_out_row + heads
-    gl.store(lse_pointers, (running_max + gl.log2(denominator)) * LN2, heads < heads_left)
+    _store_half(acc * by_row(inverse, acc), out, split_outs, item_rows, split, 0, HEADS, GROUPED)
+    places, exists = _find_rows(item_rows, split, layout, HEADS, GROUPED)
+    gl.store((lse if split < 0 else split_lses) + places, (running_max + gl.log2(denominator)) * LN2, exists)
 
 
 @gluon.jit
-def _follow(out, split_outs, first_out_row, split, heads_left, start, stop, ring, handover):
+def _follow(out, split_outs, item_rows, split, start, stop, ring, handover, HEADS: gl.constexpr, GROUPED: gl.constexpr):
     shared_weights, shared_rescale, ready, taken = handover
     by_head: gl.constexpr = gl.SliceLayout(1, mma_layout(_HALF))
     acc = gl.zeros([_ROWS, _HALF], gl.float32, mma_layout(_HALF))
@@ -184,13 +201,13 @@ def _follow(out, split_outs, first_out_row, split, heads_left, start, stop, ring
         _release_tile(ring, tile)
         mbarrier.arrive(taken)
     mbarrier.wait(ready, num_tiles & 1)
-    _store_half(acc * shared_rescale.load(by_head)[:, None], out, split_outs, first_out_row, split, heads_left, 1)
+    _store_half(acc * shared_rescale.load(by_head)[:, None], out, split_outs, item_rows, split, 1, HEADS, GROUPED)
 
 
 @gluon.jit(do_not_specialize=["table_stride"])
 def _decode(
-    queries, keys, tables, kv_lens, items, out, lse, split_outs, split_lses, scale, table_stride,
-    HEADS: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
+    queries, keys, tables, kv_lens, items, order, split_ranges, out, lse, split_outs, split_lses, scale, table_stride,
+    HEADS: gl.constexpr, PAGE: gl.constexpr, GROUPED: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     dtype: gl.constexpr = queries.dtype.element_ty
     q_halves = gl.allocate_shared_memory(dtype, [2, _ROWS, _HALF], _SWIZZLED)
@@ -215,24 +232,23 @@ def _decode(
 
     item = items + gl.program_id(0) * work_item.WIDTH
     request = gl.load(item + work_item.REQUEST)
-    token = gl.load(item + work_item.FIRST_TOKEN)
+    first_token = gl.load(item + work_item.FIRST_TOKEN)
     query_len = gl.load(item + work_item.QUERY_LEN)
-    first_head = gl.load(item + work_item.FIRST_ROW)
+    first_row = gl.load(item + work_item.FIRST_ROW)
     start = gl.load(item + work_item.KEY_START)
     stop = gl.load(item + work_item.KEY_STOP)
     split = gl.load(item + work_item.SPLIT)
     await_inputs(PDL)
-    # An item of padding has no query, and so no keys and no heads.
+    if query_len == 0:
+        return
     stop = gl.maximum(gl.minimum(stop, gl.load(kv_lens + request)), start)
-    heads_left = query_len * HEADS - first_head
-    item_queries = queries + (token.to(gl.int64) * HEADS + first_head) * _DIM
-    first_out_row = gl.where(split < 0, token, split).to(gl.int64) * HEADS + first_head
+    item_rows = (order, split_ranges, first_token, query_len, first_row)
     table = tables + request.to(gl.int64) * table_stride
     # The last two lists are the warps, and the registers of a thread, in the second and third role.
     gl.warp_specialize([
-        (_lead, (item_queries, out, lse, split_outs, split_lses, first_out_row, split, heads_left, start, stop, scale,
-                 q_tiles, ring, handover)),
-        (_follow, (out, split_outs, first_out_row, split, heads_left, start, stop, ring, handover)),
+        (_lead, (queries, out, lse, split_outs, split_lses, item_rows, split, start, stop, scale, q_tiles, ring,
+                 handover, HEADS, GROUPED)),
+        (_follow, (out, split_outs, item_rows, split, start, stop, ring, handover, HEADS, GROUPED)),
         (_produce, (keys, table, start, stop, ring, PAGE)),
     ], [4, 4], [168, 120])  # fmt: skip
 
@@ -251,9 +267,27 @@ def attend(
     """As `paged.attend`, for decode items of 64 heads over a latent of 512 and 64 rotary columns, with no window."""
     heads = q.shape[1]
     page = keys.shape[1]
-    split_outs, split_lses = new_split_scratch(work, out)
+    unused = work.items  # a warp group's arguments cannot be None
+    split_outs, split_lses = new_split_scratch(work.num_splits, out)
     launch(_decode, len(work.items))(
-        q, keys, table, work.kv_lens, work.items, out, lse, split_outs, split_lses, scale / LN2.value, table.stride(0),
-        heads, page, num_warps=4, **pdl(q.device),
+        q, keys, table, work.kv_lens, work.items, unused, unused, out, lse, split_outs, split_lses, scale / LN2.value,
+        table.stride(0), heads, page, GROUPED=False, num_warps=4, **pdl(q.device),
     )  # fmt: skip
-    merge_splits(split_outs, split_lses, work, out, lse)
+    merge_splits(split_outs, split_lses, work.split_ranges, out, lse)
+
+
+def attend_groups(
+    q: Tensor,
+    keys: Tensor,
+    values: None,
+    table: Tensor,
+    work: GroupWork,
+    results: AttentionResults,
+    scale: float,
+    window: int,
+) -> None:
+    """As `paged_groups.attend`, in the same shape. An item's tokens must all see as many of its keys as its request."""
+    launch(_decode, len(work.items))(
+        q, keys, table, work.kv_lens, work.items, work.order, work.split_ranges, *results, scale / LN2.value,
+        table.stride(0), HEADS=q.shape[1], PAGE=keys.shape[1], GROUPED=True, num_warps=4, **pdl(q.device),
+    )  # fmt: skip

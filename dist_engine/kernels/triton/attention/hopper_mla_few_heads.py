@@ -139,10 +139,10 @@ def attend(
     window: int,
 ) -> None:
     """As `paged.attend`, for decode items of all heads, over a 16-bit latent of 512 and 64 rotary columns."""
-    split_outs, split_lses = new_split_scratch(work, out)
+    split_outs, split_lses = new_split_scratch(work.num_splits, out)
     launch(_decode, len(work.items))(
         q, keys, table, work.kv_lens, work.items, out, lse, split_outs, split_lses, scale / LN2.value, table.stride(0),
         HEADS=q.shape[1], HEAD_TILE=work.tiling.rows, PAGE=keys.shape[1], LATE_LENGTHS=work.late_lengths,
         num_warps=4, **pdl(q.device),
     )  # fmt: skip
-    merge_splits(split_outs, split_lses, work, out, lse)
+    merge_splits(split_outs, split_lses, work.split_ranges, out, lse)

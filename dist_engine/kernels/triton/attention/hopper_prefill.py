@@ -11,6 +11,8 @@ sides count the tiles that have passed, in `step`, which gives the slot and the 
 
 A tile's width is a power of two. Expanded MLA's keys have REST_DIM = 64 columns more than its values, so those go in
 tiles of their own, which share the barriers of the keys' slots. `paged.py` explains the other parameters.
+
+With GROUPED, the items are those of `paged_groups.py`: groups of tokens that read the same keys, in KV splits.
 """
 
 import math
@@ -29,6 +31,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.attention import work_item
 from dist_engine.kernels.triton.attention.paged import INF, INITIAL_MAX, LN2, AttentionWork
+from dist_engine.kernels.triton.attention.paged_groups import AttentionResults, GroupWork
 from dist_engine.kernels.triton.gluon_names import reinterpret, tma_load
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
 
@@ -144,7 +147,10 @@ def _start_scores(q, ring, step, KEYS: gl.constexpr):
 
 @gluon.jit
 def _softmax_weights(scores, running_max, tile, q_positions, scale, window, masked, KEYS: gl.constexpr):
-    """Return a tile's weights, and the new running max that they are relative to."""
+    """Return a tile's weights, and the new running max that they are relative to.
+
+    A row sees the `window` keys up to its position. That is one number, or a column with one for each row.
+    """
     if masked:
         from_tile_start = (q_positions - tile * KEYS)[:, None]
         distance = from_tile_start - gl.arange(0, KEYS, gl.SliceLayout(0, mma_layout(KEYS)))[None, :]
@@ -155,7 +161,10 @@ def _softmax_weights(scores, running_max, tile, q_positions, scale, window, mask
 
 
 @gluon.jit
-def _kv_loop(q, ring, step, last_tile, first_tile, first_masked_tile, q_positions, scale, window, KEYS: gl.constexpr):
+def _kv_loop(
+    q, ring, step, last_tile, first_tile, first_masked_tile, q_positions, scale, window,
+    KEYS: gl.constexpr, MASKS_FIRST_TILE: gl.constexpr,
+):  # fmt: skip
     """Run the softmax from the last tile down to the first. Return its state, and the ring's next step.
 
     While one tile's weights are computed, the tensor cores apply those of the tile before to its values.
@@ -175,6 +184,8 @@ def _kv_loop(q, ring, step, last_tile, first_tile, first_masked_tile, q_position
         scores = warpgroup_mma_wait(1, [pending_scores])
         _release_tile(ring, step)
         masked = tile >= first_masked_tile
+        if MASKS_FIRST_TILE:
+            masked |= tile == first_tile
         weights, new_max = _softmax_weights(scores, running_max, tile, q_positions, scale, window, masked, KEYS)
         rescale = gl.exp2(running_max - new_max)
         running_max = new_max
@@ -191,74 +202,109 @@ def _kv_loop(q, ring, step, last_tile, first_tile, first_masked_tile, q_position
 
 
 @gluon.jit
-def _token_heads(first_token_head, rows, GROUP: gl.constexpr, KV_HEADS: gl.constexpr):
-    """Return each query row's index in a tensor [tokens * heads]."""
-    return first_token_head + (rows // GROUP * (KV_HEADS * GROUP) + rows % GROUP)
+def _load_item_rows(item, order, kv_head, HALF: gl.constexpr):
+    """Return what `_find_rows` needs to know of a job."""
+    first_token = gl.load(item + work_item.FIRST_TOKEN)
+    query_len = gl.load(item + work_item.QUERY_LEN)
+    first_row = gl.load(item + work_item.FIRST_ROW) + HALF * _ROWS
+    return order, first_token, query_len, first_row, kv_head
+
+
+@gluon.jit
+def _find_rows(item_rows, LAYOUT: gl.constexpr, GROUP: gl.constexpr, GROUPED: gl.constexpr):
+    """Return the token and the head of each of a consumer's rows, and which rows exist. The others repeat the last."""
+    order, first_token, query_len, first_row, kv_head = item_rows
+    rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, LAYOUT))
+    exists = rows < query_len * GROUP
+    rows = gl.minimum(rows, query_len * GROUP - 1)
+    tokens = first_token + rows // GROUP
+    if GROUPED:
+        tokens = gl.load(order + tokens)
+    return tokens, kv_head * GROUP + rows % GROUP, exists
 
 
 @gluon.jit
 def _copy_queries(
-    q, queries, first_token_head, first_row, last_row, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, STRIDE: gl.constexpr
+    q, queries, item_rows, GROUP: gl.constexpr, HEADS: gl.constexpr, STRIDE: gl.constexpr, GROUPED: gl.constexpr
 ):
     """Copy some columns of a consumer's queries to `q`, in shared memory."""
     width: gl.constexpr = q.shape[1]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
-    rows = gl.minimum(first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, layout)), last_row)
-    row_pointers = queries + _token_heads(first_token_head, rows, GROUP, KV_HEADS)[:, None] * STRIDE
+    tokens, heads, _ = _find_rows(item_rows, layout, GROUP, GROUPED)
+    row_pointers = queries + (tokens * HEADS + heads).to(gl.int64)[:, None] * STRIDE
     q.store(gl.load(row_pointers + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :]))
 
 
 @gluon.jit
+def _store_rows(out, lse, places, exists, acc, row_lses):
+    """`places` are the rows' indices in a tensor [tokens * heads], or [KV splits * heads]."""
+    dim: gl.constexpr = acc.shape[1]
+    gl.store(lse + places, row_lses, exists)
+    columns = gl.arange(0, dim, gl.SliceLayout(0, acc.type.layout))[None, :]
+    gl.store(out + by_row(places, acc).to(gl.int64) * dim + columns, acc, by_row(exists, acc))
+
+
+@gluon.jit
 def _consume(
-    queries, out, lse, kv_lens, items, num_jobs, scale, window, q_tiles, ring,
-    HALF: gl.constexpr, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, REST_DIM: gl.constexpr,
+    queries, results, kv_lens, items, order, split_ranges, num_jobs, scale, window, q_tiles, ring,
+    HALF: gl.constexpr, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, REST_DIM: gl.constexpr, GROUPED: gl.constexpr,
 ):  # fmt: skip
     """Attend with one HALF of each job's query rows."""
     KEYS: gl.constexpr = ring[0].shape[1]
     DIM: gl.constexpr = ring[0].shape[2]
+    HEADS: gl.constexpr = KV_HEADS * GROUP
+    out, lse, split_outs, split_lses = results
     q = (q_tiles[0].index(HALF), q_tiles[1].index(HALF)) if REST_DIM else (q_tiles[0].index(HALF),)
     step = 0
     for turn in range(_count_turns(num_jobs)):
         job = _job_at(turn)
         item = items + job // KV_HEADS * work_item.WIDTH
-        kv_len = gl.load(kv_lens + gl.load(item + work_item.REQUEST))
-        first_token = gl.load(item + work_item.FIRST_TOKEN)
-        query_len = gl.load(item + work_item.QUERY_LEN)
-        first_row = gl.load(item + work_item.FIRST_ROW) + HALF * _ROWS
         start = gl.load(item + work_item.KEY_START)
         stop = gl.load(item + work_item.KEY_STOP)
-        first_token_head = (first_token.to(gl.int64) * KV_HEADS + job % KV_HEADS) * GROUP
+        item_rows = _load_item_rows(item, order, job % KV_HEADS, HALF)
         for index in gl.static_range(len(q)):
-            _copy_queries(
-                q[index], queries + index * DIM, first_token_head, first_row, query_len * GROUP - 1,
-                GROUP, KV_HEADS, DIM + REST_DIM,
-            )  # fmt: skip
+            _copy_queries(q[index], queries + index * DIM, item_rows, GROUP, HEADS, DIM + REST_DIM, GROUPED)
         fence_async_shared()
 
-        rows = first_row + gl.arange(0, _ROWS, gl.SliceLayout(1, mma_layout(KEYS)))
-        q_positions = kv_len - query_len + gl.minimum(rows // GROUP, query_len - 1)
-        q_positions = gl.minimum(q_positions, stop - 1)  # they are past the keys only if the attention is not causal
-        # Where the window cuts nothing off, every row sees the tiles before the first row's token.
-        first_masked_tile = (kv_len - query_len + first_row // GROUP + 1) // KEYS if stop <= window else 0
-        last_tile = (stop - 1) // KEYS
-        first_tile = start // KEYS
+        tokens = _find_rows(item_rows, mma_layout(KEYS), GROUP, GROUPED)[0]
+        if GROUPED:
+            row_lens = gl.load(kv_lens + tokens)
+            shortest = gl.min(row_lens, 0)
+            longest = gl.max(row_lens, 0)
+            # A KV split cuts each row's keys off at both ends, as a window of its own would.
+            seen_keys = gl.maximum(gl.minimum(row_lens, stop) - gl.maximum(row_lens - window, start), 0)[:, None]
+        else:
+            first_token, query_len, first_row = item_rows[1:4]
+            first_len = gl.load(kv_lens + gl.load(item + work_item.REQUEST)) - query_len + 1
+            row_lens = first_len + tokens - first_token
+            shortest = first_len + first_row // GROUP
+            longest = stop
+            seen_keys = window
+        q_positions = gl.minimum(row_lens, stop) - 1
+        # Where the window cuts nothing off, every row sees the tiles before the earliest row's token.
+        first_masked_tile = shortest // KEYS if longest <= window else 0
         acc, running_max, denominator, step = _kv_loop(
-            q, ring, step, last_tile, first_tile, first_masked_tile, q_positions, scale, window, KEYS
-        )
+            q, ring, step, (stop - 1) // KEYS, start // KEYS, first_masked_tile, q_positions, scale, seen_keys,
+            KEYS, MASKS_FIRST_TILE=GROUPED,
+        )  # fmt: skip
 
-        token_heads = _token_heads(first_token_head, rows, GROUP, KV_HEADS)
-        is_row = rows < query_len * GROUP
-        gl.store(lse + token_heads, (running_max + gl.log2(denominator)) * LN2, is_row)
         acc *= by_row(gl.where(denominator > 0, 1 / denominator, 0.0), acc)
-        columns = gl.arange(0, DIM, gl.SliceLayout(0, mma_layout(DIM)))[None, :]
-        gl.store(out + by_row(token_heads, acc) * DIM + columns, acc, by_row(is_row, acc))
+        row_lses = (running_max + gl.log2(denominator)) * LN2
+        item_rows = _load_item_rows(item, order, job % KV_HEADS, HALF)  # again, since the loop has no register to spare
+        tokens, heads, exists = _find_rows(item_rows, mma_layout(KEYS), GROUP, GROUPED)
+        split = gl.load(item + work_item.SPLIT)
+        if GROUPED and split >= 0:
+            splits = gl.load(split_ranges + 2 * tokens) + split
+            _store_rows(split_outs, split_lses, splits * HEADS + heads, exists, acc, row_lses)
+        else:
+            _store_rows(out, lse, tokens * HEADS + heads, exists, acc, row_lses)
 
 
-@gluon.jit(do_not_specialize=["num_jobs", "window", "table_stride"])
+@gluon.jit(do_not_specialize=["num_items", "window", "table_stride"])
 def _prefill(
-    queries, keys, values, tables, kv_lens, items, out, lse, scale, num_jobs, window, table_stride,
-    GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, REST_DIM: gl.constexpr, PAGE: gl.constexpr,
-    KEYS: gl.constexpr, SLOTS: gl.constexpr, PDL: gl.constexpr,
+    queries, keys, values, tables, kv_lens, items, num_items, order, split_ranges, out, lse, split_outs, split_lses,
+    scale, window, table_stride, GROUP: gl.constexpr, KV_HEADS: gl.constexpr, DIM: gl.constexpr, REST_DIM: gl.constexpr,
+    PAGE: gl.constexpr, KEYS: gl.constexpr, SLOTS: gl.constexpr, GROUPED: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     """`keys` and `values` are descriptors, which copy one *piece*: one band of the keys that a page and a tile share.
 
@@ -288,14 +334,16 @@ def _prefill(
         mbarrier.init(full.index(slot), 1)
         mbarrier.init(empty.index(slot), 2)
     fence_async_shared()
+    num_jobs = (gl.load(num_items) if GROUPED else num_items) * KV_HEADS  # a graph's table of items is padded
     await_inputs(PDL)
+    results = (out, lse, split_outs, split_lses)
     ring = (tiles, full, empty, rest_tiles)
     # The last two lists are the warps, and the registers of a thread, in the second and third role.
     gl.warp_specialize([
-        (_consume, (queries, out, lse, kv_lens, items, num_jobs, scale, window, q_tiles, ring,
-                    0, GROUP, KV_HEADS, REST_DIM)),
-        (_consume, (queries, out, lse, kv_lens, items, num_jobs, scale, window, q_tiles, ring,
-                    1, GROUP, KV_HEADS, REST_DIM)),
+        (_consume, (queries, results, kv_lens, items, order, split_ranges, num_jobs, scale, window, q_tiles, ring,
+                    0, GROUP, KV_HEADS, REST_DIM, GROUPED)),
+        (_consume, (queries, results, kv_lens, items, order, split_ranges, num_jobs, scale, window, q_tiles, ring,
+                    1, GROUP, KV_HEADS, REST_DIM, GROUPED)),
         (_produce, (keys, values, tables, table_stride, items, num_jobs, pieces, ring,
                     KV_HEADS, DIM, REST_DIM, PAGE, KEYS)),
     ], [4, 1], [232, 40])  # fmt: skip
@@ -319,13 +367,42 @@ def attend(
     window: int,
 ) -> None:
     """As `paged.attend`, for prefill items of 128 query rows."""
+    unused = work.items  # a warp group's arguments cannot be None
+    work_arguments = (work.kv_lens, work.items, len(work.items), unused, unused, out, lse, unused, unused)
+    _launch(q, keys, values, table, work, work_arguments, scale, window)
+
+
+def attend_groups(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    work: GroupWork,
+    results: AttentionResults,
+    scale: float,
+    window: int,
+) -> None:
+    """As `paged_groups.attend`, for items of 128 query rows that have some keys. It reads whole blocks."""
+    work_arguments = (work.kv_lens, work.items, work.num_items, work.order, work.split_ranges, *results)
+    _launch(q, keys, values, table, work, work_arguments, scale, window)
+
+
+def _launch(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    table: Tensor,
+    work: AttentionWork | GroupWork,
+    work_arguments: tuple[Tensor | int, ...],
+    scale: float,
+    window: int,
+) -> None:
     _, heads, key_dim = q.shape
     _, page, kv_heads, dim = values.shape
     rest_dim = key_dim - dim
     tiling = work.tiling
-    num_jobs = len(work.items) * kv_heads
-    launch(_prefill, min(num_jobs, multiprocessors(q.device)))(
-        q, _descriptor(keys, tiling.keys), _descriptor(values, tiling.keys), table, work.kv_lens, work.items, out, lse,
-        scale / LN2.value, num_jobs, window or _NO_WINDOW, table.stride(0), heads // kv_heads, kv_heads, dim, rest_dim,
-        page, tiling.keys, tiling.stages, num_warps=tiling.warps, **pdl(q.device),
+    launch(_prefill, min(len(work.items) * kv_heads, multiprocessors(q.device)))(
+        q, _descriptor(keys, tiling.keys), _descriptor(values, tiling.keys), table, *work_arguments, scale / LN2.value,
+        window or _NO_WINDOW, table.stride(0), heads // kv_heads, kv_heads, dim, rest_dim, page, tiling.keys,
+        tiling.stages, isinstance(work, GroupWork), num_warps=tiling.warps, **pdl(q.device),
     )  # fmt: skip

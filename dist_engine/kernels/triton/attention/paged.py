@@ -122,6 +122,14 @@ def kv_loop(
 
 
 @triton.jit
+def finish_softmax(acc, running_max, denominator):
+    """Return a running softmax's output and LSE. A row that has seen no key gets 0 and -inf."""
+    divisor = tl.where(denominator > 0, denominator, 1.0)
+    acc /= divisor[:, None]
+    return acc, tl.where(denominator > 0, (running_max + tl.log2(divisor)) * LN2, -INF)
+
+
+@triton.jit
 def _prefetch_rows(rows, WIDTH: tl.constexpr):
     """Bring WIDTH 16-bit columns at each of the pointers `rows` [rows, 1] into L2."""
     prefetch(rows + 32 * tl.arange(0, (WIDTH + 31) // 32)[None, :])
@@ -183,9 +191,7 @@ def _attend(
         KV_HEADS, DIM, VALUE_DIM, MAIN_DIM, REST_DIM, VALUE_BLOCK, PAGE, WINDOW, KEYS, MASKED=True,
     )  # fmt: skip
 
-    divisor = tl.where(denominator > 0, denominator, 1.0)
-    acc /= divisor[:, None]
-    row_lses = tl.where(denominator > 0, (running_max + tl.log2(divisor)) * LN2, -INF)
+    acc, row_lses = finish_softmax(acc, running_max, denominator)
     columns = tl.arange(0, VALUE_BLOCK)[None, :]
     is_row = rows < query_len * GROUP
     mask = is_row[:, None] & (columns < VALUE_DIM)
@@ -300,7 +306,7 @@ def attend(
     value_dim = out.shape[2]
     tiling = work.tiling
     main_dim, rest_dim, value_block = tile_widths(dim, value_dim)
-    split_outs, split_lses = (None, None) if work.split_ranges is None else new_split_scratch(work, out)
+    split_outs, split_lses = (None, None) if work.split_ranges is None else new_split_scratch(work.num_splits, out)
     launch(_attend, len(work.items) * kv_heads)(
         q, keys, values, table, work.kv_lens, work.items, out, lse, split_outs, split_lses, scale / LN2.value, window,
         table.stride(0), heads // kv_heads, kv_heads, dim, value_dim, main_dim, rest_dim, value_block, page, window > 0,
@@ -308,20 +314,20 @@ def attend(
         num_warps=tiling.warps, num_stages=pipeline_stages(keys, tiling), **pdl(q.device),
     )  # fmt: skip
     if split_outs is not None and split_lses is not None:
-        merge_splits(split_outs, split_lses, work, out, lse)
+        merge_splits(split_outs, split_lses, work.split_ranges, out, lse)
 
 
-def new_split_scratch(work: AttentionWork, out: Tensor) -> tuple[Tensor, Tensor]:
+def new_split_scratch(num_splits: int, out: Tensor) -> tuple[Tensor, Tensor]:
     """Return float32 room for the KV splits' outputs [splits, heads, value dim] and LSEs [splits, heads]."""
-    split_outs = out.new_empty(work.num_splits, *out.shape[1:], dtype=torch.float32)
+    split_outs = out.new_empty(num_splits, *out.shape[1:], dtype=torch.float32)
     return split_outs, split_outs.new_empty(split_outs.shape[:2])
 
 
-def merge_splits(split_outs: Tensor, split_lses: Tensor, work: AttentionWork, out: Tensor, lse: Tensor) -> None:
+def merge_splits(split_outs: Tensor, split_lses: Tensor, split_ranges: Tensor | None, out: Tensor, lse: Tensor) -> None:
     """Fill `out` and `lse` for the tokens whose keys were split."""
-    assert work.split_ranges is not None
+    assert split_ranges is not None
     _, heads, value_dim = out.shape
-    tokens = len(work.split_ranges)
+    tokens = len(split_ranges)
     if tokens * heads * cdiv(value_dim, 64) <= 4 * multiprocessors(out.device):
         # Few tokens have many splits each, which narrow programs share.
         tile_splits = 64
@@ -333,6 +339,6 @@ def merge_splits(split_outs: Tensor, split_lses: Tensor, work: AttentionWork, ou
         tile_columns = 64 if value_dim <= 64 else 128
         tile_heads = 512 // tile_columns
     launch(_merge_splits, tokens, cdiv(heads, tile_heads), cdiv(value_dim, tile_columns))(
-        split_outs, split_lses, work.split_ranges, out, lse, heads, value_dim, tile_splits, tile_heads, tile_columns,
+        split_outs, split_lses, split_ranges, out, lse, heads, value_dim, tile_splits, tile_heads, tile_columns,
         **pdl(out.device),
     )  # fmt: skip
