@@ -227,7 +227,8 @@ def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
 
 
 def _speculator(config: EngineConfig, worker: Worker) -> Speculator:
-    return Speculator(config, *map(StepTimes, worker.time_decodes()))
+    step_times = map(StepTimes, worker.time_decodes())
+    return Speculator(config, *step_times, drafts_share_keys=worker.runner.target.builder.sharing.can_pay)
 
 
 def _scheduler(

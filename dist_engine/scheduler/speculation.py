@@ -80,9 +80,20 @@ class Acceptance:
 
 
 class Speculator:
-    """Advises the scheduler on drafts. `target` and `drafter` are the times of one forward pass with its sampling."""
+    """Advises the scheduler on drafts.
 
-    def __init__(self, config: EngineConfig, target: StepTimes, drafter: StepTimes | None = None) -> None:
+    `target` and `drafter` are the times of one forward pass with its sampling. With `drafts_share_keys`, a request's
+    keys are read once for all its drafts, and otherwise once for each.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        target: StepTimes,
+        drafter: StepTimes | None = None,
+        *,
+        drafts_share_keys: bool = False,
+    ) -> None:
         assert config.speculation is not None
         self.most_tokens = config.most_draft_tokens
         self.max_model_len = config.max_model_len
@@ -92,9 +103,10 @@ class Speculator:
         self._target = target
         self._drafter = drafter
         self._stages = config.pp
-        # What recent decode steps took beyond their estimate, for each key that a token attended to.
+        self._drafts_share_keys = drafts_share_keys
+        # What recent decode steps took beyond their estimate, for each key that they read.
         self._seconds_per_key: deque[float] = deque([0.0], maxlen=9)
-        self._keys_per_token = 0.0  # in the last of those
+        self._context = 0.0  # the mean number of keys of a request, in the last of those
         self._last_finished = time.monotonic()
 
     def draft_length(self, running: int) -> int:
@@ -107,13 +119,13 @@ class Speculator:
             if first <= running <= last:
                 return min(length, longest)
 
-        # For one token of each request.
-        attention_seconds = statistics.median(self._seconds_per_key) * self._keys_per_token * requests
+        # For reading each request's keys once.
+        attention_seconds = statistics.median(self._seconds_per_key) * self._context * requests
         expected_tokens = self.acceptance.expected_tokens()
         rates = []
         for length in range(longest + 1):
             seconds = self._seconds_without_context(running, requests * (1 + length), requests, length)
-            seconds += attention_seconds * (1 + length)
+            seconds += attention_seconds if self._drafts_share_keys else attention_seconds * (1 + length)
             rates.append(expected_tokens[length] / seconds)
         best_rate = max(rates)
         return rates.index(best_rate) if best_rate > rates[0] * _LEAST_GAIN else 0
@@ -134,10 +146,11 @@ class Speculator:
         self._last_finished = now
         self.acceptance.fade(_FADE_WITH_DRAFTS if step.verifying else _FADE_WITHOUT_DRAFTS)
         if running and step.only_decodes and not step.admitted:
-            keys = sum(map(mul, step.starts, step.counts)) + 1
+            reads = [1] * len(step.requests) if self._drafts_share_keys else step.counts
+            keys = sum(map(mul, step.starts, reads)) + 1
             estimate = self._seconds_without_context(running, step.num_tokens, len(step.drafting), step.draft_length)
             self._seconds_per_key.append(max(seconds - estimate, 0) / keys)
-            self._keys_per_token = keys / step.num_tokens
+            self._context = keys / max(sum(reads), 1)
 
     def look_up(self, request: Request, count: int, running: int) -> list[int]:
         """Draft up to `count` tokens by prompt lookup, in this request's share of the search."""

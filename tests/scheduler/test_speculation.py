@@ -24,11 +24,11 @@ DRAFTER = StepTimes([(1, 0.0005), (64, 0.0006), (512, 0.002)])
 PLAIN = CacheLayout(TokenLayout(SIZE))
 
 
-def speculator(method="mtp", stages=1, max_len=LONGEST, length=3, fixed=()):
+def speculator(method="mtp", stages=1, max_len=LONGEST, length=3, fixed=(), shares_keys=False):
     drafter = None if method == "ngram" else "any"
     keys = Speculation(method=method, num_tokens=length, fixed_lengths=fixed, lookup_min=1, lookup_max=2, model=drafter)
     config = SimpleNamespace(speculation=keys, pp=stages, most_draft_tokens=384, max_model_len=max_len)
-    return Speculator(config, TARGET, drafter and DRAFTER)
+    return Speculator(config, TARGET, drafter and DRAFTER, drafts_share_keys=shares_keys)
 
 
 @pytest.mark.parametrize("stages", [1, 3])
@@ -140,7 +140,7 @@ def test_prompt_lookup(tokens, wanted):
     assert ngram.lookup(request, 1, 3, count=3, reach=99) == wanted
 
 
-def simulate(monkeypatch, adviser, requests, right, steps=1000, key_seconds=0.0):
+def simulate(monkeypatch, adviser, requests, right, steps=1000, key_seconds=0.0, shares_keys=False):
     """Tokens a second with the chosen lengths, over those with none. Each draft is right for `right` places."""
     clock, tokens = SimpleNamespace(now=0.0), 0
     monkeypatch.setattr(speculation, "time", SimpleNamespace(monotonic=lambda: clock.now))
@@ -152,7 +152,8 @@ def simulate(monkeypatch, adviser, requests, right, steps=1000, key_seconds=0.0)
         if length:
             for _ in rows:
                 adviser.acceptance.record(length, min(right, length))
-        clock.now += TARGET(requests * (1 + length)) + length * DRAFTER(requests) + attention * (1 + length)
+        reads = 1 if shares_keys else 1 + length
+        clock.now += TARGET(requests * (1 + length)) + length * DRAFTER(requests) + attention * reads
         tokens += 1 + min(right, length)
         adviser.finish(step, requests)
     return tokens / clock.now * (TARGET(requests) + attention)
@@ -174,3 +175,8 @@ def test_the_draft_length_follows_acceptance_and_load(monkeypatch):
 
 def test_no_drafts_are_verified_where_attention_takes_most_of_a_step(monkeypatch):
     assert simulate(monkeypatch, speculator(), 16, right=1, key_seconds=2e-5) > 0.98
+
+
+def test_drafts_are_verified_after_a_long_context_if_they_read_it_once(monkeypatch):
+    adviser = speculator(shares_keys=True)
+    assert simulate(monkeypatch, adviser, 16, right=1, key_seconds=2e-5, shares_keys=True) > 1.9
