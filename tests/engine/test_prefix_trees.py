@@ -17,6 +17,7 @@ from tests.engine.test_speculation import DRAFTERS, target_and_config
 from tests.support.checkpoints import FAMILIES
 from tests.support.drafters import always_drafting
 from tests.support.engines import assert_equal_to_reference, start
+from tests.support.sharing import share_short_prefixes
 
 MAX_MODEL_LEN = 160
 MAX_TREES = 8  # a case serves trees until it has had a cache hit and a preemption, which nearly always takes one
@@ -110,7 +111,8 @@ async def serve(llm, requests):
 
 
 @pytest.mark.parametrize(("family", "method", "layout"), cases(), ids=str)
-def test_every_request_equals_its_own_reference(tiny, tmp_path, family, method, layout):
+def test_every_request_equals_its_own_reference(tiny, tmp_path, monkeypatch, family, method, layout):
+    share_short_prefixes(monkeypatch)
     rng = random.Random(repr((family, method, layout)))
     settings = {
         "scheduling_policy": "priority",
