@@ -125,8 +125,8 @@ class Batch:
 
 def count_decodes(query_lens: np.ndarray) -> int:
     """Return how many leading requests have a single query."""
-    longer = np.flatnonzero(query_lens != 1)
-    return int(longer[0]) if len(longer) else len(query_lens)
+    is_longer = query_lens != 1
+    return int(is_longer.argmax()) if np.count_nonzero(is_longer) else len(query_lens)
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -138,7 +138,7 @@ def starts_of(lengths: np.ndarray) -> np.ndarray:
 
 def unroll(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each item's run and its offset there. Counts of [2, 3] give [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
+    owners = np.arange(len(counts)).repeat(counts)
     return owners, np.arange(len(owners)) - starts_of(counts)[owners]
 
 

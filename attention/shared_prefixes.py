@@ -32,8 +32,9 @@ _MAX_DEPTH = SharedKeys.MAX_DEPTH - 1
 # With more, one decode fills a tile of the tensor cores, and arithmetic sets its time.
 _MAX_HEADS_PER_KV_HEAD = 32
 _MIN_WINDOW = 1024
-# What one layer must be spared reading, to pay for one more launch and a longer merge.
-MIN_SAVED_BYTES = 32 << 20
+# What one layer must be spared reading, to pay for the planning, one more launch and a longer merge. L2 serves many
+# of the repeated reads, so less gains nothing on an H100.
+MIN_SAVED_BYTES = 128 << 20
 
 
 def gains_from_sharing(layer: LayerShape) -> bool:

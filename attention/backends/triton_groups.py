@@ -10,13 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_engine.attention.backends.triton_items import as_ranges, longest_first
-from dist_engine.attention.contract import Batch, SharedKeys, starts_of, unroll
+from dist_engine.attention.contract import Batch, LayerShape, SharedKeys, starts_of, unroll
 from dist_engine.kernels.triton.attention.paged import AttentionTiling
 from dist_engine.kernels.triton.launch import multiprocessors
 from dist_engine.parallel.layout import ceil_div
 
 # A group goes to a kernel with wider tiles if it would need more than so many of a narrower one's.
 _MAX_NARROW_TILES = 2
+# While a kernel waits for so many bytes, it can read this share of them again from L2. That costs less than a wider
+# kernel's launch and its further KV splits.
+_MEMORY_BOUND_BYTES = 64 << 20
+_HIDDEN_SHARE = 1 / 8
 # A KV split is a whole number of any kernel's tiles of keys.
 _SPLIT_ALIGNMENT = 128
 # A shorter prefill is done before the host has launched a merge.
@@ -89,7 +93,7 @@ def prefill_groups(batch: Batch, requests: np.ndarray) -> tuple[TokenGroups, np.
 def group_items(batch: Batch, groups: TokenGroups, tilings: Sequence[AttentionTiling]) -> GroupItems:
     """Give each group to a kernel, whose `tilings` ascend in rows, and split keys until each kernel fills the GPU."""
     heads = batch.layer.num_heads // batch.layer.num_kv_heads
-    kernels = np.searchsorted(_min_rows(tilings), groups.counts * heads, side="right") - 1
+    kernels = _choose_kernels(batch.layer, groups, tilings)
     keys = groups.key_stops - groups.key_starts
     row_tiles = np.zeros_like(keys)
     split_counts = np.zeros_like(keys)
@@ -127,6 +131,18 @@ def group_items(batch: Batch, groups: TokenGroups, tilings: Sequence[AttentionTi
     scratch_starts = starts_of(scratch_counts)
     num_splits = _max_splits(batch, tilings) if batch.static else int(scratch_starts[-1])
     return GroupItems(tables, counts, as_ranges(scratch_starts), num_splits)
+
+
+def _choose_kernels(layer: LayerShape, groups: TokenGroups, tilings: Sequence[AttentionTiling]) -> np.ndarray:
+    """Return each group's kernel. The narrowest takes all, unless its tiles would read many keys again."""
+    rows = groups.counts * (layer.num_heads // layer.num_kv_heads)
+    kernels = np.searchsorted(_min_rows(tilings), rows, side="right") - 1
+    keys = groups.key_stops - groups.key_starts
+    repeated_keys = (ceil_div(rows, tilings[0].rows) - 1) * keys
+    waits_for_memory = keys.sum() * layer.key_bytes >= _MEMORY_BOUND_BYTES
+    if waits_for_memory and repeated_keys[kernels > 0].sum() <= _HIDDEN_SHARE * keys.sum():
+        return np.zeros_like(kernels)
+    return kernels
 
 
 def _min_rows(tilings: Sequence[AttentionTiling]) -> list[int]:

@@ -111,7 +111,10 @@ def decode_group_kernels(layer: LayerShape, device: torch.device, gluon: bool = 
         from dist_engine.kernels.triton.attention import hopper_mla
 
         return (AttentionKernel(hopper_mla.attend_groups, _GLUON_MLA_TILING),)
-    narrow = AttentionKernel(paged_groups.attend, decode_kernel(layer, device, gluon=False).tiling)
+    tiling = decode_kernel(layer, device, gluon=False).tiling
+    if layer.head_dim > 128:  # the registers of only three programs fit a multiprocessor
+        tiling = replace(tiling, programs=3)
+    narrow = AttentionKernel(paged_groups.attend, tiling)
     # The Gluon kernel reads whole blocks. Drafts' groups end with one, or it would meet a later draft's NaN.
     wide = wide_group_kernel(layer, device, gluon and KEY_ALIGNMENT % layer.block_size == 0)
     return (narrow, wide) if wide.tiling.rows > narrow.tiling.rows else (narrow,)

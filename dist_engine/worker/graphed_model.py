@@ -1,6 +1,7 @@
 """A model with all that runs it for a step: its batches, its CUDA graphs and its sampler."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,17 @@ def _as_verification(step: SchedulerOutput) -> SchedulerOutput:
     return structs.replace(step, requests=[structs.replace(first, drafts=[]), *others])
 
 
+class _Kind(NamedTuple):
+    """Which set of whole graphs serves a step."""
+
+    verifies: bool  # drafts, with other kernels than decoding has
+    shares_keys: bool
+
+
+_PLAIN_DECODE = _Kind(verifies=False, shares_keys=False)
+_SHARING_DECODE = _Kind(verifies=False, shares_keys=True)
+
+
 class GraphedModel:
     """It runs eagerly until `capture`, and afterwards where no graph fits."""
 
@@ -32,8 +44,8 @@ class GraphedModel:
         self.sampler = Sampler(model, inputs, reports)
         self._device = inputs.device
         self.decode: DecodeGraphs | None = None
-        self._sharing: DecodeGraphs | None = None  # if steps can gain from reading shared keys once
-        self._verify: DecodeGraphs | None = None  # if verifying drafts takes other kernels than decoding
+        self._whole: dict[_Kind, DecodeGraphs] = {}  # `decode` is one of them
+        self._verifies_as_decodes = all(planner.verifies_as_decodes for planner in builder.planners.values())
         self._piecewise: PiecewiseGraphs | None = None
 
     def forward(self, step: SchedulerOutput) -> HiddenStates:
@@ -44,17 +56,16 @@ class GraphedModel:
                 rows = logits_rows(step)
                 if rows is not None:
                     return HiddenStates(hidden.index_select(0, upload(self._device, rows)[0]))
-                if graphs is self._sharing:
+                if graphs is self.decode:
+                    return HiddenStates(hidden, size)
+                if graphs is self._whole.get(_SHARING_DECODE):
                     return self._as_decode_output(hidden, size)
-                return HiddenStates(hidden, size if graphs is self.decode else None)
+                return HiddenStates(hidden)
         return HiddenStates(self.model.forward(self.builder.for_eager(step)))
 
     def _whole_graphs(self, step: SchedulerOutput) -> DecodeGraphs | None:
-        if step.verifying and self._verify:
-            return self._verify
-        if self._sharing and self.builder.sharing.of(step).pays:
-            return self._sharing
-        return self.decode
+        verifies = bool(step.verifying) and not self._verifies_as_decodes
+        return self._whole.get(_Kind(verifies, shares_keys=self.builder.sharing.of(step).pays))
 
     def _as_decode_output(self, hidden: Tensor, size: int) -> HiddenStates:
         """Copy some rows to where the decode graph of a size leaves its own, since the sampler's graphs read that."""
@@ -74,6 +85,15 @@ class GraphedModel:
         size = self.decode.size_of(len(rows)) if self.decode else None
         return self._as_decode_output(chosen, size) if size else HiddenStates(chosen)
 
+    def _kinds(self) -> list[_Kind]:
+        """Return the sets of whole graphs that steps can need."""
+        context = self.model.context
+        # Ranks with other heads can judge otherwise, and must still capture the same collectives.
+        can_pay = torch.tensor([float(self.builder.sharing.can_pay)], device=self._device)
+        sharing = (False, True) if context.groups.tp.all_gather(can_pay).any() else (False,)
+        verifying = (False, True) if context.config.speculation and not self._verifies_as_decodes else (False,)
+        return [_Kind(verifies, shares_keys) for verifies in verifying for shares_keys in sharing]
+
     def capture(
         self, dummy: DummyDecodes, report: Callable[[float], None], piecewise: bool
     ) -> list[Iterator[Replayed]]:
@@ -81,22 +101,16 @@ class GraphedModel:
         model = self.model
         config = model.context.config
         self.builder.activations.fill_randomly()
-        self.decode = DecodeGraphs(model, self.builder, self._device)
-        replays = [self.decode.capture(dummy, report)]
-        # Ranks with other heads can judge otherwise, and must still capture the same collectives.
-        can_pay = torch.tensor([float(self.builder.sharing.can_pay)], device=self._device)
-        shares_keys = bool(model.context.groups.tp.all_gather(can_pay).any())
-        if shares_keys:
-            self._sharing = DecodeGraphs(model, self.builder, self._device, shares_keys)
-            replays.append(self._sharing.capture(dummy, report))
-        verifies_as_decodes = all(planner.verifies_as_decodes for planner in self.builder.planners.values())
-        if config.speculation and not verifies_as_decodes:
-            verifications = DummyDecodes(
-                alike=lambda size: _as_verification(dummy.alike(size)),
-                varied=lambda size: _as_verification(dummy.varied(size)),
-            )
-            self._verify = DecodeGraphs(model, self.builder, self._device, shares_keys)
-            replays.append(self._verify.capture(verifications, report))
+        verifications = DummyDecodes(
+            alike=lambda size: _as_verification(dummy.alike(size)),
+            varied=lambda size: _as_verification(dummy.varied(size)),
+        )
+        replays = []
+        for kind in self._kinds():
+            graphs = DecodeGraphs(model, self.builder, self._device, kind.shares_keys)
+            self._whole[kind] = graphs
+            replays.append(graphs.capture(verifications if kind.verifies else dummy, report))
+        self.decode = self._whole[_PLAIN_DECODE]
         if piecewise:
             self._piecewise = PiecewiseGraphs(model, self.builder, self._device, config.max_num_batched_tokens)
             replays.append(self._piecewise.capture(dummy))

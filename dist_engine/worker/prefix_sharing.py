@@ -1,5 +1,6 @@
 """Decides, for each step, whether its decodes read their shared keys once."""
 
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,8 @@ class StepSharing(NamedTuple):
 
 
 _NO_SHARING = StepSharing(NO_PREFIXES, pays=False)
+# A request's drafts run side by side, so L2 serves all but about one in so many of their reads anyway.
+_DRAFT_READS_FOR_ONE = 4
 
 
 class PrefixSharing:
@@ -41,7 +44,7 @@ class PrefixSharing:
 
     def of(self, step: SchedulerOutput) -> StepSharing:
         """The step's operations must have been applied. Each graph and cache group asks, so the answer is kept."""
-        if not self.can_pay:
+        if not self.can_pay or step.num_tokens < 2:
             return _NO_SHARING
         if self._last is None or self._last[0] is not step:
             self._last = (step, self._find(step))
@@ -55,12 +58,16 @@ class PrefixSharing:
         return self._pays(layer, (config.most_sampled - 1) * (layer.window or config.max_model_len))
 
     def _find(self, step: SchedulerOutput) -> StepSharing:
+        all_reads = sum(map(mul, step.starts, step.counts))
+        if not any(self._pays(layer, all_reads) for layer in self._layers.values()):
+            return _NO_SHARING
         decodes = [request for request in step.requests if request.num_tokens == 1 + request.num_drafts]
         tree = self._find_prefixes(decodes)
         for layer in self._layers.values():
             saved_keys = 0 if layer.window else tree.saved_tokens
             if step.verifying:
-                saved_keys += sum(request.num_drafts * _visible_keys(request, layer) for request in decodes)
+                draft_reads = sum(request.num_drafts * _visible_keys(request, layer) for request in decodes)
+                saved_keys += draft_reads // _DRAFT_READS_FOR_ONE
             if self._pays(layer, saved_keys):
                 return StepSharing(tree, pays=True)
         return _NO_SHARING

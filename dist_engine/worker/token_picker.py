@@ -38,7 +38,10 @@ _log = logging.getLogger("dist_engine")
 
 def plain_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
     """Return temperatures, noise keys, and where each new token goes. `starts` are the rows' places in the table."""
-    return [settings["temperature"], noise_keys(settings["seed"], lengths), as_int64(starts + lengths)]
+    temperatures = settings["temperature"]
+    is_greedy = np.count_nonzero(temperatures) == 0  # and so needs no noise, whose keys are slow to make
+    keys = np.zeros((len(settings), 2), dtype=np.int32) if is_greedy else noise_keys(settings["seed"], lengths)
+    return [temperatures, keys, as_int64(starts + lengths)]
 
 
 def filter_inputs(settings: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:

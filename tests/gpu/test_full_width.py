@@ -18,7 +18,7 @@ S, F, L = "sliding_attention", "full_attention", "linear_attention"
 DECODED = 64
 # Several run alone, since one router's near-tie that flips in 16 bits can move the mean of one request.
 ALONE, BATCH = (2500, *range(1100, 1800, 100)), (2100, 1500, 1030, 700, 300, 129, 17, 1)
-# Eight requests on this history spare even MLA enough reading that they share it.
+# Some 30 requests on this history spare even MLA enough reading that they share it.
 HISTORY, TURNS = 4800, (3, 16, 70, 140, 200, 600)
 
 
@@ -146,7 +146,7 @@ def run_after_a_long_history(llm, vocab_size):
     history = rng.choices(range(vocab_size), k=HISTORY)
     generate(llm, [history], max_tokens=1)
     alone, batch = (
-        [history + rng.choices(range(vocab_size), k=length) for length in each] for each in (TURNS, range(1, 200, 25))
+        [history + rng.choices(range(vocab_size), k=length) for length in each] for each in (TURNS, range(1, 200, 7))
     )
     runs = {
         "short turns": [result for prompt in alone for result in generate(llm, [prompt], **params)],
@@ -156,11 +156,11 @@ def run_after_a_long_history(llm, vocab_size):
     return runs
 
 
-def assert_as_close_as_transformers(name, run, max_model_len, folder):
+def assert_as_close_as_transformers(name, run, folder, **sizes):
     family, keys = MODELS[name]
     model = build(family, keys, "cuda")
     model.save_pretrained(folder)
-    sizes = {"max_model_len": max_model_len, "max_num_batched_tokens": 2048, "num_gpu_blocks_override": 2048}
+    sizes |= {"max_num_batched_tokens": 2048, "num_gpu_blocks_override": 2048}
     try:
         with start_on_gpu(folder, dtype="bfloat16", skip_tokenizer_init=True, **sizes) as llm:
             runs = run(llm, keys["vocab_size"])
@@ -176,12 +176,12 @@ def assert_as_close_as_transformers(name, run, max_model_len, folder):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_bfloat16_is_about_as_close_to_float32_as_in_transformers(name, tmp_path):
-    assert_as_close_as_transformers(name, run_alone_and_in_a_batch, 4096, tmp_path)
+    assert_as_close_as_transformers(name, run_alone_and_in_a_batch, tmp_path, max_model_len=4096)
 
 
 @pytest.mark.parametrize("name", ["Ministral-3-8B", "DeepSeek-V2-Lite", "Qwen3.5-9B"])
 def test_split_keys_and_shared_prefixes_are_as_close(name, tmp_path):
-    assert_as_close_as_transformers(name, run_after_a_long_history, 8192, tmp_path)
+    assert_as_close_as_transformers(name, run_after_a_long_history, tmp_path, max_model_len=8192, max_num_seqs=32)
 
 
 @pytest.mark.parametrize("name", ["Ministral-3-8B", "gpt-oss-20b", "DeepSeek-V2-Lite", "Qwen3.5-9B"])
