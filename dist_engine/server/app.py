@@ -32,6 +32,8 @@ from dist_engine.server.responses import Responses
 _POSTS: dict[str, tuple[Handler, type]] = {
     "/v1/completions": (Handlers.completion, bodies.Completion),
     "/v1/chat/completions": (Handlers.chat, bodies.Chat),
+    "/v1/completions/render": (Handlers.render_completion, bodies.Completion),
+    "/v1/chat/completions/render": (Handlers.render_chat, bodies.Chat),
     "/v1/responses": (Handlers.responses, Responses),
     "/v1/messages": (Handlers.messages, Messages),
     "/v1/messages/count_tokens": (Handlers.count_tokens, Messages),

@@ -19,7 +19,7 @@ class CompletionReply(ChoicesReply):
     chunk_object = "text_completion"
 
     def __init__(self, body: Completion, input_processor: InputProcessor, model: str) -> None:
-        requests = _prepare_prompts(body, input_processor)
+        requests = prepare_prompts(body, input_processor)
         super().__init__(body, requests, model, input_processor.tokenizer)
         self._body = body
         self._echoes: list[str] = []  # the text of each prompt, if the reply repeats it
@@ -55,7 +55,7 @@ class CompletionReply(ChoicesReply):
         return choice
 
 
-def _prepare_prompts(body: Completion, input_processor: InputProcessor) -> list[TokenizedRequest]:
+def prepare_prompts(body: Completion, input_processor: InputProcessor) -> list[TokenizedRequest]:
     """Validate and tokenize each prompt."""
     defaults = input_processor.generation_config.defaults
     max_tokens = min(defaults.get("max_tokens", _DEFAULT_MAX_TOKENS), _DEFAULT_MAX_TOKENS)

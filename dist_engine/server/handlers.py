@@ -16,6 +16,7 @@ from dist_engine.server.completions import CompletionReply
 from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.messages import Messages, MessagesReply, count_tokens
+from dist_engine.server.render import render_chat, render_completion
 from dist_engine.server.responses import Responses, ResponsesReply
 
 MAX_DETOKENIZED = 1 << 20  # token ids in one request
@@ -43,6 +44,12 @@ class Handlers:
 
     def chat(self, content: Any) -> ChatReply:
         return ChatReply(self._read(content, bodies.Chat), self.input_processor, self.names[0], self._settings)
+
+    def render_completion(self, content: Any) -> list[Json]:
+        return render_completion(self._read(content, bodies.Completion), self.input_processor, self.names[0])
+
+    def render_chat(self, content: Any) -> Json:
+        return render_chat(self._read(content, bodies.Chat), self.input_processor, self.names[0], self._settings)
 
     def responses(self, content: Any) -> ResponsesReply:
         return ResponsesReply(self._read(content, Responses), self.input_processor, self.names[0], self._settings)

@@ -33,7 +33,7 @@ from dist_engine.server.plain import is_plain
 from dist_engine.server.reply import Reply
 
 # A method of `Handlers`.
-Handler = Callable[[Handlers, Any], Reply | Json]
+Handler = Callable[[Handlers, Any], Reply | Json | list[Json]]
 
 MAX_CPU_SECONDS = 30.0
 _LARGE_BYTES = 2 << 20
