@@ -2,10 +2,11 @@
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct, msgpack
 
+from dist_engine.config.store import Tier
 from dist_engine.errors import counted
 
 FinishReason = Literal["stop", "length", "error", "repetition"]
@@ -26,6 +27,8 @@ class Prompt(Struct):
     salt: bytes = b""  # only prompts with equal salts share cached prefixes
     keys: list[bytes] = []  # of its full blocks, if the router has computed them. See `cache.keys`.
     priority: int = 0  # a lower one is more urgent
+    hands_over: bool = False  # another server will go on with it, so its last output waits until its cache is stored
+    peer: list[str] = []  # the addresses of the stores that have its cache, from such an output
 
     @classmethod
     def of(cls, token_ids: Sequence[int], salt: bytes = b"") -> "Prompt":
@@ -122,6 +125,24 @@ class Output(Struct, array_like=True, gc=False):
     prefill_seconds: float = 0.0  # since the scheduler first admitted the request
     error: str | None = None
     invalid: bool = False  # the error is the request's fault, and a retry would meet it again
+    stores: list[str] | None = None  # with the last token of a prompt that `hands_over`: where its cache is
+
+
+class TierUsage(NamedTuple):
+    used_bytes: int
+    max_bytes: int
+
+
+class StoreLoad(Struct):
+    """A replica's use of its hosts' stores. The counts are since it started."""
+
+    is_awaited: bool = False  # a request waits for a lookup or a load, which is no stall
+    num_holds: int = 0  # pins and reservations
+    usage: dict[Tier, TierUsage] = {}  # with that of the other replicas on its hosts
+    hit_tokens: dict[Tier, int] = {}
+    failures: dict[Tier, int] = {}
+    saved_bytes: int = 0
+    loaded_bytes: int = 0
 
 
 class Load(Struct):
@@ -135,6 +156,7 @@ class Load(Struct):
     drafts: int = 0
     draft_tokens: int = 0
     accepted_per_position: list[int] = []
+    store: StoreLoad | None = None
 
 
 # From the coordinator to a rank.
@@ -185,7 +207,11 @@ class ResetPrefixCache(Struct, tag=True):
     """No later request finds what is cached now."""
 
 
-Command = ResetPrefixCache
+class FlushStore(Struct, tag=True):
+    """The disk tier gets all that is committed now."""
+
+
+Command = ResetPrefixCache | FlushStore
 
 
 class Call(Struct, tag=True):
@@ -251,6 +277,15 @@ class GroupCapacity(Struct, frozen=True):
         return f"{self.tokens:,} tokens in {layers} with {kind}"
 
 
+class StoreInfo(Struct, frozen=True):
+    """A rank's host's store."""
+
+    pid: int
+    memory_bytes: int
+    tokens: int  # about how many it holds
+    forms: str  # replicas with one store and equal forms of entries can read each other's
+
+
 class Ready(Struct, tag=True):
     pid: int
     host: str
@@ -263,6 +298,7 @@ class Ready(Struct, tag=True):
     graphs: int
     weights_checksum: str | None = None  # of what the rank loaded. Dummy weights have none.
     key_seed: bytes = b""  # see `cache.keys.engine_seed`
+    store: StoreInfo | None = None
 
 
 class Accepted(Struct, tag=True):

@@ -90,6 +90,34 @@ class RollBackState(Struct, tag=True, array_like=True):
 CacheOperation = SetBlocks | ZeroBlocks | ZeroSlabs | MoveState | RollBackState
 
 
+class CopiedEntries(Struct, array_like=True):
+    """Entries of the store, each beside the block of a cache group that it is copied from or to."""
+
+    group: int
+    pages: bytes  # int32: each one's page in its request
+    blocks: bytes  # int32
+    offsets: list[bytes]  # for each of the replica's hosts, int64: where they are in its store
+
+    @classmethod
+    def of(cls, group: int, pages: list[int], blocks: list[int], offsets: list[bytes]) -> "CopiedEntries":
+        return cls(group, array("i", pages).tobytes(), array("i", blocks).tobytes(), offsets)
+
+
+class StoreCopy(Struct, array_like=True):
+    """A save or a load. It starts after its step's operations, and runs beside that step and the later ones."""
+
+    number: int
+    to_store: bool
+    entries: list[CopiedEntries]
+
+
+class Copied(Struct, array_like=True):
+    """Each rank tells its leader when its part of a `StoreCopy` has ended."""
+
+    number: int
+    has_failed: bool
+
+
 class StepSize(Struct, frozen=True, array_like=True):
     """What replicas that step together must know of each other's step, to run the same collectives."""
 
@@ -102,7 +130,7 @@ class StepSize(Struct, frozen=True, array_like=True):
 class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
     """One step. The ranks admit its new requests, apply its cache operations, and then compute its requests.
 
-    It can hold only operations or a call, and then has no result.
+    It can hold only operations, copies or a call, and then has no result.
 
     Its properties are cached, so its requests must not change once it is made.
     """
@@ -113,6 +141,7 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
     draft_length: int = 0  # for each request that wants drafts
     across_dp: list[StepSize] | None = None  # each replica's, where they step together
     call: Call | None = None  # only in a step that computes nothing
+    copies: list[StoreCopy] = []
 
     @property
     def computes(self) -> bool:
@@ -121,7 +150,7 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.computes or self.admitted or self.operations or self.call)
+        return not (self.computes or self.admitted or self.operations or self.copies or self.call)
 
     @cached_property
     def rows(self) -> list[int]:

@@ -81,7 +81,15 @@ class LocalExecutor(Executor):
             # Under a new name, since another user could have taken the old one.
             self._folders.append(_socket_folder())
             self.router_socket.listen(f"ipc://{self._folders[-1]}/hub")
-        return RankAddress(rank, attempt, self.router_socket.endpoint, self._gpus[rank], folder=self._folders[-1])
+        return RankAddress(
+            rank,
+            attempt,
+            self.router_socket.endpoint,
+            self._gpus[rank],
+            folder=self._folders[-1],
+            host=self.router_socket.engine_id,
+            ranks_on_host=len(self._gpus),
+        )
 
     def close(self) -> None:
         self.router_socket.close()

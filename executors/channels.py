@@ -1,6 +1,7 @@
 """Bytes over ZeroMQ: between the coordinator and each rank, and from one rank to another."""
 
 import queue
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +26,8 @@ class RankAddress(msgspec.Struct, frozen=True):
     ip: str = LOOPBACK
     folder: str | None = None  # on one host: a private folder for the sockets
     keys: Keys | None = None  # between hosts: the engine's CURVE key pair
+    host: str = ""  # names the rank's host and its engine, and is the same for all ranks that have both in common
+    ranks_on_host: int = 1
 
 
 def open_socket(context: zmq.Context, kind: int, endpoint: str, keys: Keys | None, server: bool) -> zmq.Socket:
@@ -58,6 +61,7 @@ class RouterSocket:
     """The coordinator's end. One thread owns it; any thread may `post` to that thread."""
 
     def __init__(self, endpoint: str, keys: Keys | None = None) -> None:
+        self.engine_id = secrets.token_hex(16)
         self._context = zmq.Context()
         self._router = open_socket(self._context, zmq.ROUTER, endpoint, keys, server=True)
         self.listen(endpoint)
@@ -123,10 +127,10 @@ class RankSockets:
         self._opened.append(opened)
         return opened
 
-    def open_inbox(self) -> tuple[zmq.Socket, str]:
+    def open_inbox(self, purpose: str = "") -> tuple[zmq.Socket, str]:
         """A socket to receive on, and the endpoint that another rank gives to `connect_to`."""
         address = self.address
-        endpoint = f"ipc://{address.folder}/{address.rank}" if address.folder else tcp_endpoint(address.ip)
+        endpoint = f"ipc://{address.folder}/{purpose}{address.rank}" if address.folder else tcp_endpoint(address.ip)
         inbox = self._open(zmq.PULL, endpoint, server=True)
         return inbox, _bind(inbox, endpoint)
 
@@ -134,6 +138,13 @@ class RankSockets:
         outbox = self._open(zmq.PUSH, endpoint)
         outbox.connect(endpoint)
         return outbox
+
+    def connect_once(self, kind: int, endpoint: str) -> zmq.Socket:
+        """A socket that never reconnects, since another process could take the endpoint of one that has ended."""
+        opened = self._open(kind, endpoint)
+        opened.reconnect_ivl = -1
+        opened.connect(endpoint)
+        return opened
 
     def close(self) -> None:
         for opened in self._opened:

@@ -129,8 +129,11 @@ class MultiNodeExecutor(Executor):
 
     def _addresses(self, host: Host, start: _PendingStart) -> list[RankAddress]:
         coordinator = tcp_endpoint(self._address_toward(host.ip), self._port)
+        name = f"{self.router_socket.engine_id} {host.first_rank}"
         return [
-            RankAddress(rank, start.attempt, coordinator, gpu, host.ip, keys=self._keys)
+            RankAddress(
+                rank, start.attempt, coordinator, gpu, host.ip, keys=self._keys, host=name, ranks_on_host=len(host.gpus)
+            )
             for rank, gpu in zip(host.ranks, host.gpus, strict=True)
             if rank in start.ranks
         ]

@@ -41,9 +41,9 @@ class RankActor:
         gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU")
         return _Location(ray.util.get_node_ip_address(), str(gpus[0]) if gpus else None)
 
-    def run(self, address: RankAddress, program: Program, ranks_on_host: int, forwarded: dict[str, str]) -> ProcessExit:
+    def run(self, address: RankAddress, program: Program, forwarded: dict[str, str]) -> ProcessExit:
         """Run the rank until it ends. `forwarded` holds environment variables from the front process."""
-        defaults = default_environment(address, ranks_on_host, shares_gpu=False)
+        defaults = default_environment(address, address.ranks_on_host, shares_gpu=False)
         inherited = dict(os.environ)
         inherited.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1
         self._process = RankProcess(address, program, defaults | inherited | forwarded)
@@ -239,8 +239,17 @@ class RayExecutor(Executor):
             visible = sorted(other.gpu for other in neighbours if other.gpu)
             forwarded["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
             gpu_index = visible.index(location.gpu)
-        address = RankAddress(rank, joint.attempt, self.router_socket.endpoint, gpu_index, location.ip, keys=self._keys)
-        return actor.run.remote(address, joint.program, len(neighbours), forwarded)
+        address = RankAddress(
+            rank,
+            joint.attempt,
+            self.router_socket.endpoint,
+            gpu_index,
+            location.ip,
+            keys=self._keys,
+            host=f"{self.router_socket.engine_id} {location.ip}",
+            ranks_on_host=len(neighbours),
+        )
+        return actor.run.remote(address, joint.program, forwarded)
 
     @staticmethod
     def _release(launch: _Launch) -> None:

@@ -48,6 +48,13 @@ class GroupBlocks:
         # The unused blocks of its busy slabs: those that hold nothing, and the cached ones, least recently used first.
         self.blank: dict[int, None] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()
+        self._evicted: list[bytes] | None = None
+
+    def take_evicted(self) -> list[bytes]:
+        """Return the keys that have been evicted since the last call. None are noted before the first."""
+        evicted = self._evicted or []
+        self._evicted = []
+        return evicted
 
     def stretches(self, blocks: np.ndarray) -> list[_Stretch]:
         """Split blocks, in order, into stretches that fill whole slabs and stretches that do not."""
@@ -127,7 +134,10 @@ class GroupBlocks:
     def evict(self, block: int) -> None:
         """Take a block out of the prefix cache."""
         if block in self.key_of:
-            del self.block_of[self.key_of.pop(block)]
+            key = self.key_of.pop(block)
+            del self.block_of[key]
+            if self._evicted is not None:
+                self._evicted.append(key)
             self.is_cached[block] = False
             self.is_pending[block] = False
         if block in self._run_of:
@@ -154,6 +164,10 @@ class BlockPool:
         self._empty: list[int] = []  # idle, with nothing cached
         self._cached = SlabQueue(num_slabs)  # the other idle ones, least recently used first
 
+    def add_group(self, blocks_per_slab: int) -> GroupBlocks:
+        self.groups.append(GroupBlocks(blocks_per_slab, self.num_slabs))
+        return self.groups[-1]
+
     @property
     def usage(self) -> float:
         return self._num_busy / self.num_slabs
@@ -170,6 +184,10 @@ class BlockPool:
     def has_room(self, counts: Sequence[int]) -> bool:
         """Whether each group can get so many more blocks."""
         return sum(map(GroupBlocks.slabs_needed, self.groups, counts)) <= self.num_slabs - self._num_busy
+
+    def room_for(self, group: GroupBlocks) -> int:
+        """Return how many more blocks one group can get."""
+        return self.num_idle_slabs * group.per_slab + len(group.blank) + len(group.evictable)
 
     def allocate(self, counts: Sequence[int], operations: list[CacheOperation]) -> list[list[int]]:
         """Return so many blocks for each group, which must have room. Slabs that change group get zeroed."""

@@ -26,13 +26,13 @@ _BLOCKS_PER_RUN = 128
 _MAX_RUNS = 4096  # 40 MB, and 8 million tokens in blocks of 16
 
 
-def engine_seed(config: EngineConfig, platform: Sequence[str] = ()) -> bytes:
+def engine_seed(config: EngineConfig, platform: Sequence[str] = (), weights_digest: bytes = b"") -> bytes:
     """Return a digest of the settings that decide the cache's contents. It holds no name of a model or a file.
 
     `platform` names the device, the attention backend and the libraries' versions. Like the layout, those change only
-    the rounding, and so count only under --deterministic. The weights do not enter, since no key outlives its engine.
+    the rounding, and so count only under --deterministic. `weights_digest` is needed where keys outlive the engine.
     """
-    contents: list[object] = [config.model, config.dtype, config.fp8_cache]
+    contents: list[object] = [config.model, config.dtype, config.fp8_cache, weights_digest]
     if config.speculation:
         contents += [config.speculation.model, config.speculation.eagle3]
     if config.deterministic:

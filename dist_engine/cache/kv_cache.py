@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import cycle
+from typing import NamedTuple
 
 from dist_engine.cache.block_pool import BlockPool
 from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.layout import CacheLayout
-from dist_engine.cache.manager import CacheManager, CacheUser
+from dist_engine.cache.manager import CacheManager, CacheUser, PageBlocks, Unsaved
 from dist_engine.cache.paged import FullAttentionManager, SlidingWindowManager
 from dist_engine.cache.retention import State, Window
 from dist_engine.cache.states import StateManager
@@ -24,6 +25,21 @@ class Obstacle(Enum):
 
     NO_ROOM = auto()
     AWAITS_PREFIX = auto()  # another request is about to cache what this one would compute
+
+
+class StoredPrefix(NamedTuple):
+    """What the store has pinned for a request, in tokens."""
+
+    hit: int = 0
+    match: int = 0
+
+
+class CopiedBlocks(NamedTuple):
+    """The blocks that a copy to or from the store holds. It can outlast its request."""
+
+    user: CacheUser
+    groups: list[PageBlocks]
+    loaded_key: bytes | None = None  # of the first whole block that a load brings
 
 
 def _manager_for(layout: CacheLayout, pool: BlockPool, group: int) -> CacheManager:
@@ -59,10 +75,20 @@ class KVCacheManager:
         self._pool = BlockPool(num_slabs, layout.blocks_per_slab)
         self._managers = [_manager_for(layout, self._pool, group) for group in range(len(layout.retentions))]
         self._full_groups = [  # those of which a hit needs every block
-            blocks
-            for blocks, retention in zip(self._pool.groups, layout.retentions, strict=True)
-            if not isinstance(retention, Window | State)
+            blocks for blocks, retention in zip(self._pool.groups, layout.retentions, strict=True) if retention.grows
         ]
+        self._loading: set[bytes] = set()  # the `loaded_key` of each load
+        self.num_copies = 0
+
+    @property
+    def span(self) -> int:
+        return self._span
+
+    @property
+    def max_tokens(self) -> int:
+        """About how many tokens it holds."""
+        groups = self._full_groups or self._pool.groups
+        return self._pool.num_slabs * min(group.per_slab for group in groups) * self._span
 
     @property
     def usage(self) -> float:
@@ -119,21 +145,31 @@ class KVCacheManager:
 
     # Running requests.
 
-    def admit(self, user: CacheUser) -> Obstacle | None:
-        """Give a request its cached prefix, if there is room for the rest of its prompt. Otherwise, say why not."""
+    def admit(self, user: CacheUser, stored: StoredPrefix | None = None) -> Obstacle | None:
+        """Give a request its cached prefix, if there is room for the rest of its prompt. Otherwise, say why not.
+
+        If the store's prefix is the longer, the request goes on from there, and needs `start_load` at once.
+        """
         managers = self._managers
         limit = user.reusable_tokens // self._span
         keys = user.keys.up_to(limit)
         hit, match = self._find_hit(keys, limit)
-        if any(manager.will_cache(keys[hit:limit], user.priority) for manager in managers):
-            return Obstacle.AWAITS_PREFIX
-        missing = [manager.blocks_to_admit(user, hit, self._token_budget) for manager in managers]
-        if not self._pool.has_room(missing):
-            return Obstacle.NO_ROOM
         user.computed = hit * self._span
         user.num_published = hit
+        if stored:
+            user.num_saved = stored.hit // self._span
+            if user.computed < stored.hit <= user.reusable_tokens:
+                user.computed = stored.hit
+                match = max(match, stored.match // self._span)
+                if self._first_lacking_key(user) in self._loading:
+                    return Obstacle.AWAITS_PREFIX
+        if any(manager.will_cache(keys[user.computed // self._span : limit], user.priority) for manager in managers):
+            return Obstacle.AWAITS_PREFIX
+        missing = [manager.blocks_to_admit(user, self._token_budget) for manager in managers]
+        if not self._pool.has_room(missing):
+            return Obstacle.NO_ROOM
         for manager in managers:
-            manager.admit(user, hit, match)
+            manager.admit(user, match)
         if not self._pool.has_room(missing):  # the cached blocks were part of the room
             self.free(user)
             return Obstacle.NO_ROOM
@@ -207,3 +243,47 @@ class KVCacheManager:
 
     def evict_all(self) -> None:
         self._pool.evict_all()
+
+    # Copies from and to the store.
+
+    def _first_lacking_key(self, user: CacheUser) -> bytes | None:
+        """Return the key of the first whole block that a request would load for full attention.
+
+        Another request with that prefix waits for the load, and then shares the blocks.
+        """
+        limit = user.computed // self._span
+        cached = [group.cached_blocks(user.keys.known, 0, limit) for group in self._full_groups]
+        num_cached = min(map(len, cached), default=limit)
+        return user.keys.known[num_cached] if num_cached < limit else None
+
+    def start_load(self, user: CacheUser, operations: list[CacheOperation]) -> CopiedBlocks:
+        """Give a request blocks up to the store's hit. Its admission has made sure of the room."""
+        key = self._first_lacking_key(user)
+        if key:
+            self._loading.add(key)
+        counts = [manager.blocks_to_load(user) for manager in self._managers]
+        allocated = self._pool.allocate(counts, operations)
+        groups = [manager.start_load(user, allocated[manager.group], operations) for manager in self._managers]
+        return self._hold(CopiedBlocks(user, groups, key))
+
+    def unsaved(self, user: CacheUser, has_finished: bool) -> list[Unsaved]:
+        unsaved = [manager.unsaved(user, has_finished) for manager in self._managers]
+        user.num_saved = max(user.num_saved, user.num_committed)
+        return unsaved
+
+    def start_save(self, user: CacheUser, groups: list[PageBlocks]) -> CopiedBlocks:
+        return self._hold(CopiedBlocks(user, groups))
+
+    def _hold(self, copied: CopiedBlocks) -> CopiedBlocks:
+        self.num_copies += 1
+        copied.user.num_copies += 1
+        for group, entries in zip(self._pool.groups, copied.groups, strict=True):
+            self._pool.share(group, list(dict.fromkeys(entries.blocks)))
+        return copied
+
+    def end_copy(self, copied: CopiedBlocks) -> None:
+        self.num_copies -= 1
+        copied.user.num_copies -= 1
+        self._loading.discard(copied.loaded_key)
+        for group, entries in zip(self._pool.groups, copied.groups, strict=True):
+            self._pool.release(group, list(dict.fromkeys(reversed(entries.blocks))))

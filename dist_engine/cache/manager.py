@@ -4,14 +4,30 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dist_engine.cache.block_pool import BlockPool
 from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.layout import CacheLayout
+from dist_engine.config.store import PAGE_TOKENS
 from dist_engine.step import CacheOperation
 
 # As `CacheUser.ready_until`: its next step must extend its blocks, whatever that step computes.
 NOT_READY = 0
+# A chat template rewrites a prompt's last few tokens, such as an opening <think>, once the reply follows them.
+_REWRITTEN_TOKENS = 8
+
+
+class PageBlocks(NamedTuple):
+    """Some of a request's entries in the store, as ascending pages, each beside the block that holds it."""
+
+    pages: list[int]
+    blocks: list[int]
+
+
+class Unsaved(NamedTuple):
+    entries: PageBlocks
+    replaced_pages: list[int]  # the entries that the store can drop for them
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -29,7 +45,14 @@ class CacheUser:
     computed: int = 0  # positions that are cached, or will be by a step in flight
     num_published: int = 0  # blocks that were offered to the prefix cache
     num_committed: int = 0  # blocks that it has sampled finite logits from
+    num_saved: int = 0  # blocks that the store has, or has been offered
+    num_copies: int = 0  # to or from the store, that hold blocks for it
     ready_until: float = NOT_READY  # a step can compute up to this position with the blocks as they are
+
+    @property
+    def near_prompt_end(self) -> int:
+        """The last position at which the conversation's next turn is sure to match."""
+        return max(self.prompt_len - _REWRITTEN_TOKENS, 0)
 
     @property
     def is_settled(self) -> bool:
@@ -46,6 +69,7 @@ class CacheManager(ABC):
         self._layout = layout
         self._pool = pool
         self._span = layout.tokens.span
+        self._pages_per_block = self._span // PAGE_TOKENS
 
     # Admitting a request.
 
@@ -65,12 +89,26 @@ class CacheManager(ABC):
         return False
 
     @abstractmethod
-    def blocks_to_admit(self, user: CacheUser, hit: int, token_budget: int) -> int:
-        """Return the new blocks that must be free for a request to get through its prompt."""
+    def blocks_to_admit(self, user: CacheUser, token_budget: int) -> int:
+        """Return the new blocks that must be free for a request to get through its prompt, from `user.computed` on."""
 
     @abstractmethod
-    def admit(self, user: CacheUser, hit: int, match: int) -> None:
-        """Give a request the cached blocks of its hit."""
+    def admit(self, user: CacheUser, match: int) -> None:
+        """Give a request the cached blocks that it needs to go on from `user.computed`. A load fills in the rest."""
+
+    # Copying from and to the store.
+
+    @abstractmethod
+    def blocks_to_load(self, user: CacheUser) -> int:
+        """Return the new blocks that a request gets before its load."""
+
+    @abstractmethod
+    def start_load(self, user: CacheUser, new_blocks: list[int], operations: list[CacheOperation]) -> PageBlocks:
+        """Give it those blocks, and return what to load into them."""
+
+    @abstractmethod
+    def unsaved(self, user: CacheUser, has_finished: bool) -> Unsaved:
+        """Return what it has committed since the last call, as far as a later request could use that."""
 
     # Scheduling its steps.
 

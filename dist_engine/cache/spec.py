@@ -40,12 +40,20 @@ class CacheTensor(Struct, frozen=True):
     precision: Literal["kv_cache_dtype", "dtype", "float32"]  # a setting, or that type itself
     sharding: Sharding
 
-    def local_heads(self, rank: ParallelRank) -> int:
+    def head_range(self, rank: ParallelRank) -> range:
+        """Return the heads that a rank holds."""
         if self.sharding is Sharding.BY_HEAD_GROUP:
-            return len(rank.group_heads(self.heads, self.heads).kv)
+            return rank.group_heads(self.heads, self.heads).kv
         if self.sharding is Sharding.BY_RANK:
-            return len(split_evenly(self.heads, rank.tp)[rank.tp_rank])
-        return self.heads
+            return split_evenly(self.heads, rank.tp)[rank.tp_rank]
+        return range(self.heads)
+
+    def local_heads(self, rank: ParallelRank) -> int:
+        return len(self.head_range(rank))
+
+    def row_bytes(self, config: EngineConfig) -> int:
+        """Return the bytes of one entry of one head."""
+        return math.prod(self.shape) * _ITEM_SIZES[self.dtype(config)]
 
     def dtype(self, config: EngineConfig) -> str:
         """Return torch's name for its type."""
@@ -67,10 +75,7 @@ class CacheSpec(Struct, frozen=True):
     def block_bytes(self, config: EngineConfig, rank: ParallelRank) -> list[int]:
         """Return the bytes of one block in each of its tensors, on a rank."""
         entries = self.retention.entries_per_block(config.settings.block_size)
-        return [
-            entries * tensor.local_heads(rank) * math.prod(tensor.shape) * _ITEM_SIZES[tensor.dtype(config)]
-            for tensor in self.tensors
-        ]
+        return [entries * tensor.local_heads(rank) * tensor.row_bytes(config) for tensor in self.tensors]
 
 
 class CacheGroup(Struct, frozen=True):

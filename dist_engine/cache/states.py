@@ -15,21 +15,23 @@ from typing import NamedTuple
 
 from dist_engine.cache.block_pool import BlockPool
 from dist_engine.cache.layout import CacheLayout
-from dist_engine.cache.manager import NOT_READY, CacheManager, CacheUser
+from dist_engine.cache.manager import NOT_READY, CacheManager, CacheUser, PageBlocks, Unsaved
 from dist_engine.cache.retention import State
+from dist_engine.config.store import PAGE_TOKENS
 from dist_engine.step import NULL_BLOCK, CacheOperation, MoveState, RollBackState
 
-# A chat template rewrites a prompt's last few tokens, such as an opening <think>, once the reply follows them.
-_REWRITTEN_TOKENS = 8
 # Drafts would jump over the positions where a snapshot can be taken, so they are cut short about this often.
 _DRAFTING_PERIOD = 64
 # A snapshot is taken only if the tokens that it saves have this share of its bytes in keys and values.
 _SNAPSHOT_WORTH = 1 / 8
+# A reply's snapshots go to the store only this often, and at its end. Every block's would fill the host link.
+_TOKENS_BETWEEN_SAVES = 256
 
 
 class _Snapshot(NamedTuple):
     num_blocks: int  # of the prefix that it stands for
     block: int
+    is_replaceable: bool = False  # by the request's next one
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,8 @@ class _RequestState:
     planned: dict[int, bytes] = field(default_factory=dict)  # the keys of its prompt's snapshots, by position
     replaceable: bytes = b""  # the key of the snapshot that its next one replaces
     uncommitted: list[_Snapshot] = field(default_factory=list)  # those that it has continued from
+    unsaved: list[_Snapshot] = field(default_factory=list)  # the committed ones that the store has not been offered
+    last_saved: _Snapshot | None = None
     num_rejected: int = 0  # the drafts that its block has yet to forget
 
 
@@ -76,19 +80,25 @@ class StateManager(CacheManager):
             return False
         return any(self._planned[key] <= priority for key in self._planned.keys() & keys)
 
-    def blocks_to_admit(self, user: CacheUser, hit: int, token_budget: int) -> int:
-        return 2 if user.can_rewind else 1
+    def blocks_to_admit(self, user: CacheUser, token_budget: int) -> int:
+        needs_load = user.computed > 0 and self._cached_state(user) == NULL_BLOCK
+        return 2 if user.can_rewind or needs_load else 1
 
-    def admit(self, user: CacheUser, hit: int, match: int) -> None:
+    def _cached_state(self, user: CacheUser) -> int:
+        """Return the snapshot from which a new request goes on, or the null block."""
+        num_blocks, rest = divmod(user.computed, self._span)
+        if rest or not num_blocks:
+            return NULL_BLOCK
+        return self.blocks.block_of.get(user.keys.known[num_blocks - 1], NULL_BLOCK)
+
+    def admit(self, user: CacheUser, match: int) -> None:
         span = self._span
-        first_snapshot = hit * span + self._spacing if user.writes_prefix_cache else math.inf
-        state = self._states[user] = _RequestState(NULL_BLOCK, first_snapshot)
-        if hit:
-            state.block = self.blocks.block_of[user.keys.known[hit - 1]]
-            state.uncommitted.append(_Snapshot(hit, state.block))
+        first_snapshot = user.computed + self._spacing if user.writes_prefix_cache else math.inf
+        state = self._states[user] = _RequestState(self._cached_state(user), first_snapshot)
+        if state.block != NULL_BLOCK:
+            state.uncommitted.append(_Snapshot(user.computed // span, state.block))
             self._pool.share(self.blocks, [state.block])
-        near_prompt_end = (user.prompt_len - _REWRITTEN_TOKENS) // span
-        for num_blocks in sorted((match, near_prompt_end)):
+        for num_blocks in sorted((match, user.near_prompt_end // span)):
             position = num_blocks * span
             if position >= state.next_snapshot:
                 state.planned[position] = user.keys.up_to(num_blocks)[num_blocks - 1]
@@ -97,6 +107,38 @@ class StateManager(CacheManager):
         state.stops = list(state.planned)
         if user.can_rewind:  # `rewind` undoes a whole step, which must then be the last token alone
             state.stops.append(user.length - 1)
+
+    def blocks_to_load(self, user: CacheUser) -> int:
+        return 1 if self._states[user].block == NULL_BLOCK else 0
+
+    def start_load(self, user: CacheUser, new_blocks: list[int], operations: list[CacheOperation]) -> PageBlocks:
+        if not new_blocks:
+            return PageBlocks([], [])
+        (self._states[user].block,) = new_blocks
+        return PageBlocks([user.computed // PAGE_TOKENS - 1], new_blocks)
+
+    def unsaved(self, user: CacheUser, has_finished: bool) -> Unsaved:
+        state = self._states[user]
+        unsaved = Unsaved(PageBlocks([], []), replaced_pages=[])
+        for snapshot in list(state.unsaved):
+            last_saved = state.last_saved
+            tokens_since = (snapshot.num_blocks - (last_saved.num_blocks if last_saved else 0)) * self._span
+            if snapshot.is_replaceable and not has_finished and tokens_since < _TOKENS_BETWEEN_SAVES:
+                continue
+            state.unsaved.remove(snapshot)
+            if self._is_cached(user, snapshot):
+                unsaved.entries.pages.append(self._page_of(snapshot))
+                unsaved.entries.blocks.append(snapshot.block)
+                if last_saved and last_saved.is_replaceable:
+                    unsaved.replaced_pages.append(self._page_of(last_saved))
+                state.last_saved = snapshot
+        return unsaved
+
+    def _page_of(self, snapshot: _Snapshot) -> int:
+        return snapshot.num_blocks * self._pages_per_block - 1
+
+    def _is_cached(self, user: CacheUser, snapshot: _Snapshot) -> bool:
+        return self.blocks.key_of.get(snapshot.block) == user.keys.known[snapshot.num_blocks - 1]
 
     def chunk_limit(self, user: CacheUser) -> float:
         return min((stop for stop in self._states[user].stops if stop > user.computed), default=math.inf)
@@ -165,16 +207,16 @@ class StateManager(CacheManager):
             (block,) = self._pool.allocate(self._one_block, operations)[self.group]
             self._move(user, block, operations)
         self.blocks.publish(self._source_blocks[user], key)
-        state.uncommitted.append(_Snapshot(num_blocks, self._source_blocks[user]))
+        state.uncommitted.append(_Snapshot(num_blocks, self._source_blocks[user], is_replaceable=not is_in_prompt))
         state.replaceable = b"" if is_in_prompt else key
 
     def commit(self, user: CacheUser, num_blocks: int) -> None:
-        uncommitted = self._states[user].uncommitted
-        while uncommitted and uncommitted[0].num_blocks <= num_blocks:
-            snapshot = uncommitted.pop(0)
-            key = user.keys.known[snapshot.num_blocks - 1]
-            if self.blocks.key_of.get(snapshot.block) == key:  # or it has been evicted since
+        state = self._states[user]
+        while state.uncommitted and state.uncommitted[0].num_blocks <= num_blocks:
+            snapshot = state.uncommitted.pop(0)
+            if self._is_cached(user, snapshot):
                 self.blocks.commit([snapshot.block])
+                state.unsaved = [earlier for earlier in state.unsaved if not earlier.is_replaceable] + [snapshot]
 
     def reject_drafts(self, user: CacheUser, num_rejected: int) -> None:
         self._states[user].num_rejected = num_rejected

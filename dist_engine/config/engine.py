@@ -15,6 +15,7 @@ from dist_engine.config.quantization import CONVERTED_TO_FP8
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.config.speculative import Speculation, read_speculation
 from dist_engine.config.stages import max_stages, split_layers
+from dist_engine.config.store import StoreConfig, read_store
 from dist_engine.errors import Refusal
 
 DeviceType = Literal["cpu", "cuda"]
@@ -38,13 +39,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     attention_backend: str
     speculation: Speculation | None = None
+    store: StoreConfig | None = None
     deterministic: bool = False
     offline: bool = False  # no one sees a token before its batch is done, so steps need not be short
 
     @property
     def notes(self) -> list[str]:
         """For the start-up log."""
-        return [*self.model.notes, *(self.speculation.notes if self.speculation else ())]
+        sections = (self.model, self.speculation, self.store)
+        return [note for section in sections if section for note in section.notes]
 
     @property
     def sizes_steps_by_time(self) -> bool:
@@ -149,6 +152,10 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         speculation = read_speculation(settings, files, model, max_model_len)
     except Refusal as refusal:
         problems.append(str(refusal))
+    try:
+        store = read_store(settings)
+    except Refusal as refusal:
+        problems.append(str(refusal))
     if problems:
         raise Refusal("\n".join(problems))
 
@@ -168,6 +175,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         max_num_batched_tokens=token_budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
         speculation=speculation,
+        store=store,
         deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
     )
 

@@ -156,6 +156,16 @@ class Settings(Options):
         None, "Cache and batching", "Blocks in each rank's KV cache, on a CPU too, in place of the default."
     )
     enable_prefix_caching: bool = option(True, "Cache and batching", "Reuse the blocks of a shared prefix.")
+    kv_offloading_size: Annotated[float, Meta(ge=0, le=2**30)] | None = option(
+        None, "Cache and batching", "GiB of host memory, for all ranks together, that keep what the GPUs' caches evict."
+    )
+    kv_transfer_config: dict[str, Any] | None = option(
+        None,
+        "Cache and batching",
+        "JSON with a `kv_connector` and its `kv_connector_extra_config`. "
+        "OffloadingConnector and SimpleCPUOffloadConnector keep the cache in host memory and on disk.",
+        parse=msgspec.json.decode,
+    )
     max_num_seqs: Count | None = option(
         None, "Cache and batching", "Most running requests in a replica. Default: 512 on a GPU, 256 on a CPU."
     )

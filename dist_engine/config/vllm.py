@@ -191,15 +191,18 @@ _refuse("Drop it: an FP8 cache uses the checkpoint's scales, or else 1.", switch
 _refuse("--kv-cache-dtype holds for every layer. Drop one of the two.", many="kv-cache-dtype-skip-layers")
 _refuse("Use more GPUs with --tensor-parallel-size.", unless=("0", "0.0"), one="cpu-offload-gb offload-group-size")
 _ignore(
-    "nothing is offloaded",
-    one="offload-backend offload-num-in-group offload-prefetch-step kv-offloading-backend",
+    "no weights are offloaded",
+    one="offload-backend offload-num-in-group offload-prefetch-step",
     many="cpu-offload-params offload-params",
 )
-_refuse("Drop it. --kv-cache-dtype fp8 holds twice the tokens of 16 bits.", one="kv-offloading-size")
+_ignore("the engine's own store serves", one="kv-offloading-backend")
+_ignore(
+    "loads are bounded by the cache's room, and hold up no step",
+    one="max-num-inflight-kv-loads max-async-kv-loads-per-step",
+)
 _refuse(
     "Drop it: each replica runs both prefill and decode, and routing follows the prefix cache.",
     switch="tokens-only enable-scale-out",
-    one="kv-transfer-config max-num-inflight-kv-loads max-async-kv-loads-per-step",
 )
 _refuse("Drop it: the built-in routing between replicas follows the prefix cache.", one="kv-events-config")
 _refuse(

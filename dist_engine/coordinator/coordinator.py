@@ -21,6 +21,7 @@ from dist_engine.protocol import (
     Accepted,
     Done,
     Failed,
+    FlushStore,
     Output,
     Pong,
     ResetPrefixCache,
@@ -32,6 +33,7 @@ from dist_engine.protocol import (
 )
 
 RANK_ENTRY = "dist_engine.replica.entry:main"
+_FLUSH_SECONDS = 5.0
 
 
 def _program(config: EngineConfig) -> Program:
@@ -113,6 +115,7 @@ class Coordinator:
                 "prompt_tokens": replica.stats.prompt_tokens,
                 "cached_tokens": replica.stats.cached_tokens,
                 "generation_tokens": replica.stats.generation_tokens,
+                "store": msgspec.to_builtins(replica.load.store),
                 "workers": msgspec.to_builtins(replica.workers),
             }
             for replica in self.fleet.replicas
@@ -133,6 +136,13 @@ class Coordinator:
         self._router_socket.post(self._dispatcher.forget_prefixes)
         self._router_socket.post(lambda: self._calls.start(ResetPrefixCache(), done.set))
         return done
+
+    def flush_store(self) -> None:
+        """Wait a little for the disk tier, whose writes lag, so that the next engine finds the last requests too."""
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            done = threading.Event()
+            self._router_socket.post(lambda: self._calls.start(FlushStore(), done.set))
+            done.wait(_FLUSH_SECONDS)
 
     def close(self) -> None:
         self._closing = True

@@ -51,7 +51,8 @@ class Dispatcher:
         self._deliver = deliver
         ready = fleet.first_startup.first_ready
         key_maker = KeyMaker(ready.key_seed, TokenLayout.of(config).span, config.model.long_rope_after or math.inf)
-        self._router = RequestRouter(config.dp, ready.kv_cache_tokens, key_maker)
+        store_tokens = ready.store.tokens if ready.store else 0
+        self._router = RequestRouter(config.dp, ready.kv_cache_tokens, key_maker, store_tokens)
         self._routes_by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
 
         self._tracked: dict[int, TrackedRequest] = {}  # all, by `request_id`
@@ -88,8 +89,7 @@ class Dispatcher:
 
     def forget_prefixes(self) -> None:
         """Take every replica's prefix cache to be empty."""
-        for replica in self._fleet.replicas:
-            self._router.forget(replica.index)
+        self._router.forget_all()
 
     # Sending requests to replicas.
 
@@ -260,6 +260,9 @@ class Dispatcher:
             self._quarantined = None
         for replica in group.replicas:
             self._router.rejoin(replica.index)
+            if replica.workers:
+                stores = frozenset((worker.host, worker.address, worker.store) for worker in replica.workers)
+                self._router.set_store(replica.index, stores)
         orphans = self._requests_on(group)
         for tracked in orphans:
             self._fail_over(tracked)

@@ -262,7 +262,9 @@ class Fleet:
 
     def _check_health(self, group: RestartGroup) -> None:
         for replica in group.replicas:
-            replica.watchdog.tick(has_work=replica.load.running + replica.load.waiting > 0)
+            load = replica.load
+            awaits_store = load.store is not None and load.store.is_awaited  # which has deadlines of its own
+            replica.watchdog.tick(has_work=load.running + load.waiting > 0 and not awaits_store)
             for rank in replica.ranks:
                 if replica.watchdog.unanswered_pings[rank] == 0:
                     self.ping(rank)

@@ -2,21 +2,23 @@
 
 Work is counted in tokens. A replica's cost is the tokens that it would have to compute, plus a penalty for however far
 it is over its fair share. So a conversation returns to its replica, and a popular prefix spreads once its first holder
-is busy.
+is busy. A prefix in a host's store costs little on any replica of that host, so a conversation that moves stays there.
 """
 
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable
 
 import numpy as np
 
 from dist_engine.cache.keys import KeyMaker
+from dist_engine.coordinator.cache_estimate import CacheEstimate
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Prompt
 
 # Prefixes are tracked in chunks of whole blocks, with at least so many tokens.
 _MIN_CHUNK_TOKENS = 32
-_MAX_CHUNKS = 500_000
+_CHUNKS_PER_STORE_CHUNK = 8  # a store holds many more tokens
+# The work of loading a token from a store, where computing one is 1.
+_LOAD_WORK = 0.1
 # A fair share, as a multiple of the mean: of the outstanding work, and of the recent work.
 _FAIR_OUTSTANDING = 1.5
 _FAIR_RECENT = 1.15
@@ -29,19 +31,19 @@ _RECENT_REQUESTS = 200
 class RequestRouter:
     """Estimates each replica's cache and load from the requests that it has sent there. Arrays are [replicas]."""
 
-    def __init__(self, num_replicas: int, cache_tokens: int, key_maker: KeyMaker) -> None:
+    def __init__(self, num_replicas: int, cache_tokens: int, key_maker: KeyMaker, store_tokens: int = 0) -> None:
         self._key_maker = key_maker
         self._blocks_per_chunk = ceil_div(_MIN_CHUNK_TOKENS, key_maker.tokens_per_block)
         self._chunk_tokens = self._blocks_per_chunk * key_maker.tokens_per_block
         self._num_replicas = num_replicas
-        self._cache_tokens = cache_tokens
         self._outstanding_work = np.zeros(num_replicas)
         self._recent_work = np.zeros(num_replicas)  # a sum that decays
-        # How many tokens each replica has ever cached. A chunk counts as evicted a cache's worth after its last use.
-        self._tokens_written = [0] * num_replicas
-        # chunk -> replica -> its `_tokens_written` when it last used the chunk. The least recently used comes first.
-        self._last_uses: OrderedDict[bytes, dict[int, int]] = OrderedDict()
-        self._max_chunks = min(num_replicas * cache_tokens // self._chunk_tokens, _MAX_CHUNKS)
+        self._caches = CacheEstimate(num_replicas, cache_tokens, self._chunk_tokens)
+        # There are at most as many stores as replicas. Each that is known has a slot.
+        self._stores = CacheEstimate(num_replicas, store_tokens, self._chunk_tokens * _CHUNKS_PER_STORE_CHUNK)
+        self._store_ids: list[Hashable] = [None] * num_replicas  # by slot
+        self._store_slots = np.arange(num_replicas)  # by replica
+        self._has_stores = store_tokens > 0
 
     def chunks(self, prompt: Prompt) -> list[bytes]:
         """The key of each prefix of whole chunks. The prompt keeps its blocks' keys, for its replica's scheduler."""
@@ -51,7 +53,12 @@ class RequestRouter:
 
     def route(self, chunks: list[bytes], length: int, expected_output: int, eligible: np.ndarray) -> tuple[int, int]:
         """Returns the replica and the request's work there, which is outstanding until `release` is called."""
-        work = length - self._cached_tokens(chunks) + expected_output
+        final_length = length + expected_output
+        store_chunks = chunks[_CHUNKS_PER_STORE_CHUNK - 1 :: _CHUNKS_PER_STORE_CHUNK] if self._has_stores else []
+        cached = self._caches.cached_tokens(chunks)
+        stored = self._stores.cached_tokens(store_chunks)[self._store_slots]
+        loaded = np.maximum(stored - cached, 0)
+        work = final_length - cached - (1 - _LOAD_WORK) * loaded
         # Work comes in whole requests, so an imbalance of one request is no excess.
         slack = work.max()
         excess = _excess(self._outstanding_work, _FAIR_OUTSTANDING, eligible, slack)
@@ -60,55 +67,37 @@ class RequestRouter:
         # The lowest cost wins. Ties go to the least outstanding work, and then to the least recent work.
         replica = int(np.lexsort((self._recent_work, self._outstanding_work, cost))[0])
 
-        new_tokens = int(work[replica])
-        self._outstanding_work[replica] += new_tokens
+        its_work = int(work[replica])
+        self._outstanding_work[replica] += its_work
         self._recent_work *= 1 - 1 / (_RECENT_REQUESTS * self._num_replicas)
-        self._recent_work[replica] += new_tokens
-        self._remember(chunks, replica, new_tokens)
-        return replica, new_tokens
+        self._recent_work[replica] += its_work
+        self._caches.remember(chunks, replica, int(final_length - cached[replica]))
+        self._stores.remember(store_chunks, int(self._store_slots[replica]), int(final_length - stored[replica]))
+        return replica, its_work
 
     def release(self, replica: int, work: int) -> None:
         """A request has left the replica. `work` is what `route` returned for it."""
         self._outstanding_work[replica] -= work
 
-    def forget(self, replica: int) -> None:
-        """Take the replica's prefix cache to be empty."""
-        self._tokens_written[replica] += self._cache_tokens
+    def forget_all(self) -> None:
+        """Take every prefix cache and every store to be empty."""
+        for index in range(self._num_replicas):
+            self._caches.forget(index)
+            self._stores.forget(index)
+
+    def set_store(self, replica: int, store_id: Hashable) -> None:
+        """Say which store a replica uses. Replicas with equal ids read each other's entries."""
+        if store_id not in self._store_ids:
+            taken = np.delete(self._store_slots, replica)
+            slot = next(slot for slot in range(self._num_replicas) if slot not in taken)
+            self._store_ids[slot] = store_id
+            self._stores.forget(slot)
+        self._store_slots[replica] = self._store_ids.index(store_id)
 
     def rejoin(self, replica: int) -> None:
         """Treat a replica that restarts as empty and of average load, so that it owes no work for its time away."""
-        self.forget(replica)
+        self._caches.forget(replica)
         self._recent_work[replica] = self._recent_work.mean()
-
-    def _cached_tokens(self, chunks: list[bytes]) -> np.ndarray:
-        """The length of the longest prefix that each replica should still have."""
-        cached = np.zeros(self._num_replicas)
-        holders: Sequence[int] = range(self._num_replicas)  # those that have every chunk so far
-        previous_uses = None
-        for index, chunk in enumerate(chunks):
-            uses = self._last_uses.get(chunk, {})
-            if uses == previous_uses:  # the usual case within a prefix, in which the holders stay the same
-                continue
-            previous_uses = uses
-            cached[holders] = index * self._chunk_tokens
-            holders = [
-                replica
-                for replica in holders
-                if replica in uses and self._tokens_written[replica] - uses[replica] < self._cache_tokens
-            ]
-            if not holders:
-                return cached
-        cached[holders] = len(chunks) * self._chunk_tokens
-        return cached
-
-    def _remember(self, chunks: list[bytes], replica: int, new_tokens: int) -> None:
-        """Record that the replica has these chunks. A prefix's end is recorded first, so that it is dropped first."""
-        self._tokens_written[replica] += new_tokens
-        for chunk in reversed(chunks):
-            self._last_uses.setdefault(chunk, {})[replica] = self._tokens_written[replica]
-            self._last_uses.move_to_end(chunk)
-        while len(self._last_uses) > self._max_chunks:
-            self._last_uses.popitem(last=False)
 
 
 def _excess(work: np.ndarray, fair_multiple: float, eligible: np.ndarray, slack: float) -> np.ndarray:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
-from dist_engine.protocol import Load, Output
+from dist_engine.config.store import Tier
+from dist_engine.protocol import Load, Output, StoreLoad
 
 _SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0, 7.5, 10.0, 20.0]
 _SECONDS += [40.0, 80.0, 160.0, 640.0, 2560.0]
@@ -38,6 +39,10 @@ class Stats:
     drafts: int = 0  # that were verified
     draft_tokens: int = 0
     accepted_per_position: Counter[int] = field(default_factory=Counter)
+    store_hit_tokens: Counter[Tier] = field(default_factory=Counter)
+    store_failures: Counter[Tier] = field(default_factory=Counter)
+    store_saved_bytes: int = 0
+    store_loaded_bytes: int = 0
     restarts: int = 0
     failovers: int = 0  # requests that outlived this replica
     finished: Counter[str] = field(default_factory=lambda: Counter(stop=0, length=0, abort=0, error=0))
@@ -58,6 +63,8 @@ class Stats:
     def on_load(self, earlier: Load, load: Load) -> None:
         """Add what the replica has counted between two reports. After a restart, `earlier` is an empty one."""
         self.preemptions += load.preemptions - earlier.preemptions
+        if load.store:
+            self._on_store_load(earlier.store or StoreLoad(), load.store)
         if load.drafts == earlier.drafts:
             return
         self.drafts += load.drafts - earlier.drafts
@@ -65,6 +72,14 @@ class Stats:
         counts = zip_longest(earlier.accepted_per_position, load.accepted_per_position, fillvalue=0)
         for position, (old, new) in enumerate(counts):
             self.accepted_per_position[position] += new - old
+
+    def _on_store_load(self, earlier: StoreLoad, load: StoreLoad) -> None:
+        for tier, count in load.hit_tokens.items():
+            self.store_hit_tokens[tier] += count - earlier.hit_tokens.get(tier, 0)
+        for tier, count in load.failures.items():
+            self.store_failures[tier] += count - earlier.failures.get(tier, 0)
+        self.store_saved_bytes += load.saved_bytes - earlier.saved_bytes
+        self.store_loaded_bytes += load.loaded_bytes - earlier.loaded_bytes
 
     def on_first_token(self, output: Output, prompt_tokens: int, seconds: float) -> None:
         self.prompt_tokens += prompt_tokens

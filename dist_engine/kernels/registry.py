@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dist_engine.kernels import (
     activation,
+    copying,
     delta_net,
     experts,
     gemm,
@@ -110,6 +111,7 @@ add_fixed_point = Kernel(invariant.add_fixed_point, triton="gemm.invariant:add_f
 
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")
 zero_pieces = Kernel(zeroing.zero_pieces, triton="zeroing:zero_pieces")
+copy_rows = Kernel(copying.copy_rows, triton="copying:copy_rows")
 gated_delta_net = Kernel(delta_net.gated_delta_net, triton="recurrences.delta_net:gated_delta_net")
 recurrent_delta_net = Kernel(
     delta_net.recurrent_delta_net, triton="recurrences.delta_net_recurrent:recurrent_delta_net"

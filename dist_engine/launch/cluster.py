@@ -11,11 +11,12 @@ from dist_engine import __version__
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.settings import Settings
+from dist_engine.config.store import StoreConfig
 from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.errors import EngineError, counted
 from dist_engine.launch.machine import set_up
-from dist_engine.protocol import Output, Ready, Vocabulary
+from dist_engine.protocol import Output, Ready, StoreInfo, Vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +72,10 @@ def start_cluster(
 
     ready = startup.first_ready
     _log_cache(ready, config.max_model_len)
+    if config.store and ready.store:
+        _log_store(config.store, ready.store)
+        if config.store.disk_folder:
+            cleanup.callback(coordinator.flush_store)
     log.info("Engine ready in %.1f s, with %s CUDA graphs", time.monotonic() - started, ready.graphs or "no")
     return Cluster(
         config=config,
@@ -123,3 +128,9 @@ def _log_cache(ready: Ready, max_model_len: int) -> None:
     )
     if len(ready.kv_cache_groups) > 1 or ready.kv_cache_groups[0].window:
         log.info("Full of those, it holds %s", ", and ".join(map(str, ready.kv_cache_groups)))
+
+
+def _log_store(config: StoreConfig, first_host: StoreInfo) -> None:
+    log.info(f"Store: {first_host.memory_bytes / 2**30:.2f} GiB on the first host, for {first_host.tokens:,} tokens")
+    if config.disk_folder:
+        log.info("Behind it, up to %.2f GiB in %s", config.disk_bytes / 2**30, config.disk_folder)

@@ -13,10 +13,14 @@ from dist_engine.attention.checker.stages import check_backend
 from dist_engine.attention.checker.verdict import Verdict
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.config.engine import EngineConfig, resolve
+from dist_engine.config.hosts import local_ranks
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from dist_engine.launch.machine import pick_device
 from dist_engine.parallel.groups import Groups
+from dist_engine.store.attachment import check_memory
+from dist_engine.store.entries import whole_forms
+from dist_engine.worker.store_copies import prove_copies
 from dist_engine.worker.worker import prove_kernels
 
 # The backend, if it could be made, and the verdict for each TP rank.
@@ -57,6 +61,8 @@ def survey_backends(settings: Settings) -> Survey:
         survey.chosen = choice.name
         survey.notes = config.notes + choice.notes
         survey.notes += prove_kernels(config, Groups(), device)
+        if config.store:
+            survey.notes += _check_store(config, device)
     except Refusal as refusal:
         survey.refusal = str(refusal)
     for name in registry.known_names():
@@ -66,6 +72,16 @@ def survey_backends(settings: Settings) -> Survey:
             survey.notes.append(registry.not_tried(name))
     survey.verdicts = {name: _combined(name, verdicts) for name, (_, verdicts) in examined.items()}
     return survey
+
+
+def _check_store(config: EngineConfig, device: torch.device) -> list[str]:
+    """Prove the copies. A lack of memory is only a note, since the flags may be meant for another host."""
+    prove_copies(whole_forms(config), device)
+    try:
+        check_memory(config, len(local_ranks(config.settings)))
+    except Refusal as refusal:
+        return [f"On this host, `serve` would refuse. {refusal}"]
+    return []
 
 
 def _prepare_device(config: EngineConfig) -> torch.device:

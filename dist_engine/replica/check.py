@@ -67,7 +67,7 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     measure_groups(report, proven.groups, workload, announce)
     publish()
 
-    short = shortened(config)
+    short = structs.replace(shortened(config), store=None)  # the cache of its random weights must reach no store
     if link.rank == 0:
         reference = _run_alone(on_one_rank(short), device, announce)
         link.publish(REFERENCE_KEY, msgpack.encode(reference))

@@ -37,7 +37,7 @@ class Link:
     def __init__(self, sockets: RankSockets) -> None:
         self.address = sockets.address
         self.rank = sockets.address.rank
-        self._sockets = sockets
+        self.sockets = sockets
         self._coordinator = sockets.coordinator
         self._decoder = msgspec.msgpack.Decoder(ToRank)
         # A leader's sockets to its followers.
@@ -93,7 +93,7 @@ class Link:
         """Connect the first of these ranks, their leader, and the others."""
         if len(ranks) == 1:
             return
-        self._inbox, endpoint = self._sockets.open_inbox()
+        self._inbox, endpoint = self.sockets.open_inbox()
         self.publish(f"inbox {self.rank}", endpoint.encode())
         if self.rank == ranks[0]:
             self._last_stage = [self._connect_to(rank) for rank in ranks[1:stage_size]]
@@ -107,7 +107,7 @@ class Link:
 
     def _connect_to(self, rank: int) -> zmq.Socket:
         endpoint = self.fetch(f"inbox {rank}").decode()
-        return self._sockets.connect_to(endpoint)
+        return self.sockets.connect_to(endpoint)
 
     @property
     def num_followers(self) -> int:

@@ -7,6 +7,7 @@ scheduled, and takes its own part once there is a step for every stage, or nothi
 import time
 from collections import Counter, deque
 from contextlib import closing
+from functools import partial
 from typing import NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from dist_engine.protocol import (
     Accepted,
     Call,
     Done,
+    FlushStore,
     Output,
     Ping,
     Pong,
@@ -29,6 +31,7 @@ from dist_engine.protocol import (
     Wake,
 )
 from dist_engine.replica.link import Link
+from dist_engine.scheduler.offload import Offload
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.step import Masks, SchedulerOutput, StepSize
 from dist_engine.structured.manager import StructuredOutputManager
@@ -73,13 +76,14 @@ class EngineCore:
     ) -> None:
         self._link = link
         self._scheduler = scheduler
+        self._offload = scheduler.offload
         self._worker = worker
         self._peers = peers
         self._grammars = grammars
         self._stages = stages
         self._queued_steps: deque[SchedulerOutput] = deque()  # handed to the earlier stages, and still to run here
         self._in_flight: PendingStep | None = None
-        self._missing_acks: Counter[int] = Counter()  # by call: the ranks that have yet to run it
+        self._missing_acks: Counter[int] = Counter()  # by call: who has yet to run it, of the ranks and the store
         self._wave = 0
         self._in_wave = False
 
@@ -89,6 +93,8 @@ class EngineCore:
             while True:
                 self._read_messages(0 if is_stepping or self._queued_steps else self._idle_timeout())
                 self._collect_grammars()
+                if self._offload:
+                    self._poll_store(self._offload, is_idle=not (is_stepping or self._queued_steps or self._in_wave))
                 step = self._schedule()
                 is_stepping = step.computes
                 if not step.is_empty:
@@ -181,6 +187,13 @@ class EngineCore:
                 self._scheduler.add(request)
             self._fail(failures)
 
+    def _poll_store(self, offload: Offload, is_idle: bool) -> None:
+        """Take the store's news. With nothing to compute, wait for it a little."""
+        offload.poll(POLL_SECONDS if is_idle and offload.store.is_waiting else 0)
+        outputs = offload.take_outputs()
+        if outputs:
+            self._link.send(Stepped(outputs, self._scheduler.load))
+
     def _fail(self, failures: list[Output]) -> None:
         if failures:
             self._abort([failure.request_id for failure in failures])
@@ -194,10 +207,16 @@ class EngineCore:
 
     def _start_call(self, call: Call) -> None:
         """Do the scheduler's part at once, and the ranks' part in a step of its own, after those already scheduled."""
+        self._missing_acks[call.call_id] = 1 + self._link.num_followers + (1 if self._offload else 0)
+        store_is_done = partial(self._count_ack, call.call_id)
         match call.command:
             case ResetPrefixCache():
                 self._scheduler.reset_prefix_cache()
-        self._missing_acks[call.call_id] = 1 + self._link.num_followers
+                if self._offload:
+                    self._offload.clear(store_is_done)
+            case FlushStore():
+                assert self._offload
+                self._offload.flush(store_is_done)
         self._enqueue(SchedulerOutput(call=call))
 
     def _count_ack(self, call_id: int) -> None:
@@ -210,6 +229,8 @@ class EngineCore:
 
     def _idle_timeout(self) -> float | None:
         """Return how long to wait for a message after a turn with no step. None is for ever."""
+        if self._offload and self._offload.store.is_waiting:  # `_poll_store` waits instead
+            return 0
         if self._grammars.is_working:
             return POLL_SECONDS
         if self._in_wave or self._scheduler.has_requests:

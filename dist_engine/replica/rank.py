@@ -24,6 +24,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
+from dist_engine.host_memory import free_host_memory
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.models.prefetch import PrefetchShare
@@ -33,15 +34,18 @@ from dist_engine.parallel.transports import Transport, bounded_polls, prepare_gr
 from dist_engine.parallel.workload import CollectiveWorkload
 from dist_engine.protocol import Checked, LoadWeights, Progress, Ready
 from dist_engine.replica.collector import owns_process, tune_gc
+from dist_engine.replica.host_store import HostStore
 from dist_engine.replica.link import Link
 from dist_engine.replica.loop import EngineCore, follow
-from dist_engine.replica.store import LinkStore
+from dist_engine.replica.rendezvous import LinkStore
+from dist_engine.replica.weights_digest import weights_digest
 from dist_engine.scheduler.policy import ChunkLimit
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
+from dist_engine.store.client import StoreClient
 from dist_engine.structured.manager import StructuredOutputManager
 from dist_engine.worker.device import Device
-from dist_engine.worker.memory import free_host_memory, longest_request, weights_too_large
+from dist_engine.worker.memory import longest_request, weights_too_large
 from dist_engine.worker.worker import Worker, prove_kernels
 
 # A step takes no further prompts once it would last this long, if it has the tokens to keep the GPU busy.
@@ -60,7 +64,7 @@ class ProvenRank(NamedTuple):
     groups: Groups
     transports: list[Transport]
     notes: list[str]  # for the start-up log
-    store: LinkStore  # the groups call it, and do not keep it alive
+    rendezvous: LinkStore  # the groups call it, and do not keep it alive
 
 
 @torch.inference_mode()
@@ -69,7 +73,8 @@ def main(link: Link, payload: bytes, cleanup: ExitStack) -> None:
     config = msgspec.msgpack.decode(payload, type=EngineConfig)
     device = open_device(link, config)
     proven = prove(link, config, device, cleanup)
-    serve(link, config, proven)
+    host_store = HostStore.open(link, config, device.torch, cleanup) if config.store else None
+    serve(link, config, proven, host_store=host_store)
 
 
 def open_device(link: Link, config: EngineConfig) -> Device:
@@ -91,17 +96,25 @@ def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) 
         raise weights_too_large(config, weights, budget)
 
     link.announce("connecting its groups")
-    store = LinkStore(link)
-    groups = Groups.connect(config, rank, store, ip)
+    rendezvous = LinkStore(link)
+    groups = Groups.connect(config, rank, rendezvous, ip)
     cleanup.callback(groups.close)
     workload = CollectiveWorkload.of(config, rank, device.torch)
     transports = prepare_groups(config, groups, workload, ip, link.announce)
     kernel_notes = prove_kernels(config, groups, device.torch)
     notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports)]
-    return ProvenRank(device=device, attention=selected, groups=groups, transports=transports, notes=notes, store=store)
+    return ProvenRank(
+        device=device, attention=selected, groups=groups, transports=transports, notes=notes, rendezvous=rendezvous
+    )
 
 
-def serve(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFunction = Worker.load) -> None:
+def serve(
+    link: Link,
+    config: EngineConfig,
+    proven: ProvenRank,
+    load: LoadFunction = Worker.load,
+    host_store: HostStore | None = None,
+) -> None:
     """Wait for the coordinator's go-ahead, load the model, allocate the cache, and run steps for ever."""
     rank = ParallelRank.of(config, link.rank)
     groups = proven.groups
@@ -109,26 +122,35 @@ def serve(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFuncti
     go_ahead = link.receive()
     assert isinstance(go_ahead, LoadWeights)
 
-    worker = _load_worker(link, config, proven, load)
+    worker, digest = _load_worker(link, config, proven, load)
     slabs = _prepare_cache(link, config, worker)
     ready = _ready_message(link, config, proven, worker, slabs)
+    ready.key_seed = _key_seed(config, proven, digest)
     speculator = _speculator(config, worker) if config.speculation and rank.in_last_stage else None
     link.join_replica(rank.replica_ranks, rank.tp)
+    store = None
+    if host_store:
+        ready.store = host_store.info
+        store = host_store.connect_leader(link) if rank.is_leader else None
+        worker.runner.copier = host_store.start_copier(link, worker.runner.memory)
+        host_store.memory.pin_in_background()
     if owns_process():
         tune_gc()
     link.send(ready)
     with bounded_polls(groups, config.settings.stall_timeout):
         if rank.is_leader:
-            scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator, ready.key_seed)
+            scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator, ready.key_seed, store)
             grammars = StructuredOutputManager(config.model.vocab_size)
             EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp).run()
         follow(link, worker, samples=rank.in_last_stage)
 
 
-def _load_worker(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFunction) -> Worker:
+def _load_worker(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFunction) -> tuple[Worker, bytes]:
+    """Return the worker with its weights, and their digest if the keys need one."""
     rank = ParallelRank.of(config, link.rank)
+    needs_digest = config.store is not None and config.store.outlives_engine
     checkpoints = [config.files]
-    if has_drafter(config, rank) and config.speculation and config.speculation.files:
+    if (has_drafter(config, rank) or needs_digest) and config.speculation and config.speculation.files:
         checkpoints.append(config.speculation.files)
     for files in checkpoints:
         _fetch_weights(link, config, files)
@@ -142,7 +164,8 @@ def _load_worker(link: Link, config: EngineConfig, proven: ProvenRank, load: Loa
         # No collective may wait for another host's download. This also makes the ranks' watches on the files overlap.
         share = _share_files(link, config, rank)
         load(worker, report, share)
-    return worker
+        digest = weights_digest(link, weight_files()) if needs_digest else b""
+    return worker, digest
 
 
 def _share_files(link: Link, config: EngineConfig, rank: ParallelRank) -> PrefetchShare:
@@ -169,18 +192,17 @@ def _ready_message(link: Link, config: EngineConfig, proven: ProvenRank, worker:
         max_model_len=longest,
         graphs=worker.runner.num_decode_graphs,
         weights_checksum=_weights_checksum(worker),
-        key_seed=_key_seed(config, proven),
     )
 
 
-def _key_seed(config: EngineConfig, proven: ProvenRank) -> bytes:
+def _key_seed(config: EngineConfig, proven: ProvenRank, digest: bytes) -> bytes:
     """Return the seed of the prefix cache's keys."""
     platform = [proven.attention.name, f"dist-engine {__version__}", f"torch {torch.__version__}"]
     if config.device == "cuda":
         import triton
 
         platform += [torch.cuda.get_device_name(proven.device.torch), f"triton {triton.__version__}"]
-    return engine_seed(config, platform)
+    return engine_seed(config, platform, digest)
 
 
 def _weights_checksum(worker: Worker) -> str | None:
@@ -232,7 +254,12 @@ def _speculator(config: EngineConfig, worker: Worker) -> Speculator:
 
 
 def _scheduler(
-    config: EngineConfig, slabs: int, tokens_per_second: float | None, speculator: Speculator | None, key_seed: bytes
+    config: EngineConfig,
+    slabs: int,
+    tokens_per_second: float | None,
+    speculator: Speculator | None,
+    key_seed: bytes,
+    store: StoreClient | None,
 ) -> Scheduler:
     settings = config.settings
     enough_tokens = None
@@ -250,4 +277,5 @@ def _scheduler(
         speculator=speculator,
         key_seed=key_seed,
         chunk_limit=ChunkLimit(settings.long_prefill_token_threshold, settings.long_prefill_token_threshold_adaptive),
+        store=store,
     )

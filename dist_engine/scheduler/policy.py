@@ -90,7 +90,7 @@ class Policy:
     def next_in_turn(self, candidates: list[Request]) -> Request:
         """Return the oldest candidate. If that would evict cached blocks, return the one with the longest hit."""
         oldest = candidates[0]
-        if _is_due(oldest) or self._cache.fits_without_evicting(oldest.num_left):
+        if _is_due(oldest) or self._cache.fits_without_evicting(oldest.num_uncached):
             return oldest
         return max(candidates, key=attrgetter("expected_hit"))
 
@@ -115,10 +115,10 @@ class Policy:
         """
         running = self._queues.running
         less_urgent = running.less_urgent_than(request.priority)
-        if not less_urgent:
+        if not less_urgent or self._queues.expects_room():
             return None
         self._update_expected_hit(request)
-        if len(less_urgent) == len(running) or self._cache.might_fit_without(request.num_left, less_urgent):
+        if len(less_urgent) == len(running) or self._cache.might_fit_without(request.num_uncached, less_urgent):
             return less_urgent[-1]
         return None
 

@@ -3,10 +3,12 @@
 import itertools
 import math
 import time
+from dataclasses import replace
 
-from dist_engine.cache.keys import KeyMaker
+from dist_engine.cache.keys import KeyMaker, PrefixKeys
 from dist_engine.cache.kv_cache import KVCacheManager, Obstacle
-from dist_engine.protocol import NewRequest, PackedLogprobs
+from dist_engine.config.store import PAGE_TOKENS
+from dist_engine.protocol import NewRequest, PackedLogprobs, Prompt
 from dist_engine.scheduler.ranking import RankedQueue
 from dist_engine.scheduler.request import Request, RunningRequest, Status
 from dist_engine.scheduler.step_builder import StepBuilder
@@ -17,6 +19,8 @@ class RequestQueues:
         self._prefix_caching = prefix_caching
         self._cache = cache
         self._key_maker = key_maker
+        self._page_key_maker = replace(key_maker, tokens_per_block=PAGE_TOKENS)
+        self._copied_victims: list[RunningRequest] = []  # preempted while a copy held some of their blocks
         self._free_rows = list(reversed(range(max_running)))
         self._num_paused = 0
         self._arrivals = itertools.count()
@@ -52,17 +56,24 @@ class RequestQueues:
     def add(self, new: NewRequest) -> None:
         tokens = new.prompt.token_ids()
         tokens.extend(new.output)
+        keys = self._key_maker.for_request(new.prompt, tokens)
         request = Request(
             id=new.request_id,
             prompt=new.prompt,
             sampling=new.sampling,
             tokens=tokens,
-            keys=self._key_maker.for_request(new.prompt, tokens),
+            keys=keys,
+            page_keys=self._page_keys(new.prompt, keys),
             arrival=next(self._arrivals),
             long_rope=len(tokens) > self._key_maker.long_rope_after,
             uses_prefix_cache=self._prefix_caching,
         )
         self.waiting.add(request)
+
+    def _page_keys(self, prompt: Prompt, keys: PrefixKeys) -> PrefixKeys:
+        if self._key_maker.tokens_per_block == PAGE_TOKENS:
+            return keys
+        return self._page_key_maker.for_request(prompt, keys.tokens)
 
     def abort(self, request_id: int) -> None:
         if request_id in self.waiting.by_id:
@@ -77,7 +88,7 @@ class RequestQueues:
         if self.running and (request.runs_alone or self.running.first.request.runs_alone):
             return Obstacle.NO_ROOM
         running = RunningRequest.of(request, self._free_rows[-1])
-        obstacle = self._cache.admit(running)
+        obstacle = self._cache.admit(running, request.stored)
         if obstacle:
             # A request that this step has preempted can hold a state until the next.
             if not self.running and self.preempted_priority == math.inf:
@@ -96,14 +107,14 @@ class RequestQueues:
         """Give a request blocks up to position `end`, preempting from the back of the ranking. It can be a victim too.
 
         Returns whether it has them. It also goes without them if the next victim is already in the step, which may
-        hold other requests that read the victim's new blocks.
+        hold other requests that read the victim's new blocks, or if the last victim's blocks are about to come free.
         """
         while True:
             has_room = self._cache.extend(running, end, step.operations)
             if has_room:
                 return True
             victim = self.running.last
-            if victim in step.running:
+            if victim in step.running or self.expects_room():
                 running.lacked_room = True
                 return False
             self.preempt(victim)
@@ -112,12 +123,19 @@ class RequestQueues:
                     self._isolate(running.request)
                 return False
 
+    def expects_room(self) -> bool:
+        """Whether a copy to or from the store still holds a victim's blocks. Another victim could be one too many."""
+        self._copied_victims = [victim for victim in self._copied_victims if victim.num_copies]
+        return bool(self._copied_victims)
+
     def _isolate(self, request: Request) -> None:
         """Have a request run alone, on an empty cache.
 
         It has no room even by itself, because its blocks lie scattered over too many slabs. With nothing cached and no
         company it fills one slab after the other, and the cache was sized for that.
         """
+        if self._cache.num_copies:  # which hold blocks, so it is not by itself yet
+            return
         request.runs_alone = True
         request.uses_prefix_cache = False
         self._cache.evict_all()
@@ -137,7 +155,8 @@ class RequestQueues:
 
     def remove(self, running: RunningRequest) -> None:
         """Free a request's row and blocks. Its full blocks stay in the prefix cache."""
-        self._cache.publish(running)
+        if running.status is not Status.LOADING:
+            self._cache.publish(running)
         self._cache.free(running)
         self._free_rows.append(running.row)
         if running.status is Status.PAUSED:
@@ -148,10 +167,13 @@ class RequestQueues:
     def preempt(self, running: RunningRequest) -> None:
         """Send a request back to wait."""
         self.remove(running)
+        if running.num_copies:
+            self._copied_victims.append(running)
         request = running.request
         if len(request.tokens) > self._key_maker.long_rope_after and not request.long_rope:
             request.long_rope = True
             request.keys = self._key_maker.for_request(request.prompt, request.tokens)
+            request.page_keys = self._page_keys(request.prompt, request.keys)
         request.has_expected_hit = False
         self.waiting.add(request)
         self.num_preemptions += 1

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from dist_engine.cache.keys import PrefixKeys
+from dist_engine.cache.kv_cache import StoredPrefix
 from dist_engine.cache.manager import CacheUser
 from dist_engine.protocol import FinishReason, PackedLogprobs, Prompt, Sampling
 
@@ -17,10 +18,12 @@ class Request:
     sampling: Sampling
     tokens: "array[int]"  # the prompt, then the output that has reached the host
     keys: PrefixKeys
+    page_keys: PrefixKeys  # at the store's pages, which can be shorter than blocks
     arrival: int = 0  # how many requests came before it
     times_overtaken: int = 0
     expected_hit: int = 0  # while it waits: the tokens of its cached prefix, when they were last looked for
     has_expected_hit: bool = False  # whether they have been
+    stored: StoredPrefix | None = None  # while it waits, once the store has answered
     long_rope: bool = False
     cached_tokens: int = 0  # at its last admission
     saved_tokens: int = 0  # the fewest at any admission, since after a preemption it hits its own blocks
@@ -54,6 +57,11 @@ class Request:
     @property
     def num_left(self) -> int:
         """While it waits: the tokens that it is expected to compute before it samples."""
+        return len(self.tokens) - max(self.expected_hit, self.stored.hit if self.stored else 0)
+
+    @property
+    def num_uncached(self) -> int:
+        """While it waits: the tokens that it is expected to need new blocks for."""
         return len(self.tokens) - self.expected_hit
 
     @property
@@ -77,6 +85,8 @@ class Request:
 class Status(Enum):
     """Where a request stands that has been admitted."""
 
+    LOADING = auto()  # its hit, from the store
+    LOADED = auto()  # and in no step yet
     RUNNABLE = auto()
     AWAITING_RESULT = auto()  # of a step in flight, on which its next step depends
     PAUSED = auto()  # until its mask is ready

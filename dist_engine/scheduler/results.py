@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from dist_engine.cache.kv_cache import KVCacheManager
 from dist_engine.protocol import NOT_FINITE, Output, TokenLogprobs
+from dist_engine.scheduler.offload import Offload
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import RunningRequest, Status
 from dist_engine.scheduler.speculation import Acceptance
@@ -28,7 +29,10 @@ class StepInFlight(NamedTuple):
 
 
 class ResultProcessor:
-    def __init__(self, queues: RequestQueues, cache: KVCacheManager, acceptance: Acceptance | None) -> None:
+    def __init__(
+        self, queues: RequestQueues, cache: KVCacheManager, acceptance: Acceptance | None, offload: Offload | None
+    ) -> None:
+        self._offload = offload
         self._queues = queues
         self._cache = cache
         self._acceptance = acceptance
@@ -51,7 +55,11 @@ class ResultProcessor:
                 continue
             if scheduled.drafts:
                 self._accept(running, len(scheduled.drafts), len(tokens) - 1)
-            outputs.append(self._append(running, tokens, result.logprobs.get(index)))
+            output = self._append(running, tokens, result.logprobs.get(index))
+            if output.finish_reason and self._offload and running.request.prompt.hands_over:
+                self._offload.hand_over(output)
+            else:
+                outputs.append(output)
             # The result that it awaits can be that of a later step, which is in flight.
             if running.status is Status.AWAITING_RESULT and running.length == len(running.request.tokens):
                 running.status = Status.RUNNABLE
@@ -90,16 +98,18 @@ class ResultProcessor:
                 output.tokens = tokens[:count]
                 output.logprobs = logprobs and logprobs[:count]
                 self._cache.publish(running)
-                self._commit(running)
+                self._commit(running, has_finished=True)
                 self._queues.remove(running)
                 return output
         if running.num_committed < running.num_published:
-            self._commit(running)
+            self._commit(running, has_finished=False)
         return output
 
-    def _commit(self, running: RunningRequest) -> None:
+    def _commit(self, running: RunningRequest, has_finished: bool) -> None:
         """Note that a request's blocks have given finite logits."""
         self._cache.commit(running)
+        if self._offload:
+            self._offload.saver.offer(running, has_finished)
         if running.request.distrusts_prefix:  # it is sound without its cache hit, so the hit may not be
             self._cache.evict(running, committed_too=True)
             running.request.distrusts_prefix = False

@@ -21,6 +21,7 @@ from dist_engine.cache.layout import CacheLayout
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
+from dist_engine.scheduler.offload import Offload
 from dist_engine.scheduler.policy import ChunkLimit, Policy, much_shorter, next_short
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import MaskedRequest, Request, RunningRequest, Status
@@ -28,6 +29,7 @@ from dist_engine.scheduler.results import ResultProcessor, StepInFlight
 from dist_engine.scheduler.speculation import Speculator
 from dist_engine.scheduler.step_builder import StepBuilder
 from dist_engine.step import Admission, ScheduledRequest, SchedulerOutput, StepResult
+from dist_engine.store.client import StoreClient
 
 # An admission costs the host all of its tokens and settings, even if it computes one token. This bounds a step's.
 _MAX_ADMITTED_SIZE = 1 << 18
@@ -49,6 +51,7 @@ class Scheduler:
         speculator: Speculator | None = None,
         key_seed: bytes = b"",
         chunk_limit: ChunkLimit | None = None,
+        store: StoreClient | None = None,
     ) -> None:
         """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
 
@@ -67,7 +70,9 @@ class Scheduler:
         self._queues = RequestQueues(self._cache, max_running, key_maker, prefix_caching)
         self._policy = Policy(self._queues, self._cache)
         self._drafts = DraftPlanner(speculator, self._cache, self._long_rope_after)
-        self._results = ResultProcessor(self._queues, self._cache, speculator.acceptance if speculator else None)
+        self.offload = Offload(store, self._queues, self._cache) if store else None
+        acceptance = speculator.acceptance if speculator else None
+        self._results = ResultProcessor(self._queues, self._cache, acceptance, self.offload)
         self._in_flight: deque[StepInFlight] = deque()
         self.admitted_ids: list[int] = []  # of the requests that the last `schedule` admitted
 
@@ -85,6 +90,8 @@ class Scheduler:
             load.drafts = acceptance.drafts
             load.draft_tokens = acceptance.draft_tokens
             load.accepted_per_position = acceptance.accepted_per_position
+        if self.offload:
+            load.store = self.offload.load
         return load
 
     # What the step loop says of requests.
@@ -94,6 +101,8 @@ class Scheduler:
 
     def abort(self, request_ids: Iterable[int]) -> None:
         for request_id in request_ids:
+            if self.offload:
+                self.offload.before_abort(request_id)
             self._queues.abort(request_id)
 
     def propose(self, request_id: int, drafts: list[int]) -> None:
@@ -144,6 +153,8 @@ class Scheduler:
             decodes_left=ceil_div(len(queues.running), self._stages),  # so that every pipeline stage has work
         )
         self.admitted_ids = []
+        if self.offload:
+            step.copies = self.offload.begin_step()
         queues.begin_step()
         self._drafts.begin_step(len(queues.running) + queues.num_admissible)
         self._cache.begin_step()
@@ -192,6 +203,8 @@ class Scheduler:
             if step.token_budget == 0:
                 break
             if running.status is not Status.RUNNABLE:
+                if running.status is Status.LOADED:
+                    prefills.append(running)
                 continue
             if running.length >= request.max_length:  # a step in flight samples its last token
                 continue
@@ -238,8 +251,12 @@ class Scheduler:
             self._try_candidate(chosen, candidates, step)
 
     def _continue_prefill(self, running: RunningRequest, step: StepBuilder) -> None:
-        if step.available > 0 and running.status is not Status.LEFT:
-            self._schedule_tokens(running, step)
+        if step.available <= 0 or running.status is Status.LEFT:
+            return
+        if running.status is Status.LOADED:
+            running.status = Status.RUNNABLE
+            self._tell_ranks(running, step)
+        self._schedule_tokens(running, step)
 
     def _may_admit(self, priority: int, step: StepBuilder) -> bool:
         if priority >= self._queues.preempted_priority:  # it would be the next to go
@@ -250,6 +267,10 @@ class Scheduler:
     def _try_candidate(self, request: Request, candidates: list[Request], step: StepBuilder) -> None:
         """Take a request out of `candidates`, and put its first chunk into the step if it can be admitted."""
         candidates.remove(request)
+        if self.offload and request.stored is None:
+            # It keeps its turn, unless it waits for a lower tier.
+            step.is_admitting = not self.offload.loader.is_about_to_answer(request)
+            return
         if self._policy.awaits_prefix(request, step.prefills):
             return
         running = self._admit(request)
@@ -258,16 +279,24 @@ class Scheduler:
         if isinstance(running, Obstacle):
             return
         self._policy.note_admission(request)
+        if self.offload:
+            self.offload.loader.start(running, step.operations, step.copies)
+        if running.status is Status.RUNNABLE:
+            self._tell_ranks(running, step)
+            self._schedule_tokens(running, step)
+            if running.num_left > 1:
+                step.prefills.append(running)
+        if not candidates:  # a step can hold more requests than the policy looks at
+            candidates += self._policy.candidates(request.priority, step.prefills)
+
+    def _tell_ranks(self, running: RunningRequest, step: StepBuilder) -> None:
+        """Have the step give a request its row on the ranks."""
+        request = running.request
         self.admitted_ids.append(request.id)
         step.admitted.append(
             Admission(running.row, request.tokens.tobytes(), request.prompt_len, request.sampling, request.long_rope)
         )
         step.admitted_size += len(request.tokens) + request.sampling.size
-        self._schedule_tokens(running, step)
-        if running.num_left > 1:
-            step.prefills.append(running)
-        if not candidates:  # a step can hold more requests than the policy looks at
-            candidates += self._policy.candidates(request.priority, step.prefills)
 
     def _admit(self, request: Request) -> RunningRequest | Obstacle:
         """Admit a request, preempting less urgent ones for as long as it finds no row or no blocks."""
@@ -327,6 +356,8 @@ class Scheduler:
         """Take the result of the oldest step in flight, and return its requests' outputs."""
         in_flight = self._in_flight.popleft()
         outputs = self._results.process(in_flight, result)
+        if self.offload:
+            self.offload.saver.flush()
         if self._speculator:
             num_running = len(self._queues.running)
             self._speculator.finish(in_flight.step, num_running)

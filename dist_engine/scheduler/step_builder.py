@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dist_engine.scheduler.request import RunningRequest
-from dist_engine.step import Admission, CacheOperation, ScheduledRequest, SchedulerOutput
+from dist_engine.step import Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StoreCopy
 
 
 @dataclass(slots=True)
@@ -19,6 +19,7 @@ class StepBuilder:
     running: list[RunningRequest] = field(default_factory=list)  # the scheduler's record of each of those
     admitted: list[Admission] = field(default_factory=list)
     operations: list[CacheOperation] = field(default_factory=list)
+    copies: list[StoreCopy] = field(default_factory=list)
     draft_length: int = 0
 
     @property
@@ -26,4 +27,4 @@ class StepBuilder:
         return self.token_budget - self.reserved
 
     def build(self) -> SchedulerOutput:
-        return SchedulerOutput(self.requests, self.admitted, self.operations, self.draft_length)
+        return SchedulerOutput(self.requests, self.admitted, self.operations, self.draft_length, copies=self.copies)

@@ -1,15 +1,17 @@
 """Prometheus metrics under vLLM's names. They are read from the coordinator's counts at each scrape."""
 
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, product
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from dist_engine.config.store import Tier
 from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.core import Engine
 from dist_engine.parallel.layout import TokenLayout
+from dist_engine.protocol import StoreLoad
 
 _LABELS = ["model_name", "engine"]
 # By each metric's name: the field of a replica's `stats` that holds it, and its meaning.
@@ -18,7 +20,7 @@ _COUNTERS = {
     "vllm:generation_tokens": ("generation_tokens", "Tokens generated."),
     "vllm:num_preemptions": ("preemptions", "Requests put back in the queue to be recomputed."),
     "vllm:prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked up in the prefix cache."),
-    "vllm:prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the prefix cache."),
+    "vllm:prefix_cache_hits": ("cached_tokens", "Prompt tokens found in any tier of the prefix cache."),
     "dist_engine:replica_restarts": ("restarts", "Restarts of the replica."),
     "dist_engine:request_failovers": ("failovers", "Requests that carried on after the replica died."),
 }
@@ -26,6 +28,19 @@ _DRAFT_COUNTERS = {
     "vllm:spec_decode_num_drafts": ("drafts", "Drafts verified, one for each request in a step."),
     "vllm:spec_decode_num_draft_tokens": ("draft_tokens", "Tokens in those drafts."),
     "vllm:spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted."),
+}
+_STORE_COUNTERS = {
+    "dist_engine:store_saved_bytes": ("store_saved_bytes", "Bytes copied from the replica's cache to the store."),
+    "dist_engine:store_loaded_bytes": ("store_loaded_bytes", "Bytes copied from the store to the replica's cache."),
+}
+_TIER_COUNTERS = {
+    "dist_engine:store_hit_tokens": ("store_hit_tokens", "Tokens that the GPU lacked, by the tier that had them."),
+    "dist_engine:store_failures": ("store_failures", "Reads and copies that failed or were late, by tier."),
+}
+# By each metric's name: the field of a `TierUsage`, and its meaning.
+_TIER_GAUGES = {
+    "dist_engine:store_used_bytes": ("used_bytes", "Bytes in a tier of the replica's hosts, which replicas share."),
+    "dist_engine:store_max_bytes": ("max_bytes", "The size of that tier."),
 }
 _HISTOGRAMS = {
     "vllm:time_to_first_token_seconds": ("first_token", "From arrival to the first token."),
@@ -62,6 +77,9 @@ class Metrics(Collector):
         yield from self._counters(_COUNTERS)
         if speculation:
             yield from self._counters(_DRAFT_COUNTERS)
+        if self._engine.config.store:
+            yield from self._counters(_STORE_COUNTERS)
+            yield from self._tier_metrics(self._engine.config.store.tiers)
         yield self._finished_requests()
         yield from self._histograms()
 
@@ -71,6 +89,19 @@ class Metrics(Collector):
             for labels, replica in self._replicas:
                 counter.add_metric(labels, getattr(replica.stats, field))
             yield counter
+
+    def _tier_metrics(self, tiers: Sequence[Tier]) -> Iterator[Metric]:
+        for name, (field, meaning) in _TIER_COUNTERS.items():
+            counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, "tier"])
+            for (labels, replica), tier in product(self._replicas, tiers):
+                counter.add_metric([*labels, tier], getattr(replica.stats, field)[tier])
+            yield counter
+        for name, (field, meaning) in _TIER_GAUGES.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=[*_LABELS, "tier"])
+            for labels, replica in self._replicas:
+                for tier, usage in (replica.load.store or StoreLoad()).usage.items():
+                    gauge.add_metric([*labels, tier], getattr(usage, field))
+            yield gauge
 
     def _finished_requests(self) -> Metric:
         counter = CounterMetricFamily("vllm:request_success", "Requests ended.", labels=[*_LABELS, "finished_reason"])

@@ -57,6 +57,10 @@ class _Storage(ABC):
     def view(self, tensors: list[Tensor]) -> list[Any]:
         """From the bytes of each tensor to each layer's cache."""
 
+    @abstractmethod
+    def starts(self, tensors: list[Tensor], index: int) -> list[int]:
+        """Return the address of entry 0 of one of the spec's tensors, in each layer. `tensors` are as for `view`."""
+
     def roll_back(self, entries: np.ndarray, num_rejected: np.ndarray) -> None:  # noqa: B027
         """Take rejected drafts out of some blocks, where a later step would not simply overwrite them."""
 
@@ -80,6 +84,9 @@ class _PagedStorage(_Storage):
         values = tensors[per_layer - 1 :: per_layer]  # with one tensor, they are a part of the keys
         return [KVCache(k, v[..., : self._spec.mixer.value_dim]) for k, v in zip(keys, values, strict=True)]
 
+    def starts(self, tensors: list[Tensor], index: int) -> list[int]:
+        return [tensor.data_ptr() for tensor in tensors[index :: len(self._spec.tensors)]]
+
 
 class _StateStorage(_Storage):
     """A layer's block is the parts of one state, side by side. An entry starts at every unit, so entries overlap."""
@@ -101,6 +108,9 @@ class _StateStorage(_Storage):
         if caches and self._verifies_drafts:
             self._all_layers = LayerStates.of(caches)
         return caches
+
+    def starts(self, tensors: list[Tensor], index: int) -> list[int]:
+        return [memory.data_ptr() + sum(self._part_bytes[:index]) for memory in tensors]
 
     def _view_layer(self, memory: Tensor) -> StateCache:
         num_entries = (len(memory) - self.tensor_block_bytes) // _STATE_UNIT + 1
@@ -156,9 +166,11 @@ class CacheMemory:
             self._planes = torch.from_numpy(np.zeros(shape, dtype=np.uint8))
         else:
             self._planes = torch.zeros(shape, dtype=torch.uint8, device=device)
+        self.bytes = self._planes.view(-1)
+        self._tensors = [self._tensors_of(storage) for storage in self._storages]
         caches: dict[CacheId, Any] = {}
-        for storage in self._storages:
-            caches.update(zip(storage.cache_ids, storage.view(self._tensors_of(storage)), strict=True))
+        for storage, tensors in zip(self._storages, self._tensors, strict=True):
+            caches.update(zip(storage.cache_ids, storage.view(tensors), strict=True))
         return caches
 
     def _tensors_of(self, storage: _Storage) -> list[Tensor]:
@@ -171,6 +183,14 @@ class CacheMemory:
         """From the scheduler's block ids to this rank's, which depend on how many heads it holds."""
         slabs, places = np.divmod(blocks, self._blocks_per_slab[groups])
         return slabs * (self._slab_width // self._units[groups]) + places * self._strides[groups]
+
+    def tensor_starts(self, group: int, tensor: int) -> np.ndarray:
+        """Return where in `bytes` one of a group's tensors starts, in each of this rank's layers."""
+        return np.array(self._storages[group].starts(self._tensors[group], tensor)) - self.bytes.data_ptr()
+
+    def block_starts(self, group: int, blocks: np.ndarray) -> np.ndarray:
+        """Return the bytes from the start of any of a group's tensors to each of these blocks."""
+        return self.table_entries(group, blocks) * self._units[group]
 
     def roll_back(self, group: int, blocks: np.ndarray, num_rejected: np.ndarray) -> None:
         self._storages[group].roll_back(self.table_entries(group, blocks), num_rejected)

@@ -8,7 +8,8 @@ import torch
 
 from dist_engine.attention.checker.prerequisites import prepare_gpu
 from dist_engine.config.engine import EngineConfig
-from dist_engine.worker.memory import free_host_memory, gpu_budget
+from dist_engine.host_memory import free_host_memory
+from dist_engine.worker.memory import gpu_budget
 
 
 class Device:

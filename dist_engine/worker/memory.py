@@ -1,9 +1,5 @@
 """The memory model: how large a rank's KV cache is, or what to change if that is too small. `plan` uses it too."""
 
-from contextlib import suppress
-from pathlib import Path
-
-import psutil
 import torch
 
 from dist_engine.attention.planners import scratch_bytes
@@ -39,14 +35,6 @@ def outside_torch(config: EngineConfig) -> int:
     if config.lockstep:
         communicators += 1
     return _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES
-
-
-def free_host_memory() -> int:
-    """What the machine has free, or the container's limit if that is lower."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free
 
 
 def gpu_budget(config: EngineConfig, gpu_bytes: float) -> int:

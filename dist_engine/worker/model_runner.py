@@ -16,6 +16,7 @@ from dist_engine.worker.drafting import Drafting, HeadDrafting, ModelDrafting
 from dist_engine.worker.graphed_model import GraphedModel
 from dist_engine.worker.input_batch import InputBatch
 from dist_engine.worker.sampler import HiddenStates, PendingResult
+from dist_engine.worker.store_copies import StoreCopier
 
 
 class PendingStep(NamedTuple):
@@ -51,6 +52,7 @@ class ModelRunner:
         self.target = graphed(model, reports=context.rank.is_leader)
         self.models = [self.target]
         self._activations = self.target.builder.activations
+        self.copier: StoreCopier | None = None
         self._drafting: Drafting | None = None
         if drafter:
             graphed_drafter = graphed(drafter, reports=False)
@@ -69,9 +71,16 @@ class ModelRunner:
         for model in self.models:
             model.builder.caches = caches
 
-    def forward(self, step: SchedulerOutput, alone: bool = False) -> HiddenStates:
-        """Apply the step's operations, and run this stage's layers. `alone` leaves the other stages out."""
+    def prepare(self, step: SchedulerOutput) -> None:
+        """Admit the step's requests, apply its operations, and start its copies."""
         self.inputs.update(step)
+        if step.copies:
+            assert self.copier
+            self.copier.start(step.copies)
+
+    def forward(self, step: SchedulerOutput, alone: bool = False) -> HiddenStates:
+        """Prepare the step, and run this stage's layers. `alone` leaves the other stages out."""
+        self.prepare(step)
         crosses_stages = self._config.pp > 1 and step.num_tokens > 0 and not alone
         if crosses_stages:
             self._activations.receive(step.num_tokens)

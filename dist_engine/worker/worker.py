@@ -64,7 +64,7 @@ class Worker:
 
     def apply(self, step: SchedulerOutput) -> None:
         """Take a step that computes nothing. With a call, return only once the device has run all steps up to it."""
-        self.runner.inputs.update(step)
+        self.runner.prepare(step)
         if step.call and self._device.is_gpu:
             torch.cuda.current_stream().synchronize()
 

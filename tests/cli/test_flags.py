@@ -62,7 +62,7 @@ def test_vllms_spellings_are_understood(line, wanted):
         ),
         ("m --data-parallel-hybrid-lb", "--data-parallel-hybrid-lb is not supported.*--headless"),
         ("--enable-lora m --lora-modules a=b c=d", "--enable-lora is not supported.*\n--lora-modules"),
-        ("m --kv-transfer-config '{}'", "--kv-transfer-config is not supported"),
+        ("m --enable-scale-out", "--enable-scale-out is not supported"),
         ("m --limit-mm-per-prompt '{}'", "Only text models"),
         ("m --quantization gguf", "--quantization cannot be 'gguf'"),
         ("m --tensor-paralel-size 2", "Did you mean --tensor-parallel-size"),

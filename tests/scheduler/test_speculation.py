@@ -136,7 +136,7 @@ def test_a_request_whose_draft_overflows_is_computed_again_without_drafts():
 )
 def test_prompt_lookup(tokens, wanted):
     prompt = Prompt.of(tokens)
-    request = Request(0, prompt, Sampling(), prompt.token_ids(), keys=None)
+    request = Request(0, prompt, Sampling(), prompt.token_ids(), keys=None, page_keys=None)
     assert ngram.lookup(request, 1, 3, count=3, reach=99) == wanted
 
 

@@ -1,0 +1,56 @@
+"""What some caches should hold now, judged by the requests that were sent to them."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import numpy as np
+
+_MAX_CHUNKS = 500_000
+
+
+class CacheEstimate:
+    """Follows caches of one size, which evict the least recently used. A chunk is the key of a prefix."""
+
+    def __init__(self, num_caches: int, cache_tokens: int, chunk_tokens: int) -> None:
+        self._num_caches = num_caches
+        self._cache_tokens = cache_tokens
+        self._chunk_tokens = chunk_tokens
+        # How many tokens each has ever cached. A chunk counts as evicted a cache's worth after its last use.
+        self._tokens_written = [0] * num_caches
+        # chunk -> cache -> its `_tokens_written` when it last used the chunk. The least recently used comes first.
+        self._last_uses: OrderedDict[bytes, dict[int, int]] = OrderedDict()
+        self._max_chunks = min(num_caches * cache_tokens // chunk_tokens, _MAX_CHUNKS)
+
+    def cached_tokens(self, chunks: list[bytes]) -> np.ndarray:
+        """Return the length of the longest prefix that each cache should still have."""
+        cached = np.zeros(self._num_caches)
+        holders: Sequence[int] = range(self._num_caches)  # those that have every chunk so far
+        previous_uses = None
+        for index, chunk in enumerate(chunks):
+            uses = self._last_uses.get(chunk, {})
+            if uses == previous_uses:  # the usual case within a prefix, in which the holders stay the same
+                continue
+            previous_uses = uses
+            cached[holders] = index * self._chunk_tokens
+            holders = [
+                cache
+                for cache in holders
+                if cache in uses and self._tokens_written[cache] - uses[cache] < self._cache_tokens
+            ]
+            if not holders:
+                return cached
+        cached[holders] = len(chunks) * self._chunk_tokens
+        return cached
+
+    def remember(self, chunks: list[bytes], cache: int, new_tokens: int) -> None:
+        """Record that a cache has these chunks. A prefix's end is recorded first, so that it is dropped first."""
+        self._tokens_written[cache] += new_tokens
+        for chunk in reversed(chunks):
+            self._last_uses.setdefault(chunk, {})[cache] = self._tokens_written[cache]
+            self._last_uses.move_to_end(chunk)
+        while len(self._last_uses) > self._max_chunks:
+            self._last_uses.popitem(last=False)
+
+    def forget(self, cache: int) -> None:
+        """Take a cache to be empty."""
+        self._tokens_written[cache] += self._cache_tokens
