@@ -27,6 +27,8 @@ class Prompt(Struct):
     salt: bytes = b""  # only prompts with equal salts share cached prefixes
     keys: list[bytes] = []  # of its full blocks, if the router has computed them. See `cache.keys`.
     priority: int = 0  # a lower one is more urgent
+    cache_salt: str = ""  # as KV events show it. `salt` is its digest, with the API key's.
+    is_private: bool = False  # no other request has its salt, so KV events leave it out
     hands_over: bool = False  # another server will go on with it, so its last output waits until its cache is stored
     peer: list[str] = []  # the addresses of the stores that have its cache, from such an output
 
@@ -318,6 +320,12 @@ class Stepped(Struct, tag=True):
     load: Load
 
 
+class CacheEvents(Struct, tag=True):
+    """A leader's next batch of KV events. It comes before the outputs of the step that caused them."""
+
+    encoded: bytes
+
+
 class Pong(Struct, tag=True):
     load: Load | None = None  # only a leader has one
 
@@ -335,4 +343,4 @@ class Failed(Struct, tag=True):
 
 ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | Call | Wake
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
-ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | Pong | Wake | Done | Failed
+ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | CacheEvents | Pong | Wake | Done | Failed

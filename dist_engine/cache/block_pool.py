@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dist_engine.cache.keys import BlockRange
 from dist_engine.cache.slab_queue import SlabQueue, counters
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.step import CacheOperation, ZeroSlabs
@@ -49,6 +50,7 @@ class GroupBlocks:
         self.blank: dict[int, None] = {}
         self.evictable: OrderedDict[int, None] = OrderedDict()
         self._evicted: list[bytes] | None = None
+        self.offers: list[BlockRange] | None = None  # for KV events: its manager notes here what it publishes
 
     def take_evicted(self) -> list[bytes]:
         """Return the keys that have been evicted since the last call. None are noted before the first."""

@@ -15,6 +15,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -77,6 +78,7 @@ class PrefixKeys:
     ) -> None:
         """`tokens` is the request's own array, which grows. `recent` serves only one block size."""
         self.tokens = tokens
+        self.prompt = Prompt(b"")  # the request's, whose salts KV events need
         self.known: list[bytes] = []  # entry n names the first n + 1 blocks
         self._tokens_per_block = tokens_per_block
         self._recent = recent or RecentKeys()
@@ -130,6 +132,13 @@ class PrefixKeys:
         return self.tokens[first_block * self._tokens_per_block : stop_block * self._tokens_per_block].tobytes()
 
 
+class BlockRange(NamedTuple):
+    """Consecutive blocks of a request, whose keys are known."""
+
+    keys: PrefixKeys
+    blocks: range  # their places in the request
+
+
 @dataclass(frozen=True)
 class KeyMaker:
     """Makes the keys of one engine's requests. The router and the schedulers have equal ones."""
@@ -145,6 +154,7 @@ class KeyMaker:
         long_rope = len(tokens) > self.long_rope_after
         seed = hashlib.sha256(self.seed + bytes([long_rope]) + prompt.salt).digest()
         keys = PrefixKeys(seed, tokens, self.tokens_per_block, self.recent)
+        keys.prompt = prompt
         keys.adopt(prompt.keys)
         return keys
 

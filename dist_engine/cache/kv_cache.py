@@ -7,7 +7,7 @@ from functools import partial
 from itertools import cycle
 from typing import NamedTuple
 
-from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.block_pool import BlockPool, GroupBlocks
 from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.cache.manager import CacheManager, CacheUser, PageBlocks, Unsaved
@@ -89,6 +89,10 @@ class KVCacheManager:
         """About how many tokens it holds."""
         groups = self._full_groups or self._pool.groups
         return self._pool.num_slabs * min(group.per_slab for group in groups) * self._span
+
+    @property
+    def groups(self) -> list[GroupBlocks]:
+        return self._pool.groups
 
     @property
     def usage(self) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.keys import BlockRange
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.cache.manager import CacheManager, CacheUser, PageBlocks, Unsaved
 from dist_engine.config.store import PAGE_TOKENS
@@ -126,8 +127,11 @@ class FullAttentionManager(CacheManager):
 
     def publish(self, user: CacheUser, num_blocks: int) -> None:
         table = self._tables[user]
-        for index in range(max(user.num_published, table.first, table.first_whole), num_blocks):
+        offered = range(max(user.num_published, table.first, table.first_whole), num_blocks)
+        for index in offered:
             self.blocks.publish(table.blocks[index], user.keys.known[index])
+        if self.blocks.offers is not None:
+            self.blocks.offers.append(BlockRange(user.keys, offered))
 
     def commit(self, user: CacheUser, num_blocks: int) -> None:
         self.blocks.commit(self._tables[user].blocks[user.num_committed : num_blocks])

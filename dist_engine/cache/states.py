@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dist_engine.cache.block_pool import BlockPool
+from dist_engine.cache.keys import BlockRange
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.cache.manager import NOT_READY, CacheManager, CacheUser, PageBlocks, Unsaved
 from dist_engine.cache.retention import State
@@ -207,6 +208,8 @@ class StateManager(CacheManager):
             (block,) = self._pool.allocate(self._one_block, operations)[self.group]
             self._move(user, block, operations)
         self.blocks.publish(self._source_blocks[user], key)
+        if self.blocks.offers is not None:
+            self.blocks.offers.append(BlockRange(user.keys, range(num_blocks - 1, num_blocks)))
         state.uncommitted.append(_Snapshot(num_blocks, self._source_blocks[user], is_replaceable=not is_in_prompt))
         state.replaceable = b"" if is_in_prompt else key
 

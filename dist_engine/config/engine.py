@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.hosts import host_problems
+from dist_engine.config.kv_events import KVEventsConfig, read_kv_events
 from dist_engine.config.model import ModelSpec
 from dist_engine.config.quantization import CONVERTED_TO_FP8
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
@@ -40,13 +41,14 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     attention_backend: str
     speculation: Speculation | None = None
     store: StoreConfig | None = None
+    kv_events: KVEventsConfig | None = None
     deterministic: bool = False
     offline: bool = False  # no one sees a token before its batch is done, so steps need not be short
 
     @property
     def notes(self) -> list[str]:
         """For the start-up log."""
-        sections = (self.model, self.speculation, self.store)
+        sections = (self.model, self.speculation, self.store, self.kv_events)
         return [note for section in sections if section for note in section.notes]
 
     @property
@@ -156,6 +158,10 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         store = read_store(settings)
     except Refusal as refusal:
         problems.append(str(refusal))
+    try:
+        kv_events = read_kv_events(settings.kv_events_config, settings.data_parallel_size)
+    except Refusal as refusal:
+        problems.append(str(refusal))
     if problems:
         raise Refusal("\n".join(problems))
 
@@ -175,6 +181,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         max_num_batched_tokens=token_budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
         speculation=speculation,
+        kv_events=kv_events,
         store=store,
         deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
     )

@@ -166,6 +166,13 @@ class Settings(Options):
         "OffloadingConnector and SimpleCPUOffloadConnector keep the cache in host memory and on disk.",
         parse=msgspec.json.decode,
     )
+    kv_events_config: dict[str, Any] | None = option(
+        None,
+        "Cache and batching",
+        "Publish what each replica caches, prompts included, for a router. JSON with `enable_kv_cache_events`, "
+        "`publisher`, `endpoint`, `replay_endpoint`, `topic`, `buffer_steps` and `hwm`.",
+        parse=msgspec.json.decode,
+    )
     max_num_seqs: Count | None = option(
         None, "Cache and batching", "Most running requests in a replica. Default: 512 on a GPU, 256 on a CPU."
     )

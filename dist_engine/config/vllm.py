@@ -204,7 +204,6 @@ _refuse(
     "Drop it: each replica runs both prefill and decode, and routing follows the prefix cache.",
     switch="tokens-only enable-scale-out",
 )
-_refuse("Drop it: the built-in routing between replicas follows the prefix cache.", one="kv-events-config")
 _refuse(
     "Close the engine to free its memory.",
     switch="enable-sleep-mode sleep-mode-offload-cudagraph enable-nccl-comm-suspend checkpoint-prepare-on-startup",

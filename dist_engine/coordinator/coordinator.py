@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
@@ -17,8 +17,10 @@ from dist_engine.coordinator.replicas import Replica
 from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
+from dist_engine.kv_events.publisher import EventPublisher
 from dist_engine.protocol import (
     Accepted,
+    CacheEvents,
     Done,
     Failed,
     FlushStore,
@@ -44,6 +46,7 @@ class Coordinator:
     """Starts the replicas, and then serves requests on them. Call `check`, `load` and `await_ready`, in that order.
 
     `deliver` gets the outputs, and `fail` the error that ends the engine. Both are called on the coordinator's thread.
+    `publishers` has one for each replica, if KV events are on.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class Coordinator:
         deliver: Callable[[list[Output]], None],
         fail: Callable[[EngineError], None],
         clock: Callable[[], float] = time.monotonic,
+        publishers: Sequence[EventPublisher] = (),
     ) -> None:
         self._config = config
         self._executor = executor
@@ -60,6 +64,7 @@ class Coordinator:
         self._deliver = deliver
         self._fail = fail
         self._clock = clock
+        self._publishers = publishers
         self.fleet = Fleet(config, executor, _program(config), clock)
         self._calls = OpenCalls(self.fleet)
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
@@ -175,6 +180,9 @@ class Coordinator:
             group = self.fleet.changed.pop(0)
             self._dispatcher.on_change(group)
             self._calls.on_lost(group.replicas)
+            if self._publishers and group.state != "ready":
+                for replica in group.replicas:
+                    self._publishers[replica.index].publish_cleared()
         self._dispatcher.dispatch()
 
     def _handle_events(self, deadline: float = math.inf) -> None:
@@ -197,6 +205,9 @@ class Coordinator:
             case Stepped(outputs):
                 self.fleet.on_step(replica, message)
                 self._dispatcher.on_outputs(replica, outputs)
+            case CacheEvents(encoded):
+                if self._publishers:  # `check` opens none
+                    self._publishers[replica.index].publish(encoded)
             case Accepted(request_ids):
                 self._dispatcher.on_accepted(request_ids)
             case Scheduled(request_ids):

@@ -24,6 +24,7 @@ from dist_engine.structured.thinking_budget import thinking_budget
 
 # Text, token ids, a `TextPrompt` or a `TokensPrompt`.
 PromptType = str | Sequence[int] | Mapping[str, Any]
+_MAX_SHOWN_SALT = 256  # characters. Each choice carries a copy, and each event of a first block.
 
 
 @dataclass(frozen=True)
@@ -116,15 +117,19 @@ class InputProcessor:
             content, cache_salt = _read_prompt(prompt)
             salt = self._salt(cache_salt)
             ids = self._tokenize(content, params, add_special_tokens, salt)
+            packed_prompt = Prompt.of(ids, salt)
             if params.skip_reading_prefix_cache:  # no other request has this salt, so nothing cached can match
-                salt = os.urandom(32)
+                packed_prompt.salt = os.urandom(32)
+                packed_prompt.is_private = True
+            if cache_salt and self.config.kv_events:
+                packed_prompt.cache_salt = _shown_salt(cache_salt)
             max_tokens = validation.check_length(len(ids), params.max_tokens, self.config, exact)
             sampling = structs.replace(shared, max_tokens=max(max_tokens, 1))
             thinking = thinking_budget(params.thinking_token_budget, sampling, ids, self.tokenizer, turn)
             request = TokenizedRequest(
                 text=content if isinstance(content, str) else None,
                 prompt=ids,
-                packed_prompt=Prompt.of(ids, salt),
+                packed_prompt=packed_prompt,
                 params=params,
                 sampling=structs.replace(sampling, thinking=thinking),
                 new_text=new_text,
@@ -183,6 +188,13 @@ class InputProcessor:
         if keep is None:
             return ids
         return ids[:keep] if keeps_start else ids[-keep:]
+
+
+def _shown_salt(cache_salt: str) -> str:
+    """A `cache_salt` as KV events show it: itself, or its digest if it is too long or is no valid text."""
+    if len(cache_salt) <= _MAX_SHOWN_SALT and cache_salt.isprintable():
+        return cache_salt
+    return hashlib.sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
 
 
 def _shorten(text: str, size: int, keeps_start: bool) -> str:

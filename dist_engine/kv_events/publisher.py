@@ -69,7 +69,7 @@ class EventPublisher:
         except zmq.ZMQError as error:
             socket.close()
             action = "listen on" if binds else "connect to"
-            reason = zmq.strerror(error.errno)
+            reason = zmq.strerror(error.errno or 0)
             raise Refusal(
                 f"Cannot {action} {endpoint} for the KV events of replica {self._replica}: {reason}. "
                 f"Give {FLAG} another endpoint. Each replica adds its number to the port."

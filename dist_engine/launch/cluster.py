@@ -15,6 +15,7 @@ from dist_engine.config.store import StoreConfig
 from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.errors import EngineError, counted
+from dist_engine.kv_events.publisher import open_publishers
 from dist_engine.launch.machine import set_up
 from dist_engine.protocol import Output, Ready, StoreInfo, Vocabulary
 
@@ -49,7 +50,8 @@ def start_cluster(
     config, executor = set_up(settings, cleanup)
     if offline:
         config = config.for_offline()
-    coordinator = Coordinator(config, executor, on_outputs, on_failure)
+    publishers = open_publishers(config.kv_events, config.dp, cleanup) if config.kv_events else []
+    coordinator = Coordinator(config, executor, on_outputs, on_failure, publishers=publishers)
     cleanup.callback(coordinator.close)
     _log_layout(config)
 
@@ -111,6 +113,8 @@ def _log_layout(config: EngineConfig) -> None:
     settings = config.settings
     log.info("Model %s (%s) in %s on %s", settings.model, config.model.architecture, config.dtype, config.device)
     log.info("Layout: %s, on %s", config.layout, counted(settings.ranks, "rank"))
+    if config.kv_events:
+        log.info("KV events go to %s. Whoever receives them can read every prompt", config.kv_events.endpoint)
     if config.pp > 1:
         log.info("Layers in each stage: %s", ", ".join(str(len(layers)) for layers in config.stages))
     if config.dcp > 1 and config.tp <= config.model.num_kv_heads:

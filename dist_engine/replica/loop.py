@@ -13,10 +13,12 @@ from typing import NoReturn
 import torch
 from msgspec import structs
 
+from dist_engine.kv_events.source import EventSource
 from dist_engine.parallel.groups import Group
 from dist_engine.protocol import (
     Abort,
     Accepted,
+    CacheEvents,
     Call,
     Done,
     FlushStore,
@@ -73,6 +75,7 @@ class EngineCore:
         peers: Group,
         grammars: StructuredOutputManager,
         stages: int,
+        events: EventSource | None,
     ) -> None:
         self._link = link
         self._scheduler = scheduler
@@ -81,6 +84,7 @@ class EngineCore:
         self._peers = peers
         self._grammars = grammars
         self._stages = stages
+        self._events = events
         self._queued_steps: deque[SchedulerOutput] = deque()  # handed to the earlier stages, and still to run here
         self._in_flight: PendingStep | None = None
         self._missing_acks: Counter[int] = Counter()  # by call: who has yet to run it, of the ranks and the store
@@ -91,6 +95,7 @@ class EngineCore:
         is_stepping = False
         with closing(self._grammars):
             while True:
+                self._send_events()
                 self._read_messages(0 if is_stepping or self._queued_steps else self._idle_timeout())
                 self._collect_grammars()
                 if self._offload:
@@ -156,9 +161,15 @@ class EngineCore:
         if self._in_flight:
             outputs = self._scheduler.finish(self._in_flight.wait())
             self._in_flight = None
+            self._send_events()
             self._link.send(Stepped(outputs, self._scheduler.load))
             self._scheduler.end_thinking(self._grammars.advance(outputs))
         self._scheduler.resume(self._grammars.take_resumable())  # the steps that they paused in are finished
+
+    def _send_events(self) -> None:
+        encoded = self._events.take() if self._events else None
+        if encoded:
+            self._link.send(CacheEvents(encoded))
 
     def _exchange_sizes(self, step: SchedulerOutput) -> list[StepSize]:
         """Return the size of each peer's step, this one's included. Between waves there are none."""
@@ -212,6 +223,9 @@ class EngineCore:
         match call.command:
             case ResetPrefixCache():
                 self._scheduler.reset_prefix_cache()
+                if self._events:
+                    self._events.on_reset()
+                    self._send_events()
                 if self._offload:
                     self._offload.clear(store_is_done)
             case FlushStore():

@@ -25,6 +25,7 @@ from dist_engine.config.file_stamps import unchanged
 from dist_engine.config.files import ModelFiles
 from dist_engine.executors.network import check_interfaces
 from dist_engine.host_memory import free_host_memory
+from dist_engine.kv_events.source import EventSource
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.models.prefetch import PrefetchShare
@@ -141,7 +142,8 @@ def serve(
         if rank.is_leader:
             scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator, ready.key_seed, store)
             grammars = StructuredOutputManager(config.model.vocab_size)
-            EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp).run()
+            events = EventSource(CacheLayout.of(config), scheduler.cache_groups, store) if config.kv_events else None
+            EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp, events).run()
         follow(link, worker, samples=rank.in_last_stage)
 
 

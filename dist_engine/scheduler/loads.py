@@ -19,7 +19,7 @@ from dist_engine.config.store import PAGE_TOKENS, Tier
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import Request, RunningRequest, Status
 from dist_engine.step import CacheOperation, CopiedEntries, StoreCopy
-from dist_engine.store.client import StoreClient
+from dist_engine.store.client import CopiedRange, StoreClient
 from dist_engine.store.messages import Pin, Pinned
 
 _LOOKAHEAD = 256
@@ -159,6 +159,8 @@ class Loader:
             reach = min(num_pages * PAGE_TOKENS, running.computed)
             self.hit_tokens[tier] += max(reach - covered, 0)
             covered = max(covered, reach)
+        blocks = range(running.num_published, running.computed // self._cache.span)
+        self._store.note_copied(CopiedRange(running.keys, running.request.page_keys, blocks))
         running.status = Status.LOADED
         self._cache.publish(running)
 

@@ -13,9 +13,10 @@ import numpy as np
 
 from dist_engine.cache.kv_cache import CopiedBlocks, KVCacheManager
 from dist_engine.cache.manager import PageBlocks
+from dist_engine.config.store import PAGE_TOKENS
 from dist_engine.scheduler.request import RunningRequest
 from dist_engine.step import CopiedEntries, StoreCopy
-from dist_engine.store.client import StoreClient
+from dist_engine.store.client import CopiedRange, StoreClient
 from dist_engine.store.messages import NO_OFFSET, Commit, Reserve, Reserved
 
 
@@ -67,6 +68,12 @@ class Saver:
             save.replaced[group] += [keys[page] for page in offer.replaced_pages]
             held.append(new)
         save.holds.append(self._cache.start_save(running, held))
+        if self._store.is_subscribed:
+            first_page = min(offer.entries.pages[0] for offer in offers if offer.entries.pages)
+            pages_per_block = self._cache.span // PAGE_TOKENS
+            blocks = range(first_page // pages_per_block, last_page // pages_per_block + 1)
+            copied = CopiedRange(running.keys, running.request.page_keys, blocks)
+            save.callbacks.append(partial(self._store.note_copied, copied))
 
     def _new_save(self) -> _Save:
         self._next = _Save(

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 
+from dist_engine.cache.block_pool import GroupBlocks
 from dist_engine.cache.keys import KeyMaker
 from dist_engine.cache.kv_cache import KVCacheManager, Obstacle
 from dist_engine.cache.layout import CacheLayout
@@ -80,6 +81,10 @@ class Scheduler:
     def has_requests(self) -> bool:
         """Whether any is left to step. A paused one is not."""
         return self._queues.has_requests
+
+    @property
+    def cache_groups(self) -> list[GroupBlocks]:
+        return self._cache.groups
 
     @property
     def load(self) -> Load:

@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import zmq
 from msgspec import msgpack
 
+from dist_engine.cache.keys import PrefixKeys
 from dist_engine.config.store import Tier
 from dist_engine.protocol import TierUsage
 from dist_engine.step import Copied
@@ -27,6 +28,14 @@ ANSWER_SECONDS = 5.0
 
 # Gets each host's answer, or None if any host's is late.
 OnAnswers = Callable[[list[Any] | None], None]
+
+
+class CopiedRange(NamedTuple):
+    """Consecutive blocks of a request, among which are all that a save or a load was for."""
+
+    keys: PrefixKeys
+    page_keys: PrefixKeys
+    blocks: range
 
 
 @dataclass(slots=True)
@@ -62,7 +71,8 @@ class StoreClient:
         self._copies: dict[int, _OpenCopy] = {}
         self._silent_hosts: set[int] = set()
         self._usages: dict[int, Usage] = {}  # by host
-        self._on_change: Callable[[Changed], None] | None = None
+        self._on_change: Callable[[int, Changed], None] | None = None
+        self._copied: list[CopiedRange] = []
 
     @property
     def is_responsive(self) -> bool:
@@ -107,9 +117,23 @@ class StoreClient:
         self._questions.pop(number, None)
         self._tell(Release(number))
 
-    def subscribe(self, on_change: Callable[[Changed], None]) -> None:
+    def subscribe(self, on_change: Callable[[int, Changed], None]) -> None:
+        """For KV events: report each change with its host, and keep what is noted as copied until it is taken."""
         self._on_change = on_change
         self._tell(Subscribe())
+
+    @property
+    def is_subscribed(self) -> bool:
+        return self._on_change is not None
+
+    def note_copied(self, copied: CopiedRange) -> None:
+        if self.is_subscribed and copied.blocks:
+            self._copied.append(copied)
+
+    def take_copied(self) -> list[CopiedRange]:
+        copied = self._copied
+        self._copied = []
+        return copied
 
     def await_copy(self, number: int, on_end: Callable[[bool], None]) -> None:
         """This wait has no deadline, since a rank that has not answered may still be copying."""
@@ -149,7 +173,7 @@ class StoreClient:
                 self._usages[host] = message
             case Changed():
                 assert self._on_change
-                self._on_change(message)
+                self._on_change(host, message)
             case Filling(number, seconds):
                 question = self._questions.get(number)
                 if question:

@@ -82,6 +82,13 @@ class Flush(Struct, tag=True):
     number: int
 
 
+class Locate(Struct, tag=True):
+    """Asks which tiers have these pages. `Located` answers it."""
+
+    number: int
+    keys: list[bytes]
+
+
 class Subscribe(Struct, tag=True):
     """Asks for `Changed` from now on."""
 
@@ -109,6 +116,11 @@ class Reserved(Struct, tag=True):
     offsets: list[bytes]  # by cache group, int64. An entry that is there already or finds no room has `NO_OFFSET`.
 
 
+class Located(Struct, tag=True):
+    number: int
+    tiers: dict[Tier, list[bytes]]  # by cache group, bool: whether the tier has each page
+
+
 class Finished(Struct, tag=True):
     number: int
 
@@ -130,7 +142,7 @@ class Changed(Struct, tag=True):
     keys: list[bytes]
 
 
-Question = Pin | Reserve | Commit | Clear | Flush
+Question = Pin | Reserve | Commit | Clear | Flush | Locate
 ToStore = Question | Release | Subscribe
-Answer = Pinned | Reserved | Finished
+Answer = Pinned | Reserved | Located | Finished
 ToLeader = Answer | Filling | Usage | Changed

@@ -20,6 +20,8 @@ from dist_engine.store.messages import (
     Filling,
     Finished,
     Flush,
+    Locate,
+    Located,
     Pin,
     Pinned,
     Release,
@@ -95,8 +97,17 @@ class Session:
                     await self._send(Finished(number))
                 case Flush(number):
                     self._tiers.spawn(self._flush(number))
+                case Locate() as locate:
+                    await self._send(self._locate(locate))
                 case Subscribe():
                     self._is_subscribed = True
+
+    def _locate(self, locate: Locate) -> Located:
+        tiers: dict[Tier, list[bytes]] = {"cpu": [table.has(locate.keys).tobytes() for table in self._tables]}
+        disk = self._tiers.disk
+        if disk:
+            tiers["disk"] = [disk.contains(table, locate.keys).tobytes() for table in self._tables]
+        return Located(locate.number, tiers)
 
     # Hits.
 

@@ -93,13 +93,14 @@ class Tiers:
     def take_changes(self) -> list[tuple[bytes, Changed]]:
         """Return the changes since the last call, each with the digest of its entries' form."""
         keys: defaultdict[_Change, list[bytes]] = defaultdict(list)
-        for digest, table in self.memory.tables.items():
-            evicted = table.blocks.take_evicted()
-            keys["cpu", "removed", digest] = [key for key in evicted if key not in table.blocks.block_of]
         last_changes = {name: change for change, name in self._disk_changes}
         self._disk_changes.clear()
         for name, change in last_changes.items():
             keys["disk", change, name.form_digest].append(name.key)
+        # These come last, since a block that has reached the disk is announced by the hash that it has in memory.
+        for digest, table in self.memory.tables.items():
+            evicted = table.blocks.take_evicted()
+            keys["cpu", "removed", digest] = [key for key in evicted if key not in table.blocks.block_of]
         return [
             (digest, Changed(tier, change, self.memory.tables[digest].form.group, changed))
             for (tier, change, digest), changed in keys.items()

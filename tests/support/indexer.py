@@ -1,5 +1,6 @@
 """A router's view of one replica, from the wire format of KV events alone. It imports nothing of the engine."""
 
+import random
 from collections import defaultdict
 
 import zmq
@@ -120,3 +121,13 @@ def events_config(folder, **changes):
     """The flag's JSON, with socket files in this folder."""
     endpoints = {"endpoint": f"ipc://{folder}/live", "replay_endpoint": f"ipc://{folder}/replay"}
     return {"enable_kv_cache_events": True} | endpoints | changes
+
+
+def branching_prompts(count, scale=1):
+    """Each continues some of an earlier one, and has fewer than `scale` times 80 tokens."""
+    rng = random.Random(0)
+    prompts = [[]]
+    for _ in range(count):
+        shared = rng.choice(prompts)[: rng.randrange(16, 40) * scale]
+        prompts.append(shared + rng.choices(range(200), k=rng.randrange(20, 40) * scale))
+    return prompts[1:]
