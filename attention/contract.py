@@ -100,7 +100,7 @@ class Batch:
     @cached_property
     def num_decodes(self) -> int:
         """How many leading requests have a single query."""
-        return count_decodes(self.host_query_lens)
+        return self.num_requests if self.static else count_decodes(self.host_query_lens)
 
     @cached_property
     def host_query_starts(self) -> np.ndarray:

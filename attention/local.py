@@ -13,7 +13,7 @@ class LocalKeys:
         self._block_size = block_size
 
     def on_this_rank(self, sequences: Sequences, builder: MetadataBuilder) -> PagedKeys:
-        num_blocks = ceil_div(int(sequences.kv_lens.max()), self._block_size)
+        num_blocks = ceil_div(max(sequences.kv_lens.tolist()), self._block_size)
         table = builder.block_table("local", sequences.rows, num_blocks)
         return PagedKeys(Sequences.numbered(sequences.query_lens, sequences.kv_lens), table)
 

@@ -39,6 +39,9 @@ class Sequences:
     kv_lens: np.ndarray
     verifying: np.ndarray | None = None  # marks those whose queries after the first are drafts, if there are any
 
+    def __post_init__(self) -> None:
+        self.num_tokens: int = sum(self.query_lens.tolist())  # a numpy reduction is slower on so few
+
     @classmethod
     def numbered(cls, query_lens: np.ndarray, kv_lens: np.ndarray) -> "Sequences":
         """Return sequences in rows 0, 1, 2 and so on."""
@@ -57,10 +60,6 @@ class Sequences:
             np.concatenate([self.kv_lens, other.kv_lens]),
         )
 
-    @cached_property
-    def num_tokens(self) -> int:
-        return int(self.query_lens.sum())
-
     @property
     def only_decodes(self) -> bool:
         return self.num_tokens == len(self.rows)
@@ -72,16 +71,23 @@ class Sequences:
 
     def by_token(self) -> "Sequences":
         """Return each token as a decode of its own. That is the same attention, since a step writes its keys first."""
-        if self.only_decodes:
-            return self
-        requests, offsets = unroll(self.query_lens)
-        return Sequences(self.rows[requests], np.ones_like(offsets), self.prefix_lens[requests] + offsets + 1)
+        return self if self.only_decodes else self._tokens
 
     @cached_property
+    def _tokens(self) -> "Sequences":
+        # A token sees one key fewer for each token that follows it in its request.
+        tokens_after = self.query_lens.cumsum().repeat(self.query_lens) - np.arange(1, self.num_tokens + 1)
+        kv_lens = self.kv_lens.repeat(self.query_lens) - tokens_after
+        return Sequences(self.rows.repeat(self.query_lens), np.ones(self.num_tokens, dtype=np.int64), kv_lens)
+
+    @property
     def drafts_as_decodes(self) -> "Sequences":
         """With each verified token as a decode, so that verification needs no other kernel, graph or collective."""
         if self.verifying is None:
             return self
+        has_prefills = np.count_nonzero(self.query_lens[~self.verifying] > 1)
+        if not has_prefills:
+            return self.by_token()
         requests, offsets = unroll(np.where(self.verifying, self.query_lens, 1))
         is_split = self.verifying[requests]
         query_lens = np.where(is_split, 1, self.query_lens[requests])
@@ -137,8 +143,9 @@ class MetadataBuilder(NamedTuple):
         width = widest if self.buffers.persistent else max(num_blocks, 1)
         table = self.buffers.empty((self.group, name, "table"), len(rows), width)
         if first is None:
-            (index,) = self.upload(f"{name} rows", rows)
-            return torch.index_select(self.block_tables[:, :width], 0, index, out=table)
+            index = self.buffers.upload_if_changed((self.group, name, "rows"), rows)
+            source = self.block_tables if width == widest else self.block_tables[:, :width]
+            return torch.index_select(source, 0, index, out=table)
         index, offsets = self.upload(f"{name} rows", rows, first)
         columns = offsets[:, None] + torch.arange(width, device=table.device)
         return table.copy_(self.block_tables[index[:, None], columns.clamp_(max=widest - 1)])

@@ -40,6 +40,8 @@ def state_batch(
 
 def _chunked(requests: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return a `StateBatch`'s `prefills` and `chunks`."""
+    if len(requests) == 0:
+        return np.empty((0, 5), dtype=np.int64), np.empty((0, 3), dtype=np.int64)
     first_tokens, num_tokens, sources, _ = requests.T
     num_chunks = ceil_div(num_tokens, CHUNK)
     prefills = np.column_stack([requests, starts_of(num_chunks)[:-1]])

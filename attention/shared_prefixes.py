@@ -105,6 +105,8 @@ def _sharing_the_shortest_prefix(
     if len(rows) < 2:
         return rows[:0], prefix_lens[:0]
     blocks = block_table[rows, num_blocks - 1]
+    if len(set(blocks.tolist())) == len(blocks):
+        return rows[:0], prefix_lens[:0]
     _, kinds, counts = np.unique(blocks, return_inverse=True, return_counts=True)
     is_sharing = (counts[kinds] > 1) & (blocks != NULL_BLOCK)
     return rows[is_sharing], prefix_lens[is_long][is_sharing]

@@ -55,8 +55,10 @@ class _PackedArrays:
     def send(self, arrays: tuple[np.ndarray, ...]) -> list[Tensor]:
         """Start copying arrays of the same shapes to the device, and return their tensors."""
         for field, array in zip(self._fields, arrays, strict=True):
+            if field.size == 0:
+                continue
             field[...] = array
-            is_narrowed = array.dtype.kind != "f" and array.itemsize > field.itemsize
+            is_narrowed = array.itemsize > field.itemsize and array.dtype.kind != "f"
             if is_narrowed and np.count_nonzero(field != array):
                 raise OverflowError(f"Values from {array.min()} to {array.max()} do not fit in 32 bits.")
         self._packed.copy_(self._mirror.pin_memory() if self._needs_pinning else self._mirror, non_blocking=True)
@@ -85,6 +87,7 @@ class Buffers:
         # Making a tensor's views takes longer than sending it.
         self._views: dict[Hashable, Tensor] = {}
         self._packed: dict[Hashable, _PackedArrays] = {}
+        self._last_sent: dict[Hashable, tuple[list[int], Tensor]] = {}  # by `upload_if_changed`
 
     def empty(self, name: Hashable, *shape: int) -> Tensor:
         """Return an int32 tensor, whose values are not set."""
@@ -109,6 +112,17 @@ class Buffers:
             packed = _PackedArrays(self.empty(name, _packed_size(arrays)), arrays)
             self._packed[key] = packed
         return packed.send(arrays)
+
+    def upload_if_changed(self, name: Hashable, integers: np.ndarray) -> Tensor:
+        """As `upload`, for a vector that many steps have in common. Nothing else may write to this name's memory."""
+        values = integers.tolist()
+        last = self._last_sent.get(name)
+        if last is not None and last[0] == values:
+            return last[1]
+        (tensor,) = self.upload(name, integers)
+        if self.persistent:
+            self._last_sent[name] = (values, tensor)
+        return tensor
 
 
 def _aligned(size: int) -> int:

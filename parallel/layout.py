@@ -105,6 +105,8 @@ class TokenLayout:
 
     def local_index(self, position: Ints) -> Ints:
         """The position's place among its owner's tokens."""
+        if self.dcp == 1:
+            return position
         rounds = position // (self.interleave * self.dcp)
         return rounds * self.interleave + position % self.interleave
 

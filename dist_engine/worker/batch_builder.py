@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP, unroll
+from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
 from dist_engine.attention.metadata import KeptPlans, MetadataBuilder, Planner, Sequences
 from dist_engine.attention.shared_prefixes import PrefixTree
 from dist_engine.buffers import Buffers, as_int64
@@ -97,11 +97,19 @@ class BatchBuilder:
     def for_decode_graph(
         self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans, shares_keys: bool
     ) -> ForwardBatch:
-        """Padded to `size` tokens. Building it again refreshes `buffers` and `plans` in place."""
+        """Padded to `size` tokens."""
         sequences = self._sequences(step, padding=size - step.num_tokens)
-        prefixes = self.sharing.of(step).prefixes if shares_keys else None
-        metadata = {group: self._plan(group, step, sequences, buffers, prefixes, plans) for group in self.planners}
+        metadata = self._graph_metadata(step, sequences, buffers, plans, shares_keys)
         return self._batch(step, sequences, buffers, metadata)
+
+    def refresh_decode_graph(
+        self, step: SchedulerOutput, size: int, buffers: Buffers, plans: KeptPlans, shares_keys: bool
+    ) -> None:
+        """Write a step into the tensors and plans of the batch that `for_decode_graph` made with these arguments."""
+        sequences = self._sequences(step, padding=size - step.num_tokens)
+        self._graph_metadata(step, sequences, buffers, plans, shares_keys)
+        self._upload_tokens(sequences, buffers)
+        self._padding_mask(step, size, buffers)
 
     def for_piecewise_graph(
         self, step: SchedulerOutput, size: int, buffers: Buffers, graph_breaks: Mapping[int, Callable[..., Tensor]]
@@ -127,6 +135,12 @@ class BatchBuilder:
     def _eager_metadata(self, step: SchedulerOutput, sequences: Sequences) -> dict[int, Any]:
         prefixes = self.sharing.of(step).prefixes
         return {group: self._plan(group, step, sequences, self._transient, prefixes) for group in self.planners}
+
+    def _graph_metadata(
+        self, step: SchedulerOutput, sequences: Sequences, buffers: Buffers, plans: KeptPlans, shares_keys: bool
+    ) -> dict[int, Any]:
+        prefixes = self.sharing.of(step).prefixes if shares_keys else None
+        return {group: self._plan(group, step, sequences, buffers, prefixes, plans) for group in self.planners}
 
     def _plan(
         self,
@@ -160,25 +174,11 @@ class BatchBuilder:
         metadata: dict[int, Any],
         graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None,
     ) -> ForwardBatch:
-        inputs = self._inputs
-        # Of each token.
-        rows = sequences.rows
-        positions = sequences.prefix_lens
-        if not sequences.only_decodes:
-            requests, offsets = unroll(sequences.query_lens)
-            rows = rows[requests]
-            positions = positions[requests] + offsets
-        is_cached_here = (self._layout.owner(positions) == self._dcp_rank) & (rows != inputs.dummy_row)
-        token_index, rope_rows, *slots = buffers.upload(
-            "tokens",
-            as_int64(rows * inputs.row_length + positions + self._token_offset),
-            positions + inputs.settings["rope_offset"][rows],
-            *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
-        )
+        token_index, rope_rows, *slots = self._upload_tokens(sequences, buffers)
         activations = self.activations
-        num_tokens = len(rows)
+        num_tokens = sequences.num_tokens
         return ForwardBatch(
-            token_table=inputs.flat_tokens,
+            token_table=self._inputs.flat_tokens,
             token_index=token_index,
             positions=rope_rows,
             caches=self.caches,
@@ -189,6 +189,22 @@ class BatchBuilder:
             received={name: buffer[:num_tokens] for name, buffer in activations.received.items()},
             passed_on={name: buffer[:num_tokens] for name, buffer in activations.passed_on.items()},
             target_hidden=None if activations.target_hidden is None else activations.target_hidden[:num_tokens],
+        )
+
+    def _upload_tokens(self, sequences: Sequences, buffers: Buffers) -> list[Tensor]:
+        """Return each token's place in the token table, its row of the RoPE table, and its slot in each group."""
+        inputs = self._inputs
+        tokens = sequences.by_token()
+        rows = tokens.rows
+        positions = tokens.prefix_lens
+        is_cached_here = rows != inputs.dummy_row
+        if self._layout.dcp > 1:
+            is_cached_here &= self._layout.owner(positions) == self._dcp_rank
+        return buffers.upload(
+            "tokens",
+            as_int64(rows * inputs.row_length + positions + self._token_offset),
+            positions + inputs.settings["rope_offset"][rows],
+            *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
         )
 
     def _padding_mask(self, step: SchedulerOutput, num_tokens: int, buffers: Buffers) -> Tensor | None:

@@ -149,6 +149,7 @@ class DecodeGraphs:
     def __init__(self, model: Model, builder: BatchBuilder, device: torch.device, shares_keys: bool = False) -> None:
         self._model = model
         self._build = partial(builder.for_decode_graph, shares_keys=shares_keys)
+        self._refresh = partial(builder.refresh_decode_graph, shares_keys=shares_keys)
         self._buffers = Buffers(device, persistent=True)
         self.sizes = sorted({min(size, model.context.config.most_sampled) for size in _DECODE_SIZES})
         self.graphs: dict[int, _DecodeGraph] = {}
@@ -182,7 +183,7 @@ class DecodeGraphs:
 
     def replay(self, step: SchedulerOutput, size: int) -> Tensor:
         chosen = self.graphs[size]
-        self._build(step, size, self._buffers, chosen.plans)
+        self._refresh(step, size, self._buffers, chosen.plans)
         chosen.graph.replay()
         return chosen.hidden
 

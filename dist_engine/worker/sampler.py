@@ -64,6 +64,7 @@ class PendingResult:
     drafts: Tensor | None = None  # beside `tokens`: the draft that each sample is compared with
     usable_drafts: dict[int, int] = field(default_factory=dict)  # by row
     done: torch.cuda.Event | None = None
+    _kept: list[range] | None = field(default=None, init=False)  # both the drafter and `wait` ask for it
 
     def wait(self) -> StepResult:
         if self.done is not None:
@@ -87,6 +88,11 @@ class PendingResult:
 
     def kept_positions(self) -> list[range]:
         """Return each sampled request's sampled positions that count. With drafts, this waits for the device."""
+        if self._kept is None:
+            self._kept = self._find_kept()
+        return self._kept
+
+    def _find_kept(self) -> list[range]:
         if self.tokens is None or self.drafts is None:
             return [range(place, place + 1) for place in range(len(self.step.sampled))]
         if self.done is not None:
@@ -118,11 +124,13 @@ class _Positions(NamedTuple):
             return cls(rows, [request.start + request.num_tokens for request in step.sampled], [])
         positions = cls([], [], [])
         for request in step.sampled:
-            for length in range(request.end - request.num_drafts, request.end + 1):
-                if request.is_masked:
-                    positions.masked.append(len(positions.rows))
-                positions.rows.append(request.row)
-                positions.lengths.append(length)
+            end = request.end
+            lengths = range(end - request.num_drafts, end + 1)
+            if request.is_masked:
+                first = len(positions.rows)
+                positions.masked.extend(range(first, first + len(lengths)))
+            positions.rows.extend([request.row] * len(lengths))
+            positions.lengths.extend(lengths)
         return positions
 
 
@@ -228,7 +236,8 @@ class Sampler:
 
     def _take_logprobs(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
         """Add the log-probabilities of the positions whose `counts` are not -1 to the result."""
-        for places in _slices(np.flatnonzero(counts >= 0)):
+        (wanted,) = (counts >= 0).nonzero()
+        for places in _slices(wanted):
             (index,) = upload(self._device, places)
             whole = self._shard.gather(logits[index])  # a collective, so every rank takes part
             if self._reports:

@@ -35,3 +35,9 @@ def test_zeroing_touches_only_the_named_pieces(size):
     pieces = torch.ones(3, 5, size, dtype=torch.uint8, device=DEVICE)
     zero_pieces(pieces, torch.tensor([4, 1], dtype=torch.int32, device=DEVICE))
     assert pieces.sum(dim=2).tolist() == [[size, 0, size, size, 0]] * 3
+
+
+def test_a_vector_is_sent_again_once_one_of_another_length_has_taken_its_memory():
+    buffers = Buffers(DEVICE, persistent=True)
+    for values in ([1, 2, 3], [1, 2, 3], [7], [1, 2, 3], [1, 2, 4]):
+        assert buffers.upload_if_changed("rows", np.array(values)).tolist() == values
