@@ -13,13 +13,14 @@ import ray
 import zmq
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from dist_engine.config.hosts import SECRET
 from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Executor, Exited, Program, join_all
 from dist_engine.executors.channels import RankAddress, RouterSocket
 from dist_engine.executors.network import tcp_endpoint
 from dist_engine.executors.process import ProcessExit, RankProcess, default_environment
 
-_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_", "HUGGING_FACE_HUB_TOKEN")
+_FORWARDED_PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "HF_", "HUGGING_FACE_HUB_TOKEN", "UCX_", "NIXL_", SECRET)
 _POLL_SECONDS = 0.2
 _STOP_SECONDS = 30
 _WHOLE_STAGES_SECONDS = 5  # within the margin between the placement's deadline and start-up's

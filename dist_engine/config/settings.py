@@ -163,7 +163,8 @@ class Settings(Options):
         None,
         "Cache and batching",
         "JSON with a `kv_connector` and its `kv_connector_extra_config`. "
-        "OffloadingConnector and SimpleCPUOffloadConnector keep the cache in host memory and on disk.",
+        "OffloadingConnector and SimpleCPUOffloadConnector keep the cache in host memory and on disk. "
+        "NixlConnector, with a `kv_role`, runs prefill and decode on separate servers.",
         parse=msgspec.json.decode,
     )
     kv_events_config: dict[str, Any] | None = option(

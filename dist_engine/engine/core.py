@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -19,10 +20,11 @@ from dist_engine.coordinator.requests import Siblings, TrackedRequest
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.output_processor import OutputProcessor
 from dist_engine.engine.outputs import Delta
+from dist_engine.engine.tickets import Rejection
 from dist_engine.engine.tokenizer import Detokenizer
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.launch.cluster import start_cluster
-from dist_engine.protocol import NewRequest, Output, TokenLogprobs, Vocabulary
+from dist_engine.protocol import NewRequest, Output, Prompt, TokenLogprobs, Vocabulary
 from dist_engine.structured.reply_check import ReplyChecker
 
 # An error here means that the whole engine has ended. One request's failure is a delta.
@@ -41,6 +43,7 @@ class _OpenChoice:
     processor: OutputProcessor
     sink: Sink
     tag: Any
+    prompt: Prompt
     # The request's other choices, if they wait for this one's prompt log-probabilities.
     waiting: list[TrackedRequest] = field(default_factory=list)
     reply_check: bytes | None = None
@@ -62,6 +65,7 @@ class Engine:
 
     def __init__(self, settings: Settings, offline: bool = False) -> None:
         self.failure: EngineError | None = None
+        self.transfer_rejections: Counter[Rejection] = Counter()  # of prompts
         self._pid = os.getpid()
         self._open: dict[int, _OpenChoice] = {}  # by request id. To the coordinator, each choice is a request.
         self._ids = itertools.count()
@@ -140,7 +144,9 @@ class Engine:
             choices = self._new_choices(request, replica)
             for tracked in choices:
                 processor = OutputProcessor(len(opened), request.params, self._detokenizer(request))
-                opened[tracked.request.request_id] = _OpenChoice(processor, sink, tag, reply_check=request.reply_check)
+                opened[tracked.request.request_id] = _OpenChoice(
+                    processor, sink, tag, request.packed_prompt, reply_check=request.reply_check
+                )
             if request.sampling.prompt_logprobs is None:
                 starting += choices
             else:
@@ -153,6 +159,7 @@ class Engine:
             if self.failure:
                 raise EngineFailure(str(self.failure))
             self._open.update(opened)
+            self.transfer_rejections.update(request.rejection for request in requests if request.rejection)
         self._coordinator.submit(starting)
         return list(opened)
 
@@ -217,6 +224,8 @@ class Engine:
                     failed_siblings.append(structs.replace(output, request_id=sibling.request.request_id))
 
             delta = choice.processor.advance(output)
+            if output.stores:
+                delta.ticket = self.input_processor.handover.issue(choice.prompt, output.stores)
             if choice.needs_check(output, delta):
                 unchecked.append((output.request_id, choice, delta))
                 continue

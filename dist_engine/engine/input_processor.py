@@ -15,7 +15,9 @@ from dist_engine.chat.request import Turn
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
 from dist_engine.engine.generation_config import GenerationConfig
+from dist_engine.engine.handover import Handover, split_params
 from dist_engine.engine.params import SamplingParams
+from dist_engine.engine.tickets import Rejection
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
 from dist_engine.protocol import Prompt, Sampling, TokenIds
@@ -39,6 +41,7 @@ class TokenizedRequest:
     new_text: bool = False  # the output starts a text, as a chat reply does, and does not continue the prompt
     grammar_job: GrammarJob | None = None  # until `InputProcessor.add_grammar` has written the grammar
     reply_check: bytes | None = None  # see structured/reply_check.py
+    rejection: Rejection | None = None  # of its `kv_transfer_params`
 
     def prompt_list(self) -> list[int]:
         """The prompt, for a result that repeats it."""
@@ -63,6 +66,7 @@ class InputProcessor:
         settings = config.settings
         self.chat = ChatModel(pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture)
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
+        self.handover = Handover(config)
         self._key_digest = b""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -101,6 +105,7 @@ class InputProcessor:
 
         With `exact`, a `max_tokens` that does not fit is refused and not cut. For `new_text`, see `Detokenizer`.
         """
+        params, transfer_params = split_params(params)
         end_tokens = self.generation_config.end_tokens
         if turn:
             end_tokens |= turn.stop_token_ids
@@ -136,7 +141,14 @@ class InputProcessor:
                 grammar_job=grammar_job,
             )
             requests.append(request)
-        return requests
+        return self._with_transfer_params(requests, transfer_params) if transfer_params else requests
+
+    def _with_transfer_params(self, requests: list[TokenizedRequest], params: Any) -> list[TokenizedRequest]:
+        marked = self.handover.mark([request.packed_prompt for request in requests], params)
+        return [
+            replace(request, packed_prompt=prompt, rejection=rejection)
+            for request, (prompt, rejection) in zip(requests, marked, strict=True)
+        ]
 
     def with_priority(self, requests: list[TokenizedRequest], priority: Any) -> list[TokenizedRequest]:
         """Validate a priority, and give it to these requests."""

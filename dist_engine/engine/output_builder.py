@@ -5,6 +5,7 @@ from dataclasses import replace
 from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import CompletionOutput, Delta, Logprob, RequestOutput
 from dist_engine.engine.params import RequestOutputKind
+from dist_engine.engine.tickets import params_with
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.protocol import TokenLogprobs
 
@@ -34,6 +35,8 @@ class RequestOutputBuilder:
         index = delta.index - self._first_index
         if index == 0 and not self._has_prompt_fields:
             self._add_prompt_fields(delta)
+        if index == 0 and delta.ticket:
+            self._result.kv_transfer_params = params_with([delta.ticket])
         # A new object each time, so that earlier snapshots stay as they were.
         old = self._result.outputs[index]
         new = replace(

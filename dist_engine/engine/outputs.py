@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+from dist_engine.engine.tickets import Ticket
 from dist_engine.errors import EngineError
 from dist_engine.protocol import FinishReason, TokenLogprobs
 
@@ -43,6 +45,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    kv_transfer_params: dict[str, Any] | None = None  # for a decode server, if the request asked for them
 
 
 @dataclass(slots=True)
@@ -59,6 +62,7 @@ class Delta:
     prompt_logprobs: Iterable[TokenLogprobs] | None = None  # the same object for all choices of a request
     cached_tokens: int = 0
     error: EngineError | None = None  # with the finish reason "error"
+    ticket: Ticket | None = None  # with the last delta of a prompt that `hands_over`
 
 
 def join(deltas: list[Delta]) -> Delta:
@@ -80,4 +84,5 @@ def join(deltas: list[Delta]) -> Delta:
         prompt_logprobs=first.prompt_logprobs,
         cached_tokens=first.cached_tokens,
         error=last.error,
+        ticket=last.ticket,
     )

@@ -12,7 +12,7 @@ PYTHON_ONLY = frozenset({"detokenize", "output_kind", "flat_logprobs", "skip_clo
 # Fields that exist only to be refused by name. None is accepted, and so are the listed values, which ask for nothing.
 UNSUPPORTED: dict[str, list[Any]] = {
     "bad_words": [[]],
-    "extra_args": [{}],
+    "extra_args": [{}],  # but for its `kv_transfer_params`
     "logprob_token_ids": [[]],
     "prompt_logprob_start": [0],
     "prompt_logprob_token_ids": [],

@@ -6,7 +6,7 @@ with the cluster's secret. Otherwise a client could make a server connect to any
 
 import hmac
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -19,12 +19,12 @@ from dist_engine.protocol import Prompt
 # A router may queue and retry a request between its two halves, and the servers' clocks may differ.
 TICKET_SECONDS = 600
 
-# Why a prompt that came with `do_remote_prefill` is not fetched.
-Rejection = Literal["forged", "expired", "no_ticket"]
+# Why a prompt's `kv_transfer_params` are not followed.
+Rejection = Literal["forged", "expired", "no_ticket", "kv_role"]
 
 
 class Ticket(Struct, frozen=True):
-    """Leave to fetch one prompt's cache from the stores of one replica."""
+    """Permission to fetch one prompt's cache from the stores of one replica."""
 
     prompt_id: str
     stores: list[str]  # the addresses of their side channels
@@ -40,15 +40,10 @@ class Redeemed:
     rejection: Rejection | None = None
 
 
-def params_with(tickets: Iterable[Ticket]) -> dict[str, Any]:
-    """The `kv_transfer_params` of a prefill server's reply."""
-    listed = [msgspec.structs.asdict(ticket) for ticket in tickets]
+def params_with(tickets: Iterable[Ticket | None]) -> dict[str, Any]:
+    """The `kv_transfer_params` of a prefill server's reply. A prompt has no ticket if a stop string ended it."""
+    listed = [msgspec.structs.asdict(ticket) for ticket in tickets if ticket]
     return {"do_remote_prefill": True, "do_remote_decode": False, "tickets": listed}
-
-
-def asks_for_tickets(params: Any) -> bool:
-    """Whether these are the `kv_transfer_params` of a request's first half, which only computes the prompt."""
-    return isinstance(params, Mapping) and bool(params.get("do_remote_decode"))
 
 
 class TicketSigner:

@@ -18,6 +18,7 @@ from dist_engine.errors import EngineError, counted
 from dist_engine.kv_events.publisher import open_publishers
 from dist_engine.launch.machine import set_up
 from dist_engine.protocol import Output, Ready, StoreInfo, Vocabulary
+from dist_engine.store.peer.requirements import check_requirements
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ def start_cluster(
     start_log()
     log.info("dist-engine %s", __version__)
     started = time.monotonic()
+    check_requirements(settings)
     config, executor = set_up(settings, cleanup)
     if offline:
         config = config.for_offline()

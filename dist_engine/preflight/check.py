@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -20,6 +21,7 @@ from dist_engine.launch.machine import pick_device
 from dist_engine.parallel.groups import Groups
 from dist_engine.store.attachment import check_memory
 from dist_engine.store.entries import whole_forms
+from dist_engine.store.peer.requirements import check_requirements
 from dist_engine.worker.store_copies import prove_copies
 from dist_engine.worker.worker import prove_kernels
 
@@ -75,13 +77,16 @@ def survey_backends(settings: Settings) -> Survey:
 
 
 def _check_store(config: EngineConfig, device: torch.device) -> list[str]:
-    """Prove the copies. A lack of memory is only a note, since the flags may be meant for another host."""
+    """Prove the copies. What this host lacks is only a note, since the flags may be meant for another host."""
     prove_copies(whole_forms(config), device)
-    try:
-        check_memory(config, len(local_ranks(config.settings)))
-    except Refusal as refusal:
-        return [f"On this host, `serve` would refuse. {refusal}"]
-    return []
+    settings = config.settings
+    notes = []
+    for check in (partial(check_memory, config, len(local_ranks(settings))), partial(check_requirements, settings)):
+        try:
+            check()
+        except Refusal as refusal:
+            notes.append(f"On this host, `serve` would refuse. {refusal}")
+    return notes
 
 
 def _prepare_device(config: EngineConfig) -> torch.device:

@@ -15,6 +15,7 @@ from dist_engine.replica.link import Link
 from dist_engine.store.attachment import Attachment, attach
 from dist_engine.store.client import StoreClient
 from dist_engine.store.entries import EntryForm, Part, bytes_per_token, entry_forms, whole_forms
+from dist_engine.store.messages import Attached
 from dist_engine.worker.cache_memory import CacheMemory
 from dist_engine.worker.store_copies import GroupShare, StoreCopier, prove_copies
 from dist_engine.worker.store_memory import MappedStore
@@ -47,7 +48,7 @@ class HostStore:
         memory = MappedStore(attachment.memory_descriptor, attachment.store.memory_bytes, device)
         cleanup.callback(memory.close)
         prove_copies(forms, device)
-        link.publish(f"store {link.rank}", attachment.store.endpoint.encode())
+        link.publish(f"store {link.rank}", msgspec.msgpack.encode(attachment.store))
         return cls(config, rank, list(ranks_by_host.values()), forms, attachment, memory, cleanup)
 
     @property
@@ -61,11 +62,12 @@ class HostStore:
         """As the leader. Call it before `start_copier`, which waits for it on every rank."""
         inbox, endpoint = link.sockets.open_inbox("copies")
         link.publish(f"copies {self.rank.replica}", endpoint.encode())
-        endpoints = [link.fetch(f"store {ranks[0]}").decode() for ranks in self.hosts]
-        stores = [link.sockets.connect_once(zmq.DEALER, endpoint) for endpoint in endpoints]
-        return StoreClient(
-            stores, inbox, len(self.rank.replica_ranks), [form.entry_bytes for form in whole_forms(self.config)]
-        )
+        stores = [msgspec.msgpack.decode(link.fetch(f"store {ranks[0]}"), type=Attached) for ranks in self.hosts]
+        sockets = [link.sockets.connect_once(zmq.DEALER, store.endpoint) for store in stores]
+        entry_bytes = [form.entry_bytes for form in whole_forms(self.config)]
+        client = StoreClient(sockets, inbox, len(self.rank.replica_ranks), entry_bytes)
+        client.peer_addresses = [store.peer_address for store in stores if store.peer_address]
+        return client
 
     def start_copier(self, link: Link, cache: CacheMemory) -> StoreCopier:
         leader = link.sockets.connect_to(link.fetch(f"copies {self.rank.replica}").decode())

@@ -28,7 +28,7 @@ class Body(Struct, kw_only=True):
     lacking: ClassVar[tuple[str, ...]] = (
         *("use_beam_search", "suffix", "logits_processors", "prompt_embeds", "chat_template"),
         *("functions", "function_call", "audio", "web_search_options", "moderation", "structural_tag"),
-        *("kv_transfer_params", "ec_transfer_params", "mm_payload", "vllm_xargs", "return_weight_versions"),
+        *("ec_transfer_params", "mm_payload", "vllm_xargs", "return_weight_versions"),
         "guided_whitespace_pattern",
     )
     model: str | None = None
@@ -63,6 +63,7 @@ class Generation(_Sampling, Body, kw_only=True):
     priority: int = 0
     request_id: str | None = None
     stream: bool = False
+    kv_transfer_params: Any = None  # one of any shape costs only a transfer
 
 
 class Choices(Generation, kw_only=True):
@@ -79,6 +80,8 @@ class Choices(Generation, kw_only=True):
         """The request's sampling parameters. `defaults` fill in the fields that it leaves out."""
         values = structs.asdict(self)
         given = {name: values[name] for name in SAMPLING_FIELDS if values[name] is not None}
+        if self.kv_transfer_params:
+            given["extra_args"] = given.get("extra_args", {}) | {"kv_transfer_params": self.kv_transfer_params}
         params = SamplingParams(**(defaults | given), structured_outputs=self._structured())
         if self.best_of not in (None, params.n):
             raise InvalidRequest("best_of is not supported. Use n, and choose among the results.", "best_of")

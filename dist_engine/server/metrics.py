@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, product
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 from dist_engine.config.store import Tier
 from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.core import Engine
+from dist_engine.engine.tickets import Rejection
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import StoreLoad
 
@@ -60,6 +62,7 @@ class Metrics(Collector):
 
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
+        self._model = model
         self._replicas = [([model, str(replica.index)], replica) for replica in engine.replicas]  # with their labels
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -80,6 +83,8 @@ class Metrics(Collector):
         if self._engine.config.store:
             yield from self._counters(_STORE_COUNTERS)
             yield from self._tier_metrics(self._engine.config.store.tiers)
+            if self._engine.config.store.transfer:
+                yield self._transfer_rejections()
         yield self._finished_requests()
         yield from self._histograms()
 
@@ -102,6 +107,14 @@ class Metrics(Collector):
                 for tier, usage in (replica.load.store or StoreLoad()).usage.items():
                     gauge.add_metric([*labels, tier], getattr(usage, field))
             yield gauge
+
+    def _transfer_rejections(self) -> Metric:
+        """These happen before a replica is chosen, so they have no label for one."""
+        meaning = "Prompts whose kv_transfer_params were not followed."
+        counter = CounterMetricFamily("dist_engine:kv_transfer_rejections", meaning, labels=["model_name", "reason"])
+        for reason in get_args(Rejection):
+            counter.add_metric([self._model, reason], self._engine.transfer_rejections[reason])
+        return counter
 
     def _finished_requests(self) -> Metric:
         counter = CounterMetricFamily("vllm:request_success", "Requests ended.", labels=[*_LABELS, "finished_reason"])

@@ -21,7 +21,7 @@ _CHEAP_FIELDS = (
     *("model", "request_id", "cache_salt", "user", "metadata", "store", "stream", "stream_options", "echo", "best_of"),
     *("max_completion_tokens", "max_output_tokens", "stop_sequences", "logprobs", "top_logprobs", "add_special_tokens"),
     *("return_token_ids", "return_tokens_as_token_ids", "structured_outputs", "response_format", "tokens"),
-    "priority",
+    *("priority", "kv_transfer_params"),
 )
 
 

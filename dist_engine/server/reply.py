@@ -15,6 +15,7 @@ import msgspec
 from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta
 from dist_engine.engine.streams import Stream
+from dist_engine.engine.tickets import params_with
 from dist_engine.errors import InvalidRequest
 from dist_engine.server.bodies import Generation
 from dist_engine.server.decoding import Json
@@ -43,6 +44,7 @@ class _JoinedDeltas:
             joined.logprobs += delta.logprobs or ()
         joined.finish_reason = delta.finish_reason
         joined.stop_reason = delta.stop_reason
+        joined.ticket = delta.ticket
 
     def delta(self) -> Delta:
         self._delta.text = self._text.getvalue()
@@ -134,7 +136,10 @@ class Reply(ABC):
         """The body of the reply that is not streamed, from `gather`'s deltas. It can hold iterators."""
         for delta in gathered:
             self._record(delta)
-        return self._full_body(gathered)
+        body = self._full_body(gathered)
+        if self.requests[0].packed_prompt.hands_over:
+            body["kv_transfer_params"] = params_with(delta.ticket for delta in gathered[:: self._n])
+        return body
 
     def evaluated_body(self, gathered: list[Delta]) -> Json:
         """`full_body` with its iterators made into lists. That can take long, so it is not for the event loop."""

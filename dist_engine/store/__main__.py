@@ -11,11 +11,13 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from dist_engine.console import start_log
+from dist_engine.errors import Refusal
 from dist_engine.executors.channels import RankAddress, open_socket
 from dist_engine.executors.host_protocol import open_host_socket
 from dist_engine.executors.network import tcp_endpoint
 from dist_engine.store.attachment import MAX_MESSAGE_BYTES, is_same_user
 from dist_engine.store.messages import Attach, Attached, StoreSetup
+from dist_engine.store.peer.transfers import Transfers
 from dist_engine.store.session import Session
 from dist_engine.store.tiers import Tiers
 
@@ -30,6 +32,7 @@ class Store:
         self._context = zmq.asyncio.Context()
         self._tiers = Tiers(setup)
         self._sessions: dict[str, Session] = {}
+        self._refusal: str | None = None  # what each rank is told, if the store cannot serve
 
     async def run(self) -> None:
         """Serve until the coordinator is lost, or until either loop fails."""
@@ -57,7 +60,18 @@ class Store:
             for session in list(self._sessions.values()):
                 await session.report(changes)
 
+    async def _start_transfers(self) -> None:
+        try:
+            transfers = Transfers(self._setup, self._tiers.memory, self._context)
+            await transfers.start()
+        except Refusal as refusal:
+            self._refusal = str(refusal)
+        else:
+            self._tiers.transfers = transfers
+
     async def _accept_ranks(self) -> None:
+        if self._setup.transfer:
+            await self._start_transfers()
         listener = socket.socket(fileno=self._setup.listener)
         listener.setblocking(False)
         while True:
@@ -74,11 +88,14 @@ class Store:
             first_message = await loop.sock_recv(connection, MAX_MESSAGE_BYTES)
             if not first_message:
                 return
+            if self._refusal:
+                connection.send(self._refusal.encode())
+                return
             attach = msgpack.decode(first_message, type=Attach)
             session = self._join(attach)
             memory = self._tiers.memory
             with suppress(OSError):
-                attached = Attached(session.endpoint, memory.size, os.getpid())
+                attached = Attached(session.endpoint, memory.size, os.getpid(), session.peer_address)
                 socket.send_fds(connection, [msgpack.encode(attached)], [memory.descriptor])
                 await loop.sock_recv(connection, 1)
         if attach.address.gpu is not None:

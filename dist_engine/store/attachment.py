@@ -25,6 +25,7 @@ from dist_engine.store.entries import EntryForm, whole_forms
 from dist_engine.store.files import EntryFiles
 from dist_engine.store.memory import slab_bytes_for
 from dist_engine.store.messages import Attach, Attached, StoreSetup
+from dist_engine.store.peer.requirements import check_requirements, side_channel_endpoint
 
 MAX_MESSAGE_BYTES = 1 << 16
 _MIN_SLABS = 4
@@ -78,6 +79,8 @@ def attach(config: EngineConfig, address: RankAddress, forms: list[EntryForm]) -
     replica = ParallelRank.of(config, address.rank).replica
     connection.send(msgpack.encode(Attach(f"{replica}.{address.attempt}", forms, address)))
     reply, descriptors, _, _ = socket.recv_fds(connection, MAX_MESSAGE_BYTES, maxfds=1)
+    if reply and not descriptors:
+        raise Refusal(reply.decode())
     if not descriptors:
         raise EngineFailure("This host's store ended while it was starting.")
     os.set_inheritable(descriptors[0], False)
@@ -118,6 +121,7 @@ def _checked_setup(config: EngineConfig, address: RankAddress, forms: list[Entry
         )
     if store.disk_folder:
         EntryFiles(store.disk_folder).prepare()
+    check_requirements(config.settings)
     return StoreSetup(
         address=address,
         listener=listener,
@@ -125,4 +129,7 @@ def _checked_setup(config: EngineConfig, address: RankAddress, forms: list[Entry
         slab_bytes=slab_bytes,
         disk_folder=store.disk_folder,
         disk_bytes=host_share(config, store.disk_bytes, address.ranks_on_host),
+        transfer=store.transfer,
+        side_channel=side_channel_endpoint(address.ip) if store.transfer and store.transfer.lends else "",
+        largest_entry_bytes=max(form.entry_bytes for form in whole_forms(config)),
     )

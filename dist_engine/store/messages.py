@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from dist_engine.config.store import Tier
+from dist_engine.config.transfer import TransferConfig
 from dist_engine.executors.channels import RankAddress
 from dist_engine.protocol import TierUsage
 from dist_engine.store.entries import EntryForm
@@ -25,10 +26,13 @@ class StoreSetup(Struct, kw_only=True):
     slab_bytes: int
     disk_folder: str | None
     disk_bytes: int
+    transfer: TransferConfig | None = None
+    side_channel: str = ""  # where it listens for decode servers
+    largest_entry_bytes: int = 0  # under any layout, and so at any peer
 
 
 class Attach(Struct):
-    """A rank's one message. `Attached` answers it, with the memory's file descriptor."""
+    """A rank's one message. `Attached` answers it, with the memory's file descriptor, or else a refusal's text."""
 
     session: str  # names one start of one replica
     forms: list[EntryForm]
@@ -39,6 +43,7 @@ class Attached(Struct):
     endpoint: str  # for the replica's leader
     memory_bytes: int
     pid: int
+    peer_address: str | None = None  # at which a decode server finds this replica's entries on this host
 
 
 # From a leader to a store.
@@ -130,7 +135,7 @@ class Usage(Struct, tag=True):
 
     tiers: dict[Tier, TierUsage]
     failures: dict[Tier, int]  # of the reads for this leader's pins
-    num_holds: int  # this leader's pins and reservations
+    num_holds: int  # this leader's pins and reservations, and the store's loans to peers
 
 
 class Changed(Struct, tag=True):

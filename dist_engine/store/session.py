@@ -10,6 +10,7 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from dist_engine.config.store import Tier
+from dist_engine.console import log
 from dist_engine.store.entries import EntryForm, longest_hit, needed_pages
 from dist_engine.store.memory import Held
 from dist_engine.store.messages import (
@@ -32,6 +33,7 @@ from dist_engine.store.messages import (
     ToStore,
     Usage,
 )
+from dist_engine.store.peer.source import PeerSource
 from dist_engine.store.sources import Source
 from dist_engine.store.tiers import Tiers, hit_in_memory
 
@@ -48,6 +50,9 @@ class Session:
         self._tables = [tiers.memory.table(form) for form in forms]
         self._socket = socket
         self.endpoint = socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._lender = tiers.transfers.lender if tiers.transfers else None
+        self._fetcher = tiers.transfers.fetcher if tiers.transfers else None
+        self.peer_address = str(self._lender.offer(self._tables)) if self._lender else None
         self.num_ranks = 0  # that are attached
         self._pins: dict[int, list[Held]] = {}  # it is empty while a lower tier is being read
         self._reservations: dict[int, _Reservation] = {}
@@ -64,7 +69,8 @@ class Session:
             self._release(number)
 
     async def report(self, changes: list[tuple[bytes, Changed]]) -> None:
-        usage = Usage(self._tiers.usage, dict(self._failures), len(self._pins) + len(self._reservations))
+        num_loans = self._lender.num_loans if self._lender else 0
+        usage = Usage(self._tiers.usage, dict(self._failures), len(self._pins) + len(self._reservations) + num_loans)
         if usage != self._sent_usage and await self._send(usage):
             self._sent_usage = usage
         if self._is_subscribed:
@@ -123,7 +129,12 @@ class Session:
 
     def _sources(self, pin: Pin, hit: int) -> list[Source]:
         disk = self._tiers.disk
-        return [disk] if disk and self._tiers.disk_may_add(self._tables, pin.keys, hit) else []
+        sources: list[Source] = []
+        if pin.peer and self._fetcher and hit < len(pin.keys):  # first, since it has the whole prompt in memory
+            sources.append(PeerSource(self._fetcher, pin.peer))
+        if disk and self._tiers.disk_may_add(self._tables, pin.keys, hit):
+            sources.append(disk)
+        return sources
 
     async def _fill_and_pin(self, pin: Pin, hit: int, sources: list[Source]) -> None:
         reach: dict[Tier, int] = {"cpu": hit}
@@ -133,9 +144,11 @@ class Session:
             seconds = source.allowed_seconds(len(pin.keys) - hit)
             await self._send(Filling(pin.number, seconds))
             has_succeeded = await self._tiers.fill(source, self._tables, pin.keys, hit, seconds)
-            if not has_succeeded:
-                self._failures[source.tier] += 1
             hit = hit_in_memory(self._tables, pin.keys)
+            if has_succeeded and hit < source.due_hit:
+                log.warning("The store got %d of %d pages from its %s tier.", hit, source.due_hit, source.tier)
+            if not has_succeeded or hit < source.due_hit:
+                self._failures[source.tier] += 1
             reach[source.tier] = hit
         if pin.number in self._pins:  # or it was released meanwhile
             await self._send(self._pin(pin, hit, reach))

@@ -33,6 +33,7 @@ class Source(ABC):
 
     tier: Tier
     startup_seconds: float  # what a read may take, beside the time for its tokens
+    due_hit = 0  # in pages. A fill that leaves a shorter hit has failed.
 
     @abstractmethod
     async def has(self, tables: Sequence[Table], keys: list[bytes]) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from dist_engine.store.entries import longest_hit
 from dist_engine.store.files import FileName
 from dist_engine.store.memory import StoreMemory, Table
 from dist_engine.store.messages import Changed, StoreSetup
+from dist_engine.store.peer.transfers import Transfers
 from dist_engine.store.sources import Source, fill
 
 T = TypeVar("T")
@@ -28,6 +29,7 @@ class Tiers:
     def __init__(self, setup: StoreSetup) -> None:
         self.memory = StoreMemory(setup.memory_bytes, setup.slab_bytes)
         self.disk: DiskTier | None = None
+        self.transfers: Transfers | None = None  # once they have started
         self._tasks: set[asyncio.Task[Any]] = set()  # the event loop holds its tasks only weakly
         self._fills: dict[tuple[Tier, bytes, bytes], asyncio.Task[bool]] = {}  # by the first page that they lack
         self._late_disk_reads: set[asyncio.Task[bool]] = set()
@@ -75,6 +77,10 @@ class Tiers:
         while first_lacking in self._fills:  # requests with one prefix must not each read it
             if not await _ends_by(self._fills[first_lacking], deadline):
                 return False
+            hit = hit_in_memory(tables, keys)  # beyond that prefix, they need not wait for each other
+            if hit == len(keys):
+                return True
+            first_lacking = (source.tier, tables[0].digest, keys[hit])
         task = self.spawn(fill(self.memory, source, tables, keys))
         self._fills[first_lacking] = task
         task.add_done_callback(lambda _: self._fills.pop(first_lacking))
