@@ -162,7 +162,7 @@ class Groups:
 
     tp: Group = field(default_factory=Group)
     dcp: Group = field(default_factory=Group)
-    # These two have more than one rank only under expert parallelism.
+    # These two span the replicas of an expert group, and so have one rank without expert parallelism.
     dp: Group = field(default_factory=Group)
     leaders: Group = field(default_factory=Group)  # always on the CPU
     # Under pipeline parallelism: this rank and its counterpart in a neighbouring stage. The later stage is rank 0.

@@ -118,26 +118,28 @@ class TokenLayout:
 
 @dataclass(frozen=True)
 class ParallelRank:
-    """One rank's place in the grid of `dp` replicas of `pp` stages of `tp` ranks.
+    """One rank's place in the grid of expert groups, each of `ep_replicas` replicas of `pp` stages of `tp` ranks.
 
     A replica's ranks begin with its last stage, so that the rank that schedules a step also samples its tokens.
-    With dp = 2, pp = 2 and tp = 2:
+    Nothing depends on the number of groups, which can change while the engine serves.
+    With ep_replicas = 2, pp = 2 and tp = 2:
 
-        rank     0 1 2 3 4 5 6 7
-        replica  0 0 0 0 1 1 1 1
-        stage    1 1 0 0 1 1 0 0
-        tp_rank  0 1 0 1 0 1 0 1
+        rank     0 1 2 3 4 5 6 7   8 9 ...
+        replica  0 0 0 0 1 1 1 1   2 2
+        stage    1 1 0 0 1 1 0 0   1 1
+        tp_rank  0 1 0 1 0 1 0 1   0 1
+        ep_rank  0 1 0 1 2 3 2 3   0 1
     """
 
     rank: int
     tp: int = 1
     dcp: int = 1
-    dp: int = 1
+    ep_replicas: int = 1
     pp: int = 1
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int) -> "ParallelRank":
-        return cls(rank, config.tp, config.dcp, config.dp, config.pp)
+        return cls(rank, config.tp, config.dcp, config.ep_replicas, config.pp)
 
     @property
     def replica(self) -> int:
@@ -162,9 +164,21 @@ class ParallelRank:
         return self.stage == self.pp - 1
 
     @property
+    def ep_size(self) -> int:
+        """The number of ranks in its stage of its expert group."""
+        return self.ep_replicas * self.tp
+
+    @property
     def ep_rank(self) -> int:
-        """Its place among the ranks of its stage in all replicas."""
-        return self.replica * self.tp + self.tp_rank
+        """Its place among those ranks."""
+        return self.replica % self.ep_replicas * self.tp + self.tp_rank
+
+    @property
+    def expert_group_ranks(self) -> range:
+        """The ranks of all replicas in its expert group, in all stages."""
+        size = self.ep_replicas * self.pp * self.tp
+        first = self.rank - self.rank % size
+        return range(first, first + size)
 
     @property
     def tp_rank(self) -> int:
@@ -186,9 +200,9 @@ class ParallelRank:
 
     @property
     def dp_ranks(self) -> range:
-        """The ranks at this one's place in every replica."""
-        size = self.pp * self.tp
-        return range(self.rank % size, self.dp * size, size)
+        """The ranks at this one's place in every replica of its expert group."""
+        replica_size = self.pp * self.tp
+        return self.expert_group_ranks[self.rank % replica_size :: replica_size]
 
     def group_heads(self, num_heads: int, num_kv_heads: int) -> Heads:
         """The heads of this rank's head group. The rank caches all of the group's KV heads."""

@@ -89,9 +89,21 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return min(self.max_num_seqs + self.most_draft_tokens, self.max_num_batched_tokens)
 
     @property
+    def ep_size(self) -> int:
+        """The number of ranks that one layer's experts are dealt over. It is 1 without expert parallelism."""
+        if not self.settings.enable_expert_parallel:
+            return 1
+        return self.settings.expert_parallel_size or self.tp * self.dp
+
+    @property
+    def ep_replicas(self) -> int:
+        """The number of replicas in an expert group, which shares one set of experts. It is 1 where none share any."""
+        return max(self.ep_size // self.tp, 1)
+
+    @property
     def lockstep(self) -> bool:
-        """Whether expert parallelism spans several replicas, which must then step together."""
-        return self.settings.enable_expert_parallel and self.dp > 1
+        """Whether an expert group has several replicas, which must then step together."""
+        return self.ep_replicas > 1
 
     @property
     def fits_context_to_memory(self) -> bool:
@@ -131,12 +143,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
             parts.append(f"PP {self.pp}")
         parts.append(f"DP {self.dp}")
         if self.settings.enable_expert_parallel:
-            parts.append("expert parallel")
+            num_groups = self.dp // self.ep_replicas
+            parts.append("expert parallel" if num_groups == 1 else f"{num_groups} expert groups of EP {self.ep_size}")
         return ", ".join(parts)
 
 
 def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     """Read the model's config, and fill in every default. Raises one `Refusal` that lists all problems."""
+    if settings.expert_parallel_size:
+        settings = replace(settings, enable_expert_parallel=True)
     layout_problems = [*_layout_problems(settings), *host_problems(settings)]
     try:
         files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
@@ -208,9 +223,9 @@ def _dtype(settings: Settings, model: ModelSpec, device: DeviceType) -> DType:
     return cast(DType, model.dtype)
 
 
-def _divisors(number: int) -> str:
-    """The divisors up to 4,096, as a list for a message."""
-    return ", ".join(str(n) for n in range(1, min(number, 4096) + 1) if number % n == 0)
+def _divisors(number: int, times: int = 1) -> str:
+    """The divisors up to 4,096, each multiplied by `times`, as a list for a message."""
+    return ", ".join(str(n * times) for n in range(1, min(number, 4096) + 1) if number % n == 0)
 
 
 def _layout_problems(settings: Settings) -> Iterator[str]:
@@ -221,6 +236,14 @@ def _layout_problems(settings: Settings) -> Iterator[str]:
         yield (
             f"{spelled('decode_context_parallel_size')} does not divide {spelled('tensor_parallel_size')}. "
             f"Use one of: {_divisors(tp)}."
+        )
+    dp = settings.data_parallel_size
+    ep_size = settings.expert_parallel_size
+    if ep_size and (ep_size % tp or tp * dp % ep_size):
+        yield (
+            f"{spelled('expert_parallel_size')} does not cut {spelled('data_parallel_size')} with "
+            f"{spelled('tensor_parallel_size')} into equal groups of whole replicas. "
+            f"Use one of: {_divisors(dp, times=tp)}."
         )
     if settings.block_size % settings.cp_kv_cache_interleave_size:
         yield (
@@ -245,7 +268,8 @@ def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Itera
             f"{model.num_layers} layers can form{why}. Use 1 to {most_stages}."
         )
     if settings.enable_expert_parallel and not model.is_moe:
-        yield f"--enable-expert-parallel needs a mixture of experts, and {model.architecture} has none. Drop the flag."
+        given = "--expert-parallel-size" if settings.expert_parallel_size else "--enable-expert-parallel"
+        yield f"{given} needs a mixture of experts, and {model.architecture} has none. Drop the flag."
     if settings.quantization and model.quantization is None:
         yield f"{spelled('quantization')} names a format that this checkpoint is not in. Drop it, or use fp8."
     elif settings.quantization and model.quantization and not model.quantization.is_called(settings.quantization):

@@ -109,7 +109,13 @@ class Settings(Options):
     cp_kv_cache_interleave_size: Count = option(
         1, "Layout", "Consecutive tokens that stay on one DCP rank. Divides the block size."
     )
-    enable_expert_parallel: bool = option(False, "Layout", "Spread the experts over all ranks of all replicas.", "-ep")
+    enable_expert_parallel: bool = option(False, "Layout", "Spread whole experts over the replicas' ranks.", "-ep")
+    expert_parallel_size: Count | None = option(
+        None,
+        "Layout",
+        "Ranks of a stage that share one set of experts: a multiple of the TP size. Further groups are independent, "
+        "and take over each other's requests. Implies --enable-expert-parallel. Default: all, which is TP times DP.",
+    )
     distributed_executor_backend: Literal["auto", "mp", "ray", "inline", "uni"] = option(
         "auto",
         "Layout",

@@ -19,11 +19,10 @@ def shortened(config: EngineConfig) -> EngineConfig:
     They are unquantized, since rounding inputs to 8 bits depends on how a GEMM is split. There is no drafter, since
     drafts change no token.
     """
-    ep_ranks = config.tp * config.dp if config.settings.enable_expert_parallel else 1
     return structs.replace(
         config,
         settings=replace(config.settings, load_format="dummy", num_gpu_blocks_override=None),
-        model=_few_layers(config.model, config.pp, ep_ranks),
+        model=_few_layers(config.model, config.pp, config.ep_size),
         speculation=None,
         max_num_seqs=min(config.max_num_seqs, REQUESTS),
         max_num_batched_tokens=min(config.max_num_batched_tokens, _STEP_TOKENS),

@@ -217,7 +217,7 @@ class Coordinator:
             case Pong():
                 self.fleet.on_pong(rank, message)
             case Wake():
-                for other in self.fleet.replicas:
+                for other in self.fleet.group_of(replica).replicas:
                     if other is not replica:
                         self.fleet.send(other.leader, message)
             case Failed():

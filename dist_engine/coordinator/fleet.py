@@ -66,10 +66,8 @@ class Fleet:
         self.changed: list[RestartGroup] = []  # the groups that died or recovered, for the dispatcher
 
         self.replicas = [self._new_replica(index) for index in range(config.dp)]
-        if config.lockstep:
-            self.groups = [RestartGroup(self.replicas)]
-        else:
-            self.groups = [RestartGroup([replica]) for replica in self.replicas]
+        size = config.ep_replicas
+        self.groups = [RestartGroup(self.replicas[first : first + size]) for first in range(0, config.dp, size)]
 
         unplaced = executor.unplaced_ranks()
         placed = [group for group in self.groups if unplaced.isdisjoint(group.ranks)]
@@ -93,7 +91,7 @@ class Fleet:
         return self.replicas[rank // self._settings.replica_size]
 
     def group_of(self, replica: Replica) -> RestartGroup:
-        return self.groups[0 if self._config.lockstep else replica.index]
+        return self.groups[replica.index // self._config.ep_replicas]
 
     def responsive_groups(self) -> list[RestartGroup]:
         """The ready groups that are not silent. If all are silent, all are returned: their steps may just be long."""

@@ -56,7 +56,7 @@ class Replica:
 
 @dataclass(eq=False)
 class RestartGroup:
-    """Replicas that live and die together: one alone, or all of them under expert parallelism."""
+    """Replicas that live and die together: one alone, or those of an expert group."""
 
     replicas: list[Replica]
     startup: Startup | None = None  # until the group is ready
@@ -89,7 +89,9 @@ class RestartGroup:
 
     @property
     def name(self) -> str:
-        return f"Replica {self.replicas[0].index}" if len(self.replicas) == 1 else "The expert-parallel group"
+        first = self.replicas[0].index
+        last = self.replicas[-1].index
+        return f"Replica {first}" if first == last else f"The expert group of replicas {first} to {last}"
 
     @property
     def silent_seconds(self) -> float:

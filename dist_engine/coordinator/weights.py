@@ -8,12 +8,11 @@ from dist_engine.protocol import Ready
 class ServedWeights:
     """The checksum of each shard, as set by the first rank to load it.
 
-    Ranks at the same place in their replicas hold the same shard.
+    Ranks at the same place in their replicas, or in their expert groups, hold the same shard.
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        # Under expert parallelism across replicas, every rank holds experts of its own.
-        self._num_shards = config.settings.ranks if config.lockstep else config.settings.replica_size
+        self._num_shards = config.ep_replicas * config.settings.replica_size
         self._checksums: dict[int, str | None] = {}
         self._source = repr(config.files.name)
         drafter = config.speculation.files if config.speculation else None

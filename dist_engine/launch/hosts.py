@@ -83,7 +83,7 @@ def _own_address(name: str) -> str | None:
 def _await_hosts(roster: Roster, config: EngineConfig, where: str, every_host: bool) -> None:
     """Take in hosts until all have joined, or until enough have for one group of ranks that can serve alone."""
     settings = config.settings
-    group_size = settings.ranks if every_host or config.lockstep else settings.replica_size
+    group_size = settings.ranks if every_host else config.ep_replicas * settings.replica_size
     grace = min(_AUTO_LENGTH_GRACE_SECONDS, settings.startup_timeout) if config.fits_context_to_memory else 0.0
     began = time.monotonic()
     next_log_time = 0.0

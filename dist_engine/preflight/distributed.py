@@ -91,7 +91,8 @@ def check_layout(settings: Settings) -> LayoutReport:
 
 def _run(settings: Settings, report: LayoutReport, cleanup: ExitStack) -> None:
     config, executor = set_up(without_weights(settings), cleanup, every_host=True)
-    config = structs.replace(config, settings=settings)  # so that the ranks' notes are those of a real start
+    # The ranks' notes must be those of a real start.
+    config = structs.replace(config, settings=replace(config.settings, load_format=settings.load_format))
     short = shortened(config)
     inbox = _Inbox()
     coordinator = Coordinator(config, executor, inbox.put, inbox.put)

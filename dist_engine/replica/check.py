@@ -84,11 +84,9 @@ def _reach_peers(link: Link, config: EngineConfig, rank: ParallelRank, report: R
     reports = link.gather(report, RankReport)
     if all(other.address == report.address for other in reports):
         return
-    peers = set(rank.replica_ranks)
-    if config.lockstep:
-        peers.update(rank.dp_ranks)
+    peers = rank.expert_group_ranks
     first_peer_by_host: dict[str, int] = {}
-    for peer in sorted(peers):
+    for peer in peers:
         if reports[peer].address != report.address:
             first_peer_by_host.setdefault(reports[peer].address, peer)
     timeout = min(_CONNECT_SECONDS, config.settings.startup_timeout / 2)

@@ -176,7 +176,7 @@ def _share_files(link: Link, config: EngineConfig, rank: ParallelRank) -> Prefet
     places = link.gather((link.rank, place), tuple[int, str])
     neighbours = [other for other, other_place in places if other_place == place]
     # A host that has only some of the experts reads nothing ahead: whole files would be mostly other hosts' experts.
-    has_some_experts = config.settings.enable_expert_parallel and len(neighbours) < config.tp * config.dp
+    has_some_experts = config.settings.enable_expert_parallel and len(neighbours) < config.ep_size
     window = 0 if has_some_experts else free_host_memory() // 4
     return PrefetchShare(neighbours.index(link.rank), len(neighbours), window)
 

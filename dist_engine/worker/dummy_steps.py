@@ -49,7 +49,9 @@ class DummySteps:
 
     def _on_all_replicas(self, step: SchedulerOutput) -> SchedulerOutput:
         """Return the step as it is when every replica runs its like."""
-        return structs.replace(step, across_dp=[step.size] * self._config.dp) if self._config.lockstep else step
+        if not self._config.lockstep:
+            return step
+        return structs.replace(step, across_dp=[step.size] * self._config.ep_replicas)
 
     def with_drafting(self, step: SchedulerOutput) -> SchedulerOutput | None:
         """Return the step with two drafts asked for each request, unless the context has no room for those."""

@@ -79,8 +79,7 @@ def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
         value_heads = ceil_div(delta_net.value_heads, config.tp)
         widths.append(4 * key_heads * delta_net.key_dim + value_heads * (4 * delta_net.value_dim + 2 * CHUNK))
     if layer.moe:
-        gathered_replicas = config.dp if config.lockstep else 1
-        widths.append(gathered_replicas * layer.moe.active * (config.model.hidden_size + layer.moe.width))
+        widths.append(config.ep_replicas * layer.moe.active * (config.model.hidden_size + layer.moe.width))
     return max(widths)
 
 

@@ -32,7 +32,8 @@ def start(tiny):
     logging.disable(logging.NOTSET)
 
 
-LAYOUTS = st.sampled_from([{}, {"tp": 2}, {"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 2}, {"dp": 2, "ep": True}])
+EXPERT_LAYOUTS = [{"dp": 2, "ep": True}, {"dp": 4, "ep_size": 2}]
+LAYOUTS = st.sampled_from([{}, {"tp": 2}, {"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 2}, *EXPERT_LAYOUTS])
 # Pauses within a message's latency, a step, a back-off, each phase of a restart, and a stall.
 PAUSES = st.sampled_from([0, 0.01, 0.06, 0.3, 1.1, 2.3, STALL_SECONDS + 0.3])
 ACTIONS = st.sampled_from(

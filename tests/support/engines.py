@@ -13,6 +13,7 @@ LONG_NAMES = {"tp": "tensor_parallel_size", "dcp": "decode_context_parallel_size
 LONG_NAMES |= {
     "pp": "pipeline_parallel_size",
     "ep": "enable_expert_parallel",
+    "ep_size": "expert_parallel_size",
     "interleave": "cp_kv_cache_interleave_size",
 }
 

@@ -267,7 +267,7 @@ class FakeExecutor(Executor):
 
     def group_of(self, rank):
         """The ranks that a step of this one waits for."""
-        size = self.config.settings.ranks if self.config.lockstep else self.config.settings.replica_size
+        size = self.config.ep_replicas * self.config.settings.replica_size
         return [other for other in self.ranks.values() if other.rank // size == rank // size]
 
     def start(self, ranks, attempt, program):

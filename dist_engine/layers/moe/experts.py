@@ -62,7 +62,7 @@ class FusedMoE:
         local = range(len(names))
         columns = context.own_width(spec.width)
         if context.config.settings.enable_expert_parallel:
-            local = split_evenly(len(names), rank.dp * rank.tp)[rank.ep_rank]
+            local = split_evenly(len(names), rank.ep_size)[rank.ep_rank]
             columns = range(spec.width)
         weights.elsewhere.update(f"{expert}.{kind}.weight" for expert in names for kind in _MATRICES)
         if bias:
