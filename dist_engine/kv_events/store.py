@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress, product
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,12 +28,45 @@ from dist_engine.store.messages import Changed, Locate, Located
 _MEDIA: dict[Tier, Medium] = {"cpu": "CPU", "disk": "STORAGE"}
 
 
+class _Entry(NamedTuple):
+    host: int
+    group: int
+    page: bytes
+
+
 @dataclass(slots=True)
 class _SpillingBlock:
     """A block in memory that the disks are yet to get."""
 
-    key: bytes
-    num_missing: int  # its pages, over all hosts and groups
+    pages: list[bytes]
+    entries: list[_Entry]
+    missing: set[_Entry]  # a disk can also drop one of the others, to make room for these
+
+
+class _BlocksByPage:
+    """The announced blocks that a page is part of. There are several where prompts branch within a block."""
+
+    def __init__(self) -> None:
+        self._blocks_of: defaultdict[bytes, set[bytes]] = defaultdict(set)
+        self._earlier_pages_of: dict[bytes, list[bytes]] = {}
+
+    def add(self, pages: list[bytes]) -> None:
+        """Record a block. Its key is that of its last page, which therefore needs no record."""
+        *earlier_pages, block = pages
+        if earlier_pages:
+            self._earlier_pages_of[block] = earlier_pages
+        for page in earlier_pages:
+            self._blocks_of[page].add(block)
+
+    def remove_with(self, page: bytes) -> list[bytes]:
+        """Forget the blocks that a page is part of, and return their keys."""
+        blocks = list(self._blocks_of.get(page, [page]))
+        for block in blocks:
+            for earlier in self._earlier_pages_of.pop(block, []):
+                self._blocks_of[earlier].remove(block)
+                if not self._blocks_of[earlier]:
+                    del self._blocks_of[earlier]
+        return blocks
 
 
 class StoreWatcher:
@@ -42,10 +76,8 @@ class StoreWatcher:
         self._pages_per_block = layout.tokens.span // PAGE_TOKENS
         self._retentions = layout.retentions
         self._track_of = {group: track for track in announcer.tracks for group in track.groups}
-        # By tier and group: the block of each page but a block's last, whose key is the block's own.
-        self._block_of: defaultdict[tuple[Tier, int], dict[bytes, bytes]] = defaultdict(dict)
-        # By host and group, and then by each page that is missing.
-        self._spilling: defaultdict[tuple[int, int], dict[bytes, _SpillingBlock]] = defaultdict(dict)
+        self._announced: defaultdict[tuple[Tier, Track], _BlocksByPage] = defaultdict(_BlocksByPage)
+        self._spilling: dict[_Entry, _SpillingBlock] = {}
         store.subscribe(self._on_change)
 
     def locate_copied(self) -> None:
@@ -87,48 +119,51 @@ class StoreWatcher:
             first = stop
 
     def _remember_blocks(self, tier: Tier, track: Track, pages: list[bytes], has_page: np.ndarray) -> None:
-        for _, member, block, place in np.argwhere(has_page[..., :-1]).tolist():
-            block_pages = self._block_pages(pages, block)
-            self._block_of[tier, track.groups[member]][block_pages[place]] = block_pages[-1]
+        num_pages = has_page.shape[-1]
+        for block in np.flatnonzero(_whole_blocks(has_page)).tolist():
+            self._announced[tier, track].add(self._block_pages(pages, block)[-num_pages:])
 
     def _await_spills(self, track: Track, pages: list[bytes], in_memory: np.ndarray, on_disk: np.ndarray) -> None:
-        num_hosts, num_groups, _, num_pages = on_disk.shape
+        num_hosts, _, _, num_pages = on_disk.shape
         is_spilling = _whole_blocks(in_memory) & ~_whole_blocks(on_disk)
-        has_page = on_disk.tolist()
+        is_missing = (~on_disk).transpose(2, 0, 1, 3).reshape(len(is_spilling), -1).tolist()  # [block, entry]
         for block in np.flatnonzero(is_spilling).tolist():
             block_pages = self._block_pages(pages, block)[-num_pages:]
-            spilling = _SpillingBlock(block_pages[-1], num_missing=0)
-            for host, member, place in product(range(num_hosts), range(num_groups), range(num_pages)):
-                if not has_page[host][member][block][place]:
-                    spilling.num_missing += 1
-                    self._spilling[host, track.groups[member]][block_pages[place]] = spilling
+            entries = [_Entry(*place) for place in product(range(num_hosts), track.groups, block_pages)]
+            spilling = _SpillingBlock(block_pages, entries, missing=set(compress(entries, is_missing[block])))
+            self._spilling.update(dict.fromkeys(entries, spilling))
 
     def _block_pages(self, pages: list[bytes], block: int) -> list[bytes]:
         return pages[block * self._pages_per_block : (block + 1) * self._pages_per_block]
 
     def _on_change(self, host: int, changed: Changed) -> None:
+        entries = [_Entry(host, changed.group, page) for page in changed.keys]
+        awaited = [entry for entry in entries if entry in self._spilling]
+        track = self._track_of[changed.group]
         if changed.change == "added":
-            self._on_spilled(host, changed.group, changed.keys)
+            self._on_spilled(track, awaited)
             return
-        block_of = self._block_of[changed.tier, changed.group]
-        blocks = [block_of.pop(page, page) for page in changed.keys]
-        self._announcer.remove(_MEDIA[changed.tier], self._track_of[changed.group], blocks)
-        if changed.tier == "cpu":  # the disk is written from memory, so these will not reach it any more
-            for page in changed.keys:
-                self._spilling[host, changed.group].pop(page, None)
+        announced = self._announced[changed.tier, track]
+        blocks = [block for page in changed.keys for block in announced.remove_with(page)]
+        self._announcer.remove(_MEDIA[changed.tier], track, blocks)
+        for entry in awaited:
+            if changed.tier == "disk":
+                self._spilling[entry].missing.add(entry)
+            else:  # the disk is written from memory, so it will not get this one any more
+                del self._spilling[entry]
 
-    def _on_spilled(self, host: int, group: int, pages: list[bytes]) -> None:
+    def _on_spilled(self, track: Track, entries: list[_Entry]) -> None:
         whole_blocks = []
-        for page in pages:
-            block = self._spilling[host, group].pop(page, None)
-            if block is None:  # another replica has saved it
-                continue
-            if page != block.key:
-                self._block_of["disk", group][page] = block.key
-            block.num_missing -= 1
-            if block.num_missing == 0:
-                whole_blocks.append(block.key)
-        self._announcer.copy("CPU", "STORAGE", self._track_of[group], whole_blocks)
+        for entry in entries:
+            block = self._spilling[entry]
+            block.missing.discard(entry)
+            if not block.missing:
+                whole_blocks.append(block)
+        self._announcer.copy("CPU", "STORAGE", track, [block.pages[-1] for block in whole_blocks])
+        for block in whole_blocks:
+            self._announced["disk", track].add(block.pages)
+            for entry in block.entries:
+                self._spilling.pop(entry, None)
 
 
 def _whole_blocks(has_page: np.ndarray) -> np.ndarray:
