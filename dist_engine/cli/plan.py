@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
     nodes = gpus // per_node
     values = given_values(arguments)
     config = resolve(Settings.of(values), "cuda")
-    from dist_engine.preflight.plan import estimate_layouts, failover_warning, recommend
+    from dist_engine.preflight.plan import advise_store, estimate_layouts, failover_warning, recommend
 
     layouts = estimate_layouts(config, gpus, arguments.gpu_memory * _GIB)
     recommendation = recommend(layouts, per_node)
@@ -66,6 +66,7 @@ def run(arguments: Namespace) -> int:
     fitting = [layout for layout in layouts if layout.fits]
     command = _serve_command(values, best, nodes)
     warning = failover_warning(best, layouts, per_node)
+    store = advise_store(config, best)
     if arguments.json:
         print_json(
             {
@@ -74,6 +75,7 @@ def run(arguments: Namespace) -> int:
                 "command": command,
                 "reason": recommendation.reason,
                 "warning": warning,
+                "store": store,
             }
         )
         return 0
@@ -86,6 +88,10 @@ def run(arguments: Namespace) -> int:
         print(f"This takes all {gpus} GPUs to be in one node. If they are not, give --gpus-per-node.")
     print(recommendation.reason)
     _print_details(config, best)
+    print(
+        f"For long conversations, add --kv-offloading-size {store.gib}, or as much of that as the hosts can spare. "
+        f"It keeps {store.tokens:,} tokens in host memory."
+    )
     if warning:
         print(warning)
     return 0

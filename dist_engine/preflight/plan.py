@@ -1,5 +1,6 @@
 """Which layouts fit a number of GPUs, worked out by the engine's own layout code with no GPU and no weights."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,10 +19,12 @@ from dist_engine.models.drafter_loader import drafter_bytes
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.protocol import GroupCapacity
+from dist_engine.store.entries import bytes_per_token, whole_forms
 from dist_engine.worker import memory
 from dist_engine.worker.cache_memory import CacheMemory
 
 _MIN_DCP_GAIN = 1.05  # a DCP size is listed only if it caches this many times the tokens of a smaller one
+_STORE_PER_CACHE = 3  # in tokens
 _FLOAT32_BYTES = 4
 _CANDIDATE_BYTES = 8  # an indexer's score and a position
 
@@ -137,6 +140,19 @@ def failover_warning(best: Estimate, estimates: list[Estimate], gpus_per_node: i
         return f"{lost} No layout with failover fits these GPUs."
     other = alternative.layout
     return f"{lost} For failover, use {other.flags}, which caches {other.total_tokens:,} tokens in all."
+
+
+@dataclass(frozen=True)
+class StoreAdvice:
+    gib: int  # for --kv-offloading-size
+    tokens: int
+
+
+def advise_store(config: EngineConfig, layout: Estimate) -> StoreAdvice:
+    """A store repeats what the GPUs cache, so it gains only by being several times as large."""
+    token_bytes = bytes_per_token(whole_forms(config))
+    gib = math.ceil(_STORE_PER_CACHE * layout.total_tokens * token_bytes / memory.GIB)
+    return StoreAdvice(gib, int(gib * memory.GIB / token_bytes))
 
 
 def predict(config: EngineConfig, gpu_bytes: float) -> Estimate:

@@ -1,5 +1,6 @@
 """Connects a replica to its hosts' stores: each rank to the memory, and the leader to every store."""
 
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -44,7 +45,7 @@ class HostStore:
                 ranks_by_host.setdefault(host, []).append(other)
         forms = entry_forms(config, ranks_by_host[link.address.host])
         attachment = attach(config, link.address, forms)
-        cleanup.callback(attachment.close)
+        cleanup.callback(attachment.connection.close)
         memory = MappedStore(attachment.memory_descriptor, attachment.store.memory_bytes, device)
         cleanup.callback(memory.close)
         prove_copies(forms, device)
@@ -77,7 +78,15 @@ class HostStore:
             cache, self.memory, shares, host, lambda copied: leader.send(msgspec.msgpack.encode(copied))
         )
         self.cleanup.callback(copier.close)
+        watcher = threading.Thread(target=self._detach_at_end, args=(copier,), name="store watcher", daemon=True)
+        watcher.start()
+        self.cleanup.callback(watcher.join)
+        self.cleanup.callback(self.attachment.stop_waiting)
         return copier
+
+    def _detach_at_end(self, copier: StoreCopier) -> None:
+        self.attachment.wait()
+        copier.detach()
 
     def _shares(self, neighbours: list[int]) -> list[GroupShare]:
         config = self.config

@@ -12,6 +12,7 @@ import struct
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from dataclasses import dataclass
 
 from msgspec import msgpack
@@ -41,9 +42,14 @@ class Attachment:
     memory_descriptor: int
     store: Attached
 
-    def close(self) -> None:
-        os.close(self.memory_descriptor)
-        self.connection.close()
+    def wait(self) -> None:
+        """Block until the store ends, or until `stop_waiting`."""
+        with suppress(ConnectionError):
+            self.connection.recv(1)
+
+    def stop_waiting(self) -> None:
+        """End a `wait`. The store sees nothing of this, so what it has lent to the rank's copies stays theirs."""
+        self.connection.shutdown(socket.SHUT_RD)
 
 
 def is_same_user(connection: socket.socket) -> bool:

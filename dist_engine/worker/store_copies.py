@@ -63,6 +63,7 @@ class StoreCopier:
         self._report = report
         self._report_lock = threading.Lock()
         self._device = cache.bytes.device
+        self._is_detached = False
         # By `to_store`.
         self._threads = {
             to_store: ThreadPoolExecutor(1, initializer=self._use_own_stream) for to_store in (False, True)
@@ -79,14 +80,22 @@ class StoreCopier:
         for copy in copies:
             self._threads[copy.to_store].submit(self._run, copy, earlier_work)
 
+    def detach(self) -> None:
+        """Let go of the memory of a store that has ended, so that its successor has room. All later copies fail."""
+        self._is_detached = True
+        for thread in self._threads.values():
+            thread.submit(lambda: None).result()  # it runs after any copy that has begun
+        self._store.close()
+
     def close(self) -> None:
         for thread in self._threads.values():
             thread.shutdown(cancel_futures=True)
 
     def _run(self, copy: StoreCopy, earlier_work: torch.cuda.Event | None) -> None:
-        has_failed = False
+        has_failed = self._is_detached
         try:
-            self._copy(copy, earlier_work)
+            if not has_failed:
+                self._copy(copy, earlier_work)
         except Exception as error:
             has_failed = True
             log.warning("A copy %s the store failed: %s", "to" if copy.to_store else "from", quote(error))
@@ -169,14 +178,14 @@ def _prove_rows(row_bytes: int, device: torch.device) -> None:
     cached = torch.randint(256, (num_tokens, num_heads, row_bytes), dtype=torch.uint8, generator=torch.Generator())
 
     def round_trip() -> Tensor:
-        with open(os.memfd_create("dist-engine-proof"), "wb") as file:
-            file.truncate(cached.numel())
-            with closing(MappedStore(file.fileno(), cached.numel(), device)) as store:
-                store.pin(np.array([0]), cached.numel())
-                loaded = torch.zeros(cached.numel(), dtype=torch.uint8, device=device)
-                _copy_rows(rows, cached.flatten().to(device), store.bytes, to_store=True)
-                _copy_rows(rows, loaded, store.bytes, to_store=False)
-                return torch.cat([loaded.cpu(), store.bytes])
+        descriptor = os.memfd_create("dist-engine-proof")
+        os.ftruncate(descriptor, cached.numel())
+        with closing(MappedStore(descriptor, cached.numel(), device)) as store:
+            store.pin(np.array([0]), cached.numel())
+            loaded = torch.zeros(cached.numel(), dtype=torch.uint8, device=device)
+            _copy_rows(rows, cached.flatten().to(device), store.bytes, to_store=True)
+            _copy_rows(rows, loaded, store.bytes, to_store=False)
+            return torch.cat([loaded.cpu(), store.bytes])
 
     Proof(
         name=f"Copying rows of {row_bytes} bytes to host memory and back",

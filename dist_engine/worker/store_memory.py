@@ -20,7 +20,7 @@ _PIECE_BYTES = 32 << 20
 class MappedStore:
     """Pinning takes most of a second for each GiB, so it goes on after the engine is ready.
 
-    A copy pins the pieces that it needs first.
+    A copy pins the pieces that it needs first. This takes over the file descriptor.
     """
 
     def __init__(self, descriptor: int, size: int, device: torch.device) -> None:
@@ -58,17 +58,21 @@ class MappedStore:
         if self._is_pinned[piece]:
             return
         start = piece * _PIECE_BYTES
-        size = min(_PIECE_BYTES, len(self.bytes) - start)
         with self._lock:
             if self._is_pinned[piece] or self._is_closed:
                 return
+            size = min(_PIECE_BYTES, len(self.bytes) - start)
             os.posix_fallocate(self._descriptor, start, size)  # outside the driver, whose lock the steps need
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr() + start, size, 0))
             self._is_pinned[piece] = True
 
     def close(self) -> None:
-        """Unpin the memory. No copy may be running."""
+        """Unpin and unmap the memory. No copy may be running. A second call does nothing."""
         with self._lock:
+            if self._is_closed:
+                return
             self._is_closed = True
             for piece in np.flatnonzero(self._is_pinned).tolist():
                 torch.cuda.cudart().cudaHostUnregister(self.bytes.data_ptr() + piece * _PIECE_BYTES)
+            self.bytes = torch.empty(0, dtype=torch.uint8)
+            os.close(self._descriptor)

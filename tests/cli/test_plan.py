@@ -141,3 +141,12 @@ def test_deepseek_r1_fits_8_gpus_of_141_gib(command):
 )
 def test_the_largest_mla_models_pass_check(command, config, flags):
     assert command(config, "check", f"{flags} --json")["ok"]
+
+
+def test_the_advised_store_holds_three_times_the_gpus_tokens(command):
+    plan = command(LLAMA_70B, "plan", "--gpus 8 --gpu-memory 80 --json")
+    gpu_tokens = plan["recommended"]["dp"] * plan["recommended"]["kv_cache_tokens"]
+    token_bytes = 80 * 2 * 8 * 128 * 2
+    assert plan["store"]["gib"] == pytest.approx(3 * gpu_tokens * token_bytes / 2**30, abs=1)
+    assert plan["store"]["tokens"] == plan["store"]["gib"] * 2**30 // token_bytes
+    assert f"--kv-offloading-size {plan['store']['gib']}," in command(LLAMA_70B, "plan", "--gpus 8 --gpu-memory 80")

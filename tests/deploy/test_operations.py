@@ -23,6 +23,7 @@ def server(tiny, tmp_path_factory):
     link = re.search(r"^RUN (ln .*)", DOCKERFILE, re.MULTILINE)[1]
     subprocess.run(link.replace("/usr/local/bin", str(folder)).split(), check=True)
     flags = ("--max-num-seqs", 1, "--disable-access-log-for-endpoints", "/version,/status")
+    flags += ("--kv-offloading-size", 0.01)
     with Server(tiny(), *flags, command=(folder / "vllm", "serve")) as running:
         yield running
 
@@ -33,6 +34,7 @@ def test_the_image_finds_gkes_driver_and_has_infinibands_libraries():
 
 
 def test_the_dashboard_queries_only_metrics_and_labels_that_are_exported(server):
+    wait_until(lambda: "store_used_bytes{" in server.call("/metrics")[1])
     families = text_string_to_metric_families(server.call("/metrics")[1])
     exported = {sample.name: {*sample.labels, "instance"} for family in families for sample in family.samples}
     panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
@@ -42,7 +44,11 @@ def test_the_dashboard_queries_only_metrics_and_labels_that_are_exported(server)
         labels = re.findall(r"(\w+)=~", query) + re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))
         assert names and all(set(labels) <= exported[name] for name in names), query
         queried.update(names)
-    assert {"dist_engine:replica_down", "dist_engine:request_failovers_total"} <= queried
+    assert {
+        "dist_engine:replica_down",
+        "dist_engine:request_failovers_total",
+        "dist_engine:store_used_bytes",
+    } <= queried
 
 
 def test_a_requests_time_is_split_into_queue_prefill_and_decode_and_its_tokens_are_counted(server):

@@ -243,6 +243,9 @@ def small_kernels(dtype):
     registry.apply_sinks.on_gpu(heads, torch.empty(64, 64), torch.empty(64))
     registry.rescore_best.on_gpu(x.new_empty(64, 248320), x, x.new_empty(248320, 4096))
     registry.zero_pieces.on_gpu(torch.empty(2, 512, 1 << 16, dtype=torch.uint8), ints(4))
+    memory = torch.empty(1 << 16, dtype=torch.uint8)
+    for row_bytes in (256, 576, 1 << 16):  # a head's key, an FP8 latent, and a recurrent state
+        registry.copy_rows.on_gpu(ints(4, 2).long(), ints(4, 2).long(), memory, memory, row_bytes)
 
 
 def launches(capability, everything):

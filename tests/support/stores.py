@@ -1,5 +1,8 @@
 """Settings for a store, and what an engine says of its own."""
 
+import pytest
+
+from tests.support.checkpoints import reference_logprobs
 from tests.support.processes import wait_until
 
 MIB = 1 << 20
@@ -39,3 +42,14 @@ def await_settled(engine):
         return is_idle and replica["store"] and replica["store"]["num_holds"] == 0
 
     wait_until(lambda: all(map(is_settled, engine.status()["replicas"])))
+
+
+def checked_hit(server, model, prompt, headers=None):
+    """Return the cached tokens of a completion that equals transformers'."""
+    body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 0, "return_token_ids": True}
+    status, reply = server.call("/v1/completions", body | {"ignore_eos": True}, headers)
+    assert status == 200, reply
+    (choice,) = reply["choices"]
+    wanted = reference_logprobs(model.model, prompt + choice["token_ids"])[len(prompt) - 1 : -1].max(dim=1).values
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted.tolist(), abs=1e-3)
+    return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
