@@ -10,7 +10,7 @@ from typing import Any
 from dist_engine.chat.request import ChatRequest
 from dist_engine.console import ProgressBar, log
 from dist_engine.engine.base import BaseLLM
-from dist_engine.engine.core import Event
+from dist_engine.engine.client import Event
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import Delta, RequestOutput, join

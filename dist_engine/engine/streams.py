@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dist_engine.engine.core import Engine, Event
+from dist_engine.engine.client import EngineClient, Event
 from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, EngineFailure
@@ -38,7 +38,7 @@ def _distribute(events: list[tuple["Stream", Event]]) -> None:
 class Stream:
     """Runs requests while it is entered. Each iteration gives one delta for each choice that has gained anything."""
 
-    def __init__(self, engine: Engine, requests: list[TokenizedRequest], replica: int | None = None) -> None:
+    def __init__(self, engine: EngineClient, requests: list[TokenizedRequest], replica: int | None = None) -> None:
         self._engine = engine
         self._requests = requests
         self._replica = replica

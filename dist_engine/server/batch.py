@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dist_engine.console import ProgressBar, log
-from dist_engine.engine.core import Event
+from dist_engine.engine.client import Event
 from dist_engine.engine.outputs import Delta, join
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server.api import Api

@@ -113,7 +113,7 @@ class Metrics(Collector):
         meaning = "Prompts whose kv_transfer_params were not followed."
         counter = CounterMetricFamily("dist_engine:kv_transfer_rejections", meaning, labels=["model_name", "reason"])
         for reason in get_args(Rejection):
-            counter.add_metric([self._model, reason], self._engine.transfer_rejections[reason])
+            counter.add_metric([self._model, reason], self._engine.starter.transfer_rejections[reason])
         return counter
 
     def _finished_requests(self) -> Metric:
