@@ -38,8 +38,8 @@ class Communicator(ABC):
         """Join every rank's `x` [n] in `out` [ranks * n]."""
 
     @abstractmethod
-    def all_to_all(self, out: Tensor, x: Tensor, counts: list[int]) -> None:
-        """Send `counts[rank]` rows of `x` to each rank, and receive as many into `out`. No counts mean equal shares."""
+    def all_to_all(self, out: Tensor, x: Tensor, send_counts: list[int], receive_counts: list[int]) -> None:
+        """Send each rank so many rows of `x`, and receive so many from each into `out`. No counts mean equal shares."""
 
     @abstractmethod
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
@@ -93,9 +93,9 @@ class C10dCommunicator(Communicator):
         all_gather = getattr(self._backend, _ALL_GATHER)
         _finish(all_gather(out, x, _options(AllgatherOptions, x)))
 
-    def all_to_all(self, out: Tensor, x: Tensor, counts: list[int]) -> None:
+    def all_to_all(self, out: Tensor, x: Tensor, send_counts: list[int], receive_counts: list[int]) -> None:
         all_to_all = getattr(self._backend, _ALL_TO_ALL)
-        _finish(all_to_all(out, x, counts, counts, _options(dist.AllToAllOptions, x)))
+        _finish(all_to_all(out, x, receive_counts, send_counts, _options(dist.AllToAllOptions, x)))
 
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
         reduce_scatter = getattr(self._backend, _REDUCE_SCATTER)

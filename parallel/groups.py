@@ -42,6 +42,7 @@ class Group:
         self.ranks = ranks
         self.size = len(ranks)
         self.peers: PeerMemory | None = None
+        self.max_slot_tokens = 0  # up to which an eager step reaches its experts sooner in fixed slots
         self._communicator = cast(Communicator, communicator)  # a group of one rank has none, and calls none
         self._store = store
         self._share_ids = itertools.count()
@@ -112,7 +113,15 @@ class Group:
         if self.size == 1:
             return x
         out = x.new_empty(x.shape)
-        self._communicator.all_to_all(out, x.contiguous(), [])
+        self._communicator.all_to_all(out, x.contiguous(), [], [])
+        return out
+
+    def all_to_all_rows(self, x: Tensor, send_counts: list[int], receive_counts: list[int]) -> Tensor:
+        """Send each rank so many consecutive rows of `x`, and return the rows that arrive, in the ranks' order."""
+        if self.size == 1:
+            return x
+        out = x.new_empty(sum(receive_counts), *x.shape[1:])
+        self._communicator.all_to_all(out, x.contiguous(), send_counts, receive_counts)
         return out
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
@@ -138,10 +147,7 @@ class Group:
         """
         partner = {first: second, second: first}.get(self.rank)
         counts = [len(x) if rank == partner else 0 for rank in range(self.size)]
-        sent = x[: sum(counts)]
-        out = torch.empty_like(sent)
-        self._communicator.all_to_all(out, sent, counts)
-        return out
+        return self.all_to_all_rows(x[: sum(counts)], counts, counts)
 
     def share(self, value: T, kind: type[T]) -> list[T]:
         """During start-up: every rank's value. They go by the store, so this works where collectives do not."""

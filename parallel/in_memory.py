@@ -71,11 +71,11 @@ class InMemoryCommunicator(Communicator):
         self._scatter([x.clone()] * self._size)
         torch.cat([self._take(sender, like=x) for sender in range(self._size)], out=out)
 
-    def all_to_all(self, out: Tensor, x: Tensor, counts: list[int]) -> None:
-        counts = counts or [len(x) // self._size] * self._size
-        shares = x.clone().split(counts)
-        self._scatter(shares)
-        torch.cat([self._take(sender, like=share) for sender, share in enumerate(shares)], out=out)
+    def all_to_all(self, out: Tensor, x: Tensor, send_counts: list[int], receive_counts: list[int]) -> None:
+        equal_shares = [len(x) // self._size] * self._size
+        self._scatter(x.clone().split(send_counts or equal_shares))
+        for sender, share in enumerate(out.split(receive_counts or equal_shares)):
+            self.receive(share, sender)
 
     def reduce_scatter(self, out: Tensor, x: Tensor) -> None:
         self._scatter(x.clone().split([len(out)] * self._size))

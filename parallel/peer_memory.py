@@ -22,7 +22,9 @@ class Operation(StrEnum):
     ALL_GATHER = "all-gather"
     GATHER_HEADS = "query gather"
     MERGE = "LSE merge"
-    # These two always go through NCCL.
+    EXCHANGE_IN_SLOTS = "dispatch and combine in fixed slots"
+    # These always go through NCCL.
+    EXCHANGE_IN_COUNTS = "dispatch and combine in exact counts"
     ALL_TO_ALL = "all-to-all"
     REDUCE_SCATTER = "reduce-scatter"
 

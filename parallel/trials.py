@@ -107,6 +107,7 @@ class CollectiveCall:
                 return [group.all_to_all(x)]
             case Operation.REDUCE_SCATTER:
                 return [group.reduce_scatter(x)]
+        raise NotImplementedError(self.operation)
 
     def expected(self, rank: int, num_ranks: int, seed: int) -> list[Tensor]:
         """What `run` should return on a rank, in float32."""
@@ -132,6 +133,7 @@ class CollectiveCall:
                 return [x[:, rank]]
             case Operation.REDUCE_SCATTER:
                 return [x[:, rank].sum(dim=0)]
+        raise NotImplementedError(self.operation)
 
     def is_right(self, results: list[Tensor], rank: int, num_ranks: int, seed: int) -> bool:
         # NCCL rounds after each rank's term. Inputs are at most 1, so a lost or stale term is far outside this.

@@ -8,11 +8,34 @@ import torch
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import AttentionSpec
+from dist_engine.kernels.fp8 import BLOCK, has_fp8_gemm
 from dist_engine.parallel.layout import ParallelRank, ceil_div
 from dist_engine.parallel.peer_memory import Operation
 
 # Some layers give these float32, whatever the model's type.
 _ALSO_IN_FLOAT32 = (Operation.ALL_REDUCE, Operation.MERGE)
+# The most slots of a CUDA graph, over all replicas. The experts' scratch grows with them.
+_MAX_GRAPH_SLOTS = 8192
+
+
+def round_rows(config: EngineConfig) -> int:
+    """The most tokens that a rank's experts get at once. It is that of a step, so the replicas add no memory."""
+    step_tokens = min(config.max_num_batched_tokens, config.most_sampled * config.max_model_len)
+    return max(step_tokens, config.ep_replicas)
+
+
+def max_graph_tokens(config: EngineConfig) -> int:
+    """The most tokens of one replica in a decode graph."""
+    if not config.lockstep:
+        return config.most_sampled
+    return min(config.most_sampled, max(_MAX_GRAPH_SLOTS // config.ep_replicas, 1))
+
+
+def may_exchange_fp8(config: EngineConfig, device: torch.device) -> bool:
+    """Whether tokens travel in FP8 to experts whose weights are FP8, since their GEMMs would round them anyway."""
+    if device.type != "cuda" or config.deterministic or not config.model.quantization:
+        return False
+    return config.model.hidden_size % BLOCK == 0 and has_fp8_gemm(device, getattr(torch, config.dtype))
 
 
 class HeadShape(NamedTuple):
@@ -43,6 +66,10 @@ class CollectiveWorkload:
     dtype: torch.dtype
     device: torch.device
     graphs: bool
+    # For the experts' exchange.
+    top_k: int
+    round_rows: int
+    may_exchange_fp8: bool
 
     @classmethod
     def of(cls, config: EngineConfig, rank: ParallelRank, device: torch.device) -> "CollectiveWorkload":
@@ -54,6 +81,9 @@ class CollectiveWorkload:
             dtype=getattr(torch, config.dtype),
             device=device,
             graphs=device.type == "cuda" and not config.settings.enforce_eager,
+            top_k=max((layer.moe.active for layer in layers if layer.moe), default=0),
+            round_rows=round_rows(config),
+            may_exchange_fp8=may_exchange_fp8(config, device),
         )
 
     def token_bytes(self, operation: Operation) -> int:

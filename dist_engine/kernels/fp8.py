@@ -105,6 +105,12 @@ class Fp8Activations(NamedTuple):
         return cls(values, scales.T, BLOCK)
 
 
+def round_to_fp8(x: Tensor) -> Fp8Activations:
+    """Round [tokens, columns] with a scale for each BLOCK columns, of which it must have a whole number."""
+    blocks = Fp8Tensor.of(x.unflatten(1, (-1, BLOCK)))
+    return Fp8Activations(blocks.values.flatten(1), blocks.scales.flatten(1), BLOCK)
+
+
 Matrix = Tensor | Fp8Tensor | PackedTensor
 
 

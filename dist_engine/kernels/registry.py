@@ -16,6 +16,7 @@ from dist_engine.kernels import (
     copying,
     delta_net,
     experts,
+    fp8,
     gemm,
     indexer,
     invariant,
@@ -27,7 +28,6 @@ from dist_engine.kernels import (
     zeroing,
 )
 from dist_engine.kernels.choices import KernelCall, rank_choices
-from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.packed import PackedTensor
 
 P = ParamSpec("P")
@@ -67,11 +67,11 @@ def _variant(argument: Any) -> Hashable:
         return argument.update is None
     if isinstance(argument, Tensor):
         return argument.shape[1:]
-    if isinstance(argument, Fp8Tensor):
+    if isinstance(argument, fp8.Fp8Tensor):
         return argument.shape, argument.block_rows, argument.group
     if isinstance(argument, PackedTensor):
         return argument.shape, argument.kind, argument.group
-    return argument if isinstance(argument, str) else None
+    return argument if isinstance(argument, str | int) else None
 
 
 rms_norm = Kernel(norm.rms_norm, triton="norm:rms_norm")
@@ -84,6 +84,7 @@ sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
 linear = Kernel(gemm.linear, triton="gemm.unquantized:linear", cpu="gemm:linear")
 norm_linear = Kernel(gemm.norm_linear, triton="gemm.unquantized:norm_linear", cpu="gemm:norm_linear")
 per_head_linear = Kernel(gemm.per_head_linear, triton="gemm.per_head_gemm:per_head_linear")
+round_to_fp8 = Kernel(fp8.round_to_fp8, triton="gemm.quantize:round_to_fp8")
 fp8_add_norm = Kernel(gemm.add_norm, triton="gemm.fp8:add_norm")
 fp8_linear = Kernel(gemm.linear, triton="gemm.fp8:linear", is_proven=True)
 fp8_norm_linear = Kernel(gemm.norm_linear, triton="gemm.fp8:norm_linear", is_proven=True)

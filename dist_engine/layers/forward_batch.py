@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,6 +10,15 @@ from dist_engine.cache.spec import CacheId
 
 # The part of a layer that mixes tokens. It is called with its group's metadata, its cache and tensors [tokens, ...].
 Mixer = Callable[..., Tensor]
+
+
+class ExchangeShape(NamedTuple):
+    """How a step's tokens reach the experts of other replicas. All replicas of an expert group take the same form."""
+
+    padding_mask: Tensor  # int32 [tokens, 1]: 1 for a real token, and 0 for padding
+    slot_tokens: int  # what every replica pads its tokens to. With 0, they send exact counts.
+    busiest_tokens: int  # of any replica
+    is_dummy: bool  # the step is one of start-up's, whose result no one reads
 
 
 @dataclass(frozen=True)
@@ -22,8 +31,7 @@ class ForwardBatch:
     slots: dict[int, Tensor]  # int32 [tokens]: where each token's entry goes in this rank's cache, or -1
     metadata: dict[int, Any]  # from the group's planner
     graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None  # in a piecewise graph: called in a mixer's place
-    # Under expert parallelism, [replicas, padded tokens]: 1 for a real token, and 0 for padding.
-    padding_mask: Tensor | None = None
+    exchange: ExchangeShape | None = None  # where experts are spread over several replicas
     # The tokens that attend and go on. The others only leave their keys and values. None is all.
     query_rows: Tensor | None = None
     # The batch for the last layer, if it needs fewer queries: those of the tokens that are sampled from.

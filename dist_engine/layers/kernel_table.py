@@ -40,6 +40,8 @@ class KernelTable:
 
     # Whether a shared expert may run as one more routed expert, in the same launches.
     stacks_shared_expert = True
+    # The type of a rank's term of a sum over ranks. None is the model's.
+    term_dtype: torch.dtype | None = None
 
     def __init__(self) -> None:
         self.choices = rank_choices()  # those that start-up makes by proving and timing kernels
@@ -91,6 +93,7 @@ class InvariantKernelTable(KernelTable):
     """Kernels that give a token the same bits in any batch, and under the common layouts."""
 
     stacks_shared_expert = False  # which expert parallelism cannot, and the bits must not depend on that
+    term_dtype = invariant.FIXED_POINT
 
     def __init__(self) -> None:
         super().__init__()

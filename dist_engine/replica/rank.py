@@ -29,6 +29,7 @@ from dist_engine.kv_events.source import EventSource
 from dist_engine.models.drafter_loader import drafter_bytes, has_drafter
 from dist_engine.models.loader import weight_bytes
 from dist_engine.models.prefetch import PrefetchShare
+from dist_engine.parallel.exchange_trials import prepare_exchange
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.transports import Transport, bounded_polls, prepare_groups
@@ -102,8 +103,9 @@ def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) 
     cleanup.callback(groups.close)
     workload = CollectiveWorkload.of(config, rank, device.torch)
     transports = prepare_groups(config, groups, workload, ip, link.announce)
+    exchange_notes = prepare_exchange(groups.dp, workload, link.announce)
     kernel_notes = prove_kernels(config, groups, device.torch)
-    notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports)]
+    notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports), *exchange_notes]
     return ProvenRank(
         device=device, attention=selected, groups=groups, transports=transports, notes=notes, rendezvous=rendezvous
     )

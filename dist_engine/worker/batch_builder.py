@@ -13,7 +13,7 @@ from dist_engine.attention.metadata import KeptPlans, MetadataBuilder, Planner, 
 from dist_engine.attention.shared_prefixes import PrefixTree
 from dist_engine.buffers import Buffers, as_int64
 from dist_engine.cache.spec import CacheId
-from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.forward_batch import ExchangeShape, ForwardBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.step import SchedulerOutput
@@ -23,7 +23,7 @@ from dist_engine.worker.prefix_sharing import PrefixSharing
 
 # Graphs pad a step, even past a smaller token budget. Larger steps gain nothing from graphs: the GPU idles for under
 # 1% of an eager step of thousands of tokens.
-_LARGEST_GRAPH = 512
+LARGEST_GRAPH = 512
 
 
 def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
@@ -47,11 +47,12 @@ class BatchBuilder:
         self._backend = backend
         self._inputs = inputs
         self._layout = TokenLayout.of(config)
+        self._replicas = context.groups.dp
         self._dcp_rank = context.rank.dcp_rank
         self._transient = Buffers(inputs.device)
         self._token_offset = 1 if model.reads_hidden else 0  # a draft head embeds the token after its position
         self._has_one_layer = len(context.layers) == 1
-        self.activations = Activations(model, max(config.max_num_batched_tokens, _LARGEST_GRAPH), inputs.device)
+        self.activations = Activations(model, max(config.max_num_batched_tokens, LARGEST_GRAPH), inputs.device)
         self.caches: Mapping[CacheId, Any] = {}
 
         groups = {group for cache, group in context.group_of_cache.items() if cache.layer in context.layers}
@@ -72,7 +73,7 @@ class BatchBuilder:
         rows = logits_rows(step)
         if rows is None:
             return batch
-        if step.scored or step.verifying or batch.padding_mask is not None or self._last_group is None:
+        if step.scored or step.verifying or batch.exchange or self._last_group is None:
             return replace(batch, logits_rows=self._transient.upload("logits rows", rows)[0])
 
         # Of all but each request's last token, the last layer needs only the keys and values.
@@ -109,7 +110,7 @@ class BatchBuilder:
         sequences = self._sequences(step, padding=size - step.num_tokens)
         self._graph_metadata(step, sequences, buffers, plans, shares_keys)
         self._upload_tokens(sequences, buffers)
-        self._padding_mask(step, size, buffers)
+        self._exchange_shape(step, size, buffers)
 
     def for_piecewise_graph(
         self, step: SchedulerOutput, size: int, buffers: Buffers, graph_breaks: Mapping[int, Callable[..., Tensor]]
@@ -185,7 +186,7 @@ class BatchBuilder:
             slots=dict(zip(self._slot_groups, slots, strict=True)),
             metadata=metadata,
             graph_breaks=graph_breaks,
-            padding_mask=self._padding_mask(step, num_tokens, buffers),
+            exchange=self._exchange_shape(step, num_tokens, buffers),
             received={name: buffer[:num_tokens] for name, buffer in activations.received.items()},
             passed_on={name: buffer[:num_tokens] for name, buffer in activations.passed_on.items()},
             target_hidden=None if activations.target_hidden is None else activations.target_hidden[:num_tokens],
@@ -207,9 +208,16 @@ class BatchBuilder:
             *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
         )
 
-    def _padding_mask(self, step: SchedulerOutput, num_tokens: int, buffers: Buffers) -> Tensor | None:
+    def _exchange_shape(self, step: SchedulerOutput, num_tokens: int, buffers: Buffers) -> ExchangeShape | None:
+        """`num_tokens` includes padding. Persistent `buffers` are a graph's, which needs fixed slots."""
         if step.across_dp is None or not self._config.lockstep:  # as a draft model never is
             return None
-        real_tokens = np.array([size.num_tokens for size in step.across_dp])
-        padded_tokens = max(real_tokens.max(), num_tokens)
-        return buffers.upload("padding mask", np.arange(padded_tokens) < real_tokens[:, None])[0]
+        (padding_mask,) = buffers.upload("padding mask", np.arange(num_tokens)[:, None] < step.num_tokens)
+        busiest_tokens = max(size.num_tokens for size in step.across_dp)
+        takes_slots = buffers.persistent or busiest_tokens <= self._replicas.max_slot_tokens
+        return ExchangeShape(
+            padding_mask=padding_mask,
+            slot_tokens=max(busiest_tokens, num_tokens) if takes_slots else 0,
+            busiest_tokens=busiest_tokens,
+            is_dummy=self._inputs.dummy_row in step.rows,
+        )

@@ -25,6 +25,7 @@ from dist_engine.kernels.proof import Proof
 from dist_engine.layers.forward_batch import ForwardBatch, Mixer
 from dist_engine.models.base import Model
 from dist_engine.parallel.groups import Group
+from dist_engine.parallel.workload import max_graph_tokens
 from dist_engine.step import SchedulerOutput
 from dist_engine.worker.batch_builder import BatchBuilder
 
@@ -151,7 +152,7 @@ class DecodeGraphs:
         self._build = partial(builder.for_decode_graph, shares_keys=shares_keys)
         self._refresh = partial(builder.refresh_decode_graph, shares_keys=shares_keys)
         self._buffers = Buffers(device, persistent=True)
-        self.sizes = sorted({min(size, model.context.config.most_sampled) for size in _DECODE_SIZES})
+        self.sizes = sorted({min(size, max_graph_tokens(model.context.config)) for size in _DECODE_SIZES})
         self.graphs: dict[int, _DecodeGraph] = {}
 
     def capture(self, dummy: DummyDecodes, report: Callable[[float], None]) -> Iterator[Replayed]:

@@ -9,7 +9,7 @@ from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.engine import EngineConfig
 from dist_engine.parallel.layout import split_evenly
 from dist_engine.protocol import Prompt, Sampling
-from dist_engine.step import Admission, CacheOperation, ScheduledRequest, SchedulerOutput, ZeroSlabs
+from dist_engine.step import Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StepSize, ZeroSlabs
 
 _GREEDY = Sampling()
 # Between them these reach every kernel of the sampler. The last takes the most memory.
@@ -81,6 +81,8 @@ class DummySteps:
         yield structs.replace(self.step([1] * min(2, config.max_num_seqs)), operations=operations)
         for count in self.token_counts:
             yield self.step([min(count, config.max_num_batched_tokens, config.max_model_len)])
+        if config.lockstep:
+            yield from self._beside_a_long_step()
         head_counts = _HEAD_COUNTS if config.model.quantization or config.deterministic else ()
         for count in (*head_counts, config.most_sampled):
             yield self.step([1] * min(count, config.most_sampled))
@@ -88,6 +90,14 @@ class DummySteps:
             step = self.step([2])
             verification = structs.replace(step.requests[0], drafts=[0])
             yield self._on_all_replicas(structs.replace(step, requests=[verification]))
+
+    def _beside_a_long_step(self) -> Iterator[SchedulerOutput]:
+        """Yield small steps that send exact counts, as they do while another replica has a long one."""
+        config = self._config
+        across_dp = [StepSize(self.max_tokens, only_decodes=False)] * config.ep_replicas
+        for count in (1, *self.token_counts[:-1]):
+            step = self.step([min(count, config.max_num_batched_tokens, config.max_model_len)])
+            yield structs.replace(step, across_dp=across_dp)
 
     # To measure memory and speed.
 

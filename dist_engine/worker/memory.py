@@ -6,11 +6,13 @@ from dist_engine.attention.planners import scratch_bytes
 from dist_engine.attention.shapes import RankShapes
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import LayerSpec
+from dist_engine.config.model import LayerSpec, MoESpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.kernels.packed import is_worth_dequantizing
 from dist_engine.parallel.layout import ParallelRank, ceil_div
+from dist_engine.parallel.workload import max_graph_tokens
+from dist_engine.worker.batch_builder import LARGEST_GRAPH
 from dist_engine.worker.cache_memory import CacheMemory
 
 GIB = 1 << 30
@@ -18,6 +20,8 @@ DEFAULT_CPU_CACHE = GIB
 _CUDA_BYTES = GIB * 11 // 8  # the context, kernels and graphs
 _COMMUNICATOR_BYTES = GIB // 2  # NCCL's buffers for one group
 _INT32_BYTES = 4
+# Of a token's hidden states: packed to be sent, as received, unpacked, and two for the float32 sum of the outputs.
+_EXCHANGE_COPIES = 5
 _SAMPLER_BYTES_PER_LOGIT = 10  # beside the logit itself
 
 
@@ -34,7 +38,7 @@ def outside_torch(config: EngineConfig) -> int:
         communicators += 1
     if config.lockstep:
         communicators += 1
-    return _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES
+    return _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES + graph_slot_bytes(config)
 
 
 def gpu_budget(config: EngineConfig, gpu_bytes: float) -> int:
@@ -79,8 +83,24 @@ def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
         value_heads = ceil_div(delta_net.value_heads, config.tp)
         widths.append(4 * key_heads * delta_net.key_dim + value_heads * (4 * delta_net.value_dim + 2 * CHUNK))
     if layer.moe:
-        widths.append(config.ep_replicas * layer.moe.active * (config.model.hidden_size + layer.moe.width))
+        widths.append(expert_width(config, layer.moe))
     return max(widths)
+
+
+def expert_width(config: EngineConfig, moe: MoESpec) -> int:
+    """The temporary numbers for one token that a rank's experts get."""
+    hidden = config.model.hidden_size
+    exchanged = _EXCHANGE_COPIES * hidden if config.lockstep else 0
+    return moe.active * (hidden + moe.width) + exchanged
+
+
+def graph_slot_bytes(config: EngineConfig) -> int:
+    """What the largest decode graph's experts need for the slots of all replicas, in the graphs' own memory."""
+    if not config.lockstep or config.settings.enforce_eager:
+        return 0
+    slots = config.ep_replicas * min(max_graph_tokens(config), LARGEST_GRAPH)
+    widest = max(expert_width(config, layer.moe) for layer in config.model.layers if layer.moe)
+    return slots * widest * getattr(torch, config.dtype).itemsize
 
 
 def _dequantized_weights(config: EngineConfig) -> int:

@@ -130,7 +130,7 @@ class Worker:
         room = self._device.budget() - self._held_bytes - self._step_bytes
         free = self._device.free() - self._step_bytes
         if self._device.is_gpu:
-            free -= _GRAPH_BYTES
+            free -= _GRAPH_BYTES + memory.graph_slot_bytes(self._config)
         return memory.count_slabs(self._config, self.runner.memory, room, free)
 
     def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:

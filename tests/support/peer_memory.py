@@ -22,9 +22,11 @@ from dist_engine.attention import TorchBackend
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.parallel import cuda_ipc, transports, trials
 from dist_engine.parallel.peer_memory import PeerMemory
+from dist_engine.parallel.routed import WireFormat
 
 PLANTED = "tests.support.peer_memory:Planted"
 PLANTED_ON_GPU = "tests.support.peer_memory:PlantedOnGpu"
+PLANTED_IN_EXCHANGE = "tests.support.peer_memory:PlantedInExchange"
 
 
 def build_driver(folder):
@@ -104,16 +106,20 @@ def plant(folder, fault, rank):
     (folder / f"{fault} on rank={rank}").touch()
 
 
+def _signal_if_planted():
+    for fault, number in (("kill", signal.SIGKILL), ("stop", signal.SIGSTOP)):
+        if _is_on(fault):
+            _planted(fault).unlink()
+            os.kill(os.getpid(), number)
+
+
 @cache
 def _plant_faults():
     """Peer memory wins every benchmark, and has the faults that files in $FAULT_DIR name."""
     all_reduce, merge_shards = PeerMemory.all_reduce, PeerMemory.merge_shards
 
     def faulty_all_reduce(peers, x):
-        for fault, number in (("kill", signal.SIGKILL), ("stop", signal.SIGSTOP)):
-            if _is_on(fault):
-                _planted(fault).unlink()
-                os.kill(os.getpid(), number)
+        _signal_if_planted()
         if _is_on("error"):
             raise RuntimeError("the kernel does not compile")
         return x if _is_on("silence") else all_reduce(peers, x)
@@ -147,6 +153,20 @@ class PlantedOnGpu(TritonBackend):
         # The benchmarks are decided anyway, and ranks that share a GPU take milliseconds for each call.
         transports.SIZES, trials.CALLS, trials.TIMED_ROUNDS = transports.SIZES[::4], 3, 2
         _plant_faults()
+
+
+class PlantedInExchange(TorchBackend):
+    """With no peer memory. A rank is killed or stopped once it has received tokens, and before it returns outputs."""
+
+    def __init__(self):
+        super().__init__()
+        unpack = WireFormat.unpack
+
+        def faulty_unpack(*arguments):
+            _signal_if_planted()
+            return unpack(*arguments)
+
+        WireFormat.unpack = faulty_unpack
 
 
 def fork_server():

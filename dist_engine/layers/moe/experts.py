@@ -14,14 +14,18 @@ from dist_engine.config.model import MoESpec
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
-from dist_engine.layers.moe.dispatcher import AllGatherDispatcher, LocalDispatcher, MoEDispatcher
+from dist_engine.layers.moe.dispatcher import AllToAllDispatcher, LocalDispatcher, MoEDispatcher
 from dist_engine.layers.moe.router import Router
 from dist_engine.layers.quantization import QuantizationMethod
 from dist_engine.layers.quantization.base import LocalExperts
-from dist_engine.layers.residual import ComputedNorm, Input, Normalized
+from dist_engine.layers.quantization.fp8 import Fp8Method
+from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
 from dist_engine.layers.source import Slice
 from dist_engine.layers.weights import Weights
+from dist_engine.parallel.exchange import ExpertExchange
 from dist_engine.parallel.layout import split_evenly
+from dist_engine.parallel.routed import NO_EXPERT, ExpertRanges
+from dist_engine.parallel.workload import may_exchange_fp8, round_rows
 
 _MATRICES = ("gate_proj", "up_proj", "down_proj")
 
@@ -81,9 +85,11 @@ class FusedMoE:
             num_experts=len(names),
         )
         self._router = router
-        self._dispatcher: MoEDispatcher = LocalDispatcher()
+        self._dispatcher: MoEDispatcher = LocalDispatcher(self._method, self._experts)
         if context.config.lockstep:
-            self._dispatcher = AllGatherDispatcher(context.groups.dp)
+            exchange = _exchange(context, len(names))
+            takes_fp8 = _takes_fp8(context, names, spec.width)
+            self._dispatcher = AllToAllDispatcher(self._method, self._experts, exchange, takes_fp8)
 
     def normalize(self, x: Normalized) -> Tensor | ComputedNorm:
         """Compute a norm in the forms that the experts read, for them and for other layers."""
@@ -95,8 +101,31 @@ class FusedMoE:
         """By default the router reads `x` too."""
         if isinstance(x, Normalized):
             x = self.normalize(x)
-        tokens, ids, weights = self._dispatcher.dispatch(x, self._router, router_input, batch)
-        return self._dispatcher.combine(self._method.experts(tokens, ids, weights, self._experts), x)
+        ids, weights = self._router(as_tensor(x) if router_input is None else router_input)
+        if batch.exchange:
+            ids = ids.masked_fill(batch.exchange.padding_mask == 0, NO_EXPERT)
+        return self._dispatcher(x, ids, weights, batch)
+
+
+def _exchange(context: BuildContext, num_experts: int) -> ExpertExchange:
+    """Return the exchange with this rank's counterparts in the other replicas."""
+    rank = context.rank
+    experts_of_counterparts = split_evenly(num_experts, rank.ep_size)[rank.tp_rank :: rank.tp]
+    return ExpertExchange(
+        group=context.groups.dp,
+        ranges=ExpertRanges.of(experts_of_counterparts, context.weights.device),
+        max_rows=round_rows(context.config),
+        output_dtype=context.kernels.term_dtype or context.weights.dtype,
+    )
+
+
+def _takes_fp8(context: BuildContext, experts: list[str], width: int) -> bool:
+    """Whether the experts round their inputs to FP8. It asks of all ranks' experts, so that all ranks agree."""
+    weights = context.weights
+    if not may_exchange_fp8(context.config, weights.device):
+        return False
+    slices = ExpertSlices.of(experts, context.model.hidden_size, width, range(width))
+    return isinstance(weights.method_for(slices.gate_up), Fp8Method)
 
 
 def _declare_matrices(

@@ -54,12 +54,11 @@ class Router:
 
     def __call__(self, x: Input) -> tuple[Tensor, Tensor]:
         """Return the ids and the weights of each token's experts."""
-        if self._fused_logits and isinstance(x, Tensor):
-            return self.select(self._fused_logits(x, self._linear.weight))
-        return self.select(self.logits(x))
+        return self._select(self._logits(x), self._choice_bias, self._spec, self._expert_scales, self._shared)
 
-    def logits(self, x: Input) -> Tensor:
-        return self._linear(x.to(self._dtype) if isinstance(x, Tensor) else x)
-
-    def select(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return self._select(logits, self._choice_bias, self._spec, self._expert_scales, self._shared)
+    def _logits(self, x: Input) -> Tensor:
+        if not isinstance(x, Tensor):
+            return self._linear(x)
+        if self._fused_logits:
+            return self._fused_logits(x, self._linear.weight)
+        return self._linear(x.to(self._dtype))

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
-from dist_engine.kernels.fp8 import BLOCK, Fp8Activations, Fp8Tensor, Matrix, dequantized
+from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.packed import PackedTensor, is_worth_dequantizing
 from dist_engine.kernels.triton.experts import experts_gemv, experts_weight_only
 from dist_engine.kernels.triton.experts.routing import Routing, route, sum_assignments
 from dist_engine.kernels.triton.gemm import fp8, tiled_gemm, weight_only
 from dist_engine.kernels.triton.gemm.gemv import gemv
-from dist_engine.kernels.triton.gemm.quantize import quantize, quantize_routed
+from dist_engine.kernels.triton.gemm.quantize import quantize_routed, round_to_fp8
 from dist_engine.kernels.triton.gemm.tiles import ExpertLoad, expert_gemv_tiling, expert_tiling, router_tiling
 from dist_engine.kernels.triton.gemm.weight_only_tiles import expert_tiling as weight_only_tiling
 from dist_engine.kernels.triton.launch import runs_gluon
@@ -56,15 +56,6 @@ def _is_weight_only(matrices: Matrix, load: ExpertLoad, dtype: torch.dtype) -> b
     return is_reordered or not is_worth_dequantizing(load.tokens_per_expert, matrices.shape.numel())
 
 
-def _round(x: Tensor | Fp8Activations) -> Fp8Activations:
-    if isinstance(x, Fp8Activations):
-        return x
-    tokens, width = x.shape
-    rounded = Fp8Activations.empty(tokens, width, BLOCK, x.device)
-    quantize(x, rounded)
-    return rounded
-
-
 def _multiply(
     x: Tensor | Fp8Activations,
     matrices: Matrix,
@@ -75,10 +66,10 @@ def _multiply(
     dtype: torch.dtype,
 ) -> Tensor:
     """Return [assignments, outputs]. With an `activation`, `x` has a row for each token, and else for each of those."""
-    if isinstance(x, Fp8Activations) or _rounds_inputs(matrices, load.tokens, dtype):
-        x = _round(x)
-    elif isinstance(matrices, Tensor):
+    if isinstance(x, Fp8Activations) or isinstance(matrices, Tensor):
         pass
+    elif _rounds_inputs(matrices, load.tokens, dtype):
+        x = round_to_fp8(x)
     elif _is_weight_only(matrices, load, dtype):
         problem = weight_only.problem_of(matrices, activation, x)
         tiling = weight_only_tiling(problem, load.tokens, load.top_k, load.num_experts, load.local_experts)
@@ -158,7 +149,7 @@ def fused_experts(
     if _rounds_inputs(gate_up, tokens, x.dtype) and _rounds_inputs(down, tokens, x.dtype):
         assert isinstance(gate_up, Fp8Tensor) and isinstance(down, Fp8Tensor)
         if rounded is None:
-            rounded = _round(x) if load.is_mostly_local else quantize_routed(x, routing, local_experts)
+            rounded = round_to_fp8(x) if load.is_mostly_local else quantize_routed(x, routing, local_experts)
         outputs = _in_fp8(rounded, gate_up, down, activation, biases, routing, load, x.dtype)
     else:
         inner = _multiply(rounded or x, gate_up, biases[0], activation, routing, load, x.dtype)

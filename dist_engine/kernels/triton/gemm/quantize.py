@@ -131,6 +131,13 @@ def quantize(x: Tensor, out: Fp8Activations, norm: AddNorm | None = None, normal
     return _launch(x, out, None, norm, normalized)
 
 
+def round_to_fp8(x: Tensor) -> Fp8Activations:
+    tokens, width = x.shape
+    rounded = Fp8Activations.empty(tokens, width, BLOCK, x.device)
+    quantize(x, rounded)
+    return rounded
+
+
 def quantize_gated(gate_up: Tensor, activation: str, out: Fp8Activations) -> None:
     """Fill `out` with the gated activation of `gate_up` [tokens, gate | up]."""
     _launch(gate_up, out, activation, None, None)
