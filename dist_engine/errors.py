@@ -16,6 +16,10 @@ class EngineFailure(EngineError, RuntimeError):
     """A rank died, stalled or raised. Exit status 1."""
 
 
+class ResizeInProgress(EngineError):
+    """The engine runs one resize at a time."""
+
+
 class InvalidRequest(EngineError, ValueError):
     """One request is wrong, and no other is affected. `param` names the field at fault."""
 

@@ -58,6 +58,13 @@ class Executor(ABC):
     def close(self) -> None:
         """End every rank, wait for that, and release everything."""
 
+    def check_size(self, num_ranks: int) -> None:  # noqa: B027 - by default any size will do
+        """Raise `Refusal` if it is known already that the engine cannot be resized to so many ranks."""
+
+    def have_ended(self, ranks: Sequence[int]) -> bool:
+        """Whether these stopped ranks have given up their devices, as far as that is known."""
+        return True
+
     def unplaced_ranks(self) -> set[int]:
         """The ranks that have no host to run on now."""
         return set()
@@ -68,10 +75,14 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    """Ranks on this host, which talk over Unix sockets. `gpus` has an entry for each rank: None on the CPU."""
+    """Ranks on this host, which talk over Unix sockets.
 
-    def __init__(self, gpus: Sequence[int | None]) -> None:
-        self._gpus = gpus
+    `gpus` has an entry for each rank, which is None on the CPU. `spare_gpus` has one for each that a resize can add.
+    """
+
+    def __init__(self, gpus: Sequence[int | None], spare_gpus: Sequence[int | None] = ()) -> None:
+        self._gpus = [*gpus, *spare_gpus]
+        self._ranks_at_start = len(gpus)
         self._folders = [_socket_folder()]  # the last is the one in use
         self.router_socket = RouterSocket(f"ipc://{self._folders[-1]}/hub")
 
@@ -88,7 +99,7 @@ class LocalExecutor(Executor):
             self._gpus[rank],
             folder=self._folders[-1],
             host=self.router_socket.engine_id,
-            ranks_on_host=len(self._gpus),
+            ranks_on_host=self._ranks_at_start,  # so that a resize leaves the store's size as it is
         )
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import zmq
 
+from dist_engine.errors import Refusal
 from dist_engine.executors.base import LocalExecutor, Program, join_all, run_rank
 
 _STOP_SECONDS = 10
@@ -31,6 +32,9 @@ class InlineExecutor(LocalExecutor):
         """Ends all the ranks, not only these."""
         if self._ending.ident is None:
             self._ending.start()
+
+    def check_size(self, num_ranks: int) -> None:
+        raise Refusal("An engine whose ranks are threads cannot be resized.", "Use --distributed-executor-backend mp.")
 
     def close(self) -> None:
         self.stop(())

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import zmq
 from msgspec import structs
 
-from dist_engine.errors import quote
+from dist_engine.errors import Refusal, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.executors.channels import RankAddress, RouterSocket
 from dist_engine.executors.host_protocol import Host, StartRanks, StopRanks
@@ -62,6 +62,13 @@ class MultiNodeExecutor(Executor):
 
     def stop(self, ranks: Sequence[int]) -> None:
         self._calls.put(lambda: self._stop(ranks))
+
+    def check_size(self, num_ranks: int) -> None:
+        if num_ranks > self._num_ranks:
+            raise Refusal(
+                f"That size has {num_ranks} ranks, and this engine's hosts were given {self._num_ranks}.",
+                "To take in further hosts, use --distributed-executor-backend ray.",
+            )
 
     def unplaced_ranks(self) -> set[int]:
         return set(self._roster.missing(range(self._num_ranks)))

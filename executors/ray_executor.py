@@ -66,12 +66,16 @@ class _Launch:
     actors: dict[int, Any] = field(default_factory=dict)
     thread: threading.Thread | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self.thread is not None and self.thread.is_alive()
+
 
 @dataclass
 class _JointStart:
     """What the replicas that start together share."""
 
-    num_ranks: int
+    ranks_needed: int  # by the layout, up to the last of these replicas
     attempt: int
     program: Program
     earlier: list[_Launch]  # of the same ranks, which must end first
@@ -136,8 +140,8 @@ class RayExecutor(Executor):
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
         earlier = [self._launch_of[rank] for rank in ranks if rank in self._launch_of]
         replicas = [ranks[start : start + self._replica_size] for start in range(0, len(ranks), self._replica_size)]
-        joint = _JointStart(len(ranks), attempt, program, earlier, threading.Barrier(len(replicas)))
-        self._launches = [launch for launch in self._launches if launch.thread and launch.thread.is_alive()]
+        joint = _JointStart(ranks[-1] + 1, attempt, program, earlier, threading.Barrier(len(replicas)))
+        self._launches = [launch for launch in self._launches if launch.is_running]
         for replica in replicas:
             launch = _Launch()
             self._launches.append(launch)
@@ -149,7 +153,7 @@ class RayExecutor(Executor):
         """A launch's thread: place a replica, run it until a rank ends, report that, and release everything."""
         try:
             _join(joint.earlier)
-            self._place(launch, ranks, joint.num_ranks)
+            self._place(launch, ranks, joint.ranks_needed)
             for rank, actor in launch.actors.items():
                 joint.locations[rank] = ray.get(_first_ready(launch, [actor.locate.remote()]))
             launch.is_placed = True
@@ -181,10 +185,8 @@ class RayExecutor(Executor):
         """Make an actor for each rank, in the user's placement group or a new one. `total` counts all replicas'."""
         group = self._given_group
         if group:
-            slots = self._given_slots
-            if len(slots) <= ranks[-1]:
-                raise Refusal(f"The layout needs {total} {self._resource}s, and the placement group has {len(slots)}.")
-            bundles = [slots[rank] for rank in ranks]
+            self.check_size(total)
+            bundles = [self._given_slots[rank] for rank in ranks]
         else:
             group = self._reserve_whole_stages(launch) or self._reserve(launch, len(ranks), total)
             bundles = _slots_by_host(group, self._resource, self._stage_size)
@@ -269,6 +271,15 @@ class RayExecutor(Executor):
         for rank in ranks:
             if rank in self._launch_of:
                 self._launch_of[rank].stopped.set()
+
+    def check_size(self, num_ranks: int) -> None:
+        """Only a placement group sets a limit. A cluster can get further nodes, from an autoscaler."""
+        num_slots = len(self._given_slots)
+        if self._given_group and num_ranks > num_slots:
+            raise Refusal(f"The layout needs {num_ranks} {self._resource}s, and the placement group has {num_slots}.")
+
+    def have_ended(self, ranks: Sequence[int]) -> bool:
+        return not any(self._launch_of[rank].is_running for rank in ranks if rank in self._launch_of)
 
     def unplaced_ranks(self) -> set[int]:
         return {rank for rank, launch in self._launch_of.items() if not launch.is_placed}

@@ -15,22 +15,30 @@ _STOP_SECONDS = 30
 class Supervisor:
     """Gives each rank a thread that starts its process, waits for it, and calls `on_exit`.
 
-    `gpus` has an entry for each of this host's ranks.
+    `gpus` has an entry for each of this host's ranks, and `spare_gpus` for each that a resize can add.
     """
 
-    def __init__(self, gpus: Sequence[int | None], on_exit: Callable[[Exited], None]) -> None:
-        self._num_ranks = len(gpus)
-        self._shares_gpus = len(set(gpus)) < len(gpus)
+    def __init__(
+        self, gpus: Sequence[int | None], on_exit: Callable[[Exited], None], spare_gpus: Sequence[int | None] = ()
+    ) -> None:
+        self._ranks_at_start = len(gpus)
+        all_gpus = [*gpus, *spare_gpus]
+        self._shares_gpus = len(set(all_gpus)) < len(all_gpus)
         self._on_exit = on_exit
         self._lock = threading.Lock()
         self._wanted: dict[int, RankAddress] = {}  # the start that each rank should be running
         self._processes: dict[int, RankProcess] = {}
         self._threads: dict[int, threading.Thread] = {}
 
+    @property
+    def num_running(self) -> int:
+        """The number of ranks that were started and not stopped."""
+        return len(self._wanted)
+
     def start(self, addresses: Sequence[RankAddress], program: Program) -> None:
         earlier = [self._threads[address.rank] for address in addresses if address.rank in self._threads]
+        self._wanted |= {address.rank: address for address in addresses}
         for address in addresses:
-            self._wanted[address.rank] = address
             thread = threading.Thread(target=self._supervise, args=(address, program, earlier), daemon=True)
             self._threads[address.rank] = thread
             thread.start()
@@ -43,7 +51,8 @@ class Supervisor:
             with self._lock:
                 if self._wanted.get(address.rank) is not address:  # it was stopped meanwhile
                     return
-                environment = default_environment(address, self._num_ranks, self._shares_gpus) | dict(os.environ)
+                ranks_on_host = max(self._ranks_at_start, self.num_running)
+                environment = default_environment(address, ranks_on_host, self._shares_gpus) | dict(os.environ)
                 process = RankProcess(address, program, environment)
                 self._processes[address.rank] = process
             ended = process.wait()
@@ -58,6 +67,9 @@ class Supervisor:
                 process = self._processes.pop(rank, None)
                 if process:
                     process.kill()
+
+    def have_ended(self, ranks: Iterable[int]) -> bool:
+        return not any(self._threads[rank].is_alive() for rank in ranks if rank in self._threads)
 
     def frozen_ranks(self) -> list[int]:
         with self._lock:

@@ -25,6 +25,7 @@ _DEFAULT_TOKEN_BUDGET = {"cuda": 8192, "cpu": 2048}
 _DEFAULT_MAX_NUM_SEQS = {"cuda": 512, "cpu": 256}
 # A step with more draft tokens is bound by compute, so they would not pay.
 _MAX_STEP_DRAFT_TOKENS = 384
+_DEFAULT_MAX_DP = 256
 
 
 class EngineConfig(Struct, frozen=True, kw_only=True):
@@ -43,6 +44,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     store: StoreConfig | None = None
     kv_events: KVEventsConfig | None = None
     deterministic: bool = False
+    elastic: bool = False  # replicas can be added and removed
     offline: bool = False  # no one sees a token before its batch is done, so steps need not be short
 
     @property
@@ -62,7 +64,15 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def dp(self) -> int:
+        """The number of replicas at the start. A resize changes no config."""
         return self.settings.data_parallel_size
+
+    @property
+    def max_dp(self) -> int:
+        """The most replicas that the engine can ever have."""
+        if not self.elastic:
+            return self.dp
+        return self.settings.elastic_ep_max_dp_size or max(self.dp, _DEFAULT_MAX_DP)
 
     @property
     def pp(self) -> int:
@@ -129,11 +139,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def device_ids(self) -> tuple[int, ...]:
-        """The GPU of each rank."""
-        ranks = self.settings.ranks
+        """The GPU of each rank, those that a resize can add included."""
+        max_ranks = self.max_dp * self.settings.replica_size
         if self.settings.device_ids:
-            return self.settings.device_ids[:ranks]
-        return tuple(range(ranks))
+            return self.settings.device_ids[:max_ranks]
+        return tuple(range(max_ranks))
 
     @property
     def layout(self) -> str:
@@ -199,6 +209,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         kv_events=kv_events,
         store=store,
         deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
+        elastic=settings.enable_elastic_ep or os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
     )
 
 
@@ -244,6 +255,13 @@ def _layout_problems(settings: Settings) -> Iterator[str]:
             f"{spelled('expert_parallel_size')} does not cut {spelled('data_parallel_size')} with "
             f"{spelled('tensor_parallel_size')} into equal groups of whole replicas. "
             f"Use one of: {_divisors(dp, times=tp)}."
+        )
+    if (settings.elastic_ep_max_dp_size or dp) < dp:
+        yield f"{spelled('elastic_ep_max_dp_size')} is less than {spelled('data_parallel_size')}. Use {dp} or more."
+    if settings.enable_elastic_ep and settings.runs_ranks_as_threads:
+        yield (
+            f"--enable-elastic-ep cannot be used with {spelled('distributed_executor_backend')}, whose ranks are "
+            "threads that cannot be ended. Use mp or ray."
         )
     if settings.block_size % settings.cp_kv_cache_interleave_size:
         yield (

@@ -57,10 +57,15 @@ def read_kv_events(given: dict[str, Any] | None, num_replicas: int) -> KVEventsC
         raise Refusal(f"{FLAG} is not valid: {error}. Its fields are: {fields}.") from None
     if not config.enable_kv_cache_events or config.publisher == "null":
         return None
+    check_endpoints(config, num_replicas)
+    return config
+
+
+def check_endpoints(config: KVEventsConfig, num_replicas: int) -> None:
+    """Refuse unless each of so many replicas has valid endpoints of its own."""
     problems = list(_endpoint_problems(config, num_replicas))
     if problems:
         raise Refusal("\n".join(problems))
-    return config
 
 
 def _endpoint_problems(config: KVEventsConfig, num_replicas: int) -> Iterator[str]:

@@ -116,6 +116,14 @@ class Settings(Options):
         "Ranks of a stage that share one set of experts: a multiple of the TP size. Further groups are independent, "
         "and take over each other's requests. Implies --enable-expert-parallel. Default: all, which is TP times DP.",
     )
+    enable_elastic_ep: bool = option(
+        False,
+        "Layout",
+        "Let POST /scale_elastic_ep add and remove replicas, or expert groups. $VLLM_SERVER_DEV_MODE=1 also does.",
+    )
+    elastic_ep_max_dp_size: Count | None = option(
+        None, "Layout", "Most replicas that a resize may ask for. Default: 256, or the DP size if that is more."
+    )
     distributed_executor_backend: Literal["auto", "mp", "ray", "inline", "uni"] = option(
         "auto",
         "Layout",
@@ -126,7 +134,8 @@ class Settings(Options):
     device_ids: tuple[Annotated[int, Meta(ge=0)], ...] | None = option(
         None,
         "Layout",
-        "A GPU for each rank on this host, as 0,1. Ranks that name the same GPU share it.",
+        "A GPU for each rank on this host, as 0,1. Ranks that name the same GPU share it. "
+        "Further ids are for the ranks that a resize adds.",
         parse=_parse_ids,
     )
 
@@ -259,6 +268,10 @@ class Settings(Options):
         if valid.get("max_model_len") == 0:
             problems.append("--max-model-len cannot be 0. Give a number of tokens, or auto.")
         return problems
+
+    @property
+    def runs_ranks_as_threads(self) -> bool:
+        return self.distributed_executor_backend in ("inline", "uni")
 
     @property
     def replica_size(self) -> int:

@@ -162,8 +162,8 @@ _ignore(
 _ignore("experts are always spread evenly over the ranks", one="expert-placement-strategy")
 _refuse(
     "Drop it: --enable-expert-parallel spreads the experts evenly, and does not move them.",
-    switch="enable-eplb enable-elastic-ep",
-    one="eplb-config elastic-ep-max-dp-size",
+    switch="enable-eplb",
+    one="eplb-config",
 )
 _refuse("Drop it: --enable-expert-parallel works without it.", switch="enable-dbo")
 _ignore(

@@ -19,7 +19,14 @@ class CacheEstimate:
         self._tokens_written = [0] * num_caches
         # chunk -> cache -> its `_tokens_written` when it last used the chunk. The least recently used comes first.
         self._last_uses: OrderedDict[bytes, dict[int, int]] = OrderedDict()
-        self._max_chunks = min(num_caches * cache_tokens // chunk_tokens, _MAX_CHUNKS)
+
+    @property
+    def _max_chunks(self) -> int:
+        return min(self._num_caches * self._cache_tokens // self._chunk_tokens, _MAX_CHUNKS)
+
+    def add_caches(self, count: int) -> None:
+        self._num_caches += count
+        self._tokens_written += [0] * count
 
     def cached_tokens(self, chunks: list[bytes]) -> np.ndarray:
         """Return the length of the longest prefix that each cache should still have."""
@@ -48,7 +55,7 @@ class CacheEstimate:
         for chunk in reversed(chunks):
             self._last_uses.setdefault(chunk, {})[cache] = self._tokens_written[cache]
             self._last_uses.move_to_end(chunk)
-        while len(self._last_uses) > self._max_chunks:
+        for _ in range(len(self._last_uses) - self._max_chunks):
             self._last_uses.popitem(last=False)
 
     def forget(self, cache: int) -> None:

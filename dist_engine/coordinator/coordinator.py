@@ -4,7 +4,8 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import msgspec
@@ -13,11 +14,12 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.calls import OpenCalls
 from dist_engine.coordinator.dispatcher import Dispatcher
 from dist_engine.coordinator.fleet import Fleet
-from dist_engine.coordinator.replicas import Replica
+from dist_engine.coordinator.replicas import Replica, RestartGroup
 from dist_engine.coordinator.requests import TrackedRequest
+from dist_engine.coordinator.resizing import Resizer
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
-from dist_engine.kv_events.publisher import EventPublisher
+from dist_engine.kv_events.publisher import Publishers
 from dist_engine.protocol import (
     Accepted,
     CacheEvents,
@@ -46,7 +48,7 @@ class Coordinator:
     """Starts the replicas, and then serves requests on them. Call `check`, `load` and `await_ready`, in that order.
 
     `deliver` gets the outputs, and `fail` the error that ends the engine. Both are called on the coordinator's thread.
-    `publishers` has one for each replica, if KV events are on.
+    `publishers` is given if KV events are on.
     """
 
     def __init__(
@@ -56,7 +58,7 @@ class Coordinator:
         deliver: Callable[[list[Output]], None],
         fail: Callable[[EngineError], None],
         clock: Callable[[], float] = time.monotonic,
-        publishers: Sequence[EventPublisher] = (),
+        publishers: Publishers | None = None,
     ) -> None:
         self._config = config
         self._executor = executor
@@ -67,6 +69,7 @@ class Coordinator:
         self._publishers = publishers
         self.fleet = Fleet(config, executor, _program(config), clock)
         self._calls = OpenCalls(self.fleet)
+        self.resizer = Resizer(config, self.fleet, publishers)
         self._thread = threading.Thread(target=self._serve, name="coordinator", daemon=True)
         self._decoder = msgspec.msgpack.Decoder(ToCoordinator)
         self._closing = False
@@ -105,26 +108,32 @@ class Coordinator:
 
     def status(self) -> list[dict[str, Any]]:
         """Each replica's entry in /status."""
-        return [
-            {
-                "rank": replica.index,
-                "state": "dead" if self._closing else replica.state,
-                "silent_seconds": replica.watchdog.silent_seconds,
-                "last_failure": replica.last_failure,
-                "running": replica.load.running,
-                "waiting": self.waiting(replica),
-                "kv_cache_usage": replica.load.kv_cache_usage,
-                "preemptions": replica.stats.preemptions,
-                "restarts": replica.stats.restarts,
-                "failovers": replica.stats.failovers,
-                "prompt_tokens": replica.stats.prompt_tokens,
-                "cached_tokens": replica.stats.cached_tokens,
-                "generation_tokens": replica.stats.generation_tokens,
-                "store": msgspec.to_builtins(replica.load.store),
-                "workers": msgspec.to_builtins(replica.workers),
-            }
-            for replica in self.fleet.replicas
-        ]
+        return [self._status_of(replica, group) for group in self.fleet.groups for replica in group.replicas]
+
+    def _status_of(self, replica: Replica, group: RestartGroup) -> dict[str, Any]:
+        state: str = replica.state
+        if self._closing:
+            state = "dead"
+        elif state == "ready" and group.membership != "member":
+            state = "draining" if group.membership == "leaving" else "starting"
+        return {
+            "rank": replica.index,
+            "group": replica.index // self._config.ep_replicas,
+            "state": state,
+            "silent_seconds": replica.watchdog.silent_seconds,
+            "last_failure": replica.last_failure,
+            "running": replica.load.running,
+            "waiting": self.waiting(replica),
+            "kv_cache_usage": replica.load.kv_cache_usage,
+            "preemptions": replica.stats.preemptions,
+            "restarts": replica.stats.restarts,
+            "failovers": replica.stats.failovers,
+            "prompt_tokens": replica.stats.prompt_tokens,
+            "cached_tokens": replica.stats.cached_tokens,
+            "generation_tokens": replica.stats.generation_tokens,
+            "store": msgspec.to_builtins(replica.load.store),
+            "workers": msgspec.to_builtins(replica.workers),
+        }
 
     def submit(self, requests: list[TrackedRequest]) -> None:
         self._router_socket.post(lambda: self._dispatcher.add(requests))
@@ -140,6 +149,12 @@ class Coordinator:
         done = threading.Event()
         self._router_socket.post(self._dispatcher.forget_prefixes)
         self._router_socket.post(lambda: self._calls.start(ResetPrefixCache(), done.set))
+        return done
+
+    def resize(self, num_replicas: int, drain_timeout: float) -> Future[None]:
+        """Begin to add or remove replicas. The future never ends if the engine does first."""
+        done: Future[None] = Future()
+        self._router_socket.post(lambda: self.resizer.begin(num_replicas, drain_timeout, done))
         return done
 
     def flush_store(self) -> None:
@@ -174,8 +189,9 @@ class Coordinator:
             self._fail(EngineFailure(cause))
 
     def serve_once(self) -> None:
-        """One turn of the loop: wait for events and handle them, fail requests over, and send out the held ones."""
+        """One turn of the loop: wait for events and handle them, resize, fail requests over, and send the held ones."""
         self._handle_events(self._dispatcher.deadline)
+        self.resizer.advance()
         while self.fleet.changed:
             group = self.fleet.changed.pop(0)
             self._dispatcher.on_change(group)

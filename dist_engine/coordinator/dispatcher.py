@@ -53,7 +53,7 @@ class Dispatcher:
         key_maker = KeyMaker(ready.key_seed, TokenLayout.of(config).span, config.model.long_rope_after or math.inf)
         store_tokens = ready.store.tokens if ready.store else 0
         self._router = RequestRouter(config.dp, ready.kv_cache_tokens, key_maker, store_tokens)
-        self._routes_by_prefix = config.dp > 1 and config.settings.enable_prefix_caching
+        self._has_choice = config.max_dp > 1
 
         self._tracked: dict[int, TrackedRequest] = {}  # all, by `request_id`
         self.held: dict[int, TrackedRequest] = {}  # those on no replica, by `request_id`
@@ -144,13 +144,13 @@ class Dispatcher:
 
     def _route(self, tracked: TrackedRequest, eligible: np.ndarray) -> Replica:
         replicas = self._fleet.replicas
-        if len(replicas) == 1:
+        if not self._has_choice:
             return replicas[0]
         pinned = self._pinned_replica(tracked)
         if pinned is not None:
             eligible = self._mask_of([pinned])
         request = tracked.request
-        chunks = self._router.chunks(request.prompt) if self._routes_by_prefix else []
+        chunks = self._router.chunks(request.prompt) if self._settings.enable_prefix_caching else []
         expected_output = min(request.sampling.max_tokens - len(tracked.output), _MAX_EXPECTED_OUTPUT)
         index, tracked.routed_work = self._router.route(chunks, tracked.num_tokens, expected_output, eligible)
         return replicas[index]
@@ -159,13 +159,14 @@ class Dispatcher:
         """The replica that the request names, if it can go there. A silent one will do: its step may just be long."""
         if tracked.wanted_replica is None or tracked.is_suspect:
             return None
-        wanted = self._fleet.replicas[tracked.wanted_replica]
-        if wanted.state != "ready" or self._fleet.group_of(wanted) is self._quarantined:
+        if tracked.wanted_replica >= len(self._fleet.replicas):  # as after a resize
             return None
-        return wanted
+        wanted = self._fleet.replicas[tracked.wanted_replica]
+        group = self._fleet.group_of(wanted)
+        return wanted if group.is_open and group is not self._quarantined else None
 
     def _mask_of(self, replicas: Iterable[Replica]) -> np.ndarray:
-        mask = np.zeros(len(self._fleet.replicas), dtype=bool)
+        mask = np.zeros(self._router.capacity, dtype=bool)
         mask[[replica.index for replica in replicas]] = True
         return mask
 
@@ -255,9 +256,13 @@ class Dispatcher:
     # Failover.
 
     def on_change(self, group: RestartGroup) -> None:
-        """Take back the requests of a group that has died. Also called when it is ready again, and then has none."""
+        """Take back the requests of a group that has died or is removed. One that has become ready has none."""
         if group is self._quarantined:
             self._quarantined = None
+        self._router.resize(len(self._fleet.replicas))
+        if group.state == "removed":
+            self._move_requests_off(group)
+            return
         for replica in group.replicas:
             self._router.rejoin(replica.index)
             if replica.workers:
@@ -269,6 +274,14 @@ class Dispatcher:
         suspects = [tracked for tracked in orphans if tracked.is_suspect and not tracked.suspicion.is_guilty]
         if suspects:
             log.warning("Requests that may have caused this, and now run one at a time: %d", len(suspects))
+
+    def _move_requests_off(self, group: RestartGroup) -> None:
+        """Hold a removed group's requests. That is no failover, and casts no suspicion on them."""
+        unfinished = self._requests_on(group)
+        for tracked in unfinished:
+            self._hold(tracked)
+        if unfinished:
+            log.info("%s is removed. Requests that continue elsewhere: %d", group.name, len(unfinished))
 
     def _fail_over(self, tracked: TrackedRequest) -> None:
         """Hold a request whose replica has died, unless it is found to be the cause."""

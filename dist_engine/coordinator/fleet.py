@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.coordinator.replicas import Replica, RestartGroup
+from dist_engine.coordinator.replicas import Membership, Replica, RestartGroup
 from dist_engine.coordinator.startup import Startup
 from dist_engine.coordinator.watchdog import Watchdog
 from dist_engine.coordinator.weights import ServedWeights
@@ -44,6 +44,10 @@ _TICK_SECONDS = 0.25
 _SILENT_SECONDS = 1.5
 
 
+def _ranks_of(groups: list[RestartGroup]) -> list[int]:
+    return [rank for group in groups for rank in group.ranks]
+
+
 class Fleet:
     """Keeps the replicas running. Any method raises when the engine cannot go on.
 
@@ -63,21 +67,36 @@ class Fleet:
         self._vocabulary: Vocabulary | None = None
         self._is_serving = False
         self._probe_ids = itertools.count(-1, -1)  # negative, unlike those of requests
-        self.changed: list[RestartGroup] = []  # the groups that died or recovered, for the dispatcher
+        self.changed: list[RestartGroup] = []  # the groups that died, became ready or were removed, for the dispatcher
 
-        self.replicas = [self._new_replica(index) for index in range(config.dp)]
-        size = config.ep_replicas
-        self.groups = [RestartGroup(self.replicas[first : first + size]) for first in range(0, config.dp, size)]
+        # Other threads read these two, so a resize replaces them and never changes them in place.
+        self.replicas: list[Replica] = []
+        self.groups: list[RestartGroup] = []
+        self._known_replicas: list[Replica] = []  # also the removed ones, whose attempts and counts must not go back
+        self._extend_to(config.dp)
 
         unplaced = executor.unplaced_ranks()
         placed = [group for group in self.groups if unplaced.isdisjoint(group.ranks)]
         on_time = placed or self.groups
-        self.first_startup = self._new_startup([rank for group in on_time for rank in group.ranks])
+        self.first_startup = self._new_startup(_ranks_of(on_time))
         for group in on_time:
             group.startup = self.first_startup
         self._late = [group for group in self.groups if group.startup is None]
         for group in self._late:
             group.enter("waiting")
+
+    def _extend_to(self, num_replicas: int) -> list[RestartGroup]:
+        """Add groups, which are not started yet, until there are so many replicas. Returns those groups."""
+        known = self._known_replicas
+        known.extend(self._new_replica(index) for index in range(len(known), num_replicas))
+        size = self._config.ep_replicas
+        added = [RestartGroup(known[first : first + size]) for first in range(len(self.replicas), num_replicas, size)]
+        self._set_groups(self.groups + added)
+        return added
+
+    def _set_groups(self, groups: list[RestartGroup]) -> None:
+        self.groups = groups
+        self.replicas = [replica for group in groups for replica in group.replicas]
 
     def _new_replica(self, index: int) -> Replica:
         size = self._settings.replica_size
@@ -88,14 +107,19 @@ class Fleet:
         return Startup(ranks, self.send, self._settings.startup_timeout, self.clock)
 
     def replica_of(self, rank: int) -> Replica:
-        return self.replicas[rank // self._settings.replica_size]
+        return self._known_replicas[rank // self._settings.replica_size]
 
     def group_of(self, replica: Replica) -> RestartGroup:
         return self.groups[replica.index // self._config.ep_replicas]
 
+    @property
+    def counted_replicas(self) -> list[Replica]:
+        """The present replicas, and the removed ones that have counted anything, so that no total goes down."""
+        return [replica for replica in self._known_replicas if replica.state != "removed" or replica.stats.has_counts]
+
     def responsive_groups(self) -> list[RestartGroup]:
-        """The ready groups that are not silent. If all are silent, all are returned: their steps may just be long."""
-        ready = [group for group in self.groups if group.state == "ready"]
+        """The open groups that are not silent. If all are silent, all are returned: their steps may just be long."""
+        ready = [group for group in self.groups if group.is_open]
         responsive = [group for group in ready if group.silent_seconds < _SILENT_SECONDS]
         return responsive or ready
 
@@ -127,7 +151,7 @@ class Fleet:
             self._start_group(self._late.pop(0))
 
     def stop(self) -> None:
-        self._executor.stop(range(self._settings.ranks))
+        self._executor.stop(_ranks_of(self.groups))
         for group in self.groups:
             group.enter("dead")
 
@@ -154,10 +178,12 @@ class Fleet:
         startup.load()
         if not startup.all_ready:
             return
-        if self._is_serving:
-            self._admit(group, startup)
-        else:
+        if not self._is_serving:
             startup.deadline = math.inf  # it waits for `begin_serving`
+            return
+        for loaded in self.groups:  # those that a resize adds start together
+            if loaded.startup is startup:
+                self._admit(loaded, startup)
 
     def begin_serving(self, vocabulary: Vocabulary | None) -> None:
         """Call once the first start-up is complete. Its weights are the ones that the engine serves from now on."""
@@ -202,6 +228,46 @@ class Fleet:
         if startup is not self.first_startup:
             log.info("%s passed the checks and is ready", group.name)
         self.changed.append(group)
+
+    # Resizing.
+
+    def check_size(self, num_replicas: int) -> None:
+        self._executor.check_size(num_replicas * self._settings.replica_size)
+
+    def add_groups(self, num_replicas: int) -> list[RestartGroup]:
+        """Start further groups, up to so many replicas in all. They are joining, and are not restarted while so.
+
+        They share one start-up, as at the first start, so that ranks on one device divide its memory.
+        """
+        added = self._extend_to(num_replicas)
+        replicas = [replica for group in added for replica in group.replicas]
+        attempt = max(replica.attempt for replica in replicas)
+        for replica in replicas:
+            replica.attempt = attempt
+        startup = self._new_startup(_ranks_of(added))
+        for group in added:
+            group.membership = "joining"
+            group.startup = startup
+            group.enter("starting")
+        self._executor.start(startup.ranks, attempt, self.program)
+        return added
+
+    def set_membership(self, groups: list[RestartGroup], membership: Membership) -> None:
+        for group in groups:
+            group.membership = membership
+
+    def remove_groups(self, groups: list[RestartGroup]) -> None:
+        """End these groups, which must be the last ones."""
+        self._set_groups(self.groups[: -len(groups)])
+        self._executor.stop(_ranks_of(groups))
+        for group in groups:
+            group.enter("removed")
+            for replica in group.replicas:
+                replica.begin_next_attempt(cause=None)
+        self.changed += groups
+
+    def have_ended(self, groups: list[RestartGroup]) -> bool:
+        return self._executor.have_ended(_ranks_of(groups))
 
     # Health.
 
@@ -306,7 +372,10 @@ class Fleet:
         group.reported_error = None
         for replica in group.replicas:
             replica.begin_next_attempt(cause)
-        if len(group.failures) <= self._settings.max_restarts:
+        if group.membership == "joining":  # its resize fails, and removes it
+            group.due_time = math.inf
+            group.enter("dead")
+        elif len(group.failures) <= self._settings.max_restarts:
             self._schedule_restart(group, cause)
         else:
             self._mark_down(group, cause)
@@ -331,7 +400,7 @@ class Fleet:
         limit = self._settings.spelled("max_restarts")
         del group.failures[max_restarts + 1 :]  # the retries have no end, and this list must not grow with them
         group.enter("down")
-        if all(other.state == "down" for other in self.groups):
+        if all(other.state == "down" for other in self.groups if other.membership != "joining"):
             if max_restarts == 0:
                 raise cause
             raise EngineFailure(

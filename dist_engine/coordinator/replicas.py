@@ -17,12 +17,15 @@ State = Literal[
     "failing",  # a rank has reported an error, which may be only the effect of a peer's exit
     "dead",  # until its restart
     "down",  # it has used up --max-restarts
+    "removed",  # by a resize
 ]
+# Only members get new requests. A resize adds the groups that are joining, and drains those that are leaving.
+Membership = Literal["joining", "member", "leaving"]
 
 
 @dataclass(eq=False)
 class Replica:
-    """One copy of the model, across its restarts."""
+    """One copy of the model, across its restarts, and across resizes that remove it and add it again."""
 
     index: int
     ranks: range
@@ -43,10 +46,10 @@ class Replica:
         """The rank that schedules."""
         return self.ranks[0]
 
-    def begin_next_attempt(self, cause: EngineError) -> None:
+    def begin_next_attempt(self, cause: EngineError | None) -> None:
         """Forget the dead processes. The new attempt number makes whatever they still say stale."""
         self.attempt += 1
-        self.last_failure = str(cause)
+        self.last_failure = str(cause) if cause else None
         self.workers = []
         self.load = Load()
         self.watchdog.reset()
@@ -59,6 +62,7 @@ class RestartGroup:
     """Replicas that live and die together: one alone, or those of an expert group."""
 
     replicas: list[Replica]
+    membership: Membership = "member"
     startup: Startup | None = None  # until the group is ready
     due_time: float = math.inf  # when it restarts, or when `reported_error` is taken as the cause of its death
     reported_error: EngineError | None = None  # a rank's error, while the group is "failing"
@@ -75,10 +79,15 @@ class RestartGroup:
         return self.replicas[0].state
 
     def enter(self, state: State) -> None:
-        if self.state == "down" and state != "ready":  # it stays down through its retries, until one succeeds
+        if self.state == "down" and state not in ("ready", "removed"):  # it stays down through its retries
             return
         for replica in self.replicas:
             replica.state = state
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it takes new requests."""
+        return self.state == "ready" and self.membership == "member"
 
     @property
     def is_available(self) -> bool:
@@ -96,6 +105,10 @@ class RestartGroup:
     @property
     def silent_seconds(self) -> float:
         return max(replica.watchdog.silent_seconds for replica in self.replicas)
+
+    @property
+    def has_requests(self) -> bool:
+        return any(replica.requests for replica in self.replicas)
 
     @property
     def is_probing(self) -> bool:

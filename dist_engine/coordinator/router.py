@@ -29,7 +29,10 @@ _RECENT_REQUESTS = 200
 
 
 class RequestRouter:
-    """Estimates each replica's cache and load from the requests that it has sent there. Arrays are [replicas]."""
+    """Estimates each replica's cache and load from the requests that it has sent there.
+
+    Arrays have an entry for each replica that there has ever been. One that was removed is never eligible.
+    """
 
     def __init__(self, num_replicas: int, cache_tokens: int, key_maker: KeyMaker, store_tokens: int = 0) -> None:
         self._key_maker = key_maker
@@ -44,6 +47,23 @@ class RequestRouter:
         self._store_ids: list[Hashable] = [None] * num_replicas  # by slot
         self._store_slots = np.arange(num_replicas)  # by replica
         self._has_stores = store_tokens > 0
+
+    @property
+    def capacity(self) -> int:
+        """The length of the arrays."""
+        return len(self._outstanding_work)
+
+    def resize(self, num_replicas: int) -> None:
+        self._num_replicas = num_replicas
+        added = range(self.capacity, num_replicas)
+        if not added:
+            return
+        self._outstanding_work = np.pad(self._outstanding_work, (0, len(added)))
+        self._recent_work = np.pad(self._recent_work, (0, len(added)), mode="mean")
+        self._caches.add_caches(len(added))
+        self._stores.add_caches(len(added))
+        self._store_ids += [None] * len(added)
+        self._store_slots = np.append(self._store_slots, added)
 
     def chunks(self, prompt: Prompt) -> list[bytes]:
         """The key of each prefix of whole chunks. The prompt keeps its blocks' keys, for its replica's scheduler."""
@@ -81,7 +101,7 @@ class RequestRouter:
 
     def forget_all(self) -> None:
         """Take every prefix cache and every store to be empty."""
-        for index in range(self._num_replicas):
+        for index in range(self.capacity):
             self._caches.forget(index)
             self._stores.forget(index)
 
@@ -89,7 +109,7 @@ class RequestRouter:
         """Say which store a replica uses. Replicas with equal ids read each other's entries."""
         if store_id not in self._store_ids:
             taken = np.delete(self._store_slots, replica)
-            slot = next(slot for slot in range(self._num_replicas) if slot not in taken)
+            slot = next(slot for slot in range(self.capacity) if slot not in taken)
             self._store_ids[slot] = store_id
             self._stores.forget(slot)
         self._store_slots[replica] = self._store_ids.index(store_id)
@@ -97,7 +117,7 @@ class RequestRouter:
     def rejoin(self, replica: int) -> None:
         """Treat a replica that restarts as empty and of average load, so that it owes no work for its time away."""
         self._caches.forget(replica)
-        self._recent_work[replica] = self._recent_work.mean()
+        self._recent_work[replica] = self._recent_work[: self._num_replicas].mean()
 
 
 def _excess(work: np.ndarray, fair_multiple: float, eligible: np.ndarray, slack: float) -> np.ndarray:

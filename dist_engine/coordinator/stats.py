@@ -57,6 +57,10 @@ class Stats:
     longest_output: Histogram = field(default_factory=partial(Histogram, _TOKENS))
 
     @property
+    def has_counts(self) -> bool:
+        return bool(self.prompt_tokens or self.generation_tokens or self.restarts or self.finished.total())
+
+    @property
     def accepted_tokens(self) -> int:
         return self.accepted_per_position.total()
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from dist_engine.config.engine import EngineConfig
@@ -18,6 +18,7 @@ from dist_engine.protocol import Output, Vocabulary
 
 # The longest wait for the replicas to empty their prefix caches. A frozen one must not hold up the caller.
 _RESET_SECONDS = 5.0
+_FAILURE_POLL_SECONDS = 0.1
 
 
 class Engine(EngineClient):
@@ -60,6 +61,11 @@ class Engine(EngineClient):
         return self._coordinator.fleet.replicas
 
     @property
+    def counted_replicas(self) -> list[Replica]:
+        """The present replicas, and those that have served and were removed."""
+        return self._coordinator.fleet.counted_replicas
+
+    @property
     def is_ready(self) -> bool:
         """Whether a replica can take a request now."""
         return not self.failure and any(replica.state == "ready" for replica in self.replicas)
@@ -80,15 +86,29 @@ class Engine(EngineClient):
         # That holds by the order of the messages. Waiting keeps the work out of the next request's time.
         self._coordinator.reset_prefix_cache().wait(_RESET_SECONDS)
 
+    def resize(self, num_replicas: int, drain_timeout: float) -> None:
+        """Add or remove replicas, and return when that is done. If this raises, the engine has the replicas it had.
+
+        Requests that still run on a removed replica after `drain_timeout` seconds continue on the others.
+        """
+        self.check_process()
+        done = self._coordinator.resize(num_replicas, drain_timeout)
+        while not self.failure:
+            with suppress(TimeoutError):
+                return done.result(_FAILURE_POLL_SECONDS)
+        raise EngineFailure(str(self.failure))
+
     def status(self) -> dict[str, Any]:
         """The body of /status."""
         config = self.config
+        resizer = self._coordinator.resizer
         replicas = self._coordinator.status()
         if self.failure:
             replicas = [replica | {"state": "dead"} for replica in replicas]
         return {
             "attention_backend": self.attention_backend,
-            "layout": {"tp": config.tp, "dcp": config.dcp, "pp": config.pp, "dp": config.dp},
+            "layout": {"tp": config.tp, "dcp": config.dcp, "pp": config.pp, "dp": resizer.size},
+            "resizing_to": resizer.target,
             "max_model_len": config.max_model_len,
             "kv_cache_tokens": self.kv_cache_tokens,
             "replicas": replicas,

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import zmq
 from msgspec import Raw, msgpack
 
-from dist_engine.config.kv_events import FLAG, KVEventsConfig, replica_endpoint
+from dist_engine.config.kv_events import FLAG, KVEventsConfig, check_endpoints, replica_endpoint
 from dist_engine.errors import Refusal
 from dist_engine.kv_events.wire import AllBlocksCleared, EventBatch
 
@@ -56,18 +56,17 @@ class EventPublisher:
 
     def _open(self, kind: int, first_endpoint: str, binds: bool, hwm: int) -> zmq.Socket:
         endpoint = replica_endpoint(first_endpoint, self._replica)
-        socket = self._context.socket(kind)
-        socket.linger = 0
-        socket.sndhwm = hwm
-        socket.maxmsgsize = _MAX_INCOMING_BYTES
-        socket.ipv6 = endpoint.startswith("tcp://[")
         try:
+            socket = self._context.socket(kind)  # which fails at the limit of open files
+            socket.linger = 0
+            socket.sndhwm = hwm
+            socket.maxmsgsize = _MAX_INCOMING_BYTES
+            socket.ipv6 = endpoint.startswith("tcp://[")
             if binds:
                 socket.bind(endpoint)
             else:
                 socket.connect(endpoint)
         except zmq.ZMQError as error:
-            socket.close()
             action = "listen on" if binds else "connect to"
             reason = zmq.strerror(error.errno or 0)
             raise Refusal(
@@ -114,11 +113,27 @@ class EventPublisher:
         router.send_multipart([client, b"", b"", _END_OF_REPLAY, b""])
 
 
-def open_publishers(config: KVEventsConfig, num_replicas: int, cleanup: ExitStack) -> list[EventPublisher]:
-    """Return each replica's publisher. Closing `cleanup` closes them."""
-    publishers = []
-    for replica in range(num_replicas):
-        publisher = EventPublisher(config, replica)
-        cleanup.callback(publisher.close)
-        publishers.append(publisher)
-    return publishers
+class Publishers:
+    """Each replica's publisher. A removed replica's stays open, so that its numbers go on if it returns."""
+
+    def __init__(self, config: KVEventsConfig) -> None:
+        self._config = config
+        self._publishers: list[EventPublisher] = []
+
+    def open(self, num_replicas: int) -> None:
+        """Open those that are missing for so many replicas. If one is refused, none stays open."""
+        check_endpoints(self._config, num_replicas)
+        with ExitStack() as undo:
+            opened = []
+            for replica in range(len(self._publishers), num_replicas):
+                opened.append(EventPublisher(self._config, replica))
+                undo.callback(opened[-1].close)
+            undo.pop_all()
+        self._publishers += opened
+
+    def __getitem__(self, replica: int) -> EventPublisher:
+        return self._publishers[replica]
+
+    def close(self) -> None:
+        for publisher in self._publishers:
+            publisher.close()

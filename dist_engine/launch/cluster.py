@@ -15,7 +15,7 @@ from dist_engine.config.store import StoreConfig
 from dist_engine.console import ProgressBar, log, start_log
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.errors import EngineError, counted
-from dist_engine.kv_events.publisher import open_publishers
+from dist_engine.kv_events.publisher import Publishers
 from dist_engine.launch.machine import set_up
 from dist_engine.protocol import Output, Ready, StoreInfo, Vocabulary
 from dist_engine.store.peer.requirements import check_requirements
@@ -52,7 +52,11 @@ def start_cluster(
     config, executor = set_up(settings, cleanup)
     if offline:
         config = config.for_offline()
-    publishers = open_publishers(config.kv_events, config.dp, cleanup) if config.kv_events else []
+    publishers = None
+    if config.kv_events:
+        publishers = Publishers(config.kv_events)
+        cleanup.callback(publishers.close)
+        publishers.open(config.dp)
     coordinator = Coordinator(config, executor, on_outputs, on_failure, publishers=publishers)
     cleanup.callback(coordinator.close)
     _log_layout(config)

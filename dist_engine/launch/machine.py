@@ -6,7 +6,9 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from importlib import util
+from itertools import takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 from dist_engine import __version__
 from dist_engine.config.engine import DeviceType, EngineConfig, resolve
@@ -32,6 +34,14 @@ _STUB_LIBRARY = 34
 _NO_DEVICE = 100
 _DEVICE_FILES = "/dev/nvidia[0-9]*"
 _CPU_HINT = "To run on the CPU, pass --device cpu."
+
+
+class _HostPlan(NamedTuple):
+    """The config for this host's device, and its ranks' GPUs, each of which is None on the CPU."""
+
+    config: EngineConfig
+    gpus: list[int | None]
+    spare_gpus: list[int | None]  # for the ranks that a resize can add
 
 
 def count_gpus() -> int:
@@ -93,14 +103,14 @@ def set_up(settings: Settings, cleanup: ExitStack, every_host: bool = False) -> 
     if settings.headless:
         raise Refusal("--headless takes no requests, and only runs ranks for a head.", "Use it with dist-engine serve.")
     if spans_hosts(settings):
-        config, gpus = _fit_to_this_host(settings)
+        config, gpus, _ = _fit_to_this_host(settings)
         return gather_hosts(config, gpus, _placement_timeout(settings), every_host)
     if _wants_ray(settings):
         return _set_up_on_ray(settings, cleanup)
-    config, gpus = _fit_to_this_host(settings)
-    if _runs_ranks_as_threads(settings):
+    config, gpus, spare_gpus = _fit_to_this_host(settings)
+    if settings.runs_ranks_as_threads:
         return config, InlineExecutor(gpus)
-    return config, ProcessExecutor(gpus)
+    return config, ProcessExecutor(gpus, spare_gpus)
 
 
 def run_headless(settings: Settings, rejoin: bool = True) -> None:
@@ -110,25 +120,22 @@ def run_headless(settings: Settings, rejoin: bool = True) -> None:
     """
     start_log()
     log.info("dist-engine %s", __version__)
-    config, gpus = _fit_to_this_host(settings)
+    config, gpus, _ = _fit_to_this_host(settings)
     join_head(config, gpus, rejoin)
 
 
-def _fit_to_this_host(settings: Settings) -> tuple[EngineConfig, list[int | None]]:
-    """The config for this host's device, and the GPU of each rank that runs here, which is None on the CPU."""
+def _fit_to_this_host(settings: Settings) -> _HostPlan:
     num_ranks = len(local_ranks(settings))
     if not num_ranks:  # the other hosts will say which device they have
-        return resolve(settings, "cuda" if settings.device == "cuda" else "cpu"), []
+        return _HostPlan(resolve(settings, "cuda" if settings.device == "cuda" else "cpu"), [], [])
     num_gpus = 0 if settings.device == "cpu" else count_gpus()
     config = resolve(settings, pick_device(settings, num_gpus))
     if config.device == "cpu":
-        return config, [None] * num_ranks
+        num_spare = (config.max_dp - config.dp) * settings.replica_size
+        return _HostPlan(config, [None] * num_ranks, [None] * num_spare)
     _check_gpus(settings, num_ranks, num_gpus)
-    return config, list(config.device_ids[:num_ranks])
-
-
-def _runs_ranks_as_threads(settings: Settings) -> bool:
-    return settings.distributed_executor_backend in ("inline", "uni")
+    spare_gpus = takewhile(lambda gpu: gpu < num_gpus, config.device_ids[num_ranks:])
+    return _HostPlan(config, list(config.device_ids[:num_ranks]), list(spare_gpus))
 
 
 def _placement_timeout(settings: Settings) -> float:
@@ -178,7 +185,7 @@ def _check_gpus(settings: Settings, num_ranks: int, num_gpus: int) -> None:
                 f"{layout}, so --device-ids needs {num_ranks} ids from 0 to {num_gpus - 1}.",
                 f"For example: --device-ids {example_ids}",
             )
-    if num_ranks > 1 and _runs_ranks_as_threads(settings):
+    if num_ranks > 1 and settings.runs_ranks_as_threads:
         raise Refusal(f"{layout}, and on GPUs each needs a process.", "Use --distributed-executor-backend mp.")
 
 

@@ -20,7 +20,7 @@ class _TokenCounts(NamedTuple):
     def of(cls, engine: Engine) -> Self:
         totals = []
         for name in cls._fields:
-            totals.append(sum(getattr(replica.stats, name) for replica in engine.replicas))
+            totals.append(sum(getattr(replica.stats, name) for replica in engine.counted_replicas))
         return cls(*totals)
 
     def since(self, earlier: Self) -> Self:

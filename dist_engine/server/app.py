@@ -27,6 +27,7 @@ from dist_engine.server.messages import Messages
 from dist_engine.server.metrics import Metrics
 from dist_engine.server.preparation import Handler, Preparer
 from dist_engine.server.responses import Responses
+from dist_engine.server.scaling import add_scaling_routes
 
 # Each route's handler, and its body's type for /docs.
 _POSTS: dict[str, tuple[Handler, type]] = {
@@ -72,6 +73,8 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
     _add_gets(app, api, traffic)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
         _add_dev_routes(app, api)
+    if api.engine.config.elastic:
+        add_scaling_routes(app, api.engine)
     return app
 
 

@@ -52,7 +52,7 @@ class PostEndpoint:
         # Gateways send the header to any server, and count on it to win over the client's own field.
         if _PRIORITY_HEADER in request.headers and self._engine.config.settings.scheduling_policy == "priority":
             requests = self._engine.input_processor.with_priority(requests, _header_priority(request))
-        replica = _wanted_replica(request, self._engine.config.dp)
+        replica = _wanted_replica(request, self._engine.config.max_dp)
         return ReplyResponse(reply, Stream(self._engine, requests, replica))
 
     def _check_queue(self, length: int) -> None:

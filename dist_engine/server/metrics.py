@@ -63,10 +63,23 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
         self._model = model
-        self._replicas = [([model, str(replica.index)], replica) for replica in engine.replicas]  # with their labels
+        self._model = model
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
+
+    @property
+    def _replicas(self) -> list[tuple[list[str], Replica]]:
+        """The present replicas, with their labels."""
+        return self._labelled(self._engine.replicas)
+
+    @property
+    def _counted_replicas(self) -> list[tuple[list[str], Replica]]:
+        """Also those that a resize has removed. They keep their counters and histograms, and have no gauges."""
+        return self._labelled(self._engine.counted_replicas)
+
+    def _labelled(self, replicas: list[Replica]) -> list[tuple[list[str], Replica]]:
+        return [([self._model, str(replica.index)], replica) for replica in replicas]
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -91,14 +104,14 @@ class Metrics(Collector):
     def _counters(self, counters: dict[str, tuple[str, str]]) -> Iterator[Metric]:
         for name, (field, meaning) in counters.items():
             counter = CounterMetricFamily(name, meaning, labels=_LABELS)
-            for labels, replica in self._replicas:
+            for labels, replica in self._counted_replicas:
                 counter.add_metric(labels, getattr(replica.stats, field))
             yield counter
 
     def _tier_metrics(self, tiers: Sequence[Tier]) -> Iterator[Metric]:
         for name, (field, meaning) in _TIER_COUNTERS.items():
             counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, "tier"])
-            for (labels, replica), tier in product(self._replicas, tiers):
+            for (labels, replica), tier in product(self._counted_replicas, tiers):
                 counter.add_metric([*labels, tier], getattr(replica.stats, field)[tier])
             yield counter
         for name, (field, meaning) in _TIER_GAUGES.items():
@@ -118,7 +131,7 @@ class Metrics(Collector):
 
     def _finished_requests(self) -> Metric:
         counter = CounterMetricFamily("vllm:request_success", "Requests ended.", labels=[*_LABELS, "finished_reason"])
-        for labels, replica in self._replicas:
+        for labels, replica in self._counted_replicas:
             for reason, count in replica.stats.finished.items():
                 counter.add_metric([*labels, reason], count)
         return counter
@@ -126,7 +139,7 @@ class Metrics(Collector):
     def _histograms(self) -> Iterator[Metric]:
         for name, (field, meaning) in _HISTOGRAMS.items():
             histogram = HistogramMetricFamily(name, meaning, labels=_LABELS)
-            for labels, replica in self._replicas:
+            for labels, replica in self._counted_replicas:
                 observed = getattr(replica.stats, field)
                 bounds = [*map(str, observed.bounds), "+Inf"]
                 buckets = list(zip(bounds, accumulate(observed.counts), strict=True))
@@ -137,7 +150,7 @@ class Metrics(Collector):
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
         meaning = "Tokens accepted at each place in a draft."
         counter = CounterMetricFamily(name, meaning, labels=[*_LABELS, "position"])
-        for labels, replica in self._replicas:
+        for labels, replica in self._counted_replicas:
             for position in range(positions):
                 counter.add_metric([*labels, str(position)], replica.stats.accepted_per_position[position])
         return counter

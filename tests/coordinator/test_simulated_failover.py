@@ -1,35 +1,15 @@
 """Failover on a fake clock, with fake ranks. `test_failover.py` and `test_recovery.py` kill and freeze real ones."""
 
-import logging
 import os
-from functools import cache
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dist_engine.config.engine import resolve
-from dist_engine.config.settings import Settings
 from dist_engine.errors import EngineFailure
-from tests.support.engines import LONG_NAMES
-from tests.support.fake_cluster import HANGS, KILLS, MAX_RUNNING, RAISES, START_SECONDS, FakeCluster
+from tests.support.fake_cluster import HANGS, KILLS, MAX_RUNNING, RAISES, STALL_SECONDS, START_SECONDS
 
-STALL_SECONDS = 4
 DEADLY = (KILLS, RAISES, HANGS)
-
-
-@pytest.fixture(scope="module")
-def start(tiny):
-    @cache
-    def config_of(**changes):
-        values = {"stall_timeout": STALL_SECONDS} | {
-            LONG_NAMES.get(name, name): value for name, value in changes.items()
-        }
-        return resolve(Settings(model=str(tiny("qwen3_moe").path), **values), "cpu")
-
-    logging.disable(logging.ERROR)  # of thousands of deaths
-    yield lambda seed=0, **changes: FakeCluster(config_of(**changes), seed)
-    logging.disable(logging.NOTSET)
 
 
 EXPERT_LAYOUTS = [{"dp": 2, "ep": True}, {"dp": 4, "ep_size": 2}]
@@ -37,7 +17,7 @@ LAYOUTS = st.sampled_from([{}, {"tp": 2}, {"dp": 2}, {"dp": 3}, {"dp": 2, "tp": 
 # Pauses within a message's latency, a step, a back-off, each phase of a restart, and a stall.
 PAUSES = st.sampled_from([0, 0.01, 0.06, 0.3, 1.1, 2.3, STALL_SECONDS + 0.3])
 ACTIONS = st.sampled_from(
-    ["requests", "requests", "pinned request", "deadly request", "abort", "exit", "freeze", "fail"]
+    ["requests", "requests", "pinned request", "deadly request", "abort", "exit", "freeze", "fail", "resize"]
 )
 EVENTS = st.lists(st.tuples(PAUSES, ACTIONS, st.integers(0, 11)), min_size=4, max_size=16)
 
@@ -49,26 +29,30 @@ def act(cluster, action, choice):
             for count in range(1 + choice // 2):
                 cluster.submit([0, len(cluster.replies)], max_tokens=1 + 7 * count + choice)
         case "pinned request":
-            cluster.submit([0, len(cluster.replies)], replica=choice % cluster.executor.config.dp)
+            cluster.submit([0, len(cluster.replies)], replica=choice % len(cluster.ranks))
         case "deadly request":
             cluster.submit([DEADLY[choice % len(DEADLY)], len(cluster.replies)])
         case "abort" if cluster.replies:
             cluster.abort(cluster.replies[-1 - choice % len(cluster.replies)])
         case "exit" | "freeze" | "fail":
             getattr(cluster.ranks[choice % len(cluster.ranks)], action)()
+        case "resize":
+            num_groups = 1 + choice % 4
+            cluster.resize(num_groups * cluster.executor.config.ep_replicas, drain_timeout=[0, 0.5, 60][choice % 3])
 
 
-@settings(max_examples=2000 if os.environ.get("FULL_SWEEP") else 150)
+@settings(max_examples=5000 if os.environ.get("FULL_SWEEP") else 250)
 @given(layout=LAYOUTS, events=EVENTS, seed=st.integers(0, 1000))
 def test_in_any_order_of_faults_no_token_is_lost_or_repeated_and_only_a_lone_request_is_blamed(
     start, layout, events, seed
 ):
-    cluster = start(seed, max_restarts=100, startup_timeout=5, **layout)
+    cluster = start(seed, max_restarts=100, startup_timeout=5, enable_elastic_ep=True, **layout)
     for pause, action, choice in events:
         if pause:
             cluster.run(pause)
         act(cluster, action, choice)
     cluster.finish_requests()
+    cluster.run_until(lambda: all(done.done() for _, done in cluster.resizes))
     cluster.run(STALL_SECONDS + 1)  # for an aborted deadly request to do its harm, and for any stray output to come
     cluster.recover()
 
@@ -81,11 +65,15 @@ def test_in_any_order_of_faults_no_token_is_lost_or_repeated_and_only_a_lone_req
         elif reply.finish_reason != "abort":
             assert reply.is_complete
     cluster.run(1)
-    assert not any(rank.requests for rank in cluster.ranks.values())
+    config = cluster.executor.config
+    sizes = [config.dp] + [size for size, done in cluster.resizes if not done.exception()]
+    assert len(cluster.status()["replicas"]) == sizes[-1]
+    assert cluster.live_ranks == list(range(sizes[-1] * config.settings.replica_size))
+    assert not any(cluster.ranks[rank].requests for rank in cluster.live_ranks)
     assert all(replica["running"] == replica["waiting"] == 0 for replica in cluster.status()["replicas"])
 
     # No quarantine is left over: every replica takes the requests that name it.
-    for index in range(cluster.executor.config.dp):
+    for index in range(sizes[-1]):
         before = cluster.replica(index)["generation_tokens"]
         reply = cluster.submit([0], max_tokens=2, replica=index)
         cluster.finish_requests()

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import pytest
 import zmq
@@ -10,7 +10,7 @@ from msgspec import msgpack
 
 from dist_engine.config.kv_events import read_kv_events, replica_endpoint
 from dist_engine.errors import Refusal
-from dist_engine.kv_events.publisher import EventPublisher, open_publishers
+from dist_engine.kv_events.publisher import EventPublisher, Publishers
 from tests.support.indexer import END_OF_REPLAY, events_config, loopback, open_socket, replay
 from tests.support.processes import wait_until
 
@@ -118,8 +118,5 @@ def test_a_port_that_is_taken_is_refused_with_its_replica(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         config = read_kv_events(events_config(tmp_path, replay_endpoint=f"tcp://127.0.0.1:{port}"), 1)
-        with (
-            pytest.raises(Refusal, match=f"127.0.0.1:{port} .* replica 0: Address already in use"),
-            ExitStack() as stack,
-        ):
-            open_publishers(config, 1, stack)
+        with pytest.raises(Refusal, match=f"127.0.0.1:{port} .* replica 0: Address already in use"):
+            Publishers(config).open(1)

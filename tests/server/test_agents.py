@@ -534,6 +534,11 @@ def test_reset_prefix_cache_forgets_what_was_cached(server):
     assert cached() == 0
 
 
+def test_dev_mode_has_the_route_that_resizes(server):
+    code, body = server.scale(0)
+    assert code == 400 and "from 1 to 256" in body["error"]["message"]
+
+
 @pytest.mark.slow
 def test_streams_outlive_their_replica_and_end_with_an_error_event_when_the_server_stops(model):
     bodies = {"/v1/responses": {"input": "Hi"}, "/v1/messages": {"messages": HI}}

@@ -140,6 +140,7 @@ def test_bodies_past_the_limits_are_refused(server):
     assert "nothing" in refused(server, {"model": "nothing", "prompt": "a"}, status=404)
     refused(server, {}, "/v1/embeddings", 404)
     refused(server, {}, "/reset_prefix_cache", 404)
+    refused(server, {"new_data_parallel_size": 1}, "/scale_elastic_ep", 404)
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ START_SECONDS = 1.0  # for the checks, and again for the weights
 STEP_SECONDS = 0.05
 MAX_LATENCY = 0.02
 MAX_RUNNING = 4
+STALL_SECONDS = 4
 # A prompt that starts with one of these tokens does that to the leader that steps on it.
 KILLS, RAISES, HANGS = 1001, 1002, 1003
 
@@ -272,6 +273,7 @@ class FakeExecutor(Executor):
 
     def start(self, ranks, attempt, program):
         for rank in ranks:
+            assert (rank, attempt) not in self._starts, "an earlier process's messages would pass for the new one's"
             assert rank not in self.ranks or self.ranks[rank].state == "ended", "two processes would share a GPU"
             self.ranks[rank] = self._starts[rank, attempt] = FakeRank(self, rank, attempt)
 
@@ -280,6 +282,9 @@ class FakeExecutor(Executor):
         self.deaths.append([request.prompt.token_ids().tolist() for request in requests])
         for rank in ranks:
             self.ranks[rank].exit()
+
+    def have_ended(self, ranks):
+        return all(self.ranks[rank].state == "ended" for rank in ranks)
 
     def frozen_ranks(self):
         return [rank for rank, process in self.ranks.items() if process.state == "frozen"]
@@ -317,6 +322,7 @@ class FakeCluster:
         self.executor = FakeExecutor(config, self.clock, seed)
         self.ranks = self.executor.ranks
         self.replies = []
+        self.resizes = []
         self._coordinator = _CoordinatorWithoutThread(config, self.executor, self._deliver, None, self.clock)
         self._coordinator.check()
         self._coordinator.load()
@@ -341,6 +347,20 @@ class FakeCluster:
 
     def reset_prefix_cache(self):
         return self._coordinator.reset_prefix_cache()
+
+    def resize(self, size, drain_timeout=120):
+        """Returns a future."""
+        done = self._coordinator.resize(size, drain_timeout)
+        self.resizes.append((size, done))
+        return done
+
+    @property
+    def size(self):
+        return self._coordinator.resizer.size
+
+    @property
+    def live_ranks(self):
+        return sorted(rank for rank, process in self.ranks.items() if process.state != "ended")
 
     def _deliver(self, outputs):
         for output in outputs:
@@ -374,6 +394,9 @@ class FakeCluster:
 
     def recover(self):
         """Run until the coordinator has noticed every fault, and has all replicas ready again."""
-        self.run_until(
-            lambda: all(rank.state == "serving" for rank in self.ranks.values()) and all_ready(self.status())
-        )
+
+        def has_recovered():
+            ranks = range(self.size * self.executor.config.settings.replica_size)
+            return all(self.ranks[rank].state == "serving" for rank in ranks) and all_ready(self.status())
+
+        self.run_until(has_recovered)

@@ -7,7 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import openai
@@ -56,6 +56,14 @@ class Server:
     def descendants(self):
         return [child.pid for child in psutil.Process(self.process.pid).children(recursive=True)]
 
+    def rank_pids(self):
+        """The process of each rank that runs on this host, by its number, be it ready or not."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found |= {int(word[5:]): child.pid for word in child.cmdline() if word.startswith("rank=")}
+        return found
+
     def open(self, path, body=None, headers=None):
         """The connection, with the request sent."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -83,6 +91,9 @@ class Server:
 
     def status(self):
         return self.call("/status")[1]
+
+    def scale(self, size, **body):
+        return self.call("/scale_elastic_ep", {"new_data_parallel_size": size, **body})
 
     def metric(self, name, **labels):
         samples = [
