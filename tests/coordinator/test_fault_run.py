@@ -12,16 +12,19 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
-import psutil
 import pytest
 
 from tests.support.checkpoints import OVERFLOWING, overflowing
 from tests.support.faults import FAULTY, KILLS
-from tests.support.processes import wait_until
+from tests.support.processes import all_ready, pids_of, wait_until
 from tests.support.servers import Server
 
 pytestmark = pytest.mark.slow
-FAULTS = int(os.environ.get("FAULTS", 8))  # 8 is one of each kind
+FAULTS = int(os.environ.get("FAULTS", 10))  # 10 is one of each kind
+# Each has a family, its flags, and the sizes that it is resized among.
+LAYOUTS = {"expert groups": ("qwen3_moe", ("-dp", 4, "--expert-parallel-size", 2), range(2, 7, 2))}
+if os.environ.get("FULL_SWEEP"):
+    LAYOUTS["replicas"] = ("llama", ("-dp", 3), range(1, 5))
 CLIENTS, TOKENS, PATIENCE = 6, 100, 300
 
 
@@ -77,28 +80,40 @@ class Clients:
 
 
 class Faults:
-    def __init__(self, server):
+    def __init__(self, server, sizes, pool):
         self._server, self._rng, self._signalled = server, random.Random(0), set()
-        self.counts = Counter()
+        self._sizes, self._pool, self._resizing = sizes, pool, None
+        self.counts, self.resizes = Counter(), Counter()
 
     def schedule(self):
         """One of each kind, and then kinds at random."""
-        weights = {self.overflowing_request: 2, self.freeze: 3, self.kill: 3}
-        weights |= {self.two_at_once: 2, self.kill_during_restart: 2, self.killing_request: 1}
+        weights = {self.overflowing_request: 2, self.freeze: 3, self.kill: 3, self.grow: 2}
+        weights |= {self.two_at_once: 2, self.kill_during_restart: 2, self.shrink: 2, self.killing_request: 1}
         at_random = (self._rng.choices(list(weights), list(weights.values()))[0] for _ in itertools.count())
         for fault in itertools.chain(weights, at_random):
             time.sleep(self._rng.uniform(0, 0.5))
             yield fault
 
-    def serving(self):
-        """The rank and pid of each replica that is ready and has had no signal, busy ones first."""
-        replicas = [each for each in self._server.status()["replicas"] if each["state"] == "ready" and each["workers"]]
-        replicas.sort(key=lambda each: (not each["running"], self._rng.random()))
-        found = [(each["rank"], each["workers"][0]["pid"]) for each in replicas]
-        return [(rank, pid) for rank, pid in found if pid not in self._signalled]
+    def groups(self):
+        """The replicas of each group that fails together."""
+        replicas = self._server.status()["replicas"]
+        return [list(group) for _, group in itertools.groupby(replicas, key=lambda replica: replica["group"])]
+
+    def is_healthy(self, group):
+        """Whether it is ready, and has had no signal."""
+        pids = pids_of({"replicas": group})
+        return all_ready({"replicas": group}) and len(pids) == len(group) and self._signalled.isdisjoint(pids)
 
     def _victims(self, count):
-        return wait_until(lambda: len(found := self.serving()) >= count and found[:count], PATIENCE, 0.2)
+        """The rank and pid of one replica in each of so many healthy groups, or in all. Busy ones go first."""
+
+        def find():
+            groups = self.groups()
+            healthy = [self._rng.choice(group) for group in groups if self.is_healthy(group)]
+            healthy.sort(key=lambda replica: (not replica["running"], self._rng.random()))
+            return len(healthy) >= min(count, len(groups)) and healthy[:count]
+
+        return [(replica["rank"], replica["workers"][0]["pid"]) for replica in wait_until(find, PATIENCE, 0.2)]
 
     def _send(self, pid, number, kind):
         self._signalled.add(pid)
@@ -119,16 +134,41 @@ class Faults:
             self._send(pid, self._rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]), "one of two at once")
 
     def kill_during_restart(self):
-        def successors():
-            with suppress(psutil.Error):
-                children = psutil.Process(self._server.process.pid).children()
-                return [each.pid for each in children if each.pid != pid and f"rank={rank}" in each.cmdline()]
+        def successor():
+            found = self._server.rank_pids().get(rank)
+            return found if found != pid else None
 
         ((rank, pid),) = self._victims(1)
         self._send(pid, signal.SIGKILL, "kill")
-        (starting,) = wait_until(successors)
+        wait_until(lambda: successor() or rank >= self._server.status()["layout"]["dp"])  # a resize can remove it
         time.sleep(self._rng.uniform(0, 1.5))
-        self._send(starting, signal.SIGKILL, "kill during a restart")
+        if starting := successor():
+            self._send(starting, signal.SIGKILL, "kill during a restart")
+
+    def grow(self):
+        self._resize(self._sizes.step, "grow")
+
+    def shrink(self):
+        self._resize(-self._sizes.step, "shrink")
+
+    def _resize(self, change, kind):
+        """Begin a resize, which the next faults then overlap with."""
+        self.await_resize()
+        before = self._server.status()["layout"]["dp"]
+        if before + change in self._sizes:
+            answer = self._pool.submit(self._server.scale, before + change, drain_timeout=self._rng.choice([0, 60]))
+            self._resizing = (before, before + change, answer)
+            self.counts[kind] += 1
+
+    def await_resize(self):
+        """A fault may fail a resize, but then the size must be as it was."""
+        if self._resizing:
+            before, wanted, answer = self._resizing
+            self._resizing = None
+            code, body = answer.result()
+            assert code in (200, 503), body
+            assert len(self._server.status()["replicas"]) == (wanted if code == 200 else before)
+            self.resizes["succeeded" if code == 200 else "failed"] += 1
 
     def overflowing_request(self):
         self._expect_error({"prompt": [1, 2, OVERFLOWING, *range(40)]}, "not finite")
@@ -145,24 +185,38 @@ class Faults:
 
 
 @pytest.mark.timeout(600 + 30 * FAULTS)
-def test_only_the_guilty_requests_fail_and_every_other_reply_is_unchanged(tiny, tmp_path):
-    model = overflowing(tiny(), tmp_path, value=math.inf)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_only_the_guilty_requests_fail_and_every_other_reply_is_unchanged(tiny, tmp_path, layout):
+    family, flags, sizes = LAYOUTS[layout]
+    model = overflowing(tiny(family), tmp_path, value=math.inf)
     prompts = [[token % OVERFLOWING for token in prompt] for prompt in tiny().prompts(*range(5, 65, 5))]
-    flags = ("-dp", 3, "--stall-timeout", 4, "--attention-backend", FAULTY, "--disable-uvicorn-access-log")
+    flags += (
+        "--enable-elastic-ep",
+        "--stall-timeout",
+        4,
+        "--attention-backend",
+        FAULTY,
+        "--disable-uvicorn-access-log",
+    )
     flags += ("--dtype", "bfloat16", "--deterministic")  # so that no near-tie and no last bit needs an allowance
-    with Server(model, *flags, env={"FAULT_DIR": str(tmp_path)}) as server, ThreadPoolExecutor(CLIENTS + 1) as pool:
-        faults = Faults(server)
+    with Server(model, *flags, env={"FAULT_DIR": str(tmp_path)}) as server, ThreadPoolExecutor(CLIENTS + 2) as pool:
+        faults = Faults(server, sizes, pool)
         with closing(Clients(server, prompts, pool)) as clients:
             for fault in faults.schedule():
                 fault()
                 clients.await_reply()  # but not for the replicas to be back
                 if faults.counts.total() >= FAULTS:
                     break
-            wait_until(lambda: len(faults.serving()) == 3, PATIENCE, 0.2)
+            faults.await_resize()
+            wait_until(lambda: all(map(faults.is_healthy, faults.groups())), PATIENCE, 0.2)
+            assert server.scale(sizes[0], drain_timeout=0)[0] == 200
+            assert len(server.rank_pids()) == sizes[0]
         restarts = server.metric("dist_engine:replica_restarts_total")
         failovers = server.metric("dist_engine:request_failovers_total")
         print(f"{faults.counts.total()} faults: {dict(faults.counts)}. {restarts:g} restarts, {failovers:g} failovers.")
-        print(f"{sum(clients.replies)} unchanged replies, {clients.hang_ups} hang-ups.")
-        assert failovers and "is stopped" in server.log
+        print(
+            f"{sum(clients.replies)} unchanged replies, {clients.hang_ups} hang-ups. Resizes: {dict(faults.resizes)}."
+        )
+        assert failovers and faults.resizes["succeeded"] and "is stopped" in server.log
         guilty = faults.counts["overflowing request"] + faults.counts["killing request"]
         assert server.metric("vllm:request_success_total", finished_reason="error") == guilty

@@ -149,7 +149,7 @@ def test_ending_a_host_or_cutting_its_link_loses_no_request_and_it_rejoins(hosts
         assert reply["choices"][0]["token_ids"] == wanted[:16]
         assert server.status()["replicas"][1]["generation_tokens"] == before + 16
 
-    with Server(tiny(**LONG), *REPLICAS, env=ENV, wait=False) as server:
+    with Server(tiny(**LONG), *REPLICAS, "--enable-elastic-ep", env=ENV, wait=False) as server:
         server.await_log("Waiting on .* for data-parallel rank 1")
         worker = start_headless(hosts, tiny(**LONG), *REPLICAS, "-dpr", 1)
         server.await_serving()
@@ -164,6 +164,12 @@ def test_ending_a_host_or_cutting_its_link_loses_no_request_and_it_rejoins(hosts
         survives(lambda: hosts.set_link("down"))
         wait_until(lambda: not is_running(rank.pid))  # it must not keep its memory
         hosts.set_link("up")
+        rejoins()
+
+        # A resize can also take the host's replica away and bring it back, but has no place for a third.
+        assert server.scale(1)[0] == 200
+        wait_until(lambda: not ranks_under(worker))
+        assert [server.scale(3)[0], server.scale(2)[0]] == [400, 200]
         rejoins()
 
 
