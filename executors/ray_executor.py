@@ -58,7 +58,7 @@ class RankActor:
 
 @dataclass
 class _Launch:
-    """One start of one replica, and what it holds on the cluster."""
+    """One start of one group, and what it holds on the cluster."""
 
     stopped: threading.Event = field(default_factory=threading.Event)
     is_placed: bool = False
@@ -73,9 +73,9 @@ class _Launch:
 
 @dataclass
 class _JointStart:
-    """What the replicas that start together share."""
+    """What the groups that start together share."""
 
-    ranks_needed: int  # by the layout, up to the last of these replicas
+    ranks_needed: int  # by the layout, up to the last of these groups
     attempt: int
     program: Program
     earlier: list[_Launch]  # of the same ranks, which must end first
@@ -120,13 +120,17 @@ def _join(launches: list[_Launch]) -> None:
 
 
 class RayExecutor(Executor):
-    """Gives each replica a launch and a thread of its own, so that each can be stopped alone."""
+    """Gives each group a launch and a thread of its own, so that each can be stopped alone.
+
+    A group is a replica, or the replicas that share experts, with `stages` stages in all. It is placed as a whole: were
+    two groups mixed over the same nodes, the loss of one node would end both.
+    """
 
     shares_files = False
 
     def __init__(self, stages: int, stage_size: int, gpus: bool, placement_timeout: float) -> None:
         self._stage_size = stage_size
-        self._replica_size = stages * stage_size
+        self._group_size = stages * stage_size
         self._timeout = placement_timeout
         self._resource = "GPU" if gpus else "CPU"
         self._given_group = ray.util.get_current_placement_group()
@@ -139,25 +143,25 @@ class RayExecutor(Executor):
 
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
         earlier = [self._launch_of[rank] for rank in ranks if rank in self._launch_of]
-        replicas = [ranks[start : start + self._replica_size] for start in range(0, len(ranks), self._replica_size)]
-        joint = _JointStart(ranks[-1] + 1, attempt, program, earlier, threading.Barrier(len(replicas)))
+        groups = [ranks[start : start + self._group_size] for start in range(0, len(ranks), self._group_size)]
+        joint = _JointStart(ranks[-1] + 1, attempt, program, earlier, threading.Barrier(len(groups)))
         self._launches = [launch for launch in self._launches if launch.is_running]
-        for replica in replicas:
+        for group_ranks in groups:
             launch = _Launch()
             self._launches.append(launch)
-            self._launch_of |= dict.fromkeys(replica, launch)
-            launch.thread = threading.Thread(target=self._supervise, args=(launch, replica, joint), daemon=True)
+            self._launch_of |= dict.fromkeys(group_ranks, launch)
+            launch.thread = threading.Thread(target=self._supervise, args=(launch, group_ranks, joint), daemon=True)
             launch.thread.start()
 
     def _supervise(self, launch: _Launch, ranks: Sequence[int], joint: _JointStart) -> None:
-        """A launch's thread: place a replica, run it until a rank ends, report that, and release everything."""
+        """A launch's thread: place a group, run it until a rank ends, report that, and release everything."""
         try:
             _join(joint.earlier)
             self._place(launch, ranks, joint.ranks_needed)
             for rank, actor in launch.actors.items():
                 joint.locations[rank] = ray.get(_first_ready(launch, [actor.locate.remote()]))
             launch.is_placed = True
-            joint.placed.wait()  # a rank's environment depends on its neighbours from all replicas
+            joint.placed.wait()  # a rank's environment depends on its neighbours from all groups
             self.router_socket.post(self._run_until_exit(launch, joint))
         except (InterruptedError, threading.BrokenBarrierError):
             pass
@@ -170,7 +174,7 @@ class RayExecutor(Executor):
             self._release(launch)
 
     def _run_until_exit(self, launch: _Launch, joint: _JointStart) -> Exited:
-        """Run the replica's ranks, and return the first exit."""
+        """Run the group's ranks, and return the first exit."""
         rank_of_run = {self._run(actor, rank, joint): rank for rank, actor in launch.actors.items()}
         run = _first_ready(launch, list(rank_of_run))
         try:
@@ -182,7 +186,7 @@ class RayExecutor(Executor):
         return Exited(rank, joint.attempt, f"on {joint.locations[rank].ip} {ended.how}", crashed=ended.crashed)
 
     def _place(self, launch: _Launch, ranks: Sequence[int], total: int) -> None:
-        """Make an actor for each rank, in the user's placement group or a new one. `total` counts all replicas'."""
+        """Make an actor for each rank, in the user's placement group or a new one. The layout needs `total`."""
         group = self._given_group
         if group:
             self.check_size(total)
@@ -205,7 +209,7 @@ class RayExecutor(Executor):
         To pack single slots would fill a node to the last, and cut a stage in two.
         """
         size = self._stage_size
-        stages = self._replica_size // size
+        stages = self._group_size // size
         room = sum(node["Resources"].get(self._resource, 0) // size for node in ray.nodes() if node["Alive"])
         if min(size, stages) == 1 or room < stages:
             return None
@@ -225,8 +229,8 @@ class RayExecutor(Executor):
             free = ray.available_resources().get(self._resource, 0)
             whole = ray.cluster_resources().get(self._resource, 0)
             raise Refusal(
-                f"The layout needs {total} {self._resource}s, {size} for each replica. After {self._timeout:g} seconds "
-                f"a replica still had no place: Ray has {whole:g}, of which {free:g} are free.",
+                f"The layout needs {total} {self._resource}s, {size} for each replica or expert group. After "
+                f"{self._timeout:g} seconds one still had no place: Ray has {whole:g}, of which {free:g} are free.",
                 "Add nodes, or lower --tensor-parallel-size, --pipeline-parallel-size or --data-parallel-size.",
             )
         return group

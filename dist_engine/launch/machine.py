@@ -163,7 +163,8 @@ def _set_up_on_ray(settings: Settings, cleanup: ExitStack) -> tuple[EngineConfig
         log.warning("Ray has no GPU now, so the model runs on the CPU. To wait for nodes with GPUs, pass --device cuda")
     from dist_engine.executors.ray_executor import RayExecutor  # imports Ray, which is optional
 
-    return config, RayExecutor(config.pp, config.tp, config.device == "cuda", _placement_timeout(settings))
+    stages_in_group = config.ep_replicas * config.pp
+    return config, RayExecutor(stages_in_group, config.tp, config.device == "cuda", _placement_timeout(settings))
 
 
 def _check_gpus(settings: Settings, num_ranks: int, num_gpus: int) -> None:

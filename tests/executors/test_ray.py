@@ -17,6 +17,7 @@ from tests.support.processes import ROOT, all_ready, environment, is_running, ru
 from tests.support.servers import Server, streamed_tokens
 
 pytest.importorskip("ray")
+pytestmark = pytest.mark.slow
 RAY = ("--distributed-executor-backend", "ray")
 LONG = {"max_position_embeddings": 4096}
 
@@ -72,6 +73,36 @@ def test_too_few_resources_are_refused_with_the_needed_and_the_free(cluster, tin
     done = run_command("generate", tiny(), "-p", "a", *RAY, "-tp", 3, "--startup-timeout", 12, env=cluster.driver)
     assert done.returncode == 2
     assert "needs 3 CPUs" in done.stderr and "Ray has 2, of which 2 are free" in done.stderr
+
+
+def test_the_distributed_check_proves_a_layout_across_the_nodes(cluster, tiny):
+    done = run_command("check", tiny(), "--distributed", "--json", *RAY, "-tp", 2, env=cluster.driver)
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert sorted(rank["address"] for rank in report["ranks"]) == [HEAD, WORKER]
+    assert [link["ranks"] for link in report["links"]] == [[0, 1]]
+    assert report["ok"] and len(report["model"]["replicas"]) == 1
+
+
+def test_the_distributed_check_refuses_a_layout_that_has_no_place(cluster, tiny):
+    flags = ("--distributed", "--json", *RAY, "-dp", 3, "--startup-timeout", 12)
+    done = run_command("check", tiny(), *flags, env=cluster.driver)
+    assert done.returncode == 2 and "needs 3 CPUs" in json.loads(done.stdout)["refusal"]
+
+
+def test_a_server_grows_onto_another_node_and_gives_it_back_in_mid_stream(cluster, tiny):
+    with Server(tiny(**LONG), *RAY, "--enable-elastic-ep", "--kv-offloading-size", 0.02, env=cluster.driver) as server:
+        wanted = server.complete("abc", 1000, temperature=1, seed=1).choices[0].token_ids
+        assert server.scale(2)[0] == 200
+        assert sorted(addresses_of(server)) == [HEAD, WORKER]
+        first_store, second_store = (replica["workers"][0]["store"] for replica in server.status()["replicas"])
+        assert first_store["memory_bytes"] == second_store["memory_bytes"]
+        streams = [server.complete("abc", 1000, temperature=1, seed=1, stream=True) for _ in range(4)]
+        firsts = [next(stream) for stream in streams]
+        assert server.scale(1, drain_timeout=0)[0] == 200
+        assert len(ranks_under(cluster.head) + ranks_under(cluster.worker)) == 1
+        assert [streamed_tokens([first, *rest]) for first, rest in zip(firsts, streams, strict=True)] == [wanted] * 4
+        assert "Requests that continue elsewhere" in server.log
 
 
 def test_a_placement_group_is_reused_for_exactly_the_replicas_asked_for(cluster, tiny):
@@ -136,7 +167,6 @@ import json, ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy as Within
 from tests.support.hosts import place_on_ray
 
-pytestmark = pytest.mark.slow
 ray.init()
 placed = [place_on_ray(2, 2), place_on_ray(3, 2)]
 group = ray.util.placement_group([{{"GPU": 1, "node:" + host: 0.01}} for host in {[WORKER, SPARE] * 2}])
@@ -147,6 +177,17 @@ print(json.dumps([*placed, ray.get(work.remote(1, 4))]))
     assert two_stages in ([WORKER, WORKER, SPARE, SPARE], [SPARE, SPARE, WORKER, WORKER])
     assert [len(set(three_stages[at : at + 2])) for at in (0, 2, 4)] == [1, 1, 2]
     assert in_alternating_bundles == [WORKER, WORKER, SPARE, SPARE]
+
+
+def test_each_expert_group_has_one_node_where_it_fits(cluster, gpu_nodes, tiny):
+    code = f"""
+import json, ray
+from tests.support.hosts import place_layout_on_ray
+
+ray.init()
+print(json.dumps(place_layout_on_ray({str(tiny("qwen3_moe").path)!r}, data_parallel_size=6, expert_parallel_size=3)))
+"""
+    assert run_python(cluster, code) in ([WORKER] * 3 + [SPARE] * 3, [SPARE] * 3 + [WORKER] * 3)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the ranks would find a real GPU")

@@ -13,7 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from dist_engine.config.settings import Settings
 from dist_engine.executors.base import Program
+from dist_engine.launch.machine import set_up
 from tests.support.processes import ROOT, environment, wait_until
 
 HEAD, WORKER, SPARE = "10.77.0.1", "10.77.0.2", "10.77.0.3"  # the last two are one host's
@@ -98,8 +100,19 @@ def place_on_ray(stages, stage_size):
     """The address of each rank of one replica, on the GPUs of the Ray that this process has joined."""
     from dist_engine.executors.ray_executor import RayExecutor
 
-    ranks, hosts = range(stages * stage_size), {}
-    with closing(RayExecutor(stages, stage_size, True, 60)) as executor:
+    return _place(RayExecutor(stages, stage_size, True, 60), range(stages * stage_size))
+
+
+def place_layout_on_ray(model, **layout):
+    """The same for all ranks of a layout."""
+    settings = Settings(model=model, device="cuda", distributed_executor_backend="ray", **layout)
+    _, executor = set_up(settings, ExitStack())
+    return _place(executor, range(settings.ranks))
+
+
+def _place(executor, ranks):
+    hosts = {}
+    with closing(executor):
         executor.start(ranks, 0, Program("tests.support.hosts:report_address", b""))
         while len(hosts) < len(ranks):
             executor.router_socket.wait(1)
