@@ -52,9 +52,13 @@ class Hosts:
             **{"RAY_health_check_period_ms": "1000", "RAY_health_check_initial_delay_ms": "0"},
         }
 
+    def entering(self, address):
+        """The words that run a program on a host. It sees that host's devices in /sys too, where UCX looks."""
+        return ["ip", "netns", "exec", self._names[address != HEAD]]
+
     def start(self, address, *words, env=None):
         """A program in a process namespace of its own, so that all it starts ends with it."""
-        prefix = f"ip netns exec {self._names[address != HEAD]} unshare --pid --fork --mount-proc --kill-child".split()
+        prefix = [*self.entering(address), "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".log", delete=False) as log:
             changes = self.env | {"POD_IP": address} | (env or {})
             process = subprocess.Popen(

@@ -11,6 +11,8 @@ import pytest
 from dist_engine.config.hosts import SECRET
 from dist_engine.config.transfer import SIDE_CHANNEL_HOST, SIDE_CHANNEL_PORT
 from tests.support.hosts import two_hosts
+from tests.support.processes import COMMAND
+from tests.support.servers import Server
 from tests.support.stores import MIB, in_memory
 
 FIRST_HALF = {"do_remote_decode": True, "do_remote_prefill": False, "remote_host": None}  # as vllm-router sends them
@@ -28,6 +30,16 @@ def with_nixl(role="kv_both"):
 
 def nixl_flags(role):
     return ["--kv-transfer-config", json.dumps(connector(role)), "--kv-offloading-size", 1 / 16]
+
+
+class PeerServer(Server):
+    """A server with NixlConnector, on one of `two_hosts`. It starts in the background, until `await_serving`."""
+
+    def __init__(self, hosts, address, role, model, *flags, **options):
+        self.address = address
+        command = (*hosts.entering(address), *COMMAND, "serve")
+        flags = (*nixl_flags(role), "--host", address, *flags)
+        super().__init__(model, *flags, command=command, env={SIDE_CHANNEL_HOST: address}, wait=False, **options)
 
 
 @contextmanager

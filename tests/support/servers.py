@@ -20,6 +20,8 @@ from tests.support.processes import COMMAND, environment, wait_until
 class Server:
     """Serves the model under the name "m", on the CPU in float32 unless the flags say otherwise."""
 
+    address = "127.0.0.1"
+
     def __init__(self, model, *flags, env=None, key=None, command=(*COMMAND, "serve"), wait=True):
         self._log, self.key = tempfile.NamedTemporaryFile(), key  # noqa: SIM115 - closed with the server
         words = [*command, *([getattr(model, "path", model)] if model else []), "--port", 0, "--device", "cpu"]
@@ -40,7 +42,7 @@ class Server:
 
     def await_serving(self):
         self.port = int(self.await_log(r"Serving on \S+:(\d+)")[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{self.address}:{self.port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
 
     @property
@@ -66,7 +68,7 @@ class Server:
 
     def open(self, path, body=None, headers=None):
         """The connection, with the request sent."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        connection = http.client.HTTPConnection(self.address, self.port, timeout=120)
         data = json.dumps(body).encode() if isinstance(body, dict | list) else body
         bearer = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         connection.request("GET" if body is None else "POST", path, data, bearer | (headers or {}))
@@ -74,7 +76,7 @@ class Server:
 
     def open_half_sent(self, size=100):
         """A socket that has sent a completion's headers, and all but the last byte of its body."""
-        client = socket.create_connection(("127.0.0.1", self.port), timeout=120)
+        client = socket.create_connection((self.address, self.port), timeout=120)
         client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % size)
         piece = b" " * 65536
         for sent in range(0, size - 1, len(piece)):

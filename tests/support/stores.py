@@ -44,10 +44,10 @@ def await_settled(engine):
     wait_until(lambda: all(map(is_settled, engine.status()["replicas"])))
 
 
-def checked_hit(server, model, prompt, headers=None):
+def checked_hit(server, model, prompt, headers=None, **extra):
     """Return the cached tokens of a completion that equals transformers'."""
     body = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "logprobs": 0, "return_token_ids": True}
-    status, reply = server.call("/v1/completions", body | {"ignore_eos": True}, headers)
+    status, reply = server.call("/v1/completions", body | {"ignore_eos": True} | extra, headers)
     assert status == 200, reply
     (choice,) = reply["choices"]
     wanted = reference_logprobs(model.model, prompt + choice["token_ids"])[len(prompt) - 1 : -1].max(dim=1).values
