@@ -87,12 +87,13 @@ def _slots_by_host(group: Any, resource: str, stage_size: int) -> list[int]:
     """The bundle for each rank, in an order that keeps a stage on one node where that is possible.
 
     A slot is room for one rank in a bundle. Ray spreads bundles in any order, and a DCP group is neighbouring ranks.
+    A replica that restarts on the same nodes gives each the same ranks, whose cache is in that node's store.
     """
     nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    slots_by_node: dict[str, list[int]] = {}
+    slots_by_node: dict[str, list[int]] = {node: [] for node in sorted(nodes.values())}
     for index, bundle in enumerate(group.bundle_specs):
         num_slots = int(bundle.get(resource, 0))
-        slots_by_node.setdefault(nodes[index], []).extend([index] * num_slots)
+        slots_by_node[nodes[index]] += [index] * num_slots
 
     # Whole stages first and then the longest remainders, so that a node with few slots misaligns no later group.
     ordered = []

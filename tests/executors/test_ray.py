@@ -12,9 +12,10 @@ import torch
 import yaml
 
 from tests.support.checkpoints import SMOLLM, reference_logprobs
-from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, two_hosts
+from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, running_under, two_hosts
 from tests.support.processes import ROOT, all_ready, environment, is_running, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
+from tests.support.stores import await_settled, checked_hit
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
@@ -67,6 +68,22 @@ def test_a_replica_across_the_nodes_equals_transformers_and_frees_them(cluster, 
         assert len(ranks) == 2 and all(secrets.items() <= rank.environ().items() for rank in ranks)
         server.process.kill()
         wait_until(lambda: not any(is_running(rank.pid) for rank in ranks), 10)
+
+
+def test_each_nodes_store_outlives_its_ranks_and_ends_with_the_server(cluster, tiny):
+    (prompt,) = tiny().prompts(100)
+    with Server(tiny(), *RAY, "-tp", 2, "--kv-offloading-size", 0.05, env=cluster.driver) as server:
+        assert checked_hit(server, tiny(), prompt) == 0
+        await_settled(server)
+        (rank,) = ranks_under(cluster.worker)
+        rank.kill()
+        wait_until(lambda: server.status()["replicas"][0]["restarts"])
+        assert checked_hit(server, tiny(), prompt) == 96
+        stores = [
+            store for node in (cluster.head, cluster.worker) for store in running_under(node, "dist_engine.store")
+        ]
+        assert len(stores) == 2
+    wait_until(lambda: not any(is_running(store.pid) for store in stores), 20)
 
 
 def test_too_few_resources_are_refused_with_the_needed_and_the_free(cluster, tiny):

@@ -129,9 +129,13 @@ def addresses_of(server):
     return [worker["address"] for replica in server.status()["replicas"] for worker in replica["workers"]]
 
 
-def ranks_under(process):
+def running_under(process, module):
     children = psutil.Process(process.pid).children(recursive=True)
-    return [child for child in children if "dist_engine.executors.child" in _words_of(child)]
+    return [child for child in children if module in _words_of(child)]
+
+
+def ranks_under(process):
+    return running_under(process, "dist_engine.executors.child")
 
 
 def _words_of(process):
