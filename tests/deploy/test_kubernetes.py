@@ -18,19 +18,22 @@ import yaml
 from dist_engine.config.engine import resolve
 from dist_engine.config.hosts import SECRET
 from dist_engine.config.settings import Settings
+from dist_engine.config.transfer import SIDE_CHANNEL_HOST
 from dist_engine.preflight.plan import predict
 from tests.support.checkpoints import SMOLLM
 from tests.support.hosts import HEAD, WORKER, two_hosts
+from tests.support.peers import hosts_with_nixl
 from tests.support.processes import ROOT, free_port, wait_until
 
 pytestmark = pytest.mark.skipif(
     not all(map(shutil.which, ["kube-apiserver", "kubectl", "etcd"])), reason="needs kube-apiserver, kubectl and etcd"
 )
-BASES = ["single-node", "autoscaled", "multi-node", "multi-node-ray", "ray-job"]
+BASES = ["single-node", "autoscaled", "multi-node", "multi-node-ray", "prefill-decode", "ray-job"]
 MULTI_NODE = ["multi-node", "multi-node-ray"]
 SERVERS = ["single-node", *MULTI_NODE]
 # The layout and context for a tiny model on two hosts with one CPU rank each.
 SMALL = {"tensor-parallel-size": 1, "decode-context-parallel-size": 1, "max-model-len": 4096, "device": "cpu"}
+SMALL |= {"kv-offloading-size": 0.1}
 PROBES = {"startupProbe", "readinessProbe", "livenessProbe"}
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
 
@@ -137,6 +140,8 @@ def test_the_api_server_accepts_every_manifest_under_the_restricted_policy_but_f
 @pytest.mark.parametrize("base", BASES)
 def test_every_pod_has_what_serving_needs(base):
     for pod in pods_in(render(base)):
+        if pod["containers"][0]["name"] == "router":
+            continue
         (container,), volumes = pod["containers"], {volume["name"]: volume for volume in pod["volumes"]}
         mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
         assert pod["enableServiceLinks"] is False
@@ -160,7 +165,7 @@ def config_of(base):
     return next((each["data"]["config.yaml"] for each in render(base) if each["kind"] == "ConfigMap"), "")
 
 
-@pytest.mark.parametrize("base", SERVERS)
+@pytest.mark.parametrize("base", [*SERVERS, "prefill-decode"])
 def test_no_server_starts_without_an_api_key(base):
     (container,) = pods_in(render(base))[0]["containers"]
     (key,) = [variable for variable in container["env"] if variable["name"] == "VLLM_API_KEY"]
@@ -231,7 +236,8 @@ def start_container(hosts, base, container, address, model):
     config = (yaml.safe_load(config_of(base)) or {}) | SMALL | {"model": str(model.path)}
     (hosts.folder / "config.yaml").write_text(yaml.safe_dump(config))
     given = hosts.env | {"POD_IP": address, "HF_TOKEN": "hf_x", "VLLM_API_KEY": "key", SECRET: "secret"}
-    env = {each["name"]: each.get("value") or given[each["name"]] for each in container["env"]}
+    given[SIDE_CHANNEL_HOST] = address
+    env = {each["name"]: each.get("value") or given[each["name"]] for each in container.get("env", ())}
     env |= dict(re.findall(r"(DIST_ENGINE\w+)=(\S+)", DOCKERFILE)) | {
         "LWS_LEADER_ADDRESS": HEAD,
         "LWS_GROUP_SIZE": "2",
@@ -277,6 +283,29 @@ def test_the_containers_own_commands_start_and_pass_their_probes(tiny, base):
         (server,) = psutil.Process(processes[0].pid).children()
         server.send_signal(signal.SIGTERM)
         assert processes[0].wait(30) == 0
+
+
+@pytest.mark.slow
+def test_the_routers_own_command_runs_a_request_through_the_prefill_and_the_decode_pod(tiny):
+    model = tiny(max_position_embeddings=4096)
+    decode, prefill, router = (pod["containers"][0] for pod in pods_in(render("prefill-decode")))
+    # There is no DNS here, and the router shares the decode pod's address.
+    local = {"dist-engine-prefill": WORKER, "dist-engine-decode": HEAD, "--port=8000": "--port=8001"}
+    router["args"] = [re.sub("|".join(local), lambda name: local[name[0]], word) for word in router["args"]]
+    router["ports"] = [{"name": "http", "containerPort": 8001}]
+    with hosts_with_nixl() as hosts, closing(http.client.HTTPConnection(HEAD, 8001, timeout=120)) as client:
+        for container, address in ((prefill, WORKER), (decode, HEAD), (router, HEAD)):
+            process = start_container(hosts, "prefill-decode", container, address, model)
+            wait_until(lambda: process.poll() is not None or passes(container["startupProbe"], container, address), 180)  # noqa: B023
+            assert all(passes(container[probe], container, address) for probe in PROBES), process.log.read_text()
+        body = {"model": str(model.path), "prompt": "one two three " * 8, "max_tokens": 2}
+        headers = {"Authorization": "Bearer key", "Content-Type": "application/json"}
+        client.request("POST", "/v1/completions", json.dumps(body), headers)
+        assert json.load(client.getresponse())["usage"]["prompt_tokens"] == 112
+        with closing(http.client.HTTPConnection(HEAD, 8000)) as scraper:
+            scraper.request("GET", "/metrics")
+            metrics = scraper.getresponse().read().decode()
+        assert re.search(r'store_hit_tokens_total{.*tier="peer"} 96', metrics)
 
 
 @pytest.mark.slow

@@ -7,5 +7,6 @@ tensor-parallel-size: 8  # the GPUs of a pod
 decode-context-parallel-size: 8
 pipeline-parallel-size: 2  # the pods of a group
 distributed-executor-backend: ray
+kv-offloading-size: 512  # GiB over all of a group's pods, for histories that the GPUs have no room for
 startup-timeout: 3600
 shutdown-timeout: 1800  # the time that a rollout gives the longest reply. A pod ends as soon as it is idle.

@@ -45,7 +45,7 @@ spec:
                 valueFrom:
                   secretKeyRef: {name: dist-engine, key: cluster-secret}
             resources: &resources
-              requests: {cpu: "32", memory: 256Gi}
+              requests: {cpu: "32", memory: 512Gi}  # with its share of kv-offloading-size
               limits:
                 nvidia.com/gpu: 8
                 rdma/ib: 1  # use the name that your RDMA device plugin gives it

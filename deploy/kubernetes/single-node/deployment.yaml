@@ -39,7 +39,7 @@ spec:
               valueFrom:
                 secretKeyRef: {name: dist-engine, key: api-key}
           resources: &resources
-            requests: {cpu: "4", memory: 16Gi}
+            requests: {cpu: "4", memory: 24Gi}  # with kv-offloading-size
             limits: {nvidia.com/gpu: 2}
           securityContext: &restricted
             allowPrivilegeEscalation: false
