@@ -147,6 +147,13 @@ class StoreLoad(Struct):
     loaded_bytes: int = 0
 
 
+class ExpertBalance(Struct):
+    """What load balancing has seen and done in a leader's stage, since its expert group started."""
+
+    imbalance: float | None = None  # the busiest rank's load over the mean in the last window, averaged over the layers
+    moved: int = 0  # slots that got another expert
+
+
 class Load(Struct):
     """How busy a replica is."""
 
@@ -159,6 +166,7 @@ class Load(Struct):
     draft_tokens: int = 0
     accepted_per_position: list[int] = []
     store: StoreLoad | None = None
+    experts: ExpertBalance | None = None
 
 
 # From the coordinator to a rank.

@@ -7,6 +7,7 @@ from typing import Literal, cast, get_args
 
 from msgspec import Struct, structs
 
+from dist_engine.config.eplb import EplbConfig, read_eplb
 from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.hosts import host_problems
@@ -43,6 +44,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     speculation: Speculation | None = None
     store: StoreConfig | None = None
     kv_events: KVEventsConfig | None = None
+    eplb: EplbConfig | None = None
     deterministic: bool = False
     elastic: bool = False  # replicas can be added and removed
     offline: bool = False  # no one sees a token before its batch is done, so steps need not be short
@@ -50,7 +52,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def notes(self) -> list[str]:
         """For the start-up log."""
-        sections = (self.model, self.speculation, self.store, self.kv_events)
+        sections = (self.model, self.speculation, self.store, self.kv_events, self.eplb)
         return [note for section in sections if section for note in section.notes]
 
     @property
@@ -187,6 +189,10 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         kv_events = read_kv_events(settings.kv_events_config, settings.data_parallel_size)
     except Refusal as refusal:
         problems.append(str(refusal))
+    try:
+        eplb = read_eplb(settings, model)
+    except Refusal as refusal:
+        problems.append(str(refusal))
     if problems:
         raise Refusal("\n".join(problems))
 
@@ -207,6 +213,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
         speculation=speculation,
         kv_events=kv_events,
+        eplb=eplb,
         store=store,
         deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
         elastic=settings.enable_elastic_ep or os.environ.get("VLLM_SERVER_DEV_MODE") == "1",

@@ -124,6 +124,15 @@ class Settings(Options):
     elastic_ep_max_dp_size: Count | None = option(
         None, "Layout", "Most replicas that a resize may ask for. Default: 256, or the DP size if that is more."
     )
+    enable_eplb: bool = option(
+        False, "Layout", "Measure the experts' load while serving, and copy and move them to even out the ranks."
+    )
+    eplb_config: dict[str, Any] | None = option(
+        None,
+        "Layout",
+        "JSON with `step_interval` (3000), `window_size` (1000) and `num_redundant_experts` (0).",
+        parse=msgspec.json.decode,
+    )
     distributed_executor_backend: Literal["auto", "mp", "ray", "inline", "uni"] = option(
         "auto",
         "Layout",

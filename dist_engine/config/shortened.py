@@ -24,6 +24,7 @@ def shortened(config: EngineConfig) -> EngineConfig:
         settings=replace(config.settings, load_format="dummy", num_gpu_blocks_override=None),
         model=_few_layers(config.model, config.pp, config.ep_size),
         speculation=None,
+        eplb=None,
         max_num_seqs=min(config.max_num_seqs, REQUESTS),
         max_num_batched_tokens=min(config.max_num_batched_tokens, _STEP_TOKENS),
     ).limited_to(min(config.max_model_len, _MAX_MODEL_LEN))

@@ -157,17 +157,13 @@ _refuse("Use --max-restarts, --stall-timeout and --recovery-timeout.", one="faul
 _ignore(
     "the engine chooses how each collective runs",
     switch="disable-nccl-for-dp-synchronization dcp-q-replicate enable-batch-sharded-sampling",
-    one="all2all-backend dcp-comm-backend dp-sync-interval",
+    one="dcp-comm-backend dp-sync-interval",
 )
-_ignore("experts are always spread evenly over the ranks", one="expert-placement-strategy")
-_refuse(
-    "Drop it: --enable-expert-parallel spreads the experts evenly, and does not move them.",
-    switch="enable-eplb",
-    one="eplb-config",
-)
-_refuse("Drop it: --enable-expert-parallel works without it.", switch="enable-dbo")
+_ignore("start-up proves the engine's own exchanges of tokens, and logs which of them serves", one="all2all-backend")
+_ignore("experts start spread evenly over the ranks, and --enable-eplb moves them", one="expert-placement-strategy")
 _ignore(
     "a step is never split into microbatches",
+    switch="enable-dbo",
     one="ubatch-size dbo-decode-token-threshold dbo-prefill-token-threshold dbo-schedule",
 )
 _refuse("Drop it, or start the whole server under numactl.", switch="numa-bind", many="numa-bind-nodes numa-bind-cpus")

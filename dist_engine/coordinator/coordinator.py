@@ -132,6 +132,7 @@ class Coordinator:
             "cached_tokens": replica.stats.cached_tokens,
             "generation_tokens": replica.stats.generation_tokens,
             "store": msgspec.to_builtins(replica.load.store),
+            "experts": msgspec.to_builtins(replica.load.experts),
             "workers": msgspec.to_builtins(replica.workers),
         }
 

@@ -11,6 +11,7 @@ from dist_engine.attention.shapes import RankShapes
 from dist_engine.cache.spec import CacheId, CacheName, cache_groups
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
+from dist_engine.layers.expert_map import ExpertMap
 from dist_engine.layers.kernel_table import KernelTable, kernel_table_for
 from dist_engine.layers.quantization.base import Gemms
 from dist_engine.layers.weights import Weights
@@ -26,6 +27,7 @@ class BuildContext:
     weights: Weights
     layers: range  # those to build: a pipeline stage's, or a drafter's
     rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
+    expert_maps: list[ExpertMap] = field(default_factory=list)  # under load balancing, each MoE layer adds its own
 
     @cached_property
     def kernels(self) -> KernelTable:

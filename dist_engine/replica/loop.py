@@ -22,6 +22,7 @@ from dist_engine.protocol import (
     Call,
     Done,
     FlushStore,
+    Load,
     Output,
     Ping,
     Pong,
@@ -162,9 +163,15 @@ class EngineCore:
             outputs = self._scheduler.finish(self._in_flight.wait())
             self._in_flight = None
             self._send_events()
-            self._link.send(Stepped(outputs, self._scheduler.load))
+            self._link.send(Stepped(outputs, self._load()))
             self._scheduler.end_thinking(self._grammars.advance(outputs))
         self._scheduler.resume(self._grammars.take_resumable())  # the steps that they paused in are finished
+
+    def _load(self) -> Load:
+        load = self._scheduler.load
+        if self._worker.balancer:
+            load.experts = self._worker.balancer.balance
+        return load
 
     def _send_events(self) -> None:
         encoded = self._events.take() if self._events else None
@@ -203,12 +210,12 @@ class EngineCore:
         offload.poll(POLL_SECONDS if is_idle and offload.store.is_waiting else 0)
         outputs = offload.take_outputs()
         if outputs:
-            self._link.send(Stepped(outputs, self._scheduler.load))
+            self._link.send(Stepped(outputs, self._load()))
 
     def _fail(self, failures: list[Output]) -> None:
         if failures:
             self._abort([failure.request_id for failure in failures])
-            self._link.send(Stepped(failures, self._scheduler.load))
+            self._link.send(Stepped(failures, self._load()))
 
     def _abort(self, request_ids: list[int]) -> None:
         self._scheduler.abort(request_ids)
@@ -266,7 +273,7 @@ class EngineCore:
                 case Abort(request_ids):
                     self._abort(request_ids)
                 case Ping():
-                    self._link.send(Pong(self._scheduler.load))
+                    self._link.send(Pong(self._load()))
                 case Call() as call:
                     self._start_call(call)
                 case Vocabulary() as vocabulary:

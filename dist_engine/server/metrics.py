@@ -13,7 +13,7 @@ from dist_engine.coordinator.replicas import Replica
 from dist_engine.engine.core import Engine
 from dist_engine.engine.tickets import Rejection
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.protocol import StoreLoad
+from dist_engine.protocol import ExpertBalance, StoreLoad
 
 _LABELS = ["model_name", "engine"]
 # By each metric's name: the field of a replica's `stats` that holds it, and its meaning.
@@ -98,6 +98,8 @@ class Metrics(Collector):
             yield from self._tier_metrics(self._engine.config.store.tiers)
             if self._engine.config.store.transfer:
                 yield self._transfer_rejections()
+        if self._engine.config.eplb:
+            yield from self._expert_balance()
         yield self._finished_requests()
         yield from self._histograms()
 
@@ -107,6 +109,19 @@ class Metrics(Collector):
             for labels, replica in self._counted_replicas:
                 counter.add_metric(labels, getattr(replica.stats, field))
             yield counter
+
+    def _expert_balance(self) -> Iterator[Metric]:
+        imbalance = GaugeMetricFamily(
+            "dist_engine:expert_imbalance", "The busiest rank's expert load, over the mean.", labels=_LABELS
+        )
+        moved = CounterMetricFamily("dist_engine:experts_moved", "Slots that got another expert.", labels=_LABELS)
+        for labels, replica in self._replicas:
+            balance = replica.load.experts or ExpertBalance()
+            if balance.imbalance is not None:
+                imbalance.add_metric(labels, balance.imbalance)
+            moved.add_metric(labels, balance.moved)
+        yield imbalance
+        yield moved
 
     def _tier_metrics(self, tiers: Sequence[Tier]) -> Iterator[Metric]:
         for name, (field, meaning) in _TIER_COUNTERS.items():

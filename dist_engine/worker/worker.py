@@ -20,10 +20,12 @@ from dist_engine.parallel.layout import ParallelRank
 from dist_engine.step import SchedulerOutput
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
+from dist_engine.worker.expert_balancer import ExpertBalancer
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
 from dist_engine.worker.invariance import prove_invariance
 from dist_engine.worker.kernel_proofs import prove_calls
 from dist_engine.worker.model_runner import ModelRunner
+from dist_engine.worker.sampler import HiddenStates
 from dist_engine.worker.warm_up import WarmUp
 
 _GRAPH_BYTES = memory.GIB // 2
@@ -55,12 +57,17 @@ class Worker:
         self._drafter = build_drafter(model) if has_drafter(config, rank) else None
         self.runner = ModelRunner(model, self._drafter, backend, device.torch)
         self.warm_up = WarmUp(self.runner)
-        self.forward = self.runner.forward
+        self.balancer: ExpertBalancer | None = None
         self.sample = self.runner.sample
         self._recording = Recording()
         self._held_bytes = 0  # between steps, without the cache
         self._step_bytes = 0  # beyond those, at the peak of the largest step
         self.tokens_per_second: float | None = None  # in the largest step, on a GPU, where steps are sized by time
+
+    def forward(self, step: SchedulerOutput) -> HiddenStates:
+        if self.balancer:
+            self.balancer.before_step()
+        return self.runner.forward(step)
 
     def apply(self, step: SchedulerOutput) -> None:
         """Take a step that computes nothing. With a call, return only once the device has run all steps up to it."""
@@ -70,6 +77,9 @@ class Worker:
 
     def load(self, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
         """Fill the weights. On a GPU the kernels compile meanwhile, and all ranks must get here together."""
+        expert_maps = [layer for graphed in self.runner.models for layer in graphed.model.context.expert_maps]
+        if self._config.eplb and expert_maps:
+            self.balancer = ExpertBalancer(self._config.eplb, expert_maps, self.runner.model.context.groups)
         with ExitStack() as meanwhile:
             if self._device.is_gpu:
                 choices = self.runner.model.context.kernels.choices

@@ -17,19 +17,7 @@ from tests.support.fp8 import save_fp8
 from tests.support.peer_memory import PLANTED_IN_EXCHANGE, plant
 from tests.support.processes import wait_until
 from tests.support.simulated_graphs import simulate_graphs
-
-
-def spy(monkeypatch, owner, name):
-    """Returns a list that gets the arguments and the result of each call."""
-    calls, function = [], getattr(owner, name)
-
-    def recorded(*arguments):
-        result = function(*arguments)
-        calls.append((*arguments, result))
-        return result
-
-    monkeypatch.setattr(owner, name, recorded)
-    return calls
+from tests.support.spies import spy
 
 
 def generated(llm):

@@ -109,7 +109,7 @@ def main(row):
         worker.profile()
         warmed_up = set(variants)
         for counts, starts in steps():
-            worker.forward(worker.warm_up.steps.step(counts, starts=starts), alone=True)
+            worker.runner.forward(worker.warm_up.steps.step(counts, starts=starts), alone=True)
         replay_piecewise(worker)
     print(len(warmed_up))
     for variant in variants - warmed_up:

@@ -13,6 +13,7 @@ from torch import Tensor
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.layers.context import BuildContext
+from dist_engine.layers.expert_map import ExpertMap
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.moe.dispatcher import AllToAllDispatcher, LocalDispatcher, MoEDispatcher
 from dist_engine.layers.moe.router import Router
@@ -22,6 +23,7 @@ from dist_engine.layers.quantization.fp8 import Fp8Method
 from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
 from dist_engine.layers.source import Slice
 from dist_engine.layers.weights import Weights
+from dist_engine.parallel.balancing import first_placement
 from dist_engine.parallel.exchange import ExpertExchange
 from dist_engine.parallel.layout import split_evenly
 from dist_engine.parallel.routed import NO_EXPERT, ExpertRanges
@@ -65,7 +67,12 @@ class FusedMoE:
             names.append(shared_expert)
         local = range(len(names))
         columns = context.own_width(spec.width)
+        eplb = None
         if context.config.settings.enable_expert_parallel:
+            eplb = context.config.eplb
+            # From here on there is a name for each slot, and a busy expert can have several.
+            placement = first_placement(spec.count, spec.count + (eplb.num_redundant_experts if eplb else 0))
+            names = [names[expert] for expert in placement]
             local = split_evenly(len(names), rank.ep_size)[rank.ep_rank]
             columns = range(spec.width)
         weights.elsewhere.update(f"{expert}.{kind}.weight" for expert in names for kind in _MATRICES)
@@ -85,6 +92,10 @@ class FusedMoE:
             num_experts=len(names),
         )
         self._router = router
+        self._expert_map = None
+        if eplb:
+            self._expert_map = ExpertMap(name, placement, self._experts, context.groups.dp.rank, weights.device)
+            context.expert_maps.append(self._expert_map)
         self._dispatcher: MoEDispatcher = LocalDispatcher(self._method, self._experts)
         if context.config.lockstep:
             exchange = _exchange(context, len(names))
@@ -104,6 +115,8 @@ class FusedMoE:
         ids, weights = self._router(as_tensor(x) if router_input is None else router_input)
         if batch.exchange:
             ids = ids.masked_fill(batch.exchange.padding_mask == 0, NO_EXPERT)
+        if self._expert_map:
+            ids = self._expert_map(ids)
         return self._dispatcher(x, ids, weights, batch)
 
 
