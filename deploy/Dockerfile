@@ -8,7 +8,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/dist-engine
-RUN pip install --no-cache-dir -c /opt/dist-engine/constraints.txt '/opt/dist-engine[ray,nixl]' vllm-router \
+RUN pip install --no-cache-dir -c /opt/dist-engine/constraints.txt '/opt/dist-engine[ray,nixl,otel]' vllm-router \
     && useradd --uid 1000 --create-home engine \
     && install -d -o engine /cache
 # Helm charts for vLLM hard-code `vllm serve` as the command.

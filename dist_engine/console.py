@@ -6,6 +6,8 @@ import threading
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
+from dist_engine.json_log import inherit_json_log, is_json_log
+
 console = Console(stderr=True)
 log = logging.getLogger("dist_engine")
 # Engines can be started from several threads.
@@ -24,7 +26,10 @@ def start_log(name: str = "dist_engine") -> None:
     """Log at INFO, unless the program has set up logging itself."""
     logger = logging.getLogger(name)
     with _log_setup:
-        if not logger.hasHandlers():
+        if is_json_log():
+            inherit_json_log()
+            logger.setLevel(logging.INFO)
+        elif not logger.hasHandlers():
             handler = _ConsoleHandler()
             handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             logger.addHandler(handler)
@@ -41,7 +46,7 @@ class ProgressBar:
         self._tenths = -1
 
     def __enter__(self) -> "ProgressBar":
-        if not self._enabled or not (console.is_terminal or console.is_jupyter):
+        if not self._enabled or is_json_log() or not (console.is_terminal or console.is_jupyter):
             return self
         has_terminal = _terminal.acquire(blocking=False)
         if has_terminal:

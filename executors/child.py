@@ -11,6 +11,7 @@ import zmq
 
 from dist_engine.executors.base import Program, run_rank
 from dist_engine.executors.channels import RankAddress
+from dist_engine.json_log import inherit_json_log
 
 
 def _end_with_parent(folder: str | None) -> None:
@@ -29,6 +30,7 @@ def main() -> None:
         return
     address, program = msgspec.json.decode(line, type=tuple[RankAddress, Program])
     threading.Thread(target=_end_with_parent, args=(address.folder,), daemon=True).start()
+    inherit_json_log()
     run_rank(zmq.Context(), address, program)
 
 

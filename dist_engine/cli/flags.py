@@ -15,6 +15,7 @@ from dist_engine.config.arguments import SERVE_OPTIONS, accept
 from dist_engine.config.options import Options, choices_of, flag, is_number
 from dist_engine.config.server import ServerSettings
 from dist_engine.errors import Refusal
+from dist_engine.json_log import use_json_log
 
 # These take several words. Any other list is one word of JSON, as in vLLM.
 _SEVERAL_WORDS = ("served_model_name", "api_key")
@@ -202,11 +203,20 @@ def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     if not values.get("model"):
         problems.insert(0, "No model is named. Give a name on the hub or a folder, right after the command.")
         values.pop("model", None)
+    if _wants_json_log(values):
+        use_json_log()
     start_log()
     accepted = accept(values, log.info, found=problems)
     if "api_key" in values and not ServerSettings.of(accepted).keys:
         log.warning("--api-key is empty and VLLM_API_KEY is not set, so requests need no key")
     return accepted
+
+
+def _wants_json_log(values: dict[str, Any]) -> bool:
+    """This is read before the other settings are checked, since checking them writes to the log."""
+    valid, _ = ServerSettings.read(values)
+    config = valid.get("logging_config")
+    return config is not None and config.formatter == "json"
 
 
 def _saved_values(path: str | None, problems: list[str]) -> dict[str, Any]:

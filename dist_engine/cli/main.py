@@ -1,6 +1,7 @@
 """The `dist-engine` command. Each subcommand imports the engine only when it runs, so that --help is quick."""
 
 import errno
+import logging
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from dist_engine import __version__
 from dist_engine.cli.flags import FlagParser
 from dist_engine.cli.signals import StopSignals
 from dist_engine.errors import EngineError, Refusal, quote
+from dist_engine.json_log import is_json_log
 
 COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
@@ -62,18 +64,25 @@ def main(words: Sequence[str] | None = None) -> NoReturn:
             # For a server, being told to stop is the normal end.
             status = 0 if "serve" in words[:1] else 128 + (signals.first or signal.SIGINT)
         elif isinstance(error, EngineError):
-            print(error, file=sys.stderr)
+            _report(str(error))
             status = 2 if isinstance(error, Refusal) else 1
         elif isinstance(error, BrokenPipeError):  # as after `| head`
             _discard_output()
             status = 128 + signal.SIGPIPE
         elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
             _discard_output()
-            print(f"A disk is full. {quote(error)}", file=sys.stderr)
+            _report(f"A disk is full. {quote(error)}")
             status = 1
         else:
             raise
     sys.exit(status)
+
+
+def _report(cause: str) -> None:
+    if is_json_log():
+        logging.getLogger("dist_engine").error("%s", cause)
+    else:
+        print(cause, file=sys.stderr)
 
 
 def _discard_output() -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from dist_engine.config.options import Count, Options, is_unset, option, parse_words
 
@@ -67,6 +67,13 @@ class ApiSettings(Options):
         return problems
 
 
+class LoggingConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """The part of vLLM's --logging-config that is supported."""
+
+    formatter: Literal["text", "json"] = "text"
+    log_level: Literal["INFO"] = "INFO"
+
+
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(Options):
     """The HTTP server's own settings."""
@@ -88,6 +95,12 @@ class ServerSettings(Options):
         parse=parse_words,
     )
     root_path: str = option("", _HTTP, "The path under which a proxy serves this server.")
+    api_server_count: Annotated[int, Meta(ge=1, le=256)] | None = option(
+        None,
+        _HTTP,
+        "Processes that serve the API. Default: one for two replicas, but at most one for four cores, and 16.",
+        short="-asc",
+    )
     max_queued_requests: Count = option(16384, _HTTP, "Most choices running or waiting. Beyond it, the answer is 429.")
     shutdown_timeout: Annotated[float, Meta(ge=0, le=1e6)] = option(
         30.0, _HTTP, "Seconds that running requests get to finish after SIGTERM."
@@ -100,6 +113,12 @@ class ServerSettings(Options):
     )
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = option(
         "info", _LOG, "Level of the HTTP server's own log."
+    )
+    logging_config: LoggingConfig | None = option(
+        None, _LOG, "`--logging-config.formatter json` makes each line of the log JSON.", parse=msgspec.json.decode
+    )
+    otlp_traces_endpoint: str | None = option(
+        None, _LOG, "An OpenTelemetry collector, as grpc://HOST:4317, that gets a span for each request."
     )
 
     @property

@@ -53,7 +53,6 @@ NESTED = {
 }
 # The short forms of these flags.
 SHORT = {
-    "api_server_count": "-asc",
     "attention_config": "-ac",
     "compilation_config": "-cc",
     "data_parallel_backend": "-dpb",
@@ -280,9 +279,9 @@ _refuse("Drop it: the limits on a request are fixed.", one="max-tokenize-tokens"
 # HTTP
 _PROXY = "Put a proxy in front of the server for that."
 _ignore(
-    "one process serves the API",
+    "--api-server-count sets how many processes serve the API, and each has its own helpers",
     switch="disable-frontend-multiprocessing",
-    one="api-server-count renderer-num-workers",
+    one="renderer-num-workers",
 )
 _ignore("HTTP is not parsed by h11", one="h11-max-incomplete-event-size h11-max-header-count")
 _refuse(
@@ -305,15 +304,15 @@ _refuse(
     "Drop it. --uvicorn-log-level, --disable-log-stats and --enable-log-requests change what is logged.",
     unless=("info",),
     switch="enable-log-outputs log-error-stack enable-logging-iteration-details",
-    one="log-level logging-config",
+    one="log-level",
 )
 _refuse(
     "Drop it: what is measured is in /metrics and /status.",
-    switch="""kv-cache-metrics cudagraph-metrics enable-mfu-metrics enable-per-request-metrics
-        enable-server-load-tracking""",
-    one="otlp-traces-endpoint kv-cache-metrics-sample custom-histogram-buckets",
-    many="collect-detailed-traces",
+    switch="kv-cache-metrics cudagraph-metrics enable-mfu-metrics enable-per-request-metrics",
+    one="kv-cache-metrics-sample custom-histogram-buckets",
 )
+_refuse("Drop it: the spans of --otlp-traces-endpoint have a request's phases.", many="collect-detailed-traces")
+_ignore("/load is always on", switch="enable-server-load-tracking")
 _refuse("Drop it: /metrics counts drafts for each replica.", unless=("none",), one="per-request-spec-decode-metrics")
 _refuse(
     "Drop it, or start the whole server under a profiler.",

@@ -55,7 +55,7 @@ class TokenizedRequest:
 class InputProcessor:
     """Validates and tokenizes requests, in two steps: `prepare`, and then `add_grammar`.
 
-    A copy, such as a helper process has, can take only the first.
+    A pickled copy, such as a helper process has, can take only the first until it calls `open_grammars`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -65,9 +65,12 @@ class InputProcessor:
         pretrained = self.tokenizer.pretrained if self.tokenizer else None
         settings = config.settings
         self.chat = ChatModel(pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture)
-        self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, config.model.vocab_size)
         self.handover = Handover(config)
         self._key_digest = b""
+        self.open_grammars()
+
+    def open_grammars(self) -> None:
+        self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, self.config.model.vocab_size)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "grammars"}

@@ -1,4 +1,4 @@
-"""One choice of a request in the front process: turns its tokens into text, and ends it at a stop string."""
+"""One choice of a request in the engine's client: turns its tokens into text, and ends it at a stop string."""
 
 from collections.abc import Iterable
 
@@ -33,6 +33,7 @@ class OutputProcessor:
     def advance(self, output: Output) -> Delta:
         """The delta for a step's output. If the choice ends within that, the later tokens are dropped."""
         delta = Delta(self._index, "", output.tokens, output.logprobs, cached_tokens=output.cached_tokens)
+        delta.prefill_seconds = output.prefill_seconds
         delta.prompt_logprobs = self.prompt_logprobs
         self.prompt_logprobs = None
         if self._wants_no_tokens and not output.error:  # the replica sampled one all the same

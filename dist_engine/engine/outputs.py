@@ -58,9 +58,10 @@ class Delta:
     logprobs: list[TokenLogprobs] | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    # These two come with a choice's first delta only.
+    # These three come with a choice's first delta only.
     prompt_logprobs: Iterable[TokenLogprobs] | None = None  # the same object for all choices of a request
     cached_tokens: int = 0
+    prefill_seconds: float = 0.0
     error: EngineError | None = None  # with the finish reason "error"
     ticket: Ticket | None = None  # with the last delta of a prompt that `hands_over`
 
@@ -83,6 +84,7 @@ def join(deltas: list[Delta]) -> Delta:
         stop_reason=last.stop_reason,
         prompt_logprobs=first.prompt_logprobs,
         cached_tokens=first.cached_tokens,
+        prefill_seconds=first.prefill_seconds,
         error=last.error,
         ticket=last.ticket,
     )

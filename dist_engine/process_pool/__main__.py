@@ -1,6 +1,5 @@
 """The program of a helper process. Its arguments are its socket's descriptor and its parent's id."""
 
-import ctypes
 import os
 import resource
 import signal
@@ -23,20 +22,13 @@ from dist_engine.process_pool.messages import (
     Returned,
     SliceEnded,
 )
+from dist_engine.process_pool.parent import end_with_parent
 
-_PR_SET_PDEATHSIG = 1
 _THREAD_STACK_BYTES = 2 << 20  # what glibc gives a thread if the stack has no limit
 
 
 class _Interrupt(BaseException):
     """Ends a call's time slice. It is no `Exception`, so that the function's `except Exception` cannot catch it."""
-
-
-def _end_with_parent(parent_pid: int) -> None:
-    """Have the kernel send SIGKILL when the parent ends, which works even while stopped or in native code."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent_pid:  # it has ended already
-        sys.exit()
 
 
 def _lower_priority(niceness: int) -> None:
@@ -116,7 +108,7 @@ def _serve(channel: Channel) -> None:
 
 def main() -> None:
     descriptor, parent_pid = map(int, sys.argv[1:])
-    _end_with_parent(parent_pid)
+    end_with_parent(parent_pid)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _limit_stack()
     signal.signal(INTERRUPT_SIGNAL, signal.SIG_IGN)

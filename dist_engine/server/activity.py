@@ -45,16 +45,18 @@ class Activity:
         counts = totals.since(self._last_totals)
         self._last_time = now
         self._last_totals = totals
-        if not (counts.generation_tokens or engine.open_choices):
+        replicas = engine.replicas
+        running = sum(replica.load.running for replica in replicas)
+        waiting = sum(map(engine.waiting, replicas))
+        if not (counts.generation_tokens or running or waiting):
             return None
 
-        replicas = engine.replicas
         cache_use = sum(replica.load.kv_cache_usage for replica in replicas) / len(replicas)
         parts = [
             f"Prompt {counts.prompt_tokens / seconds:,.1f} tokens/s",
             f"generation {counts.generation_tokens / seconds:,.1f} tokens/s",
-            f"running {sum(replica.load.running for replica in replicas)}",
-            f"waiting {sum(map(engine.waiting, replicas))}",
+            f"running {running}",
+            f"waiting {waiting}",
             f"KV cache use {cache_use:.1%}",
             f"prefix cache hits {counts.cached_tokens / max(counts.prompt_tokens, 1):.1%}",
         ]

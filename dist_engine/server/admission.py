@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from dist_engine.server.asgi import wait_for_disconnect
 from dist_engine.server.bodies import MAX_BODY_BYTES
 from dist_engine.server.errors import ApiError
+from dist_engine.server.traffic import Traffic
 
 MAX_BYTES_OF_ALL_BODIES = 256 << 20
 # A body may pause for this long. It may also fall this far behind MIN_BYTES_PER_SECOND.
@@ -38,19 +39,18 @@ class BodyReader:
     """Reads bodies, within a deadline for each and a budget for all.
 
     Past the budget, the largest body is refused, whether or not it is the newest. So large ones cannot keep a
-    smaller one out.
+    smaller one out. The budget is the whole server's, and the API process that holds the most of it refuses.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, traffic: Traffic) -> None:
         self._sizes: dict[_IncomingBody, int] = {}
-        self._total_bytes = 0
-        self.num_requests = 0  # that are being read or prepared
+        self._traffic = traffic
 
     @asynccontextmanager
     async def admit(self, request: Request) -> AsyncIterator[bytearray]:
         """Read a request's body, which is valid until the block ends. If the client leaves, the block is cancelled."""
         incoming = _IncomingBody()
-        self.num_requests += 1
+        self._traffic.local.preparing += 1
         try:
             async with incoming.timeout:
                 await self._read(request, incoming)
@@ -62,7 +62,7 @@ class BodyReader:
         except TimeoutError:
             raise incoming.error or ApiError(408, "The request body did not arrive in time. Send it again.") from None
         finally:
-            self.num_requests -= 1
+            self._traffic.local.preparing -= 1
             self._release(incoming)
             incoming.body.clear()  # an error's traceback would keep it until a garbage collection
 
@@ -83,17 +83,21 @@ class BodyReader:
         incoming.set_deadline(None)
 
     def _charge(self, incoming: _IncomingBody, size: int) -> None:
-        """Count new bytes of a body, and refuse the largest bodies until all fit the budget."""
         self._sizes[incoming] = self._sizes.get(incoming, 0) + size
-        self._total_bytes += size
-        while self._total_bytes > MAX_BYTES_OF_ALL_BODIES:
+        self._traffic.local.body_bytes += size
+        self.enforce_budget()
+
+    def enforce_budget(self) -> None:
+        """Refuse the largest bodies until all fit the budget, or it is another process's turn to."""
+        traffic = self._traffic
+        while self._sizes and traffic.total("body_bytes") > MAX_BYTES_OF_ALL_BODIES and traffic.has_most_body_bytes:
             largest = max(self._sizes, key=self._sizes.__getitem__)
             self._release(largest)
             limit = f"{MAX_BYTES_OF_ALL_BODIES >> 20} MiB"
             largest.end(ApiError(429, f"Waiting bodies fill {limit}, and this is the largest. Try again later."))
 
     def _release(self, incoming: _IncomingBody) -> None:
-        self._total_bytes -= self._sizes.pop(incoming, 0)
+        self._traffic.local.body_bytes -= self._sizes.pop(incoming, 0)
 
 
 def _check_size(size: int) -> None:

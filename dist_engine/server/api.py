@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from dist_engine.config.server import ApiSettings
-from dist_engine.engine.core import Engine
+from dist_engine.engine.client import EngineClient
 from dist_engine.server.decoding import Json
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.reply import Reply
@@ -13,12 +13,13 @@ from dist_engine.server.reply import Reply
 class Api:
     """The engine, with the handlers that prepare requests for it."""
 
-    def __init__(self, engine: Engine, settings: ApiSettings) -> None:
+    def __init__(self, engine: EngineClient, settings: ApiSettings, created: int | None = None) -> None:
+        """`created` is the time that /v1/models gives, by default now."""
         self.engine = engine
         self.settings = settings
         self.handlers = Handlers(engine.input_processor, settings)
         self.names = self.handlers.names
-        self._created = int(time.time())
+        self.created = created or int(time.time())
 
     def completion(self, content: Any) -> Reply:
         return self._with_grammar(self.handlers.completion(content))
@@ -35,7 +36,7 @@ class Api:
         config = self.engine.config
         shared = {
             "object": "model",
-            "created": self._created,
+            "created": self.created,
             "owned_by": "dist-engine",
             "parent": None,
             "root": config.settings.model,

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import os
 from functools import partial
 from typing import Any
@@ -11,23 +10,25 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
-from dist_engine.console import log
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies
 from dist_engine.server.api import Api
 from dist_engine.server.asgi import error_response, json_response
+from dist_engine.server.control import Control, ControlCaller
 from dist_engine.server.endpoint import PostEndpoint
 from dist_engine.server.errors import ApiError
-from dist_engine.server.guards import Gate, Traffic
+from dist_engine.server.guards import Gate
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.messages import Messages
-from dist_engine.server.metrics import Metrics
-from dist_engine.server.preparation import Handler, Preparer
+from dist_engine.server.preparation import Handler
+from dist_engine.server.response_counts import ResponseCounter
 from dist_engine.server.responses import Responses
 from dist_engine.server.scaling import add_scaling_routes
+from dist_engine.server.traffic import Traffic
 
 # Each route's handler, and its body's type for /docs.
 _POSTS: dict[str, tuple[Handler, type]] = {
@@ -43,15 +44,10 @@ _POSTS: dict[str, tuple[Handler, type]] = {
 }
 
 
-def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
-    """Make the ASGI application. The caller must close `app.state.preparer`, which has helper processes."""
-    if not (settings.keys or settings.is_loopback):
-        log.warning(
-            "Listening on %s with no API key: anyone who can reach the port can use the model. Set --api-key.",
-            settings.address,
-        )
+def build_app(
+    api: Api, endpoint: PostEndpoint, settings: ServerSettings, traffic: Traffic, control: ControlCaller
+) -> ASGIApp:
     app = FastAPI(title="dist-engine", version=__version__, redoc_url=None, root_path=settings.root_path)
-    app.state.preparer = Preparer(api.handlers)
     app.add_middleware(Gate, settings=settings, traffic=traffic)
     app.add_middleware(
         CORSMiddleware,
@@ -69,13 +65,14 @@ def build_app(api: Api, settings: ServerSettings, traffic: Traffic) -> FastAPI:
             error = ApiError(error.status_code, f"{error.detail}: there is no route {route}. /docs lists the routes.")
         return error_response(request.scope, error)
 
-    _add_posts(app, PostEndpoint(api, app.state.preparer, settings, traffic))
-    _add_gets(app, api, traffic)
+    _add_posts(app, endpoint)
+    _add_probes(app, traffic, control)
+    _add_gets(app, api)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
-        _add_dev_routes(app, api)
+        _add_dev_routes(app, control)
     if api.engine.config.elastic:
-        add_scaling_routes(app, api.engine)
-    return app
+        add_scaling_routes(app, endpoint.bodies, control)
+    return ResponseCounter(app, traffic)
 
 
 def _add_posts(app: FastAPI, endpoint: PostEndpoint) -> None:
@@ -101,37 +98,44 @@ def _describe_posts(app: FastAPI, kinds: dict[str, type]) -> None:
     app.openapi = openapi  # type: ignore[method-assign]
 
 
-def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
-    engine = api.engine
-    metrics = Metrics(engine, api.names[0])
-
+def _add_probes(app: FastAPI, traffic: Traffic, control: ControlCaller) -> None:
     @app.get("/live")
     async def live() -> Response:
         """200 until the engine fails, even while it waits for a host. For a liveness probe."""
-        return Response(status_code=503 if engine.failure else 200)
+        health = await control.call(Control.health)
+        return Response(status_code=200 if health.is_alive else 503)
 
     @app.get("/health")
     @app.get("/ping")
     async def health() -> Response:
         """200 while a replica is ready or starting. For a gateway."""
-        return Response(status_code=200 if engine.is_available and not traffic.draining else 503)
+        health = await control.call(Control.health)
+        return Response(status_code=200 if health.is_available and not traffic.server.is_draining else 503)
 
     @app.get("/ready")
     async def ready() -> Response:
         """200 while a replica is ready now."""
-        return Response(status_code=200 if engine.is_ready and not traffic.draining else 503)
+        health = await control.call(Control.health)
+        return Response(status_code=200 if health.is_ready and not traffic.server.is_draining else 503)
+
+    @app.get("/load")
+    async def load() -> Response:
+        """The POST requests that have not been answered in full."""
+        return json_response({"server_load": traffic.total("requests")})
 
     @app.get("/status")
     async def status() -> Response:
-        return json_response(engine.status())
+        return json_response(await control.call(Control.status))
 
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(await control.call(Control.metrics), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_gets(app: FastAPI, api: Api) -> None:
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": __version__})
-
-    @app.get("/metrics")
-    def scrape() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -147,10 +151,10 @@ def _add_gets(app: FastAPI, api: Api, traffic: Traffic) -> None:
         raise ApiError(404, "This server stores no responses. Keep a response's output, and send it back in input.")
 
 
-def _add_dev_routes(app: FastAPI, api: Api) -> None:
+def _add_dev_routes(app: FastAPI, control: ControlCaller) -> None:
     @app.post("/reset_prefix_cache")
     async def reset_prefix_cache(request: Request) -> Response:
         if request.query_params.get("reset_running_requests", "false").lower() not in ("false", "0"):
             raise InvalidRequest("reset_running_requests is not supported.", "reset_running_requests")
-        await asyncio.to_thread(api.engine.reset_prefix_cache)
+        await control.call(Control.reset_prefix_cache)
         return json_response({"success": True})

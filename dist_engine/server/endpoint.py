@@ -1,6 +1,8 @@
 """The path of a POST request: read its body, prepare it, check for room, and hand it to the engine."""
 
 import asyncio
+import time
+from typing import TYPE_CHECKING
 
 from fastapi import Request, Response
 
@@ -12,10 +14,14 @@ from dist_engine.server.admission import BodyReader
 from dist_engine.server.api import Api
 from dist_engine.server.asgi import REQUEST_ID
 from dist_engine.server.errors import ApiError
-from dist_engine.server.guards import KEY_DIGEST, Traffic
+from dist_engine.server.guards import KEY_DIGEST
 from dist_engine.server.preparation import Handler, Preparer
 from dist_engine.server.reply import Reply
 from dist_engine.server.sending import ReplyResponse
+from dist_engine.server.traffic import Traffic
+
+if TYPE_CHECKING:
+    from dist_engine.server.tracing.tracer import Tracer
 
 _REPLICA_HEADER = "X-data-parallel-rank"
 _PRIORITY_HEADER = "X-Vllm-Priority"
@@ -24,24 +30,33 @@ _PRIORITY_HEADER = "X-Vllm-Priority"
 class PostEndpoint:
     """Serves every POST route. The routes differ only in their handler."""
 
-    def __init__(self, api: Api, preparer: Preparer, settings: ServerSettings, traffic: Traffic) -> None:
+    def __init__(
+        self,
+        api: Api,
+        preparer: Preparer,
+        settings: ServerSettings,
+        traffic: Traffic,
+        tracer: "Tracer | None",
+    ) -> None:
         self._engine = api.engine
         self._max_log_len = api.settings.max_log_len
         self._preparer = preparer
         self._settings = settings
         self._traffic = traffic
-        self._bodies = BodyReader()
+        self.bodies = BodyReader(traffic)
+        self._tracer = tracer
 
     async def answer(self, handler: Handler, request: Request) -> Response:
-        async with self._bodies.admit(request) as data:
+        arrival_time = time.monotonic()
+        async with self.bodies.admit(request) as data:
             # Replies are limited as well as choices, since a reply outlasts its choices if its client reads slowly.
-            num_replies = self._traffic.active - self._bodies.num_requests
+            num_replies = self._traffic.total("requests") - self._traffic.total("preparing")
             self._check_queue(num_replies + 1)
             reply = await self._preparer.prepare(handler, data, request.scope.get(KEY_DIGEST, b""))
         if not isinstance(reply, Reply):  # the route generates nothing, and this is its JSON
             return Response(reply, media_type="application/json")
 
-        self._check_queue(self._engine.open_choices + reply.num_choices)
+        self._claim_room(reply.num_choices)
         if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
             reply.request_id = request.scope[REQUEST_ID]
         request.scope[REQUEST_ID] = reply.request_id
@@ -53,7 +68,21 @@ class PostEndpoint:
         if _PRIORITY_HEADER in request.headers and self._engine.config.settings.scheduling_policy == "priority":
             requests = self._engine.input_processor.with_priority(requests, _header_priority(request))
         replica = _wanted_replica(request, self._engine.config.max_dp)
-        return ReplyResponse(reply, Stream(self._engine, requests, replica))
+        if self._tracer is None:
+            return ReplyResponse(reply, Stream(self._engine, requests, replica))
+        stream = self._tracer.stream(
+            requests, replica, headers=request.headers, reply_id=reply.id, arrival_time=arrival_time
+        )
+        return ReplyResponse(reply, stream)
+
+    def _claim_room(self, num_choices: int) -> None:
+        """The claim comes before the check, so that two API processes cannot both take the queue's last place."""
+        self._traffic.local.choices = self._engine.open_choices + num_choices
+        try:
+            self._check_queue(self._traffic.total("choices"))
+        except ApiError:
+            self._traffic.local.choices = self._engine.open_choices
+            raise
 
     def _check_queue(self, length: int) -> None:
         """Refuse the request if it would make the queue longer than its limit."""

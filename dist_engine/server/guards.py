@@ -4,7 +4,6 @@ import hashlib
 import hmac
 import string
 from collections.abc import Awaitable
-from dataclasses import dataclass
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -14,19 +13,12 @@ from dist_engine.server.asgi import REQUEST_ID, error_response, is_anthropic, ro
 from dist_engine.server.errors import ApiError
 from dist_engine.server.origins import OriginPolicy
 from dist_engine.server.reply import MAX_REQUEST_ID, new_request_id
+from dist_engine.server.traffic import Traffic
 
-OPEN_PATHS = ("/health", "/live", "/ready", "/ping", "/metrics")
+OPEN_PATHS = ("/health", "/live", "/ready", "/ping", "/metrics", "/load")
 KEY_DIGEST = "key_digest"  # the key in a request's scope of its API key's digest, if the server has keys
 
 Headers = dict[bytes, bytes]
-
-
-@dataclass
-class Traffic:
-    """What the server's shutdown and its requests need to know of each other."""
-
-    draining: bool = False
-    active: int = 0  # POST requests that have not been answered in full
 
 
 class Gate:
@@ -49,11 +41,11 @@ class Gate:
             return await error_response(scope, error)(scope, receive, send)
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)
-        self._traffic.active += 1
+        self._traffic.local.requests += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self._traffic.active -= 1
+            self._traffic.local.requests -= 1
 
     def _check(self, scope: Scope, headers: Headers) -> None:
         host = headers.get(b"host", b"").decode("latin-1")
@@ -63,7 +55,7 @@ class Gate:
             self._origins.check_host(host)
             if self._key_digests:
                 scope[KEY_DIGEST] = self._authenticate(headers)
-        if scope["method"] == "POST" and self._traffic.draining:
+        if scope["method"] == "POST" and self._traffic.server.is_draining:
             raise ApiError(503, "The server is shutting down.")
 
     def _authenticate(self, headers: Headers) -> bytes:

@@ -5,7 +5,10 @@ import ssl
 from contextlib import suppress
 
 from dist_engine.config.server import ServerSettings
+from dist_engine.console import log
 from dist_engine.errors import Refusal, quote
+
+_BACKLOG = 4096
 
 
 def check_certificate(http: ServerSettings) -> None:
@@ -34,16 +37,22 @@ def bind(host: str, port: int) -> socket.socket:
         raise _cannot_listen(host, port, error) from None
 
 
-def listen(listener: socket.socket, http: ServerSettings, backlog: int) -> None:
-    """Start to queue connections on a socket from `bind`."""
+def listen(listener: socket.socket, http: ServerSettings) -> None:
+    """Start to queue connections on a socket from `bind`, and say so in the log."""
+    if not (http.keys or http.is_loopback):
+        log.warning(
+            "Listening on %s with no API key: anyone who can reach the port can use the model. Set --api-key.",
+            http.address,
+        )
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so that the next start can have the port
     try:
-        listener.listen(backlog)
+        listener.listen(_BACKLOG)
     except OSError as error:
         raise _cannot_listen(http.address, http.port, error) from None
+    log.info("Serving on %s", _url_of(listener, http))
 
 
-def url_of(listener: socket.socket, http: ServerSettings) -> str:
+def _url_of(listener: socket.socket, http: ServerSettings) -> str:
     host, port = listener.getsockname()[:2]
     if ":" in host:
         host = f"[{host}]"

@@ -5,8 +5,8 @@
     slow    1 helper process          those that outlast their slice, from the start again
     large   1 helper process          the largest bodies, which can take a gigabyte each to tokenize
 
-A helper has limits of time and memory, and stops working on a request that is cancelled. All four places share
-one store of tokenized segments, so a conversation's turn finds its history wherever it is prepared.
+A helper has limits of time and memory, and stops working on a request that is cancelled. Each API process has all
+four places. They all share one store of tokenized segments, so a conversation's turn finds its history anywhere.
 """
 
 import asyncio
@@ -50,12 +50,13 @@ _MEMORY_PER_TEXT_BYTE = 512
 class Preparer:
     """Runs a route's handler on a body, in the thread or the helper process that suits its cost."""
 
-    def __init__(self, handlers: Handlers) -> None:
+    def __init__(self, handlers: Handlers, store_descriptor: int | None = None) -> None:
+        """`store_descriptor` is from `share_segments`, if other processes prepare requests too. This closes it."""
         self._handlers = handlers
         self._tokenizer = handlers.input_processor.tokenizer
         max_text_bytes = self._tokenizer.max_text_bytes if self._tokenizer else MAX_TEXT_BYTES
-        store = _segment_store(handlers)
-        self._store_descriptor = store.share() if store else None
+        self._store_descriptor = share_segments(handlers) if store_descriptor is None else store_descriptor
+        _attach_segments(handlers, store_descriptor)
         pickled_handlers = pickle.dumps(handlers)  # once, since pickling a tokenizer holds the GIL
         new_pool = partial(
             ProcessPool,
@@ -115,6 +116,18 @@ def _segment_store(handlers: Handlers) -> SegmentStore | None:
     return tokenizer.segment_cache.store if tokenizer and tokenizer.segment_cache else None
 
 
+def share_segments(handlers: Handlers) -> int | None:
+    """Move the store of tokenized segments to shared memory. Returns its descriptor, or None if there is none."""
+    store = _segment_store(handlers)
+    return store.share() if store else None
+
+
+def _attach_segments(handlers: Handlers, store_descriptor: int | None) -> None:
+    store = _segment_store(handlers)
+    if store and store_descriptor is not None:
+        store.attach(store_descriptor)
+
+
 def _handle(handlers: Handlers, handler: Handler, data: bytearray, key_digest: bytes) -> Reply | bytes:
     result = handler(handlers.for_api_key(key_digest), read_object(data))
     return result if isinstance(result, Reply) else msgspec.json.encode(result)
@@ -126,9 +139,7 @@ def _handle(handlers: Handlers, handler: Handler, data: bytearray, key_digest: b
 def _set_up_helper(pickled_handlers: bytes, store_descriptor: int | None) -> Handlers:
     """Unpickle the handlers. Also compile and probe the chat template, so that no request's slice pays for that."""
     handlers: Handlers = pickle.loads(pickled_handlers)
-    store = _segment_store(handlers)
-    if store and store_descriptor is not None:
-        store.attach(store_descriptor)
+    _attach_segments(handlers, store_descriptor)
     messages = [{"role": "user", "content": "Hello"}]
     tool = {"type": "function", "function": {"name": "greet", "description": "Greets.", "parameters": {}}}
     for tools in (None, [tool]):

@@ -1,16 +1,15 @@
 """The routes that add and remove replicas."""
 
-import asyncio
 from typing import Annotated
 
 from fastapi import FastAPI, Request, Response
 from msgspec import Meta
 
-from dist_engine.engine.core import Engine
 from dist_engine.errors import ResizeInProgress
 from dist_engine.server.admission import BodyReader
 from dist_engine.server.asgi import json_response
 from dist_engine.server.bodies import Body, read_body
+from dist_engine.server.control import Control, ControlCaller
 from dist_engine.server.decoding import read_object
 from dist_engine.server.errors import ApiError
 
@@ -22,9 +21,7 @@ class Scale(Body, kw_only=True):
     drain_timeout: Annotated[float, Meta(ge=0, le=1e6)] = 120.0
 
 
-def add_scaling_routes(app: FastAPI, engine: Engine) -> None:
-    bodies = BodyReader()
-
+def add_scaling_routes(app: FastAPI, bodies: BodyReader, control: ControlCaller) -> None:
     @app.post("/scale_elastic_ep")
     async def scale(request: Request) -> Response:
         """Resize to `new_data_parallel_size` replicas. Those that leave get `drain_timeout` seconds to finish."""
@@ -33,11 +30,12 @@ def add_scaling_routes(app: FastAPI, engine: Engine) -> None:
                 raise ApiError(413, f"The request body is larger than {_MAX_BODY_BYTES} bytes.")
             body = read_body(read_object(data), Scale)
         try:
-            await asyncio.to_thread(engine.resize, body.new_data_parallel_size, body.drain_timeout)
+            await control.call(Control.resize, body.new_data_parallel_size, body.drain_timeout)
         except ResizeInProgress as error:
             raise ApiError(409, str(error)) from None
         return json_response({"message": f"Scaled to {body.new_data_parallel_size} data parallel engines"})
 
     @app.post("/is_scaling_elastic_ep")
     async def is_scaling() -> Response:
-        return json_response({"is_scaling_elastic_ep": engine.status()["resizing_to"] is not None})
+        status = await control.call(Control.status)
+        return json_response({"is_scaling_elastic_ep": status["resizing_to"] is not None})

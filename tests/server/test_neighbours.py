@@ -11,12 +11,9 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from dist_engine.config.server import ApiSettings, ServerSettings
-from dist_engine.server.api import Api
-from dist_engine.server.app import build_app
-from dist_engine.server.guards import Traffic
+from dist_engine.config.server import ServerSettings
+from dist_engine.server.listener import bind, listen
 from tests.support.checkpoints import CHAT_TEMPLATE
-from tests.support.engines import start
 from tests.support.processes import wait_until
 from tests.support.servers import Server
 
@@ -205,16 +202,15 @@ def test_the_log_holds_only_as_much_of_a_prompt_as_it_may(server):
     assert "private" not in server.log
 
 
-def test_listening_beyond_loopback_with_no_key_is_logged(tiny, caplog, monkeypatch):
+def test_listening_beyond_loopback_with_no_key_is_logged(caplog, monkeypatch):
     def warns(**values):
         caplog.clear()
-        build_app(api, ServerSettings(**values), Traffic()).state.preparer.close()
+        with bind("127.0.0.1", 0) as listener:
+            listen(listener, ServerSettings(**values))
         return "no API key" in caplog.text
 
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
-    with start(tiny(max_position_embeddings=2048)) as llm:
-        api = Api(llm._engine, ApiSettings())
-        assert warns(host="0.0.0.0")
-        assert warns(host="::")
-        assert not warns(host="0.0.0.0", api_key=("key",))
-        assert not warns(host="localhost")
+    assert warns(host="0.0.0.0")
+    assert warns(host="::")
+    assert not warns(host="0.0.0.0", api_key=("key",))
+    assert not warns(host="localhost")

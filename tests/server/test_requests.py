@@ -385,7 +385,7 @@ def test_the_key_covers_every_route_but_the_probes_and_metrics(server):
     routes = server.call("/openapi.json")[1]["paths"]
     for path, methods in {**routes, "/openapi.json": {}, "/docs": {}, "/health/../status": {}}.items():
         status, _ = server.call(path, {} if "post" in methods else None, {"Authorization": "Bearer secre"})
-        assert status == (200 if path in ("/health", "/live", "/ready", "/ping", "/metrics") else 401)
+        assert status == (200 if path in ("/health", "/live", "/ready", "/ping", "/metrics", "/load") else 401)
     assert server.call("/status", None, {"Authorization": "bearer other"})[0] == 200
 
 

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import signal
 import socket
@@ -16,6 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import COMMAND, environment, wait_until
 
+# API_PROCESSES=2 runs any test of a server with that many.
+API_PROCESSES = ("--api-server-count", os.environ["API_PROCESSES"]) if "API_PROCESSES" in os.environ else ()
+
 
 class Server:
     """Serves the model under the name "m", on the CPU in float32 unless the flags say otherwise."""
@@ -25,7 +29,7 @@ class Server:
     def __init__(self, model, *flags, env=None, key=None, command=(*COMMAND, "serve"), wait=True):
         self._log, self.key = tempfile.NamedTemporaryFile(), key  # noqa: SIM115 - closed with the server
         words = [*command, *([getattr(model, "path", model)] if model else []), "--port", 0, "--device", "cpu"]
-        words += ["--dtype", "float32", "--served-model-name", "m", *flags]
+        words += ["--dtype", "float32", "--served-model-name", "m", *API_PROCESSES, *flags]
         self.process = subprocess.Popen(
             list(map(str, words)),
             env=environment(**env or {}),

@@ -1,0 +1,66 @@
+"""What routes need from the engine's own process: its state, and commands for all replicas."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from prometheus_client import generate_latest
+
+from dist_engine.engine.core import Engine
+from dist_engine.server.http_metrics import HttpMetrics
+from dist_engine.server.metrics import Metrics
+from dist_engine.server.traffic import Traffic
+
+Result = TypeVar("Result")
+
+
+class Health(NamedTuple):
+    is_alive: bool
+    is_available: bool
+    is_ready: bool
+
+
+class ControlCaller(Protocol):
+    """Calls a method of `Control`, in whichever process that is. Arguments, results and errors must pickle."""
+
+    async def call(self, method: Callable[..., Awaitable[Result]], *arguments: Any) -> Result: ...
+
+
+class Control:
+    """Runs on the event loop of the engine's process, so whatever blocks goes to a thread."""
+
+    def __init__(self, engine: Engine, model_name: str, traffic: Traffic) -> None:
+        self._engine = engine
+        self._traffic = traffic
+        self._metrics = Metrics(engine, model_name)
+        self._http_metrics = HttpMetrics(traffic, model_name)
+
+    async def call(self, method: Callable[..., Awaitable[Result]], *arguments: Any) -> Result:
+        return await method(self, *arguments)
+
+    async def health(self) -> Health:
+        engine = self._engine
+        return Health(is_alive=not engine.failure, is_available=engine.is_available, is_ready=engine.is_ready)
+
+    async def status(self) -> dict[str, Any]:
+        api_processes = [
+            {
+                "index": index,
+                "state": "ready" if process.is_accepting else "starting",
+                "pid": process.pid or None,
+                "restarts": process.restarts,
+                "connections": process.connections,
+                "requests": process.requests,
+            }
+            for index, process in enumerate(self._traffic.processes)
+        ]
+        return self._engine.status() | {"api_processes": api_processes}
+
+    async def metrics(self) -> bytes:
+        return await asyncio.to_thread(self._metrics.text) + generate_latest(self._http_metrics)
+
+    async def reset_prefix_cache(self) -> None:
+        await asyncio.to_thread(self._engine.reset_prefix_cache)
+
+    async def resize(self, num_replicas: int, drain_timeout: float) -> None:
+        await asyncio.to_thread(self._engine.resize, num_replicas, drain_timeout)

@@ -1,0 +1,1 @@
+"""OpenTelemetry traces, for --otlp-traces-endpoint. Only `protocol` can be imported without the extra `otel`."""
