@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from dist_engine.kernels.mailbox import Mailbox, inbox_bytes
+from dist_engine.kernels.mailbox import EXPERT_CHANNELS, Mailbox, inbox_bytes
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.peer_memory import PeerMemory
@@ -28,9 +28,9 @@ class StreamRanks:
     """Each rank replays a graph of its own `work(peers)`."""
 
     def __init__(self, ranks: int, work: Callable[[PeerMemory], object]) -> None:
-        self._inboxes = torch.zeros(ranks, inbox_bytes(ranks), dtype=torch.uint8, device=GPU)
+        self._inboxes = torch.zeros(ranks, inbox_bytes(ranks, EXPERT_CHANNELS), dtype=torch.uint8, device=GPU)
         addresses = [inbox.data_ptr() for inbox in self._inboxes]
-        self._peers = [PeerMemory(Mailbox.of(addresses, rank, GPU)) for rank in range(ranks)]
+        self._peers = [PeerMemory(Mailbox.of(addresses, rank, GPU, EXPERT_CHANNELS)) for rank in range(ranks)]
         self.streams = [torch.cuda.Stream() for _ in range(ranks)]
         self._graphs = [torch.cuda.CUDAGraph() for _ in range(ranks)]
         with precompiling(GPU):  # loading a kernel would wait for one that polls

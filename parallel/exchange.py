@@ -6,9 +6,10 @@ the experts of its own counterparts, and its result is a term of the all-reduce 
 | Form | Sends | The host |
 | --- | --- | --- |
 | Exact counts | A token once to each rank that has one of its experts | Waits for the counts |
-| Fixed slots | Every slot to every rank | Waits for nothing, so a CUDA graph can hold it |
+| Fixed slots | The same through peer memory, and else all to all | Waits for nothing, as a CUDA graph needs |
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,6 +55,10 @@ class ExpertExchange:
     def in_slots(self, routed: Routed, experts: Experts) -> Tensor:
         """Every rank brings equally many tokens, and has a slot for each token of each rank."""
         group = self.group
+        if group.peers and group.peers.serves_exchange(routed):
+            dispatched = group.peers.dispatch(routed, self.ranges)
+            return group.peers.combine(experts(dispatched), dispatched)
+        # NCCL's sizes are fixed in a graph, and an all-to-all that is sized for the worst case is an all-gather.
         wire = WireFormat.of(routed)
         gathered = group.all_gather(wire.pack(routed)).flatten(0, 1)
         outputs = experts(wire.unpack(gathered, self.local_experts.start))
@@ -62,9 +67,7 @@ class ExpertExchange:
     def in_exact_counts(self, routed: Routed, experts: Experts, in_fp8: bool = False) -> Tensor:
         """Ranks bring any numbers of tokens. All see the same counts, and so run the same rounds."""
         rank = self.group.rank
-        is_sent = self.ranges.destinations(routed.ids)
-        counts = self.group.all_gather(is_sent.sum(dim=1)).cpu().numpy()  # [senders, receivers]
-        tokens_by_receiver = is_sent.nonzero()[:, 1].split(counts[rank].tolist())
+        counts, tokens_by_receiver = self._exchange_counts(routed.ids)
         wire = WireFormat.of(routed, in_fp8)
         packed = wire.pack(routed)
         total = torch.zeros_like(routed.tokens, dtype=torch.promote_types(self.output_dtype, torch.float32))
@@ -78,6 +81,12 @@ class ExpertExchange:
             total.index_add_(0, sent_tokens, returned.to(total.dtype))
             del returned  # or it would add to the next round's peak
         return total.to(self.output_dtype)
+
+    def _exchange_counts(self, ids: Tensor) -> tuple[np.ndarray, Sequence[Tensor]]:
+        """Return every rank's counts [senders, receivers], and the tokens that this rank sends to each."""
+        is_sent = self.ranges.destinations(ids)
+        counts = self.group.all_gather(is_sent.sum(dim=1)).cpu().numpy()
+        return counts, is_sent.nonzero()[:, 1].split(counts[self.group.rank].tolist())
 
     def _run_round(
         self, packed: Tensor, sent_tokens: Tensor, counts: np.ndarray, wire: WireFormat, experts: Experts

@@ -1,7 +1,7 @@
 """Proves and times the experts' exchange at start-up, with stand-in experts whose sums are small whole numbers."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -66,6 +66,11 @@ class ExchangeCall(CollectiveCall):
             ids[1:] = NO_EXPERT
         return [tokens, ids, weights]
 
+    def is_served_by_peers(self, group: Group) -> bool:
+        if group.peers is None or self.operation is not Operation.EXCHANGE_IN_SLOTS:
+            return False
+        return group.peers.serves_exchange(Routed(*self.inputs(group.rank, group.size, seed=0)))
+
     def run(self, group: Group, inputs: list[Tensor]) -> list[Tensor]:
         exchange = ExpertExchange(group, self._ranges, self.workload.round_rows, self.workload.dtype)
         if self.operation is Operation.EXCHANGE_IN_SLOTS:
@@ -76,6 +81,13 @@ class ExchangeCall(CollectiveCall):
         tokens, ids, weights = self.inputs(rank, num_ranks, seed)
         wanted = tokens.float() * _factors(ids, weights, range(num_ranks * _EXPERTS_PER_RANK))
         return results[0].float().equal(wanted)
+
+
+def call_of(operation: Operation, tokens: int, workload: CollectiveWorkload, group: Group) -> CollectiveCall:
+    """Return a call of any operation that a graph can hold."""
+    if operation is Operation.EXCHANGE_IN_SLOTS:
+        return ExchangeCall(operation, tokens, workload, group.size)
+    return CollectiveCall(operation, tokens, workload)
 
 
 def prepare_exchange(group: Group, workload: CollectiveWorkload, announce: Announce) -> list[str]:
@@ -115,16 +127,15 @@ def _refuse_if_wrong(trial: CollectiveTrial, call: ExchangeCall, group: Group) -
 def _time_forms(group: Group, workload: CollectiveWorkload) -> int:
     """Return up to how many tokens on the busiest rank fixed slots are faster than exact counts."""
 
-    def seconds(tokens: int, operation: Operation) -> float:
+    def seconds(operation: Operation, tokens: int) -> float:
         call = ExchangeCall(operation, tokens, workload, group.size)
         return slowest_seconds(_refuse_if_wrong(run_trial(call, group), call, group))
 
     max_slot_tokens = 0
     for tokens in _TIMED_TOKENS:
-        seconds_of = partial(seconds, tokens)
         if tokens * group.size > workload.round_rows:
             break
-        if seconds_of(Operation.EXCHANGE_IN_SLOTS) > seconds_of(Operation.EXCHANGE_IN_COUNTS):
+        if seconds(Operation.EXCHANGE_IN_SLOTS, tokens) > seconds(Operation.EXCHANGE_IN_COUNTS, tokens):
             break
         max_slot_tokens = tokens
     return max_slot_tokens

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dist_engine.kernels.mailbox import CHANNEL_PAYLOAD, EXTRA_WORDS, Mailbox, channels_for
 from dist_engine.kernels.norm import AddNorm
+from dist_engine.parallel.routed import ExpertRanges, Routed
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -29,7 +30,7 @@ class Operation(StrEnum):
     REDUCE_SCATTER = "reduce-scatter"
 
 
-_NEED_FLOATS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.MERGE)
+_NEED_FLOATS = (Operation.ALL_REDUCE, Operation.ADD_NORM, Operation.MERGE, Operation.EXCHANGE_IN_SLOTS)
 _WORD_BYTES = 4
 
 
@@ -41,10 +42,15 @@ class PeerMemory:
         self._size = len(mailbox.inboxes)
         self.max_channels: dict[Operation, int] = defaultdict(int)  # of the largest call that it serves
         self._kernels = import_module("dist_engine.kernels.triton.peer")  # Triton is imported only where it runs
+        self._exchange_kernels = import_module("dist_engine.kernels.triton.experts.exchange")
 
     def serves(self, operation: Operation, x: Tensor) -> bool:
         """Whether to make this call here. `x` is the rank's input: for a norm the update, for a merge the outputs."""
         return 0 < self._num_channels(operation, x) <= self.max_channels[operation]
+
+    def serves_exchange(self, routed: Routed) -> bool:
+        """Whether to dispatch these tokens here. Each one's ids and weights must fit in a channel's extra words."""
+        return 2 * routed.ids.shape[1] <= EXTRA_WORDS and self.serves(Operation.EXCHANGE_IN_SLOTS, routed.tokens)
 
     def _num_channels(self, operation: Operation, x: Tensor) -> int:
         """How many channels the call needs, or 0 if the kernel cannot take this shape or type."""
@@ -61,6 +67,8 @@ class PeerMemory:
             return len(x) * channels_per_row if channels_per_row <= EXTRA_WORDS else 0
         if row_bytes % _WORD_BYTES != 0:
             return 0
+        if operation is Operation.EXCHANGE_IN_SLOTS:
+            return len(x) * channels_for(row_bytes)
         if operation is Operation.GATHER_HEADS:
             return channels_for(x.nbytes)
         # In a merge, each head that a channel touches takes one of its extra words.
@@ -81,3 +89,9 @@ class PeerMemory:
 
     def merge_shards(self, outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
         return self._kernels.merge_shards(self.mailbox, outputs, lses)
+
+    def dispatch(self, routed: Routed, ranges: ExpertRanges) -> Routed:
+        return Routed(*self._exchange_kernels.dispatch(self.mailbox, *routed, ranges.bounds))
+
+    def combine(self, outputs: Tensor, dispatched: Routed) -> Tensor:
+        return self._exchange_kernels.combine(self.mailbox, outputs, dispatched.ids)

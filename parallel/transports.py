@@ -15,9 +15,10 @@ from msgspec import Struct
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import EngineFailure, Refusal, quote
-from dist_engine.kernels.mailbox import CHANNEL_PAYLOAD, CHANNELS, Mailbox, channels_for, inbox_bytes
+from dist_engine.kernels.mailbox import CHANNEL_PAYLOAD, CHANNELS, EXPERT_CHANNELS, Mailbox, channels_for, inbox_bytes
 from dist_engine.kernels.precompile import precompiling
 from dist_engine.parallel.cuda_ipc import SharedBuffer
+from dist_engine.parallel.exchange_trials import call_of
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation, PeerMemory
 from dist_engine.parallel.selftest import Announce, prove_groups, wrong_collective
@@ -28,8 +29,8 @@ T = TypeVar("T")
 
 DEVICES = ("cuda",)
 _MAX_RANKS = 8  # each rank's words take registers of their own
-# The sizes that are tried, in channels, after that of one token.
-SIZES = (64, 128, 256, 512, CHANNELS)
+# The sizes that are tried, in channels, after that of one token and as far as a group has channels.
+SIZES = (64, 128, 256, 512, CHANNELS, EXPERT_CHANNELS)
 PROOF_SECONDS = 10.0
 # A poll gives up a little before the coordinator would, since it can name the rank that it waits for.
 _SHARE_OF_STALL_TIMEOUT = 0.8
@@ -81,31 +82,33 @@ def peer_operations(group: Group, groups: Groups) -> list[Operation]:
         operations += _TP_OPERATIONS
     if group is groups.dcp:
         operations += _DCP_OPERATIONS
+    if group is groups.dp:
+        operations.append(Operation.EXCHANGE_IN_SLOTS)
     return list(dict.fromkeys(operations))
 
 
 def prepare_groups(
     config: EngineConfig, groups: Groups, workload: CollectiveWorkload, address: str, announce: Announce
 ) -> list[Transport]:
-    """Prove every group, and give the TP and DCP groups their `peers`. `address` is that of this rank's host."""
+    """Prove every group, and give it `peers` where those win. `address` is that of this rank's host."""
     prove_groups(groups, workload.device, announce)
     if workload.device.type not in DEVICES:
         return []
     transports = []
     for name, group in groups.named():
-        operations = peer_operations(group, groups)
-        if not operations:
-            continue
         transport = Transport(name, str(group))
         if config.settings.disable_custom_all_reduce:
             transport.why_unused = "--disable-custom-all-reduce is set"
+        elif group is groups.dp and config.deterministic:
+            transport.why_unused = "--deterministic sums the experts' outputs in fixed point"
         elif _count_hosts(group, address) > 1:
             transport.why_unused = "its ranks are on several hosts"
         elif group.size > _MAX_RANKS:
             transport.why_unused = f"peer memory is for up to {_MAX_RANKS} ranks"
         else:
             announce(f"timing peer memory in the {name} group of {group}")
-            _PeerMemorySetup(group, workload, transport).run(operations)
+            channels = EXPERT_CHANNELS if group is groups.dp else CHANNELS
+            _PeerMemorySetup(group, workload, transport, channels).run(peer_operations(group, groups))
         if group.peers:  # from here on, a rank can be late by as long as it compiles
             group.peers.mailbox.set_timeout(config.settings.startup_timeout, fatal=True)
         transports.append(transport)
@@ -125,7 +128,7 @@ def bounded_polls(groups: Groups, stall_timeout: float) -> Iterator[None]:
     A poll that times out ends the CUDA context. This replaces the error that follows with one that names the peer.
     """
     seconds = stall_timeout * _SHARE_OF_STALL_TIMEOUT
-    mailboxes = {group: group.peers.mailbox for group in (groups.tp, groups.dcp) if group.peers}
+    mailboxes = {group: group.peers.mailbox for group in (groups.tp, groups.dcp, groups.dp) if group.peers}
     for mailbox in mailboxes.values():
         mailbox.set_timeout(seconds, fatal=True)
     try:
@@ -146,8 +149,9 @@ def _timeout_message(group: Group, late_rank: int, seconds: float) -> str:
 class _PeerMemorySetup:
     """Maps, proves and benchmarks a group's peer memory. Every rank runs the same steps, in the same order."""
 
-    def __init__(self, group: Group, workload: CollectiveWorkload, transport: Transport) -> None:
+    def __init__(self, group: Group, workload: CollectiveWorkload, transport: Transport, channels: int) -> None:
         self._group = group
+        self._channels = channels
         self._workload = workload
         self._transport = transport
         self._buffer = SharedBuffer()
@@ -197,13 +201,13 @@ class _PeerMemorySetup:
     def _connect(self) -> PeerMemory:
         """Allocate this rank's inbox, and map the others'."""
         group = self._group
-        handles = self._on_all_ranks(lambda: self._buffer.allocate(inbox_bytes(group.size)), bytes)
+        handles = self._on_all_ranks(lambda: self._buffer.allocate(inbox_bytes(group.size, self._channels)), bytes)
         peers = None
 
         def map_inboxes() -> None:
             nonlocal peers
             inboxes = self._buffer.map(handles, group.rank)
-            mailbox = Mailbox.of(inboxes, group.rank, self._workload.device)
+            mailbox = Mailbox.of(inboxes, group.rank, self._workload.device, self._channels)
             mailbox.set_timeout(PROOF_SECONDS, fatal=False)
             peers = PeerMemory(mailbox)
 
@@ -214,12 +218,13 @@ class _PeerMemorySetup:
     def _calls_by_channels(self, operation: Operation) -> dict[int, CollectiveCall]:
         """The calls to benchmark, by the number of channels that they use, smallest first."""
         token_bytes = self._workload.token_bytes(operation)
-        if operation is Operation.ADD_NORM:  # where each token begins a channel
+        if operation in (Operation.ADD_NORM, Operation.EXCHANGE_IN_SLOTS):  # where each token begins a channel
             token_bytes = channels_for(token_bytes) * CHANNEL_PAYLOAD
-        token_counts = {max(channels * CHANNEL_PAYLOAD // token_bytes, 1) for channels in SIZES}
+        sizes = [channels for channels in SIZES if channels <= self._channels]
+        token_counts = {max(channels * CHANNEL_PAYLOAD // token_bytes, 1) for channels in sizes}
         calls = {}
         for tokens in sorted({1, *token_counts}):
-            calls[channels_for(tokens * token_bytes)] = CollectiveCall(operation, tokens, self._workload)
+            calls[channels_for(tokens * token_bytes)] = call_of(operation, tokens, self._workload, self._group)
         return calls
 
     def _variants(self, operation: Operation) -> list[CollectiveCall]:
@@ -229,7 +234,7 @@ class _PeerMemorySetup:
     def _through_peers(self, peers: PeerMemory, operation: Operation) -> Iterator[None]:
         """Meanwhile, peer memory serves this one operation at every size that its kernel takes."""
         peers.max_channels.clear()
-        peers.max_channels[operation] = CHANNELS
+        peers.max_channels[operation] = self._channels
         self._group.peers = peers
         try:
             yield
@@ -243,7 +248,7 @@ class _PeerMemorySetup:
         group = self._group
         with precompiling(self._workload.device):
             for operation in operations:
-                for call in (CollectiveCall(operation, 1, self._workload), *self._variants(operation)):
+                for call in (call_of(operation, 1, self._workload, group), *self._variants(operation)):
                     if self._kernel_takes(peers, call):
                         with self._through_peers(peers, operation):
                             call.run(group, call.inputs(group.rank, group.size, seed=0))

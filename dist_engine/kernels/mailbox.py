@@ -17,9 +17,10 @@ from torch import Tensor
 
 # One program uses one channel. In each call it sends every rank so many words.
 WORDS = 256
-# Further words, for LSEs and for the terms of a sum of squares.
+# Further words, for LSEs, the terms of a sum of squares, and a token's top k.
 EXTRA_WORDS = 64
 CHANNELS = 1024
+EXPERT_CHANNELS = 2048  # in a group that exchanges tokens between experts: 146 of DeepSeek-V3's
 CHANNEL_PAYLOAD = 4 * WORDS  # in bytes
 
 
@@ -34,12 +35,12 @@ class Mailbox(NamedTuple):
     rank: int
 
     @classmethod
-    def of(cls, inboxes: list[int], rank: int, device: torch.device) -> "Mailbox":
+    def of(cls, inboxes: list[int], rank: int, device: torch.device, channels: int = CHANNELS) -> "Mailbox":
         """The inboxes at these addresses must be all zeros."""
         return cls(
             inboxes=torch.tensor(inboxes, dtype=torch.int64, device=device),
-            calls=torch.zeros(CHANNELS, dtype=torch.int32, device=device),
-            squares=torch.zeros(CHANNELS, EXTRA_WORDS, dtype=torch.int64, device=device),
+            calls=torch.zeros(channels, dtype=torch.int32, device=device),
+            squares=torch.zeros(channels, EXTRA_WORDS, dtype=torch.int64, device=device),
             timeout=torch.zeros(2, dtype=torch.int64, device=device),
             gave_up_on=torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda"),
             rank=rank,
@@ -56,8 +57,8 @@ class Mailbox(NamedTuple):
         return int(self.gave_up_on) - 1 if self.gave_up_on else None
 
 
-def inbox_bytes(ranks: int) -> int:
-    return CHANNELS * 2 * ranks * (WORDS + EXTRA_WORDS) * 8
+def inbox_bytes(ranks: int, channels: int = CHANNELS) -> int:
+    return channels * 2 * ranks * (WORDS + EXTRA_WORDS) * 8
 
 
 def channels_for(nbytes: int) -> int:

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from dist_engine.errors import Refusal
+from dist_engine.parallel.exchange_trials import call_of
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.peer_memory import Operation
 from dist_engine.parallel.selftest import Announce, wrong_collective
@@ -27,7 +28,7 @@ _GEMM_ERROR = 1e-2  # bfloat16's rounding is a fifth of this
 _GEMM_REPEATS = 10  # an idle device takes a moment to raise its clock
 _GEMM_CHECKED_ROWS = 32
 _SMALL_MESSAGE_VALUES = 16
-_DP_OPERATIONS = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER)
+_DP_OPERATIONS = (Operation.ALL_GATHER, Operation.REDUCE_SCATTER, Operation.EXCHANGE_IN_SLOTS)
 _ALL_REDUCES = (Operation.ALL_REDUCE, Operation.ADD_NORM)
 
 
@@ -83,8 +84,8 @@ def _measure_collective(
     if operation not in _ALL_REDUCES:
         token_bytes *= group.size
     large_tokens = max(_LARGE_BYTES[workload.device.type] // token_bytes, 1)
-    small = CollectiveCall(operation, 1, workload)
-    large = CollectiveCall(operation, large_tokens, workload)
+    small = call_of(operation, 1, workload, group)
+    large = call_of(operation, large_tokens, workload, group)
     return CollectiveTiming(
         group=name,
         ranks=list(group.ranks),

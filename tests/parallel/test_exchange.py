@@ -1,33 +1,34 @@
 """Dispatch and combine, with ranks as threads and stand-in experts."""
 
 import os
-import weakref
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from benchmarks.expert_exchange import routed_tokens
 from dist_engine.config.engine import resolve
-from dist_engine.config.model import MoESpec
 from dist_engine.config.settings import Settings
-from dist_engine.kernels.experts import select_experts
+from dist_engine.parallel import exchange_trials
 from dist_engine.parallel.exchange import ExpertExchange, count_rounds
+from dist_engine.parallel.exchange_trials import prepare_exchange
 from dist_engine.parallel.in_memory import InMemoryCommunicator
 from dist_engine.parallel.layout import ParallelRank, split_evenly
 from dist_engine.parallel.routed import ExpertRanges, Routed
+from dist_engine.parallel.workload import CollectiveWorkload
 from dist_engine.worker import memory
 from tests.parallel.test_groups import on_each_communicator, on_ranks
+from tests.support.peak_memory import PeakMemory
 
 CPU = torch.device("cpu")
-DEEPSEEK_V3 = MoESpec(count=256, active=8, width=2048, normalize=True, scoring="sigmoid", groups=8, active_groups=4)
 
 
 def exchange_of(group, num_experts, max_rows, dtype=torch.float32):
@@ -98,16 +99,10 @@ def test_the_rounds_bound_what_each_rank_sends_and_receives(counts, max_rows):
         assert max(*moved.sum(axis=0), *moved.sum(axis=1)) <= max_rows
 
 
-def deepseek_tokens(count, seed, hidden):
-    random = torch.Generator().manual_seed(seed)
-    ids, weights = select_experts(torch.randn(count, 256, generator=random), None, DEEPSEEK_V3)
-    return Routed(torch.randn(count, hidden, generator=random).bfloat16(), ids, weights)
-
-
 def test_one_prefill_among_decodes_sends_under_a_fifth_of_what_padding_to_it_would():
     """DeepSeek-V3's routing at EP 32. Narrower tokens than its own make the ids and the counts weigh more."""
     ranks, prefill, decodes, hidden = 32, 256, 32, 128
-    inputs = [deepseek_tokens(decodes if rank else prefill, rank, hidden) for rank in range(ranks)]
+    inputs = [routed_tokens(decodes if rank else prefill, rank, hidden, CPU) for rank in range(ranks)]
     sent = Counter()
 
     class Counting(InMemoryCommunicator):
@@ -130,24 +125,6 @@ def test_one_prefill_among_decodes_sends_under_a_fifth_of_what_padding_to_it_wou
         totals.append(sent.total())
     print(f"{totals[0] / totals[1]:.1%} of the bytes")
     assert 0 < totals[0] < totals[1] / 5
-
-
-class PeakMemory(TorchDispatchMode):
-    """The most bytes that the tensors which this thread makes have held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.peak = 0
-        self._live = weakref.WeakKeyDictionary()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        if not function.is_view and not function._schema.is_mutable:
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, torch.Tensor):
-                    self._live[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        self.peak = max(self.peak, sum(self._live.values()))
-        return result
 
 
 def config_of(path, dp, **settings):
@@ -185,3 +162,18 @@ def test_deepseeks_working_memory_does_not_grow_with_the_replicas():
     working = {memory.estimate_working_bytes(config, ParallelRank.of(config, 0)) for config in configs}
     assert len(working) == 1
     assert max(map(memory.graph_slot_bytes, configs)) < 2 * memory.GIB
+
+
+def test_start_ups_proofs_and_timings_run_as_on_a_gpu_with_fp8_experts(tiny, monkeypatch):
+    """FP8 must carry the stand-in tokens exactly, or a healthy link would be refused."""
+    monkeypatch.setattr(exchange_trials, "TIMED_ON", ("cpu",))
+    config = config_of(tiny("qwen3_moe").path, 2, hf_overrides={"hidden_size": 256}, dtype="bfloat16")
+    workload = replace(CollectiveWorkload.of(config, ParallelRank(0), CPU), may_exchange_fp8=True, round_rows=16)
+    store = dist.HashStore()
+
+    def work(group):
+        group._store = store
+        return prepare_exchange(group, workload, print), group.max_slot_tokens
+
+    first, second = on_ranks(InMemoryCommunicator, 2, work)
+    assert first == second and first[1] in (0, 1, 8)

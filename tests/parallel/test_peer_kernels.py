@@ -178,5 +178,5 @@ def test_no_two_threads_of_a_compiled_poll_hold_the_same_word():
     """One could then leave the loop with a word that only the other has seen arrive. The interpreter has no threads."""
     command = [sys.executable, "-m", "tests.support.peer_launches"]
     polls = json.loads(subprocess.check_output(command, env=environment()).splitlines()[-1])
-    assert len({kernel for kernel, _, _ in polls}) == 4
+    assert len({kernel for kernel, _, _ in polls}) == 6
     assert not [poll for poll in polls if any(map(operator.lt, poll[1], poll[2]))]

@@ -8,6 +8,7 @@ The worker runs a benchmark's shape on meta tensors, so it needs no GPU. Nothing
 import random
 import sys
 import tempfile
+from contextlib import contextmanager
 from unittest import mock
 
 import torch
@@ -84,8 +85,9 @@ def scaled_mm(x, weight, *scales, output_dtype):
     return x.new_empty(len(x), weight.shape[1], dtype=output_dtype)
 
 
-@torch.inference_mode()
-def main(row):
+@contextmanager
+def as_on_hopper():
+    """Meta tensors then take a Hopper GPU's kernels. Yields the set of the variants that are launched."""
     variants = set()
 
     def note(kernel, *arguments, grid, warmup, **options):
@@ -95,7 +97,6 @@ def main(row):
         variants.add((kernel.fn.__name__, *fixed))
 
     with (
-        tempfile.TemporaryDirectory() as folder,
         mock.patch.object(JITFunction, "run", note),
         mock.patch.object(torch.cuda, "get_device_properties", lambda device=None: properties_of("sm90")),
         mock.patch.object(torch.cuda, "get_device_capability", lambda device=None: (9, 0)),
@@ -104,6 +105,12 @@ def main(row):
         mock.patch.object(Kernel, "on_cpu", property(lambda kernel: kernel.on_gpu)),
         mock.patch.multiple(Worker, _prove_calls=mock.DEFAULT, _choose_kernels=mock.DEFAULT),
     ):
+        yield variants
+
+
+@torch.inference_mode()
+def main(row):
+    with tempfile.TemporaryDirectory() as folder, as_on_hopper() as variants:
         worker = build_worker(ROWS[row].shape, folder)
         worker.runner.sample = mock.Mock()
         worker.profile()

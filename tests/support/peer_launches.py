@@ -10,6 +10,7 @@ import torch
 from dist_engine.kernels.mailbox import Mailbox
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.triton import peer
+from dist_engine.kernels.triton.experts import exchange
 
 
 def collectives(dtype, ranks, width=7168, heads=16, dim=512):
@@ -18,6 +19,9 @@ def collectives(dtype, ranks, width=7168, heads=16, dim=512):
     peer.all_reduce_add_norm(box, AddNorm(x, x, x[0], 1e-6))
     peer.all_gather(box, x)
     peer.merge_shards(box, torch.empty(8, heads * ranks, dim, dtype=dtype), torch.empty(8, heads * ranks))
+    ids, bounds = torch.empty(8, 8, dtype=torch.int32), torch.empty(ranks, 2, dtype=torch.int32)
+    slot_x, slot_ids, _ = exchange.dispatch(box, x, ids, ids.float(), bounds)
+    exchange.combine(box, slot_x, slot_ids)
 
 
 def peer_launches(everything):
@@ -30,7 +34,8 @@ def polled_tiles():
     from tests.support.offline_build import compile_launches  # which imports this file
 
     compile_launches("sm90", dict(enumerate(peer_launches(everything=True))))
-    for kernel in (peer._all_reduce, peer._all_reduce_add_norm, peer._all_gather, peer._merge_shards):
+    collectives = (peer._all_reduce, peer._all_reduce_add_norm, peer._all_gather, peer._merge_shards)
+    for kernel in (*collectives, exchange._dispatch, exchange._combine):
         for built in kernel.device_caches[0][0].values():
             text = built.asm["ttgir"]
             for rows, columns, name in re.findall(r"isVolatile = true.*tensor<(\d+)x(\d+)x.*, (#\w+)>", text):

@@ -20,7 +20,8 @@ import numpy as np
 
 from dist_engine.attention import TorchBackend
 from dist_engine.attention.backends.triton_backend import TritonBackend
-from dist_engine.parallel import cuda_ipc, transports, trials
+from dist_engine.kernels.mailbox import CHANNELS
+from dist_engine.parallel import cuda_ipc, exchange_trials, transports, trials
 from dist_engine.parallel.peer_memory import PeerMemory
 from dist_engine.parallel.routed import WireFormat
 
@@ -115,8 +116,8 @@ def _signal_if_planted():
 
 @cache
 def _plant_faults():
-    """Peer memory wins every benchmark, and has the faults that files in $FAULT_DIR name."""
-    all_reduce, merge_shards = PeerMemory.all_reduce, PeerMemory.merge_shards
+    """Peer memory and fixed slots win every benchmark, and have the faults that files in $FAULT_DIR name."""
+    all_reduce, merge_shards, combine = PeerMemory.all_reduce, PeerMemory.merge_shards, PeerMemory.combine
 
     def faulty_all_reduce(peers, x):
         _signal_if_planted()
@@ -127,9 +128,14 @@ def _plant_faults():
     def faulty_merge(peers, outputs, lses):
         return merge_shards(peers, outputs, lses / np.log(2) if _is_on("base 2") else lses)
 
-    PeerMemory.all_reduce, PeerMemory.merge_shards = faulty_all_reduce, faulty_merge
+    def faulty_combine(peers, outputs, dispatched):
+        _signal_if_planted()
+        return combine(peers, outputs.roll(1, dims=0) if _is_on("wrong slots") else outputs, dispatched)
+
+    PeerMemory.all_reduce, PeerMemory.merge_shards, PeerMemory.combine = faulty_all_reduce, faulty_merge, faulty_combine
     if not _is_on("fair benchmark"):
         transports.peer_wins = lambda peer, nccl: True
+        exchange_trials.TIMED_ON, exchange_trials._time_forms = ("cpu", "cuda"), lambda group, workload: 8
     if _is_on("no peer access"):
         os.environ["NO_PEER_ACCESS"] = "1"
     if any(path.name.startswith(("silence", "error")) for path in Path(os.environ["FAULT_DIR"]).iterdir()):
@@ -151,7 +157,7 @@ class PlantedOnGpu(TritonBackend):
     def __init__(self):
         super().__init__()
         # The benchmarks are decided anyway, and ranks that share a GPU take milliseconds for each call.
-        transports.SIZES, trials.CALLS, trials.TIMED_ROUNDS = transports.SIZES[::4], 3, 2
+        transports.SIZES, trials.CALLS, trials.TIMED_ROUNDS = (64, CHANNELS), 3, 2
         _plant_faults()
 
 
@@ -172,5 +178,5 @@ class PlantedInExchange(TorchBackend):
 def fork_server():
     """Its processes start at once, with torch and the kernels imported."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "dist_engine.kernels.triton.peer"])
+    context.set_forkserver_preload([__name__, "dist_engine.kernels.triton.experts.exchange"])
     return context

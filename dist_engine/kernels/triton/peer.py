@@ -46,16 +46,16 @@ def _trap():
 
 
 @triton.jit
-def _begin_call(
-    inboxes, calls, timeout, gave_up_on, rank, RANKS: tl.constexpr, PADDED_RANKS: tl.constexpr, PDL: tl.constexpr
-):
-    """Wait for the inputs, and return the tuple that describes this program's call.
+def begin_call(
+    inboxes, calls, timeout, gave_up_on, rank, channel,
+    RANKS: tl.constexpr, PADDED_RANKS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Wait for the inputs, and return the tuple that describes a channel's call.
 
     That is where its words go on each rank [PADDED_RANKS, 1], where each rank's words arrive here [PADDED_RANKS, 1],
     their tag, and the limits of a poll.
     """
     ranks = tl.arange(0, PADDED_RANKS)[:, None]
-    channel = tl.program_id(0)
     all_inboxes = tl.multiple_of(tl.load(inboxes + ranks, ranks < RANKS, 0).to(tl.pointer_type(tl.int64)), [16, 16])
     local_inbox = tl.multiple_of(tl.load(inboxes + rank).to(tl.pointer_type(tl.int64)), 16)
     if PDL:
@@ -85,12 +85,12 @@ def _store_relaxed(pointers, words, mask):
 
 
 @triton.jit
-def _send(pointers, payload, tag, mask):
+def send(pointers, payload, tag, mask):
     _store_relaxed(pointers, (tag.to(tl.int64) << 32) | (payload.to(tl.int64) & 0xFFFFFFFF), mask)
 
 
 @triton.jit
-def _clear(pointers, mask):
+def clear(pointers, mask):
     _store_relaxed(pointers, tl.zeros(pointers.shape, tl.int64), mask)
 
 
@@ -100,7 +100,7 @@ def _has_tag(words, tag):
 
 
 @triton.jit
-def _receive(pointers, tag, mask, senders, limits):
+def receive(pointers, tag, mask, senders, limits):
     """Poll until the words have the tag, or time runs out. Return their payloads, and 0 where masked."""
     timeout_ns, timeout, gave_up_on = limits
     deadline = globaltimer() + timeout_ns
@@ -129,8 +129,8 @@ def _exchange(call, calls, payload, RANKS: tl.constexpr):
     outgoing, incoming, tag, limits = call
     ranks = tl.arange(0, incoming.shape[0])[:, None]
     words = tl.arange(0, _WORDS)[None, :]
-    _send(outgoing + words, payload, tag, ranks < RANKS)
-    received = _receive(incoming + words, tag, ranks < RANKS, ranks, limits)
+    send(outgoing + words, payload, tag, ranks < RANKS)
+    received = receive(incoming + words, tag, ranks < RANKS, ranks, limits)
     tl.store(calls + tl.program_id(0), tag)
     return received
 
@@ -147,7 +147,7 @@ def _pack(x):
 
 
 @triton.jit
-def _unpack(payload, dtype: tl.constexpr):
+def unpack(payload, dtype: tl.constexpr):
     """Undo `_pack` for values of `dtype`, and return them in float32."""
     if dtype == tl.float32:
         x = payload.to(tl.float32, bitcast=True)
@@ -161,12 +161,12 @@ def _all_reduce(
     inboxes, calls, timeout, gave_up_on, rank, x, count,
     BLOCK: tl.constexpr, RANKS: tl.constexpr, PADDED_RANKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    call = _begin_call(inboxes, calls, timeout, gave_up_on, rank, RANKS, PADDED_RANKS, PDL)
+    call = begin_call(inboxes, calls, timeout, gave_up_on, rank, tl.program_id(0), RANKS, PADDED_RANKS, PDL)
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     pointers = x + offsets
     mask = offsets < count
     received = _exchange(call, calls, _pack(tl.load(pointers, mask, 0.0)), RANKS)
-    tl.store(pointers, tl.sum(_unpack(received, x.dtype.element_ty), 0, keep_dims=True), mask)
+    tl.store(pointers, tl.sum(unpack(received, x.dtype.element_ty), 0, keep_dims=True), mask)
 
 
 @triton.jit
@@ -178,9 +178,9 @@ def _sum_over_programs(term, squares, rank, limits, PROGRAMS: tl.constexpr):
     program = channel % PROGRAMS
     incoming = squares + channel * _EXTRA_WORDS + programs
     outgoing = squares + (channel - program + programs) * _EXTRA_WORDS + program
-    _send(outgoing, term.to(tl.int32, bitcast=True), tag, programs < PROGRAMS)
-    received = _receive(incoming, tag, programs < PROGRAMS, rank, limits)
-    _clear(incoming, programs < PROGRAMS)
+    send(outgoing, term.to(tl.int32, bitcast=True), tag, programs < PROGRAMS)
+    received = receive(incoming, tag, programs < PROGRAMS, rank, limits)
+    clear(incoming, programs < PROGRAMS)
     return tl.sum(tl.sum(received.to(tl.float32, bitcast=True), 0), 0)
 
 
@@ -196,11 +196,11 @@ def _all_reduce_add_norm(
     mask = columns < WIDTH
     offsets = token * WIDTH + columns
     w = tl.load(weight + columns, mask, 0.0).to(tl.float32)
-    call = _begin_call(inboxes, calls, timeout, gave_up_on, rank, RANKS, PADDED_RANKS, PDL)
+    call = begin_call(inboxes, calls, timeout, gave_up_on, rank, tl.program_id(0), RANKS, PADDED_RANKS, PDL)
     limits = call[3]
     local_update = tl.load(update + offsets, mask, 0.0)
     old_residual = tl.load(residual + token * RESIDUAL_STRIDE + columns, mask, 0.0)
-    updates = _unpack(_exchange(call, calls, _pack(local_update), RANKS), update.dtype.element_ty)
+    updates = unpack(_exchange(call, calls, _pack(local_update), RANKS), update.dtype.element_ty)
     x = old_residual.to(tl.float32) + tl.sum(updates, 0, keep_dims=True) * update_scale
     tl.store(new_residual + offsets, x, mask)
     sum_squares = tl.sum(tl.sum(x * x, 0), 0)
@@ -214,7 +214,7 @@ def _all_gather(
     inboxes, calls, timeout, gave_up_on, rank, x, out, count, width, stride,
     RANKS: tl.constexpr, PADDED_RANKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    call = _begin_call(inboxes, calls, timeout, gave_up_on, rank, RANKS, PADDED_RANKS, PDL)
+    call = begin_call(inboxes, calls, timeout, gave_up_on, rank, tl.program_id(0), RANKS, PADDED_RANKS, PDL)
     ranks = tl.arange(0, PADDED_RANKS)[:, None]
     index = tl.program_id(0) * _WORDS + tl.arange(0, _WORDS)[None, :]
     rows = index // width
@@ -230,7 +230,7 @@ def _merge_shards(
     PADDED_RANKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes BLOCK values of the output, [tokens * HEADS, DIM]. Each of its rows' LSEs takes an extra word."""
-    call = _begin_call(inboxes, calls, timeout, gave_up_on, rank, RANKS, PADDED_RANKS, PDL)
+    call = begin_call(inboxes, calls, timeout, gave_up_on, rank, tl.program_id(0), RANKS, PADDED_RANKS, PDL)
     outgoing, incoming, tag, limits = call
     ranks = tl.arange(0, PADDED_RANKS)[:, None]
     start = tl.program_id(0) * BLOCK
@@ -249,14 +249,14 @@ def _merge_shards(
     # Wider loads would leave the values in other threads than their words.
     offsets = tl.max_contiguous(offsets, [1, MAX_VECTOR])
     payload = _pack(tl.load(x + offsets, mask & (ranks < RANKS), 0.0))
-    _send(outgoing + _WORDS + extra_words, lse.to(tl.int32, bitcast=True), tag, has_row)
-    shard_outs = _unpack(_exchange(call, calls, payload, RANKS), x.dtype.element_ty)
+    send(outgoing + _WORDS + extra_words, lse.to(tl.int32, bitcast=True), tag, has_row)
+    shard_outs = unpack(_exchange(call, calls, payload, RANKS), x.dtype.element_ty)
 
     # Each word reads its own row's LSEs, so that they lie in the thread that needs them.
     word_starts = start + tl.arange(0, _WORDS)[None, :] * (BLOCK // _WORDS)
     word_rows = tl.minimum(word_starts // DIM, last_row)
-    lse_bits = _receive(incoming + _WORDS + word_rows - first_row, tag, ranks < RANKS, ranks, limits)
-    _clear(incoming + _WORDS + extra_words, has_row)  # not every call writes these
+    lse_bits = receive(incoming + _WORDS + word_rows - first_row, tag, ranks < RANKS, ranks, limits)
+    clear(incoming + _WORDS + extra_words, has_row)  # not every call writes these
     shard_lses = tl.where(ranks < RANKS, lse_bits.to(tl.float32, bitcast=True), float("-inf"))
 
     max_lse = tl.max(shard_lses, 0, keep_dims=True)
@@ -270,10 +270,10 @@ def _merge_shards(
     tl.store(out_lses + word_rows, max_lse + tl.log(denominator), word_starts == word_rows * DIM)
 
 
-def _launch(kernel: Any, box: Mailbox, channels: int, *arguments: Any) -> None:
+def launch_collective(kernel: Any, box: Mailbox, programs: int, *arguments: Any) -> None:
     """Launch a kernel with its own `arguments` between those that all share."""
     ranks = len(box.inboxes)
-    launch(kernel, channels)(
+    launch(kernel, programs)(
         box.inboxes, box.calls, box.timeout, box.gave_up_on, box.rank, *arguments, ranks, next_power_of_2(ranks),
         num_warps=_WARPS, num_stages=1, **pdl(box.inboxes.device),
     )  # fmt: skip
@@ -286,7 +286,7 @@ def _values_per_channel(x: Tensor) -> int:
 def all_reduce(box: Mailbox, x: Tensor) -> Tensor:
     """Sum `x` over the ranks, in place. All add the same terms in the same order, in float32, and get the same bits."""
     assert x.is_contiguous()
-    _launch(_all_reduce, box, channels_for(x.nbytes), x, x.numel(), _values_per_channel(x))
+    launch_collective(_all_reduce, box, channels_for(x.nbytes), x, x.numel(), _values_per_channel(x))
     return x
 
 
@@ -299,7 +299,7 @@ def all_reduce_add_norm(box: Mailbox, norm: AddNorm) -> tuple[Tensor, Tensor]:
     new_residual = residual.new_empty(tokens, width)
     out = residual.new_empty(tokens, width)
     programs_per_token = channels_for(width * update.itemsize)
-    _launch(
+    launch_collective(
         _all_reduce_add_norm, box, tokens * programs_per_token, box.squares, residual, update, norm.weight,
         new_residual, out, norm.eps, float(norm.scale), residual.stride(0), width, programs_per_token,
         _values_per_channel(update),
@@ -315,7 +315,7 @@ def all_gather(box: Mailbox, x: Tensor) -> Tensor:
     words = x.view(torch.int32)
     rows, width = words.shape
     out = words.new_empty(rows, len(box.inboxes), width)
-    _launch(_all_gather, box, channels_for(x.nbytes), words, out, rows * width, width, words.stride(0))
+    launch_collective(_all_gather, box, channels_for(x.nbytes), words, out, rows * width, width, words.stride(0))
     return out.view(x.dtype)
 
 
@@ -329,7 +329,7 @@ def merge_shards(box: Mailbox, outputs: Tensor, lses: Tensor) -> tuple[Tensor, T
     out = outputs.new_empty(tokens, heads, dim)
     out_lses = lses.new_empty(tokens, heads)
     max_vector = math.gcd(dim, 8 // out.itemsize)  # the payload of a thread's two words
-    _launch(
+    launch_collective(
         _merge_shards, box, channels_for(out.nbytes), outputs.contiguous(), lses, out, out_lses, tokens,
         *lses.stride(), heads, dim, _values_per_channel(out), max_vector,
     )  # fmt: skip
