@@ -115,8 +115,8 @@ class _StoreApiKeys(argparse.Action):
             setattr(namespace, self.dest, values)
 
 
-def add_options(parser: FlagParser, kinds: Sequence[type[Options]], only: Sequence[str] = ()) -> None:
-    """Add a flag for each setting of these classes, or for `only` some.
+def add_options(parser: FlagParser, kinds: Sequence[type[Options]]) -> None:
+    """Add a flag for each setting of these classes.
 
     A flag that is not given leaves nothing in the namespace, so that a config file can fill it.
     """
@@ -124,7 +124,7 @@ def add_options(parser: FlagParser, kinds: Sequence[type[Options]], only: Sequen
     for kind in kinds:
         types = get_type_hints(kind)
         for item in fields(kind):
-            if not item.metadata or (only and item.name not in only):  # `model` has no metadata: see `add_model`
+            if not item.metadata:  # `model` has no metadata: see `add_model`
                 continue
             title = item.metadata["group"]
             if title not in groups:
@@ -185,13 +185,18 @@ def add_serve_flags(parser: FlagParser, kinds: Sequence[type[Options]] = SERVE_O
         parser.add_argument(*names, default=argparse.SUPPRESS, help=argparse.SUPPRESS, **_ARGPARSE[arity])
 
 
+def typed_values(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags of serve that the command line has, with their values as typed."""
+    return {name: value for name, value in vars(arguments).items() if name in _ARITIES}
+
+
 def given_values(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings from the command line and the config file, under our names, or one refusal with every blocker."""
     from dist_engine.console import log, start_log
 
     problems = list(arguments.problems)
     saved = _saved_values(getattr(arguments, "config", None), problems)
-    typed = {name: value for name, value in vars(arguments).items() if name in _ARITIES}
+    typed = typed_values(arguments)
     if arguments.named_model:
         if typed.get("model", arguments.named_model) != arguments.named_model:
             problems.append(f"Two models are named: {arguments.named_model} and {typed['model']}. Drop one.")

@@ -1,6 +1,7 @@
 """A checkpoint as the layers see it: the slices that they ask for, and the tensors that those come from."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -20,7 +21,7 @@ class Slice:
     factor: float = field(default=1.0, repr=False)
     offset: float = field(default=0.0, repr=False)
 
-    @property
+    @cached_property
     def ranges(self) -> tuple[range, ...]:
         """The indices that it takes in each dimension."""
         chosen = zip((self.rows, self.columns, None), self.shape, strict=False)

@@ -39,6 +39,10 @@ class Weights:
         # The prefixes of the tensors that are not read here, such as those of other pipeline stages.
         self.skipped_prefixes: tuple[str, ...] = ()
         self.bytes = 0
+        self.count = 0  # of single weights, without their scales
+        # The routed experts' part of those two.
+        self.expert_bytes = 0
+        self.expert_count = 0
         self.tensors: list[Tensor] = []  # all that `checksum` covers. Emptied once they are loaded.
         self.checksum: str | None = None  # random weights have none
 
@@ -47,6 +51,7 @@ class Weights:
         height = sum(len(part.ranges[0]) for part in slices)
         row_shape = [len(indices) for indices in slices[0].ranges[1:]]
         tensor = self._allocate((max(height, padded_to), *row_shape), dtype or self.dtype)
+        self.count += tensor.numel()
         self._add_targets(slices, UNQUANTIZED, tensor)
         return tensor
 
@@ -63,9 +68,15 @@ class Weights:
         methods = {self.quantization.method_for(name, self.source) for name in names}
         return methods.pop() if len(methods) == 1 else UNQUANTIZED
 
-    def matrix(self, method: QuantizationMethod[Any], slices: Sequence[Slice], experts: int = 1) -> Any:
-        """These slices, one below the other, in the method's own form."""
-        matrix = method.create_weight(Stack(slices, experts, self.dtype, self.source), self._allocate)
+    def matrix(self, method: QuantizationMethod[Any], slices: Sequence[Slice], experts: int | None = None) -> Any:
+        """These slices, one below the other, in the method's own form. `experts` is how many routed ones they make."""
+        bytes_before = self.bytes
+        matrix = method.create_weight(Stack(slices, experts or 1, self.dtype, self.source), self._allocate)
+        count = sum(math.prod(map(len, part.ranges)) for part in slices)
+        self.count += count
+        if experts:
+            self.expert_count += count
+            self.expert_bytes += self.bytes - bytes_before
         self._add_targets(slices, method, matrix)
         return matrix
 

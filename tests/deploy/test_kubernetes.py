@@ -15,11 +15,9 @@ import psutil
 import pytest
 import yaml
 
-from dist_engine.config.engine import resolve
+from dist_engine.cli.main import run
 from dist_engine.config.hosts import SECRET
-from dist_engine.config.settings import Settings
 from dist_engine.config.transfer import SIDE_CHANNEL_HOST
-from dist_engine.preflight.plan import predict
 from tests.support.checkpoints import SMOLLM
 from tests.support.hosts import HEAD, WORKER, two_hosts
 from tests.support.peers import hosts_with_nixl
@@ -214,15 +212,15 @@ def test_pods_on_several_hosts_have_a_gpu_for_each_rank_and_can_use_rdma(base):
 
 @pytest.mark.skipif("MODEL_CONFIG_DIR" not in os.environ, reason="needs published configs in MODEL_CONFIG_DIR")
 @pytest.mark.parametrize("base", MULTI_NODE)
-def test_the_named_model_fits_the_gpus_and_the_volume(base):
-    values = {name.replace("-", "_"): value for name, value in yaml.safe_load(config_of(base)).items()}
-    values["model"] = str(Path(os.environ["MODEL_CONFIG_DIR"], values["model"].replace("/", "--")))
-    estimate = predict(resolve(Settings.of(values), "cuda"), gpu_bytes=79 * 2**30)
-    assert estimate.fits
+def test_the_named_model_fits_the_gpus_and_the_volume(base, capsys):
+    model = Path(os.environ["MODEL_CONFIG_DIR"], yaml.safe_load(config_of(base))["model"].replace("/", "--"))
+    config = ROOT / "deploy/kubernetes" / base / "config.yaml"
+    assert run(f"plan {model} --config {config} --gpus 16 --gpu-memory 79 --json".split()) == 0
+    layout = json.loads(capsys.readouterr().out)["recommended"]
 
     storage = only("PersistentVolumeClaim", render(base))["spec"]["resources"]["requests"]["storage"]
     volume_bytes = int(storage[:-2]) * {"Gi": 2**30, "Ti": 2**40}[storage[-2:]]
-    assert volume_bytes > estimate.weight_bytes * estimate.tp * estimate.pp
+    assert volume_bytes > layout["weight_bytes"] * 16
 
 
 def start_container(hosts, base, container, address, model):
