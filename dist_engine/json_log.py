@@ -3,7 +3,9 @@
 import json
 import logging
 import os
+import sys
 from datetime import UTC, datetime
+from types import TracebackType
 
 _VARIABLE = "DIST_ENGINE_JSON_LOG"  # tells the processes that this one starts
 
@@ -35,9 +37,14 @@ def use_json_log() -> None:
 
 
 def inherit_json_log() -> None:
-    """Log as JSON if the parent process does. That covers libraries' loggers and Python's warnings."""
+    """Log as JSON if the parent process does. That covers libraries' loggers, warnings and crashes."""
     if is_json_log():
         handler = logging.StreamHandler()
         handler.setFormatter(_JsonFormatter())
         logging.basicConfig(handlers=[handler], force=True)
         logging.captureWarnings(True)
+        sys.excepthook = _log_crash
+
+
+def _log_crash(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    logging.getLogger("dist_engine").critical("The process has crashed", exc_info=error)

@@ -246,7 +246,7 @@ class Dispatcher:
                 continue
             output.request_id = tracked.request.request_id
             tracked.add_output(output, replica.stats, now)
-            if tracked.is_suspect:
+            if self._quarantined and tracked.is_suspect:  # only a quarantined group runs a suspect
                 tracked.suspicion.clear()
             if output.finish_reason:
                 self._finish(tracked, output.finish_reason)
