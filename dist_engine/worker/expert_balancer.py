@@ -99,4 +99,13 @@ def _matrix_parts(matrices: Matrix) -> list[Tensor | None]:
 
 
 def _describe_format(experts: LocalExperts) -> str:
-    return ", ".join(f"{tensor.dtype} {list(tensor.shape[1:])}" for tensor in _weights_by_slot(experts))
+    shapes = [f"{tensor.dtype} {list(tensor.shape[1:])}" for tensor in _weights_by_slot(experts)]
+    return f"{_describe_scales(experts.gate_up)} and {_describe_scales(experts.down)} as {', '.join(shapes)}"
+
+
+def _describe_scales(matrices: Matrix) -> str:
+    if isinstance(matrices, Tensor):
+        return "unquantized"
+    if isinstance(matrices, Fp8Tensor):
+        return f"fp8 in blocks of {matrices.block_rows} x {matrices.group}"
+    return f"{matrices.kind} in groups of {matrices.group}"

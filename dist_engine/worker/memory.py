@@ -52,24 +52,34 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     itemsize = getattr(torch, config.dtype).itemsize
 
     # A token has several copies of its hidden states at once, and the temporaries of one part of one layer.
-    widths = [
-        4 * shapes.own_layer.num_heads * shapes.own_layer.head_dim
-        for shapes in RankShapes.of_each_attention(config, rank)
-    ]
+    widths = [_attention_width(shapes) for shapes in RankShapes.of_each_attention(config, rank)]
     widths.append(3 * model.num_layers * model.per_layer_input_size)
     widths += [_widest_part(config, layer) for layer in model.layers]
     num_features = len(model.feature_layers)
     hidden_copies = 5 + 2 * num_features  # the latter for what a draft head reads
     if config.pp > 1:  # what comes from the stage before, goes to the next or waits to be sent
         hidden_copies += 4 * (1 + num_features)
-    activations = config.max_num_batched_tokens * (max(widths) + hidden_copies * model.hidden_size) * itemsize
-
+    hidden_states = config.max_num_batched_tokens * hidden_copies * model.hidden_size * itemsize
+    temporaries = config.max_num_batched_tokens * max(widths) * itemsize
     logits = config.most_sampled * model.vocab_size * (itemsize + _SAMPLER_BYTES_PER_LOGIT)
+    activations = hidden_states + max(temporaries, logits)  # the layers have freed theirs before the sampler runs
+
     layout = CacheLayout.of(config)
     table_widths = [retention.table_width(layout.tokens, config.max_model_len) for retention in layout.retentions]
     block_table_entries = 2 * sum(table_widths)
     tables = config.max_num_seqs * (config.max_model_len + block_table_entries) * _INT32_BYTES
-    return activations + logits + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * itemsize
+    return activations + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * itemsize
+
+
+def _attention_width(shapes: RankShapes) -> int:
+    """The most temporary numbers for one token on one rank, in attention."""
+    layer = shapes.own_layer
+    mla = shapes.spec.mla
+    if mla is None:
+        return 4 * layer.num_heads * layer.head_dim
+    # The absorbed form has the queries before and after RoPE, both sides of attention on the latent, and the output.
+    query_dim = mla.nope_dim + layer.head_dim - mla.kv_lora_rank
+    return layer.num_heads * (2 * query_dim + layer.head_dim + mla.kv_lora_rank + mla.value_dim)
 
 
 def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:

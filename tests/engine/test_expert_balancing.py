@@ -12,6 +12,7 @@ from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from dist_engine.layers.expert_map import ExpertMap
 from dist_engine.layers.moe.dispatcher import AllToAllDispatcher
+from dist_engine.server.metrics import Metrics
 from tests.support.checkpoints import Tiny
 from tests.support.drafters import always_drafting, draft_counts, save_pair
 from tests.support.engines import assert_equal_to_reference, generate, start
@@ -117,6 +118,8 @@ def test_a_rank_with_twice_the_mean_load_comes_within_15_percent(tiny, tmp_path,
         busiest_over_mean(llm, 32, seed=1)
         after = busiest_over_mean(llm, 32, seed=2)
         reported = balance_of(llm)["imbalance"]
+        metrics = Metrics(llm._engine, "m").text().decode()
+    assert f'dist_engine:expert_imbalance{{engine="0",model_name="m"}} {reported}' in metrics
     print(f"{before:.2f} to {after:.2f}")
     assert before >= 2
     assert after <= 1.15 and reported <= 1.15

@@ -1,6 +1,9 @@
 """Dispatch and combine, with ranks as threads and stand-in experts."""
 
+import json
 import os
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -155,12 +158,26 @@ def test_the_estimate_is_the_peak_of_a_rank_that_gets_every_token(tiny, ranks):
     assert on_ranks(InMemoryCommunicator, ranks, work)[0] == pytest.approx(estimate, rel=0.1)
 
 
-@pytest.mark.skipif("MODEL_CONFIG_DIR" not in os.environ, reason="needs published configs")
-def test_deepseeks_working_memory_does_not_grow_with_the_replicas():
-    path = Path(os.environ["MODEL_CONFIG_DIR"], "deepseek-ai--DeepSeek-R1")
-    configs = [config_of(path, dp) for dp in (2, 8, 32, 256)]
+@pytest.fixture
+def deepseek():
+    if "MODEL_CONFIG_DIR" not in os.environ:
+        pytest.skip("needs published configs")
+    return Path(os.environ["MODEL_CONFIG_DIR"], "deepseek-ai--DeepSeek-R1")
+
+
+@pytest.mark.slow
+def test_a_rank_of_deepseek_at_dp_32_takes_the_estimated_memory_and_start_up_reaches_its_kernels(deepseek):
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.support.expert_rank", deepseek, "32"]
+    taken = json.loads(subprocess.check_output(command, env=env))
+    assert taken["in_rounds"] <= taken["at_start_up"] <= taken["estimate"] <= 1.15 * taken["at_start_up"]
+    assert taken["late"] == []
+
+
+def test_deepseeks_working_memory_is_under_5_gib_at_any_dp(deepseek):
+    configs = [config_of(deepseek, dp) for dp in (2, 8, 32, 256)]
     working = {memory.estimate_working_bytes(config, ParallelRank.of(config, 0)) for config in configs}
-    assert len(working) == 1
+    assert len(working) == 1 and working.pop() < 5 * memory.GIB
     assert max(map(memory.graph_slot_bytes, configs)) < 2 * memory.GIB
 
 
