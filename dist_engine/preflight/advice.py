@@ -10,7 +10,7 @@ from dist_engine.store.entries import bytes_per_token, whole_forms
 from dist_engine.worker.memory import GIB
 
 # A request that runs alone should get a token this often, or else nearly as often as under the fastest layout.
-_GOOD_TOKEN_SECONDS = 0.020
+_GOOD_TOKEN_SECONDS = 0.030
 _NEARLY_FASTEST = 1.5
 # The estimates cannot tell throughputs apart that are this close.
 _EQUAL_THROUGHPUT = 0.9

@@ -64,12 +64,12 @@ class Speed(NamedTuple):
 class WeightSizes(NamedTuple):
     """Some of a rank's weights."""
 
-    count: float
+    num_weights: float
     bytes: float
 
     @property
     def bits(self) -> float:
-        return 8 * self.bytes / self.count if self.count else 16
+        return 8 * self.bytes / self.num_weights if self.num_weights else 16
 
 
 class RankWeights(NamedTuple):
@@ -152,7 +152,7 @@ class SpeedModel:
         """Return the time to read some of the weights, or to multiply each by so many tokens, whichever is longer."""
         bandwidth = self._hardware.memory_bandwidth * (_QUANTIZED_BANDWIDTH_SHARE if weights.bits < 12 else 1)
         flops = self._hardware.flops * (_FP8_SPEEDUP if 6 < weights.bits < 12 else 1)
-        return max(share_read * weights.bytes / bandwidth, 2 * tokens * weights.count / flops)
+        return max(share_read * weights.bytes / bandwidth, 2 * tokens * weights.num_weights / flops)
 
     def _expert_seconds(self, moe: MoESpec, step: _Step) -> float:
         """Tokens are taken to choose their experts uniformly."""

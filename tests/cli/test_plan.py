@@ -81,12 +81,12 @@ def test_a_stage_holds_its_own_layers_weights_and_cache(command):
         ("", "--tensor-parallel-size 4"),
         ("--gpus-per-node 8", "--tensor-parallel-size 4"),
         (
-            "--gpus-per-node 2",
+            "--gpus-per-node 2 --network-bandwidth 3",
             "--tensor-parallel-size 2 --pipeline-parallel-size 2 --nnodes 2 --master-addr FIRST_NODE",
         ),
     ],
 )
-def test_tp_stays_within_a_node_and_stages_join_the_nodes(command, nodes, flags):
+def test_tp_stays_within_a_node_and_stages_cross_a_slow_network(command, nodes, flags):
     plan = command(LLAMA_70B, "plan", f"--gpus 4 --gpu-memory 48 {nodes} --json")
     assert plan["command"].split(maxsplit=3)[3] == flags
     assert command(LLAMA_70B, "check", f"{flags} --json --attention-backend TORCH")["ok"]

@@ -17,7 +17,7 @@ HEAD = """# Flags
 
 Dashes and underscores are the same, and a switch also has a `--no-` form. `--a.b 1` means `--a '{"b": 1}'`, and
 `--a.b+ x,y` gives `b` a list. `LLM` takes the model, layout, cache and execution flags as keyword arguments. `check`
-takes all of `serve`'s flags, and `generate` all but those for HTTP and logging.
+and `plan` take all of `serve`'s flags, and `generate` all but those for HTTP and logging.
 
 Exit status 2 is a refusal of the usage, the configuration or the backend. One refusal lists what is wrong with the
 model and with every flag, the model first. Status 1 is a failure while running.
