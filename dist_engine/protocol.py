@@ -114,7 +114,7 @@ class PackedLogprobs(Struct, array_like=True):
             yield from msgpack.decode(chunk, type=list[TokenLogprobs])
 
 
-class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+class Output(Struct, array_like=True, gc=False):
     """What one step adds to a request."""
 
     request_id: int
