@@ -7,6 +7,7 @@ passes while the coordinator waits, and by the CPU time that the coordinator use
 coordinator that cannot keep up falls behind as it would.
 """
 
+import gc
 import heapq
 import itertools
 import json
@@ -272,6 +273,7 @@ def _config(replicas: int) -> EngineConfig:
 
 def simulate(replicas: int, requests_per_replica: int, seconds: float = 3.0) -> Result:
     random.seed(0)
+    gc.collect()  # of the simulation before
     return Simulation(replicas).measure(replicas * requests_per_replica, seconds)
 
 

@@ -3,7 +3,7 @@
 import queue
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -84,6 +84,13 @@ class RouterSocket:
 
     def send(self, rank: int, attempt: int, data: bytes) -> None:
         self._router.send_multipart([_identity(rank, attempt), data])
+
+    def send_to_all(self, attempts: Mapping[int, int], data: bytes) -> None:
+        """Send one message to several ranks, each at its attempt. Their queues share one copy of it."""
+        # Not Python's own bytes: pyzmq frees those by a thread that needs the GIL, and thousands at once can deadlock.
+        frame = zmq.Frame(data, copy=True)
+        for rank, attempt in attempts.items():
+            self._router.send_multipart([_identity(rank, attempt), frame])
 
     def wait(self, timeout: float) -> None:
         """Wait for a message or a posted event, for up to `timeout` seconds."""

@@ -1,7 +1,6 @@
 """What some caches should hold now, judged by the requests that were sent to them."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,25 +28,32 @@ class CacheEstimate:
         self._tokens_written += [0] * count
 
     def cached_tokens(self, chunks: list[bytes]) -> np.ndarray:
-        """Return the length of the longest prefix that each cache should still have."""
+        """Return the length of the longest prefix that each cache should still have.
+
+        A cache that has a chunk has all before it, so this is a binary search, for all caches at once.
+        """
         cached = np.zeros(self._num_caches)
-        holders: Sequence[int] = range(self._num_caches)  # those that have every chunk so far
-        previous_uses = None
-        for index, chunk in enumerate(chunks):
-            uses = self._last_uses.get(chunk, {})
-            if uses == previous_uses:  # the usual case within a prefix, in which the holders stay the same
+        # Each search has some caches, and the fewest and the most chunks that they can have.
+        searches = [(set(range(self._num_caches)), 0, len(chunks))] if chunks else []
+        while searches:
+            caches, fewest, most = searches.pop()
+            if fewest == most:
+                cached[list(caches)] = fewest * self._chunk_tokens
                 continue
-            previous_uses = uses
-            cached[holders] = index * self._chunk_tokens
-            holders = [
-                cache
-                for cache in holders
-                if cache in uses and self._tokens_written[cache] - uses[cache] < self._cache_tokens
-            ]
-            if not holders:
-                return cached
-        cached[holders] = len(chunks) * self._chunk_tokens
+            middle = (fewest + most + 1) // 2
+            holders = self._holders(chunks[middle - 1], caches)
+            caches -= holders
+            if holders:
+                searches.append((holders, middle, most))
+            if caches:
+                searches.append((caches, fewest, middle - 1))
         return cached
+
+    def _holders(self, chunk: bytes, caches: set[int]) -> set[int]:
+        """Those of these caches that should still have the chunk."""
+        uses = self._last_uses.get(chunk, {})
+        written = self._tokens_written
+        return {cache for cache in uses.keys() & caches if written[cache] - uses[cache] < self._cache_tokens}
 
     def remember(self, chunks: list[bytes], cache: int, new_tokens: int) -> None:
         """Record that a cache has these chunks. A prefix's end is recorded first, so that it is dropped first."""

@@ -54,6 +54,9 @@ class Dispatcher:
         store_tokens = ready.store.tokens if ready.store else 0
         self._router = RequestRouter(config.dp, ready.kv_cache_tokens, key_maker, store_tokens)
         self._has_choice = config.max_dp > 1
+        # The fleet's last list of responsive groups, and the mask of their replicas.
+        self._masked_groups: list[RestartGroup] = []
+        self._mask = self._mask_of([])
 
         self._tracked: dict[int, TrackedRequest] = {}  # all, by `request_id`
         self.held: dict[int, TrackedRequest] = {}  # those on no replica, by `request_id`
@@ -104,9 +107,18 @@ class Dispatcher:
             return
         self._end_outage()
         self._isolate_next_suspect(groups)
-        open_groups = [group for group in groups if group is not self._quarantined]
-        if open_groups:
-            self._submit(self._next_batch(), open_groups)
+        eligible = self._eligible_among(groups)
+        if eligible.any():
+            self._submit(self._next_batch(), eligible)
+
+    def _eligible_among(self, groups: list[RestartGroup]) -> np.ndarray:
+        """The mask of these groups' replicas, but for those in quarantine."""
+        if groups is not self._masked_groups:
+            self._masked_groups = groups
+            self._mask = self._mask_of(replica for group in groups for replica in group.replicas)
+        if self._quarantined:
+            return self._mask & ~self._mask_of(self._quarantined.replicas)
+        return self._mask
 
     def _next_batch(self) -> list[TrackedRequest]:
         """The first held requests that may go now. If some are left, the next `dispatch` is due at once."""
@@ -129,9 +141,8 @@ class Dispatcher:
             num_values += tracked.num_tokens + tracked.request.sampling.size
         return batch
 
-    def _submit(self, requests: list[TrackedRequest], groups: list[RestartGroup]) -> None:
-        """Route each request within these groups, and send each replica its requests in one message."""
-        eligible = self._mask_of(replica for group in groups for replica in group.replicas)
+    def _submit(self, requests: list[TrackedRequest], eligible: np.ndarray) -> None:
+        """Route each request to an eligible replica, and send each replica its requests in one message."""
         batches: dict[Replica, list[NewRequest]] = {}
         for tracked in requests:
             replica = self._route(tracked, eligible)
@@ -260,6 +271,7 @@ class Dispatcher:
         if group is self._quarantined:
             self._quarantined = None
         self._router.resize(len(self._fleet.replicas))
+        self._masked_groups = []  # since the mask's length may have changed
         if group.state == "removed":
             self._move_requests_off(group)
             return
@@ -311,7 +323,7 @@ class Dispatcher:
             self._evict(quarantined)
         elif not quarantined.is_probing:
             self._quarantine_is_empty = False
-            self._submit([suspect], [quarantined])
+            self._submit([suspect], self._mask_of(quarantined.replicas))
 
     def _evict(self, group: RestartGroup) -> None:
         """Empty a group. Its requests carry on elsewhere or later, since to let them finish could take minutes."""

@@ -3,14 +3,14 @@
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.coordinator.replicas import Membership, Replica, RestartGroup
+from dist_engine.coordinator.group_table import GroupTable
+from dist_engine.coordinator.replicas import Replica, RestartGroup
 from dist_engine.coordinator.startup import Startup
-from dist_engine.coordinator.watchdog import Watchdog
 from dist_engine.coordinator.weights import ServedWeights
 from dist_engine.errors import EngineError, EngineFailure, Refusal
 from dist_engine.executors.base import Executor, Exited, Program
@@ -40,15 +40,13 @@ _MAX_BACKOFF = 30.0
 # A replica that crashes this soon after its start, having had no request, is in a crash loop.
 _CRASH_LOOP_SECONDS = 30.0
 _TICK_SECONDS = 0.25
-# New requests avoid a replica that has been silent this long.
-_SILENT_SECONDS = 1.5
 
 
 def _ranks_of(groups: list[RestartGroup]) -> list[int]:
     return [rank for group in groups for rank in group.ranks]
 
 
-class Fleet:
+class Fleet(GroupTable):
     """Keeps the replicas running. Any method raises when the engine cannot go on.
 
     The groups that have their hosts at the outset share `first_startup`, in which any failure ends the engine.
@@ -56,24 +54,18 @@ class Fleet:
     """
 
     def __init__(self, config: EngineConfig, executor: Executor, program: Program, clock: Callable[[], float]) -> None:
+        super().__init__(config, tick_seconds=min(_TICK_SECONDS, config.settings.stall_timeout / 4))
         self._config = config
         self._settings = config.settings
         self._executor = executor
         self.program = program
         self.clock = clock
-        self._tick_seconds = min(_TICK_SECONDS, self._settings.stall_timeout / 4)
         self._next_tick = 0.0
         self._weights = ServedWeights(config)
         self._vocabulary: Vocabulary | None = None
         self._is_serving = False
         self._probe_ids = itertools.count(-1, -1)  # negative, unlike those of requests
         self.changed: list[RestartGroup] = []  # the groups that died, became ready or were removed, for the dispatcher
-
-        # Other threads read these two, so a resize replaces them and never changes them in place.
-        self.replicas: list[Replica] = []
-        self.groups: list[RestartGroup] = []
-        self._known_replicas: list[Replica] = []  # also the removed ones, whose attempts and counts must not go back
-        self._extend_to(config.dp)
 
         unplaced = executor.unplaced_ranks()
         placed = [group for group in self.groups if unplaced.isdisjoint(group.ranks)]
@@ -83,49 +75,18 @@ class Fleet:
             group.startup = self.first_startup
         self._late = [group for group in self.groups if group.startup is None]
         for group in self._late:
-            group.enter("waiting")
-
-    def _extend_to(self, num_replicas: int) -> list[RestartGroup]:
-        """Add groups, which are not started yet, until there are so many replicas. Returns those groups."""
-        known = self._known_replicas
-        known.extend(self._new_replica(index) for index in range(len(known), num_replicas))
-        size = self._config.ep_replicas
-        added = [RestartGroup(known[first : first + size]) for first in range(len(self.replicas), num_replicas, size)]
-        self._set_groups(self.groups + added)
-        return added
-
-    def _set_groups(self, groups: list[RestartGroup]) -> None:
-        self.groups = groups
-        self.replicas = [replica for group in groups for replica in group.replicas]
-
-    def _new_replica(self, index: int) -> Replica:
-        size = self._settings.replica_size
-        ranks = range(index * size, (index + 1) * size)
-        return Replica(index, ranks, Watchdog(ranks, self._tick_seconds))
+            self._enter(group, "waiting")
 
     def _new_startup(self, ranks: Sequence[int]) -> Startup:
-        return Startup(ranks, self.send, self._settings.startup_timeout, self.clock)
-
-    def replica_of(self, rank: int) -> Replica:
-        return self._known_replicas[rank // self._settings.replica_size]
-
-    def group_of(self, replica: Replica) -> RestartGroup:
-        return self.groups[replica.index // self._config.ep_replicas]
-
-    @property
-    def counted_replicas(self) -> list[Replica]:
-        """The present replicas, and the removed ones that have counted anything, so that no total goes down."""
-        return [replica for replica in self._known_replicas if replica.state != "removed" or replica.stats.has_counts]
-
-    def responsive_groups(self) -> list[RestartGroup]:
-        """The open groups that are not silent. If all are silent, all are returned: their steps may just be long."""
-        ready = [group for group in self.groups if group.is_open]
-        responsive = [group for group in ready if group.silent_seconds < _SILENT_SECONDS]
-        return responsive or ready
+        return Startup(ranks, self.send_to_all, self._settings.startup_timeout, self.clock)
 
     def send(self, rank: int, message: ToRank) -> None:
         attempt = self.replica_of(rank).attempt
         self._executor.router_socket.send(rank, attempt, msgspec.msgpack.encode(message))
+
+    def send_to_all(self, ranks: Iterable[int], message: ToRank) -> None:
+        attempts = {rank: self.replica_of(rank).attempt for rank in ranks}
+        self._executor.router_socket.send_to_all(attempts, msgspec.msgpack.encode(message))
 
     def ping(self, rank: int) -> None:
         self.replica_of(rank).watchdog.on_ping(rank)
@@ -153,20 +114,24 @@ class Fleet:
     def stop(self) -> None:
         self._executor.stop(_ranks_of(self.groups))
         for group in self.groups:
-            group.enter("dead")
+            self._enter(group, "dead")
 
     def _start_group(self, group: RestartGroup) -> None:
         group.startup = self._new_startup(group.ranks)
         self._executor.start(group.ranks, group.replicas[0].attempt, self.program)
-        self._track_hosts(group, group.startup)
+        self._track_hosts([group])
 
-    def _track_hosts(self, group: RestartGroup, startup: Startup) -> None:
-        """Set a starting group's state by whether all of its hosts have joined."""
-        lacks_host = not self._executor.unplaced_ranks().isdisjoint(group.ranks)
-        if group.lacks_host and not lacks_host:
-            startup.extend_deadline()  # the wait must not use up the ranks' time
-        group.lacks_host = lacks_host
-        group.enter("waiting" if lacks_host else "starting")
+    def _track_hosts(self, groups: list[RestartGroup]) -> None:
+        """Set the state of each of these groups that is starting, by whether all of its hosts have joined."""
+        unplaced = self._executor.unplaced_ranks()
+        for group in groups:
+            if group.startup is None or group.reported_error:
+                continue
+            lacks_host = not unplaced.isdisjoint(group.ranks)
+            if group.lacks_host and not lacks_host:
+                group.startup.extend_deadline()  # the wait must not use up the ranks' time
+            group.lacks_host = lacks_host
+            self._enter(group, "waiting" if lacks_host else "starting")
 
     def on_startup_message(self, rank: int, message: StartupMessage) -> None:
         group = self.group_of(self.replica_of(rank))
@@ -212,8 +177,7 @@ class Fleet:
     def _send_vocabulary(self, group: RestartGroup) -> None:
         """Send the leaders the vocabulary. It goes before any request, since a leader takes seconds to index it."""
         if self._vocabulary:
-            for replica in group.replicas:
-                self.send(replica.leader, self._vocabulary)
+            self.send_to_all([replica.leader for replica in group.replicas], self._vocabulary)
 
     def _become_ready(self, group: RestartGroup, startup: Startup) -> None:
         if group.reported_error:
@@ -224,7 +188,7 @@ class Fleet:
         for replica in group.replicas:
             replica.workers = [startup.ready[rank] for rank in replica.ranks]
             replica.watchdog.reset()  # a ping that was sent meanwhile is lost
-        group.enter("ready")
+        self._enter(group, "ready")
         if startup is not self.first_startup:
             log.info("%s passed the checks and is ready", group.name)
         self.changed.append(group)
@@ -246,22 +210,16 @@ class Fleet:
             replica.attempt = attempt
         startup = self._new_startup(_ranks_of(added))
         for group in added:
-            group.membership = "joining"
             group.startup = startup
-            group.enter("starting")
+        self.set_membership(added, "joining")
         self._executor.start(startup.ranks, attempt, self.program)
         return added
 
-    def set_membership(self, groups: list[RestartGroup], membership: Membership) -> None:
-        for group in groups:
-            group.membership = membership
-
     def remove_groups(self, groups: list[RestartGroup]) -> None:
         """End these groups, which must be the last ones."""
-        self._set_groups(self.groups[: -len(groups)])
+        self._drop_last(len(groups))
         self._executor.stop(_ranks_of(groups))
         for group in groups:
-            group.enter("removed")
             for replica in group.replicas:
                 replica.begin_next_attempt(cause=None)
         self.changed += groups
@@ -294,22 +252,25 @@ class Fleet:
 
     @property
     def deadline(self) -> float:
-        """When `run_timers` has something to do."""
-        return min(self._next_tick, *(group.deadline for group in self.groups))
+        """When `run_timers` has something to do. Only the groups that are not ready have deadlines."""
+        return min([self._next_tick, *(group.deadline for group in self._not_ready)])
 
     def run_timers(self) -> None:
         """Check every group once a tick, and act on those whose deadline has passed."""
         now = self.clock()
         if now >= self._next_tick:
             self._next_tick = now + self._tick_seconds
-            for group in self.groups:
-                if group.state == "ready":
-                    self._check_health(group)
-                elif group.startup and not group.reported_error:
-                    self._track_hosts(group, group.startup)
-        for group in self.groups:
+            self._tick()
+        for group in list(self._not_ready):
             if now >= group.deadline:
                 self._on_deadline(group)
+
+    def _tick(self) -> None:
+        self._track_hosts(list(self._not_ready))
+        for group in self.groups:
+            if group.state == "ready":
+                self._check_health(group)
+        self._forget_responsive()
 
     def _on_deadline(self, group: RestartGroup) -> None:
         if group.reported_error:
@@ -329,9 +290,8 @@ class Fleet:
             load = replica.load
             awaits_store = load.store is not None and load.store.is_awaited  # which has deadlines of its own
             replica.watchdog.tick(has_work=load.running + load.waiting > 0 and not awaits_store)
-            for rank in replica.ranks:
-                if replica.watchdog.unanswered_pings[rank] == 0:
-                    self.ping(rank)
+            for rank in replica.watchdog.ranks_to_ping():
+                self.ping(rank)
         if group.silent_seconds >= self._settings.stall_timeout:
             self._on_death(group, self._stall_error(group), crashed=False)
 
@@ -355,7 +315,7 @@ class Fleet:
         elif not group.reported_error:
             group.reported_error = EngineFailure(f"Rank {rank} failed while {phase}:\n{news.message}")
             group.due_time = self.clock() + _EXIT_GRACE_SECONDS
-            group.enter("failing")
+            self._enter(group, "failing")
 
     def _on_death(self, group: RestartGroup, cause: EngineError, crashed: bool) -> None:
         """Stop the group's other ranks, and plan its restart. `crashed` says that nothing outside killed it."""
@@ -374,7 +334,7 @@ class Fleet:
             replica.begin_next_attempt(cause)
         if group.membership == "joining":  # its resize fails, and removes it
             group.due_time = math.inf
-            group.enter("dead")
+            self._enter(group, "dead")
         elif len(group.failures) <= self._settings.max_restarts:
             self._schedule_restart(group, cause)
         else:
@@ -390,7 +350,7 @@ class Fleet:
     def _schedule_restart(self, group: RestartGroup, cause: EngineError) -> None:
         doublings = min(len(group.failures) - 1, 16)  # bounded, so that the power fits in a float
         backoff = min(_FIRST_BACKOFF * 2**doublings, _MAX_BACKOFF)
-        group.enter("dead")
+        self._enter(group, "dead")
         group.due_time = self.clock() + backoff
         log.warning("%s\n%s will restart in %g s", cause, group.name, backoff)
 
@@ -399,7 +359,7 @@ class Fleet:
         max_restarts = self._settings.max_restarts
         limit = self._settings.spelled("max_restarts")
         del group.failures[max_restarts + 1 :]  # the retries have no end, and this list must not grow with them
-        group.enter("down")
+        self._enter(group, "down")
         if all(other.state == "down" for other in self.groups if other.membership != "joining"):
             if max_restarts == 0:
                 raise cause

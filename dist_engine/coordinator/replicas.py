@@ -78,12 +78,6 @@ class RestartGroup:
     def state(self) -> State:
         return self.replicas[0].state
 
-    def enter(self, state: State) -> None:
-        if self.state == "down" and state not in ("ready", "removed"):  # it stays down through its retries
-            return
-        for replica in self.replicas:
-            replica.state = state
-
     @property
     def is_open(self) -> bool:
         """Whether it takes new requests."""

@@ -1,6 +1,7 @@
 """Follows ranks that start together, passes values between them, and says who is holding them up."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 
 from dist_engine.protocol import (
     Checked,
@@ -16,13 +17,13 @@ from dist_engine.protocol import (
     ToRank,
 )
 
+_Send = Callable[[Sequence[int], ToRank], None]  # one message to each of some ranks
+
 
 class Startup:
     """One start of some ranks. They pass the checks, wait for `load`, read their weights, and report ready."""
 
-    def __init__(
-        self, ranks: Sequence[int], send: Callable[[int, ToRank], None], timeout: float, clock: Callable[[], float]
-    ) -> None:
+    def __init__(self, ranks: Sequence[int], send: _Send, timeout: float, clock: Callable[[], float]) -> None:
         self.ranks = ranks
         self._send = send
         self._timeout = timeout
@@ -33,7 +34,7 @@ class Startup:
         self._loading = False
         self._shares: dict[int, bytes] = {}  # of the ranks that wait in a gather
         self.published: dict[str, bytes] = {}
-        self._fetching: dict[int, str] = {}  # the key that each rank waits for
+        self._fetching: dict[str, list[int]] = {}  # the ranks that wait for each key
         self.extend_deadline()
 
     @property
@@ -62,8 +63,7 @@ class Startup:
         """Let the ranks read their weights, if all have passed the checks and have not been told yet."""
         if self.all_checked and not self._loading:
             self._loading = True
-            for rank in self.ranks:
-                self._send(rank, LoadWeights())
+            self._send(self.ranks, LoadWeights())
 
     def begin_probe(self) -> None:
         self.extend_deadline()
@@ -80,18 +80,17 @@ class Startup:
                 self.ready[rank] = message
             case Publish(key, value):
                 self.published[key] = value
+                self._answer_fetches(key)
             case Fetch(key):
-                self._fetching[rank] = key
+                self._fetching.setdefault(key, []).append(rank)
+                self._answer_fetches(key)
             case Share(payload):
                 self._shares[rank] = payload
-        self._answer_fetches()
-        self._answer_gather()
+                self._answer_gather()
 
-    def _answer_fetches(self) -> None:
-        for rank, key in list(self._fetching.items()):
-            if key in self.published:
-                del self._fetching[rank]
-                self._send(rank, Fetched(self.published[key]))
+    def _answer_fetches(self, key: str) -> None:
+        if key in self.published and key in self._fetching:
+            self._send(self._fetching.pop(key), Fetched(self.published[key]))
 
     def _answer_gather(self) -> None:
         """Once every rank has shared a value, send all of the values to each."""
@@ -99,13 +98,12 @@ class Startup:
             return
         gathered = Gathered([self._shares[rank] for rank in self.ranks])
         self._shares.clear()
-        for rank in self.ranks:
-            self._send(rank, gathered)
+        self._send(self.ranks, gathered)
 
     def laggards(self, frozen: Sequence[int]) -> str:
         """Name the ranks that the others wait for, each with its phase. A frozen rank is the likeliest cause."""
         finished = self.ready if self._loading else self.checked
-        waiting = {*self._shares, *self._fetching, *finished}
+        waiting = {*self._shares, *chain(*self._fetching.values()), *finished}
         stopped = [rank for rank in self.ranks if rank in frozen]
         busy = [rank for rank in self.ranks if rank not in waiting]
         laggards = stopped or busy or self.ranks

@@ -104,6 +104,10 @@ class FakeRouterSocket:
         if receiver := self._receivers.get((rank, attempt)):
             self.carry(("to", rank, attempt), partial(receiver.receive, msgpack.decode(data, type=ToRank)))
 
+    def send_to_all(self, attempts, data):
+        for rank, attempt in attempts.items():
+            self.send(rank, attempt, data)
+
     def send_from(self, rank, attempt, message):
         data = msgpack.encode(message)
         self.carry(("from", rank, attempt), lambda: self._messages.append((rank, attempt, data)))
