@@ -1,6 +1,8 @@
 """`dist-engine check --distributed`: proves a whole layout on its real devices and hosts."""
 
+import sys
 from argparse import Namespace
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
@@ -28,7 +30,8 @@ def run(arguments: Namespace) -> int:
         if settings.headless:  # the head gives the verdict
             run_headless(without_weights(settings), rejoin=False)
             return 0
-        report = check_layout(settings)
+        with redirect_stdout(sys.stderr):  # Ray prints its news of lost nodes there
+            report = check_layout(settings)
     except Refusal as refusal:
         report = LayoutReport(refusal=str(refusal))
     if arguments.json:
