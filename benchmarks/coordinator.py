@@ -18,7 +18,8 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import zmq
@@ -32,6 +33,7 @@ from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.executors.base import Executor, Program
 from dist_engine.executors.channels import RouterSocket
 from dist_engine.replica.collector import tune_gc
+from dist_engine.server.metrics import Metrics
 
 MODEL = {
     "model_type": "llama",
@@ -45,9 +47,10 @@ TP = 8
 STEP_SECONDS = 0.025
 PROMPT_TOKENS = 1024  # of which the first half is common to all
 OUTPUT_TOKENS = 512
+CACHE_TOKENS = 500_000
 GATHERS = 8  # at start-up, of 64 bytes from each rank
 WARM_UP_SECONDS = 1.0
-CASES = [(4, 32), (64, 32), (256, 0), (256, 1), (256, 8), (256, 16), (256, 32), (256, 48), (256, 64)]
+CASES = [(4, 32), (64, 32), (256, 0), (256, 1), (256, 8), (256, 16), (256, 32), (256, 64)]
 
 _decode = lru_cache(1)(msgpack.Decoder(protocol.ToRank).decode)  # all ranks get the same answer to a gather
 
@@ -133,7 +136,7 @@ class StandInRank:
             case protocol.Gathered():
                 self._gather()
             case protocol.LoadWeights():
-                self._send(protocol.Ready(0, "host", "127.0.0.1", "cpu", 500_000, 0, [], 2048, 0))
+                self._send(protocol.Ready(0, "host", "127.0.0.1", "cpu", CACHE_TOKENS, 0, [], 2048, 0))
             case protocol.Ping():
                 self._send(protocol.Pong(self._load() if self._is_leader else None))
             case protocol.Submit(requests):
@@ -199,6 +202,7 @@ class Result(NamedTuple):
     tokens_per_second: float
     busy: float  # the share of one core
     delay_seconds: float  # from a step's end until the turn that delivers its tokens: the 99th percentile
+    scrape_seconds: float  # of CPU time, for /metrics
 
 
 class Simulation:
@@ -211,8 +215,9 @@ class Simulation:
         self._request_ids = itertools.count()
         self._num_tokens = 0
         self._delays: list[float] = []
+        self._config = _config(replicas)
         self._coordinator = SteppedCoordinator(
-            _config(replicas), self._executor, self._on_outputs, fail=print, clock=lambda: self._timeline.now
+            self._config, self._executor, self._on_outputs, fail=print, clock=lambda: self._timeline.now
         )
 
     def measure(self, clients: int, seconds: float) -> Result:
@@ -235,7 +240,27 @@ class Simulation:
             socket.busy_seconds = 0.0
             elapsed = self._run(seconds)
         delay = float(np.percentile(self._delays or [0], 99))
-        return Result(startup_seconds, self._num_tokens / elapsed, socket.busy_seconds / elapsed, delay)
+        return Result(
+            startup_seconds=startup_seconds,
+            tokens_per_second=self._num_tokens / elapsed,
+            busy=socket.busy_seconds / elapsed,
+            delay_seconds=delay,
+            scrape_seconds=self._time_scrape(),
+        )
+
+    def _time_scrape(self) -> float:
+        replicas = self._coordinator.fleet.replicas
+        engine: Any = SimpleNamespace(
+            config=self._config,
+            replicas=replicas,
+            counted_replicas=replicas,
+            waiting=self._coordinator.waiting,
+            kv_cache_tokens=CACHE_TOKENS,
+        )
+        metrics = Metrics(engine, "model")
+        started = time.thread_time()
+        metrics.text()
+        return time.thread_time() - started
 
     def _run(self, seconds: float) -> float:
         started = self._timeline.now
@@ -280,12 +305,12 @@ def simulate(replicas: int, requests_per_replica: int, seconds: float = 3.0) -> 
 def main() -> None:
     tune_gc()  # as a server does
     print(f"Replicas of {TP} ranks, whose steps take {STEP_SECONDS * 1000:g} ms")
-    print("replicas  requests on each  start-up, CPU s  tokens/s  busy  delay p99, ms")
+    print("replicas  requests on each  start-up, CPU s  tokens/s  busy  delay p99, ms  /metrics, CPU ms")
     for replicas, requests in CASES:
         result = simulate(replicas, requests)
         print(
             f"{replicas:8}  {requests:16}  {result.startup_seconds:15.1f}  {result.tokens_per_second:8,.0f}  "
-            f"{result.busy:4.0%}  {result.delay_seconds * 1000:13.1f}",
+            f"{result.busy:4.0%}  {result.delay_seconds * 1000:13.1f}  {result.scrape_seconds * 1000:16.0f}",
             flush=True,
         )
 

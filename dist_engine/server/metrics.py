@@ -1,11 +1,11 @@
 """Prometheus metrics under vLLM's names. They are read from the coordinator's counts at each scrape."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, product
+from itertools import product
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from dist_engine.config.store import Tier
@@ -14,6 +14,7 @@ from dist_engine.engine.core import Engine
 from dist_engine.engine.tickets import Rejection
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.protocol import ExpertBalance, StoreLoad
+from dist_engine.server.histogram_text import histogram_lines
 
 _LABELS = ["model_name", "engine"]
 # By each metric's name: the field of a replica's `stats` that holds it, and its meaning.
@@ -63,7 +64,6 @@ class Metrics(Collector):
     def __init__(self, engine: Engine, model: str) -> None:
         self._engine = engine
         self._model = model
-        self._model = model
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -82,7 +82,7 @@ class Metrics(Collector):
         return [([self._model, str(replica.index)], replica) for replica in replicas]
 
     def text(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self._registry) + "".join(self._histogram_lines()).encode()
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
@@ -101,7 +101,6 @@ class Metrics(Collector):
         if self._engine.config.eplb:
             yield from self._expert_balance()
         yield self._finished_requests()
-        yield from self._histograms()
 
     def _counters(self, counters: dict[str, tuple[str, str]]) -> Iterator[Metric]:
         for name, (field, meaning) in counters.items():
@@ -151,15 +150,11 @@ class Metrics(Collector):
                 counter.add_metric([*labels, reason], count)
         return counter
 
-    def _histograms(self) -> Iterator[Metric]:
+    def _histogram_lines(self) -> Iterator[str]:
+        replicas = self._engine.counted_replicas
         for name, (field, meaning) in _HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(name, meaning, labels=_LABELS)
-            for labels, replica in self._counted_replicas:
-                observed = getattr(replica.stats, field)
-                bounds = [*map(str, observed.bounds), "+Inf"]
-                buckets = list(zip(bounds, accumulate(observed.counts), strict=True))
-                histogram.add_metric(labels, buckets, observed.total)
-            yield histogram
+            by_replica = {replica.index: getattr(replica.stats, field) for replica in replicas}
+            yield from histogram_lines(name, meaning, self._model, by_replica)
 
     def _accepted_per_position(self, positions: int) -> Metric:
         name = "vllm:spec_decode_num_accepted_tokens_per_pos"
