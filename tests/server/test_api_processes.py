@@ -1,9 +1,11 @@
 """Several API processes behave as one server, and the death of one costs only its own connections."""
 
+import asyncio
 import json
 import os
 import select
 import signal
+import socket
 import ssl
 import subprocess
 import sys
@@ -13,13 +15,18 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
+import uvloop
 from transformers import AutoTokenizer
 
 from dist_engine import SamplingParams
 from dist_engine.config.server import ServerSettings
 from dist_engine.config.settings import Settings
+from dist_engine.server import connections
+from dist_engine.server.connections import Acceptor
 from dist_engine.server.processes import count
-from tests.support.api_processes import call, client_ports, connect_to, ready_api_pids, send
+from dist_engine.server.traffic import Traffic
+from tests.support.api_processes import call, connect_to, ready_api_pids, send
 from tests.support.engines import start
 from tests.support.processes import is_running, pids_of, wait_until
 from tests.support.servers import Server
@@ -48,8 +55,8 @@ def connections_to_each(server):
 
 @pytest.fixture
 def both(server):
-    with connections_to_each(server) as connections:
-        yield connections
+    with connections_to_each(server) as pair:
+        yield pair
     wait_until(lambda: server.call("/load")[1] == {"server_load": 0} and not open_requests(server))
 
 
@@ -78,8 +85,6 @@ def streamed_tokens(response):
 
 
 def test_each_process_streams_the_tokens_of_transformers(both, tiny):
-    import torch
-
     tokens = list(GREEDY["prompt"])
     for _ in range(GREEDY["max_tokens"]):
         tokens.append(int(tiny(**LONG).model(torch.tensor([tokens])).logits[0, -1].argmax()))
@@ -172,11 +177,33 @@ def test_the_budget_for_bodies_is_the_whole_servers(server, both):
         assert b" 429 " in answered[0].recv(100)
 
 
-def test_connections_are_spread_over_the_processes(server, both):
-    with ExitStack() as stack:
-        for _ in range(40):
-            stack.enter_context(closing(server.open("/live"))).getresponse().read()
-        assert min(len(client_ports(pid)) for pid in ready_api_pids(server)) >= 10
+@pytest.mark.parametrize(("others_connections", "wanted"), [(0, 1), (4, 5), (100, 8)])
+def test_a_process_over_its_share_leaves_connections_to_the_others(monkeypatch, others_connections, wanted):
+    """Eight connections wait. It takes them until it has over 1.1 times the mean."""
+    monkeypatch.setattr(connections, "_DEFER_SECONDS", 3600)
+    traffic = Traffic(num_processes=3)  # of which the third is down
+    traffic.processes[1].is_accepting = True
+    traffic.processes[1].connections = others_connections
+    accepted = []
+
+    class Protocol(asyncio.Protocol):
+        def connection_made(self, transport):
+            accepted.append(transport)
+
+    async def accept(listener):
+        acceptor = Acceptor(listener, Protocol, tls=None, reserved_files=0, connections=accepted, traffic=traffic)
+        running = asyncio.create_task(acceptor.run())
+        for _ in range(100):
+            await asyncio.sleep(0)
+        running.cancel()
+        for transport in accepted:
+            transport.abort()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as clients:
+        for _ in range(8):
+            clients.enter_context(socket.create_connection(listener.getsockname()))
+        uvloop.run(accept(listener))
+    assert len(accepted) == wanted
 
 
 def test_responses_of_all_processes_are_counted_by_route_and_status(server, both):
