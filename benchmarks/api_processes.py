@@ -70,16 +70,16 @@ class Totals(NamedTuple):
     seconds: float
     tokens: int
     events: int
-    engine_cpu_seconds: float
+    front_cpu_seconds: float
     api_cpu_seconds: float  # over all API processes
 
 
-def read_totals(counters: list[Any], engine_pid: int, api_pids: list[int]) -> Totals:
+def read_totals(counters: list[Any], front_pid: int, api_pids: list[int]) -> Totals:
     return Totals(
         seconds=time.monotonic(),
         tokens=sum(counter[TOKENS] for counter in counters),
         events=sum(counter[EVENTS] for counter in counters),
-        engine_cpu_seconds=cpu_seconds(engine_pid),
+        front_cpu_seconds=cpu_seconds(front_pid),
         api_cpu_seconds=sum(map(cpu_seconds, api_pids)),
     )
 
@@ -121,13 +121,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=15)
     args = parser.parse_args()
     results = {count: measure(args, count) for count in args.api_processes}
-    print("| API processes | Tokens/s | Tokens in an event | Engine's process, us | API processes, us |")
+    print("| API processes | Tokens/s | Tokens in an event | Front process, us | API processes, us |")
     print("| --- | --- | --- | --- | --- |")
     for count, totals in results.items():
         speed = totals.tokens / totals.seconds
-        engine = totals.engine_cpu_seconds / totals.tokens * 1e6
+        front = totals.front_cpu_seconds / totals.tokens * 1e6
         api = totals.api_cpu_seconds / totals.tokens * 1e6
-        print(f"| {count} | {speed:,.0f} | {totals.tokens / totals.events:.2f} | {engine:.1f} | {api:.1f} |")
+        print(f"| {count} | {speed:,.0f} | {totals.tokens / totals.events:.2f} | {front:.1f} | {api:.1f} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What routes need from the engine's own process: its state, and commands for all replicas."""
+"""What routes need from the front process: its state, and commands for all replicas."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -27,7 +27,7 @@ class ControlCaller(Protocol):
 
 
 class Control:
-    """Runs on the event loop of the engine's process, so whatever blocks goes to a thread."""
+    """Runs on the event loop of the front process, so whatever blocks goes to a thread."""
 
     def __init__(self, engine: Engine, model_name: str, traffic: Traffic) -> None:
         self._engine = engine

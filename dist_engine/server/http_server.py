@@ -99,7 +99,7 @@ class HttpServer(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Leave the signals alone. The engine's process decides when the server stops."""
+        """Leave the signals alone. The front process decides when the server stops."""
         yield
 
     async def main_loop(self) -> None:

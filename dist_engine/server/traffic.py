@@ -18,13 +18,13 @@ _FAIR_SHARE = 1.1
 
 
 class ServerTraffic(ctypes.Structure):
-    """Written by the engine's process."""
+    """Written by the front process."""
 
     _fields_ = (("is_draining", ctypes.c_int64),)  # as wide as what follows, which it keeps aligned
 
 
 class ProcessTraffic(ctypes.Structure):
-    """Written by one API process while it lives, and by the engine's process between two lives."""
+    """Written by one API process while it lives, and by the front process between two lives."""
 
     _fields_ = (
         ("pid", ctypes.c_int64),
@@ -63,12 +63,12 @@ class Traffic:
         self.server = ServerTraffic.from_buffer(memory)
         self.processes = [ProcessTraffic.from_buffer(memory, _offset_of(other)) for other in range(num_processes)]
         self.local = self.processes[index]
-        # Not shared. An API process sends its counts to the engine's process, where they outlive it.
+        # Not shared. An API process sends its counts to the front process, where they outlive it.
         self.responses: Counter[ResponseKind] = Counter()
 
     @classmethod
     def create_shared(cls, num_processes: int) -> Self:
-        """The view of the engine's process. The API processes make theirs from its `descriptor`."""
+        """The view of the front process. The API processes make theirs from its `descriptor`."""
         descriptor = os.memfd_create("dist-engine-traffic")
         os.ftruncate(descriptor, _offset_of(num_processes))
         return cls(descriptor, num_processes)

@@ -1,4 +1,4 @@
-"""One API process, as the engine's process sees it."""
+"""One API process, as the front process sees it."""
 
 import asyncio
 import os

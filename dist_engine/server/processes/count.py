@@ -19,7 +19,7 @@ _QUOTA_FILES = (
 
 
 def count_api_processes(settings: Settings, http: ServerSettings) -> int:
-    """--api-server-count, or its default. One process is the engine's own."""
+    """--api-server-count, or its default. With 1, the front process serves the API itself."""
     if http.api_server_count:
         return http.api_server_count
     if settings.device == "cpu":  # the ranks take every core, and never outrun one process

@@ -1,4 +1,4 @@
-"""What passes between the engine's process and an API process. Each message is msgpack, after its length."""
+"""What passes between the front process and an API process. Each message is msgpack, after its length."""
 
 import asyncio
 import pickle
