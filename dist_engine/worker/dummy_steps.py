@@ -23,6 +23,7 @@ _TOKEN_COUNTS = (2, 8, 24, 48, 100, 600)
 _FURTHER_TOKEN_COUNTS = (4, 12, 160, 200, 400, 1500)  # for experts, and for quantized and batch-invariant GEMMs
 _LONG_STEP = 2049
 _HEAD_COUNTS = (48, 100, 160, 200)  # of requests, for those GEMMs as the output head, past the sampler's graphs
+_SHARED_KEYS = 256  # on each rank. Attention reads fewer again for each decode.
 
 
 def _admission(row: int, tokens: list[int], sampling: Sampling = _GREEDY) -> Admission:
@@ -86,10 +87,17 @@ class DummySteps:
         head_counts = _HEAD_COUNTS if config.model.quantization or config.deterministic else ()
         for count in (*head_counts, config.most_sampled):
             yield self.step([1] * min(count, config.most_sampled))
+        yield self._decodes_that_share_keys()
         if config.most_draft_tokens and config.max_model_len > 1:
             step = self.step([2])
             verification = structs.replace(step.requests[0], drafts=[0])
             yield self._on_all_replicas(structs.replace(step, requests=[verification]))
+
+    def _decodes_that_share_keys(self) -> SchedulerOutput:
+        """Return decodes after a common prefix. Attention has kernels of its own for those, which drafts take too."""
+        config = self._config
+        prefix_len = min(_SHARED_KEYS * config.dcp, config.max_model_len - 1)
+        return self.step([1] * config.most_sampled, starts=[prefix_len] * config.most_sampled)
 
     def _beside_a_long_step(self) -> Iterator[SchedulerOutput]:
         """Yield small steps that send exact counts, as they do while another replica has a long one."""
