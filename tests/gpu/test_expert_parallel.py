@@ -10,16 +10,13 @@ import torch
 
 from benchmarks.collectives import GPU, QUEUES, StreamRanks
 from benchmarks.expert_exchange import round_trip, routed_tokens
-from dist_engine.config.engine import resolve
-from dist_engine.config.settings import Settings
-from dist_engine.preflight.plan import predict
 from tests.engine.test_expert_balancing import balance_of, balancing
 from tests.gpu.test_collectives import faults, needs_peer_access  # noqa: F401
 from tests.parallel.test_peer_exchange import after_a_round_trip
 from tests.support.devices import gpus_for
 from tests.support.engines import assert_equal_to_reference, generate, start_on_gpu
 from tests.support.peer_memory import PLANTED_ON_GPU, plant
-from tests.support.processes import wait_until
+from tests.support.processes import run_command, wait_until
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("faults")]
 REPLAYS = 5000
@@ -111,5 +108,7 @@ def test_the_estimate_foresees_the_cache_and_skewed_prompts_in_fp8_fit(tmp_path)
         cache_bytes = llm.status()["replicas"][0]["workers"][0]["kv_cache_bytes"]
     assert [result.outputs[0].finish_reason for result in results] == ["length"] * 2
     gpu_bytes = torch.cuda.mem_get_info()[1] * len(set(gpus_for(2))) / 2
-    estimate = predict(resolve(Settings(model=str(tmp_path), **settings), "cuda"), gpu_bytes)
-    assert estimate.kv_cache_bytes == pytest.approx(cache_bytes, rel=0.05)
+    layout = "-tp 1 -pp 1 -dp 2 --enable-expert-parallel --expert-parallel-size 2"
+    flags = f"{layout} --quantization fp8 --dtype bfloat16 --gpus 2 --gpu-memory {gpu_bytes / 2**30} --json"
+    (estimate,) = json.loads(run_command("plan", tmp_path, *flags.split()).stdout)["layouts"]
+    assert estimate["kv_cache_bytes"] == pytest.approx(cache_bytes, rel=0.05)
