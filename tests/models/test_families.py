@@ -38,9 +38,10 @@ def check_cold_cached_and_preempted(model, **layout):
     """Prompts are chunked by the step's 32 tokens, and the cache holds little more than one request of 96."""
     small = {"max_model_len": 96, "num_gpu_blocks_override": 24 // layout.get("dcp", 1) + 1}
     (first, tail, *short), replicas = model.prompts(50, 9, 1, 7), layout.get("dp", 1)
-    with start(model, block_size=4, max_num_batched_tokens=32, **small, **layout) as llm:
+    with start(model, block_size=4, max_num_batched_tokens=32, scheduling_policy="priority", **small, **layout) as llm:
         (cold,) = generate(llm, [first], prompt_logprobs=2, max_tokens=2)
-        cached, *others = generate(llm, [first + tail, *short], max_tokens=3)
+        # The short prompts would otherwise go first, and evict the prefix from a cache of so few slabs.
+        cached, *others = generate(llm, [first + tail, *short], priority=[-1, 0, 0], max_tokens=3)
         for length in (4, 16, 64):  # how soon requests outgrow the cache depends on the model and the layout
             crowd = generate(llm, model.prompts(*[22] * 4 * replicas, *[3] * 4 * replicas), max_tokens=length)
             if preemptions := sum(replica["preemptions"] for replica in llm.status()["replicas"]):

@@ -58,11 +58,10 @@ def start_on_gpu(model, **settings):
     return start(model, **defaults | settings)
 
 
-def generate(llm, prompts, **params):
+def generate(llm, prompts, priority=None, **params):
     defaults = {"temperature": 0, "max_tokens": 6, "ignore_eos": True, "logprobs": 5}
-    return llm.generate(
-        [{"prompt_token_ids": ids} for ids in prompts], SamplingParams(**defaults | params), use_tqdm=False
-    )
+    inputs = [{"prompt_token_ids": ids} for ids in prompts]
+    return llm.generate(inputs, SamplingParams(**defaults | params), priority=priority, use_tqdm=False)
 
 
 def tokens_of(results):
