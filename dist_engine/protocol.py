@@ -31,6 +31,8 @@ class Prompt(Struct):
     is_private: bool = False  # no other request has its salt, so KV events leave it out
     hands_over: bool = False  # another server will go on with it, so its last output waits until its cache is stored
     peer: list[str] = []  # the addresses of the stores that have its cache, from such an output
+    adapter_name: str = ""  # empty for the model's own name
+    adapter: str = ""  # the digest of its `Adapter`, if it has one. It is set as the request starts.
 
     @classmethod
     def of(cls, token_ids: Sequence[int], salt: bytes = b"") -> "Prompt":
@@ -201,6 +203,25 @@ class NewRequest(Struct):
     output: list[int] = []  # what another replica generated before it died
 
 
+class Adapter(Struct):
+    """A LoRA adapter that fits the model."""
+
+    digest: str  # of its contents
+    modules: dict[str, bytes]  # by the name that the layers know: `a` and the scaled `b`, as safetensors
+
+
+class KeepAdapter(Struct, tag=True):
+    """Every rank of the replica takes its part of an adapter into host memory. Later requests may use it."""
+
+    adapter: Adapter
+
+
+class DropAdapter(Struct, tag=True):
+    """No request of the replica uses this adapter any more."""
+
+    digest: str
+
+
 class Submit(Struct, tag=True):
     requests: list[NewRequest]
 
@@ -349,6 +370,6 @@ class Failed(Struct, tag=True):
     refusal: bool
 
 
-ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | Call | Wake
+ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | Call | Wake | KeepAdapter | DropAdapter
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
 ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | CacheEvents | Pong | Wake | Done | Failed

@@ -6,10 +6,12 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from dist_engine.protocol import Call, Sampling, TokenLogprobs
+from dist_engine.protocol import Call, DropAdapter, KeepAdapter, Sampling, TokenLogprobs
 
 # Stands for every block that a request does not hold. It is all zeros, in every cache group.
 NULL_BLOCK = 0
+# The adapter slot of a request that has no adapter.
+NO_SLOT = -1
 
 
 class Admission(Struct):
@@ -20,6 +22,7 @@ class Admission(Struct):
     prompt_len: int
     sampling: Sampling
     long_rope: bool
+    adapter_slot: int = NO_SLOT
 
 
 class ScheduledRequest(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -90,6 +93,16 @@ class RollBackState(Struct, tag=True, array_like=True):
 CacheOperation = SetBlocks | ZeroBlocks | ZeroSlabs | MoveState | RollBackState
 
 
+class FillSlot(Struct, tag=True):
+    """Copy an adapter from host memory into a slot."""
+
+    slot: int
+    digest: str
+
+
+AdapterOperation = KeepAdapter | DropAdapter | FillSlot
+
+
 class CopiedEntries(Struct, array_like=True):
     """Entries of the store, each beside the block of a cache group that it is copied from or to."""
 
@@ -142,6 +155,7 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
     across_dp: list[StepSize] | None = None  # each replica's, where they step together
     call: Call | None = None  # only in a step that computes nothing
     copies: list[StoreCopy] = []
+    adapters: list[AdapterOperation] = []
 
     @property
     def computes(self) -> bool:
@@ -150,7 +164,7 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.computes or self.admitted or self.operations or self.copies or self.call)
+        return not (self.computes or self.admitted or self.operations or self.copies or self.adapters or self.call)
 
     @cached_property
     def rows(self) -> list[int]:

@@ -38,6 +38,9 @@ def engine_seed(config: EngineConfig, platform: Sequence[str] = (), weights_dige
         contents += [config.speculation.model, config.speculation.eagle3]
     if config.deterministic:
         contents += [platform, _layout_that_decides_bits(config)]
+    if config.deterministic and config.lora:  # slots keep a layer from fusing its kernels, and pad an adapter's sums
+        lora = config.lora
+        contents += [lora.target_modules, lora.adapts_experts, lora.max_lora_rank, lora.max_expert_lora_rank]
     return hashlib.sha256(msgpack.encode(contents, order="deterministic")).digest()
 
 
@@ -152,7 +155,7 @@ class KeyMaker:
         """Return the keys of `tokens`, which begin with the prompt's."""
         # The two sets of LongRoPE factors cache different values for the same tokens.
         long_rope = len(tokens) > self.long_rope_after
-        seed = hashlib.sha256(self.seed + bytes([long_rope]) + prompt.salt).digest()
+        seed = hashlib.sha256(self.seed + bytes([long_rope]) + prompt.salt + prompt.adapter.encode()).digest()
         keys = PrefixKeys(seed, tokens, self.tokens_per_block, self.recent)
         keys.prompt = prompt
         keys.adopt(prompt.keys)

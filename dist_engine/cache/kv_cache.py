@@ -24,6 +24,7 @@ class Obstacle(Enum):
     """Why a request cannot be admitted now."""
 
     NO_ROOM = auto()
+    NO_ADAPTER_SLOT = auto()
     AWAITS_PREFIX = auto()  # another request is about to cache what this one would compute
 
 

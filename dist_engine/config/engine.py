@@ -12,6 +12,7 @@ from dist_engine.config.families import describe
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.hosts import host_problems
 from dist_engine.config.kv_events import KVEventsConfig, read_kv_events
+from dist_engine.config.lora import LoraConfig, read_lora
 from dist_engine.config.model import ModelSpec
 from dist_engine.config.quantization import CONVERTED_TO_FP8
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
@@ -45,6 +46,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     store: StoreConfig | None = None
     kv_events: KVEventsConfig | None = None
     eplb: EplbConfig | None = None
+    lora: LoraConfig | None = None
     deterministic: bool = False
     elastic: bool = False  # replicas can be added and removed
     offline: bool = False  # no one sees a token before its batch is done, so steps need not be short
@@ -52,7 +54,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def notes(self) -> list[str]:
         """For the start-up log."""
-        sections = (self.model, self.speculation, self.store, self.kv_events, self.eplb)
+        sections = (self.model, self.speculation, self.store, self.kv_events, self.eplb, self.lora)
         return [note for section in sections if section for note in section.notes]
 
     @property
@@ -166,7 +168,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         settings = replace(settings, enable_expert_parallel=True)
     layout_problems = [*_layout_problems(settings), *host_problems(settings)]
     try:
-        files = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned()
+        files, adapter = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned_with_adapter()
         model = describe(files.read_config(), settings.hf_overrides)
     except Refusal as refusal:
         raise Refusal("\n".join([str(refusal), *layout_problems])) from None
@@ -193,6 +195,10 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         eplb = read_eplb(settings, model)
     except Refusal as refusal:
         problems.append(str(refusal))
+    try:
+        lora = read_lora(settings, adapter)
+    except Refusal as refusal:
+        problems.append(str(refusal))
     if problems:
         raise Refusal("\n".join(problems))
 
@@ -214,6 +220,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         speculation=speculation,
         kv_events=kv_events,
         eplb=eplb,
+        lora=lora,
         store=store,
         deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
         elastic=settings.enable_elastic_ep or os.environ.get("VLLM_SERVER_DEV_MODE") == "1",

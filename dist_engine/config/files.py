@@ -13,6 +13,7 @@ from msgspec import Struct, structs
 from dist_engine.errors import Refusal, quote
 
 WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}  # by --load-format
+ADAPTER_CONFIG = "adapter_config.json"
 _HUB_NAME = re.compile(r"[\w-][\w.-]*(/[\w.-]+)?")
 _NAME_HINT = (
     "Give a folder that holds config.json, or a name on the hub such as HuggingFaceTB/SmolLM2-135M-Instruct. "
@@ -84,16 +85,43 @@ class ModelFiles(Struct, frozen=True):
 
     def pinned(self) -> "ModelFiles":
         """The same files at one commit, so that every rank reads the same ones, and from its cache."""
-        offline = self._is_on_hub and self._cached("config.json") is not None and self._hub_is_down()
-        files = structs.replace(self, offline=offline)
-        config = files.find("config.json")
-        if files.find("adapter_config.json"):
-            raise _adapter_refusal(self.name, has_base_model=config is not None)
+        files, adapter = self.pinned_with_adapter()
+        if adapter:
+            hint = "Merge it into its base model, as PEFT's merge_and_unload does, and use the result."
+            raise Refusal(
+                f"Model {self.name!r} holds a PEFT adapter ({ADAPTER_CONFIG}), which cannot be used here.", hint
+            )
+        return files
+
+    def pinned_with_adapter(self) -> tuple["ModelFiles", "ModelFiles | None"]:
+        """As `pinned`, with no adapter. If these are an adapter's files: its base model's, pinned, and its own.
+
+        As in transformers, a config beside the adapter wins over the base model that the adapter names.
+        """
+        is_cached = self._is_on_hub and any(map(self._cached, ("config.json", ADAPTER_CONFIG)))
+        files = structs.replace(self, offline=is_cached and self._hub_is_down())
+        adapter_config = files.read_json(ADAPTER_CONFIG)
+        if adapter_config is None:
+            return files._pin(), None
+        if files.find("config.json"):
+            return files._pin(), files
+        base_name = adapter_config.get("base_model_name_or_path")
+        if not base_name or not isinstance(base_name, str):
+            hint = "Serve its base model, with --enable-lora --lora-modules NAME=PATH."
+            raise Refusal(f"Model {self.name!r} is a PEFT adapter that has no base_model_name_or_path.", hint)
+        base = ModelFiles(base_name, adapter_config.get("revision"), self.download_dir, files.offline)
+        try:
+            return base._pin(), files
+        except Refusal as refusal:
+            raise Refusal(f"Model {self.name!r} is a PEFT adapter whose base model cannot be read. {refusal}") from None
+
+    def _pin(self) -> "ModelFiles":
+        config = self.find("config.json")
         if config is None:
             raise Refusal(f"Model {self.name!r} has no config.json.", _NAME_HINT)
         if not self._is_on_hub:
             return structs.replace(self, name=str(config.parent.absolute()))
-        files = structs.replace(files, revision=config.parent.name)
+        files = structs.replace(self, revision=config.parent.name)
         # `weights` trusts the cache. Other programs can leave a weight file there without the index that goes with it.
         for name in WEIGHT_FILES.values():
             if files._cached(name):
@@ -191,10 +219,3 @@ class ModelFiles(Struct, frozen=True):
             if path:
                 return path
         raise Refusal(f"Model {self.name!r} lacks {filename}, which its weight index names.")
-
-
-def _adapter_refusal(name: str, has_base_model: bool) -> Refusal:
-    hint = "Merge it into its base model, as PEFT's merge_and_unload does, and serve the result."
-    if has_base_model:
-        hint += " To serve the weights beside it as they are, use a copy of the folder without adapter_config.json."
-    return Refusal(f"Model {name!r} holds a PEFT adapter (adapter_config.json), and adapters are not supported.", hint)

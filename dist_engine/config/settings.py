@@ -7,12 +7,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from dist_engine.config.options import Count, Options, Seconds, option, parse_size
+from dist_engine.config.options import Count, Options, Seconds, option, parse_size, parse_words
 from dist_engine.config.quantization import QuantizationName
 
 DType = Literal["float32", "bfloat16", "float16"]
 LONGEST_THAT_FITS = -1  # --max-model-len auto
 _Index = Annotated[int, Meta(ge=0, lt=2**31)]
+_LoraRank = Annotated[int, Meta(ge=1, le=512)]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 
 
@@ -235,6 +236,22 @@ class Settings(Options):
     spec_model: str | None = option(None, "Speculative decoding", "The same as --speculative-config.model.")
     spec_tokens: Count | None = option(
         None, "Speculative decoding", "The same as --speculative-config.num_speculative_tokens: the longest draft."
+    )
+
+    enable_lora: bool = option(False, "LoRA", "Let requests name an adapter.")
+    lora_modules: tuple[str | dict[str, Any], ...] = option(
+        (), "LoRA", "Adapters to serve, each as NAME=PATH or as JSON with `name` and `path`.", parse=lambda word: [word]
+    )
+    max_loras: Count = option(1, "LoRA", "Slots on a GPU, which is the most adapters in one step.")
+    max_lora_rank: _LoraRank = option(16, "LoRA", "Highest rank of an adapter.")
+    max_expert_lora_rank: _LoraRank | None = option(
+        None, "LoRA", "Highest rank of an adapter on routed experts. Default: --max-lora-rank."
+    )
+    max_cpu_loras: Count | None = option(
+        None, "LoRA", "Adapters that a replica keeps in host memory. Default: four for each slot."
+    )
+    lora_target_modules: tuple[str, ...] = option(
+        (), "LoRA", "The only modules that get slots, as `q_proj v_proj`. Default: all.", parse=parse_words
     )
 
     attention_backend: str | None = option(

@@ -93,11 +93,14 @@ _refuse("Only text generation is supported.", one="pooler-config io-processor-pl
 _ignore("there are no pooling models", switch="enable-flash-late-interaction")
 _refuse(
     "Merge the adapter into the model, and serve that.",
-    switch="""enable-lora enable-tower-connector-lora fully-sharded-loras enable-lora-embedding-modules
-        specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras""",
-    one="""max-loras max-lora-rank max-cpu-loras max-expert-lora-rank lora-split-k-reduction lora-dtype
-        default-mm-loras max-lora-cls-labels""",
-    many="lora-modules lora-target-modules",
+    switch="enable-tower-connector-lora enable-moe-shared-loras",
+    one="default-mm-loras max-lora-cls-labels",
+)
+_refuse("Drop it: adapters have the model's --dtype.", unless=("auto",), one="lora-dtype")
+_ignore(
+    "one set of LoRA kernels serves every module, layout and mix of adapters",
+    switch="fully-sharded-loras enable-lora-embedding-modules specialize-active-lora enable-mixed-moe-lora-format",
+    one="lora-split-k-reduction",
 )
 _ignore(
     "recurrent states are float32, with one set of kernels and one way to take snapshots",

@@ -106,6 +106,10 @@ class Coordinator:
             waiting += len(self._dispatcher.held)
         return waiting
 
+    @property
+    def unfinished_requests(self) -> list[TrackedRequest]:
+        return self._dispatcher.unfinished
+
     def status(self) -> list[dict[str, Any]]:
         """Each replica's entry in /status."""
         return [self._status_of(replica, group) for group in self.fleet.groups for replica in group.replicas]

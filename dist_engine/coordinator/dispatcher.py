@@ -15,6 +15,7 @@ from msgspec import structs
 
 from dist_engine.cache.keys import KeyMaker
 from dist_engine.config.engine import EngineConfig
+from dist_engine.coordinator.adapters import AdapterPlacement
 from dist_engine.coordinator.fleet import Fleet
 from dist_engine.coordinator.replicas import Replica, RestartGroup
 from dist_engine.coordinator.requests import TrackedRequest
@@ -53,6 +54,7 @@ class Dispatcher:
         key_maker = KeyMaker(ready.key_seed, TokenLayout.of(config).span, config.model.long_rope_after or math.inf)
         store_tokens = ready.store.tokens if ready.store else 0
         self._router = RequestRouter(config.dp, ready.kv_cache_tokens, key_maker, store_tokens)
+        self._adapters = AdapterPlacement(config.lora, fleet) if config.lora else None
         self._has_choice = config.max_dp > 1
         # The fleet's last list of responsive groups, and the mask of their replicas.
         self._masked_groups: list[RestartGroup] = []
@@ -76,6 +78,8 @@ class Dispatcher:
         for tracked in requests:
             self._tracked[tracked.request.request_id] = tracked
             self._hold(tracked)
+            if tracked.request.prompt.adapter_name and not tracked.adapter:
+                self._fail([tracked], "The request's adapter was unloaded as the request arrived.")
 
     def end(self, request_ids: list[int], reason: str) -> None:
         """End requests early, and deliver nothing more for them. Those that have ended already are skipped."""
@@ -89,6 +93,11 @@ class Dispatcher:
             self._finish(tracked, reason)
         for replica, ids_on_replica in aborted.items():
             self._abort_on(replica, ids_on_replica)
+
+    @property
+    def unfinished(self) -> list[TrackedRequest]:
+        """Any thread may read this."""
+        return list(self._tracked.values())
 
     def forget_prefixes(self) -> None:
         """Take every replica's prefix cache to be empty."""
@@ -147,11 +156,16 @@ class Dispatcher:
         for tracked in requests:
             replica = self._route(tracked, eligible)
             self._assign(tracked, replica)
+            if self._adapters and tracked.adapter:
+                self._adapters.provide(tracked.adapter, replica)
             request = structs.replace(tracked.request, request_id=tracked.id_on_replica, output=tracked.output)
             batches.setdefault(replica, []).append(request)
         for replica, batch in batches.items():
             replica.has_had_requests = True
             self._fleet.send(replica.leader, Submit(batch))
+            if self._adapters:
+                in_use = (self._assigned[id_on_replica].request.prompt.adapter for id_on_replica in replica.requests)
+                self._adapters.trim(replica, in_use)
 
     def _route(self, tracked: TrackedRequest, eligible: np.ndarray) -> Replica:
         replicas = self._fleet.replicas
@@ -163,7 +177,12 @@ class Dispatcher:
         request = tracked.request
         chunks = self._router.chunks(request.prompt) if self._settings.enable_prefix_caching else []
         expected_output = min(request.sampling.max_tokens - len(tracked.output), _MAX_EXPECTED_OUTPUT)
-        index, tracked.routed_work = self._router.route(chunks, tracked.num_tokens, expected_output, eligible)
+        adapter_work = None
+        if self._adapters and tracked.adapter:
+            adapter_work = self._adapters.loading_work(tracked.adapter, self._router.capacity)
+        index, tracked.routed_work = self._router.route(
+            chunks, tracked.num_tokens, expected_output, eligible, adapter_work
+        )
         return replicas[index]
 
     def _pinned_replica(self, tracked: TrackedRequest) -> Replica | None:
@@ -272,6 +291,9 @@ class Dispatcher:
             self._quarantined = None
         self._router.resize(len(self._fleet.replicas))
         self._masked_groups = []  # since the mask's length may have changed
+        if self._adapters:
+            for replica in group.replicas:
+                self._adapters.forget(replica)
         if group.state == "removed":
             self._move_requests_off(group)
             return

@@ -71,14 +71,26 @@ class RequestRouter:
             prompt.keys = self._key_maker.for_prompt(prompt)
         return prompt.keys[self._blocks_per_chunk - 1 :: self._blocks_per_chunk]
 
-    def route(self, chunks: list[bytes], length: int, expected_output: int, eligible: np.ndarray) -> tuple[int, int]:
-        """Returns the replica and the request's work there, which is outstanding until `release` is called."""
+    def route(
+        self,
+        chunks: list[bytes],
+        length: int,
+        expected_output: int,
+        eligible: np.ndarray,
+        adapter_work: np.ndarray | None = None,
+    ) -> tuple[int, int]:
+        """Returns the replica and the request's work there, which is outstanding until `release` is called.
+
+        `adapter_work` is what each replica must do first, to have the request's adapter in a slot.
+        """
         final_length = length + expected_output
         store_chunks = chunks[_CHUNKS_PER_STORE_CHUNK - 1 :: _CHUNKS_PER_STORE_CHUNK] if self._has_stores else []
         cached = self._caches.cached_tokens(chunks)
         stored = self._stores.cached_tokens(store_chunks)[self._store_slots]
         loaded = np.maximum(stored - cached, 0)
         work = final_length - cached - (1 - _LOAD_WORK) * loaded
+        if adapter_work is not None:
+            work += adapter_work
         # Work comes in whole requests, so an imbalance of one request is no excess.
         slack = work.max()
         excess = _excess(self._outstanding_work, _FAIR_OUTSTANDING, eligible, slack)

@@ -11,7 +11,7 @@ from dist_engine.engine.base import BaseLLM
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import RequestOutput
-from dist_engine.engine.params import RequestOutputKind, SamplingParams
+from dist_engine.engine.params import LoRARequest, RequestOutputKind, SamplingParams
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 
@@ -42,16 +42,16 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncIterator[RequestOutput]:
         """Yields results as `output_kind` asks: by default all so far, as it grows. Closing it aborts the request."""
-        self._check_call(lora_request)
+        self._engine.check_process()
         name = f"auto-{next(self._request_ids)}" if request_id is None else request_id
         if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
         params = sampling_params or self.get_default_sampling_params()
-        running = _GenerateCall(asyncio.create_task(self._prepare(prompt, params, priority)))
+        running = _GenerateCall(asyncio.create_task(self._prepare(prompt, params, priority, lora_request)))
         self._running[name] = running  # before the first wait, so that `abort` finds it
         try:
             await asyncio.wait([running.preparing])
@@ -72,9 +72,13 @@ class AsyncLLM(BaseLLM):
             running.preparing.cancel()
             del self._running[name]
 
-    async def _prepare(self, prompt: PromptType, params: SamplingParams, priority: int) -> TokenizedRequest:
+    async def _prepare(
+        self, prompt: PromptType, params: SamplingParams, priority: int, lora: LoRARequest | None
+    ) -> TokenizedRequest:
         input_processor = self._engine.input_processor
         requests = await asyncio.to_thread(input_processor.prepare, [prompt], params)
+        if lora is not None:
+            requests = await asyncio.to_thread(self._with_adapters, requests, lora)
         requests = input_processor.with_priority(requests, priority)
         (request,) = await input_processor.add_grammar_async(requests)
         return request

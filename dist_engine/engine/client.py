@@ -132,6 +132,7 @@ class EngineClient(ABC):
             sampling=request.sampling,
             seed=None if params.seed is None else int(params.seed) % 2**64,
             rejection=request.rejection,
+            adapter=request.adapter,
         )
 
     def _detokenizer(self, request: TokenizedRequest) -> Detokenizer | None:

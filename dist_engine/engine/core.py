@@ -9,6 +9,8 @@ from typing import Any
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.settings import Settings
 from dist_engine.coordinator.replicas import Replica
+from dist_engine.coordinator.requests import TrackedRequest
+from dist_engine.engine.adapters import AdapterRegistry
 from dist_engine.engine.client import EngineClient
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.starter import RequestStarter, ToStarter
@@ -43,13 +45,14 @@ class Engine(EngineClient):
             cleanup.callback(self._close_helpers)
             self._cleanup = cleanup.pop_all()
         self._coordinator = cluster.coordinator
-        self.starter = RequestStarter(cluster.coordinator, settings.seed)
+        self.starter = RequestStarter(cluster.coordinator, settings.seed, self.adapters)
         self.attention_backend = cluster.attention_backend
         self.kv_cache_tokens = cluster.kv_cache_tokens
         self.input_processor.config = cluster.config  # memory may have shortened the context
 
     def _load_input_processor(self, config: EngineConfig) -> Vocabulary | None:
-        """Read the tokenizer and the chat template. Returns the vocabulary that the replicas match grammars against."""
+        """Read the adapters, the tokenizer and the chat template. Returns the vocabulary for the replicas' grammars."""
+        self.adapters = AdapterRegistry(config) if config.lora else None
         self.input_processor = InputProcessor(config)
         return self.input_processor.grammars.vocabulary
 
@@ -74,6 +77,10 @@ class Engine(EngineClient):
     def is_available(self) -> bool:
         """Whether a replica is ready or starting."""
         return not self.failure and any(group.is_available for group in self._coordinator.fleet.groups)
+
+    @property
+    def unfinished_requests(self) -> list[TrackedRequest]:
+        return self._coordinator.unfinished_requests
 
     def waiting(self, replica: Replica) -> int:
         return self._coordinator.waiting(replica)

@@ -20,7 +20,7 @@ from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.tickets import Rejection
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
-from dist_engine.protocol import Prompt, Sampling, TokenIds
+from dist_engine.protocol import Adapter, Prompt, Sampling, TokenIds
 from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, OutputConstraint
 from dist_engine.structured.thinking_budget import thinking_budget
 
@@ -42,10 +42,14 @@ class TokenizedRequest:
     grammar_job: GrammarJob | None = None  # until `InputProcessor.add_grammar` has written the grammar
     reply_check: bytes | None = None  # see structured/reply_check.py
     rejection: Rejection | None = None  # of its `kv_transfer_params`
+    adapter: Adapter | None = None  # from a `LoRARequest`. A server's request has only the name, in its prompt.
 
     def prompt_list(self) -> list[int]:
         """The prompt, for a result that repeats it."""
         return self.prompt if isinstance(self.prompt, list) else self.prompt.tolist()
+
+    def with_adapter(self, name: str, adapter: Adapter) -> Self:
+        return replace(self, packed_prompt=structs.replace(self.packed_prompt, adapter_name=name), adapter=adapter)
 
     def with_grammar(self, constraint: OutputConstraint) -> Self:
         sampling = structs.replace(self.sampling, grammar=constraint.grammar)
@@ -67,6 +71,7 @@ class InputProcessor:
         self.chat = ChatModel(pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture)
         self.handover = Handover(config)
         self._key_digest = b""
+        self._adapter_name = ""
         self.open_grammars()
 
     def open_grammars(self) -> None:
@@ -82,6 +87,12 @@ class InputProcessor:
         """
         processor = copy.copy(self)
         processor._key_digest = key_digest
+        return processor
+
+    def for_adapter(self, name: str) -> Self:
+        """A copy whose requests name one of the engine's adapters."""
+        processor = copy.copy(self)
+        processor._adapter_name = name
         return processor
 
     def count_tokens(self, text: str, cache_salt: str | None) -> int:
@@ -126,6 +137,7 @@ class InputProcessor:
             salt = self._salt(cache_salt)
             ids = self._tokenize(content, params, add_special_tokens, salt)
             packed_prompt = Prompt.of(ids, salt)
+            packed_prompt.adapter_name = self._adapter_name
             if params.skip_reading_prefix_cache:  # no other request has this salt, so nothing cached can match
                 packed_prompt.salt = os.urandom(32)
                 packed_prompt.is_private = True

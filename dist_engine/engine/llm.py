@@ -9,7 +9,7 @@ from typing import Any
 
 from dist_engine.chat.request import ChatRequest
 from dist_engine.console import ProgressBar, log
-from dist_engine.engine.base import BaseLLM
+from dist_engine.engine.base import BaseLLM, Loras
 from dist_engine.engine.client import Event
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
@@ -32,16 +32,16 @@ class LLM(BaseLLM):
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Loras = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run. Each can have a `priority`."""
-        self._check_call(lora_request)
+        self._engine.check_process()
         listed: Any = [prompts] if _is_one_prompt(prompts) else prompts
         requests = self._prepare(listed, sampling_params)
         if priority is not None:
             requests = self._with_priorities(requests, priority)
-        return self._run(requests, use_tqdm)
+        return self._run(self._with_adapters(requests, lora_request), use_tqdm)
 
     def chat(
         self,
@@ -54,10 +54,10 @@ class LLM(BaseLLM):
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """One result for a conversation, or for each in a list of them."""
-        self._check_call(lora_request)
+        self._engine.check_process()
         several = len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         request = ChatRequest(
@@ -73,7 +73,7 @@ class LLM(BaseLLM):
         requests = self._prepare(
             prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message
         )
-        return self._run(requests, use_tqdm)
+        return self._run(self._with_adapters(requests, lora_request), use_tqdm)
 
     def reset_prefix_cache(self) -> bool:
         """No later request finds what is cached now. Running requests go on. Returns True."""

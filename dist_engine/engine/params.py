@@ -3,6 +3,7 @@
 import copy
 from dataclasses import dataclass
 from enum import Enum
+from os import PathLike
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from dist_engine.structured.params import StructuredOutputsParams
@@ -105,3 +106,14 @@ class SamplingParams:
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else list(self.stop or ())
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Names the adapter of a request. Its files are read once for each id and path, or again with `load_inplace`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | PathLike[str]
+    base_model_name: str | None = None
+    load_inplace: bool = False

@@ -10,8 +10,9 @@ from msgspec import Struct, structs
 
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.requests import Siblings, TrackedRequest
+from dist_engine.engine.adapters import AdapterRegistry
 from dist_engine.engine.tickets import Rejection
-from dist_engine.protocol import NewRequest, Prompt, Sampling
+from dist_engine.protocol import Adapter, NewRequest, Prompt, Sampling
 
 
 class Submission(Struct):
@@ -22,6 +23,7 @@ class Submission(Struct):
     sampling: Sampling
     seed: int | None  # the first choice's, if the caller gave one
     rejection: Rejection | None  # of its `kv_transfer_params`
+    adapter: Adapter | None = None  # by default, that which the prompt names
 
 
 class Start(Struct, tag=True):
@@ -51,9 +53,10 @@ class RequestStarter:
     An engine has one, so its seeds do not depend on which process has prepared a request.
     """
 
-    def __init__(self, coordinator: Coordinator, seed: int | None) -> None:
+    def __init__(self, coordinator: Coordinator, seed: int | None, adapters: AdapterRegistry | None = None) -> None:
         self.transfer_rejections: Counter[Rejection] = Counter()  # of prompts
         self._coordinator = coordinator
+        self._adapters = adapters
         self._seeds = random.Random(seed)
         self._waiting: dict[int, TrackedRequest] = {}  # by id
         # Held so that an end reaches the coordinator after the requests that it names. The garbage collector can end
@@ -89,12 +92,18 @@ class RequestStarter:
 
     def _new_choices(self, submission: Submission, replica: int | None) -> list[TrackedRequest]:
         siblings = Siblings(len(submission.ids))
+        prompt = submission.prompt
+        adapter = submission.adapter
+        if self._adapters and not adapter:
+            adapter = self._adapters.find(prompt.adapter_name)
+        if adapter:
+            prompt = structs.replace(prompt, adapter=adapter.digest)
         choices = []
         for index, request_id in enumerate(submission.ids):
             seed = self._seeds.getrandbits(64) if submission.seed is None else (submission.seed + index) % 2**64
             prompt_logprobs = submission.sampling.prompt_logprobs if index == 0 else None
             sampling = structs.replace(submission.sampling, seed=seed, prompt_logprobs=prompt_logprobs)
-            choices.append(TrackedRequest(NewRequest(request_id, submission.prompt, sampling), replica, siblings))
+            choices.append(TrackedRequest(NewRequest(request_id, prompt, sampling), replica, siblings, adapter))
         return choices
 
     def _take_waiting(self, ids: list[int]) -> list[TrackedRequest]:

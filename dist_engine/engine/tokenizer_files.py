@@ -21,6 +21,9 @@ def load_tokenizer(config: EngineConfig) -> Any:
     """The model's tokenizer, or the one that `--tokenizer` names."""
     settings = config.settings
     files = config.files
+    adapter = config.lora.default if config.lora else None
+    if adapter and adapter.find("tokenizer.json"):  # which can have the chat template that it was trained with
+        files = adapter
     if settings.tokenizer:
         files = ModelFiles(settings.tokenizer, download_dir=files.download_dir, offline=files.offline)
     with _loading:

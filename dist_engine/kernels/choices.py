@@ -57,6 +57,7 @@ class KernelChoices:
     # For each weight format whose weight-only kernels were put to the proof: what failed, if anything.
     weight_only_proofs: dict[Hashable, str | None] = field(default_factory=dict)
     dequantized_formats: set[str] = field(default_factory=set)  # "fp8" or "4 bits", after such a failure
+    has_lora_failed: bool = False  # its kernels' proof, so that their references serve
     recording: Recording | None = None
 
     @contextmanager

@@ -94,10 +94,10 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None = None, activation: st
 
 def row_parallel_linear(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves) -> Tensor:
     """Return this rank's term of the result, in fixed point."""
-    return _sum_leaves(x, weight, bias, leaves, None)
+    return sum_leaves(x, weight, bias, leaves, None)
 
 
-def _sum_leaves(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves, scales: Tensor | None) -> Tensor:
+def sum_leaves(x: Tensor, weight: Matrix, bias: Tensor | None, leaves: Leaves, scales: Tensor | None) -> Tensor:
     """Return the leaves' sum in fixed point. The bias joins the first leaf, and `scales` [tokens, 1] multiply each."""
     total = x.new_zeros(len(x), len(weight), dtype=FIXED_POINT)
     w = dequantized(weight, x.dtype)
@@ -132,7 +132,7 @@ def fused_experts(
     for expert, tokens, token_weights in experts.local_assignments(ids, weights, first, len(gate_up)):
         gate_up_bias, down_bias = experts.biases_of(expert, biases)
         inner = linear(x[tokens], gate_up[expert], gate_up_bias, activation)
-        out[tokens] += _sum_leaves(inner, down[expert], down_bias, leaves, token_weights)
+        out[tokens] += sum_leaves(inner, down[expert], down_bias, leaves, token_weights)
     return out
 
 

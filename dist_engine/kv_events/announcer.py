@@ -80,6 +80,7 @@ class Announcer:
         self._hashes[medium, track].update(zip(block_keys, hashes, strict=True))
         event = self._stored_event(medium, track, hashes)
         event.token_ids = keys.tokens[run.start * self._span : run.stop * self._span].tolist()
+        event.lora_name = keys.prompt.adapter_name or None
         if run.start > 0:
             event.parent_block_hash = self._hash(keys.known[run.start - 1], is_salted)
         elif keys.prompt.cache_salt:  # routers hash it into a request's first block

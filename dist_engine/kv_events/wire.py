@@ -17,7 +17,7 @@ class BlockStored(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
     block_size: int
     lora_id: None
     medium: Medium
-    lora_name: None
+    lora_name: str | None
     extra_keys: list[list[str] | None] | None = None  # for each block: what names it besides its tokens
     group_idx: int | None = None
     kv_cache_spec_kind: GroupKind | None = None

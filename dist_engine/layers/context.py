@@ -1,10 +1,11 @@
 """What a layer is built from."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from dist_engine.attention.shapes import RankShapes
@@ -13,7 +14,10 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
 from dist_engine.layers.expert_map import ExpertMap
 from dist_engine.layers.kernel_table import KernelTable, kernel_table_for
+from dist_engine.layers.lora.linear import AdaptedGemms, LinearAdapters
+from dist_engine.layers.lora.slots import AdapterSlots
 from dist_engine.layers.quantization.base import Gemms
+from dist_engine.layers.source import Slice
 from dist_engine.layers.weights import Weights
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import INVARIANT_TP_SIZES, Heads, ParallelRank
@@ -28,6 +32,7 @@ class BuildContext:
     layers: range  # those to build: a pipeline stage's, or a drafter's
     rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
     expert_maps: list[ExpertMap] = field(default_factory=list)  # under load balancing, each MoE layer adds its own
+    lora: AdapterSlots | None = None  # a drafter has none
 
     @cached_property
     def kernels(self) -> KernelTable:
@@ -76,6 +81,17 @@ class BuildContext:
     def gemms(self, method: Gemms[Any], own: range | None = None, cuts: Iterable[int] = ()) -> Gemms[Any]:
         """Return what multiplies by a method's weights. A row-parallel layer gives its own columns, and its `cuts`."""
         return self.kernels.gemms(method, own, cuts, self.weights.device)
+
+    def adapts(self, *slices: Slice) -> bool:
+        """Whether any of these slices' modules takes adapters."""
+        return self.lora is not None and any(self.lora.config.adapts(part.module) for part in slices)
+
+    def adapted(self, gemms: Gemms[Any], slices: Sequence[Slice], dtype: torch.dtype | None = None) -> Gemms[Any]:
+        """Return `gemms`, with adapter slots if its weight's `slices` take any. `dtype` is by default the model's."""
+        if self.lora is None or not self.adapts(*slices):
+            return gemms
+        adapters = LinearAdapters(self.lora, self.kernels, slices, gemms.leaves, dtype)
+        return AdaptedGemms(gemms, adapters, self.kernels)
 
     def cuts(self, split: Callable[[int], Iterable[range]], width: int = 1) -> set[int]:
         """Return the columns at which any of `INVARIANT_TP_SIZES` cuts a matrix.

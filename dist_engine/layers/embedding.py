@@ -1,10 +1,14 @@
 """The token embedding and the output head, each split over the TP ranks by vocabulary."""
 
+from copy import copy
+from typing import Self
+
 import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.linear import Linear
+from dist_engine.layers.lora.linear import EmbeddingAdapters, LinearAdapters
 from dist_engine.layers.quantization import UNQUANTIZED
 from dist_engine.layers.quantization.packed import PackedMethod
 from dist_engine.layers.source import Slice
@@ -48,15 +52,31 @@ class VocabParallelEmbedding:
         self.weight = _declare_table(context, shard, name, width or context.model.hidden_size)
         self._ids = shard.ids
         self._tp = context.groups.tp
+        self._adapters = None
+        table = Slice(name, (shard.vocab_size, self.weight.shape[1]), shard.ids)
+        if context.lora and context.adapts(table):
+            self._adapters = EmbeddingAdapters(context.lora, context.kernels, table, shard.padded_size)
+
+    def without_adapters(self) -> Self:
+        """The same weights, for a drafter."""
+        plain = copy(self)
+        plain._adapters = None
+        return plain
 
     def __call__(self, token_ids: Tensor) -> Tensor:
         if self._tp.size == 1:
-            return F.embedding(token_ids, self.weight)
+            return self._look_up(token_ids)
         local = token_ids - self._ids.start
         elsewhere = (local < 0) | (local >= len(self._ids))
-        x = F.embedding(local.masked_fill(elsewhere, 0), self.weight)
+        x = self._look_up(local.masked_fill(elsewhere, 0))
         x.masked_fill_(elsewhere[:, None], 0)
         return self._tp.all_reduce(x)
+
+    def _look_up(self, local_ids: Tensor) -> Tensor:
+        x = F.embedding(local_ids, self.weight)
+        if self._adapters:
+            self._adapters.add_to(x, local_ids)
+        return x
 
 
 class ParallelLMHead:
@@ -67,6 +87,16 @@ class ParallelLMHead:
         self._embedding = embedding.weight if embedding and context.model.tied_embeddings else None
         self.shard = VocabShard(context)
         self.linear = self._packed_linear() or self._unquantized_linear()
+        self._adapters = None
+        rows = Slice(HEAD, (self.shard.vocab_size, context.model.hidden_size), self.shard.ids)
+        if context.lora and context.adapts(rows):
+            self._adapters = LinearAdapters(context.lora, context.kernels, [rows])
+
+    def without_adapters(self) -> Self:
+        """The same weights, for a drafter."""
+        plain = copy(self)
+        plain._adapters = None
+        return plain
 
     def _packed_linear(self) -> Linear | None:
         """The head in 4 bits, if it is saved so. One in FP8 is dequantized, or its GEMM would round its input too."""
@@ -97,4 +127,7 @@ class ParallelLMHead:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[tokens, this rank's ids]."""
-        return self.linear(hidden)[:, : len(self.shard.ids)]
+        logits = self.linear(hidden)[:, : len(self.shard.ids)]
+        if self._adapters:
+            self._adapters.add_to(logits, hidden)
+        return logits

@@ -10,6 +10,9 @@ from dist_engine.cache.spec import CacheId
 
 # The part of a layer that mixes tokens. It is called with its group's metadata, its cache and tensors [tokens, ...].
 Mixer = Callable[..., Tensor]
+# Graphs pad a step, even past a smaller token budget. Larger steps gain nothing from graphs: the GPU idles for under
+# 1% of an eager step of thousands of tokens.
+LARGEST_GRAPH = 512
 
 
 class ExchangeShape(NamedTuple):

@@ -35,6 +35,18 @@ class ScalableMLP(Protocol):
     def scaled(self, x: Tensor, scales: Tensor) -> Tensor: ...
 
 
+class LoraKernels(NamedTuple):
+    """See `kernels/lora.py`."""
+
+    shrink: Any
+    expand: Any
+    expert_gate_up: Any = registry.expert_gate_up
+    expert_down: Any = registry.expert_down
+
+    def references(self) -> "LoraKernels":
+        return LoraKernels(*(kernel.reference for kernel in self))
+
+
 class KernelTable:
     """The fastest kernels."""
 
@@ -52,6 +64,9 @@ class KernelTable:
         self.delta_net = registry.gated_delta_net
         # From 16-bit operands to float32 logits. Without it, a router is a linear layer like any other.
         self.router_logits: Callable[[Tensor, Tensor], Tensor] | None = registry.router_logits
+        self.lora = LoraKernels(registry.lora_shrink, registry.lora_expand)
+        if self.choices.has_lora_failed:
+            self.lora = self.lora.references()
 
     def gemms(self, method: Gemms[Any], columns: range | None, cuts: Iterable[int], device: torch.device) -> Gemms[Any]:
         """Return what multiplies by a method's weights. See `BuildContext.gemms`."""
@@ -103,6 +118,7 @@ class InvariantKernelTable(KernelTable):
         self.apply_sinks = registry.apply_sinks_invariant
         self.delta_net = registry.recurrent_delta_net
         self.router_logits = None
+        self.lora = LoraKernels(registry.invariant_lora_shrink, registry.invariant_lora_expand)
 
     def gemms(self, method: Gemms[Any], columns: range | None, cuts: Iterable[int], device: torch.device) -> Gemms[Any]:
         return InvariantGemms(None if columns is None else invariant.Leaves.of(columns, cuts, device))

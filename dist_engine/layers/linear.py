@@ -44,7 +44,8 @@ class ColumnParallelLinear(Linear):
         biases = [Slice(f"{name}.bias", (size,), rows) for name, size, rows in shards]
         method = context.weights.method_for(slices)
         weight = context.weights.matrix(method, slices)
-        super().__init__(context.gemms(method), weight, context.weights.tensor(*biases) if bias else None)
+        gemms = context.adapted(context.gemms(method), slices)
+        super().__init__(gemms, weight, context.weights.tensor(*biases) if bias else None)
 
 
 class MergedLinear:
@@ -96,7 +97,8 @@ class RowParallelLinear(Linear):
         hidden = context.model.hidden_size
         slices = [Slice(f"{name}.weight", (hidden, in_size), columns=columns)]
         method = weights.method_for(slices)
-        super().__init__(context.gemms(method, columns, cuts), weights.matrix(method, slices))
+        gemms = context.adapted(context.gemms(method, columns, cuts), slices)
+        super().__init__(gemms, weights.matrix(method, slices))
         if bias and context.rank.tp_rank > 0:  # the sum needs it once, so only the first rank adds it
             weights.elsewhere.add(f"{name}.bias")
         elif bias:
@@ -112,5 +114,5 @@ class UnquantizedLinear(Linear):
     """Whole on every rank, and never quantized."""
 
     def __init__(self, context: BuildContext, name: str, in_size: int, out_size: int) -> None:
-        weight = context.weights.tensor(Slice(f"{name}.weight", (out_size, in_size)))
-        super().__init__(context.gemms(UNQUANTIZED), weight)
+        whole = Slice(f"{name}.weight", (out_size, in_size))
+        super().__init__(context.adapted(context.gemms(UNQUANTIZED), [whole]), context.weights.tensor(whole))

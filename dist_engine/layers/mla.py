@@ -14,6 +14,7 @@ from dist_engine.layers.attention import CachedAttention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.kernel_table import KernelTable
+from dist_engine.layers.lora.mla import LatentAdapters
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import scale
@@ -30,9 +31,12 @@ def attend_on_latent(plan: AttentionPlan, cache: KVCache, q: Tensor, top_k_indic
 class LatentMixer:
     """Attends with `kv_b_proj`, which expands the latent into keys and values, or is absorbed by the queries."""
 
-    def __init__(self, kv_b_proj: Tensor, spec: MLASpec, kernels: KernelTable) -> None:
-        """`kv_b_proj` is [heads, nope dim + value dim, latent]."""
+    def __init__(
+        self, kv_b_proj: Tensor, spec: MLASpec, kernels: KernelTable, adapters: LatentAdapters | None = None
+    ) -> None:
+        """`kv_b_proj` is [heads, nope dim + value dim, latent]. With `adapters`, no request may be expanded."""
         self._spec = spec
+        self._adapters = adapters
         self._per_head_linear = kernels.per_head_linear
         key_rows, value_rows = kv_b_proj.split_with_sizes([spec.nope_dim, spec.value_dim], dim=1)
         # Each is [heads, in, out].
@@ -60,9 +64,15 @@ class LatentMixer:
         rope_dim = query_dim - self._spec.nope_dim
         latent_q = q.new_empty(num_tokens, num_heads, self._spec.kv_lora_rank + rope_dim)
         latent_q = self._per_head_linear(q, self._query_to_latent, latent_q)
+        if self._adapters:
+            slots = self._adapters.slots_of_heads(num_tokens, metadata.order)
+            self._adapters.add_to_queries(latent_q, q, *slots)
         latents = run_segments(metadata.on_latent, attend_on_latent, cache, latent_q, *top_k_indices)
         output = q.new_empty(num_tokens, num_heads, self._spec.value_dim)
-        return self._per_head_linear(latents, self._latent_to_value, output)
+        output = self._per_head_linear(latents, self._latent_to_value, output)
+        if self._adapters:
+            self._adapters.add_to_output(output, latents, *slots)
+        return output
 
     def _expanded(self, passes: list[ExpansionPass], cache: KVCache, q: Tensor) -> Tensor:
         state = self._expand_and_attend(passes[0], cache, q)
@@ -90,8 +100,12 @@ class MLAAttention:
         rows_per_head = spec.nope_dim + spec.value_dim
         # Never quantized, since one half of it is applied transposed, across its scales.
         shape = (num_heads * rows_per_head, spec.kv_lora_rank)
-        kv_b_proj = context.weights.tensor(Slice(f"{name}.kv_b_proj.weight", shape, scale(own_heads, rows_per_head)))
-        mixer = LatentMixer(kv_b_proj.view(len(own_heads), rows_per_head, spec.kv_lora_rank), spec, context.kernels)
+        own_rows = Slice(f"{name}.kv_b_proj.weight", shape, scale(own_heads, rows_per_head))
+        kv_b_proj = context.weights.tensor(own_rows).view(len(own_heads), rows_per_head, spec.kv_lora_rank)
+        adapters = None
+        if context.lora and context.adapts(own_rows):
+            adapters = LatentAdapters(context.lora, context.kernels, own_rows, spec)
+        mixer = LatentMixer(kv_b_proj, spec, context.kernels, adapters)
         latent_norm = RMSNorm(context, f"{name}.kv_a_layernorm", spec.kv_lora_rank)
         norms = HeadNorms(None, latent_norm.weight, latent_norm.eps)
         self._attention = CachedAttention(context, name, index, norms, mixer)

@@ -28,6 +28,10 @@ class Slice:
         return tuple(range(size) if part is None else part for part, size in chosen)
 
     @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
     def is_multiplier(self) -> bool:
         """Whether it scales its input, as a norm's weight does, so that random values for it should be near 1."""
         return "norm" in self.name or self.name.endswith(("scale", "scalar"))

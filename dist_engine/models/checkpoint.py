@@ -38,6 +38,17 @@ _FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|dow
 _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
 
 
+def layer_name(key: str, family: type[Model]) -> str:
+    """From the name that a tensor is saved under to the one that the layers know."""
+    for pattern, replacement in (*_RENAMES, *family.renames):
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def is_of_other_model(name: str) -> bool:
+    return bool(_OTHER_MODELS.match(name))
+
+
 class Checkpoint:
     """The `WeightSource` of some files. `quantization` has the formats that config.json gives them."""
 
@@ -63,10 +74,8 @@ class Checkpoint:
         """Index a saved tensor as the weights or cache scales that it holds, unless the model has no use for it."""
         self._by_key[stored.key] = stored
         recognized = self._quantization.recognize(stored)
-        renamed, stored = recognized or (stored.key, stored)
-        for pattern, replacement in (*_RENAMES, *self._family.renames):
-            renamed = re.sub(pattern, replacement, renamed)
-        name = self.select(renamed)
+        key, stored = recognized or (stored.key, stored)
+        name = self.select(layer_name(key, self._family))
         if name is None:
             return
         if match := _CACHE_SCALE.fullmatch(name):
@@ -87,7 +96,7 @@ class Checkpoint:
         """The name that the layers know a tensor by. None for another model's, such as a draft layer after the last."""
         layer = re.match(r"model\.layers\.(\d+)\.", name)
         is_after_last_layer = layer is not None and int(layer[1]) >= self._model.num_layers
-        return None if is_after_last_layer or _OTHER_MODELS.match(name) else name
+        return None if is_after_last_layer or is_of_other_model(name) else name
 
     def _unstack(self, name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         """Yield each matrix or bias in a saved tensor, with its name. Experts and projections can be saved stacked."""

@@ -100,7 +100,8 @@ class DraftHead(Drafter):
 
     def target_embedding(self) -> VocabParallelEmbedding:
         """The target's embedding. A last pipeline stage has none, so there one is added to the target's weights."""
-        return getattr(self.target, "embed_tokens", None) or VocabParallelEmbedding(self.target.context)
+        embedding = getattr(self.target, "embed_tokens", None) or VocabParallelEmbedding(self.target.context)
+        return embedding.without_adapters()
 
 
 def with_sizes(context: BuildContext, **sizes: int) -> BuildContext:

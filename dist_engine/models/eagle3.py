@@ -89,7 +89,7 @@ class Eagle3(DraftHead, Llama):
         self.norm = RMSNorm(context, "model.norm")
         self._target_ids = _read_target_ids(context, spec)
         if source and source.find(HEAD) is None and self._target_ids is None:
-            self.lm_head = target.lm_head
+            self.lm_head = target.lm_head.without_adapters()
         else:
             self.lm_head = ParallelLMHead(with_sizes(context, vocab_size=spec.draft_vocab_size), None)
 
@@ -106,11 +106,11 @@ class Eagle3(DraftHead, Llama):
         """Drop an embedding that only repeats the target's, as most checkpoints' does."""
         embedding = self.embed_tokens
         target_embedding = getattr(self.target, "embed_tokens", None)
-        if target_embedding is None or embedding is target_embedding:
+        if target_embedding is None or embedding.weight is target_embedding.weight:
             return
         if embedding.weight.equal(target_embedding.weight):
             self.context.weights.bytes -= embedding.weight.nbytes
-            self.embed_tokens = target_embedding
+            self.embed_tokens = target_embedding.without_adapters()
 
     def combine(self, features: Tensor) -> Tensor:
         x = features.flatten(1)

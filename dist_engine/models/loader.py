@@ -8,6 +8,7 @@ import torch
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
 from dist_engine.layers.context import BuildContext
+from dist_engine.layers.lora.slots import AdapterSlots
 from dist_engine.layers.quantization import Quantization
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
@@ -36,7 +37,8 @@ def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device
         files = config.files.indexed_weights(config.settings.load_format)
         checkpoint = Checkpoint(files, config.model, family, quantization)
     weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint)
-    return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage]))
+    lora = AdapterSlots(config.lora, weights, config.max_num_batched_tokens) if config.lora else None
+    return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage], lora=lora))
 
 
 def load_weights(model: Model, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:

@@ -41,7 +41,7 @@ class Mtp(DraftHead, Llama):
         names = self.names(context.model)
         hidden_size = context.model.hidden_size
         self.embed_tokens = self.target_embedding()
-        self.lm_head = target.lm_head
+        self.lm_head = target.lm_head.without_adapters()
         self.embedding_norm = RMSNorm(context, names.embedding_norm, offset=self.norm_offset)
         self.hidden_norm = RMSNorm(context, names.hidden_norm, offset=self.norm_offset)
         self.projection = ReplicatedLinear(context, names.projection, 2 * hidden_size, hidden_size)

@@ -21,7 +21,9 @@ from dist_engine.protocol import (
     CacheEvents,
     Call,
     Done,
+    DropAdapter,
     FlushStore,
+    KeepAdapter,
     Load,
     Output,
     Ping,
@@ -276,6 +278,8 @@ class EngineCore:
                     self._link.send(Pong(self._load()))
                 case Call() as call:
                     self._start_call(call)
+                case KeepAdapter() | DropAdapter() as operation:
+                    self._enqueue(SchedulerOutput(adapters=[operation]))
                 case Vocabulary() as vocabulary:
                     self._grammars.learn(vocabulary)
                 case Wake(wave) if wave == self._wave:  # an earlier wave's message can arrive after its end

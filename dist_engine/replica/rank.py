@@ -47,6 +47,7 @@ from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.store.client import StoreClient
 from dist_engine.structured.manager import StructuredOutputManager
 from dist_engine.worker.device import Device
+from dist_engine.worker.lora_proofs import prove_lora
 from dist_engine.worker.memory import longest_request, weights_too_large
 from dist_engine.worker.worker import Worker, prove_kernels
 
@@ -104,7 +105,7 @@ def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) 
     workload = CollectiveWorkload.of(config, rank, device.torch)
     transports = prepare_groups(config, groups, workload, ip, link.announce)
     exchange_notes = prepare_exchange(groups.dp, workload, link.announce)
-    kernel_notes = prove_kernels(config, groups, device.torch)
+    kernel_notes = prove_kernels(config, groups, device.torch) + prove_lora(config, groups, device.torch)
     notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports), *exchange_notes]
     return ProvenRank(
         device=device, attention=selected, groups=groups, transports=transports, notes=notes, rendezvous=rendezvous
@@ -282,4 +283,5 @@ def _scheduler(
         key_seed=key_seed,
         chunk_limit=ChunkLimit(settings.long_prefill_token_threshold, settings.long_prefill_token_threshold_adaptive),
         store=store,
+        max_loras=config.lora.max_loras if config.lora else 0,
     )

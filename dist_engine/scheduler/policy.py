@@ -43,7 +43,7 @@ def next_short(candidates: list[Request], share: int, share_left: int) -> Reques
 
     One that is due comes first, however long. It then has its row and its blocks, and the short ones can go on.
     """
-    if _is_due(candidates[0]):
+    if is_due(candidates[0]):
         return candidates[0]
     for request in candidates:
         if request.num_left <= share:
@@ -56,13 +56,13 @@ def much_shorter(prefills: list[RunningRequest], candidates: list[Request]) -> R
     if not prefills:
         return None
     prompts: list[RunningRequest | Request] = list(prefills)
-    if candidates and not _is_due(candidates[0]):
+    if candidates and not is_due(candidates[0]):
         prompts += candidates
     shortest = min(prompts, key=attrgetter("num_left"))
     return shortest if 2 * shortest.num_left < prefills[0].num_left else None
 
 
-def _is_due(request: Request) -> bool:
+def is_due(request: Request) -> bool:
     """Whether no other may overtake it: because too many have, or because it was preempted and its reply is stalled."""
     return request.times_overtaken >= MAX_OVERTAKES or request.was_admitted
 
@@ -90,7 +90,7 @@ class Policy:
     def next_in_turn(self, candidates: list[Request]) -> Request:
         """Return the oldest candidate. If that would evict cached blocks, return the one with the longest hit."""
         oldest = candidates[0]
-        if _is_due(oldest) or self._cache.fits_without_evicting(oldest.num_uncached):
+        if is_due(oldest) or self._cache.fits_without_evicting(oldest.num_uncached):
             return oldest
         return max(candidates, key=attrgetter("expected_hit"))
 
@@ -120,6 +120,16 @@ class Policy:
         self._update_expected_hit(request)
         if len(less_urgent) == len(running) or self._cache.might_fit_without(request.num_uncached, less_urgent):
             return less_urgent[-1]
+        return None
+
+    def victim_for_slot(self, request: Request) -> RunningRequest | None:
+        """Return whom to preempt for an adapter's slot: a user of one that only less urgent requests hold."""
+        running = self._queues.running
+        needed = {other.request.prompt.adapter for other in running if other.priority <= request.priority}
+        for victim in reversed(running.less_urgent_than(request.priority)):
+            adapter = victim.request.prompt.adapter
+            if adapter and adapter not in needed:
+                return victim
         return None
 
     def _update_expected_hit(self, request: Request) -> None:

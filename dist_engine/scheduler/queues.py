@@ -9,13 +9,17 @@ from dist_engine.cache.keys import KeyMaker, PrefixKeys
 from dist_engine.cache.kv_cache import KVCacheManager, Obstacle
 from dist_engine.config.store import PAGE_TOKENS
 from dist_engine.protocol import NewRequest, PackedLogprobs, Prompt
+from dist_engine.scheduler.adapters import SlotTable
 from dist_engine.scheduler.ranking import RankedQueue
 from dist_engine.scheduler.request import Request, RunningRequest, Status
 from dist_engine.scheduler.step_builder import StepBuilder
 
 
 class RequestQueues:
-    def __init__(self, cache: KVCacheManager, max_running: int, key_maker: KeyMaker, prefix_caching: bool) -> None:
+    def __init__(
+        self, cache: KVCacheManager, max_running: int, key_maker: KeyMaker, prefix_caching: bool, max_loras: int
+    ) -> None:
+        self.adapter_slots = SlotTable(max_loras)
         self._prefix_caching = prefix_caching
         self._cache = cache
         self._key_maker = key_maker
@@ -87,6 +91,8 @@ class RequestQueues:
             return Obstacle.NO_ROOM
         if self.running and (request.runs_alone or self.running.first.request.runs_alone):
             return Obstacle.NO_ROOM
+        if not self.adapter_slots.has_room_for(request.prompt.adapter):
+            return Obstacle.NO_ADAPTER_SLOT
         running = RunningRequest.of(request, self._free_rows[-1])
         obstacle = self._cache.admit(running, request.stored)
         if obstacle:
@@ -95,6 +101,7 @@ class RequestQueues:
                 self._isolate(request)
             return obstacle
         self._free_rows.pop()
+        self.adapter_slots.acquire(request.prompt.adapter)
         self.waiting.remove(request)
         self.running.add(running)
         request.cached_tokens = running.computed
@@ -159,6 +166,7 @@ class RequestQueues:
             self._cache.publish(running)
         self._cache.free(running)
         self._free_rows.append(running.row)
+        self.adapter_slots.release(running.request.prompt.adapter)
         if running.status is Status.PAUSED:
             self._num_paused -= 1
         running.status = Status.LEFT

@@ -23,7 +23,7 @@ from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
 from dist_engine.scheduler.offload import Offload
-from dist_engine.scheduler.policy import ChunkLimit, Policy, much_shorter, next_short
+from dist_engine.scheduler.policy import ChunkLimit, Policy, is_due, much_shorter, next_short
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import MaskedRequest, Request, RunningRequest, Status
 from dist_engine.scheduler.results import ResultProcessor, StepInFlight
@@ -53,6 +53,7 @@ class Scheduler:
         key_seed: bytes = b"",
         chunk_limit: ChunkLimit | None = None,
         store: StoreClient | None = None,
+        max_loras: int = 0,
     ) -> None:
         """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
 
@@ -68,7 +69,7 @@ class Scheduler:
         self._speculator = speculator
         self._cache = KVCacheManager(layout, num_slabs, token_budget)
         key_maker = KeyMaker(key_seed, self._tokens_per_block, self._long_rope_after)
-        self._queues = RequestQueues(self._cache, max_running, key_maker, prefix_caching)
+        self._queues = RequestQueues(self._cache, max_running, key_maker, prefix_caching, max_loras)
         self._policy = Policy(self._queues, self._cache)
         self._drafts = DraftPlanner(speculator, self._cache, self._long_rope_after)
         self.offload = Offload(store, self._queues, self._cache) if store else None
@@ -168,6 +169,7 @@ class Scheduler:
             self._schedule_priority(priority, step)
             priority = queues.priority_after(priority)
         self._cache.end_step(step.operations)
+        step.adapters = queues.adapter_slots.take_operations()
         output = step.build()
         if output.requests:
             self._in_flight.append(StepInFlight(output, step.running))
@@ -272,6 +274,8 @@ class Scheduler:
     def _try_candidate(self, request: Request, candidates: list[Request], step: StepBuilder) -> None:
         """Take a request out of `candidates`, and put its first chunk into the step if it can be admitted."""
         candidates.remove(request)
+        if request.prompt.adapter and not step.admits_adapters:
+            return
         if self.offload and request.stored is None:
             # It keeps its turn, unless it waits for a lower tier.
             step.is_admitting = not self.offload.loader.is_about_to_answer(request)
@@ -281,6 +285,8 @@ class Scheduler:
         running = self._admit(request)
         if running is Obstacle.NO_ROOM:  # nobody behind it may take the room that comes free
             step.is_admitting = False
+        if running is Obstacle.NO_ADAPTER_SLOT and is_due(request):  # or later requests could keep every slot in use
+            step.admits_adapters = False
         if isinstance(running, Obstacle):
             return
         self._policy.note_admission(request)
@@ -298,16 +304,26 @@ class Scheduler:
         """Have the step give a request its row on the ranks."""
         request = running.request
         self.admitted_ids.append(request.id)
-        step.admitted.append(
-            Admission(running.row, request.tokens.tobytes(), request.prompt_len, request.sampling, request.long_rope)
+        admission = Admission(
+            row=running.row,
+            tokens=request.tokens.tobytes(),
+            prompt_len=request.prompt_len,
+            sampling=request.sampling,
+            long_rope=request.long_rope,
+            adapter_slot=self._queues.adapter_slots.slot_of(request.prompt.adapter),
         )
+        step.admitted.append(admission)
         step.admitted_size += len(request.tokens) + request.sampling.size
 
     def _admit(self, request: Request) -> RunningRequest | Obstacle:
-        """Admit a request, preempting less urgent ones for as long as it finds no row or no blocks."""
+        """Admit a request, preempting less urgent ones for as long as it finds no row, blocks or adapter slot."""
         while True:
             outcome = self._queues.admit(request)
-            victim = self._policy.victim_for(request) if outcome is Obstacle.NO_ROOM else None
+            victim = None
+            if outcome is Obstacle.NO_ROOM:
+                victim = self._policy.victim_for(request)
+            elif outcome is Obstacle.NO_ADAPTER_SLOT:
+                victim = self._policy.victim_for_slot(request)
             if victim is None:
                 return outcome
             self._queues.preempt(victim)

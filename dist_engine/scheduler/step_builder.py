@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dist_engine.scheduler.request import RunningRequest
-from dist_engine.step import Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StoreCopy
+from dist_engine.step import AdapterOperation, Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StoreCopy
 
 
 @dataclass(slots=True)
@@ -13,6 +13,7 @@ class StepBuilder:
     decodes_left: int  # how many more requests may decode
     reserved: int = 0  # of the budget, for long prompts that are scheduled later
     is_admitting: bool = True  # until a waiting request has found no room
+    admits_adapters: bool = True  # until a request that is due has found no slot for its own
     admitted_size: int = 0  # the tokens and settings of `admitted`
     prefills: list[RunningRequest] = field(default_factory=list)  # of the priorities so far, in the step or not
     requests: list[ScheduledRequest] = field(default_factory=list)
@@ -20,6 +21,7 @@ class StepBuilder:
     admitted: list[Admission] = field(default_factory=list)
     operations: list[CacheOperation] = field(default_factory=list)
     copies: list[StoreCopy] = field(default_factory=list)
+    adapters: list[AdapterOperation] = field(default_factory=list)
     draft_length: int = 0
 
     @property
@@ -27,4 +29,6 @@ class StepBuilder:
         return self.token_budget - self.reserved
 
     def build(self) -> SchedulerOutput:
-        return SchedulerOutput(self.requests, self.admitted, self.operations, self.draft_length, copies=self.copies)
+        return SchedulerOutput(
+            self.requests, self.admitted, self.operations, self.draft_length, copies=self.copies, adapters=self.adapters
+        )

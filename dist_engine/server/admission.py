@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager
 from starlette.requests import ClientDisconnect, Request
 
 from dist_engine.server.asgi import wait_for_disconnect
-from dist_engine.server.bodies import MAX_BODY_BYTES
+from dist_engine.server.bodies import MAX_BODY_BYTES, B, read_body
+from dist_engine.server.decoding import read_object
 from dist_engine.server.errors import ApiError
 from dist_engine.server.traffic import Traffic
 
@@ -15,6 +16,7 @@ MAX_BYTES_OF_ALL_BODIES = 256 << 20
 # A body may pause for this long. It may also fall this far behind MIN_BYTES_PER_SECOND.
 READ_SECONDS = 10.0
 MIN_BYTES_PER_SECOND = 4096
+_MAX_SMALL_BYTES = 1 << 12  # since such a body is parsed on the event loop
 
 
 class _IncomingBody:
@@ -65,6 +67,13 @@ class BodyReader:
             self._traffic.local.preparing -= 1
             self._release(incoming)
             incoming.body.clear()  # an error's traceback would keep it until a garbage collection
+
+    async def read_small(self, request: Request, kind: type[B]) -> B:
+        """Read and check the body of a route that controls the server."""
+        async with self.admit(request) as data:
+            if len(data) > _MAX_SMALL_BYTES:
+                raise ApiError(413, f"The request body is larger than {_MAX_SMALL_BYTES} bytes.")
+            return read_body(read_object(data), kind)
 
     async def _read(self, request: Request, incoming: _IncomingBody) -> None:
         _check_size(int(request.headers.get("content-length", 0)))

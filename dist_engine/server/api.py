@@ -5,6 +5,7 @@ from typing import Any
 
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.client import EngineClient
+from dist_engine.errors import Refusal
 from dist_engine.server.decoding import Json
 from dist_engine.server.handlers import Handlers
 from dist_engine.server.reply import Reply
@@ -19,6 +20,9 @@ class Api:
         self.settings = settings
         self.handlers = Handlers(engine.input_processor, settings)
         self.names = self.handlers.names
+        shared_names = set(self.names) & set(self.handlers.adapter_names)
+        if shared_names:
+            raise Refusal(f"--lora-modules has an adapter with the model's own name, {min(shared_names)!r}. Rename it.")
         self.created = created or int(time.time())
 
     def completion(self, content: Any) -> Reply:

@@ -16,13 +16,15 @@ from dist_engine import __version__
 from dist_engine.config.server import ServerSettings
 from dist_engine.errors import EngineError, InvalidRequest
 from dist_engine.server import bodies
+from dist_engine.server.adapters import add_adapter_routes
 from dist_engine.server.api import Api
 from dist_engine.server.asgi import error_response, json_response
 from dist_engine.server.control import Control, ControlCaller
+from dist_engine.server.decoding import Json
 from dist_engine.server.endpoint import PostEndpoint
 from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import Gate
-from dist_engine.server.handlers import Handlers
+from dist_engine.server.handlers import Handlers, unknown_model
 from dist_engine.server.messages import Messages
 from dist_engine.server.preparation import Handler
 from dist_engine.server.response_counts import ResponseCounter
@@ -67,7 +69,10 @@ def build_app(
 
     _add_posts(app, endpoint)
     _add_probes(app, traffic, control)
-    _add_gets(app, api)
+    _add_gets(app, api, control)
+    lora = api.engine.config.lora
+    if lora and lora.updates_at_run_time:
+        add_adapter_routes(app, endpoint.bodies, control, api.names)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
         _add_dev_routes(app, control)
     if api.engine.config.elastic:
@@ -132,19 +137,26 @@ def _add_probes(app: FastAPI, traffic: Traffic, control: ControlCaller) -> None:
         return Response(await control.call(Control.metrics), media_type=CONTENT_TYPE_LATEST)
 
 
-def _add_gets(app: FastAPI, api: Api) -> None:
+def _add_gets(app: FastAPI, api: Api, control: ControlCaller) -> None:
+    async def list_models() -> list[Json]:
+        served = api.models()
+        adapters = await control.call(Control.adapter_cards) if api.engine.config.lora else []
+        return served + [served[0] | adapter for adapter in adapters]
+
     @app.get("/version")
     async def version() -> Response:
         return json_response({"version": __version__})
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": api.models()})
+        return json_response({"object": "list", "data": await list_models()})
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        api.handlers.require_model(name)
-        return json_response(api.models()[api.names.index(name)])
+        cards = {card["id"]: card for card in await list_models()}
+        if name not in cards:
+            raise unknown_model(name, cards)
+        return json_response(cards[name])
 
     @app.get("/v1/responses/{_:path}", include_in_schema=False)
     async def stored_response() -> Response:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from prometheus_client import generate_latest
 
+from dist_engine.engine.adapters import AdapterRegistry
 from dist_engine.engine.core import Engine
 from dist_engine.server.http_metrics import HttpMetrics
 from dist_engine.server.metrics import Metrics
@@ -31,6 +32,7 @@ class Control:
 
     def __init__(self, engine: Engine, model_name: str, traffic: Traffic) -> None:
         self._engine = engine
+        self._model_name = model_name
         self._traffic = traffic
         self._metrics = Metrics(engine, model_name)
         self._http_metrics = HttpMetrics(traffic, model_name)
@@ -61,6 +63,27 @@ class Control:
 
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._engine.reset_prefix_cache)
+
+    async def adapter_names(self) -> list[str]:
+        return list(self._adapters.named)
+
+    async def adapter_cards(self) -> list[dict[str, Any]]:
+        """What is particular to each adapter's entry in /v1/models."""
+        return [
+            {"id": name, "root": named.path, "parent": named.base_model_name or self._model_name}
+            for name, named in self._adapters.named.items()
+        ]
+
+    async def load_adapter(self, name: str, path: str, replaces: bool) -> None:
+        await asyncio.to_thread(self._adapters.load, name, path, replaces)
+
+    async def unload_adapter(self, name: str) -> bool:
+        return await asyncio.to_thread(self._adapters.unload, name)
+
+    @property
+    def _adapters(self) -> AdapterRegistry:
+        assert self._engine.adapters is not None
+        return self._engine.adapters
 
     async def resize(self, num_replicas: int, drain_timeout: float) -> None:
         await asyncio.to_thread(self._engine.resize, num_replicas, drain_timeout)

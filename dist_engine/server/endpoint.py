@@ -13,8 +13,10 @@ from dist_engine.errors import InvalidRequest
 from dist_engine.server.admission import BodyReader
 from dist_engine.server.api import Api
 from dist_engine.server.asgi import REQUEST_ID
+from dist_engine.server.control import Control, ControlCaller
 from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import KEY_DIGEST
+from dist_engine.server.handlers import Caller
 from dist_engine.server.preparation import Handler, Preparer
 from dist_engine.server.reply import Reply
 from dist_engine.server.sending import ReplyResponse
@@ -36,6 +38,7 @@ class PostEndpoint:
         preparer: Preparer,
         settings: ServerSettings,
         traffic: Traffic,
+        control: ControlCaller,
         tracer: "Tracer | None",
     ) -> None:
         self._engine = api.engine
@@ -44,6 +47,7 @@ class PostEndpoint:
         self._settings = settings
         self._traffic = traffic
         self.bodies = BodyReader(traffic)
+        self._control = control
         self._tracer = tracer
 
     async def answer(self, handler: Handler, request: Request) -> Response:
@@ -52,7 +56,7 @@ class PostEndpoint:
             # Replies are limited as well as choices, since a reply outlasts its choices if its client reads slowly.
             num_replies = self._traffic.total("requests") - self._traffic.total("preparing")
             self._check_queue(num_replies + 1)
-            reply = await self._preparer.prepare(handler, data, request.scope.get(KEY_DIGEST, b""))
+            reply = await self._preparer.prepare(handler, data, await self._caller(request))
         if not isinstance(reply, Reply):  # the route generates nothing, and this is its JSON
             return Response(reply, media_type="application/json")
 
@@ -74,6 +78,13 @@ class PostEndpoint:
             requests, replica, headers=request.headers, reply_id=reply.id, arrival_time=arrival_time
         )
         return ReplyResponse(reply, stream)
+
+    async def _caller(self, request: Request) -> Caller:
+        lora = self._engine.config.lora
+        adapter_names = None
+        if lora and lora.updates_at_run_time:  # perhaps through another API process
+            adapter_names = await self._control.call(Control.adapter_names)
+        return Caller(request.scope.get(KEY_DIGEST, b""), adapter_names)
 
     def _claim_room(self, num_choices: int) -> None:
         """The claim comes before the check, so that two API processes cannot both take the queue's last place."""

@@ -3,7 +3,8 @@
 The methods block, and are thread-safe. They use no engine, so they also work in a helper process.
 """
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor
@@ -22,40 +23,54 @@ from dist_engine.server.responses import Responses, ResponsesReply
 MAX_DETOKENIZED = 1 << 20  # token ids in one request
 
 
+def unknown_model(name: str, known: Iterable[str]) -> ApiError:
+    served = f"This server has {', '.join(known):.2000}; --served-model-name sets the names"
+    return ApiError(404, f"The model {name!r:.200} does not exist. {served}.", "model", "model_not_found")
+
+
+class Caller(NamedTuple):
+    """What a handler needs beside a request's body."""
+
+    key_digest: bytes = b""  # of the request's API key, if the server has keys
+    adapter_names: Sequence[str] | None = None  # as they are now, if routes can change them
+
+
 class Handlers:
     """One method for each POST route. Each takes the body's parsed JSON."""
 
-    def __init__(self, input_processor: InputProcessor, settings: ApiSettings) -> None:
+    def __init__(
+        self, input_processor: InputProcessor, settings: ApiSettings, adapter_names: Sequence[str] | None = None
+    ) -> None:
+        """`adapter_names` are by default those of --lora-modules."""
         self.input_processor = input_processor
         self._settings = settings
         self.names = settings.served_model_name or (input_processor.config.settings.model,)
+        lora = input_processor.config.lora
+        if adapter_names is None:
+            adapter_names = [module.name for module in lora.modules] if lora else []
+        self.adapter_names = adapter_names
 
-    def for_api_key(self, key_digest: bytes) -> "Handlers":
-        """The handlers for the requests of one API key, which have their own caches."""
-        return Handlers(self.input_processor.for_api_key(key_digest), self._settings)
-
-    def require_model(self, name: str) -> None:
-        if name not in self.names:
-            served = f"This server has {', '.join(self.names)}; --served-model-name sets the names"
-            raise ApiError(404, f"The model {name!r:.200} does not exist. {served}.", "model", "model_not_found")
+    def for_caller(self, caller: Caller) -> "Handlers":
+        """The handlers for one request. Each API key has its own caches."""
+        return Handlers(self.input_processor.for_api_key(caller.key_digest), self._settings, caller.adapter_names)
 
     def completion(self, content: Any) -> CompletionReply:
-        return CompletionReply(self._read(content, bodies.Completion), self.input_processor, self.names[0])
+        return CompletionReply(*self._read_with_model(content, bodies.Completion))
 
     def chat(self, content: Any) -> ChatReply:
-        return ChatReply(self._read(content, bodies.Chat), self.input_processor, self.names[0], self._settings)
+        return ChatReply(*self._read_with_model(content, bodies.Chat), self._settings)
 
     def render_completion(self, content: Any) -> list[Json]:
-        return render_completion(self._read(content, bodies.Completion), self.input_processor, self.names[0])
+        return render_completion(*self._read_with_model(content, bodies.Completion))
 
     def render_chat(self, content: Any) -> Json:
-        return render_chat(self._read(content, bodies.Chat), self.input_processor, self.names[0], self._settings)
+        return render_chat(*self._read_with_model(content, bodies.Chat), self._settings)
 
     def responses(self, content: Any) -> ResponsesReply:
-        return ResponsesReply(self._read(content, Responses), self.input_processor, self.names[0], self._settings)
+        return ResponsesReply(*self._read_with_model(content, Responses), self._settings)
 
     def messages(self, content: Any) -> MessagesReply:
-        return MessagesReply(self._read(content, Messages), self.input_processor, self.names[0], self._settings)
+        return MessagesReply(*self._read_with_model(content, Messages), self._settings)
 
     def count_tokens(self, content: Any) -> Json:
         return count_tokens(self._read(content, Messages), self.input_processor, self._settings)
@@ -86,8 +101,15 @@ class Handlers:
         check_token_ids("tokens", tokens, self.input_processor.config.model.vocab_size)
         return {"prompt": self.input_processor.require_tokenizer().decode(tokens)}
 
+    def _read_with_model(self, content: Any, kind: type[B]) -> tuple[B, InputProcessor, str]:
+        """Return the body, the input processor of the model that it names, and that model's name for the reply."""
+        body = self._read(content, kind)
+        if body.model and body.model in self.adapter_names:
+            return body, self.input_processor.for_adapter(body.model), body.model
+        return body, self.input_processor, self.names[0]
+
     def _read(self, content: Any, kind: type[B]) -> B:
         body = bodies.read_body(content, kind)
-        if body.model:
-            self.require_model(body.model)
+        if body.model and body.model not in self.names and body.model not in self.adapter_names:
+            raise unknown_model(body.model, [*self.names, *self.adapter_names])
         return body

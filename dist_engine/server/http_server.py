@@ -58,7 +58,7 @@ class HttpServer(uvicorn.Server):
             from dist_engine.server.tracing.tracer import Tracer  # imports OpenTelemetry, which is optional
 
             self._tracer = Tracer(http.otlp_traces_endpoint, api.engine)
-        endpoint = PostEndpoint(api, preparer, http, traffic, self._tracer)
+        endpoint = PostEndpoint(api, preparer, http, traffic, control, self._tracer)
         self._bodies = endpoint.bodies
         config = uvicorn.Config(
             build_app(api, endpoint, http, traffic, control),

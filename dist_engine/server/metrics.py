@@ -1,5 +1,6 @@
 """Prometheus metrics under vLLM's names. They are read from the coordinator's counts at each scrape."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import product
 from typing import get_args
@@ -100,6 +101,8 @@ class Metrics(Collector):
                 yield self._transfer_rejections()
         if self._engine.config.eplb:
             yield from self._expert_balance()
+        if self._engine.config.lora:
+            yield self._adapters_in_use(self._engine.config.lora.max_loras)
         yield self._finished_requests()
 
     def _counters(self, counters: dict[str, tuple[str, str]]) -> Iterator[Metric]:
@@ -108,6 +111,19 @@ class Metrics(Collector):
             for labels, replica in self._counted_replicas:
                 counter.add_metric(labels, getattr(replica.stats, field))
             yield counter
+
+    def _adapters_in_use(self, max_loras: int) -> Metric:
+        """Gateways route by its labels. Its value is the time, since they take the latest series."""
+        running: set[str] = set()
+        waiting: set[str] = set()
+        for tracked in self._engine.unfinished_requests:
+            names = running if tracked.was_in_step else waiting
+            names.add(tracked.request.prompt.adapter_name)
+        labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        gauge = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that requests use.", labels=labels)
+        listed = [",".join(sorted(filter(None, names))) for names in (running, waiting)]
+        gauge.add_metric([str(max_loras), *listed], time.time())
+        return gauge
 
     def _expert_balance(self) -> Iterator[Metric]:
         imbalance = GaugeMetricFamily(

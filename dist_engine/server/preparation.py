@@ -28,7 +28,7 @@ from dist_engine.engine.tokenizer import MAX_TEXT_BYTES, Tokenizer
 from dist_engine.errors import EngineError
 from dist_engine.process_pool import ProcessPool, SliceEnded
 from dist_engine.server.decoding import Json, read_object
-from dist_engine.server.handlers import Handlers
+from dist_engine.server.handlers import Caller, Handlers
 from dist_engine.server.plain import is_plain
 from dist_engine.server.reply import Reply
 
@@ -38,6 +38,7 @@ Handler = Callable[[Handlers, Any], Reply | Json | list[Json]]
 MAX_CPU_SECONDS = 30.0
 _LARGE_BYTES = 2 << 20
 _TRIM_BYTES = 1 << 20
+_ANYONE = Caller()
 _PLAIN_THREADS = 4
 _QUICK_PROCESSES = 2
 # An agent's 110,000 tokens, 0.4 MiB, take about 0.15 s if none of them is cached.
@@ -72,26 +73,26 @@ class Preparer:
         for _ in range(_QUICK_PROCESSES):  # a call starts a process, which takes a second or two
             self._quick.submit(_do_nothing, cpu_seconds=MAX_CPU_SECONDS)
 
-    async def prepare(self, handler: Handler, data: bytearray, key_digest: bytes = b"") -> Reply | bytes:
+    async def prepare(self, handler: Handler, data: bytearray, caller: Caller = _ANYONE) -> Reply | bytes:
         """Returns a reply whose requests are ready to run, or the JSON of a route that runs none.
 
-        `key_digest` is that of the request's API key, if the server has keys. Cancelling this stops the work.
+        Cancelling this stops the work.
         """
         if is_plain(data):
             loop = asyncio.get_running_loop()
-            result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data, key_digest)
+            result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data, caller)
         else:
-            pickled = await self._run_in_helper(handler, data, key_digest)
+            pickled = await self._run_in_helper(handler, data, caller)
             result = await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
         if isinstance(result, Reply):
             requests = await self._handlers.input_processor.add_grammar_async(result.requests)
             result.set_requests(requests)
         return result
 
-    async def _run_in_helper(self, handler: Handler, data: bytearray, key_digest: bytes) -> bytes:
+    async def _run_in_helper(self, handler: Handler, data: bytearray, caller: Caller) -> bytes:
         def submit(pool: ProcessPool, slice_seconds: float | None = None) -> asyncio.Future[bytes]:
             call = pool.submit(
-                _handle_in_helper, handler, data, key_digest, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds
+                _handle_in_helper, handler, data, caller, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds
             )
             return asyncio.wrap_future(call)
 
@@ -128,8 +129,8 @@ def _attach_segments(handlers: Handlers, store_descriptor: int | None) -> None:
         store.attach(store_descriptor)
 
 
-def _handle(handlers: Handlers, handler: Handler, data: bytearray, key_digest: bytes) -> Reply | bytes:
-    result = handler(handlers.for_api_key(key_digest), read_object(data))
+def _handle(handlers: Handlers, handler: Handler, data: bytearray, caller: Caller) -> Reply | bytes:
+    result = handler(handlers.for_caller(caller), read_object(data))
     return result if isinstance(result, Reply) else msgspec.json.encode(result)
 
 
@@ -153,10 +154,10 @@ def _do_nothing(handlers: Handlers) -> None:
     pass
 
 
-def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray, key_digest: bytes) -> bytes:
+def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray, caller: Caller) -> bytes:
     file = io.BytesIO()
     try:
-        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data, key_digest))
+        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data, caller))
     finally:
         if len(data) > _TRIM_BYTES:  # or the idle helper would keep the memory that tokenizing has freed
             ctypes.CDLL(None).malloc_trim(0)

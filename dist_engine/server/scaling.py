@@ -8,12 +8,9 @@ from msgspec import Meta
 from dist_engine.errors import ResizeInProgress
 from dist_engine.server.admission import BodyReader
 from dist_engine.server.asgi import json_response
-from dist_engine.server.bodies import Body, read_body
+from dist_engine.server.bodies import Body
 from dist_engine.server.control import Control, ControlCaller
-from dist_engine.server.decoding import read_object
 from dist_engine.server.errors import ApiError
-
-_MAX_BODY_BYTES = 1 << 12  # since it is parsed on the event loop
 
 
 class Scale(Body, kw_only=True):
@@ -25,10 +22,7 @@ def add_scaling_routes(app: FastAPI, bodies: BodyReader, control: ControlCaller)
     @app.post("/scale_elastic_ep")
     async def scale(request: Request) -> Response:
         """Resize to `new_data_parallel_size` replicas. Those that leave get `drain_timeout` seconds to finish."""
-        async with bodies.admit(request) as data:
-            if len(data) > _MAX_BODY_BYTES:
-                raise ApiError(413, f"The request body is larger than {_MAX_BODY_BYTES} bytes.")
-            body = read_body(read_object(data), Scale)
+        body = await bodies.read_small(request, Scale)
         try:
             await control.call(Control.resize, body.new_data_parallel_size, body.drain_timeout)
         except ResizeInProgress as error:

@@ -13,17 +13,13 @@ from dist_engine.attention.metadata import KeptPlans, MetadataBuilder, Planner, 
 from dist_engine.attention.shared_prefixes import PrefixTree
 from dist_engine.buffers import Buffers, as_int64
 from dist_engine.cache.spec import CacheId
-from dist_engine.layers.forward_batch import ExchangeShape, ForwardBatch
+from dist_engine.layers.forward_batch import LARGEST_GRAPH, ExchangeShape, ForwardBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.layout import TokenLayout
 from dist_engine.step import SchedulerOutput
 from dist_engine.worker.activations import Activations
 from dist_engine.worker.input_batch import InputBatch
 from dist_engine.worker.prefix_sharing import PrefixSharing
-
-# Graphs pad a step, even past a smaller token budget. Larger steps gain nothing from graphs: the GPU idles for under
-# 1% of an eager step of thousands of tokens.
-LARGEST_GRAPH = 512
 
 
 def logits_rows(step: SchedulerOutput) -> np.ndarray | None:
@@ -48,6 +44,7 @@ class BatchBuilder:
         self._inputs = inputs
         self._layout = TokenLayout.of(config)
         self._replicas = context.groups.dp
+        self._lora = context.lora
         self._dcp_rank = context.rank.dcp_rank
         self._transient = Buffers(inputs.device)
         self._token_offset = 1 if model.reads_hidden else 0  # a draft head embeds the token after its position
@@ -63,7 +60,8 @@ class BatchBuilder:
         self._last_group: int | None = None
         is_output_passed_on = not context.has_last_layer or context.layers.stop in config.model.feature_layers
         last_group = context.groups_read_by(context.layers[-1])[0]
-        if planners[last_group].writes_slots and not is_output_passed_on:
+        needs_all_tokens = is_output_passed_on or self._lora is not None  # adapter slots go by a token's place
+        if planners[last_group].writes_slots and not needs_all_tokens:
             self._last_group = last_group
 
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
@@ -198,6 +196,8 @@ class BatchBuilder:
         tokens = sequences.by_token()
         rows = tokens.rows
         positions = tokens.prefix_lens
+        if self._lora:
+            self._lora.select(inputs.settings["adapter_slot"][rows])
         is_cached_here = rows != inputs.dummy_row
         if self._layout.dcp > 1:
             is_cached_here &= self._layout.owner(positions) == self._dcp_rank

@@ -25,6 +25,7 @@ _FROM_SAMPLING = {
 _DERIVED = {
     "prompt_len": np.int32,
     "rope_offset": np.int32,  # from its positions to its rows of the RoPE table
+    "adapter_slot": np.int32,
     "logprobs": np.int32,  # -1 is none
     "prompt_logprobs": np.int32,
     # What asks for more than plain sampling.
@@ -93,6 +94,7 @@ class InputBatch:
         values = {name: getattr(sampling, name) for name in _FROM_SAMPLING} | {
             "prompt_len": admission.prompt_len,
             "rope_offset": self._max_len if admission.long_rope else 0,
+            "adapter_slot": admission.adapter_slot,
             "logprobs": -1 if sampling.logprobs is None else sampling.logprobs,
             "prompt_logprobs": -1 if sampling.prompt_logprobs is None else sampling.prompt_logprobs,
             "filtered": sampling.temperature > 0 and filters != (0, 1, 0),

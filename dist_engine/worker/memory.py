@@ -10,9 +10,9 @@ from dist_engine.config.model import LayerSpec, MoESpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.kernels.packed import is_worth_dequantizing
+from dist_engine.layers.forward_batch import LARGEST_GRAPH
 from dist_engine.parallel.layout import ParallelRank, ceil_div
 from dist_engine.parallel.workload import max_graph_tokens
-from dist_engine.worker.batch_builder import LARGEST_GRAPH
 from dist_engine.worker.cache_memory import CacheMemory
 
 GIB = 1 << 30

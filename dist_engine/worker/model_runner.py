@@ -10,6 +10,7 @@ from dist_engine.attention.planners import build_planners
 from dist_engine.models.base import FEATURES, Model
 from dist_engine.protocol import ON_DEVICE
 from dist_engine.step import Masks, SchedulerOutput, StepResult
+from dist_engine.worker.adapter_cache import AdapterCache
 from dist_engine.worker.batch_builder import BatchBuilder
 from dist_engine.worker.cache_memory import CacheMemory
 from dist_engine.worker.drafting import Drafting, HeadDrafting, ModelDrafting
@@ -52,6 +53,7 @@ class ModelRunner:
         self.target = graphed(model, reports=context.rank.is_leader)
         self.models = [self.target]
         self._activations = self.target.builder.activations
+        self.adapters = AdapterCache(context.lora) if context.lora else None
         self.copier: StoreCopier | None = None
         self._drafting: Drafting | None = None
         if drafter:
@@ -74,6 +76,9 @@ class ModelRunner:
     def prepare(self, step: SchedulerOutput) -> None:
         """Admit the step's requests, apply its operations, and start its copies."""
         self.inputs.update(step)
+        if step.adapters:
+            assert self.adapters
+            self.adapters.apply(step.adapters)
         if step.copies:
             assert self.copier
             self.copier.start(step.copies)

@@ -140,6 +140,7 @@ class Sampler:
     def __init__(self, model: Model, inputs: InputBatch, reports: bool) -> None:
         context = model.context
         self._head = model.head
+        self._lora = context.lora
         self._inputs = inputs
         self._device = inputs.device
         self._reports = reports
@@ -195,6 +196,8 @@ class Sampler:
         """Return this rank's logits and the tokens, which can be followed by those of padding."""
         has_filters = bool(np.count_nonzero(settings["filtered"]) or np.count_nonzero(settings["penalized"]))
         is_restricted = bool(masks or np.count_nonzero(settings["restricted"]))
+        if self._lora:
+            self._lora.select(settings["adapter_slot"])
         graphs = self._graphs[has_filters]
         if not is_restricted and hidden.graph_size and hidden.graph_size in graphs.graphs:
             return graphs.replay(hidden.graph_size, self._picker_inputs(positions, has_filters, hidden.graph_size))
@@ -248,6 +251,8 @@ class Sampler:
         """Return the log-probability of the prompt's token after each of these."""
         settings = self._inputs.settings[request.row]
         targets = self._inputs.tokens[request.row, request.start + 1 : min(request.end + 1, settings["prompt_len"])]
+        if self._lora:
+            self._lora.select(np.full(SLICE, settings["adapter_slot"]))
         slices = []
         for states, tokens in zip(hidden[: len(targets)].split(SLICE), targets.split(SLICE), strict=True):
             logits = self._shard.gather(self._head(states))

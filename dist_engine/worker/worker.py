@@ -54,6 +54,8 @@ class Worker:
         self._samples = rank.in_last_stage
         self._uses_graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
         model = build_model(config, rank, groups, device.torch)
+        if model.context.kernels.choices.has_lora_failed:  # and the references wait for the device
+            self._uses_graphs = False
         self._drafter = build_drafter(model) if has_drafter(config, rank) else None
         self.runner = ModelRunner(model, self._drafter, backend, device.torch)
         self.warm_up = WarmUp(self.runner)

@@ -61,7 +61,7 @@ def test_vllms_spellings_are_understood(line, wanted):
             "--prefill-context-parallel-size 2 is not supported. Drop it",
         ),
         ("m --data-parallel-hybrid-lb", "--data-parallel-hybrid-lb is not supported.*--headless"),
-        ("--enable-lora m --lora-modules a=b c=d", "--enable-lora is not supported.*\n--lora-modules"),
+        ("--enable-scale-out m --lora-dtype float16", "--enable-scale-out is not supported.*\n--lora-dtype"),
         ("m --enable-scale-out", "--enable-scale-out is not supported"),
         ("m --limit-mm-per-prompt '{}'", "Only text models"),
         ("m --quantization gguf", "--quantization cannot be 'gguf'"),
@@ -127,7 +127,9 @@ def test_every_flag_that_a_hint_recommends_is_one_of_ours():
 
 def test_a_flag_that_changes_nothing_gets_one_line(caplog):
     caplog.set_level("INFO", "dist_engine")
-    line = "m --limit-mm-per-prompt.video 0 --mm-encoder-tp-mode data -pcp 1 --no-enable-lora --kernel-config.a=False"
+    line = (
+        "m --limit-mm-per-prompt.video 0 --mm-encoder-tp-mode data -pcp 1 --no-enable-scale-out --kernel-config.a=False"
+    )
     assert read(line) == Settings(model="m")
     assert [" changes nothing here: " in message for message in caplog.messages] == [True] * 5
 
@@ -144,12 +146,12 @@ def test_no_hint_recommends_one_tool_format_in_place_of_another():
         assert len(refusal.splitlines()) == 1
 
 
-BLOCKERS = ["--enable-lora is not", "--dtype cannot be", "--block-size cannot be"]
+BLOCKERS = ["--enable-scale-out is not", "--dtype cannot be", "--block-size cannot be"]
 
 
 @pytest.mark.parametrize("command", ["serve", "check", "generate -p a"])
 def test_all_blockers_come_together_and_the_architecture_first(command, model_m):
-    flags = "--tensor-paralel-size 2 --enable-lora --dtype int4 --block-size 0 --reasoning-parser x"
+    flags = "--tensor-paralel-size 2 --enable-scale-out --dtype int4 --block-size 0 --reasoning-parser x"
     wanted = ["no flag --tensor-paralel-size", *BLOCKERS, "--reasoning-parser cannot be"]
     refusal = refusal_of(run, f"{command} m {flags} -tp 7".split())
     assert refusal.startswith("--tensor-parallel-size 7 is more than") and all(each in refusal for each in wanted)
@@ -161,7 +163,7 @@ def test_all_blockers_come_together_and_the_architecture_first(command, model_m)
 def test_llm_also_names_all_blockers(model_m):
     (model_m / "config.json").write_text(json.dumps({"architectures": ["Unheard"]}))
     with pytest.raises(Refusal, match="^Architecture Unheard") as refusal:
-        LLM("m", enable_lora=True, dtype="int4", block_size=0, max_num_seq=2, port=1)
+        LLM("m", enable_scale_out=True, dtype="int4", block_size=0, max_num_seq=2, port=1)
     assert all(each in str(refusal.value) for each in [*BLOCKERS, "Did you mean 'max_num_seqs'", "'port' is for"])
 
 

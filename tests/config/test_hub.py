@@ -93,13 +93,10 @@ def test_what_the_hub_denies_is_refused_with_the_remedy(hub):
         assert remedy in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("has_base_model", [True, False])
-def test_a_repository_with_an_adapter_is_refused_before_its_weights_download(hub, has_base_model):
-    (hub.folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    if not has_base_model:
-        (hub.folder / "config.json").unlink()
+def test_a_repository_with_an_adapter_of_another_kind_is_refused_before_its_weights_download(hub):
+    (hub.folder / "adapter_config.json").write_text('{"peft_type": "IA3"}')
     done = generate(hub, "--revision", "v2", HF_TOKEN="hf_right")
-    assert done.returncode == 2 and "PEFT adapter" in done.stderr
+    assert done.returncode == 2 and "IA3" in done.stderr
     assert "model.safetensors" not in hub.downloads
 
 

@@ -57,16 +57,14 @@ def test_an_index_that_is_left_from_an_earlier_save_is_ignored(folder):
     assert config_of(folder).files.weights("auto") == [folder / "model.safetensors"]
 
 
-@pytest.mark.parametrize("has_base_model", [True, False])
-def test_a_folder_with_an_adapter_is_refused_by_name(folder, has_base_model):
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    if not has_base_model:
-        (folder / "config.json").unlink()
-    with pytest.raises(Refusal, match="PEFT adapter"):
-        config_of(folder)
+@pytest.mark.parametrize("base_model", [None, "/no/such/folder"])
+def test_an_adapter_whose_base_model_cannot_be_found_is_refused_by_name(tmp_path, base_model):
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": base_model}))
+    with pytest.raises(Refusal, match="PEFT adapter .* base.model"):
+        config_of(tmp_path)
 
 
-def test_a_drafter_with_an_adapter_is_refused_too(tiny, folder):
+def test_a_drafter_with_an_adapter_is_refused(tiny, folder):
     (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     with pytest.raises(Refusal, match="The drafter .* PEFT adapter"):
         config_of(tiny().path, spec_model=folder, spec_tokens=2)

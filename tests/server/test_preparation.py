@@ -13,7 +13,7 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.server import ApiSettings
 from dist_engine.config.settings import Settings
 from dist_engine.engine.input_processor import InputProcessor
-from dist_engine.server.handlers import Handlers
+from dist_engine.server.handlers import Caller, Handlers
 from dist_engine.server.plain import MAX_PLAIN_BYTES
 from dist_engine.server.preparation import Preparer
 
@@ -95,7 +95,7 @@ class Turns:
         messages = conversation(num_messages)
         body = bytearray(json.dumps(BODIES[handler](messages) | fields).encode())
         before = self._store._next_position()
-        reply = asyncio.run(self.preparer.prepare(handler, body, key))
+        reply = asyncio.run(self.preparer.prepare(handler, body, Caller(key)))
         if handler is Handlers.completion:
             wanted = self._pretrained.encode(as_text(messages))
         else:

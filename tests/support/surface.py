@@ -12,7 +12,13 @@ from dist_engine.server.messages import Messages
 from dist_engine.server.responses import Responses
 from tests.support.processes import ROOT
 
-MODULES = ["dist_engine", "dist_engine.attention", "dist_engine.inputs", "dist_engine.sampling_params"]
+MODULES = [
+    "dist_engine",
+    "dist_engine.attention",
+    "dist_engine.inputs",
+    "dist_engine.sampling_params",
+    "dist_engine.lora.request",
+]
 
 
 def parts_of(kind):

@@ -15,6 +15,7 @@ from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.expert_map import ExpertMap
 from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.lora.experts import ExpertAdapters
 from dist_engine.layers.moe.dispatcher import AllToAllDispatcher, LocalDispatcher, MoEDispatcher
 from dist_engine.layers.moe.router import Router
 from dist_engine.layers.quantization import QuantizationMethod
@@ -83,6 +84,8 @@ class FusedMoE:
         method, gate_up = _declare_matrices(weights, slices.gate_up, (len(local), 2 * len(columns), hidden))
         _, down = _declare_matrices(weights, slices.down, (len(local), hidden, len(columns)))
         self._method = context.gemms(method, columns, context.width_cuts(spec.width))
+        if context.lora and context.lora.config.adapts_experts:
+            self._method = ExpertAdapters(context, name, spec, local, columns, self._method.leaves)
         self._experts = LocalExperts(
             gate_up=gate_up,
             down=down,

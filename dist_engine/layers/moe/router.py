@@ -33,16 +33,17 @@ class Router:
         """
         weights = context.weights
         hidden = context.model.hidden_size
-        router_logits = context.kernels.router_logits
         rows = [Slice(f"{name}.weight", (spec.count, hidden))]
         if shared_gate:
             rows.append(Slice(f"{shared_gate}.weight", (1, hidden)))
+        router_logits = None if context.adapts(*rows) else context.kernels.router_logits
         # Products of 16-bit numbers are exact in float32, so only weights that were saved wider need to stay so.
         stored = weights.source.find(rows[0].name) if weights.source else None
         is_saved_wider = stored is not None and stored.dtype == "F32"
         self._dtype = torch.float32 if in_float32 and (is_saved_wider or not router_logits) else weights.dtype
         biases = weights.vector(f"{name}.bias", spec.count, self._dtype) if bias else None
-        self._linear = Linear(context.gemms(UNQUANTIZED), weights.tensor(*rows, dtype=self._dtype), biases)
+        gemms = context.adapted(context.gemms(UNQUANTIZED), rows, self._dtype)
+        self._linear = Linear(gemms, weights.tensor(*rows, dtype=self._dtype), biases)
         self._fused_logits = router_logits if self._dtype.itemsize == 2 and not bias else None
         self._select = context.kernels.select_experts
         self._spec = spec

@@ -59,6 +59,8 @@ def _stacks_with_routed(context: BuildContext, routed: str, shared: str, spec: M
     """Whether this rank holds the same columns of the shared expert as of the others, and in the same format."""
     if context.config.settings.enable_expert_parallel or not context.kernels.stacks_shared_expert:
         return False
+    if context.lora and context.lora.config.targets_mlps:  # the shared expert's adapters are a plain MLP's
+        return False
     if spec.shared_width != spec.width or context.model.mlp_bias:
         return False
     sizes = (context.model.hidden_size, spec.width, context.own_width(spec.width))

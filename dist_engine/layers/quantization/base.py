@@ -10,6 +10,7 @@ from torch import Tensor
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.experts import ExpertBiases
 from dist_engine.kernels.fp8 import Matrix
+from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.packed import Allocate
 from dist_engine.layers.residual import ComputedNorm, Input, Normalized, as_tensor
 from dist_engine.layers.source import Slice, Stored, WeightSource
@@ -48,6 +49,8 @@ class LocalExperts(NamedTuple):
 
 class Gemms(ABC, Generic[W]):
     """The kernels that multiply by a layer's weights."""
+
+    leaves: Leaves | None = None  # if its results are terms in fixed point
 
     @abstractmethod
     def linear(self, x: Input, weight: W, bias: Tensor | None, activation: str | None = None) -> Tensor:

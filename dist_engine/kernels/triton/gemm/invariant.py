@@ -264,6 +264,16 @@ def fused_experts(
     return _multiply(inner, down, down_bias, activation=None, leaves=leaves, routing=routing)
 
 
+def expert_gate_up(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, first: int, bias: Tensor | None) -> Tensor:
+    return _multiply(x, gate_up, bias, activation=None, routing=route(ids, weights, first, len(gate_up)))
+
+
+def expert_down(
+    inner: Tensor, ids: Tensor, weights: Tensor, down: Matrix, first: int, bias: Tensor | None, leaves: Leaves
+) -> Tensor:
+    return _multiply(inner, down, bias, activation=None, leaves=leaves, routing=route(ids, weights, first, len(down)))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _per_head_gemm(
     x, weight, out, tokens,

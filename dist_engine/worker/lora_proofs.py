@@ -1,0 +1,107 @@
+"""Proves LoRA's kernels on a GPU. If one fails, their references serve, and those fit in no CUDA graph."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from dist_engine.config.engine import EngineConfig
+from dist_engine.kernels.choices import rank_choices
+from dist_engine.kernels.invariant import Leaves
+from dist_engine.kernels.proof import Proof, count_differences
+from dist_engine.layers.kernel_table import LoraKernels, kernel_table_for
+from dist_engine.parallel.groups import Groups
+from dist_engine.step import NO_SLOT
+
+_TOLERANCE = 0.03
+# Rows and slots that reach each way of dealing the rows: by lanes, in their own order, and sorted.
+_SHAPES = ((37, 5), (300, 5), (300, 40))
+_IN = 1104  # several K splits, the last of them partial
+_MODULE_ROWS = (144, 48, 80)
+_Run = Callable[[LoraKernels], Tensor]
+
+
+def prove_lora(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
+    """Return the lines for the start-up log. Ranks that capture graphs together reach the same choice."""
+    if config.lora is None or device.type == "cpu":
+        return []
+    failures: list[str] = []
+    # The references are not batch-invariant on a GPU.
+    fallback = None if config.deterministic else failures.append
+    for proof in lora_proofs(config, kernel_table_for(config).lora, device, fallback):
+        proof.check()
+    has_failed = torch.tensor([float(bool(failures))], device=device)
+    for group in (groups.tp, groups.dp):
+        has_failed = group.all_gather(has_failed).amax(dim=0)
+    if not has_failed.item():
+        return []
+    rank_choices().has_lora_failed = True
+    return [f"LoRA runs in torch, with no CUDA graphs, which is much slower. {failure}" for failure in failures[:1]]
+
+
+def lora_proofs(
+    config: EngineConfig, kernels: LoraKernels, device: torch.device, fallback: Callable[[str], None] | None
+) -> Iterator[Proof]:
+    assert config.lora
+    generator = torch.Generator(device).manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        values = torch.randn(shape, generator=generator, device=device) / shape[-1] ** 0.25
+        return values.to(getattr(torch, config.dtype))
+
+    def proof(name: str, run: _Run) -> Proof:
+        return Proof(
+            name=name,
+            run=partial(run, kernels),
+            reference=partial(run, kernels.references()),
+            tolerance=_TOLERANCE,
+            fallback=fallback,
+            remedy="Drop --deterministic or --enable-lora.",
+        )
+
+    for num_rows, num_slots in _SHAPES:
+        product = _low_rank_product(random, num_rows, num_slots, config.lora.max_lora_rank)
+        yield proof(f"The LoRA kernels' result for {num_rows} rows and {num_slots} slots", product)
+        if config.deterministic:
+            yield Proof(
+                name=f"The LoRA kernels' result for {num_rows} rows",
+                run=lambda product=product: product(kernels)[:3],  # type: ignore[misc]
+                reference=partial(product, kernels, num_used=3),
+                tolerance=0,
+                measure=count_differences,
+                if_wrong="depends on the other rows",
+                remedy="Drop --deterministic or --enable-lora.",
+            )
+    if config.model.is_moe and config.lora.adapts_experts:
+        yield proof("The result of the experts' kernels for LoRA", _expert_gemms(random))
+
+
+def _low_rank_product(random: Callable[..., Tensor], num_rows: int, num_slots: int, rank: int) -> Callable[..., Tensor]:
+    x = random(num_rows, _IN)
+    a = random(num_slots, len(_MODULE_ROWS) * rank, _IN)
+    b = random(num_slots, sum(_MODULE_ROWS), rank)
+    base = random(num_rows, sum(_MODULE_ROWS))
+    slots = torch.arange(num_rows, dtype=torch.int32, device=x.device) % (num_slots + 1) + NO_SLOT
+    modules = torch.repeat_interleave(torch.tensor(_MODULE_ROWS)).to(x.device, torch.int32)
+
+    def run(kernels: LoraKernels, num_used: int = num_rows) -> Tensor:
+        terms = kernels.shrink(x[:num_used], slots[:num_used], a)
+        return kernels.expand(terms, slots[:num_used], b, modules, base[:num_used].clone())
+
+    return run
+
+
+def _expert_gemms(random: Callable[..., Tensor]) -> _Run:
+    num_tokens, hidden, width, num_local, first = 37, 128, 64, 4, 1
+    x = random(num_tokens, hidden)
+    gate_up = random(num_local, 2 * width, hidden)
+    down = random(num_local, hidden, width)
+    weights, ids = random(num_tokens, num_local + 2).float().softmax(dim=1).topk(2)
+    leaves = Leaves.of(range(width), (), x.device)
+
+    def run(kernels: LoraKernels) -> Tensor:
+        gate, up = kernels.expert_gate_up(x, ids.int(), weights, gate_up, first, None).tensor_split(2, dim=1)
+        return kernels.expert_down(gate - up, ids.int(), weights, down, first, None, leaves)
+
+    return run
