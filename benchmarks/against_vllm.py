@@ -35,9 +35,13 @@ ENVIRONMENT = {
 
 def write_weights(args: argparse.Namespace) -> None:
     # Imported here, so that `offline` counts the import of torch as part of the start-up.
+    from benchmarks.comparison.adapters import write_adapters
     from benchmarks.comparison.weights import write_checkpoint
 
-    write_checkpoint(ROWS[args.row].shape, args.model)
+    row = ROWS[args.row]
+    write_checkpoint(row.shape, args.model)
+    if row.options.get("enable_lora"):
+        write_adapters(args.model, workloads.adapter_folders(args.model, row.options), row.options["max_lora_rank"])
 
 
 def time_offline(args: argparse.Namespace) -> None:

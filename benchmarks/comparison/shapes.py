@@ -231,13 +231,18 @@ _SHORT_CONTEXTS = ("single", "batch32", "mixed", "prefill")
 # dist-engine loads no vision tower either.
 _VLLM_QWEN3_5: Json = {"language_model_only": True, "gdn_prefill_backend": "triton"}
 
+# Offline, the requests of a call take as many adapters as there are slots, in turn.
+_LORA = {"enable_lora": True, "max_loras": 8, "max_lora_rank": 16}
 ROWS = {
     "qwen2.5-7b": Row(QWEN2_5_7B, _WITH_CONVERSATIONS),
     "qwen2.5-7b.deterministic": Row(QWEN2_5_7B, _SHORT_CONTEXTS, environment={"VLLM_BATCH_INVARIANT": "1"}),
     "qwen2.5-7b.fp8": Row(QWEN2_5_7B, _SHORT_CONTEXTS, options={"quantization": "fp8"}),
+    "qwen2.5-7b.lora": Row(QWEN2_5_7B, _SHORT_CONTEXTS, options=_LORA),
+    "qwen2.5-7b.lora64": Row(QWEN2_5_7B, _SHORT_CONTEXTS, options=_LORA | {"max_lora_rank": 64}),
     "qwen2.5-7b-int4": Row(replace(QWEN2_5_7B, quantization=_INT4)),
     "qwen3-0.6b": Row(QWEN3_0_6B),
     "qwen3-moe-12l": Row(QWEN3_MOE),
+    "qwen3-moe-12l.lora": Row(QWEN3_MOE, _SHORT_CONTEXTS, options=_LORA),
     "qwen3.5-9b": Row(QWEN3_5_9B, vllm_options=_VLLM_QWEN3_5),
     "qwen3.5-9b.mtp": Row(
         QWEN3_5_9B,

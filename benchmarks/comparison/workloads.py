@@ -11,6 +11,8 @@ import random
 import statistics
 import time
 from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -30,6 +32,11 @@ def _draw(rng: random.Random, length: Length) -> int:
     return length if isinstance(length, int) else rng.randint(*length)
 
 
+def adapter_folders(model: Path, options: dict[str, Any]) -> list[Path]:
+    """One for each of the engine's slots."""
+    return [model / "adapters" / str(number) for number in range(options.get("max_loras", 0))]
+
+
 @dataclass(frozen=True)
 class Generation:
     seconds: float
@@ -42,6 +49,10 @@ class Engine:
     def __init__(self, package: str, model: str, options: dict[str, Any]) -> None:
         self._package = importlib.import_module(package)
         self.llm = self._package.LLM(model=model, skip_tokenizer_init=True, **options)
+        self._adapters = []
+        for number, folder in enumerate(adapter_folders(Path(model), options), start=1):
+            request = importlib.import_module(f"{package}.lora.request").LoRARequest
+            self._adapters.append(request(folder.name, number, str(folder)))
 
     def generate(
         self, prompts: list[list[int]], output_lengths: list[int], temperature: float = 0.0, logprobs: int | None = None
@@ -50,8 +61,10 @@ class Engine:
             self._package.SamplingParams(max_tokens=length, ignore_eos=True, temperature=temperature, logprobs=logprobs)
             for length in output_lengths
         ]
+        inputs = [{"prompt_token_ids": prompt} for prompt in prompts]
+        adapters = list(islice(cycle(self._adapters), len(prompts))) or None
         started = time.perf_counter()
-        results = self.llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        results = self.llm.generate(inputs, params, use_tqdm=False, lora_request=adapters)
         seconds = time.perf_counter() - started
         completions = [result.outputs[0] for result in results]
         for completion, length in zip(completions, output_lengths, strict=True):

@@ -4,32 +4,13 @@ import os
 
 import pytest
 
-from tests.support.adapters import EXPERTS, TEXT_LAYERS, assert_mix_equals_peft, generate_with, save_adapter
+from tests.support.adapters import assert_mix_equals_peft, generate_with, save_adapter, three_adapters
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.drafters import draft_counts, drafting_for_few, save_pair
 from tests.support.engines import start
 from tests.support.simulated_graphs import simulate_graphs
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "max_num_batched_tokens": 32, "max_model_len": 128}
-ROUTERS = {"gpt_oss": "router.weight", "granitemoe": "router.weight", "gemma4": None}
-
-
-def three_adapters(base, family, folder, experts=True):
-    """One on every layer, one with rsLoRA and patterns, and one on the embedding and the head. Two get slots."""
-    parameters = []
-    if any(name.endswith(EXPERTS[0]) for name, _ in base.model.named_parameters()):
-        router = ROUTERS.get(family, "mlp.gate.weight")
-        parameters = [*(EXPERTS if experts else []), *filter(None, [router])]
-    modules = TEXT_LAYERS if experts else ["q_proj", "v_proj"]  # PEFT takes an MLP's names to mean the experts too
-    patterns = {"rank_pattern": {"o_proj": 8, "gate.weight": 2}, "alpha_pattern": {r"1\.self_attn\.o_proj": 3}}
-    return [
-        save_adapter(base, folder / "all", 1, target_modules=modules, target_parameters=parameters),
-        save_adapter(
-            base, folder / "patterns", 2, target_modules=["o_proj"], target_parameters=parameters[1:], use_rslora=True,
-            r=3, **patterns,
-        ),
-        save_adapter(base, folder / "vocabulary", 3, target_modules=["embed_tokens", "lm_head"]),
-    ]  # fmt: skip
 
 
 def spans_replicas(layout):

@@ -72,3 +72,15 @@ def test_a_row_is_measured_from_its_weights_to_its_comparison(small, tmp_path, c
     *_, last_row, agreement = capsys.readouterr().out.splitlines()
     assert last_row.startswith("| agents |") and last_row.endswith("| 2.00 |")
     assert "100%" in agreement
+
+
+def test_a_row_with_adapters_writes_them_and_gives_them_to_its_requests(small, tmp_path):
+    model = str(tmp_path / "model")
+    against_vllm.main(["weights", "qwen2.5-7b.lora", model])
+    logprobs = []
+    for row in ("qwen2.5-7b.lora", "qwen2.5-7b"):
+        figures = tmp_path / f"{row}.json"
+        options = '{"max_model_len": 128, "distributed_executor_backend": "inline"}'
+        against_vllm.main(["offline", row, model, str(figures), "--only", "mixed", "--options", options])
+        logprobs.append(json.loads(figures.read_text())["logprobs"])
+    assert logprobs[0][0].keys() != logprobs[1][0].keys()

@@ -18,6 +18,7 @@ from tests.support.engines import assert_equal_to_reference
 # The language model's linear layers, without a vision tower's.
 TEXT_LAYERS = r"(?!.*(visual|vision|projector|norm)).*\.(\w*_?proj\w*|\w+_gate|wq_b|wk)"
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+ROUTERS = {"gpt_oss": "router.weight", "granitemoe": "router.weight", "gemma4": None}
 
 
 @dataclass
@@ -46,6 +47,24 @@ def save_adapter(base, path, seed=0, **config):
     (prompt,) = base.prompts(9)
     assert (reference_logprobs(model, prompt) - reference_logprobs(base.model, prompt)).abs().max() > 0.05
     return Tuned(path, model)
+
+
+def three_adapters(base, family, folder, experts=True):
+    """One on every layer, one with rsLoRA and patterns, and one on the embedding and the head. Two get slots."""
+    parameters = []
+    if any(name.endswith(EXPERTS[0]) for name, _ in base.model.named_parameters()):
+        router = ROUTERS.get(family, "mlp.gate.weight")
+        parameters = [*(EXPERTS if experts else []), *filter(None, [router])]
+    modules = TEXT_LAYERS if experts else ["q_proj", "v_proj"]  # PEFT takes an MLP's names to mean the experts too
+    patterns = {"rank_pattern": {"o_proj": 8, "gate.weight": 2}, "alpha_pattern": {r"1\.self_attn\.o_proj": 3}}
+    return [
+        save_adapter(base, folder / "all", 1, target_modules=modules, target_parameters=parameters),
+        save_adapter(
+            base, folder / "patterns", 2, target_modules=["o_proj"], target_parameters=parameters[1:], use_rslora=True,
+            r=3, **patterns,
+        ),
+        save_adapter(base, folder / "vocabulary", 3, target_modules=["embed_tokens", "lm_head"]),
+    ]  # fmt: skip
 
 
 def altered(adapter, path, tensors=dict, **config):

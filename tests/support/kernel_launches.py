@@ -29,5 +29,15 @@ def small_batch(dtype, height=3584, depth=18944, activation=None):
     sum_splits(x.new_empty(2, 4, height), None, None, x.new_empty(4, height))
 
 
+def lora(dtype, rows, slots, rank):
+    """On Qwen2.5-7B's queries, keys and values."""
+    x = torch.empty(rows, 3584, dtype=dtype)
+    row_slots = torch.empty(rows, dtype=torch.int32)
+    modules = torch.empty(4608, dtype=torch.int32)
+    terms = registry.lora_shrink.on_gpu(x, row_slots, x.new_empty(slots, 3 * rank, 3584))
+    registry.lora_expand.on_gpu(terms, row_slots, x.new_empty(slots, 4608, rank), modules, x.new_empty(rows, 4608))
+
+
 def kernel_launches(dtype):
-    return [partial(sampling, dtype), partial(small_batch, dtype), partial(small_batch, dtype, 37888, 3584, "silu")]
+    calls = [partial(sampling, dtype), partial(small_batch, dtype), partial(small_batch, dtype, 37888, 3584, "silu")]
+    return [*calls, partial(lora, dtype, 32, 8, 16), partial(lora, dtype, 2048, 64, 64)]

@@ -1,0 +1,88 @@
+"""LoRA's Triton kernels: against plain matrix products, under start-up's proofs, and in an engine."""
+
+import pytest
+import torch
+
+from dist_engine.config.engine import resolve
+from dist_engine.config.settings import Settings
+from dist_engine.kernels import registry
+from dist_engine.kernels.triton.gemm import lora
+from dist_engine.layers.kernel_table import kernel_table_for
+from dist_engine.worker.lora_proofs import lora_proofs
+from tests.support.devices import DEVICE, DTYPES, assert_close, randn
+
+KERNELS = [kernel for name, kernel in vars(registry).items() if "lora_" in name or name.startswith("expert_")]
+
+
+@pytest.fixture
+def in_triton(monkeypatch):
+    for kernel in KERNELS:
+        monkeypatch.setattr(kernel, "on_cpu", kernel.on_gpu)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+@pytest.mark.parametrize(("num_rows", "num_slots", "rank"), [(1, 1, 1), (19, 11, 80), (260, 33, 8)])
+def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(num_rows, num_slots, rank, dtype):
+    x = randn(num_rows, 700, dtype=dtype)[:, 50:650]
+    a = randn(num_slots, 2 * rank, 700, dtype=dtype)[..., 50:650] / 25
+    b = randn(num_slots, 150, rank, dtype=dtype) / rank**0.5
+    base = randn(num_rows, 160, dtype=dtype)
+    slots = (torch.arange(1, num_rows + 1, device=DEVICE) % (num_slots + 1) - 1).int()
+    modules = (torch.arange(150, device=DEVICE) // 40 % 2).int()
+    x[slots < 0] = torch.nan
+
+    wanted = base.float().clone()
+    for row, slot in enumerate(slots.tolist()):
+        if slot >= 0:
+            by_module = (a[slot].float() @ x[row].float()).view(2, rank)
+            wanted[row, :150] += (b[slot].float() * by_module[modules]).sum(dim=1)
+    seen = base.clone()
+    lora.expand(lora.shrink(x, slots, a), slots, b, modules, seen[:, :150])
+    assert_close(seen, wanted.to(dtype))
+    assert seen[slots < 0].equal(base[slots < 0]) and seen[:, 150:].equal(base[:, 150:])
+
+
+def proofs_for(tiny, fallback=None, **settings):
+    dtype = str(DTYPES[-1]).removeprefix("torch.")
+    settings = Settings(model=str(tiny("qwen3_moe").path), dtype=dtype, enable_lora=True, **settings)
+    config = resolve(settings, DEVICE.type)
+    return lora_proofs(config, kernel_table_for(config).lora, DEVICE, fallback)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_triton", "interpreter_sums_as_tensor_cores_do")
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_kernels_pass_the_proofs_of_start_up(tiny, deterministic):
+    assert [proof.check() for proof in proofs_for(tiny, deterministic=deterministic)] == [True] * (
+        7 if deterministic else 4
+    )
+
+
+def test_a_kernel_that_mixes_up_the_slots_fails_its_proofs(tiny, monkeypatch):
+    def shrink(x, slots, a):
+        return registry.lora_shrink.reference(x, slots, a.roll(1, dims=0))
+
+    monkeypatch.setattr(registry.lora_shrink, "on_cpu" if DEVICE.type == "cpu" else "on_gpu", shrink)
+    failures = []
+    for proof in proofs_for(tiny, failures.append):
+        proof.check()
+    assert len(failures) == 3 and "is off by" in failures[0]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_triton")
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="tests/gpu has this on a GPU")
+def test_an_engine_on_these_kernels_equals_peft(tiny, tmp_path):
+    from tests.support.adapters import generate_with, save_adapter
+    from tests.support.engines import assert_equal_to_reference, start
+
+    base = tiny("deepseek_v3")
+    adapters = [
+        save_adapter(base, tmp_path / "layers"),
+        save_adapter(base, tmp_path / "vocabulary", target_modules=["embed_tokens", "lm_head"]),
+        None,
+    ]
+    with start(base, enable_lora=True, max_loras=2, attention_backend="TORCH") as llm:
+        results = generate_with(llm, base.prompts(3, 2, 2), adapters, max_tokens=2)
+    for result, adapter in zip(results, adapters, strict=True):
+        assert_equal_to_reference(adapter or base, [result])
