@@ -79,6 +79,10 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         return self.settings.elastic_ep_max_dp_size or max(self.dp, _DEFAULT_MAX_DP)
 
     @property
+    def max_ranks(self) -> int:
+        return self.max_dp * self.settings.replica_size
+
+    @property
     def pp(self) -> int:
         return self.settings.pipeline_parallel_size
 
@@ -144,10 +148,9 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def device_ids(self) -> tuple[int, ...]:
         """The GPU of each rank, those that a resize can add included."""
-        max_ranks = self.max_dp * self.settings.replica_size
         if self.settings.device_ids:
-            return self.settings.device_ids[:max_ranks]
-        return tuple(range(max_ranks))
+            return self.settings.device_ids[: self.max_ranks]
+        return tuple(range(self.max_ranks))
 
     @property
     def layout(self) -> str:

@@ -131,8 +131,7 @@ def _fit_to_this_host(settings: Settings) -> _HostPlan:
     num_gpus = 0 if settings.device == "cpu" else count_gpus()
     config = resolve(settings, pick_device(settings, num_gpus))
     if config.device == "cpu":
-        num_spare = (config.max_dp - config.dp) * settings.replica_size
-        return _HostPlan(config, [None] * num_ranks, [None] * num_spare)
+        return _HostPlan(config, [None] * num_ranks, [None] * (config.max_ranks - settings.ranks))
     _check_gpus(settings, num_ranks, num_gpus)
     spare_gpus = takewhile(lambda gpu: gpu < num_gpus, config.device_ids[num_ranks:])
     return _HostPlan(config, list(config.device_ids[:num_ranks]), list(spare_gpus))

@@ -79,7 +79,7 @@ class HttpServer(uvicorn.Server):
             listener,
             self._make_protocol,
             tls=config.ssl,
-            reserved_files=_RESERVED_FILES + _RESERVED_FILES_PER_RANK * api.engine.config.settings.ranks,
+            reserved_files=_RESERVED_FILES + _RESERVED_FILES_PER_RANK * api.engine.config.max_ranks,
             connections=self.server_state.connections,
             traffic=traffic,
         )

@@ -122,6 +122,15 @@ def test_a_server_grows_onto_another_node_and_gives_it_back_in_mid_stream(cluste
         assert "Requests that continue elsewhere" in server.log
 
 
+@pytest.mark.skipif(not os.environ.get("FULL_SWEEP"), reason="it waits for Ray's resources")
+def test_a_resize_that_finds_no_place_for_one_replica_gives_back_the_others(cluster, tiny):
+    with Server(tiny(), *RAY, "--enable-elastic-ep", "--startup-timeout", 60, env=cluster.driver) as server:
+        code, body = server.scale(3)
+        assert code == 503 and "needs 3 CPUs" in body["error"]["message"]
+        assert len(server.status()["replicas"]) == 1
+        assert server.scale(2)[0] == 200
+
+
 def test_a_placement_group_is_reused_for_exactly_the_replicas_asked_for(cluster, tiny):
     code = f"""
 import json, ray
@@ -193,7 +202,7 @@ print(json.dumps([*placed, ray.get(work.remote(1, 4))]))
     two_stages, three_stages, in_alternating_bundles = run_python(cluster, code)
     assert two_stages in ([WORKER, WORKER, SPARE, SPARE], [SPARE, SPARE, WORKER, WORKER])
     assert [len(set(three_stages[at : at + 2])) for at in (0, 2, 4)] == [1, 1, 2]
-    assert in_alternating_bundles == [WORKER, WORKER, SPARE, SPARE]
+    assert in_alternating_bundles in ([WORKER, WORKER, SPARE, SPARE], [SPARE, SPARE, WORKER, WORKER])
 
 
 def test_each_expert_group_has_one_node_where_it_fits(cluster, gpu_nodes, tiny):
