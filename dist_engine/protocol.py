@@ -8,8 +8,9 @@ from msgspec import Struct, msgpack
 
 from dist_engine.config.store import Tier
 from dist_engine.errors import counted
+from dist_engine.weight_commands import WeightCommand
 
-FinishReason = Literal["stop", "length", "error", "repetition"]
+FinishReason = Literal["stop", "length", "error", "repetition", "abort"]
 # An array has int32 ids. It is checked, packed and pickled at once, where a list costs time for each id.
 TokenIds: TypeAlias = "list[int] | array[int]"
 
@@ -17,6 +18,7 @@ TokenIds: TypeAlias = "list[int] | array[int]"
 NOT_FINITE = -1
 # In place of a draft token that the drafter has left in the token table, and that no host has read.
 ON_DEVICE = -2
+FIRST_VERSION = "default"  # the name of the weights that an engine starts with
 _CHUNK = 256  # entries of `PackedLogprobs`
 
 
@@ -130,6 +132,7 @@ class Output(Struct, array_like=True, gc=False):
     error: str | None = None
     invalid: bool = False  # the error is the request's fault, and a retry would meet it again
     stores: list[str] | None = None  # with the last token of a prompt that `hands_over`: where its cache is
+    weight_version: str | None = None  # if it is not that of the request's tokens so far, or else `FIRST_VERSION`
 
 
 class TierUsage(NamedTuple):
@@ -242,7 +245,11 @@ class FlushStore(Struct, tag=True):
     """The disk tier gets all that is committed now."""
 
 
-Command = ResetPrefixCache | FlushStore
+class Drain(Struct, tag=True):
+    """It is done once the replica has no request, and neither it nor its expert group is in a step."""
+
+
+Command = ResetPrefixCache | FlushStore | Drain | WeightCommand
 
 
 class Call(Struct, tag=True):
@@ -359,10 +366,22 @@ class Pong(Struct, tag=True):
     load: Load | None = None  # only a leader has one
 
 
+class Busy(Struct, tag=True):
+    """The rank is making progress in a long `Call`, during which it answers no ping."""
+
+
+class RankReply(Struct, array_like=True):
+    """What came of a `WeightCommand` on one rank."""
+
+    value: bytes = b""
+    error: str | None = None  # why the rank refused it
+
+
 class Done(Struct, tag=True):
     """A follower tells its leader that it has run a `Call`, and the leader the coordinator that all ranks have."""
 
     call_id: int
+    replies: dict[int, RankReply] = {}  # by rank
 
 
 class Failed(Struct, tag=True):
@@ -372,4 +391,4 @@ class Failed(Struct, tag=True):
 
 ToRank = Gathered | Fetched | LoadWeights | Vocabulary | Submit | Abort | Ping | Call | Wake | KeepAdapter | DropAdapter
 StartupMessage = Progress | Share | Publish | Fetch | Checked | Ready
-ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | CacheEvents | Pong | Wake | Done | Failed
+ToCoordinator = StartupMessage | Accepted | Scheduled | Stepped | CacheEvents | Pong | Wake | Busy | Done | Failed

@@ -132,6 +132,18 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         settings = replace(self.settings, max_model_len=max_model_len)
         return structs.replace(self, settings=settings, max_model_len=max_model_len)
 
+    def differences_from(self, described: ModelSpec) -> list[str]:
+        """Name the fields in which another config.json's model is not this one. Its saved type does not count."""
+        other = described.within(self.max_model_len)
+        if self.speculation:
+            other = self.speculation.applied_to(other)
+        served = self.model.within(self.max_model_len)
+        ignored = {"dtype", "draft_layers"}
+        if served.quantization == CONVERTED_TO_FP8:
+            ignored.add("quantization")
+        names = [name for name in ModelSpec.__struct_fields__ if name not in ignored]
+        return [name for name in names if getattr(other, name) != getattr(served, name)]
+
     def for_offline(self) -> "EngineConfig":
         """Offline settings. Doubles the token budget for 4-bit MoE on a GPU, to amortize dequantization."""
         token_budget = self.max_num_batched_tokens

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from dist_engine.config.options import Count, Options, Seconds, option, parse_size, parse_words
 from dist_engine.config.quantization import QuantizationName
@@ -38,6 +38,12 @@ def _parse_load_format(text: str) -> str:
 
 def _parse_ids(text: str) -> list[int]:
     return [int(part) for part in text.split(",")]
+
+
+class WeightTransferConfig(Struct, frozen=True, forbid_unknown_fields=True):
+    """The part of vLLM's --weight-transfer-config that is supported."""
+
+    backend: Literal["nccl"] = "nccl"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -252,6 +258,21 @@ class Settings(Options):
     )
     lora_target_modules: tuple[str, ...] = option(
         (), "LoRA", "The only modules that get slots, as `q_proj v_proj`. Default: all.", parse=parse_words
+    )
+
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = option(
+        "raw_logprobs",
+        "Reinforcement learning",
+        "What a sampled token's `logprobs` hold. `processed` is after biases, penalties, temperature, top-k and top-p.",
+    )
+    enable_sleep_mode: bool = option(
+        False, "Reinforcement learning", "Let `sleep` free the memory of the weights and the KV cache."
+    )
+    weight_transfer_config: WeightTransferConfig | None = option(
+        None,
+        "Reinforcement learning",
+        '`{"backend": "nccl"}` lets a trainer broadcast new weights. Its routes need $VLLM_SERVER_DEV_MODE=1.',
+        parse=msgspec.json.decode,
     )
 
     attention_backend: str | None = option(

@@ -203,12 +203,11 @@ _refuse(
     switch="tokens-only enable-scale-out",
 )
 _refuse(
-    "Close the engine to free its memory.",
-    switch="enable-sleep-mode sleep-mode-offload-cudagraph enable-nccl-comm-suspend checkpoint-prepare-on-startup",
+    "Drop it: --enable-sleep-mode alone frees the weights and the cache, and keeps the rest.",
+    switch="sleep-mode-offload-cudagraph enable-nccl-comm-suspend checkpoint-prepare-on-startup",
     one="sleep-mode-backend",
     many="sleep-preserve-parameter-names",
 )
-_refuse("Start a new engine on the new weights.", one="weight-transfer-config")
 
 # Scheduling
 _ignore("steps always overlap, two at a time", switch="async-scheduling", one="async-scheduling-depth")
@@ -242,7 +241,6 @@ _ignore(
 
 # Sampling and outputs
 _ignore("structured output runs on llguidance", one="guided-decoding-backend")
-_refuse("Log-probabilities are those before temperature and penalties.", unless=("raw_logprobs",), one="logprobs-mode")
 _refuse(
     "Use logit_bias, allowed_token_ids or structured_outputs in the request.",
     many="logits-processors masked-token-ids",

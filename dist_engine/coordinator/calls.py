@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from dist_engine.coordinator.fleet import Fleet
-from dist_engine.coordinator.replicas import Replica
-from dist_engine.protocol import Call, Command
+from dist_engine.coordinator.operations import Operation
+from dist_engine.coordinator.replicas import Replica, RestartGroup
+from dist_engine.errors import EngineError, EngineFailure, InvalidRequest
+from dist_engine.protocol import Call, Command, Done, RankReply
+
+Replies = dict[int, RankReply]  # by rank
 
 
 class _OpenCall(NamedTuple):
     waiting_for: set[Replica]
     on_done: Callable[[], None]
+    answers: dict[Replica, Done]
 
 
 class OpenCalls:
@@ -22,12 +27,34 @@ class OpenCalls:
 
     def start(self, command: Command, on_done: Callable[[], None]) -> None:
         """Send a command to the replicas that are ready. `on_done` is called once each has run it, or has died."""
+        self._start(self._fleet.replicas, command, on_done)
+
+    def _start(self, replicas: Iterable[Replica], command: Command, on_done: Callable[[], None]) -> _OpenCall:
         call_id = next(self._ids)
-        ready = {replica for replica in self._fleet.replicas if replica.state == "ready"}
-        self._open[call_id] = _OpenCall(ready, on_done)
-        for replica in ready:
-            self._fleet.send(replica.leader, Call(call_id, command))
+        ready = {replica for replica in replicas if replica.state == "ready"}
+        call = self._open[call_id] = _OpenCall(ready, on_done, {})
+        self._fleet.send_to_all([replica.leader for replica in ready], Call(call_id, command))
         self.stop_waiting(call_id, [])
+        return call
+
+    def ask(self, groups: list[RestartGroup], command: Command) -> Operation[dict[RestartGroup, Replies | EngineError]]:
+        """Return each group's replies, or an `InvalidRequest` if it refused, or an `EngineFailure` if it died."""
+        attempts = {group: group.replicas[0].attempt for group in groups}
+        call = self._start([replica for group in groups for replica in group.replicas], command, lambda: None)
+        while call.waiting_for:
+            yield
+        return {group: _outcome(group, attempts[group], call) for group in groups}
+
+    def ask_one(self, group: RestartGroup, command: Command) -> Operation[Replies]:
+        outcome = (yield from self.ask([group], command))[group]
+        if isinstance(outcome, EngineError):
+            raise outcome
+        return outcome
+
+    def on_done(self, replica: Replica, done: Done) -> None:
+        if done.call_id in self._open:
+            self._open[done.call_id].answers[replica] = done
+            self.stop_waiting(done.call_id, [replica])
 
     def stop_waiting(self, call_id: int, replicas: Iterable[Replica]) -> None:
         call = self._open.get(call_id)
@@ -42,3 +69,11 @@ class OpenCalls:
         """These replicas have died, and will acknowledge nothing."""
         for call_id in list(self._open):
             self.stop_waiting(call_id, replicas)
+
+
+def _outcome(group: RestartGroup, attempt: int, call: _OpenCall) -> Replies | EngineError:
+    if group.replicas[0].attempt != attempt or not all(replica in call.answers for replica in group.replicas):
+        return EngineFailure(f"{group.name} has died.")
+    replies = {rank: reply for replica in group.replicas for rank, reply in call.answers[replica].replies.items()}
+    errors = [reply.error for _, reply in sorted(replies.items()) if reply.error is not None]
+    return InvalidRequest(errors[0]) if errors else replies

@@ -14,14 +14,17 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.calls import OpenCalls
 from dist_engine.coordinator.dispatcher import Dispatcher
 from dist_engine.coordinator.fleet import Fleet
+from dist_engine.coordinator.operations import Operation, Result
 from dist_engine.coordinator.replicas import Replica, RestartGroup
 from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.coordinator.resizing import Resizer
+from dist_engine.coordinator.rollouts import Rollouts
 from dist_engine.errors import EngineError, EngineFailure, quote
 from dist_engine.executors.base import Executor, Exited, Program
 from dist_engine.kv_events.publisher import Publishers
 from dist_engine.protocol import (
     Accepted,
+    Busy,
     CacheEvents,
     Done,
     Failed,
@@ -92,6 +95,7 @@ class Coordinator:
             on_progress()
         self.fleet.begin_serving(vocabulary)
         self._dispatcher = Dispatcher(self._config, self.fleet, self._deliver)
+        self.rollouts = Rollouts(self._config, self.fleet, self._calls, self._dispatcher)
         self._start_thread()
 
     def restart_with(self, config: EngineConfig) -> None:
@@ -120,6 +124,8 @@ class Coordinator:
             state = "dead"
         elif state == "ready" and group.membership != "member":
             state = "draining" if group.membership == "leaving" else "starting"
+        elif state == "ready" and group.is_behind:
+            state = "behind"
         return {
             "rank": replica.index,
             "group": replica.index // self._config.ep_replicas,
@@ -162,6 +168,12 @@ class Coordinator:
         self._router_socket.post(lambda: self.resizer.begin(num_replicas, drain_timeout, done))
         return done
 
+    def operate(self, operation: Operation[Result]) -> Future[Result]:
+        """Queue one of `rollouts`' operations. The future never ends if the engine does first."""
+        done: Future[Result] = Future()
+        self._router_socket.post(lambda: self.rollouts.run(operation, done))
+        return done
+
     def flush_store(self) -> None:
         """Wait a little for the disk tier, whose writes lag, so that the next engine finds the last requests too."""
         if self._thread.is_alive() and self._thread is not threading.current_thread():
@@ -201,9 +213,11 @@ class Coordinator:
             group = self.fleet.changed.pop(0)
             self._dispatcher.on_change(group)
             self._calls.on_lost(group.replicas)
+            self.rollouts.on_change(group)
             if self._publishers and group.state != "ready":
                 for replica in group.replicas:
                     self._publishers[replica.index].publish_cleared()
+        self.rollouts.advance()
         self._dispatcher.dispatch()
 
     def _handle_events(self, deadline: float = math.inf) -> None:
@@ -233,8 +247,10 @@ class Coordinator:
                 self._dispatcher.on_accepted(request_ids)
             case Scheduled(request_ids):
                 self._dispatcher.on_scheduled(request_ids)
-            case Done(call_id):
-                self._calls.stop_waiting(call_id, [replica])
+            case Done():
+                self._calls.on_done(replica, message)
+            case Busy():
+                replica.watchdog.on_busy(rank)
             case Pong():
                 self.fleet.on_pong(rank, message)
             case Wake():

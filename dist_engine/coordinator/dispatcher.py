@@ -70,6 +70,8 @@ class Dispatcher:
         self._quarantine_is_empty = False  # nothing has been sent there since `_evict`
         self._outage_since = math.inf  # since when requests have been held with no replica ready
         self.deadline = math.inf  # when `dispatch` is due, even if nothing happens
+        self.is_paused = False  # held requests stay so, for any time
+        self.refusal: str | None = None  # the error that new requests end with
 
     # Calls from the engine.
 
@@ -80,6 +82,8 @@ class Dispatcher:
             self._hold(tracked)
             if tracked.request.prompt.adapter_name and not tracked.adapter:
                 self._fail([tracked], "The request's adapter was unloaded as the request arrived.")
+        if self.refusal:
+            self._fail([tracked for tracked in requests if tracked.request.request_id in self.held], self.refusal)
 
     def end(self, request_ids: list[int], reason: str) -> None:
         """End requests early, and deliver nothing more for them. Those that have ended already are skipped."""
@@ -103,11 +107,37 @@ class Dispatcher:
         """Take every replica's prefix cache to be empty."""
         self._router.forget_all()
 
+    # Calls for pausing and for new weights.
+
+    @property
+    def has_assigned(self) -> bool:
+        return bool(self._assigned)
+
+    def withdraw_all(self) -> None:
+        """Hold every request. Each carries on from its tokens."""
+        for group in self._fleet.groups:
+            if group.has_requests:
+                self._withdraw(group)
+
+    def abort_all(self) -> None:
+        """End every request with what it has so far."""
+        request_ids = list(self._tracked)
+        self.end(request_ids, "abort")
+        self._deliver([Output(request_id, [], "abort") for request_id in request_ids])
+
+    def fail_held(self, message: str) -> None:
+        self._fail(list(self.held.values()), message)
+
+    def set_key_seed(self, seed: bytes) -> None:
+        self._router.set_key_seed(seed)
+        for tracked in self._tracked.values():
+            tracked.request.prompt.keys = []
+
     # Sending requests to replicas.
 
     def dispatch(self) -> None:
         """Send the held requests to replicas. With no replica ready, fail those that have waited too long."""
-        if not self.held:
+        if self.is_paused or not self.held:
             self._end_outage()
             return
         groups = self._fleet.responsive_groups()
@@ -269,6 +299,7 @@ class Dispatcher:
 
     def on_outputs(self, replica: Replica, outputs: list[Output]) -> None:
         now = self._clock()
+        version = self._fleet.weights.current.name
         delivered = []
         for output in outputs:
             tracked = self._assigned.get(output.request_id)
@@ -276,6 +307,9 @@ class Dispatcher:
                 continue
             output.request_id = tracked.request.request_id
             tracked.add_output(output, replica.stats, now)
+            if tracked.weight_version != version:
+                tracked.weight_version = version
+                output.weight_version = version
             if self._quarantined and tracked.is_suspect:  # only a quarantined group runs a suspect
                 tracked.suspicion.clear()
             if output.finish_reason:
@@ -349,14 +383,17 @@ class Dispatcher:
 
     def _evict(self, group: RestartGroup) -> None:
         """Empty a group. Its requests carry on elsewhere or later, since to let them finish could take minutes."""
-        evicted = self._requests_on(group)
-        for replica in group.replicas:
-            self._abort_on(replica, sorted(replica.requests))
-        for tracked in evicted:
-            self._hold(tracked)
+        self._withdraw(group)
         # A suspect must not take the blame for a replica that was frozen already, or for the requests before it.
         self._fleet.probe(group)
         self._quarantine_is_empty = True
+
+    def _withdraw(self, group: RestartGroup) -> None:
+        withdrawn = self._requests_on(group)
+        for replica in group.replicas:
+            self._abort_on(replica, sorted(replica.requests))
+        for tracked in withdrawn:
+            self._hold(tracked)
 
     def _expire_held(self) -> None:
         """Fail each request that has waited --recovery-timeout for a ready replica, and set the next deadline."""

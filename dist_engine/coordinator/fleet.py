@@ -61,7 +61,7 @@ class Fleet(GroupTable):
         self.program = program
         self.clock = clock
         self._next_tick = 0.0
-        self._weights = ServedWeights(config)
+        self.weights = ServedWeights(config)
         self._vocabulary: Vocabulary | None = None
         self._is_serving = False
         self._probe_ids = itertools.count(-1, -1)  # negative, unlike those of requests
@@ -152,7 +152,7 @@ class Fleet(GroupTable):
 
     def begin_serving(self, vocabulary: Vocabulary | None) -> None:
         """Call once the first start-up is complete. Its weights are the ones that the engine serves from now on."""
-        self._weights.check(self.first_startup.ready)
+        self.weights.check(self.first_startup.ready)
         self._vocabulary = vocabulary
         self._is_serving = True
         for group in self.groups:
@@ -165,7 +165,7 @@ class Fleet(GroupTable):
     def _admit(self, group: RestartGroup, startup: Startup) -> None:
         """Test a group that has loaded. It becomes ready when it has run its probe."""
         try:
-            self._weights.check(startup.ready)
+            self.weights.check(startup.ready)
         except Refusal as refusal:
             self._on_death(group, refusal, crashed=False)
             return

@@ -50,6 +50,12 @@ class GroupTable:
             group.membership = membership
         self._forget_responsive()
 
+    def set_behind(self, behind: set[RestartGroup]) -> None:
+        """Say which groups lack the current weights."""
+        for group in self.groups:
+            group.is_behind = group in behind
+        self._forget_responsive()
+
     def _forget_responsive(self) -> None:
         self._responsive = None
 

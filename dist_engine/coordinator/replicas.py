@@ -68,6 +68,7 @@ class RestartGroup:
     reported_error: EngineError | None = None  # a rank's error, while the group is "failing"
     failures: list[EngineError] = field(default_factory=list)  # in a row
     ready_since: float = math.inf
+    is_behind: bool = False  # it is ready, but lacks the current weights
     lacks_host: bool = False  # for the present start. A group that is "down" can lack one too.
 
     @property
@@ -81,7 +82,7 @@ class RestartGroup:
     @property
     def is_open(self) -> bool:
         """Whether it takes new requests."""
-        return self.state == "ready" and self.membership == "member"
+        return self.state == "ready" and self.membership == "member" and not self.is_behind
 
     @property
     def is_available(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dist_engine.coordinator.replicas import Replica
 from dist_engine.coordinator.stats import Stats
 from dist_engine.coordinator.suspects import Suspicion
-from dist_engine.protocol import Adapter, NewRequest, Output
+from dist_engine.protocol import FIRST_VERSION, Adapter, NewRequest, Output
 
 # A request is bulky if its settings list more token ids than this. A replica takes milliseconds to read and admit one.
 _BULKY_IDS = 2**12
@@ -31,6 +31,7 @@ class TrackedRequest:
     adapter: Adapter | None = None
     on_accepted: Callable[[], None] | None = None  # called once, when a replica has first queued it
     output: list[int] = field(default_factory=list)
+    weight_version: str = FIRST_VERSION  # of its last token
     suspicion: Suspicion = field(default_factory=Suspicion)
 
     # Its present assignment. Its id on the replica is new each time, so that tokens from before a move are dropped.

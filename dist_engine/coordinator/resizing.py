@@ -109,7 +109,7 @@ class Resizer:
         leaving = self._fleet.groups[num_staying:]
         deadline = self._fleet.clock() + drain_timeout
         self._fleet.set_membership(leaving, "leaving")
-        while any(group.state == "ready" for group in staying):
+        while any(group.is_open for group in staying):
             if self._fleet.clock() >= deadline or not any(group.has_requests for group in leaving):
                 yield from self._remove(leaving)
                 return

@@ -6,6 +6,7 @@ is busy. A prefix in a host's store costs little on any replica of that host, so
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -110,6 +111,9 @@ class RequestRouter:
     def release(self, replica: int, work: int) -> None:
         """A request has left the replica. `work` is what `route` returned for it."""
         self._outstanding_work[replica] -= work
+
+    def set_key_seed(self, seed: bytes) -> None:
+        self._key_maker = replace(self._key_maker, seed=seed)
 
     def forget_all(self) -> None:
         """Take every prefix cache and every store to be empty."""

@@ -52,6 +52,9 @@ class Watchdog:
         self._unanswered_pings[rank] -= 1
         self._ticks_without_answer[rank] = 0
 
+    def on_busy(self, rank: int) -> None:
+        self._ticks_without_answer[rank] = 0
+
     def on_step(self) -> None:
         """Record a step. It also counts as the leader's pong, since a ping can wait behind many requests."""
         self._has_stepped = True

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import Any
 
+from dist_engine.coordinator.rollouts import PauseMode
 from dist_engine.engine.base import BaseLLM
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import RequestOutput
 from dist_engine.engine.params import LoRARequest, RequestOutputKind, SamplingParams
+from dist_engine.engine.rollouts import WeightSource
 from dist_engine.engine.streams import Stream
 from dist_engine.errors import EngineError, InvalidRequest
 
@@ -46,7 +48,7 @@ class AsyncLLM(BaseLLM):
         priority: int = 0,
     ) -> AsyncIterator[RequestOutput]:
         """Yields results as `output_kind` asks: by default all so far, as it grows. Closing it aborts the request."""
-        self._engine.check_process()
+        self._engine.check_serving()
         name = f"auto-{next(self._request_ids)}" if request_id is None else request_id
         if name in self._running:
             raise InvalidRequest(f"Request {name!r} is still running.", "request_id")
@@ -102,3 +104,31 @@ class AsyncLLM(BaseLLM):
         """No later request finds what is cached now. Running requests go on. Returns True."""
         await asyncio.to_thread(self._engine.reset_prefix_cache)
         return True
+
+    async def update_weights(self, source: WeightSource, weight_version: str | None = None) -> str:
+        """Replace every weight, from a folder or from named tensors. Returns the new version's name."""
+        return await asyncio.to_thread(self._engine.rollouts.update_weights, source, weight_version)
+
+    async def get_weight_version(self) -> str:
+        return self._engine.rollouts.weight_version()
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Free the GPU's memory. Level 1 keeps the weights in host memory, and level 2 drops them."""
+        await asyncio.to_thread(self._engine.rollouts.sleep, level, mode)
+
+    async def wake_up(self, tags: list[str] | None = None) -> bool:
+        """Take back the memory of "weights", of "kv_cache", or by default of both. Returns whether all is awake."""
+        return await asyncio.to_thread(self._engine.rollouts.wake_up, tags)
+
+    async def is_sleeping(self) -> bool:
+        return self._engine.rollouts.is_sleeping()
+
+    async def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = True) -> None:
+        """New requests wait until `resume_generation`. `mode` is what becomes of the others."""
+        await asyncio.to_thread(self._engine.rollouts.pause, mode, clear_cache)
+
+    async def resume_generation(self) -> None:
+        await asyncio.to_thread(self._engine.rollouts.resume)
+
+    async def is_paused(self) -> bool:
+        return self._engine.rollouts.is_paused()

@@ -175,7 +175,7 @@ class EngineClient(ABC):
                 continue
             if output.prompt_logprobs is not None:
                 self._share_prompt_logprobs(choice, output.prompt_logprobs)
-            elif output.error:
+            elif output.error or output.finish_reason == "abort":
                 failed_siblings += [structs.replace(output, request_id=sibling) for sibling in choice.waiting]
 
             delta = choice.processor.advance(output)

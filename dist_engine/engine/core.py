@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,6 +14,7 @@ from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.engine.adapters import AdapterRegistry
 from dist_engine.engine.client import EngineClient
 from dist_engine.engine.input_processor import InputProcessor
+from dist_engine.engine.rollouts import RolloutControl
 from dist_engine.engine.starter import RequestStarter, ToStarter
 from dist_engine.errors import EngineFailure
 from dist_engine.launch.cluster import start_cluster
@@ -46,6 +48,7 @@ class Engine(EngineClient):
             self._cleanup = cleanup.pop_all()
         self._coordinator = cluster.coordinator
         self.starter = RequestStarter(cluster.coordinator, settings.seed, self.adapters)
+        self.rollouts = RolloutControl(cluster.config, cluster.coordinator, self._result_of)
         self.attention_backend = cluster.attention_backend
         self.kv_cache_tokens = cluster.kv_cache_tokens
         self.input_processor.config = cluster.config  # memory may have shortened the context
@@ -55,6 +58,11 @@ class Engine(EngineClient):
         self.adapters = AdapterRegistry(config) if config.lora else None
         self.input_processor = InputProcessor(config)
         return self.input_processor.grammars.vocabulary
+
+    def check_serving(self) -> None:
+        """Raise if a request would be refused, as while the engine sleeps."""
+        self.check_process()
+        self.rollouts.check_serving()
 
     def _send(self, message: ToStarter) -> None:
         self.starter.handle(message, self._on_accepted)
@@ -71,7 +79,11 @@ class Engine(EngineClient):
     @property
     def is_ready(self) -> bool:
         """Whether a replica can take a request now."""
-        return not self.failure and any(replica.state == "ready" for replica in self.replicas)
+        return (
+            not self.failure
+            and not self._coordinator.rollouts.refusal
+            and any(group.state == "ready" and not group.is_behind for group in self._coordinator.fleet.groups)
+        )
 
     @property
     def is_available(self) -> bool:
@@ -99,7 +111,11 @@ class Engine(EngineClient):
         Requests that still run on a removed replica after `drain_timeout` seconds continue on the others.
         """
         self.check_process()
-        done = self._coordinator.resize(num_replicas, drain_timeout)
+        self._result_of(self._coordinator.resize(num_replicas, drain_timeout))
+
+    def _result_of(self, done: Future[Any]) -> Any:
+        """Wait for the coordinator to do something, unless the engine ends first."""
+        self.check_process()
         while not self.failure:
             with suppress(TimeoutError):
                 return done.result(_FAILURE_POLL_SECONDS)
@@ -116,6 +132,9 @@ class Engine(EngineClient):
             "attention_backend": self.attention_backend,
             "layout": {"tp": config.tp, "dcp": config.dcp, "pp": config.pp, "dp": resizer.size},
             "resizing_to": resizer.target,
+            "weight_version": self.rollouts.weight_version(),
+            "is_paused": self.rollouts.is_paused(),
+            "is_sleeping": self.rollouts.is_sleeping(),
             "max_model_len": config.max_model_len,
             "kv_cache_tokens": self.kv_cache_tokens,
             "replicas": replicas,

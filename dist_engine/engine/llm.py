@@ -9,12 +9,14 @@ from typing import Any
 
 from dist_engine.chat.request import ChatRequest
 from dist_engine.console import ProgressBar, log
+from dist_engine.coordinator.rollouts import PauseMode
 from dist_engine.engine.base import BaseLLM, Loras
 from dist_engine.engine.client import Event
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import Delta, RequestOutput, join
 from dist_engine.engine.params import SamplingParams
+from dist_engine.engine.rollouts import WeightSource
 from dist_engine.errors import EngineError, InvalidRequest
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -36,7 +38,7 @@ class LLM(BaseLLM):
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One result for each prompt, in order. If any prompt is invalid, none is run. Each can have a `priority`."""
-        self._engine.check_process()
+        self._engine.check_serving()
         listed: Any = [prompts] if _is_one_prompt(prompts) else prompts
         requests = self._prepare(listed, sampling_params)
         if priority is not None:
@@ -57,7 +59,7 @@ class LLM(BaseLLM):
         lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """One result for a conversation, or for each in a list of them."""
-        self._engine.check_process()
+        self._engine.check_serving()
         several = len(messages) > 0 and isinstance(messages[0], list | tuple)
         conversations: Any = messages if several else [messages]
         request = ChatRequest(
@@ -79,6 +81,24 @@ class LLM(BaseLLM):
         """No later request finds what is cached now. Running requests go on. Returns True."""
         self._engine.reset_prefix_cache()
         return True
+
+    def update_weights(self, source: WeightSource, weight_version: str | None = None) -> str:
+        """Replace every weight, from a folder or from named tensors. Returns the new version's name."""
+        return self._engine.rollouts.update_weights(source, weight_version)
+
+    def get_weight_version(self) -> str:
+        return self._engine.rollouts.weight_version()
+
+    def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
+        """Free the GPU's memory. Level 1 keeps the weights in host memory, and level 2 drops them."""
+        self._engine.rollouts.sleep(level, mode)
+
+    def wake_up(self, tags: list[str] | None = None) -> bool:
+        """Take back the memory of "weights", of "kv_cache", or by default of both. Returns whether all is awake."""
+        return self._engine.rollouts.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._engine.rollouts.is_sleeping()
 
     def _prepare(self, prompts: Sequence[PromptType], params: Params, **options: Any) -> list[TokenizedRequest]:
         """`params` are for all the prompts, or are a list with an entry for each."""

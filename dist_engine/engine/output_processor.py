@@ -1,13 +1,14 @@
 """One choice of a request in the engine's client: turns its tokens into text, and ends it at a stop string."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
-from dist_engine.engine.outputs import Delta
+from dist_engine.engine.outputs import Delta, WeightVersionSpan
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.stops import RepetitionDetector, StopStrings
 from dist_engine.engine.tokenizer import Detokenizer, Tokenizer
 from dist_engine.errors import EngineFailure, InvalidRequest
-from dist_engine.protocol import FinishReason, Output, TokenLogprobs
+from dist_engine.protocol import FIRST_VERSION, FinishReason, Output, TokenLogprobs
 
 
 class OutputProcessor:
@@ -29,9 +30,22 @@ class OutputProcessor:
         self._num_tokens = 0
         self._tokens: list[int] = []  # without the stop token
         self.prompt_logprobs: Iterable[TokenLogprobs] | None = None  # for the first delta
+        self._version_starts = {0: FIRST_VERSION}  # the weights' name, by the first token that they sampled
 
     def advance(self, output: Output) -> Delta:
         """The delta for a step's output. If the choice ends within that, the later tokens are dropped."""
+        if output.weight_version is not None:
+            self._version_starts[self._num_tokens] = output.weight_version
+        delta = self._delta_for(output)
+        if delta.finish_reason:
+            bounds = pairwise([*self._version_starts, self._num_tokens])
+            starts = self._version_starts
+            delta.weight_versions = [
+                WeightVersionSpan(starts[start], start, end) for start, end in bounds if start < end
+            ]
+        return delta
+
+    def _delta_for(self, output: Output) -> Delta:
         delta = Delta(self._index, "", output.tokens, output.logprobs, cached_tokens=output.cached_tokens)
         delta.prefill_seconds = output.prefill_seconds
         delta.prompt_logprobs = self.prompt_logprobs
@@ -44,10 +58,17 @@ class OutputProcessor:
             reason = self._add_token(token, replica_reason if is_last else None, delta)
             if reason:
                 return _finished_after(delta, count, reason)
+        if output.finish_reason == "abort":
+            delta.finish_reason = "abort"
+            delta.text = self._text_held_back()
         if output.error:
             delta.finish_reason = "error"
             delta.error = InvalidRequest(output.error) if output.invalid else EngineFailure(output.error)
         return delta
+
+    def _text_held_back(self) -> str:
+        text = self._detokenizer.flush() if self._detokenizer else ""
+        return self._stops.feed(text, last=True) if self._stops else text
 
     def whole_text(self, tokenizer: Tokenizer) -> str:
         """The text that a grammar has seen: with special tokens, and without the stop token."""

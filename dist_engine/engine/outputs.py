@@ -19,6 +19,15 @@ class Logprob:
 
 
 @dataclass
+class WeightVersionSpan:
+    """A choice's tokens from `start` up to `end` were sampled with the weights of this version."""
+
+    version: str
+    start: int
+    end: int
+
+
+@dataclass
 class CompletionOutput:
     """One of a request's `n` choices."""
 
@@ -29,6 +38,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+    weight_versions: list[WeightVersionSpan] | None = None  # once it has finished
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -64,6 +74,7 @@ class Delta:
     prefill_seconds: float = 0.0
     error: EngineError | None = None  # with the finish reason "error"
     ticket: Ticket | None = None  # with the last delta of a prompt that `hands_over`
+    weight_versions: list[WeightVersionSpan] | None = None  # with the last delta
 
 
 def join(deltas: list[Delta]) -> Delta:
@@ -87,4 +98,5 @@ def join(deltas: list[Delta]) -> Delta:
         prefill_seconds=first.prefill_seconds,
         error=last.error,
         ticket=last.ticket,
+        weight_versions=last.weight_versions,
     )

@@ -71,7 +71,7 @@ def _seen_tokens(seen: Tensor) -> tuple[Tensor, Tensor]:
     return rows[nonzero_word], words[nonzero_word] * TOKENS_PER_WORD + bit
 
 
-def _penalized(logits: Tensor, penalties: Penalties | None) -> Tensor:
+def penalized(logits: Tensor, penalties: Penalties | None) -> Tensor:
     """Return a float32 copy with the penalties. Repetition counts the whole history, and the others only the output."""
     scores = logits.to(torch.float32, copy=True)
     if penalties is None:
@@ -110,7 +110,7 @@ def find_winners(
     """
     if not logits.shape[1]:
         return temperatures.new_full((len(logits), 2), -torch.inf)
-    scores = _penalized(logits, penalties)
+    scores = penalized(logits, penalties)
     if thresholds is not None:
         scores.masked_fill_(scores < thresholds[:, None], -torch.inf)
     sampled = temperatures.nonzero().squeeze(1)
@@ -150,7 +150,7 @@ def find_thresholds(
     thresholds = torch.full_like(temperatures, -torch.inf)
     filtered = (temperatures > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
     if penalties is not None and filtered.any():
-        logits = _penalized(logits, penalties)
+        logits = penalized(logits, penalties)
     for row in (filtered & logits.amax(dim=1).isfinite()).nonzero().squeeze(1).tolist():
         kept = logits[row].float()
         temperature = temperatures[row]

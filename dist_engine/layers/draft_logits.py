@@ -52,6 +52,11 @@ class RescoredLinear(Linear):
     def __init__(self, weight: Tensor) -> None:
         super().__init__(UNQUANTIZED, weight)
         self.rough = _empty_copy(weight, weight.device)
+        self.quantize()
+
+    def quantize(self) -> None:
+        """Fill the copy from the weight as it is now."""
+        weight = self.weight
         for start in range(0, len(weight), _ROWS_AT_A_TIME):
             rows = slice(start, start + _ROWS_AT_A_TIME)
             self.rough[rows].fill(Codes.of(weight[rows], BLOCK))

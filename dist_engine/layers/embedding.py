@@ -85,6 +85,8 @@ class ParallelLMHead:
     def __init__(self, context: BuildContext, embedding: VocabParallelEmbedding | None) -> None:
         self._context = context
         self._embedding = embedding.weight if embedding and context.model.tied_embeddings else None
+        if context.model.tied_embeddings:
+            context.weights.elsewhere.add(HEAD)  # an update can bring it, as a copy of the embedding
         self.shard = VocabShard(context)
         self.linear = self._packed_linear() or self._unquantized_linear()
         self._adapters = None
@@ -122,7 +124,7 @@ class ParallelLMHead:
         """Once loaded: drop a stored head that only repeats the embedding."""
         weight = self.linear.weight
         if self._embedding is not None and weight is not self._embedding and weight.equal(self._embedding):
-            self._context.weights.bytes -= weight.nbytes
+            self._context.weights.drop(HEAD, weight)
             self.linear.weight = self._embedding
 
     def __call__(self, hidden: Tensor) -> Tensor:

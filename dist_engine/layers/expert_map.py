@@ -26,6 +26,7 @@ class ExpertMap:
         self._counts = torch.zeros(self._num_experts + 1, dtype=torch.int64, device=device)
         # Each expert's slots, repeated to fill its row.
         self._slots = torch.full((self._num_experts + 1, MAX_COPIES), NO_EXPERT, dtype=torch.int32, device=device)
+        self.first_placement = placement
         self.place(placement)
 
     @property

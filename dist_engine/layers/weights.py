@@ -11,6 +11,7 @@ from torch import Tensor
 from dist_engine.layers.quantization import UNQUANTIZED, Quantization, QuantizationMethod
 from dist_engine.layers.quantization.base import Stack
 from dist_engine.layers.source import Slice, WeightSource
+from dist_engine.parallel.virtual_memory import Region
 
 
 class Target(NamedTuple):
@@ -28,12 +29,18 @@ class Weights:
     """
 
     def __init__(
-        self, dtype: torch.dtype, device: torch.device, quantization: Quantization, source: WeightSource | None
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        quantization: Quantization,
+        source: WeightSource | None,
+        region: Region | None = None,
     ) -> None:
         self.dtype = dtype
         self.device = device
         self.quantization = quantization
         self.source = source
+        self._region = region  # which the tensors come from, under --enable-sleep-mode
         self.targets: list[Target] = []
         self.elsewhere: set[str] = set()  # the model's tensors of which this rank holds nothing
         # The prefixes of the tensors that are not read here, such as those of other pipeline stages.
@@ -43,7 +50,8 @@ class Weights:
         # The routed experts' part of those two.
         self.expert_bytes = 0
         self.expert_count = 0
-        self.tensors: list[Tensor] = []  # all that `checksum` covers. Emptied once they are loaded.
+        self.tensors: list[Tensor] = []  # all that `checksum` covers
+        self.cache_scales: dict[tuple[str, str], float] = {}  # of an FP8 cache, by attention layer and "k" or "v"
         self.checksum: str | None = None  # random weights have none
 
     def tensor(self, *slices: Slice, padded_to: int = 0, dtype: torch.dtype | None = None) -> Tensor:
@@ -82,9 +90,19 @@ class Weights:
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         self.bytes += math.prod(shape) * dtype.itemsize
-        tensor = torch.zeros(shape, dtype=dtype, device=self.device)  # zeros, so that padding has one checksum
+        # Zeros, so that padding has one checksum.
+        if self._region:
+            tensor = self._region.zeros(shape, dtype)
+        else:
+            tensor = torch.zeros(shape, dtype=dtype, device=self.device)
         self.tensors.append(tensor)
         return tensor
+
+    def drop(self, name: str, tensor: Tensor) -> None:
+        """Forget a loaded tensor that only repeats another."""
+        self.bytes -= tensor.nbytes
+        self.tensors = [kept for kept in self.tensors if kept is not tensor]
+        self.targets = [target for target in self.targets if target.part.name != name]
 
     def _add_targets(self, slices: Sequence[Slice], method: QuantizationMethod[Any], whole: Any) -> None:
         """Note which rows of `whole` each slice is to be loaded into."""

@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from dist_engine.layers.source import Slice, Stored
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.filling import fill_weights
-from dist_engine.models.prefetch import Prefetcher, PrefetchShare
+from dist_engine.models.prefetch import ALONE, Prefetcher, PrefetchShare
 from dist_engine.models.storage import WeightFile
 
 _RENAMES = (
@@ -52,13 +52,21 @@ def is_of_other_model(name: str) -> bool:
 class Checkpoint:
     """The `WeightSource` of some files. `quantization` has the formats that config.json gives them."""
 
-    def __init__(self, files: WeightFiles, model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
+    def __init__(
+        self,
+        files: WeightFiles,
+        model: ModelSpec,
+        family: type[Model],
+        quantization: Quantization,
+        open_file: Callable[[Path], WeightFile] = WeightFile,
+    ) -> None:
+        self._open_file = open_file
         self._model = model
         self._family = family
         self._quantization = quantization
         self._by_key: dict[str, Stored] = {}  # whole tensors, by the names that they were saved under
         self._by_name: dict[str, Stored] = {}  # single matrices, by the names that the layers know
-        self._cache_scales: dict[tuple[str, str], float] = {}
+        self._cache_scales: dict[tuple[str, str], Stored] = {}  # by attention layer, and "k" or "v"
         self._open_files: dict[Path, WeightFile] = {}
         self._opening = threading.Lock()
         for path in files.paths:
@@ -81,7 +89,7 @@ class Checkpoint:
         if match := _CACHE_SCALE.fullmatch(name):
             attention = match[1]
             for kind in match[2] or match[3]:  # "k", "v" or both
-                self._cache_scales[attention, kind] = float(self.read(stored).float().max())
+                self._cache_scales[attention, kind] = stored
             return
         is_rope_table = ".rotary_emb." in name  # which old files have
         if is_rope_table or self._quantization.is_auxiliary(name):
@@ -129,8 +137,22 @@ class Checkpoint:
     def _file(self, path: Path) -> WeightFile:
         with self._opening:
             if path not in self._open_files:
-                self._open_files[path] = WeightFile(path)
+                self._open_files[path] = self._open_file(path)
             return self._open_files[path]
+
+    @property
+    def names(self) -> Collection[str]:
+        """Its weights, as the layers know them."""
+        return self._by_name.keys()
+
+    @property
+    def keys(self) -> Collection[str]:
+        """Its tensors, as they are saved."""
+        return self._by_key.keys()
+
+    def weights_in(self, keys: Collection[str]) -> list[tuple[str, Stored]]:
+        """Return the weights that these saved tensors hold, with their names."""
+        return [(name, stored) for name, stored in self._by_name.items() if stored.key in keys]
 
     def find(self, name: str) -> Stored | None:
         return self._by_name.get(name)
@@ -148,18 +170,37 @@ class Checkpoint:
         return method.read_dequantized(self, stored, part, dtype)
 
     def cache_scales(self, attention: str) -> tuple[float, float]:
-        keys, values = (self._cache_scales.get((attention, kind), 1.0) for kind in "kv")
+        saved = [self._cache_scales.get((attention, kind)) for kind in "kv"]
+        keys, values = (self._read_scale(stored) if stored else 1.0 for stored in saved)
         if not (0 < keys < math.inf and 0 < values < math.inf):
             raise Refusal(f"The cache scales of {attention} are {keys} and {values}, and must be above 0.")
         return keys, values
 
-    def all_cache_scales(self) -> Tensor:
-        return torch.tensor([scale for _, scale in sorted(self._cache_scales.items())])
+    def read_cache_scales(self, keys: Collection[str] | None = None) -> dict[tuple[str, str], float]:
+        """Return those that these saved tensors hold, or all."""
+        saved = self._cache_scales.items()
+        return {scale: self._read_scale(stored) for scale, stored in saved if keys is None or stored.key in keys}
+
+    def _read_scale(self, stored: Stored) -> float:
+        return float(self.read(stored).float().max())
 
     def verify(self, weights: Weights) -> None:
         """Refuse unless every weight is there, in its shape and format, and every tensor belongs to the model."""
+        problems = self.find_missing(weights) + self.find_misfits(weights)
+        if problems:
+            raise Refusal(
+                f"The weights do not match config.json: {list_problems(problems)}.",
+                "Check that both come from the same model, and that no file is missing.",
+            )
+
+    def find_missing(self, weights: Weights) -> list[str]:
+        wanted = {target.part.name for target in weights.targets}
+        return [f"{name} is missing" for name in sorted(wanted - self._by_name.keys())]
+
+    def find_misfits(self, weights: Weights) -> list[str]:
+        """Describe each tensor that is not the model's, or is in the wrong shape or format."""
         wanted = {target.part.name: target.part.shape for target in weights.targets}
-        problems = [f"{name} is missing" for name in sorted(wanted.keys() - self._by_name.keys())]
+        problems = []
         for name, stored in self._by_name.items():
             if name not in wanted and name not in weights.elsewhere and not name.startswith(weights.skipped_prefixes):
                 if not self._quantization.is_filler(stored, self):
@@ -169,17 +210,17 @@ class Checkpoint:
             elif not self._quantization.reader_of(name, stored, self):
                 kind = "in 4 bits" if stored.packed else "FP8"
                 problems.append(f"{stored.key} is {kind}, and has no scales in the shape that config.json gives them")
-        if problems:
-            more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
-            raise Refusal(
-                f"The weights do not match config.json: {'; '.join(problems[:5])}{more}.",
-                "Check that both come from the same model, and that no file is missing.",
-            )
+        return problems
 
     def load(self, weights: Weights, report: Callable[[float], None], share: PrefetchShare) -> None:
         """Fill the weights, if all of them are there. `report` is told the fraction that is done."""
         self.verify(weights)
-        with closing(Prefetcher(self._files_of_stage(weights), share)) as prefetcher:
+        self.fill(weights, report, share)
+
+    def fill(self, weights: Weights, report: Callable[[float], None], share: PrefetchShare | None) -> None:
+        """Fill weights that were verified. With no `share`, nothing is read ahead."""
+        paths = self._files_of_stage(weights) if share else []
+        with closing(Prefetcher(paths, share or ALONE)) as prefetcher:
             fill_weights(weights, self, prefetcher, self._open_files.clear, report)
 
     def _files_of_stage(self, weights: Weights) -> list[Path]:
@@ -187,6 +228,11 @@ class Checkpoint:
         wanted = {target.part.name for target in weights.targets}
         names = [name for name in self._by_name if name in wanted or not name.startswith(weights.skipped_prefixes)]
         return sorted({self._by_name[name].file for name in names})
+
+
+def list_problems(problems: list[str]) -> str:
+    more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+    return "; ".join(problems[:5]) + more
 
 
 def _split(name: str, stored: Stored, stacked: str, **heights: int) -> Iterator[tuple[str, Stored]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from msgspec import structs
@@ -18,17 +19,27 @@ from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.drafter import Drafter, DraftHead, DraftModel
 from dist_engine.models.loader import build_model, load_weights, model_class, reads_files
+from dist_engine.models.storage import WeightFile
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
+from dist_engine.parallel.virtual_memory import Region
 
 
-class _DrafterCheckpoint(Checkpoint):
+class DrafterCheckpoint(Checkpoint):
     """A drafter's tensors. A draft head takes only its own, since its files can hold a whole target too."""
 
-    def __init__(self, files: WeightFiles, model: ModelSpec, family: type[Model], quantization: Quantization) -> None:
+    def __init__(
+        self,
+        files: WeightFiles,
+        model: ModelSpec,
+        family: type[Model],
+        quantization: Quantization,
+        open_file: Callable[[Path], WeightFile] = WeightFile,
+    ) -> None:
         self._drafter = model
         # The files know nothing of the target's layers.
-        super().__init__(files, structs.replace(model, layers=model.layers[model.first_layer :]), family, quantization)
+        own_layers = structs.replace(model, layers=model.layers[model.first_layer :])
+        super().__init__(files, own_layers, family, quantization, open_file)
 
     def select(self, name: str) -> str | None:
         if not issubclass(self._family, DraftHead):
@@ -40,7 +51,7 @@ def has_drafter(config: EngineConfig, rank: ParallelRank) -> bool:
     return bool(config.speculation and config.speculation.model) and rank.in_last_stage
 
 
-def build_drafter(target: Model) -> Drafter:
+def build_drafter(target: Model, region: Region | None = None) -> Drafter:
     """Build the drafter, with its weights allocated and not yet filled.
 
     Call it before the target loads, since it can add to the target's weights.
@@ -62,8 +73,8 @@ def build_drafter(target: Model) -> Drafter:
     try:
         if reads_files(config, device):
             files = config.files.indexed_weights(config.settings.load_format)
-            checkpoint = _DrafterCheckpoint(files, model, family, quantization)
-        weights = Weights(target_context.weights.dtype, device, quantization, checkpoint)
+            checkpoint = DrafterCheckpoint(files, model, family, quantization)
+        weights = Weights(target_context.weights.dtype, device, quantization, checkpoint, region)
         context = BuildContext(
             config=config,
             rank=target_context.rank,

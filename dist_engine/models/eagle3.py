@@ -109,7 +109,7 @@ class Eagle3(DraftHead, Llama):
         if target_embedding is None or embedding.weight is target_embedding.weight:
             return
         if embedding.weight.equal(target_embedding.weight):
-            self.context.weights.bytes -= embedding.weight.nbytes
+            self.context.weights.drop(EMBEDDING, embedding.weight)
             self.embed_tokens = target_embedding.without_adapters()
 
     def combine(self, features: Tensor) -> Tensor:

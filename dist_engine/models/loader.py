@@ -17,6 +17,7 @@ from dist_engine.models.checksum import checksum
 from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
+from dist_engine.parallel.virtual_memory import Region
 
 
 def model_class(model: ModelSpec) -> type[Model]:
@@ -28,7 +29,9 @@ def reads_files(config: EngineConfig, device: torch.device) -> bool:
     return config.settings.load_format != "dummy" and device.type != "meta"
 
 
-def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device: torch.device) -> Model:
+def build_model(
+    config: EngineConfig, rank: ParallelRank, groups: Groups, device: torch.device, region: Region | None = None
+) -> Model:
     """Build a rank's part of the model, with its weights allocated and not yet filled."""
     family = model_class(config.model)
     quantization = Quantization(config.model.quantization)
@@ -36,24 +39,35 @@ def build_model(config: EngineConfig, rank: ParallelRank, groups: Groups, device
     if reads_files(config, device):
         files = config.files.indexed_weights(config.settings.load_format)
         checkpoint = Checkpoint(files, config.model, family, quantization)
-    weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint)
+    weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint, region)
     lora = AdapterSlots(config.lora, weights, config.max_num_batched_tokens) if config.lora else None
     return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage], lora=lora))
 
 
 def load_weights(model: Model, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
-    """Fill the weights, and drop what only loading needed. `report` is told the fraction that is done."""
+    """Fill the weights, and close their files. `report` is told the fraction that is done."""
     weights = model.context.weights
-    if isinstance(weights.source, Checkpoint):
-        weights.source.load(weights, report, share)
-        weights.checksum = checksum([*weights.tensors, weights.source.all_cache_scales()])
+    checkpoint = weights.source
+    if isinstance(checkpoint, Checkpoint):
+        checkpoint.load(weights, report, share)
+        if model.context.config.fp8_cache:
+            weights.cache_scales = checkpoint.read_cache_scales()
     else:
         weights.fill_randomly()
     weights.source = None
-    weights.targets = []
-    weights.tensors = []
     if model.context.has_last_layer:
         model.lm_head.tie_if_equal()
+    if checkpoint:
+        record_checksum(weights)
+
+
+def compute_checksum(weights: Weights) -> str:
+    cache_scales = torch.tensor([scale for _, scale in sorted(weights.cache_scales.items())])
+    return checksum([*weights.tensors, cache_scales])
+
+
+def record_checksum(weights: Weights) -> None:
+    weights.checksum = compute_checksum(weights)
 
 
 def weight_bytes(config: EngineConfig, rank: ParallelRank) -> int:

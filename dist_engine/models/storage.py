@@ -16,9 +16,12 @@ _TYPES |= {torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.uint8: "U8"
 
 
 class WeightFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, contents: dict[str, Tensor] | None = None) -> None:
+        """With `contents`, it reads those in place of a file."""
         self.path = path
-        self._pickled: dict[str, Tensor] | None = None
+        self._pickled = contents
+        if contents is not None:
+            return
         try:
             if path.suffix == ".safetensors":
                 self._safe: Any = safe_open(path, framework="pt")

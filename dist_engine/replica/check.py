@@ -122,9 +122,8 @@ def _slabs(short: EngineConfig) -> int:
 def _load_seeded(worker: Worker, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:
     """Load a shard of random weights that are the same in every layout."""
     weights = worker.runner.model.context.weights
-    targets = list(weights.targets)
     worker.load(report, share)
-    fill_seeded(targets, weights.device)
+    fill_seeded(weights.targets, weights.device)
 
 
 def _run_alone(config: EngineConfig, device: Device, announce: Callable[[str], Callable[[float], None]]) -> Scores:

@@ -6,6 +6,7 @@ scheduled, and takes its own part once there is a step for every stage, or nothi
 
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from typing import NoReturn
@@ -21,6 +22,7 @@ from dist_engine.protocol import (
     CacheEvents,
     Call,
     Done,
+    Drain,
     DropAdapter,
     FlushStore,
     KeepAdapter,
@@ -28,6 +30,7 @@ from dist_engine.protocol import (
     Output,
     Ping,
     Pong,
+    RankReply,
     ResetPrefixCache,
     Scheduled,
     Stepped,
@@ -36,11 +39,13 @@ from dist_engine.protocol import (
     Wake,
 )
 from dist_engine.replica.link import Link
+from dist_engine.replica.weight_calls import WeightCalls
 from dist_engine.scheduler.offload import Offload
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.step import Masks, SchedulerOutput, StepSize
 from dist_engine.structured.manager import StructuredOutputManager
 from dist_engine.structured.mask_client import POLL_SECONDS
+from dist_engine.weight_commands import WeightCommand
 from dist_engine.worker.model_runner import PendingStep
 from dist_engine.worker.worker import Worker
 
@@ -48,14 +53,21 @@ from dist_engine.worker.worker import Worker
 _READ_SECONDS = 0.01
 
 
-def follow(link: Link, worker: Worker, samples: bool) -> NoReturn:
+def _run_call(call: Call, rank: int, weight_calls: WeightCalls) -> Done:
+    """Do a rank's part of a call, once the steps before it have run."""
+    if isinstance(call.command, WeightCommand):
+        return Done(call.call_id, {rank: weight_calls.run(call.command)})
+    return Done(call.call_id)
+
+
+def follow(link: Link, worker: Worker, weight_calls: WeightCalls, samples: bool) -> NoReturn:
     """Run the leader's steps, on any other rank of its replica."""
     while True:
         step = link.from_leader(SchedulerOutput)
         if not step.computes:
             worker.apply(step)
             if step.call:
-                link.acknowledge(Done(step.call.call_id))
+                link.acknowledge(_run_call(step.call, link.rank, weight_calls))
             continue
         hidden = worker.forward(step)
         if samples:
@@ -79,6 +91,7 @@ class EngineCore:
         grammars: StructuredOutputManager,
         stages: int,
         events: EventSource | None,
+        weight_calls: WeightCalls,
     ) -> None:
         self._link = link
         self._scheduler = scheduler
@@ -88,9 +101,12 @@ class EngineCore:
         self._grammars = grammars
         self._stages = stages
         self._events = events
+        self._weight_calls = weight_calls
         self._queued_steps: deque[SchedulerOutput] = deque()  # handed to the earlier stages, and still to run here
         self._in_flight: PendingStep | None = None
         self._missing_acks: Counter[int] = Counter()  # by call: who has yet to run it, of the ranks and the store
+        self._replies: dict[int, dict[int, RankReply]] = {}  # by call, and then by rank
+        self._when_idle: list[Callable[[], None]] = []
         self._wave = 0
         self._in_wave = False
 
@@ -115,8 +131,7 @@ class EngineCore:
                 elif not is_stepping:
                     self._finish()
                 if self._missing_acks:
-                    for done in self._link.acknowledgements():
-                        self._count_ack(done.call_id)
+                    self._collect_acks()
 
     # Steps.
 
@@ -139,7 +154,7 @@ class EngineCore:
             self._link.to_own_stage(step)
             self._worker.apply(step)
             if step.call:
-                self._count_ack(step.call.call_id)
+                self._on_done(_run_call(step.call, self._link.rank, self._weight_calls))
 
     def _launch(self, step: SchedulerOutput) -> None:
         """Launch a step in this stage, and then take the result of the one before."""
@@ -227,8 +242,8 @@ class EngineCore:
 
     def _start_call(self, call: Call) -> None:
         """Do the scheduler's part at once, and the ranks' part in a step of its own, after those already scheduled."""
-        self._missing_acks[call.call_id] = 1 + self._link.num_followers + (1 if self._offload else 0)
-        store_is_done = partial(self._count_ack, call.call_id)
+        self._missing_acks[call.call_id] = 1 + self._link.num_followers
+        self._replies[call.call_id] = {}
         match call.command:
             case ResetPrefixCache():
                 self._scheduler.reset_prefix_cache()
@@ -236,17 +251,35 @@ class EngineCore:
                     self._events.on_reset()
                     self._send_events()
                 if self._offload:
-                    self._offload.clear(store_is_done)
+                    self._offload.clear(self._expect_ack(call))
             case FlushStore():
                 assert self._offload
-                self._offload.flush(store_is_done)
+                self._offload.flush(self._expect_ack(call))
+            case Drain():
+                self._when_idle.append(self._expect_ack(call))
         self._enqueue(SchedulerOutput(call=call))
+
+    def _expect_ack(self, call: Call) -> Callable[[], None]:
+        """Have a call wait for one more acknowledgement, and return the function that gives it."""
+        self._missing_acks[call.call_id] += 1
+        return partial(self._count_ack, call.call_id)
+
+    def _collect_acks(self) -> None:
+        for done in self._link.acknowledgements():
+            self._on_done(done)
+        is_busy = self._scheduler.has_requests or self._queued_steps or self._in_flight or self._in_wave
+        while self._when_idle and not is_busy:
+            self._when_idle.pop()()
+
+    def _on_done(self, done: Done) -> None:
+        self._replies[done.call_id] |= done.replies
+        self._count_ack(done.call_id)
 
     def _count_ack(self, call_id: int) -> None:
         self._missing_acks[call_id] -= 1
         if self._missing_acks[call_id] == 0:
             del self._missing_acks[call_id]
-            self._link.send(Done(call_id))
+            self._link.send(Done(call_id, self._replies.pop(call_id)))
 
     # The coordinator's messages.
 

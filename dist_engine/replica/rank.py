@@ -5,6 +5,7 @@ import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,6 +41,7 @@ from dist_engine.replica.host_store import HostStore
 from dist_engine.replica.link import Link
 from dist_engine.replica.loop import EngineCore, follow
 from dist_engine.replica.rendezvous import LinkStore
+from dist_engine.replica.weight_calls import WeightCalls
 from dist_engine.replica.weights_digest import weights_digest
 from dist_engine.scheduler.policy import ChunkLimit
 from dist_engine.scheduler.scheduler import Scheduler
@@ -140,14 +142,16 @@ def serve(
         host_store.memory.pin_in_background()
     if owns_process():
         tune_gc()
+    weight_calls = WeightCalls(link, config, worker, proven.device.torch)
     link.send(ready)
     with bounded_polls(groups, config.settings.stall_timeout):
         if rank.is_leader:
             scheduler = _scheduler(config, slabs, worker.tokens_per_second, speculator, ready.key_seed, store)
             grammars = StructuredOutputManager(config.model.vocab_size)
             events = EventSource(CacheLayout.of(config), scheduler.cache_groups, store) if config.kv_events else None
-            EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp, events).run()
-        follow(link, worker, samples=rank.in_last_stage)
+            weight_calls.set_digest = partial(_set_digest, config, proven, scheduler)
+            EngineCore(link, scheduler, worker, groups.leaders, grammars, config.pp, events, weight_calls).run()
+        follow(link, worker, weight_calls, samples=rank.in_last_stage)
 
 
 def _load_worker(link: Link, config: EngineConfig, proven: ProvenRank, load: LoadFunction) -> tuple[Worker, bytes]:
@@ -196,7 +200,7 @@ def _ready_message(link: Link, config: EngineConfig, proven: ProvenRank, worker:
         kv_cache_groups=group_capacities(config, slabs, longest),
         max_model_len=longest,
         graphs=worker.runner.num_decode_graphs,
-        weights_checksum=_weights_checksum(worker),
+        weights_checksum=worker.updater.checksum,
     )
 
 
@@ -210,10 +214,11 @@ def _key_seed(config: EngineConfig, proven: ProvenRank, digest: bytes) -> bytes:
     return engine_seed(config, platform, digest)
 
 
-def _weights_checksum(worker: Worker) -> str | None:
-    """The model's checksum, and then its drafter's."""
-    checksums = [graphed.model.context.weights.checksum for graphed in worker.runner.models]
-    return "+".join(filter(None, checksums)) or None
+def _set_digest(config: EngineConfig, proven: ProvenRank, scheduler: Scheduler, digest: bytes) -> bytes:
+    """Give later requests the keys of other weights, and return their seed."""
+    seed = _key_seed(config, proven, digest)
+    scheduler.set_key_seed(seed)
+    return seed
 
 
 def _fetch_weights(link: Link, config: EngineConfig, files: ModelFiles) -> None:
@@ -247,7 +252,7 @@ def _prepare_cache(link: Link, config: EngineConfig, worker: Worker) -> int:
     link.barrier()
     slabs = min(link.gather(worker.most_slabs(), int))
     link.announce("allocating the KV cache")
-    worker.runner.allocate_cache(slabs)
+    worker.allocate_cache(slabs)
     worker.capture_graphs(link.announce)
     worker.reserve_step_memory()
     return slabs

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -16,13 +17,27 @@ def weights_digest(link: Link, paths: list[Path]) -> bytes:
     """Hash every byte of the files, and no name. The ranks that start together must all call it, and share the work."""
     ranks = link.gather(link.rank, int)
     own_share = paths[ranks.index(link.rank) :: len(ranks)]
-    with ThreadPoolExecutor(_THREADS) as pool:
-        hashing = [pool.submit(file_digest, path) for path in own_share]
-        while wait(hashing, timeout=1).not_done:
-            link.send(Progress("hashing the weights"))
-    shares = link.gather([future.result() for future in hashing], list[str])
+    own_digests = _file_digests(own_share, lambda: link.send(Progress("hashing the weights")))
+    shares = link.gather(own_digests, list[str])
     in_order = [shares[index % len(ranks)][index // len(ranks)] for index in range(len(paths))]
-    return hashlib.sha256("".join(in_order).encode()).digest()
+    return _combine(in_order)
+
+
+def digest_alone(paths: list[Path], report: Callable[[], None]) -> bytes:
+    """The same digest, by one rank."""
+    return _combine(_file_digests(paths, report))
+
+
+def _file_digests(paths: list[Path], report: Callable[[], None]) -> list[str]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        hashing = [pool.submit(file_digest, path) for path in paths]
+        while wait(hashing, timeout=1).not_done:
+            report()
+    return [future.result() for future in hashing]
+
+
+def _combine(file_digests: list[str]) -> bytes:
+    return hashlib.sha256("".join(file_digests).encode()).digest()
 
 
 def file_digest(path: Path) -> str:

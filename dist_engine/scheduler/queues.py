@@ -54,6 +54,10 @@ class RequestQueues:
             priorities.append(self.waiting.first.priority)  # no less urgent one is admitted while it waits
         return min((candidate for candidate in priorities if candidate is not None), default=None)
 
+    def set_key_seed(self, seed: bytes) -> None:
+        self._key_maker = replace(self._key_maker, seed=seed)
+        self._page_key_maker = replace(self._page_key_maker, seed=seed)
+
     def begin_step(self) -> None:
         self.preempted_priority = math.inf
 

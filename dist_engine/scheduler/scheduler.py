@@ -144,6 +144,10 @@ class Scheduler:
         running = self._queues.running.by_id
         return [running[request_id] for request_id in request_ids if request_id in running]
 
+    def set_key_seed(self, seed: bytes) -> None:
+        """Call it only while there are no requests."""
+        self._queues.set_key_seed(seed)
+
     def reset_prefix_cache(self) -> None:
         self._cache.evict_all()
 

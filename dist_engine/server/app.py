@@ -29,7 +29,9 @@ from dist_engine.server.messages import Messages
 from dist_engine.server.preparation import Handler
 from dist_engine.server.response_counts import ResponseCounter
 from dist_engine.server.responses import Responses
+from dist_engine.server.rollouts import add_rollout_routes
 from dist_engine.server.scaling import add_scaling_routes
+from dist_engine.server.token_generation import Generate
 from dist_engine.server.traffic import Traffic
 
 # Each route's handler, and its body's type for /docs.
@@ -41,6 +43,7 @@ _POSTS: dict[str, tuple[Handler, type]] = {
     "/v1/responses": (Handlers.responses, Responses),
     "/v1/messages": (Handlers.messages, Messages),
     "/v1/messages/count_tokens": (Handlers.count_tokens, Messages),
+    "/inference/v1/generate": (Handlers.generate, Generate),
     "/tokenize": (Handlers.tokenize, bodies.Tokenize),
     "/detokenize": (Handlers.detokenize, bodies.Detokenize),
 }
@@ -75,6 +78,7 @@ def build_app(
         add_adapter_routes(app, endpoint.bodies, control, api.names)
     if os.environ.get("VLLM_SERVER_DEV_MODE") == "1":  # vLLM's guard, since any client could slow all the others
         _add_dev_routes(app, control)
+        add_rollout_routes(app, endpoint.bodies, control, api.engine.config)
     if api.engine.config.elastic:
         add_scaling_routes(app, endpoint.bodies, control)
     return ResponseCounter(app, traffic)
@@ -170,3 +174,8 @@ def _add_dev_routes(app: FastAPI, control: ControlCaller) -> None:
             raise InvalidRequest("reset_running_requests is not supported.", "reset_running_requests")
         await control.call(Control.reset_prefix_cache)
         return json_response({"success": True})
+
+    @app.post("/reset_encoder_cache")
+    async def reset_encoder_cache() -> Response:
+        """Trainers post this after an update, which has emptied every cache already."""
+        return Response()

@@ -28,7 +28,7 @@ class Body(Struct, kw_only=True):
     lacking: ClassVar[tuple[str, ...]] = (
         *("use_beam_search", "suffix", "logits_processors", "prompt_embeds", "chat_template"),
         *("functions", "function_call", "audio", "web_search_options", "moderation", "structural_tag"),
-        *("ec_transfer_params", "mm_payload", "vllm_xargs", "return_weight_versions"),
+        *("ec_transfer_params", "mm_payload", "vllm_xargs"),
         "guided_whitespace_pattern",
     )
     model: str | None = None
@@ -74,6 +74,7 @@ class Choices(Generation, kw_only=True):
     echo: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
+    return_weight_versions: bool = False
     return_tokens_as_token_ids: bool = False
 
     def sampling(self, defaults: Json) -> SamplingParams:

@@ -27,6 +27,7 @@ class ChoicesReply(Reply):
     ) -> None:
         super().__init__(body, requests, model)
         self._options = body.stream_options or StreamOptions()
+        self._names_versions = body.return_weight_versions
         self._has_begun = [False] * self.num_choices  # whether each choice has had a chunk
         new_writer = partial(LogprobWriter, tokenizer, body.return_tokens_as_token_ids)
         self._logprobs = defaultdict[int, LogprobWriter](new_writer)  # by the choice's index
@@ -34,6 +35,13 @@ class ChoicesReply(Reply):
     @abstractmethod
     def _choice(self, delta: Delta, first: bool) -> Json:
         """The entry of `choices` for a delta. `first` says that it is its choice's first."""
+
+    def _full_choice(self, delta: Delta, first: bool) -> Json:
+        """`_choice`, with what a trainer has asked for."""
+        choice = self._choice(delta, first)
+        if self._names_versions:
+            choice["weight_versions"] = delta.weight_versions
+        return choice
 
     def _prompt_fields(self, first: Delta) -> Json:
         """The fields about the prompt, for the object that holds a choice's first delta."""
@@ -54,7 +62,7 @@ class ChoicesReply(Reply):
 
     def _events(self, delta: Delta) -> Iterable[Json]:
         first = not self._has_begun[delta.index]
-        chunk = {**self._head, "choices": [self._choice(delta, first)], "usage": None}
+        chunk = {**self._head, "choices": [self._full_choice(delta, first)], "usage": None}
         if self._options.include_usage and self._options.continuous_usage_stats:
             chunk["usage"] = self._usage()
         if first:
@@ -71,7 +79,7 @@ class ChoicesReply(Reply):
         return [error.body]
 
     def _full_body(self, deltas: list[Delta]) -> Json:
-        choices: Iterable[Json] = (self._choice(delta, first=True) for delta in deltas)
+        choices: Iterable[Json] = (self._full_choice(delta, first=True) for delta in deltas)
         if len(deltas) == 1:  # most replies, which then need only one call of the encoder
             choices = list(choices)
         rest = {"system_fingerprint": None, "choices": choices, "usage": self._usage()}

@@ -55,10 +55,12 @@ class CompletionReply(ChoicesReply):
         return choice
 
 
-def prepare_prompts(body: Completion, input_processor: InputProcessor) -> list[TokenizedRequest]:
-    """Validate and tokenize each prompt."""
+def prepare_prompts(
+    body: Completion, input_processor: InputProcessor, default_max_tokens: int | None = _DEFAULT_MAX_TOKENS
+) -> list[TokenizedRequest]:
+    """Validate and tokenize each prompt. With no limit from anywhere, a reply can fill the context."""
     defaults = input_processor.generation_config.defaults
-    max_tokens = min(defaults.get("max_tokens", _DEFAULT_MAX_TOKENS), _DEFAULT_MAX_TOKENS)
+    max_tokens = min(filter(None, (defaults.get("max_tokens"), default_max_tokens)), default=None)
     params = body.sampling(defaults | {"max_tokens": max_tokens})
     params.logprobs = body.logprobs
     if body.echo and body.logprobs is not None and body.prompt_logprobs is None:

@@ -64,6 +64,10 @@ class Control:
     async def reset_prefix_cache(self) -> None:
         await asyncio.to_thread(self._engine.reset_prefix_cache)
 
+    async def rollouts(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a method of `RolloutControl`."""
+        return await asyncio.to_thread(method, self._engine.rollouts, *arguments)
+
     async def adapter_names(self) -> list[str]:
         return list(self._adapters.named)
 

@@ -19,6 +19,7 @@ from dist_engine.server.errors import ApiError
 from dist_engine.server.messages import Messages, MessagesReply, count_tokens
 from dist_engine.server.render import render_chat, render_completion
 from dist_engine.server.responses import Responses, ResponsesReply
+from dist_engine.server.token_generation import Generate, GenerateReply
 
 MAX_DETOKENIZED = 1 << 20  # token ids in one request
 
@@ -59,6 +60,9 @@ class Handlers:
 
     def chat(self, content: Any) -> ChatReply:
         return ChatReply(*self._read_with_model(content, bodies.Chat), self._settings)
+
+    def generate(self, content: Any) -> GenerateReply:
+        return GenerateReply(*self._read_with_model(content, Generate))
 
     def render_completion(self, content: Any) -> list[Json]:
         return render_completion(*self._read_with_model(content, bodies.Completion))

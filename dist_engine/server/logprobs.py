@@ -31,20 +31,20 @@ def _spelling(tokenizer: Tokenizer | None, token: int) -> _Spelling:
     return _Spelling(data, name)
 
 
-def _finite(logprob: float) -> float:
+def finite(logprob: float) -> float:
     return logprob if logprob > _LOWEST else _LOWEST
 
 
 def _sampled_logprob(token: int, entry: TokenLogprobs | None) -> float | None:
-    return None if entry is None else _finite(entry.logprob)
+    return None if entry is None else finite(entry.logprob)
 
 
 def _top_tokens(entry: TokenLogprobs) -> list[tuple[int, float]]:
     """The likeliest tokens at a position and their log-probabilities, the likeliest first."""
-    return [(token, _finite(logprob)) for token, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)]
+    return [(token, finite(logprob)) for token, logprob in zip(entry.top_ids, entry.top_logprobs, strict=True)]
 
 
-def _map_tokens(write: Callable[..., Any], tokens: Sequence[int], *columns: Iterable[Any]) -> Iterable[Any]:
+def map_tokens(write: Callable[..., Any], tokens: Sequence[int], *columns: Iterable[Any]) -> Iterable[Any]:
     """Like `map`, but a list if it is short. A long one stays an iterator, and is built only as fast as it is sent."""
     items = map(write, tokens, *columns)
     return list(items) if len(tokens) <= _MAX_EAGER_TOKENS else items
@@ -62,32 +62,32 @@ class LogprobWriter:
     def for_completion(self, tokens: Sequence[int], *runs: Iterable[TokenLogprobs | None]) -> Json:
         """A completion's `logprobs`. The runs, one after another, hold an entry for each token."""
         return {
-            "tokens": _map_tokens(self._name, tokens),
-            "token_logprobs": _map_tokens(_sampled_logprob, tokens, chain(*runs)),
-            "top_logprobs": _map_tokens(self._completion_position, tokens, chain(*runs)),
-            "text_offset": _map_tokens(self._advance_offset, tokens),
+            "tokens": map_tokens(self._name, tokens),
+            "token_logprobs": map_tokens(_sampled_logprob, tokens, chain(*runs)),
+            "top_logprobs": map_tokens(self._completion_position, tokens, chain(*runs)),
+            "text_offset": map_tokens(self._advance_offset, tokens),
         }
 
     def for_chat(self, tokens: Sequence[int], entries: Sequence[TokenLogprobs]) -> Json:
         """A chat completion's `logprobs`."""
-        return {"content": _map_tokens(self._chat_position, tokens, entries), "refusal": None}
+        return {"content": map_tokens(self._chat_position, tokens, entries), "refusal": None}
 
     def for_prompt(self, prompt: Sequence[int], entries: Iterable[TokenLogprobs]) -> Iterable[dict[int, Json] | None]:
         """vLLM's `prompt_logprobs`. The first token has no entry, and gets None."""
-        return _map_tokens(self._prompt_position, prompt, chain([None], entries))
+        return map_tokens(self._prompt_position, prompt, chain([None], entries))
 
     def _completion_position(self, token: int, entry: TokenLogprobs | None) -> dict[str, float] | None:
         """Log-probabilities by name: the likeliest tokens in order, and then the sampled one."""
         if entry is None:
             return None
         # It is built backwards, so that of two tokens with one name the likelier gives the value.
-        backwards = {self._name(token): _finite(entry.logprob)}
+        backwards = {self._name(token): finite(entry.logprob)}
         for other, logprob in reversed(_top_tokens(entry)):
             backwards[self._name(other)] = logprob
         return dict(reversed(backwards.items()))
 
     def _chat_position(self, token: int, entry: TokenLogprobs) -> Json:
-        position = self._chat_token(token, _finite(entry.logprob))
+        position = self._chat_token(token, finite(entry.logprob))
         position["top_logprobs"] = [self._chat_token(other, logprob) for other, logprob in _top_tokens(entry)]
         return position
 
@@ -98,7 +98,7 @@ class LogprobWriter:
         """Entries by token id: the prompt's own token, and then the likeliest ones."""
         if entry is None:
             return None
-        position = {token: {"logprob": _finite(entry.logprob), "rank": entry.rank, "decoded_token": self._name(token)}}
+        position = {token: {"logprob": finite(entry.logprob), "rank": entry.rank, "decoded_token": self._name(token)}}
         for rank, (other, logprob) in enumerate(_top_tokens(entry), start=1):
             position[other] = {"logprob": logprob, "rank": rank, "decoded_token": self._name(other)}
         return position

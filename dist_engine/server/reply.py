@@ -45,6 +45,7 @@ class _JoinedDeltas:
         joined.finish_reason = delta.finish_reason
         joined.stop_reason = delta.stop_reason
         joined.ticket = delta.ticket
+        joined.weight_versions = delta.weight_versions
 
     def delta(self) -> Delta:
         self._delta.text = self._text.getvalue()

@@ -31,6 +31,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.delta_net import LayerStates, StateCache
 from dist_engine.parallel.layout import ParallelRank, ceil_div
+from dist_engine.parallel.virtual_memory import Region
 
 # States are addressed in units of so many bytes, since their size need not divide a slab's.
 _STATE_UNIT = 256
@@ -158,10 +159,12 @@ class CacheMemory:
         # Of one block of tokens in every layer.
         self.block_bytes = math.ceil(block_bytes[[storage.holds_tokens for storage in storages]].sum())
 
-    def allocate(self, slabs: int, device: torch.device) -> dict[CacheId, Any]:
+    def allocate(self, slabs: int, device: torch.device, region: Region | None = None) -> dict[CacheId, Any]:
         """Return each layer's caches, in so many zeroed slabs and the null slab."""
         shape = (self._num_planes, (slabs + 1) * self._slab_width)
-        if device.type == "cpu":
+        if region:
+            self._planes = region.zeros(shape, torch.uint8)
+        elif device.type == "cpu":
             # numpy leaves the zeroing to the system, which does it as each page is first touched.
             self._planes = torch.from_numpy(np.zeros(shape, dtype=np.uint8))
         else:

@@ -8,6 +8,7 @@ import torch
 from dist_engine.attention.contract import AttentionBackend
 from dist_engine.attention.planners import build_planners
 from dist_engine.models.base import FEATURES, Model
+from dist_engine.parallel.virtual_memory import Region
 from dist_engine.protocol import ON_DEVICE
 from dist_engine.step import Masks, SchedulerOutput, StepResult
 from dist_engine.worker.adapter_cache import AdapterCache
@@ -68,8 +69,8 @@ class ModelRunner:
     def num_decode_graphs(self) -> int:
         return len(self.target.decode.sizes) if self.target.decode else 0
 
-    def allocate_cache(self, slabs: int) -> None:
-        caches = self.memory.allocate(slabs, self._device)
+    def allocate_cache(self, slabs: int, region: Region | None = None) -> None:
+        caches = self.memory.allocate(slabs, self._device, region)
         for model in self.models:
             model.builder.caches = caches
 

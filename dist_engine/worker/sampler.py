@@ -39,9 +39,11 @@ def _to_host(x: Tensor) -> Tensor:
 class _PendingLogprobs:
     """The log-probabilities of some tokens, on their way to the host."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, counts: list[int], kernels: KernelTable) -> None:
-        """`counts` says how many of the likeliest tokens each row reports."""
-        logprobs = kernels.log_softmax(logits)
+    def __init__(
+        self, logits: Tensor, tokens: Tensor, counts: list[int], kernels: KernelTable, normalizes: bool = True
+    ) -> None:
+        """`counts` says how many of the likeliest tokens each row reports. Unless it `normalizes`, they are logits."""
+        logprobs = kernels.log_softmax(logits) if normalizes else logits.float()
         top_logprobs, top_ids = kernels.top_logprobs(logprobs, min(max(counts), logits.shape[1]))
         chosen = logprobs.gather(1, tokens.long().clamp(min=0)[:, None])
         ranks = (logprobs > chosen).sum(dim=1) + 1
@@ -133,6 +135,10 @@ class _Positions(NamedTuple):
             positions.lengths.extend(lengths)
         return positions
 
+    def take(self, places: np.ndarray) -> "_Positions":
+        """Return some of the entries, without their masks."""
+        return _Positions([self.rows[place] for place in places], [self.lengths[place] for place in places], [])
+
 
 class Sampler:
     """Every rank of a replica samples the same tokens. Only one that `reports` takes log-probabilities."""
@@ -147,6 +153,8 @@ class Sampler:
         self._is_drafter = isinstance(model, Drafter)
         self._shard = VocabShard(context)
         self._kernels = context.kernels
+        self._reports_processed = context.config.settings.logprobs_mode.startswith("processed")
+        self._normalizes = context.config.settings.logprobs_mode.endswith("logprobs")
         self.picker = TokenPicker(self._shard, context.groups.tp, inputs.flat_tokens, context.kernels)
         # By whether any request has a top-k, top-p, min-p or a penalty.
         self._graphs = {
@@ -175,11 +183,11 @@ class Sampler:
         host_reads_tokens = self._reports or bool(step.verifying)
         if step.sampled:
             settings = self._inputs.settings.take(positions.rows)  # many times faster than indexing
-            logits, tokens = self._sample(hidden, positions, settings, masks)
+            logits, tokens, restricted = self._sample(hidden, positions, settings, masks)
             if host_reads_tokens:
                 result.tokens = _to_host(tokens[: len(settings)])
             if not self._is_drafter:
-                self._take_logprobs(logits, tokens, settings["logprobs"], result)
+                self._take_logprobs(logits, restricted, tokens, positions, settings, result)
         if host_reads_tokens and self._device.type == "cuda":
             result.done = torch.cuda.Event()
             result.done.record()
@@ -192,28 +200,31 @@ class Sampler:
 
     def _sample(
         self, hidden: HiddenStates, positions: _Positions, settings: np.ndarray, masks: Masks | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return this rank's logits and the tokens, which can be followed by those of padding."""
-        has_filters = bool(np.count_nonzero(settings["filtered"]) or np.count_nonzero(settings["penalized"]))
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return this rank's logits, the tokens, and any result of `_restrict`. Padding can follow the first two."""
+        has_filters = _has_filters(settings)
         is_restricted = bool(masks or np.count_nonzero(settings["restricted"]))
         if self._lora:
             self._lora.select(settings["adapter_slot"])
         graphs = self._graphs[has_filters]
         if not is_restricted and hidden.graph_size and hidden.graph_size in graphs.graphs:
-            return graphs.replay(hidden.graph_size, self._picker_inputs(positions, has_filters, hidden.graph_size))
+            padded_inputs = self._picker_inputs(positions, has_filters, hidden.graph_size)
+            logits, tokens = graphs.replay(hidden.graph_size, padded_inputs)
+            return logits, tokens, None
         inputs = upload(self._device, *self._picker_inputs(positions, has_filters, len(positions.rows)))
         logits = self._head(hidden.tensor[: len(positions.rows)])
         if is_restricted:
-            return logits, self.picker.from_whole(self._restrict(logits, positions, settings, masks), *inputs)
+            restricted = self._restrict(logits, positions, settings, masks)
+            return logits, self.picker.from_whole(restricted, *inputs), restricted
         if has_filters:
-            return logits, self._gather_and_pick(logits, *inputs)
-        return logits, self.picker.from_shards(logits, *inputs)
+            return logits, self._gather_and_pick(logits, *inputs), None
+        return logits, self.picker.from_shards(logits, *inputs), None
 
     def _gather_and_pick(self, logits: Tensor, *inputs: Tensor) -> Tensor:
         return self.picker.from_whole(self._shard.gather(logits), *inputs)
 
     def _restrict(self, logits: Tensor, positions: _Positions, settings: np.ndarray, masks: Masks | None) -> Tensor:
-        """Return a copy of the whole vocabulary's logits to sample from. Log-probabilities come from the original."""
+        """Return a copy of the whole vocabulary's logits with biases and masks, to sample from."""
         logits = self._shard.gather(logits).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         masked_places = set(positions.masked) if masks else set()
         for place in np.flatnonzero(settings["restricted"]).tolist():
@@ -237,15 +248,31 @@ class Sampler:
             inputs += filter_inputs(settings, starts, lengths)
         return inputs
 
-    def _take_logprobs(self, logits: Tensor, tokens: Tensor, counts: np.ndarray, result: PendingResult) -> None:
-        """Add the log-probabilities of the positions whose `counts` are not -1 to the result."""
+    def _take_logprobs(
+        self,
+        logits: Tensor,
+        restricted: Tensor | None,
+        tokens: Tensor,
+        positions: _Positions,
+        settings: np.ndarray,
+        result: PendingResult,
+    ) -> None:
+        """Add the log-probabilities of the positions that want them to the result."""
+        counts = settings["logprobs"]
         (wanted,) = (counts >= 0).nonzero()
         for places in _slices(wanted):
             (index,) = upload(self._device, places)
-            whole = self._shard.gather(logits[index])  # a collective, so every rank takes part
-            if self._reports:
-                pending = _PendingLogprobs(whole, tokens[index], counts[places].tolist(), self._kernels)
-                result.logprobs.append((places.tolist(), pending))
+            if self._reports_processed and restricted is not None:
+                whole = restricted[index]
+            else:
+                whole = self._shard.gather(logits[index])  # a collective, so every rank takes part
+            if not self._reports:
+                continue
+            if self._reports_processed:
+                inputs = self._picker_inputs(positions.take(places), _has_filters(settings[places]), len(places))
+                whole = self.picker.processed_logits(whole, tokens[index], *upload(self._device, *inputs))
+            pending = _PendingLogprobs(whole, tokens[index], counts[places].tolist(), self._kernels, self._normalizes)
+            result.logprobs.append((places.tolist(), pending))
 
     def _score_prompt(self, request: ScheduledRequest, hidden: Tensor) -> list[_PendingLogprobs]:
         """Return the log-probability of the prompt's token after each of these."""
@@ -260,6 +287,10 @@ class Sampler:
                 counts = [int(settings["prompt_logprobs"])] * len(tokens)
                 slices.append(_PendingLogprobs(logits, tokens, counts, self._kernels))
         return slices
+
+
+def _has_filters(settings: np.ndarray) -> bool:
+    return bool(np.count_nonzero(settings["filtered"]) or np.count_nonzero(settings["penalized"]))
 
 
 def _slices(indices: np.ndarray) -> list[np.ndarray]:

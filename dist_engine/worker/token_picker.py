@@ -76,6 +76,18 @@ class TokenPicker:
         """Sample from the whole vocabulary. `filter_inputs` can follow."""
         return _from_whole(self._kernels, self._token_table, self._logits_to_filter(logits), *inputs)
 
+    def processed_logits(self, logits: Tensor, tokens: Tensor, *inputs: Tensor) -> Tensor:
+        """Return the float32 logits that `from_whole` has sampled these tokens from. Those filtered out are -inf."""
+        temperatures, _, _, *filters = inputs
+        logits = self._logits_to_filter(logits)
+        thresholds, penalties = _find_filters(self._kernels, self._token_table, logits, temperatures, *filters)
+        scores = references.penalized(logits, penalties)
+        if thresholds is not None:
+            # The kernels round a penalty otherwise, which must not filter out the token that they chose.
+            sampled = scores.gather(1, tokens.long().clamp(min=0)[:, None])
+            scores.masked_fill_(scores < torch.minimum(thresholds[:, None], sampled), -torch.inf)
+        return scores / temperatures.where(temperatures > 0, 1.0)[:, None]
+
     def prove(self, dtype: torch.dtype) -> None:
         """Unless the kernels sample as their references do on every TP rank, have the references serve."""
         device = self._token_table.device
@@ -102,15 +114,21 @@ class TokenPicker:
 def _from_whole(
     kernels: Any, table: Tensor, logits: Tensor, temperatures: Tensor, keys: Tensor, places: Tensor, *filters: Tensor
 ) -> Tensor:
-    thresholds = None
-    penalties = None
-    if filters:
-        histories, repetition, presence, frequency, top_k, top_p, min_p = filters
-        seen, counts = kernels.count_tokens(table, histories, logits.shape[1])
-        penalties = Penalties(seen, counts, repetition, presence, frequency)
-        thresholds = kernels.find_thresholds(logits, temperatures, top_k, top_p, min_p, penalties)
+    thresholds, penalties = _find_filters(kernels, table, logits, temperatures, *filters)
     winners = kernels.find_winners(logits, temperatures, keys, 0, thresholds, penalties)
     return kernels.pick_tokens(winners[None], table, places)
+
+
+def _find_filters(
+    kernels: Any, table: Tensor, logits: Tensor, temperatures: Tensor, *filters: Tensor
+) -> tuple[Tensor | None, Penalties | None]:
+    """Return each row's threshold and penalties, if there are `filter_inputs`."""
+    if not filters:
+        return None, None
+    histories, repetition, presence, frequency, top_k, top_p, min_p = filters
+    seen, counts = kernels.count_tokens(table, histories, logits.shape[1])
+    penalties = Penalties(seen, counts, repetition, presence, frequency)
+    return kernels.find_thresholds(logits, temperatures, top_k, top_p, min_p, penalties), penalties
 
 
 def _probe(vocab_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, list[np.ndarray]]:

@@ -1,6 +1,6 @@
 """Brings one rank's model runner up, in stages that all ranks of a replica go through together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 
 import torch
@@ -18,6 +18,7 @@ from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.step import SchedulerOutput
+from dist_engine.weight_commands import MemoryTag
 from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.expert_balancer import ExpertBalancer
@@ -26,13 +27,17 @@ from dist_engine.worker.invariance import prove_invariance
 from dist_engine.worker.kernel_proofs import prove_calls
 from dist_engine.worker.model_runner import ModelRunner
 from dist_engine.worker.sampler import HiddenStates
+from dist_engine.worker.sleep import SleepMemory, prove_sleep
 from dist_engine.worker.warm_up import WarmUp
+from dist_engine.worker.weight_updater import WeightUpdater
 
 _GRAPH_BYTES = memory.GIB // 2
 
 
 def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
     """Prove the GEMMs that the flags and the weights' formats call for. Return the lines for the start-up log."""
+    if config.settings.enable_sleep_mode and device.type == "cuda":
+        prove_sleep(device)
     if config.deterministic:
         return prove_invariance(config, groups, device)
     dtype = getattr(torch, config.dtype)
@@ -44,7 +49,7 @@ def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) ->
 
 
 class Worker:
-    """The stages are `load`, `profile`, the runner's `allocate_cache`, `capture_graphs` and `reserve_step_memory`."""
+    """The stages are `load`, `profile`, `allocate_cache`, `capture_graphs` and `reserve_step_memory`."""
 
     def __init__(
         self, config: EngineConfig, rank: ParallelRank, groups: Groups, device: Device, backend: AttentionBackend
@@ -53,10 +58,14 @@ class Worker:
         self._device = device
         self._samples = rank.in_last_stage
         self._uses_graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
-        model = build_model(config, rank, groups, device.torch)
+        regions = self._regions = SleepMemory(device.torch) if config.settings.enable_sleep_mode else None
+        model = build_model(config, rank, groups, device.torch, regions.weights if regions else None)
         if model.context.kernels.choices.has_lora_failed:  # and the references wait for the device
             self._uses_graphs = False
-        self._drafter = build_drafter(model) if has_drafter(config, rank) else None
+        self._drafter = None
+        if has_drafter(config, rank):
+            self._drafter = build_drafter(model, regions.drafter if regions else None)
+        self.updater = WeightUpdater([model, self._drafter] if self._drafter else [model])
         self.runner = ModelRunner(model, self._drafter, backend, device.torch)
         self.warm_up = WarmUp(self.runner)
         self.balancer: ExpertBalancer | None = None
@@ -114,6 +123,8 @@ class Worker:
                 f"Lower --max-num-batched-tokens or --max-num-seqs, or {memory.more_memory_remedies(config, False)}.",
             ) from None
         self._held_bytes, self._step_bytes = self._device.end_profile()
+        if self._regions:
+            self._held_bytes += self._regions.weight_bytes
         # Those steps sent nothing to the next stage.
         self._step_bytes += self.runner.target.builder.activations.most_bytes_in_flight(max_tokens)
         if config.sizes_steps_by_time:
@@ -145,12 +156,25 @@ class Worker:
             free -= _GRAPH_BYTES + memory.graph_slot_bytes(self._config)
         return memory.count_slabs(self._config, self.runner.memory, room, free)
 
+    def allocate_cache(self, slabs: int) -> None:
+        self.runner.allocate_cache(slabs, self._regions.cache if self._regions else None)
+
     def capture_graphs(self, announce: Callable[[str], Callable[[float], None]]) -> None:
         if self._uses_graphs:
             self.warm_up.capture_graphs(announce)
 
     def reserve_step_memory(self) -> None:
         self._device.reserve(self._step_bytes)
+
+    def sleep(self, keeps_weights: bool) -> None:
+        assert self._regions
+        self._regions.sleep(self.runner.model.context.weights, keeps_weights)
+
+    def wake_up(self, tags: Collection[MemoryTag]) -> None:
+        assert self._regions
+        self._regions.wake_up(tags)
+        if "kv_cache" in tags:
+            self.reserve_step_memory()
 
     def time_decodes(self) -> list[list[tuple[int, float]]]:
         return self.warm_up.time_decodes(self._device)

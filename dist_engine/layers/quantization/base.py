@@ -104,6 +104,10 @@ class QuantizationMethod(Gemms[W]):
     def load(self, weight: W, source: WeightSource, stored: Stored, part: Slice) -> None:
         """Read a slice into `weight`, which is that slice's rows of such a matrix."""
 
+    def fits(self, weight: W, source: WeightSource, stored: Stored, part: Slice) -> bool:
+        """Whether `load` can read this slice into a weight that was created for another checkpoint."""
+        return True
+
     @abstractmethod
     def fill_randomly(self, weight: W, part: Slice, random: torch.Generator) -> None:
         """Fill a slice's rows with dummy values."""

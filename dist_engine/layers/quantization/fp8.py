@@ -72,6 +72,9 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         weight.values.copy_(loaded.values)
         weight.scales.copy_(loaded.scales)
 
+    def fits(self, weight: Fp8Tensor, source: WeightSource, stored: Stored, part: Slice) -> bool:
+        return self._converts or self._saved_block_rows(stored, source) % weight.block_rows == 0
+
     def fill_randomly(self, weight: Fp8Tensor, part: Slice, random: torch.Generator) -> None:
         weight.values.copy_(torch.randn(weight.shape, generator=random, device=random.device) * 50)
         weight.scales.fill_(0.02 / 50)
@@ -125,7 +128,7 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         rows, columns = part.ranges
         saved = self._find_scales(stored, source)
         assert saved is not None
-        scales = source.read(saved.stored)[stored.expert].float().numpy()  # whose indexing starts far faster
+        scales = source.read(saved.stored)[stored.expert].float().cpu().numpy()  # whose indexing starts far faster
         scales = scales.reshape(_as_2d(scales.shape))
         if stored.transposed:
             scales = scales.T

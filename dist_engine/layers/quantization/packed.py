@@ -7,6 +7,7 @@ In that layout a group is a fixed number of neighbouring columns that share a sc
 """
 
 import math
+import zlib
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -99,6 +100,7 @@ class PackedMethod(QuantizationMethod[PackedTensor]):
         self._kind = kind
         self._group = group
         self._activation_order = activation_order
+        self._sorted_for: dict[str, int] = {}  # by matrix: a checksum of the groups that its columns are sorted by
 
     @abstractmethod
     def read_codes(self, reader: MatrixReader, rows: range, columns: range) -> Codes:
@@ -129,7 +131,7 @@ class PackedMethod(QuantizationMethod[PackedTensor]):
         saved = self.find_groups(stored, source) if stored and stored.shape == part.shape else None
         if saved is None:
             return consecutive
-        groups = source.read(saved).long()
+        groups = source.read(saved).long().cpu()
         if groups.min() < 0 or groups.max() > consecutive[-1]:
             raise Refusal(f"Tensor {saved.key} names a group that has no scale.", "Download or copy it again.")
         return groups
@@ -147,6 +149,8 @@ class PackedMethod(QuantizationMethod[PackedTensor]):
             slices = stack.slices if source else stack.slices[:1]  # with no checkpoint they are all alike
             groups = [self._column_groups(part, source.find(part.name) if source else None, source) for part in slices]
             if any(map(self._needs_sorting, slices, groups)):
+                for part, column_groups in zip(slices, groups, strict=True):
+                    self._sorted_for[part.name] = _checksum(column_groups)
                 return self._create_sorted(stack, _groups_of_each_matrix(slices, groups, stack.matrices), allocate)
             group = math.gcd(self._group, stack.columns.start, BLOCK)
         return PackedTensor.empty(self._kind, stack.height, len(stack.columns), group, stack.dtype, allocate)
@@ -190,6 +194,14 @@ class PackedMethod(QuantizationMethod[PackedTensor]):
             zeros = zeros[:, saved_groups]
         weight.fill(Codes(codes, scales[:, saved_groups], zeros, factor))
 
+    def fits(self, weight: PackedTensor, source: WeightSource, stored: Stored, part: Slice) -> bool:
+        if not self._group:
+            return True
+        groups = self._column_groups(part, stored, source)
+        if weight.order is None:
+            return not self._needs_sorting(part, groups)
+        return self._sorted_for.get(part.name) == _checksum(groups)
+
     def _code_of_zero(self, zeros: Tensor | None, saved_groups: Tensor, group_size: int) -> Tensor | int:
         """The code that stands for a weight of 0 in each sorted column, which is what padding holds."""
         if zeros is not None:
@@ -210,6 +222,10 @@ class PackedMethod(QuantizationMethod[PackedTensor]):
         if isinstance(x, Tensor):
             return kernels.packed_linear(x, weight, bias, activation)
         return x.fused_into(kernels.packed_norm_linear, weight, bias, activation)
+
+
+def _checksum(groups: Tensor) -> int:
+    return zlib.crc32(groups.numpy().tobytes())
 
 
 def _groups_of_each_matrix(slices: Sequence[Slice], groups: list[Tensor], num_matrices: int) -> list[Tensor]:
