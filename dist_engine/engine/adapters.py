@@ -10,11 +10,19 @@ from dist_engine.engine.params import LoRARequest
 from dist_engine.errors import InvalidRequest, Refusal
 from dist_engine.protocol import Adapter
 
+_MAX_NAME = 256
+
 
 class NamedAdapter(NamedTuple):
     adapter: Adapter
     path: str
     base_model_name: str | None = None
+
+
+def _check_name(name: object) -> None:
+    """A name travels to the replicas, and shows in metrics and KV events."""
+    if not (isinstance(name, str) and name.isprintable() and len(name) <= _MAX_NAME):
+        raise InvalidRequest(f"lora_name must be printable text of at most {_MAX_NAME} characters.", "lora_name")
 
 
 class AdapterRegistry:
@@ -46,6 +54,7 @@ class AdapterRegistry:
 
     def load(self, name: str, path: str, replaces: bool) -> None:
         """If this raises, the name means what it did before."""
+        _check_name(name)
         with self._lock:
             if name in self.named and not replaces:
                 message = f"The adapter {name!r:.200} has already been loaded. To replace it, set load_inplace."
@@ -61,6 +70,7 @@ class AdapterRegistry:
 
     def for_request(self, request: LoRARequest) -> Adapter:
         """Return a Python caller's adapter. The latest --max-cpu-loras are not read again."""
+        _check_name(request.lora_name)
         path = os.fspath(request.lora_path)
         key = (request.lora_int_id, path)
         with self._lock:
@@ -78,5 +88,5 @@ class AdapterRegistry:
     def _read_for_caller(self, path: str) -> Adapter:
         try:
             return self._read(path)
-        except (Refusal, OSError) as error:
+        except (Refusal, OSError, RuntimeError) as error:  # the last for ~nobody, and for JSON that is too deep
             raise InvalidRequest(str(error), "lora_path") from None

@@ -57,7 +57,7 @@ class BaseLLM:
             raise InvalidRequest(message, "lora_request")
         adapters = {lora: self._read_adapter(lora) for lora in set(loras) if lora}
         return [
-            request.with_adapter(str(lora.lora_name), adapters[lora]) if lora else request
+            request.with_adapter(lora.lora_name, adapters[lora]) if lora else request
             for request, lora in zip(requests, loras, strict=True)
         ]
 

@@ -51,7 +51,11 @@ class AdapterReader:
             saved = SavedAdapter.read(files, peft)
             for module, copy in saved.base_copies.items():
                 self._check_base_copy(module, copy)
-            modules = {name: self._encode(name, matrices) for name, matrices in self._fit(saved, peft)}
+            modules: dict[str, bytes] = {}
+            for name, matrices in self._fit(saved, peft):
+                if name in modules:
+                    raise Refusal(f"It has two sets of matrices for {name}.")
+                modules[name] = self._encode(name, matrices)
         except Refusal as refusal:
             raise Refusal(f"Adapter {files.name!r} cannot be used. {refusal}") from None
         digest = hashlib.sha256()
@@ -107,8 +111,10 @@ class AdapterReader:
 
     def _stack_experts(self, experts: str, saved: dict[tuple[int, str], Matrices]) -> Iterator[tuple[str, Matrices]]:
         """The gate takes the first half of the fused matrix's ranks and rows, and the up projection the second."""
-        num_experts, hidden, width = self._capacity(f"{experts}.down_proj").shape
+        capacity = self._capacity(f"{experts}.down_proj")
+        num_experts, hidden, width = capacity.shape
         rank = max(len(matrices.a) for matrices in saved.values())
+        _check_rank(experts, rank, capacity)
         gate_up = Matrices(torch.zeros(num_experts, 2 * rank, hidden), torch.zeros(num_experts, 2 * width, 2 * rank))
         down = Matrices(torch.zeros(num_experts, rank, width), torch.zeros(num_experts, hidden, rank))
         places = {
@@ -141,10 +147,7 @@ class AdapterReader:
         """Check a module's matrices against its slots, and return them in the model's type."""
         capacity = self._capacity(name)
         _check_shape(name, matrices, capacity.shape)
-        rank = matrices.b.shape[-1]
-        if rank > capacity.max_rank:
-            flag = "--max-expert-lora-rank" if len(capacity.shape) == 3 else "--max-lora-rank"
-            raise Refusal(f"Its {name} has rank {rank}, and a slot holds {capacity.max_rank}.", f"Raise {flag}.")
+        _check_rank(name, matrices.b.shape[-1], capacity)
         dtype = getattr(torch, self._config.dtype)
         tensors = {key: tensor.to(dtype).contiguous() for key, tensor in matrices._asdict().items()}
         if not all(tensor.isfinite().all() for tensor in tensors.values()):
@@ -187,6 +190,12 @@ def _scaled(saved: Matrices, module: str, peft: PeftConfig, num_experts: int = 1
         shapes = f"{list(saved.a.shape)} and {list(saved.b.shape)}"
         raise Refusal(f"Its config gives {module!r:.200} rank {rank}, but the matrices are {shapes}.")
     return Matrices(saved.a.float(), saved.b.float() * peft.scale(module))
+
+
+def _check_rank(name: str, rank: int, capacity: Capacity) -> None:
+    if rank > capacity.max_rank:
+        flag = "--max-expert-lora-rank" if len(capacity.shape) == 3 else "--max-lora-rank"
+        raise Refusal(f"Its {name} has rank {rank}, and a slot holds {capacity.max_rank}.", f"Raise {flag}.")
 
 
 def _check_shape(name: str, matrices: Matrices, wanted: tuple[int, ...]) -> None:

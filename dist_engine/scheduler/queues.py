@@ -91,12 +91,12 @@ class RequestQueues:
 
     def admit(self, request: Request) -> RunningRequest | Obstacle:
         """Give a waiting request a row and its cached prefix, or return why it has to wait."""
+        if not self.adapter_slots.has_room_for(request.prompt.adapter):
+            return Obstacle.NO_ADAPTER_SLOT
         if not self._free_rows:
             return Obstacle.NO_ROOM
         if self.running and (request.runs_alone or self.running.first.request.runs_alone):
             return Obstacle.NO_ROOM
-        if not self.adapter_slots.has_room_for(request.prompt.adapter):
-            return Obstacle.NO_ADAPTER_SLOT
         running = RunningRequest.of(request, self._free_rows[-1])
         obstacle = self._cache.admit(running, request.stored)
         if obstacle:

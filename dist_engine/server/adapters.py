@@ -12,17 +12,17 @@ from dist_engine.server.bodies import Body
 from dist_engine.server.control import Control, ControlCaller
 from dist_engine.server.errors import ApiError
 
-_Name = Annotated[str, Meta(min_length=1, max_length=256)]
+_Text = Annotated[str, Meta(min_length=1)]
 
 
 class LoadAdapter(Body, kw_only=True):
-    lora_name: _Name
-    lora_path: Annotated[str, Meta(min_length=1)]
+    lora_name: _Text
+    lora_path: _Text
     load_inplace: bool = False
 
 
 class UnloadAdapter(Body, kw_only=True):
-    lora_name: _Name
+    lora_name: _Text
     lora_int_id: int | None = None  # which vLLM takes too
 
 

@@ -19,12 +19,13 @@ _TOLERANCE = 0.03
 _SHAPES = ((37, 5), (300, 5), (300, 40))
 _IN = 1104  # several K splits, the last of them partial
 _MODULE_ROWS = (144, 48, 80)
+_REMEDY = "Drop --deterministic or --enable-lora."
 _Run = Callable[[LoraKernels], Tensor]
 
 
 def prove_lora(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
     """Return the lines for the start-up log. Ranks that capture graphs together reach the same choice."""
-    if config.lora is None or device.type == "cpu":
+    if config.lora is None or config.device == "cpu":
         return []
     failures: list[str] = []
     # The references are not batch-invariant on a GPU.
@@ -57,7 +58,7 @@ def lora_proofs(
             reference=partial(run, kernels.references()),
             tolerance=_TOLERANCE,
             fallback=fallback,
-            remedy="Drop --deterministic or --enable-lora.",
+            remedy=_REMEDY,
         )
 
     for num_rows, num_slots in _SHAPES:
@@ -66,15 +67,19 @@ def lora_proofs(
         if config.deterministic:
             yield Proof(
                 name=f"The LoRA kernels' result for {num_rows} rows",
-                run=lambda product=product: product(kernels)[:3],  # type: ignore[misc]
+                run=partial(product, kernels),
                 reference=partial(product, kernels, num_used=3),
                 tolerance=0,
-                measure=count_differences,
+                measure=_differences_in_first_rows,
                 if_wrong="depends on the other rows",
-                remedy="Drop --deterministic or --enable-lora.",
+                remedy=_REMEDY,
             )
     if config.model.is_moe and config.lora.adapts_experts:
         yield proof("The result of the experts' kernels for LoRA", _expert_gemms(random))
+
+
+def _differences_in_first_rows(seen: Tensor, wanted: Tensor) -> float:
+    return count_differences(seen[: len(wanted)], wanted)
 
 
 def _low_rank_product(random: Callable[..., Tensor], num_rows: int, num_slots: int, rank: int) -> Callable[..., Tensor]:

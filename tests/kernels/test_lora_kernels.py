@@ -6,9 +6,11 @@ import torch
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.kernels import registry
+from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.triton.gemm import lora
 from dist_engine.layers.kernel_table import kernel_table_for
-from dist_engine.worker.lora_proofs import lora_proofs
+from dist_engine.parallel.groups import Groups
+from dist_engine.worker.lora_proofs import lora_proofs, prove_lora
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 KERNELS = [kernel for name, kernel in vars(registry).items() if "lora_" in name or name.startswith("expert_")]
@@ -42,11 +44,11 @@ def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(n
     assert seen[slots < 0].equal(base[slots < 0]) and seen[:, 150:].equal(base[:, 150:])
 
 
-def proofs_for(tiny, fallback=None, **settings):
+def proofs_for(tiny, **settings):
     dtype = str(DTYPES[-1]).removeprefix("torch.")
     settings = Settings(model=str(tiny("qwen3_moe").path), dtype=dtype, enable_lora=True, **settings)
     config = resolve(settings, DEVICE.type)
-    return lora_proofs(config, kernel_table_for(config).lora, DEVICE, fallback)
+    return lora_proofs(config, kernel_table_for(config).lora, DEVICE, fallback=None)
 
 
 @pytest.mark.slow
@@ -58,15 +60,19 @@ def test_the_kernels_pass_the_proofs_of_start_up(tiny, deterministic):
     )
 
 
-def test_a_kernel_that_mixes_up_the_slots_fails_its_proofs(tiny, monkeypatch):
+def test_a_kernel_that_mixes_up_the_slots_is_replaced_by_its_reference(tiny, monkeypatch):
     def shrink(x, slots, a):
         return registry.lora_shrink.reference(x, slots, a.roll(1, dims=0))
 
+    config = resolve(Settings(model=str(tiny().path), enable_lora=True), "cuda")
+    monkeypatch.setattr(rank_choices(), "has_lora_failed", False)
+    assert prove_lora(config, Groups(), DEVICE) == []
+    assert kernel_table_for(config).lora.shrink is registry.lora_shrink
+
     monkeypatch.setattr(registry.lora_shrink, "on_cpu" if DEVICE.type == "cpu" else "on_gpu", shrink)
-    failures = []
-    for proof in proofs_for(tiny, failures.append):
-        proof.check()
-    assert len(failures) == 3 and "is off by" in failures[0]
+    (note,) = prove_lora(config, Groups(), DEVICE)
+    assert "no CUDA graphs" in note and "is off by" in note
+    assert kernel_table_for(config).lora.shrink is registry.lora_shrink.reference
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """What an adapter's files can hold, and what is refused."""
 
+import copy
 import shutil
 
 import pytest
@@ -54,6 +55,9 @@ FAULTS = {
         "modules_to_save": ["norm"],
     },
     "rank 8, but the matrices": {"r": 8},
+    "two sets of matrices": {
+        "tensors": lambda tensors: renamed("model.layers", "language_model.layers")(copy.deepcopy(tensors)) | tensors
+    },
     "DoRA": {"use_dora": True},
     "activated LoRA": {"alora_invocation_tokens": [1]},
     "pissa": {"init_lora_weights": "pissa_niter_4"},
@@ -152,6 +156,8 @@ def test_python_reads_an_adapter_once_unless_told_to_load_it_in_place(tiny, adap
         assert_equal_to_reference(second, generate_with(llm, prompts, [second]))
         with pytest.raises(InvalidRequest, match="DoRA"):
             generate_with(llm, prompts, [altered(adapter, tmp_path / "dora", use_dora=True)])
+        with pytest.raises(InvalidRequest, match="printable"):
+            llm.generate("a", lora_request=LoRARequest("\ud800", 1, first.path))
         with pytest.raises(InvalidRequest, match="each of 1 prompts"):
             generate_with(llm, prompts, [first, second])
     with start(base) as llm, pytest.raises(InvalidRequest, match="enable_lora"):

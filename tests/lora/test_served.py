@@ -15,6 +15,8 @@ from tests.support.checkpoints import reference_logprobs
 from tests.support.processes import wait_until
 from tests.support.servers import Server
 
+pytestmark = pytest.mark.slow
+
 KEY = "secret"
 PROMPT = list(range(40, 80))
 LOAD = "/v1/load_lora_adapter"
@@ -31,7 +33,7 @@ def adapters(tiny, tmp_path_factory):
 def server(tiny, adapters):
     second = json.dumps({"name": "second", "path": str(adapters[1].path)})
     flags = ["--enable-lora", "--lora-modules", f"first={adapters[0].path}", second, "--max-cpu-loras", 1]
-    flags += ["-dp", 2, "--api-server-count", 2, "--api-key", KEY]
+    flags += ["-dp", 2, "--api-server-count", 2, "--api-key", KEY, "--enable-elastic-ep"]
     with Server(tiny(), *flags, env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "True"}, key=KEY) as server:
         yield server
 
@@ -110,6 +112,7 @@ def test_an_adapter_that_one_api_process_loads_serves_everywhere_until_it_is_unl
 def test_a_load_that_fails_changes_nothing(server, adapters, tmp_path):
     dora = altered(adapters[2], tmp_path / "dora", use_dora=True)
     loads = {"DoRA": ("first", dora.path), "not a folder": ("first", tmp_path / "none"), "base model": ("m", dora.path)}
+    loads |= {"printable": ("a\nb", adapters[2].path), "home directory": ("first", "~no_such_user/adapter")}
     for cause, (name, path) in loads.items():
         status, error = server.call(LOAD, {"lora_name": name, "lora_path": str(path), "load_inplace": True})
         assert status == 400 and cause in error["error"]["message"]
@@ -146,7 +149,14 @@ def test_a_stream_keeps_its_adapter_through_an_unload_and_the_death_of_its_repli
     assert server.call(UNLOAD, {"lora_name": "kept"})[0] == 200
 
 
-@pytest.mark.slow
+def test_a_replica_that_is_added_serves_the_current_adapters(server, adapters):
+    assert server.call(LOAD, {"lora_name": "late", "lora_path": str(adapters[2].path)})[0] == 200
+    assert server.scale(3)[0] == 200
+    assert_answers_as(adapters[2], server.call("/v1/completions", body_for("late"), {"X-data-parallel-rank": "2"}))
+    assert server.status()["replicas"][2]["generation_tokens"] == 4
+    assert server.call(UNLOAD, {"lora_name": "late"})[0] == 200
+
+
 def test_serving_an_adapters_folder_applies_it_and_the_routes_are_off_by_default(adapters):
     with Server(adapters[0], "--enable-lora") as server:
         assert_answers_as(adapters[0], server.call("/v1/completions", body_for("m")))

@@ -6,6 +6,7 @@ import pytest
 
 from dist_engine.config.transfer import SIDE_CHANNEL_PORT
 from dist_engine.errors import Refusal
+from tests.support.adapters import generate_with, save_adapter
 from tests.support.checkpoints import overflowing
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.peers import FIRST_HALF, hosts_with_nixl, with_nixl
@@ -74,3 +75,17 @@ def test_a_side_channels_port_that_is_taken_is_refused(tiny, hosts, monkeypatch)
     monkeypatch.setenv(SIDE_CHANNEL_PORT, "5600")
     with socket.create_server(("127.0.0.1", 5600)), pytest.raises(Refusal, match="5600: Address already in use"):
         start(tiny(), **with_nixl())
+
+
+def test_a_decode_engine_takes_a_prefill_only_under_the_same_adapter(tiny, hosts, tmp_path):
+    model = tiny()
+    same, other = (save_adapter(model, tmp_path / str(seed), seed) for seed in range(2))
+    prompts = model.prompts(100)
+    settings = {"enable_lora": True, **with_nixl()}
+    with start(model, **settings) as prefill, start(model, tp=2, **settings) as decode:
+        (first,) = generate_with(prefill, prompts, [same], max_tokens=1, extra_args={"kv_transfer_params": FIRST_HALF})
+        ticket = {"kv_transfer_params": first.kv_transfer_params}
+        for adapter, expected in ((other, 0), (same, 96)):
+            results = generate_with(decode, prompts, [adapter], extra_args=ticket)
+            assert cached(results) == [expected]
+            assert_equal_to_reference(adapter, results)

@@ -57,14 +57,12 @@ def three_adapters(base, family, folder, experts=True):
         parameters = [*(EXPERTS if experts else []), *filter(None, [router])]
     modules = TEXT_LAYERS if experts else ["q_proj", "v_proj"]  # PEFT takes an MLP's names to mean the experts too
     patterns = {"rank_pattern": {"o_proj": 8, "gate.weight": 2}, "alpha_pattern": {r"1\.self_attn\.o_proj": 3}}
+    patterns |= {"target_modules": r"(?!.*vision).*\.o_proj", "use_rslora": True, "r": 3}
     return [
         save_adapter(base, folder / "all", 1, target_modules=modules, target_parameters=parameters),
-        save_adapter(
-            base, folder / "patterns", 2, target_modules=["o_proj"], target_parameters=parameters[1:], use_rslora=True,
-            r=3, **patterns,
-        ),
+        save_adapter(base, folder / "patterns", 2, target_parameters=parameters[1:], **patterns),
         save_adapter(base, folder / "vocabulary", 3, target_modules=["embed_tokens", "lm_head"]),
-    ]  # fmt: skip
+    ]
 
 
 def altered(adapter, path, tensors=dict, **config):
