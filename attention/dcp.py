@@ -203,6 +203,7 @@ def attends_key_ranges(shapes: RankShapes) -> bool:
 
 class ShardedPlanner(Planner):
     def __init__(self, shapes: RankShapes, shards: Shards) -> None:
+        self.own_layer = shapes.own_layer
         self._shapes = shapes
         self._shards = shards
         self._window = shapes.spec.window
@@ -251,7 +252,7 @@ class ShardedPlanner(Planner):
         return is_smaller & is_short & (sequences.prefix_lens >= _MIN_PREFIX_TO_MOVE_QUERIES)
 
     def _plan_prefill(self, keys: PagedKeys, builder: MetadataBuilder) -> AttentionPlan:
-        layer = self._shapes.own_layer
+        layer = self.own_layer
         if not layer.num_heads:
             return _NoHeadsPlan()
         return builder.plan("prefill", layer, keys, returns_lse=self._shapes.spec.sinks)

@@ -24,15 +24,15 @@ class LocalKeys:
 
 class LocalPlanner(Planner):
     def __init__(self, shapes: RankShapes) -> None:
-        self._layer = shapes.own_layer
+        self.own_layer = shapes.own_layer
         self._returns_lse = shapes.spec.sinks
-        self.keys = LocalKeys(self._layer.block_size)
+        self.keys = LocalKeys(self.own_layer.block_size)
         self.output_shape = shapes.output_shape
-        self.output_dtype = self._layer.dtype
-        self.sharing_layer = self._layer
+        self.output_dtype = self.own_layer.dtype
+        self.sharing_layer = self.own_layer
 
     def plan(self, sequences: Sequences, builder: MetadataBuilder) -> list[Segment[AttentionPlan]]:
         sequences = sequences.drafts_as_decodes
         keys = self.keys.on_this_rank(sequences, builder)
-        shared = builder.shared_keys(self._layer, sequences.rows, keys)
-        return [Segment(sequences.num_tokens, builder.plan("local", self._layer, keys, self._returns_lse, shared))]
+        shared = builder.shared_keys(self.own_layer, sequences.rows, keys)
+        return [Segment(sequences.num_tokens, builder.plan("local", self.own_layer, keys, self._returns_lse, shared))]

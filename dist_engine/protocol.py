@@ -22,6 +22,27 @@ FIRST_VERSION = "default"  # the name of the weights that an engine starts with
 _CHUNK = 256  # entries of `PackedLogprobs`
 
 
+class Image(Struct):
+    """An image in a prompt, resized for the model's tower."""
+
+    key: bytes  # a digest of all but its runs, with the request's salt
+    runs: list[tuple[int, int]]  # where each run of its tokens starts and stops in the prompt. Text lies between them.
+    shape: tuple[int, ...]  # [patches or tiles, 3, height, width]
+    grid: tuple[int, int]  # its rows and columns of tokens, or its tiles and each one's tokens
+    # By channel: the tower takes a pixel times its scale, plus its shift.
+    scales: tuple[float, ...]
+    shifts: tuple[float, ...]
+    pixels: bytes  # uint8, padded to whole words. Empty where the receiver has them, or needs none.
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def num_tokens(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
 class Prompt(Struct):
     """What a request is to continue. It can have 100,000 tokens, so no process handles them one by one."""
 
@@ -35,6 +56,7 @@ class Prompt(Struct):
     peer: list[str] = []  # the addresses of the stores that have its cache, from such an output
     adapter_name: str = ""  # empty for the model's own name
     adapter: str = ""  # the digest of its `Adapter`, if it has one. It is set as the request starts.
+    images: list[Image] = []  # in their order
 
     @classmethod
     def of(cls, token_ids: Sequence[int], salt: bytes = b"") -> "Prompt":
@@ -172,6 +194,7 @@ class Load(Struct):
     accepted_per_position: list[int] = []
     store: StoreLoad | None = None
     experts: ExpertBalance | None = None
+    encoded_images: int = 0  # since the replica started
 
 
 # From the coordinator to a rank.

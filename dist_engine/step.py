@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from dist_engine.protocol import Call, DropAdapter, KeepAdapter, Sampling, TokenLogprobs
+from dist_engine.protocol import Call, DropAdapter, Image, KeepAdapter, Sampling, TokenLogprobs
 
 # Stands for every block that a request does not hold. It is all zeros, in every cache group.
 NULL_BLOCK = 0
@@ -23,6 +23,7 @@ class Admission(Struct):
     sampling: Sampling
     long_rope: bool
     adapter_slot: int = NO_SLOT
+    images: list[Image] = []  # without their pixels
 
 
 class ScheduledRequest(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -131,6 +132,27 @@ class Copied(Struct, array_like=True):
     has_failed: bool
 
 
+class ImageSlice(Struct, array_like=True):
+    """Consecutive tokens of a step that are consecutive tokens of an image."""
+
+    key: bytes
+    first_in_step: int
+    first_in_image: int
+    num_tokens: int
+
+    @property
+    def in_step(self) -> range:
+        return range(self.first_in_step, self.first_in_step + self.num_tokens)
+
+
+class StepImages(Struct):
+    """The ranks drop some encoded images, encode others, and then embed the slices."""
+
+    dropped: list[bytes] = []
+    encodes: list[Image] = []
+    slices: list[ImageSlice] = []
+
+
 class StepSize(Struct, frozen=True, array_like=True):
     """What replicas that step together must know of each other's step, to run the same collectives."""
 
@@ -156,6 +178,7 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
     call: Call | None = None  # only in a step that computes nothing
     copies: list[StoreCopy] = []
     adapters: list[AdapterOperation] = []
+    images: StepImages | None = None  # if any of its tokens is an image's. Such a step runs in no graph.
 
     @property
     def computes(self) -> bool:
@@ -214,7 +237,8 @@ class SchedulerOutput(Struct, frozen=True, tag=True, dict=True):
 
     @property
     def size(self) -> StepSize:
-        return StepSize(self.num_tokens, self.only_decodes, len(self.drafting), self.draft_length)
+        fits_graph = self.only_decodes and self.images is None
+        return StepSize(self.num_tokens, fits_graph, len(self.drafting), self.draft_length)
 
 
 class Masks(Struct, tag=True):

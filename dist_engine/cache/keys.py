@@ -2,6 +2,8 @@
 
     key(n) = SHA-256(request seed | the first n tokens as int32)
 
+An image's key stands before its first token, after a -1 that no token is.
+
 It depends on no earlier key, so caches with any block size and any layout agree on it. The seed covers all else that
 decides what is cached. A collision would show one user another's text, hence a cryptographic hash.
 
@@ -24,6 +26,7 @@ from dist_engine.parallel.layout import INVARIANT_TP_SIZES
 from dist_engine.protocol import Prompt
 
 _BLOCKS_PER_RUN = 128
+_BEFORE_IMAGE = array("i", [-1]).tobytes()
 _MAX_RUNS = 4096  # 40 MB, and 8 million tokens in blocks of 16
 
 
@@ -81,7 +84,7 @@ class PrefixKeys:
     ) -> None:
         """`tokens` is the request's own array, which grows. `recent` serves only one block size."""
         self.tokens = tokens
-        self.prompt = Prompt(b"")  # the request's, whose salts KV events need
+        self.prompt = Prompt(b"")  # the request's, for its images, and for the salts that KV events need
         self.known: list[bytes] = []  # entry n names the first n + 1 blocks
         self._tokens_per_block = tokens_per_block
         self._recent = recent or RecentKeys()
@@ -99,30 +102,34 @@ class PrefixKeys:
             first = len(self.known)
             end_of_run = (first // _BLOCKS_PER_RUN + 1) * _BLOCKS_PER_RUN
             stop = min(end_of_run, num_blocks)
-            data = self._bytes_of(first, stop)
             is_whole_run = stop - first == _BLOCKS_PER_RUN
-            self.known += self._hash_run(data) if is_whole_run else self._hash_blocks(data)
+            self.known += self._hash_run(first, stop) if is_whole_run else self._hash_blocks(first, stop)
         self._num_hashed_blocks = num_blocks
         return self.known
 
-    def _hash_run(self, data: bytes) -> list[bytes]:
+    def _hash_run(self, first: int, stop: int) -> list[bytes]:
         """As `_hash_blocks`, for a whole run, whose keys an earlier prompt may have left."""
         after_run = self._hash.copy()
-        after_run.update(data)
+        after_run.update(self._bytes_of(first, stop))
         run = self._recent.get(after_run.digest())
         if run is None:
-            run = self._hash_blocks(data)
+            run = self._hash_blocks(first, stop)
             self._recent.add(run)
         self._hash = after_run
         return run
 
-    def _hash_blocks(self, data: bytes) -> list[bytes]:
+    def _hash_blocks(self, first: int, stop: int) -> list[bytes]:
         """Add the next blocks' bytes to the hash, and return their keys."""
-        running_hash = self._hash
+        data = self._bytes_of(first, stop)
         block_bytes = self._tokens_per_block * self.tokens.itemsize
+        if len(data) == (stop - first) * block_bytes:
+            blocks = [data[start : start + block_bytes] for start in range(0, len(data), block_bytes)]
+        else:  # an image starts among them
+            blocks = [self._bytes_of(block, block + 1) for block in range(first, stop)]
+        running_hash = self._hash
         keys = []
-        for start in range(0, len(data), block_bytes):
-            running_hash.update(data[start : start + block_bytes])
+        for block_data in blocks:
+            running_hash.update(block_data)
             keys.append(running_hash.digest())
         return keys
 
@@ -132,7 +139,14 @@ class PrefixKeys:
             self.known = list(keys)
 
     def _bytes_of(self, first_block: int, stop_block: int) -> bytes:
-        return self.tokens[first_block * self._tokens_per_block : stop_block * self._tokens_per_block].tobytes()
+        start = first_block * self._tokens_per_block
+        stop = stop_block * self._tokens_per_block
+        pieces = []
+        for image in self.prompt.images:
+            if start <= image.start < stop:
+                pieces += [self.tokens[start : image.start].tobytes(), _BEFORE_IMAGE, image.key]
+                start = image.start
+        return b"".join([*pieces, self.tokens[start:stop].tobytes()])
 
 
 class BlockRange(NamedTuple):

@@ -59,7 +59,7 @@ def _part_text(part: Any, param: str, in_result: bool) -> str:
     cause = f"this model does not support {MEDIA_PARTS[kind]}"
     if in_result:
         return f"[Left out, because {cause}.]"
-    raise InvalidRequest(f"{param} has a part of type {kind!r}, and {cause}. This server reads only text.", param)
+    raise InvalidRequest(f"{param} has a part of type {kind!r}, and {cause} on this server.", param)
 
 
 def _string(value: Any, param: str) -> str:

@@ -76,7 +76,7 @@ def _read_message(message: Any, param: str) -> Message:
     if not (isinstance(message, Mapping) and isinstance(message.get("role"), str)):
         raise InvalidRequest(f"{param} must be an object with a role.", param)
     role: str = _ROLE_ALIASES.get(message["role"]) or message["role"]
-    is_result = role == "tool" or _holds_media_of_result(message.get("content"))
+    is_result = role == "tool" or holds_media_of_result(message.get("content"))
     read_text = result_text if is_result else content_text
     content = read_text(message.get("content"), f"{param}.content")
     refusal = content_text(message.get("refusal"), f"{param}.refusal")
@@ -96,7 +96,7 @@ def _read_message(message: Any, param: str) -> Message:
     )
 
 
-def _holds_media_of_result(content: Any) -> bool:
+def holds_media_of_result(content: Any) -> bool:
     first = content[0] if isinstance(content, list) and content else None
     return isinstance(first, Mapping) and first.get("text") == _MEDIA_OF_RESULT
 

@@ -10,6 +10,7 @@ from dist_engine.chat.formats import HARMONY, HARMONY_ANSWERS, HARMONY_REASONING
 from dist_engine.chat.grammars.constrained import constrained_grammar
 from dist_engine.chat.grammars.guarded import GuardedGrammarWriter
 from dist_engine.chat.parsing.parser import with_prefill
+from dist_engine.chat.prompt.images import ImageTokens
 from dist_engine.chat.prompt.renderer import PromptRenderer
 from dist_engine.chat.reasoning import start_of_reply
 from dist_engine.chat.reply import ReplyFormat
@@ -24,15 +25,27 @@ class ChatModel:
     """A model's tokenizer and chat template, as chat requests need them. It can be pickled."""
 
     def __init__(
-        self, tokenizer: Any, chat_template: str | None = None, tokenizer_mode: str = "auto", architecture: str = ""
+        self,
+        tokenizer: Any,
+        chat_template: str | None = None,
+        tokenizer_mode: str = "auto",
+        architecture: str = "",
+        image_tokens: ImageTokens | None = None,
     ) -> None:
         """`tokenizer` is transformers', or None. `chat_template` is a template, its file, or None for the model's."""
-        self._set_up(tokenizer, _template_source(chat_template), tokenizer_mode, architecture)
+        self._set_up(tokenizer, _template_source(chat_template), tokenizer_mode, architecture, image_tokens)
 
-    def _set_up(self, tokenizer: Any, source: str | None, tokenizer_mode: str, architecture: str) -> None:
-        self._set_up_arguments = (tokenizer, source, tokenizer_mode, architecture)
+    def _set_up(
+        self,
+        tokenizer: Any,
+        source: str | None,
+        tokenizer_mode: str,
+        architecture: str,
+        image_tokens: ImageTokens | None,
+    ) -> None:
+        self._set_up_arguments = (tokenizer, source, tokenizer_mode, architecture, image_tokens)
         self._vocabulary = TagVocabulary(tokenizer)
-        self._renderer = PromptRenderer(tokenizer, self._vocabulary, source, tokenizer_mode, architecture)
+        self._renderer = PromptRenderer(tokenizer, self._vocabulary, source, tokenizer_mode, architecture, image_tokens)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Leave the caches behind. The template travels as text, since its file may be gone."""

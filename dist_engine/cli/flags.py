@@ -18,7 +18,7 @@ from dist_engine.errors import Refusal
 from dist_engine.json_log import use_json_log
 
 # These take several words. Any other list is one word of JSON, as in vLLM.
-_SEVERAL_WORDS = ("served_model_name", "api_key", "lora_modules", "lora_target_modules")
+_SEVERAL_WORDS = ("served_model_name", "api_key", "lora_modules", "lora_target_modules", "allowed_media_domains")
 # --name, then any .keys into its JSON, then + if the value is a list, then any =value.
 _FLAG = re.compile(r"(--[\w-]+|-[a-zA-Z]+)((?:\.[\w-]+)*)(\+?)(=.*)?", re.DOTALL)
 _ARGPARSE: dict[vllm.Arity, dict[str, Any]] = {

@@ -103,10 +103,6 @@ def _decoded(value: Any) -> Any:
 
 def _asks_for_nothing(name: str, value: Any) -> bool:
     """Whether this value of an unsupported flag describes what the engine does anyway."""
-    if name == "limit_mm_per_prompt":
-        limits = _decoded(value)
-        if isinstance(limits, Mapping):
-            return bool(limits) and all(limit in (0, {"count": 0}) for limit in limits.values())
     if is_unset(value) or value in (False, []):
         return True
     text = str(value).replace("'", '"')  # a list of words then reads as its JSON does

@@ -19,6 +19,7 @@ from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.config.speculative import Speculation, read_speculation
 from dist_engine.config.stages import max_stages, split_layers
 from dist_engine.config.store import StoreConfig, read_store
+from dist_engine.config.vision import VisionSpec, read_vision
 from dist_engine.errors import Refusal
 
 DeviceType = Literal["cpu", "cuda"]
@@ -44,6 +45,8 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     attention_backend: str
     speculation: Speculation | None = None
     store: StoreConfig | None = None
+    vision: VisionSpec | None = None
+    why_no_images: str | None = None  # if the model is multimodal, and has no `vision`
     kv_events: KVEventsConfig | None = None
     eplb: EplbConfig | None = None
     lora: LoraConfig | None = None
@@ -54,8 +57,11 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
     @property
     def notes(self) -> list[str]:
         """For the start-up log."""
-        sections = (self.model, self.speculation, self.store, self.kv_events, self.eplb, self.lora)
-        return [note for section in sections if section for note in section.notes]
+        sections = (self.speculation, self.store, self.kv_events, self.eplb, self.lora)
+        notes = [note for section in sections if section for note in section.notes]
+        if self.why_no_images:
+            notes.insert(0, f"{self.model.architecture} serves text only, since {self.why_no_images}")
+        return notes
 
     @property
     def sizes_steps_by_time(self) -> bool:
@@ -184,7 +190,8 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     layout_problems = [*_layout_problems(settings), *host_problems(settings)]
     try:
         files, adapter = ModelFiles(settings.model, settings.revision, settings.download_dir).pinned_with_adapter()
-        model = describe(files.read_config(), settings.hf_overrides)
+        saved = files.read_config()
+        model = describe(saved, settings.hf_overrides)
     except Refusal as refusal:
         raise Refusal("\n".join([str(refusal), *layout_problems])) from None
     is_quantized = model.quantization and model.quantization.formats
@@ -214,6 +221,11 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         lora = read_lora(settings, adapter)
     except Refusal as refusal:
         problems.append(str(refusal))
+    deterministic = settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1"
+    try:
+        vision, why_no_images = read_vision(settings, files, saved, max_model_len, deterministic)
+    except Refusal as refusal:
+        problems.append(str(refusal))
     if problems:
         raise Refusal("\n".join(problems))
 
@@ -222,6 +234,9 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         model = speculation.applied_to(model)
     token_budget = settings.max_num_batched_tokens or _DEFAULT_TOKEN_BUDGET[device]
     max_num_seqs = settings.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[device]
+    max_num_seqs = min(max_num_seqs, token_budget)
+    if vision and vision.bidirectional != "none":  # an image must fit whole into the half that long prompts are sure of
+        token_budget = max(token_budget, 2 * (vision.max_tokens + max_num_seqs))
     return EngineConfig(
         settings=settings,
         files=files,
@@ -229,7 +244,7 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         device=device,
         dtype=dtype,
         max_model_len=max_model_len,
-        max_num_seqs=min(max_num_seqs, token_budget),
+        max_num_seqs=max_num_seqs,
         max_num_batched_tokens=token_budget,
         attention_backend=settings.attention_backend or os.environ.get("VLLM_ATTENTION_BACKEND") or "auto",
         speculation=speculation,
@@ -237,7 +252,9 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
         eplb=eplb,
         lora=lora,
         store=store,
-        deterministic=settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1",
+        vision=vision,
+        why_no_images=why_no_images,
+        deterministic=deterministic,
         elastic=settings.enable_elastic_ep or os.environ.get("VLLM_SERVER_DEV_MODE") == "1",
     )
 

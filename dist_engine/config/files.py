@@ -50,6 +50,9 @@ class ModelFiles(Struct, frozen=True):
             raise Refusal(f"Model {self.name!r} is not a folder.", _NAME_HINT)
         return self._cached(filename) if self.offline else self._download(filename)
 
+    def find_without_download(self, filename: str) -> Path | None:
+        return structs.replace(self, offline=True).find(filename)
+
     def _cached(self, filename: str) -> Path | None:
         # Imported late, since a model in a folder has no use for the hub client.
         from huggingface_hub import try_to_load_from_cache

@@ -135,7 +135,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     architecture: str
     implementation: str  # module:Class, in `dist_engine.models`
-    multimodal: bool = False  # if so, only its text model is described and loaded
+    multimodal: bool = False  # if so, this describes its text model
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
@@ -178,13 +178,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def shortest_window(self) -> int | None:
         windows = [layer.attention.window for layer in self.layers + self.draft_layers if layer.attention.window]
         return min(windows, default=None)
-
-    @property
-    def notes(self) -> list[str]:
-        """For the start-up log."""
-        if not self.multimodal:
-            return []
-        return [f"{self.architecture} serves text only: its vision tower and any audio tower are not loaded"]
 
     @property
     def has_sinks(self) -> bool:

@@ -308,6 +308,28 @@ class Settings(Options):
         600.0, "Execution", "Seconds that each request may wait while no replica is ready."
     )
 
+    language_model_only: bool = option(False, "Images", "Serve only text, and load no vision tower.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(
+        None,
+        "Images",
+        'JSON such as {"image": 4}: the most images in a request, by default 999. Video and audio take only 0.',
+        parse=msgspec.json.decode,
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(
+        None, "Images", "JSON that changes how images are resized, such as `max_pixels`.", parse=msgspec.json.decode
+    )
+    trust_request_mm_kwargs: bool = option(False, "Images", "Let HTTP requests bring their own mm_processor_kwargs.")
+    mm_processor_cache_gb: Annotated[float, Meta(ge=0, le=2**20)] = option(
+        1.0, "Images", "GiB of resized images that each API process keeps."
+    )
+    allowed_local_media_path: str | None = option(None, "Images", "The folder from which file: URLs may be read.")
+    allowed_media_domains: tuple[str, ...] = option(
+        (),
+        "Images",
+        "The only hosts from which images are fetched. Default: any with a public address.",
+        parse=parse_words,
+    )
+
     @classmethod
     def problems(cls, values: Mapping[str, Any]) -> list[str]:
         problems = super().problems(values)

@@ -116,22 +116,20 @@ _ignore(
 )
 
 # Images, audio and video
-_refuse("Only text models are supported. Drop it, or set every limit to 0.", one="limit-mm-per-prompt")
 _refuse(
-    "Only text models are supported.",
-    switch="enable-mm-embeds mm-encoder-only trust-request-mm-kwargs",
-    one="""mm-processor-kwargs allowed-local-media-path media-io-kwargs video-pruning-rate mm-tensor-refs-config
-        mm-encoder-fp8-scale-save-path ec-events-config ec-transfer-config ec-manager-config""",
-    many="allowed-media-domains",
+    "Only text and images are supported, and a server encodes its own images.",
+    switch="enable-mm-embeds mm-encoder-only",
+    one="""media-io-kwargs video-pruning-rate mm-tensor-refs-config mm-encoder-fp8-scale-save-path ec-events-config
+        ec-transfer-config ec-manager-config""",
 )
 _ignore(
-    "only the text model is ever loaded",
-    switch="""language-model-only skip-mm-profiling interleave-mm-strings mm-device-do-normalize
-        disable-chunked-mm-input enable-shm-tensor-arena""",
-    one="""mm-processor-cache-gb mm-processor-cache-type mm-processor-device mm-hasher-algorithm
-        mm-shm-cache-max-object-size-mb mm-shm-cache-buffer-name mm-encoder-tp-mode mm-encoder-attn-backend
-        mm-encoder-attn-dtype mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin video-pruning-method
-        mm-tensor-ipc mm-ipc-gpu-memory-gb encoder-cache-size""",
+    "this engine moves, encodes and caches images in its own way",
+    switch="""skip-mm-profiling interleave-mm-strings mm-device-do-normalize disable-chunked-mm-input
+        enable-shm-tensor-arena""",
+    one="""mm-processor-cache-type mm-processor-device mm-hasher-algorithm mm-shm-cache-max-object-size-mb
+        mm-shm-cache-buffer-name mm-encoder-tp-mode mm-encoder-attn-backend mm-encoder-attn-dtype
+        mm-encoder-fp8-scale-path mm-encoder-fp8-scale-save-margin video-pruning-method mm-tensor-ipc
+        mm-ipc-gpu-memory-gb encoder-cache-size""",
 )
 
 # Parallelism

@@ -136,6 +136,7 @@ class Coordinator:
             "waiting": self.waiting(replica),
             "kv_cache_usage": replica.load.kv_cache_usage,
             "preemptions": replica.stats.preemptions,
+            "encoded_images": replica.load.encoded_images,
             "restarts": replica.stats.restarts,
             "failovers": replica.stats.failovers,
             "prompt_tokens": replica.stats.prompt_tokens,

@@ -31,6 +31,7 @@ _GUILTY_MESSAGE = f"This request's replica died {GUILTY_STRIKES} times, the last
 _MAX_EXPECTED_OUTPUT = 512
 # To route and encode more values than this at once would hold up the tokens of the running requests.
 _MAX_VALUES_PER_DISPATCH = 2**17
+_PIXELS_PER_VALUE = 128  # since they are only copied
 # The limit on the ids of bulky requests that are sent and not yet in a step. Further bulky requests are held, so that
 # others need not wait for them.
 _MAX_QUEUED_BULKY_IDS = 2**16
@@ -178,6 +179,7 @@ class Dispatcher:
                 bulky.append(tracked)
             batch.append(tracked)
             num_values += tracked.num_tokens + tracked.request.sampling.size
+            num_values += sum(len(image.pixels) for image in tracked.request.prompt.images) // _PIXELS_PER_VALUE
         return batch
 
     def _submit(self, requests: list[TrackedRequest], eligible: np.ndarray) -> None:
@@ -189,7 +191,7 @@ class Dispatcher:
             if self._adapters and tracked.adapter:
                 self._adapters.provide(tracked.adapter, replica)
             request = structs.replace(tracked.request, request_id=tracked.id_on_replica, output=tracked.output)
-            batches.setdefault(replica, []).append(request)
+            batches.setdefault(replica, []).append(replica.pixels.strip(request))
         for replica, batch in batches.items():
             replica.has_had_requests = True
             self._fleet.send(replica.leader, Submit(batch))

@@ -8,6 +8,7 @@ from dist_engine.coordinator.startup import Startup
 from dist_engine.coordinator.stats import Stats
 from dist_engine.coordinator.watchdog import Watchdog
 from dist_engine.errors import EngineError
+from dist_engine.pixel_cache import PixelCache
 from dist_engine.protocol import Load, Ready
 
 State = Literal[
@@ -37,9 +38,10 @@ class Replica:
     stats: Stats = field(default_factory=Stats)
     requests: set[int] = field(default_factory=set)  # by the ids that the replica knows them under
     last_failure: str | None = None
-    # These two are of the present attempt.
+    # These three are of the present attempt.
     probe: int | None = None  # the id of the probe that it has yet to finish
     has_had_requests: bool = False
+    pixels: PixelCache = field(default_factory=PixelCache)  # which images its leader has
 
     @property
     def leader(self) -> int:
@@ -55,6 +57,7 @@ class Replica:
         self.watchdog.reset()
         self.probe = None
         self.has_had_requests = False
+        self.pixels = PixelCache()
 
 
 @dataclass(eq=False)

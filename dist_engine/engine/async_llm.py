@@ -9,6 +9,7 @@ from typing import Any
 
 from dist_engine.coordinator.rollouts import PauseMode
 from dist_engine.engine.base import BaseLLM
+from dist_engine.engine.image_inputs import read_prompt
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import RequestOutput
@@ -78,7 +79,8 @@ class AsyncLLM(BaseLLM):
         self, prompt: PromptType, params: SamplingParams, priority: int, lora: LoRARequest | None
     ) -> TokenizedRequest:
         input_processor = self._engine.input_processor
-        requests = await asyncio.to_thread(input_processor.prepare, [prompt], params)
+        prompt, images = await read_prompt(input_processor, prompt)
+        requests = await asyncio.to_thread(input_processor.with_images(images).prepare, [prompt], params)
         if lora is not None:
             requests = await asyncio.to_thread(self._with_adapters, requests, lora)
         requests = input_processor.with_priority(requests, priority)

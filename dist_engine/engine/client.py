@@ -245,4 +245,4 @@ class EngineClient(ABC):
 
     def _close_helpers(self) -> None:
         self._reply_checker.close()
-        self.input_processor.grammars.close()
+        self.input_processor.close_helpers()

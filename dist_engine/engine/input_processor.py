@@ -11,6 +11,7 @@ from typing import Any, Self
 from msgspec import structs
 
 from dist_engine.chat.model import ChatModel
+from dist_engine.chat.prompt.images import ImageTokens
 from dist_engine.chat.request import Turn
 from dist_engine.config.engine import EngineConfig
 from dist_engine.engine import validation
@@ -20,12 +21,18 @@ from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.tickets import Rejection
 from dist_engine.engine.tokenizer import Tokenizer
 from dist_engine.errors import InvalidRequest
-from dist_engine.protocol import Adapter, Prompt, Sampling, TokenIds
+from dist_engine.media.parts import ImagePart
+from dist_engine.media.preparing import PreparedImage
+from dist_engine.media.reader import ImageReader, ReadImages, usable
+from dist_engine.media.spans import expand_text, locate
+from dist_engine.protocol import Adapter, Image, Prompt, Sampling, TokenIds
 from dist_engine.structured.grammar_writer import GrammarJob, GrammarWriter, OutputConstraint
 from dist_engine.structured.thinking_budget import thinking_budget
 
 # Text, token ids, a `TextPrompt` or a `TokensPrompt`.
 PromptType = str | Sequence[int] | Mapping[str, Any]
+# In a prompt of token ids: the markers of the images whose tokens it has. A text has the markers within it.
+IMAGE_MARKERS = "image markers"
 _MAX_SHOWN_SALT = 256  # characters. Each choice carries a copy, and each event of a first block.
 
 
@@ -59,7 +66,7 @@ class TokenizedRequest:
 class InputProcessor:
     """Validates and tokenizes requests, in two steps: `prepare`, and then `add_grammar`.
 
-    A pickled copy, such as a helper process has, can take only the first until it calls `open_grammars`.
+    A pickled copy, such as a helper process has, can take only the first until it calls `open_helpers`.
     """
 
     def __init__(self, config: EngineConfig) -> None:
@@ -68,17 +75,28 @@ class InputProcessor:
         self.generation_config = GenerationConfig.of(config, self.tokenizer.eos_token_id if self.tokenizer else None)
         pretrained = self.tokenizer.pretrained if self.tokenizer else None
         settings = config.settings
-        self.chat = ChatModel(pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture)
+        vision = config.vision
+        image_tokens = ImageTokens(vision.placeholder, vision.image_token) if vision else None
+        self.chat = ChatModel(
+            pretrained, settings.chat_template, settings.tokenizer_mode, config.model.architecture, image_tokens
+        )
+        self._images: dict[str, PreparedImage] = {}  # by marker
         self.handover = Handover(config)
         self._key_digest = b""
         self._adapter_name = ""
-        self.open_grammars()
+        self.open_helpers()
 
-    def open_grammars(self) -> None:
+    def open_helpers(self) -> None:
         self.grammars = GrammarWriter(self.tokenizer, self.generation_config.end_tokens, self.config.model.vocab_size)
+        self.image_reader = ImageReader(self.config) if self.config.vision else None
+
+    def close_helpers(self) -> None:
+        self.grammars.close()
+        if self.image_reader:
+            self.image_reader.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "grammars"}
+        return {name: value for name, value in vars(self).items() if name not in ("grammars", "image_reader")}
 
     def for_api_key(self, key_digest: bytes) -> Self:
         """A copy whose requests share no cached segment or prefix with those of another API key.
@@ -95,10 +113,29 @@ class InputProcessor:
         processor._adapter_name = name
         return processor
 
+    async def read_images(
+        self, parts: Mapping[str, ImagePart], options: Any, cache_salt: Any, key_digest: bytes = b""
+    ) -> ReadImages:
+        """Get and prepare images, for `with_images`. `options` are the request's `mm_processor_kwargs`, or None."""
+        if self.image_reader is None:
+            cause = self.config.why_no_images or "the model has no vision tower"
+            raise InvalidRequest(f"This engine takes no images, since {cause}.", "multi_modal_data")
+        return await self.image_reader.read(parts, options, self.for_api_key(key_digest)._salt(cache_salt))
+
+    def with_images(self, images: ReadImages) -> Self:
+        """A copy for the prompts that have these images' markers."""
+        processor = copy.copy(self)
+        processor._images = usable(images)
+        return processor
+
+    def spell_images(self, text: str) -> str:
+        """Return a prompt with its images' tokens in place of their markers."""
+        return expand_text(text, self._images)[0] if self._images else text
+
     def count_tokens(self, text: str, cache_salt: str | None) -> int:
         """The length of a chat's prompt, which need not fit the context."""
         salt = self._salt(cache_salt)
-        return len(self.require_tokenizer().encode_prompt(text, add_special_tokens=False, salt=salt))
+        return len(self.require_tokenizer().encode_prompt(self.spell_images(text), add_special_tokens=False, salt=salt))
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -135,9 +172,13 @@ class InputProcessor:
         for prompt in prompts:
             content, cache_salt = _read_prompt(prompt)
             salt = self._salt(cache_salt)
+            content, images = self._expand_images(prompt, content, params)
             ids = self._tokenize(content, params, add_special_tokens, salt)
             packed_prompt = Prompt.of(ids, salt)
             packed_prompt.adapter_name = self._adapter_name
+            if images:
+                assert self.config.vision
+                packed_prompt.images = locate(ids, images, self.config.vision)
             if params.skip_reading_prefix_cache:  # no other request has this salt, so nothing cached can match
                 packed_prompt.salt = os.urandom(32)
                 packed_prompt.is_private = True
@@ -157,6 +198,19 @@ class InputProcessor:
             )
             requests.append(request)
         return self._with_transfer_params(requests, transfer_params) if transfer_params else requests
+
+    def _expand_images(self, prompt: PromptType, content: Any, params: SamplingParams) -> tuple[Any, list[Image]]:
+        """Return a prompt's text or ids with all its images' tokens, and those images."""
+        if not self._images:
+            return content, []
+        if isinstance(content, str):
+            content, images = expand_text(content, self._images)
+        else:
+            markers = prompt.get(IMAGE_MARKERS, ()) if isinstance(prompt, Mapping) else ()
+            images = [self._images[marker].image for marker in markers]
+        if images and params.truncate_prompt_tokens is not None:
+            raise InvalidRequest("truncate_prompt_tokens could cut an image. Drop it.", "truncate_prompt_tokens")
+        return content, images
 
     def _with_transfer_params(self, requests: list[TokenizedRequest], params: Any) -> list[TokenizedRequest]:
         marked = self.handover.mark([request.packed_prompt for request in requests], params)
@@ -244,9 +298,8 @@ def _read_prompt(prompt: PromptType) -> tuple[Any, Any]:
     if isinstance(prompt, Mapping):
         content = prompt.get("prompt_token_ids", prompt.get("prompt"))
         salt = prompt.get("cache_salt")
-        for name in ("multi_modal_data", "prompt_embeds"):
-            if prompt.get(name) is not None:
-                raise InvalidRequest(f"{name} is not supported.", name)
+        if prompt.get("prompt_embeds") is not None:
+            raise InvalidRequest("prompt_embeds is not supported.", "prompt_embeds")
     if not hasattr(content, "__iter__"):
         raise InvalidRequest('A prompt is text, {"prompt": text} or {"prompt_token_ids": ids}.', "prompt")
     return content, salt

@@ -12,12 +12,14 @@ from dist_engine.console import ProgressBar, log
 from dist_engine.coordinator.rollouts import PauseMode
 from dist_engine.engine.base import BaseLLM, Loras
 from dist_engine.engine.client import Event
+from dist_engine.engine.image_inputs import has_media, read_all, read_conversation, read_prompt
 from dist_engine.engine.input_processor import PromptType, TokenizedRequest
 from dist_engine.engine.output_builder import RequestOutputBuilder
 from dist_engine.engine.outputs import Delta, RequestOutput, join
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.rollouts import WeightSource
 from dist_engine.errors import EngineError, InvalidRequest
+from dist_engine.media.reader import ReadImages
 
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -40,7 +42,10 @@ class LLM(BaseLLM):
         """One result for each prompt, in order. If any prompt is invalid, none is run. Each can have a `priority`."""
         self._engine.check_serving()
         listed: Any = [prompts] if _is_one_prompt(prompts) else prompts
-        requests = self._prepare(listed, sampling_params)
+        images: ReadImages = {}
+        if any(map(has_media, listed)):
+            listed, images = read_all(read_prompt(self._engine.input_processor, prompt) for prompt in listed)
+        requests = self._prepare(listed, images, sampling_params)
         if priority is not None:
             requests = self._with_priorities(requests, priority)
         return self._run(self._with_adapters(requests, lora_request), use_tqdm)
@@ -56,6 +61,7 @@ class LLM(BaseLLM):
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: Loras = None,
     ) -> list[RequestOutput]:
         """One result for a conversation, or for each in a list of them."""
@@ -70,10 +76,15 @@ class LLM(BaseLLM):
             chat_template_kwargs=chat_template_kwargs,
             chat_template=chat_template,
         )
-        render = self._engine.input_processor.chat.render
+        input_processor = self._engine.input_processor
+        images: ReadImages = {}
+        if input_processor.config.vision:
+            reads = (read_conversation(input_processor, listed, mm_processor_kwargs) for listed in conversations)
+            conversations, images = read_all(reads)
+        render = input_processor.chat.render
         prompts = [render(replace(request, messages=conversation)) for conversation in conversations]
         requests = self._prepare(
-            prompts, sampling_params, add_special_tokens=False, new_text=not continue_final_message
+            prompts, images, sampling_params, add_special_tokens=False, new_text=not continue_final_message
         )
         return self._run(self._with_adapters(requests, lora_request), use_tqdm)
 
@@ -100,7 +111,9 @@ class LLM(BaseLLM):
     def is_sleeping(self) -> bool:
         return self._engine.rollouts.is_sleeping()
 
-    def _prepare(self, prompts: Sequence[PromptType], params: Params, **options: Any) -> list[TokenizedRequest]:
+    def _prepare(
+        self, prompts: Sequence[PromptType], images: ReadImages, params: Params, **options: Any
+    ) -> list[TokenizedRequest]:
         """`params` are for all the prompts, or are a list with an entry for each."""
         if params is None or isinstance(params, SamplingParams):
             groups = [(prompts, params or self.get_default_sampling_params())]
@@ -108,11 +121,11 @@ class LLM(BaseLLM):
             groups = [([prompt], prompt_params) for prompt, prompt_params in zip(prompts, params, strict=True)]
         else:
             raise InvalidRequest(f"There are {len(prompts)} prompts, but {len(params)} SamplingParams.")
-        input_processor = self._engine.input_processor
+        input_processor = self._engine.input_processor.with_images(images)
         requests = []
         for group_prompts, group_params in groups:
             prepared = input_processor.prepare(group_prompts, group_params, **options)
-            requests += input_processor.add_grammar(prepared)
+            requests += self._engine.input_processor.add_grammar(prepared)
         return requests
 
     def _with_priorities(self, requests: list[TokenizedRequest], priorities: Sequence[int]) -> list[TokenizedRequest]:

@@ -3,7 +3,6 @@
 transformers is imported inside the functions. That takes seconds, which are spent while the ranks load.
 """
 
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,7 @@ from dist_engine.config.files import ModelFiles
 from dist_engine.config.settings import Settings
 from dist_engine.engine.kimi_tokenizer import load_kimi_tokenizer
 from dist_engine.errors import Refusal, quote
-
-# transformers imports its modules lazily, and fails when two threads do so at once.
-_loading = threading.Lock()
+from dist_engine.transformers_lock import importing_transformers
 
 
 def load_tokenizer(config: EngineConfig) -> Any:
@@ -26,7 +23,7 @@ def load_tokenizer(config: EngineConfig) -> Any:
         files = adapter
     if settings.tokenizer:
         files = ModelFiles(settings.tokenizer, download_dir=files.download_dir, offline=files.offline)
-    with _loading:
+    with importing_transformers:
         try:
             tokenizer = _load(files, settings)
             # Given only a config.json, transformers makes up a tokenizer that has nothing but special tokens.

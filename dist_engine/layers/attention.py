@@ -1,6 +1,7 @@
 """Attention over the paged KV cache, from a layer's projections to its heads' outputs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -76,8 +77,13 @@ class CachedAttention:
         `mean_squares` [tokens, 2] is for QK norms that span all heads. `top_k_indices` is for sparse attention.
         """
         cache = batch.caches[self._cache_id]
+        rotary = self._rotary
+        positions = batch.positions
+        if batch.positions_by_column is not None:  # each token then gets a row of its own
+            rotary = replace(rotary, table=rotary.table.gather(0, batch.positions_by_column))
+            positions = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
         q = kernels.rotate_and_cache(
-            q, k, v, cache.keys, cache.values, batch.positions, batch.slots[self._group], self._rotary, self._norms,
+            q, k, v, cache.keys, cache.values, positions, batch.slots[self._group], rotary, self._norms,
             self._scales, mean_squares,
         )  # fmt: skip
         per_token = [q] if top_k_indices is None else [q, top_k_indices]

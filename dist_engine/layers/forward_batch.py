@@ -24,6 +24,13 @@ class ExchangeShape(NamedTuple):
     is_dummy: bool  # the step is one of start-up's, whose result no one reads
 
 
+class ImageEmbeddings(NamedTuple):
+    """What a tower gives a step's image tokens."""
+
+    rows: Tensor  # int64 [image tokens]: their places in the step
+    values: Tensor  # [image tokens, 1 + deepstack outputs, hidden]
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     token_table: Tensor  # int32 [rows * (context + 1)]: every running request's tokens
@@ -46,6 +53,9 @@ class ForwardBatch:
     passed_on: dict[str, Tensor] = field(default_factory=dict)
     # For a draft head, [tokens, hidden]: the states at these positions. Its tokens are the ones after them.
     target_hidden: Tensor | None = None
+    images: ImageEmbeddings | None = None
+    # int64 [tokens, rotary columns], where images have M-RoPE: each column's own row of the RoPE table.
+    positions_by_column: Tensor | None = None
 
     @property
     def token_ids(self) -> Tensor:

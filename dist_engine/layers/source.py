@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Protocol
 
@@ -24,7 +25,7 @@ class Slice:
     @cached_property
     def ranges(self) -> tuple[range, ...]:
         """The indices that it takes in each dimension."""
-        chosen = zip((self.rows, self.columns, None), self.shape, strict=False)
+        chosen = zip(chain((self.rows, self.columns), repeat(None)), self.shape, strict=False)
         return tuple(range(size) if part is None else part for part, size in chosen)
 
     @property

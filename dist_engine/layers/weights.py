@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dist_engine.config.vision import TOWER_PREFIX
 from dist_engine.layers.quantization import UNQUANTIZED, Quantization, QuantizationMethod
 from dist_engine.layers.quantization.base import Stack
 from dist_engine.layers.source import Slice, WeightSource
@@ -43,8 +44,9 @@ class Weights:
         self._region = region  # which the tensors come from, under --enable-sleep-mode
         self.targets: list[Target] = []
         self.elsewhere: set[str] = set()  # the model's tensors of which this rank holds nothing
-        # The prefixes of the tensors that are not read here, such as those of other pipeline stages.
-        self.skipped_prefixes: tuple[str, ...] = ()
+        # The prefixes of the tensors that are not read here, such as those of other pipeline stages. A tower
+        # can have some that no image passes through.
+        self.skipped_prefixes: tuple[str, ...] = (TOWER_PREFIX,)
         self.bytes = 0
         self.count = 0  # of single weights, without their scales
         # The routed experts' part of those two.

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.embedding import ParallelLMHead
-from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.forward_batch import ForwardBatch, ImageEmbeddings
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import ResidualStream
+from dist_engine.models.vision.tower import Tower
 
 # A decoder layer. It adds its output to a stream of the kind that its model's `embed` returns.
 Layer = Callable[[Any, ForwardBatch], None]
@@ -46,6 +47,7 @@ class Model(ABC):
     layers: Sequence[Layer]
     norm: RMSNorm
     lm_head: ParallelLMHead
+    tower: Tower | None = None
 
     def __init__(self, context: BuildContext) -> None:
         self.context = context
@@ -53,6 +55,11 @@ class Model(ABC):
     @abstractmethod
     def embed(self, token_ids: Tensor) -> ResidualStream:
         """The stream that the first layer takes."""
+
+    def embed_with_images(self, token_ids: Tensor, images: ImageEmbeddings) -> ResidualStream:
+        stream = self.embed(token_ids)
+        stream.hidden.index_copy_(0, images.rows, images.values[:, 0])
+        return stream
 
     @abstractmethod
     def head(self, hidden: Tensor) -> Tensor:
@@ -75,7 +82,13 @@ class Model(ABC):
         """The final hidden states of the rows that need logits. An earlier stage gives those of its last layer."""
         context = self.context
         feature_layers = context.model.feature_layers
-        stream = self.embed(batch.token_ids) if context.has_first_layer else self._receive(batch)
+        images = batch.images
+        if not context.has_first_layer:
+            stream = self._receive(batch)
+        elif images:
+            stream = self.embed_with_images(batch.token_ids, images)
+        else:
+            stream = self.embed(batch.token_ids)
         for index, layer in zip(context.layers, self.layers, strict=True):
             if index in feature_layers:
                 self._save_feature(batch, index, stream.hidden)
@@ -83,6 +96,8 @@ class Model(ABC):
                 layer(stream, batch.last_layer)
             else:
                 layer(stream, batch)
+            if images and index + 1 < images.values.shape[1]:  # deepstack
+                stream.hidden.index_add_(0, images.rows, images.values[:, index + 1])
         if not context.has_last_layer:
             return self._pass_on(stream, batch)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dist_engine.config.files import WeightFiles
 from dist_engine.config.model import ModelSpec
+from dist_engine.config.vision import TOWER_PREFIX, TOWER_TENSOR
 from dist_engine.errors import Refusal
 from dist_engine.layers.embedding import EMBEDDING, HEAD
 from dist_engine.layers.quantization import Quantization
@@ -27,13 +28,16 @@ _RENAMES = (
     # A multimodal model's text model, as published and as transformers names it.
     (r"^language_model\.lm_head\.", "lm_head."),
     (r"^(model\.)?language_model\.(model\.)?", "model."),
+    (r"^model\.text_model\.", "model."),
+    # Its vision tower. Some of SigLIP's and Kimi's tensors are saved both with and without one more level.
+    (f"^{TOWER_TENSOR.pattern}", rf"{TOWER_PREFIX}\1"),
+    (r"\.vision_tower\.vision_model\.", ".vision_tower."),
+    (r"\.vision_tower\.encoder\.patch_embed\.", ".vision_tower.patch_embed."),
     # A model that was saved without its head has no prefix.
     (r"^(?=embed_tokens\.|layers\.|norm\.)", "model."),
 )
-# The vision and audio towers, their projectors, and a draft head.
-_OTHER_MODELS = re.compile(
-    r"(model\.)?(visual|(vision|audio)_tower|embed_(vision|audio)|(multi_modal|mm)_projector|mtp)\."
-)
+# The audio tower, its projector, and a draft head.
+_OTHER_MODELS = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\.")
 _FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|down_proj)(?P<bias>_bias)?")
 _CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
 
@@ -93,6 +97,10 @@ class Checkpoint:
             return
         is_rope_table = ".rotary_emb." in name  # which old files have
         if is_rope_table or self._quantization.is_auxiliary(name):
+            return
+        if name.startswith(TOWER_PREFIX):
+            if recognized:  # if not, and the tower needs it, it is reported as missing
+                self._by_name[name] = replace(stored, shape=stored.shape or (1,))
             return
         if not recognized:
             raise Refusal(
@@ -162,6 +170,8 @@ class Checkpoint:
 
     def read(self, stored: Stored, *ranges: range) -> Tensor:
         file = self._file(stored.file)
+        if ranges and not self._by_key[stored.key].shape:  # a scalar, which the layers hold as a vector
+            return file.whole(stored.key).view(1)
         return file.read(stored, *ranges) if ranges else file.whole(stored.key)
 
     def read_dequantized(self, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:

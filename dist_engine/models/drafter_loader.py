@@ -61,7 +61,7 @@ def build_drafter(target: Model, region: Region | None = None) -> Drafter:
     assert speculation and speculation.model and speculation.files
     model = speculation.model
     device = target_context.weights.device
-    config = structs.replace(target_context.config, model=model, files=speculation.files)
+    config = structs.replace(target_context.config, model=model, files=speculation.files, vision=None)
     groups = target_context.groups
     if speculation.method != "mtp":  # its experts, if it has any, are few, and replicas need not wait for each other
         config = structs.replace(config, settings=replace(config.settings, enable_expert_parallel=False))

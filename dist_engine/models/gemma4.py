@@ -11,7 +11,7 @@ from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry as kernels
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.embedding import VocabParallelEmbedding
-from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.forward_batch import ForwardBatch, ImageEmbeddings
 from dist_engine.layers.linear import ReplicatedLinear
 from dist_engine.layers.mlp import GatedMLP
 from dist_engine.layers.moe import FusedMoE, Router
@@ -163,6 +163,16 @@ class Gemma4(Gemma3):
         stream = super().embed(token_ids)
         if self.embed_per_layer:
             stream.carried[_PER_LAYER_INPUTS] = self.embed_per_layer(token_ids, stream.hidden)
+        return stream
+
+    def embed_with_images(self, token_ids: Tensor, images: ImageEmbeddings) -> SandwichStream:
+        """An image's tokens take the padding token's entries for each layer, and a projection of their embeddings."""
+        stream = super().embed(token_ids)
+        stream.hidden.index_copy_(0, images.rows, images.values[:, 0])
+        if self.embed_per_layer:
+            assert self.tower
+            padded_ids = token_ids.index_fill(0, images.rows, self.tower.config.text_config.pad_token_id)
+            stream.carried[_PER_LAYER_INPUTS] = self.embed_per_layer(padded_ids, stream.hidden)
         return stream
 
     def activations(self) -> dict[str, Activation]:

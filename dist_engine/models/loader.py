@@ -15,6 +15,7 @@ from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.checksum import checksum
 from dist_engine.models.prefetch import ALONE, PrefetchShare
+from dist_engine.models.vision import build_tower
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.parallel.virtual_memory import Region
@@ -41,7 +42,9 @@ def build_model(
         checkpoint = Checkpoint(files, config.model, family, quantization)
     weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint, region)
     lora = AdapterSlots(config.lora, weights, config.max_num_batched_tokens) if config.lora else None
-    return family(BuildContext(config, rank, groups, weights, config.stages[rank.stage], lora=lora))
+    model = family(BuildContext(config, rank, groups, weights, config.stages[rank.stage], lora=lora))
+    model.tower = build_tower(model.context)
+    return model
 
 
 def load_weights(model: Model, report: Callable[[float], None], share: PrefetchShare = ALONE) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from msgspec import structs
 
 from dist_engine.attention.planners import dcp_bytes_per_token
 from dist_engine.cache.retention import State
@@ -83,6 +84,7 @@ class RankWeights(NamedTuple):
     def of(cls, config: EngineConfig) -> "RankWeights":
         """`config` has one stage."""
         model = config.model
+        config = structs.replace(config, vision=None)
         weights = build_model(config, ParallelRank.of(config, 0), Groups(), torch.device("meta")).context.weights
         itemsize = weights.dtype.itemsize
         vocab_shard = ceil_div(model.vocab_size, config.tp)

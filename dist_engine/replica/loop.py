@@ -16,6 +16,7 @@ from msgspec import structs
 
 from dist_engine.kv_events.source import EventSource
 from dist_engine.parallel.groups import Group
+from dist_engine.pixel_cache import PixelCache
 from dist_engine.protocol import (
     Abort,
     Accepted,
@@ -104,6 +105,7 @@ class EngineCore:
         self._weight_calls = weight_calls
         self._queued_steps: deque[SchedulerOutput] = deque()  # handed to the earlier stages, and still to run here
         self._in_flight: PendingStep | None = None
+        self._pixels = PixelCache()
         self._missing_acks: Counter[int] = Counter()  # by call: who has yet to run it, of the ranks and the store
         self._replies: dict[int, dict[int, RankReply]] = {}  # by call, and then by rank
         self._when_idle: list[Callable[[], None]] = []
@@ -301,6 +303,7 @@ class EngineCore:
             match self._link.receive():
                 case Submit(requests):
                     for request in requests:
+                        self._pixels.restore(request)
                         is_ready = self._grammars.add(request)
                         if is_ready:
                             self._scheduler.add(request)

@@ -43,6 +43,7 @@ from dist_engine.replica.loop import EngineCore, follow
 from dist_engine.replica.rendezvous import LinkStore
 from dist_engine.replica.weight_calls import WeightCalls
 from dist_engine.replica.weights_digest import weights_digest
+from dist_engine.scheduler.images import ImageScheduler
 from dist_engine.scheduler.policy import ChunkLimit
 from dist_engine.scheduler.scheduler import Scheduler
 from dist_engine.scheduler.speculation import Speculator, StepTimes
@@ -289,4 +290,5 @@ def _scheduler(
         chunk_limit=ChunkLimit(settings.long_prefill_token_threshold, settings.long_prefill_token_threshold_adaptive),
         store=store,
         max_loras=config.lora.max_loras if config.lora else 0,
+        images=ImageScheduler(config.vision, config.max_num_batched_tokens) if config.vision else None,
     )

@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import islice
 
+from msgspec import structs
+
 from dist_engine.cache.block_pool import GroupBlocks
 from dist_engine.cache.keys import KeyMaker
 from dist_engine.cache.kv_cache import KVCacheManager, Obstacle
@@ -22,6 +24,7 @@ from dist_engine.cache.layout import CacheLayout
 from dist_engine.parallel.layout import ceil_div
 from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
+from dist_engine.scheduler.images import ImageScheduler
 from dist_engine.scheduler.offload import Offload
 from dist_engine.scheduler.policy import ChunkLimit, Policy, is_due, much_shorter, next_short
 from dist_engine.scheduler.queues import RequestQueues
@@ -54,6 +57,7 @@ class Scheduler:
         chunk_limit: ChunkLimit | None = None,
         store: StoreClient | None = None,
         max_loras: int = 0,
+        images: ImageScheduler | None = None,
     ) -> None:
         """A step with `enough_tokens` admits no more requests, which would only delay its first tokens.
 
@@ -67,6 +71,7 @@ class Scheduler:
         self._chunk_limit = chunk_limit or ChunkLimit()
         self._stages = stages
         self._speculator = speculator
+        self._images = images
         self._cache = KVCacheManager(layout, num_slabs, token_budget)
         key_maker = KeyMaker(key_seed, self._tokens_per_block, self._long_rope_after)
         self._queues = RequestQueues(self._cache, max_running, key_maker, prefix_caching, max_loras)
@@ -98,6 +103,8 @@ class Scheduler:
             load.accepted_per_position = acceptance.accepted_per_position
         if self.offload:
             load.store = self.offload.load
+        if self._images:
+            load.encoded_images = self._images.num_encoded
         return load
 
     # What the step loop says of requests.
@@ -147,9 +154,13 @@ class Scheduler:
     def set_key_seed(self, seed: bytes) -> None:
         """Call it only while there are no requests."""
         self._queues.set_key_seed(seed)
+        if self._images:  # the tower has new weights too
+            self._images.forget_all()
 
     def reset_prefix_cache(self) -> None:
         self._cache.evict_all()
+        if self._images:
+            self._images.forget_all()
 
     # Scheduling a step.
 
@@ -168,6 +179,8 @@ class Scheduler:
         queues.begin_step()
         self._drafts.begin_step(len(queues.running) + queues.num_admissible)
         self._cache.begin_step()
+        if self._images:
+            self._images.begin_step()
         priority = queues.priority_after(None)
         while priority is not None and step.token_budget > 0:
             self._schedule_priority(priority, step)
@@ -315,6 +328,7 @@ class Scheduler:
             sampling=request.sampling,
             long_rope=request.long_rope,
             adapter_slot=self._queues.adapter_slots.slot_of(request.prompt.adapter),
+            images=[structs.replace(image, pixels=b"") for image in request.prompt.images],
         )
         step.admitted.append(admission)
         step.admitted_size += len(request.tokens) + request.sampling.size
@@ -339,6 +353,11 @@ class Scheduler:
         end = running.length
         if end - start > 1:
             end = self._chunk_end(running, min(step.available, step.max_chunk))
+        images = self._images if request.prompt.images and start < request.prompt_len else None
+        if images:
+            end = images.chunk_end(request.prompt.images, start, end, step)
+            if end == start:
+                return
         samples = end == running.length
         scheduled = ScheduledRequest(running.row, start, end - start, samples)
         has_blocks = end <= running.ready_until
@@ -348,6 +367,8 @@ class Scheduler:
             has_blocks = self._queues.make_room(running, end, step)
         if not has_blocks:
             return
+        if images:
+            images.schedule(request.prompt.images, start, end, step)
         if start < request.prompt_len - 1:
             scheduled.scores_prompt = request.scores_prompt
         if samples:

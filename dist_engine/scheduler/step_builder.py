@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from dist_engine.scheduler.request import RunningRequest
-from dist_engine.step import AdapterOperation, Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StoreCopy
+from dist_engine.step import AdapterOperation, Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StepImages, StoreCopy
 
 
 @dataclass(slots=True)
@@ -23,6 +23,7 @@ class StepBuilder:
     copies: list[StoreCopy] = field(default_factory=list)
     adapters: list[AdapterOperation] = field(default_factory=list)
     draft_length: int = 0
+    images: StepImages | None = None
 
     @property
     def available(self) -> int:
@@ -30,5 +31,5 @@ class StepBuilder:
 
     def build(self) -> SchedulerOutput:
         return SchedulerOutput(
-            self.requests, self.admitted, self.operations, self.draft_length, copies=self.copies, adapters=self.adapters
+            self.requests, self.admitted, self.operations, self.draft_length, copies=self.copies, adapters=self.adapters, images=self.images
         )

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from starlette.requests import ClientDisconnect, Request
 
 from dist_engine.server.asgi import wait_for_disconnect
-from dist_engine.server.bodies import MAX_BODY_BYTES, B, read_body
+from dist_engine.server.bodies import B, read_body
 from dist_engine.server.decoding import read_object
 from dist_engine.server.errors import ApiError
 from dist_engine.server.traffic import Traffic
@@ -44,7 +44,8 @@ class BodyReader:
     smaller one out. The budget is the whole server's, and the API process that holds the most of it refuses.
     """
 
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: Traffic, max_body_bytes: int) -> None:
+        self._max_body_bytes = max_body_bytes
         self._sizes: dict[_IncomingBody, int] = {}
         self._traffic = traffic
 
@@ -71,19 +72,18 @@ class BodyReader:
     async def read_small(self, request: Request, kind: type[B]) -> B:
         """Read and check the body of a route that controls the server."""
         async with self.admit(request) as data:
-            if len(data) > _MAX_SMALL_BYTES:
-                raise ApiError(413, f"The request body is larger than {_MAX_SMALL_BYTES} bytes.")
+            check_size(len(data), _MAX_SMALL_BYTES)
             return read_body(read_object(data), kind)
 
     async def _read(self, request: Request, incoming: _IncomingBody) -> None:
-        _check_size(int(request.headers.get("content-length", 0)))
+        check_size(int(request.headers.get("content-length", 0)), self._max_body_bytes)
         clock = asyncio.get_running_loop().time
         started = clock()
         incoming.set_deadline(started + READ_SECONDS)
         try:
             async for piece in request.stream():
                 incoming.body += piece
-                _check_size(len(incoming.body))
+                check_size(len(incoming.body), self._max_body_bytes)
                 self._charge(incoming, len(piece))
                 due_at_slowest_rate = started + len(incoming.body) / MIN_BYTES_PER_SECOND
                 incoming.set_deadline(min(due_at_slowest_rate, clock()) + READ_SECONDS)
@@ -109,9 +109,9 @@ class BodyReader:
         self._traffic.local.body_bytes -= self._sizes.pop(incoming, 0)
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The request body is larger than {MAX_BODY_BYTES} bytes.")
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(413, f"The request body is larger than {limit} bytes.")
 
 
 async def _watch_client(request: Request, incoming: _IncomingBody) -> None:

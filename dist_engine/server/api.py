@@ -6,8 +6,11 @@ from typing import Any
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.client import EngineClient
 from dist_engine.errors import Refusal
+from dist_engine.engine.image_inputs import run_on_own_thread
+from dist_engine.media.parts import with_notes
 from dist_engine.server.decoding import Json
 from dist_engine.server.handlers import Handlers
+from dist_engine.server.images import split_images
 from dist_engine.server.reply import Reply
 
 
@@ -29,7 +32,9 @@ class Api:
         return self._with_grammar(self.handlers.completion(content))
 
     def chat(self, content: Any) -> Reply:
-        return self._with_grammar(self.handlers.chat(content))
+        with_images = split_images(content, self.engine.input_processor)
+        images = run_on_own_thread(with_images.read(self.engine.input_processor)) if with_images else {}
+        return self._with_grammar(self.handlers.with_images(images).chat(with_notes(content, images)))
 
     def _with_grammar(self, reply: Reply) -> Reply:
         reply.set_requests(self.engine.input_processor.add_grammar(reply.requests))

@@ -12,6 +12,7 @@ from dist_engine.server.decoding import Json, convert, without_nulls
 from dist_engine.structured.params import StrictResponseFormat, StructuredOutputsParams
 
 MAX_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
 MAX_PROMPTS = 2048
 
 B = TypeVar("B", bound="Body")

@@ -14,6 +14,7 @@ from dist_engine.server.admission import BodyReader
 from dist_engine.server.api import Api
 from dist_engine.server.asgi import REQUEST_ID
 from dist_engine.server.control import Control, ControlCaller
+from dist_engine.server.bodies import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
 from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import KEY_DIGEST
 from dist_engine.server.handlers import Caller
@@ -46,7 +47,7 @@ class PostEndpoint:
         self._preparer = preparer
         self._settings = settings
         self._traffic = traffic
-        self.bodies = BodyReader(traffic)
+        self.bodies = BodyReader(traffic, MAX_BODY_BYTES_WITH_IMAGES if api.engine.config.vision else MAX_BODY_BYTES)
         self._control = control
         self._tracer = tracer
 

@@ -3,6 +3,7 @@
 The methods block, and are thread-safe. They use no engine, so they also work in a helper process.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.validation import check_token_ids
 from dist_engine.errors import InvalidRequest
+from dist_engine.media.reader import ReadImages
 from dist_engine.server import bodies
 from dist_engine.server.bodies import B
 from dist_engine.server.chat import ChatReply, chat_request
@@ -55,6 +57,12 @@ class Handlers:
         """The handlers for one request. Each API key has its own caches."""
         return Handlers(self.input_processor.for_api_key(caller.key_digest), self._settings, caller.adapter_names)
 
+    def with_images(self, images: ReadImages) -> "Handlers":
+        """The handlers for the body that has these images' markers."""
+        handlers = copy.copy(self)
+        handlers.input_processor = self.input_processor.with_images(images)
+        return handlers
+
     def completion(self, content: Any) -> CompletionReply:
         return CompletionReply(*self._read_with_model(content, bodies.Completion))
 
@@ -87,6 +95,7 @@ class Handlers:
         text = body.prompt
         if text is None:
             text = self.input_processor.chat.render(chat_request(body), self._settings)
+            text = self.input_processor.spell_images(text)
         add_special_tokens = body.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = body.messages is None  # a template writes its own

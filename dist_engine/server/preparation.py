@@ -19,16 +19,21 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from dist_engine.engine.segment_store import SegmentStore
 from dist_engine.engine.tokenizer import MAX_TEXT_BYTES, Tokenizer
 from dist_engine.errors import EngineError
+from dist_engine.media.parts import with_notes
+from dist_engine.media.reader import ReadImages
 from dist_engine.process_pool import ProcessPool, SliceEnded
+from dist_engine.server.admission import check_size
+from dist_engine.server.bodies import MAX_BODY_BYTES
 from dist_engine.server.decoding import Json, read_object
 from dist_engine.server.handlers import Caller, Handlers
+from dist_engine.server.images import BodyWithImages, add_pixels, split_images, without_pixels
 from dist_engine.server.plain import is_plain
 from dist_engine.server.reply import Reply
 
@@ -46,6 +51,16 @@ _SLICE_SECONDS = 0.5
 _SLICE_SECONDS_PER_MIB = 1.5
 # Tokenizing takes up to 300 bytes for each byte of text.
 _MEMORY_PER_TEXT_BYTE = 512
+
+
+class _Job(NamedTuple):
+    handler: Handler
+    data: bytearray
+    caller: Caller
+    images: ReadImages | None = None  # in the second round of a body with images
+
+
+_Result = Reply | bytes | BodyWithImages
 
 
 class Preparer:
@@ -72,33 +87,41 @@ class Preparer:
         self._large = new_pool(max_processes=1)
         for _ in range(_QUICK_PROCESSES):  # a call starts a process, which takes a second or two
             self._quick.submit(_do_nothing, cpu_seconds=MAX_CPU_SECONDS)
+        if handlers.input_processor.image_reader:
+            handlers.input_processor.image_reader.warm_up()
 
     async def prepare(self, handler: Handler, data: bytearray, caller: Caller = _ANYONE) -> Reply | bytes:
         """Returns a reply whose requests are ready to run, or the JSON of a route that runs none.
 
         Cancelling this stops the work.
         """
-        if is_plain(data):
-            loop = asyncio.get_running_loop()
-            result = await loop.run_in_executor(self._threads, _handle, self._handlers, handler, data, caller)
-        else:
-            pickled = await self._run_in_helper(handler, data, caller)
-            result = await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
+        result = await self._run(_Job(handler, data, caller))
+        images: ReadImages = {}
+        if isinstance(result, BodyWithImages):
+            images = await result.read(self._handlers.input_processor, caller.key_digest)
+            result = await self._run(_Job(handler, result.data, caller, without_pixels(images)))
+            assert not isinstance(result, BodyWithImages)
         if isinstance(result, Reply):
+            if images:
+                add_pixels(result, images)
             requests = await self._handlers.input_processor.add_grammar_async(result.requests)
             result.set_requests(requests)
         return result
 
-    async def _run_in_helper(self, handler: Handler, data: bytearray, caller: Caller) -> bytes:
+    async def _run(self, job: _Job) -> _Result:
+        if is_plain(job.data):
+            return await asyncio.get_running_loop().run_in_executor(self._threads, _handle, self._handlers, job)
+        pickled = await self._run_in_helper(job)
+        return await asyncio.to_thread(_ResultUnpickler(pickled, self._tokenizer).load)
+
+    async def _run_in_helper(self, job: _Job) -> bytes:
         def submit(pool: ProcessPool, slice_seconds: float | None = None) -> asyncio.Future[bytes]:
-            call = pool.submit(
-                _handle_in_helper, handler, data, caller, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds
-            )
+            call = pool.submit(_handle_in_helper, job, cpu_seconds=MAX_CPU_SECONDS, slice_seconds=slice_seconds)
             return asyncio.wrap_future(call)
 
-        if len(data) > _LARGE_BYTES:
+        if len(job.data) > _LARGE_BYTES:
             return await submit(self._large)
-        mebibytes = len(data) / 2**20
+        mebibytes = len(job.data) / 2**20
         with suppress(SliceEnded):
             return await submit(self._quick, slice_seconds=_SLICE_SECONDS + _SLICE_SECONDS_PER_MIB * mebibytes)
         return await submit(self._slow)
@@ -129,8 +152,18 @@ def _attach_segments(handlers: Handlers, store_descriptor: int | None) -> None:
         store.attach(store_descriptor)
 
 
-def _handle(handlers: Handlers, handler: Handler, data: bytearray, caller: Caller) -> Reply | bytes:
-    result = handler(handlers.for_caller(caller), read_object(data))
+def _handle(handlers: Handlers, job: _Job) -> _Result:
+    handlers = handlers.for_caller(job.caller)
+    content = read_object(job.data)
+    if job.images:
+        handlers = handlers.with_images(job.images)
+        content = with_notes(content, job.images)
+    else:
+        with_images = split_images(content, handlers.input_processor)
+        if with_images:
+            return with_images
+        check_size(len(job.data), MAX_BODY_BYTES)
+    result = job.handler(handlers, content)
     return result if isinstance(result, Reply) else msgspec.json.encode(result)
 
 
@@ -154,12 +187,12 @@ def _do_nothing(handlers: Handlers) -> None:
     pass
 
 
-def _handle_in_helper(handlers: Handlers, handler: Handler, data: bytearray, caller: Caller) -> bytes:
+def _handle_in_helper(handlers: Handlers, job: _Job) -> bytes:
     file = io.BytesIO()
     try:
-        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, handler, data, caller))
+        _ResultPickler(file, pickle.HIGHEST_PROTOCOL).dump(_handle(handlers, job))
     finally:
-        if len(data) > _TRIM_BYTES:  # or the idle helper would keep the memory that tokenizing has freed
+        if len(job.data) > _TRIM_BYTES:  # or the idle helper would keep the memory that tokenizing has freed
             ctypes.CDLL(None).malloc_trim(0)
     return file.getvalue()
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dist_engine.attention.bidirectional import plan_with_runs
 from dist_engine.attention.contract import AttentionBackend, TokensAcrossDP
+from dist_engine.attention.dcp import ShardedPlanner
+from dist_engine.attention.local import LocalPlanner
 from dist_engine.attention.metadata import KeptPlans, MetadataBuilder, Planner, Sequences
 from dist_engine.attention.shared_prefixes import PrefixTree
 from dist_engine.buffers import Buffers, as_int64
@@ -16,9 +19,11 @@ from dist_engine.cache.spec import CacheId
 from dist_engine.layers.forward_batch import LARGEST_GRAPH, ExchangeShape, ForwardBatch
 from dist_engine.models.base import Model
 from dist_engine.parallel.layout import TokenLayout
-from dist_engine.step import SchedulerOutput
+from dist_engine.step import SchedulerOutput, StepImages
 from dist_engine.worker.activations import Activations
+from dist_engine.worker.image_encoder import ImageEncoder
 from dist_engine.worker.input_batch import InputBatch
+from dist_engine.worker.mrope import axis_of_columns
 from dist_engine.worker.prefix_sharing import PrefixSharing
 
 
@@ -51,6 +56,8 @@ class BatchBuilder:
         self._has_one_layer = len(context.layers) == 1
         self.activations = Activations(model, max(config.max_num_batched_tokens, LARGEST_GRAPH), inputs.device)
         self.caches: Mapping[CacheId, Any] = {}
+        self.encoder = ImageEncoder(model.tower, context) if model.tower else None
+        self._vision = config.vision  # a drafter has none, and takes images' tokens for text
 
         groups = {group for cache, group in context.group_of_cache.items() if cache.layer in context.layers}
         self.planners = {group: planners[group] for group in sorted(groups)}
@@ -68,10 +75,12 @@ class BatchBuilder:
         """An idle replica under expert parallelism computes one token of padding."""
         sequences = self._sequences(step, padding=0 if step.requests else 1)
         batch = self._batch(step, sequences, self._transient, self._eager_metadata(step, sequences))
+        if step.images and self._vision:
+            batch = self._with_images(batch, step.images, sequences)
         rows = logits_rows(step)
         if rows is None:
             return batch
-        if step.scored or step.verifying or batch.exchange or self._last_group is None:
+        if step.scored or step.verifying or step.images or batch.exchange or self._last_group is None:
             return replace(batch, logits_rows=self._transient.upload("logits rows", rows)[0])
 
         # Of all but each request's last token, the last layer needs only the keys and values.
@@ -84,6 +93,19 @@ class BatchBuilder:
         metadata = batch.metadata | {self._last_group: last_plan}
         last_layer = replace(batch, metadata=metadata, query_rows=last_tokens)
         return replace(batch, last_layer=last_layer, logits_rows=sampled)
+
+    def _with_images(self, batch: ForwardBatch, images: StepImages, sequences: Sequences) -> ForwardBatch:
+        assert self._vision
+        if self.encoder:
+            batch = replace(batch, images=self.encoder.embeddings(images))
+        if self._vision.mrope_section:
+            tokens = sequences.by_token()
+            axes = axis_of_columns(self._vision.mrope_section, self._config.model.layers[-1].rope.dim)
+            positions, columns = self._transient.upload(
+                "M-RoPE", as_int64(self._inputs.mrope_rows(tokens.rows, tokens.prefix_lens)), axes
+            )
+            batch = replace(batch, positions_by_column=positions.index_select(1, columns))
+        return batch
 
     def for_cache_only(self, step: SchedulerOutput) -> ForwardBatch:
         """For a draft head, whose last layer then writes its keys and values and computes nothing more."""
@@ -163,7 +185,12 @@ class BatchBuilder:
             host_block_tables=self._inputs.block_tables.on_host[group],
             prefixes=prefixes,
         )
-        return self.planners[group].plan(sequences, builder)
+        planner = self.planners[group]
+        if step.images and self._vision and isinstance(planner, LocalPlanner | ShardedPlanner):
+            layers = self._vision.bidirectional
+            if layers == "all" or (layers == "windowed" and planner.own_layer.window):
+                return plan_with_runs(planner, sequences, builder, [part.in_step for part in step.images.slices])
+        return planner.plan(sequences, builder)
 
     def _batch(
         self,
@@ -204,7 +231,7 @@ class BatchBuilder:
         return buffers.upload(
             "tokens",
             as_int64(rows * inputs.row_length + positions + self._token_offset),
-            positions + inputs.settings["rope_offset"][rows],
+            inputs.rope_rows(rows, positions),
             *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
         )
 

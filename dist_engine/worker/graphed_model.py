@@ -50,7 +50,7 @@ class GraphedModel:
 
     def forward(self, step: SchedulerOutput) -> HiddenStates:
         for graphs in (self._whole_graphs(step), self._piecewise):
-            size = graphs.size_for(step) if graphs else None
+            size = graphs.size_for(step) if graphs and step.images is None else None
             if graphs and size:
                 hidden = graphs.replay(step, size)
                 rows = logits_rows(step)

@@ -7,6 +7,7 @@ from dist_engine.buffers import as_int64, upload
 from dist_engine.config.engine import EngineConfig
 from dist_engine.protocol import ON_DEVICE
 from dist_engine.step import Admission, ScheduledRequest, SchedulerOutput
+from dist_engine.worker import mrope
 from dist_engine.worker.block_tables import BlockTables
 from dist_engine.worker.cache_memory import CacheMemory
 from dist_engine.worker.logits_processors import Restrictions
@@ -26,6 +27,7 @@ _DERIVED = {
     "prompt_len": np.int32,
     "rope_offset": np.int32,  # from its positions to its rows of the RoPE table
     "adapter_slot": np.int32,
+    "images_end": np.int32,  # under M-RoPE. That offset holds only from there on.
     "logprobs": np.int32,  # -1 is none
     "prompt_logprobs": np.int32,
     # What asks for more than plain sampling.
@@ -53,6 +55,8 @@ class InputBatch:
             self.tokens = torch.zeros(num_rows, self.row_length, dtype=torch.int32, device=device)
         self.flat_tokens = self.tokens.view(-1)
         self.settings = np.zeros(num_rows, dtype=list(_SETTINGS.items()))
+        self._has_mrope = bool(config.vision and config.vision.mrope_section)
+        self._early_positions: dict[int, np.ndarray] = {}  # by row: M-RoPE's, up to its last image's end
         self.restrictions: dict[int, Restrictions] = {}  # by row
 
     def update(self, step: SchedulerOutput) -> None:
@@ -64,6 +68,22 @@ class InputBatch:
         if step.verifying or self._has_stages:
             self._write_tokens(step.requests)
         self.block_tables.apply(step.operations)
+
+    def rope_rows(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Return each token's row of the RoPE table. An image's token gets that of its position in time."""
+        if self._early_positions:
+            return self.mrope_rows(rows, places)[:, 0]
+        return places + self.settings["rope_offset"][rows]
+
+    def mrope_rows(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """Return [tokens, 3]: each token's rows for its three positions."""
+        settings = self.settings[["rope_offset", "images_end"]][rows]
+        positions = (places + settings["rope_offset"])[:, None].repeat(3, axis=1)
+        is_early = places < settings["images_end"]
+        for row in set(rows[is_early].tolist()):
+            tokens = is_early & (rows == row)
+            positions[tokens] = self._early_positions[row][places[tokens]]
+        return positions
 
     def _write_tokens(self, requests: list[ScheduledRequest]) -> None:
         """Write the tokens that this rank has neither been given at an admission nor sampled itself."""
@@ -88,12 +108,18 @@ class InputBatch:
         (tokens,) = upload(self.device, np.frombuffer(admission.tokens, dtype=np.int32))
         self.tokens[row, : len(tokens)] = tokens
 
+        rope_offset = self._max_len if admission.long_rope else 0
+        self._early_positions.pop(row, None)
+        if admission.images and self._has_mrope:
+            self._early_positions[row], rope_offset = mrope.positions_through(admission.images)
+
         is_restricted = bool(sampling.logit_bias or sampling.allowed_ids or (sampling.min_tokens and sampling.stop_ids))
         filters = (sampling.top_k, sampling.top_p, sampling.min_p)
         penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
         values = {name: getattr(sampling, name) for name in _FROM_SAMPLING} | {
             "prompt_len": admission.prompt_len,
-            "rope_offset": self._max_len if admission.long_rope else 0,
+            "rope_offset": rope_offset,
+            "images_end": len(self._early_positions.get(row, ())),
             "adapter_slot": admission.adapter_slot,
             "logprobs": -1 if sampling.logprobs is None else sampling.logprobs,
             "prompt_logprobs": -1 if sampling.prompt_logprobs is None else sampling.prompt_logprobs,

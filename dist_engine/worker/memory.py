@@ -7,6 +7,7 @@ from dist_engine.attention.shapes import RankShapes
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import LayerSpec, MoESpec
+from dist_engine.config.vision import VisionSpec
 from dist_engine.errors import Refusal
 from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.kernels.packed import is_worth_dequantizing
@@ -68,7 +69,24 @@ def estimate_working_bytes(config: EngineConfig, rank: ParallelRank) -> int:
     table_widths = [retention.table_width(layout.tokens, config.max_model_len) for retention in layout.retentions]
     block_table_entries = 2 * sum(table_widths)
     tables = config.max_num_seqs * (config.max_model_len + block_table_entries) * _INT32_BYTES
+    if config.vision and rank.stage == 0:
+        activations = max(activations, _tower_numbers(config.vision) * itemsize) + encoded_image_bytes(config)
     return activations + tables + scratch_bytes(config, rank) + _dequantized_weights(config) * itemsize
+
+
+def _tower_numbers(vision: VisionSpec) -> int:
+    """The most temporary numbers in a tower, for its largest image: the stream, attention's tensors and the MLP's."""
+    tower = vision.config["vision_config"]
+    width = 10 * tower.get("hidden_size", 1152) + 2 * tower.get("intermediate_size", 4304)
+    return vision.max_tokens * vision.patches_per_token * width
+
+
+def encoded_image_bytes(config: EngineConfig) -> int:
+    """What the encoded images that a rank keeps can take, with a step's own two copies of its share."""
+    assert config.vision
+    tokens = 2 * config.vision.cache_tokens(config.max_num_batched_tokens)
+    numbers = tokens * (1 + config.vision.num_deepstack) * config.model.hidden_size
+    return numbers * getattr(torch, config.dtype).itemsize
 
 
 def _attention_width(shapes: RankShapes) -> int:

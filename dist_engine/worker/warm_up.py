@@ -36,6 +36,8 @@ class WarmUp:
 
     def run_every_size(self) -> None:
         """Run the small steps and the largest that can come, which shows the peak of their memory."""
+        if self._runner.target.builder.encoder:
+            self._runner.target.builder.encoder.encode_largest()
         for step in (*self.steps.reaching_every_kernel(logprobs=1), *self.steps.taking_most_memory()):
             self._dummy_run(step)  # as a busy server runs it, with no drafts
             drafting_step = self.steps.with_drafting(step) if len(self._runner.models) > 1 else None

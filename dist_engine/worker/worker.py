@@ -127,6 +127,8 @@ class Worker:
             self._held_bytes += self._regions.weight_bytes
         # Those steps sent nothing to the next stage.
         self._step_bytes += self.runner.target.builder.activations.most_bytes_in_flight(max_tokens)
+        if self.runner.model.tower:
+            self._step_bytes += memory.encoded_image_bytes(config)
         if config.sizes_steps_by_time:
             self.tokens_per_second = self.warm_up.tokens_per_second(self._device)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dist_engine.chat.formats import HARMONY, ReasoningFormat, ToolFormat
 from dist_engine.chat.messages import read_messages
 from dist_engine.chat.prompt import deepseek_v32, gemma4, harmony, kimi
+from dist_engine.chat.prompt.images import ImageTokens, render_with_images, with_result_images_after
 from dist_engine.chat.prompt.probing import Render
 from dist_engine.chat.prompt.template import Template
 from dist_engine.chat.reasoning import ends_with, unfinished_reasoning, without_reasoning
@@ -31,7 +32,13 @@ class PromptRenderer:
     """Renders the prompts of one model. It keeps the templates that it has used, since probing one is slow."""
 
     def __init__(
-        self, tokenizer: Any, vocabulary: TagVocabulary, source: str | None, tokenizer_mode: str, architecture: str
+        self,
+        tokenizer: Any,
+        vocabulary: TagVocabulary,
+        source: str | None,
+        tokenizer_mode: str,
+        architecture: str,
+        image_tokens: ImageTokens | None,
     ) -> None:
         """`source` is the text of a template that replaces the model's, or None."""
         self._tokenizer = tokenizer
@@ -39,6 +46,7 @@ class PromptRenderer:
         self._source = source
         self._tokenizer_mode = tokenizer_mode
         self._architecture = architecture
+        self._image_tokens = image_tokens
         self._cached_template = lru_cache(16)(self._make_template)
 
     def render(
@@ -51,6 +59,8 @@ class PromptRenderer:
         variables = self._variables(request, settings)
         template = self._template(request, tools, variables)
         messages = read_messages(request.messages)
+        if self._image_tokens:
+            messages = list(with_result_images_after(messages))
         if request.reasoning_effort:
             traits = template.traits
             if calls is HARMONY:  # its template takes any word, and its model knows three
@@ -131,6 +141,8 @@ class PromptRenderer:
         if not isinstance(source, str):
             return Template(source, source="", with_tools=with_tools)
         render = partial(self._tokenizer.apply_chat_template, chat_template=source, tokenize=False)
+        if self._image_tokens:
+            render = partial(render_with_images, render, self._image_tokens)
         if kimi.VARIABLE in source:
             render = partial(kimi.render_with_typescript, render)
         if gemma4.CALL_OPENER in source:

@@ -40,6 +40,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
     "GraniteMoeHybridForCausalLM": granite.GRANITE4,
+    "Idefics3ForConditionalGeneration": llama.IDEFICS3,
     "KimiK25ForConditionalGeneration": deepseek.KIMI_K25,
     "Kimi_K25ForConditionalGeneration": deepseek.KIMI_K25,  # as transformers saves it
     "LlamaForCausalLM": llama.LLAMA,

@@ -1,6 +1,6 @@
 """Llama 2 and 3."""
 
-from dist_engine.config.families.common import Family, gqa_layer
+from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer
 
 LLAMA = Family(
     model_type="llama",
@@ -8,3 +8,4 @@ LLAMA = Family(
     read_layer=lambda config, index: gqa_layer(config),
     max_positions=2048,
 )
+IDEFICS3 = MultimodalFamily("idefics3", (LLAMA,))  # as SmolVLM is

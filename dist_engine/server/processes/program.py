@@ -38,7 +38,7 @@ async def main(index: int, connection: socket.socket) -> None:
 class _Program:
     def __init__(self, index: int, messages: MessageStream, setup: ProcessSetup) -> None:
         input_processor, api_settings, http = pickle.loads(setup.pickled)
-        input_processor.open_grammars()
+        input_processor.open_helpers()
         traffic = Traffic(setup.traffic, setup.num_processes, index)
         self._messages = messages
         self._engine = RemoteEngine(input_processor, messages, traffic, index)
