@@ -28,9 +28,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
+import socket
 import psutil
 
-from benchmarks.isolation_cases import COMPLETE, TINY_VOCABULARY, Case, agents_request, several_clients, single_requests
+from benchmarks.isolation_cases import (
+    COMPLETE,
+    TINY_VOCABULARY,
+    Case,
+    agents_request,
+    several_clients,
+    single_requests,
+    with_images,
+)
+from tests.support.images import save_vision
 from tests.support.checkpoints import SMOLLM, save_tiny
 from tests.support.processes import COMMAND, is_running, wait_until
 from tests.support.servers import Server
@@ -239,14 +249,25 @@ def run_vocabulary(vocab_size: int, tokenizer_flags: tuple[str, ...], wanted: li
     return [f"{title}, {problem}" for problem in problems]
 
 
+def run_images(wanted: list[str]) -> list[str]:
+    """Run the cases with images that are `wanted`, or all. Returns the problems."""
+    print(f"\n{'images':50}   stream  /health    plain    agent    GiB  statuses", flush=True)
+    with tempfile.TemporaryDirectory() as folder, socket.create_server(("127.0.0.1", 0), backlog=1024) as silent:
+        save_vision(Path(folder), "qwen3_vl", vocab_size=TINY_VOCABULARY, max_position_embeddings=CONTEXT)
+        cases = with_images(f"http://127.0.0.1:{silent.getsockname()[1]}/")
+        cases = {name: case for name, case in cases.items() if not wanted or any(part in name for part in wanted)}
+        return run_server(folder, ("--allowed-media-domains", "127.0.0.1"), Case([]).max_queued, cases)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", help="Run only the cases whose names hold one of these.")
     parser.add_argument("--vocabulary", choices=VOCABULARIES, help="Default: both.")
+    parser.add_argument("--images", action="store_true", help="Run the cases with images in place of the others.")
     arguments = parser.parse_args()
-    problems = []
+    problems = run_images(arguments.cases) if arguments.images else []
     for name, (vocab_size, tokenizer_flags) in VOCABULARIES.items():
-        if arguments.vocabulary in (None, name):
+        if arguments.vocabulary in (None, name) and not arguments.images:
             problems += run_vocabulary(vocab_size, tokenizer_flags, arguments.cases)
     print()
     print("\n".join(problems) or "Every case stayed within its limits.")

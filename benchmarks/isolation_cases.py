@@ -4,6 +4,10 @@ import signal
 from dataclasses import dataclass
 from typing import Any
 
+from PIL import Image
+
+from tests.support.images import data_url, file_of, image_part, picture
+
 COMPLETE = "/v1/completions"
 CHAT = "/v1/chat/completions"
 COUNT_TOKENS = "/v1/messages/count_tokens"
@@ -148,6 +152,29 @@ def several_clients(vocab_size: int) -> dict[str, Case]:
         "40 half-sent bodies of 16 MiB": Case([], timeout=30, half_sent=(16 * MIB,) * 40, max_gap=0.5),
         "48 half-sent bodies, a queue of 48": Case([], timeout=30, half_sent=(100,) * 48, max_queued=48, max_gap=0.5),
     }
+
+
+def with_images(silent_url: str) -> dict[str, Case]:
+    """The cases for a model with a tower. Nothing ever answers at `silent_url`."""
+
+    def chat(*urls: str) -> Request:
+        return CHAT, {"messages": [{"role": "user", "content": [image_part(url) for url in urls]}], "max_tokens": 1}
+
+    photograph = file_of(picture(1000, 750).resize((8000, 6000)), "JPEG")
+    largest = [data_url(file_of(Image.new("P", (12_000, 10_000 - n)), transparency=0)) for n in range(4)]
+    costly = {
+        "4 photographs of 48 megapixels": [chat(data_url(photograph + bytes(n))) for n in range(4)],
+        "4 transparent images of 120 megapixels": [chat(url) for url in largest],
+        "999 small images": [chat(*(data_url(picture(8, 8, seed)) for seed in range(999)))],
+        "40 broken files": [chat(data_url(photograph[: 100_000 + n])) for n in range(40)],
+        "an image of 1,600 megapixels": [chat(data_url(file_of(Image.new("1", (40_000, 40_000)))))],
+        "100 slow URLs": [chat(silent_url)] * 100,
+    }
+    cases = {}
+    for name, requests in costly.items():
+        cases[name] = Case(requests, timeout=60, max_gap=0.5)
+        cases[f"{name}, hanging up"] = Case(requests, timeout=1, max_gap=0.5)
+    return cases
 
 
 def agents_request() -> Request:

@@ -96,7 +96,9 @@ def options_problem(known: Iterable[str], given: Json) -> str | None:
 
 
 def _max_images(limits: dict[str, Any]) -> int:
-    counts: dict[str, Any] = {kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()}
+    counts: dict[str, Any] = {
+        kind: limit.get("count") if isinstance(limit, dict) else limit for kind, limit in limits.items()
+    }
     for kind, count in counts.items():
         if type(count) is not int or count < 0:
             raise Refusal(f"--limit-mm-per-prompt must give {kind!r} a count of 0 or more.")

@@ -96,6 +96,9 @@ def _gemma4(vision: VisionSpec, processor: Any, image: Image.Image) -> Resized:
 
 def _mistral3(vision: VisionSpec, processor: Any, image: Image.Image) -> Resized:
     token_size = vision.config["vision_config"].get("patch_size", 16) * math.isqrt(vision.patches_per_token)
+    longest = processor.size["longest_edge"]
+    if max(image.size) > longest * min(image.size):  # the processor would round its short side down to nothing
+        image.thumbnail((longest, longest))
     pixels = np.asarray(processor(image, patch_size=token_size, **_AS_BYTES)["pixel_values"])
     rows, columns = (side // token_size for side in pixels.shape[2:])
     return Resized(pixels, (rows, columns), "[IMG_BREAK]".join([vision.image_token * columns] * rows) + "[IMG_END]")

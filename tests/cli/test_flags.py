@@ -63,13 +63,12 @@ def test_vllms_spellings_are_understood(line, wanted):
         ("m --data-parallel-hybrid-lb", "--data-parallel-hybrid-lb is not supported.*--headless"),
         ("--enable-scale-out m --lora-dtype float16", "--enable-scale-out is not supported.*\n--lora-dtype"),
         ("m --enable-scale-out", "--enable-scale-out is not supported"),
-        ("m --limit-mm-per-prompt '{}'", "Only text models"),
+        ("m --enable-mm-embeds", "Only text and images"),
         ("m --quantization gguf", "--quantization cannot be 'gguf'"),
         ("m --tensor-paralel-size 2", "Did you mean --tensor-parallel-size"),
         ("m -tp 0", "--tensor-parallel-size cannot be '0'"),
         ("m --gpu-memory-utilization nan", "--gpu-memory-utilization cannot be"),
         ("m --max-model-len 0", "--max-model-len cannot be 0"),
-        ("m --limit-mm-per-prompt.image 1", "Only text models"),
         ("m --tokenizer-mode slow", "--tokenizer-mode cannot be 'slow'"),
         ("m --trust-remote-code --code-revision abc", "--code-revision is not supported. Use --revision"),
         ("m --no-enable-prompt-tokens-details", "--enable-prompt-tokens-details cannot be turned off"),
@@ -127,9 +126,7 @@ def test_every_flag_that_a_hint_recommends_is_one_of_ours():
 
 def test_a_flag_that_changes_nothing_gets_one_line(caplog):
     caplog.set_level("INFO", "dist_engine")
-    line = (
-        "m --limit-mm-per-prompt.video 0 --mm-encoder-tp-mode data -pcp 1 --no-enable-scale-out --kernel-config.a=False"
-    )
+    line = "m --skip-mm-profiling --mm-encoder-tp-mode data -pcp 1 --no-enable-scale-out --kernel-config.a=False"
     assert read(line) == Settings(model="m")
     assert [" changes nothing here: " in message for message in caplog.messages] == [True] * 5
 

@@ -199,7 +199,7 @@ def test_what_we_lack_of_vllms_arguments_is_refused_by_name(llm):
             generate(llm, [[1]], **{name: value})
     with pytest.raises(ValueError, match="lora_request"):
         llm.chat([{"role": "user", "content": "a"}], lora_request=object())
-    with pytest.raises(ValueError, match="multi_modal_data"):
+    with pytest.raises(ValueError, match="takes no images, since the model has no vision tower"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": b""}})
     harmless = {"bad_words": [], "thinking_token_budget": -1, "spaces_between_special_tokens": False}
     assert tokens_of(generate(llm, [[1]], **harmless)) == tokens_of(generate(llm, [[1]]))

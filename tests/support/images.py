@@ -6,7 +6,6 @@ import json
 import pkgutil
 import sys
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -22,8 +21,8 @@ IMAGE_ID = 257
 _PARTS = (
     "{% for m in messages %}<|{{ m.role }}|>{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for p in m.content %}{{ 'IMAGE' if p.type == 'image' else p.text }}{% endfor %}{% endif %}"
-    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}\n"
-    "{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    "{% for c in m.tool_calls or [] %}<call>{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TOWER |= {"patch_size": 4, "initializer_range": 0.2}
@@ -132,9 +131,9 @@ def add_processor(path: Path, family):
     tokenizer.save_pretrained(path)
 
 
-def with_tower(family):
+def with_tower(family, tied=None):
     """While this is entered, the family's tiny checkpoints get a tower that fits its processor."""
-    wrapper = {"tie_word_embeddings": family.startswith("gemma")} | KINDS[family].wrapper
+    wrapper = {"tie_word_embeddings": family.startswith("gemma") if tied is None else tied} | KINDS[family].wrapper
     return mock.patch.dict(checkpoints.WRAPPERS, {family: wrapper})
 
 
@@ -172,7 +171,6 @@ def image_part(image):
     return {"type": "image_url", "image_url": {"url": image if isinstance(image, str) else data_url(image)}}
 
 
-@cache
 def _image_processor(family, options):
     kind = KINDS[family]
     module = f"transformers.models.{kind.module}.image_processing_pil_{kind.module}"
@@ -194,7 +192,7 @@ def _kimi_inputs(images):
 def processed(model, images, options=()):
     if model.family == "kimi_k25":
         return _kimi_inputs(images)
-    processor = _image_processor(model.family, tuple(dict(options).items()))
+    processor = _image_processor(model.family, options)
     if model.family == "idefics3":
         return processor([images], return_row_col_info=True, return_tensors="pt")
     return processor(images, return_tensors="pt", **{"patch_size": 8} if model.family == "mistral3" else {})
@@ -224,11 +222,13 @@ def spelled(model, text, images, options=()):
 @torch.inference_mode()
 def reference_with_images(model, tokens, images, prompt_len, options=()):
     """[tokens, vocabulary], from transformers' own pixels and one float32 forward pass."""
-    ids = torch.tensor([tokens])
+    device = model.model.device
+    ids = torch.tensor([tokens], device=device)
     inputs = dict(processed(model, images, options)) if images else {}
     for name in ("num_crops", "num_soft_tokens_per_image", "rows", "cols"):
         inputs.pop(name, None)
-    is_image = (ids == IMAGE_ID) & (torch.arange(len(tokens)) < prompt_len)
+    inputs = {name: value.to(device) for name, value in inputs.items()}
+    is_image = (ids == IMAGE_ID) & (torch.arange(len(tokens), device=device) < prompt_len)
     if images and model.family.startswith(("qwen", "gemma")):
         inputs["token_type_ids" if model.family == "gemma3" else "mm_token_type_ids"] = is_image.long()
     model.model.model.rope_deltas = None  # which Qwen keeps from its last call
