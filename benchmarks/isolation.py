@@ -18,6 +18,7 @@ import argparse
 import http.client
 import json
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -28,7 +29,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-import socket
 import psutil
 
 from benchmarks.isolation_cases import (
@@ -40,8 +40,8 @@ from benchmarks.isolation_cases import (
     single_requests,
     with_images,
 )
-from tests.support.images import save_vision
 from tests.support.checkpoints import SMOLLM, save_tiny
+from tests.support.images import save_vision
 from tests.support.processes import COMMAND, is_running, wait_until
 from tests.support.servers import Server
 

@@ -3,7 +3,15 @@
 from dataclasses import dataclass, field
 
 from dist_engine.scheduler.request import RunningRequest
-from dist_engine.step import AdapterOperation, Admission, CacheOperation, ScheduledRequest, SchedulerOutput, StepImages, StoreCopy
+from dist_engine.step import (
+    AdapterOperation,
+    Admission,
+    CacheOperation,
+    ScheduledRequest,
+    SchedulerOutput,
+    StepImages,
+    StoreCopy,
+)
 
 
 @dataclass(slots=True)
@@ -31,5 +39,11 @@ class StepBuilder:
 
     def build(self) -> SchedulerOutput:
         return SchedulerOutput(
-            self.requests, self.admitted, self.operations, self.draft_length, copies=self.copies, adapters=self.adapters, images=self.images
+            self.requests,
+            self.admitted,
+            self.operations,
+            self.draft_length,
+            copies=self.copies,
+            adapters=self.adapters,
+            images=self.images,
         )

@@ -5,8 +5,8 @@ from typing import Any
 
 from dist_engine.config.server import ApiSettings
 from dist_engine.engine.client import EngineClient
-from dist_engine.errors import Refusal
 from dist_engine.engine.image_inputs import run_on_own_thread
+from dist_engine.errors import Refusal
 from dist_engine.media.parts import with_notes
 from dist_engine.server.decoding import Json
 from dist_engine.server.handlers import Handlers

@@ -13,8 +13,8 @@ from dist_engine.errors import InvalidRequest
 from dist_engine.server.admission import BodyReader
 from dist_engine.server.api import Api
 from dist_engine.server.asgi import REQUEST_ID
-from dist_engine.server.control import Control, ControlCaller
 from dist_engine.server.bodies import MAX_BODY_BYTES, MAX_BODY_BYTES_WITH_IMAGES
+from dist_engine.server.control import Control, ControlCaller
 from dist_engine.server.errors import ApiError
 from dist_engine.server.guards import KEY_DIGEST
 from dist_engine.server.handlers import Caller
