@@ -1,5 +1,6 @@
 import copy
 import json
+import os
 import statistics
 from types import SimpleNamespace
 
@@ -15,6 +16,8 @@ from tests.support.fp8 import FP8, load_reference, save_fp8, with_weights
 LAYOUTS = [{"tp": 1}, {"tp": 2, "dp": 2}, {"tp": 3}, {"tp": 5}, {"tp": 4, "dcp": 2}, {"tp": 6, "dcp": 6}]
 EXPERT_PARALLEL = [{"tp": 3, "ep": True}, {"dp": 3, "ep": True}]
 FORMS = ["block", "channel", "tensor"]
+DENSE = ["qwen3", "phi3"]
+FAMILIES = [*DENSE, "mixtral", "granitemoe", "deepseek_v3"]
 
 
 def check(model, **settings):
@@ -22,11 +25,20 @@ def check(model, **settings):
         assert_equal_to_reference(model, generate(llm, model.prompts(1, 50, 7), max_tokens=3))
 
 
+def layouts_for(family, form):
+    """Each layout meets each family and each form. With FULL_SWEEP=1, it meets each pair of them."""
+    layouts = LAYOUTS if family in DENSE else LAYOUTS + EXPERT_PARALLEL
+    if os.environ.get("FULL_SWEEP"):
+        return layouts
+    first = (FAMILIES.index(family) + FORMS.index(form)) % len(FORMS)
+    return layouts[first :: len(FORMS)]
+
+
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("family", ["qwen3", "phi3", "mixtral", "granitemoe", "deepseek_v3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_format_equals_transformers_on_the_dequantized_weights(tiny, tmp_path, family, form):
     model = save_fp8(tiny(family), tmp_path, form)
-    for layout in LAYOUTS + EXPERT_PARALLEL * (family not in ("qwen3", "phi3")):
+    for layout in layouts_for(family, form):
         check(model, **layout)
 
 
