@@ -12,6 +12,7 @@ from dist_engine.cli.flags import FlagParser, add_serve_flags, given_values
 from dist_engine.cli.output import ResultWriter, open_output, refuse_earlier_results
 from dist_engine.cli.results import EarlierResults, Json, SideFiles
 from dist_engine.cli.signals import postponed
+from dist_engine.config.lora import read_modules
 from dist_engine.config.server import ApiSettings
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
@@ -58,7 +59,8 @@ def run(arguments: Namespace) -> int:
             if arguments.prompt or output.file is None:
                 raise Refusal("--resume needs an --input-file, and an --output-file that is a regular file.")
             model_name = api_settings.served_model_name[0] if api_settings.served_model_name else settings.model
-            earlier = results.read_earlier(output.file, lines, digests, model_name)
+            adapters = [module.name for module in read_modules(settings.lora_modules)]
+            earlier = results.read_earlier(output.file, lines, digests, model_name, adapters)
             _log_resumption(earlier, output.file, len(lines))
         elif output.file and not arguments.overwrite:
             refuse_earlier_results(output.file)

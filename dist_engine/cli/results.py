@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import sys
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -63,7 +63,9 @@ class EarlierResults:
     in_place: int = 0  # the output begins with the results of this many first lines, just as they would be written
 
 
-def read_earlier(output: Path, lines: Mapping[int, bytes], digests: Mapping[int, str], model: str) -> EarlierResults:
+def read_earlier(
+    output: Path, lines: Mapping[int, bytes], digests: Mapping[int, str], model: str, adapters: Collection[str] = ()
+) -> EarlierResults:
     """Read the results of earlier runs, and match them to this input's lines.
 
     They are matched by digest, so that lines can be added, moved and changed between runs.
@@ -83,7 +85,7 @@ def read_earlier(output: Path, lines: Mapping[int, bytes], digests: Mapping[int,
             encoded = msgspec.json.encode(result)
             records.append(SavedResult(encoded, line.start, line.end))
             if not result.get("error"):
-                _check_model(path, result, model)
+                _check_model(path, result, model, adapters)
                 successes[encoded] = result[DIGEST]
 
     unmatched: dict[str, deque[bytes]] = defaultdict(deque)  # a line can be repeated, for several samples
@@ -110,10 +112,10 @@ def _count_in_place(output: Path, numbers: list[int], kept: Mapping[int, bytes])
     return count
 
 
-def _check_model(path: Path, result: Json, model: str) -> None:
+def _check_model(path: Path, result: Json, model: str, adapters: Collection[str]) -> None:
     body = (result.get("response") or {}).get("body") or result
     theirs = body.get("model")
-    if theirs != model:
+    if theirs != model and theirs not in adapters:
         hint = f"If that is this model, add --served-model-name {theirs}."
         raise _cannot_resume(path, f"It holds results of the model {theirs}, not {model}. {hint}")
 

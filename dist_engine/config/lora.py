@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.peft import PeftConfig
 from dist_engine.config.settings import Settings
-from dist_engine.errors import Refusal
+from dist_engine.errors import Refusal, counted
 
 _CPU_LORAS_PER_SLOT = 4
 # The modules that a checkpoint, or vLLM, can hold as one.
@@ -51,7 +51,7 @@ class LoraConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def notes(self) -> list[str]:
-        return [f"LoRA: a step can mix {self.max_loras} adapters of rank {self.max_lora_rank} at most"]
+        return [f"LoRA: {counted(self.max_loras, 'slot')} for adapters of up to rank {self.max_lora_rank}"]
 
 
 def read_lora(settings: Settings, default: ModelFiles | None) -> LoraConfig | None:
@@ -73,7 +73,7 @@ def read_lora(settings: Settings, default: ModelFiles | None) -> LoraConfig | No
         max_expert_lora_rank=settings.max_expert_lora_rank or max_rank,
         max_cpu_loras=max_cpu_loras,
         target_modules=tuple(sorted(targets)),
-        modules=_read_modules(settings.lora_modules),
+        modules=read_modules(settings.lora_modules),
         default=default,
         expert_obstacle=_expert_obstacle(settings),
         updates_at_run_time=os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true"),
@@ -89,7 +89,7 @@ def _expert_obstacle(settings: Settings) -> str | None:
     return None
 
 
-def _read_modules(entries: tuple[str | dict[str, Any], ...]) -> tuple[LoraModule, ...]:
+def read_modules(entries: tuple[str | dict[str, Any], ...]) -> tuple[LoraModule, ...]:
     modules: dict[str, LoraModule] = {}
     for entry in entries:
         module = _read_module(entry)

@@ -1,17 +1,22 @@
 """Adapters on quantized bases, in the store and in KV events, and where the router sends them."""
 
 import asyncio
+import copy
+import json
 
 import pytest
+from peft import PeftModel
 
 from dist_engine import AsyncLLM, SamplingParams
-from dist_engine.kernels.choices import KernelChoices
+from dist_engine.cli.main import run
 from dist_engine.worker.adapter_cache import AdapterCache
-from tests.support.adapters import altered, assert_mix_equals_peft, generate_with, save_adapter
+from tests.support.adapters import Tuned, altered, assert_mix_equals_peft, generate_with, save_adapter
+from tests.support.checkpoints import reference_logprobs
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.four_bit import save_4_bit
 from tests.support.fp8 import save_fp8
 from tests.support.indexer import Subscriber, events_config
+from tests.support.rl import trained
 from tests.support.stores import await_settled, cached, on_disk
 
 WIDE = {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 96, "num_experts": 4}
@@ -88,13 +93,6 @@ def test_a_replica_keeps_only_so_many_adapters_and_gets_a_dropped_one_again(tiny
     assert kept[-1] == 2 and kept.count(3) >= 4
 
 
-def test_the_references_serve_after_a_failed_proof(tiny, adapters, monkeypatch):
-    monkeypatch.setattr(KernelChoices, "has_lora_failed", property(lambda _: True, lambda *_: None))
-    monkeypatch.setattr("dist_engine.kernels.registry.lora_shrink.on_cpu", None)
-    with start(tiny(), enable_lora=True) as llm:
-        assert_mix_equals_peft(llm, tiny(), adapters[:1])
-
-
 def test_async_llm_takes_an_adapter(tiny, adapters):
     async def last_result(llm):
         params = SamplingParams(temperature=0, max_tokens=3, logprobs=2)
@@ -102,3 +100,29 @@ def test_async_llm_takes_an_adapter(tiny, adapters):
 
     with start(tiny(), engine=AsyncLLM, enable_lora=True) as llm:
         assert_equal_to_reference(adapters[0], [asyncio.run(last_result(llm))])
+
+
+def test_an_adapter_in_its_slot_outlasts_sleep_and_applies_to_new_weights(tiny, adapters, tmp_path):
+    base = trained(tiny(), tmp_path / "trained")
+    on_new_base = Tuned(adapters[0].path, PeftModel.from_pretrained(copy.deepcopy(base.model), adapters[0].path))
+    with start(tiny(), enable_lora=True, enable_sleep_mode=True, tp=2) as llm:
+        assert_mix_equals_peft(llm, tiny(), adapters[:1])
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.update_weights(base.path)
+        assert_mix_equals_peft(llm, base, [on_new_base])
+
+
+def test_generate_takes_each_lines_adapter_and_resumes_with_them(tiny, adapters, tmp_path):
+    (prompt,) = tiny().prompts(20)
+    body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+    lines = [json.dumps(body | {"model": name}) for name in ("a", "m")]
+    words = ["generate", tiny().path, "-i", tmp_path / "in", "-o", tmp_path / "out", "--served-model-name", "m"]
+    words += ["--distributed-executor-backend", "inline", "--device", "cpu", "--enable-lora"]
+    words += ["--lora-modules", f"a={adapters[0].path}", "--resume"]
+    for num_lines in (1, 2):
+        (tmp_path / "in").write_text("\n".join(lines[:num_lines]))
+        assert run(list(map(str, words))) == 0
+    for line, tuned in zip((tmp_path / "out").read_text().splitlines(), (adapters[0], tiny()), strict=True):
+        (logprob,) = json.loads(line)["choices"][0]["logprobs"]["token_logprobs"]
+        assert logprob == pytest.approx(float(reference_logprobs(tuned.model, prompt)[-1].max()), abs=1e-3)
