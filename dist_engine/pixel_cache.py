@@ -7,6 +7,7 @@ from msgspec import structs
 from dist_engine.protocol import Image, NewRequest
 
 _MAX_BYTES = 512 << 20
+_MAX_IMAGES = 1000
 
 
 class PixelCache:
@@ -41,7 +42,7 @@ class PixelCache:
             self._sizes[image.key] = len(image.pixels)
             self._total_bytes += len(image.pixels)
         self._sizes.move_to_end(image.key)
-        while self._total_bytes > _MAX_BYTES:
+        while self._total_bytes > _MAX_BYTES or len(self._sizes) > _MAX_IMAGES:
             evicted, size = self._sizes.popitem(last=False)
             self._total_bytes -= size
             self._pixels.pop(evicted, None)

@@ -15,6 +15,7 @@ from dist_engine.media.reader import ReadImages, usable
 from dist_engine.media.spans import expand_ids
 
 T = TypeVar("T")
+_READS_AT_ONCE = 16  # so that a long list of URLs opens few connections
 
 
 class Marked(NamedTuple):
@@ -34,11 +35,18 @@ def run_on_own_thread(coroutine: Coroutine[Any, Any, T]) -> T:
 
 def read_all(reads: Iterable[Coroutine[Any, Any, Marked]]) -> Marked:
     """Run reads side by side, and return a list of their contents with all their images."""
+    waiting = enumerate(reads)
+    by_index: dict[int, Marked] = {}
 
-    async def gather() -> list[Marked]:
-        return await asyncio.gather(*reads)
+    async def read_in_turn() -> None:
+        for index, read in waiting:
+            by_index[index] = await read
 
-    results = run_on_own_thread(gather())
+    async def read_side_by_side() -> None:
+        await asyncio.gather(*(read_in_turn() for _ in range(_READS_AT_ONCE)))
+
+    run_on_own_thread(read_side_by_side())
+    results = [by_index[index] for index in range(len(by_index))]
     images = {marker: image for result in results for marker, image in result.images.items()}
     return Marked([result.content for result in results], images)
 
