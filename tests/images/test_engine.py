@@ -1,6 +1,7 @@
 """Images beside the engine's other features, through the Python API."""
 
 import asyncio
+import copy
 import shutil
 from array import array
 
@@ -147,6 +148,21 @@ def test_the_store_has_an_images_tokens_only_for_that_image(vision, tmp_path):
     assert cached(results)[0] == (len(first.prompt_token_ids) - 1) // 16 * 16
     assert cached(results)[1] <= first.prompt_token_ids.index(257)
     assert tokens_of(results[:1]) == tokens_of([first])
+
+
+@pytest.mark.slow
+def test_an_update_of_the_weights_reaches_the_tower_and_what_it_has_encoded(vision, tmp_path):
+    model = vision("gemma4")
+    updated = TinyVision(shutil.copytree(model.path, tmp_path / "new"), copy.deepcopy(model.model), "gemma4")
+    for name, tensor in updated.model.state_dict().items():
+        if "vision" in name:
+            tensor.mul_(1.2)
+    updated.model.save_pretrained(updated.path)
+    prompts = [(f"See {model.mark} and tell.", [picture(50, 20)])]
+    with start(model) as llm:
+        ask(llm, prompts)
+        llm.update_weights(str(updated.path))
+        assert_equal_with_images(llm, updated, prompts, ask(llm, prompts))
 
 
 def test_a_checkpoint_without_a_tower_or_a_processor_serves_text_and_says_so(vision, tmp_path):
