@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for `make serve`, or for pytest under `make test` and `make test-all`.
 ARGS ?=
 
-.PHONY: serve test test-all lint test-clients test-agents
+.PHONY: serve test test-all lint test-clients test-agents test-trl
 
 serve: .venv/.serve
 	.venv/bin/dist-engine serve $(MODEL) $(ARGS)
@@ -34,6 +34,12 @@ test-agents: .venv/.test
 	npm install --prefix .venv-agents --ignore-scripts --no-audit --no-fund @openai/codex@0.177.4 opencode-ai@1.19.5
 	AGENT_PROGRAMS=$(CURDIR)/.venv-agents/node_modules unshare --map-root-user --net --pid --fork --mount-proc --kill-child \
 		sh -c 'ip link set lo up && .venv/bin/pytest tests/server/test_agent_programs.py $(ARGS)'
+
+# TRL's GRPOTrainer against the server. Its packages go into a folder of their own, and it uses the tests' torch.
+test-trl: .venv/.test
+	.venv/bin/pip install --target .venv-trl --upgrade --no-deps trl==1.21.0 datasets==5.2.0 pandas==3.1.2 pyarrow==27.0.0 \
+		dill==0.4.1 multiprocess==0.70.19 xxhash==4.1.0 python-dateutil==4.0.0 six==1.17.0
+	TRL_DIR=$(CURDIR)/.venv-trl .venv/bin/pytest tests/rl/test_trl.py $(ARGS)
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

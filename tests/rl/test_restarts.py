@@ -1,5 +1,6 @@
 """A replica that starts after an update gets the current weights, or no request."""
 
+import itertools
 import os
 import shutil
 import signal
@@ -38,9 +39,10 @@ def test_a_replica_that_is_killed_during_or_after_an_update_comes_back_with_it(t
     second = trained(model, tmp_path / "second")
     with start(model, dp=2, distributed_executor_backend="mp") as llm:
         pack = tensor_sender.TensorSender._pack
+        chunks = itertools.count()
 
         def kill_before_the_second_chunk(sender, pieces, chunk):
-            if pieces[0].tensor > 0 and all_ready(llm.status()):
+            if next(chunks) == 1:
                 kill(llm, 1)
             pack(sender, pieces, chunk)
 
