@@ -106,6 +106,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     thinking: ThinkingBudget | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    routed_experts_start: int | None = None  # the first position whose experts are reported, if any are
 
     @property
     def num_listed_ids(self) -> int:
@@ -155,6 +156,7 @@ class Output(Struct, array_like=True, gc=False):
     invalid: bool = False  # the error is the request's fault, and a retry would meet it again
     stores: list[str] | None = None  # with the last token of a prompt that `hands_over`: where its cache is
     weight_version: str | None = None  # if it is not that of the request's tokens so far, or else `FIRST_VERSION`
+    routed_experts: bytes | None = None  # in `RoutingFormat`, of the positions up to the one before its last token
 
 
 class TierUsage(NamedTuple):

@@ -259,3 +259,4 @@ class StepResult(Struct):
     logprobs: dict[int, list[TokenLogprobs]] = {}  # by index in `tokens`
     prompt_logprobs: list[list[TokenLogprobs]] = []  # for each request that scores its prompt
     drafts: list[list[int]] = []  # for each request that wants drafts
+    routed_experts: bytes = b""  # in `RoutingFormat`, of all the step's tokens

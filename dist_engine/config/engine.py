@@ -334,6 +334,10 @@ def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Itera
     if settings.enable_expert_parallel and not model.is_moe:
         given = "--expert-parallel-size" if settings.expert_parallel_size else "--enable-expert-parallel"
         yield f"{given} needs a mixture of experts, and {model.architecture} has none. Drop the flag."
+    if settings.enable_return_routed_experts and not model.is_moe:
+        yield f"--enable-return-routed-experts needs experts, and {model.architecture} has none. Drop the flag."
+    if settings.enable_return_routed_experts and settings.pipeline_parallel_size > 1:
+        yield f"--enable-return-routed-experts cannot be used with {spelled('pipeline_parallel_size')}. Drop one."
     if settings.quantization and model.quantization is None:
         yield f"{spelled('quantization')} names a format that this checkpoint is not in. Drop it, or use fp8."
     elif settings.quantization and model.quantization and not model.quantization.is_called(settings.quantization):

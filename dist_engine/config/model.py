@@ -130,6 +130,13 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
         return self.delta_net.value_heads if self.delta_net else self.attention.num_heads
 
 
+class RoutingFormat(Struct, frozen=True):
+    """How one token's routed experts are reported."""
+
+    shape: tuple[int, int]  # layers, top k
+    dtype: str
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     """A whole model, or a drafter."""
 
@@ -191,6 +198,13 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def is_moe(self) -> bool:
         return any(layer.moe for layer in self.layers)
+
+    @property
+    def routing(self) -> RoutingFormat:
+        """For a model with experts."""
+        specs = [layer.moe for layer in self.layers if layer.moe]
+        dtype = "uint8" if max(spec.count for spec in specs) <= 256 else "int32"
+        return RoutingFormat((self.num_layers, max(spec.active for spec in specs)), dtype)
 
     @property
     def long_rope_after(self) -> int | None:

@@ -265,6 +265,9 @@ class Settings(Options):
         "Reinforcement learning",
         "What a sampled token's `logprobs` hold. `processed` is after biases, penalties, temperature, top-k and top-p.",
     )
+    enable_return_routed_experts: bool = option(
+        False, "Reinforcement learning", "Give each choice `routed_experts`: the experts of each token in each layer."
+    )
     enable_sleep_mode: bool = option(
         False, "Reinforcement learning", "Let `sleep` free the memory of the weights and the KV cache."
     )

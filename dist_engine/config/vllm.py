@@ -246,8 +246,8 @@ _refuse(
 _refuse("Drop it: the sampler has one kind of noise.", switch="use-fp64-gumbel", one="watermark-config")
 _refuse("To score given tokens, send them as the prompt, with prompt_logprobs.", switch="enable-trace-replay")
 _refuse(
-    "A reply holds only text, token ids and log-probabilities.",
-    switch="enable-return-routed-experts return-sampling-mask",
+    "A reply holds only text, token ids, log-probabilities and routed experts.",
+    switch="return-sampling-mask",
     one="aux-output-config",
 )
 _refuse("Send text or token ids.", switch="enable-prompt-embeds")

@@ -105,10 +105,11 @@ class EngineClient(ABC):
         """
         self.check_process()
         opened: dict[int, _OpenChoice] = {}
+        routing = self.config.model.routing if self.config.settings.enable_return_routed_experts else None
         submissions = [self._submission(request) for request in requests]
         for request, submission in zip(requests, submissions, strict=True):
             for request_id in submission.ids:
-                processor = OutputProcessor(len(opened), request.params, self._detokenizer(request))
+                processor = OutputProcessor(len(opened), request.params, self._detokenizer(request), routing)
                 opened[request_id] = _OpenChoice(
                     processor, sink, tag, request.packed_prompt, reply_check=request.reply_check
                 )

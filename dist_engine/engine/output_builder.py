@@ -46,6 +46,7 @@ class RequestOutputBuilder:
             finish_reason=delta.finish_reason,
             stop_reason=str(delta.error) if delta.error else delta.stop_reason,
             weight_versions=delta.weight_versions,
+            routed_experts=delta.routed_experts,
         )
         if delta.logprobs and old.logprobs is not None and old.cumulative_logprob is not None:
             new.logprobs = [*old.logprobs, *map(self._logprobs_by_token, delta.token_ids, delta.logprobs)]

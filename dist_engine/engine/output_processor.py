@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
+import numpy as np
+
+from dist_engine.config.model import RoutingFormat
 from dist_engine.engine.outputs import Delta, WeightVersionSpan
 from dist_engine.engine.params import SamplingParams
 from dist_engine.engine.stops import RepetitionDetector, StopStrings
@@ -17,7 +20,11 @@ class OutputProcessor:
     It takes their tokens one at a time, so that the result does not depend on how steps group them.
     """
 
-    def __init__(self, index: int, params: SamplingParams, detokenizer: Detokenizer | None) -> None:
+    def __init__(
+        self, index: int, params: SamplingParams, detokenizer: Detokenizer | None, routing: RoutingFormat | None = None
+    ) -> None:
+        self._routing = routing
+        self._routed_experts = bytearray()
         self._index = index
         self._detokenizer = detokenizer
         self._include_stop = params.include_stop_str_in_output
@@ -36,14 +43,24 @@ class OutputProcessor:
         """The delta for a step's output. If the choice ends within that, the later tokens are dropped."""
         if output.weight_version is not None:
             self._version_starts[self._num_tokens] = output.weight_version
+        if output.routed_experts:
+            self._routed_experts += output.routed_experts
         delta = self._delta_for(output)
         if delta.finish_reason:
-            bounds = pairwise([*self._version_starts, self._num_tokens])
-            starts = self._version_starts
-            delta.weight_versions = [
-                WeightVersionSpan(starts[start], start, end) for start, end in bounds if start < end
-            ]
+            delta.weight_versions = self._version_spans()
+            delta.routed_experts = self._all_routed_experts(num_dropped=len(output.tokens) - len(delta.token_ids))
         return delta
+
+    def _version_spans(self) -> list[WeightVersionSpan]:
+        bounds = pairwise([*self._version_starts, self._num_tokens])
+        return [WeightVersionSpan(self._version_starts[start], start, end) for start, end in bounds if start < end]
+
+    def _all_routed_experts(self, num_dropped: int) -> np.ndarray | None:
+        """Leaves out the entries of the last tokens, which came after a stop string."""
+        if self._routing is None or not self._routed_experts:
+            return None
+        entries = np.frombuffer(self._routed_experts, self._routing.dtype).reshape(-1, *self._routing.shape)
+        return entries[: len(entries) - num_dropped].copy()
 
     def _delta_for(self, output: Output) -> Delta:
         delta = Delta(self._index, "", output.tokens, output.logprobs, cached_tokens=output.cached_tokens)

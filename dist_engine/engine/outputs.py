@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dist_engine.engine.tickets import Ticket
 from dist_engine.errors import EngineError
 from dist_engine.protocol import FinishReason, TokenLogprobs
@@ -39,6 +41,7 @@ class CompletionOutput:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
     weight_versions: list[WeightVersionSpan] | None = None  # once it has finished
+    routed_experts: np.ndarray | None = None  # also then: [the prompt and the output but its last token, layers, top k]
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -74,7 +77,9 @@ class Delta:
     prefill_seconds: float = 0.0
     error: EngineError | None = None  # with the finish reason "error"
     ticket: Ticket | None = None  # with the last delta of a prompt that `hands_over`
-    weight_versions: list[WeightVersionSpan] | None = None  # with the last delta
+    # These two come with a choice's last delta only.
+    weight_versions: list[WeightVersionSpan] | None = None
+    routed_experts: np.ndarray | None = None
 
 
 def join(deltas: list[Delta]) -> Delta:
@@ -99,4 +104,5 @@ def join(deltas: list[Delta]) -> Delta:
         error=last.error,
         ticket=last.ticket,
         weight_versions=last.weight_versions,
+        routed_experts=last.routed_experts,
     )

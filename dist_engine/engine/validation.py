@@ -194,6 +194,7 @@ def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: fro
     forbidden_at_first = stop_ids if min_tokens else frozenset()
     if len(forbidden_at_first) >= vocab_size:
         raise InvalidRequest("Every token is a stop token, so min_tokens leaves none to sample.", "stop_token_ids")
+    routed_start = _integer("routed_experts_prompt_start", params.routed_experts_prompt_start, 0, 2**31 - 1)
     return Sampling(
         min_tokens=min_tokens,
         logit_bias=_logit_bias(params.logit_bias or {}, vocab_size),
@@ -208,6 +209,7 @@ def check_sampling(params: SamplingParams, config: EngineConfig, end_tokens: fro
         stop_ids=stop_ids,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
+        routed_experts_start=routed_start if config.settings.enable_return_routed_experts else None,
     )
 
 

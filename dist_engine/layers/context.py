@@ -17,6 +17,7 @@ from dist_engine.layers.kernel_table import KernelTable, kernel_table_for
 from dist_engine.layers.lora.linear import AdaptedGemms, LinearAdapters
 from dist_engine.layers.lora.slots import AdapterSlots
 from dist_engine.layers.quantization.base import Gemms
+from dist_engine.layers.routing_log import RoutingLog
 from dist_engine.layers.source import Slice
 from dist_engine.layers.weights import Weights
 from dist_engine.parallel.groups import Groups
@@ -33,6 +34,7 @@ class BuildContext:
     rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
     expert_maps: list[ExpertMap] = field(default_factory=list)  # under load balancing, each MoE layer adds its own
     lora: AdapterSlots | None = None  # a drafter has none
+    routing_log: RoutingLog | None = None  # only the target has one, on a leader
 
     @cached_property
     def kernels(self) -> KernelTable:

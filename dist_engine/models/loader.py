@@ -10,6 +10,7 @@ from dist_engine.config.model import ModelSpec
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.lora.slots import AdapterSlots
 from dist_engine.layers.quantization import Quantization
+from dist_engine.layers.routing_log import RoutingLog
 from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
@@ -42,7 +43,10 @@ def build_model(
         checkpoint = Checkpoint(files, config.model, family, quantization)
     weights = Weights(getattr(torch, config.dtype), device, quantization, checkpoint, region)
     lora = AdapterSlots(config.lora, weights, config.max_num_batched_tokens) if config.lora else None
-    model = family(BuildContext(config, rank, groups, weights, config.stages[rank.stage], lora=lora))
+    logs_routing = config.settings.enable_return_routed_experts and rank.is_leader
+    routing_log = RoutingLog(config, device) if logs_routing else None
+    layers = config.stages[rank.stage]
+    model = family(BuildContext(config, rank, groups, weights, layers, lora=lora, routing_log=routing_log))
     model.tower = build_tower(model.context)
     return model
 

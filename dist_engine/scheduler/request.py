@@ -9,6 +9,7 @@ from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.kv_cache import StoredPrefix
 from dist_engine.cache.manager import CacheUser
 from dist_engine.protocol import FinishReason, PackedLogprobs, Prompt, Sampling
+from dist_engine.scheduler.routed_experts import UnreportedRouting
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +37,7 @@ class Request:
     is_done_thinking: bool = False
     text: str = ""  # its tokens as characters, for prompt lookup
     prompt_logprobs: PackedLogprobs = field(default_factory=PackedLogprobs)
+    routing: UnreportedRouting | None = field(default=None, init=False)
     priority: int = field(init=False)
     prompt_len: int = field(init=False)
     max_length: int = field(init=False)  # of the prompt and the output together
@@ -44,6 +46,11 @@ class Request:
         self.priority = self.prompt.priority
         self.prompt_len = len(self.prompt)
         self.max_length = self.prompt_len + self.sampling.max_tokens
+        routing_start = self.sampling.routed_experts_start
+        if routing_start is not None:
+            last = len(self.tokens) - 1
+            has_output = len(self.tokens) > self.prompt_len  # from another replica, which has reported the rest
+            self.routing = UnreportedRouting(last if has_output else min(routing_start, last))
 
     @property
     def scores_prompt(self) -> bool:
@@ -52,7 +59,9 @@ class Request:
     @property
     def reusable_tokens(self) -> int:
         """The most tokens that it can take from the prefix cache. The last is computed, since logits are not cached."""
-        return len(self.tokens) - 1 if self.uses_prefix_cache and not self.scores_prompt else 0
+        if self.scores_prompt or not self.uses_prefix_cache:
+            return 0
+        return self.routing.first if self.routing else len(self.tokens) - 1
 
     @property
     def num_left(self) -> int:

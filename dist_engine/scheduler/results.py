@@ -41,6 +41,8 @@ class ResultProcessor:
         outputs: list[Output] = []
         if result.prompt_logprobs:
             self._take_prompt_logprobs(in_flight, result, outputs)
+        if result.routed_experts:
+            _record_routing(in_flight, result.routed_experts)
         sampled = enumerate(result.tokens)
         new_drafts = iter(result.drafts)
         for scheduled, running in in_flight.pairs():
@@ -56,6 +58,8 @@ class ResultProcessor:
             if scheduled.drafts:
                 self._accept(running, len(scheduled.drafts), len(tokens) - 1)
             output = self._append(running, tokens, result.logprobs.get(index))
+            if running.request.routing:
+                output.routed_experts = running.request.routing.take(len(running.request.tokens) - 1)
             if output.finish_reason and self._offload and running.request.prompt.hands_over:
                 self._offload.hand_over(output)
             else:
@@ -134,3 +138,14 @@ class ResultProcessor:
         else:
             self._queues.remove(running)
             outputs.append(Output(request.id, [], "error", error=_OVERFLOW, invalid=True))
+
+
+def _record_routing(in_flight: StepInFlight, entries: bytes) -> None:
+    """Give each request its tokens' part of a step's routed experts."""
+    entry_bytes = len(entries) // in_flight.step.num_tokens
+    start = 0
+    for scheduled, running in in_flight.pairs():
+        stop = start + scheduled.num_tokens * entry_bytes
+        if running.request.routing and running.status not in _DISCARDING:
+            running.request.routing.record(scheduled.start, entries[start:stop], entry_bytes)
+        start = stop

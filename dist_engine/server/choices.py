@@ -1,9 +1,12 @@
 """The shape that completions and chat completions share: a list of choices, whole or in chunks."""
 
+import io
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property, partial
+
+import numpy as np
 
 from dist_engine.engine.input_processor import TokenizedRequest
 from dist_engine.engine.outputs import Delta
@@ -13,6 +16,13 @@ from dist_engine.server.decoding import Json
 from dist_engine.server.errors import ApiError
 from dist_engine.server.logprobs import LogprobWriter
 from dist_engine.server.reply import Reply
+
+
+def _as_npy(array: np.ndarray) -> bytes:
+    """Return an array as a .npy file, which JSON gets as base64."""
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
 
 
 class ChoicesReply(Reply):
@@ -41,6 +51,8 @@ class ChoicesReply(Reply):
         choice = self._choice(delta, first)
         if self._names_versions:
             choice["weight_versions"] = delta.weight_versions
+        if delta.routed_experts is not None:
+            choice["routed_experts"] = _as_npy(delta.routed_experts)
         return choice
 
     def _prompt_fields(self, first: Delta) -> Json:

@@ -46,6 +46,7 @@ class _JoinedDeltas:
         joined.stop_reason = delta.stop_reason
         joined.ticket = delta.ticket
         joined.weight_versions = delta.weight_versions
+        joined.routed_experts = delta.routed_experts
 
     def delta(self) -> Delta:
         self._delta.text = self._text.getvalue()

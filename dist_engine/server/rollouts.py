@@ -185,6 +185,8 @@ def _describe(config: EngineConfig, num_replicas: int) -> Json:
             "max_logprobs": settings.max_logprobs,
             "logprobs_mode": settings.logprobs_mode,
             "quantization": quantization.method if quantization and quantization.formats else None,
+            "return_sampling_mask": False,
+            "enable_return_routed_experts": settings.enable_return_routed_experts,
             "enable_sleep_mode": settings.enable_sleep_mode,
         },
         "parallel_config": {

@@ -67,7 +67,8 @@ class BatchBuilder:
         self._last_group: int | None = None
         is_output_passed_on = not context.has_last_layer or context.layers.stop in config.model.feature_layers
         last_group = context.groups_read_by(context.layers[-1])[0]
-        needs_all_tokens = is_output_passed_on or self._lora is not None  # adapter slots go by a token's place
+        # Adapter slots and routed experts go by a token's place.
+        needs_all_tokens = is_output_passed_on or self._lora is not None or config.settings.enable_return_routed_experts
         if planners[last_group].writes_slots and not needs_all_tokens:
             self._last_group = last_group
 

@@ -96,7 +96,10 @@ class ModelRunner:
         return hidden
 
     def sample(self, step: SchedulerOutput, hidden: HiddenStates, masks: Masks | None = None) -> PendingStep:
+        routing_log = self.model.context.routing_log
+        routed_experts = routing_log.to_host(step.num_tokens) if routing_log else None  # before the sampler's event
         sampled = self.target.sampler.sample(step, hidden, masks)
+        sampled.routed_experts = routed_experts
         if self._drafting is None:
             return PendingStep(sampled)
         read_drafts = self._drafting.run(step, sampled)

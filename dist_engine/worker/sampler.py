@@ -65,6 +65,7 @@ class PendingResult:
     prompt_logprobs: list[list[_PendingLogprobs]] = field(default_factory=list)  # in slices, for each scored request
     drafts: Tensor | None = None  # beside `tokens`: the draft that each sample is compared with
     usable_drafts: dict[int, int] = field(default_factory=dict)  # by row
+    routed_experts: Tensor | None = None
     done: torch.cuda.Event | None = None
     _kept: list[range] | None = field(default=None, init=False)  # both the drafter and `wait` ask for it
 
@@ -76,6 +77,8 @@ class PendingResult:
         for places, pending in self.logprobs:
             logprobs_at.update(zip(places, pending.read(), strict=True))
         result = StepResult([])
+        if self.routed_experts is not None:
+            result.routed_experts = self.routed_experts.numpy().tobytes()
         for slices in self.prompt_logprobs:
             result.prompt_logprobs.append([entry for pending in slices for entry in pending.read()])
         if not self.step.verifying:

@@ -1,10 +1,14 @@
 """The routes that trainers use, behind several API processes and an API key."""
 
+import base64
+import io
+
+import numpy as np
 import pytest
 import torch
 
 from tests.support.checkpoints import reference_logprobs
-from tests.support.rl import Trainer, build_library, trained
+from tests.support.rl import Trainer, build_library, reference_experts, trained
 from tests.support.servers import Server
 from tests.support.stores import checked_hit
 
@@ -130,3 +134,15 @@ def test_bad_input_is_named_and_the_key_is_needed(running, path, body, cause):
     assert status == 400 and cause in reply["error"]["message"]
     assert running.call(path, body, {"Authorization": "Bearer wrong"})[0] == 401
     assert running.call("/ready")[0] == 200
+
+
+@pytest.mark.slow
+def test_without_dev_mode_no_route_changes_the_server_and_replies_have_their_routed_experts(tiny):
+    model = tiny("qwen3_moe")
+    with Server(model, "--enable-return-routed-experts", "--distributed-executor-backend", "inline") as server:
+        for path in ("/pause", "/sleep", "/update_weights", "/init_weight_transfer_engine", "/start_weight_update"):
+            assert server.call(path, {})[0] == 404
+        assert server.call("/server_info")[0] == 404
+        (choice,) = server.complete([1, 2, 3], 4).choices
+    routed = np.load(io.BytesIO(base64.b64decode(choice.routed_experts)))
+    assert np.array_equal(np.sort(routed), reference_experts(model.model, [1, 2, 3, *choice.token_ids[:-1]]))

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 
@@ -29,6 +30,23 @@ def trained(tiny, folder, seed=1):
     return Tiny(
         Path(folder), as_reference(type(tiny.model).from_pretrained(folder, config=copy.deepcopy(tiny.model.config)))
     )
+
+
+@torch.no_grad()
+def reference_experts(model, tokens):
+    """[tokens, layers, top k], sorted: what transformers' experts are called with. A dense layer has zeros."""
+    layers = model.get_decoder().layers
+    chosen = torch.zeros(len(tokens), len(layers), model.config.num_experts_per_tok, dtype=torch.int64)
+    with ExitStack() as hooks:
+        for index, layer in enumerate(layers):
+
+            def record(_, inputs, index=index):
+                chosen[:, index] = inputs[1].sort().values
+
+            if hasattr(layer.mlp, "experts"):
+                hooks.enter_context(layer.mlp.experts.register_forward_pre_hook(record))
+        model(torch.tensor([tokens]), use_cache=False)
+    return chosen.numpy()
 
 
 def build_library(source, folder, *flags):

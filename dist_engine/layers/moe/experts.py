@@ -95,6 +95,7 @@ class FusedMoE:
             num_experts=len(names),
         )
         self._router = router
+        self._logged_ids = context.routing_log.of_layer(name, spec.active) if context.routing_log else None
         self._expert_map = None
         if eplb:
             self._expert_map = ExpertMap(name, placement, self._experts, context.groups.dp.rank, weights.device)
@@ -116,6 +117,8 @@ class FusedMoE:
         if isinstance(x, Normalized):
             x = self.normalize(x)
         ids, weights = self._router(as_tensor(x) if router_input is None else router_input)
+        if self._logged_ids is not None:
+            self._logged_ids[: len(ids)] = ids[:, : self._logged_ids.shape[1]]  # without a shared expert
         if batch.exchange:
             ids = ids.masked_fill(batch.exchange.padding_mask == 0, NO_EXPERT)
         if self._expert_map:
