@@ -79,11 +79,9 @@ class Engine(EngineClient):
     @property
     def is_ready(self) -> bool:
         """Whether a replica can take a request now."""
-        return (
-            not self.failure
-            and not self._coordinator.rollouts.refusal
-            and any(group.state == "ready" and not group.is_behind for group in self._coordinator.fleet.groups)
-        )
+        if self.failure or self._coordinator.rollouts.gate.refusal:
+            return False
+        return any(group.state == "ready" and not group.is_behind for group in self._coordinator.fleet.groups)
 
     @property
     def is_available(self) -> bool:

@@ -29,6 +29,7 @@ class RolloutControl:
         self._config = config
         self._coordinator = coordinator
         self._rollouts = coordinator.rollouts
+        self._updates = coordinator.rollouts.updates
         self._wait = wait
         self._updating = threading.Lock()  # since an update from tensors is many operations
         self._trainer: TrainerGroup | None = None
@@ -39,7 +40,7 @@ class RolloutControl:
 
     def check_serving(self) -> None:
         """Raise if the engine would refuse a request."""
-        refusal = self._rollouts.refusal
+        refusal = self._rollouts.gate.refusal
         if refusal:
             raise EngineFailure(refusal)
 
@@ -53,7 +54,7 @@ class RolloutControl:
         self._run(self._rollouts.resume())
 
     def is_paused(self) -> bool:
-        return self._rollouts.is_paused
+        return self._rollouts.gate.is_paused
 
     def sleep(self, level: int, mode: PauseMode) -> None:
         _check_mode(mode)
@@ -70,7 +71,7 @@ class RolloutControl:
         return self._run(self._rollouts.wake_up(wanted))
 
     def is_sleeping(self) -> bool:
-        return self._rollouts.is_sleeping
+        return self._rollouts.gate.is_sleeping
 
     # Updates.
 
@@ -79,32 +80,32 @@ class RolloutControl:
 
     def rename_version(self, name: str) -> None:
         _check_name(name)
-        self._run(self._rollouts.rename(name))
+        self._run(self._updates.rename(name))
 
     def update_weights(self, source: WeightSource, name: str | None) -> str:
         """Return the new version's name."""
         _check_name(name)
         with self._updating:
             if isinstance(source, str | PathLike):
-                return self._run(self._rollouts.update_from_folder(_folder(source), name))
+                return self._run(self._updates.update_from_folder(_folder(source), name))
             return self._update_from_tensors(source, name)
 
     def _update_from_tensors(self, source: Any, name: str | None) -> str:
         from dist_engine.engine.tensor_sender import TensorSender  # only now does this process need torch
 
         sender = TensorSender(source)
-        rollouts = self._rollouts
+        updates = self._updates
         try:
-            self._run(rollouts.start_update())
-            self._run(rollouts.expect(sender.specs, is_whole=True))
+            self._run(updates.start_update())
+            self._run(updates.expect(sender.specs, is_whole=True))
             sender.send(
-                write=lambda chunk: self._run(rollouts.write(chunk)),
-                can_read_shared=lambda handle, contents: self._run(rollouts.can_read_shared(handle, contents)),
+                write=lambda chunk: self._run(updates.write(chunk)),
+                can_read_shared=lambda handle, contents: self._run(updates.can_read_shared(handle, contents)),
             )
         except BaseException:
-            self._coordinator.operate(rollouts.cancel_update())
+            self._coordinator.operate(updates.cancel_update())
             raise
-        return self._run(rollouts.finish_update(name))
+        return self._run(updates.finish_update(name))
 
     # vLLM's protocol for a trainer that broadcasts.
 
@@ -112,13 +113,13 @@ class RolloutControl:
         self._check_transfers()
         if group and bool(group.nccl_unique_id_b64) == bool(group.master_address and group.master_port):
             raise InvalidRequest("Give master_address and master_port, or else nccl_unique_id_b64.", "init_info")
-        self._run(self._rollouts.join_trainer(group))
+        self._run(self._updates.join_trainer(group))
         self._trainer = group
         self._last_specs.clear()
 
     def start_update(self) -> None:
         self._check_transfers()
-        self._run(self._rollouts.start_update())
+        self._run(self._updates.start_update())
 
     def receive_broadcast(self, specs: list[TensorSpec], source_rank: int) -> None:
         """No `specs` stand for those that this rank of the trainer sent last."""
@@ -128,12 +129,12 @@ class RolloutControl:
         if not 0 <= source_rank < self._trainer.rank_offset:
             raise InvalidRequest(f"src must be a rank of the trainer, below {self._trainer.rank_offset}.", "src")
         self._last_specs[source_rank] = specs or self._last_specs.get(source_rank, [])
-        self._run(self._rollouts.receive_broadcast(self._last_specs[source_rank], source_rank))
+        self._run(self._updates.receive_broadcast(self._last_specs[source_rank], source_rank))
 
     def finish_update(self, name: str | None) -> str:
         self._check_transfers()
         _check_name(name)
-        return self._run(self._rollouts.finish_update(name))
+        return self._run(self._updates.finish_update(name))
 
     def _check_transfers(self) -> None:
         if self._config.settings.weight_transfer_config is None:
