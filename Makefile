@@ -38,7 +38,7 @@ test-agents: .venv/.test
 # TRL's GRPOTrainer against the server. Its packages go into a folder of their own, and it uses the tests' torch.
 test-trl: .venv/.test
 	.venv/bin/pip install --target .venv-trl --upgrade --no-deps trl==1.21.0 datasets==4.7.0 pandas==3.1.2 pyarrow==21.0.0 \
-		dill==0.4.0 multiprocess==0.70.18 xxhash==4.1.0 python-dateutil==4.0.0 six==1.17.0
+		dill==0.4.0 multiprocess==0.70.18 xxhash==4.1.0 python-dateutil==4.0.0 six==1.17.0 httpx==0.28.1 httpcore==1.0.9
 	TRL_DIR=$(CURDIR)/.venv-trl .venv/bin/pytest tests/rl/test_trl.py $(ARGS)
 
 .venv/bin/pip:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -103,7 +104,8 @@ class RolloutControl:
                 can_read_shared=lambda handle, contents: self._run(updates.can_read_shared(handle, contents)),
             )
         except BaseException:
-            self._coordinator.operate(updates.cancel_update())
+            with suppress(EngineFailure):  # the engine has ended
+                self._run(updates.cancel_update())
             raise
         return self._run(updates.finish_update(name))
 

@@ -11,6 +11,7 @@ from tests.support.checkpoints import overflowing
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.peers import FIRST_HALF, hosts_with_nixl, with_nixl
 from tests.support.processes import wait_until
+from tests.support.rl import trained
 from tests.support.stores import await_settled, cached, store_count
 
 pytestmark = pytest.mark.slow
@@ -69,6 +70,17 @@ def test_an_engine_with_other_weights_computes_the_prompt_and_counts_that(tiny, 
         assert cached(results) == [0]
         wait_until(lambda: store_count(decode.status(), "failures", "peer") == 1)
     assert_equal_to_reference(model, results)
+
+
+def test_two_engines_share_their_cache_only_while_they_have_the_same_version(tiny, hosts, tmp_path):
+    model = tiny()
+    second = trained(model, tmp_path / "second")
+    with start(model, **with_nixl()) as prefill, start(model, **with_nixl()) as decode:
+        for seed, (updated, expected) in enumerate([(decode, 0), (prefill, 96)]):
+            updated.update_weights(second.path)
+            results = hand_over(prefill, decode, model.prompts(100, seed=seed))
+            assert cached(results) == [expected]
+            assert_equal_to_reference(second, results)
 
 
 def test_a_side_channels_port_that_is_taken_is_refused(tiny, hosts, monkeypatch):
