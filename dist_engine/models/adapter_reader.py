@@ -16,6 +16,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.lora import FUSED_MODULES
 from dist_engine.config.peft import MERGE_HINT, PeftConfig
+from dist_engine.config.vision import TOWER_PREFIX
 from dist_engine.errors import Refusal
 from dist_engine.layers.embedding import EMBEDDING
 from dist_engine.layers.lora.slots import Capacity, Matrices
@@ -68,7 +69,7 @@ class AdapterReader:
         single_experts: defaultdict[str, dict[tuple[int, str], Matrices]] = defaultdict(dict)
         for module, matrices in saved.modules.items():
             name = self._rename(module)
-            if is_of_other_model(name):
+            if name.startswith(TOWER_PREFIX) or is_of_other_model(name):
                 if matrices.b.any():  # training on text alone leaves it at zero
                     hint = "Train the language model alone, or merge the adapter into its base model."
                     raise Refusal(f"It changes {module!r:.200}, and towers and projectors take no adapter.", hint)

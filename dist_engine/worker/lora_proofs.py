@@ -98,7 +98,11 @@ def _low_rank_product(random: Callable[..., Tensor], num_rows: int, num_slots: i
 
 
 def _expert_gemms(random: Callable[..., Tensor]) -> _Run:
-    num_tokens, hidden, width, num_local, first = 37, 128, 64, 4, 1
+    num_tokens = 37
+    hidden = 128
+    width = 64
+    first = 1  # one expert before the local ones, and one after, is another rank's
+    num_local = 4
     x = random(num_tokens, hidden)
     gate_up = random(num_local, 2 * width, hidden)
     down = random(num_local, hidden, width)

@@ -10,11 +10,12 @@ from peft import PeftModel
 from dist_engine import AsyncLLM, SamplingParams
 from dist_engine.cli.main import run
 from dist_engine.worker.adapter_cache import AdapterCache
-from tests.support.adapters import Tuned, altered, assert_mix_equals_peft, generate_with, save_adapter
+from tests.support.adapters import TEXT_LAYERS, Tuned, altered, assert_mix_equals_peft, generate_with, save_adapter
 from tests.support.checkpoints import reference_logprobs
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.four_bit import save_4_bit
 from tests.support.fp8 import save_fp8
+from tests.support.images import IMAGE_ID, TinyVision, assert_equal_with_images, picture, save_vision
 from tests.support.indexer import Subscriber, events_config
 from tests.support.rl import trained
 from tests.support.stores import await_settled, cached, on_disk
@@ -126,3 +127,18 @@ def test_generate_takes_each_lines_adapter_and_resumes_with_them(tiny, adapters,
     for line, tuned in zip((tmp_path / "out").read_text().splitlines(), (adapters[0], tiny()), strict=True):
         (logprob,) = json.loads(line)["choices"][0]["logprobs"]["token_logprobs"]
         assert logprob == pytest.approx(float(reference_logprobs(tuned.model, prompt)[-1].max()), abs=1e-3)
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen3_vl", {"tp": 2}), ("gemma3", {"pp": 2})])
+def test_an_adapter_on_the_language_model_equals_peft_on_a_prompt_with_an_image(tmp_path, family, layout):
+    base = save_vision(tmp_path / "base", family)
+    adapter = save_adapter(base, tmp_path / "adapter", target_modules=f"{TEXT_LAYERS}|.*embed_tokens")
+    tuned = TinyVision(base.path, adapter.model.get_base_model(), family)
+    text = f"What is in {base.mark}?"
+    image = picture(48, 40)
+    params = SamplingParams(temperature=0, max_tokens=4, logprobs=5, logit_bias={IMAGE_ID: -100})
+    with start(base, enable_lora=True, **layout) as llm:
+        prompts = [{"prompt": text, "multi_modal_data": {"image": image}}] * 2
+        results = llm.generate(prompts, params, lora_request=[adapter.request, None], use_tqdm=False)
+        for model, result in zip((tuned, base), results, strict=True):
+            assert_equal_with_images(llm, model, [(text, [image])], [result])
