@@ -118,7 +118,7 @@ def _rank_tile(ranks: int) -> int:
     return min(max(next_power_of_2(ranks), 16), 64)
 
 
-def _launch_shrink(x: Tensor, slots: Tensor, a: Tensor, *, is_invariant: bool) -> Tensor:
+def _launch_shrink(is_invariant: bool, x: Tensor, slots: Tensor, a: Tensor) -> Tensor:
     """A batch-invariant launch has one tile and one K split for any number of rows."""
     num_rows, k = x.shape
     num_slots, ranks, _ = a.shape
@@ -137,7 +137,7 @@ def _launch_shrink(x: Tensor, slots: Tensor, a: Tensor, *, is_invariant: bool) -
 
 
 def _launch_expand(
-    terms: Tensor, slots: Tensor, b: Tensor, modules: Tensor | None, out: Tensor, *, is_invariant: bool
+    is_invariant: bool, terms: Tensor, slots: Tensor, b: Tensor, modules: Tensor | None, out: Tensor
 ) -> Tensor:
     k_splits, num_rows, ranks = terms.shape
     num_slots, n, rank = b.shape
@@ -149,7 +149,7 @@ def _launch_expand(
     return out
 
 
-shrink = partial(_launch_shrink, is_invariant=False)
-expand = partial(_launch_expand, is_invariant=False)
-invariant_shrink = partial(_launch_shrink, is_invariant=True)
-invariant_expand = partial(_launch_expand, is_invariant=True)
+shrink = partial(_launch_shrink, False)
+expand = partial(_launch_expand, False)
+invariant_shrink = partial(_launch_shrink, True)
+invariant_expand = partial(_launch_expand, True)
