@@ -19,6 +19,29 @@ def interpreter_skips_unused_overflow_checks(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def interpreter_patches_once_in_a_launch(monkeypatch):
+    """It patches all of `triton.language` again whenever a kernel calls a function, which takes much of its time."""
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang
+    launch = interpreter.GridExecutor.__call__
+    patched_modules = set()
+
+    def patch_once(function):
+        if function.__module__ in patched_modules:
+            return None  # only a launch uses the result, and its call is the first
+        patched_modules.add(function.__module__)
+        return patch(function)
+
+    def launch_unpatched(executor, *arguments, **options):
+        patched_modules.clear()  # the last launch has undone its patches
+        return launch(executor, *arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_unpatched)
+
+
+@pytest.fixture(autouse=True)
 def interpreter_rounds_to_fp8_as_gpus_do(monkeypatch):
     """Its own rounding loses the carry into the exponent, which makes 15.9 into 8."""
     import triton.language as tl
