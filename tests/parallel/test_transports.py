@@ -60,6 +60,7 @@ def sum_of_ranks(groups):
     return bool(groups.tp.peers), groups.tp.all_reduce(torch.tensor([1.0 + groups.tp.rank])).item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "options", "why"),
     [

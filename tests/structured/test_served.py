@@ -101,6 +101,7 @@ def test_messages_obeys_budget_tokens(server):
     assert text["text"].startswith(scripted.PREFACE)
 
 
+@pytest.mark.slow
 def test_a_budget_is_kept_after_failover(server):
     body = {"prompt": "<think>", "max_tokens": 1505, "thinking_token_budget": 1500, "logit_bias": {ord("z"): 100}}
     before = server.status()["replicas"][0]
@@ -158,6 +159,7 @@ def test_helpers_that_keep_being_lost_give_503(server, number):
     assert status == 503, reply
 
 
+@pytest.mark.slow
 def test_costly_grammars_kill_no_replica_and_their_helpers_are_bounded_and_end_with_the_server(server):
     """Ends the server, so it comes last."""
     restarts = server.status()["replicas"][0]["restarts"]
