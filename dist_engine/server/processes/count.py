@@ -10,7 +10,7 @@ from dist_engine.config.settings import Settings
 
 _REPLICAS_PER_PROCESS = 2  # about three fill one
 _CORES_PER_PROCESS = 4  # which leaves cores for its helpers, the coordinator and the ranks
-_MAX_BY_DEFAULT = 16  # about what the coordinator can feed
+_MAX_BY_DEFAULT = 16  # the front process is full before so many are
 # A container's CPU time and the period that it is for, in cgroup 2 and in cgroup 1.
 _QUOTA_FILES = (
     ("/sys/fs/cgroup/cpu.max",),
