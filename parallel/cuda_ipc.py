@@ -104,4 +104,6 @@ def read_shared(handle: bytes, nbytes: int, device: torch.device) -> Tensor:
 def device_bytes(address: int, nbytes: int, device: torch.device) -> Tensor:
     """Return a tensor over GPU memory that torch did not allocate, and will not free."""
     interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    tensor = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    assert tensor.data_ptr() == address, "torch has copied the memory"
+    return tensor

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -105,6 +107,20 @@ def test_generate_takes_what_render_gives(server, tiny):
         for row, token, entry in zip(wanted, choice["token_ids"], choice["logprobs"]["content"], strict=True):
             assert (entry["token_id"], entry["logprob"]) == (token, pytest.approx(float(row[token]), abs=1e-3))
             assert [top["token_id"] for top in entry["top_logprobs"]] == row.topk(2).indices.tolist()
+
+
+def test_a_pause_ends_a_stream_with_the_tokens_that_it_has(server):
+    body = {"token_ids": [1], "stream": True, "sampling_params": {"ignore_eos": True, "logprobs": 0}}
+    with closing(server.open("/inference/v1/generate", body)) as connection:
+        response = connection.getresponse()
+        first = response.readline()
+        server.call("/pause", {})
+        events = (first + response.read()).decode().split("data: ")[1:]
+    server.call("/resume", {})
+    choices = [json.loads(event)["choices"][0] for event in events[:-1]]
+    num_tokens = sum(len(choice["token_ids"]) for choice in choices)
+    assert choices[-1]["finish_reason"] == "abort"
+    assert choices[-1]["weight_versions"] == [{"version": "first", "start": 0, "end": num_tokens}]
 
 
 def test_the_server_describes_itself(server):

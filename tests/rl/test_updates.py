@@ -78,6 +78,16 @@ def test_a_quantized_model_takes_its_own_format_and_no_other(tiny, tmp_path, sav
         assert_serves(llm, first)
 
 
+def test_another_activation_order_is_refused(tiny, tmp_path):
+    model = save_4_bit(tiny(hidden_size=128, intermediate_size=256, num_attention_heads=4), tmp_path, "gptq-ordered")
+    tensors = saved_tensors(model)
+    name = "model.layers.1.mlp.down_proj.g_idx"
+    with start(model) as llm:
+        with pytest.raises(InvalidRequest, match="another activation order"):
+            llm.update_weights(tensors | {name: tensors[name].flip(0)})
+        assert_serves(llm, model)
+
+
 def test_weights_are_converted_to_fp8_as_at_a_start(tiny, tmp_path):
     second = trained(tiny(), tmp_path / "second")
     with start(second, quantization="fp8") as fresh, start(tiny(), quantization="fp8") as llm:
