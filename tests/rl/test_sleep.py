@@ -14,6 +14,7 @@ from dist_engine import AsyncLLM, SamplingParams
 from dist_engine.errors import EngineFailure, InvalidRequest
 from dist_engine.parallel import cuda_ipc, virtual_memory
 from dist_engine.worker.worker import Worker
+from tests.support.adapters import assert_mix_equals_peft, generate_with, save_adapter
 from tests.support.checkpoints import reference_logprobs
 from tests.support.drafters import always_drafting, save_pair
 from tests.support.engines import assert_equal_to_reference, generate, start
@@ -54,6 +55,17 @@ def test_level_2_refuses_requests_if_its_weights_came_from_memory(tiny, tmp_path
             generate(llm, [[1]])
         llm.update_weights(second.model.state_dict())
         assert_equal_to_reference(second, generate(llm, model.prompts(20)))
+
+
+def test_an_adapter_keeps_its_slot_through_a_sleep_and_applies_to_the_new_weights(tiny, tmp_path):
+    second = trained(tiny(), tmp_path / "second")
+    adapter = save_adapter(second, tmp_path / "adapter")
+    with start(tiny(), enable_lora=True, enable_sleep_mode=True, deterministic=True) as llm:
+        generate_with(llm, second.prompts(35), [adapter])
+        llm.sleep(level=2)
+        llm.wake_up()
+        llm.update_weights(second.path)
+        assert_mix_equals_peft(llm, second, [adapter])
 
 
 def test_sleep_needs_its_flag(tiny):

@@ -1,5 +1,6 @@
 """After an update, an engine answers as transformers does on the new weights. A bad update changes nothing."""
 
+import copy
 import json
 import shutil
 
@@ -9,6 +10,9 @@ from safetensors.torch import load_file
 
 from dist_engine.engine import tensor_sender
 from dist_engine.errors import EngineFailure, InvalidRequest
+from dist_engine.layers.draft_logits import RescoredLinear
+from dist_engine.models.drafter_loader import load_drafter
+from dist_engine.worker import worker
 from tests.support.drafters import always_drafting, draft_counts, save_pair
 from tests.support.engines import assert_equal_to_reference, generate, start
 from tests.support.four_bit import save_4_bit
@@ -110,6 +114,26 @@ def test_a_drafting_model_drafts_as_a_fresh_engine_does(tmp_path, method, family
             assert served_checksums(llm) == served_checksums(fresh)
         llm.update_weights(pair.target.model.state_dict())  # which has no draft head
         assert_serves(llm, pair.target)
+
+
+def test_a_drafters_4_bit_head_is_made_anew(tmp_path, monkeypatch):
+    pair = save_pair(tmp_path / "pair", "mtp", "deepseek_v3")
+    second = trained(pair.target, tmp_path / "second")
+    heads = []
+
+    def load_with_cheap_head(drafter, report):
+        """As on a GPU, for a large vocabulary."""
+        load_drafter(drafter, report)
+        drafter.replace_head(copy.copy(drafter.lm_head))
+        drafter.lm_head.linear = RescoredLinear(drafter.lm_head.linear.weight)
+        heads.append(drafter.lm_head.linear)
+
+    monkeypatch.setattr(worker, "load_drafter", load_with_cheap_head)
+    with start(pair.target, speculative_config=pair.speculative_config | always_drafting(2)) as llm:
+        llm.update_weights(second.path)
+    fresh = RescoredLinear(second.model.lm_head.weight.detach())
+    without_padding = heads[0].rough[: len(fresh.weight)]
+    assert without_padding.dequantized(torch.float32).equal(fresh.rough.dequantized(torch.float32))
 
 
 def served_checksums(llm):
