@@ -16,7 +16,7 @@ from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard
 from dist_engine.attention.sparse import SparsePlanner
 from dist_engine.cache.spec import CacheSpec, MixerSpec, Sharding, cache_groups
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec, DeltaNetSpec, IndexerSpec
+from dist_engine.config.model import AttentionSpec, IndexerSpec, RecurrenceSpec
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, TokenLayout
 
@@ -87,8 +87,8 @@ def build_planners(
                 layer = indexer_layer(config, indexer)
                 keys = ShardedKeys(shards, layer, read_heads=range(1)) if shards else LocalKeys(layer.block_size)
                 return IndexerPlanner(config, indexer, keys, groups, scratch)
-            case DeltaNetSpec() as delta_net:
-                output_width = spec.tensors[0].local_heads(rank) * delta_net.value_dim
+            case RecurrenceSpec() as recurrence:
+                output_width = spec.tensors[0].local_heads(rank) * recurrence.value_dim
                 return RecurrentPlanner(output_width, getattr(torch, config.dtype), config.deterministic)
 
     return [build(spec, layer_scratch[:size]) for spec, size in zip(specs, sizes, strict=True)]

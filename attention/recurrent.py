@@ -6,7 +6,7 @@ import torch
 from dist_engine.attention.contract import starts_of, unroll
 from dist_engine.attention.metadata import MetadataBuilder, Planner, Sequences
 from dist_engine.buffers import Buffers
-from dist_engine.kernels.delta_net import CHUNK, StateBatch
+from dist_engine.kernels.states import CHUNK, StateBatch
 from dist_engine.parallel.layout import ceil_div
 
 

@@ -59,7 +59,7 @@ class ExchangeCall(CollectiveCall):
             noise = seeded((self.tokens, width), torch.float32, workload.device, seed, rank, *more_seed)
             return ((noise + 1) / 2 * (high - low) + low).round()
 
-        tokens = integers(workload.hidden, -2, 2).to(workload.dtype)
+        tokens = integers(workload.routed_size, -2, 2).to(workload.dtype)
         ids = integers(workload.top_k, 0, num_ranks * _EXPERTS_PER_RANK - 1, 1).int()
         weights = integers(workload.top_k, 1, 2, 2)
         if seed % 2 and rank > 0:

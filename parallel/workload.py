@@ -35,7 +35,7 @@ def may_exchange_fp8(config: EngineConfig, device: torch.device) -> bool:
     """Whether tokens travel in FP8 to experts whose weights are FP8, since their GEMMs would round them anyway."""
     if device.type != "cuda" or config.deterministic or not config.model.quantization:
         return False
-    return config.model.hidden_size % BLOCK == 0 and has_fp8_gemm(device, getattr(torch, config.dtype))
+    return config.model.routed_size % BLOCK == 0 and has_fp8_gemm(device, getattr(torch, config.dtype))
 
 
 class HeadShape(NamedTuple):
@@ -67,6 +67,7 @@ class CollectiveWorkload:
     device: torch.device
     graphs: bool
     # For the experts' exchange.
+    routed_size: int
     top_k: int
     round_rows: int
     may_exchange_fp8: bool
@@ -74,13 +75,14 @@ class CollectiveWorkload:
     @classmethod
     def of(cls, config: EngineConfig, rank: ParallelRank, device: torch.device) -> "CollectiveWorkload":
         layers = config.model.layers + config.model.draft_layers
-        shapes = dict.fromkeys(HeadShape.of(layer.attention, rank) for layer in layers if not layer.delta_net)
+        shapes = dict.fromkeys(HeadShape.of(layer.attention, rank) for layer in layers if layer.attends)
         return cls(
             hidden=config.model.hidden_size,
             attention=tuple(shapes),
             dtype=getattr(torch, config.dtype),
             device=device,
             graphs=device.type == "cuda" and not config.settings.enforce_eager,
+            routed_size=config.model.routed_size,
             top_k=max((layer.moe.active for layer in layers if layer.moe), default=0),
             round_rows=round_rows(config),
             may_exchange_fp8=may_exchange_fp8(config, device),

@@ -12,7 +12,7 @@ from dist_engine.attention.dcp import attends_key_ranges
 from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard, sparse_layer
 from dist_engine.attention.shared_prefixes import gains_from_sharing
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import DeltaNetSpec
+from dist_engine.config.model import RecurrenceSpec
 from dist_engine.kernels.indexer import KeyShard
 from dist_engine.parallel.layout import ParallelRank, TokenLayout
 
@@ -54,7 +54,7 @@ class IndexerUse:
 
 @dataclass(frozen=True)
 class StateUse:
-    spec: DeltaNetSpec
+    spec: RecurrenceSpec
     dtype: torch.dtype
 
 
@@ -128,5 +128,5 @@ def _lse_need(config: EngineConfig) -> Need | None:
 
 
 def _recurrence_use(config: EngineConfig) -> StateUse | None:
-    delta_net = next((layer.delta_net for layer in config.model.layers if layer.delta_net), None)
-    return StateUse(delta_net, getattr(torch, config.dtype)) if delta_net and config.deterministic else None
+    recurrence = next((layer.recurrence for layer in config.model.layers if layer.recurrence), None)
+    return StateUse(recurrence, getattr(torch, config.dtype)) if recurrence and config.deterministic else None

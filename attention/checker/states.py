@@ -14,8 +14,9 @@ from dist_engine.attention.recurrent import invariant_state_batch, state_batch
 from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.delta_net import DeltaNetWeights, StateCache, gated_delta_net
+from dist_engine.kernels.delta_net import DeltaNetWeights, gated_delta_net
 from dist_engine.kernels.proof import relative_error
+from dist_engine.kernels.states import StateCache
 
 
 class _StateStep(NamedTuple):

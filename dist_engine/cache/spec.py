@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from dist_engine.cache.retention import Full, Retention, State, Window
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec, DeltaNetSpec, IndexerSpec, LayerSpec, ModelSpec
+from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, ModelSpec, RecurrenceSpec
 from dist_engine.parallel.layout import ParallelRank, split_evenly
 
 CacheName = Literal["kv", "indexer", "state"]
 # The part of a layer that reads and writes a cache.
-MixerSpec = AttentionSpec | IndexerSpec | DeltaNetSpec
+MixerSpec = AttentionSpec | IndexerSpec | RecurrenceSpec
 
 _ITEM_SIZES = {"float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -87,9 +87,9 @@ class CacheGroup(Struct, frozen=True):
 
 def layer_caches(layer: LayerSpec) -> Iterator[CacheSpec]:
     """Yield a layer's caches. One that reads an earlier layer's keys and values has none."""
-    if layer.delta_net:
-        yield _delta_net_cache(layer.delta_net)
-    elif layer.kv_from is None:
+    if layer.recurrence:
+        yield _state_cache(layer.recurrence)
+    elif layer.attends and layer.kv_from is None:
         yield _attention_cache(layer.attention)
     if layer.indexer:
         keys = CacheTensor(1, (layer.indexer.head_dim,), "kv_cache_dtype", Sharding.REPLICATED)
@@ -105,7 +105,7 @@ def _attention_cache(spec: AttentionSpec) -> CacheSpec:
     return CacheSpec("kv", retention, (keys_or_values, keys_or_values), spec)
 
 
-def _delta_net_cache(spec: DeltaNetSpec) -> CacheSpec:
+def _state_cache(spec: RecurrenceSpec) -> CacheSpec:
     state, pending_updates, conv_inputs = spec.head_shapes
     tensors = (
         CacheTensor(spec.value_heads, state, "float32", Sharding.BY_RANK),

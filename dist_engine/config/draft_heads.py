@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from dist_engine.config.families import describe
+from dist_engine.config.families import describe, nemotron
 from dist_engine.config.hf_config import Json, overridden, text_model
 from dist_engine.config.model import ModelSpec
 from dist_engine.config.options import Count
@@ -15,6 +15,7 @@ from dist_engine.errors import Refusal, quote
 _MTP = {
     "deepseek:Deepseek": ("mtp:DeepseekMtp", "num_nextn_predict_layers"),
     "glm4_moe:Glm4Moe": ("mtp:Glm4MoeMtp", "num_nextn_predict_layers"),
+    "nemotron_h:NemotronH": ("mtp:NemotronHMtp", "num_nextn_predict_layers"),
     "qwen3_5:Qwen3Next": ("mtp:Qwen35Mtp", "num_nextn_predict_layers"),
     "qwen3_5:Qwen35": ("mtp:Qwen35Mtp", "mtp_num_hidden_layers"),
 }
@@ -45,7 +46,7 @@ def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
     """The first MTP layer in the target's checkpoint, which makes every token of a draft."""
     if target.implementation not in _MTP:
         raise Refusal(
-            f"The method mtp needs the MTP layer of a DeepSeek, GLM, Qwen3.5 or Qwen3-Next model, "
+            f"The method mtp needs the MTP layer of a DeepSeek, GLM, Nemotron, Qwen3.5 or Qwen3-Next model, "
             f"and this is a {target.architecture}. Use the method eagle3, draft_model or ngram."
         )
     implementation, key = _MTP[target.implementation]
@@ -59,8 +60,10 @@ def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
         )
     if config.get("mtp_use_dedicated_embeddings"):
         raise Refusal("config.json sets mtp_use_dedicated_embeddings, which is not supported. Use another method.")
+    if target.mamba2:
+        return structs.replace(target, implementation=implementation, layers=(nemotron.mtp_layer(config),))
     # Even where the last layer reuses an earlier one's top-k indices, the MTP layer has an indexer.
-    layer = structs.replace(target.layers[-1], delta_net=None, indexer=target.layers[0].indexer)
+    layer = structs.replace(target.layers[-1], recurrence=None, indexer=target.layers[0].indexer)
     return structs.replace(target, implementation=implementation, layers=(layer,))
 
 

@@ -222,6 +222,10 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     except Refusal as refusal:
         problems.append(str(refusal))
     deterministic = settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1"
+    if model.mamba2 and deterministic:
+        problems.append(f"--deterministic does not support the Mamba-2 layers of {model.architecture}. Drop it.")
+    if model.mamba2 and (settings.enable_lora or adapter):
+        problems.append(f"LoRA does not support {model.architecture}. Merge the adapter, and drop --enable-lora.")
     try:
         vision, why_no_images = read_vision(settings, files, saved, max_model_len, deterministic)
     except Refusal as refusal:
@@ -327,6 +331,8 @@ def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Itera
     most_stages = max_stages(model)
     if settings.pipeline_parallel_size > most_stages:
         why = ", since those that share a KV cache must stay on one stage" if most_stages < model.num_layers else ""
+        if not all(layer.has_mixer for layer in model.layers):
+            why = ", since a stage must begin with attention or a recurrence"
         yield (
             f"{spelled('pipeline_parallel_size')} is more than the {most_stages} stages that the model's "
             f"{model.num_layers} layers can form{why}. Use 1 to {most_stages}."

@@ -148,7 +148,7 @@ def _layer_type(layer: LayerSpec) -> str:
     """What `layer_types` would call this layer."""
     if layer.attention.top_k:
         return "indexed_attention"
-    if layer.delta_net:
+    if layer.recurrence:
         return "linear_attention"
     return "sliding_attention" if layer.attention.window else "full_attention"
 

@@ -40,6 +40,7 @@ class MoESpec(Struct, frozen=True, kw_only=True):
     # The experts form this many groups, and a token's come from the `active_groups` with the best scores.
     groups: int = 1
     active_groups: int = 1
+    latent_size: int | None = None  # the width in which the routed experts work, if not the hidden size
 
 
 class MLASpec(Struct, frozen=True):
@@ -89,12 +90,13 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
         return 0
 
 
-class DeltaNetSpec(Struct, frozen=True, kw_only=True):
-    """The gated delta net, which keeps a recurrent state of a fixed size in place of keys and values."""
+class RecurrenceSpec(Struct, frozen=True, kw_only=True):
+    """A mixer that keeps a recurrent state of a fixed size in place of keys and values."""
 
-    key_heads: int
+    kind: Literal["delta_net", "mamba2"] = "delta_net"
+    key_heads: int  # Mamba-2's groups
     value_heads: int
-    key_dim: int
+    key_dim: int  # Mamba-2's state size
     value_dim: int
     conv_taps: int
     draft_tokens: int = 0  # the most that a request verifies in a step, and so may have to take back
@@ -113,21 +115,31 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True):
 
 
 class LayerSpec(Struct, frozen=True, kw_only=True):
-    """One decoder layer."""
+    """One decoder layer: a mixer, a feed-forward part, or both."""
 
     attention: AttentionSpec
     rope: Rope
-    intermediate_size: int
+    intermediate_size: int  # 0 with no MLP
+    has_mixer: bool = True
+    is_gated: bool = True  # whether its MLP or experts have a gate projection
     moe: MoESpec | None = None  # in place of the MLP, or in Gemma 4 beside it
-    delta_net: DeltaNetSpec | None = None  # in place of attention
+    recurrence: RecurrenceSpec | None = None  # in place of attention
     kv_from: int | None = None  # the earlier layer whose cache it reads. Such layers come last, and cache nothing.
     k_is_v: bool = False  # one projection gives both the keys and the values
     indexer: IndexerSpec | None = None  # a sparse layer without one reuses the previous layer's top-k indices
 
     @property
     def num_heads(self) -> int:
-        """The heads that TP splits: attention's query heads, or the delta net's value heads."""
-        return self.delta_net.value_heads if self.delta_net else self.attention.num_heads
+        """The heads that TP splits: attention's query heads, or a recurrence's value heads."""
+        return self.recurrence.value_heads if self.recurrence else self.attention.num_heads
+
+    @property
+    def attends(self) -> bool:
+        return self.has_mixer and self.recurrence is None
+
+    @property
+    def has_feed_forward(self) -> bool:
+        return bool(self.intermediate_size or self.moe)
 
 
 class RoutingFormat(Struct, frozen=True):
@@ -205,6 +217,17 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         specs = [layer.moe for layer in self.layers if layer.moe]
         dtype = "uint8" if max(spec.count for spec in specs) <= 256 else "int32"
         return RoutingFormat((self.num_layers, max(spec.active for spec in specs)), dtype)
+
+    @property
+    def routed_size(self) -> int:
+        """The width of a token as the routed experts take it."""
+        latent_sizes = (layer.moe.latent_size for layer in self.layers if layer.moe)
+        return next(latent_sizes, None) or self.hidden_size
+
+    @property
+    def mamba2(self) -> RecurrenceSpec | None:
+        specs = (layer.recurrence for layer in self.layers if layer.recurrence)
+        return next((spec for spec in specs if spec.kind == "mamba2"), None)
 
     @property
     def long_rope_after(self) -> int | None:

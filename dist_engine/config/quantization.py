@@ -26,6 +26,7 @@ EVERY_LAYER = "(?!lm_head)"  # most libraries leave the head out without saying 
 _SPELLINGS = (
     (r"language_model\\?\.lm_head", "lm_head"),
     (r"(model\\?\.)?language_model\\?\.(model\\?\.)?", "model."),
+    (r"\bbackbone\b", "model"),
     (r"block_sparse_moe", "mlp"),
     (r"\bw1\b", "gate_proj"),
     (r"\bw2\b", "down_proj"),

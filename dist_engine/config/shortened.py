@@ -78,6 +78,6 @@ def _lightened(layer: LayerSpec, ep_ranks: int) -> LayerSpec:
         count = min(layer.moe.count, max(layer.moe.active, ep_ranks))
         moe = structs.replace(layer.moe, count=count, active=count, groups=1, active_groups=1)
         layer = structs.replace(layer, moe=moe)
-    if layer.delta_net:
-        layer = structs.replace(layer, delta_net=structs.replace(layer.delta_net, draft_tokens=0))
+    if layer.recurrence:
+        layer = structs.replace(layer, recurrence=structs.replace(layer.recurrence, draft_tokens=0))
     return layer

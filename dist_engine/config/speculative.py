@@ -95,9 +95,9 @@ class Speculation(Struct, frozen=True, kw_only=True):
         )
 
     def _with_room_for_drafts(self, layer: LayerSpec) -> LayerSpec:
-        if layer.delta_net is None:
+        if layer.recurrence is None:
             return layer
-        return structs.replace(layer, delta_net=structs.replace(layer.delta_net, draft_tokens=self.num_tokens))
+        return structs.replace(layer, recurrence=structs.replace(layer.recurrence, draft_tokens=self.num_tokens))
 
 
 @dataclass(frozen=True)
@@ -286,7 +286,7 @@ def _drafter_problems(
             f"is split like its target, and has {drafter.num_heads} query heads, "
             f"too few for {settings.spelled('tensor_parallel_size')}. Use 1 to {drafter.num_heads}."
         )
-    if any(layer.delta_net for layer in drafter.layers):
+    if any(layer.recurrence for layer in drafter.layers):
         yield "is a hybrid, and a drafter cannot have a recurrent state. Use one with only attention."
     # An EAGLE-3 head names the length of its training samples, and runs at any length.
     if method == "draft_model" and drafter.max_len < max_len:

@@ -31,8 +31,11 @@ def split_layers(model: ModelSpec, stages: int) -> list[range]:
 
 
 def _legal_cuts(model: ModelSpec) -> list[int]:
-    """The layers that a stage other than the first can begin with. Layers that share a cache stay together."""
-    forbidden: set[int] = set()
+    """The layers that a stage other than the first can begin with.
+
+    Layers that share a cache stay together. A stage begins with a mixer, so that each has a cache.
+    """
+    forbidden = {index for index, layer in enumerate(model.layers) if not layer.has_mixer}
     for index, layer in enumerate(model.layers):
         if layer.kv_from is not None:
             forbidden.update(range(layer.kv_from + 1, index + 1))
@@ -42,13 +45,18 @@ def _legal_cuts(model: ModelSpec) -> list[int]:
 def _cost(layer: LayerSpec, hidden_size: int) -> int:
     """About the layer's number of weights, which sets both its memory and the time of a busy decode step."""
     attention = layer.attention
-    delta_net = layer.delta_net
-    if delta_net:  # q and k; v, the gate and the output
-        mixer_width = 2 * delta_net.key_heads * delta_net.key_dim + 3 * delta_net.value_heads * delta_net.value_dim
+    recurrence = layer.recurrence
+    if not layer.has_mixer:
+        mixer_width = 0
+    elif recurrence:  # q and k; v, the gate and the output
+        mixer_width = 2 * recurrence.key_heads * recurrence.key_dim + 3 * recurrence.value_heads * recurrence.value_dim
     elif attention.mla:
         mixer_width = 2 * attention.num_heads * attention.mla.value_dim
     else:  # q and the output; k and v
         mixer_width = 2 * (attention.num_heads + attention.num_kv_heads) * attention.head_dim
     moe = layer.moe
-    mlp_width = moe.count * moe.width + moe.shared_width if moe else layer.intermediate_size
-    return hidden_size * (mixer_width + 3 * mlp_width)  # gate, up and down
+    matrix_size = hidden_size * layer.intermediate_size
+    if moe:
+        matrix_size = (moe.latent_size or hidden_size) * moe.count * moe.width + hidden_size * moe.shared_width
+    num_matrices = 3 if layer.is_gated else 2
+    return hidden_size * mixer_width + num_matrices * matrix_size

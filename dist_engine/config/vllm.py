@@ -107,7 +107,7 @@ _ignore(
     switch="enable-mamba-cache-stochastic-rounding enable-mamba-shared-prefix-checkpoint use-replayssm",
     one="""mamba-backend mamba-ssu-algorithm mamba-prefill-backend mamba-cache-philox-rounds mamba-cache-dtype
         mamba-ssm-cache-dtype mamba-block-size replayssm-buffer-len gdn-prefill-backend kda-prefill-backend
-        kda-decode-backend""",
+        kda-decode-backend mamba-cache-mode""",
 )
 _ignore(
     "it is for architectures that do not run here",

@@ -1,4 +1,4 @@
-"""The gated activation of an MLP, such as SwiGLU."""
+"""The activation of an MLP: gated, as SwiGLU is, or squared ReLU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +16,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 CLAMPED_SWIGLU = "clamped_swiglu"
 SWIGLU_LIMIT = 7.0
 SWIGLU_ALPHA = 1.702
+# The one activation with no gate.
+SQUARED_RELU = "relu2"
 
 
 def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
@@ -28,6 +30,11 @@ def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
         up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
         return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
     return ACTIVATIONS[activation](gate) * up
+
+
+def squared_relu_(x: Tensor) -> Tensor:
+    """In place."""
+    return x.relu_().square_()
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:

@@ -58,7 +58,13 @@ class KernelChoices:
     weight_only_proofs: dict[Hashable, str | None] = field(default_factory=dict)
     dequantized_formats: set[str] = field(default_factory=set)  # "fp8" or "4 bits", after such a failure
     has_lora_failed: bool = False  # its kernels' proof, so that their references serve
+    has_mamba2_failed: bool = False  # likewise
     recording: Recording | None = None
+
+    @property
+    def fit_in_graphs(self) -> bool:
+        """False if a reference serves, since those wait for the device."""
+        return not (self.has_lora_failed or self.has_mamba2_failed)
 
     @contextmanager
     def record(self, times_gemms: bool = True) -> Iterator[Recording]:

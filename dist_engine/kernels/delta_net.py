@@ -21,18 +21,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.kernels.fixed_order import fixed_sum, sigmoid, silu, softplus
+from dist_engine.kernels.states import Recurred, StateBatch, StateCache, advance_states, convolve, store_entry
 
-# Tokens that the prefill kernels take at a time.
-CHUNK = 64
 L2_EPS = 1e-6
-# In bytes. Counting in these tells the compiler that every layer's cache is as aligned as the first's.
-OFFSET_UNIT = 16
-
-# The columns of a `StateBatch`'s tables.
-DECODE_FIELDS = ("token", "source", "target")
-PREFILL_FIELDS = ("first_token", "num_tokens", "source", "target", "first_chunk")
-CHUNK_FIELDS = ("first_token", "num_tokens", "source")  # the source is -1 after a request's first chunk
-VERIFICATION_FIELDS = ("first_token", "num_tokens", "source", "target")
 
 
 @dataclass(frozen=True)
@@ -49,66 +40,6 @@ class DeltaNetWeights:
     offset: int
 
 
-@dataclass(frozen=True)
-class StateCache:
-    """One layer's states. Entry 0 is all zeros, and is never written.
-
-    Writing a state costs as much as reading it, so a kernel may log a decode's update and leave the state as it is.
-    A verification always does so, so that its drafts can be taken back. One head's log of pending updates is:
-
-        update 0    | k | delta | decay | padding | count of updates |
-        update 1    | k | delta | decay | padding                    |
-
-    One head's history has the convolution's inputs, oldest first. A value head keeps its own copy of its key head's, so
-    that heads can be updated independently.
-
-        max drafts rows    | q | k | v |    which a rejection brings back
-        taps - 1 rows      | q | k | v |    which the next token's convolution reads
-    """
-
-    recurrent: Tensor  # float32 [entries, value heads, value dim, key dim]
-    pending: Tensor  # float32 [entries, value heads, max updates, width of an update]
-    conv: Tensor  # [entries, value heads, max drafts + taps - 1, 2 * key dim + value dim]: the histories
-
-    def current(self, entry: int) -> Tensor:
-        """Return a copy of an entry's state, with its pending updates applied."""
-        state = self.recurrent[entry]
-        _, value_dim, key_dim = state.shape
-        updates = self.pending[entry, :, :, None]  # [heads, updates, 1, width]
-        num_pending = updates[:, 0, :, -1:]
-        for index, update in enumerate(updates.unbind(1)):
-            k, delta, decay = update[..., : key_dim + value_dim + 1].split([key_dim, value_dim, 1], dim=2)
-            state = torch.where(index < num_pending, state * decay + delta.mT * k, state)
-        return state
-
-
-@dataclass(frozen=True)
-class StateBatch:
-    """A step's requests, in int32. Each reads the state at its source entry, and leaves the new one at its target."""
-
-    decodes: Tensor  # [requests with one token, DECODE_FIELDS]
-    prefills: Tensor  # [requests with more, PREFILL_FIELDS]
-    chunks: Tensor  # [the prefills' chunks, CHUNK_FIELDS]
-    # Requests whose tokens after the first can be taken back. They are in neither table above.
-    verifications: Tensor  # [at least those requests, VERIFICATION_FIELDS]
-    num_verifications: Tensor  # [1], since a CUDA graph's shapes are fixed
-
-
-@dataclass(frozen=True)
-class LayerStates:
-    """Every layer's cache, for one launch to reach them all."""
-
-    caches: list[StateCache]
-    offsets: Tensor  # int64 [layers, 2]: from the first layer's `pending` and `conv` to each one's, in `OFFSET_UNIT`s
-
-    @classmethod
-    def of(cls, caches: list[StateCache]) -> "LayerStates":
-        addresses = torch.tensor([[cache.pending.data_ptr(), cache.conv.data_ptr()] for cache in caches])
-        offsets = addresses - addresses[0]
-        assert not (offsets % OFFSET_UNIT).any()
-        return cls(caches, (offsets // OFFSET_UNIT).to(caches[0].conv.device))
-
-
 class _Convolved(NamedTuple):
     """One request's tokens after the convolution. All but the history are float32."""
 
@@ -119,43 +50,13 @@ class _Convolved(NamedTuple):
     history: Tensor  # the old history followed by these tokens' inputs
 
 
-class _Recurred(NamedTuple):
-    """The results of one request's tokens."""
-
-    out: Tensor  # [tokens, value heads * value dim]
-    state: Tensor  # after the last token
-    updates: Tensor  # [value heads, tokens, k | delta | decay]
-
-
 def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:
     """Return the outputs [tokens, value heads * value dim], and update the cache."""
-    _, heads, value_dim, _ = cache.recurrent.shape
-    recent_rows = weights.conv.shape[2] - 1
-    max_drafts = cache.conv.shape[2] - recent_rows
-    out = x.new_empty(len(x), heads * value_dim)
 
-    decodes = [(token, 1, source, target) for token, source, target in batch.decodes.tolist()]
-    for first_token, num_tokens, source, target in decodes + batch.prefills[:, :4].tolist():
-        tokens = slice(first_token, first_token + num_tokens)
-        old_state = cache.current(source)
-        convolved = _convolve(x[tokens], ba[tokens], weights, old_state.shape, cache.conv[source])
-        result = _recur(convolved, weights, old_state)
-        out[tokens] = result.out
-        if target:
-            cache.recurrent[target] = result.state
-            cache.pending[target] = 0
-            cache.conv[target, :, -recent_rows:] = convolved.history[:, -recent_rows:]
+    def recur(tokens: slice, state: Tensor, history: Tensor) -> Recurred:
+        return _recur(_convolve(x[tokens], ba[tokens], weights, state.shape, history), weights, state)
 
-    for first_token, num_tokens, source, target in batch.verifications[: int(batch.num_verifications)].tolist():
-        assert num_tokens - 1 <= max_drafts, "more drafts than the state has room for"
-        tokens = slice(first_token, first_token + num_tokens)
-        old_state = cache.current(source)
-        convolved = _convolve(x[tokens], ba[tokens], weights, old_state.shape, cache.conv[source])
-        result = _recur(convolved, weights, old_state)
-        out[tokens] = result.out
-        if target:
-            _store(cache, target, old_state, result.updates, convolved.history[:, num_tokens:])
-    return out
+    return advance_states(x, weights, cache, batch, recur)
 
 
 def recurrent_delta_net(
@@ -178,47 +79,21 @@ def recurrent_delta_net(
             continue
         history = convolved.history[:, num_tokens:]
         if 0 < num_tokens <= 1 + max_drafts:
-            _store(cache, target, old_state, result.updates, history)
+            store_entry(cache, target, old_state, result.updates, history)
         else:
-            _store(cache, target, result.state, result.updates[:, :0], history)
+            store_entry(cache, target, result.state, result.updates[:, :0], history)
     return out
-
-
-def reject_drafts(rejections: Tensor, layers: LayerStates) -> None:
-    """Take back the last tokens of verifications. `rejections` is int32 [requests, 2]: the target, and how many."""
-    for entry, num_rejected in rejections.tolist():
-        if not entry or not num_rejected:
-            continue
-        for cache in layers.caches:
-            cache.pending[entry, :, 0, -1] -= num_rejected
-            cache.conv[entry, :, num_rejected:] = cache.conv[entry, :, :-num_rejected].clone()
-
-
-def _store(cache: StateCache, entry: int, state: Tensor, pending: Tensor, history: Tensor) -> None:
-    """Write an entry, with the updates that are still to be applied to `state`."""
-    _, num_pending, width = pending.shape
-    cache.recurrent[entry] = state
-    cache.conv[entry] = history
-    cache.pending[entry, :, :num_pending, :width] = pending
-    cache.pending[entry, :, 0, -1] = num_pending
 
 
 def _convolve(x: Tensor, ba: Tensor, weights: DeltaNetWeights, state_shape: torch.Size, history: Tensor) -> _Convolved:
     heads, value_dim, _ = state_shape
-    channels, _, taps = weights.conv.shape
-    num_tokens = len(x)
-    qkv, gates = x.split([channels, heads * value_dim], dim=1)
+    qkv, gates = x.split([len(weights.conv), heads * value_dim], dim=1)
     b, a = ba[:, : 2 * heads].split([heads, heads], dim=1)
-    inputs = torch.cat([history.transpose(0, 1), _by_value_head(qkv, weights, state_shape)])
-    filters = _by_value_head(weights.conv[:, 0].T, weights, state_shape).float()
-    window = inputs[-(taps - 1 + num_tokens) :]
-    convolved = torch.zeros(())
-    for tap in range(taps):
-        convolved = convolved + window[tap : tap + num_tokens] * filters[tap]
-    return _Convolved(convolved, gates.float(), b.float(), a.float(), inputs.transpose(0, 1))
+    convolved, history = convolve(qkv, weights, state_shape, history)
+    return _Convolved(convolved, gates.float(), b.float(), a.float(), history)
 
 
-def _recur(inputs: _Convolved, weights: DeltaNetWeights, old_state: Tensor) -> _Recurred:
+def _recur(inputs: _Convolved, weights: DeltaNetWeights, old_state: Tensor) -> Recurred:
     """Apply the gated delta rule token by token, and then the gated norm."""
     _, value_dim, key_dim = old_state.shape
     q, k, v = F.silu(inputs.qkv).split([key_dim, key_dim, value_dim], dim=2)
@@ -236,10 +111,10 @@ def _recur(inputs: _Convolved, weights: DeltaNetWeights, old_state: Tensor) -> _
         y[token] = (state @ q[token, :, :, None])[..., 0]
     out = F.rms_norm(y, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(inputs.gates)
     updates = torch.cat([k, deltas, decays[..., None]], dim=2).transpose(0, 1)
-    return _Recurred(out, state, updates)
+    return Recurred(out, state, updates, inputs.history)
 
 
-def _recur_in_fixed_order(inputs: _Convolved, weights: DeltaNetWeights, state: Tensor) -> _Recurred:
+def _recur_in_fixed_order(inputs: _Convolved, weights: DeltaNetWeights, state: Tensor) -> Recurred:
     """As `_recur`, with batch-invariant arithmetic. An update rounds as it does in `StateCache.current`."""
     _, value_dim, key_dim = state.shape
     q, k, v = silu(inputs.qkv).split([key_dim, key_dim, value_dim], dim=2)
@@ -258,19 +133,7 @@ def _recur_in_fixed_order(inputs: _Convolved, weights: DeltaNetWeights, state: T
     y *= torch.rsqrt(fixed_sum(y * y).unsqueeze(-1) / value_dim + weights.eps)
     out = (y * weights.norm).flatten(1) * silu(inputs.gates)
     updates = torch.cat([k, deltas, decays[..., None]], dim=2).transpose(0, 1)
-    return _Recurred(out, state, updates)
-
-
-def _by_value_head(channels: Tensor, weights: DeltaNetWeights, state_shape: torch.Size) -> Tensor:
-    """From [rows, all queries | all keys | all values] to [rows, value heads, query | key | value]."""
-    heads, value_dim, key_dim = state_shape
-    rows = len(channels)
-    keys_width = weights.key_heads * key_dim
-    q, k, v = channels.split([keys_width, keys_width, heads * value_dim], dim=1)
-    key_head_of = (torch.arange(heads, device=channels.device) + weights.offset) // weights.group
-    q = q.reshape(rows, -1, key_dim)[:, key_head_of]
-    k = k.reshape(rows, -1, key_dim)[:, key_head_of]
-    return torch.cat([q, k, v.reshape(rows, heads, value_dim)], dim=2)
+    return Recurred(out, state, updates, inputs.history)
 
 
 def _l2_normalized(x: Tensor) -> Tensor:

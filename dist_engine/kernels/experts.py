@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import gemm
+from dist_engine.kernels.activation import SQUARED_RELU, squared_relu_
 from dist_engine.kernels.fp8 import Fp8Activations, Matrix
 
 # The biases of `gate_up` [local experts, 2 * width], and of `down` [local experts, hidden].
@@ -90,12 +91,15 @@ def experts_with_linear(
 
     `gate_up` is [local experts, 2 * width, hidden] and `down` is [local experts, hidden, width]. For a kernel,
     `num_experts` counts those on all ranks, and `rounded` is `x` in FP8 if that is at hand. Here `linear`
-    does the GEMMs.
+    does the GEMMs. Under squared ReLU, `gate_up` has only the up projection.
     """
     out = torch.zeros(x.shape, dtype=torch.float32, device=x.device)
     for expert, tokens, token_weights in local_assignments(ids, weights, first, len(gate_up)):
         gate_up_bias, down_bias = biases_of(expert, biases)
-        inner = linear(x[tokens], gate_up[expert], gate_up_bias, activation)
+        if activation == SQUARED_RELU:
+            inner = squared_relu_(linear(x[tokens], gate_up[expert], gate_up_bias))
+        else:
+            inner = linear(x[tokens], gate_up[expert], gate_up_bias, activation)
         out.index_add_(0, tokens, linear(inner, down[expert], down_bias) * token_weights)
     return out.to(x.dtype)
 

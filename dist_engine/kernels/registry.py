@@ -21,11 +21,13 @@ from dist_engine.kernels import (
     indexer,
     invariant,
     lora,
+    mamba2,
     norm,
     rescoring,
     rotary,
     sampling,
     sinks,
+    states,
     zeroing,
 )
 from dist_engine.kernels.choices import KernelCall, rank_choices
@@ -125,7 +127,8 @@ gated_delta_net = Kernel(delta_net.gated_delta_net, triton="recurrences.delta_ne
 recurrent_delta_net = Kernel(
     delta_net.recurrent_delta_net, triton="recurrences.delta_net_recurrent:recurrent_delta_net"
 )
-reject_drafts = Kernel(delta_net.reject_drafts, triton="recurrences.delta_net_drafts:reject_drafts")
+mamba2_scan = Kernel(mamba2.scan, triton="recurrences.mamba2:scan")
+reject_drafts = Kernel(states.reject_drafts, triton="recurrences.delta_net_drafts:reject_drafts")
 apply_sinks = Kernel(sinks.apply_sinks, triton="attention.sinks:apply_sinks")
 apply_sinks_invariant = Kernel(sinks.apply_sinks_invariant, triton="attention.sinks:apply_sinks")
 

@@ -62,6 +62,9 @@ class KernelTable:
         self.select_experts = registry.select_experts
         self.apply_sinks = registry.apply_sinks
         self.delta_net = registry.gated_delta_net
+        self.mamba2_scan: Callable[..., Tensor] = registry.mamba2_scan
+        if self.choices.has_mamba2_failed:
+            self.mamba2_scan = registry.mamba2_scan.reference
         # From 16-bit operands to float32 logits. Without it, a router is a linear layer like any other.
         self.router_logits: Callable[[Tensor, Tensor], Tensor] | None = registry.router_logits
         self.lora = LoraKernels(registry.lora_shrink, registry.lora_expand)

@@ -38,8 +38,8 @@ _RENAMES = (
 )
 # The audio tower, its projector, and a draft head.
 _OTHER_MODELS = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\.")
-_FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|down_proj)(?P<bias>_bias)?")
-_CACHE_SCALE = re.compile(r"(.*\.self_attn)\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
+_FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|up_proj|down_proj)(?P<bias>_bias)?")
+_CACHE_SCALE = re.compile(r"(.*\.(?:self_attn|mixer))\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
 
 
 def layer_name(key: str, family: type[Model]) -> str:
@@ -140,7 +140,7 @@ class Checkpoint:
     def _is_transposed(self, kind: str, shape: tuple[int, ...]) -> bool:
         """Qwen3-VL's fused experts are saved either way round, so transformers too goes by their shape."""
         hidden_axis = 1 if kind == "down_proj" else 2
-        return self._family.interleaved_experts or shape[hidden_axis] != self._model.hidden_size
+        return self._family.interleaved_experts or shape[hidden_axis] != self._model.routed_size
 
     def _file(self, path: Path) -> WeightFile:
         with self._opening:

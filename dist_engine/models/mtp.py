@@ -15,11 +15,12 @@ from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ReplicatedLinear
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import ResidualStream
-from dist_engine.models.base import Model, Renames
+from dist_engine.models.base import Layer, Model, Renames
 from dist_engine.models.deepseek import Deepseek
 from dist_engine.models.drafter import DraftHead
 from dist_engine.models.glm4_moe import Glm4Moe
-from dist_engine.models.llama import Llama
+from dist_engine.models.llama import Llama, LlamaLayer
+from dist_engine.models.nemotron_h import NemotronH
 from dist_engine.models.qwen3_5 import Qwen35
 
 
@@ -99,3 +100,28 @@ class Qwen35Mtp(Mtp, Qwen35):
             layer="mtp.layers.0",
             norm="mtp.norm",
         )
+
+
+class NemotronHMtp(Mtp, NemotronH):
+    """It is saved as two layers, attention and then experts, which here are the two halves of one."""
+
+    renames: ClassVar[Renames] = (
+        (r"^model\.mtp\.", "mtp."),
+        (r"^mtp\.layers\.0\.norm\.", "mtp.layers.input_layernorm."),
+        (r"^mtp\.layers\.1\.norm\.", "mtp.layers.post_attention_layernorm."),
+    )
+
+    @staticmethod
+    def names(model: ModelSpec) -> MtpNames:
+        return MtpNames(
+            embedding_norm="mtp.layers.0.enorm",
+            hidden_norm="mtp.layers.0.hnorm",
+            projection="mtp.layers.0.eh_proj",
+            layer="mtp.layers",
+            norm="mtp.layers.1.final_layernorm",
+        )
+
+    def build_layer(self, name: str, index: int) -> Layer:
+        self_attn = self.build_attention(f"{name}.0.mixer", index)
+        mlp = self.build_mlp(f"{name}.1.mixer", index)
+        return LlamaLayer(self.context, name, self_attn, mlp, self.norm_offset)

@@ -6,7 +6,7 @@ The two generations differ only in how their checkpoints stack the delta net's p
 
 from torch import Tensor
 
-from dist_engine.config.model import DeltaNetSpec
+from dist_engine.config.model import RecurrenceSpec
 from dist_engine.layers.attention import Attention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
@@ -68,7 +68,7 @@ class Qwen35(Llama):
     norm_offset = 1.0
 
     def build_attention(self, name: str, index: int) -> Block:
-        if self.context.model.layers[index].delta_net:
+        if self.context.model.layers[index].recurrence:
             return GatedDeltaNet(self.context, name.replace("self_attn", "linear_attn"), index, self.projections)
         return GatedAttention(self.context, name, index)
 
@@ -79,7 +79,7 @@ class Qwen35(Llama):
             return SharedExpertMoE(self.context, name, spec, shared=shared, shared_gate=f"{shared}_gate")
         return super().build_mlp(name, index)
 
-    def projections(self, name: str, spec: DeltaNetSpec, kind: Projection, heads: range) -> list[Shard]:
+    def projections(self, name: str, spec: RecurrenceSpec, kind: Projection, heads: range) -> list[Shard]:
         """Where the checkpoint keeps one of the delta net's projections, for some heads."""
         if kind in "qkv":
             return [Shard(f"{name}.in_proj_qkv", count_channels(spec), channels(spec, kind, heads))]
@@ -88,7 +88,7 @@ class Qwen35(Llama):
 
 
 class Qwen3Next(Qwen35):
-    def projections(self, name: str, spec: DeltaNetSpec, kind: Projection, heads: range) -> list[Shard]:
+    def projections(self, name: str, spec: RecurrenceSpec, kind: Projection, heads: range) -> list[Shard]:
         """Two matrices hold all six projections, with a band of rows for each key head. With two value heads to each:
 
         in_proj_qkvz    | q | k | v v | z z |    | q | k | v v | z z |    ...

@@ -168,7 +168,7 @@ class SpeedModel:
         if config.lockstep:
             # A token goes once to each other replica's counterpart that has one of its experts, and comes back.
             receivers = (config.ep_replicas - 1) * (1 - (1 - 1 / config.ep_size) ** moe.active)
-            sent = step.tokens * receivers * self._hidden_bytes
+            sent = step.tokens * receivers * config.model.routed_size * getattr(torch, config.dtype).itemsize
             group_gpus = config.ep_replicas * config.settings.replica_size
             seconds += 2 * len(self._moe_layers) * self._hardware.collective_seconds(sent, group_gpus)
         return seconds
@@ -201,12 +201,17 @@ class SpeedModel:
         return 2 * ceil_div(spec.num_heads, self._config.tp) * width
 
     def _tp_seconds(self, step: _Step) -> float:
-        """Two all-reduces a layer. In a ring, a rank sends all of a tensor but its own share, twice."""
+        """An all-reduce after each mixer and feed-forward part.
+
+        In a ring, a rank sends all of a tensor but its own share, twice.
+        """
         tp = self._config.tp
         if tp == 1:
             return 0
         sent = 2 * (tp - 1) / tp * step.tokens * self._hidden_bytes
-        return 2 * self._config.model.num_layers * self._hardware.collective_seconds(sent, tp)
+        layers = self._config.model.layers
+        all_reduces = sum(layer.has_mixer for layer in layers) + sum(layer.has_feed_forward for layer in layers)
+        return all_reduces * self._hardware.collective_seconds(sent, tp)
 
     def _stage_seconds(self, step: _Step) -> float:
         config = self._config

@@ -66,11 +66,11 @@ class BatchBuilder:
         # The last layer's group, if only the tokens that are sampled from need that layer's output.
         self._last_group: int | None = None
         is_output_passed_on = not context.has_last_layer or context.layers.stop in config.model.feature_layers
-        last_group = context.groups_read_by(context.layers[-1])[0]
+        last_groups = context.groups_read_by(context.layers[-1])  # none, if it has no mixer
         # Adapter slots and routed experts go by a token's place.
         needs_all_tokens = is_output_passed_on or self._lora is not None or config.settings.enable_return_routed_experts
-        if planners[last_group].writes_slots and not needs_all_tokens:
-            self._last_group = last_group
+        if last_groups and planners[last_groups[0]].writes_slots and not needs_all_tokens:
+            self._last_group = last_groups[0]
 
     def for_eager(self, step: SchedulerOutput) -> ForwardBatch:
         """An idle replica under expert parallelism computes one token of padding."""

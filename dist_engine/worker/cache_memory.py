@@ -29,7 +29,7 @@ from dist_engine.cache.retention import Full, State, Window
 from dist_engine.cache.spec import CacheGroup, CacheId, cache_groups, cached_layers
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.delta_net import LayerStates, StateCache
+from dist_engine.kernels.states import LayerStates, StateCache
 from dist_engine.parallel.layout import ParallelRank, ceil_div
 from dist_engine.parallel.virtual_memory import Region
 

@@ -13,6 +13,7 @@ from dist_engine.kernels.proof import Proof, count_differences
 from dist_engine.layers.kernel_table import LoraKernels, kernel_table_for
 from dist_engine.parallel.groups import Groups
 from dist_engine.step import NO_SLOT
+from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
 
 _TOLERANCE = 0.03
 # Rows and slots that reach each way of dealing the rows: by lanes, in their own order, and sorted.
@@ -32,10 +33,7 @@ def prove_lora(config: EngineConfig, groups: Groups, device: torch.device) -> li
     fallback = None if config.deterministic else failures.append
     for proof in lora_proofs(config, kernel_table_for(config).lora, device, fallback):
         proof.check()
-    has_failed = torch.tensor([float(bool(failures))], device=device)
-    for group in (groups.tp, groups.dp):
-        has_failed = group.all_gather(has_failed).amax(dim=0)
-    if not has_failed.item():
+    if not has_failed_on_any_rank(bool(failures), groups, device):
         return []
     rank_choices().has_lora_failed = True
     return [f"LoRA runs in torch, with no CUDA graphs, which is much slower. {failure}" for failure in failures[:1]]

@@ -9,8 +9,8 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import LayerSpec, MoESpec
 from dist_engine.config.vision import VisionSpec
 from dist_engine.errors import Refusal
-from dist_engine.kernels.delta_net import CHUNK
 from dist_engine.kernels.packed import is_worth_dequantizing
+from dist_engine.kernels.states import CHUNK
 from dist_engine.layers.forward_batch import LARGEST_GRAPH
 from dist_engine.parallel.layout import ParallelRank, ceil_div
 from dist_engine.parallel.workload import max_graph_tokens
@@ -101,15 +101,15 @@ def _attention_width(shapes: RankShapes) -> int:
 
 
 def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
-    """The most temporary numbers for one token on one rank, in a layer's MLP, indexer, delta net or experts."""
+    """The most temporary numbers for one token on one rank, in a layer's MLP, indexer, recurrence or experts."""
     widths = [3 * ceil_div(layer.intermediate_size, config.tp)]
     if layer.indexer:
         widths.append(4 * layer.indexer.num_heads * layer.indexer.head_dim)
-    delta_net = layer.delta_net
-    if delta_net:  # its projections, their convolution, the chunks' two matrices and the output
-        key_heads = ceil_div(delta_net.key_heads, config.tp)
-        value_heads = ceil_div(delta_net.value_heads, config.tp)
-        widths.append(4 * key_heads * delta_net.key_dim + value_heads * (4 * delta_net.value_dim + 2 * CHUNK))
+    recurrence = layer.recurrence
+    if recurrence:  # its projections, their convolution, the chunks' two matrices and the output
+        key_heads = ceil_div(recurrence.key_heads, config.tp)
+        value_heads = ceil_div(recurrence.value_heads, config.tp)
+        widths.append(4 * key_heads * recurrence.key_dim + value_heads * (4 * recurrence.value_dim + 2 * CHUNK))
     if layer.moe:
         widths.append(expert_width(config, layer.moe))
     return max(widths)
@@ -117,7 +117,7 @@ def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
 
 def expert_width(config: EngineConfig, moe: MoESpec) -> int:
     """The temporary numbers for one token that a rank's experts get."""
-    hidden = config.model.hidden_size
+    hidden = config.model.routed_size
     exchanged = _EXCHANGE_COPIES * hidden if config.lockstep else 0
     return moe.active * (hidden + moe.width) + exchanged
 

@@ -25,6 +25,7 @@ from dist_engine.worker.expert_balancer import ExpertBalancer
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
 from dist_engine.worker.invariance import prove_invariance
 from dist_engine.worker.kernel_proofs import prove_calls
+from dist_engine.worker.mamba2_proofs import prove_mamba2
 from dist_engine.worker.model_runner import ModelRunner
 from dist_engine.worker.sampler import HiddenStates
 from dist_engine.worker.sleep import SleepMemory, prove_sleep
@@ -45,7 +46,7 @@ def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) ->
     if config.speculation and config.speculation.model:
         drafter_notes = Quantization(config.speculation.model.quantization).prepare(device, dtype)
         notes += [f"The drafter: {note}" for note in drafter_notes if note not in notes]
-    return notes
+    return notes + prove_mamba2(config, groups, device)
 
 
 class Worker:
@@ -60,7 +61,7 @@ class Worker:
         self._uses_graphs = device.is_gpu and backend.capabilities.graphs and not config.settings.enforce_eager
         regions = self._regions = SleepMemory(device.torch) if config.settings.enable_sleep_mode else None
         model = build_model(config, rank, groups, device.torch, regions.weights if regions else None)
-        if model.context.kernels.choices.has_lora_failed:  # and the references wait for the device
+        if not model.context.kernels.choices.fit_in_graphs:
             self._uses_graphs = False
         self._drafter = None
         if has_drafter(config, rank):

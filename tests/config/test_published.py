@@ -1,6 +1,7 @@
 """Published config files and launch lines, from the folder that MODEL_CONFIG_DIR names.
 
 It has a folder for each model, named OWNER--MODEL. The launch lines are in launch-lines.txt beside it.
+Newer models and their launch lines can lie in the same form under `next`, also beside it.
 """
 
 import json
@@ -19,20 +20,24 @@ from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.layout import ParallelRank
 
 FOLDER = Path(os.environ["MODEL_CONFIG_DIR"]) if "MODEL_CONFIG_DIR" in os.environ else None
-MODELS = sorted(each.name for each in FOLDER.iterdir()) if FOLDER else []
-LINES = (FOLDER.parent / "launch-lines.txt").read_text().splitlines() if FOLDER else []
+FOLDERS = [folder for folder in (FOLDER.parent / "next" / "configs", FOLDER) if folder.is_dir()] if FOLDER else []
+MODELS = {path.name: path for folder in FOLDERS for path in sorted(folder.iterdir())}
+LINES = [line for folder in FOLDERS for line in (folder.parent / "launch-lines.txt").read_text().splitlines()]
 # What the engine lacks for a model, as its refusal must name it.
 LACKING = {
     "deepseek-ai--DeepSeek-V4-Flash": "Architecture DeepseekV4ForCausalLM",
-    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "Architecture NemotronHForCausalLM",
+    "deepseek-ai--DeepSeek-V4-Pro": "Architecture DeepseekV4ForCausalLM",
+    "Qwen--Qwen3.8-Flash-Next": "Architecture Qwen4ExpForConditionalGeneration",
+    "zai-org--GLM-5.3-Flash": "Architecture Glm5NextForConditionalGeneration",
 }
+SERVED_LINES = [line for line in LINES if not line.startswith(("#", *LACKING))]
 IN_16_BITS = {"quantization_config": None}
 
 
 @pytest.mark.parametrize("model", [each for each in MODELS if each in LACKING])
 def test_a_model_that_needs_what_we_lack_is_refused_for_that(model):
     with pytest.raises(Refusal, match=f"^{LACKING[model]}"):
-        resolve(Settings(model=str(FOLDER / model)), "cpu")
+        resolve(Settings(model=str(MODELS[model])), "cpu")
 
 
 def count_text_parameters(folder):
@@ -52,16 +57,16 @@ def count_text_parameters(folder):
 @pytest.mark.parametrize("model", [each for each in MODELS if each not in LACKING])
 def test_a_model_has_as_many_weights_as_in_transformers(model):
     config = resolve(
-        Settings(model=str(FOLDER / model), hf_overrides=IN_16_BITS, dtype="float32", max_model_len=2), "cpu"
+        Settings(model=str(MODELS[model]), hf_overrides=IN_16_BITS, dtype="float32", max_model_len=2), "cpu"
     )
-    assert weight_bytes(config, ParallelRank(0)) / 4 == pytest.approx(count_text_parameters(FOLDER / model), rel=1e-6)
+    assert weight_bytes(config, ParallelRank(0)) / 4 == pytest.approx(count_text_parameters(MODELS[model]), rel=1e-6)
 
 
 @pytest.mark.usefixtures("without_interpreter")
-@pytest.mark.parametrize("line", [each for each in LINES if not each.startswith("#")], ids=lambda line: line[:60])
+@pytest.mark.parametrize("line", SERVED_LINES, ids=lambda line: line[:60])
 def test_a_launch_line_passes_check(line, capsys):
     model, *flags = shlex.split(line)
-    command = ["check", str(FOLDER / model), "--device", "cpu", "--json"]
+    command = ["check", str(MODELS[model]), "--device", "cpu", "--json"]
     assert run(command + flags) == 0 and json.loads(capsys.readouterr().out)["ok"]
 
 
@@ -75,6 +80,8 @@ QUANTIZED = {
     "moonshotai--Kimi-K2.5": (4.5 / 16, 0.3),
     "nvidia--Gemma-4-31B-IT-NVFP4": (0.49, 0.53),  # its attention is in 16 bits
     "nvidia--Llama-3.1-70B-Instruct-FP8": (0.5, 0.53),
+    "nvidia--NVIDIA-Nemotron-3-Super-120B-A12B-FP8": (0.5, 0.53),
+    "nvidia--NVIDIA-Nemotron-3.5-Lightning-30B-A3B-NVFP4": (4.5 / 16, 0.32),
     "nvidia--Qwen3-235B-A22B-NVFP4": (4.5 / 16, 0.3),
     "nvidia--Qwen3.6-27B-NVFP4": (0.36, 0.42),  # its attention is in FP8
     "openai--gpt-oss-120b": (4.25 / 16, 0.29),
@@ -85,9 +92,9 @@ QUANTIZED = {
 @pytest.mark.parametrize("model", [each for each in MODELS if each in QUANTIZED])
 def test_a_quantized_model_passes_check_and_is_planned_in_its_formats(model, capsys):
     def planned(**overrides):
-        settings = Settings(model=str(FOLDER / model), hf_overrides=overrides, dtype="bfloat16", max_model_len=2)
+        settings = Settings(model=str(MODELS[model]), hf_overrides=overrides, dtype="bfloat16", max_model_len=2)
         return weight_bytes(resolve(settings, "cpu"), ParallelRank(0))
 
     assert QUANTIZED[model][0] < planned() / planned(**IN_16_BITS) < QUANTIZED[model][1]
-    assert run(["check", str(FOLDER / model), "--device", "cpu", "--json"]) == 0
+    assert run(["check", str(MODELS[model]), "--device", "cpu", "--json"]) == 0
     assert "Weights are" in capsys.readouterr().out

@@ -148,5 +148,5 @@ def test_published_models_have_an_mtp_layer_with_full_attention(name):
     path = os.path.join(os.environ["MODEL_CONFIG_DIR"], name)
     model = resolve(Settings(model=path, spec_method="mtp"), "cpu").model
     (layer,) = model.draft_layers
-    assert layer.delta_net is None and (layer.moe is not None) == model.is_moe
+    assert layer.recurrence is None and (layer.moe is not None) == model.is_moe
     assert cache_groups(model)[0].layers[-1] == model.num_layers

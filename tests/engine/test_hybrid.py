@@ -47,6 +47,7 @@ async def converse(engine, model, rng, name, system):
         (0, "qwen3_5", {"max_num_batched_tokens": 11}),
         (1, "qwen3_5", {"max_num_batched_tokens": 90, "tp": 2, "dcp": 2}),
         (2, "qwen3_next", {"max_num_batched_tokens": 24, "tp": 4}),
+        (3, "nemotron_h", {"max_num_batched_tokens": 24}),
     ],
     ids=str,
 )
@@ -84,8 +85,9 @@ def test_an_overflow_reaches_no_other_request_through_a_state(tiny, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_killed_replicas_streams_continue_unchanged(tiny):
-    model, params = tiny("qwen3_5"), {"temperature": 0.8, "seed": 3, "max_tokens": 150, "logprobs": None}
+@pytest.mark.parametrize("family", ["qwen3_5", "nemotron_h"])
+def test_a_killed_replicas_streams_continue_unchanged(tiny, family):
+    model, params = tiny(family), {"temperature": 0.8, "seed": 3, "max_tokens": 150, "logprobs": None}
     prompts = model.prompts(9, 40, 70, 3)
     with start(model, dp=2, distributed_executor_backend="mp") as llm, ThreadPoolExecutor() as pool:
         wanted, before = tokens_of(generate(llm, prompts, **params)), llm.status()["replicas"][0]["generation_tokens"]

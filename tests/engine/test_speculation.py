@@ -25,6 +25,7 @@ DRAFTERS = [
     ("draft_model", "qwen3_moe"),
     ("ngram", "gemma4_text"),
     ("mtp", "glm_moe_dsa"),
+    ("mtp", "nemotron_h"),
 ]
 LAYOUTS = [{}, {"tp": 2, "dcp": 2}, {"pp": 2}, {"tp": 3}, {"tp": 2, "dcp": 2, "pp": 2}, {}, {"pp": 2}, {}]
 EXPERT_PARALLEL = [("mtp", "qwen3_5_moe", {}), ("mtp", "deepseek_v3", {"pp": 2}), ("draft_model", "qwen3_moe", {})]

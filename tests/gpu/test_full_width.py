@@ -89,6 +89,16 @@ MODELS = {
         num_local_experts=0, position_embedding_type="rope", attention_multiplier=1 / 64, embedding_multiplier=12,
         residual_multiplier=0.22, logits_scaling=10,
     ),
+    "Nemotron-3-Nano": shape(  # 131,072 tokens and 128 experts
+        "nemotron_h", 65536, 2688, 1856, (32, 2, 128), 5, layers_block_type=[L, "moe", L, F, "moe"], mamba_num_heads=64,
+        n_routed_experts=32, num_experts_per_tok=6, moe_intermediate_size=1856, routed_scaling_factor=2.5,
+        moe_shared_expert_intermediate_size=3712,
+    ),
+    "Nemotron-3-Super": shape(  # 131,072 tokens and 512 experts
+        "nemotron_h", 65536, 4096, 2688, (32, 2, 128), 5, layers_block_type=[L, "moe", L, F, "moe"],
+        n_routed_experts=64, num_experts_per_tok=22, moe_intermediate_size=2688, routed_scaling_factor=5.0,
+        moe_shared_expert_intermediate_size=5376, moe_latent_size=1024,
+    ),
     "Qwen3.5-9B": shape("qwen3_5_text", 65536, 4096, 12288, (16, 4, 256), [L, L, L, F]),  # 248,320 tokens
 }  # fmt: skip
 

@@ -4,9 +4,10 @@ import torch
 
 from dist_engine.attention.recurrent import state_batch
 from dist_engine.buffers import Buffers, upload
-from dist_engine.config.model import DeltaNetSpec
+from dist_engine.config.model import RecurrenceSpec
 from dist_engine.kernels import delta_net
-from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateCache
+from dist_engine.kernels.delta_net import DeltaNetWeights
+from dist_engine.kernels.states import LayerStates, StateCache, reject_drafts
 from dist_engine.kernels.triton.recurrences import delta_net as kernels
 from dist_engine.kernels.triton.recurrences import delta_net_decode, delta_net_drafts
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
@@ -23,7 +24,7 @@ def operands(shape, dtype, tokens, drafts=0):
     channels = 2 * key_heads * key_dim + heads * value_dim
     conv, norm = randn(channels, 1, taps, dtype=dtype) / 2, randn(value_dim, dtype=dtype) / 4
     weights = DeltaNetWeights(conv, randn(heads) - 2, randn(heads), norm, 1e-6, key_heads, group, offset)
-    spec = DeltaNetSpec(
+    spec = RecurrenceSpec(
         key_heads=key_heads,
         value_heads=heads,
         key_dim=key_dim,
@@ -129,7 +130,7 @@ def test_a_verification_graphs_tensors_depend_on_its_size_alone():
 @pytest.mark.parametrize(
     ("kernel", "reject", "drafts"),
     [
-        (delta_net.gated_delta_net, delta_net.reject_drafts, 3),
+        (delta_net.gated_delta_net, reject_drafts, 3),
         (kernels.gated_delta_net, delta_net_drafts.reject_drafts, 3),
         (kernels.gated_delta_net, delta_net_drafts.reject_drafts, 9),
     ],

@@ -16,6 +16,7 @@ ROUTINGS = [
     {"count": 128, "active": 8, "normalize": True},
     {"count": 12, "active": 3, "normalize": False, "groups": 3, "active_groups": 2, "scale": 2.5},
     {"count": 30, "active": 4, "normalize": True, "groups": 5, "active_groups": 2, "scoring": "sigmoid"},
+    {"count": 512, "active": 22, "normalize": True, "scale": 5.0, "scoring": "sigmoid"},
 ]
 
 

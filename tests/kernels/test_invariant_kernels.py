@@ -15,7 +15,7 @@ from dist_engine.attention.checker.probes import Bench
 from dist_engine.attention.recurrent import invariant_state_batch
 from dist_engine.buffers import Buffers, upload
 from dist_engine.kernels import delta_net, fixed_order, sinks
-from dist_engine.kernels.delta_net import LayerStates
+from dist_engine.kernels.states import LayerStates, reject_drafts
 from dist_engine.kernels.triton.recurrences import delta_net_drafts, delta_net_recurrent
 from tests.kernels.test_delta_net_kernels import SHAPES, batch, operands, run
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
@@ -94,7 +94,7 @@ def test_an_activation_ignores_an_elements_place(function):
 
 
 RECURRENT = {
-    "reference": (delta_net.recurrent_delta_net, delta_net.reject_drafts),
+    "reference": (delta_net.recurrent_delta_net, reject_drafts),
     "triton": (delta_net_recurrent.recurrent_delta_net, delta_net_drafts.reject_drafts),
 }
 

@@ -86,6 +86,8 @@ def test_experts_spread_over_all_ranks_equal_transformers(tiny, family, layout):
         ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "n_group": 1, "topk_group": 1}),
         ("glm4_moe", {"use_qk_norm": False, "n_routed_experts": 6, "n_group": 3, "topk_group": 2}),
         ("granitemoehybrid", {"num_local_experts": 4, "position_embedding_type": "nope", "attention_bias": True}),
+        ("nemotron_h", {"moe_latent_size": None, "n_routed_experts": 6, "n_group": 3, "topk_group": 2, "n_groups": 1}),
+        ("nemotron_h", {"layers_block_type": ["linear_attention", "full_attention"], "layer_norm_epsilon": 0.1}),
         ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 3, "attention_bias": True}),
     ],
     ids=str,

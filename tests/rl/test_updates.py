@@ -47,6 +47,7 @@ def small_chunks(monkeypatch):
         ("qwen3_moe", {}, {"dp": 2, "ep": True, **EPLB}),
         ("deepseek_v3", {}, {"tp": 2, "dcp": 2}),
         ("qwen3_next", {}, {}),
+        ("nemotron_h", {}, {"tp": 2, "ep": True, **EPLB}),
         ("gemma4_text", {}, {"dp": 2}),
         ("gpt_oss", {}, {"load_format": "dummy"}),
     ],

@@ -66,7 +66,13 @@ _GRANITE = {
 }
 _GEMMA = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA4 = _GEMMA | {"global_head_dim": 32, "final_logit_softcapping": 5.0, "pad_token_id": 0}
+# A rank's heads can start in the middle of a group, and a stage can hold states alone.
+_NEMOTRON = _EXPERTS | {"layers_block_type": ["linear_attention", "moe", "full_attention", "linear_attention", "mlp"]}
+_NEMOTRON |= {"mamba_num_heads": 6, "n_groups": 2, "mamba_head_dim": 8, "ssm_state_size": 12, "head_dim": 32}
+_NEMOTRON |= {"n_routed_experts": 7, "moe_shared_expert_intermediate_size": 40, "moe_latent_size": 32}
+_NEMOTRON |= {"routed_scaling_factor": 1.5, "num_hidden_layers": 5, "chunk_size": 16}
 FAMILIES = {
+    "nemotron_h": _NEMOTRON,
     "llama": {},
     "qwen2": {},
     "qwen3": {"head_dim": 16},
@@ -152,8 +158,13 @@ def random_model(family, keys, dtype):
 
 
 def as_reference(model):
-    """Corrects a transformers model. Its two norms inside MLA ignore rms_norm_eps, which vLLM and SGLang obey."""
+    """Corrects a transformers model. Its two norms inside MLA ignore rms_norm_eps, which vLLM and SGLang obey.
+
+    Some releases also floor Mamba-2's time step, in a prefill only.
+    """
     for name, module in model.named_modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = (0.0, float("inf"))
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = model.config.get_text_config().rms_norm_eps
     return model.eval()

@@ -20,7 +20,7 @@ from tests.support.checkpoints import COMMON, FAMILIES, WRAPPERS, Tiny, save_tin
 from tests.support.engines import generate
 
 QUALITIES = ("perfect", "partly right", "useless")
-MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe")
+MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe", "nemotron_h")
 # Of the embedding's values. A tiny model's layers add about 3 in all.
 _EMBEDDING_SCALES = {"perfect": 150.0, "partly right": 7.0}
 
@@ -73,10 +73,14 @@ class Pair:
         return logits[0]
 
 
+def _last_norm(decoder):
+    return decoder.norm_f if hasattr(decoder, "norm_f") else decoder.norm
+
+
 def _residual_streams(model, ids):
     """Each layer's input, and then the last layer's output. transformers reports that one only after the final norm."""
     norm_inputs = []
-    with model.get_decoder().norm.register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
+    with _last_norm(model.get_decoder()).register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
         seen = model(ids, use_cache=False, output_hidden_states=True)
     return [*seen.hidden_states[:-1], *norm_inputs]
 
@@ -85,7 +89,7 @@ def _residual_streams(model, ids):
 def save_pair(folder, method, family="llama", quality="partly right", drafter=None, **changes):
     """`changes` are to the target's config. `drafter` has the keyword arguments of that method's writer below."""
     folder, drafter = Path(folder), drafter or {}
-    is_hybrid = "linear_attention" in (FAMILIES[family] | changes).get("layer_types", ())
+    is_hybrid = family == "nemotron_h" or "linear_attention" in (FAMILIES[family] | changes).get("layer_types", ())
     by_last_token = quality != "useless" and (method != "draft_model" or is_hybrid)
     target = save_tiny(folder / "target", family, **{"tie_word_embeddings": False} | changes)
     if by_last_token:
@@ -110,7 +114,7 @@ def _randomize(module, norm_centre=1.0):
 
 def _final_factors(target):
     """What the target's last norm multiplies by."""
-    return target.model.get_decoder().norm(torch.ones(target.model.config.get_text_config().hidden_size))
+    return _last_norm(target.model.get_decoder())(torch.ones(target.model.config.get_text_config().hidden_size))
 
 
 def _save_copy(path, target, noise):
@@ -140,9 +144,9 @@ class MtpReference(nn.Module):
     def __init__(self, target, body):
         super().__init__()
         self.embed_tokens, self.lm_head, self.body = target.get_input_embeddings(), target.lm_head, body
-        self.target_norm = target.get_decoder().norm
-        hidden, eps = body.config.hidden_size, body.config.rms_norm_eps
-        self.enorm, self.hnorm = (type(body.norm)(hidden, eps=eps) for _ in range(2))
+        self.target_norm = _last_norm(target.get_decoder())
+        hidden = body.config.hidden_size
+        self.enorm, self.hnorm = (copy.deepcopy(_last_norm(body)) for _ in range(2))
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False)
 
     def combine(self, hidden_states):
@@ -158,6 +162,8 @@ def _add_mtp(target, family, changes, by_last_token):
     keys, is_qwen = COMMON | FAMILIES[family] | changes, family.startswith("qwen")
     one_layer = {"num_hidden_layers": 1}
     one_layer |= {"layer_types": ["full_attention"], "mlp_only_layers": []} if is_qwen else {"first_k_dense_replace": 0}
+    if family == "nemotron_h":
+        one_layer = {"num_hidden_layers": 2, "layers_block_type": ["full_attention", "moe"]}
     donor = save_tiny(target.path.parent / "mtp layer", family, **changes | one_layer)
     mtp, hidden = MtpReference(target.model, donor.model.get_decoder()), keys["hidden_size"]
     for norm in (mtp.enorm, mtp.hnorm):
@@ -166,12 +172,14 @@ def _add_mtp(target, family, changes, by_last_token):
     if by_last_token:
         mtp.enorm.weight.fill_(0.0 if is_qwen else 1.0)
         mtp.eh_proj.weight.add_(torch.eye(hidden, 2 * hidden), alpha=300)
-        mtp.body.norm.weight.copy_(target.model.get_decoder().norm.weight)
+        _last_norm(mtp.body).weight.copy_(mtp.target_norm.weight)
 
     layer = "mtp.layers.0" if is_qwen else f"model.layers.{keys['num_hidden_layers']}"
-    parts = {"enorm": mtp.enorm, "hnorm": mtp.hnorm, "eh_proj": mtp.eh_proj, "shared_head.norm": mtp.body.norm}
+    parts = {"enorm": mtp.enorm, "hnorm": mtp.hnorm, "eh_proj": mtp.eh_proj, "shared_head.norm": _last_norm(mtp.body)}
     if is_qwen:
         names = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+    elif family == "nemotron_h":
+        names = [f"mtp.layers.{name}" for name in ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")]
     else:  # whose checkpoints repeat the target's embedding and head
         parts |= {"embed_tokens": mtp.embed_tokens, "shared_head.head": mtp.lm_head}
         names = [f"{layer}.{name}" for name in parts]
@@ -180,6 +188,8 @@ def _add_mtp(target, family, changes, by_last_token):
     for name, tensor in load_file(donor.path / "model.safetensors").items():
         if match := re.search(r"(?:^model|language_model)\.layers\.0(\..*)", name):
             tensors[layer + match[1]] = tensor
+        elif name.startswith("backbone.layers."):
+            tensors[name.replace("backbone", "mtp")] = tensor
     save_file(tensors, target.path / "model.safetensors")
 
     config = json.loads((target.path / "config.json").read_text())

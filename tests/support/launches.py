@@ -15,12 +15,14 @@ from dist_engine.attention.shared_prefixes import PrefixNode, PrefixTree, gains_
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
 from dist_engine.kernels.activation import CLAMPED_SWIGLU
-from dist_engine.kernels.delta_net import DeltaNetWeights, LayerStates, StateBatch, StateCache
+from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.invariant import Leaves
+from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
+from dist_engine.kernels.states import LayerStates, StateBatch, StateCache
 from tests.support.kernel_launches import kernel_launches
 from tests.support.mla_launches import mla_launches
 from tests.support.peer_launches import peer_launches
@@ -234,6 +236,20 @@ def delta_net(dtype, drafts=3):
     registry.reject_drafts.on_gpu(ints(1, 2), LayerStates([cache], ints(1, 2).long()))
 
 
+def mamba2(dtype, drafts=3):
+    """Nemotron 3 Nano's."""
+    conv, rates = torch.empty(6144, 1, 4, dtype=dtype), torch.empty(64)
+    weights = Mamba2Weights(conv, conv[:, 0, 0], rates, rates, rates, key_heads=8, group=8, offset=0)
+    cache = StateCache(
+        torch.empty(8, 64, 64, 128),
+        torch.empty(8, 64, 5 + drafts, 196),
+        torch.empty(8, 64, 3 + drafts, 320, dtype=dtype),
+    )
+    batch = StateBatch(ints(64, 3), ints(1, 5), ints(8, 3), ints(1, 4), ints(1))
+    x, dt = torch.empty(513, 6144 + 4096 + 64, dtype=dtype).split(6144 + 4096, dim=1)
+    registry.mamba2_scan.on_gpu(x, dt, weights, cache, batch)
+
+
 def small_kernels(dtype):
     x = torch.empty(64, 4096, dtype=dtype)
     heads = x.view(64, 64, 64)
@@ -259,7 +275,7 @@ def launches(capability, everything):
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):
-        calls += [partial(delta_net, dtype), *mla_launches(dtype, has_fp8, everything)]
+        calls += [partial(delta_net, dtype), partial(mamba2, dtype), *mla_launches(dtype, has_fp8, everything)]
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))
             if everything or heads == HEADS["Qwen2.5-7B"]:

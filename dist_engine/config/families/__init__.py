@@ -17,6 +17,7 @@ from dist_engine.config.families import (
     llama,
     minimax,
     mistral,
+    nemotron,
     phi,
     qwen,
     qwen3_5,
@@ -50,6 +51,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "Mistral3ForConditionalGeneration": mistral.MISTRAL3,
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
+    "NemotronHForCausalLM": nemotron.NEMOTRON_H,
     "Phi3ForCausalLM": phi.PHI3,
     "Qwen2ForCausalLM": qwen.QWEN2,
     "Qwen3ForCausalLM": qwen.QWEN3,
@@ -115,6 +117,7 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
         text_config = saved["text_config"] | (overrides.get("text_config") or {})
         family = family.text_family(text_config.get("model_type"))
     config = _COMMON_DEFAULTS | {"max_position_embeddings": family.max_positions} | family.defaults | config
+    config = family.respelled(config)
 
     activation = config[family.activation_key]
     if activation not in ACTIVATIONS:
@@ -122,7 +125,7 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
     layers = tuple(family.read_layer(config, index) for index in range(config["num_hidden_layers"]))
     if not layers:
         raise Refusal("config.json gives a count of layers that is below 1.")
-    if all(layer.delta_net for layer in layers):
+    if not any(layer.attends for layer in layers):
         raise Refusal("config.json gives no layer full attention, and at least one needs it.")
     refuse_unread_keys(config, layers, {"partial_rotary_factor": (1,)} | family.fixed)
     fields = {

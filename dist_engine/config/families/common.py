@@ -20,6 +20,7 @@ class Family:
     # The values of a key that we compute. Any other is refused. None frees a key that other families refuse.
     fixed: Json = field(default_factory=dict)
     extras: Callable[[Json], Json] = lambda config: {}  # further fields of the `ModelSpec`
+    respelled: Callable[[Json], Json] = lambda config: config  # gives it the keys that all families have
     activation_key: str = "hidden_act"
 
 

@@ -5,12 +5,12 @@ from msgspec import structs
 from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, rotary_dim
 from dist_engine.config.families.qwen import qwen_experts
 from dist_engine.config.hf_config import Json, read_rope
-from dist_engine.config.model import DeltaNetSpec, LayerSpec
+from dist_engine.config.model import LayerSpec, RecurrenceSpec
 from dist_engine.errors import Refusal
 
 
-def _delta_net(config: Json) -> DeltaNetSpec:
-    spec = DeltaNetSpec(
+def _delta_net(config: Json) -> RecurrenceSpec:
+    spec = RecurrenceSpec(
         key_heads=config["linear_num_key_heads"],
         value_heads=config["linear_num_value_heads"],
         key_dim=config["linear_key_head_dim"],
@@ -36,7 +36,7 @@ def _is_delta_net(config: Json, index: int) -> bool:
 def _qwen3_5(config: Json, index: int) -> LayerSpec:
     layer = gqa_layer(config, rope=read_rope(config, rotary_dim(config)))
     if _is_delta_net(config, index):
-        return structs.replace(layer, delta_net=_delta_net(config))
+        return structs.replace(layer, recurrence=_delta_net(config))
     return layer
 
 

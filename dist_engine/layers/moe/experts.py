@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dist_engine.config.model import MoESpec
+from dist_engine.config.model import ModelSpec, MoESpec
+from dist_engine.kernels.activation import SQUARED_RELU
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.expert_map import ExpertMap
@@ -30,7 +31,12 @@ from dist_engine.parallel.layout import split_evenly
 from dist_engine.parallel.routed import NO_EXPERT, ExpertRanges
 from dist_engine.parallel.workload import may_exchange_fp8, round_rows
 
-_MATRICES = ("gate_proj", "up_proj", "down_proj")
+_GATE_AND_UP = ("gate_proj", "up_proj")
+
+
+def _first_matrices(model: ModelSpec) -> tuple[str, ...]:
+    """The matrices of an expert that read its input."""
+    return ("up_proj",) if model.activation == SQUARED_RELU else _GATE_AND_UP
 
 
 class ExpertSlices(NamedTuple):
@@ -38,10 +44,12 @@ class ExpertSlices(NamedTuple):
     down: list[Slice]
 
     @classmethod
-    def of(cls, experts: Sequence[str], hidden: int, width: int, columns: range) -> "ExpertSlices":
+    def of(cls, experts: Sequence[str], model: ModelSpec, width: int, columns: range) -> "ExpertSlices":
         """Return these `columns` of the width of each named expert."""
+        hidden = model.routed_size
+        kinds = _first_matrices(model)
         shape = (width, hidden)
-        gate_up = [Slice(f"{name}.{kind}.weight", shape, columns) for name in experts for kind in _MATRICES[:2]]
+        gate_up = [Slice(f"{name}.{kind}.weight", shape, columns) for name in experts for kind in kinds]
         down = [Slice(f"{name}.down_proj.weight", (hidden, width), columns=columns) for name in experts]
         return cls(gate_up, down)
 
@@ -62,7 +70,9 @@ class FusedMoE:
         """A `shared_expert` is stacked after the others, for a router that adds it to every token's choice."""
         rank = context.rank
         weights = context.weights
-        hidden = context.model.hidden_size
+        hidden = context.model.routed_size
+        first_matrices = _first_matrices(context.model)
+        matrices = (*first_matrices, "down_proj")
         names = [f"{name}.{expert}" for expert in range(spec.count)]
         if shared_expert:
             names.append(shared_expert)
@@ -76,12 +86,13 @@ class FusedMoE:
             names = [names[expert] for expert in placement]
             local = split_evenly(len(names), rank.ep_size)[rank.ep_rank]
             columns = range(spec.width)
-        weights.elsewhere.update(f"{expert}.{kind}.weight" for expert in names for kind in _MATRICES)
+        weights.elsewhere.update(f"{expert}.{kind}.weight" for expert in names for kind in matrices)
         if bias:
-            weights.elsewhere.update(f"{expert}.{kind}.bias" for expert in names for kind in _MATRICES)
+            weights.elsewhere.update(f"{expert}.{kind}.bias" for expert in names for kind in matrices)
         local_names = names[local.start : local.stop]
-        slices = ExpertSlices.of(local_names, hidden, spec.width, columns)
-        method, gate_up = _declare_matrices(weights, slices.gate_up, (len(local), 2 * len(columns), hidden))
+        slices = ExpertSlices.of(local_names, context.model, spec.width, columns)
+        first_rows = len(first_matrices) * len(columns)
+        method, gate_up = _declare_matrices(weights, slices.gate_up, (len(local), first_rows, hidden))
         _, down = _declare_matrices(weights, slices.down, (len(local), hidden, len(columns)))
         self._method = context.gemms(method, columns, context.width_cuts(spec.width))
         if context.lora and context.lora.config.adapts_experts:
@@ -143,7 +154,7 @@ def _takes_fp8(context: BuildContext, experts: list[str], width: int) -> bool:
     weights = context.weights
     if not may_exchange_fp8(context.config, weights.device):
         return False
-    slices = ExpertSlices.of(experts, context.model.hidden_size, width, range(width))
+    slices = ExpertSlices.of(experts, context.model, width, range(width))
     return isinstance(weights.method_for(slices.gate_up), Fp8Method)
 
 
@@ -159,7 +170,7 @@ def _declare_matrices(
 def _declare_biases(weights: Weights, experts: list[str], hidden: int, width: int, columns: range) -> ExpertBiases:
     if not experts:
         return NO_BIASES
-    slices = [Slice(f"{name}.{kind}.bias", (width,), columns) for name in experts for kind in _MATRICES[:2]]
+    slices = [Slice(f"{name}.{kind}.bias", (width,), columns) for name in experts for kind in _GATE_AND_UP]
     gate_up = weights.tensor(*slices).view(len(experts), 2 * len(columns))
     if columns.start:  # the sum over the ranks needs the other bias once
         return gate_up, None

@@ -6,52 +6,48 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from dist_engine.config.model import DeltaNetSpec
-from dist_engine.kernels.delta_net import DeltaNetWeights, StateBatch, StateCache
+from dist_engine.config.model import RecurrenceSpec
+from dist_engine.kernels.delta_net import DeltaNetWeights
+from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import MergedLinear, RowParallelLinear, Shard
-from dist_engine.layers.recurrent.base import RecurrentLayer
+from dist_engine.layers.recurrent.base import ROW_ALIGNMENT, LocalHeads, RecurrentLayer
 from dist_engine.layers.residual import Normalized
 from dist_engine.layers.source import Slice
-from dist_engine.parallel.layout import ceil_div, scale, split_evenly
+from dist_engine.parallel.layout import scale, split_evenly
 
 # Queries, keys, values, output gates, betas and decays.
 Projection = Literal["q", "k", "v", "z", "b", "a"]
 # Where a checkpoint keeps a projection of some heads: key heads for the first two, and else value heads.
-Projections = Callable[[str, DeltaNetSpec, Projection, range], list[Shard]]
-
-# The kernels need each row of the projections' output to start at a multiple of so many columns.
-_ROW_ALIGNMENT = 8
+Projections = Callable[[str, RecurrenceSpec, Projection, range], list[Shard]]
 
 
-def channels(spec: DeltaNetSpec, kind: Projection, heads: range) -> range:
+def channels(spec: RecurrenceSpec, kind: Projection, heads: range) -> range:
     """Return some heads' channels of the convolution, which has all queries, then all keys and then all values."""
     start = "qkv".index(kind) * spec.key_heads * spec.key_dim
     columns = scale(heads, spec.value_dim if kind == "v" else spec.key_dim)
     return range(start + columns.start, start + columns.stop)
 
 
-def count_channels(spec: DeltaNetSpec) -> int:
+def count_channels(spec: RecurrenceSpec) -> int:
     return channels(spec, "v", range(spec.value_heads)).stop
 
 
 class GatedDeltaNet(RecurrentLayer):
     def __init__(self, context: BuildContext, name: str, index: int, projections: Projections) -> None:
         super().__init__(context, index)
-        spec = context.model.layers[index].delta_net
+        spec = context.model.layers[index].recurrence
         assert spec is not None
         weights = context.weights
-        group = spec.value_heads // spec.key_heads  # the value heads that share a key head
-        value_heads = split_evenly(spec.value_heads, context.rank.tp)[context.rank.tp_rank]
-        key_heads = range(value_heads.start // group, ceil_div(value_heads.stop, group))
+        value_heads, key_heads, group, offset = LocalHeads.of(spec, context.rank)
 
         def shards(*parts: tuple[Projection, range]) -> list[Shard]:
             return [shard for kind, heads in parts for shard in projections(name, spec, kind, heads)]
 
         convolved: list[tuple[Projection, range]] = [("q", key_heads), ("k", key_heads), ("v", value_heads)]
         # Some more rows, which nothing reads.
-        padding = range(min(-2 * len(value_heads) % _ROW_ALIGNMENT, spec.value_heads))
+        padding = range(min(-2 * len(value_heads) % ROW_ALIGNMENT, spec.value_heads))
         qkvz = shards(*convolved, ("z", value_heads))
         ba = shards(("b", value_heads), ("a", value_heads), ("a", padding))  # often unquantized, unlike the rest
         self.in_proj = MergedLinear(context, context.model.hidden_size, qkvz, ba)
@@ -69,7 +65,7 @@ class GatedDeltaNet(RecurrentLayer):
             eps=context.model.norm_eps,
             key_heads=len(key_heads),
             group=group,
-            offset=value_heads.start % group,
+            offset=offset,
         )
         self._kernel = context.kernels.delta_net
         self.out_proj = RowParallelLinear(

@@ -2,6 +2,7 @@
 
 | Step | Kernels |
 | --- | --- |
+| Any, if the experts have no gate | `experts_weight_only` or `tiled_gemm`, by the rows below |
 | So few tokens that hardly any share an expert | `experts_gemv` |
 | 4-bit weights, and FP8 weights with inputs that keep their 16 bits | `experts_weight_only` |
 | A long step of block FP8 on Hopper | `hopper_experts` |
@@ -11,6 +12,7 @@
 import torch
 from torch import Tensor
 
+from dist_engine.kernels.activation import SQUARED_RELU, squared_relu_
 from dist_engine.kernels.experts import NO_BIASES, ExpertBiases
 from dist_engine.kernels.fp8 import Fp8Activations, Fp8Tensor, Matrix, dequantized
 from dist_engine.kernels.packed import PackedTensor, is_worth_dequantizing
@@ -121,6 +123,15 @@ def _by_gemv(
     return experts_gemv.down(inner, down, biases[1], routing, load.is_mostly_local, tiling)
 
 
+def _ungated(x: Tensor, up: Matrix, down: Matrix, biases: ExpertBiases, routing: Routing, load: ExpertLoad) -> Tensor:
+    """Return each assignment's output. The up projection runs as a down projection does, with top-k weights of 1."""
+    by_assignment = x.unsqueeze(1).expand(-1, load.top_k, -1).flatten(0, 1).contiguous()
+    unweighted = routing._replace(weights=torch.ones_like(routing.weights))
+    inner = squared_relu_(_multiply(by_assignment, up, biases[0], None, unweighted, load, x.dtype))
+    del by_assignment  # so that the outputs take its memory
+    return _multiply(inner, down, biases[1], None, routing, load, x.dtype)
+
+
 def fused_experts(
     x: Tensor,
     ids: Tensor,
@@ -139,6 +150,9 @@ def fused_experts(
     if not local_experts or not width:
         return torch.zeros_like(x)
     load = ExpertLoad(tokens, top_k, num_experts or local_experts, local_experts)
+    if activation == SQUARED_RELU:
+        routing = route(ids, weights, first, local_experts)
+        return sum_assignments(_ungated(x, gate_up, down, biases, routing, load), routing, local_experts)
     routing = Routing(ids, weights, first, None, None)
     most_share = _MOST_SHARE_FOR_GEMV if load.is_mostly_local else _MOST_SHARE_FOR_GEMV_UNDER_EP
     shares_little = tokens == 1 or load.bucket_share <= most_share

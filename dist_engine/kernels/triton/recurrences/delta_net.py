@@ -2,11 +2,12 @@
 
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import DeltaNetWeights, StateBatch, StateCache
-from dist_engine.kernels.triton.recurrences.delta_net_common import layout_of
+from dist_engine.kernels.delta_net import DeltaNetWeights
+from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.kernels.triton.recurrences.delta_net_decode import decode
 from dist_engine.kernels.triton.recurrences.delta_net_drafts import verify
 from dist_engine.kernels.triton.recurrences.delta_net_prefill import prefill
+from dist_engine.kernels.triton.recurrences.states import layout_of
 
 
 def gated_delta_net(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache, batch: StateBatch) -> Tensor:

@@ -12,11 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import L2_EPS, DeltaNetWeights, StateBatch, StateCache
+from dist_engine.kernels.delta_net import L2_EPS, DeltaNetWeights
 from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, pdl
-from dist_engine.kernels.triton.recurrences.delta_net_common import (
-    DeltaNetLayout,
+from dist_engine.kernels.triton.recurrences.states import (
+    StateLayout,
     apply_updates,
     history_at,
     log_decay,
@@ -138,7 +139,7 @@ def decode(
     weights: DeltaNetWeights,
     cache: StateCache,
     batch: StateBatch,
-    layout: DeltaNetLayout,
+    layout: StateLayout,
 ) -> None:
     """Fill the rows of `out` that belong to the batch's decodes."""
     programs = len(batch.decodes) * layout.heads

@@ -9,19 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import (
-    OFFSET_UNIT,
-    VERIFICATION_FIELDS,
-    DeltaNetWeights,
-    LayerStates,
-    StateBatch,
-    StateCache,
-)
+from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.states import OFFSET_UNIT, VERIFICATION_FIELDS, LayerStates, StateBatch, StateCache
 from dist_engine.kernels.triton.launch import await_inputs, multiprocessors, next_power_of_2, pdl
-from dist_engine.kernels.triton.recurrences.delta_net_common import (
+from dist_engine.kernels.triton.recurrences.states import (
     EPS,
-    DeltaNetLayout,
+    StateLayout,
     dot,
     history_at,
     load_state,
@@ -169,7 +163,7 @@ def verify(
     weights: DeltaNetWeights,
     cache: StateCache,
     batch: StateBatch,
-    layout: DeltaNetLayout,
+    layout: StateLayout,
 ) -> None:
     """Fill the rows of `out` that belong to the batch's verifications."""
     programs = min(len(batch.verifications) * layout.heads, _RESIDENT_PROGRAMS * multiprocessors(x.device))

@@ -18,12 +18,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import CHUNK, CHUNK_FIELDS, PREFILL_FIELDS, DeltaNetWeights, StateBatch, StateCache
+from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.states import CHUNK, CHUNK_FIELDS, PREFILL_FIELDS, StateBatch, StateCache
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
-from dist_engine.kernels.triton.recurrences.delta_net_common import (
+from dist_engine.kernels.triton.recurrences.states import (
     EPS,
-    DeltaNetLayout,
+    StateLayout,
     dot,
     history_at,
     load_state,
@@ -242,7 +243,7 @@ def prefill(
     weights: DeltaNetWeights,
     cache: StateCache,
     batch: StateBatch,
-    layout: DeltaNetLayout,
+    layout: StateLayout,
 ) -> None:
     """Fill the rows of `out` that belong to the batch's prefills."""
     heads = layout.heads

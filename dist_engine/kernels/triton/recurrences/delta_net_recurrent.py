@@ -4,10 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import VERIFICATION_FIELDS, DeltaNetWeights, StateBatch, StateCache
+from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.precompile import launch
+from dist_engine.kernels.states import VERIFICATION_FIELDS, StateBatch, StateCache
 from dist_engine.kernels.triton.launch import await_inputs, pdl
-from dist_engine.kernels.triton.recurrences.delta_net_common import (
+from dist_engine.kernels.triton.recurrences.states import (
     EPS,
     history_at,
     layout_of,

@@ -1,7 +1,7 @@
-"""What the gated delta net's kernels share: the layout of their operands, and access to a state.
+"""What the recurrences' kernels share: the layout of their operands, and access to a state.
 
-`kernels/delta_net.py` has diagrams of the inputs and of the cache. In the kernels, `states`, `pending` and `histories`
-are the cache's `recurrent`, `pending` and `conv`. `head` is a value head, and `L` is a `DeltaNetLayout`.
+`kernels/states.py` has diagrams of the cache. In the kernels, `states`, `pending` and `histories`
+are the cache's `recurrent`, `pending` and `conv`. `head` is a value head, and `L` is a `StateLayout`.
 """
 
 from typing import NamedTuple
@@ -10,13 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.delta_net import L2_EPS, DeltaNetWeights, StateCache
+from dist_engine.kernels.delta_net import L2_EPS
+from dist_engine.kernels.states import ConvolvedHeads, StateCache
 from dist_engine.kernels.triton.launch import next_power_of_2
 
 EPS = tl.constexpr(L2_EPS)
 
 
-class DeltaNetLayout(NamedTuple):
+class StateLayout(NamedTuple):
     """Sizes and strides, which are known while compiling. A `_block` is a size rounded up to a power of two."""
 
     heads: int
@@ -46,10 +47,10 @@ class DeltaNetLayout(NamedTuple):
     max_drafts: int  # that can be taken back. A history keeps so many older tokens.
 
 
-def layout_of(x: Tensor, ba: Tensor, weights: DeltaNetWeights, cache: StateCache) -> DeltaNetLayout:
+def layout_of(x: Tensor, ba: Tensor, weights: ConvolvedHeads, cache: StateCache) -> StateLayout:
     _, heads, value_dim, key_dim = cache.recurrent.shape
     channels, _, taps = weights.conv.shape
-    return DeltaNetLayout(
+    return StateLayout(
         heads=heads,
         key_heads=weights.key_heads,
         group=weights.group,
