@@ -16,7 +16,15 @@ from dist_engine.models.llama import Block, Llama
 from dist_engine.models.mixtral import SparseMoE
 
 
-class GraniteMoe(Llama):
+class Granite(Llama):
+    def embed(self, token_ids: Tensor) -> ResidualStream:
+        return self.stream(self.embed_tokens(token_ids).mul_(self.context.model.embedding_scale))
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden).mul_(self.context.model.logits_scale)
+
+
+class GraniteMoe(Granite):
     renames: ClassVar[Renames] = (
         (r"\.block_sparse_moe\.", ".mlp."),
         (r"\.mlp\.router\.(layer\.)?", ".mlp.gate."),
@@ -26,12 +34,6 @@ class GraniteMoe(Llama):
 
     def build_mlp(self, name: str, index: int) -> Block:
         return SparseMoE(self.context, name, index)
-
-    def embed(self, token_ids: Tensor) -> ResidualStream:
-        return self.stream(self.embed_tokens(token_ids).mul_(self.context.model.embedding_scale))
-
-    def head(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden).mul_(self.context.model.logits_scale)
 
 
 class Granite4MLP:

@@ -39,6 +39,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "Glm4MoeForCausalLM": glm.GLM4_MOE,
     "GlmMoeDsaForCausalLM": glm.GLM5,
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
+    "GraniteForCausalLM": granite.GRANITE,
     "GraniteMoeForCausalLM": granite.GRANITE_MOE,
     "GraniteMoeHybridForCausalLM": granite.GRANITE4,
     "Idefics3ForConditionalGeneration": llama.IDEFICS3,

@@ -1,4 +1,4 @@
-"""Granite 3's MoE sizes, and the sizes of Granite 4 that have attention in every layer."""
+"""Granite 3, and the sizes of Granite 4 that have attention in every layer."""
 
 from msgspec import structs
 
@@ -6,6 +6,10 @@ from dist_engine.config.families.common import Family, gqa_layer, head_dim, mixt
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import LayerSpec
 from dist_engine.errors import Refusal
+
+
+def _granite(config: Json, index: int) -> LayerSpec:
+    return gqa_layer(config, scale=config.get("attention_multiplier", 1.0))
 
 
 def _granite_moe(config: Json, index: int) -> LayerSpec:
@@ -35,6 +39,13 @@ def _multipliers(config: Json) -> Json:
     }
 
 
+GRANITE = Family(
+    model_type="granite",
+    implementation="granite:Granite",
+    read_layer=_granite,
+    max_positions=2048,
+    extras=_multipliers,
+)
 GRANITE_MOE = Family(
     model_type="granitemoe",
     implementation="granite:GraniteMoe",
