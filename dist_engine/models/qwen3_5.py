@@ -11,10 +11,10 @@ from dist_engine.layers.attention import Attention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
-from dist_engine.layers.moe import SharedExpertMoE
 from dist_engine.layers.recurrent.delta_net import GatedDeltaNet, Projection, channels, count_channels
 from dist_engine.layers.residual import Normalized
-from dist_engine.models.llama import Block, Llama, head_norms
+from dist_engine.models.llama import Block, head_norms
+from dist_engine.models.qwen2 import Qwen2
 from dist_engine.parallel.layout import scale
 
 
@@ -64,20 +64,13 @@ class GatedAttention:
         return self.o_proj(self._sigmoid_gate(out.flatten(1), gate.flatten(1)))
 
 
-class Qwen35(Llama):
+class Qwen35(Qwen2):
     norm_offset = 1.0
 
     def build_attention(self, name: str, index: int) -> Block:
         if self.context.model.layers[index].recurrence:
             return GatedDeltaNet(self.context, name.replace("self_attn", "linear_attn"), index, self.projections)
         return GatedAttention(self.context, name, index)
-
-    def build_mlp(self, name: str, index: int) -> Block:
-        spec = self.context.model.layers[index].moe
-        if spec:
-            shared = f"{name}.shared_expert"
-            return SharedExpertMoE(self.context, name, spec, shared=shared, shared_gate=f"{shared}_gate")
-        return super().build_mlp(name, index)
 
     def projections(self, name: str, spec: RecurrenceSpec, kind: Projection, heads: range) -> list[Shard]:
         """Where the checkpoint keeps one of the delta net's projections, for some heads."""

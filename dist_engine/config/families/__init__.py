@@ -55,6 +55,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "NemotronHForCausalLM": nemotron.NEMOTRON_H,
     "Phi3ForCausalLM": phi.PHI3,
     "Qwen2ForCausalLM": qwen.QWEN2,
+    "Qwen2MoeForCausalLM": qwen.QWEN2_MOE,
     "Qwen3ForCausalLM": qwen.QWEN3,
     "Qwen3MoeForCausalLM": qwen.QWEN3_MOE,
     "Qwen3NextForCausalLM": qwen3_5.QWEN3_NEXT,

@@ -1,4 +1,6 @@
-"""Qwen2, Qwen2.5, Qwen3 and the text model of Qwen3-VL."""
+"""Qwen2, Qwen2-MoE, Qwen2.5, Qwen3 and the text model of Qwen3-VL."""
+
+from msgspec import structs
 
 from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, slides
 from dist_engine.config.hf_config import Json
@@ -24,6 +26,16 @@ def qwen_experts(config: Json, index: int) -> MoESpec | None:
     return moe if (index + 1) % period == 0 else None
 
 
+def experts_with_shared(config: Json, index: int) -> MoESpec | None:
+    """As `qwen_experts`, beside a shared expert."""
+    moe = qwen_experts(config, index)
+    return structs.replace(moe, shared_width=config["shared_expert_intermediate_size"]) if moe else None
+
+
+def _qwen2_moe(config: Json, index: int) -> LayerSpec:
+    return gqa_layer(config, moe=experts_with_shared(config, index))
+
+
 def _qwen3_moe(config: Json, index: int) -> LayerSpec:
     window = config["sliding_window"] if config.get("use_sliding_window") else None
     return gqa_layer(config, window, qwen_experts(config, index))
@@ -37,6 +49,14 @@ QWEN2 = Family(
     read_layer=_qwen,
     max_positions=32768,
     defaults=_DEFAULTS,
+)
+QWEN2_MOE = Family(
+    model_type="qwen2_moe",
+    implementation="qwen2:Qwen2",
+    read_layer=_qwen2_moe,
+    max_positions=32768,
+    defaults={"num_key_value_heads": 16, "shared_expert_intermediate_size": 5632},
+    fixed={"use_sliding_window": (False,), "qkv_bias": (True,)},
 )
 QWEN3 = Family(
     model_type="qwen3",

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, rotary_dim
-from dist_engine.config.families.qwen import qwen_experts
+from dist_engine.config.families.qwen import experts_with_shared
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import LayerSpec, RecurrenceSpec
 from dist_engine.errors import Refusal
@@ -41,10 +41,7 @@ def _qwen3_5(config: Json, index: int) -> LayerSpec:
 
 
 def _qwen3_next(config: Json, index: int) -> LayerSpec:
-    moe = qwen_experts(config, index)
-    if moe:
-        moe = structs.replace(moe, shared_width=config["shared_expert_intermediate_size"])
-    return structs.replace(_qwen3_5(config, index), moe=moe)
+    return structs.replace(_qwen3_5(config, index), moe=experts_with_shared(config, index))
 
 
 def _qwen3_5_moe(config: Json, index: int) -> LayerSpec:
