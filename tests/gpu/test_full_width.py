@@ -60,6 +60,7 @@ MODELS = {
     "GLM-4.5-Air": shape(  # 151,552 tokens and 128 experts. The QK norm is the larger sizes'.
         "glm4_moe", 65536, 4096, 10944, (96, 8, 128), 3, n_routed_experts=32, attention_bias=True, use_qk_norm=True,
     ),
+    "GLM-4.7-Flash": shape("glm4_moe_lite", 65536, 2048, 10240, (20, 20), 3),  # 154,880 tokens
     "MiniMax-M2": shape(  # 200,064 tokens and 256 experts
         "minimax_m2", 65536, 3072, 1536, (48, 8, 128), 2, num_local_experts=48, partial_rotary_factor=0.5,
     ),

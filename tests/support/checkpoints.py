@@ -72,6 +72,7 @@ _NEMOTRON |= {"mamba_num_heads": 6, "n_groups": 2, "mamba_head_dim": 8, "ssm_sta
 _NEMOTRON |= {"n_routed_experts": 7, "moe_shared_expert_intermediate_size": 40, "moe_latent_size": 32}
 _NEMOTRON |= {"routed_scaling_factor": 1.5, "num_hidden_layers": 5, "chunk_size": 16}
 FAMILIES = {
+    "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 24, "v_head_dim": 20},
     "qwen2_moe": _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 40, "mlp_only_layers": [0]},
     "granite": _GRANITE,
     "nemotron_h": _NEMOTRON,

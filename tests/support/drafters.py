@@ -20,7 +20,16 @@ from tests.support.checkpoints import COMMON, FAMILIES, WRAPPERS, Tiny, save_tin
 from tests.support.engines import generate
 
 QUALITIES = ("perfect", "partly right", "useless")
-MTP_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "deepseek_v32", "glm4_moe", "nemotron_h")
+MTP_FAMILIES = (
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_next",
+    "deepseek_v3",
+    "deepseek_v32",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "nemotron_h",
+)
 # Of the embedding's values. A tiny model's layers add about 3 in all.
 _EMBEDDING_SCALES = {"perfect": 150.0, "partly right": 7.0}
 
@@ -164,6 +173,8 @@ def _add_mtp(target, family, changes, by_last_token):
     one_layer |= {"layer_types": ["full_attention"], "mlp_only_layers": []} if is_qwen else {"first_k_dense_replace": 0}
     if family == "nemotron_h":
         one_layer = {"num_hidden_layers": 2, "layers_block_type": ["full_attention", "moe"]}
+    elif family == "glm4_moe_lite":
+        one_layer["mlp_layer_types"] = ["sparse"]
     donor = save_tiny(target.path.parent / "mtp layer", family, **changes | one_layer)
     mtp, hidden = MtpReference(target.model, donor.model.get_decoder()), keys["hidden_size"]
     for norm in (mtp.enorm, mtp.hnorm):

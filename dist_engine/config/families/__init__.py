@@ -37,6 +37,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "Gemma4ForCausalLM": gemma.GEMMA4_TEXT,
     "Gemma4ForConditionalGeneration": gemma.GEMMA4,
     "Glm4MoeForCausalLM": glm.GLM4_MOE,
+    "Glm4MoeLiteForCausalLM": glm.GLM4_MOE_LITE,
     "GlmMoeDsaForCausalLM": glm.GLM5,
     "GptOssForCausalLM": gpt_oss.GPT_OSS,
     "GraniteForCausalLM": granite.GRANITE,

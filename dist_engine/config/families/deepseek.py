@@ -75,6 +75,15 @@ def _deepseek_v3(config: Json, index: int) -> LayerSpec:
     return _mla_layer(config, index, deepseek_v3_experts(config), interleaved=config["rope_interleave"])
 
 
+def layer_by_mlp_type(config: Json, index: int) -> LayerSpec:
+    """V3's layer, for a family whose `mlp_layer_types` outrank `first_k_dense_replace`."""
+    layer = _deepseek_v3(config, index)
+    mlp_types = config.get("mlp_layer_types")
+    if not mlp_types:
+        return layer
+    return structs.replace(layer, moe=deepseek_v3_experts(config) if mlp_types[index] == "sparse" else None)
+
+
 def deepseek_v32_layer(config: Json, index: int, interleaved_indexer: bool = False) -> LayerSpec:
     """V3's layer with sparse attention, and an indexer."""
     top_k = config["index_topk"]
@@ -85,10 +94,7 @@ def deepseek_v32_layer(config: Json, index: int, interleaved_indexer: bool = Fal
             "config.json describes no usable indexer. It needs index_topk, index_n_heads and q_lora_rank of "
             "at least 1, and an index_head_dim of at least qk_rope_head_dim."
         )
-    layer = _deepseek_v3(config, index)
-    mlp_types = config.get("mlp_layer_types")
-    if mlp_types:  # in place of first_k_dense_replace
-        layer = structs.replace(layer, moe=deepseek_v3_experts(config) if mlp_types[index] == "sparse" else None)
+    layer = layer_by_mlp_type(config, index)
     # The scale is 1, since a positive factor on all scores does not change the top k.
     rope = structs.replace(layer.rope, interleaved=interleaved_indexer)
     indexer = IndexerSpec(num_heads=heads, head_dim=dim, top_k=top_k, rope=rope)

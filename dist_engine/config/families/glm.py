@@ -1,9 +1,15 @@
-"""GLM-4.5 to 4.7, and GLM-5, which is built like DeepSeek-V3.2."""
+"""GLM-4.5 to 4.7, and those that are built like DeepSeek: GLM-4.7-Flash like V3, and GLM-5 like V3.2."""
 
 from msgspec import structs
 
 from dist_engine.config.families.common import Family, gqa_layer, rotary_dim
-from dist_engine.config.families.deepseek import DEEPSEEK_V3, DEEPSEEK_V32, deepseek_v3_experts, deepseek_v32_layer
+from dist_engine.config.families.deepseek import (
+    DEEPSEEK_V3,
+    DEEPSEEK_V32,
+    deepseek_v3_experts,
+    deepseek_v32_layer,
+    layer_by_mlp_type,
+)
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import LayerSpec
 from dist_engine.errors import Refusal
@@ -51,6 +57,24 @@ GLM4_MOE = Family(
     },
     fixed={"partial_rotary_factor": None},
     extras=lambda config: {"qk_norm": bool(config.get("use_qk_norm"))},
+)
+GLM4_MOE_LITE = Family(
+    model_type="glm4_moe_lite",
+    implementation="deepseek:Deepseek",
+    read_layer=layer_by_mlp_type,
+    max_positions=202752,
+    defaults={
+        **DEEPSEEK_V3.defaults,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "first_k_dense_replace": 1,
+        "routed_scaling_factor": 1.8,
+        "n_group": 1,
+        "topk_group": 1,
+        "rms_norm_eps": 1e-5,
+    },
+    fixed=DEEPSEEK_V3.fixed,
 )
 GLM5 = Family(
     model_type="glm_moe_dsa",
