@@ -99,7 +99,7 @@ def test_a_text_model_loads_under_either_name_beside_a_tower_and_a_draft_head(
     for name, tensor in tiny(family).model.state_dict().items():
         tensors[name.replace("model.language_model.", body).replace("lm_head.", head)] = tensor.clone()
     check(with_weights(tiny(family).path, tmp_path / "m", tensors), tiny(family).model)
-    assert caplog.text.count("vision tower and any audio tower are not loaded") == 1
+    assert caplog.text.count("serves text only, since the checkpoint has no preprocessor_config.json") == 1
 
 
 def test_a_template_that_adds_the_start_token_gets_no_second_one(tiny, tmp_path):

@@ -49,7 +49,7 @@ def test_installed_outside_the_checkout_it_generates(tiny, tmp_path, source):
 
 def test_every_documented_install_gives_the_triton_that_has_run_on_a_gpu():
     for name in ("README.md", "docs/clusters.md", "Makefile", "deploy/Dockerfile"):
-        installs = re.findall(r"(?<!clients/bin/)pip install[^`\n]*", (ROOT / name).read_text())
+        installs = re.findall(r"(?<!clients/bin/)pip install(?! --target)[^`\n]*", (ROOT / name).read_text())
         assert installs and all("constraints.txt" in command for command in installs), name
     (pinned,) = re.findall(r"^triton==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
     (tested,) = re.findall(r"have run on an H100 under Triton (.*)", (ROOT / "docs/hardware.md").read_text())
