@@ -14,20 +14,28 @@ def _overlapping(images: list[Image], start: int, end: int) -> Iterator[Image]:
 
 
 class ImageScheduler:
-    """Ranks run steps in order, so an encoded image can be dropped as soon as the present step does not read it."""
+    """Limits a step's new images, and mirrors the ranks' cache of encoded ones.
+
+    A step encodes images up to its token budget. Its first image is encoded whatever its size. So is the first after
+    those of the short prompts that overtake, or a steady stream of these would starve a large image.
+
+    Ranks run steps in order, so an encoded image can be dropped as soon as the present step does not read it.
+    """
 
     def __init__(self, vision: VisionSpec, token_budget: int) -> None:
         self._keeps_runs_whole = vision.bidirectional != "none"
         self._capacity = vision.cache_tokens(token_budget)
-        self._encoder_budget = token_budget  # in tokens. A step's first image can exceed it.
+        self._encoder_budget = token_budget  # in tokens
         self._encoded: OrderedDict[bytes, int] = OrderedDict()  # each one's tokens, the least recently used first
         self._num_cached_tokens = 0
-        self._stale: list[bytes] = []
-        self._in_step: dict[bytes, int] = {}
+        self._stale: list[bytes] = []  # forgotten here, and still to be dropped by the ranks
+        self._in_step: dict[bytes, int] = {}  # the tokens of each image that the step reads
+        self._num_overtaking = 0  # of the step's new images, those of short prompts that went ahead of their turn
         self.num_encoded = 0
 
     def begin_step(self) -> None:
         self._in_step = {}
+        self._num_overtaking = 0
 
     def forget_all(self) -> None:
         self._stale += self._encoded
@@ -39,17 +47,20 @@ class ImageScheduler:
         if self._keeps_runs_whole:
             end = _outside_runs(images, start, end, step.token_budget)
         read = dict(self._in_step)
-        new_tokens = sum(image.num_tokens for image in step.images.encodes) if step.images else 0
+        encodes = step.images.encodes if step.images else []
+        new_tokens = sum(image.num_tokens for image in encodes)
+        is_first = not encodes if step.reserved else len(encodes) == self._num_overtaking
         for image in _overlapping(images, start, end):
             if image.key in read:
                 continue
             read[image.key] = image.num_tokens
             is_new = image.key not in self._encoded
-            exceeds_budget = is_new and new_tokens > 0 and new_tokens + image.num_tokens > self._encoder_budget
+            exceeds_budget = is_new and not is_first and new_tokens + image.num_tokens > self._encoder_budget
             if exceeds_budget or sum(read.values()) > self._capacity:
                 return max(image.start, start)
             if is_new:
                 new_tokens += image.num_tokens
+                is_first = False
         return end
 
     def schedule(self, images: list[Image], start: int, end: int, step: StepBuilder) -> None:
@@ -68,6 +79,8 @@ class ImageScheduler:
                     in_image = tokens_before + computed.start - first
                     step.images.slices.append(ImageSlice(image.key, in_step, in_image, len(computed)))
                 tokens_before += stop - first
+        if step.reserved and step.images:
+            self._num_overtaking = len(step.images.encodes)
 
     def _use(self, image: Image, images: StepImages) -> None:
         self._in_step[image.key] = image.num_tokens
