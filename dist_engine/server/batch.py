@@ -3,10 +3,11 @@
 import queue
 import uuid
 from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_engine.console import ProgressBar, log
 from dist_engine.engine.client import Event
@@ -19,6 +20,15 @@ from dist_engine.server.reply import Reply
 
 # Lines under way for each replica. This also bounds what piles up while the output's reader pauses.
 _MAX_RUNNING_PER_REPLICA = 4096
+# A line keeps its images' pixels until it ends. No further one starts while there are so many for each replica.
+_MAX_PIXEL_BYTES_PER_REPLICA = 2 << 30
+_LINES_READ_AHEAD = 16  # for a model that takes images
+
+
+class _PreparedLine(NamedTuple):
+    number: int
+    content: Any  # the line's JSON, or None if it is not valid
+    reply: Reply | EngineError
 
 
 @dataclass
@@ -45,21 +55,21 @@ class BatchRunner:
         self._log_causes = log_causes
         self._inbox: queue.SimpleQueue[list[tuple[int, Event]]] = queue.SimpleQueue()
         self._running: dict[int, _RunningLine] = {}
+        self._pixel_bytes = 0  # of the running lines
         self._stopped = False
         self.failures = 0
 
     def run(self, lines: Mapping[int, bytes]) -> None:
         """Run lines, given by their numbers. They finish in any order. Raises if the engine fails."""
-        waiting = deque(lines.items())
-        max_running = _MAX_RUNNING_PER_REPLICA * self._engine.config.dp
-        with ProgressBar() as bar:
-            while (waiting or self._running) and not self._stopped:
-                if waiting and len(self._running) < max_running and self._inbox.empty():
-                    number, line = waiting.popleft()
-                    self._start(number, line)
+        num_waiting = len(lines)
+        with ProgressBar() as bar, closing(self._prepared(lines)) as waiting:
+            while (num_waiting or self._running) and not self._stopped:
+                if num_waiting and self._has_room and self._inbox.empty():
+                    num_waiting -= 1
+                    self._start(*next(waiting))
                 else:
                     self._receive()
-                done = len(lines) - len(waiting) - len(self._running)
+                done = len(lines) - num_waiting - len(self._running)
                 bar.show("generating", done / len(lines), f" ({done} of {len(lines)} done)")
         for running in self._running.values():
             self._engine.abort(running.ids)
@@ -70,13 +80,37 @@ class BatchRunner:
         self._stopped = True
         self._inbox.put([])
 
-    def _start(self, number: int, line: bytes) -> None:
+    @property
+    def _has_room(self) -> bool:
+        num_replicas = self._engine.config.dp
+        has_few_lines = len(self._running) < _MAX_RUNNING_PER_REPLICA * num_replicas
+        return has_few_lines and self._pixel_bytes < _MAX_PIXEL_BYTES_PER_REPLICA * num_replicas
+
+    def _prepared(self, lines: Mapping[int, bytes]) -> Generator[_PreparedLine, None, None]:
+        """Yield the lines in their order. With images, which wait for URLs and helpers, threads work ahead."""
+        if not self._engine.config.vision:
+            yield from map(self._prepare_line, lines.keys(), lines.values())
+            return
+        ahead: deque[Future[_PreparedLine]] = deque()
+        with ThreadPoolExecutor(_LINES_READ_AHEAD) as threads:
+            for number, line in lines.items():
+                ahead.append(threads.submit(self._prepare_line, number, line))
+                if len(ahead) == _LINES_READ_AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+
+    def _prepare_line(self, number: int, line: bytes) -> _PreparedLine:
         content = None
         try:
             content = read_object(line)
-            reply = _prepare(self._api, content, self._defaults)
+            return _PreparedLine(number, content, _prepare(self._api, content, self._defaults))
         except EngineError as error:
-            self._fail(number, content, error)
+            return _PreparedLine(number, content, error)
+
+    def _start(self, number: int, content: Any, reply: Reply | EngineError) -> None:
+        if isinstance(reply, EngineError):
+            self._fail(number, content, reply)
             return
         try:
             ids = self._engine.submit(reply.requests, self._inbox.put, number)
@@ -84,6 +118,10 @@ class BatchRunner:
             self._receive_remaining()  # what finished before the engine failed
             raise
         self._running[number] = _RunningLine(content, reply, ids, deltas=[[] for _ in ids], num_unfinished=len(ids))
+        self._pixel_bytes += _pixel_bytes_of(reply)
+
+    def _remove(self, number: int) -> None:
+        self._pixel_bytes -= _pixel_bytes_of(self._running.pop(number).reply)
 
     def _receive_remaining(self) -> None:
         while not self._inbox.empty():
@@ -101,11 +139,11 @@ class BatchRunner:
             if event.finish_reason is not None:
                 line.num_unfinished -= 1
             if event.error:
-                del self._running[number]
+                self._remove(number)
                 self._engine.abort(line.ids)
                 self._fail(number, line.content, event.error)
             elif not line.num_unfinished:
-                del self._running[number]
+                self._remove(number)
                 self._complete(number, line)
 
     def _complete(self, number: int, line: _RunningLine) -> None:
@@ -124,6 +162,10 @@ class BatchRunner:
             log.error("Line %d failed. Its result gives the cause", number)
         self.failures += 1
         self._finish(number, _error_result(number, content, error))
+
+
+def _pixel_bytes_of(reply: Reply) -> int:
+    return sum(len(image.pixels) for request in reply.requests for image in request.packed_prompt.images)
 
 
 def unfinished_result(number: int, line: bytes) -> Json:
