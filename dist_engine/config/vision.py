@@ -24,7 +24,7 @@ _DEFAULT_MAX_IMAGES = 999
 
 
 class VisionSpec(Struct, frozen=True, kw_only=True):
-    """The fields that `VisionFamily` or `ImageSizes` has too mean the same."""
+    """How one engine serves images. `VisionFamily` and `ImageSizes` explain the fields that come from them."""
 
     kind: VisionKind
     config: Json  # the whole config.json, from which transformers builds the tower
@@ -134,7 +134,7 @@ def _spec(family: VisionFamily, config: Json, processor: Json, max_images: int, 
     sizes = family.sizes(config, processor)
     if not isinstance(sizes.max_tokens, int) or sizes.max_tokens < 1:
         raise ValueError("an image would have no whole number of tokens")
-    token_key = next((key for key in family.token_keys if key in config), family.token_keys[0])
+    saved_ids = (config[key] for key in family.token_keys if config.get(key) is not None)
     text = config["text_config"]
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     deepstack_layers = config["vision_config"].get("deepstack_visual_indexes", family.deepstack_layers)
@@ -145,7 +145,7 @@ def _spec(family: VisionFamily, config: Json, processor: Json, max_images: int, 
         options=family.options,
         placeholder=family.placeholder,
         image_token=family.image_token,
-        image_token_id=config[token_key],
+        image_token_id=next(saved_ids, family.default_token_id),
         max_images=max_images,
         max_tokens=min(sizes.max_tokens, max_model_len),
         patches_per_token=sizes.patches_per_token,

@@ -4,7 +4,7 @@ import io
 import warnings
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from dist_engine.media.files import BadImage
 
@@ -13,6 +13,16 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 # A longer image is widened with white. Qwen's processor refuses more, and the others would leave it no row of pixels.
 _MAX_ASPECT_RATIO = 200
 _WHITE = (255, 255, 255)
+# By EXIF's orientation. `ImageOps.exif_transpose` also rewrites the other tags, and fails on a mistyped one.
+_TO_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def decode(content: bytes) -> Image.Image:
@@ -36,7 +46,9 @@ def decode(content: bytes) -> Image.Image:
 def as_rgb(image: Image.Image) -> Image.Image:
     if 0 in image.size:
         raise BadImage("has no pixels")
-    image = ImageOps.exif_transpose(image)
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    if orientation in _TO_UPRIGHT:
+        image = image.transpose(_TO_UPRIGHT[orientation])
     if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip and not scale
         image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:

@@ -46,7 +46,7 @@ class ImagePreparer:
         try:
             processor = make_processor(vision, options) if options else self._processor
             resized = RESIZERS[vision.kind](vision, processor, rgb)
-        except (ValueError, TypeError, KeyError, ArithmeticError) as error:
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
             raise BadImage(f"cannot be resized with these mm_processor_kwargs: {quote(error):.200}") from None
         num_tokens = math.prod(resized.grid)
         if not 0 < num_tokens <= vision.max_tokens:

@@ -4,6 +4,7 @@ The processors are transformers' PIL ones, but for Kimi's, which needs torchvisi
 bytes, a quarter of their size as floats, and the device normalizes them.
 """
 
+import copy
 import math
 import pkgutil
 from collections.abc import Callable
@@ -50,7 +51,8 @@ class _KimiProcessor:
 
 
 def make_processor(vision: VisionSpec, options: Json) -> Any:
-    settings = {name: value for name, value in (vision.processor | options).items() if value is not None}
+    merged = copy.deepcopy(vision.processor | options)  # since Qwen's processor writes into the `size` that it is given
+    settings = {name: value for name, value in merged.items() if value is not None}
     if vision.kind == "kimi":
         return _KimiProcessor(settings)
     if vision.kind == "gemma3":

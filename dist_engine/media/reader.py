@@ -19,7 +19,6 @@ from dist_engine.config.vision import options_problem
 from dist_engine.errors import InvalidRequest
 from dist_engine.media import files
 from dist_engine.media.decode import MAX_PIXELS
-from dist_engine.media.fetch import fetch
 from dist_engine.media.files import BadImage
 from dist_engine.media.parts import ImagePart
 from dist_engine.media.preparing import ImagePreparer, PreparedImage
@@ -39,10 +38,13 @@ def usable(images: ReadImages) -> dict[str, PreparedImage]:
 
 
 class ImageReader:
-    """Any thread's event loop may call `read`."""
+    """Turns a request's image parts into pixels and tokens. Any thread's event loop may call `read`."""
 
     def __init__(self, config: EngineConfig) -> None:
+        from dist_engine.media.fetch import fetch  # late, since a text model has no use for the HTTP client
+
         assert config.vision
+        self._fetch = partial(fetch, allowed_domains=config.settings.allowed_media_domains)
         self._config = config
         self._vision = config.vision
         self._pool = ProcessPool(
@@ -60,7 +62,10 @@ class ImageReader:
         self._pool.submit(ImagePreparer.warm_up, cpu_seconds=_CPU_SECONDS)
 
     async def read(self, parts: Mapping[str, ImagePart], options: Any, salt: bytes) -> ReadImages:
-        """`options` are the request's `mm_processor_kwargs`, or None. Only equal salts share what is kept."""
+        """Return the images by their markers. `options` are the request's `mm_processor_kwargs`, or None.
+
+        A prepared image is reused only for a request with the same `salt`.
+        """
         options = self._checked_options(options)
         images: dict[str, PreparedImage | str] = self._left_out(parts)
         waiting = iter([marker for marker in parts if marker not in images])
@@ -102,7 +107,7 @@ class ImageReader:
         return dict.fromkeys(of_results[:excess], "[Left out, because there are too many images.]")
 
     async def _read_part(self, part: ImagePart, options: Json, salt: bytes) -> PreparedImage | str:
-        """A result stays in an agent's history, so a refusal of its image would fail every later turn too."""
+        """Return the image, or a note if it is bad and in a tool's result, since a 400 would fail later turns too."""
         try:
             return await self._prepare(await self._content(part.source), options, salt)
         except BadImage as error:
@@ -111,7 +116,6 @@ class ImageReader:
             raise InvalidRequest(f"The image in {part.param} {error}.", part.param) from None
 
     async def _content(self, source: Any) -> bytes | Pillow.Image:
-        settings = self._config.settings
         if isinstance(source, bytes | Pillow.Image):
             return source
         if hasattr(source, "__array__"):
@@ -122,9 +126,10 @@ class ImageReader:
             case "data:":
                 return await asyncio.to_thread(files.read_data_url, source)
             case "file:":
-                return await asyncio.to_thread(files.read_file_url, source, settings.allowed_local_media_path)
+                allowed_folder = self._config.settings.allowed_local_media_path
+                return await asyncio.to_thread(files.read_file_url, source, allowed_folder)
             case _:
-                return await fetch(source, settings.allowed_media_domains)
+                return await self._fetch(source)
 
     async def _prepare(self, content: bytes | Pillow.Image, options: Json, salt: bytes) -> PreparedImage:
         name = await asyncio.to_thread(_name_of, content, options, salt)
@@ -172,5 +177,5 @@ def _name_of(content: bytes | Pillow.Image, options: Json, salt: bytes) -> bytes
     """Return a digest of all that decides what an image is prepared into."""
     if isinstance(content, bytes):
         return hashlib.sha256(msgpack.encode([salt, repr(options), hashlib.sha256(content).digest()])).digest()
-    form = [content.mode, content.size, content.getpalette(), repr(content.info), content.getexif().tobytes()]
+    form = [content.mode, content.size, content.getpalette(), repr(content.info)]  # its info holds its EXIF
     return _name_of(msgpack.encode([form, content.tobytes()]), options | {"decoded": True}, salt)

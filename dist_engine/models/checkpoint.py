@@ -197,11 +197,12 @@ class Checkpoint:
     def verify(self, weights: Weights) -> None:
         """Refuse unless every weight is there, in its shape and format, and every tensor belongs to the model."""
         problems = self.find_missing(weights) + self.find_misfits(weights)
-        if problems:
-            raise Refusal(
-                f"The weights do not match config.json: {list_problems(problems)}.",
-                "Check that both come from the same model, and that no file is missing.",
-            )
+        if not problems:
+            return
+        hint = "Check that both come from the same model, and that no file is missing."
+        if any(problem.startswith(TOWER_PREFIX) for problem in problems):
+            hint += " To serve text without the vision tower, add --language-model-only."
+        raise Refusal(f"The weights do not match config.json: {list_problems(problems)}.", hint)
 
     def find_missing(self, weights: Weights) -> list[str]:
         wanted = {target.part.name for target in weights.targets}

@@ -1,13 +1,16 @@
 """Files as people save them, and the guards on where they may come from."""
 
 import asyncio
+import io
+import itertools
+import struct
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
@@ -33,6 +36,14 @@ def on_its_side():
     return file_of(red_left_of_blue().rotate(90, expand=True), "JPEG", exif=exif)
 
 
+def with_a_mistyped_tag():
+    """As some cameras write it: the resolution, which should be a fraction, is text. Pillow cannot save that again."""
+    orientation = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0)
+    resolution = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + resolution + bytes(4)
+    return file_of(red_left_of_blue().rotate(90, expand=True), "JPEG", exif=exif)
+
+
 def without_blue(mode):
     image = red_left_of_blue(mode)
     if mode == "P":
@@ -47,6 +58,7 @@ def in_16_bits():
 
 FILES = {
     "EXIF rotation": (on_its_side, RED, BLUE),
+    "EXIF with a mistyped tag": (with_a_mistyped_tag, RED, BLUE),
     "CMYK": (lambda: file_of(red_left_of_blue("CMYK"), "JPEG"), RED, BLUE),
     "alpha": (lambda: without_blue("RGBA"), RED, WHITE),
     "a transparent entry of a palette": (lambda: without_blue("P"), RED, WHITE),
@@ -74,6 +86,31 @@ def test_every_family_takes_tiny_and_very_long_images(vision, family):
         assert not isinstance(prepared, str), (size, prepared)
         assert prepared.image.shape[1] == 3
         assert prepared.text.count(spec.image_token) == prepared.image.num_tokens
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    content = file_of(picture(5, 3), exif=exif)
+    assert np.array_equal(decode(content), ImageOps.exif_transpose(Image.open(io.BytesIO(content))))
+
+
+def test_a_requests_options_leave_no_trace_in_the_next(vision):
+    preparer = ImagePreparer(resolve(Settings(model=str(vision().path)), "cpu").vision)
+    assert preparer.prepare(picture(64, 64), {"max_pixels": 1024}, b"").image.grid == (4, 4)
+    assert preparer.prepare(picture(64, 64), {"min_pixels": 64}, b"").image.grid == (8, 8)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_any_value_of_an_option_gives_an_image_or_a_cause(vision, family):
+    spec = resolve(Settings(model=str(vision(family).path)), "cpu").vision
+    preparer = ImagePreparer(spec)
+    sizes = [{"longest_edge": 0}, {"longest_edge": "a"}, {"shortest_edge": 9}, {"height": 9, "width": 9}, {"a": 1}]
+    for option, value in itertools.product(spec.options, [0, -1, 1, 2.5, True, "a", [], [1], [9, 9], {}, *sizes]):
+        options = {"do_pan_and_scan": True} if family == "gemma3" else {}
+        prepared = preparer.prepare(picture(600, 300), options | {option: value}, b"")
+        assert isinstance(prepared, str) or prepared.text.count(spec.image_token) == prepared.image.num_tokens
 
 
 def test_base64_may_lack_its_padding_and_have_line_breaks():

@@ -10,6 +10,7 @@ from dist_engine.config.hf_config import Json
 VisionKind = Literal["qwen", "gemma3", "gemma4", "mistral3", "kimi", "idefics3"]
 # The layers in which an image's tokens also attend to its later ones.
 Bidirectional = Literal["none", "windowed", "all"]
+_GEMMA4_SOFT_TOKENS = (70, 140, 280, 560, 1120)
 
 
 class ImageSizes(NamedTuple):
@@ -22,6 +23,7 @@ class VisionFamily:
     kind: VisionKind
     placeholder: str  # what the chat template writes for an image
     image_token: str  # what the tower's output replaces
+    default_token_id: int  # transformers', for a config.json with none of `token_keys`
     token_keys: tuple[str, ...] = ("image_token_id", "image_token_index")  # for that token's id
     options: tuple[str, ...] = ()  # the processor's settings that `mm_processor_kwargs` may change
     sizes: Callable[[Json, Json], ImageSizes]  # takes the config and the processor's settings
@@ -33,7 +35,11 @@ class VisionFamily:
 def _qwen_sizes(config: Json, processor: Json) -> ImageSizes:
     merge = processor.get("merge_size", 2)
     token_pixels = (processor.get("patch_size", 14) * merge) ** 2
-    max_pixels = processor.get("max_pixels") or (processor.get("size") or {}).get("longest_edge", 28 * 28 * 1280)
+    size = processor.get("size") or {"shortest_edge": 56 * 56, "longest_edge": 28 * 28 * 1280}
+    min_pixels = processor.get("min_pixels") or size.get("shortest_edge")
+    max_pixels = processor.get("max_pixels") or size.get("longest_edge")
+    if min_pixels is None or max_pixels is None:
+        raise ValueError("size needs both shortest_edge and longest_edge")
     # A very long image keeps one row of tokens, however few pixels that leaves it.
     max_tokens = max_pixels // token_pixels
     return ImageSizes(max(max_tokens, math.ceil(math.sqrt(200 * max_tokens))), merge**2)
@@ -48,7 +54,10 @@ def _gemma3_sizes(config: Json, processor: Json) -> ImageSizes:
 
 
 def _gemma4_sizes(config: Json, processor: Json) -> ImageSizes:
-    return ImageSizes(processor.get("max_soft_tokens", 280), processor.get("pooling_kernel_size", 3) ** 2)
+    max_tokens = processor.get("max_soft_tokens", 280)
+    if max_tokens not in _GEMMA4_SOFT_TOKENS:
+        raise ValueError(f"max_soft_tokens must be one of {', '.join(map(str, _GEMMA4_SOFT_TOKENS))}")
+    return ImageSizes(max_tokens, processor.get("pooling_kernel_size", 3) ** 2)
 
 
 def _gemma4_bidirectional(config: Json) -> Bidirectional:
@@ -79,11 +88,14 @@ def _idefics3_sizes(config: Json, processor: Json) -> ImageSizes:
     return ImageSizes(num_tiles * tile_patches // patches_per_token, patches_per_token)
 
 
-def _qwen(mrope_section: tuple[int, ...], deepstack_layers: tuple[int, ...] = ()) -> VisionFamily:
+def _qwen(
+    default_token_id: int, mrope_section: tuple[int, ...], deepstack_layers: tuple[int, ...] = ()
+) -> VisionFamily:
     return VisionFamily(
         kind="qwen",
         placeholder="<|image_pad|>",
         image_token="<|image_pad|>",
+        default_token_id=default_token_id,
         options=("min_pixels", "max_pixels", "size"),
         sizes=_qwen_sizes,
         mrope_section=mrope_section,
@@ -91,8 +103,8 @@ def _qwen(mrope_section: tuple[int, ...], deepstack_layers: tuple[int, ...] = ()
     )
 
 
-_QWEN3_5 = _qwen((11, 11, 10))
-_QWEN3_VL = _qwen((24, 20, 20), deepstack_layers=(8, 16, 24))
+_QWEN3_5 = _qwen(default_token_id=248056, mrope_section=(11, 11, 10))
+_QWEN3_VL = _qwen(default_token_id=151655, mrope_section=(24, 20, 20), deepstack_layers=(8, 16, 24))
 
 # By `model_type`.
 VISION_FAMILIES = {
@@ -104,6 +116,7 @@ VISION_FAMILIES = {
         kind="gemma3",
         placeholder="<start_of_image>",
         image_token="<image_soft_token>",
+        default_token_id=262144,
         options=(
             "do_pan_and_scan",
             "pan_and_scan_max_num_crops",
@@ -117,17 +130,24 @@ VISION_FAMILIES = {
         kind="gemma4",
         placeholder="<|image|>",
         image_token="<|image|>",
+        default_token_id=258880,
         options=("max_soft_tokens",),
         sizes=_gemma4_sizes,
         bidirectional=_gemma4_bidirectional,
     ),
     "mistral3": VisionFamily(
-        kind="mistral3", placeholder="[IMG]", image_token="[IMG]", options=("size",), sizes=_mistral3_sizes
+        kind="mistral3",
+        placeholder="[IMG]",
+        image_token="[IMG]",
+        default_token_id=10,
+        options=("size",),
+        sizes=_mistral3_sizes,
     ),
     "kimi_k25": VisionFamily(
         kind="kimi",
         placeholder="<|media_pad|>",
         image_token="<|media_pad|>",
+        default_token_id=163605,
         token_keys=("media_placeholder_token_id", "image_token_id"),
         options=("max_patches",),
         sizes=_kimi_sizes,
@@ -136,6 +156,7 @@ VISION_FAMILIES = {
         kind="idefics3",
         placeholder="<image>",
         image_token="<image>",
+        default_token_id=128257,
         options=("size", "do_image_splitting"),
         sizes=_idefics3_sizes,
     ),
