@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,13 +27,15 @@ class PreparedImage(NamedTuple):
 
 
 class ImagePreparer:
+    """Decodes and resizes images for one model, and gives each its key."""
+
     def __init__(self, vision: VisionSpec) -> None:
         self._vision = vision
         self._processor = make_processor(vision, {})
         self._tower_digest = hashlib.sha256(msgpack.encode(vision.config, order="deterministic")).digest()
 
     def warm_up(self) -> None:
-        """Do nothing. The call starts a process, which takes some seconds."""
+        """Do nothing. The call starts a process, so that the first image need not wait for one."""
 
     def prepare(self, source: Any, options: Json, salt: bytes) -> PreparedImage | str:
         """Return the image, or the message of its `BadImage`. `source` is a file's bytes or a PIL image."""
@@ -57,3 +60,9 @@ class ImagePreparer:
         image = Image(b"", [], resized.pixels.shape, resized.grid, scales, shifts, pixels)
         key = hashlib.sha256(msgpack.encode([salt, self._tower_digest, image])).digest()
         return PreparedImage(structs.replace(image, key=key), resized.text)
+
+
+def set_up_helper(vision: VisionSpec) -> ImagePreparer:
+    """Hide torch from transformers. Its PIL processors need none, and importing it is most of a helper's start."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    return ImagePreparer(vision)

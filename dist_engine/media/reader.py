@@ -21,7 +21,7 @@ from dist_engine.media import files
 from dist_engine.media.decode import MAX_PIXELS
 from dist_engine.media.files import BadImage
 from dist_engine.media.parts import ImagePart
-from dist_engine.media.preparing import ImagePreparer, PreparedImage
+from dist_engine.media.preparing import ImagePreparer, PreparedImage, set_up_helper
 from dist_engine.process_pool import ProcessPool, TooCostly
 
 # By marker: each image, or the note that stands in a tool's result for one that cannot be used.
@@ -51,7 +51,7 @@ class ImageReader:
             "Decoding the image",
             max_processes=min(max((os.cpu_count() or 1) // 2, 2), _MAX_PROCESSES),
             memory_bytes=_BYTES_PER_PIXEL * MAX_PIXELS,
-            setup=partial(ImagePreparer, config.vision),
+            setup=partial(set_up_helper, config.vision),
         )
         self._recent: OrderedDict[bytes, PreparedImage] = OrderedDict()  # the least recently used first
         self._recent_bytes = 0

@@ -1,10 +1,13 @@
 """What start-up reads of a checkpoint's vision half, and what it spares a text model."""
 
+import asyncio
 import json
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
+import psutil
 import pytest
 import torch
 from transformers import AutoConfig
@@ -12,7 +15,9 @@ from transformers import AutoConfig
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
+from dist_engine.media.parts import ImagePart
 from dist_engine.media.preparing import ImagePreparer
+from dist_engine.media.reader import ImageReader
 from dist_engine.models.loader import build_model, load_weights
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
@@ -68,6 +73,18 @@ def test_a_tower_that_does_not_load_is_refused_with_the_way_to_serve_text(vision
     (path / "config.json").write_text(json.dumps(saved))
     with pytest.raises(Refusal, match="--language-model-only"):
         loaded(path, "float32")
+
+
+@pytest.mark.parametrize("family", [family for family in KINDS if not family.startswith("qwen3_5")])
+def test_a_helper_gives_the_same_pixels_without_loading_torch(vision, family):
+    config = resolve(Settings(model=str(vision(family).path)), "cpu")
+    image = picture(50, 20)
+    others = set(psutil.Process().children())
+    with closing(ImageReader(config)) as reader:
+        read = asyncio.run(reader.read({"marker": ImagePart(image, "image")}, options=None, salt=b""))
+        (helper,) = set(psutil.Process().children()) - others
+        assert not any("libtorch" in region.path for region in helper.memory_maps())
+    assert read["marker"] == ImagePreparer(config.vision).prepare(image, {}, b"")
 
 
 def test_a_text_requests_helper_does_not_import_the_http_client():
