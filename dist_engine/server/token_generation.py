@@ -1,8 +1,10 @@
 """/inference/v1/generate: token ids in, token ids out. It takes what the /render routes give."""
 
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, ClassVar, Literal
 
+from dist_engine.config.vision import VisionSpec
 from dist_engine.engine.input_processor import InputProcessor
 from dist_engine.engine.outputs import Delta
 from dist_engine.errors import InvalidRequest
@@ -44,6 +46,8 @@ class GenerateReply(ChoicesReply):
     id_prefix = "generate-tokens-"
 
     def __init__(self, body: Generate, input_processor: InputProcessor, model: str) -> None:
+        if input_processor.config.vision:
+            _refuse_images(body.token_ids, input_processor.config.vision)
         completion = body.as_completion()
         requests = prepare_prompts(completion, input_processor, default_max_tokens=None)
         super().__init__(completion, requests, model, input_processor.tokenizer)
@@ -70,6 +74,13 @@ class GenerateReply(ChoicesReply):
             return {"prompt_logprobs": None}
         prompt = self.requests[0].prompt_list()
         return {"prompt_logprobs": self._logprobs[first.index].for_prompt(prompt, first.prompt_logprobs)}
+
+
+def _refuse_images(token_ids: list[int], vision: VisionSpec) -> None:
+    """Refuse a rendered image, whose pixels are missing. A lone image token passes, since a model can sample one."""
+    if (vision.image_token_id, vision.image_token_id) in pairwise(token_ids):
+        message = "token_ids has an image's tokens, and this route takes no images. Use /v1/chat/completions."
+        raise InvalidRequest(message, "token_ids")
 
 
 def _position(token: int, entry: TokenLogprobs) -> Json:

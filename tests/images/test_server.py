@@ -126,6 +126,14 @@ def test_a_bad_request_gets_its_cause(server, parts, extra, said):
         server.chat(user(*parts), **extra)
 
 
+def test_a_rendered_images_tokens_are_not_run_without_their_pixels(server):
+    _, rendered = server.call("/v1/chat/completions/render", {"messages": user(image_part(IMAGE), QUESTION)})
+    status, reply = server.call("/inference/v1/generate", {"token_ids": rendered["token_ids"]})
+    assert status == 400 and "takes no images" in reply["error"]["message"]
+    one_sampled = {"token_ids": [1, 257, 2], "sampling_params": {"max_tokens": 1}}
+    assert server.call("/inference/v1/generate", one_sampled)[0] == 200
+
+
 def test_the_server_does_not_fetch_from_itself(server):
     with pytest.raises(openai.BadRequestError, match="not public"):
         server.chat(user(image_part(f"{server.url}/never")))
