@@ -16,7 +16,7 @@ from dist_engine.errors import Refusal, quote
 
 # In a checkpoint: the tensors of a vision tower, and of the projector after it.
 TOWER_TENSOR = re.compile(
-    r"(?:model\.)?((?:visual|vision_tower|vision_model|embed_vision|connector|(?:multi_modal|mm)_projector)\..*)"
+    r"(?:model\.)?((?:visual|vision_(?:tower|model|embedder)|embed_vision|connector|(?:multi_modal|mm)_projector)\..*)"
 )
 # The layers know such a tensor under this prefix.
 TOWER_PREFIX = "vision."

@@ -72,6 +72,7 @@ _NEMOTRON |= {"mamba_num_heads": 6, "n_groups": 2, "mamba_head_dim": 8, "ssm_sta
 _NEMOTRON |= {"n_routed_experts": 7, "moe_shared_expert_intermediate_size": 40, "moe_latent_size": 32}
 _NEMOTRON |= {"routed_scaling_factor": 1.5, "num_hidden_layers": 5, "chunk_size": 16}
 FAMILIES = {
+    "gemma4_unified": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 24, "v_head_dim": 20},
     "qwen2_moe": _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 40, "mlp_only_layers": [0]},
     "granite": _GRANITE,
@@ -129,6 +130,7 @@ WRAPPERS = {
     "qwen3_vl_moe": {"vision_config": _QWEN_VISION},
     "kimi_k25": {"vision_config": _VISION, "projection_hidden_size": 16, "tie_word_embeddings": False},
     "mistral3": {"vision_config": _VISION | {"head_dim": 8}, "tie_word_embeddings": False},
+    "gemma4_unified": {"vision_config": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16}},
     "gemma3": {"vision_config": _VISION},
     "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}},
 }

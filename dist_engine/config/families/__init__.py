@@ -36,6 +36,8 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "Gemma3ForConditionalGeneration": gemma.GEMMA3,
     "Gemma4ForCausalLM": gemma.GEMMA4_TEXT,
     "Gemma4ForConditionalGeneration": gemma.GEMMA4,
+    "Gemma4UnifiedForCausalLM": gemma.GEMMA4_UNIFIED_TEXT,
+    "Gemma4UnifiedForConditionalGeneration": gemma.GEMMA4_UNIFIED,
     "Glm4MoeForCausalLM": glm.GLM4_MOE,
     "Glm4MoeLiteForCausalLM": glm.GLM4_MOE_LITE,
     "GlmMoeDsaForCausalLM": glm.GLM5,

@@ -1,5 +1,7 @@
 """Gemma 3 and Gemma 4."""
 
+from dataclasses import replace
+
 from msgspec import structs
 
 from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, slides
@@ -159,5 +161,13 @@ GEMMA4_TEXT = Family(
     extras=_gemma4_extras,
     activation_key="hidden_activation",
 )
+# Gemma 4 12B's, which has neither per-layer embeddings nor experts.
+GEMMA4_UNIFIED_TEXT = replace(
+    GEMMA4_TEXT,
+    model_type="gemma4_unified_text",
+    max_positions=262144,
+    defaults=GEMMA4_TEXT.defaults | {"sliding_window": 1024, "hidden_size_per_layer_input": 0},
+)
 GEMMA3 = MultimodalFamily("gemma3", (GEMMA3_TEXT,))
 GEMMA4 = MultimodalFamily("gemma4", (GEMMA4_TEXT,))
+GEMMA4_UNIFIED = MultimodalFamily("gemma4_unified", (GEMMA4_UNIFIED_TEXT,))
