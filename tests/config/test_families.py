@@ -14,6 +14,7 @@ SIZES = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 SIZES += ["num_local_experts", "num_experts", "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"]
 # By default Granite 4's layers are Mamba's, and Mistral 3's text model is one published size.
 NOT_DEFAULT = {"granitemoehybrid": {"layer_types": ["attention"] * 32}, "mistral3": {"text_config": {}}}
+NOT_DEFAULT["idefics3"] = {"text_config": {}}
 
 
 def without_unread_rope_keys(model):
