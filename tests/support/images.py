@@ -212,7 +212,8 @@ def spelled(model, text, images, options=()):
         **{"patch_size": 4, "spatial_merge_size": 2, "image_seq_len": 4},
     )
     module = f"transformers.models.{kind.module}.processing_{kind.module}"
-    sys.modules.setdefault("transformers.models.pixtral.image_processing_pixtral", mock.Mock())  # which needs it too
+    if kind.module in ("pixtral", "gemma4"):  # whose `Processor` imports an image processor that needs it too
+        sys.modules.setdefault(f"transformers.models.{kind.module}.image_processing_{kind.module}", mock.Mock())
     replace = pkgutil.resolve_name(f"{module}:{kind.name}Processor").replace_image_token
     inputs = processed(model, images, options) if images else None
     head, *rest = text.split(kind.placeholder)
