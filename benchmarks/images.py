@@ -1,7 +1,7 @@
 """Requests with images over HTTP, each image a different JPEG.
 
-python benchmarks/images.py memory                 # the server's memory over 5,000 images, on a tiny model
-python benchmarks/images.py speed QWEN3_5_FOLDER   # 128 requests at once, and one alone. Add --command "vllm serve".
+python -m benchmarks.images memory                 # the server's memory over 5,000 images, on a tiny model
+python -m benchmarks.images speed QWEN3_5_FOLDER   # 128 requests at once, and one alone. Add --command "vllm serve".
 
 `speed` takes a Qwen3.5 checkpoint with a tower and any weights, and gives it a tokenizer, a template and a processor.
 """

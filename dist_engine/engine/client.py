@@ -83,6 +83,14 @@ class EngineClient(ABC):
     def open_choices(self) -> int:
         return len(self._open)
 
+    @property
+    def open_pixel_bytes(self) -> int:
+        """What the open choices' images take. One that several have counts once."""
+        sizes = {
+            image.key: len(image.pixels) for choice in self._open.copy().values() for image in choice.prompt.images
+        }
+        return sum(sizes.values())
+
     def check_process(self) -> None:
         """Raise if this is a fork of the process that started the engine."""
         if os.getpid() != self._pid:

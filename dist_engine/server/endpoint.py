@@ -26,6 +26,7 @@ from dist_engine.server.traffic import Traffic
 if TYPE_CHECKING:
     from dist_engine.server.tracing.tracer import Tracer
 
+MAX_QUEUED_PIXEL_BYTES = 4 << 30  # in each API process
 _REPLICA_HEADER = "X-data-parallel-rank"
 _PRIORITY_HEADER = "X-Vllm-Priority"
 
@@ -61,6 +62,8 @@ class PostEndpoint:
         if not isinstance(reply, Reply):  # the route generates nothing, and this is its JSON
             return Response(reply, media_type="application/json")
 
+        if reply.requests[0].packed_prompt.images and self._engine.open_pixel_bytes > MAX_QUEUED_PIXEL_BYTES:
+            raise ApiError(429, f"Queued images fill {MAX_QUEUED_PIXEL_BYTES >> 30} GiB. Try again later.")
         self._claim_room(reply.num_choices)
         if request.headers.get("x-request-id"):  # which wins over the body's, as in vLLM
             reply.request_id = request.scope[REQUEST_ID]

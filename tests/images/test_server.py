@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import signal
+import sys
 
 import anthropic
 import openai
@@ -144,6 +145,23 @@ def test_a_body_may_be_larger_only_by_its_images(server):
     large = data_url(file_of(IMAGE) + bytes(15 << 20))
     assert server.chat(user(image_part(large)), max_tokens=1).usage.prompt_tokens
     assert server.call("/v1/chat/completions", {"messages": user({"type": "text", "text": large})})[0] == 413
+
+
+@pytest.mark.slow
+def test_images_are_refused_while_queued_ones_fill_their_room_and_text_is_not(vision):
+    program = (
+        "import dist_engine.server.endpoint as e, dist_engine.cli.main as m; e.MAX_QUEUED_PIXEL_BYTES = 1; m.main()"
+    )
+    messages = user(image_part(IMAGE), QUESTION)
+    with Server(vision(), command=(sys.executable, "-c", program, "serve")) as server:
+        (worker,) = server.status()["replicas"][0]["workers"]
+        with server.chat(messages, stream=True, n=64, max_tokens=400, **NO_IMAGE_TOKEN):
+            os.kill(worker["pid"], signal.SIGSTOP)
+            with pytest.raises(openai.RateLimitError, match="Queued images"):
+                server.chat(messages)
+            os.kill(worker["pid"], signal.SIGCONT)
+            assert server.chat("Text.", max_tokens=1).choices
+        wait_until(lambda: server.call("/v1/chat/completions", {"messages": messages, "max_tokens": 1})[0] == 200)
 
 
 @pytest.mark.slow
