@@ -132,8 +132,10 @@ def start_faulty(tiny, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_requests_that_were_only_queued_when_their_replica_died_are_no_suspects(start_faulty, tmp_path):
     (sizes := tmp_path / "batch sizes").touch()
-    with start_faulty(max_num_batched_tokens=RAISES) as llm:  # the first request fills its step
-        guilty, *queued = generate(llm, [[7] * RAISES] + [[n] for n in range(40)], max_tokens=1)
+    prompts = [[7] * RAISES] + [[n] for n in range(40)]
+    # The first request fills its step. Its priority keeps the short ones from overtaking it.
+    with start_faulty(max_num_batched_tokens=RAISES, scheduling_policy="priority") as llm:
+        guilty, *queued = generate(llm, prompts, priority=[-1] + [0] * 40, max_tokens=1)
     assert "died 3 times" in guilty.outputs[0].stop_reason
     assert [result.outputs[0].finish_reason for result in queued] == ["length"] * 40
     assert sizes.read_text().split()[-1] == "40"  # suspects would have had a step each
