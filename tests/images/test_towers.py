@@ -49,5 +49,6 @@ def test_images_equal_transformers_in_chunks_and_from_the_cache(vision, name, la
         cold = ask(llm, prompts)
         again = ask(llm, prompts)
         assert_equal_with_images(llm, model, prompts * 2, cold + again)
-        assert family == "qwen3_5" or min(cached(again)) > 0  # whose states are not kept for such short prompts
+        hits = cached(again)[1:] if "dp" in layout else cached(again)  # the shortest can go to the other replica
+        assert family == "qwen3_5" or min(hits) > 0  # whose states are not kept for such short prompts
         assert "dp" in layout or llm.status()["replicas"][0]["encoded_images"] in (3, 4)
