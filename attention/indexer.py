@@ -5,6 +5,8 @@ every rank and in every layer. Of equal scores the earlier position wins, so no 
 
 Under DCP a decode scores each rank's own keys. The global top k lie among the ranks' own top k, so the ranks exchange
 those, and each finds the same indices in them. A prefill gathers the keys, as dense attention does.
+
+Where the indexer pools its keys, all of this counts whole pools in place of tokens.
 """
 
 from typing import NamedTuple
@@ -24,7 +26,7 @@ from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import IndexerSpec
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.gpu import gpu_of
-from dist_engine.kernels.indexer import ITEM, IndexWork, KeyShard, tokens_in_tile
+from dist_engine.kernels.indexer import ITEM, IndexWork, KeyShard, pooled_keys, tokens_in_tile
 from dist_engine.parallel.groups import Group, Groups
 from dist_engine.parallel.layout import TokenLayout, ceil_div
 
@@ -61,12 +63,14 @@ class Search(NamedTuple):
     rounds: list[ScoringRound]
     positions: Tensor  # int32 [width]: of a request's keys there
     top_k: int
+    pool_size: int
 
     def best(self, q: Tensor, cache: KVCache, head_weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scores and the positions of each token's top k."""
+        keys = pooled_keys(cache.keys, self.pool_size)
         results = []
         for tokens, work, kv_lens, scores in self.rounds:
-            kernels.index_scores(q[tokens], head_weights[tokens], cache.keys, work, scores)
+            kernels.index_scores(q[tokens], head_weights[tokens], keys, work, scores)
             positions = self.positions[: scores.shape[1]].expand_as(scores)
             results.append(kernels.keep_top_k(scores, positions, kv_lens, self.top_k))
         if len(results) == 1:
@@ -115,14 +119,19 @@ IndexerPlan = DecodeSearch | PrefillSearch
 class Searcher:
     """Plans searches over the keys of one shard, or over all keys."""
 
-    def __init__(self, top_k: int, shard: KeyShard, max_len: int, scratch: Tensor) -> None:
+    def __init__(self, top_k: int, shard: KeyShard, max_len: int, scratch: Tensor, pool_size: int = 1) -> None:
+        """`shard`, `max_len` and the lengths that `plan` gets count tokens."""
+        shard = shard.of_pools(pool_size)
+        self._pool_size = pool_size
         self._top_k = top_k
         self._scratch = scratch.view(torch.float32)
-        self._widest = _padded(shard.max_keys(max_len))
+        self._widest = _padded(shard.max_keys(max_len // pool_size))
         self._positions = shard.positions(torch.arange(self._widest, dtype=torch.int32, device=scratch.device))
 
     def plan(self, tokens: Sequences, table: Tensor, builder: MetadataBuilder, tile: int) -> Search:
         """`tokens` has a sequence for each. Up to `tile` of one request are scored together, and share its loads."""
+        if self._pool_size > 1:
+            tokens = Sequences(tokens.rows, tokens.query_lens, tokens.kv_lens // self._pool_size)
         is_static = builder.buffers.persistent
         width = self._widest if is_static else _padded(int(tokens.kv_lens.max(initial=0)))
         tokens_per_round = len(self._scratch) // width
@@ -133,7 +142,7 @@ class Searcher:
             scores = carve(self._scratch, (len(in_round), width))
             work = IndexWork(table, items, tile)
             rounds.append(ScoringRound(slice(start, start + len(in_round)), work, kv_lens, scores))
-        return Search(rounds, self._positions, self._top_k)
+        return Search(rounds, self._positions, self._top_k, self._pool_size)
 
     def _items(self, tokens: Sequences, tile: int, is_static: bool) -> np.ndarray:
         """Return the kernel's work items, whose columns `ITEM` names: each is a tile of tokens and a split of keys."""
@@ -168,8 +177,9 @@ class IndexerPlanner(Planner):
         self._groups = groups
         self._tile = tokens_in_tile(spec.num_heads)
         own_shard = key_shard(TokenLayout.of(config), groups.dcp.rank)
-        self._in_shard = Searcher(spec.top_k, own_shard, config.max_model_len, scratch)
-        self._in_whole = Searcher(spec.top_k, KeyShard(config.settings.block_size), config.max_model_len, scratch)
+        self._in_shard = Searcher(spec.top_k, own_shard, config.max_model_len, scratch, spec.pool_size)
+        whole = KeyShard(config.settings.block_size)
+        self._in_whole = Searcher(spec.top_k, whole, config.max_model_len, scratch, spec.pool_size)
         self.output_shape = (spec.top_k,)
         self.output_dtype = torch.int32
 

@@ -85,13 +85,13 @@ def indexer_layer(config: EngineConfig, spec: IndexerSpec) -> LayerShape:
     return LayerShape(
         num_heads=spec.num_heads,
         num_kv_heads=1,
-        head_dim=spec.head_dim,
+        head_dim=spec.entry_dim,
         value_dim=spec.value_dim,
         scale=1.0,
         window=None,
         block_size=config.settings.block_size,
         dtype=getattr(torch, config.dtype),
-        fp8_cache=config.fp8_cache,
+        fp8_cache=config.fp8_cache and spec.pool_size == 1,
         latent=True,
     )
 

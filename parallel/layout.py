@@ -91,7 +91,9 @@ class TokenLayout:
 
     @classmethod
     def of(cls, config: EngineConfig) -> "TokenLayout":
-        return cls(config.settings.block_size, config.dcp, config.settings.cp_kv_cache_interleave_size)
+        # The tokens that an indexer pools stay on one rank.
+        interleave = math.lcm(config.settings.cp_kv_cache_interleave_size, config.model.pool_size)
+        return cls(config.settings.block_size, config.dcp, interleave)
 
     @property
     def span(self) -> int:

@@ -1,18 +1,19 @@
 """Proves the engine's own kernels that find sparse attention's keys: the scores, the top k and their slots."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.attention.checker.probes import Bench
 from dist_engine.attention.checker.requirements import INDEXER, IndexerUse
 from dist_engine.attention.checker.verdict import Verdict
-from dist_engine.attention.contract import AttentionBackend
+from dist_engine.attention.contract import AttentionBackend, KVCache
 from dist_engine.attention.indexer import Searcher
 from dist_engine.attention.metadata import MetadataBuilder, Sequences
 from dist_engine.buffers import Buffers
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.indexer import tokens_in_tile
+from dist_engine.kernels.indexer import pooled_keys, tokens_in_tile
 
 # As a share of a token's largest score. The products are exact, and only the order of the float32 sums differs.
 _TOLERANCE = 1e-3
@@ -45,7 +46,7 @@ def _problem_of(backend: AttentionBackend, use: IndexerUse, bench: Bench, tile: 
     scratch = q.new_empty(len(q) * (longest + 1024), dtype=torch.float32)
     builder = MetadataBuilder(backend, 0, batch.block_table, Buffers(q.device))
     search = Searcher(use.top_k, use.shard, longest, scratch).plan(tokens, batch.block_table, builder, tile)
-    scores, top_k_indices = search.best(q, bench.cache, weights)
+    scores, top_k_indices = search.best(q, _spread_out(bench.cache, use.pool_size), weights)
 
     slots = torch.empty_like(top_k_indices)
     counts = top_k_indices.new_empty(len(top_k_indices))
@@ -79,6 +80,14 @@ def _problem_of(backend: AttentionBackend, use: IndexerUse, bench: Bench, tile: 
         if int(counts[token]) != count or slots[token, :count].tolist() != wanted_slots.tolist():
             return f"Of {length} keys, the selected ones' slots in the cache are wrong."
     return None
+
+
+def _spread_out(cache: KVCache, pool_size: int) -> KVCache:
+    """Return the same keys, as far apart in memory as pooled keys lie."""
+    if pool_size == 1:
+        return cache
+    entries = F.pad(cache.keys, (0, cache.keys.shape[3])).repeat_interleave(pool_size, dim=1)
+    return KVCache(pooled_keys(entries, pool_size), cache.values)
 
 
 def _error(seen: Tensor, wanted: Tensor, selected: Tensor) -> float:

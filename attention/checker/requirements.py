@@ -1,7 +1,7 @@
 """What a model, a layout and the flags ask of a backend on one rank."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -50,6 +50,7 @@ class IndexerUse:
     layer: LayerShape
     top_k: int
     shard: KeyShard
+    pool_size: int = 1
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,11 @@ def _indexer_uses(config: EngineConfig) -> Iterator[IndexerUse]:
     # The last rank's shard is as good a test as any, and equal ranks are checked once.
     shard = key_shard(TokenLayout.of(config), config.dcp - 1)
     for layer in config.model.layers + config.model.draft_layers:
-        if layer.indexer:
-            yield IndexerUse(indexer_layer(config, layer.indexer), layer.indexer.top_k, shard)
+        spec = layer.indexer
+        if spec:
+            pool_shard = shard.of_pools(spec.pool_size)
+            scored = replace(indexer_layer(config, spec), head_dim=spec.head_dim, block_size=pool_shard.block_size)
+            yield IndexerUse(scored, spec.top_k, pool_shard, spec.pool_size)
 
 
 def _lse_need(config: EngineConfig) -> Need | None:

@@ -92,8 +92,13 @@ def layer_caches(layer: LayerSpec) -> Iterator[CacheSpec]:
     elif layer.attends and layer.kv_from is None:
         yield _attention_cache(layer.attention)
     if layer.indexer:
-        keys = CacheTensor(1, (layer.indexer.head_dim,), "kv_cache_dtype", Sharding.REPLICATED)
-        yield CacheSpec("indexer", Full(), (keys,), layer.indexer)
+        yield _indexer_cache(layer.indexer)
+
+
+def _indexer_cache(spec: IndexerSpec) -> CacheSpec:
+    is_pooled = spec.pool_size > 1  # its gates are a softmax's logits, for which FP8 is too coarse
+    keys = CacheTensor(1, (spec.entry_dim,), "dtype" if is_pooled else "kv_cache_dtype", Sharding.REPLICATED)
+    return CacheSpec("indexer", Full(), (keys,), spec)
 
 
 def _attention_cache(spec: AttentionSpec) -> CacheSpec:

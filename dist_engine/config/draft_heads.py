@@ -15,6 +15,7 @@ from dist_engine.errors import Refusal, quote
 _MTP = {
     "deepseek:Deepseek": ("mtp:DeepseekMtp", "num_nextn_predict_layers"),
     "glm4_moe:Glm4Moe": ("mtp:Glm4MoeMtp", "num_nextn_predict_layers"),
+    "glm5_next:Glm5Next": ("mtp:DeepseekMtp", "num_nextn_predict_layers"),
     "nemotron_h:NemotronH": ("mtp:NemotronHMtp", "num_nextn_predict_layers"),
     "qwen3_5:Qwen3Next": ("mtp:Qwen35Mtp", "num_nextn_predict_layers"),
     "qwen3_5:Qwen35": ("mtp:Qwen35Mtp", "mtp_num_hidden_layers"),
@@ -62,6 +63,10 @@ def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
         raise Refusal("config.json sets mtp_use_dedicated_embeddings, which is not supported. Use another method.")
     if target.mamba2:
         return structs.replace(target, implementation=implementation, layers=(nemotron.mtp_layer(config),))
+    if target.kda:  # its MTP layer has sparse attention, experts and one residual stream
+        sparse_layer = next(layer for layer in target.layers if layer.indexer)
+        layer = structs.replace(sparse_layer, moe=target.layers[-1].moe)
+        return structs.replace(target, implementation=implementation, layers=(layer,), streams=None)
     # Even where the last layer reuses an earlier one's top-k indices, the MTP layer has an indexer.
     layer = structs.replace(target.layers[-1], recurrence=None, indexer=target.layers[0].indexer)
     return structs.replace(target, implementation=implementation, layers=(layer,))
@@ -75,6 +80,8 @@ def is_eagle3(config: Json) -> bool:
 
 def describe_eagle3(config: Json, target: ModelSpec) -> tuple[ModelSpec, Eagle3Spec]:
     """An EAGLE-3 head, in the format of EAGLE's authors or in that of `speculators`, which nests the layers' keys."""
+    if target.streams:
+        raise Refusal(f"The method eagle3 does not support the residual streams of {target.architecture}. Use mtp.")
     if not is_eagle3(config):
         raise Refusal("Its config.json is not that of an EAGLE-3 head. A whole model needs the method draft_model.")
     try:

@@ -224,7 +224,9 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     deterministic = settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1"
     if model.mamba2 and deterministic:
         problems.append(f"--deterministic does not support the Mamba-2 layers of {model.architecture}. Drop it.")
-    if model.mamba2 and (settings.enable_lora or adapter):
+    if model.kda and deterministic:
+        problems.append(f"--deterministic does not support the KDA layers of {model.architecture}. Drop it.")
+    if (model.mamba2 or model.kda) and (settings.enable_lora or adapter):
         problems.append(f"LoRA does not support {model.architecture}. Merge the adapter, and drop --enable-lora.")
     try:
         vision, why_no_images = read_vision(settings, files, saved, max_model_len, deterministic)
@@ -328,6 +330,8 @@ def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Itera
             f"{spelled('tensor_parallel_size')} is more than the model's {model.num_heads} query heads. "
             f"Use 1 to {model.num_heads}, and --data-parallel-size for more ranks."
         )
+    if settings.block_size % model.pool_size:
+        yield f"{spelled('block_size')} would split the model's pools of {model.pool_size} keys. Use a multiple."
     most_stages = max_stages(model)
     if settings.pipeline_parallel_size > most_stages:
         why = ", since those that share a KV cache must stay on one stage" if most_stages < model.num_layers else ""

@@ -9,6 +9,8 @@ from dist_engine.config.quantization import QuantizationSpec
 # Verification has room for this many pending updates beside its own, so that about every second one writes no state.
 _PENDING_BEFORE_VERIFICATION = 4
 _PENDING_WITHOUT_DRAFTS = 3
+# A pending update ends in so many numbers, for a decay that is one number, padding, and the count of updates.
+UPDATE_TRAILER = 4
 
 
 class Rope(Struct, frozen=True):
@@ -83,6 +85,12 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
     head_dim: int
     top_k: int
     rope: Rope
+    pool_size: int = 1  # above 1, it scores one key for so many tokens, and `top_k` counts those pools
+
+    @property
+    def entry_dim(self) -> int:
+        """The width of what a token caches: its key, and for pooling its gates too."""
+        return self.head_dim if self.pool_size == 1 else 2 * self.head_dim
 
     @property
     def value_dim(self) -> int:
@@ -93,12 +101,13 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
 class RecurrenceSpec(Struct, frozen=True, kw_only=True):
     """A mixer that keeps a recurrent state of a fixed size in place of keys and values."""
 
-    kind: Literal["delta_net", "mamba2"] = "delta_net"
+    kind: Literal["delta_net", "mamba2", "kda"] = "delta_net"
     key_heads: int  # Mamba-2's groups
     value_heads: int
     key_dim: int  # Mamba-2's state size
     value_dim: int
     conv_taps: int
+    min_log_decay: float | None = None  # in KDA
     draft_tokens: int = 0  # the most that a request verifies in a step, and so may have to take back
 
     @property
@@ -108,7 +117,9 @@ class RecurrenceSpec(Struct, frozen=True, kw_only=True):
             num_pending = _PENDING_BEFORE_VERIFICATION + 1 + self.draft_tokens
         else:
             num_pending = _PENDING_WITHOUT_DRAFTS
-        update_size = self.key_dim + self.value_dim + 4  # a key, the values' change, and the decay with padding
+        update_size = self.key_dim + self.value_dim + UPDATE_TRAILER  # a key and the values' change
+        if self.kind == "kda":  # a decay for each key channel
+            update_size += self.key_dim
         num_conv_inputs = self.draft_tokens + self.conv_taps - 1
         conv_channels = 2 * self.key_dim + self.value_dim  # a query, a key and a value
         return [(self.value_dim, self.key_dim), (num_pending, update_size), (num_conv_inputs, conv_channels)]
@@ -142,6 +153,14 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
         return bool(self.intermediate_size or self.moe)
 
 
+class StreamsSpec(Struct, frozen=True, kw_only=True):
+    """Several residual streams, which hyper-connections mix (mHC)."""
+
+    count: int
+    sinkhorn_iterations: int
+    eps: float
+
+
 class RoutingFormat(Struct, frozen=True):
     """How one token's routed experts are reported."""
 
@@ -167,6 +186,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False  # for a family that has it in only some sizes
     per_layer_input_size: int = 0  # the width of each layer's own token embedding
+    streams: StreamsSpec | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logits_scale: float = 1.0
@@ -228,6 +248,20 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def mamba2(self) -> RecurrenceSpec | None:
         specs = (layer.recurrence for layer in self.layers if layer.recurrence)
         return next((spec for spec in specs if spec.kind == "mamba2"), None)
+
+    @property
+    def kda(self) -> RecurrenceSpec | None:
+        specs = (layer.recurrence for layer in self.layers if layer.recurrence)
+        return next((spec for spec in specs if spec.kind == "kda"), None)
+
+    @property
+    def num_streams(self) -> int:
+        return self.streams.count if self.streams else 1
+
+    @property
+    def pool_size(self) -> int:
+        """The tokens that an indexer pools into one key, which must lie together in one rank's block."""
+        return max((layer.indexer.pool_size for layer in self.layers if layer.indexer), default=1)
 
     @property
     def long_rope_after(self) -> int | None:

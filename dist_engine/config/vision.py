@@ -53,6 +53,8 @@ class Vision(NamedTuple):
 def read_vision(settings: Settings, files: ModelFiles, config: Json, max_model_len: int, deterministic: bool) -> Vision:
     max_images = _max_images(settings.limit_mm_per_prompt or {})
     family = VISION_FAMILIES.get(config.get("model_type", ""))
+    if family is None and config.get("vision_config"):
+        return Vision(None, "its vision tower is not supported")
     if family is None or not config.get("vision_config"):
         return Vision(None, "its config.json describes no vision tower" if config.get("text_config") else None)
     if settings.language_model_only or max_images == 0:

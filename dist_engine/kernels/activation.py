@@ -16,6 +16,9 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 CLAMPED_SWIGLU = "clamped_swiglu"
 SWIGLU_LIMIT = 7.0
 SWIGLU_ALPHA = 1.702
+# GLM-5.3-Flash's only clamps both halves.
+CLAMPED_SILU = "clamped_silu"
+SILU_LIMIT = 10.0
 # The one activation with no gate.
 SQUARED_RELU = "relu2"
 
@@ -29,6 +32,8 @@ def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
         gate = gate.clamp(max=SWIGLU_LIMIT)
         up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
         return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
+    if activation == CLAMPED_SILU:
+        return F.silu(gate.clamp(max=SILU_LIMIT)) * up.clamp(-SILU_LIMIT, SILU_LIMIT)
     return ACTIVATIONS[activation](gate) * up
 
 

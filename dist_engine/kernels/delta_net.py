@@ -97,8 +97,8 @@ def _recur(inputs: _Convolved, weights: DeltaNetWeights, old_state: Tensor) -> R
     """Apply the gated delta rule token by token, and then the gated norm."""
     _, value_dim, key_dim = old_state.shape
     q, k, v = F.silu(inputs.qkv).split([key_dim, key_dim, value_dim], dim=2)
-    q = _l2_normalized(q) * key_dim**-0.5
-    k = _l2_normalized(k)
+    q = l2_normalized(q) * key_dim**-0.5
+    k = l2_normalized(k)
     betas = inputs.b.sigmoid()
     decays = (-weights.a_log.exp() * F.softplus(inputs.a + weights.dt_bias)).exp()
     state = old_state.clone()
@@ -136,5 +136,5 @@ def _recur_in_fixed_order(inputs: _Convolved, weights: DeltaNetWeights, state: T
     return Recurred(out, state, updates, inputs.history)
 
 
-def _l2_normalized(x: Tensor) -> Tensor:
+def l2_normalized(x: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + L2_EPS)

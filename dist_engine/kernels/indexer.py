@@ -44,6 +44,23 @@ class KeyShard(NamedTuple):
         turn = local_index // self.interleave
         return (turn * self.dcp + self.rank) * self.interleave + local_index % self.interleave
 
+    def of_pools(self, pool_size: int) -> "KeyShard":
+        """Return the same shard, counted in pools of so many keys. No pool spans two ranks or two blocks."""
+        return self._replace(block_size=self.block_size // pool_size, interleave=max(self.interleave // pool_size, 1))
+
+
+def pooled_keys(entries: Tensor, pool_size: int) -> Tensor:
+    """Return a view [blocks, pools, 1, dim] of a cache of tokens' entries. With pools of 1, the entries are the keys.
+
+    A pool's last token holds the pooled key in place of its own. The others keep theirs, so that the pool can be made
+    again after a rejected draft.
+
+        | key 0 | gates 0 | key 1 | gates 1 | key 2 | gates 2 | pooled key | gates 3 |
+    """
+    if pool_size == 1:
+        return entries
+    return entries[:, pool_size - 1 :: pool_size, :, : entries.shape[3] // 2]
+
 
 def tokens_in_tile(heads: int) -> int:
     """Return the most tokens in an item. The kernel pads the heads to a power of two, from 16 up."""

@@ -30,6 +30,8 @@ from dist_engine.kernels import (
     states,
     zeroing,
 )
+from dist_engine.kernels import kda as kda_reference
+from dist_engine.kernels import sinkhorn as sinkhorn_reference
 from dist_engine.kernels.choices import KernelCall, rank_choices
 from dist_engine.kernels.packed import PackedTensor
 
@@ -83,6 +85,7 @@ add_normalized = Kernel(norm.add_normalized, triton="norm:add_normalized")
 sum_squares = Kernel(norm.sum_squares, triton="norm:sum_squares")
 gated_activation = Kernel(activation.gated_activation, triton="activation:gated_activation")
 sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
+sinkhorn = Kernel(sinkhorn_reference.sinkhorn, triton="sinkhorn:sinkhorn")
 
 linear = Kernel(gemm.linear, triton="gemm.unquantized:linear", cpu="gemm:linear")
 norm_linear = Kernel(gemm.norm_linear, triton="gemm.unquantized:norm_linear", cpu="gemm:norm_linear")
@@ -128,6 +131,7 @@ recurrent_delta_net = Kernel(
     delta_net.recurrent_delta_net, triton="recurrences.delta_net_recurrent:recurrent_delta_net"
 )
 mamba2_scan = Kernel(mamba2.scan, triton="recurrences.mamba2:scan")
+kda = Kernel(kda_reference.kda, triton="recurrences.kda:kda")
 reject_drafts = Kernel(states.reject_drafts, triton="recurrences.delta_net_drafts:reject_drafts")
 apply_sinks = Kernel(sinks.apply_sinks, triton="attention.sinks:apply_sinks")
 apply_sinks_invariant = Kernel(sinks.apply_sinks_invariant, triton="attention.sinks:apply_sinks")

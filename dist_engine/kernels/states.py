@@ -6,6 +6,7 @@ Each value head has a state S [value dim, key dim], which every token updates an
     y = S q
 
 q, k and a value v come from the convolution. Recurrences differ in how they get `decay` and `delta`.
+The decay is one number, or in KDA one for each key channel.
 """
 
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+from dist_engine.config.model import UPDATE_TRAILER
 
 # Tokens that the prefill kernels take at a time.
 CHUNK = 64
@@ -71,8 +74,10 @@ class StateCache:
         _, value_dim, key_dim = state.shape
         updates = self.pending[entry, :, :, None]  # [heads, updates, 1, width]
         num_pending = updates[:, 0, :, -1:]
+        decay_dim = max(updates.shape[3] - key_dim - value_dim - UPDATE_TRAILER, 1)
+        widths = [key_dim, value_dim, decay_dim]
         for index, update in enumerate(updates.unbind(1)):
-            k, delta, decay = update[..., : key_dim + value_dim + 1].split([key_dim, value_dim, 1], dim=2)
+            k, delta, decay = update[..., : sum(widths)].split(widths, dim=2)
             state = torch.where(index < num_pending, state * decay + delta.mT * k, state)
         return state
 

@@ -12,6 +12,7 @@ from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ReplicatedLinear, UnquantizedLinear
 from dist_engine.layers.rotary import rotary_embedding
+from dist_engine.layers.source import Slice
 
 _NORM_EPS = 1e-6
 
@@ -47,11 +48,61 @@ class Indexer:
     def __call__(self, x: Tensor, compressed_queries: Tensor, batch: ForwardBatch) -> Tensor:
         """Return the top-k indices of all the step's tokens, int32 [tokens, top k]."""
         spec = self._spec
-        cache = batch.caches[self._cache_id]
-        slots = batch.slots[self._group]
         q = self.wq_b(compressed_queries).unflatten(1, (spec.num_heads, spec.head_dim))
         k = F.layer_norm(self.wk(x), (spec.head_dim,), self.k_norm_weight, self.k_norm_bias, _NORM_EPS).unsqueeze(1)
-        q = kernels.rotate_and_cache(q, k, None, cache.keys, cache.keys, batch.positions, slots, self._rotary)
+        q = self._cache_keys(q, k, x, batch)
         if not batch.has_queries:
             return q.new_empty(0, spec.top_k, dtype=torch.int32)
-        return batch.mix(self._group, find_top_k, cache, q, self.weights_proj(x))
+        return batch.mix(self._group, find_top_k, batch.caches[self._cache_id], q, self.weights_proj(x))
+
+    def _cache_keys(self, q: Tensor, k: Tensor, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """Store the step's keys, and return the rotated queries."""
+        return self._rotate_and_cache(q, k, batch.slots[self._group], batch)
+
+    def _rotate_and_cache(self, q: Tensor, entries: Tensor, slots: Tensor, batch: ForwardBatch) -> Tensor:
+        cached = batch.caches[self._cache_id].keys
+        return kernels.rotate_and_cache(q, entries, None, cached, cached, batch.positions, slots, self._rotary)
+
+
+class PooledIndexer(Indexer):
+    """Scores one key for each pool of tokens: their keys' mean, weighted in each channel by a softmax of gates.
+
+    A token attends to the top-k pools, and to its own pool while that is unfinished. `pooled_keys` has the layout.
+    """
+
+    def __init__(self, context: BuildContext, name: str, index: int) -> None:
+        super().__init__(context, name, index)
+        spec = self._spec
+        weights = context.weights
+        self.gate = weights.tensor(
+            Slice(f"{name}.index_kpool_compress_gate", (spec.head_dim, context.model.hidden_size))
+        )
+        position_bias = Slice(f"{name}.index_kpool_compress_ape", (spec.pool_size, spec.head_dim))
+        self.position_bias = weights.tensor(position_bias, dtype=torch.float32)
+
+    def __call__(self, x: Tensor, compressed_queries: Tensor, batch: ForwardBatch) -> Tensor:
+        """Return the positions that each token attends to, with -1 for none."""
+        pools = super().__call__(x, compressed_queries, batch)
+        if not batch.has_queries:
+            return pools
+        pool_size = self._spec.pool_size
+        offsets = torch.arange(pool_size, dtype=torch.int32, device=x.device)
+        selected = (pools.unsqueeze(2) * pool_size + offsets).flatten(1).clamp(min=-1)
+        lengths = batch.positions.unsqueeze(1) + 1
+        unfinished = lengths // pool_size * pool_size + offsets[:-1]
+        return torch.cat([selected, unfinished.masked_fill(unfinished >= lengths, -1)], dim=1)
+
+    def _cache_keys(self, q: Tensor, k: Tensor, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """Store the step's keys and gates, and then the keys of the pools that those finish."""
+        pool_size = self._spec.pool_size
+        slots = batch.slots[self._group]
+        gates = F.linear(x, self.gate).unsqueeze(1)
+        q = self._rotate_and_cache(q, torch.cat([k, gates], dim=2), slots, batch)
+
+        all_pools = batch.caches[self._cache_id].keys.view(-1, pool_size, self._spec.entry_dim)
+        pools = all_pools.index_select(0, slots.clamp(min=0) // pool_size)
+        pool_keys, pool_gates = pools.float().chunk(2, dim=2)
+        shares = (pool_gates + self.position_bias).softmax(dim=1)
+        pooled = (shares * pool_keys).sum(dim=1, keepdim=True).to(k.dtype)
+        finishing_slots = slots.masked_fill(slots % pool_size != pool_size - 1, -1)
+        return self._rotate_and_cache(q, torch.cat([pooled, gates], dim=2), finishing_slots, batch)

@@ -65,6 +65,12 @@ class KernelTable:
         self.mamba2_scan: Callable[..., Tensor] = registry.mamba2_scan
         if self.choices.has_mamba2_failed:
             self.mamba2_scan = registry.mamba2_scan.reference
+        self.kda: Callable[..., Tensor] = registry.kda
+        if self.choices.has_kda_failed:
+            self.kda = registry.kda.reference
+        self.sinkhorn: Callable[..., Tensor] = registry.sinkhorn
+        if self.choices.has_sinkhorn_failed:
+            self.sinkhorn = registry.sinkhorn.reference
         # From 16-bit operands to float32 logits. Without it, a router is a linear layer like any other.
         self.router_logits: Callable[[Tensor, Tensor], Tensor] | None = registry.router_logits
         self.lora = LoraKernels(registry.lora_shrink, registry.lora_expand)

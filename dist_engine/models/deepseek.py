@@ -5,18 +5,20 @@ groups its experts, which their configs describe. In V3.2 and GLM-5 a token atte
 selects for it, and most of GLM-5.2's layers reuse the top-k indices of an earlier one.
 """
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
-from dist_engine.layers.indexer import Indexer
+from dist_engine.layers.indexer import Indexer, PooledIndexer
 from dist_engine.layers.linear import ColumnParallelLinear, MergedLinear, RowParallelLinear, Shard
 from dist_engine.layers.mla import MLAAttention
 from dist_engine.layers.moe import SharedExpertMoE
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import Normalized, as_tensor, norm_of
-from dist_engine.models.base import Activation
+from dist_engine.models.base import Activation, Renames
 from dist_engine.models.llama import Block, Llama
 from dist_engine.parallel.layout import scale
 
@@ -51,7 +53,10 @@ class DeepseekAttention:
             q_proj = Shard(f"{name}.q_proj", heads * query_dim, scale(local_heads, query_dim))
             self.q_proj = ColumnParallelLinear(context, hidden, q_proj)
             self.kv_a_proj = ColumnParallelLinear(context, hidden, kv_a_proj, bias=bias)
-        self.indexer = Indexer(context, f"{name}.indexer", index) if layer.indexer else None
+        self.indexer = None
+        if layer.indexer:
+            indexer_class = PooledIndexer if layer.indexer.pool_size > 1 else Indexer
+            self.indexer = indexer_class(context, f"{name}.indexer", index)
         self._sparse = layer.attention.top_k is not None
         if self._sparse and not self.indexer:  # it reuses earlier indices, but may have been saved with one
             context.weights.skipped_prefixes += (f"{name}.indexer.",)
@@ -93,7 +98,7 @@ class DeepseekMoE(SharedExpertMoE):
 
 
 class Deepseek(Llama):
-    renames = ((r"^model\.blocks\.", "model.layers."),)  # as transformers saves Kimi K2.5
+    renames: ClassVar[Renames] = ((r"^model\.blocks\.", "model.layers."),)  # as transformers saves Kimi K2.5
 
     def build_attention(self, name: str, index: int) -> Block:
         return DeepseekAttention(self.context, name, index)

@@ -2,35 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dist_engine.attention.recurrent import state_batch
-from dist_engine.buffers import Buffers
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import RecurrenceSpec
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.proof import Proof
-from dist_engine.kernels.states import LayerStates, StateCache
+from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.layers.recurrent.base import ROW_ALIGNMENT, LocalHeads
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
-
-_TOLERANCE = 0.05  # of any one token's output
-_CACHE_ENTRIES = 4
-
-
-class _Request(NamedTuple):
-    tokens: int
-    source: int
-    target: int
-    verifies: bool = False  # its last token is then rejected
+from dist_engine.worker.state_trial import TOLERANCE, run_steps, worst_token_error
 
 
 def prove_mamba2(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
@@ -50,32 +37,18 @@ def prove_mamba2(config: EngineConfig, groups: Groups, device: torch.device) -> 
 def mamba2_proof(
     spec: RecurrenceSpec, heads: LocalHeads, dtype: torch.dtype, device: torch.device, fallback: Callable[[str], None]
 ) -> Proof:
-    run = partial(_run_steps, spec, heads, dtype, device)
+    run = partial(_run_scan, spec, heads, dtype, device)
     return Proof(
         name="The Mamba-2 kernels' result",
         run=lambda: run(kernels.mamba2_scan.on_gpu, kernels.reject_drafts.on_gpu),
         reference=lambda: run(kernels.mamba2_scan.reference, kernels.reject_drafts.reference),
-        tolerance=_TOLERANCE,
-        measure=_worst_token_error,
+        tolerance=TOLERANCE,
+        measure=worst_token_error,
         fallback=fallback,
     )
 
 
-def _worst_token_error(seen: Tensor, wanted: Tensor) -> float:
-    return float(((seen - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
-
-
-def _steps(draft_tokens: int) -> list[list[_Request]]:
-    """Prefills of several chunks, decodes that fill the log of updates, snapshots, and verifications."""
-    steps = [[_Request(70, 0, 1), _Request(1, 0, 2)]]
-    steps += [[_Request(1, 1, 1)]] * 4
-    steps += [[_Request(1, 1, 3), _Request(2, 2, 2)]]
-    if draft_tokens:
-        steps += [[_Request(1 + draft_tokens, 3, 3, verifies=True)]] * 3
-    return [*steps, [_Request(3, 3, 1), _Request(1, 2, 2)], [_Request(1, 1, 1)]]
-
-
-def _run_steps(
+def _run_scan(
     spec: RecurrenceSpec,
     heads: LocalHeads,
     dtype: torch.dtype,
@@ -83,7 +56,7 @@ def _run_steps(
     scan: Callable[..., Tensor],
     reject_drafts: Callable[..., None],
 ) -> Tensor:
-    """Return the outputs of all tokens of `_steps`, on random inputs that are the same at every call."""
+    """Return the outputs of the trial's tokens, on random inputs that are the same at every call."""
     random = torch.Generator().manual_seed(0)
 
     def randn(*shape: int) -> Tensor:
@@ -102,18 +75,9 @@ def _run_steps(
         group=heads.group,
         offset=heads.offset,
     )
-    parts = zip(spec.head_shapes, (torch.float32, torch.float32, dtype), strict=True)
-    tensors = [torch.zeros(_CACHE_ENTRIES, num_heads, *shape, dtype=kind, device=device) for shape, kind in parts]
-    cache = StateCache(*tensors)
 
-    outputs = []
-    for step in _steps(spec.draft_tokens):
-        requests = np.array(step)
-        verifying = requests[:, 3].astype(bool)
-        batch = state_batch(requests[:, 0], requests[:, 1:3], Buffers(device), verifying)
-        x, dt = randn(int(requests[:, 0].sum()), sum(widths)).to(dtype).split(widths, dim=1)
-        outputs.append(scan(x, dt, weights, cache, batch))
-        rejections = [(request.target, 1) for request in step if request.verifies]
-        if rejections:
-            reject_drafts(torch.tensor(rejections, dtype=torch.int32, device=device), LayerStates.of([cache]))
-    return torch.cat(outputs).float()
+    def advance(num_tokens: int, cache: StateCache, batch: StateBatch) -> Tensor:
+        x, dt = randn(num_tokens, sum(widths)).to(dtype).split(widths, dim=1)
+        return scan(x, dt, weights, cache, batch)
+
+    return run_steps(spec, num_heads, dtype, device, advance, reject_drafts)

@@ -103,6 +103,8 @@ def _attention_width(shapes: RankShapes) -> int:
 def _widest_part(config: EngineConfig, layer: LayerSpec) -> int:
     """The most temporary numbers for one token on one rank, in a layer's MLP, indexer, recurrence or experts."""
     widths = [3 * ceil_div(layer.intermediate_size, config.tp)]
+    if config.model.streams:  # the streams before and after mixing, each also in float32
+        widths.append(6 * config.model.num_streams * config.model.hidden_size)
     if layer.indexer:
         widths.append(4 * layer.indexer.num_heads * layer.indexer.head_dim)
     recurrence = layer.recurrence

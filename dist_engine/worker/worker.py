@@ -23,6 +23,7 @@ from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.expert_balancer import ExpertBalancer
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
+from dist_engine.worker.glm5_next_proofs import prove_kda, prove_sinkhorn
 from dist_engine.worker.invariance import prove_invariance
 from dist_engine.worker.kernel_proofs import prove_calls
 from dist_engine.worker.mamba2_proofs import prove_mamba2
@@ -46,7 +47,9 @@ def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) ->
     if config.speculation and config.speculation.model:
         drafter_notes = Quantization(config.speculation.model.quantization).prepare(device, dtype)
         notes += [f"The drafter: {note}" for note in drafter_notes if note not in notes]
-    return notes + prove_mamba2(config, groups, device)
+    for prove in (prove_mamba2, prove_kda, prove_sinkhorn):
+        notes = notes + prove(config, groups, device)
+    return notes
 
 
 class Worker:

@@ -28,7 +28,6 @@ LACKING = {
     "deepseek-ai--DeepSeek-V4-Flash": "Architecture DeepseekV4ForCausalLM",
     "deepseek-ai--DeepSeek-V4-Pro": "Architecture DeepseekV4ForCausalLM",
     "Qwen--Qwen3.8-Flash-Next": "Architecture Qwen4ExpForConditionalGeneration",
-    "zai-org--GLM-5.3-Flash": "Architecture Glm5NextForConditionalGeneration",
 }
 SERVED_LINES = [line for line in LINES if not line.startswith(("#", *LACKING))]
 IN_16_BITS = {"quantization_config": None}
@@ -85,6 +84,7 @@ QUANTIZED = {
     "nvidia--Qwen3-235B-A22B-NVFP4": (4.5 / 16, 0.3),
     "nvidia--Qwen3.6-27B-NVFP4": (0.36, 0.42),  # its attention is in FP8
     "openai--gpt-oss-120b": (4.25 / 16, 0.29),
+    "zai-org--GLM-5.3-Flash": (0.5, 0.53),
 }
 
 

@@ -48,17 +48,18 @@ async def converse(engine, model, rng, name, system):
         (1, "qwen3_5", {"max_num_batched_tokens": 90, "tp": 2, "dcp": 2}),
         (2, "qwen3_next", {"max_num_batched_tokens": 24, "tp": 4}),
         (3, "nemotron_h", {"max_num_batched_tokens": 24}),
+        (4, "glm5_next", {"max_num_batched_tokens": 23, "num_gpu_blocks_override": 200}),  # its states are larger
     ],
     ids=str,
 )
 def test_shared_prefixes_chunks_preemption_and_aborts_equal_transformers(tiny, seed, family, layout):
     model, (system,) = tiny(family), tiny(family).prompts(40)
     settings = {"device": "cpu", "dtype": "float32", "distributed_executor_backend": "inline", "block_size": 4}
+    settings["num_gpu_blocks_override"] = 52 // layout.get("dcp", 1)
     settings |= {LONG_NAMES.get(name, name): value for name, value in layout.items()}
-    blocks = 52 // layout.get("dcp", 1)
 
     async def run():
-        with AsyncLLM(model.path, num_gpu_blocks_override=blocks, max_model_len=208, **settings) as engine:
+        with AsyncLLM(model.path, max_model_len=208, **settings) as engine:
             talks = [converse(engine, model, random.Random(10 * seed + n), n, system) for n in range(8)]
             return [result for talk in await asyncio.gather(*talks) for result in talk], engine.status()
 

@@ -10,6 +10,7 @@ from tests.support.simulated_graphs import simulate_graphs
 CASES = {
     "mtp on a hybrid": ("mtp", "qwen3_5", {}, {}),
     "mtp on Mamba-2 under expert parallelism": ("mtp", "nemotron_h", {}, {"dp": 2, "ep": True}),
+    "mtp on KDA with pooled keys under DCP": ("mtp", "glm5_next", {}, {"tp": 2, "dcp": 2}),
     "mtp with sparse attention under DCP": ("mtp", "deepseek_v32", {}, {"tp": 2, "dcp": 2}),
     "mtp under expert parallelism": ("mtp", "qwen3_5_moe", {}, {"dp": 2, "ep": True}),
     "eagle3 in stages": ("eagle3", "gpt_oss", {}, {"pp": 2}),

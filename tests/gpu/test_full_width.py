@@ -90,6 +90,10 @@ MODELS = {
         num_local_experts=0, position_embedding_type="rope", attention_multiplier=1 / 64, embedding_multiplier=12,
         residual_multiplier=0.22, logits_scaling=10,
     ),
+    "GLM-5.3-Flash": shape(  # 154,880 tokens, 288 experts and a top k of 2,048
+        "glm5_next", 65536, 4096, 12288, (64, 64), [L, "indexed_attention", L], n_routed_experts=16, index_kpool=4,
+        mlp_layer_types=["dense", "sparse", "sparse"], pad_token_id=None, index_topk=512,
+    ),
     "Nemotron-3-Nano": shape(  # 131,072 tokens and 128 experts
         "nemotron_h", 65536, 2688, 1856, (32, 2, 128), 5, layers_block_type=[L, "moe", L, F, "moe"], mamba_num_heads=64,
         n_routed_experts=32, num_experts_per_tok=6, moe_intermediate_size=1856, routed_scaling_factor=2.5,
@@ -109,7 +113,9 @@ def build(family, keys, device):
     with torch.device(device):
         model = random_model(family, keys, torch.bfloat16)
     for name, tensor in model.state_dict().items():
-        if name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
+        if name.endswith("forget_gate.dt_bias"):  # which is what makes KDA's decays slow
+            tensor.normal_(-4.0, 1.0)
+        elif name.endswith("A_log") and family != "glm5_next":  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
         elif tensor.ndim == 1 or name.endswith("_bias"):  # they start at 0 or 1, where dropping one would go unseen
             tensor.add_(torch.randn_like(tensor), alpha=0.1)

@@ -35,7 +35,7 @@ CASES = [
 ]
 if os.environ.get("FULL_SWEEP"):
     CASES += [(family, layout) for family in KINDS for layout in LAYOUTS]
-    CASES += [(family, {}) for family in FAMILIES if family not in (*KINDS, "nemotron_h")]  # which is refused
+    CASES += [(family, {}) for family in FAMILIES if family not in (*KINDS, "nemotron_h", "glm5_next")]  # refused
 
 
 @pytest.mark.parametrize(("family", "layout"), CASES, ids=str)

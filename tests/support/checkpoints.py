@@ -71,7 +71,12 @@ _NEMOTRON = _EXPERTS | {"layers_block_type": ["linear_attention", "moe", "full_a
 _NEMOTRON |= {"mamba_num_heads": 6, "n_groups": 2, "mamba_head_dim": 8, "ssm_state_size": 12, "head_dim": 32}
 _NEMOTRON |= {"n_routed_experts": 7, "moe_shared_expert_intermediate_size": 40, "moe_latent_size": 32}
 _NEMOTRON |= {"routed_scaling_factor": 1.5, "num_hidden_layers": 5, "chunk_size": 16}
+# As published, the last layer is KDA. Prompts outgrow the top k, which is three pools.
+_GLM5_NEXT = _SPARSE | {"num_hidden_layers": 3, "qk_rope_head_dim": 0, "index_kpool": 4, "hc_mult": 4}
+_GLM5_NEXT |= {"layer_types": ["linear_attention", "indexed_attention", "linear_attention"]}
+_GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "linear_num_heads": 6, "linear_head_dim": 8}
 FAMILIES = {
+    "glm5_next": _GLM5_NEXT,
     "gemma4_unified": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 24, "v_head_dim": 20},
     "qwen2_moe": _EXPERTS | {"num_experts": 7, "shared_expert_intermediate_size": 40, "mlp_only_layers": [0]},
@@ -122,8 +127,11 @@ FAMILIES = {
 _VISION = {"num_hidden_layers": 1, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
 _QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 _QWEN_VISION |= {"num_position_embeddings": 16, "patch_size": 2, "deepstack_visual_indexes": [0]}
+_GLM_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+_GLM_VISION |= {"patch_size": 2, "projection_intermediate_size": 16}
 # The rest of a multimodal model's config. The keys above, and a test's changes, are its `text_config`.
 WRAPPERS = {
+    "glm5_next": {"vision_config": _GLM_VISION, "tie_word_embeddings": False},
     "qwen3_5": {"vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION},
@@ -179,7 +187,13 @@ def save_tiny(path, family, **changes):
     model = random_model(family, COMMON | FAMILIES[family] | changes, torch.float32)
     # transformers starts biases at 0 and norms at 1, where dropping one would go unseen.
     for name, tensor in model.state_dict().items():
-        if name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
+        if name.endswith("forget_gate.A_log"):
+            tensor.normal_(0.0, 0.2)
+        elif name.endswith("forget_gate.dt_bias"):  # which is what makes KDA's decays slow
+            tensor.normal_(-4.0, 1.0)
+        elif "index_kpool_compress" in name:
+            tensor.normal_(0.0, 0.3)
+        elif name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
         elif "norm" in name and "linear_attn" not in name and family.startswith(("qwen3_5", "qwen3_next")):
             tensor.normal_(0.0, 0.2)  # these multiply by 1 + w

@@ -29,6 +29,7 @@ MTP_FAMILIES = (
     "glm4_moe",
     "glm4_moe_lite",
     "nemotron_h",
+    "glm5_next",
 )
 # Of the embedding's values. A tiny model's layers add about 3 in all.
 _EMBEDDING_SCALES = {"perfect": 150.0, "partly right": 7.0}
@@ -167,6 +168,14 @@ class MtpReference(nn.Module):
         return output, self.lm_head(output)
 
 
+class _PlainConnection(nn.Module):
+    """In place of a hyper-connection: every stream is the same plain residual."""
+
+    def forward(self, streams):
+        count = streams.shape[2]
+        return torch.ones_like(streams[..., 0]), torch.eye(count).to(streams), streams[:, :, 0]
+
+
 def _add_mtp(target, family, changes, by_last_token):
     keys, is_qwen = COMMON | FAMILIES[family] | changes, family.startswith("qwen")
     one_layer = {"num_hidden_layers": 1}
@@ -175,7 +184,12 @@ def _add_mtp(target, family, changes, by_last_token):
         one_layer = {"num_hidden_layers": 2, "layers_block_type": ["full_attention", "moe"]}
     elif family == "glm4_moe_lite":
         one_layer["mlp_layer_types"] = ["sparse"]
+    elif family == "glm5_next":
+        one_layer |= {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
     donor = save_tiny(target.path.parent / "mtp layer", family, **changes | one_layer)
+    if family == "glm5_next":  # its MTP layer has the plain residual
+        (donor_layer,) = donor.model.get_decoder().layers
+        donor_layer.attn_hc = donor_layer.ffn_hc = _PlainConnection()
     mtp, hidden = MtpReference(target.model, donor.model.get_decoder()), keys["hidden_size"]
     for norm in (mtp.enorm, mtp.hnorm):
         norm.weight.normal_(0.0 if is_qwen else 1.0, 0.2)
@@ -197,6 +211,8 @@ def _add_mtp(target, family, changes, by_last_token):
     tensors = load_file(target.path / "model.safetensors")
     tensors |= {f"{name}.weight": part.weight.clone() for name, part in zip(names, parts.values(), strict=True)}
     for name, tensor in load_file(donor.path / "model.safetensors").items():
+        if ".hc_" in name:
+            continue
         if match := re.search(r"(?:^model|language_model)\.layers\.0(\..*)", name):
             tensors[layer + match[1]] = tensor
         elif name.startswith("backbone.layers."):

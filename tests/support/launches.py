@@ -14,10 +14,11 @@ from dist_engine.attention.kv_format import KVFormat
 from dist_engine.attention.shared_prefixes import PrefixNode, PrefixTree, gains_from_sharing, shared_keys
 from dist_engine.config.model import MoESpec
 from dist_engine.kernels import registry
-from dist_engine.kernels.activation import CLAMPED_SWIGLU
+from dist_engine.kernels.activation import CLAMPED_SILU, CLAMPED_SWIGLU
 from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
 from dist_engine.kernels.invariant import Leaves
+from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import PackedTensor
@@ -250,6 +251,29 @@ def mamba2(dtype, drafts=3):
     registry.mamba2_scan.on_gpu(x, dt, weights, cache, batch)
 
 
+def glm5_next(dtype, drafts=5):
+    """GLM-5.3-Flash's, on one of four ranks."""
+    vector = torch.empty(2048)
+    weights = KdaWeights(torch.empty(6144, 1, 4), vector, vector, vector, eps=1e-5, min_log_decay=-5.0, key_heads=16)
+    cache = StateCache(
+        torch.empty(8, 16, 128, 128),
+        torch.empty(8, 16, 5 + drafts, 388),
+        torch.empty(8, 16, 3 + drafts, 384, dtype=dtype),
+    )
+    batch = StateBatch(ints(64, 3), ints(1, 5), ints(8, 3), ints(1, 4), ints(1))
+    x, _, b = torch.empty(513, 6144 + 256 + 16, dtype=dtype).split([6144, 256, 16], dim=1)
+    gates = torch.empty(513, 2048, dtype=dtype)
+    registry.kda.on_gpu(x, b, gates, gates, weights, cache, batch)
+    registry.sinkhorn.on_gpu(torch.empty(513, 4, 4), 20, 1e-6)
+    registry.gated_activation.on_gpu(gates, CLAMPED_SILU)
+    # A latent with no rotary columns.
+    q = torch.empty(513, 16, 256, dtype=dtype)
+    latents = torch.empty(8, 16, 1, 512, dtype=dtype)
+    no_rope = Rotary(torch.empty(4096, 0), start=512, interleaved=True)
+    norms = HeadNorms(None, gates[0], 1e-5)
+    registry.rotate_and_cache.on_gpu(q, x[:, None, :512], None, latents, latents, ints(513), ints(513), no_rope, norms)
+
+
 def small_kernels(dtype):
     x = torch.empty(64, 4096, dtype=dtype)
     heads = x.view(64, 64, 64)
@@ -275,7 +299,8 @@ def launches(capability, everything):
     if everything:
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):
-        calls += [partial(delta_net, dtype), partial(mamba2, dtype), *mla_launches(dtype, has_fp8, everything)]
+        calls += [partial(delta_net, dtype), partial(mamba2, dtype), partial(glm5_next, dtype)]
+        calls += mla_launches(dtype, has_fp8, everything)
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))
             if everything or heads == HEADS["Qwen2.5-7B"]:

@@ -34,6 +34,11 @@ def sparse_mla(heads, dtype, fp8_cache):
     _attend(LayerShape(heads, 1, 576, 512, 0.1, None, 1, dtype, fp8_cache, latent=True, sparse=True), 1)
 
 
+def sparse_mla_without_rope(dtype, fp8_cache):
+    """GLM-5.3-Flash's."""
+    _attend(LayerShape(16, 1, 512, 512, 0.1, None, 1, dtype, fp8_cache, latent=True, sparse=True), 1)
+
+
 def mla_rotary(dtype):
     q, k, cache = (torch.empty(*shape, dtype=dtype) for shape in ((64, 16, 192), (64, 1, 576), (512, 16, 1, 576)))
     rotary = Rotary(torch.empty(9, 64), 512, interleaved=True)
@@ -61,5 +66,6 @@ def mla_launches(dtype, has_fp8, everything):
     calls += [partial(mla_rotary, dtype), partial(top_k, 2048)]
     for fp8_cache in (False, True)[: 1 + has_fp8]:
         calls += [partial(sparse_mla, heads, dtype, fp8_cache) for heads in (16, 32, 128)]
+        calls.append(partial(sparse_mla_without_rope, dtype, fp8_cache))
         calls.append(partial(index_scores, 1, dtype, fp8_cache))
     return calls

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dist_engine.kernels.activation import SWIGLU_ALPHA, SWIGLU_LIMIT
+from dist_engine.kernels.activation import SILU_LIMIT, SWIGLU_ALPHA, SWIGLU_LIMIT
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl
 
 _ALPHA = tl.constexpr(SWIGLU_ALPHA)
 _LIMIT = tl.constexpr(SWIGLU_LIMIT)
+_SILU_LIMIT = tl.constexpr(SILU_LIMIT)
 _BLOCK = 1024
 
 
@@ -33,6 +34,9 @@ def apply_gate(gate, up, ACTIVATION: tl.constexpr):
         gate = tl.minimum(gate, _LIMIT, tl.PropagateNan.ALL)
         activated = gate * tl.sigmoid(gate * _ALPHA)
         y = activated * (tl.clamp(up, -_LIMIT, _LIMIT, tl.PropagateNan.ALL) + 1)
+    elif ACTIVATION == "clamped_silu":
+        gate = tl.minimum(gate, _SILU_LIMIT, tl.PropagateNan.ALL)
+        y = gate * tl.sigmoid(gate) * tl.clamp(up, -_SILU_LIMIT, _SILU_LIMIT, tl.PropagateNan.ALL)
     else:
         y = activate(gate, ACTIVATION) * up
     return y

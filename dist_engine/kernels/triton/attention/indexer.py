@@ -37,7 +37,7 @@ TOP_K_TILING = TopKTiling(max_scores=8192, scores_per_thread=32)
 def _index_scores(
     queries, weights, keys, tables, items, scores, table_stride, scores_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_HEADS: tl.constexpr, PADDED_DIM: tl.constexpr, PAGE: tl.constexpr,
-    TOKENS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    KEY_STRIDE: tl.constexpr, TOKENS: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program takes one item. A product is [keys, tokens * heads], so a sum over heads stays within a few threads."""
     item = items + tl.program_id(0) * _ITEM_WIDTH
@@ -60,7 +60,7 @@ def _index_scores(
     for tile_start in range(start, stop, KEYS):
         index = tile_start + tl.arange(0, KEYS)
         slots = tl.load(table + index // PAGE, index < stop, 0).to(tl.int64) * PAGE + index % PAGE
-        k = tl.load(keys + slots[:, None] * DIM + dims[None, :], (dims < DIM)[None, :], 0.0).to(q.dtype)
+        k = tl.load(keys + slots[:, None] * KEY_STRIDE + dims[None, :], (dims < DIM)[None, :], 0.0).to(q.dtype)
         by_head = tl.maximum(tl.dot(k, q, input_precision="tf32x3"), 0.0) * head_weights[None, :]
         tile_scores = tl.sum(tl.reshape(by_head, [KEYS, TOKENS, PADDED_HEADS]), 2)
         pointers = scores + (first_token + tokens) * scores_stride + index[:, None]
@@ -72,12 +72,13 @@ def index_scores(q: Tensor, weights: Tensor, keys: Tensor, work: IndexWork, scor
     padded_heads = max(next_power_of_2(heads), 16)
     padded_dim = max(next_power_of_2(dim), 16)
     page = keys.shape[1]
+    key_stride = dim if keys.is_contiguous() else keys.stride(0) // page  # pooled keys lie further apart
     # float32 tiles are twice as large, and Triton 3.6 misaligns pipelined FP8 rows that are no multiple of 32 bytes.
     cannot_pipeline = q.itemsize == 4 or (keys.itemsize == 1 and dim % 32 != 0)
     num_stages = 1 if cannot_pipeline else stages(q.device, SCORE_TILING.stages)
     launch(_index_scores, len(work.items))(
         q, weights.contiguous(), keys, work.table, work.items, scores, work.table.stride(0), scores.stride(0),
-        heads, dim, padded_heads, padded_dim, page, work.max_tokens, SCORE_TILING.keys,
+        heads, dim, padded_heads, padded_dim, page, key_stride, work.max_tokens, SCORE_TILING.keys,
         num_warps=SCORE_TILING.warps, num_stages=num_stages, **pdl(q.device),
     )  # fmt: skip
 

@@ -11,6 +11,7 @@ from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.states import CHUNK, CHUNK_FIELDS, PREFILL_FIELDS, StateBatch, StateCache
 from dist_engine.kernels.triton.recurrences.states import (
+    convolve,
     dot,
     history_at,
     layout_of,
@@ -27,24 +28,6 @@ from dist_engine.kernels.triton.recurrences.states import (
 _CHUNK = tl.constexpr(CHUNK)
 _CHUNK_FIELDS = tl.constexpr(len(CHUNK_FIELDS))
 _PREFILL_FIELDS = tl.constexpr(len(PREFILL_FIELDS))
-
-
-@triton.jit
-def _convolve(x, conv, conv_bias, start, history, has_history, tokens, channels, mask, L: tl.constexpr):
-    """Return the convolution after SiLU, for the channels from `start` on. `tokens` count from the row at `x`.
-
-    Inputs before that row are in the history, or else in the rows before it.
-    """
-    in_range = start + channels < L.qkv_width
-    acc = tl.where(mask, tl.load(conv_bias + start + channels, in_range, 0.0).to(tl.float32), 0.0)
-    for tap in tl.static_range(tl.constexpr(L.taps)):
-        earlier = tokens + (tap + 1 - L.taps)
-        is_old = (earlier < 0) & has_history
-        new = tl.load(x + earlier.to(tl.int64) * L.x_stride + start + channels, mask & ~is_old, 0.0)
-        old = tl.load(history + (tokens + tap) * L.history_width + channels, mask & is_old, 0.0)
-        w = tl.load(conv + (start + channels) * L.taps + tap, in_range, 0.0)
-        acc += (new.to(tl.float32) + old.to(tl.float32)) * w.to(tl.float32)
-    return silu(acc)
 
 
 @triton.jit
@@ -89,9 +72,9 @@ def _recur(
     skip = tl.load(skips + head)
     for index in range(num_tokens):
         token = tl.cast(index, tl.int64)
-        q = _convolve(x, conv, conv_bias, q_start, history, True, token, key_dims, is_key, L)
-        k = _convolve(x, conv, conv_bias, L.k_start + q_start, history + L.key_dim, True, token, key_dims, is_key, L)
-        v = _convolve(x, conv, conv_bias, v_start, history + 2 * L.key_dim, True, token, value_dims, is_value, L)
+        q = convolve(x, conv, conv_bias, q_start, history, True, token, key_dims, is_key, L)
+        k = convolve(x, conv, conv_bias, L.k_start + q_start, history + L.key_dim, True, token, key_dims, is_key, L)
+        v = convolve(x, conv, conv_bias, v_start, history + 2 * L.key_dim, True, token, value_dims, is_value, L)
         gate = tl.load(x + token * L.x_stride + L.qkv_width + head * L.value_dim + value_dims, is_value, 0.0)
         step = _time_step(tl.load(dt + (first_token + token) * L.ba_stride + head), dt_bias)
         decay = tl.exp(-rate * step)
@@ -116,7 +99,7 @@ def _convolve_chunk(
     tokens = tl.arange(0, _CHUNK)[:, None]
     channels = tl.arange(0, BLOCK)[None, :]
     mask = (tokens < num_tokens) & (channels < DIM)
-    values = _convolve(x, conv, conv_bias, start, history, has_history, tokens, channels, mask, L)
+    values = convolve(x, conv, conv_bias, start, history, has_history, tokens, channels, mask, L)
     tl.store(convolved + tokens * L.qkv_width + start + channels, values, mask)
 
 

@@ -89,6 +89,27 @@ def silu(x):
 
 
 @triton.jit
+def convolve(x, conv, conv_bias, start, history, has_history, tokens, channels, mask, L: tl.constexpr):
+    """Return the convolution after SiLU, for the channels from `start` on. `tokens` count from the row at `x`.
+
+    Inputs before that row are in the history, or else in the rows before it.
+    """
+    in_range = start + channels < L.qkv_width
+    if conv_bias is None:
+        acc = tl.zeros(mask.shape, tl.float32)
+    else:
+        acc = tl.where(mask, tl.load(conv_bias + start + channels, in_range, 0.0).to(tl.float32), 0.0)
+    for tap in tl.static_range(tl.constexpr(L.taps)):
+        earlier = tokens + (tap + 1 - L.taps)
+        is_old = (earlier < 0) & has_history
+        new = tl.load(x + earlier.to(tl.int64) * L.x_stride + start + channels, mask & ~is_old, 0.0)
+        old = tl.load(history + (tokens + tap) * L.history_width + channels, mask & is_old, 0.0)
+        w = tl.load(conv + (start + channels) * L.taps + tap, in_range, 0.0)
+        acc += (new.to(tl.float32) + old.to(tl.float32)) * w.to(tl.float32)
+    return silu(acc)
+
+
+@triton.jit
 def log_decay(a, a_log, dt_bias):
     """Return g = -exp(a_log) * softplus(a + dt_bias)."""
     a = a.to(tl.float32) + dt_bias

@@ -1,0 +1,110 @@
+"""The kernels that GLM-5.3-Flash adds. test_families.py compares their references with transformers."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from dist_engine.config.model import RecurrenceSpec, StreamsSpec
+from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.activation import CLAMPED_SILU
+from dist_engine.kernels.choices import rank_choices
+from dist_engine.kernels.indexer import IndexWork, pooled_keys
+from dist_engine.kernels.kda import KdaWeights
+from dist_engine.kernels.rotary import HeadNorms, Rotary
+from dist_engine.kernels.states import StateCache
+from dist_engine.layers.kernel_table import KernelTable
+from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank
+from dist_engine.worker import glm5_next_proofs
+from tests.kernels.test_delta_net_kernels import batch
+from tests.support.devices import DEVICE, assert_close, randn
+
+SPEC = RecurrenceSpec(
+    kind="kda", key_heads=2, value_heads=2, key_dim=12, value_dim=12, conv_taps=3, min_log_decay=-5.0, draft_tokens=3
+)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+@pytest.mark.parametrize("graph", [False, True], ids=["eager", "a verification graph"])
+def test_a_mixed_step_leaves_the_references_outputs_and_states_and_contains_a_nan(graph):
+    weights = KdaWeights(randn(72, 1, 3) / 2, randn(2) / 4, randn(24) - 3, randn(12), 1e-5, -5.0, key_heads=2)
+    cache = StateCache(*(torch.zeros(7, 2, *shape, device=DEVICE) for shape in SPEC.head_shapes))
+    widths = [72, 2, 24, 24]
+    earlier = batch([4] * 3, [(0, 1), (0, 2), (0, 3)], [1, 1, 0])
+    kernels.kda.reference(*randn(12, sum(widths)).split(widths, dim=1), weights, cache, earlier)
+    copy = StateCache(*(part.clone() for part in vars(cache).values()))
+    counts = [1, 3 if graph else 11, 2, 1, 4, 2]
+    inputs = randn(sum(counts), sum(widths)).split(widths, dim=1)
+    inputs[0][-2:] = torch.nan
+    # In place, from a snapshot, padding, and from nothing.
+    step = batch(counts, [(1, 1), (2, 4), (3, 3), (0, 0), (2, 5), (0, 6)], [0, 0, 0, 0, 1, 0], graph)
+    seen = kernels.kda.on_gpu(*inputs, weights, cache, step)
+    assert_close(seen[:-2], kernels.kda.reference(*inputs, weights, copy, step)[:-2])
+    for entry in range(6):
+        assert_close(cache.current(entry), copy.current(entry))
+    assert cache.conv[:6].equal(copy.conv[:6])
+
+
+def test_the_steps_of_kdas_proof_equal_the_reference():
+    proof = glm5_next_proofs.kda_proof(SPEC, 1, torch.float32, DEVICE, fallback=pytest.fail)
+    assert proof.measure(proof.run(), proof.reference()) < 1e-4
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_sinkhorn_equals_its_reference(count):
+    spec = StreamsSpec(count=count, sinkhorn_iterations=20, eps=1e-6)
+    proof = glm5_next_proofs.sinkhorn_proof(spec, DEVICE, fallback=pytest.fail)
+    assert_close(proof.run(), proof.reference())
+
+
+def test_wrong_kernels_give_way_to_their_references(monkeypatch):
+    def forgetful(x, b, forget, gates, weights, cache, step):
+        cache.recurrent.zero_()
+        return kernels.kda.reference(x, b, forget, gates, weights, cache, step)
+
+    monkeypatch.setattr(kernels.kda, "on_gpu", forgetful)
+    monkeypatch.setattr(kernels.sinkhorn, "on_gpu", lambda logits, iterations, eps: logits.softmax(dim=2))
+    monkeypatch.setattr(rank_choices(), "has_kda_failed", False)
+    monkeypatch.setattr(rank_choices(), "has_sinkhorn_failed", False)
+    monkeypatch.setattr(ParallelRank, "of", lambda config, index: ParallelRank(index))
+    model = SimpleNamespace(kda=SPEC, streams=StreamsSpec(count=4, sinkhorn_iterations=20, eps=1e-6))
+    config = SimpleNamespace(model=model, device="cuda", dtype="float32")
+    for prove in (glm5_next_proofs.prove_kda, glm5_next_proofs.prove_sinkhorn):
+        (note,) = prove(config, Groups(), DEVICE)
+        assert "in torch" in note and "is off by" in note
+    table = KernelTable()
+    assert table.kda is kernels.kda.reference and table.sinkhorn is kernels.sinkhorn.reference
+    assert not rank_choices().fit_in_graphs
+
+
+def test_the_clamped_activation_equals_its_reference():
+    gate_up = 12 * randn(3, 80)
+    activation = kernels.gated_activation
+    assert_close(activation.on_gpu(gate_up, CLAMPED_SILU), activation.reference(gate_up, CLAMPED_SILU))
+
+
+@pytest.mark.parametrize("block_size", [4, 16])
+def test_pooled_keys_are_scored_where_they_lie(block_size):
+    keys = pooled_keys(randn(9, block_size, 1, 32), 4)
+    work = IndexWork(ints([[5, 2, 7, 1, 8, 3, 4]]), ints([[0, 0, 2, 0, 7]]), max_tokens=2)
+    q = randn(2, 3, 16)
+    head_weights = randn(2, 3)
+    seen, wanted = torch.zeros(2, 2, 8, device=DEVICE)
+    kernels.index_scores.on_gpu(q, head_weights, keys, work, seen)
+    kernels.index_scores.reference(q, head_weights, keys.contiguous(), work, wanted)
+    assert_close(seen, wanted)
+
+
+def test_a_latent_with_no_rotary_columns_is_normalised_and_cached():
+    q = randn(3, 2, 12)
+    no_rope = Rotary(torch.empty(8, 0, device=DEVICE), start=32, interleaved=True)
+    step = (ints([0, 1, 2]), ints([5, -1, 2]), no_rope, HeadNorms(None, randn(32), 1e-5))
+    latent = randn(3, 1, 32)
+    seen, wanted = torch.zeros(2, 2, 4, 1, 32, device=DEVICE)
+    assert_close(kernels.rotate_and_cache.on_gpu(q, latent, None, seen, seen, *step), q)
+    kernels.rotate_and_cache.reference(q, latent, None, wanted, wanted, *step)
+    assert_close(seen, wanted)
