@@ -46,11 +46,12 @@ def cases():
 def test_every_request_equals_its_own_reference(tiny, tmp_path, monkeypatch, family, method, layout):
     share_short_prefixes(monkeypatch)
     rng = random.Random(repr((family, method, layout)))
+    small_cache = 130 if family == "glm5_next" else 56  # its states are larger, and 56 blocks rarely keep a snapshot
     settings = {
         "scheduling_policy": "priority",
         "max_model_len": MAX_MODEL_LEN,
         "block_size": 4,
-        "num_gpu_blocks_override": rng.choice([56, 400]) // layout.get("dcp", 1),
+        "num_gpu_blocks_override": rng.choice([small_cache, 400]) // layout.get("dcp", 1),
         "max_num_seqs": rng.choice([3, 5]) // layout.get("dp", 1),
         "max_num_batched_tokens": rng.choice([16, 48]),
         "long_prefill_token_threshold": rng.choice([0, 0, 7]),
