@@ -60,8 +60,13 @@ def test_shared_prefixes_chunks_preemption_and_aborts_equal_transformers(tiny, s
 
     async def run():
         with AsyncLLM(model.path, max_model_len=208, **settings) as engine:
-            talks = [converse(engine, model, random.Random(10 * seed + n), n, system) for n in range(8)]
-            return [result for talk in await asyncio.gather(*talks) for result in talk], engine.status()
+            results = []
+            for first in range(0, 48, 8):  # whether a round preempts depends on when its requests arrive
+                talks = [converse(engine, model, random.Random(10 * seed + first + n), n, system) for n in range(8)]
+                results += [result for talk in await asyncio.gather(*talks) for result in talk]
+                if engine.status()["replicas"][0]["preemptions"]:
+                    break
+            return results, engine.status()
 
     results, status = asyncio.run(run())
     assert_equal_to_reference(model, results)
