@@ -113,8 +113,9 @@ def refusal_of(function, *arguments):
     return ""
 
 
-def test_the_docs_count_vllms_flags_correctly():
-    assert vllm_flag_counts() in " ".join((ROOT / "docs/from-vllm.md").read_text().split())
+@pytest.mark.parametrize("page", ["README.md", "docs/from-vllm.md"])
+def test_the_docs_count_vllms_flags_correctly(page):
+    assert vllm_flag_counts() in " ".join((ROOT / page).read_text().split())
 
 
 def test_every_flag_that_a_hint_recommends_is_one_of_ours():
