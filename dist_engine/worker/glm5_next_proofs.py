@@ -17,7 +17,7 @@ from dist_engine.layers.recurrent.base import LocalHeads
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
-from dist_engine.worker.state_trial import TOLERANCE, run_steps, worst_token_error
+from dist_engine.worker.state_trial import recurrence_proof, run_steps
 
 _SINKHORN_TOLERANCE = 1e-4
 
@@ -60,14 +60,7 @@ def kda_proof(
     spec: RecurrenceSpec, num_heads: int, dtype: torch.dtype, device: torch.device, fallback: Callable[[str], None]
 ) -> Proof:
     run = partial(_run_kda, spec, num_heads, dtype, device)
-    return Proof(
-        name="The KDA kernel's result",
-        run=lambda: run(kernels.kda.on_gpu, kernels.reject_drafts.on_gpu),
-        reference=lambda: run(kernels.kda.reference, kernels.reject_drafts.reference),
-        tolerance=TOLERANCE,
-        measure=worst_token_error,
-        fallback=fallback,
-    )
+    return recurrence_proof("The KDA kernel's result", kernels.kda, run, fallback)
 
 
 def _run_kda(

@@ -17,7 +17,7 @@ from dist_engine.layers.recurrent.base import ROW_ALIGNMENT, LocalHeads
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
-from dist_engine.worker.state_trial import TOLERANCE, run_steps, worst_token_error
+from dist_engine.worker.state_trial import recurrence_proof, run_steps
 
 
 def prove_mamba2(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
@@ -38,14 +38,7 @@ def mamba2_proof(
     spec: RecurrenceSpec, heads: LocalHeads, dtype: torch.dtype, device: torch.device, fallback: Callable[[str], None]
 ) -> Proof:
     run = partial(_run_scan, spec, heads, dtype, device)
-    return Proof(
-        name="The Mamba-2 kernels' result",
-        run=lambda: run(kernels.mamba2_scan.on_gpu, kernels.reject_drafts.on_gpu),
-        reference=lambda: run(kernels.mamba2_scan.reference, kernels.reject_drafts.reference),
-        tolerance=TOLERANCE,
-        measure=worst_token_error,
-        fallback=fallback,
-    )
+    return recurrence_proof("The Mamba-2 kernels' result", kernels.mamba2_scan, run, fallback)
 
 
 def _run_scan(

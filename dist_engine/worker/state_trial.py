@@ -10,9 +10,11 @@ from torch import Tensor
 from dist_engine.attention.recurrent import state_batch
 from dist_engine.buffers import Buffers
 from dist_engine.config.model import RecurrenceSpec
+from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.proof import Proof
 from dist_engine.kernels.states import LayerStates, StateBatch, StateCache
 
-TOLERANCE = 0.05  # of any one token's output
+_TOLERANCE = 0.05  # of any one token's output
 _CACHE_ENTRIES = 4
 
 
@@ -23,7 +25,24 @@ class _Request(NamedTuple):
     verifies: bool = False  # its last token is then rejected
 
 
-def worst_token_error(seen: Tensor, wanted: Tensor) -> float:
+def recurrence_proof(
+    name: str, kernel: kernels.Kernel[..., Tensor], run: Callable[..., Tensor], fallback: Callable[[str], None]
+) -> Proof:
+    """Return the proof of `kernel` against its reference.
+
+    `run` takes an implementation of the recurrence and one of rejecting drafts, and returns the trial's outputs.
+    """
+    return Proof(
+        name=name,
+        run=lambda: run(kernel.on_gpu, kernels.reject_drafts.on_gpu),
+        reference=lambda: run(kernel.reference, kernels.reject_drafts.reference),
+        tolerance=_TOLERANCE,
+        measure=_worst_token_error,
+        fallback=fallback,
+    )
+
+
+def _worst_token_error(seen: Tensor, wanted: Tensor) -> float:
     return float(((seen - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
 
 
