@@ -27,7 +27,9 @@ from serving import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORD = " apple"  # one token, which ends the prompt and so makes up the reply
-TOKENS, EVENTS = 0, 1  # in a client's counters
+# Indices into a client's counters.
+TOKENS = 0
+EVENTS = 1
 
 
 class StreamReader(asyncio.Protocol):

@@ -115,7 +115,8 @@ def _kimi(vision: VisionSpec, processor: _KimiProcessor, image: Image.Image) -> 
     factor = min(1.0, math.sqrt(settings["max_patches"] / num_patches), longest / max(image.size))
     width, height = (min(max(int(side * factor), 1), longest) for side in image.size)
     token_size = size * settings["merge_size"]
-    rows, columns = math.ceil(height / token_size), math.ceil(width / token_size)
+    rows = math.ceil(height / token_size)
+    columns = math.ceil(width / token_size)
     padded = Image.new("RGB", (columns * token_size, rows * token_size))
     padded.paste(image.resize((width, height), Image.Resampling.BICUBIC))
     patches = np.asarray(padded).reshape(-1, size, padded.width // size, size, 3).transpose(0, 2, 4, 1, 3)
