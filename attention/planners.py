@@ -39,9 +39,9 @@ def _gather_scratch_shape(config: EngineConfig, rank: ParallelRank) -> tuple[int
 
 
 def _layer_scratch_bytes(config: EngineConfig, rank: ParallelRank, mixer: MixerSpec, expands_mla: bool) -> int:
+    """Return what a layer needs while it attends, beside the keys that DCP gathers."""
     if config.lora and config.lora.adapts("kv_b_proj"):  # whose adapters apply only in the absorbed form
         expands_mla = False
-    """Return what a layer needs while it attends, beside the keys that DCP gathers."""
     match mixer:
         case IndexerSpec():
             return scores_bytes(config)
