@@ -114,10 +114,7 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
 
     @property
     def ep_size(self) -> int:
-        """The number of ranks that one layer's experts are dealt over. It is 1 without expert parallelism."""
-        if not self.settings.enable_expert_parallel:
-            return 1
-        return self.settings.expert_parallel_size or self.tp * self.dp
+        return self.settings.ep_size
 
     @property
     def ep_replicas(self) -> int:

@@ -54,8 +54,8 @@ def read_eplb(settings: Settings, model: ModelSpec) -> EplbConfig | None:
         if config.num_redundant_experts:
             raise Refusal(f"{FLAG}.num_redundant_experts needs --enable-eplb. Add that, or drop this.")
         return None
-    ranks = settings.expert_parallel_size or settings.tensor_parallel_size * settings.data_parallel_size
-    if not settings.enable_expert_parallel or ranks == 1:
+    ranks = settings.ep_size
+    if ranks == 1:
         raise Refusal(
             "--enable-eplb moves experts between ranks. Add --enable-expert-parallel with several ranks, or drop it."
         )

@@ -83,8 +83,7 @@ def read_lora(settings: Settings, default: ModelFiles | None) -> LoraConfig | No
 def _expert_obstacle(settings: Settings) -> str | None:
     if settings.enable_eplb:
         return "--enable-eplb moves experts without their adapters"
-    ep_size = settings.expert_parallel_size or settings.tensor_parallel_size * settings.data_parallel_size
-    if settings.enable_expert_parallel and ep_size > settings.tensor_parallel_size:
+    if settings.ep_size > settings.tensor_parallel_size:
         return "--enable-expert-parallel across replicas sends tokens to ranks that hold other adapters"
     return None
 

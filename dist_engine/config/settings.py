@@ -351,6 +351,13 @@ class Settings(Options):
         return self.pipeline_parallel_size * self.tensor_parallel_size
 
     @property
+    def ep_size(self) -> int:
+        """The number of ranks that one layer's experts are dealt over. It is 1 without expert parallelism."""
+        if not self.enable_expert_parallel:
+            return 1
+        return self.expert_parallel_size or self.tensor_parallel_size * self.data_parallel_size
+
+    @property
     def ranks(self) -> int:
         """The number of ranks in all replicas, on all hosts."""
         return self.data_parallel_size * self.replica_size
