@@ -1,11 +1,11 @@
 """Changes the number of replicas while the engine serves. A resize happens whole or not at all."""
 
 import logging
-from collections.abc import Iterator
 from concurrent.futures import Future
 
 from dist_engine.config.engine import EngineConfig
 from dist_engine.coordinator.fleet import Fleet
+from dist_engine.coordinator.operations import Operation, OperationQueue
 from dist_engine.coordinator.replicas import RestartGroup
 from dist_engine.errors import EngineError, EngineFailure, InvalidRequest, Refusal, ResizeInProgress, counted
 from dist_engine.kv_events.publisher import Publishers
@@ -15,9 +15,6 @@ log = logging.getLogger("dist_engine")
 SIZE = "new_data_parallel_size"  # as users know it
 # The longest wait for removed ranks to end, which frees their devices. One can be stuck in the driver.
 _END_SECONDS = 30.0
-
-# A resize is a generator, which yields wherever it must wait for the fleet.
-_Waits = Iterator[None]
 
 
 class Resizer:
@@ -29,7 +26,7 @@ class Resizer:
         self._publishers = publishers
         self.size = config.dp  # as of the last resize that succeeded
         self.target: int | None = None  # of the resize in progress
-        self._running: tuple[_Waits, Future[None]] | None = None
+        self._running = OperationQueue()  # which holds one at most
 
     def begin(self, size: int, drain_timeout: float, done: Future[None]) -> None:
         """Take on a resize, which `advance` carries out. `done` gets its result."""
@@ -38,28 +35,22 @@ class Resizer:
             done.set_exception(ResizeInProgress(message))
             return
         self.target = size
-        self._running = (self._resize(size, drain_timeout), done)
+        self._running.add(self._run(size, drain_timeout), done)
 
     def advance(self) -> None:
         """Take the resize in progress, if there is one, as far as it can go now."""
-        if self._running is None:
-            return
-        waits, done = self._running
+        self._running.advance()
+
+    def _run(self, size: int, drain_timeout: float) -> Operation[None]:
         try:
-            next(waits)
-        except StopIteration:
-            self._end()
-            done.set_result(None)
+            yield from self._resize(size, drain_timeout)
         except EngineError as error:
-            self._end()
             log.warning("A resize failed. %s", error)
-            done.set_exception(error)
+            raise
+        finally:
+            self.target = None
 
-    def _end(self) -> None:
-        self._running = None
-        self.target = None
-
-    def _resize(self, size: int, drain_timeout: float) -> _Waits:
+    def _resize(self, size: int, drain_timeout: float) -> Operation[None]:
         self._check(size)
         if size == self.size:
             return
@@ -91,7 +82,7 @@ class Resizer:
         except Refusal as refusal:
             raise InvalidRequest(str(refusal), SIZE) from None
 
-    def _grow(self, size: int) -> _Waits:
+    def _grow(self, size: int) -> Operation[None]:
         """Start the new groups. None takes a request until all are ready, so a failure has nothing to undo."""
         joining = self._fleet.add_groups(size)
         while not all(group.state == "ready" for group in joining):
@@ -102,7 +93,7 @@ class Resizer:
             yield
         self._fleet.set_membership(joining, "member")
 
-    def _shrink(self, size: int, drain_timeout: float) -> _Waits:
+    def _shrink(self, size: int, drain_timeout: float) -> Operation[None]:
         """Let the last groups finish their requests. Those that are left at the deadline continue on the others."""
         num_staying = size // self._config.ep_replicas
         staying = self._fleet.groups[:num_staying]
@@ -117,7 +108,7 @@ class Resizer:
         self._fleet.set_membership(leaving, "member")
         raise self._failure("None of the replicas that would stay is ready.")
 
-    def _remove(self, groups: list[RestartGroup]) -> _Waits:
+    def _remove(self, groups: list[RestartGroup]) -> Operation[None]:
         self._fleet.remove_groups(groups)
         deadline = self._fleet.clock() + _END_SECONDS
         while not self._fleet.have_ended(groups) and self._fleet.clock() < deadline:
