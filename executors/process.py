@@ -12,6 +12,7 @@ from typing import NamedTuple
 import msgspec
 import psutil
 
+from dist_engine.child_process import python_path
 from dist_engine.executors.base import Program
 from dist_engine.executors.channels import RankAddress
 from dist_engine.executors.network import interface_of
@@ -70,7 +71,7 @@ class RankProcess:
             # A fresh interpreter, unlike multiprocessing's, does not run the user's script again.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dist_engine.executors.child", f"rank={address.rank}"],
-                env={**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**environment, **python_path()},
                 stdin=subprocess.PIPE,  # carries the program, and closes when this process ends, however it ends
                 stdout=2,  # standard output is kept for results
                 pass_fds=[read_end],

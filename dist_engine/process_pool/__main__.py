@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from dist_engine.child_process import end_with_parent
 from dist_engine.errors import EngineError
 from dist_engine.process_pool.messages import (
     INTERRUPT_SIGNAL,
@@ -22,7 +23,6 @@ from dist_engine.process_pool.messages import (
     Returned,
     SliceEnded,
 )
-from dist_engine.process_pool.parent import end_with_parent
 
 _THREAD_STACK_BYTES = 2 << 20  # what glibc gives a thread if the stack has no limit
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
+from dist_engine.child_process import python_path
 from dist_engine.errors import EngineFailure, InvalidRequest
 from dist_engine.process_pool.messages import (
     INTERRUPT_SIGNAL,
@@ -49,7 +50,7 @@ class HelperProcess:
         ours.settimeout(_POLL_SECONDS)
         self._channel = Channel(ours)
         environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            **python_path(),
             # Libraries would start a thread for each core, whose stacks count as memory.
             "OMP_NUM_THREADS": "1",
             "RAYON_NUM_THREADS": "1",

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 
 from msgspec import msgpack
 
+from dist_engine.child_process import python_path
 from dist_engine.config.engine import EngineConfig
 from dist_engine.errors import EngineFailure, Refusal
 from dist_engine.executors.channels import RankAddress
@@ -105,7 +106,7 @@ def _start_unless_taken(name: str, config: EngineConfig, address: RankAddress, f
         listener.listen(socket.SOMAXCONN)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "dist_engine.store"],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env=os.environ | python_path(),
             stdin=subprocess.PIPE,
             stdout=2,  # standard output is kept for results
             pass_fds=[listener.fileno()],

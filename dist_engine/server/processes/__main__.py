@@ -6,7 +6,7 @@ import sys
 
 import uvloop
 
-from dist_engine.process_pool.parent import end_with_parent
+from dist_engine.child_process import end_with_parent
 from dist_engine.replica.collector import import_without_gc
 
 

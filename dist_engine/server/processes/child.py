@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import Self
 
+from dist_engine.child_process import python_path
 from dist_engine.server.processes.messages import FromApiProcess, MessageStream, ProcessSetup
 
 
@@ -29,7 +30,7 @@ class ApiProcess:
         with theirs:
             popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dist_engine.server.processes", *arguments],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | python_path(),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *setup.descriptors],
                 start_new_session=True,  # a signal to the server's group starts a drain, which this must outlive

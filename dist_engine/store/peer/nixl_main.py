@@ -1,10 +1,8 @@
 """The program of a store's NIXL process. Its argument is the descriptor of its socket to the store."""
 
-import ctypes
 import mmap
 import os
 import queue
-import signal
 import socket
 import sys
 import threading
@@ -16,10 +14,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from msgspec import json
 
+from dist_engine.child_process import end_with_parent
 from dist_engine.errors import quote
 from dist_engine.store.peer.nixl_messages import Finished, NotStarted, Read, Setup, Started, as_line
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.0002
 # NIXL's progress thread wakes for each event, and otherwise after this long. With its default of 0, it spins.
 _IDLE_MICROSECONDS = 100_000
@@ -153,8 +151,7 @@ def _serve(agent: Agent, reads: "queue.SimpleQueue[Read]", store: socket.socket)
 
 
 def main() -> None:
-    # The kernel ends this process with the store, even if a call into NIXL never returns.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    end_with_parent(os.getppid())  # even if a call into NIXL never returns
     os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
     # Or connecting to a host that has vanished would hold up the reads from all others.
     os.environ.setdefault("UCX_TCP_CONN_NB", "y")

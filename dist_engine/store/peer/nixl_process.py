@@ -13,6 +13,7 @@ import sys
 
 from msgspec import json
 
+from dist_engine.child_process import python_path
 from dist_engine.console import log
 from dist_engine.errors import Refusal
 from dist_engine.store.peer.nixl_messages import Finished, NotStarted, Read, Setup, Started, as_line
@@ -52,7 +53,7 @@ class NixlProcess:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dist_engine.store.peer.nixl_main", str(theirs.fileno())],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=os.environ | python_path(),
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # UCX logs there, and a command's standard output is its result
                 pass_fds=[theirs.fileno(), *memory_files],

@@ -1,4 +1,4 @@
-"""Ties a child process's life to its parent's."""
+"""What the engine's child processes share: their parent's modules, and its end."""
 
 import ctypes
 import os
@@ -6,6 +6,11 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
+
+
+def python_path() -> dict[str, str]:
+    """Return the environment variable under which a child imports the same modules as this process."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
 
 
 def end_with_parent(parent_pid: int) -> None:
