@@ -5,21 +5,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct, structs
 
-from dist_engine.config.families import describe, nemotron
-from dist_engine.config.hf_config import Json, overridden, text_model
+from dist_engine.config.families import describe, read_family
+from dist_engine.config.hf_config import Json, overridden
 from dist_engine.config.model import ModelSpec
 from dist_engine.config.options import Count
 from dist_engine.errors import Refusal, quote
 
-# By the target's class: the head's class, and the key that counts its layers.
-_MTP = {
-    "deepseek:Deepseek": ("mtp:DeepseekMtp", "num_nextn_predict_layers"),
-    "glm4_moe:Glm4Moe": ("mtp:Glm4MoeMtp", "num_nextn_predict_layers"),
-    "glm5_next:Glm5Next": ("mtp:DeepseekMtp", "num_nextn_predict_layers"),
-    "nemotron_h:NemotronH": ("mtp:NemotronHMtp", "num_nextn_predict_layers"),
-    "qwen3_5:Qwen3Next": ("mtp:Qwen35Mtp", "num_nextn_predict_layers"),
-    "qwen3_5:Qwen35": ("mtp:Qwen35Mtp", "mtp_num_hidden_layers"),
-}
 _EAGLE3_LAYERS = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 # Variants that NVIDIA's heads can name, and the values that we compute.
 _EAGLE3_FIXED = {
@@ -45,31 +36,21 @@ class Eagle3Spec(Struct, frozen=True, kw_only=True):
 
 def describe_mtp(saved: Json, overrides: Json, target: ModelSpec) -> ModelSpec:
     """The first MTP layer in the target's checkpoint, which makes every token of a draft."""
-    if target.implementation not in _MTP:
+    family, config = read_family(saved, overrides)
+    head = family.mtp
+    if head is None:
         raise Refusal(
             f"The method mtp needs the MTP layer of a DeepSeek, GLM, Nemotron, Qwen3.5 or Qwen3-Next model, "
             f"and this is a {target.architecture}. Use the method eagle3, draft_model or ngram."
         )
-    implementation, key = _MTP[target.implementation]
-    config = text_model(saved, overrides) if target.multimodal else overridden(saved, overrides)
-    # Qwen3-Next is published with the layer and without the key.
-    default_count = 1 if target.architecture == "Qwen3NextForCausalLM" else 0
-    if not config.get(key, default_count):
+    if not config.get(head.count_key, head.default_count):
         raise Refusal(
-            f"The method mtp needs an MTP layer, and config.json's {key} counts none. "
+            f"The method mtp needs an MTP layer, and config.json's {head.count_key} counts none. "
             "Use the method eagle3, draft_model or ngram."
         )
     if config.get("mtp_use_dedicated_embeddings"):
         raise Refusal("config.json sets mtp_use_dedicated_embeddings, which is not supported. Use another method.")
-    if target.mamba2:
-        return structs.replace(target, implementation=implementation, layers=(nemotron.mtp_layer(config),))
-    if target.kda:  # its MTP layer has sparse attention, experts and one residual stream
-        sparse_layer = next(layer for layer in target.layers if layer.indexer)
-        layer = structs.replace(sparse_layer, moe=target.layers[-1].moe)
-        return structs.replace(target, implementation=implementation, layers=(layer,), streams=None)
-    # Even where the last layer reuses an earlier one's top-k indices, the MTP layer has an indexer.
-    layer = structs.replace(target.layers[-1], recurrence=None, indexer=target.layers[0].indexer)
-    return structs.replace(target, implementation=implementation, layers=(layer,))
+    return structs.replace(head.describe(config, target), implementation=head.implementation)
 
 
 def is_eagle3(config: Json) -> bool:

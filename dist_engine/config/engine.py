@@ -8,7 +8,8 @@ from typing import Literal, cast, get_args
 from msgspec import Struct, structs
 
 from dist_engine.config.eplb import EplbConfig, read_eplb
-from dist_engine.config.families import describe
+from dist_engine.config.families import describe, read_family
+from dist_engine.config.families.common import Family
 from dist_engine.config.files import ModelFiles
 from dist_engine.config.hosts import host_problems
 from dist_engine.config.kv_events import KVEventsConfig, read_kv_events
@@ -219,12 +220,8 @@ def resolve(settings: Settings, device: DeviceType) -> EngineConfig:
     except Refusal as refusal:
         problems.append(str(refusal))
     deterministic = settings.deterministic or os.environ.get("VLLM_BATCH_INVARIANT", "").strip() == "1"
-    if model.mamba2 and deterministic:
-        problems.append(f"--deterministic does not support the Mamba-2 layers of {model.architecture}. Drop it.")
-    if model.kda and deterministic:
-        problems.append(f"--deterministic does not support the KDA layers of {model.architecture}. Drop it.")
-    if (model.mamba2 or model.kda) and (settings.enable_lora or adapter):
-        problems.append(f"LoRA does not support {model.architecture}. Merge the adapter, and drop --enable-lora.")
+    family, _ = read_family(saved, settings.hf_overrides or {})
+    problems += _family_problems(family, model, deterministic, has_lora=bool(settings.enable_lora or adapter))
     try:
         vision, why_no_images = read_vision(settings, files, saved, max_model_len, deterministic)
     except Refusal as refusal:
@@ -317,6 +314,14 @@ def _layout_problems(settings: Settings) -> Iterator[str]:
             f"{spelled('cp_kv_cache_interleave_size')} does not divide {spelled('block_size')}. "
             f"Use one of: {_divisors(settings.block_size)}."
         )
+
+
+def _family_problems(family: Family, model: ModelSpec, deterministic: bool, has_lora: bool) -> Iterator[str]:
+    """The features that this family lacks."""
+    if deterministic and family.nondeterministic_part:
+        yield f"--deterministic does not support the {family.nondeterministic_part} of {model.architecture}. Drop it."
+    if has_lora and not family.supports_lora:
+        yield f"LoRA does not support {model.architecture}. Merge the adapter, and drop --enable-lora."
 
 
 def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Iterator[str]:

@@ -245,14 +245,9 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return next(latent_sizes, None) or self.hidden_size
 
     @property
-    def mamba2(self) -> RecurrenceSpec | None:
-        specs = (layer.recurrence for layer in self.layers if layer.recurrence)
-        return next((spec for spec in specs if spec.kind == "mamba2"), None)
-
-    @property
-    def kda(self) -> RecurrenceSpec | None:
-        specs = (layer.recurrence for layer in self.layers if layer.recurrence)
-        return next((spec for spec in specs if spec.kind == "kda"), None)
+    def recurrence(self) -> RecurrenceSpec | None:
+        """That of the recurrent layers, which are all alike."""
+        return next((layer.recurrence for layer in self.layers if layer.recurrence), None)
 
     @property
     def num_streams(self) -> int:

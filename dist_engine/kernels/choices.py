@@ -57,16 +57,9 @@ class KernelChoices:
     # For each weight format whose weight-only kernels were put to the proof: what failed, if anything.
     weight_only_proofs: dict[Hashable, str | None] = field(default_factory=dict)
     dequantized_formats: set[str] = field(default_factory=set)  # "fp8" or "4 bits", after such a failure
-    has_lora_failed: bool = False  # its kernels' proof, so that their references serve
-    has_mamba2_failed: bool = False  # likewise
-    has_kda_failed: bool = False
-    has_sinkhorn_failed: bool = False
+    failed_kernels: set[str] = field(default_factory=set)  # by `Kernel.triton`: those whose fallbacks serve
+    fit_in_graphs: bool = True  # false if one of those fallbacks waits for the device
     recording: Recording | None = None
-
-    @property
-    def fit_in_graphs(self) -> bool:
-        """False if a reference serves, since those wait for the device."""
-        return not (self.has_lora_failed or self.has_mamba2_failed or self.has_kda_failed)
 
     @contextmanager
     def record(self, times_gemms: bool = True) -> Iterator[Recording]:

@@ -4,7 +4,7 @@ A layer calls any other kernel straight from the registry.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from dist_engine.layers.quantization.base import Gemms
 from dist_engine.layers.quantization.invariant import InvariantGemms
 from dist_engine.parallel.groups import Group
 from dist_engine.parallel.layout import Heads
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class HeadShare(NamedTuple):
@@ -62,20 +65,14 @@ class KernelTable:
         self.select_experts = registry.select_experts
         self.apply_sinks = registry.apply_sinks
         self.delta_net = registry.gated_delta_net
-        self.mamba2_scan: Callable[..., Tensor] = registry.mamba2_scan
-        if self.choices.has_mamba2_failed:
-            self.mamba2_scan = registry.mamba2_scan.reference
-        self.kda: Callable[..., Tensor] = registry.kda
-        if self.choices.has_kda_failed:
-            self.kda = registry.kda.reference
-        self.sinkhorn: Callable[..., Tensor] = registry.sinkhorn
-        if self.choices.has_sinkhorn_failed:
-            self.sinkhorn = registry.sinkhorn.reference
         # From 16-bit operands to float32 logits. Without it, a router is a linear layer like any other.
         self.router_logits: Callable[[Tensor, Tensor], Tensor] | None = registry.router_logits
-        self.lora = LoraKernels(registry.lora_shrink, registry.lora_expand)
-        if self.choices.has_lora_failed:
-            self.lora = self.lora.references()
+        lora = LoraKernels(registry.lora_shrink, registry.lora_expand)
+        self.lora = LoraKernels(*(self.proven(kernel) for kernel in lora))
+
+    def proven(self, kernel: registry.Kernel[P, R]) -> Callable[P, R]:
+        """Return the kernel, or its reference if it failed its trial at start-up (`worker/fallbacks.py`)."""
+        return kernel.reference if kernel.triton in self.choices.failed_kernels else kernel
 
     def gemms(self, method: Gemms[Any], columns: range | None, cuts: Iterable[int], device: torch.device) -> Gemms[Any]:
         """Return what multiplies by a method's weights. See `BuildContext.gemms`."""

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_engine.kernels import registry
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.residual import Norm, Normalized, ResidualStream, norm_of
 from dist_engine.layers.source import Slice
@@ -64,7 +65,7 @@ class HyperConnection:
         self.bias = weights.vector(f"{name}_base", sum(self._widths), torch.float32)
         self.scales = weights.vector(f"{name}_scale", len(self._widths), torch.float32)
         self._norm_eps = context.model.norm_eps
-        self._sinkhorn = context.kernels.sinkhorn
+        self._sinkhorn = context.kernels.proven(registry.sinkhorn)
 
     def __call__(self, streams: ResidualStreams) -> Mixing:
         spec = self._spec

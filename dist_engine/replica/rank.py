@@ -50,7 +50,6 @@ from dist_engine.scheduler.speculation import Speculator, StepTimes
 from dist_engine.store.client import StoreClient
 from dist_engine.structured.manager import StructuredOutputManager
 from dist_engine.worker.device import Device
-from dist_engine.worker.lora_proofs import prove_lora
 from dist_engine.worker.memory import longest_request, weights_too_large
 from dist_engine.worker.worker import Worker, prove_kernels
 
@@ -108,7 +107,7 @@ def prove(link: Link, config: EngineConfig, device: Device, cleanup: ExitStack) 
     workload = CollectiveWorkload.of(config, rank, device.torch)
     transports = prepare_groups(config, groups, workload, ip, link.announce)
     exchange_notes = prepare_exchange(groups.dp, workload, link.announce)
-    kernel_notes = prove_kernels(config, groups, device.torch) + prove_lora(config, groups, device.torch)
+    kernel_notes = prove_kernels(config, groups, device.torch)
     notes = [*config.notes, *selected.notes, *kernel_notes, *map(str, transports), *exchange_notes]
     return ProvenRank(
         device=device, attention=selected, groups=groups, transports=transports, notes=notes, rendezvous=rendezvous

@@ -1,6 +1,6 @@
-"""Proves the kernels of KDA and of mHC on a GPU, at the rank's sizes. If one fails, its reference serves."""
+"""The trials of the kernels of KDA and of mHC, at the rank's sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,58 +9,54 @@ from torch import Tensor
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import RecurrenceSpec, StreamsSpec
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.kda import KdaWeights
-from dist_engine.kernels.proof import Proof, relative_error
+from dist_engine.kernels.proof import Proof
 from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.layers.recurrent.base import LocalHeads
-from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
+from dist_engine.worker.fallbacks import Trial
 from dist_engine.worker.state_trial import recurrence_proof, run_steps
 
 _SINKHORN_TOLERANCE = 1e-4
 
 
-def prove_kda(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
-    """Return the lines for the start-up log."""
-    spec = config.model.kda
-    if spec is None or config.device == "cpu":
-        return []
-    failures: list[str] = []
-    heads = LocalHeads.of(spec, ParallelRank.of(config, groups.tp.rank))
-    kda_proof(spec, len(heads.value), getattr(torch, config.dtype), device, failures.append).check()
-    rank_choices().has_kda_failed = has_failed_on_any_rank(bool(failures), groups, device)
-    return [f"KDA runs in torch, with no CUDA graphs, which is much slower. {failure}" for failure in failures]
+def kda_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
+    spec = config.model.recurrence
+    if spec is None or spec.kind != "kda":
+        return
+    num_heads = len(LocalHeads.of(spec, rank).value)
+    yield Trial(
+        kernels=[kernels.kda],
+        proofs=[kda_proof(spec, num_heads, getattr(torch, config.dtype), device)],
+        if_failed="KDA runs in torch, with no CUDA graphs, which is much slower.",
+        fallback_fits_in_graphs=False,
+    )
 
 
-def prove_sinkhorn(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
-    """Return the lines for the start-up log."""
-    if config.model.streams is None or config.device == "cpu":
-        return []
-    failures: list[str] = []
-    sinkhorn_proof(config.model.streams, device, failures.append).check()
-    rank_choices().has_sinkhorn_failed = has_failed_on_any_rank(bool(failures), groups, device)
-    return [f"The residual streams' mixing is balanced in torch, which is slower. {failure}" for failure in failures]
+def sinkhorn_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
+    if config.model.streams is None:
+        return
+    yield Trial(
+        kernels=[kernels.sinkhorn],
+        proofs=[sinkhorn_proof(config.model.streams, device)],
+        if_failed="The residual streams' mixing is balanced in torch, which is slower.",
+        fallback_fits_in_graphs=True,
+    )
 
 
-def sinkhorn_proof(spec: StreamsSpec, device: torch.device, fallback: Callable[[str], None]) -> Proof:
+def sinkhorn_proof(spec: StreamsSpec, device: torch.device) -> Proof:
     logits = 3 * torch.randn(5, spec.count, spec.count, generator=torch.Generator().manual_seed(0)).to(device)
     return Proof(
         name="The Sinkhorn kernel's result",
         run=lambda: kernels.sinkhorn.on_gpu(logits, spec.sinkhorn_iterations, spec.eps),
         reference=lambda: kernels.sinkhorn.reference(logits, spec.sinkhorn_iterations, spec.eps),
         tolerance=_SINKHORN_TOLERANCE,
-        measure=relative_error,
-        fallback=fallback,
     )
 
 
-def kda_proof(
-    spec: RecurrenceSpec, num_heads: int, dtype: torch.dtype, device: torch.device, fallback: Callable[[str], None]
-) -> Proof:
+def kda_proof(spec: RecurrenceSpec, num_heads: int, dtype: torch.dtype, device: torch.device) -> Proof:
     run = partial(_run_kda, spec, num_heads, dtype, device)
-    return recurrence_proof("The KDA kernel's result", kernels.kda, run, fallback)
+    return recurrence_proof("The KDA kernel's result", kernels.kda, run)
 
 
 def _run_kda(

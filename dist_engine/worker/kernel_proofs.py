@@ -13,21 +13,12 @@ from dist_engine.kernels.fp8 import FP8
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.proof import Proof
 from dist_engine.layers.quantization.base import LocalExperts
-from dist_engine.parallel.groups import Groups
 
 # Of a token's output. Rounding the inputs of two GEMMs to FP8 errs by about 5%, and one wrong expert of nine by 45%.
 _TOLERANCE = 0.25
 # A layer that a few neurons dominate magnifies rounding. It may err by so many times what rounding its input does.
 _ROUNDING_MARGIN = 3
 _REMEDY = "Install the torch and Triton that constraints.txt names, or try --deterministic, which has other kernels."
-
-
-def has_failed_on_any_rank(has_failed: bool, groups: Groups, device: torch.device) -> bool:
-    """Ask all the ranks that capture graphs together, which must take the same fallback."""
-    flag = torch.tensor([float(has_failed)], device=device)
-    for group in (groups.tp, groups.dp):
-        flag = group.all_gather(flag).amax(dim=0)
-    return bool(flag.item())
 
 
 def prove_calls(calls: Iterable[KernelCall], token_counts: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""Proves LoRA's kernels on a GPU. If one fails, their references serve, and those fit in no CUDA graph."""
+"""The trial of LoRA's kernels."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.proof import Proof, count_differences
 from dist_engine.layers.kernel_table import LoraKernels, kernel_table_for
-from dist_engine.parallel.groups import Groups
+from dist_engine.parallel.layout import ParallelRank
 from dist_engine.step import NO_SLOT
-from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
+from dist_engine.worker.fallbacks import Trial
 
 _TOLERANCE = 0.03
 # Rows and slots that reach each way of dealing the rows: by lanes, in their own order, and sorted.
@@ -24,24 +23,19 @@ _REMEDY = "Drop --deterministic or --enable-lora."
 _Run = Callable[[LoraKernels], Tensor]
 
 
-def prove_lora(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
-    """Return the lines for the start-up log. Ranks that capture graphs together reach the same choice."""
-    if config.lora is None or config.device == "cpu":
-        return []
-    failures: list[str] = []
-    # The references are not batch-invariant on a GPU.
-    fallback = None if config.deterministic else failures.append
-    for proof in lora_proofs(config, kernel_table_for(config).lora, device, fallback):
-        proof.check()
-    if not has_failed_on_any_rank(bool(failures), groups, device):
-        return []
-    rank_choices().has_lora_failed = True
-    return [f"LoRA runs in torch, with no CUDA graphs, which is much slower. {failure}" for failure in failures[:1]]
+def lora_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
+    if config.lora is None:
+        return
+    kernels = kernel_table_for(config).lora
+    yield Trial(
+        kernels=kernels,
+        proofs=lora_proofs(config, kernels, device),
+        if_failed="LoRA runs in torch, with no CUDA graphs, which is much slower.",
+        fallback_fits_in_graphs=False,
+    )
 
 
-def lora_proofs(
-    config: EngineConfig, kernels: LoraKernels, device: torch.device, fallback: Callable[[str], None] | None
-) -> Iterator[Proof]:
+def lora_proofs(config: EngineConfig, kernels: LoraKernels, device: torch.device) -> Iterator[Proof]:
     assert config.lora
     generator = torch.Generator(device).manual_seed(0)
 
@@ -55,7 +49,6 @@ def lora_proofs(
             run=partial(run, kernels),
             reference=partial(run, kernels.references()),
             tolerance=_TOLERANCE,
-            fallback=fallback,
             remedy=_REMEDY,
         )
 

@@ -1,6 +1,6 @@
-"""Proves Mamba-2's kernels on a GPU, at the rank's sizes. If they fail, the reference serves, with no CUDA graphs."""
+"""The trial of Mamba-2's kernels, at the rank's sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -9,36 +9,30 @@ from torch import Tensor
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import RecurrenceSpec
 from dist_engine.kernels import registry as kernels
-from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.proof import Proof
 from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.layers.recurrent.base import ROW_ALIGNMENT, LocalHeads
-from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
-from dist_engine.worker.kernel_proofs import has_failed_on_any_rank
+from dist_engine.worker.fallbacks import Trial
 from dist_engine.worker.state_trial import recurrence_proof, run_steps
 
 
-def prove_mamba2(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
-    """Return the lines for the start-up log."""
-    spec = config.model.mamba2
-    if spec is None or config.device == "cpu":
-        return []
-    failures: list[str] = []
-    heads = LocalHeads.of(spec, ParallelRank.of(config, groups.tp.rank))
-    mamba2_proof(spec, heads, getattr(torch, config.dtype), device, failures.append).check()
-    if not has_failed_on_any_rank(bool(failures), groups, device):
-        return []
-    rank_choices().has_mamba2_failed = True
-    return [f"Mamba-2 runs in torch, with no CUDA graphs, which is much slower. {failure}" for failure in failures]
+def mamba2_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
+    spec = config.model.recurrence
+    if spec is None or spec.kind != "mamba2":
+        return
+    yield Trial(
+        kernels=[kernels.mamba2_scan],
+        proofs=[mamba2_proof(spec, LocalHeads.of(spec, rank), getattr(torch, config.dtype), device)],
+        if_failed="Mamba-2 runs in torch, with no CUDA graphs, which is much slower.",
+        fallback_fits_in_graphs=False,
+    )
 
 
-def mamba2_proof(
-    spec: RecurrenceSpec, heads: LocalHeads, dtype: torch.dtype, device: torch.device, fallback: Callable[[str], None]
-) -> Proof:
+def mamba2_proof(spec: RecurrenceSpec, heads: LocalHeads, dtype: torch.dtype, device: torch.device) -> Proof:
     run = partial(_run_scan, spec, heads, dtype, device)
-    return recurrence_proof("The Mamba-2 kernels' result", kernels.mamba2_scan, run, fallback)
+    return recurrence_proof("The Mamba-2 kernels' result", kernels.mamba2_scan, run)
 
 
 def _run_scan(

@@ -25,9 +25,7 @@ class _Request(NamedTuple):
     verifies: bool = False  # its last token is then rejected
 
 
-def recurrence_proof(
-    name: str, kernel: kernels.Kernel[..., Tensor], run: Callable[..., Tensor], fallback: Callable[[str], None]
-) -> Proof:
+def recurrence_proof(name: str, kernel: kernels.Kernel[..., Tensor], run: Callable[..., Tensor]) -> Proof:
     """Return the proof of `kernel` against its reference.
 
     `run` takes an implementation of the recurrence and one of rejecting drafts, and returns the trial's outputs.
@@ -38,7 +36,6 @@ def recurrence_proof(
         reference=lambda: run(kernel.reference, kernels.reject_drafts.reference),
         tolerance=_TOLERANCE,
         measure=_worst_token_error,
-        fallback=fallback,
     )
 
 

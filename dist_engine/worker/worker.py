@@ -23,13 +23,12 @@ from dist_engine.worker import memory
 from dist_engine.worker.device import Device
 from dist_engine.worker.expert_balancer import ExpertBalancer
 from dist_engine.worker.gemm_tuning import GraphTimer, tune_gemms
-from dist_engine.worker.glm5_next_proofs import prove_kda, prove_sinkhorn
 from dist_engine.worker.invariance import prove_invariance
 from dist_engine.worker.kernel_proofs import prove_calls
-from dist_engine.worker.mamba2_proofs import prove_mamba2
 from dist_engine.worker.model_runner import ModelRunner
 from dist_engine.worker.sampler import HiddenStates
 from dist_engine.worker.sleep import SleepMemory, prove_sleep
+from dist_engine.worker.trials import run_trials
 from dist_engine.worker.warm_up import WarmUp
 from dist_engine.worker.weight_updater import WeightUpdater
 
@@ -37,18 +36,19 @@ _GRAPH_BYTES = memory.GIB // 2
 
 
 def prove_kernels(config: EngineConfig, groups: Groups, device: torch.device) -> list[str]:
-    """Prove the GEMMs that the flags and the weights' formats call for. Return the lines for the start-up log."""
+    """Prove the kernels that the model and the flags call for. Return the lines for the start-up log."""
     if config.settings.enable_sleep_mode and device.type == "cuda":
         prove_sleep(device)
-    if config.deterministic:
-        return prove_invariance(config, groups, device)
+    notes = prove_invariance(config, groups, device) if config.deterministic else _prove_formats(config, device)
+    return notes + run_trials(config, groups, device)
+
+
+def _prove_formats(config: EngineConfig, device: torch.device) -> list[str]:
     dtype = getattr(torch, config.dtype)
     notes = Quantization(config.model.quantization).prepare(device, dtype)
     if config.speculation and config.speculation.model:
         drafter_notes = Quantization(config.speculation.model.quantization).prepare(device, dtype)
         notes += [f"The drafter: {note}" for note in drafter_notes if note not in notes]
-    for prove in (prove_mamba2, prove_kda, prove_sinkhorn):
-        notes = notes + prove(config, groups, device)
     return notes
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from dist_engine.kernels.choices import rank_choices
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -69,3 +71,12 @@ def interpreter_sums_as_tensor_cores_do(monkeypatch):
         return interpreter.TensorHandle(total, sums.dtype.scalar)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+
+
+@pytest.fixture
+def fresh_choices(monkeypatch):
+    """The rank's kernel choices, whose failures last only for this test."""
+    choices = rank_choices()
+    monkeypatch.setattr(choices, "failed_kernels", set())
+    monkeypatch.setattr(choices, "fit_in_graphs", True)
+    return choices

@@ -1,22 +1,21 @@
 """The kernels that GLM-5.3-Flash adds. test_families.py compares their references with transformers."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
+from dist_engine.config.engine import resolve
 from dist_engine.config.model import RecurrenceSpec, StreamsSpec
+from dist_engine.config.settings import Settings
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.activation import CLAMPED_SILU
-from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.indexer import IndexWork, pooled_keys
 from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from dist_engine.kernels.states import StateCache
 from dist_engine.layers.kernel_table import KernelTable
 from dist_engine.parallel.groups import Groups
-from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker import glm5_next_proofs
+from dist_engine.worker.trials import run_trials
 from tests.kernels.test_delta_net_kernels import batch
 from tests.support.devices import DEVICE, assert_close, randn
 
@@ -50,35 +49,31 @@ def test_a_mixed_step_leaves_the_references_outputs_and_states_and_contains_a_na
 
 
 def test_the_steps_of_kdas_proof_equal_the_reference():
-    proof = glm5_next_proofs.kda_proof(SPEC, 1, torch.float32, DEVICE, fallback=pytest.fail)
+    proof = glm5_next_proofs.kda_proof(SPEC, 1, torch.float32, DEVICE)
     assert proof.measure(proof.run(), proof.reference()) < 1e-4
 
 
 @pytest.mark.parametrize("count", [3, 4])
 def test_sinkhorn_equals_its_reference(count):
     spec = StreamsSpec(count=count, sinkhorn_iterations=20, eps=1e-6)
-    proof = glm5_next_proofs.sinkhorn_proof(spec, DEVICE, fallback=pytest.fail)
+    proof = glm5_next_proofs.sinkhorn_proof(spec, DEVICE)
     assert_close(proof.run(), proof.reference())
 
 
-def test_wrong_kernels_give_way_to_their_references(monkeypatch):
+def test_wrong_kernels_give_way_to_their_references(tiny, monkeypatch, fresh_choices):
     def forgetful(x, b, forget, gates, weights, cache, step):
         cache.recurrent.zero_()
         return kernels.kda.reference(x, b, forget, gates, weights, cache, step)
 
     monkeypatch.setattr(kernels.kda, "on_gpu", forgetful)
     monkeypatch.setattr(kernels.sinkhorn, "on_gpu", lambda logits, iterations, eps: logits.softmax(dim=2))
-    monkeypatch.setattr(rank_choices(), "has_kda_failed", False)
-    monkeypatch.setattr(rank_choices(), "has_sinkhorn_failed", False)
-    monkeypatch.setattr(ParallelRank, "of", lambda config, index: ParallelRank(index))
-    model = SimpleNamespace(kda=SPEC, streams=StreamsSpec(count=4, sinkhorn_iterations=20, eps=1e-6))
-    config = SimpleNamespace(model=model, device="cuda", dtype="float32")
-    for prove in (glm5_next_proofs.prove_kda, glm5_next_proofs.prove_sinkhorn):
-        (note,) = prove(config, Groups(), DEVICE)
-        assert "in torch" in note and "is off by" in note
-    table = KernelTable()
-    assert table.kda is kernels.kda.reference and table.sinkhorn is kernels.sinkhorn.reference
-    assert not rank_choices().fit_in_graphs
+    config = resolve(Settings(model=str(tiny("glm5_next").path), dtype="float32"), "cuda")
+    kda_note, sinkhorn_note = run_trials(config, Groups(), DEVICE)
+    assert "KDA runs in torch" in kda_note and "is off by" in kda_note
+    assert "balanced in torch" in sinkhorn_note and "is off by" in sinkhorn_note
+    for kernel in (kernels.kda, kernels.sinkhorn):
+        assert KernelTable().proven(kernel) is kernel.reference
+    assert not fresh_choices.fit_in_graphs
 
 
 def test_the_clamped_activation_equals_its_reference():

@@ -5,12 +5,13 @@ import torch
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
+from dist_engine.errors import Refusal
 from dist_engine.kernels import registry
-from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.triton.gemm import lora
 from dist_engine.layers.kernel_table import kernel_table_for
 from dist_engine.parallel.groups import Groups
-from dist_engine.worker.lora_proofs import lora_proofs, prove_lora
+from dist_engine.worker.lora_proofs import lora_proofs
+from dist_engine.worker.trials import run_trials
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 KERNELS = [kernel for name, kernel in vars(registry).items() if "lora_" in name or name.startswith("expert_")]
@@ -48,7 +49,7 @@ def proofs_for(tiny, **settings):
     dtype = str(DTYPES[-1]).removeprefix("torch.")
     settings = Settings(model=str(tiny("qwen3_moe").path), dtype=dtype, enable_lora=True, **settings)
     config = resolve(settings, DEVICE.type)
-    return lora_proofs(config, kernel_table_for(config).lora, DEVICE, fallback=None)
+    return lora_proofs(config, kernel_table_for(config).lora, DEVICE)
 
 
 @pytest.mark.slow
@@ -60,19 +61,29 @@ def test_the_kernels_pass_the_proofs_of_start_up(tiny, deterministic):
     )
 
 
-def test_a_kernel_that_mixes_up_the_slots_is_replaced_by_its_reference(tiny, monkeypatch):
+def test_a_kernel_that_mixes_up_the_slots_is_replaced_by_its_reference(tiny, monkeypatch, fresh_choices):
     def shrink(x, slots, a):
         return registry.lora_shrink.reference(x, slots, a.roll(1, dims=0))
 
     config = resolve(Settings(model=str(tiny().path), enable_lora=True), "cuda")
-    monkeypatch.setattr(rank_choices(), "has_lora_failed", False)
-    assert prove_lora(config, Groups(), DEVICE) == []
+    assert run_trials(config, Groups(), DEVICE) == []
     assert kernel_table_for(config).lora.shrink is registry.lora_shrink
 
     monkeypatch.setattr(registry.lora_shrink, "on_cpu" if DEVICE.type == "cpu" else "on_gpu", shrink)
-    (note,) = prove_lora(config, Groups(), DEVICE)
+    (note,) = run_trials(config, Groups(), DEVICE)
     assert "no CUDA graphs" in note and "is off by" in note
     assert kernel_table_for(config).lora.shrink is registry.lora_shrink.reference
+    assert not fresh_choices.fit_in_graphs
+
+
+def test_a_wrong_kernel_refuses_a_deterministic_start(tiny, monkeypatch, fresh_choices):
+    def shrink(x, slots, a):
+        return registry.invariant_lora_shrink.reference(x, slots, a.roll(1, dims=0))
+
+    monkeypatch.setattr(registry.invariant_lora_shrink, "on_cpu" if DEVICE.type == "cpu" else "on_gpu", shrink)
+    config = resolve(Settings(model=str(tiny().path), enable_lora=True, deterministic=True), "cuda")
+    with pytest.raises(Refusal, match=r"LoRA kernels' result .* is off by"):
+        run_trials(config, Groups(), DEVICE)
 
 
 @pytest.mark.slow

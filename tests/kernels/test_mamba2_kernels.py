@@ -1,13 +1,12 @@
 """The kernels for Mamba-2 and ungated experts. test_families.py compares their references with transformers."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
+from dist_engine.config.engine import resolve
 from dist_engine.config.model import RecurrenceSpec
+from dist_engine.config.settings import Settings
 from dist_engine.kernels.activation import SQUARED_RELU
-from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.fp8 import Fp8Tensor
 from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.packed import PackedTensor
@@ -19,6 +18,7 @@ from dist_engine.layers.recurrent.base import LocalHeads
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker import mamba2_proofs
+from dist_engine.worker.trials import run_trials
 from tests.kernels.test_delta_net_kernels import batch
 from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
@@ -52,22 +52,20 @@ def test_a_mixed_step_leaves_the_references_outputs_and_states_and_contains_a_na
     ids=["drafts", "published sizes"],
 )
 def test_the_proofs_steps_equal_the_reference(spec, heads, dtype):
-    proof = mamba2_proofs.mamba2_proof(spec, heads, dtype, DEVICE, fallback=pytest.fail)
+    proof = mamba2_proofs.mamba2_proof(spec, heads, dtype, DEVICE)
     assert proof.measure(proof.run(), proof.reference()) < 20 * max(torch.finfo(dtype).eps, 1e-6)
 
 
-def test_kernels_that_forget_a_state_give_way_to_the_reference_without_graphs(monkeypatch):
+def test_kernels_that_forget_a_state_give_way_to_the_reference_without_graphs(tiny, monkeypatch, fresh_choices):
     def forgetful(x, dt, weights, cache, step):
         cache.recurrent.zero_()
         return mamba2_scan.reference(x, dt, weights, cache, step)
 
     monkeypatch.setattr(mamba2_scan, "on_gpu", forgetful)
-    monkeypatch.setattr(rank_choices(), "has_mamba2_failed", False)
-    monkeypatch.setattr(ParallelRank, "of", lambda config, index: ParallelRank(index))
-    config = SimpleNamespace(model=SimpleNamespace(mamba2=PUBLISHED), device="cuda", dtype="float32")
-    (note,) = mamba2_proofs.prove_mamba2(config, Groups(), DEVICE)
+    config = resolve(Settings(model=str(tiny("nemotron_h").path), dtype="float32"), "cuda")
+    (note,) = run_trials(config, Groups(), DEVICE)
     assert "runs in torch" in note and "is off by" in note
-    assert KernelTable().mamba2_scan is mamba2_scan.reference and not rank_choices().fit_in_graphs
+    assert KernelTable().proven(mamba2_scan) is mamba2_scan.reference and not fresh_choices.fit_in_graphs
 
 
 def matrices(form, experts, rows, columns):

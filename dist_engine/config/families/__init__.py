@@ -115,17 +115,25 @@ def _architecture(config: Json) -> str:
     raise Refusal(f"Architecture {seen} is not supported.", f"Supported architectures: {', '.join(FAMILIES)}.")
 
 
-def _read(saved: Json, overrides: Json) -> ModelSpec:
+def _is_multimodal(saved: Json, architecture: str) -> bool:
+    return isinstance(FAMILIES[architecture], MultimodalFamily) or bool(saved.get("text_config"))
+
+
+def read_family(saved: Json, overrides: Json) -> tuple[Family, Json]:
+    """The text model's family, and its config as that family reads it: overridden, with defaults, and respelled."""
     architecture = _architecture(saved | overrides)
     family = FAMILIES[architecture]
-    multimodal = isinstance(family, MultimodalFamily) or bool(saved.get("text_config"))
-    config = text_model(saved, overrides) if multimodal else overridden(saved, overrides)
+    config = text_model(saved, overrides) if _is_multimodal(saved, architecture) else overridden(saved, overrides)
     if isinstance(family, MultimodalFamily):
         text_config = saved["text_config"] | (overrides.get("text_config") or {})
         family = family.text_family(text_config.get("model_type"))
     config = _COMMON_DEFAULTS | {"max_position_embeddings": family.max_positions} | family.defaults | config
-    config = family.respelled(config)
+    return family, family.respelled(config)
 
+
+def _read(saved: Json, overrides: Json) -> ModelSpec:
+    architecture = _architecture(saved | overrides)
+    family, config = read_family(saved, overrides)
     activation = config[family.activation_key]
     if activation not in ACTIVATIONS:
         raise Refusal(f"Activation {activation!r} is not supported.", f"Supported: {', '.join(ACTIVATIONS)}.")
@@ -138,7 +146,7 @@ def _read(saved: Json, overrides: Json) -> ModelSpec:
     fields = {
         "architecture": architecture,
         "implementation": family.implementation,
-        "multimodal": multimodal,
+        "multimodal": _is_multimodal(saved, architecture),
         "vocab_size": config["vocab_size"],
         "hidden_size": config["hidden_size"],
         "layers": layers,

@@ -3,9 +3,28 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from dist_engine.config.hf_config import Json, read_rope
-from dist_engine.config.model import AttentionSpec, LayerSpec, MoESpec, Rope
+from dist_engine.config.model import AttentionSpec, LayerSpec, ModelSpec, MoESpec, Rope
 from dist_engine.errors import Refusal
+
+
+def like_last_layer(config: Json, target: ModelSpec) -> ModelSpec:
+    """An MTP head whose layer is the target's last, with attention. It reuses no other layer's top-k indices."""
+    layer = structs.replace(target.layers[-1], recurrence=None, indexer=target.layers[0].indexer)
+    return structs.replace(target, layers=(layer,))
+
+
+@dataclass(frozen=True)
+class MtpHead:
+    """The draft head that a family's checkpoints can hold."""
+
+    implementation: str  # module:Class, in `dist_engine.models`
+    # Takes the config, as `read_layer` does, and the target. Returns the head as a model of one layer.
+    describe: Callable[[Json, ModelSpec], ModelSpec] = like_last_layer
+    count_key: str = "num_nextn_predict_layers"
+    default_count: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +41,9 @@ class Family:
     extras: Callable[[Json], Json] = lambda config: {}  # further fields of the `ModelSpec`
     respelled: Callable[[Json], Json] = lambda config: config  # gives it the keys that all families have
     activation_key: str = "hidden_act"
+    mtp: MtpHead | None = None
+    supports_lora: bool = True
+    nondeterministic_part: str | None = None  # what has no batch-invariant kernel, such as "KDA layers"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, MultimodalFamily
+from dist_engine.config.families.common import Family, MtpHead, MultimodalFamily
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, MLASpec, MoESpec, Rope
 from dist_engine.errors import Refusal
@@ -122,9 +122,12 @@ _V3_DEFAULTS: Json = {
     "rope_interleave": True,
 }
 
+_MTP = MtpHead("mtp:DeepseekMtp")
+
 DEEPSEEK_V2 = Family(
     model_type="deepseek_v2",
     implementation="deepseek:Deepseek",
+    mtp=_MTP,
     read_layer=_deepseek_v2,
     max_positions=2048,
     defaults=_V2_DEFAULTS,
@@ -137,6 +140,7 @@ DEEPSEEK_V2 = Family(
 DEEPSEEK_V3 = Family(
     model_type="deepseek_v3",
     implementation="deepseek:Deepseek",
+    mtp=_MTP,
     read_layer=_deepseek_v3,
     max_positions=4096,
     defaults=_V3_DEFAULTS,
@@ -145,6 +149,7 @@ DEEPSEEK_V3 = Family(
 DEEPSEEK_V32 = Family(
     model_type="deepseek_v32",
     implementation="deepseek:Deepseek",
+    mtp=_MTP,
     read_layer=deepseek_v32_layer,
     max_positions=163840,
     defaults=_V3_DEFAULTS | {"index_topk": 2048, "index_head_dim": 128, "index_n_heads": 64},

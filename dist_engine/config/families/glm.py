@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, gqa_layer, rotary_dim
+from dist_engine.config.families.common import Family, MtpHead, gqa_layer, rotary_dim
 from dist_engine.config.families.deepseek import (
     DEEPSEEK_V3,
     DEEPSEEK_V32,
@@ -42,6 +42,7 @@ def _glm5(config: Json, index: int) -> LayerSpec:
 GLM4_MOE = Family(
     model_type="glm4_moe",
     implementation="glm4_moe:Glm4Moe",
+    mtp=MtpHead("mtp:Glm4MoeMtp"),
     read_layer=_glm4_moe,
     max_positions=131072,
     defaults={
@@ -61,6 +62,7 @@ GLM4_MOE = Family(
 GLM4_MOE_LITE = Family(
     model_type="glm4_moe_lite",
     implementation="deepseek:Deepseek",
+    mtp=DEEPSEEK_V3.mtp,
     read_layer=layer_by_mlp_type,
     max_positions=202752,
     defaults={
@@ -79,6 +81,7 @@ GLM4_MOE_LITE = Family(
 GLM5 = Family(
     model_type="glm_moe_dsa",
     implementation="deepseek:Deepseek",
+    mtp=DEEPSEEK_V3.mtp,
     read_layer=_glm5,
     max_positions=202752,
     defaults={

@@ -2,11 +2,11 @@
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, MultimodalFamily
+from dist_engine.config.families.common import Family, MtpHead, MultimodalFamily
 from dist_engine.config.families.deepseek import deepseek_v32_layer
 from dist_engine.config.families.glm import GLM5
 from dist_engine.config.hf_config import Json, not_obeyed
-from dist_engine.config.model import LayerSpec, RecurrenceSpec, StreamsSpec
+from dist_engine.config.model import LayerSpec, ModelSpec, RecurrenceSpec, StreamsSpec
 from dist_engine.errors import Refusal
 
 # The keys of the published `linear_attn_config`, and transformers' own for them.
@@ -68,9 +68,19 @@ def _extras(config: Json) -> Json:
     return {"streams": streams, "activation": "clamped_silu"}
 
 
+def _mtp_head(config: Json, target: ModelSpec) -> ModelSpec:
+    """Sparse attention and experts, on one residual stream."""
+    sparse_layer = next(layer for layer in target.layers if layer.indexer)
+    layer = structs.replace(sparse_layer, moe=target.layers[-1].moe)
+    return structs.replace(target, layers=(layer,), streams=None)
+
+
 TEXT = Family(
     model_type="glm5_next_text",
     implementation="glm5_next:Glm5Next",
+    mtp=MtpHead("mtp:DeepseekMtp", _mtp_head),
+    supports_lora=False,
+    nondeterministic_part="KDA layers",
     read_layer=_layer,
     max_positions=1048576,
     defaults={

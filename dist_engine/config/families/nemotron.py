@@ -4,9 +4,9 @@ import math
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, gqa_layer, head_dim
+from dist_engine.config.families.common import Family, MtpHead, gqa_layer, head_dim
 from dist_engine.config.hf_config import Json, not_obeyed, read_rope
-from dist_engine.config.model import LayerSpec, MoESpec, RecurrenceSpec
+from dist_engine.config.model import LayerSpec, ModelSpec, MoESpec, RecurrenceSpec
 from dist_engine.errors import Refusal
 
 # Each kind of layer, by its letter in a pattern and by its names in a list.
@@ -104,18 +104,21 @@ def _layer(config: Json, index: int) -> LayerSpec:
             return layer
 
 
-def mtp_layer(config: Json) -> LayerSpec:
-    """The MTP head's attention and experts, as one layer."""
-    config = NEMOTRON_H.defaults | {"max_position_embeddings": NEMOTRON_H.max_positions, "rope_theta": 1e4} | config
+def _mtp_head(config: Json, target: ModelSpec) -> ModelSpec:
+    """The head's attention and experts, as one layer."""
     kinds = _kinds(config.get("mtp_hybrid_override_pattern") or config.get("mtp_layers_block_type") or "*E")
     if kinds != ["attention", "moe"]:
         raise Refusal(f"The method mtp needs a head of attention and then experts, and config.json has {kinds}.")
-    return structs.replace(_attention_layer(config), moe=_experts(config))
+    layer = structs.replace(_attention_layer(config), moe=_experts(config))
+    return structs.replace(target, layers=(layer,))
 
 
 NEMOTRON_H = Family(
     model_type="nemotron_h",
     implementation="nemotron_h:NemotronH",
+    mtp=MtpHead("mtp:NemotronHMtp", _mtp_head),
+    supports_lora=False,
+    nondeterministic_part="Mamba-2 layers",
     read_layer=_layer,
     respelled=_respelled,
     max_positions=4096,

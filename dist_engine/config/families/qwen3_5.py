@@ -2,7 +2,7 @@
 
 from msgspec import structs
 
-from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, rotary_dim
+from dist_engine.config.families.common import Family, MtpHead, MultimodalFamily, gqa_layer, rotary_dim
 from dist_engine.config.families.qwen import experts_with_shared
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import LayerSpec, RecurrenceSpec
@@ -66,10 +66,12 @@ _FIXED: Json = {
     "attn_output_gate": (True,),
     "output_gate_type": ("silu", "swish"),
 }
+_QWEN3_5_MTP = MtpHead("mtp:Qwen35Mtp", count_key="mtp_num_hidden_layers")
 
 QWEN3_NEXT = Family(
     model_type="qwen3_next",
     implementation="qwen3_5:Qwen3Next",
+    mtp=MtpHead("mtp:Qwen35Mtp", default_count=1),  # it is published with the layer and without the key
     read_layer=_qwen3_next,
     max_positions=32768,
     defaults=_MOE_DEFAULTS,
@@ -78,6 +80,7 @@ QWEN3_NEXT = Family(
 TEXT = Family(
     model_type="qwen3_5_text",
     implementation="qwen3_5:Qwen35",
+    mtp=_QWEN3_5_MTP,
     read_layer=_qwen3_5,
     max_positions=32768,
     defaults=_DEFAULTS | {"num_key_value_heads": 4},
@@ -86,6 +89,7 @@ TEXT = Family(
 MOE_TEXT = Family(
     model_type="qwen3_5_moe_text",
     implementation="qwen3_5:Qwen35",
+    mtp=_QWEN3_5_MTP,
     read_layer=_qwen3_5_moe,
     max_positions=32768,
     defaults=_MOE_DEFAULTS,

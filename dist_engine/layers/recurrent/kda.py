@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from dist_engine.config.model import RecurrenceSpec
+from dist_engine.kernels import registry
 from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.layers.context import BuildContext
@@ -47,7 +48,7 @@ class KimiDeltaAttention(RecurrentLayer):
             min_log_decay=spec.min_log_decay,
             key_heads=len(heads),
         )
-        self._kernel = context.kernels.kda
+        self._kernel = context.kernels.proven(registry.kda)
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", width, local_width)
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.config.model import RecurrenceSpec
+from dist_engine.kernels import registry
 from dist_engine.kernels.mamba2 import Mamba2Weights
 from dist_engine.kernels.states import StateBatch, StateCache
 from dist_engine.layers.context import BuildContext
@@ -95,7 +96,7 @@ class Mamba2(RecurrentLayer):
             group=heads.group,
             offset=heads.offset,
         )
-        self._kernel = context.kernels.mamba2_scan
+        self._kernel = context.kernels.proven(registry.mamba2_scan)
         self.norm = GroupRMSNorm(context, f"{name}.norm", spec, heads)
         self.out_proj = RowParallelLinear(context, f"{name}.out_proj", inner_size, columns)
 
