@@ -197,7 +197,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     first_layer: int = 0  # of a drafter: where its own layers start, since `layers` begins with the target's
     # The layers whose inputs a draft head reads. `num_layers` stands for the last layer's output.
     feature_layers: tuple[int, ...] = ()
-    normalizes_last_feature: bool = False  # MTP reads that output after the final norm, and EAGLE-3 before it
+    # MTP reads that output after the final norm. EAGLE-3, and an MTP head with several streams, read it before.
+    normalizes_last_feature: bool = False
 
     @property
     def num_layers(self) -> int:
@@ -252,6 +253,11 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def num_streams(self) -> int:
         return self.streams.count if self.streams else 1
+
+    @property
+    def residual_size(self) -> int:
+        """The width of all residual streams together."""
+        return self.num_streams * self.hidden_size
 
     @property
     def pool_size(self) -> int:

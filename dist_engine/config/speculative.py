@@ -91,7 +91,7 @@ class Speculation(Struct, frozen=True, kw_only=True):
             layers=tuple(map(self._with_room_for_drafts, target.layers)),
             draft_layers=self.model.layers[target.num_layers :] if self.model else (),
             feature_layers=features,
-            normalizes_last_feature=self.method == "mtp",
+            normalizes_last_feature=self.method == "mtp" and not (self.model and self.model.streams),
         )
 
     def _with_room_for_drafts(self, layer: LayerSpec) -> LayerSpec:

@@ -58,7 +58,8 @@ class Model(ABC):
 
     def embed_with_images(self, token_ids: Tensor, images: ImageEmbeddings) -> ResidualStream:
         stream = self.embed(token_ids)
-        stream.hidden.index_copy_(0, images.rows, images.values[:, 0])
+        by_stream = stream.hidden.unflatten(1, (self.context.model.num_streams, -1))
+        by_stream[images.rows] = images.values[:, :1]
         return stream
 
     @abstractmethod
@@ -69,13 +70,18 @@ class Model(ABC):
         """This family's kind of residual stream, starting from these hidden states."""
         return ResidualStream(hidden, self.context.groups.tp, self.context.model.residual_scale)
 
+    def output(self, stream: ResidualStream) -> Tensor:
+        """The hidden states that `head` takes, from the stream after the last layer."""
+        return stream.normalized(self.norm).tensor()
+
     def activations(self) -> dict[str, Activation]:
         """What crosses a stage boundary. A family whose layers use the stream's `carried` adds those."""
         model = self.context.model
         dtype = self.context.weights.dtype
-        activations = {HIDDEN: Activation((model.hidden_size,), dtype)}
+        activations = {HIDDEN: Activation((model.residual_size,), dtype)}
         if model.feature_layers:
-            activations[FEATURES] = Activation((len(model.feature_layers), model.hidden_size), dtype)
+            width = model.hidden_size if model.normalizes_last_feature else model.residual_size
+            activations[FEATURES] = Activation((len(model.feature_layers), width), dtype)
         return activations
 
     def forward(self, batch: ForwardBatch) -> Tensor:
@@ -101,7 +107,7 @@ class Model(ABC):
         if not context.has_last_layer:
             return self._pass_on(stream, batch)
 
-        hidden = stream.normalized(self.norm).tensor()
+        hidden = self.output(stream)
         if context.layers.stop in feature_layers:
             last_feature = hidden if context.model.normalizes_last_feature else stream.hidden
             self._save_feature(batch, context.layers.stop, last_feature)

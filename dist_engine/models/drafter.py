@@ -22,10 +22,6 @@ class Drafter(Model):
         """The stream that the first layer takes."""
         return self.embed(batch.token_ids)
 
-    def output(self, stream: ResidualStream) -> Tensor:
-        """The hidden states that a pass returns, from the stream after the last layer."""
-        return stream.normalized(self.norm).tensor()
-
     def write_cache(self, stream: ResidualStream, batch: ForwardBatch) -> None:
         """Run the last layer only as far as its keys and values."""
         layer: Any = self.layers[-1]

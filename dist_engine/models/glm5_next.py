@@ -12,7 +12,7 @@ from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.recurrent.kda import KimiDeltaAttention
 from dist_engine.layers.streams import HyperConnection, ResidualStreams
-from dist_engine.models.base import HIDDEN, Activation, Layer, Renames
+from dist_engine.models.base import Layer, Renames
 from dist_engine.models.deepseek import Deepseek
 from dist_engine.models.llama import Block
 
@@ -51,8 +51,3 @@ class Glm5Next(Deepseek):
 
     def stream(self, hidden: Tensor) -> ResidualStreams:
         return ResidualStreams(hidden, self.context.groups.tp, self.context.model.num_streams)
-
-    def activations(self) -> dict[str, Activation]:
-        model = self.context.model
-        streams = Activation((model.num_streams * model.hidden_size,), self.context.weights.dtype)
-        return super().activations() | {HIDDEN: streams}

@@ -89,7 +89,7 @@ class Llama(Model):
             self.embed_tokens = embedding
         self.layers = [self.build_layer(self.layer_name(index), index) for index in context.layers]
         if context.has_last_layer:
-            self.norm = RMSNorm(context, "model.norm", offset=self.norm_offset)
+            self.build_output()
             self.lm_head = ParallelLMHead(context, embedding)
         self._skip_other_stages()
 
@@ -116,6 +116,10 @@ class Llama(Model):
 
     def build_mlp(self, name: str, index: int) -> Block:
         return LlamaMLP(self.context, name, index)
+
+    def build_output(self) -> None:
+        """Build what `output` needs."""
+        self.norm = RMSNorm(self.context, "model.norm", offset=self.norm_offset)
 
     def embed(self, token_ids: Tensor) -> ResidualStream:
         return self.stream(self.embed_tokens(token_ids))

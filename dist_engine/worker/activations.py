@@ -40,7 +40,7 @@ class Activations:
                 self.passed_on[name] = allocate(activation.shape, activation.dtype)
         self.target_hidden: Tensor | None = None
         if model.reads_hidden:
-            self.target_hidden = allocate((context.model.hidden_size,), context.weights.dtype)
+            self.target_hidden = allocate((context.model.residual_size,), context.weights.dtype)
 
         def crossing(boundary: int) -> list[str]:
             """What crosses the boundary before a layer. The features do only if an earlier layer has given one."""
