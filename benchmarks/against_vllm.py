@@ -3,6 +3,7 @@
 python -m benchmarks.against_vllm weights ROW MODEL             writes a checkpoint with random weights
 python -m benchmarks.against_vllm offline ROW MODEL FILE.json   times `LLM`, and adds the figures to the file
 python -m benchmarks.against_vllm online ROW MODEL FILE.json    the same for the server
+python -m benchmarks.against_vllm limit ROW MODEL [FILE.json]   the bandwidth's limit on decode, and the share reached
 python -m benchmarks.against_vllm compare OURS.json VLLM.json
 """
 
@@ -69,6 +70,13 @@ def time_online(args: argparse.Namespace) -> None:
         _record(figures, args.file, name, seconds)
 
 
+def print_limits(args: argparse.Namespace) -> None:
+    from benchmarks.comparison import limits  # which imports torch
+
+    measured = Figures.read(args.file).seconds if args.file else {}
+    print(limits.table(limits.decode_limits(args.model, ROWS[args.row].options), measured))
+
+
 def compare(args: argparse.Namespace) -> None:
     ours = Figures.read(args.ours)
     theirs = Figures.read(args.theirs)
@@ -130,7 +138,9 @@ def main(argv: list[str] | None = None) -> None:
     offline.set_defaults(action=time_offline)
     online = commands.add_parser("online")
     online.set_defaults(action=time_online)
-    for command in (weights, offline, online):
+    limit = commands.add_parser("limit")
+    limit.set_defaults(action=print_limits)
+    for command in (weights, offline, online, limit):
         command.add_argument("row", choices=ROWS)
         command.add_argument("model", type=Path, help="The checkpoint's folder.")
     for command in (offline, online):
@@ -138,6 +148,7 @@ def main(argv: list[str] | None = None) -> None:
         command.add_argument("--engine", choices=COMMAND_MODULES, default="dist_engine")
         command.add_argument("--options", type=json.loads, default={}, help="More arguments of LLM, as JSON.")
         command.add_argument("--keep-caches", action="store_true", help="Reuse compiled kernels, to start sooner.")
+    limit.add_argument("file", type=Path, nargs="?", help="The figures that `offline` wrote.")
     offline.add_argument("--only", nargs="+", choices=workloads.WORKLOADS, help="In place of the row's workloads.")
 
     comparison = commands.add_parser("compare")

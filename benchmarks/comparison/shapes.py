@@ -15,6 +15,7 @@ class Shape:
     config: Json
     quantization: Json | None = None  # config.json's `quantization_config`
     mtp_head: bool = False
+    unquantized: str = "in_proj_[ab]"  # under FP8, a pattern for the projections that keep 16 bits
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ _MXFP4: Json = {
     ],
 }
 _BLOCK_FP8: Json = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_MODELOPT_FP8: Json = {"quant_method": "modelopt", "quant_algo": "FP8"}
 
 _QWEN: Json = {"rope_parameters": _rope(1e6), "bos_token_id": 151643, "eos_token_id": 151645}
 _QWEN3_5_TEXT: Json = {
@@ -225,6 +227,70 @@ LLAMA_70B_RANK = Shape(
         "eos_token_id": 1,
     },
 )
+# Nemotron 3 Nano, which runs on one GPU, with 13 of its 52 layers.
+NEMOTRON_NANO = Shape(
+    "NemotronHForCausalLM",
+    "nemotron_h",
+    {
+        "hybrid_override_pattern": "MEMEM*EMEMEM*",
+        "hidden_size": 2688,
+        "intermediate_size": 1856,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+        "max_position_embeddings": 262144,
+    },
+)
+# What one GPU computes of Nemotron 3 Super FP8 at TP 4, in 17 of its 88 layers and with no communication.
+NEMOTRON_SUPER_RANK = Shape(
+    "NemotronHForCausalLM",
+    "nemotron_h",
+    {
+        "hybrid_override_pattern": "MEMEMEM*EMEMEMEM*",
+        "intermediate_size": 672,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "mamba_num_heads": 32,
+        "n_groups": 2,
+        "n_routed_experts": 512,
+        "num_experts_per_tok": 22,
+        "moe_latent_size": 1024,
+        "moe_intermediate_size": 672,
+        "moe_shared_expert_intermediate_size": 1344,
+        "routed_scaling_factor": 5.0,
+        "vocab_size": 40064,
+        "max_position_embeddings": 262144,
+    },
+    quantization=_MODELOPT_FP8,
+    unquantized=r"mixer\.[qkvo]_proj|latent_proj",
+)
+# The same of GLM-5.3-Flash at TP 4, in 8 of its 45 layers. Every fourth has sparse attention, and the others KDA.
+GLM5_FLASH_RANK = Shape(
+    "Glm5NextForConditionalGeneration",
+    "glm5_next",
+    {
+        "text_config": {
+            "num_hidden_layers": 8,
+            "mlp_layer_types": ["dense"] + ["sparse"] * 7,
+            "intermediate_size": 3072,
+            "moe_intermediate_size": 512,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "linear_num_heads": 16,
+            "index_kpool": 4,
+            "vocab_size": 40064,
+            "pad_token_id": None,
+            "eos_token_id": 1,
+        },
+        "vision_config": {"depth": 1, "out_hidden_size": 4096},
+    },
+    quantization=_BLOCK_FP8,
+    unquantized=r"layers\.[012456]\.self_attn|indexer|kv_b_proj|visual",
+)
 
 _WITH_CONVERSATIONS = (*Row.workloads, "deep", "fanout", "agents")
 _SHORT_CONTEXTS = ("single", "batch32", "mixed", "prefill")
@@ -257,6 +323,9 @@ ROWS = {
     "gemma4-moe-12l": Row(GEMMA4_MOE, workloads=("single",)),
     "mla-14l": Row(DEEPSEEK_V2_LITE),
     "deepseek-v3-rank": Row(DEEPSEEK_V3_RANK, _WITH_CONVERSATIONS),
+    "nemotron3-nano-13l": Row(NEMOTRON_NANO),
+    "nemotron3-super-rank": Row(NEMOTRON_SUPER_RANK),
+    "glm5.3-flash-rank": Row(GLM5_FLASH_RANK, options={"language_model_only": True}),
     "llama-70b-rank": Row(
         LLAMA_70B_RANK,
         workloads=("turn", "history", "single", "batch32", "prefill"),

@@ -1,6 +1,7 @@
 """Writes a checkpoint of a shape, with random weights, in the format in which the real model is published."""
 
 import copy
+import re
 from pathlib import Path
 
 import tokenizers
@@ -17,7 +18,9 @@ Weights = dict[str, Tensor]
 SHARD_SIZE = "4GB"
 GROUP = 128  # the columns of an INT4 group, and the side of an FP8 block
 MTP_ACCURACY = 0.8
-_STACKED_EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
+_FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+_LARGEST_ACTIVATION = 64.0  # for a static scale: well above those of these random models
+_STACKED_EXPERTS = ("experts.gate_up_proj", "experts.up_proj", "experts.down_proj")
 
 
 @torch.no_grad()
@@ -36,7 +39,7 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
     elif shape.quantization:
         weights = dict(model.state_dict())
         del model  # so that each matrix is freed once it is quantized
-        config.quantization_config = _quantize(weights, shape.quantization)
+        config.quantization_config = quantize(weights, shape)
         save_torch_state_dict(weights, folder, max_shard_size=SHARD_SIZE)
     else:
         model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
@@ -51,15 +54,20 @@ def build_config(shape: Shape) -> transformers.PretrainedConfig:
     )
 
 
-def _quantize(weights: Weights, quantization: dict) -> dict:
+def quantize(weights: Weights, shape: Shape) -> dict:
     """Quantizes in place, and returns the checkpoint's `quantization_config`."""
+    quantization = shape.quantization
+    assert quantization
     method = quantization["quant_method"]
     if method == "compressed-tensors":
         _to_int4(weights)
     elif method == "mxfp4":
         _to_mxfp4(weights)
+    elif method == "modelopt":
+        _to_modelopt_fp8(weights, shape.unquantized)
+        return quantization | {"ignore": _unquantized_modules(weights)}
     else:
-        _to_block_fp8(weights)
+        _to_block_fp8(weights, shape.unquantized)
         return quantization | {"modules_to_not_convert": _unquantized_modules(weights)}
     return quantization
 
@@ -94,17 +102,32 @@ def _to_mxfp4(weights: Weights) -> None:
         weights[f"{name}_scales"] = torch.full(blocks, exponent, dtype=torch.uint8, device=stacked.device)
 
 
-def _to_block_fp8(weights: Weights) -> None:
-    """DeepSeek's and Qwen's format: a matrix for each expert, and a scale for each block."""
+def _projections(weights: Weights, unquantized: str) -> list[str]:
+    """The names of the matrices that go into FP8."""
+    return [name for name in weights if "_proj" in name and not re.search(unquantized, name)]
+
+
+def _to_modelopt_fp8(weights: Weights, unquantized: str) -> None:
+    """Nemotron's format and names: a matrix for each expert, with one scale for it and one for its input."""
     _unstack_experts(weights)
     for name in list(weights):
-        is_delta_net_gate = "in_proj_a" in name or "in_proj_b" in name
-        if "_proj" not in name or is_delta_net_gate:
-            continue
+        weights[re.sub(r"^model\.", "backbone.", name)] = weights.pop(name)
+    for name in _projections(weights, unquantized):
+        matrix = weights[name].float()
+        scale = matrix.abs().max() / _FP8_MAX
+        weights[name] = (matrix / scale).to(torch.float8_e4m3fn)
+        weights[f"{name}_scale"] = scale
+        weights[name.removesuffix("weight") + "input_scale"] = torch.tensor(_LARGEST_ACTIVATION / _FP8_MAX)
+
+
+def _to_block_fp8(weights: Weights, unquantized: str) -> None:
+    """DeepSeek's and Qwen's format: a matrix for each expert, and a scale for each block."""
+    _unstack_experts(weights)
+    for name in _projections(weights, unquantized):
         rows, columns = weights[name].shape
         padded = torch.nn.functional.pad(weights[name].float(), (0, 0, 0, -rows % GROUP))
         blocks = padded.view(-1, GROUP, columns // GROUP, GROUP)
-        scales = blocks.abs().amax(dim=(1, 3)) / torch.finfo(torch.float8_e4m3fn).max
+        scales = blocks.abs().amax(dim=(1, 3)) / _FP8_MAX
         values = blocks / scales[:, None, :, None]
         weights[name] = values.view(-1, columns)[:rows].to(torch.float8_e4m3fn)
         weights[f"{name}_scale_inv"] = scales
@@ -116,8 +139,8 @@ def _unstack_experts(weights: Weights) -> None:
             continue
         prefix, _, projection = name.rpartition(".")
         for index, matrix in enumerate(weights.pop(name)):
-            if projection == "down_proj":
-                weights[f"{prefix}.{index}.down_proj.weight"] = matrix
+            if projection != "gate_up_proj":
+                weights[f"{prefix}.{index}.{projection}.weight"] = matrix
             else:
                 gate, up = matrix.chunk(2)
                 weights[f"{prefix}.{index}.gate_proj.weight"] = gate

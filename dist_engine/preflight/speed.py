@@ -110,6 +110,26 @@ class _Step(NamedTuple):
     busy_replicas: int  # that run such a step, of those that share experts
 
 
+def share_chosen(moe: MoESpec, tokens: float) -> float:
+    """The share of a layer's experts that at least one token goes to, if tokens choose uniformly."""
+    return 1 - (1 - moe.active / moe.count) ** tokens
+
+
+def local_entry_bytes(config: EngineConfig, rank: ParallelRank, group: CacheGroup) -> int:
+    """The bytes of one cache entry, in one layer on one rank."""
+    return sum(tensor.local_heads(rank) * tensor.row_bytes(config) for tensor in group.spec.tensors)
+
+
+def entries_read(group: CacheGroup, context: float) -> float:
+    """How many of a layer's cache entries a token reads: one state, or the keys that it sees."""
+    spec = group.spec
+    if isinstance(spec.retention, State):
+        return 1
+    if isinstance(spec.mixer, AttentionSpec):
+        return min(context, spec.mixer.window or context, spec.mixer.top_k or context)
+    return context
+
+
 class SpeedModel:
     """Times a step through all of a replica's stages, on the first rank of each. It leaves out drafts."""
 
@@ -157,11 +177,10 @@ class SpeedModel:
         return max(share_read * weights.bytes / bandwidth, 2 * tokens * weights.num_weights / flops)
 
     def _expert_seconds(self, moe: MoESpec, step: _Step) -> float:
-        """Tokens are taken to choose their experts uniformly."""
         config = self._config
         tokens = step.tokens * step.busy_replicas
         chance = moe.active / moe.count
-        share_read = 1 - (1 - chance) ** tokens
+        share_read = share_chosen(moe, tokens)
         if config.ep_size > 1:  # a step waits for a rank that has one of the chosen experts
             share_read = max(share_read, min(config.ep_size / moe.count, 1))
         seconds = self._gemm_seconds(self._weights.experts, tokens * chance / _EXPERT_FLOPS_SHARE, share_read)
@@ -176,14 +195,13 @@ class SpeedModel:
     def _mixer_seconds(self, group: CacheGroup, step: _Step) -> float:
         config = self._config
         spec = group.spec
-        entry_bytes = sum(tensor.local_heads(self._rank) * tensor.row_bytes(config) for tensor in spec.tensors)
+        entry_bytes = local_entry_bytes(config, self._rank, group)
         if isinstance(spec.retention, State):  # it is read and written
             return len(group.layers) * 2 * step.requests * entry_bytes / self._hardware.memory_bandwidth
 
-        keys = step.context
+        keys = entries_read(group, step.context)
         flops_per_key = 0
         if isinstance(spec.mixer, AttentionSpec):
-            keys = min(keys, spec.mixer.window or keys, spec.mixer.top_k or keys)
             flops_per_key = self._attention_flops(spec.mixer, is_prefill=step.tokens > step.requests)
         reading = step.requests * keys / config.dcp * entry_bytes / self._hardware.memory_bandwidth
         seconds = max(reading, step.tokens * keys * flops_per_key / self._hardware.flops)

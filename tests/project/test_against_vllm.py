@@ -5,10 +5,12 @@ import os
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file
 
 from benchmarks import against_vllm
 from benchmarks.comparison import workloads
 from benchmarks.comparison.shapes import ROWS
+from benchmarks.comparison.weights import build_config
 from benchmarks.comparison.workloads import Batch, Conversations, Streams
 
 SMALL = {
@@ -30,7 +32,19 @@ SMALL_HYBRID = SMALL | {
 SMALL_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
 
 
+SMALL_EXPERTS = {"n_routed_experts": 24, "moe_intermediate_size": 512}
+SMALL_NEMOTRON = SMALL_EXPERTS | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3, "moe_latent_size": 128}
+SMALL_NEMOTRON |= {"mamba_num_heads": 2, "n_groups": 1}
+SMALL_GLM = SMALL_EXPERTS | {"num_hidden_layers": 4, "mlp_layer_types": ["dense"] * 3 + ["sparse"]}
+SMALL_GLM |= {"linear_num_heads": 1, "q_lora_rank": 128}
+
+
 def shrunken(shape):
+    if shape.model_type == "nemotron_h":
+        return replace(shape, config=shape.config | SMALL | SMALL_NEMOTRON)
+    if shape.model_type == "glm5_next":
+        text = shape.config["text_config"] | SMALL | SMALL_GLM
+        return replace(shape, config={"text_config": text, "vision_config": SMALL_TOWER})
     if shape.model_type.startswith("qwen3_5"):
         text = shape.config["text_config"] | SMALL_HYBRID
         return replace(shape, config={"text_config": text, "vision_config": SMALL_TOWER})
@@ -84,3 +98,38 @@ def test_a_row_with_adapters_writes_them_and_gives_them_to_its_requests(small, t
         against_vllm.main(["offline", row, model, str(figures), "--only", "mixed", "--options", options])
         logprobs.append(json.loads(figures.read_text())["logprobs"])
     assert logprobs[0][0].keys() != logprobs[1][0].keys()
+
+
+@pytest.mark.parametrize(
+    ("row", "cache_bytes"),
+    [  # float32 states, and 256 tokens in bfloat16
+        ("nemotron3-nano-13l", 4 * 2 * 64 * 128 + 512 * 2 * 2 * 128),
+        ("nemotron3-super-rank", 4 * 2 * 64 * 128 + 512 * 2 * 2 * 128),
+        ("glm5.3-flash-rank", 4 * 3 * 128 * 128 + 512 * (512 + 2 * 128)),
+    ],
+)
+def test_a_hybrid_row_serves_and_its_limit_counts_its_checkpoints_bytes(small, tmp_path, capsys, row, cache_bytes):
+    model, figures = tmp_path / "model", tmp_path / "figures.json"
+    against_vllm.main(["weights", row, str(model)])
+    options = '{"max_model_len": 128, "distributed_executor_backend": "inline"}'
+    against_vllm.main(["offline", row, str(model), str(figures), "--only", "mixed", "--options", options])
+
+    saved = load_file(model / "model.safetensors")
+    assert ("backbone.embeddings.weight" in saved) == row.startswith("nemotron")  # the name that vLLM reads
+    layers = {name: tensor.nbytes for name, tensor in saved.items() if ".layers." in name}
+    experts = sum(size for name, size in layers.items() if ".experts." in name)
+    config = build_config(ROWS[row].shape).get_text_config()
+    unchosen = 1 - config.num_experts_per_tok / config.n_routed_experts
+
+    def seconds(requests):
+        return 256 * (sum(layers.values()) - experts * unchosen**requests + requests * cache_bytes) / 3.08e12
+
+    head = 256 * saved["lm_head.weight"].nbytes / 3.08e12
+    figures.write_text(json.dumps({"engine": "dist_engine", "seconds": {"single": 2 * seconds(1) + head}}))
+    capsys.readouterr()
+    against_vllm.main(["limit", row, str(model), str(figures)])
+    single, batch32 = (line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()[2:])
+    # A state's pending updates and convolution inputs are the rest.
+    assert [float(single[1]), float(batch32[1])] == pytest.approx([seconds(1), seconds(32)], rel=0.04)
+    assert float(single[2]) == pytest.approx(head, rel=1e-3)
+    assert single[4] in ("50%", "51%")

@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from unittest import mock
 
 import torch
+import transformers
 from triton.runtime import JITFunction
 
 from benchmarks.comparison.shapes import ROWS
-from benchmarks.comparison.weights import build_config
+from benchmarks.comparison.weights import build_config, quantize
 from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
@@ -34,7 +35,8 @@ def specialization(parameter, value):
     if parameter is None or parameter.is_constexpr:
         return str(value)
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.storage_offset() * value.itemsize % 16 == 0
+        is_aligned = value.storage_offset() * value.itemsize % 16 == 0
+        return value.dtype, is_aligned and not parameter.do_not_specialize_on_alignment
     if isinstance(value, int) and not parameter.do_not_specialize:
         return value == 1, value % 16 == 0
     if hasattr(value, "block_shape"):
@@ -45,8 +47,10 @@ def specialization(parameter, value):
 def build_worker(shape, folder):
     config = build_config(shape)
     if shape.quantization:
-        kept = [f"model.language_model.layers.{n}.linear_attn.in_proj_{rate}" for n in range(40) for rate in "ab"]
-        config.quantization_config = dict(shape.quantization, modules_to_not_convert=["lm_head", *kept])
+        with torch.device("meta"):
+            weights = getattr(transformers, shape.architecture)._from_config(config).state_dict()
+        first_experts = {name: tensor[:1] for name, tensor in weights.items() if ".experts." in name}  # to save time
+        config.quantization_config = quantize(weights | first_experts, shape)
     config.save_pretrained(folder)
     settings = Settings(model=folder, max_model_len=CONTEXT, load_format="dummy")
     device = mock.Mock(is_gpu=True, torch=torch.device("meta"), end_profile=lambda: (0, 0), time=lambda work: 1.0)

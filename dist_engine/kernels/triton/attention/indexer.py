@@ -164,7 +164,8 @@ def keep_top_k(scores: Tensor, ids: Tensor, lengths: Tensor | None, k: int) -> t
         lengths = kept_lengths
 
 
-@triton.jit(do_not_specialize=["table_stride", "rank"])
+# With pooled keys K is odd, so some segments' indices are not aligned.
+@triton.jit(do_not_specialize=["table_stride", "rank"], do_not_specialize_on_alignment=["topk_indices"])
 def _find_slots(
     topk_indices, tables, requests, lengths, slots, counts, table_stride, rank,
     K: tl.constexpr, PADDED_K: tl.constexpr, PAGE: tl.constexpr, DCP: tl.constexpr, INTERLEAVE: tl.constexpr,
