@@ -48,6 +48,7 @@ class Kernel(Generic[P, R]):
     triton: str
     cpu: str | None = None
     is_proven: bool = False  # whether start-up repeats its calls against the reference
+    fallback: "Kernel[P, R] | None" = None  # serves if this one fails its trial. With none, the reference does.
 
     @cached_property
     def on_gpu(self) -> Callable[P, R]:
@@ -132,6 +133,7 @@ recurrent_delta_net = Kernel(
 )
 mamba2_scan = Kernel(mamba2.scan, triton="recurrences.mamba2:scan")
 kda = Kernel(kda_reference.kda, triton="recurrences.kda:kda")
+chunked_kda = Kernel(kda_reference.kda, triton="recurrences.kda:chunked_kda", fallback=kda)
 reject_drafts = Kernel(states.reject_drafts, triton="recurrences.delta_net_drafts:reject_drafts")
 apply_sinks = Kernel(sinks.apply_sinks, triton="attention.sinks:apply_sinks")
 apply_sinks_invariant = Kernel(sinks.apply_sinks_invariant, triton="attention.sinks:apply_sinks")

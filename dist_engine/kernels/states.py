@@ -68,14 +68,19 @@ class StateCache:
     pending: Tensor  # float32 [entries, value heads, max updates, width of an update]
     conv: Tensor  # [entries, value heads, max drafts + taps - 1, 2 * key dim + value dim]: the histories
 
+    @property
+    def decay_dim(self) -> int:
+        """How many numbers an update's decay is: one, or one for each key channel."""
+        _, _, value_dim, key_dim = self.recurrent.shape
+        return max(self.pending.shape[3] - key_dim - value_dim - UPDATE_TRAILER, 1)
+
     def current(self, entry: int) -> Tensor:
         """Return a copy of an entry's state, with its pending updates applied."""
         state = self.recurrent[entry]
         _, value_dim, key_dim = state.shape
         updates = self.pending[entry, :, :, None]  # [heads, updates, 1, width]
         num_pending = updates[:, 0, :, -1:]
-        decay_dim = max(updates.shape[3] - key_dim - value_dim - UPDATE_TRAILER, 1)
-        widths = [key_dim, value_dim, decay_dim]
+        widths = [key_dim, value_dim, self.decay_dim]
         for index, update in enumerate(updates.unbind(1)):
             k, delta, decay = update[..., : sum(widths)].split(widths, dim=2)
             state = torch.where(index < num_pending, state * decay + delta.mT * k, state)

@@ -71,8 +71,10 @@ class KernelTable:
         self.lora = LoraKernels(*(self.proven(kernel) for kernel in lora))
 
     def proven(self, kernel: registry.Kernel[P, R]) -> Callable[P, R]:
-        """Return the kernel, or its reference if it failed its trial at start-up (`worker/fallbacks.py`)."""
-        return kernel.reference if kernel.triton in self.choices.failed_kernels else kernel
+        """Return the kernel, or its fallback if it failed its trial at start-up (`worker/fallbacks.py`)."""
+        if kernel.triton not in self.choices.failed_kernels:
+            return kernel
+        return self.proven(kernel.fallback) if kernel.fallback else kernel.reference
 
     def gemms(self, method: Gemms[Any], columns: range | None, cuts: Iterable[int], device: torch.device) -> Gemms[Any]:
         """Return what multiplies by a method's weights. See `BuildContext.gemms`."""

@@ -1,4 +1,4 @@
-"""Kernels that start-up may replace: if one of their proofs fails on any rank, their references serve on all.
+"""Kernels that start-up may replace: if one of their proofs fails on any rank, their fallbacks serve on all.
 
 A layer takes such a kernel from `context.kernels.proven`.
 """

@@ -9,6 +9,7 @@ from torch import Tensor
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import RecurrenceSpec, StreamsSpec
 from dist_engine.kernels import registry as kernels
+from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.proof import Proof
 from dist_engine.kernels.states import StateBatch, StateCache
@@ -25,12 +26,20 @@ def kda_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -
     if spec is None or spec.kind != "kda":
         return
     num_heads = len(LocalHeads.of(spec, rank).value)
+    dtype = getattr(torch, config.dtype)
     yield Trial(
-        kernels=[kernels.kda],
-        proofs=[kda_proof(spec, num_heads, getattr(torch, config.dtype), device)],
-        if_failed="KDA runs in torch, with no CUDA graphs, which is much slower.",
-        fallback_fits_in_graphs=False,
+        kernels=[kernels.chunked_kda],
+        proofs=[kda_proof(kernels.chunked_kda, spec, num_heads, dtype, device)],
+        if_failed="KDA prefills token by token, which is slower.",
+        fallback_fits_in_graphs=True,
     )
+    if kernels.chunked_kda.triton in rank_choices().failed_kernels:  # that trial has run by now
+        yield Trial(
+            kernels=[kernels.kda],
+            proofs=[kda_proof(kernels.kda, spec, num_heads, dtype, device)],
+            if_failed="KDA runs in torch, with no CUDA graphs, which is much slower.",
+            fallback_fits_in_graphs=False,
+        )
 
 
 def sinkhorn_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
@@ -54,9 +63,11 @@ def sinkhorn_proof(spec: StreamsSpec, device: torch.device) -> Proof:
     )
 
 
-def kda_proof(spec: RecurrenceSpec, num_heads: int, dtype: torch.dtype, device: torch.device) -> Proof:
+def kda_proof(
+    kernel: kernels.Kernel[..., Tensor], spec: RecurrenceSpec, num_heads: int, dtype: torch.dtype, device: torch.device
+) -> Proof:
     run = partial(_run_kda, spec, num_heads, dtype, device)
-    return recurrence_proof("The KDA kernel's result", kernels.kda, run)
+    return recurrence_proof("The KDA kernels' result", kernel, run)
 
 
 def _run_kda(

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec import structs
 
 from dist_engine.config.engine import resolve
 from dist_engine.config.model import RecurrenceSpec, StreamsSpec
@@ -17,7 +18,7 @@ from dist_engine.parallel.groups import Groups
 from dist_engine.worker import glm5_next_proofs
 from dist_engine.worker.trials import run_trials
 from tests.kernels.test_delta_net_kernels import batch
-from tests.support.devices import DEVICE, assert_close, randn
+from tests.support.devices import DEVICE, DTYPES, assert_close, randn
 
 SPEC = RecurrenceSpec(
     kind="kda", key_heads=2, value_heads=2, key_dim=12, value_dim=12, conv_taps=3, min_log_decay=-5.0, draft_tokens=3
@@ -28,28 +29,47 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-@pytest.mark.parametrize("graph", [False, True], ids=["eager", "a verification graph"])
-def test_a_mixed_step_leaves_the_references_outputs_and_states_and_contains_a_nan(graph):
+@pytest.mark.parametrize(
+    ("kernel", "longest", "graph"),
+    [(kernels.kda, 11, False), (kernels.chunked_kda, 150, False), (kernels.chunked_kda, 3, True)],
+    ids=["token by token", "in chunks", "a verification graph"],
+)
+def test_a_mixed_step_leaves_the_references_outputs_and_states_and_contains_a_nan(kernel, longest, graph):
     weights = KdaWeights(randn(72, 1, 3) / 2, randn(2) / 4, randn(24) - 3, randn(12), 1e-5, -5.0, key_heads=2)
     cache = StateCache(*(torch.zeros(7, 2, *shape, device=DEVICE) for shape in SPEC.head_shapes))
     widths = [72, 2, 24, 24]
     earlier = batch([4] * 3, [(0, 1), (0, 2), (0, 3)], [1, 1, 0])
     kernels.kda.reference(*randn(12, sum(widths)).split(widths, dim=1), weights, cache, earlier)
     copy = StateCache(*(part.clone() for part in vars(cache).values()))
-    counts = [1, 3 if graph else 11, 2, 1, 4, 2]
+    counts = [1, longest, 2, 1, 4, 2]
     inputs = randn(sum(counts), sum(widths)).split(widths, dim=1)
     inputs[0][-2:] = torch.nan
     # In place, from a snapshot, padding, and from nothing.
     step = batch(counts, [(1, 1), (2, 4), (3, 3), (0, 0), (2, 5), (0, 6)], [0, 0, 0, 0, 1, 0], graph)
-    seen = kernels.kda.on_gpu(*inputs, weights, cache, step)
+    seen = kernel.on_gpu(*inputs, weights, cache, step)
     assert_close(seen[:-2], kernels.kda.reference(*inputs, weights, copy, step)[:-2])
     for entry in range(6):
         assert_close(cache.current(entry), copy.current(entry))
     assert cache.conv[:6].equal(copy.conv[:6])
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_chunks_hold_when_some_channels_forget_at_once_and_others_never(dtype):
+    """Over a chunk, the fastest channels decay by exp(-320), whose inverse no float32 holds."""
+    spec = structs.replace(SPEC, key_heads=1, value_heads=1, key_dim=128, value_dim=128, conv_taps=4)
+    weights = KdaWeights(randn(384, 1, 4) / 2, randn(1) / 4, 8 * randn(128), randn(128), 1e-5, -5.0, key_heads=1)
+    parts = list(zip(spec.head_shapes, (torch.float32, torch.float32, dtype), strict=True))
+    seen, wanted = (StateCache(*(torch.zeros(2, 1, *s, dtype=d, device=DEVICE) for s, d in parts)) for _ in range(2))
+    inputs = randn(100, 656, dtype=dtype).split([384, 16, 128, 128], dim=1)
+    x, b, forget, gates = inputs
+    step = batch([100], [(0, 1)], [0])
+    out = kernels.chunked_kda.on_gpu(*inputs, weights, seen, step)
+    assert_close(out, kernels.kda.reference(x, b[:, :1], forget, gates, weights, wanted, step))
+    assert_close(seen.current(1).to(dtype), wanted.current(1).to(dtype))
+
+
 def test_the_steps_of_kdas_proof_equal_the_reference():
-    proof = glm5_next_proofs.kda_proof(SPEC, 1, torch.float32, DEVICE)
+    proof = glm5_next_proofs.kda_proof(kernels.chunked_kda, SPEC, 1, torch.float32, DEVICE)
     assert proof.measure(proof.run(), proof.reference()) < 1e-4
 
 
@@ -60,18 +80,30 @@ def test_sinkhorn_equals_its_reference(count):
     assert_close(proof.run(), proof.reference())
 
 
-def test_wrong_kernels_give_way_to_their_references(tiny, monkeypatch, fresh_choices):
-    def forgetful(x, b, forget, gates, weights, cache, step):
-        cache.recurrent.zero_()
-        return kernels.kda.reference(x, b, forget, gates, weights, cache, step)
+def forgetful(x, b, forget, gates, weights, cache, step):
+    cache.recurrent.zero_()
+    return kernels.kda.reference(x, b, forget, gates, weights, cache, step)
 
+
+def test_wrong_chunks_give_way_to_the_kernel_that_goes_token_by_token(tiny, monkeypatch, fresh_choices):
+    monkeypatch.setattr(kernels.chunked_kda, "on_gpu", forgetful)
+    monkeypatch.setattr(kernels.kda, "on_gpu", kernels.kda.reference)
+    config = resolve(Settings(model=str(tiny("glm5_next").path), dtype="float32"), "cuda")
+    (note,) = run_trials(config, Groups(), DEVICE)
+    assert "token by token" in note and "is off by" in note
+    assert KernelTable().proven(kernels.chunked_kda) is kernels.kda
+    assert fresh_choices.fit_in_graphs
+
+
+def test_wrong_kernels_give_way_to_their_references(tiny, monkeypatch, fresh_choices):
+    monkeypatch.setattr(kernels.chunked_kda, "on_gpu", forgetful)
     monkeypatch.setattr(kernels.kda, "on_gpu", forgetful)
     monkeypatch.setattr(kernels.sinkhorn, "on_gpu", lambda logits, iterations, eps: logits.softmax(dim=2))
     config = resolve(Settings(model=str(tiny("glm5_next").path), dtype="float32"), "cuda")
-    kda_note, sinkhorn_note = run_trials(config, Groups(), DEVICE)
+    _, kda_note, sinkhorn_note = run_trials(config, Groups(), DEVICE)
     assert "KDA runs in torch" in kda_note and "is off by" in kda_note
     assert "balanced in torch" in sinkhorn_note and "is off by" in sinkhorn_note
-    for kernel in (kernels.kda, kernels.sinkhorn):
+    for kernel in (kernels.chunked_kda, kernels.sinkhorn):
         assert KernelTable().proven(kernel) is kernel.reference
     assert not fresh_choices.fit_in_graphs
 

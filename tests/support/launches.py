@@ -263,7 +263,8 @@ def glm5_next(dtype, drafts=5):
     batch = StateBatch(ints(64, 3), ints(1, 5), ints(8, 3), ints(1, 4), ints(1))
     x, _, b = torch.empty(513, 6144 + 256 + 16, dtype=dtype).split([6144, 256, 16], dim=1)
     gates = torch.empty(513, 2048, dtype=dtype)
-    registry.kda.on_gpu(x, b, gates, gates, weights, cache, batch)
+    for kernel in (registry.kda, registry.chunked_kda):
+        kernel.on_gpu(x, b, gates, gates, weights, cache, batch)
     registry.sinkhorn.on_gpu(torch.empty(513, 4, 4), 20, 1e-6)
     registry.gated_activation.on_gpu(gates, CLAMPED_SILU)
     # A latent with no rotary columns.

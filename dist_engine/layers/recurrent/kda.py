@@ -48,7 +48,7 @@ class KimiDeltaAttention(RecurrentLayer):
             min_log_decay=spec.min_log_decay,
             key_heads=len(heads),
         )
-        self._kernel = context.kernels.proven(registry.kda)
+        self._kernel = context.kernels.proven(registry.chunked_kda)
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", width, local_width)
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:

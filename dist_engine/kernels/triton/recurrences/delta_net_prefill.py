@@ -1,17 +1,4 @@
-"""The gated delta net for prefills, in chunks of tokens.
-
-With the cumulative log-decays g and the state S before a chunk, the chunk's deltas are U = T (V - exp(g) K S), where T
-inverts a triangular matrix of the chunk's own keys. Only S passes between chunks, so only the scan takes them in turn:
-
-| Kernel | A program computes |
-| --- | --- |
-| `_convolve` | One chunk of one query, key or value head |
-| `_solve` | T, g and the decayed attention scores, of one chunk and head |
-| `_scan` | Some rows of one head's S, and its outputs, through all of a request's chunks |
-| `_finish` | The gated RMSNorm of one chunk and head |
-
-S is kept transposed, [value dim, key dim], which leaves the left operand of every GEMM in the scan in registers.
-"""
+"""The gated delta net for prefills, in chunks of tokens. `chunks.py` has the method."""
 
 import torch
 import triton
@@ -20,110 +7,26 @@ from torch import Tensor
 
 from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.precompile import launch
-from dist_engine.kernels.states import CHUNK, CHUNK_FIELDS, PREFILL_FIELDS, StateBatch, StateCache
-from dist_engine.kernels.triton.launch import await_inputs, cdiv, pdl, stages
+from dist_engine.kernels.states import CHUNK, CHUNK_FIELDS, StateBatch, StateCache
+from dist_engine.kernels.triton.launch import await_inputs, pdl
+from dist_engine.kernels.triton.recurrences.chunks import (
+    Solved,
+    convolve_chunks,
+    finish_chunks,
+    invert,
+    load_queries_and_keys,
+    scan_chunks,
+)
 from dist_engine.kernels.triton.recurrences.states import (
-    EPS,
     StateLayout,
     dot,
-    history_at,
-    load_state,
     log_decay,
-    num_pending_at,
-    query_start,
-    silu,
-    state_pointers,
-    store_history,
 )
 
 _CHUNK = tl.constexpr(CHUNK)
-_LOG2_CHUNK = tl.constexpr(CHUNK.bit_length() - 1)
 _CHUNK_FIELDS = tl.constexpr(len(CHUNK_FIELDS))
-_PREFILL_FIELDS = tl.constexpr(len(PREFILL_FIELDS))
 # With so many registers for a thread, a multiprocessor holds three programs of four warps.
 _SOLVE_REGISTERS = 168
-
-
-@triton.jit
-def _convolve_chunk(x, filters, history, num_tokens, source, DIM: tl.constexpr, BLOCK: tl.constexpr, L: tl.constexpr):
-    """Return one head's convolution after SiLU, [chunk, BLOCK], with its offsets in `qkv` and its mask.
-
-    The inputs before the chunk are in the history, or in `x` if the source is -1.
-    """
-    tokens = tl.arange(0, _CHUNK)[:, None]
-    channels = tl.arange(0, BLOCK)[None, :]
-    acc = tl.zeros([_CHUNK, BLOCK], tl.float32)
-    mask = (tokens < num_tokens) & (channels < DIM)
-    for tap in tl.static_range(tl.constexpr(L.taps)):
-        earlier = tokens + (tap + 1 - L.taps)
-        inputs = tl.load(x + earlier * L.x_stride + channels, mask & ((earlier >= 0) | (source < 0)), 0.0)
-        acc += inputs.to(tl.float32) * tl.load(filters + channels * L.taps + tap, channels < DIM, 0.0).to(tl.float32)
-    if source > 0:
-        for tap in tl.static_range(tl.constexpr(L.taps - 1)):
-            pointers = history + (tokens + tap) * L.history_width + channels
-            old_inputs = tl.load(pointers, mask & (tokens + tap < L.taps - 1), 0.0).to(tl.float32)
-            acc += old_inputs * tl.load(filters + channels * L.taps + tap, channels < DIM, 0.0).to(tl.float32)
-    return silu(acc), tokens * L.qkv_width + channels, mask
-
-
-@triton.jit
-def _convolve(x, qkv, histories, chunks, conv, L: tl.constexpr, PDL: tl.constexpr):
-    """Fill `qkv` [tokens, queries | keys | values]. The queries and the keys are normalised."""
-    qkv_heads: tl.constexpr = 2 * L.key_heads + L.heads
-    chunk = chunks + tl.program_id(0) // qkv_heads * _CHUNK_FIELDS
-    qkv_head = tl.program_id(0) % qkv_heads
-    first_token = tl.load(chunk).to(tl.int64)
-    num_tokens = tl.load(chunk + 1)
-    source = tl.load(chunk + 2)
-    await_inputs(PDL)
-    x += first_token * L.x_stride
-    qkv += first_token * L.qkv_width
-    if qkv_head < 2 * L.key_heads:
-        start = qkv_head * L.key_dim
-        q_or_k = qkv_head // L.key_heads  # 0 for a query, 1 for a key
-        # Every value head that reads this key head has a copy of its history.
-        head = tl.maximum(qkv_head % L.key_heads * L.group - L.offset, 0)
-        history = history_at(histories, source, head, L)
-        y, offsets, mask = _convolve_chunk(
-            x + start, conv + start * L.taps, history + q_or_k * L.key_dim, num_tokens, source,
-            L.key_dim, L.key_block, L,
-        )  # fmt: skip
-        y *= tl.rsqrt((tl.sum(y * y, 1) + EPS) * tl.where(q_or_k > 0, 1, L.key_dim))[:, None]
-        tl.store(qkv + start + offsets, y, mask)
-    else:
-        head = qkv_head - 2 * L.key_heads
-        start = L.v_start + head * L.value_dim
-        history = history_at(histories, source, head, L) + 2 * L.key_dim
-        v, v_offsets, v_mask = _convolve_chunk(
-            x + start, conv + start * L.taps, history, num_tokens, source, L.value_dim, L.value_block, L
-        )
-        tl.store(qkv + start + v_offsets, v, v_mask)
-
-
-@triton.jit
-def _load_queries_and_keys(qkv, head, num_tokens, L: tl.constexpr):
-    tokens = tl.arange(0, _CHUNK)[:, None]
-    key_dims = tl.arange(0, L.key_block)[None, :]
-    pointers = qkv + query_start(head, L) + tokens * L.qkv_width + key_dims
-    mask = tokens < num_tokens
-    if L.key_dim < L.key_block:
-        mask &= key_dims < L.key_dim
-    return tl.load(pointers, mask, 0.0), tl.load(pointers + L.k_start, mask, 0.0)
-
-
-@triton.jit
-def _invert(lower, rows, columns, dtype: tl.constexpr):
-    """Return the inverse of I + L, where L is the part of `lower` below the diagonal.
-
-    It goes from the inverses of the diagonal blocks to those of blocks twice as large. Summing powers would be
-    unstable. `lower` must be zero above the diagonal.
-    """
-    inverse = tl.where(rows == columns, 1.0, tl.where((rows ^ columns) == 1, -lower, 0.0))
-    for level in tl.static_range(1, _LOG2_CHUNK):
-        between_blocks = tl.where((rows ^ columns) >> level == 1, -lower, 0.0).to(dtype)
-        block_inverses = inverse.to(dtype)
-        inverse = dot(dot(block_inverses, between_blocks).to(dtype), block_inverses, inverse)
-    return inverse
 
 
 @triton.jit
@@ -136,7 +39,7 @@ def _solve(ba, qkv, inverses, scores, log_decays, chunks, a_logs, dt_biases, L: 
     num_tokens = tl.load(chunk + 1)
     tokens = tl.arange(0, _CHUNK)
     await_inputs(PDL)
-    q, k = _load_queries_and_keys(qkv + first_token * L.qkv_width, head, num_tokens, L)
+    q, k = load_queries_and_keys(qkv + first_token * L.qkv_width, head, num_tokens, L)
     ba += (first_token + tokens) * L.ba_stride + head
     is_token = tokens < num_tokens
     beta = tl.where(is_token, tl.sigmoid(tl.load(ba, is_token, 0.0).to(tl.float32)), 0.0)
@@ -150,90 +53,9 @@ def _solve(ba, qkv, inverses, scores, log_decays, chunks, a_logs, dt_biases, L: 
     decay = tl.where(rows >= columns, tl.exp(tl.minimum(g[:, None] - g[None, :], 0.0)), 0.0)
     offsets = (chunk_head * _CHUNK + rows) * _CHUNK + columns
     tl.store(scores + offsets, dot(q, tl.trans(k)) * decay)
-    # No entry exceeds 1, so float16 holds them, with three more bits than bfloat16.
-    dtype: tl.constexpr = tl.float32 if k.dtype == tl.float32 else tl.float16
     lower = dot(k, tl.trans(k)) * decay * beta[:, None]
-    inverse = _invert(lower, rows, columns, dtype)
+    inverse = invert(lower, rows, columns, k.dtype)
     tl.store(inverses + offsets, inverse * beta[None, :])
-
-
-@triton.jit
-def _scan(
-    qkv, inverses, scores, log_decays, out, states, pending, prefills,
-    L: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Carry ROWS rows of one head's state through a request's chunks. Values and outputs are [ROWS, chunk]."""
-    programs_per_head: tl.constexpr = (L.value_dim + ROWS - 1) // ROWS
-    out_width: tl.constexpr = L.heads * L.value_dim
-    dtype: tl.constexpr = qkv.dtype.element_ty
-    request = prefills + tl.program_id(0) // (programs_per_head * L.heads) * _PREFILL_FIELDS
-    head = tl.program_id(0) // programs_per_head % L.heads
-    first_token = tl.load(request).to(tl.int64)
-    num_tokens = tl.load(request + 1)
-    source = tl.load(request + 2)
-    target = tl.load(request + 3)
-    first_chunk_head = tl.load(request + 4).to(tl.int64) * L.heads + head
-    value_dims = tl.program_id(0) % programs_per_head * ROWS + tl.arange(0, ROWS)
-    tokens = tl.arange(0, _CHUNK)
-    is_value_dim = (value_dims < L.value_dim) | (L.value_dim % ROWS == 0)
-    state, _ = load_state(states, pending, source, head, value_dims, L)
-    square = tokens[:, None] * _CHUNK + tokens[None, :]
-    await_inputs(PDL)
-    for start in range(0, num_tokens, _CHUNK):
-        chunk_head = first_chunk_head + start // _CHUNK * L.heads
-        token = first_token + start
-        q, k = _load_queries_and_keys(qkv + token * L.qkv_width, head, num_tokens - start, L)
-        mask = is_value_dim[:, None] & (tokens < num_tokens - start)[None, :]
-        channels = head * L.value_dim + value_dims[:, None]
-        v = tl.load(qkv + token * L.qkv_width + L.v_start + channels + tokens[None, :] * L.qkv_width, mask, 0.0)
-        g = tl.load(log_decays + chunk_head * _CHUNK + tokens)
-        last_g = tl.load(log_decays + chunk_head * _CHUNK + _CHUNK - 1)
-        old_state = state.to(dtype)
-        decay = tl.exp(g)[None, :]
-        error = v - dot(old_state, tl.trans(k)) * decay
-        y = dot(old_state, tl.trans(q)) * decay
-        # Loaded no earlier than needed, so that in float32 these reuse the queries' shared memory.
-        inverse = tl.load(inverses + chunk_head * _CHUNK * _CHUNK + square)
-        deltas = dot(error.to(dtype), tl.trans(inverse))
-        chunk_scores = tl.load(scores + chunk_head * _CHUNK * _CHUNK + square)
-        y = dot(deltas.to(dtype), tl.trans(chunk_scores), y)
-        decayed_deltas = (deltas * tl.exp(last_g - g)[None, :]).to(dtype)
-        state = dot(decayed_deltas, k, state * tl.exp(last_g))
-        tl.store(out + token * out_width + channels + tokens[None, :] * out_width, y, mask)
-    pointers, state_mask = state_pointers(states, target, head, value_dims, L)
-    tl.store(pointers, state, state_mask & (target > 0))
-
-
-@triton.jit(do_not_specialize=["num_prefills"])
-def _finish(x, out, pending, histories, chunks, prefills, num_prefills, norm, eps, L: tl.constexpr, PDL: tl.constexpr):
-    """Apply the gated RMSNorm to `out`, in place.
-
-    The first programs also store each request's history and clear its pending updates, which the other kernels had to
-    read until now.
-    """
-    index = tl.program_id(0) // L.heads
-    chunk = chunks + index * _CHUNK_FIELDS
-    head = tl.program_id(0) % L.heads
-    first_token = tl.load(chunk).to(tl.int64)
-    num_tokens = tl.load(chunk + 1)
-    tokens = tl.arange(0, _CHUNK)[:, None]
-    value_dims = tl.arange(0, L.value_block)[None, :]
-    mask = (tokens < num_tokens) & (value_dims < L.value_dim)
-    norm_weight = tl.load(norm + value_dims, value_dims < L.value_dim, 0.0).to(tl.float32)
-    await_inputs(PDL)
-    pointers = out + ((first_token + tokens) * L.heads + head) * L.value_dim + value_dims
-    y = tl.load(pointers, mask, 0.0).to(tl.float32)
-    gate_pointers = x + (first_token + tokens) * L.x_stride + L.qkv_width + head * L.value_dim + value_dims
-    gate = tl.load(gate_pointers, mask, 0.0).to(tl.float32)
-    inverse_rms = tl.rsqrt(tl.sum(y * y, 1) / L.value_dim + eps)[:, None]
-    tl.store(pointers, y * inverse_rms * norm_weight * silu(gate), mask)
-    if index < num_prefills:
-        request = prefills + index * _PREFILL_FIELDS
-        request_start = tl.load(request).to(tl.int64)
-        source = tl.load(request + 2)
-        target = tl.load(request + 3)
-        store_history(x + request_start * L.x_stride, histories, source, target, head, tl.load(request + 1), 0, L)
-        tl.store(num_pending_at(pending, target, head, L), 0.0, target > 0)
 
 
 def prefill(
@@ -248,26 +70,14 @@ def prefill(
     """Fill the rows of `out` that belong to the batch's prefills."""
     heads = layout.heads
     num_chunks = len(batch.chunks)
-    num_prefills = len(batch.prefills)
-    options = pdl(x.device)
-    qkv = x.new_empty(len(x), layout.qkv_width)
     inverses, scores = x.new_empty(2, num_chunks, heads, CHUNK, CHUNK)
     log_decays = x.new_empty(num_chunks, heads, CHUNK, dtype=torch.float32)
 
-    launch(_convolve, num_chunks * (2 * layout.key_heads + heads))(
-        x, qkv, cache.conv, batch.chunks, weights.conv, layout, num_warps=8, **options
-    )
+    qkv = convolve_chunks(x, weights.conv, cache, batch, layout)
     launch(_solve, num_chunks * heads)(
         ba, qkv, inverses, scores, log_decays, batch.chunks, weights.a_log, weights.dt_bias, layout,
-        num_warps=4, maxnreg=_SOLVE_REGISTERS, **options,
+        num_warps=4, maxnreg=_SOLVE_REGISTERS, **pdl(x.device),
     )  # fmt: skip
-    scan_rows = min(layout.value_block, 64)
-    scan_stages = stages(x.device, 2) if x.itemsize == 2 else 1
-    launch(_scan, num_prefills * heads * cdiv(layout.value_dim, scan_rows))(
-        qkv, inverses, scores, log_decays, out, cache.recurrent, cache.pending, batch.prefills, layout, scan_rows,
-        num_warps=4, num_stages=scan_stages, **options,
-    )  # fmt: skip
-    launch(_finish, num_chunks * heads)(
-        x, out, cache.pending, cache.conv, batch.chunks, batch.prefills, num_prefills, weights.norm, weights.eps,
-        layout, num_warps=16, **options,
-    )  # fmt: skip
+    scan_chunks(qkv, Solved(inverses, scores, log_decays), out, cache, batch, layout)
+    gates = x[:, layout.qkv_width :]
+    finish_chunks(x, gates, out, weights.norm, weights.eps, cache, batch, layout, sigmoid_gate=False)

@@ -1,7 +1,9 @@
-"""KDA, token by token for every kind of request. `kernels/kda.py` has the equations.
+"""KDA token by token, which also serves prefills if `kda_prefill.py` fails. `kernels/kda.py` has the equations.
 
 `L` is a `StateLayout`, whose `ba_stride` is that of `b`.
 """
+
+from dataclasses import replace
 
 import triton
 import triton.language as tl
@@ -10,34 +12,18 @@ from torch import Tensor
 from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.precompile import launch
 from dist_engine.kernels.states import StateBatch, StateCache
+from dist_engine.kernels.triton.recurrences.kda_prefill import prefill
 from dist_engine.kernels.triton.recurrences.states import (
     EPS,
     convolve,
     history_at,
     layout_of,
+    load_state,
     num_pending_at,
     state_pointers,
     store_history,
     updates_at,
 )
-
-
-@triton.jit
-def _load_state(states, pending, entry, head, L: tl.constexpr):
-    """Return a head's state with its pending updates applied, and how many updates those are."""
-    value_dims = tl.arange(0, L.value_block)
-    key_dims = tl.arange(0, L.key_block)
-    pointers, mask = state_pointers(states, entry, head, value_dims, L)
-    state = tl.load(pointers, mask, 0.0)
-    update = updates_at(pending, entry, head, L)
-    num_pending = tl.load(num_pending_at(pending, entry, head, L)).to(tl.int32)
-    for _ in range(num_pending):
-        k = tl.load(update + key_dims, key_dims < L.key_dim, 0.0)
-        delta = tl.load(update + L.key_dim + value_dims, value_dims < L.value_dim, 0.0)
-        decay = tl.load(update + L.key_dim + L.value_dim + key_dims, key_dims < L.key_dim, 0.0)
-        state = state * decay[None, :] + delta[:, None] * k[None, :]
-        update += L.update_width
-    return state, num_pending
 
 
 @triton.jit
@@ -63,7 +49,7 @@ def _recur(
     key_dims = tl.arange(0, L.key_block)
     is_value = value_dims < L.value_dim
     is_key = key_dims < L.key_dim
-    state, num_pending = _load_state(states, pending, source, head, L)
+    state, num_pending = load_state(states, pending, source, head, value_dims, L)
     tl.debug_barrier()  # the updates that were just read can be replaced next
     pointers, mask = state_pointers(states, target, head, value_dims, L)
     if KIND != "prefill":
@@ -127,4 +113,14 @@ def kda(
                 requests, weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
                 weights.min_log_decay, requests.shape[1], kind, layout, num_warps=8, num_stages=1,
             )  # fmt: skip
+    return out
+
+
+def chunked_kda(
+    x: Tensor, b: Tensor, forget: Tensor, gates: Tensor, weights: KdaWeights, cache: StateCache, batch: StateBatch
+) -> Tensor:
+    """As `kda`, with the prefills in chunks."""
+    out = kda(x, b, forget, gates, weights, cache, replace(batch, prefills=batch.prefills[:0]))
+    if len(batch.chunks):
+        prefill(x, b, forget.contiguous(), gates, out, weights, cache, batch, layout_of(x, b, weights, cache))
     return out

@@ -41,6 +41,7 @@ class StateLayout(NamedTuple):
     max_pending: int
     pending_stride: int
     update_width: int
+    decays_by_channel: bool
     history_stride: int
     history_width: int
     history_block: int
@@ -70,6 +71,7 @@ def layout_of(x: Tensor, ba: Tensor, weights: ConvolvedHeads, cache: StateCache)
         max_pending=cache.pending.shape[2],
         pending_stride=cache.pending.stride(0),
         update_width=cache.pending.stride(2),
+        decays_by_channel=cache.decay_dim > 1,
         history_stride=cache.conv.stride(0),
         history_width=cache.conv.stride(2),
         history_block=next_power_of_2(cache.conv.stride(2)),
@@ -184,7 +186,10 @@ def apply_updates(state, update, num_pending, value_dims, L: tl.constexpr):
     for _ in range(num_pending):
         k = tl.load(update + key_dims, key_dims < L.key_dim, 0.0)
         delta = tl.load(update + L.key_dim + value_dims, value_dims < L.value_dim, 0.0)
-        decay = tl.load(update + L.key_dim + L.value_dim)
+        if L.decays_by_channel:
+            decay = tl.load(update + L.key_dim + L.value_dim + key_dims, key_dims < L.key_dim, 0.0)[None, :]
+        else:
+            decay = tl.load(update + L.key_dim + L.value_dim)
         state = state * decay + delta[:, None] * k[None, :]
         update += L.update_width
     return state
