@@ -137,7 +137,7 @@ def test_a_key_that_changes_the_model_and_is_not_obeyed_is_refused(changes, key)
         describe(LLAMA | changes)
 
 
-@pytest.mark.parametrize(("wrapper", "text"), [("mistral3", "mistral4"), ("gemma4", "gemma5_text")])
+@pytest.mark.parametrize(("wrapper", "text"), [("mistral3", "mistral5"), ("gemma4", "gemma5_text")])
 def test_an_unknown_text_model_in_a_known_wrapper_is_refused_by_its_name(wrapper, text):
     saved = {"model_type": wrapper, "text_config": LLAMA | {"model_type": text, "num_key_value_heads": 2}}
     with pytest.raises(Refusal, match=f"text model '{text}' is not supported"):

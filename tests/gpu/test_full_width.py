@@ -81,6 +81,9 @@ MODELS = {
         indexer_types=["full", "full", "shared"], index_topk=512,
     ),
     "Ministral-3-8B": shape("ministral3", 131072, 4096, 14336, (32, 8, 128), 3, rope_parameters=MINISTRAL3_ROPE),
+    "Mistral-Small-4": shape(  # 131,072 tokens and 128 experts
+        "mistral4", 65536, 4096, 12288, (32, 32), 2, n_routed_experts=24, rope_parameters=MINISTRAL3_ROPE,
+    ),
     "Qwen3-VL-30B-A3B": shape(
         "qwen3_vl_moe", 151936, 2048, 6144, (32, 4, 128), 2, num_experts=128, num_experts_per_tok=8,
         moe_intermediate_size=768,

@@ -75,7 +75,9 @@ _NEMOTRON |= {"routed_scaling_factor": 1.5, "num_hidden_layers": 5, "chunk_size"
 _GLM5_NEXT = _SPARSE | {"num_hidden_layers": 3, "qk_rope_head_dim": 0, "index_kpool": 4, "hc_mult": 4}
 _GLM5_NEXT |= {"layer_types": ["linear_attention", "indexed_attention", "linear_attention"]}
 _GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "linear_num_heads": 6, "linear_head_dim": 8}
+_MISTRAL4 = _DEEPSEEK | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1, "rope_parameters": _MINISTRAL3_ROPE}
 FAMILIES = {
+    "mistral4": _MISTRAL4,
     "glm5_next": _GLM5_NEXT,
     "gemma4_unified": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 24, "v_head_dim": 20},
@@ -157,7 +159,8 @@ class Tiny:
 def auto_class(family):
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    return AutoModelForImageTextToText if family in WRAPPERS else AutoModelForCausalLM
+    is_listed_as_multimodal = family in WRAPPERS or family == "mistral4"
+    return AutoModelForImageTextToText if is_listed_as_multimodal else AutoModelForCausalLM
 
 
 def random_model(family, keys, dtype):
@@ -173,11 +176,13 @@ def random_model(family, keys, dtype):
 def as_reference(model):
     """Corrects a transformers model. Its two norms inside MLA ignore rms_norm_eps, which vLLM and SGLang obey.
 
-    Some releases also floor Mamba-2's time step, in a prefill only.
+    Some releases also floor Mamba-2's time step, in a prefill only, and let YaRN scale Mistral 4's scores.
     """
     for name, module in model.named_modules():
         if hasattr(module, "time_step_limit"):
             module.time_step_limit = (0.0, float("inf"))
+        if type(module).__name__ == "Mistral4Attention":
+            module.scaling = module.qk_head_dim**-0.5
         if name.endswith(("q_a_layernorm", "kv_a_layernorm")):
             module.variance_epsilon = model.config.get_text_config().rms_norm_eps
     return model.eval()

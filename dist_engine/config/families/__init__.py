@@ -55,6 +55,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "MinistralForCausalLM": mistral.MINISTRAL,
     "Ministral3ForCausalLM": mistral.MINISTRAL3,
     "Mistral3ForConditionalGeneration": mistral.MISTRAL3,
+    "Mistral4ForCausalLM": mistral.MISTRAL4,
     "MistralForCausalLM": mistral.MISTRAL,
     "MixtralForCausalLM": mistral.MIXTRAL,
     "NemotronHForCausalLM": nemotron.NEMOTRON_H,

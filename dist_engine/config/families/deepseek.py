@@ -32,14 +32,15 @@ def _yarn_mscale(rope: Rope, key: str, default: float) -> float:
     return 1 + 0.1 * weight * math.log(max(rope.scaling["factor"], 1))
 
 
-def _mla_layer(config: Json, index: int, moe: MoESpec, interleaved: bool) -> LayerSpec:
+def mla_layer(config: Json, index: int, moe: MoESpec, interleaved: bool, obeyed: tuple[str, ...] = ()) -> LayerSpec:
+    """`obeyed` is as for `read_rope`."""
     mla = MLASpec(
         q_lora_rank=config["q_lora_rank"],
         kv_lora_rank=config["kv_lora_rank"],
         nope_dim=config["qk_nope_head_dim"],
         value_dim=config["v_head_dim"],
     )
-    rope = read_rope(config, config["qk_rope_head_dim"], interleaved)
+    rope = read_rope(config, config["qk_rope_head_dim"], interleaved, obeyed=obeyed)
     scale = (mla.nope_dim + rope.dim) ** -0.5
     if rope.kind != "default":
         mscale_all_dim = _yarn_mscale(rope, "mscale_all_dim", default=0.0)
@@ -64,7 +65,7 @@ def _mla_layer(config: Json, index: int, moe: MoESpec, interleaved: bool) -> Lay
 
 def _deepseek_v2(config: Json, index: int) -> LayerSpec:
     grouped = config.get("topk_method") == "group_limited_greedy"
-    return _mla_layer(config, index, deepseek_experts(config, grouped), interleaved=True)
+    return mla_layer(config, index, deepseek_experts(config, grouped), interleaved=True)
 
 
 def deepseek_v3_experts(config: Json) -> MoESpec:
@@ -72,7 +73,7 @@ def deepseek_v3_experts(config: Json) -> MoESpec:
 
 
 def _deepseek_v3(config: Json, index: int) -> LayerSpec:
-    return _mla_layer(config, index, deepseek_v3_experts(config), interleaved=config["rope_interleave"])
+    return mla_layer(config, index, deepseek_v3_experts(config), interleaved=config["rope_interleave"])
 
 
 def layer_by_mlp_type(config: Json, index: int) -> LayerSpec:

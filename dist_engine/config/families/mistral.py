@@ -1,10 +1,15 @@
-"""Mistral, Mixtral, Ministral, and the text models of Mistral 3."""
+"""Mistral, Mixtral, Ministral, Mistral 4, and the text models of Mistral 3."""
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from dist_engine.config.families.common import Family, MultimodalFamily, gqa_layer, head_dim, mixtral_experts, slides
+from dist_engine.config.families.deepseek import deepseek_experts, mla_layer
 from dist_engine.config.hf_config import Json, read_rope
 from dist_engine.config.model import LayerSpec
+
+_QUERY_SCALING = ("llama_4_scaling_beta",)
 
 
 def _mistral(config: Json, index: int) -> LayerSpec:
@@ -12,8 +17,18 @@ def _mistral(config: Json, index: int) -> LayerSpec:
 
 
 def _ministral3(config: Json, index: int) -> LayerSpec:
-    rope = read_rope(config, head_dim(config), obeyed=("llama_4_scaling_beta",))
+    rope = read_rope(config, head_dim(config), obeyed=_QUERY_SCALING)
     return gqa_layer(config, config.get("sliding_window"), rope=rope)
+
+
+def _mistral4(config: Json, index: int) -> LayerSpec:
+    """DeepSeek's layer, in which YaRN does not scale the scores.
+
+    Mistral's own config says so with `apply_scale: false`. config.json has no such key, so transformers scales them.
+    """
+    layer = mla_layer(config, index, deepseek_experts(config), config["rope_interleave"], _QUERY_SCALING)
+    scale = (config["qk_nope_head_dim"] + layer.rope.dim) ** -0.5
+    return structs.replace(layer, attention=structs.replace(layer.attention, scale=scale))
 
 
 def _mixtral(config: Json, index: int) -> LayerSpec:
@@ -52,7 +67,33 @@ MINISTRAL3 = Family(
         "rope_parameters": _YARN,
     },
 )
-MISTRAL3 = MultimodalFamily("mistral3", (MISTRAL, MINISTRAL, MINISTRAL3))
+MISTRAL4 = Family(
+    model_type="mistral4",
+    implementation="deepseek:Deepseek",
+    read_layer=_mistral4,
+    max_positions=1048576,
+    defaults={
+        "q_lora_rank": 1024,
+        "kv_lora_rank": 256,
+        "qk_nope_head_dim": 64,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 1.0,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "norm_topk_prob": True,
+        "rope_interleave": True,
+        "rope_parameters": _YARN | {"factor": 128.0, "original_max_position_embeddings": 8192},
+    },
+    fixed={
+        "partial_rotary_factor": None,  # which only repeats qk_rope_head_dim
+        "n_group": (1,),  # it scores a group otherwise than DeepSeek's softmax router does
+        "mlp_bias": (False,),
+    },
+)
+MISTRAL3 = MultimodalFamily("mistral3", (MISTRAL, MINISTRAL, MINISTRAL3, MISTRAL4))
 MIXTRAL = Family(
     model_type="mixtral",
     implementation="mixtral:Mixtral",
