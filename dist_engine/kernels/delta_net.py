@@ -38,6 +38,7 @@ class DeltaNetWeights:
     key_heads: int
     group: int
     offset: int
+    has_sigmoid_gate: bool = False  # on the output, in place of SiLU. `recurrent_delta_net` has only SiLU.
 
 
 class _Convolved(NamedTuple):
@@ -109,7 +110,8 @@ def _recur(inputs: _Convolved, weights: DeltaNetWeights, old_state: Tensor) -> R
         deltas[token] = (v[token] - (state @ k[token, :, :, None])[..., 0]) * betas[token, :, None]
         state.baddbmm_(deltas[token, :, :, None], k[token, :, None, :])
         y[token] = (state @ q[token, :, :, None])[..., 0]
-    out = F.rms_norm(y, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * F.silu(inputs.gates)
+    gates = inputs.gates.sigmoid() if weights.has_sigmoid_gate else F.silu(inputs.gates)
+    out = F.rms_norm(y, (value_dim,), weights.norm.float(), weights.eps).flatten(1) * gates
     updates = torch.cat([k, deltas, decays[..., None]], dim=2).transpose(0, 1)
     return Recurred(out, state, updates, inputs.history)
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -116,6 +118,12 @@ def test_verifications_equal_the_recurrence_beside_other_requests_and_in_a_graph
     )
     step = batch(counts, STATES, [1, 1, 0, 0, 1, 0, 1], graph)
     assert_kernels_equal_reference(x[: sum(counts)], weights, cache, step)
+
+
+def test_a_sigmoid_gates_the_output_of_decodes_prefills_and_verifications():
+    x, weights, cache = operands(SHAPES[0], torch.float32, 9, drafts=3)
+    step = batch([1, 5, 3], [(0, 1), (0, 2), (0, 3)], [0, 0, 1])
+    assert_kernels_equal_reference(x, replace(weights, has_sigmoid_gate=True), cache, step)
 
 
 def test_a_verification_graphs_tensors_depend_on_its_size_alone():

@@ -29,6 +29,7 @@ from dist_engine.kernels.triton.recurrences.states import (
     history_at,
     load_state,
     num_pending_at,
+    output_gate,
     query_start,
     silu,
     state_pointers,
@@ -215,8 +216,7 @@ def _finish(
     pointers = out + ((first_token + tokens) * L.heads + head) * L.value_dim + value_dims
     y = tl.load(pointers, mask, 0.0).to(tl.float32)
     gate_pointers = gates + (first_token + tokens) * GATE_STRIDE + head * L.value_dim + value_dims
-    gate = tl.load(gate_pointers, mask, 0.0).to(tl.float32)
-    gate = tl.sigmoid(gate) if SIGMOID_GATE else silu(gate)
+    gate = output_gate(tl.load(gate_pointers, mask, 0.0), SIGMOID_GATE)
     inverse_rms = tl.rsqrt(tl.sum(y * y, 1) / L.value_dim + eps)[:, None]
     tl.store(pointers, y * inverse_rms * norm_weight * gate, mask)
     if index < num_prefills:

@@ -22,6 +22,7 @@ from dist_engine.kernels.triton.recurrences.states import (
     history_at,
     log_decay,
     num_pending_at,
+    output_gate,
     silu,
     state_pointers,
     store_history,
@@ -65,7 +66,7 @@ def _load_tile(states, entry, head, rows, L: tl.constexpr):
 @triton.jit
 def _decode(
     x, ba, out, states, pending, histories, requests, conv, a_log, dt_bias, norm, eps,
-    L: tl.constexpr, ROWS: tl.constexpr, PDL: tl.constexpr,
+    L: tl.constexpr, ROWS: tl.constexpr, SIGMOID_GATE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     request = requests + tl.program_id(0) // L.heads * 3
     head = tl.program_id(0) % L.heads
@@ -96,7 +97,7 @@ def _decode(
     q = _convolve_token(x + q_start, q_history, L.key_dim, L.key_block)
     k = _convolve_token(x + k_start, k_history, L.key_dim, L.key_block)
     v = _convolve_token(x + v_start, v_history, L.value_dim, L.value_block)
-    gates = silu(tl.load(x + L.qkv_width + head * L.value_dim + values, values < L.value_dim, 0.0).to(tl.float32))
+    gates = output_gate(tl.load(x + L.qkv_width + head * L.value_dim + values, values < L.value_dim, 0.0), SIGMOID_GATE)
     beta = tl.sigmoid(tl.load(ba + token * L.ba_stride + head).to(tl.float32))
     decay = tl.exp(log_decay(tl.load(ba + token * L.ba_stride + L.heads + head), *rates))
     store_history(x, histories, source, target, head, 1, 0, L)
@@ -148,5 +149,5 @@ def decode(
     launch(_decode, programs)(
         x, ba, out, cache.recurrent, cache.pending, cache.conv, batch.decodes,
         weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps,
-        L=layout, ROWS=rows, num_warps=4, **pdl(x.device),
+        layout, rows, weights.has_sigmoid_gate, num_warps=4, **pdl(x.device),
     )  # fmt: skip

@@ -21,6 +21,7 @@ from dist_engine.kernels.triton.recurrences.states import (
     load_state,
     log_decay,
     num_pending_at,
+    output_gate,
     prefetch_entry,
     query_start,
     silu,
@@ -85,7 +86,7 @@ def _delta_rule(state, q, k, v, beta, g, TOKENS: tl.constexpr, L: tl.constexpr):
 @triton.jit
 def _verify(
     x, ba, out, states, pending, histories, requests, num_requests, conv, a_logs, dt_biases, norm, eps,
-    L: tl.constexpr, TOKENS: tl.constexpr, PDL: tl.constexpr,
+    L: tl.constexpr, TOKENS: tl.constexpr, SIGMOID_GATE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A job is one head of one request. Programs loop over them, since a graph has room for far more than it gets."""
     num_jobs = tl.load(num_requests) * L.heads
@@ -143,7 +144,7 @@ def _verify(
         beta = tl.sigmoid(b.to(tl.float32))
         y, deltas = _delta_rule(state, q, k, v, beta, tl.cumsum(g, 0), TOKENS, L)
         y = tl.trans(y)
-        y *= tl.rsqrt(tl.sum(y * y, 1) / L.value_dim + eps)[:, None] * norm_weight * silu(gate.to(tl.float32))
+        y *= tl.rsqrt(tl.sum(y * y, 1) / L.value_dim + eps)[:, None] * norm_weight * output_gate(gate, SIGMOID_GATE)
         tl.store(out + ((first_token + tokens[:, None]) * L.heads + head) * L.value_dim + value_dims[None, :], y, mask)
 
         # The barrier in this call also ends every thread's reading of the updates that are replaced next.
@@ -171,7 +172,7 @@ def verify(
     launch(_verify, programs)(
         x, ba, out, cache.recurrent, cache.pending, cache.conv, batch.verifications, batch.num_verifications,
         weights.conv, weights.a_log, weights.dt_bias, weights.norm, weights.eps, layout, tile_tokens,
-        num_warps=_WARPS, maxnreg=_REGISTERS, **pdl(x.device),
+        weights.has_sigmoid_gate, num_warps=_WARPS, maxnreg=_REGISTERS, **pdl(x.device),
     )  # fmt: skip
 
 

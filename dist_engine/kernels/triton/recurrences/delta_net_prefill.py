@@ -80,4 +80,4 @@ def prefill(
     )  # fmt: skip
     scan_chunks(qkv, Solved(inverses, scores, log_decays), out, cache, batch, layout)
     gates = x[:, layout.qkv_width :]
-    finish_chunks(x, gates, out, weights.norm, weights.eps, cache, batch, layout, sigmoid_gate=False)
+    finish_chunks(x, gates, out, weights.norm, weights.eps, cache, batch, layout, weights.has_sigmoid_gate)

@@ -91,6 +91,12 @@ def silu(x):
 
 
 @triton.jit
+def output_gate(logits, SIGMOID_GATE: tl.constexpr):
+    logits = logits.to(tl.float32)
+    return tl.sigmoid(logits) if SIGMOID_GATE else silu(logits)
+
+
+@triton.jit
 def convolve(x, conv, conv_bias, start, history, has_history, tokens, channels, mask, L: tl.constexpr):
     """Return the convolution after SiLU, for the channels from `start` on. `tokens` count from the row at `x`.
 
