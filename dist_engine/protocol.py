@@ -33,10 +33,15 @@ class Image(Struct):
     scales: tuple[float, ...]
     shifts: tuple[float, ...]
     pixels: bytes  # uint8, padded to whole words. Empty where the receiver has them, or needs none.
+    name: str = ""  # for routers: a digest with no salt, since `key` could confirm a guess at an API key
 
     @property
     def start(self) -> int:
         return self.runs[0][0]
+
+    @property
+    def stop(self) -> int:
+        return self.runs[-1][1]
 
     @property
     def num_tokens(self) -> int:

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from dist_engine.config.families.vision import VISION_FAMILIES, Bidirectional, VisionFamily, VisionKind, kimi_processor
 from dist_engine.config.files import ModelFiles
-from dist_engine.config.hf_config import Json
+from dist_engine.config.hf_config import Json, text_model
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal, quote
 
@@ -50,7 +50,9 @@ class Vision(NamedTuple):
     why_not: str | None = None  # for a model that has a vision half
 
 
-def read_vision(settings: Settings, files: ModelFiles, config: Json, max_model_len: int, deterministic: bool) -> Vision:
+def read_vision(settings: Settings, files: ModelFiles, saved: Json, max_model_len: int, deterministic: bool) -> Vision:
+    overrides = settings.hf_overrides or {}
+    config = _overridden(saved, overrides)
     max_images = _max_images(settings.limit_mm_per_prompt or {})
     family = VISION_FAMILIES.get(config.get("model_type", ""))
     if family is None and config.get("vision_config"):
@@ -81,14 +83,31 @@ def read_vision(settings: Settings, files: ModelFiles, config: Json, max_model_l
     if problem:
         raise Refusal(f"--mm-processor-kwargs {problem}")
     try:
-        return Vision(
-            _spec(family, config, processor | (settings.mm_processor_kwargs or {}), max_images, max_model_len)
-        )
+        processor = processor | (settings.mm_processor_kwargs or {})
+        return Vision(_spec(family, config, text_model(saved, overrides), processor, max_images, max_model_len))
     except (KeyError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
         raise Refusal(
             f"The settings for images hold a value that cannot be used: {quote(error)}",
             "Check --mm-processor-kwargs and the checkpoint's files, or add --language-model-only.",
         ) from None
+
+
+def _overridden(saved: Json, overrides: Json) -> Json:
+    """The config that the tower is built from. An override reaches its own top-level keys, and `vision_config`.
+
+    The text model's overrides are left out, since transformers refuses some that we take.
+    """
+    config = saved | {key: value for key, value in overrides.items() if key in saved and key != "text_config"}
+    if saved.get("vision_config") and overrides.get("vision_config"):
+        if not isinstance(overrides["vision_config"], dict):
+            raise Refusal("--hf-overrides must give vision_config an object of keys and values.")
+        config["vision_config"] = saved["vision_config"] | overrides["vision_config"]
+    return config
+
+
+def _mrope_section(text: Json) -> list[int] | None:
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    return rope.get("mrope_section")
 
 
 def options_problem(known: Iterable[str], given: Json) -> str | None:
@@ -132,13 +151,15 @@ def _lacks_tower(files: ModelFiles) -> bool:
     return not any(TOWER_TENSOR.match(name) for name in names)
 
 
-def _spec(family: VisionFamily, config: Json, processor: Json, max_images: int, max_model_len: int) -> VisionSpec:
+def _spec(
+    family: VisionFamily, config: Json, text: Json, processor: Json, max_images: int, max_model_len: int
+) -> VisionSpec:
+    """`text` is the text model's config, with its overrides."""
     sizes = family.sizes(config, processor)
     if not isinstance(sizes.max_tokens, int) or sizes.max_tokens < 1:
         raise ValueError("an image would have no whole number of tokens")
     saved_ids = (config[key] for key in family.token_keys if config.get(key) is not None)
-    text = config["text_config"]
-    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    section = _mrope_section(text) or _mrope_section(config["text_config"]) or family.mrope_section
     deepstack_layers = config["vision_config"].get("deepstack_visual_indexes", family.deepstack_layers)
     return VisionSpec(
         kind=family.kind,
@@ -151,7 +172,7 @@ def _spec(family: VisionFamily, config: Json, processor: Json, max_images: int, 
         max_images=max_images,
         max_tokens=min(sizes.max_tokens, max_model_len),
         patches_per_token=sizes.patches_per_token,
-        bidirectional=family.bidirectional(config),
-        mrope_section=tuple(rope.get("mrope_section", family.mrope_section)) if family.mrope_section else None,
+        bidirectional=family.bidirectional(text),
+        mrope_section=tuple(section) if section and family.mrope_section else None,
         num_deepstack=len(deepstack_layers) if family.deepstack_layers else 0,
     )

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.kv_events.tracks import Track, tracks_of
-from dist_engine.kv_events.wire import AllBlocksCleared, BlockRemoved, BlockStored, Event, Medium
+from dist_engine.kv_events.wire import AllBlocksCleared, BlockRemoved, BlockStored, Event, ExtraKey, Medium
+from dist_engine.protocol import Prompt
 
 _HASH_BYTES = 8
 
@@ -83,10 +84,20 @@ class Announcer:
         event.lora_name = keys.prompt.adapter_name or None
         if run.start > 0:
             event.parent_block_hash = self._hash(keys.known[run.start - 1], is_salted)
-        elif keys.prompt.cache_salt:  # routers hash it into a request's first block
-            event.extra_keys = [None] * len(run)
-            event.extra_keys[0] = [keys.prompt.cache_salt]
+        if keys.prompt.cache_salt or keys.prompt.images:
+            extra_keys = [self._extra_keys(keys.prompt, block) or None for block in run]
+            event.extra_keys = extra_keys if any(extra_keys) else None
         self._events.append(event)
+
+    def _extra_keys(self, prompt: Prompt, block: int) -> list[ExtraKey]:
+        """Return what routers hash into a block besides its tokens, in vLLM's order."""
+        start = block * self._span
+        stop = start + self._span
+        overlapping = [image for image in prompt.images if image.start < stop and image.stop > start]
+        extra_keys: list[ExtraKey] = [(image.name, image.start - start) for image in overlapping]
+        if block == 0 and prompt.cache_salt:
+            extra_keys.append(prompt.cache_salt)
+        return extra_keys
 
     def _stored_event(self, medium: Medium, track: Track, hashes: list[int]) -> BlockStored:
         return BlockStored(

@@ -6,6 +6,7 @@ from msgspec import Raw, Struct
 
 Medium = Literal["GPU", "CPU", "STORAGE"]
 GroupKind = Literal["full_attention", "sliding_window", "mamba"]
+ExtraKey = str | tuple[str, int]  # a `cache_salt`, or an image's name and its start relative to the block's
 
 
 class BlockStored(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
@@ -18,7 +19,7 @@ class BlockStored(Struct, tag=True, omit_defaults=True, kw_only=True, gc=False):
     lora_id: None
     medium: Medium
     lora_name: str | None
-    extra_keys: list[list[str] | None] | None = None  # for each block: what names it besides its tokens
+    extra_keys: list[list[ExtraKey] | None] | None = None  # for each block: what names it besides its tokens
     group_idx: int | None = None
     kv_cache_spec_kind: GroupKind | None = None
     kv_cache_spec_sliding_window: int | None = None

@@ -58,8 +58,9 @@ class ImagePreparer:
         pixels += bytes(-len(pixels) % 4)
         scales, shifts = normalization(processor)
         image = Image(b"", [], resized.pixels.shape, resized.grid, scales, shifts, pixels)
-        key = hashlib.sha256(msgpack.encode([salt, self._tower_digest, image])).digest()
-        return PreparedImage(structs.replace(image, key=key), resized.text)
+        digest = hashlib.sha256(msgpack.encode([self._tower_digest, image])).digest()
+        key = hashlib.sha256(msgpack.encode([salt, digest])).digest()
+        return PreparedImage(structs.replace(image, key=key, name=digest.hex()), resized.text)
 
 
 def set_up_helper(vision: VisionSpec) -> ImagePreparer:

@@ -19,6 +19,7 @@ from dist_engine.config.vision import VisionSpec
 
 _CLASSES: dict[VisionKind, str] = {
     "qwen": "qwen2_vl.image_processing_pil_qwen2_vl:Qwen2VLImageProcessorPil",
+    "glm": "glm5_next.image_processing_pil_glm5_next:Glm5NextImageProcessorPil",
     "gemma3": "gemma3.image_processing_pil_gemma3:Gemma3ImageProcessorPil",
     "gemma4": "gemma4.image_processing_pil_gemma4:Gemma4ImageProcessorPil",
     "mistral3": "pixtral.image_processing_pil_pixtral:PixtralImageProcessorPil",
@@ -143,6 +144,7 @@ def _idefics3(vision: VisionSpec, processor: Any, image: Image.Image) -> Resized
 
 RESIZERS: dict[VisionKind, Callable[[VisionSpec, Any, Image.Image], Resized]] = {
     "qwen": _qwen,
+    "glm": _qwen,  # its patches have the same form
     "gemma3": _gemma3,
     "gemma4": _gemma4,
     "mistral3": _mistral3,

@@ -8,6 +8,7 @@ from dist_engine.config.server import ApiSettings
 from dist_engine.engine.input_processor import InputProcessor, TokenizedRequest
 from dist_engine.engine.params import PYTHON_ONLY, SamplingParams
 from dist_engine.errors import InvalidRequest
+from dist_engine.protocol import Image
 from dist_engine.server.bodies import Chat, Choices, Completion
 from dist_engine.server.chat import ChatReply, prepare_turn
 from dist_engine.server.completions import CompletionReply, prepare_prompts
@@ -39,7 +40,6 @@ def _render(body: Choices, requests: list[TokenizedRequest], model: str) -> list
     """Return each request in the form of vLLM's `GenerateRequest`, but for its id."""
     check_request_size(requests, requests[0].params.n)
     shared: Json = {
-        "features": None,
         "sampling_params": _changed_params(requests[0].params),
         "model": model,
         "stream": body.stream,
@@ -52,8 +52,17 @@ def _render(body: Choices, requests: list[TokenizedRequest], model: str) -> list
     entries = []
     for request in requests:
         params = shared["sampling_params"] | {"max_tokens": request.sampling.max_tokens}
-        entries.append({"token_ids": request.prompt_list(), **shared, "sampling_params": params})
+        prompt = {"token_ids": request.prompt_list(), "features": _features(request.packed_prompt.images)}
+        entries.append({**prompt, **shared, "sampling_params": params})
     return entries
+
+
+def _features(images: list[Image]) -> Json | None:
+    """Return the images' names, as KV events give them, and their places."""
+    if not images:
+        return None
+    places = [{"offset": image.start, "length": image.stop - image.start} for image in images]
+    return {"mm_hashes": {"image": [image.name for image in images]}, "mm_placeholders": {"image": places}}
 
 
 def _changed_params(params: SamplingParams) -> Json:

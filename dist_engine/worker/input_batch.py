@@ -71,7 +71,7 @@ class InputBatch:
 
     def rope_rows(self, rows: np.ndarray, places: np.ndarray) -> np.ndarray:
         """Return each token's row of the RoPE table. An image's token gets that of its position in time."""
-        if self._early_positions:
+        if self._has_mrope and (places < self.settings["images_end"][rows]).any():
             return self.mrope_rows(rows, places)[:, 0]
         return places + self.settings["rope_offset"][rows]
 

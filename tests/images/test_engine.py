@@ -16,6 +16,7 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import InvalidRequest, Refusal
 from dist_engine.protocol import Image, NewRequest, Prompt, Sampling
+from dist_engine.worker.input_batch import InputBatch
 from tests.support.drafters import always_drafting, draft_counts, save_pair
 from tests.support.engines import start, tokens_of
 from tests.support.images import TinyVision, add_processor, ask, assert_equal_with_images, picture, with_tower
@@ -104,11 +105,12 @@ def test_a_bad_prompt_is_refused_with_its_cause(llm, vision, change, said):
 
 
 @pytest.mark.slow
-def test_drafts_and_graphs_change_no_result(tmp_path, monkeypatch):
-    with with_tower("qwen3_5"):
-        pair = save_pair(tmp_path, "mtp", "qwen3_5")
-    add_processor(pair.target.path, "qwen3_5")
-    model = TinyVision(pair.target.path, pair.target.model, "qwen3_5")
+@pytest.mark.parametrize("family", ["qwen3_5", "glm5_next"])
+def test_drafts_and_graphs_change_no_result(tmp_path, monkeypatch, family):
+    with with_tower(family):
+        pair = save_pair(tmp_path, "mtp", family)
+    add_processor(pair.target.path, family)
+    model = TinyVision(pair.target.path, pair.target.model, family)
     prompts = [(f"See {model.mark} and tell.", [picture(50, 20)]), ("No image.", [])]
     simulate_graphs(monkeypatch)
     speculation = pair.speculative_config | always_drafting(2)
@@ -202,6 +204,22 @@ def test_a_checkpoint_without_a_tower_or_a_processor_serves_text_and_says_so(vis
 def test_flags_that_cannot_be_met_are_refused(vision, settings, said):
     with pytest.raises(Refusal, match=said):
         resolve(Settings(model=str(vision().path), **settings), "cpu")
+
+
+def test_only_a_step_with_tokens_up_to_an_images_end_takes_three_positions(vision, monkeypatch):
+    places_seen = []
+    mrope_rows = InputBatch.mrope_rows
+
+    def noted(inputs, rows, places):
+        places_seen.append(places.min())
+        return mrope_rows(inputs, rows, places)
+
+    monkeypatch.setattr(InputBatch, "mrope_rows", noted)
+    model = vision()
+    prompts = [(f"See {model.mark} and tell.", [picture(50, 20)])]
+    with start(model) as llm:
+        assert_equal_with_images(llm, model, prompts, ask(llm, prompts))
+    assert set(places_seen) == {0}  # the prefill, and no decode
 
 
 def image_at(start, key, size=4):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.support.images import data_url, file_of, image_part, picture, reference_with_images
+from tests.support.indexer import Subscriber, events_config
 from tests.support.processes import all_ready, run_command, wait_until
 from tests.support.servers import Server, streamed_tokens
 
@@ -22,10 +23,15 @@ NO_IMAGE_TOKEN = {"logit_bias": {"257": -100}, "ignore_eos": True, "return_token
 
 
 @pytest.fixture(scope="module")
-def server(vision, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("media")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="module")
+def server(vision, folder):
     IMAGE.save(folder / "a.png")
     flags = ["--allowed-local-media-path", folder, "--limit-mm-per-prompt.image", 2, "--api-key", "a", "b"]
+    flags += ["--kv-events-config", json.dumps(events_config(folder))]
     with Server(vision(), *flags, "--api-server-count", 2, key="a") as server:
         server.file_url = (folder / "a.png").as_uri()
         yield server
@@ -133,6 +139,29 @@ def test_a_rendered_images_tokens_are_not_run_without_their_pixels(server):
     assert status == 400 and "takes no images" in reply["error"]["message"]
     one_sampled = {"token_ids": [1, 257, 2], "sampling_params": {"max_tokens": 1}}
     assert server.call("/inference/v1/generate", one_sampled)[0] == 200
+
+
+def test_kv_events_name_images_as_a_router_would_from_the_rendered_request(server, folder):
+    parts = [image_part(picture(40, 24, seed)) for seed in (8, 9)]
+    body = {"messages": user(*parts, QUESTION, QUESTION), "max_tokens": 1, "cache_salt": "tenant"}
+    rendered = server.call("/v1/chat/completions/render", body)[1]
+    names = rendered["features"]["mm_hashes"]["image"]
+    first = rendered["token_ids"].index(257)
+    second = first + 15 + 2  # after the tokens that end one image and begin the next
+    assert rendered["features"]["mm_placeholders"]["image"] == [{"offset": at, "length": 15} for at in (first, second)]
+    assert len(set(names)) == 2
+    unsalted = server.call("/v1/chat/completions/render", body | {"cache_salt": None})[1]
+    assert unsalted["features"] == rendered["features"]
+
+    server.call("/v1/chat/completions", body)
+    subscriber = Subscriber(f"ipc://{folder}/replay")
+    wait_until(lambda: subscriber.catch_up() and subscriber.events[-1].get("token_ids") == rendered["token_ids"][:64])
+    assert subscriber.events[-1]["extra_keys"] == [
+        [[names[0], first], "tenant"],
+        [[names[0], first - 16], [names[1], second - 16]],
+        [[names[1], second - 32]],
+        None,
+    ]
 
 
 def test_the_server_does_not_fetch_from_itself(server):

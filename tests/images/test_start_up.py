@@ -25,8 +25,8 @@ from dist_engine.worker.image_encoder import ImageEncoder
 from tests.support.images import KINDS, picture
 
 
-def loaded(path, dtype):
-    config = resolve(Settings(model=str(path), dtype=dtype), "cpu")
+def loaded(path, dtype, **settings):
+    config = resolve(Settings(model=str(path), dtype=dtype, **settings), "cpu")
     model = build_model(config, ParallelRank.of(config, 0), Groups(), torch.device("cpu"))
     load_weights(model, report=lambda fraction: None)
     return model
@@ -58,6 +58,7 @@ def test_a_config_may_leave_the_images_token_to_transformers_default(vision, fam
     ("family", "options", "said"),
     [
         ("gemma4", {"max_soft_tokens": 100}, "one of 70, 140"),
+        ("glm5_next", {"min_image_tokens": "few"}, "a whole number"),
         ("qwen3_vl", {"size": {"longest_edge": 1024}}, "shortest_edge"),
     ],
 )
@@ -73,6 +74,34 @@ def test_a_tower_that_does_not_load_is_refused_with_the_way_to_serve_text(vision
     (path / "config.json").write_text(json.dumps(saved))
     with pytest.raises(Refusal, match="--language-model-only"):
         loaded(path, "float32")
+
+
+@torch.inference_mode()
+def test_overrides_reach_the_tower_as_an_edit_of_the_file_would(vision, tmp_path):
+    path = shutil.copytree(vision().path, tmp_path / "model")
+    saved = json.loads((path / "config.json").read_text())
+    saved["vision_config"]["hidden_act"] = "relu"
+    (path / "config.json").write_text(json.dumps(saved))
+    overrides = {"vision_config": {"hidden_act": "relu"}, "image_token_id": 258}
+    towers = [
+        loaded(vision().path, "float32", hf_overrides=overrides),
+        loaded(path, "float32"),
+        loaded(vision().path, "float32"),
+    ]
+    image = ImagePreparer(towers[0].tower.vision).prepare(picture(50, 20), {}, b"").image
+    overridden, edited, plain = (model.tower.encode(image) for model in towers)
+    assert overridden.equal(edited) and not overridden.allclose(plain)
+    assert towers[0].tower.vision.image_token_id == 258
+
+
+def test_the_text_models_overrides_reach_what_it_does_with_images(vision):
+    def spec(model, overrides):
+        return resolve(Settings(model=str(model.path), hf_overrides=overrides), "cpu").vision
+
+    linear = {"rope_type": "linear", "factor": 2.0}
+    assert spec(vision(), {"rope_scaling": linear}).mrope_section == (4, 2, 2)
+    assert spec(vision(), {"rope_scaling": linear | {"mrope_section": [2, 3, 3]}}).mrope_section == (2, 3, 3)
+    assert spec(vision("gemma4"), {"use_bidirectional_attention": "vision"}).bidirectional == "windowed"
 
 
 @pytest.mark.parametrize("family", [family for family in KINDS if not family.startswith("qwen3_5")])

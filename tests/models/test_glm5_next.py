@@ -52,11 +52,6 @@ def test_pools_that_rejected_drafts_finished_are_made_again(tmp_path, layout):
     assert 0 < accepted < drafts
 
 
-def test_images_are_said_to_be_unsupported(tiny):
-    config = resolve(Settings(model=str(tiny("glm5_next").path)), "cpu")
-    assert config.why_no_images == "its vision tower is not supported"
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -28,6 +28,8 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "n
 _TOWER |= {"patch_size": 4, "initializer_range": 0.2}
 _QWEN_TOWER = {"depth": 3, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 48}
 _QWEN_TOWER |= {"patch_size": 4, "num_position_embeddings": 16, "initializer_range": 0.2}
+_GLM_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 48}
+_GLM_TOWER |= {"patch_size": 4, "projection_intermediate_size": 24, "initializer_range": 0.2}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,15 @@ KINDS = {
     "qwen3_5": _qwen(),
     "qwen3_5_moe": _qwen(),
     "qwen3_vl": _qwen(deepstack_visual_indexes=[0, 2]),
+    "glm5_next": Kind(
+        {"vision_config": _GLM_TOWER, "image_token_id": IMAGE_ID},
+        {"patch_size": 4, "min_image_tokens": 4, "max_image_tokens": 20},
+        ("<|image|>", "<|begin_of_image|>", "<|end_of_image|>"),
+        "<|image|>",
+        "glm5_next",
+        "Glm5Next",
+        "<|begin_of_image|>{}<|end_of_image|>",
+    ),
     "gemma3": Kind(
         {"vision_config": _TOWER | {"image_size": 32}, "mm_tokens_per_image": 16, "image_token_index": IMAGE_ID},
         {"size": {"height": 32, "width": 32}},

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from dist_engine.config.hf_config import Json
 
-VisionKind = Literal["qwen", "gemma3", "gemma4", "mistral3", "kimi", "idefics3"]
+VisionKind = Literal["qwen", "glm", "gemma3", "gemma4", "mistral3", "kimi", "idefics3"]
 # The layers in which an image's tokens also attend to its later ones.
 Bidirectional = Literal["none", "windowed", "all"]
 _GEMMA4_SOFT_TOKENS = (70, 140, 280, 560, 1120)
@@ -27,7 +27,7 @@ class VisionFamily:
     token_keys: tuple[str, ...] = ("image_token_id", "image_token_index")  # for that token's id
     options: tuple[str, ...] = ()  # the processor's settings that `mm_processor_kwargs` may change
     sizes: Callable[[Json, Json], ImageSizes]  # takes the config and the processor's settings
-    bidirectional: Callable[[Json], Bidirectional] = lambda config: "none"
+    bidirectional: Callable[[Json], Bidirectional] = lambda text: "none"  # takes the text model's config
     mrope_section: tuple[int, ...] | None = None  # the default, in a family with three positions for a token
     deepstack_layers: tuple[int, ...] = ()  # the default of `deepstack_visual_indexes`
 
@@ -45,6 +45,13 @@ def _qwen_sizes(config: Json, processor: Json) -> ImageSizes:
     return ImageSizes(max(max_tokens, math.ceil(math.sqrt(200 * max_tokens))), merge**2)
 
 
+def _glm_sizes(config: Json, processor: Json) -> ImageSizes:
+    max_tokens = processor.get("max_image_tokens", 8000)
+    if not isinstance(processor.get("min_image_tokens", 16), int):
+        raise ValueError("min_image_tokens must be a whole number")
+    return ImageSizes(max_tokens, processor.get("merge_size", 2) ** 2)
+
+
 def _gemma3_sizes(config: Json, processor: Json) -> ImageSizes:
     tower = config["vision_config"]
     tokens = config.get("mm_tokens_per_image", 256)
@@ -60,8 +67,8 @@ def _gemma4_sizes(config: Json, processor: Json) -> ImageSizes:
     return ImageSizes(max_tokens, processor.get("pooling_kernel_size", 3) ** 2)
 
 
-def _gemma4_bidirectional(config: Json) -> Bidirectional:
-    return "windowed" if config["text_config"].get("use_bidirectional_attention") == "vision" else "none"
+def _gemma4_bidirectional(text: Json) -> Bidirectional:
+    return "windowed" if text.get("use_bidirectional_attention") == "vision" else "none"
 
 
 def _mistral3_sizes(config: Json, processor: Json) -> ImageSizes:
@@ -112,6 +119,14 @@ VISION_FAMILIES = {
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL,
+    "glm5_next": VisionFamily(
+        kind="glm",
+        placeholder="<|image|>",
+        image_token="<|image|>",
+        default_token_id=154854,
+        options=("min_image_tokens", "max_image_tokens"),
+        sizes=_glm_sizes,
+    ),
     "gemma3": VisionFamily(
         kind="gemma3",
         placeholder="<start_of_image>",
@@ -124,7 +139,7 @@ VISION_FAMILIES = {
             "pan_and_scan_min_ratio_to_activate",
         ),
         sizes=_gemma3_sizes,
-        bidirectional=lambda config: "all",
+        bidirectional=lambda text: "all",
     ),
     "gemma4": VisionFamily(
         kind="gemma4",

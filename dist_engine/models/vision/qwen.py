@@ -1,4 +1,4 @@
-"""The tower of Qwen3-VL, and of Qwen3.5 and its successors. It merges each square of patches into one token."""
+"""The towers of Qwen3-VL, Qwen3.5 and its successors, and GLM-5.3-Flash. They make a square of patches one token."""
 
 from typing import Any
 
