@@ -1,6 +1,6 @@
 """The coordinator's load with up to 256 replicas, in simulation. Needs no GPU and no weights.
 
-python benchmarks/coordinator.py
+python -m benchmarks.coordinator
 
 The real coordinator reads and writes real ZeroMQ messages, and everything else is a stand-in. Time is simulated: it
 passes while the coordinator waits, and by the CPU time that the coordinator uses. So the stand-ins cost nothing, and a
@@ -8,7 +8,6 @@ coordinator that cannot keep up falls behind as it would.
 """
 
 import gc
-import heapq
 import itertools
 import json
 import random
@@ -25,6 +24,7 @@ import numpy as np
 import zmq
 from msgspec import msgpack
 
+from benchmarks.fake_clock import FakeClock
 from dist_engine import protocol
 from dist_engine.config.engine import EngineConfig, resolve
 from dist_engine.config.settings import Settings
@@ -55,33 +55,12 @@ CASES = [(4, 32), (64, 32), (256, 0), (256, 1), (256, 8), (256, 16), (256, 32), 
 _decode = lru_cache(1)(msgpack.Decoder(protocol.ToRank).decode)  # all ranks get the same answer to a gather
 
 
-class Timeline:
-    """The simulated time, and what is due in it."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._timers: list[tuple[float, int, Callable[[], None]]] = []
-        self._order = itertools.count()
-
-    def call_later(self, seconds: float, function: Callable[[], None]) -> None:
-        heapq.heappush(self._timers, (self.now + seconds, next(self._order), function))
-
-    def advance(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
-        deadline = self.now + seconds
-        while not until():
-            if not self._timers or self._timers[0][0] > deadline:
-                self.now = deadline
-                return
-            self.now, _, function = heapq.heappop(self._timers)
-            function()
-
-
 class SimulatedSocket(RouterSocket):
     """One in-process connection carries all ranks' frames. The stand-ins run while the coordinator is in `wait`."""
 
-    def __init__(self, timeline: Timeline, on_message: Callable[[bytes, protocol.ToRank], None]) -> None:
+    def __init__(self, clock: FakeClock, on_message: Callable[[bytes, protocol.ToRank], None]) -> None:
         super().__init__("inproc://unused")
-        self._timeline = timeline
+        self._clock = clock
         self._on_message = on_message
         self._unused = self._router
         self._router = self._pair()
@@ -101,11 +80,11 @@ class SimulatedSocket(RouterSocket):
     def wait(self, timeout: float) -> None:
         used = time.thread_time() - self._resumed
         self.busy_seconds += used
-        self._timeline.advance(used)
+        self._clock.advance(used)
         while self.far_end.get(zmq.EVENTS) & zmq.POLLIN:
             identity, data = self.far_end.recv_multipart()
             self._on_message(identity, _decode(data))
-        self._timeline.advance(max(timeout - used, 0) + 0.001, until=self._has_news)
+        self._clock.advance(max(timeout - used, 0) + 0.001, until=self._has_news)
         self._resumed = time.thread_time()
         if self._has_news():
             super().wait(0)
@@ -117,8 +96,8 @@ class SimulatedSocket(RouterSocket):
 class StandInRank:
     """While it has requests, it makes a token for each in every step. The token is the time, in microseconds."""
 
-    def __init__(self, timeline: Timeline, send: Callable[[protocol.ToCoordinator], None], is_leader: bool) -> None:
-        self._timeline = timeline
+    def __init__(self, clock: FakeClock, send: Callable[[protocol.ToCoordinator], None], is_leader: bool) -> None:
+        self._clock = clock
         self._send = send
         self._is_leader = is_leader
         self._gathers_left = GATHERS
@@ -129,7 +108,7 @@ class StandInRank:
     def _gather(self) -> None:
         message = protocol.Share(bytes(64)) if self._gathers_left else protocol.Checked("STAND_IN", [])
         self._gathers_left -= 1
-        self._timeline.call_later(random.uniform(0, 1), partial(self._send, message))
+        self._clock.call_later(random.uniform(0, 1), partial(self._send, message))
 
     def receive(self, message: protocol.ToRank) -> None:
         match message:
@@ -152,10 +131,10 @@ class StandInRank:
         self._send(protocol.Scheduled(request_ids))
         if not self._is_stepping:
             self._is_stepping = True
-            self._timeline.call_later(random.uniform(0, STEP_SECONDS), self._step)
+            self._clock.call_later(random.uniform(0, STEP_SECONDS), self._step)
 
     def _step(self) -> None:
-        token = int(self._timeline.now * 1e6)
+        token = int(self._clock.now * 1e6)
         outputs = [
             protocol.Output(request_id, [token], "length" if left == 1 else None)
             for request_id, left in self._tokens_left.items()
@@ -164,21 +143,21 @@ class StandInRank:
         self._send(protocol.Stepped(outputs, self._load()))
         self._is_stepping = bool(self._tokens_left)
         if self._is_stepping:
-            self._timeline.call_later(STEP_SECONDS, self._step)
+            self._clock.call_later(STEP_SECONDS, self._step)
 
 
 class StandInExecutor(Executor):
     router_socket: SimulatedSocket
 
-    def __init__(self, timeline: Timeline) -> None:
-        self._timeline = timeline
+    def __init__(self, clock: FakeClock) -> None:
+        self._clock = clock
         self._ranks: dict[bytes, StandInRank] = {}
-        self.router_socket = SimulatedSocket(timeline, lambda identity, message: self._ranks[identity].receive(message))
+        self.router_socket = SimulatedSocket(clock, lambda identity, message: self._ranks[identity].receive(message))
 
     def start(self, ranks: Sequence[int], attempt: int, program: Program) -> None:
         for rank in ranks:
             identity = b"%d.%d" % (rank, attempt)
-            self._ranks[identity] = StandInRank(self._timeline, partial(self._send, identity), rank % TP == 0)
+            self._ranks[identity] = StandInRank(self._clock, partial(self._send, identity), rank % TP == 0)
 
     def _send(self, identity: bytes, message: protocol.ToCoordinator) -> None:
         self.router_socket.far_end.send_multipart([identity, msgpack.encode(message)])
@@ -209,15 +188,15 @@ class Simulation:
     """Clients that each send the next request when the last has ended."""
 
     def __init__(self, replicas: int) -> None:
-        self._timeline = Timeline()
-        self._executor = StandInExecutor(self._timeline)
+        self._clock = FakeClock()
+        self._executor = StandInExecutor(self._clock)
         self._delivered: list[tuple[float, list[protocol.Output]]] = []
         self._request_ids = itertools.count()
         self._num_tokens = 0
         self._delays: list[float] = []
         self._config = _config(replicas)
         self._coordinator = SteppedCoordinator(
-            self._config, self._executor, self._on_outputs, fail=print, clock=lambda: self._timeline.now
+            self._config, self._executor, self._on_outputs, fail=print, clock=self._clock
         )
 
     def measure(self, clients: int, seconds: float) -> Result:
@@ -232,7 +211,7 @@ class Simulation:
             arrival_seconds = clients * 0.001
             for _ in range(clients):
                 submit = partial(self._submit, random.randint(1, OUTPUT_TOKENS))
-                self._timeline.call_later(random.uniform(0, arrival_seconds), submit)
+                self._clock.call_later(random.uniform(0, arrival_seconds), submit)
             self._run(arrival_seconds + WARM_UP_SECONDS)
 
             self._num_tokens = 0
@@ -263,22 +242,22 @@ class Simulation:
         return time.thread_time() - started
 
     def _run(self, seconds: float) -> float:
-        started = self._timeline.now
-        while self._timeline.now < started + seconds:
+        started = self._clock.now
+        while self._clock.now < started + seconds:
             self._coordinator.serve_once()
-        return self._timeline.now - started
+        return self._clock.now - started
 
     def _submit(self, max_tokens: int) -> None:
         half = PROMPT_TOKENS // 2
         prompt = protocol.Prompt(bytes(4 * half) + random.randbytes(4 * half))
         request = protocol.NewRequest(next(self._request_ids), prompt, protocol.Sampling(max_tokens=max_tokens))
-        self._coordinator.submit([TrackedRequest(request, arrival_time=self._timeline.now)])
+        self._coordinator.submit([TrackedRequest(request, arrival_time=self._clock.now)])
 
     def _on_outputs(self, outputs: list[protocol.Output]) -> None:
         """Leaves the clients' work for later, so that it is not counted as the coordinator's."""
         if not self._delivered:
-            self._timeline.call_later(0, self._read_outputs)
-        self._delivered.append((self._timeline.now, outputs))
+            self._clock.call_later(0, self._read_outputs)
+        self._delivered.append((self._clock.now, outputs))
 
     def _read_outputs(self) -> None:
         for delivered_at, outputs in self._delivered:

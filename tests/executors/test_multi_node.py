@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 from contextlib import closing, suppress
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -20,9 +21,11 @@ from dist_engine.executors.channels import open_socket
 from dist_engine.executors.host_protocol import cluster_keys, monitored
 from tests.support.checkpoints import reference_logprobs
 from tests.support.drafters import save_pair
+from tests.support.engines import start
 from tests.support.faults import one_bit_flipped
 from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, two_hosts
 from tests.support.processes import COMMAND, all_ready, is_running, run_command, wait_until
+from tests.support.rl import assert_all_serve, trained
 from tests.support.servers import Server, streamed_tokens
 
 pytestmark = pytest.mark.slow
@@ -171,6 +174,28 @@ def test_ending_a_host_or_cutting_its_link_loses_no_request_and_it_rejoins(hosts
         wait_until(lambda: not ranks_under(worker))
         assert [server.scale(3)[0], server.scale(2)[0]] == [400, 200]
         rejoins()
+
+
+def test_updates_reach_a_host_that_lacks_their_folder_or_rejoins(hosts, tiny, tmp_path, monkeypatch):
+    second = trained(tiny(), tmp_path / "second")
+    only_on_head = trained(tiny(), tmp_path / "only_on_head", seed=2)
+    hidden = ["sh", "-c", f'mount -t tmpfs empty {only_on_head.path} && exec "$@"', "sh", *COMMAND]
+    start_worker = partial(start_headless, hosts, tiny(), *REPLICAS, "-dpr", 1, command=hidden)
+    monkeypatch.setenv(SECRET, ENV[SECRET])
+    head = {"data_parallel_size_local": 1, "data_parallel_address": HEAD, "data_parallel_rpc_port": 13345}
+
+    worker = start_worker()
+    with start(tiny(), dp=2, distributed_executor_backend="mp", **head) as llm:
+        assert_all_serve(llm, tiny())
+        llm.update_weights(only_on_head.path)
+        assert_all_serve(llm, only_on_head)  # the other host has copied them
+
+        llm.update_weights(second.model.state_dict())
+        assert_all_serve(llm, second)
+        hosts.end(worker)
+        wait_until(lambda: not all_ready(llm.status()))
+        start_worker()
+        assert_all_serve(llm, second)
 
 
 def test_while_the_only_replica_lacks_a_host_streams_and_health_get_503_and_the_head_is_live(hosts, tiny):

@@ -14,6 +14,7 @@ import yaml
 from tests.support.checkpoints import SMOLLM, reference_logprobs
 from tests.support.hosts import HEAD, SPARE, WORKER, addresses_of, ranks_under, running_under, two_hosts
 from tests.support.processes import ROOT, all_ready, environment, is_running, run_command, wait_until
+from tests.support.rl import trained
 from tests.support.servers import Server, streamed_tokens
 from tests.support.stores import await_settled, checked_hit
 
@@ -84,6 +85,23 @@ def test_each_nodes_store_outlives_its_ranks_and_ends_with_the_server(cluster, t
         ]
         assert len(stores) == 2
     wait_until(lambda: not any(is_running(store.pid) for store in stores), 20)
+
+
+def test_an_update_reaches_both_nodes_and_outlives_a_rank(cluster, tiny, tmp_path):
+    second = trained(tiny(), tmp_path / "second")
+    prompt, later_prompt = tiny().prompts(40, 40)
+    with Server(tiny(), *RAY, "-tp", 2, env=cluster.driver | {"VLLM_SERVER_DEV_MODE": "1"}) as server:
+        assert sorted(addresses_of(server)) == [HEAD, WORKER]
+        checked_hit(server, tiny(), prompt)
+        status, reply = server.call("/update_weights", {"weight_dir": str(second.path), "weight_version": "second"})
+        assert status == 200, reply
+        assert checked_hit(server, second, prompt) == 0
+
+        (rank,) = ranks_under(cluster.worker)
+        rank.kill()
+        wait_until(lambda: server.status()["replicas"][0]["restarts"])
+        checked_hit(server, second, later_prompt)
+        assert server.status()["weight_version"] == "second"
 
 
 def test_too_few_resources_are_refused_with_the_needed_and_the_free(cluster, tiny):

@@ -11,8 +11,8 @@ import pytest
 from dist_engine.engine import tensor_sender
 from dist_engine.errors import EngineFailure
 from tests.support.engines import assert_equal_to_reference, generate, start
-from tests.support.processes import all_ready, wait_until
-from tests.support.rl import trained
+from tests.support.processes import wait_until
+from tests.support.rl import assert_all_serve, trained
 
 
 def replicas(llm):
@@ -24,13 +24,6 @@ def kill(llm, index):
     replica = replicas(llm)[index]
     os.kill(replica["workers"][0]["pid"], signal.SIGKILL)
     wait_until(lambda: replicas(llm)[index]["workers"] != replica["workers"])
-
-
-def assert_all_serve(llm, model):
-    wait_until(lambda: all_ready(llm.status()), 180)
-    before = [replica["generation_tokens"] for replica in replicas(llm)]
-    assert_equal_to_reference(model, generate(llm, model.prompts(*[20] * 8), max_tokens=3))
-    assert all(replica["generation_tokens"] > count for replica, count in zip(replicas(llm), before, strict=True))
 
 
 @pytest.mark.slow

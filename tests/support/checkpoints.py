@@ -73,7 +73,7 @@ _NEMOTRON |= {"n_routed_experts": 7, "moe_shared_expert_intermediate_size": 40, 
 _NEMOTRON |= {"routed_scaling_factor": 1.5, "num_hidden_layers": 5, "chunk_size": 16}
 # As published, the last layer is KDA. Prompts outgrow the top k, which is three pools.
 _GLM5_NEXT = _SPARSE | {"num_hidden_layers": 3, "qk_rope_head_dim": 0, "index_kpool": 4, "hc_mult": 4}
-_GLM5_NEXT |= {"layer_types": ["linear_attention", "indexed_attention", "linear_attention"]}
+_GLM5_NEXT |= {"layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"]}
 _GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "linear_num_heads": 6, "linear_head_dim": 8}
 _MISTRAL4 = _DEEPSEEK | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1, "rope_parameters": _MINISTRAL3_ROPE}
 FAMILIES = {

@@ -3,14 +3,13 @@
 One thread runs everything. Time passes only while the coordinator waits, and messages take a seeded random time.
 """
 
-import heapq
-import itertools
 import random
 from collections import defaultdict, deque
 from functools import partial
 
 from msgspec import msgpack
 
+from benchmarks.fake_clock import FakeClock
 from dist_engine.coordinator.coordinator import Coordinator
 from dist_engine.coordinator.requests import TrackedRequest
 from dist_engine.executors.base import Executor, Exited
@@ -56,32 +55,6 @@ def undisturbed(prompt, count):
     for _ in range(count):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
-
-
-class FakeClock:
-    def __init__(self):
-        self.now = 0.0
-        self._timers = []
-        self._order = itertools.count()
-
-    def __call__(self):
-        return self.now
-
-    def call_at(self, time, function):
-        heapq.heappush(self._timers, (time, next(self._order), function))
-
-    def call_later(self, seconds, function):
-        self.call_at(self.now + seconds, function)
-
-    def advance(self, seconds, until):
-        """Run the timers for so long, or until the condition holds."""
-        deadline = self.now + seconds
-        while not until():
-            if not self._timers or self._timers[0][0] > deadline:
-                self.now = deadline
-                return
-            self.now, _, function = heapq.heappop(self._timers)
-            function()
 
 
 class FakeRouterSocket:

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import Tiny, as_reference
+from tests.support.engines import assert_equal_to_reference, generate
+from tests.support.processes import all_ready, wait_until
 
 
 def trained(tiny, folder, seed=1):
@@ -30,6 +32,18 @@ def trained(tiny, folder, seed=1):
     return Tiny(
         Path(folder), as_reference(type(tiny.model).from_pretrained(folder, config=copy.deepcopy(tiny.model.config)))
     )
+
+
+def assert_all_serve(llm, model):
+    """Wait until every replica is ready, and check that each answers with this model's weights."""
+
+    def generated():
+        return [replica["generation_tokens"] for replica in llm.status()["replicas"]]
+
+    wait_until(lambda: all_ready(llm.status()), 180)
+    before = generated()
+    assert_equal_to_reference(model, generate(llm, model.prompts(*[20] * 8), max_tokens=3))
+    assert all(now > count for now, count in zip(generated(), before, strict=True))
 
 
 @torch.no_grad()
