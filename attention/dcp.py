@@ -29,7 +29,7 @@ from dist_engine.parallel.layout import TokenLayout, ceil_div
 from dist_engine.step import NULL_BLOCK
 
 # A step moves at most so many prefill tokens as decodes, since each needs a row of the block table.
-_MAX_MOVED_TOKENS = 512
+MAX_MOVED_TOKENS = 512
 # Gathering fewer keys takes no longer than the decodes' second collective.
 _MIN_PREFIX_TO_MOVE_QUERIES = 1024
 
@@ -104,9 +104,9 @@ class ShardedKeys:
         gathered = self._shards.group.all_gather(local, out=carve(gather_scratch, (layout.dcp, *shape)))
         gathered = gathered.narrow(4, self._read_heads.start, len(self._read_heads))
         # [tensor, block, turn, rank, token, head, dim], where a turn deals `interleave` tokens to each rank.
-        turns = gathered.unflatten(3, (-1, layout.interleave)).permute(1, 2, 3, 0, 4, 5, 6)
+        turns = gathered.unflatten(3, (layout.block_size // layout.interleave, -1)).permute(1, 2, 3, 0, 4, 5, 6)
         ordered = carve(order_scratch, turns.shape).copy_(turns)
-        return self._format.view(ordered.view(len(stored), -1, layout.block_size, *ordered.shape[-2:]))
+        return self._format.view(ordered.view(len(stored), -1, cache.keys.shape[1], *ordered.shape[-2:]))
 
 
 class HeadExchange:
@@ -238,7 +238,7 @@ class ShardedPlanner(Planner):
         # Any other backend would read the shard once for each token.
         if builder.backend.capabilities.shared_prefixes and self._window is None:
             is_short = ~moves_queries & self._has_smaller_queries(sequences)
-            moves_queries |= is_short & (np.cumsum(sequences.query_lens * is_short) <= _MAX_MOVED_TOKENS)
+            moves_queries |= is_short & (np.cumsum(sequences.query_lens * is_short) <= MAX_MOVED_TOKENS)
         changes = np.flatnonzero(moves_queries[1:] != moves_queries[:-1]) + 1
         bounds = pairwise([0, *changes.tolist(), len(sequences)])
         return [(sequences[start:stop], bool(moves_queries[start])) for start, stop in bounds]
@@ -248,7 +248,7 @@ class ShardedPlanner(Planner):
         layer = self._shapes.group_layer
         query_bytes = layer.num_heads * (layer.head_dim * layer.dtype.itemsize + layer.value_dim * 4)
         is_smaller = sequences.query_lens * query_bytes < sequences.kv_lens * layer.key_bytes
-        is_short = sequences.query_lens <= _MAX_MOVED_TOKENS
+        is_short = sequences.query_lens <= MAX_MOVED_TOKENS
         return is_smaller & is_short & (sequences.prefix_lens >= _MIN_PREFIX_TO_MOVE_QUERIES)
 
     def _plan_prefill(self, keys: PagedKeys, builder: MetadataBuilder) -> AttentionPlan:

@@ -63,11 +63,11 @@ class Search(NamedTuple):
     rounds: list[ScoringRound]
     positions: Tensor  # int32 [width]: of a request's keys there
     top_k: int
-    pool_size: int
+    entries_per_key: int
 
     def best(self, q: Tensor, cache: KVCache, head_weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scores and the positions of each token's top k."""
-        keys = pooled_keys(cache.keys, self.pool_size)
+        keys = pooled_keys(cache.keys, self.entries_per_key)
         results = []
         for tokens, work, kv_lens, scores in self.rounds:
             kernels.index_scores(q[tokens], head_weights[tokens], keys, work, scores)
@@ -119,10 +119,13 @@ IndexerPlan = DecodeSearch | PrefillSearch
 class Searcher:
     """Plans searches over the keys of one shard, or over all keys."""
 
-    def __init__(self, top_k: int, shard: KeyShard, max_len: int, scratch: Tensor, pool_size: int = 1) -> None:
+    def __init__(
+        self, top_k: int, shard: KeyShard, max_len: int, scratch: Tensor, pool_size: int = 1, entries_per_key: int = 1
+    ) -> None:
         """`shard`, `max_len` and the lengths that `plan` gets count tokens."""
         shard = shard.of_pools(pool_size)
         self._pool_size = pool_size
+        self._entries_per_key = entries_per_key
         self._top_k = top_k
         self._scratch = scratch.view(torch.float32)
         self._widest = _padded(shard.max_keys(max_len // pool_size))
@@ -142,7 +145,7 @@ class Searcher:
             scores = carve(self._scratch, (len(in_round), width))
             work = IndexWork(table, items, tile)
             rounds.append(ScoringRound(slice(start, start + len(in_round)), work, kv_lens, scores))
-        return Search(rounds, self._positions, self._top_k, self._pool_size)
+        return Search(rounds, self._positions, self._top_k, self._entries_per_key)
 
     def _items(self, tokens: Sequences, tile: int, is_static: bool) -> np.ndarray:
         """Return the kernel's work items, whose columns `ITEM` names: each is a tile of tokens and a split of keys."""
@@ -177,9 +180,13 @@ class IndexerPlanner(Planner):
         self._groups = groups
         self._tile = tokens_in_tile(spec.num_heads)
         own_shard = key_shard(TokenLayout.of(config), groups.dcp.rank)
-        self._in_shard = Searcher(spec.top_k, own_shard, config.max_model_len, scratch, spec.pool_size)
+        self._in_shard = Searcher(
+            spec.top_k, own_shard, config.max_model_len, scratch, spec.pool_size, spec.entries_per_key
+        )
         whole = KeyShard(config.settings.block_size)
-        self._in_whole = Searcher(spec.top_k, whole, config.max_model_len, scratch, spec.pool_size)
+        self._in_whole = Searcher(
+            spec.top_k, whole, config.max_model_len, scratch, spec.pool_size, spec.entries_per_key
+        )
         self.output_shape = (spec.top_k,)
         self.output_dtype = torch.int32
 

@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 
 from dist_engine.attention import mla
+from dist_engine.attention.compressed import CompressedPlanner, PoolingPlanner
 from dist_engine.attention.contract import AttentionBackend
-from dist_engine.attention.dcp import ShardedKeys, ShardedPlanner, Shards, gather_scratch_shape
+from dist_engine.attention.dcp import HeadExchange, ShardedKeys, ShardedPlanner, Shards, gather_scratch_shape
 from dist_engine.attention.indexer import IndexerPlanner, scores_bytes
 from dist_engine.attention.local import LocalKeys, LocalPlanner
 from dist_engine.attention.metadata import Planner
 from dist_engine.attention.recurrent import RecurrentPlanner
 from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard
 from dist_engine.attention.sparse import SparsePlanner
-from dist_engine.cache.spec import CacheSpec, MixerSpec, Sharding, cache_groups
+from dist_engine.cache.spec import CacheSpec, MixerSpec, cache_groups
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec, IndexerSpec, RecurrenceSpec
+from dist_engine.config.model import AttentionSpec, IndexerSpec, PoolingSpec, RecurrenceSpec
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, TokenLayout
 
@@ -32,9 +33,8 @@ def _gather_scratch_shape(config: EngineConfig, rank: ParallelRank) -> tuple[int
     if config.dcp == 1:
         return (0,)
     specs = [group.spec for group in cache_groups(config.model)]
-    # What is split by rank stays on its rank.
-    gathered = [spec for spec in specs if spec.tensors[0].sharding is not Sharding.BY_RANK]
-    block_bytes = max(sum(spec.block_bytes(config, rank)) for spec in gathered)
+    gathered = [spec for spec in specs if spec.is_dcp_sharded and spec.name in ("kv", "indexer")]
+    block_bytes = max((sum(spec.block_bytes(config, rank)) for spec in gathered), default=0)
     return gather_scratch_shape(block_bytes, TokenLayout.of(config), config.max_model_len)
 
 
@@ -57,7 +57,7 @@ def dcp_bytes_per_token(config: EngineConfig, mixer: MixerSpec) -> int:
     match mixer:
         case IndexerSpec():
             return mixer.top_k * 8  # a score and a position for each of the rank's own top k
-        case AttentionSpec():
+        case AttentionSpec() if mixer.pooling or not mixer.compressed:  # a compressed layer's window is not sharded
             shapes = RankShapes.of(config, ParallelRank.of(config, 0), mixer)
             layer = shapes.group_layer
             query_bytes = layer.head_dim * layer.dtype.itemsize
@@ -87,6 +87,8 @@ def build_planners(
                 layer = indexer_layer(config, indexer)
                 keys = ShardedKeys(shards, layer, read_heads=range(1)) if shards else LocalKeys(layer.block_size)
                 return IndexerPlanner(config, indexer, keys, groups, scratch)
+            case PoolingSpec():
+                return PoolingPlanner()
             case RecurrenceSpec() as recurrence:
                 output_width = spec.tensors[0].local_heads(rank) * recurrence.value_dim
                 return RecurrentPlanner(output_width, getattr(torch, config.dtype), config.deterministic)
@@ -98,6 +100,10 @@ def _attention_planner(
     config: EngineConfig, rank: ParallelRank, spec: AttentionSpec, shards: Shards | None, scratch: Tensor
 ) -> Planner:
     shapes = RankShapes.of(config, rank, spec)
+    if spec.compressed:
+        exchange = HeadExchange(shapes, shards.group, scratch.device) if shards and spec.pooling else None
+        has_window = exchange is None or rank.dcp_rank == 0
+        return CompressedPlanner(shapes, config.max_model_len, exchange, has_window)
     dense = ShardedPlanner(shapes, shards) if shards else LocalPlanner(shapes)
     if not spec.mla:
         return dense

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from dist_engine.attention.contract import LayerShape
-from dist_engine.cache.spec import cache_groups
+from dist_engine.cache.spec import CacheSpec, cache_groups
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import AttentionSpec, IndexerSpec
 from dist_engine.kernels.indexer import KeyShard
@@ -36,7 +36,7 @@ class RankShapes:
             block_size=config.settings.block_size,
             dtype=getattr(torch, config.dtype),
             fp8_cache=config.fp8_cache,
-            latent=spec.mla is not None,
+            latent=spec.is_latent,
             batch_invariant=config.deterministic,
         )
         own_layer = replace(group_layer, num_heads=len(own.query), num_kv_heads=len(own.kv), window=spec.window)
@@ -80,6 +80,12 @@ def sparse_layer(layer: LayerShape) -> LayerShape:
     return replace(layer, block_size=1, sparse=True)
 
 
+def compressed_layer(shapes: RankShapes) -> LayerShape:
+    """Return the shape in which the backend attends over a window and pooled entries. DCP shards only the latter."""
+    layer = shapes.group_layer if shapes.spec.pooling else replace(shapes.own_layer, window=None)
+    return sparse_layer(layer)
+
+
 def indexer_layer(config: EngineConfig, spec: IndexerSpec) -> LayerShape:
     """Return the shape of an indexer's queries and cache. No backend gets it."""
     return LayerShape(
@@ -91,9 +97,15 @@ def indexer_layer(config: EngineConfig, spec: IndexerSpec) -> LayerShape:
         window=None,
         block_size=config.settings.block_size,
         dtype=getattr(torch, config.dtype),
-        fp8_cache=config.fp8_cache and spec.pool_size == 1,
+        fp8_cache=config.fp8_cache and spec.entries_per_key == 1,
         latent=True,
     )
+
+
+def cache_shard(config: EngineConfig, rank: ParallelRank, spec: CacheSpec) -> KeyShard:
+    """Return the tokens whose entries a rank holds in a cache."""
+    layout = spec.token_layout(config)
+    return key_shard(layout, rank.dcp_rank % layout.dcp)
 
 
 def key_shard(layout: TokenLayout, dcp_rank: int) -> KeyShard:

@@ -91,9 +91,11 @@ class TokenLayout:
 
     @classmethod
     def of(cls, config: EngineConfig) -> "TokenLayout":
-        # The tokens that an indexer pools stay on one rank.
-        interleave = math.lcm(config.settings.cp_kv_cache_interleave_size, config.model.pool_size)
-        return cls(config.settings.block_size, config.dcp, interleave)
+        block_size = config.settings.block_size
+        # The tokens that an indexer pools stay on one rank, and so do those of a block that share a compressed entry.
+        per_entry = math.gcd(config.model.most_tokens_per_entry, block_size)
+        interleave = math.lcm(config.settings.cp_kv_cache_interleave_size, config.model.pool_size, per_entry)
+        return cls(block_size, config.dcp, interleave)
 
     @property
     def span(self) -> int:

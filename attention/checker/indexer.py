@@ -46,7 +46,7 @@ def _problem_of(backend: AttentionBackend, use: IndexerUse, bench: Bench, tile: 
     scratch = q.new_empty(len(q) * (longest + 1024), dtype=torch.float32)
     builder = MetadataBuilder(backend, 0, batch.block_table, Buffers(q.device))
     search = Searcher(use.top_k, use.shard, longest, scratch).plan(tokens, batch.block_table, builder, tile)
-    scores, top_k_indices = search.best(q, _spread_out(bench.cache, use.pool_size), weights)
+    scores, top_k_indices = search.best(q, _spread_out(bench.cache, use.entries_per_key), weights)
 
     slots = torch.empty_like(top_k_indices)
     counts = top_k_indices.new_empty(len(top_k_indices))

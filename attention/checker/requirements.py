@@ -9,7 +9,7 @@ from dist_engine.attention.checker.probes import with_window_at_most
 from dist_engine.attention.checker.verdict import Need
 from dist_engine.attention.contract import LayerShape
 from dist_engine.attention.dcp import attends_key_ranges
-from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard, sparse_layer
+from dist_engine.attention.shapes import RankShapes, compressed_layer, indexer_layer, key_shard, sparse_layer
 from dist_engine.attention.shared_prefixes import gains_from_sharing
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import RecurrenceSpec
@@ -50,7 +50,7 @@ class IndexerUse:
     layer: LayerShape
     top_k: int
     shard: KeyShard
-    pool_size: int = 1
+    entries_per_key: int = 1
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,11 @@ class Requirements:
 
 
 def _uses(config: EngineConfig, shapes: RankShapes) -> Iterator[Use]:
+    if shapes.spec.compressed:
+        layer = compressed_layer(shapes)
+        yield Use(replace(layer, block_size=config.settings.block_size, sparse=False), prefill=False)
+        yield Use(layer, prefill=False, need=SPARSE)
+        return
     if config.dcp > 1:
         yield Use(shapes.group_layer, prefill=False)
         if attends_key_ranges(shapes):
@@ -119,7 +124,7 @@ def _indexer_uses(config: EngineConfig) -> Iterator[IndexerUse]:
         if spec:
             pool_shard = shard.of_pools(spec.pool_size)
             scored = replace(indexer_layer(config, spec), head_dim=spec.head_dim, block_size=pool_shard.block_size)
-            yield IndexerUse(scored, spec.top_k, pool_shard, spec.pool_size)
+            yield IndexerUse(scored, spec.top_k, pool_shard, spec.entries_per_key)
 
 
 def _lse_need(config: EngineConfig) -> Need | None:

@@ -291,6 +291,26 @@ GLM5_FLASH_RANK = Shape(
     quantization=_BLOCK_FP8,
     unquantized=r"layers\.[012456]\.self_attn|indexer|kv_b_proj|visual",
 )
+# The same of DeepSeek-V4-Flash at TP 4, in 8 of its 43 layers: two with only a window, and three of each pooling.
+DEEPSEEK_V4_FLASH_RANK = Shape(
+    "DeepseekV4ForCausalLM",
+    "deepseek_v4",
+    {
+        "num_hidden_layers": 8,
+        "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128],
+        "num_hash_layers": 3,
+        "num_attention_heads": 16,
+        "o_groups": 2,
+        "moe_intermediate_size": 512,
+        "vocab_size": 40064,
+        "qk_rope_head_dim": 64,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536}
+        | {"beta_fast": 32, "beta_slow": 1},
+        "topk_method": "noaux_tc",
+        "expert_dtype": "fp4",
+    },
+    quantization=_BLOCK_FP8 | {"fmt": "e4m3", "scale_fmt": "ue8m0"},
+)
 
 _WITH_CONVERSATIONS = (*Row.workloads, "deep", "fanout", "agents")
 _SHORT_CONTEXTS = ("single", "batch32", "mixed", "prefill")
@@ -326,6 +346,10 @@ ROWS = {
     "nemotron3-nano-13l": Row(NEMOTRON_NANO),
     "nemotron3-super-rank": Row(NEMOTRON_SUPER_RANK),
     "glm5.3-flash-rank": Row(GLM5_FLASH_RANK, options={"language_model_only": True}),
+    # vLLM takes no other type of cache for this family, and wants this block size.
+    "deepseek-v4-flash-rank": Row(
+        DEEPSEEK_V4_FLASH_RANK, options={"kv_cache_dtype": "fp8"}, vllm_options={"block_size": 256}
+    ),
     "llama-70b-rank": Row(
         LLAMA_70B_RANK,
         workloads=("turn", "history", "single", "batch32", "prefill"),

@@ -1,6 +1,7 @@
 """Writes a checkpoint of a shape, with random weights, in the format in which the real model is published."""
 
 import copy
+import json
 import re
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import transformers
 from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
-from benchmarks.comparison import workloads
+from benchmarks.comparison import deepseek_v4, workloads
 from benchmarks.comparison.shapes import Shape
 
 Weights = dict[str, Tensor]
@@ -32,7 +33,11 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = getattr(transformers, shape.architecture)._from_config(config, dtype=torch.bfloat16).eval()
 
-    if shape.mtp_head:
+    if shape.model_type == "deepseek_v4":
+        weights = deepseek_v4.published_weights(model, block=(GROUP, GROUP))
+        config.quantization_config = shape.quantization
+        save_torch_state_dict(weights, folder, max_shard_size=SHARD_SIZE)
+    elif shape.mtp_head:
         _scale_embedding_for_mtp(model)
         weights = dict(model.state_dict())
         save_torch_state_dict(weights | _mtp_head(weights, config), folder, max_shard_size=SHARD_SIZE)
@@ -44,6 +49,9 @@ def write_checkpoint(shape: Shape, folder: Path) -> None:
     else:
         model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
     config.save_pretrained(folder)
+    if shape.model_type == "deepseek_v4":  # vLLM reads the published keys, which transformers does not save
+        saved = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(saved | shape.config))
     _write_tokenizer(config.get_text_config().vocab_size, folder)
 
 

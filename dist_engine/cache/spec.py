@@ -9,12 +9,12 @@ from msgspec import Struct
 
 from dist_engine.cache.retention import Full, Retention, State, Window
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, ModelSpec, RecurrenceSpec
-from dist_engine.parallel.layout import ParallelRank, split_evenly
+from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, ModelSpec, PoolingSpec, RecurrenceSpec
+from dist_engine.parallel.layout import ParallelRank, TokenLayout, split_evenly
 
-CacheName = Literal["kv", "indexer", "state"]
+CacheName = Literal["kv", "pooled", "pool_inputs", "indexer", "state"]
 # The part of a layer that reads and writes a cache.
-MixerSpec = AttentionSpec | IndexerSpec | RecurrenceSpec
+MixerSpec = AttentionSpec | IndexerSpec | PoolingSpec | RecurrenceSpec
 
 _ITEM_SIZES = {"float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -71,10 +71,22 @@ class CacheSpec(Struct, frozen=True):
     retention: Retention
     tensors: tuple[CacheTensor, ...]
     mixer: MixerSpec  # the layers of a group share one plan of each step, so they must read their caches alike
+    # Above 1, so many tokens have one entry, which belongs to the last of them. A smaller block has room for one.
+    tokens_per_entry: int = 1
+    is_dcp_sharded: bool = True  # if not, every rank of a DCP group holds all of a block's tokens
+
+    def token_layout(self, config: EngineConfig) -> TokenLayout:
+        layout = TokenLayout.of(config)
+        return layout if self.is_dcp_sharded else TokenLayout(block_size=layout.span)
+
+    def entries_per_block(self, config: EngineConfig) -> int:
+        """On one rank."""
+        block_size = self.token_layout(config).block_size
+        return self.retention.entries_per_block(block_size // math.gcd(block_size, self.tokens_per_entry))
 
     def block_bytes(self, config: EngineConfig, rank: ParallelRank) -> list[int]:
         """Return the bytes of one block in each of its tensors, on a rank."""
-        entries = self.retention.entries_per_block(config.settings.block_size)
+        entries = self.entries_per_block(config)
         return [entries * tensor.local_heads(rank) * tensor.row_bytes(config) for tensor in self.tensors]
 
 
@@ -91,21 +103,31 @@ def layer_caches(layer: LayerSpec) -> Iterator[CacheSpec]:
         yield _state_cache(layer.recurrence)
     elif layer.attends and layer.kv_from is None:
         yield _attention_cache(layer.attention)
+    if layer.attention.pooling:
+        yield from _pooling_caches(layer.attention.pooling)
     if layer.indexer:
         yield _indexer_cache(layer.indexer)
 
 
 def _indexer_cache(spec: IndexerSpec) -> CacheSpec:
-    is_pooled = spec.pool_size > 1  # its gates are a softmax's logits, for which FP8 is too coarse
-    keys = CacheTensor(1, (spec.entry_dim,), "dtype" if is_pooled else "kv_cache_dtype", Sharding.REPLICATED)
-    return CacheSpec("indexer", Full(), (keys,), spec)
+    has_gates = spec.entries_per_key > 1  # which are a softmax's logits, for which FP8 is too coarse
+    keys = CacheTensor(1, (spec.entry_dim,), "dtype" if has_gates else "kv_cache_dtype", Sharding.REPLICATED)
+    return CacheSpec("indexer", Full(), (keys,), spec, tokens_per_entry=spec.pool_size // spec.entries_per_key)
+
+
+def _pooling_caches(spec: PoolingSpec) -> Iterator[CacheSpec]:
+    """The pooled entries, and the inputs of the last tokens, which the next entry is made from."""
+    entry = CacheTensor(1, (spec.head_dim,), "kv_cache_dtype", Sharding.REPLICATED)
+    yield CacheSpec("pooled", Full(), (entry,), spec, tokens_per_entry=spec.size)
+    inputs = CacheTensor(1, (spec.input_width,), "dtype", Sharding.REPLICATED)
+    yield CacheSpec("pool_inputs", Window(spec.pools_per_entry * spec.size), (inputs,), spec, is_dcp_sharded=False)
 
 
 def _attention_cache(spec: AttentionSpec) -> CacheSpec:
     retention = Window(spec.window) if spec.window else Full()
-    if spec.mla:  # one latent serves all heads, as keys and as values
+    if spec.is_latent:
         latent = CacheTensor(1, (spec.head_dim,), "kv_cache_dtype", Sharding.REPLICATED)
-        return CacheSpec("kv", retention, (latent,), spec)
+        return CacheSpec("kv", retention, (latent,), spec, is_dcp_sharded=spec.compressed is None)
     keys_or_values = CacheTensor(spec.num_kv_heads, (spec.head_dim,), "kv_cache_dtype", Sharding.BY_HEAD_GROUP)
     return CacheSpec("kv", retention, (keys_or_values, keys_or_values), spec)
 

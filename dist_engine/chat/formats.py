@@ -206,6 +206,13 @@ DEEPSEEK_V32 = ToolFormat(
     stray_openings=("<｜DSML｜tool_calls>",),
     stray_closings=("</｜DSML｜tool_calls>",),
 )
+DEEPSEEK_V4 = replace(
+    DEEPSEEK_V32,
+    opening="<｜DSML｜tool_calls>\n",
+    closing="\n</｜DSML｜tool_calls>",
+    stray_openings=("<｜DSML｜function_calls>", "<｜DSML｜toolcalls>", "<｜DSML｜tool>"),
+    stray_closings=("</｜DSML｜function_calls>", "</｜DSML｜toolcalls>", "</｜DSML｜tool>"),
+)
 _GLM47 = ToolFormat(
     call="<tool_call>$name$arguments</tool_call>",
     parameter="<arg_key>$key</arg_key><arg_value>$value</arg_value>",
@@ -245,6 +252,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     ),
     "deepseek_v31": _DEEPSEEK_V31,
     "deepseek_v32": DEEPSEEK_V32,
+    "deepseek_v4": DEEPSEEK_V4,
     "glm45": replace(
         _GLM47,
         call="<tool_call>$name\n$arguments</tool_call>",
@@ -274,6 +282,7 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
 
 REASONING_FORMATS: dict[str, ReasoningFormat] = {
     **dict.fromkeys(("qwen3", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "nemotron_v3"), THINK),
+    "deepseek_v4": THINK,
     "deepseek_r1": replace(THINK, implied=True),
     "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
     "gemma4": ReasoningFormat(

@@ -339,6 +339,8 @@ def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Itera
         why = ", since those that share a KV cache must stay on one stage" if most_stages < model.num_layers else ""
         if not all(layer.has_mixer for layer in model.layers):
             why = ", since a stage must begin with attention or a recurrence"
+        if any(layer.moe and layer.moe.by_token_id for layer in model.layers):
+            why = ", since those that route by token id must be in the first"
         yield (
             f"{spelled('pipeline_parallel_size')} is more than the {most_stages} stages that the model's "
             f"{model.num_layers} layers can form{why}. Use 1 to {most_stages}."

@@ -37,8 +37,9 @@ class MoESpec(Struct, frozen=True, kw_only=True):
     normalize: bool  # whether a token's top-k weights are scaled to sum to 1
     shared_width: int = 0  # the intermediate size of the shared experts together
     scale: float = 1.0  # a factor on the top-k weights
-    # Sigmoid scoring selects by biased scores, and a group's score is the sum of its best two.
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # All but softmax select by biased scores. Under sigmoid, a group's score is the sum of its best two.
+    scoring: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax"
+    by_token_id: bool = False  # a table lists each token's experts, and the scores only weigh them
     # The experts form this many groups, and a token's come from the `active_groups` with the best scores.
     groups: int = 1
     active_groups: int = 1
@@ -54,6 +55,37 @@ class MLASpec(Struct, frozen=True):
     value_dim: int
 
 
+class PoolingSpec(Struct, frozen=True, kw_only=True):
+    """How each pool of tokens is compressed into one cached entry, and into one key for any indexer."""
+
+    size: int  # a power of two
+    overlaps: bool  # an entry also reads the pool before its own
+    head_dim: int
+    indexer_dim: int  # 0 with no indexer
+
+    @property
+    def pools_per_entry(self) -> int:
+        return 2 if self.overlaps else 1
+
+    @property
+    def input_width(self) -> int:
+        """What a token gives the pools that read it: values and gates."""
+        return 2 * self.pools_per_entry * (self.head_dim + self.indexer_dim)
+
+    @property
+    def value_dim(self) -> int:
+        return self.head_dim
+
+
+class CompressedAttentionSpec(Struct, frozen=True, kw_only=True):
+    """DeepSeek-V4's attention. All heads share one entry as key and value, and see pooled entries beside the window."""
+
+    q_lora_rank: int
+    output_groups: int  # of heads, each of which is first projected to `output_rank`
+    output_rank: int
+    pooling: PoolingSpec | None
+
+
 class AttentionSpec(Struct, frozen=True, kw_only=True):
     """A layer's attention. Layers with equal specs form a cache group."""
 
@@ -65,6 +97,16 @@ class AttentionSpec(Struct, frozen=True, kw_only=True):
     mla: MLASpec | None = None
     sinks: bool = False  # each head has a learned logit that takes part in the softmax, and has no value
     top_k: int | None = None  # sparse attention: a query sees only so many keys, which an indexer selects
+    compressed: CompressedAttentionSpec | None = None  # then `top_k` counts pooled entries
+
+    @property
+    def pooling(self) -> PoolingSpec | None:
+        return self.compressed.pooling if self.compressed else None
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether one cached tensor serves all heads, as keys and as values."""
+        return self.mla is not None or self.compressed is not None
 
     @property
     def value_dim(self) -> int:
@@ -86,11 +128,17 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
     top_k: int
     rope: Rope
     pool_size: int = 1  # above 1, it scores one key for so many tokens, and `top_k` counts those pools
+    caches_only_pools: bool = False  # its cache has an entry for each pool, and none for a token
+
+    @property
+    def entries_per_key(self) -> int:
+        """How many entries of its cache lie between two keys that it scores."""
+        return 1 if self.caches_only_pools else self.pool_size
 
     @property
     def entry_dim(self) -> int:
         """The width of what a token caches: its key, and for pooling its gates too."""
-        return self.head_dim if self.pool_size == 1 else 2 * self.head_dim
+        return self.head_dim if self.entries_per_key == 1 else 2 * self.head_dim
 
     @property
     def value_dim(self) -> int:
@@ -262,7 +310,14 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     @property
     def pool_size(self) -> int:
         """The tokens that an indexer pools into one key, which must lie together in one rank's block."""
-        return max((layer.indexer.pool_size for layer in self.layers if layer.indexer), default=1)
+        layers = self.layers + self.draft_layers
+        return max((layer.indexer.pool_size for layer in layers if layer.indexer), default=1)
+
+    @property
+    def most_tokens_per_entry(self) -> int:
+        """The largest pool that attention compresses into one entry."""
+        poolings = [layer.attention.pooling for layer in self.layers + self.draft_layers]
+        return max((pooling.size for pooling in poolings if pooling), default=1)
 
     @property
     def long_rope_after(self) -> int | None:

@@ -55,6 +55,8 @@ def _unsupported(what: str) -> Refusal:
 def _fp8(saved: Json) -> Iterator[Rule]:
     if saved.get("fmt", "e4m3") not in ("e4m3", "float8_e4m3fn"):
         raise _unsupported(repr(saved["fmt"]))
+    if saved.get("expert_dtype") == "fp4":  # DeepSeek-V4
+        yield from _mxfp4(saved)
     yield Rule(EVERY_LAYER, Fp8Format(_block(saved.get("weight_block_size"))))
 
 

@@ -19,11 +19,11 @@ _LOG = "Logging"
 # fmt: off
 ToolCallParser = Literal[
     "hermes", "llama3_json", "llama4_json", "qwen3_coder", "qwen3_xml", "deepseek_v3", "deepseek_v31", "deepseek_v32",
-    "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral", "gemma4", "granite", "granite4", "openai",
+    "deepseek_v4", "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral", "gemma4", "granite", "granite4", "openai",
 ]
 ReasoningParser = Literal[
     "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "mistral", "gemma4", "granite",
-    "nemotron_v3", "openai_gptoss",
+    "deepseek_v4", "nemotron_v3", "openai_gptoss",
 ]
 # fmt: on
 

@@ -52,12 +52,12 @@ class Settings(Options):
 
     model: str
     tokenizer: str | None = option(None, "Model", "Name or folder of the tokenizer. Default: the model's.")
-    tokenizer_mode: Literal["auto", "hf", "mistral", "deepseek_v32"] = option(
+    tokenizer_mode: Literal["auto", "hf", "mistral", "deepseek_v32", "deepseek_v4"] = option(
         "auto",
         "Model",
         "How text and chats become tokens. `hf` uses tokenizer.json and the chat template. `mistral` prefers "
-        "tekken.json and Mistral's own chat format. `deepseek_v32` writes chats in DeepSeek-V3.2's format. "
-        "`auto` is `hf`, but writes Harmony for gpt-oss, and DeepSeek-V3.2's format if that model ships no template.",
+        "tekken.json and Mistral's own chat format. `deepseek_v32` and `deepseek_v4` write chats as those models do. "
+        "`auto` is `hf`, but writes Harmony for gpt-oss, and DeepSeek's formats if the model ships no template.",
         parse=_parse_tokenizer_mode,
     )
     revision: str | None = option(None, "Model", "Branch, tag or commit on the hub.")

@@ -33,12 +33,15 @@ def split_layers(model: ModelSpec, stages: int) -> list[range]:
 def _legal_cuts(model: ModelSpec) -> list[int]:
     """The layers that a stage other than the first can begin with.
 
-    Layers that share a cache stay together. A stage begins with a mixer, so that each has a cache.
+    Layers that share a cache stay together. A stage begins with a mixer, so that each has a cache. Only the first
+    stage has the token ids that some routers read.
     """
     forbidden = {index for index, layer in enumerate(model.layers) if not layer.has_mixer}
     for index, layer in enumerate(model.layers):
         if layer.kv_from is not None:
             forbidden.update(range(layer.kv_from + 1, index + 1))
+        if layer.moe and layer.moe.by_token_id:
+            forbidden.update(range(index + 1))
     return [index for index in range(1, model.num_layers) if index not in forbidden]
 
 

@@ -15,6 +15,11 @@ from dist_engine.kernels.fp8 import Fp8Activations, Matrix
 # The biases of `gate_up` [local experts, 2 * width], and of `down` [local experts, hidden].
 ExpertBiases = tuple[Tensor | None, Tensor | None]
 NO_BIASES: ExpertBiases = (None, None)
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),
+}
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -23,16 +28,28 @@ def router_logits(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def select_experts(
-    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None, shared: bool = False
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: MoESpec,
+    expert_scales: Tensor | None = None,
+    shared: bool = False,
+    listed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the int32 ids and float32 weights [tokens, top k] of the experts that a router's logits choose.
 
     With `shared`, every token also takes the expert after the last. Its weight is 1, or if the logits have a column
     for it, the sigmoid of that.
+
+    `listed` [tokens, top k] names the experts, which the scores then only weigh. A token's ids are always distinct, so
+    an expert that is listed twice gets twice its weight, and some other expert fills the place with a weight of 0.
     """
     logits = logits.float() if logits.ndim == 2 else logits.sum(dim=0)
     routed, shared_gate = logits.tensor_split([spec.count], dim=1)
-    scores = routed.sigmoid() if spec.scoring == "sigmoid" else routed.softmax(dim=-1)
+    scores = _SCORINGS[spec.scoring](routed)
+    if listed is not None:
+        times_listed = (listed.unsqueeze(2) == torch.arange(spec.count, device=listed.device)).sum(dim=1)
+        scores = scores * times_listed
+        bias = times_listed.clamp(max=1)
     ids, weights = top_experts(scores, bias, spec, expert_scales)
     if not shared:
         return ids, weights

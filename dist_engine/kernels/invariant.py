@@ -155,9 +155,15 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 
 def select_experts(
-    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None, shared: bool = False
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: MoESpec,
+    expert_scales: Tensor | None = None,
+    shared: bool = False,
+    listed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     assert not shared, "a shared expert runs on its own here"
+    assert spec.scoring != "sqrt_softplus" and listed is None, "DeepSeek-V4 refuses --deterministic"
     scores = fixed_order.sigmoid(logits.float()) if spec.scoring == "sigmoid" else logits.float().softmax(dim=-1)
     return experts.top_experts(scores, bias, spec, expert_scales)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dist_engine.kernels import (
     activation,
+    compressed,
     copying,
     delta_net,
     experts,
@@ -28,10 +29,10 @@ from dist_engine.kernels import (
     sampling,
     sinks,
     states,
+    streams,
     zeroing,
 )
 from dist_engine.kernels import kda as kda_reference
-from dist_engine.kernels import sinkhorn as sinkhorn_reference
 from dist_engine.kernels.choices import KernelCall, rank_choices
 from dist_engine.kernels.packed import PackedTensor
 
@@ -86,7 +87,8 @@ add_normalized = Kernel(norm.add_normalized, triton="norm:add_normalized")
 sum_squares = Kernel(norm.sum_squares, triton="norm:sum_squares")
 gated_activation = Kernel(activation.gated_activation, triton="activation:gated_activation")
 sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
-sinkhorn = Kernel(sinkhorn_reference.sinkhorn, triton="sinkhorn:sinkhorn")
+connect_streams = Kernel(streams.connect_streams, triton="streams:connect_streams")
+write_streams = Kernel(streams.write_streams, triton="streams:write_streams")
 
 linear = Kernel(gemm.linear, triton="gemm.unquantized:linear", cpu="gemm:linear")
 norm_linear = Kernel(gemm.norm_linear, triton="gemm.unquantized:norm_linear", cpu="gemm:norm_linear")
@@ -141,6 +143,11 @@ apply_sinks_invariant = Kernel(sinks.apply_sinks_invariant, triton="attention.si
 index_scores = Kernel(indexer.index_scores, triton="attention.indexer:index_scores")
 keep_top_k = Kernel(indexer.keep_top_k, triton="attention.indexer:keep_top_k")
 find_slots = Kernel(indexer.find_slots, triton="attention.indexer:find_slots")
+
+rotate_and_store = Kernel(compressed.rotate_and_store, triton="attention.compressed:rotate_and_store")
+pool_entries = Kernel(compressed.pool_entries, triton="attention.compressed:pool_entries")
+list_slots = Kernel(compressed.list_slots, triton="attention.compressed:list_slots")
+finish_heads = Kernel(compressed.finish_heads, triton="attention.compressed:finish_heads")
 
 count_tokens = Kernel(sampling.count_tokens, triton="sampling.penalties:count_tokens")
 find_thresholds = Kernel(sampling.find_thresholds, triton="sampling.thresholds:find_thresholds")

@@ -56,8 +56,8 @@ def rotate_and_cache(
             v = rms_norm(v.float(), v.new_ones(()), norms.eps)
     cos_sin = rotary.table.index_select(0, positions).unsqueeze(1)
     q_start = rotary.start + q.shape[2] - k.shape[2]
-    q = _rotate(q, cos_sin, q_start, rotary.interleaved)
-    k = _rotate(k, cos_sin, rotary.start, rotary.interleaved)
+    q = rotate(q, cos_sin, q_start, rotary.interleaved)
+    k = rotate(k, cos_sin, rotary.start, rotary.interleaved)
     if rotary.query_scales is not None:
         q *= rotary.query_scales.index_select(0, positions)[:, None, None]
     if scales != (1.0, 1.0):
@@ -88,7 +88,7 @@ def _normalize(
     return q, k
 
 
-def _rotate(x: Tensor, cos_sin: Tensor, start: int, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor, start: int, interleaved: bool) -> Tensor:
     """Return a float32 copy with the rotary columns, from `start` on, rotated."""
     pairs = cos_sin.shape[-1] // 2
     stop = start + 2 * pairs

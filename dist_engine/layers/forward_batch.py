@@ -1,6 +1,6 @@
 """All that a forward pass reads beside the weights."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +40,9 @@ class ForwardBatch:
     # These three are by cache group.
     slots: dict[int, Tensor]  # int32 [tokens]: where each token's entry goes in this rank's cache, or -1
     metadata: dict[int, Any]  # from the group's planner
+    # For kernels that find their own slots: each group's int32 [rows, blocks], and each token's row, or -1 for padding.
+    block_tables: Sequence[Tensor]
+    rows: Tensor
     graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None  # in a piecewise graph: called in a mixer's place
     exchange: ExchangeShape | None = None  # where experts are spread over several replicas
     # The tokens that attend and go on. The others only leave their keys and values. None is all.

@@ -62,7 +62,7 @@ class KernelTable:
         self.choices = rank_choices()  # those that start-up makes by proving and timing kernels
         self.gated_activation = registry.gated_activation
         self.sigmoid_gate = registry.sigmoid_gate
-        self.select_experts = registry.select_experts
+        self.select_experts = self.proven(registry.select_experts)
         self.apply_sinks = registry.apply_sinks
         self.delta_net = registry.gated_delta_net
         # From 16-bit operands to float32 logits. Without it, a router is a linear layer like any other.

@@ -21,6 +21,7 @@ class Slice:
     # An unquantized tensor holds its stored values times `factor`, plus `offset`.
     factor: float = field(default=1.0, repr=False)
     offset: float = field(default=0.0, repr=False)
+    num_ids: int = field(default=0, repr=False)  # if it is a table of ids, they are below this
 
     @cached_property
     def ranges(self) -> tuple[range, ...]:

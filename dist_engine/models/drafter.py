@@ -64,6 +64,9 @@ class DraftModel(Drafter):
     def embed(self, token_ids: Tensor) -> ResidualStream:
         return self._model.embed(token_ids)
 
+    def output(self, stream: ResidualStream) -> Tensor:
+        return self._model.output(stream)
+
     def head(self, hidden: Tensor) -> Tensor:
         return self._model.head(hidden)
 

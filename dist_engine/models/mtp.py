@@ -4,7 +4,7 @@ Its input is a projection of the normalised embedding and the normalised hidden 
 """
 
 from abc import abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ReplicatedLinear
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import ResidualStream
+from dist_engine.layers.streams import HyperConnection, ResidualStreams
 from dist_engine.models.base import Layer, Model, Renames
 from dist_engine.models.deepseek import Deepseek
+from dist_engine.models.deepseek_v4 import DeepseekV4
 from dist_engine.models.drafter import DraftHead
 from dist_engine.models.glm4_moe import Glm4Moe
 from dist_engine.models.llama import Llama, LlamaLayer
@@ -84,6 +86,47 @@ class DeepseekMtp(Mtp, Deepseek):
 
 class Glm4MoeMtp(DeepseekMtp, Glm4Moe):
     pass
+
+
+class DeepseekV4Mtp(DraftHead, DeepseekV4):
+    """It continues each of the target's residual streams. So its passes return streams, which `head` collapses."""
+
+    renames: ClassVar[Renames] = (*DeepseekV4.renames, (r"^model\.mtp\.", "mtp."))
+
+    def __init__(self, context: BuildContext, target: Model) -> None:
+        super().__init__(context, target)
+        hidden_size = context.model.hidden_size
+        self.embed_tokens = self.target_embedding()
+        self.lm_head = target.lm_head.without_adapters()
+        self.enorm = RMSNorm(context, "mtp.0.enorm")
+        self.hnorm = RMSNorm(context, "mtp.0.hnorm")
+        self.e_proj = ReplicatedLinear(context, "mtp.0.e_proj", hidden_size, hidden_size)
+        self.h_proj = ReplicatedLinear(context, "mtp.0.h_proj", hidden_size, hidden_size)
+        self.layers = [self.build_layer("mtp.0", context.layers.start)]
+        self.hc_head = HyperConnection(context, "mtp.0.hc_head", only_reads=True)
+        self.norm = RMSNorm(context, "mtp.0.norm")
+
+    @classmethod
+    def owns(cls, name: str, model: ModelSpec) -> bool:
+        copies_the_target = name.startswith(("mtp.0.emb.", "mtp.0.head."))
+        return name.startswith("mtp.0.") and not copies_the_target
+
+    def begin(self, batch: ForwardBatch) -> ResidualStreams:
+        assert batch.target_hidden is not None
+        embeddings = self.e_proj(self.enorm(self.embed_tokens(batch.token_ids)))
+        streams = self.h_proj(self.hnorm(batch.target_hidden.view(-1, embeddings.shape[1])))
+        by_token = streams.view(len(embeddings), self.context.model.num_streams, -1)
+        return self.stream((by_token + embeddings.unsqueeze(1)).flatten(1))
+
+    def write_cache(self, stream: Any, batch: ForwardBatch) -> None:
+        layer: Any = self.layers[-1]
+        layer.self_attn(stream.read(layer.attn_hc, layer.input_layernorm), batch)
+
+    def output(self, stream: ResidualStream) -> Tensor:
+        return stream.hidden
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(self.norm(self.hc_head(hidden).block_input))
 
 
 class Qwen35Mtp(Mtp, Qwen35):

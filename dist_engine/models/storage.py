@@ -13,6 +13,7 @@ from dist_engine.layers.source import Stored
 
 _TYPES = {torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 _TYPES |= {torch.float8_e4m3fn: "F8_E4M3", torch.int32: "I32", torch.uint8: "U8"}
+_TYPES |= {torch.float8_e8m0fnu: "F8_E8M0", torch.int64: "I64", torch.int8: "I8"}
 
 
 class WeightFile:

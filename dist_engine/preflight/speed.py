@@ -10,7 +10,7 @@ from dist_engine.attention.planners import dcp_bytes_per_token
 from dist_engine.cache.retention import State
 from dist_engine.cache.spec import CacheGroup, cache_groups
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import AttentionSpec, MoESpec
+from dist_engine.config.model import AttentionSpec, MoESpec, PoolingSpec
 from dist_engine.models.loader import build_model
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, ceil_div
@@ -125,9 +125,14 @@ def entries_read(group: CacheGroup, context: float) -> float:
     spec = group.spec
     if isinstance(spec.retention, State):
         return 1
+    if isinstance(spec.mixer, PoolingSpec):  # its entries count with the attention that reads them
+        return 0
     if isinstance(spec.mixer, AttentionSpec):
-        return min(context, spec.mixer.window or context, spec.mixer.top_k or context)
-    return context
+        in_window = min(context, spec.mixer.window or context)
+        top_k = spec.mixer.top_k or context
+        pooling = spec.mixer.pooling
+        return in_window + min(context / pooling.size, top_k) if pooling else min(in_window, top_k)
+    return context / spec.tokens_per_entry
 
 
 class SpeedModel:
@@ -205,7 +210,9 @@ class SpeedModel:
             flops_per_key = self._attention_flops(spec.mixer, is_prefill=step.tokens > step.requests)
         reading = step.requests * keys / config.dcp * entry_bytes / self._hardware.memory_bandwidth
         seconds = max(reading, step.tokens * keys * flops_per_key / self._hardware.flops)
-        if config.dcp > 1:  # a decode moves queries and results, and a prefill gathers keys if those are fewer bytes
+        if (
+            keys and config.dcp > 1
+        ):  # a decode moves queries and results, and a prefill gathers keys if those are fewer bytes
             per_peer = min(step.tokens * dcp_bytes_per_token(config, spec.mixer), step.requests * keys * entry_bytes)
             seconds += 2 * self._hardware.collective_seconds((config.dcp - 1) * per_peer / 2, config.dcp)
         return len(group.layers) * seconds

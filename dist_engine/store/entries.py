@@ -9,6 +9,7 @@ So a replica on one host has whole entries, which every layout can read.
 """
 
 import hashlib
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -58,7 +59,8 @@ class Part(Struct, frozen=True):
         heads = group.spec.tensors[0].head_range(rank)
         if group.spec.retention.entries_per_block(PAGE_TOKENS) == 1:  # DCP does not split a state
             return cls(layers, Interval(heads.start, heads.stop), TokenLayout(1), dcp_rank=0)
-        return cls(layers, Interval(heads.start, heads.stop), TokenLayout.of(config), rank.dcp_rank)
+        tokens = group.spec.token_layout(config)
+        return cls(layers, Interval(heads.start, heads.stop), tokens, rank.dcp_rank % tokens.dcp)
 
     @property
     def is_empty(self) -> bool:
@@ -75,6 +77,7 @@ class EntryForm(Struct, frozen=True):
     heads: Interval
     parts: tuple[Part, ...]  # the distinct ones of the host's ranks
     is_whole: bool  # the host has all of the replica's ranks
+    tokens_per_entry: int = 1  # as in `CacheSpec`
 
     @classmethod
     def of(cls, config: EngineConfig, ranks: Sequence[int], index: int, group: CacheGroup) -> "EntryForm":
@@ -88,12 +91,22 @@ class EntryForm(Struct, frozen=True):
             heads=Interval.around([part.heads for part in parts]),
             parts=parts,
             is_whole=len(ranks) == config.settings.replica_size,
+            tokens_per_entry=group.spec.tokens_per_entry,
         )
 
     @property
     def num_tokens(self) -> int:
         """The rows of one head. A state has one."""
-        return self.retention.entries_per_block(PAGE_TOKENS)
+        return self.retention.entries_per_block(PAGE_TOKENS // math.gcd(PAGE_TOKENS, self.tokens_per_entry))
+
+    def row_positions(self, pages: np.ndarray) -> np.ndarray:
+        """Return [pages, rows]: the token that each row belongs to. A compressed row is its last token's."""
+        step = math.gcd(PAGE_TOKENS, self.tokens_per_entry)
+        return pages[:, None] * PAGE_TOKENS + (np.arange(self.num_tokens) + 1) * step - 1
+
+    def is_held(self, part: Part, positions: np.ndarray) -> np.ndarray:
+        """Return which of those rows a part holds. Where a pool is longer than a page, most rows stay empty."""
+        return (part.tokens.owner(positions) == part.dcp_rank) & ((positions + 1) % self.tokens_per_entry == 0)
 
     @property
     def tensor_starts(self) -> list[int]:

@@ -201,7 +201,7 @@ class BatchBuilder:
         metadata: dict[int, Any],
         graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None,
     ) -> ForwardBatch:
-        token_index, rope_rows, *slots = self._upload_tokens(sequences, buffers)
+        token_index, rope_rows, rows, *slots = self._upload_tokens(sequences, buffers)
         activations = self.activations
         num_tokens = sequences.num_tokens
         return ForwardBatch(
@@ -211,6 +211,8 @@ class BatchBuilder:
             caches=self.caches,
             slots=dict(zip(self._slot_groups, slots, strict=True)),
             metadata=metadata,
+            block_tables=self._inputs.block_tables.on_device,
+            rows=rows,
             graph_breaks=graph_breaks,
             exchange=self._exchange_shape(step, num_tokens, buffers),
             received={name: buffer[:num_tokens] for name, buffer in activations.received.items()},
@@ -219,7 +221,7 @@ class BatchBuilder:
         )
 
     def _upload_tokens(self, sequences: Sequences, buffers: Buffers) -> list[Tensor]:
-        """Return each token's place in the token table, its row of the RoPE table, and its slot in each group."""
+        """Return each token's place in the token table, its rows of the RoPE and block tables, and its slots."""
         inputs = self._inputs
         tokens = sequences.by_token()
         rows = tokens.rows
@@ -227,12 +229,14 @@ class BatchBuilder:
         if self._lora:
             self._lora.select(inputs.settings["adapter_slot"][rows])
         is_cached_here = rows != inputs.dummy_row
+        written_rows = np.where(is_cached_here, rows, -1)
         if self._layout.dcp > 1:
             is_cached_here &= self._layout.owner(positions) == self._dcp_rank
         return buffers.upload(
             "tokens",
             as_int64(rows * inputs.row_length + positions + self._token_offset),
             inputs.rope_rows(rows, positions),
+            written_rows,
             *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
         )
 

@@ -71,14 +71,14 @@ class _PagedStorage(_Storage):
 
     def __init__(self, config: EngineConfig, rank: ParallelRank, group: CacheGroup) -> None:
         super().__init__(config, rank, group)
-        self._block_size = config.settings.block_size
+        self._block_entries = group.spec.entries_per_block(config)
         self.num_tensors = len(self.cache_ids) * len(group.spec.tensors)
         self.tensor_block_bytes = self._block_bytes[0]  # keys and values are equally large
         self.unit = self.tensor_block_bytes
-        self.slot_bytes = self.tensor_block_bytes // self._block_size
+        self.slot_bytes = self.tensor_block_bytes // self._block_entries
 
     def view(self, tensors: list[Tensor]) -> list[KVCache]:
-        block_shape = (self._block_size, self._heads, *self._spec.tensors[0].shape)
+        block_shape = (self._block_entries, self._heads, *self._spec.tensors[0].shape)
         tensors = [tensor.view(self._dtypes[0]).view(-1, *block_shape) for tensor in tensors]
         per_layer = len(self._spec.tensors)
         keys = tensors[::per_layer]

@@ -1,4 +1,4 @@
-"""The trials of the kernels of KDA and of mHC, at the rank's sizes."""
+"""The trial of the kernels of KDA, at the rank's sizes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dist_engine.config.engine import EngineConfig
-from dist_engine.config.model import RecurrenceSpec, StreamsSpec
+from dist_engine.config.model import RecurrenceSpec
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.choices import rank_choices
 from dist_engine.kernels.kda import KdaWeights
@@ -17,8 +17,6 @@ from dist_engine.layers.recurrent.base import LocalHeads
 from dist_engine.parallel.layout import ParallelRank
 from dist_engine.worker.fallbacks import Trial
 from dist_engine.worker.state_trial import recurrence_proof, run_steps
-
-_SINKHORN_TOLERANCE = 1e-4
 
 
 def kda_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
@@ -40,27 +38,6 @@ def kda_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -
             if_failed="KDA runs in torch, with no CUDA graphs, which is much slower.",
             fallback_fits_in_graphs=False,
         )
-
-
-def sinkhorn_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
-    if config.model.streams is None:
-        return
-    yield Trial(
-        kernels=[kernels.sinkhorn],
-        proofs=[sinkhorn_proof(config.model.streams, device)],
-        if_failed="The residual streams' mixing is balanced in torch, which is slower.",
-        fallback_fits_in_graphs=True,
-    )
-
-
-def sinkhorn_proof(spec: StreamsSpec, device: torch.device) -> Proof:
-    logits = 3 * torch.randn(5, spec.count, spec.count, generator=torch.Generator().manual_seed(0)).to(device)
-    return Proof(
-        name="The Sinkhorn kernel's result",
-        run=lambda: kernels.sinkhorn.on_gpu(logits, spec.sinkhorn_iterations, spec.eps),
-        reference=lambda: kernels.sinkhorn.reference(logits, spec.sinkhorn_iterations, spec.eps),
-        tolerance=_SINKHORN_TOLERANCE,
-    )
 
 
 def kda_proof(

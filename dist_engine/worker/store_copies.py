@@ -4,6 +4,7 @@ Each direction has a thread and a CUDA stream of its own, so that no step waits 
 """
 
 import logging
+import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,6 @@ import torch
 from torch import Tensor
 
 from dist_engine.buffers import as_int64, upload
-from dist_engine.config.store import PAGE_TOKENS
 from dist_engine.errors import quote
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.proof import Proof, count_differences
@@ -131,11 +131,13 @@ class StoreCopier:
         pages = np.frombuffer(entries.pages, dtype=np.int32)[has_place].astype(np.int64)
 
         # These are by token that this rank owns.
-        positions = pages[:, None] * PAGE_TOKENS + np.arange(form.num_tokens)
-        entry, place_in_page = np.nonzero(part.tokens.owner(positions) == part.dcp_rank)
+        positions = form.row_positions(pages)
+        entry, place_in_page = np.nonzero(form.is_held(part, positions))
         if not len(entry):
             return
-        place_in_block = part.tokens.local_index(positions[entry, place_in_page]) % part.tokens.block_size
+        block_size = part.tokens.block_size
+        token_in_block = part.tokens.local_index(positions[entry, place_in_page]) % block_size
+        place_in_block = token_in_block // math.gcd(block_size, form.tokens_per_entry)
         block_starts = self._cache.block_starts(form.group, blocks)[entry]
         entry_starts = offsets[entry]
 

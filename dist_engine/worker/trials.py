@@ -5,17 +5,21 @@ import torch
 from dist_engine.config.engine import EngineConfig
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank
+from dist_engine.worker.deepseek_v4_proofs import compressed_attention_trials, router_trials
 from dist_engine.worker.fallbacks import prove_or_fall_back
-from dist_engine.worker.glm5_next_proofs import kda_trials, sinkhorn_trials
+from dist_engine.worker.glm5_next_proofs import kda_trials
 from dist_engine.worker.lora_proofs import lora_trials
 from dist_engine.worker.mamba2_proofs import mamba2_trials
+from dist_engine.worker.stream_proofs import stream_trials
 
 # Each yields nothing if the config does not use its kernels.
 _SOURCES = (
+    compressed_attention_trials,
     kda_trials,
     lora_trials,
     mamba2_trials,
-    sinkhorn_trials,
+    router_trials,
+    stream_trials,
 )
 
 

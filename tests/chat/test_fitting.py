@@ -93,8 +93,9 @@ def test_every_conversation_reaches_the_model_whole_through_a_published_template
     check_that_nothing_is_lost(chat_model(published), removes_reasoning)
 
 
-def test_every_conversation_reaches_deepseek_v32_whole(chat_model):
-    check_that_nothing_is_lost(chat_model(None, mode="deepseek_v32"))
+@pytest.mark.parametrize("mode", ["deepseek_v32", "deepseek_v4"])
+def test_every_conversation_reaches_deepseeks_built_in_prompts_whole(chat_model, mode):
+    check_that_nothing_is_lost(chat_model(None, mode=mode))
 
 
 def test_a_plain_conversation_gets_the_prompt_that_transformers_gives(chat_model, byte_tokenizer, published):
@@ -261,3 +262,31 @@ def test_deepseek_v32_keeps_the_reasoning_since_the_user_last_spoke(chat_model):
     )
     assert render(model, USER).endswith("Hi<｜Assistant｜></think>")
     check_round_trip(model, "deepseek_v32")
+
+
+def test_deepseek_v4_has_results_in_the_users_turn_and_with_tools_keeps_all_reasoning(chat_model):
+    """The expected texts are those of DeepSeek's own encoder."""
+    messages = [
+        {"role": "system", "content": "S"},
+        {"role": "user", "content": "U1"},
+        {"role": "assistant", "content": "A1", "reasoning": "R1"},
+        {"role": "user", "content": "U2"},
+        {"role": "assistant", "reasoning": "R2", "tool_calls": [call("a", '{"days": 3}'), call("b", "{}", "rest")]},
+        {"role": "tool", "tool_call_id": "b", "content": "TB"},
+        {"role": "tool", "tool_call_id": "a", "content": "TA"},
+        {"role": "user", "content": "U3"},
+    ]
+    model = chat_model(None, mode="deepseek_v4")
+    prompt = prepare(model, "deepseek_v4", messages=messages, reasoning_effort="low").prompt
+    assert prompt.startswith("<｜begin▁of▁sentence｜>S\n\n## Tools\n\nYou have access")
+    assert prompt.endswith(
+        "schemas to invoke tool calls.\n<｜User｜>U1<｜Assistant｜><think>R1</think>A1<｜end▁of▁sentence｜>"
+        '<｜User｜>U2<｜Assistant｜><think>R2</think>\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name="trip">\n'
+        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="rest">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls><｜end▁of▁sentence｜>'
+        "<｜User｜><tool_result>TA</tool_result>\n\n<tool_result>TB</tool_result>\n\nU3<｜Assistant｜><think>"
+    )
+    assert render(model, messages[1:4], reasoning_effort="low") == (
+        "<｜begin▁of▁sentence｜><｜User｜>U1<｜Assistant｜></think>A1<｜end▁of▁sentence｜><｜User｜>U2<｜Assistant｜><think>"
+    )
+    check_round_trip(model, "deepseek_v4")

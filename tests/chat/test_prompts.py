@@ -66,6 +66,14 @@ def test_deepseek_v32_needs_no_flag(byte_tokenizer):
     assert render(ChatModel(shipped, None, "auto", "DeepseekV32ForCausalLM"), USER) == "<user>Hi<assistant>"
 
 
+def test_deepseek_v4_needs_no_flag_and_thinks_hard_by_default(byte_tokenizer):
+    model = ChatModel(byte_tokenizer(), None, "auto", "DeepseekV4ForCausalLM")
+    assert render(model, USER).startswith("<｜begin▁of▁sentence｜>Reasoning Effort: Absolute maximum")
+    assert render(model, USER, reasoning_effort="max").startswith("<｜begin▁of▁sentence｜>Reasoning Effort: Beyond")
+    assert render(model, USER, reasoning_effort="none") == "<｜begin▁of▁sentence｜><｜User｜>Hi<｜Assistant｜></think>"
+    check_that_a_system_message_stays_in_place(model)
+
+
 # Like Gemma 4's: results stand in the model's turn, and text comes after them and closes it.
 GEMMA_4 = """{% for m in messages if m.role != 'tool' %}
     {%- if not (m.role == 'assistant' and loop.previtem and loop.previtem.role == 'assistant') %}<|turn>{{ m.role }}

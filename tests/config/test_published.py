@@ -25,8 +25,6 @@ MODELS = {path.name: path for folder in FOLDERS for path in sorted(folder.iterdi
 LINES = [line for folder in FOLDERS for line in (folder.parent / "launch-lines.txt").read_text().splitlines()]
 # What the engine lacks for a model, as its refusal must name it.
 LACKING = {
-    "deepseek-ai--DeepSeek-V4-Flash": "Architecture DeepseekV4ForCausalLM",
-    "deepseek-ai--DeepSeek-V4-Pro": "Architecture DeepseekV4ForCausalLM",
     "Qwen--Qwen3.8-Flash-Next": "Architecture Qwen4ExpForConditionalGeneration",
 }
 SERVED_LINES = [line for line in LINES if not line.startswith(("#", *LACKING))]
@@ -49,7 +47,9 @@ def count_text_parameters(folder):
     config = AutoConfig.for_model(**saved)
     text = config.get_text_config()
     with torch.device("meta"):
-        body = AutoModel.from_config(text).num_parameters()
+        model = AutoModel.from_config(text)
+    routing_tables = sum(buffer.numel() for name, buffer in model.named_buffers() if name.endswith("tid2eid"))
+    body = model.num_parameters() + routing_tables
     return body + (0 if config.tie_word_embeddings else text.vocab_size * text.hidden_size)
 
 
@@ -75,6 +75,8 @@ QUANTIZED = {
     "Qwen--Qwen3-235B-A22B-FP8": (0.5, 0.53),
     "Qwen--Qwen3-32B-FP8": (0.52, 0.55),
     "deepseek-ai--DeepSeek-R1": (0.5, 0.53),
+    "deepseek-ai--DeepSeek-V4-Flash": (4.25 / 16, 0.29),
+    "deepseek-ai--DeepSeek-V4-Pro": (4.25 / 16, 0.29),
     "moonshotai--Kimi-K2-Instruct": (0.5, 0.53),
     "moonshotai--Kimi-K2.5": (4.5 / 16, 0.3),
     "nvidia--Gemma-4-31B-IT-NVFP4": (0.49, 0.53),  # its attention is in 16 bits

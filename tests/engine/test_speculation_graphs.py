@@ -12,6 +12,8 @@ CASES = {
     "mtp on Mamba-2 under expert parallelism": ("mtp", "nemotron_h", {}, {"dp": 2, "ep": True}),
     "mtp on KDA with pooled keys under DCP": ("mtp", "glm5_next", {}, {"tp": 2, "dcp": 2}),
     "mtp with sparse attention under DCP": ("mtp", "deepseek_v32", {}, {"tp": 2, "dcp": 2}),
+    "mtp with compressed caches under DCP": ("mtp", "deepseek_v4", {}, {"tp": 2, "dcp": 2}),
+    "mtp with compressed caches under expert parallelism": ("mtp", "deepseek_v4", {}, {"dp": 2, "ep": True}),
     "mtp under expert parallelism": ("mtp", "qwen3_5_moe", {}, {"dp": 2, "ep": True}),
     "eagle3 in stages": ("eagle3", "gpt_oss", {}, {"pp": 2}),
     "eagle3 of two layers": ("eagle3", "llama", {"drafter": {"num_hidden_layers": 2}}, {}),

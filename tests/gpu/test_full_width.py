@@ -76,6 +76,11 @@ MODELS = {
         "deepseek_v32", 32768, 7168, 18432, (128, 128), 2, n_routed_experts=16, first_k_dense_replace=1, n_group=1,
         topk_group=1,
     ),
+    "DeepSeek-V4-Flash": shape(  # 129,280 tokens, 256 experts and a top k of 512 pools
+        "deepseek_v4", 65536, 4096, 2048, (64, 1, 512), 3, compress_ratios=[128, 4, 0], n_routed_experts=16,
+        num_hash_layers=1, index_topk=128,
+        rope_scaling={"type": "yarn", "factor": 16, "original_max_position_embeddings": 65536},
+    ),
     "GLM-5.2": shape(  # 154,880 tokens and 256 experts. Its top k is 2,048, which few of these prompts would pass.
         "glm_moe_dsa", 32768, 6144, 12288, (64, 64), 3, n_routed_experts=16, first_k_dense_replace=2,
         indexer_types=["full", "full", "shared"], index_topk=512,
@@ -120,6 +125,8 @@ def build(family, keys, device):
             tensor.normal_(-4.0, 1.0)
         elif name.endswith("A_log") and family != "glm5_next":  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
+        elif name.endswith("tid2eid"):
+            tensor.random_(model.config.n_routed_experts)
         elif tensor.ndim == 1 or name.endswith("_bias"):  # they start at 0 or 1, where dropping one would go unseen
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
         if family == "gemma4_text" and name.endswith("k_norm.weight"):  # it has no other scale on its scores

@@ -33,6 +33,7 @@ def accepted_share(llm):
         ("ngram", "qwen3_next", INLINE),
         ("mtp", "deepseek_v3", {"tp": 2, "dcp": 2}),
         ("mtp", "deepseek_v32", INLINE),
+        ("mtp", "deepseek_v4", INLINE),
         ("mtp", "qwen3_5_moe", {"dp": 2, "ep": True}),
         ("eagle3", "gpt_oss", {"pp": 2}),
     ],

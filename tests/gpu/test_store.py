@@ -8,7 +8,7 @@ from tests.support.stores import await_settled, cached, on_disk
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v32", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v32", "deepseek_v4", "qwen3_5"])
 def test_one_layout_reads_what_another_saved(tiny, tmp_path, family):
     model = tiny(family)
     prompts = model.prompts(203, 100)

@@ -5,7 +5,7 @@ import torch
 from msgspec import structs
 
 from dist_engine.config.engine import resolve
-from dist_engine.config.model import RecurrenceSpec, StreamsSpec
+from dist_engine.config.model import RecurrenceSpec
 from dist_engine.config.settings import Settings
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.activation import CLAMPED_SILU
@@ -73,13 +73,6 @@ def test_the_steps_of_kdas_proof_equal_the_reference():
     assert proof.measure(proof.run(), proof.reference()) < 1e-4
 
 
-@pytest.mark.parametrize("count", [3, 4])
-def test_sinkhorn_equals_its_reference(count):
-    spec = StreamsSpec(count=count, sinkhorn_iterations=20, eps=1e-6)
-    proof = glm5_next_proofs.sinkhorn_proof(spec, DEVICE)
-    assert_close(proof.run(), proof.reference())
-
-
 def forgetful(x, b, forget, gates, weights, cache, step):
     cache.recurrent.zero_()
     return kernels.kda.reference(x, b, forget, gates, weights, cache, step)
@@ -98,12 +91,12 @@ def test_wrong_chunks_give_way_to_the_kernel_that_goes_token_by_token(tiny, monk
 def test_wrong_kernels_give_way_to_their_references(tiny, monkeypatch, fresh_choices):
     monkeypatch.setattr(kernels.chunked_kda, "on_gpu", forgetful)
     monkeypatch.setattr(kernels.kda, "on_gpu", forgetful)
-    monkeypatch.setattr(kernels.sinkhorn, "on_gpu", lambda logits, iterations, eps: logits.softmax(dim=2))
+    monkeypatch.setattr(kernels.write_streams, "on_gpu", lambda streams, update: streams)
     config = resolve(Settings(model=str(tiny("glm5_next").path), dtype="float32"), "cuda")
-    _, kda_note, sinkhorn_note = run_trials(config, Groups(), DEVICE)
+    _, kda_note, streams_note = run_trials(config, Groups(), DEVICE)
     assert "KDA runs in torch" in kda_note and "is off by" in kda_note
-    assert "balanced in torch" in sinkhorn_note and "is off by" in sinkhorn_note
-    for kernel in (kernels.chunked_kda, kernels.sinkhorn):
+    assert "mixed in torch" in streams_note and "is off by" in streams_note
+    for kernel in (kernels.chunked_kda, kernels.connect_streams):
         assert KernelTable().proven(kernel) is kernel.reference
     assert not fresh_choices.fit_in_graphs
 

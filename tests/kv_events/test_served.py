@@ -20,6 +20,7 @@ ENGINES = {
     "only windows": ("mistral", {"num_gpu_blocks_override": 13}, {"window": 15}),
     "some windows": ("gemma3", {"num_gpu_blocks_override": 36}, {"num_groups": 2}),
     "states": ("qwen3_5", {"num_gpu_blocks_override": 40}, {"num_groups": 2}),
+    "compressed caches": ("deepseek_v4", {"num_gpu_blocks_override": 24}, {"num_groups": 3}),
     "an indexer's cache": ("deepseek_v32", {"num_gpu_blocks_override": 36}, {}),
 }
 

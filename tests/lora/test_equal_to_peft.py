@@ -35,7 +35,8 @@ CASES = [
 ]
 if os.environ.get("FULL_SWEEP"):
     CASES += [(family, layout) for family in KINDS for layout in LAYOUTS]
-    CASES += [(family, {}) for family in FAMILIES if family not in (*KINDS, "nemotron_h", "glm5_next")]  # refused
+    REFUSED = ("deepseek_v4", "glm5_next", "nemotron_h")
+    CASES += [(family, {}) for family in FAMILIES if family not in (*KINDS, *REFUSED)]
 
 
 @pytest.mark.parametrize(("family", "layout"), CASES, ids=str)

@@ -55,7 +55,8 @@ class Host:
         for (page, entry), part in itertools.product(entries, form.parts):
             places = itertools.product(range(*part.layers), range(*part.heads), range(form.num_tokens))
             for layer, head, token in places:
-                if (page * 16 + token) // part.tokens.interleave % part.tokens.dcp != part.dcp_rank:
+                last_position = page * 16 + (token + 1) * min(form.tokens_per_entry, 16) - 1
+                if last_position // part.tokens.interleave % part.tokens.dcp != part.dcp_rank:
                     continue
                 row = (
                     (layer - form.layers.start) * form.heads.size + head - form.heads.start
@@ -141,7 +142,7 @@ def small_batches(monkeypatch):
     monkeypatch.setattr(source, "_MAX_BATCH_ENTRIES", 2)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v32", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v32", "deepseek_v4", "qwen3_5"])
 def test_each_host_gets_its_rows_from_hosts_that_hold_other_layers_heads_and_tokens(tiny, family):
     async def run(prefill):
         async with serving(hosts_of(tiny(family), prefill)) as network:

@@ -37,11 +37,15 @@ SMALL_NEMOTRON = SMALL_EXPERTS | {"hybrid_override_pattern": "ME*", "num_hidden_
 SMALL_NEMOTRON |= {"mamba_num_heads": 2, "n_groups": 1}
 SMALL_GLM = SMALL_EXPERTS | {"num_hidden_layers": 4, "mlp_layer_types": ["dense"] * 3 + ["sparse"]}
 SMALL_GLM |= {"linear_num_heads": 1, "q_lora_rank": 128}
+SMALL_DEEPSEEK_V4 = {"hidden_size": 128, "num_attention_heads": 2, "vocab_size": 512, "n_routed_experts": 8}
+SMALL_DEEPSEEK_V4 |= {"num_hidden_layers": 4, "moe_intermediate_size": 128, "q_lora_rank": 128, "o_lora_rank": 128}
 
 
 def shrunken(shape):
     if shape.model_type == "nemotron_h":
         return replace(shape, config=shape.config | SMALL | SMALL_NEMOTRON)
+    if shape.model_type == "deepseek_v4":
+        return replace(shape, config=shape.config | SMALL_DEEPSEEK_V4)
     if shape.model_type == "glm5_next":
         text = shape.config["text_config"] | SMALL | SMALL_GLM
         return replace(shape, config={"text_config": text, "vision_config": SMALL_TOWER})
@@ -133,3 +137,17 @@ def test_a_hybrid_row_serves_and_its_limit_counts_its_checkpoints_bytes(small, t
     assert [float(single[1]), float(batch32[1])] == pytest.approx([seconds(1), seconds(32)], rel=0.04)
     assert float(single[2]) == pytest.approx(head, rel=1e-3)
     assert single[4] in ("50%", "51%")
+
+
+def test_deepseek_v4s_row_is_in_the_published_form_and_serves(small, tmp_path):
+    row, model = "deepseek-v4-flash-rank", tmp_path / "model"
+    against_vllm.main(["weights", row, str(model)])
+    options = '{"max_model_len": 128, "distributed_executor_backend": "inline"}'
+    against_vllm.main(["offline", row, str(model), str(tmp_path / "out.json"), "--only", "mixed", "--options", options])
+    against_vllm.main(["limit", row, str(model), str(tmp_path / "out.json")])
+
+    saved = load_file(model / "model.safetensors")
+    assert saved["layers.3.ffn.experts.7.w2.weight"].shape == (128, 64)
+    assert saved["layers.2.attn.indexer.wq_b.scale"].shape == (64, 1)
+    assert saved["layers.0.ffn.gate.tid2eid"].sort().values.diff().min() > 0
+    assert json.loads((model / "config.json").read_text())["compress_ratios"][:4] == [0, 0, 4, 128]

@@ -20,7 +20,7 @@ LAYOUTS = [
 ]
 PAIRS = list(itertools.permutations(LAYOUTS, 2))
 # One of each kind of cache. The other families are for the slower tests.
-QUICK = ("llama", "gpt_oss", "deepseek_v32", "qwen3_5")
+QUICK = ("llama", "gpt_oss", "deepseek_v32", "deepseek_v4", "qwen3_5")
 
 
 def cases():
@@ -50,6 +50,18 @@ def test_a_restart_under_another_layout_hits_and_equals_transformers(tiny, tmp_p
         assert store_count(llm.status(), "hit_tokens", "disk") == sum(cached(results))
         # What was loaded is now shared on the GPU.
         results += generate(llm, [[*prompt, 5] for prompt in later])
+    assert_equal_to_reference(model, results)
+
+
+@pytest.mark.parametrize("blocks", [(16, 128), (128, 32)], ids=str)
+def test_pools_longer_than_a_page_are_stored_with_their_last_page(tiny, tmp_path, blocks):
+    model = tiny("deepseek_v4", compress_rates={"compressed_sparse_attention": 4, "heavily_compressed_attention": 32})
+    prompts = model.prompts(300)
+    with start(model, block_size=blocks[0], tp=2, dcp=2, **on_disk(tmp_path)) as llm:
+        generate(llm, prompts)
+    with start(model, block_size=blocks[1], **on_disk(tmp_path)) as llm:
+        results = generate(llm, prompts)
+    assert cached(results)[0] >= 256
     assert_equal_to_reference(model, results)
 
 

@@ -54,6 +54,14 @@ REPLIES = {
         '<｜DSML｜invoke name="rest">\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
         "｜DSML｜",
     ),
+    "deepseek_v4": (
+        '<｜DSML｜tool_calls>\n<｜DSML｜invoke name="trip">\n'
+        '<｜DSML｜parameter name="city" string="true">12</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="stops" string="false">["西安"]</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+        '<｜DSML｜invoke name="rest">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>',
+        "｜DSML｜",
+    ),
     "glm45": (
         "<tool_call>trip\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n<arg_key>days</arg_key>\n"
         '<arg_value>3</arg_value>\n<arg_key>stops</arg_key>\n<arg_value>["西安"]</arg_value>\n</tool_call>\n'

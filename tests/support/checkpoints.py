@@ -76,7 +76,17 @@ _GLM5_NEXT = _SPARSE | {"num_hidden_layers": 3, "qk_rope_head_dim": 0, "index_kp
 _GLM5_NEXT |= {"layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"]}
 _GLM5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "linear_num_heads": 6, "linear_head_dim": 8}
 _MISTRAL4 = _DEEPSEEK | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1, "rope_parameters": _MINISTRAL3_ROPE}
+# A layer of each kind. Prompts outgrow the window, the longer pools and the top k. Some layouts split an output group.
+_DEEPSEEK_V4 = _EXPERTS | {"num_hidden_layers": 3, "num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 8}
+_DEEPSEEK_V4 |= {"layer_types": ["heavily_compressed_attention", "compressed_sparse_attention", "sliding_attention"]}
+_DEEPSEEK_V4 |= {"compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}}
+_DEEPSEEK_V4 |= {"sliding_window": 9, "q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16, "compress_rope_theta": 300.0}
+_DEEPSEEK_V4 |= {"index_topk": 3, "index_n_heads": 32, "index_head_dim": 16}
+_DEEPSEEK_V4 |= {"n_routed_experts": 7, "num_hash_layers": 1}
+_DEEPSEEK_V4 |= {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 32}}
+_DEEPSEEK_V4 |= {"intermediate_size": 32, "moe_intermediate_size": 32}  # two names for one size
 FAMILIES = {
+    "deepseek_v4": _DEEPSEEK_V4,
     "mistral4": _MISTRAL4,
     "glm5_next": _GLM5_NEXT,
     "gemma4_unified": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
@@ -198,6 +208,8 @@ def save_tiny(path, family, **changes):
             tensor.normal_(-4.0, 1.0)
         elif "index_kpool_compress" in name:
             tensor.normal_(0.0, 0.3)
+        elif name.endswith("tid2eid"):  # some tokens list an expert twice
+            tensor.random_(model.config.n_routed_experts)
         elif name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
         elif "norm" in name and "linear_attn" not in name and family.startswith(("qwen3_5", "qwen3_next")):

@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.support.checkpoints import COMMON, FAMILIES, WRAPPERS, Tiny, save_tiny
+from tests.support.deepseek_v4 import add_deepseek_v4_mtp
 from tests.support.engines import generate
 
 QUALITIES = ("perfect", "partly right", "useless")
@@ -26,6 +27,7 @@ MTP_FAMILIES = (
     "qwen3_next",
     "deepseek_v3",
     "deepseek_v32",
+    "deepseek_v4",
     "glm4_moe",
     "glm4_moe_lite",
     "nemotron_h",
@@ -90,7 +92,9 @@ def _last_norm(decoder):
 def _residual_streams(model, ids):
     """Each layer's input, and then the last layer's output. transformers reports that one only after the final norm."""
     norm_inputs = []
-    with _last_norm(model.get_decoder()).register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
+    decoder = model.get_decoder()
+    after_the_layers = getattr(decoder, "hc_head", _last_norm(decoder))
+    with after_the_layers.register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
         seen = model(ids, use_cache=False, output_hidden_states=True)
     return [*seen.hidden_states[:-1], *norm_inputs]
 
@@ -105,6 +109,8 @@ def save_pair(folder, method, family="llama", quality="partly right", drafter=No
     if by_last_token:
         target.model.get_input_embeddings().weight.normal_(0, _EMBEDDING_SCALES[quality])
         target.model.save_pretrained(target.path)
+    if method == "mtp" and family == "deepseek_v4":
+        return Pair(target, {"method": method}, add_deepseek_v4_mtp(target, changes, by_last_token))
     if method == "mtp":
         return Pair(target, {"method": method}, _add_mtp(target, family, changes, by_last_token))
     path = folder / "drafter"

@@ -12,11 +12,13 @@ from dist_engine.attention.backends.triton_backend import TritonBackend
 from dist_engine.attention.contract import Batch
 from dist_engine.attention.kv_format import KVFormat
 from dist_engine.attention.shared_prefixes import PrefixNode, PrefixTree, gains_from_sharing, shared_keys
-from dist_engine.config.model import MoESpec
+from dist_engine.config.model import MoESpec, StreamsSpec
 from dist_engine.kernels import registry
 from dist_engine.kernels.activation import CLAMPED_SILU, CLAMPED_SWIGLU
+from dist_engine.kernels.compressed import KeyChoice, LayerCaches, PagedEntries, Pooling, Tokens
 from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
+from dist_engine.kernels.indexer import KeyShard
 from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.mamba2 import Mamba2Weights
@@ -24,6 +26,7 @@ from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
 from dist_engine.kernels.states import LayerStates, StateBatch, StateCache
+from dist_engine.kernels.streams import Connection, StreamUpdate
 from tests.support.kernel_launches import kernel_launches
 from tests.support.mla_launches import mla_launches
 from tests.support.peer_launches import peer_launches
@@ -265,7 +268,6 @@ def glm5_next(dtype, drafts=5):
     gates = torch.empty(513, 2048, dtype=dtype)
     for kernel in (registry.kda, registry.chunked_kda):
         kernel.on_gpu(x, b, gates, gates, weights, cache, batch)
-    registry.sinkhorn.on_gpu(torch.empty(513, 4, 4), 20, 1e-6)
     registry.gated_activation.on_gpu(gates, CLAMPED_SILU)
     # A latent with no rotary columns.
     q = torch.empty(513, 16, 256, dtype=dtype)
@@ -273,6 +275,52 @@ def glm5_next(dtype, drafts=5):
     no_rope = Rotary(torch.empty(4096, 0), start=512, interleaved=True)
     norms = HeadNorms(None, gates[0], 1e-5)
     registry.rotate_and_cache.on_gpu(q, x[:, None, :512], None, latents, latents, ints(513), ints(513), no_rope, norms)
+
+
+def hyper_connections(dtype):
+    """DeepSeek-V4-Pro's."""
+    spec = StreamsSpec(count=4, sinkhorn_iterations=20, eps=1e-6)
+    block = Connection(torch.empty(24, 4 * 7168), torch.empty(24), torch.empty(3), spec, 1e-6)
+    head = Connection(torch.empty(4, 4 * 7168), torch.empty(4), torch.empty(1), spec, 1e-6)
+    for tokens in (1, 513):
+        streams = torch.empty(tokens, 4 * 7168, dtype=dtype)
+        update = StreamUpdate(torch.empty(tokens, 7168, dtype=dtype), torch.empty(tokens, 20))
+        registry.connect_streams.on_gpu(streams, update, block)
+    registry.connect_streams.on_gpu(streams, None, head)
+    registry.write_streams.on_gpu(streams, update)
+
+
+def deepseek_v4(dtype, cache_dtype):
+    """Pro's three kinds of layer on one of eight ranks, under DCP, and its routers."""
+    tokens = Tokens(ints(33), ints(33))
+    rope_table = torch.empty(4096, 64)
+    q = torch.empty(33, 16, 512, dtype=dtype)
+    norm = q[0, 0]
+    window, pooled = torch.empty(2, 8, 32, 1, 512, dtype=cache_dtype)
+
+    def paged(entries, dcp=1):
+        return PagedEntries(entries, ints(4, 64), KeyShard(32 // dcp, dcp, 16))
+
+    for pool_size, width, indexer_dim in ((0, 0, 0), (4, 1024, 128), (128, 512, 0)):
+        caches = LayerCaches(paged(window))
+        pool_inputs = indexer_q = top_k_indices = None
+        poolings = [Pooling(0, torch.empty(pool_size, width), norm)]
+        if indexer_dim:
+            caches = caches._replace(indexer=paged(window.new_empty(8, 4, 1, indexer_dim), dcp=2))
+            poolings.append(Pooling(2 * width, torch.empty(pool_size, 2 * indexer_dim), norm[:indexer_dim]))
+            indexer_q = q.new_empty(33, 64, indexer_dim)
+            top_k_indices = ints(33, 1024)
+        if pool_size:
+            pool_inputs = q.new_empty(33, 2 * width + 4 * indexer_dim)
+            inputs = paged(q.new_empty(8, 32, 1, pool_inputs.shape[1]))
+            caches = caches._replace(pool_inputs=inputs, pooled=paged(pooled[:, : max(16 // pool_size, 1)], dcp=2))
+            registry.pool_entries.on_gpu(rope_table, tokens, caches, poolings, 1e-6)
+        registry.rotate_and_store.on_gpu(q, q[:, 0], indexer_q, pool_inputs, tokens, caches, rope_table, norm, 1e-6)
+        registry.list_slots.on_gpu(ints(33, 1152), ints(33), tokens, caches, KeyChoice(128, pool_size, top_k_indices))
+    registry.finish_heads.on_gpu(q, torch.empty(33, 16), torch.empty(16), ints(33), rope_table, dtype)
+    experts = MoESpec(count=384, active=6, width=3072, normalize=True, scoring="sqrt_softplus")
+    registry.select_experts.on_gpu(torch.empty(33, 384), torch.empty(384), experts)
+    registry.select_experts.on_gpu(torch.empty(33, 384), None, experts, listed=ints(33, 6))
 
 
 def small_kernels(dtype):
@@ -301,6 +349,7 @@ def launches(capability, everything):
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):
         calls += [partial(delta_net, dtype), partial(mamba2, dtype), partial(glm5_next, dtype)]
+        calls += [partial(deepseek_v4, dtype, dtype), partial(hyper_connections, dtype)]
         calls += mla_launches(dtype, has_fp8, everything)
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))
@@ -314,6 +363,8 @@ def launches(capability, everything):
         groups = (None, 0, 128) if capability >= (9, 0) and dtype == half else (None,)
         for layer, tokens, group in product((mlp, moe), (1, 32, 2048), groups):
             calls.append(partial(layer, tokens, dtype, group))
+    if has_fp8:
+        calls.append(partial(deepseek_v4, half, FP8))
     if capability >= (9, 0):
         calls += [partial(moe, tokens, half, 128, local_experts=16) for tokens in (2, 32)]
     calls += peer_launches(everything)

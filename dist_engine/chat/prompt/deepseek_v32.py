@@ -5,8 +5,8 @@ from typing import Any
 
 from dist_engine.chat.formats import DEEPSEEK_V32
 
-_START = "<｜begin▁of▁sentence｜>"
-_END = "<｜end▁of▁sentence｜>"
+START = "<｜begin▁of▁sentence｜>"
+END = "<｜end▁of▁sentence｜>"
 # The model was trained on these very words.
 _TOOLS = """## Tools
 
@@ -60,7 +60,7 @@ def render(
 
     Like a template, this leaves out what the model has no place for. So the messages are fitted to it first.
     """
-    pieces = [_START]
+    pieces = [START]
     if messages[0]["role"] == "system":
         pieces.append(messages[0]["content"])
     if tools:
@@ -87,7 +87,7 @@ def render(
                 pieces.append(_reply_header(follows_result, has_reasoning))
                 pieces.append(_reply(message, has_reasoning))
                 if not (is_last and continue_final_message):
-                    pieces.append(_END)
+                    pieces.append(END)
     if add_generation_prompt:
         pieces.append(_reply_header(follows_result=roles[-1] == "tool", has_reasoning=thinking))
     return "".join(pieces)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dist_engine.chat.formats import HARMONY, ReasoningFormat, ToolFormat
 from dist_engine.chat.messages import read_messages
-from dist_engine.chat.prompt import deepseek_v32, gemma4, harmony, kimi
+from dist_engine.chat.prompt import deepseek_v4, deepseek_v32, gemma4, harmony, kimi
 from dist_engine.chat.prompt.images import ImageTokens, render_with_images, with_result_images_after
 from dist_engine.chat.prompt.probing import Render
 from dist_engine.chat.prompt.template import Template
@@ -21,6 +21,11 @@ from dist_engine.errors import InvalidRequest
 
 _HARMONY_EFFORTS = ("low", "medium", "high")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # templates know one or the other
+_BY_TOKENIZER_MODE: dict[str, Render] = {"deepseek_v32": deepseek_v32.render, "deepseek_v4": deepseek_v4.render}
+_BY_ARCHITECTURE: dict[str, Render] = {
+    "DeepseekV32ForCausalLM": deepseek_v32.render,
+    "DeepseekV4ForCausalLM": deepseek_v4.render,
+}
 
 
 class RenderedPrompt(NamedTuple):
@@ -123,8 +128,8 @@ class PromptRenderer:
 
     def _built_in_renderer(self, variables: Mapping[str, Any]) -> Render | None:
         """What serves in place of the model's own template, if anything does."""
-        if self._tokenizer_mode == "deepseek_v32":
-            return deepseek_v32.render
+        if self._tokenizer_mode in _BY_TOKENIZER_MODE:
+            return _BY_TOKENIZER_MODE[self._tokenizer_mode]
         if self._tokenizer_mode != "auto":
             return None
         template = self._tokenizer.chat_template
@@ -133,8 +138,8 @@ class PromptRenderer:
             # Only gpt-oss's own template declares the browser and the Python tool.
             needs_template = variables.get("builtin_tools")
             return harmony.render if is_harmony and not needs_template else None
-        if self._architecture == "DeepseekV32ForCausalLM":  # V3.2-Exp has it too, but ships a template
-            return deepseek_v32.render
+        if self._architecture in _BY_ARCHITECTURE:  # V3.2-Exp has one of those, but ships a template
+            return _BY_ARCHITECTURE[self._architecture]
         return harmony.render if self._vocabulary.has_harmony_tokens else None
 
     def _make_template(self, source: str | Render, with_tools: bool) -> Template:

@@ -10,6 +10,7 @@ import msgspec
 
 from dist_engine.config.families import (
     deepseek,
+    deepseek_v4,
     gemma,
     glm,
     glm5_next,
@@ -33,6 +34,7 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "DeepseekV2ForCausalLM": deepseek.DEEPSEEK_V2,
     "DeepseekV3ForCausalLM": deepseek.DEEPSEEK_V3,
     "DeepseekV32ForCausalLM": deepseek.DEEPSEEK_V32,
+    "DeepseekV4ForCausalLM": deepseek_v4.DEEPSEEK_V4,
     "Gemma3ForCausalLM": gemma.GEMMA3_TEXT,
     "Gemma3ForConditionalGeneration": gemma.GEMMA3,
     "Gemma4ForCausalLM": gemma.GEMMA4_TEXT,

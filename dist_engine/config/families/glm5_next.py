@@ -16,6 +16,7 @@ _KDA_KEYS = {
     "short_conv_kernel_size": "linear_conv_kernel_dim",
     "gate_lower_bound": "linear_lower_bound",
 }
+STREAM_DEFAULTS: Json = {"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20}
 # No column rotates, so no key about RoPE counts.
 _NO_ROPE: Json = {"rope_parameters": {}}
 
@@ -59,7 +60,8 @@ def _layer(config: Json, index: int) -> LayerSpec:
     return structs.replace(layer, attention=attention, indexer=indexer)
 
 
-def _extras(config: Json) -> Json:
+def streams_and_clamp(config: Json) -> Json:
+    """The fields of a model with mHC and a clamped SwiGLU."""
     streams = StreamsSpec(
         count=config["hc_mult"], sinkhorn_iterations=config["hc_sinkhorn_iters"], eps=config["hc_eps"]
     )
@@ -93,9 +95,7 @@ TEXT = Family(
         "linear_head_dim": 128,
         "linear_conv_kernel_dim": 4,
         "linear_lower_bound": -5.0,
-        "hc_mult": 4,
-        "hc_eps": 1e-6,
-        "hc_sinkhorn_iters": 20,
+        **STREAM_DEFAULTS,
     },
     fixed={
         **GLM5.fixed,
@@ -109,7 +109,7 @@ TEXT = Family(
         "index_topk_freq": (1,),
         "index_topk_pattern": (),
     },
-    extras=_extras,
+    extras=streams_and_clamp,
     respelled=_respelled,
 )
 GLM5_NEXT = MultimodalFamily("glm5_next", (TEXT,))

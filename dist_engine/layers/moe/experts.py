@@ -127,7 +127,7 @@ class FusedMoE:
         """By default the router reads `x` too."""
         if isinstance(x, Normalized):
             x = self.normalize(x)
-        ids, weights = self._router(as_tensor(x) if router_input is None else router_input)
+        ids, weights = self._router(as_tensor(x) if router_input is None else router_input, batch)
         if self._logged_ids is not None:
             self._logged_ids[: len(ids)] = ids[:, : self._logged_ids.shape[1]]  # without a shared expert
         if batch.exchange:

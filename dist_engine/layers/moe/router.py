@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dist_engine.config.model import MoESpec
 from dist_engine.layers.context import BuildContext
+from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import Linear
 from dist_engine.layers.quantization import UNQUANTIZED
 from dist_engine.layers.residual import Input
@@ -50,12 +51,20 @@ class Router:
         self._expert_scales = expert_scales
         self._shared = shared
         self._choice_bias = None
-        if spec.scoring == "sigmoid":
+        self._experts_of_tokens = None
+        if spec.by_token_id:
+            table = Slice(f"{name}.tid2eid", (context.model.vocab_size, spec.active), num_ids=spec.count)
+            self._experts_of_tokens = weights.tensor(table, dtype=torch.int32)
+            weights.elsewhere.add(f"{name}.e_score_correction_bias")
+        elif spec.scoring != "softmax":
             self._choice_bias = weights.vector(f"{name}.e_score_correction_bias", spec.count, torch.float32)
 
-    def __call__(self, x: Input) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Input, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         """Return the ids and the weights of each token's experts."""
-        return self._select(self._logits(x), self._choice_bias, self._spec, self._expert_scales, self._shared)
+        listed = None
+        if self._experts_of_tokens is not None:
+            listed = self._experts_of_tokens.index_select(0, batch.token_ids)
+        return self._select(self._logits(x), self._choice_bias, self._spec, self._expert_scales, self._shared, listed)
 
     def _logits(self, x: Input) -> Tensor:
         if not isinstance(x, Tensor):

@@ -13,12 +13,15 @@ from dist_engine.kernels.packed import Codes
 from dist_engine.layers.quantization.packed import MatrixReader, PackedMethod
 from dist_engine.layers.source import Stored, WeightSource
 
+_BYTES = ("U8", "I8")
+
 
 def _scales(stored: Stored, source: WeightSource) -> Stored | None:
     """The tensor with a scale for each group."""
     if stored.key.endswith("_blocks"):
         return source.find_key(stored.key.removesuffix("_blocks") + "_scales")
-    return source.find_key(stored.key.removesuffix("_packed") + "_scale")
+    as_in_deepseek_v4 = source.find_key(stored.key.removesuffix(".weight") + ".scale")
+    return source.find_key(stored.key.removesuffix("_packed") + "_scale") or as_in_deepseek_v4
 
 
 def _global_scale(stored: Stored, source: WeightSource) -> Stored | None:
@@ -36,7 +39,7 @@ class Fp4Method(PackedMethod):
     def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
         key = stored.key
         shape = stored.shape
-        if stored.dtype != "U8":
+        if stored.dtype not in _BYTES:
             return None
         if key.endswith("_blocks") and len(shape) == 4 and shape[3] == 16:  # [experts, out, groups, 16]
             return key.removesuffix("_blocks"), replace(stored, shape=(*shape[:2], 32 * shape[2]), packed=True)
@@ -45,7 +48,7 @@ class Fp4Method(PackedMethod):
         return None
 
     def reads(self, stored: Stored, source: WeightSource) -> bool:
-        if not (stored.packed and stored.dtype == "U8"):
+        if not (stored.packed and stored.dtype in _BYTES):
             return False
         packed = source.find_key(stored.key)
         scales = _scales(stored, source)
@@ -55,7 +58,7 @@ class Fp4Method(PackedMethod):
         if scales.shape != (*experts_and_rows, self.count_groups(stored)):
             return False
         if self._is_mxfp4:
-            return scales.dtype == "U8"
+            return scales.dtype in ("U8", "F8_E8M0")
         global_scale = _global_scale(stored, source)
         return scales.dtype == "F8_E4M3" and global_scale is not None and global_scale.shape in ((), (1,))
 
@@ -64,7 +67,7 @@ class Fp4Method(PackedMethod):
         codes = reader.codes(rows, columns, per_item=32 if stored.key.endswith("_blocks") else 2)
         scales = reader.read(_scales(stored, reader.source), rows)
         if self._is_mxfp4:  # a scale is the exponent of a float32
-            return Codes(codes, (scales.int() << 23).view(torch.float32))
+            return Codes(codes, (scales.view(torch.uint8).int() << 23).view(torch.float32))
         global_scale = _global_scale(stored, reader.source)
         assert global_scale is not None
         factor = reader.source.read(global_scale).float()

@@ -20,7 +20,7 @@ from dist_engine.parallel.layout import ceil_div
 class _SavedScales(NamedTuple):
     """A matrix's scales in a checkpoint, and the block that each covers.
 
-    They multiply the stored values, whether their name ends in `_scale` or in `_scale_inv`.
+    They multiply the stored values, whether their name ends in `_scale`, `_scale_inv` or `.scale`.
     """
 
     stored: Stored
@@ -108,7 +108,8 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
 
     def _find_scales(self, stored: Stored, source: WeightSource) -> _SavedScales | None:
         """Return a matrix's scales, if there is one for the tensor, for each row or for each block."""
-        scales = source.find_key(f"{stored.key}_scale_inv") or source.find_key(f"{stored.key}_scale")
+        keys = (f"{stored.key}_scale_inv", f"{stored.key}_scale", f"{stored.key.removesuffix('.weight')}.scale")
+        scales = next(filter(None, map(source.find_key, keys)), None)
         whole = source.find_key(stored.key)
         if scales is None or whole is None or len(stored.shape) != 2:
             return None

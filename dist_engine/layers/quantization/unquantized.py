@@ -12,12 +12,17 @@ from dist_engine.layers.source import Slice, Stored, WeightSource
 _FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
 
 
+def _is_plain(stored: Stored) -> bool:
+    """Integers are some format's packed weights, unless they are DeepSeek-V4's table of each token's experts."""
+    return stored.dtype in _FLOAT_TYPES or (stored.dtype in ("I32", "I64") and stored.key.endswith(".tid2eid"))
+
+
 class UnquantizedMethod(QuantizationMethod[Tensor]):
     def recognize(self, stored: Stored) -> tuple[str, Stored] | None:
-        return (stored.key, stored) if stored.dtype in _FLOAT_TYPES else None
+        return (stored.key, stored) if _is_plain(stored) else None
 
     def reads(self, stored: Stored, source: WeightSource) -> bool:
-        return stored.dtype in _FLOAT_TYPES
+        return _is_plain(stored)
 
     def read_dequantized(self, source: WeightSource, stored: Stored, part: Slice, dtype: torch.dtype) -> Tensor:
         return source.read(stored, *part.ranges)
@@ -32,6 +37,9 @@ class UnquantizedMethod(QuantizationMethod[Tensor]):
             weight.mul_(part.factor).add_(part.offset)
 
     def fill_randomly(self, weight: Tensor, part: Slice, random: torch.Generator) -> None:
+        if part.num_ids:
+            weight.random_(part.num_ids, generator=random)
+            return
         mean = part.factor if part.is_multiplier else 0.0
         weight.normal_(mean, 0.02 * part.factor, generator=random)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dist_engine.config.store import PAGE_TOKENS
 from dist_engine.store.entries import EntryForm, Interval, Part
 from dist_engine.store.peer.nixl_process import TransferFailed
 
@@ -43,7 +42,7 @@ def copy_overlap(source: memoryview, theirs: EntryForm, target: memoryview, ours
         heads = _intersection(part.heads, ours.heads)
         if layers.size <= 0 or heads.size <= 0:
             continue
-        tokens = _tokens_of(part, page)
+        tokens = _tokens_of(theirs, part, page)
         in_source = (_within(layers, theirs.layers), _within(heads, theirs.heads), tokens)
         in_target = (_within(layers, ours.layers), _within(heads, ours.heads), tokens)
         for source_tensor, target_tensor in tensors:
@@ -58,12 +57,11 @@ def _tensors(entry: memoryview, form: EntryForm) -> list[np.ndarray]:
     ]
 
 
-def _tokens_of(part: Part, page: int) -> slice | np.ndarray:
+def _tokens_of(form: EntryForm, part: Part, page: int) -> slice | np.ndarray:
     """The places in a page that a part holds."""
     if part.tokens.dcp == 1:
         return slice(None)
-    positions = page * PAGE_TOKENS + np.arange(PAGE_TOKENS)
-    return np.flatnonzero(part.tokens.owner(positions) == part.dcp_rank)
+    return np.flatnonzero(form.is_held(part, form.row_positions(np.array([page]))))
 
 
 def _intersection(first: Interval, second: Interval) -> Interval:

@@ -49,11 +49,26 @@ def _load_logits(logits, experts, mask, split_stride, SPLITS: tl.constexpr):
     return total
 
 
+@triton.jit
+def _sqrt_softplus(x):
+    small = tl.exp(-tl.abs(x))
+    log_1p = tl.where(small < 1e-3, small * (1 - small / 2), tl.log(1 + small))  # the sum would lose its digits
+    return tl.sqrt(tl.maximum(x, 0.0) + log_1p)
+
+
+@triton.jit
+def _times_listed(listed, experts, TOP_K: tl.constexpr):
+    times = tl.zeros(experts.shape, tl.float32)
+    for choice in tl.static_range(TOP_K):
+        times += (experts == tl.load(listed + choice)).to(tl.float32)
+    return times
+
+
 @triton.jit(do_not_specialize=["split_stride"])
 def _select_experts(
-    logits, bias, expert_scales, ids, weights, scale, split_stride,
+    logits, bias, expert_scales, listed, ids, weights, scale, split_stride,
     STRIDE: tl.constexpr, SPLITS: tl.constexpr, GROUPS: tl.constexpr, ACTIVE_GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr, SIGMOID: tl.constexpr, NORMALIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, TOP_K: tl.constexpr, SCORING: tl.constexpr, NORMALIZE: tl.constexpr,
     SHARED: tl.constexpr, SHARED_GATE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program of one warp takes one token. Scores are a tile of [groups, experts of a group]."""
@@ -67,8 +82,12 @@ def _select_experts(
     await_inputs(PDL)
     logits += token * STRIDE
     x = _load_logits(logits, experts, exists, split_stride, SPLITS)
-    if SIGMOID:
+    if listed is not None:  # these scores only choose
+        scores = _times_listed(listed + token * TOP_K, experts, TOP_K)
+    elif SCORING == "sigmoid":
         scores = tl.sigmoid(x)
+    elif SCORING == "sqrt_softplus":
+        scores = _sqrt_softplus(x)
     else:
         largest = tl.max(x)
         scores = tl.exp(x - largest)
@@ -78,7 +97,7 @@ def _select_experts(
     biased_scores = tl.where(scores == scores, scores + biases, 0.0)
     biased_scores = tl.where(exists, biased_scores, -_INF)
     if ACTIVE_GROUPS < GROUPS:
-        biased_scores = _keep_best_groups(biased_scores, ACTIVE_GROUPS, SIGMOID)
+        biased_scores = _keep_best_groups(biased_scores, ACTIVE_GROUPS, SCORING == "sigmoid")
 
     keys = tl.reshape(tl.where(exists, _sort_keys(biased_scores), _LOWEST_KEY), [experts.numel], can_reorder=False)
     candidates = tl.reshape(tl.where(exists, experts, num_experts), [experts.numel], can_reorder=False)
@@ -91,7 +110,14 @@ def _select_experts(
 
     is_routed = choices < TOP_K
     chosen_logits = _load_logits(logits, chosen, choices < TOP_K + SHARED_GATE, split_stride, SPLITS)
-    chosen_scores = tl.sigmoid(chosen_logits) if SIGMOID else tl.exp(chosen_logits - largest) / denominator
+    if SCORING == "sigmoid":
+        chosen_scores = tl.sigmoid(chosen_logits)
+    elif SCORING == "sqrt_softplus":
+        chosen_scores = _sqrt_softplus(chosen_logits)
+    else:
+        chosen_scores = tl.exp(chosen_logits - largest) / denominator
+    if listed is not None:
+        chosen_scores *= _times_listed(listed + token * TOP_K, chosen, TOP_K)
     if NORMALIZE:
         chosen_scores /= tl.sum(tl.where(is_routed, chosen_scores, 0.0)) + 1e-20
     if expert_scales is not None:
@@ -103,16 +129,21 @@ def _select_experts(
 
 
 def select_experts(
-    logits: Tensor, bias: Tensor | None, spec: MoESpec, expert_scales: Tensor | None = None, shared: bool = False
+    logits: Tensor,
+    bias: Tensor | None,
+    spec: MoESpec,
+    expert_scales: Tensor | None = None,
+    shared: bool = False,
+    listed: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     splits = logits if logits.ndim == 3 else logits.unsqueeze(0)
     tokens = splits.shape[1]
     ids = torch.empty(tokens, spec.active + shared, dtype=torch.int32, device=logits.device)
     weights = torch.empty_like(ids, dtype=torch.float32)
     launch(_select_experts, tokens)(
-        splits, bias, expert_scales, ids, weights, float(spec.scale), splits.stride(0),
+        splits, bias, expert_scales, listed, ids, weights, float(spec.scale), splits.stride(0),
         STRIDE=splits.stride(1), SPLITS=len(splits), GROUPS=spec.groups, ACTIVE_GROUPS=spec.active_groups,
-        GROUP_SIZE=spec.count // spec.groups, TOP_K=spec.active, SIGMOID=spec.scoring == "sigmoid",
+        GROUP_SIZE=spec.count // spec.groups, TOP_K=spec.active, SCORING=spec.scoring,
         NORMALIZE=spec.normalize, SHARED=int(shared), SHARED_GATE=int(shared and splits.shape[2] > spec.count),
         num_warps=1, **pdl(logits.device),
     )  # fmt: skip
