@@ -78,11 +78,22 @@ class Weights:
         methods = {self.quantization.method_for(name, self.source) for name in names}
         return methods.pop() if len(methods) == 1 else UNQUANTIZED
 
+    def stand_ins(self, experts: Sequence[str], matrices: tuple[str, ...]) -> Sequence[str]:
+        """The names to declare these experts under. While only counting, the first of alike ones stands for all.
+
+        `plan` counts many layouts of a model, whose experts have tens of thousands of matrices.
+        """
+        is_counting = self.device.type == "meta" and self.source is None
+        if is_counting and self.quantization.are_configured_alike(experts, matrices):
+            return list(experts[:1]) * len(experts)
+        return experts
+
     def matrix(self, method: QuantizationMethod[Any], slices: Sequence[Slice], experts: int | None = None) -> Any:
         """These slices, one below the other, in the method's own form. `experts` is how many routed ones they make."""
         bytes_before = self.bytes
-        matrix = method.create_weight(Stack(slices, experts or 1, self.dtype, self.source), self._allocate)
-        count = sum(math.prod(map(len, part.ranges)) for part in slices)
+        stack = Stack(slices, experts or 1, self.dtype, self.source)
+        matrix = method.create_weight(stack, self._allocate)
+        count = stack.height * len(stack.columns)
         self.count += count
         if experts:
             self.expert_count += count

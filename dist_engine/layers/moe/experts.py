@@ -44,14 +44,17 @@ class ExpertSlices(NamedTuple):
     down: list[Slice]
 
     @classmethod
-    def of(cls, experts: Sequence[str], model: ModelSpec, width: int, columns: range) -> "ExpertSlices":
+    def of(cls, experts: Sequence[str], context: BuildContext, width: int, columns: range) -> "ExpertSlices":
         """Return these `columns` of the width of each named expert."""
-        hidden = model.routed_size
-        kinds = _first_matrices(model)
-        shape = (width, hidden)
-        gate_up = [Slice(f"{name}.{kind}.weight", shape, columns) for name in experts for kind in kinds]
-        down = [Slice(f"{name}.down_proj.weight", (hidden, width), columns=columns) for name in experts]
-        return cls(gate_up, down)
+        hidden = context.model.routed_size
+        kinds = _first_matrices(context.model)
+        names = context.weights.stand_ins(experts, (*kinds, "down_proj"))
+        distinct = dict.fromkeys(names)
+        gate_up = {
+            name: [Slice(f"{name}.{kind}.weight", (width, hidden), columns) for kind in kinds] for name in distinct
+        }
+        down = {name: Slice(f"{name}.down_proj.weight", (hidden, width), columns=columns) for name in distinct}
+        return cls([part for name in names for part in gate_up[name]], [down[name] for name in names])
 
 
 class FusedMoE:
@@ -90,7 +93,7 @@ class FusedMoE:
         if bias:
             weights.elsewhere.update(f"{expert}.{kind}.bias" for expert in names for kind in matrices)
         local_names = names[local.start : local.stop]
-        slices = ExpertSlices.of(local_names, context.model, spec.width, columns)
+        slices = ExpertSlices.of(local_names, context, spec.width, columns)
         first_rows = len(first_matrices) * len(columns)
         method, gate_up = _declare_matrices(weights, slices.gate_up, (len(local), first_rows, hidden))
         _, down = _declare_matrices(weights, slices.down, (len(local), hidden, len(columns)))
@@ -154,7 +157,7 @@ def _takes_fp8(context: BuildContext, experts: list[str], width: int) -> bool:
     weights = context.weights
     if not may_exchange_fp8(context.config, weights.device):
         return False
-    slices = ExpertSlices.of(experts, context.model, width, range(width))
+    slices = ExpertSlices.of(experts, context, width, range(width))
     return isinstance(weights.method_for(slices.gate_up), Fp8Method)
 
 

@@ -63,7 +63,7 @@ def _stacks_with_routed(context: BuildContext, routed: str, shared: str, spec: M
         return False
     if spec.shared_width != spec.width or context.model.mlp_bias:
         return False
-    sizes = (context.model, spec.width, context.own_width(spec.width))
+    sizes = (context, spec.width, context.own_width(spec.width))
     routed_slices = ExpertSlices.of([f"{routed}.{expert}" for expert in range(spec.count)], *sizes)
     shared_slices = ExpertSlices.of([shared], *sizes)
     method_for = context.weights.method_for

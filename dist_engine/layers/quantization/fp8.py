@@ -91,10 +91,11 @@ class Fp8Method(QuantizationMethod[Fp8Tensor]):
         if not self._block:
             return 1
         block_rows = math.gcd(self._block[0], BLOCK)
-        for part in stack.slices:
+        last = len(stack.slices) - 1
+        for index, part in enumerate(stack.slices):
             rows = part.ranges[0]
             block_rows = math.gcd(block_rows, rows.start)
-            if part is not stack.slices[-1]:
+            if index < last:
                 block_rows = math.gcd(block_rows, len(rows))
             if stack.source and (stored := stack.source.find(part.name)):
                 block_rows = math.gcd(block_rows, self._saved_block_rows(stored, stack.source))

@@ -1,6 +1,8 @@
 """Finds the method for each matrix of a checkpoint, which can mix formats."""
 
 import re
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -31,6 +33,11 @@ def _method(saved_as: Format) -> QuantizationMethod[Any]:
     if saved_as.packing == "awq":
         return AwqMethod(saved_as)
     return GptqMethod(saved_as)
+
+
+@lru_cache(maxsize=4096)  # each layout asks about each layer
+def _are_alike(spec: QuantizationSpec, experts: tuple[str, ...], matrices: tuple[str, ...]) -> bool:
+    return all(len({spec.format_of(f"{expert}.{matrix}") for expert in experts}) <= 1 for matrix in matrices)
 
 
 class Quantization:
@@ -91,6 +98,10 @@ class Quantization:
         if stored is None:
             return UNQUANTIZED
         return self.reader_of(name, stored, source) or UNQUANTIZED
+
+    def are_configured_alike(self, experts: Sequence[str], matrices: tuple[str, ...]) -> bool:
+        """Whether the config gives each of these matrices the same format in all the experts."""
+        return self._spec is None or _are_alike(self._spec, tuple(experts), matrices)
 
     def _configured(self, name: str) -> QuantizationMethod[Any]:
         saved_as = self._spec.format_of(name.removesuffix(".weight")) if self._spec else None
