@@ -93,7 +93,7 @@ def _residual_streams(model, ids):
     """Each layer's input, and then the last layer's output. transformers reports that one only after the final norm."""
     norm_inputs = []
     decoder = model.get_decoder()
-    after_the_layers = getattr(decoder, "hc_head", _last_norm(decoder))
+    after_the_layers = decoder.hc_head if model.config.model_type == "deepseek_v4" else _last_norm(decoder)
     with after_the_layers.register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
         seen = model(ids, use_cache=False, output_hidden_states=True)
     return [*seen.hidden_states[:-1], *norm_inputs]
