@@ -12,7 +12,8 @@ from dist_engine.cache.keys import PrefixKeys
 from dist_engine.cache.layout import CacheLayout
 from dist_engine.cache.manager import CacheManager, CacheUser, PageBlocks, Unsaved
 from dist_engine.cache.paged import FullAttentionManager, SlidingWindowManager
-from dist_engine.cache.retention import State, Window
+from dist_engine.cache.retention import SnapshotWindow, State, Window
+from dist_engine.cache.snapshot_windows import SnapshotWindowManager
 from dist_engine.cache.states import StateManager
 from dist_engine.step import CacheOperation
 
@@ -45,6 +46,8 @@ class CopiedBlocks(NamedTuple):
 
 def _manager_for(layout: CacheLayout, pool: BlockPool, group: int) -> CacheManager:
     match layout.retentions[group]:
+        case SnapshotWindow(size):
+            return SnapshotWindowManager(layout, pool, group, size)
         case Window(size):
             return SlidingWindowManager(layout, pool, group, size)
         case State():

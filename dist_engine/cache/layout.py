@@ -83,7 +83,7 @@ def group_capacities(config: EngineConfig, slabs: int, length: int) -> list[Grou
     groups = cache_groups(config.model)
     capacities = []
     for index, group in enumerate(groups):
-        if _is_counted_in(group, groups[:index]):
+        if group.spec.name == "pool_inputs" or _is_counted_in(group, groups[:index]):
             continue
         retention = group.spec.retention
         num_blocks = math.floor(retention.decode_blocks(layout.tokens, length) * num_requests)

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dist_engine.cache.block_pool import BlockPool
@@ -89,13 +89,17 @@ class FullAttentionManager(CacheManager):
             operations.append(ZeroBlocks(self.group, sorted(partly_filled)))
         return PageBlocks(list(pages), blocks)
 
-    def unsaved(self, user: CacheUser, has_finished: bool) -> Unsaved:
-        table = self._tables[user]
+    def _blocks_to_save(self, user: CacheUser, has_finished: bool) -> Iterable[int]:
+        """Return their places in the request, in rising order."""
         # Of a window, the prompt's earlier blocks would serve only prompts that branch off there.
         last_safe_hit = user.near_prompt_end // self._span * self._span
+        return range(max(user.num_saved, self._first_block(last_safe_hit)), user.num_committed)
+
+    def unsaved(self, user: CacheUser, has_finished: bool) -> Unsaved:
+        table = self._tables[user]
         first_held = max(table.first, table.first_whole)
         entries = PageBlocks([], [])
-        for index in range(max(user.num_saved, self._first_block(last_safe_hit)), user.num_committed):
+        for index in self._blocks_to_save(user, has_finished):
             block = table.blocks[index] if index >= first_held else self.blocks.block_of.get(user.keys.known[index])
             if block:
                 entries.pages.extend(range(index * self._pages_per_block, (index + 1) * self._pages_per_block))

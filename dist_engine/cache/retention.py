@@ -65,6 +65,13 @@ class Window(Full, frozen=True):
         return np.maximum(num_pages * PAGE_TOKENS - self.size + 1, 0) // PAGE_TOKENS
 
 
+class SnapshotWindow(Window, frozen=True):
+    """A window whose entries dwarf what the model keeps of a token for good.
+
+    The prefix cache keeps it only at a few positions, as it does a state. Otherwise one long prompt would evict all.
+    """
+
+
 class State(Struct, frozen=True, tag=True):
     """One entry for the whole request, which every step updates. Its methods are those of `Full`."""
 
@@ -95,4 +102,4 @@ class State(Struct, frozen=True, tag=True):
         return [RollBackState(group, NULL_BLOCK, num_rejected=1)]
 
 
-Retention = Full | Window | State
+Retention = Full | Window | SnapshotWindow | State

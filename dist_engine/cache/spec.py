@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
-from dist_engine.cache.retention import Full, Retention, State, Window
+from dist_engine.cache.retention import Full, Retention, SnapshotWindow, State, Window
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, ModelSpec, PoolingSpec, RecurrenceSpec
 from dist_engine.parallel.layout import ParallelRank, TokenLayout, split_evenly
@@ -120,11 +120,13 @@ def _pooling_caches(spec: PoolingSpec) -> Iterator[CacheSpec]:
     entry = CacheTensor(1, (spec.head_dim,), "kv_cache_dtype", Sharding.REPLICATED)
     yield CacheSpec("pooled", Full(), (entry,), spec, tokens_per_entry=spec.size)
     inputs = CacheTensor(1, (spec.input_width,), "dtype", Sharding.REPLICATED)
-    yield CacheSpec("pool_inputs", Window(spec.pools_per_entry * spec.size), (inputs,), spec, is_dcp_sharded=False)
+    retention = SnapshotWindow(spec.pools_per_entry * spec.size)
+    yield CacheSpec("pool_inputs", retention, (inputs,), spec, is_dcp_sharded=False)
 
 
 def _attention_cache(spec: AttentionSpec) -> CacheSpec:
-    retention = Window(spec.window) if spec.window else Full()
+    window_kind = SnapshotWindow if spec.compressed else Window
+    retention = window_kind(spec.window) if spec.window else Full()
     if spec.is_latent:
         latent = CacheTensor(1, (spec.head_dim,), "kv_cache_dtype", Sharding.REPLICATED)
         return CacheSpec("kv", retention, (latent,), spec, is_dcp_sharded=spec.compressed is None)

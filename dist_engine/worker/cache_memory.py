@@ -25,7 +25,7 @@ from torch import Tensor
 from dist_engine.attention.contract import KVCache
 from dist_engine.buffers import upload
 from dist_engine.cache.layout import CacheLayout
-from dist_engine.cache.retention import Full, State, Window
+from dist_engine.cache.retention import State
 from dist_engine.cache.spec import CacheGroup, CacheId, cache_groups, cached_layers
 from dist_engine.config.engine import EngineConfig
 from dist_engine.kernels import registry as kernels
@@ -133,13 +133,15 @@ class _StateStorage(_Storage):
             kernels.reject_drafts(rejections, self._all_layers)
 
 
-_STORAGES: dict[type, type[_Storage]] = {Full: _PagedStorage, Window: _PagedStorage, State: _StateStorage}
+def _storage_for(config: EngineConfig, rank: ParallelRank, group: CacheGroup) -> _Storage:
+    kind = _StateStorage if isinstance(group.spec.retention, State) else _PagedStorage
+    return kind(config, rank, group)
 
 
 class CacheMemory:
     def __init__(self, config: EngineConfig, rank: ParallelRank) -> None:
         groups = cache_groups(config.model)
-        storages = self._storages = [_STORAGES[type(group.spec.retention)](config, rank, group) for group in groups]
+        storages = self._storages = [_storage_for(config, rank, group) for group in groups]
         self._num_planes = math.gcd(*(storage.num_tensors for storage in storages))
         # Each of these is by group. A stride counts units, from one block to the next in a plane.
         self._blocks_per_slab = np.array(CacheLayout.of(config).blocks_per_slab)

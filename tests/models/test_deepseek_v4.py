@@ -57,7 +57,7 @@ def test_the_published_config_keys_and_pools_equal_transformers(tiny, tmp_path, 
     first, tail = model.prompts(634, 9)
     with start(path, max_num_batched_tokens=330, **layout) as llm:
         (cold,) = generate(llm, [first], max_tokens=9)
-        (cached,) = generate(llm, [first[:600] + tail])
+        (cached,) = generate(llm, [first + tail])
     assert_equal_to_reference(model, [cold, cached])
     assert cached.num_cached_tokens >= 512
 
@@ -124,3 +124,24 @@ def test_a_block_holds_an_entry_for_each_pool(tiny):
 def test_what_is_not_computed_is_refused_by_name(tiny, settings, message):
     with pytest.raises(Refusal, match=message):
         resolve(Settings(model=str(tiny("deepseek_v4").path), **settings), "cpu")
+
+
+def test_a_long_prompts_windows_do_not_evict_a_conversation(tiny):
+    """The cache has room for all of the pooled entries, and for the windows and pool inputs of under 150 tokens."""
+    model = tiny("deepseek_v4")
+    history, long_prompt, question = model.prompts(100, 400, 5)
+    with start(model, block_size=4, max_num_batched_tokens=16, num_gpu_blocks_override=70, max_model_len=420) as llm:
+        (first,) = generate(llm, [history], max_tokens=50)
+        generate(llm, [long_prompt])
+        results = generate(llm, [history + question, history + first.outputs[0].token_ids + question])
+    assert [result.num_cached_tokens for result in results] == [100, 148]
+    assert_equal_to_reference(model, results)
+
+
+def test_a_shared_start_is_hit_once_a_second_prompt_has_branched_off_there(tiny):
+    model = tiny("deepseek_v4")
+    system, *questions = model.prompts(42, 90, 90, 90)
+    with start(model, block_size=4, max_num_batched_tokens=16) as llm:
+        results = [result for question in questions for result in generate(llm, [system + question])]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 40]
+    assert_equal_to_reference(model, results)
