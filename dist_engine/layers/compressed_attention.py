@@ -19,6 +19,7 @@ from dist_engine.layers.indexer import find_top_k
 from dist_engine.layers.linear import Linear
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.quantization import UNQUANTIZED
+from dist_engine.layers.residual import ComputedNorm, Input
 from dist_engine.layers.rotary import rotary_embedding
 from dist_engine.layers.source import Slice
 
@@ -53,8 +54,8 @@ class Compressor:
         self._linear = Linear(context.gemms(UNQUANTIZED), weights.tensor(*rows))
         self._input_width = spec.input_width
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        projected = self._linear(x)
+    def __call__(self, x: Input) -> tuple[Tensor, Tensor]:
+        projected = self._linear(x.tensor() if isinstance(x, ComputedNorm) else x)
         return projected[:, : self._input_width], projected[:, self._input_width :]
 
 
@@ -81,7 +82,7 @@ class CompressedAttention:
         self._list_slots = context.kernels.proven(registry.list_slots)
         self._finish_heads = context.kernels.proven(registry.finish_heads)
 
-    def __call__(self, x: Tensor, q: Tensor, kv: Tensor, indexer_q: Tensor | None, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: Input, q: Tensor, kv: Tensor, indexer_q: Tensor | None, batch: ForwardBatch) -> Tensor:
         """Return [tokens, heads, head dim]. `x` is the layer's input, and the queries are [tokens, heads, dim]."""
         tokens = Tokens(batch.rows, batch.positions)
         caches = self._caches(batch)

@@ -5,54 +5,20 @@ Every layer has experts. The first few choose them by the token's id.
 
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from dist_engine.layers.compressed_attention import CompressedAttention
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
-from dist_engine.layers.linear import Linear, MergedLinear, RowParallelLinear, Shard
+from dist_engine.layers.grouped_output import GroupedOutputProjection
+from dist_engine.layers.linear import MergedLinear, Shard
 from dist_engine.layers.norm import RMSNorm
-from dist_engine.layers.residual import Normalized, ResidualStream, as_tensor, norm_of
-from dist_engine.layers.source import Slice
+from dist_engine.layers.residual import Input, Normalized, ResidualStream, norm_of
 from dist_engine.layers.streams import HyperConnection, ResidualStreams
 from dist_engine.models.base import Renames
 from dist_engine.models.hyper_connected import HyperConnected
 from dist_engine.models.llama import Block
-from dist_engine.parallel.layout import ceil_div, scale
-
-
-class GroupedOutputProjection:
-    """Each group of heads is projected to a low rank, and all of those together to the hidden size.
-
-    Both steps are linear, so a rank that has only some of a group's heads still computes a term of the sum.
-    """
-
-    def __init__(self, context: BuildContext, name: str, index: int) -> None:
-        attention = context.model.layers[index].attention
-        spec = attention.compressed
-        assert spec is not None
-        weights = context.weights
-        own_columns = scale(context.shapes(index).own.query, attention.head_dim)
-        group_width = attention.num_heads // spec.output_groups * attention.head_dim
-        own_groups = range(own_columns.start // group_width, ceil_div(own_columns.stop, group_width))
-        shape = (spec.output_groups * spec.output_rank, group_width)
-        self.o_a_projs = []
-        self._widths = []
-        for group in own_groups:
-            first = group * group_width
-            columns = range(max(own_columns.start - first, 0), min(own_columns.stop - first, group_width))
-            rows = scale(range(group, group + 1), spec.output_rank)
-            slices = [Slice(f"{name}.o_a_proj.weight", shape, rows, columns)]
-            method = weights.method_for(slices)
-            self.o_a_projs.append(Linear(context.gemms(method), weights.matrix(method, slices)))
-            self._widths.append(len(columns))
-        self.o_b_proj = RowParallelLinear(context, f"{name}.o_b_proj", shape[0], scale(own_groups, spec.output_rank))
-
-    def __call__(self, heads: Tensor) -> Tensor:
-        groups = heads.flatten(1).split_with_sizes(self._widths, dim=1)
-        low_rank = [o_a_proj(group) for o_a_proj, group in zip(self.o_a_projs, groups, strict=True)]
-        return self.o_b_proj(low_rank[0] if len(low_rank) == 1 else torch.cat(low_rank, dim=1))
+from dist_engine.parallel.layout import scale
 
 
 class DeepseekV4Attention:
@@ -79,12 +45,14 @@ class DeepseekV4Attention:
         self.o_proj = GroupedOutputProjection(context, name, index)
 
     def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        x = self.qkv_a_proj.normalize(normalized)
+        x: Input = normalized
+        if self.attention.compressor and len(batch.positions) > 1:  # one token's GEMVs each normalise at no cost
+            x = self.qkv_a_proj.normalize(normalized)
         compressed_q, kv = self.qkv_a_proj(x)
         queries = self.q_b_proj(norm_of(compressed_q, self.q_a_norm))
         q = queries[0].unflatten(1, (-1, self._head_dim))
         indexer_q = queries[1].unflatten(1, (-1, self._indexer.head_dim)) if self._indexer else None
-        heads = self.attention(as_tensor(x), q, kv, indexer_q, batch)
+        heads = self.attention(x, q, kv, indexer_q, batch)
         return self.o_proj(heads) if batch.has_queries else heads
 
 

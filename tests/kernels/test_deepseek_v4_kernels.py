@@ -14,6 +14,7 @@ from dist_engine.worker import deepseek_v4_proofs
 from dist_engine.worker.fallbacks import prove_or_fall_back
 from dist_engine.worker.stream_proofs import stream_proof
 from tests.support.devices import DEVICE
+from tests.support.engines import assert_equal_to_reference, generate, start
 
 _ATTENTION_KERNELS = (kernels.rotate_and_store, kernels.pool_entries, kernels.list_slots, kernels.finish_heads)
 
@@ -71,3 +72,13 @@ def test_one_wrong_entry_makes_the_references_serve(tiny, monkeypatch, fresh_cho
     assert "in torch" in note and "pool_entries is off by" in note
     assert all(KernelTable().proven(kernel) is kernel.reference for kernel in _ATTENTION_KERNELS)
     assert not fresh_choices.fit_in_graphs
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="tests/gpu serves it on a GPU")
+def test_a_model_on_these_kernels_equals_transformers(tiny, monkeypatch):
+    """A layer's tensors are parts of wider ones, and its caches lie among other layers'."""
+    for kernel in (*_ATTENTION_KERNELS, kernels.connect_streams, kernels.select_experts):
+        monkeypatch.setattr(kernel, "on_cpu", kernel.on_gpu)
+    model = tiny("deepseek_v4", hc_sinkhorn_iters=2)
+    with start(model, block_size=4, max_num_batched_tokens=12) as llm:
+        assert_equal_to_reference(model, generate(llm, model.prompts(19), max_tokens=3))

@@ -12,10 +12,16 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from dist_engine.parallel.layout import ParallelRank
-from tests.support.checkpoints import Tiny, save_tiny
+from tests.support.checkpoints import Tiny, overflowing, save_tiny
 from tests.support.deepseek_v4 import save_published
 from tests.support.drafters import always_drafting, draft_counts, save_pair
-from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start
+from tests.support.engines import (
+    assert_equal_to_reference,
+    assert_overflow_harms_no_other,
+    generate,
+    logprob_gaps,
+    start,
+)
 from tests.support.fp8 import with_weights
 
 # The published window and pools.
@@ -34,10 +40,13 @@ def test_the_published_names_and_formats_equal_their_dequantized_weights(tiny, t
         assert_equal_to_reference(model, generate(llm, model.prompts(37, 3)))
 
 
+def with_transformers_names(model, folder):
+    return Tiny(with_weights(model.path, folder / "renamed", model.model.state_dict()), model.model)
+
+
 def test_transformers_own_names_load(tiny, tmp_path):
-    model = tiny("deepseek_v4")
-    renamed = Tiny(with_weights(model.path, tmp_path / "renamed", model.model.state_dict()), model.model)
-    with start(renamed) as llm:
+    model = with_transformers_names(tiny("deepseek_v4"), tmp_path)
+    with start(model) as llm:
         assert_equal_to_reference(model, generate(llm, model.prompts(21)))
 
 
@@ -97,6 +106,12 @@ def test_pools_that_rejected_drafts_finished_are_made_again(tmp_path, layout):
         drafts, accepted = draft_counts(llm)
     assert_equal_to_reference(pair.target, results)
     assert 0 < accepted < drafts
+
+
+def test_an_overflow_harms_no_other_request(tiny, tmp_path):
+    model = with_transformers_names(tiny("deepseek_v4"), tmp_path)
+    with start(overflowing(model, tmp_path), dtype="float16", block_size=4) as llm:
+        assert_overflow_harms_no_other(llm)
 
 
 def test_a_block_holds_an_entry_for_each_pool(tiny):

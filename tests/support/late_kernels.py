@@ -46,7 +46,9 @@ def specialization(parameter, value):
 
 def build_worker(shape, folder):
     config = build_config(shape)
-    if shape.quantization:
+    if shape.model_type == "deepseek_v4":  # whose config alone says what is in which format
+        config.quantization_config = shape.quantization
+    elif shape.quantization:
         with torch.device("meta"):
             weights = getattr(transformers, shape.architecture)._from_config(config).state_dict()
         first_experts = {name: tensor[:1] for name, tensor in weights.items() if ".experts." in name}  # to save time

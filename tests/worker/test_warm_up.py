@@ -10,7 +10,15 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    "row", ["deepseek-v3-rank", "qwen3.5-moe-16l-fp8", "qwen3-moe-12l", "qwen3.5-9b", "glm5.3-flash-rank"]
+    "row",
+    [
+        "deepseek-v3-rank",
+        "qwen3.5-moe-16l-fp8",
+        "qwen3-moe-12l",
+        "qwen3.5-9b",
+        "glm5.3-flash-rank",
+        "deepseek-v4-flash-rank",
+    ],
 )
 def test_no_step_needs_a_kernel_that_start_up_left_out(row):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
