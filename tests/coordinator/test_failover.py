@@ -45,9 +45,13 @@ def test_with_no_other_replica_requests_wait_and_keep_their_grammar_and_penaltie
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("layout", "rank"), [({"dp": 2}, 0), ({"pp": 2}, 1)], ids=str)
-def test_a_hybrid_that_speculates_loses_no_token_with_a_replica_or_a_stage(tmp_path, layout, rank):
-    pair = save_pair(tmp_path, "mtp", "qwen3_5", "partly right")
+@pytest.mark.parametrize(
+    ("family", "layout", "rank"),
+    [("qwen3_5", {"dp": 2}, 0), ("qwen3_5", {"pp": 2}, 1), ("deepseek_v4", {"dp": 2}, 0)],
+    ids=str,
+)
+def test_a_hybrid_that_speculates_loses_no_token_with_a_replica_or_a_stage(tmp_path, family, layout, rank):
+    pair = save_pair(tmp_path, "mtp", family, "partly right")
     config = pair.speculative_config | always_drafting(3)
 
     def work(llm):

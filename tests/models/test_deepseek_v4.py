@@ -1,6 +1,7 @@
 """DeepSeek-V4's published forms, its caches, and what it refuses. test_families.py has it under each layout."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -22,6 +23,7 @@ from tests.support.engines import (
     logprob_gaps,
     start,
 )
+from tests.support.four_bit import save_4_bit
 from tests.support.fp8 import with_weights
 
 # The published window and pools.
@@ -38,6 +40,12 @@ def test_the_published_names_and_formats_equal_their_dequantized_weights(tiny, t
     assert tensors["layers.1.attn.wo_a.scale"].dtype == torch.float8_e8m0fnu
     with start(model, **layout) as llm:
         assert_equal_to_reference(model, generate(llm, model.prompts(37, 3)))
+
+
+def test_a_4_bit_output_projection_equals_its_dequantized_weights(tiny, tmp_path):
+    model = save_4_bit(tiny("deepseek_v4"), tmp_path, "mxfp4", matrices=re.compile(r"wo_a\.weight$"))
+    with start(model) as llm:
+        assert_equal_to_reference(model, generate(llm, model.prompts(37)))
 
 
 def with_transformers_names(model, folder):
