@@ -67,7 +67,7 @@ class Search(NamedTuple):
 
     def best(self, q: Tensor, cache: KVCache, head_weights: Tensor) -> tuple[Tensor, Tensor]:
         """Return the scores and the positions of each token's top k."""
-        keys = pooled_keys(cache.keys, self.entries_per_key)
+        keys = pooled_keys(cache.keys, self.entries_per_key, q.shape[2])
         results = []
         for tokens, work, kv_lens, scores in self.rounds:
             kernels.index_scores(q[tokens], head_weights[tokens], keys, work, scores)

@@ -12,12 +12,15 @@ from dist_engine.attention.dcp import HeadExchange, ShardedKeys, ShardedPlanner,
 from dist_engine.attention.indexer import IndexerPlanner, scores_bytes
 from dist_engine.attention.local import LocalKeys, LocalPlanner
 from dist_engine.attention.metadata import Planner
+from dist_engine.attention.ngrams import NgramPlanner
 from dist_engine.attention.recurrent import RecurrentPlanner
 from dist_engine.attention.shapes import RankShapes, indexer_layer, key_shard
 from dist_engine.attention.sparse import SparsePlanner
+from dist_engine.attention.sparse_gqa import SparseGqaPlanner
 from dist_engine.cache.spec import CacheSpec, MixerSpec, cache_groups
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import AttentionSpec, IndexerSpec, PoolingSpec, RecurrenceSpec
+from dist_engine.config.ngrams import NgramSpec
 from dist_engine.parallel.groups import Groups
 from dist_engine.parallel.layout import ParallelRank, TokenLayout
 
@@ -87,6 +90,8 @@ def build_planners(
                 layer = indexer_layer(config, indexer)
                 keys = ShardedKeys(shards, layer, read_heads=range(1)) if shards else LocalKeys(layer.block_size)
                 return IndexerPlanner(config, indexer, keys, groups, scratch)
+            case NgramSpec() as ngrams:
+                return NgramPlanner(ngrams.conv_channels, getattr(torch, config.dtype))
             case PoolingSpec():
                 return PoolingPlanner()
             case RecurrenceSpec() as recurrence:
@@ -105,8 +110,8 @@ def _attention_planner(
         has_window = exchange is None or rank.dcp_rank == 0
         return CompressedPlanner(shapes, config.max_model_len, exchange, has_window)
     dense = ShardedPlanner(shapes, shards) if shards else LocalPlanner(shapes)
-    if not spec.mla:
-        return dense
-    expansion = mla.Expansion(shapes.expanded_layer, scratch) if len(scratch) else None
     sparse = SparsePlanner(shapes, dense, key_shard(TokenLayout.of(config), rank.dcp_rank)) if spec.top_k else None
+    if not spec.mla:
+        return SparseGqaPlanner(shapes, dense, sparse) if sparse else dense
+    expansion = mla.Expansion(shapes.expanded_layer, scratch) if len(scratch) else None
     return mla.MLAPlanner(shapes, dense, expansion, sparse, mla.COSTS[config.device])

@@ -38,6 +38,14 @@ class SparsePlan(NamedTuple):
         return self.on_selected.attend(q, KVCache(keys, values))
 
 
+def attend_by(plan: AttentionPlan, cache: KVCache, q: Tensor, top_k_indices: Tensor | None) -> AttentionState:
+    """Run a plan, which is sparse or dense. Only a sparse one reads the indices."""
+    if isinstance(plan, SparsePlan):
+        assert top_k_indices is not None
+        plan.select_keys(top_k_indices)
+    return plan.attend(q, cache)
+
+
 class SparsePlanner:
     def __init__(self, shapes: RankShapes, dense: LocalPlanner | ShardedPlanner, shard: KeyShard) -> None:
         self._dense = dense

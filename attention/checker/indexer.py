@@ -46,7 +46,7 @@ def _problem_of(backend: AttentionBackend, use: IndexerUse, bench: Bench, tile: 
     scratch = q.new_empty(len(q) * (longest + 1024), dtype=torch.float32)
     builder = MetadataBuilder(backend, 0, batch.block_table, Buffers(q.device))
     search = Searcher(use.top_k, use.shard, longest, scratch).plan(tokens, batch.block_table, builder, tile)
-    scores, top_k_indices = search.best(q, _spread_out(bench.cache, use.entries_per_key), weights)
+    scores, top_k_indices = search.best(q, _spread_out(bench.cache, use), weights)
 
     slots = torch.empty_like(top_k_indices)
     counts = top_k_indices.new_empty(len(top_k_indices))
@@ -82,12 +82,13 @@ def _problem_of(backend: AttentionBackend, use: IndexerUse, bench: Bench, tile: 
     return None
 
 
-def _spread_out(cache: KVCache, pool_size: int) -> KVCache:
+def _spread_out(cache: KVCache, use: IndexerUse) -> KVCache:
     """Return the same keys, as far apart in memory as pooled keys lie."""
-    if pool_size == 1:
+    if use.entries_per_key == 1:
         return cache
-    entries = F.pad(cache.keys, (0, cache.keys.shape[3])).repeat_interleave(pool_size, dim=1)
-    return KVCache(pooled_keys(entries, pool_size), cache.values)
+    dim = cache.keys.shape[3]
+    entries = F.pad(cache.keys, (0, use.entry_dim - dim)).repeat_interleave(use.entries_per_key, dim=1)
+    return KVCache(pooled_keys(entries, use.entries_per_key, dim), cache.values)
 
 
 def _error(seen: Tensor, wanted: Tensor, selected: Tensor) -> float:

@@ -50,7 +50,8 @@ class IndexerUse:
     layer: LayerShape
     top_k: int
     shard: KeyShard
-    entries_per_key: int = 1
+    entries_per_key: int
+    entry_dim: int
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ def _uses(config: EngineConfig, shapes: RankShapes) -> Iterator[Use]:
         yield Use(shapes.expanded_layer, prefill=True, need=EXPANDED)
     if shapes.spec.top_k:
         yield Use(sparse_layer(shapes.group_layer), prefill=False, need=SPARSE)
-        yield Use(sparse_layer(shapes.own_layer), prefill=False, need=SPARSE)
+        if shapes.own.query:
+            yield Use(sparse_layer(shapes.own_layer), prefill=False, need=SPARSE)
 
 
 def _indexer_uses(config: EngineConfig) -> Iterator[IndexerUse]:
@@ -124,7 +126,7 @@ def _indexer_uses(config: EngineConfig) -> Iterator[IndexerUse]:
         if spec:
             pool_shard = shard.of_pools(spec.pool_size)
             scored = replace(indexer_layer(config, spec), head_dim=spec.head_dim, block_size=pool_shard.block_size)
-            yield IndexerUse(scored, spec.top_k, pool_shard, spec.entries_per_key)
+            yield IndexerUse(scored, spec.top_k, pool_shard, spec.entries_per_key, spec.entry_dim)
 
 
 def _lse_need(config: EngineConfig) -> Need | None:

@@ -10,11 +10,12 @@ from msgspec import Struct
 from dist_engine.cache.retention import Full, Retention, SnapshotWindow, State, Window
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import AttentionSpec, IndexerSpec, LayerSpec, ModelSpec, PoolingSpec, RecurrenceSpec
+from dist_engine.config.ngrams import NgramSpec
 from dist_engine.parallel.layout import ParallelRank, TokenLayout, split_evenly
 
-CacheName = Literal["kv", "pooled", "pool_inputs", "indexer", "state"]
+CacheName = Literal["kv", "pooled", "pool_inputs", "indexer", "state", "ngrams"]
 # The part of a layer that reads and writes a cache.
-MixerSpec = AttentionSpec | IndexerSpec | PoolingSpec | RecurrenceSpec
+MixerSpec = AttentionSpec | IndexerSpec | NgramSpec | PoolingSpec | RecurrenceSpec
 
 _ITEM_SIZES = {"float8_e4m3fn": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
@@ -107,10 +108,13 @@ def layer_caches(layer: LayerSpec) -> Iterator[CacheSpec]:
         yield from _pooling_caches(layer.attention.pooling)
     if layer.indexer:
         yield _indexer_cache(layer.indexer)
+    if layer.ngrams:
+        history = CacheTensor(1, layer.ngrams.history_shape, "dtype", Sharding.REPLICATED)
+        yield CacheSpec("ngrams", State(), (history,), layer.ngrams)
 
 
 def _indexer_cache(spec: IndexerSpec) -> CacheSpec:
-    has_gates = spec.entries_per_key > 1  # which are a softmax's logits, for which FP8 is too coarse
+    has_gates = spec.entries_per_key > 1  # or RoPE's angles. FP8 is too coarse for either.
     keys = CacheTensor(1, (spec.entry_dim,), "dtype" if has_gates else "kv_cache_dtype", Sharding.REPLICATED)
     return CacheSpec("indexer", Full(), (keys,), spec, tokens_per_entry=spec.pool_size // spec.entries_per_key)
 

@@ -62,11 +62,15 @@ class StateManager(CacheManager):
         self._source_blocks: dict[CacheUser, int] = {}  # the blocks that the last step only read
 
     def _snapshot_spacing(self) -> int:
-        """Return the fewest tokens that a snapshot must save to be worth its memory."""
+        """Return the fewest tokens that a snapshot must save to be worth its memory.
+
+        A hit needs a snapshot in every group of states, so all go by the largest state.
+        """
         layout = self._layout
-        groups = zip(layout.retentions, layout.blocks_per_slab, strict=True)
+        groups = list(zip(layout.retentions, layout.blocks_per_slab, strict=True))
+        states_per_slab = min(per_slab for retention, per_slab in groups if isinstance(retention, State))
         states_per_token_block = sum(
-            self.blocks.per_slab / per_slab for retention, per_slab in groups if not isinstance(retention, State)
+            states_per_slab / per_slab for retention, per_slab in groups if not isinstance(retention, State)
         )
         return math.ceil(self._span / states_per_token_block * _SNAPSHOT_WORTH)
 

@@ -87,6 +87,7 @@ def run(arguments: Namespace) -> int:
                 "workload": workload._asdict(),
                 "single_points_of_failure": failure_points,
                 "store": store,
+                "host_table_bytes": config.model.host_table_bytes,
                 "layouts": [asdict(layout) for layout in fitting],
             }
         )
@@ -210,6 +211,8 @@ def _details(config: EngineConfig, best: "Estimate", workload: "Workload") -> It
         yield f"Its longest request has {best.max_model_len:,} tokens."
     if len(best.kv_cache_groups) > 1 or best.kv_cache_groups[0].window:
         yield f"Full of its longest requests, a replica holds {', and '.join(map(str, best.kv_cache_groups))}."
+    if config.model.ngrams:
+        yield config.host_table_note
     if best.drafter_bytes:
         yield f"The drafter takes {best.drafter_bytes / _GIB:.2f} GiB of a GPU's weights, and shares the KV cache."
     if config.speculation:

@@ -15,6 +15,7 @@ from dist_engine.config.hosts import host_problems
 from dist_engine.config.kv_events import KVEventsConfig, read_kv_events
 from dist_engine.config.lora import LoraConfig, read_lora
 from dist_engine.config.model import ModelSpec
+from dist_engine.config.options import flag
 from dist_engine.config.quantization import CONVERTED_TO_FP8
 from dist_engine.config.settings import LONGEST_THAT_FITS, DType, Settings
 from dist_engine.config.speculative import Speculation, read_speculation
@@ -60,9 +61,16 @@ class EngineConfig(Struct, frozen=True, kw_only=True):
         """For the start-up log."""
         sections = (self.speculation, self.store, self.kv_events, self.eplb, self.lora)
         notes = [note for section in sections if section for note in section.notes]
+        if self.model.ngrams:
+            notes.append(self.host_table_note)
         if self.why_no_images:
             notes.insert(0, f"{self.model.architecture} serves text only, since {self.why_no_images}")
         return notes
+
+    @property
+    def host_table_note(self) -> str:
+        size = self.model.host_table_bytes / 2**30
+        return f"The n-gram table takes {size:.1f} GiB of host memory, once on each host that runs its layer."
 
     @property
     def sizes_steps_by_time(self) -> bool:
@@ -334,6 +342,9 @@ def _model_problems(settings: Settings, model: ModelSpec, dtype: DType) -> Itera
         )
     if settings.block_size % model.pool_size:
         yield f"{spelled('block_size')} would split the model's pools of {model.pool_size} keys. Use a multiple."
+    for name in ("enable_sleep_mode", "weight_transfer_config"):
+        if model.ngrams and getattr(settings, name):
+            yield f"{flag(name)} does not support the n-gram table of {model.architecture}, which is shared. Drop it."
     most_stages = max_stages(model)
     if settings.pipeline_parallel_size > most_stages:
         why = ", since those that share a KV cache must stay on one stage" if most_stages < model.num_layers else ""

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, structs
 
+from dist_engine.config.ngrams import NgramSpec
 from dist_engine.config.quantization import QuantizationSpec
 
 # Verification has room for this many pending updates beside its own, so that about every second one writes no state.
@@ -11,6 +12,8 @@ _PENDING_BEFORE_VERIFICATION = 4
 _PENDING_WITHOUT_DRAFTS = 3
 # A pending update ends in so many numbers, for a decay that is one number, padding, and the count of updates.
 UPDATE_TRAILER = 4
+# cuBLAS takes slower kernels unless a result's rows have a multiple of so many columns.
+_ALIGNED_COLUMNS = 8
 
 
 class Rope(Struct, frozen=True):
@@ -129,6 +132,7 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
     rope: Rope
     pool_size: int = 1  # above 1, it scores one key for so many tokens, and `top_k` counts those pools
     caches_only_pools: bool = False  # its cache has an entry for each pool, and none for a token
+    pools_by_mean: bool = False  # in place of learned gates
 
     @property
     def entries_per_key(self) -> int:
@@ -137,7 +141,9 @@ class IndexerSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def entry_dim(self) -> int:
-        """The width of what a token caches: its key, and for pooling its gates too."""
+        """The width of what a token caches: its key, and for pooling its gates or its RoPE angles too."""
+        if self.pools_by_mean:
+            return self.head_dim + self.rope.dim
         return self.head_dim if self.entries_per_key == 1 else 2 * self.head_dim
 
     @property
@@ -156,6 +162,7 @@ class RecurrenceSpec(Struct, frozen=True, kw_only=True):
     value_dim: int
     conv_taps: int
     min_log_decay: float | None = None  # in KDA
+    has_sigmoid_gate: bool = False  # on a delta net's output, in place of SiLU
     draft_tokens: int = 0  # the most that a request verifies in a step, and so may have to take back
 
     @property
@@ -186,6 +193,7 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
     kv_from: int | None = None  # the earlier layer whose cache it reads. Such layers come last, and cache nothing.
     k_is_v: bool = False  # one projection gives both the keys and the values
     indexer: IndexerSpec | None = None  # a sparse layer without one reuses the previous layer's top-k indices
+    ngrams: NgramSpec | None = None  # which the layer begins by adding
 
     @property
     def num_heads(self) -> int:
@@ -202,11 +210,17 @@ class LayerSpec(Struct, frozen=True, kw_only=True):
 
 
 class StreamsSpec(Struct, frozen=True, kw_only=True):
-    """Several residual streams, which hyper-connections mix (mHC)."""
+    """Several residual streams, which hyper-connections either mix (mHC) or gate."""
 
     count: int
-    sinkhorn_iterations: int
-    eps: float
+    sinkhorn_iterations: int = 0  # in mHC
+    eps: float = 0.0  # in mHC
+    gate_rank: int = 0  # above 0, the streams are read through low-rank gates, and do not mix
+
+    @property
+    def projection_size(self) -> int:
+        """The outputs of the gates' first projection: their rank, a write weight for each stream, and padding."""
+        return -(-(self.gate_rank + self.count) // _ALIGNED_COLUMNS) * _ALIGNED_COLUMNS
 
 
 class RoutingFormat(Struct, frozen=True):
@@ -272,9 +286,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
         return any(layer.attention.sinks for layer in self.layers + self.draft_layers)
 
     @property
-    def mla_prefix(self) -> int:
-        """A context length after which a short chunk attends on the latent, sparsely if it can. 0 without MLA."""
-        return max((layer.attention.top_k or 2048 for layer in self.layers if layer.attention.mla), default=0)
+    def long_prefix(self) -> int:
+        """A context length after which a short chunk attends sparsely, or on MLA's latent. 0 if it does neither."""
+        specs = [layer.attention for layer in self.layers if not layer.attention.compressed]
+        return max((spec.top_k or 2048 for spec in specs if spec.mla or spec.top_k), default=0)
 
     @property
     def is_moe(self) -> bool:
@@ -297,6 +312,15 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def recurrence(self) -> RecurrenceSpec | None:
         """That of the recurrent layers, which are all alike."""
         return next((layer.recurrence for layer in self.layers if layer.recurrence), None)
+
+    @property
+    def ngrams(self) -> list[NgramSpec]:
+        return [layer.ngrams for layer in self.layers if layer.ngrams]
+
+    @property
+    def host_table_bytes(self) -> int:
+        """What the n-gram tables take of a host's memory, if it holds all the layers."""
+        return sum(spec.table_bytes for spec in self.ngrams)
 
     @property
     def num_streams(self) -> int:

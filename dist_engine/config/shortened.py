@@ -11,6 +11,7 @@ from dist_engine.config.stages import max_stages
 REQUESTS = 4  # that the check runs on each replica
 _MAX_MODEL_LEN = 320
 _STEP_TOKENS = 128
+_NGRAM_HEAD_ROWS = 1000
 
 
 def shortened(config: EngineConfig) -> EngineConfig:
@@ -80,4 +81,7 @@ def _lightened(layer: LayerSpec, ep_ranks: int) -> LayerSpec:
         layer = structs.replace(layer, moe=moe)
     if layer.recurrence:
         layer = structs.replace(layer, recurrence=structs.replace(layer.recurrence, draft_tokens=0))
+    if layer.ngrams:
+        ngrams = structs.replace(layer.ngrams, min_head_rows=_NGRAM_HEAD_ROWS, table_format="floats", draft_tokens=0)
+        layer = structs.replace(layer, ngrams=ngrams)
     return layer

@@ -95,6 +95,8 @@ class Speculation(Struct, frozen=True, kw_only=True):
         )
 
     def _with_room_for_drafts(self, layer: LayerSpec) -> LayerSpec:
+        if layer.ngrams:
+            layer = structs.replace(layer, ngrams=structs.replace(layer.ngrams, draft_tokens=self.num_tokens))
         if layer.recurrence is None:
             return layer
         return structs.replace(layer, recurrence=structs.replace(layer.recurrence, draft_tokens=self.num_tokens))

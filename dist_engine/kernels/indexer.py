@@ -49,7 +49,7 @@ class KeyShard(NamedTuple):
         return self._replace(block_size=self.block_size // pool_size, interleave=max(self.interleave // pool_size, 1))
 
 
-def pooled_keys(entries: Tensor, pool_size: int) -> Tensor:
+def pooled_keys(entries: Tensor, pool_size: int, dim: int) -> Tensor:
     """Return a view [blocks, pools, 1, dim] of a cache of tokens' entries. With pools of 1, the entries are the keys.
 
     A pool's last token holds the pooled key in place of its own. The others keep theirs, so that the pool can be made
@@ -59,7 +59,7 @@ def pooled_keys(entries: Tensor, pool_size: int) -> Tensor:
     """
     if pool_size == 1:
         return entries
-    return entries[:, pool_size - 1 :: pool_size, :, : entries.shape[3] // 2]
+    return entries[:, pool_size - 1 :: pool_size, :, :dim]
 
 
 def tokens_in_tile(heads: int) -> int:

@@ -18,12 +18,15 @@ from dist_engine.kernels import (
     delta_net,
     experts,
     fp8,
+    gated_streams,
     gemm,
     indexer,
     invariant,
     lora,
     mamba2,
+    ngrams,
     norm,
+    pools,
     rescoring,
     rotary,
     sampling,
@@ -89,6 +92,11 @@ gated_activation = Kernel(activation.gated_activation, triton="activation:gated_
 sigmoid_gate = Kernel(activation.sigmoid_gate, triton="activation:sigmoid_gate")
 connect_streams = Kernel(streams.connect_streams, triton="streams:connect_streams")
 write_streams = Kernel(streams.write_streams, triton="streams:write_streams")
+read_gated_streams = Kernel(gated_streams.read_gated_streams, triton="gated_streams:read_gated_streams")
+
+look_up_ngrams = Kernel(ngrams.look_up_ngrams, triton="ngrams:look_up_ngrams")
+gate_ngrams = Kernel(ngrams.gate_ngrams, triton="ngrams:gate_ngrams")
+add_dilated_conv = Kernel(ngrams.add_dilated_conv, triton="ngrams:add_dilated_conv")
 
 linear = Kernel(gemm.linear, triton="gemm.unquantized:linear", cpu="gemm:linear")
 norm_linear = Kernel(gemm.norm_linear, triton="gemm.unquantized:norm_linear", cpu="gemm:norm_linear")
@@ -143,6 +151,8 @@ apply_sinks_invariant = Kernel(sinks.apply_sinks_invariant, triton="attention.si
 index_scores = Kernel(indexer.index_scores, triton="attention.indexer:index_scores")
 keep_top_k = Kernel(indexer.keep_top_k, triton="attention.indexer:keep_top_k")
 find_slots = Kernel(indexer.find_slots, triton="attention.indexer:find_slots")
+cache_mean_pools = Kernel(pools.cache_mean_pools, triton="attention.pools:cache_mean_pools")
+expand_pools = Kernel(pools.expand_pools, triton="attention.pools:expand_pools")
 
 rotate_and_store = Kernel(compressed.rotate_and_store, triton="attention.compressed:rotate_and_store")
 pool_entries = Kernel(compressed.pool_entries, triton="attention.compressed:pool_entries")

@@ -1,13 +1,13 @@
 """Attention over the paged KV cache, from a layer's projections to its heads' outputs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from dist_engine.attention.contract import KVCache
 from dist_engine.attention.plans import AttentionPlan, Segment, run_segments
+from dist_engine.attention.sparse import attend_by
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.rotary import HeadNorms
 from dist_engine.layers.context import BuildContext
@@ -77,11 +77,7 @@ class CachedAttention:
         `mean_squares` [tokens, 2] is for QK norms that span all heads. `top_k_indices` is for sparse attention.
         """
         cache = batch.caches[self._cache_id]
-        rotary = self._rotary
-        positions = batch.positions
-        if batch.positions_by_column is not None:  # each token then gets a row of its own
-            rotary = replace(rotary, table=rotary.table.gather(0, batch.positions_by_column))
-            positions = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
+        rotary, positions = batch.rotation(self._rotary)
         q = kernels.rotate_and_cache(
             q, k, v, cache.keys, cache.values, positions, batch.slots[self._group], rotary, self._norms,
             self._scales, mean_squares,
@@ -116,19 +112,20 @@ class Attention(CachedAttention):
         if spec.sinks:
             own_sinks = Slice(f"{name}.sinks", (spec.num_heads,), context.shapes(index).own.query)
             sinks = context.weights.tensor(own_sinks, dtype=torch.float32)
-        super().__init__(context, name, index, norms, _DenseMixer(sinks, context.kernels.apply_sinks))
+        super().__init__(context, name, index, norms, _GqaMixer(sinks, context.kernels.apply_sinks))
 
 
-class _DenseMixer:
+class _GqaMixer:
     def __init__(self, sinks: Tensor | None, apply_sinks: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
         self._sinks = sinks
         self._apply_sinks = apply_sinks
 
-    def __call__(self, segments: list[Segment[AttentionPlan]], cache: KVCache, q: Tensor) -> Tensor:
-        return run_segments(segments, self._attend, cache, q)
+    def __call__(self, segments: list[Segment[AttentionPlan]], cache: KVCache, *per_token: Tensor) -> Tensor:
+        """`per_token` is the queries, and then any top-k indices."""
+        return run_segments(segments, self._attend, cache, *per_token)
 
-    def _attend(self, plan: AttentionPlan, cache: KVCache, q: Tensor) -> Tensor:
-        output, lse = plan.attend(q, cache)
+    def _attend(self, plan: AttentionPlan, cache: KVCache, q: Tensor, top_k_indices: Tensor | None = None) -> Tensor:
+        output, lse = attend_by(plan, cache, q, top_k_indices)
         if self._sinks is not None:  # only now, since on each of DCP's shards a sink would count once for every rank
             assert lse is not None
             output = self._apply_sinks(output, lse, self._sinks)

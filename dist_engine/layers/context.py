@@ -13,6 +13,7 @@ from dist_engine.cache.spec import CacheId, CacheName, cache_groups
 from dist_engine.config.engine import EngineConfig
 from dist_engine.config.model import ModelSpec
 from dist_engine.layers.expert_map import ExpertMap
+from dist_engine.layers.host_table import HostTable
 from dist_engine.layers.kernel_table import KernelTable, kernel_table_for
 from dist_engine.layers.lora.linear import AdaptedGemms, LinearAdapters
 from dist_engine.layers.lora.slots import AdapterSlots
@@ -33,6 +34,7 @@ class BuildContext:
     layers: range  # those to build: a pipeline stage's, or a drafter's
     rope_tables: dict[str, Tensor] = field(default_factory=dict)  # which layers with equal RoPE share
     expert_maps: list[ExpertMap] = field(default_factory=list)  # under load balancing, each MoE layer adds its own
+    host_tables: list[HostTable] = field(default_factory=list)  # each n-gram layer adds its own
     lora: AdapterSlots | None = None  # a drafter has none
     routing_log: RoutingLog | None = None  # only the target has one, on a leader
 

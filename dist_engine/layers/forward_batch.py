@@ -1,12 +1,14 @@
 """All that a forward pass reads beside the weights."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from dist_engine.cache.spec import CacheId
+from dist_engine.kernels.rotary import Rotary
 
 # The part of a layer that mixes tokens. It is called with its group's metadata, its cache and tensors [tokens, ...].
 Mixer = Callable[..., Tensor]
@@ -36,6 +38,7 @@ class ForwardBatch:
     token_table: Tensor  # int32 [rows * (context + 1)]: every running request's tokens
     token_index: Tensor  # int64 [tokens]: this step's, in that table
     positions: Tensor  # int32 [tokens]: rows of the RoPE table
+    places: Tensor  # int32 [tokens]: in their requests. Under M-RoPE and LongRoPE those are not the positions.
     caches: Mapping[CacheId, Any]
     # These three are by cache group.
     slots: dict[int, Tensor]  # int32 [tokens]: where each token's entry goes in this rank's cache, or -1
@@ -68,6 +71,14 @@ class ForwardBatch:
     def has_queries(self) -> bool:
         """False for a drafter that only keeps its cache up to date."""
         return self.query_rows is None or len(self.query_rows) > 0
+
+    def rotation(self, rotary: Rotary) -> tuple[Rotary, Tensor]:
+        """Return the RoPE to apply, and each token's row of its table. Under M-RoPE each gets a row of its own."""
+        positions = self.positions
+        if self.positions_by_column is None:
+            return rotary, positions
+        own_rows = torch.arange(len(positions), dtype=positions.dtype, device=positions.device)
+        return replace(rotary, table=rotary.table.gather(0, self.positions_by_column)), own_rows
 
     def mix(self, group: int, mixer: Mixer, cache: Any, *per_token: Tensor) -> Tensor:
         """Run a layer's mixer. Its shapes differ from step to step, so a piecewise graph leaves it out."""

@@ -64,7 +64,7 @@ class KernelTable:
         self.sigmoid_gate = registry.sigmoid_gate
         self.select_experts = self.proven(registry.select_experts)
         self.apply_sinks = registry.apply_sinks
-        self.delta_net = registry.gated_delta_net
+        self.delta_net = self.proven(registry.gated_delta_net)
         # From 16-bit operands to float32 logits. Without it, a router is a linear layer like any other.
         self.router_logits: Callable[[Tensor, Tensor], Tensor] | None = registry.router_logits
         lora = LoraKernels(registry.lora_shrink, registry.lora_expand)

@@ -6,7 +6,7 @@ from torch import Tensor
 from dist_engine.attention.contract import KVCache
 from dist_engine.attention.mla import ExpansionPass, MLAMetadata
 from dist_engine.attention.plans import AttentionPlan, AttentionState, merge, run_segments
-from dist_engine.attention.sparse import SparsePlan
+from dist_engine.attention.sparse import attend_by
 from dist_engine.config.model import MLASpec
 from dist_engine.kernels.fp8 import as_bytes
 from dist_engine.kernels.rotary import HeadNorms
@@ -22,10 +22,7 @@ from dist_engine.parallel.layout import scale
 
 def attend_on_latent(plan: AttentionPlan, cache: KVCache, q: Tensor, top_k_indices: Tensor | None = None) -> Tensor:
     """Return each head's weighted sum of latents, for queries that have absorbed the up-projection."""
-    if isinstance(plan, SparsePlan):
-        assert top_k_indices is not None
-        plan.select_keys(top_k_indices)
-    return plan.attend(q, cache).output.to(q.dtype)
+    return attend_by(plan, cache, q, top_k_indices).output.to(q.dtype)
 
 
 class LatentMixer:

@@ -63,6 +63,9 @@ class WeightSource(Protocol):
     def find_key(self, key: str) -> Stored | None:
         """A whole tensor, by the name that it was saved under."""
 
+    def host_tensors(self, prefix: str) -> dict[str, Stored]:
+        """The tensors of an n-gram embedding whose names begin so, by the rest of their names."""
+
     def read(self, stored: Stored, *ranges: range) -> Tensor:
         """These rows and columns in their stored type, or with no ranges the whole saved tensor."""
 

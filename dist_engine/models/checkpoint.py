@@ -38,6 +38,8 @@ _RENAMES = (
 )
 # The audio tower, its projector, and a draft head.
 _OTHER_MODELS = re.compile(r"(model\.)?(audio_tower|embed_audio|mtp)\.")
+# In the names of an n-gram table and of its hash's constants, which their layer reads and checks itself.
+_HOST_TENSOR = ".ple_embedding."
 _FUSED_EXPERTS = re.compile(r"(?P<prefix>.*\.experts)\.(?P<kind>gate_up_proj|up_proj|down_proj)(?P<bias>_bias)?")
 _CACHE_SCALE = re.compile(r"(.*\.(?:self_attn|mixer))\.(?:attn\.)?(?:(k|v|kv)_scale|(k|v)_proj\.(?:output|k|v)_scale)")
 
@@ -70,6 +72,7 @@ class Checkpoint:
         self._quantization = quantization
         self._by_key: dict[str, Stored] = {}  # whole tensors, by the names that they were saved under
         self._by_name: dict[str, Stored] = {}  # single matrices, by the names that the layers know
+        self._host_tensors: dict[str, Stored] = {}  # by the names that the layers know
         self._cache_scales: dict[tuple[str, str], Stored] = {}  # by attention layer, and "k" or "v"
         self._open_files: dict[Path, WeightFile] = {}
         self._opening = threading.Lock()
@@ -85,6 +88,9 @@ class Checkpoint:
     def _register(self, stored: Stored) -> None:
         """Index a saved tensor as the weights or cache scales that it holds, unless the model has no use for it."""
         self._by_key[stored.key] = stored
+        if _HOST_TENSOR in stored.key:
+            self._host_tensors[layer_name(stored.key, self._family)] = stored
+            return
         recognized = self._quantization.recognize(stored)
         key, stored = recognized or (stored.key, stored)
         name = self.select(layer_name(key, self._family))
@@ -167,6 +173,10 @@ class Checkpoint:
 
     def find_key(self, key: str) -> Stored | None:
         return self._by_key.get(key)
+
+    def host_tensors(self, prefix: str) -> dict[str, Stored]:
+        named = self._host_tensors.items()
+        return {name.removeprefix(prefix): stored for name, stored in named if name.startswith(prefix)}
 
     def read(self, stored: Stored, *ranges: range) -> Tensor:
         file = self._file(stored.file)

@@ -15,6 +15,7 @@ from dist_engine.layers.weights import Weights
 from dist_engine.models.base import Model
 from dist_engine.models.checkpoint import Checkpoint
 from dist_engine.models.checksum import checksum
+from dist_engine.models.host_tables import fill_host_table
 from dist_engine.models.prefetch import ALONE, PrefetchShare
 from dist_engine.models.vision import build_tower
 from dist_engine.parallel.groups import Groups
@@ -62,6 +63,8 @@ def load_weights(model: Model, report: Callable[[float], None], share: PrefetchS
     else:
         weights.fill_randomly()
     weights.source = None
+    for table in model.context.host_tables:
+        fill_host_table(table, report, share)
     if model.context.has_last_layer:
         model.lm_head.tie_if_equal()
     if checkpoint:

@@ -12,10 +12,11 @@ from torch import Tensor
 from dist_engine.config.model import ModelSpec
 from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
+from dist_engine.layers.gated_streams import GatedConnection
 from dist_engine.layers.linear import ReplicatedLinear
 from dist_engine.layers.norm import RMSNorm
 from dist_engine.layers.residual import ResidualStream
-from dist_engine.layers.streams import HyperConnection, ResidualStreams
+from dist_engine.layers.streams import HyperConnection
 from dist_engine.models.base import Layer, Model, Renames
 from dist_engine.models.deepseek import Deepseek
 from dist_engine.models.deepseek_v4 import DeepseekV4
@@ -24,6 +25,7 @@ from dist_engine.models.glm4_moe import Glm4Moe
 from dist_engine.models.llama import Llama, LlamaLayer
 from dist_engine.models.nemotron_h import NemotronH
 from dist_engine.models.qwen3_5 import Qwen35
+from dist_engine.models.qwen4_exp import Qwen4Exp
 
 
 class MtpNames(NamedTuple):
@@ -88,16 +90,38 @@ class Glm4MoeMtp(DeepseekMtp, Glm4Moe):
     pass
 
 
-class DeepseekV4Mtp(DraftHead, DeepseekV4):
-    """It continues each of the target's residual streams. So its passes return streams, which `head` collapses."""
+class StreamsMtp(DraftHead):
+    """Continues each of its target's residual streams. So its passes return streams, which its `head` collapses."""
 
+    enorm: RMSNorm
+    hnorm: RMSNorm  # as wide as one stream, or as all together
+    e_proj: ReplicatedLinear
+    h_proj: ReplicatedLinear
+
+    def __init__(self, context: BuildContext, target: Model) -> None:
+        super().__init__(context, target)
+        self.embed_tokens = self.target_embedding()
+        self.lm_head = target.lm_head.without_adapters()
+
+    def begin(self, batch: ForwardBatch) -> ResidualStream:
+        assert batch.target_hidden is not None
+        model = self.context.model
+        embeddings = self.e_proj(self.enorm(self.embed_tokens(batch.token_ids)))
+        normalized = self.hnorm(batch.target_hidden.view(-1, len(self.hnorm.weight)))
+        streams = self.h_proj(normalized.view(-1, model.hidden_size))
+        by_token = streams.view(len(embeddings), model.num_streams, -1)
+        return self.stream((by_token + embeddings.unsqueeze(1)).flatten(1))
+
+    def output(self, stream: ResidualStream) -> Tensor:
+        return stream.hidden
+
+
+class DeepseekV4Mtp(StreamsMtp, DeepseekV4):
     renames: ClassVar[Renames] = (*DeepseekV4.renames, (r"^model\.mtp\.", "mtp."))
 
     def __init__(self, context: BuildContext, target: Model) -> None:
         super().__init__(context, target)
         hidden_size = context.model.hidden_size
-        self.embed_tokens = self.target_embedding()
-        self.lm_head = target.lm_head.without_adapters()
         self.enorm = RMSNorm(context, "mtp.0.enorm")
         self.hnorm = RMSNorm(context, "mtp.0.hnorm")
         self.e_proj = ReplicatedLinear(context, "mtp.0.e_proj", hidden_size, hidden_size)
@@ -111,22 +135,38 @@ class DeepseekV4Mtp(DraftHead, DeepseekV4):
         copies_the_target = name.startswith(("mtp.0.emb.", "mtp.0.head."))
         return name.startswith("mtp.0.") and not copies_the_target
 
-    def begin(self, batch: ForwardBatch) -> ResidualStreams:
-        assert batch.target_hidden is not None
-        embeddings = self.e_proj(self.enorm(self.embed_tokens(batch.token_ids)))
-        streams = self.h_proj(self.hnorm(batch.target_hidden.view(-1, embeddings.shape[1])))
-        by_token = streams.view(len(embeddings), self.context.model.num_streams, -1)
-        return self.stream((by_token + embeddings.unsqueeze(1)).flatten(1))
-
     def write_cache(self, stream: Any, batch: ForwardBatch) -> None:
         layer: Any = self.layers[-1]
         layer.self_attn(stream.read(layer.attn_hc, layer.input_layernorm), batch)
 
-    def output(self, stream: ResidualStream) -> Tensor:
-        return stream.hidden
-
     def head(self, hidden: Tensor) -> Tensor:
         return self.lm_head(self.norm(self.hc_head(hidden).block_input))
+
+
+class Qwen4ExpMtp(StreamsMtp, Qwen4Exp):
+    renames: ClassVar[Renames] = ((r"^model\.mtp\.", "mtp."),)
+
+    def __init__(self, context: BuildContext, target: Model) -> None:
+        super().__init__(context, target)
+        model = context.model
+        self.enorm = RMSNorm(context, "mtp.pre_fc_norm_embedding", offset=self.norm_offset)
+        # As in vLLM. transformers takes each stream on its own.
+        self.hnorm = RMSNorm(context, "mtp.pre_fc_norm_hidden", model.residual_size, offset=self.norm_offset)
+        self.e_proj = ReplicatedLinear(context, "mtp.fc_embedding", model.hidden_size, model.hidden_size)
+        self.h_proj = ReplicatedLinear(context, "mtp.fc_hidden", model.hidden_size, model.hidden_size)
+        self.layers = [self.build_layer("mtp.layers.0", context.layers.start)]
+        self.mixer = GatedConnection(context, "mtp.hyper_connection_mixer", writes=False)
+
+    @classmethod
+    def owns(cls, name: str, model: ModelSpec) -> bool:
+        return name.startswith(("mtp.pre_fc_norm_", "mtp.fc_", "mtp.layers.0.", "mtp.hyper_connection_mixer."))
+
+    def write_cache(self, stream: Any, batch: ForwardBatch) -> None:
+        layer: Any = self.layers[-1]
+        layer.self_attn(stream.read(layer.attn_connection), batch)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(self.stream(hidden).read(self.mixer))
 
 
 class Qwen35Mtp(Mtp, Qwen35):

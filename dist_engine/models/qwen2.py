@@ -12,8 +12,12 @@ class Qwen2(Llama):
         return LlamaAttention(self.context, name, index, qkv_bias=True)
 
     def build_mlp(self, name: str, index: int) -> Block:
-        spec = self.context.model.layers[index].moe
-        if spec:
-            shared = f"{name}.shared_expert"
-            return SharedExpertMoE(self.context, name, spec, shared=shared, shared_gate=f"{shared}_gate")
+        if self.context.model.layers[index].moe:
+            return self.build_experts(name, index)
         return super().build_mlp(name, index)
+
+    def build_experts(self, name: str, index: int) -> SharedExpertMoE:
+        spec = self.context.model.layers[index].moe
+        assert spec is not None
+        shared = f"{name}.shared_expert"
+        return SharedExpertMoE(self.context, name, spec, shared=shared, shared_gate=f"{shared}_gate")

@@ -12,7 +12,7 @@ from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, Shard
 from dist_engine.layers.recurrent.delta_net import GatedDeltaNet, Projection, channels, count_channels
-from dist_engine.layers.residual import Normalized
+from dist_engine.layers.residual import Input
 from dist_engine.models.llama import Block, head_norms
 from dist_engine.models.qwen2 import Qwen2
 from dist_engine.parallel.layout import scale
@@ -55,12 +55,12 @@ class GatedAttention:
         self._head_dim = dim
         self._head_counts = [len(local_heads), len(kv_heads), len(kv_heads), len(local_heads)]
 
-    def __call__(self, x: Normalized, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: Input, batch: ForwardBatch, top_k_indices: Tensor | None = None) -> Tensor:
         heads = self.qkv_proj(x).unflatten(1, (-1, self._head_dim))
         q, k, v, gate = heads.split_with_sizes(self._head_counts, dim=1)
         if batch.query_rows is not None:
             gate = gate.index_select(0, batch.query_rows)
-        out = self.attention(q, k, v, batch)
+        out = self.attention(q, k, v, batch, top_k_indices=top_k_indices)
         return self.o_proj(self._sigmoid_gate(out.flatten(1), gate.flatten(1)))
 
 

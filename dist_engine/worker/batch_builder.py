@@ -202,12 +202,14 @@ class BatchBuilder:
         graph_breaks: Mapping[int, Callable[..., Tensor]] | None = None,
     ) -> ForwardBatch:
         token_index, rope_rows, rows, *slots = self._upload_tokens(sequences, buffers)
+        places = slots.pop() if self._inputs.shifts_positions else rope_rows
         activations = self.activations
         num_tokens = sequences.num_tokens
         return ForwardBatch(
             token_table=self._inputs.flat_tokens,
             token_index=token_index,
             positions=rope_rows,
+            places=places,
             caches=self.caches,
             slots=dict(zip(self._slot_groups, slots, strict=True)),
             metadata=metadata,
@@ -221,7 +223,10 @@ class BatchBuilder:
         )
 
     def _upload_tokens(self, sequences: Sequences, buffers: Buffers) -> list[Tensor]:
-        """Return each token's place in the token table, its rows of the RoPE and block tables, and its slots."""
+        """Return each token's place in the token table, its rows of the RoPE and block tables, and its slots.
+
+        Last comes its place in its request, if that can differ from its row of the RoPE table.
+        """
         inputs = self._inputs
         tokens = sequences.by_token()
         rows = tokens.rows
@@ -238,6 +243,7 @@ class BatchBuilder:
             inputs.rope_rows(rows, positions),
             written_rows,
             *np.where(is_cached_here, inputs.block_tables.slots(self._slot_groups, rows, positions), -1),
+            *([positions] if inputs.shifts_positions else []),
         )
 
     def _exchange_shape(self, step: SchedulerOutput, num_tokens: int, buffers: Buffers) -> ExchangeShape | None:

@@ -28,6 +28,7 @@ from dist_engine.cache.layout import CacheLayout
 from dist_engine.cache.retention import State
 from dist_engine.cache.spec import CacheGroup, CacheId, cache_groups, cached_layers
 from dist_engine.config.engine import EngineConfig
+from dist_engine.config.ngrams import NgramSpec
 from dist_engine.kernels import registry as kernels
 from dist_engine.kernels.states import LayerStates, StateCache
 from dist_engine.parallel.layout import ParallelRank, ceil_div
@@ -83,7 +84,9 @@ class _PagedStorage(_Storage):
         per_layer = len(self._spec.tensors)
         keys = tensors[::per_layer]
         values = tensors[per_layer - 1 :: per_layer]  # with one tensor, they are a part of the keys
-        return [KVCache(k, v[..., : self._spec.mixer.value_dim]) for k, v in zip(keys, values, strict=True)]
+        mixer = self._spec.mixer
+        assert not isinstance(mixer, NgramSpec)
+        return [KVCache(k, v[..., : mixer.value_dim]) for k, v in zip(keys, values, strict=True)]
 
     def starts(self, tensors: list[Tensor], index: int) -> list[int]:
         return [tensor.data_ptr() for tensor in tensors[index :: len(self._spec.tensors)]]
@@ -104,8 +107,8 @@ class _StateStorage(_Storage):
         self.num_tensors = len(self.cache_ids)
         self.tensor_block_bytes = sum(self._part_bytes)
 
-    def view(self, tensors: list[Tensor]) -> list[StateCache]:
-        caches = [self._view_layer(memory) for memory in tensors]
+    def view(self, tensors: list[Tensor]) -> list[Any]:
+        caches = [StateCache(*self._view_parts(memory)) for memory in tensors]
         if caches and self._verifies_drafts:
             self._all_layers = LayerStates.of(caches)
         return caches
@@ -113,7 +116,7 @@ class _StateStorage(_Storage):
     def starts(self, tensors: list[Tensor], index: int) -> list[int]:
         return [memory.data_ptr() + sum(self._part_bytes[:index]) for memory in tensors]
 
-    def _view_layer(self, memory: Tensor) -> StateCache:
+    def _view_parts(self, memory: Tensor) -> list[Tensor]:
         num_entries = (len(memory) - self.tensor_block_bytes) // _STATE_UNIT + 1
         parts = []
         for tensor, dtype, size in zip(self._spec.tensors, self._dtypes, self._part_bytes, strict=True):
@@ -121,7 +124,7 @@ class _StateStorage(_Storage):
             strides = (_STATE_UNIT // dtype.itemsize, rows * columns, columns, 1)
             parts.append(memory.view(dtype).as_strided((num_entries, self._heads, rows, columns), strides))
             memory = memory[size:]
-        return StateCache(*parts)
+        return parts
 
     def roll_back(self, entries: np.ndarray, num_rejected: np.ndarray) -> None:
         """One launch serves all layers, and leaves the large matrices and the null entry alone.
@@ -133,7 +136,17 @@ class _StateStorage(_Storage):
             kernels.reject_drafts(rejections, self._all_layers)
 
 
+class _HistoryStorage(_StateStorage):
+    """A state that is only a convolution's last inputs. Later tokens overwrite rejected drafts there."""
+
+    def view(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Return each layer's [entries, rows, channels]."""
+        return [self._view_parts(memory)[0].squeeze(1) for memory in tensors]
+
+
 def _storage_for(config: EngineConfig, rank: ParallelRank, group: CacheGroup) -> _Storage:
+    if group.spec.name == "ngrams":
+        return _HistoryStorage(config, rank, group)
     kind = _StateStorage if isinstance(group.spec.retention, State) else _PagedStorage
     return kind(config, rank, group)
 

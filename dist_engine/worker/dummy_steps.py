@@ -118,8 +118,8 @@ class DummySteps:
         config = self._config
         fullest = self.fullest(_SAMPLINGS[-1])
         yield fullest
-        # After a prefix, MLA takes a form that needs more memory for each token.
-        prefix_len = min(config.model.mla_prefix, config.max_model_len - max(fullest.counts))
+        # After a prefix, MLA and sparse attention take forms that need more memory for each token.
+        prefix_len = min(config.model.long_prefix, config.max_model_len - max(fullest.counts))
         if prefix_len > 0:
             yield self.fullest(prefix_len=prefix_len)
         # With the whole context behind it, since some backends' scratch grows with that.

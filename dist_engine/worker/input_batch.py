@@ -56,6 +56,7 @@ class InputBatch:
         self.flat_tokens = self.tokens.view(-1)
         self.settings = np.zeros(num_rows, dtype=list(_SETTINGS.items()))
         self._has_mrope = bool(config.vision and config.vision.mrope_section)
+        self.shifts_positions = self._has_mrope or config.model.long_rope_after is not None  # from a token's place
         self._early_positions: dict[int, np.ndarray] = {}  # by row: M-RoPE's, up to its last image's end
         self.restrictions: dict[int, Restrictions] = {}  # by row
 

@@ -73,7 +73,7 @@ class InvarianceProbes:
         if moe_specs:
             yield self._router(moe_specs[0])
             yield self._experts()
-        if model.mla_prefix:
+        if any(layer.attention.mla for layer in model.layers):
             yield self._per_head()
 
     def _randn(self, *shape: int) -> Tensor:

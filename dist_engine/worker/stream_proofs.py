@@ -19,7 +19,7 @@ _TOKEN_COUNTS = (3, 259)  # which reach both ways of splitting the columns
 
 def stream_trials(config: EngineConfig, rank: ParallelRank, device: torch.device) -> Iterator[Trial]:
     spec = config.model.streams
-    if spec is None:
+    if spec is None or spec.gate_rank:
         return
     dtype = getattr(torch, config.dtype)
     yield Trial(

@@ -10,15 +10,20 @@ from dist_engine.worker.fallbacks import prove_or_fall_back
 from dist_engine.worker.glm5_next_proofs import kda_trials
 from dist_engine.worker.lora_proofs import lora_trials
 from dist_engine.worker.mamba2_proofs import mamba2_trials
+from dist_engine.worker.qwen4_exp_proofs import gated_stream_trials, ngram_trials, pool_trials, sigmoid_delta_net_trials
 from dist_engine.worker.stream_proofs import stream_trials
 
 # Each yields nothing if the config does not use its kernels.
 _SOURCES = (
     compressed_attention_trials,
+    gated_stream_trials,
     kda_trials,
     lora_trials,
     mamba2_trials,
+    ngram_trials,
+    pool_trials,
     router_trials,
+    sigmoid_delta_net_trials,
     stream_trials,
 )
 

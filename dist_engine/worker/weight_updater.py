@@ -82,7 +82,13 @@ class WeightUpdater:
         return "+".join(filter(None, checksums)) or None
 
     def begin(self) -> None:
-        speculation = self.models[0].context.config.speculation
+        config = self.models[0].context.config
+        if config.model.ngrams:
+            raise Refusal(
+                f"{config.model.architecture} takes no update, since a host's ranks share its n-gram table.",
+                "Start a new engine on the new weights.",
+            )
+        speculation = config.speculation
         has_mtp_head = speculation is not None and speculation.method == "mtp"
         self._updates = [ModelUpdate(model) for model in (self.models if has_mtp_head else self.models[:1])]
 

@@ -15,6 +15,10 @@ SIZES += ["num_local_experts", "num_experts", "n_routed_experts", "num_experts_p
 # By default Granite 4's layers are Mamba's, and Mistral 3's text model is one published size.
 NOT_DEFAULT = {"granitemoehybrid": {"layer_types": ["attention"] * 32}, "mistral3": {"text_config": {}}}
 NOT_DEFAULT["idefics3"] = {"text_config": {}}
+# Qwen3.8-Flash-Next has by default no indexer and no n-grams.
+QWEN4_EXP = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
+QWEN4_EXP |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 7}
+NOT_DEFAULT |= {"qwen4_exp_text": QWEN4_EXP, "qwen4_exp": {"text_config": QWEN4_EXP}}
 
 
 def without_unread_rope_keys(model):
@@ -34,7 +38,8 @@ def test_keys_that_a_config_leaves_out_take_transformers_defaults(family):
     whole = AutoConfig.for_model(family.model_type, **copy.deepcopy(given)).to_dict()
     bare = sizes_alone(whole) | given
     if isinstance(family, MultimodalFamily):
-        bare |= {"text_config": sizes_alone(whole["text_config"]), "tie_word_embeddings": whole["tie_word_embeddings"]}
+        text = sizes_alone(whole["text_config"]) | given.get("text_config", {})
+        bare |= {"text_config": text, "tie_word_embeddings": whole["tie_word_embeddings"]}
     assert without_unread_rope_keys(describe(bare)) == without_unread_rope_keys(describe(whole))
 
 

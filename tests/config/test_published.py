@@ -15,7 +15,6 @@ import torch
 from dist_engine.cli.main import run
 from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
-from dist_engine.errors import Refusal
 from dist_engine.models.loader import weight_bytes
 from dist_engine.parallel.layout import ParallelRank
 
@@ -23,18 +22,8 @@ FOLDER = Path(os.environ["MODEL_CONFIG_DIR"]) if "MODEL_CONFIG_DIR" in os.enviro
 FOLDERS = [folder for folder in (FOLDER.parent / "next" / "configs", FOLDER) if folder.is_dir()] if FOLDER else []
 MODELS = {path.name: path for folder in FOLDERS for path in sorted(folder.iterdir())}
 LINES = [line for folder in FOLDERS for line in (folder.parent / "launch-lines.txt").read_text().splitlines()]
-# What the engine lacks for a model, as its refusal must name it.
-LACKING = {
-    "Qwen--Qwen3.8-Flash-Next": "Architecture Qwen4ExpForConditionalGeneration",
-}
-SERVED_LINES = [line for line in LINES if not line.startswith(("#", *LACKING))]
+SERVED_LINES = [line for line in LINES if not line.startswith("#")]
 IN_16_BITS = {"quantization_config": None}
-
-
-@pytest.mark.parametrize("model", [each for each in MODELS if each in LACKING])
-def test_a_model_that_needs_what_we_lack_is_refused_for_that(model):
-    with pytest.raises(Refusal, match=f"^{LACKING[model]}"):
-        resolve(Settings(model=str(MODELS[model])), "cpu")
 
 
 def count_text_parameters(folder):
@@ -53,12 +42,16 @@ def count_text_parameters(folder):
     return body + (0 if config.tie_word_embeddings else text.vocab_size * text.hidden_size)
 
 
-@pytest.mark.parametrize("model", [each for each in MODELS if each not in LACKING])
+@pytest.mark.parametrize("model", MODELS)
 def test_a_model_has_as_many_weights_as_in_transformers(model):
     config = resolve(
         Settings(model=str(MODELS[model]), hf_overrides=IN_16_BITS, dtype="float32", max_model_len=2), "cpu"
     )
-    assert weight_bytes(config, ParallelRank(0)) / 4 == pytest.approx(count_text_parameters(MODELS[model]), rel=1e-6)
+    count = weight_bytes(config, ParallelRank(0)) / 4
+    if config.model.ngrams:
+        gate_padding = (2 * 48 * 4 + 8) * 10240  # each of 96 blocks has 4 rows of zeros, and the output head 8
+        count += config.model.host_table_bytes / 2 - gate_padding
+    assert count == pytest.approx(count_text_parameters(MODELS[model]), rel=1e-6)
 
 
 @pytest.mark.usefixtures("without_interpreter")

@@ -35,7 +35,8 @@ SETTINGS = [
 # The cuts at TP 2, 4 and 8 are then uneven, and not nested.
 WIDE = {"num_attention_heads": 10, "hidden_size": 160, "intermediate_size": 176, "initializer_range": 0.1}
 # Sparse attention and Mamba-2 are refused.
-SERVED = [family for family, keys in FAMILIES.items() if not {"index_topk", "mamba_num_heads"} & keys.keys()]
+REFUSED_KEYS = {"index_topk", "indexer_budget", "mamba_num_heads"}
+SERVED = [family for family, keys in FAMILIES.items() if not REFUSED_KEYS & keys.keys()]
 EXPERT_PARALLEL = {"dp": 2, "tp": 2, "ep": True}
 CASES = [
     ("qwen2", WIDE, [{}, {"tp": 2, "pp": 2}, {"tp": 8}]),

@@ -49,6 +49,7 @@ async def converse(engine, model, rng, name, system):
         (2, "qwen3_next", {"max_num_batched_tokens": 24, "tp": 4}),
         (3, "nemotron_h", {"max_num_batched_tokens": 24}),
         (4, "glm5_next", {"max_num_batched_tokens": 23, "num_gpu_blocks_override": 200}),  # its states are larger
+        (5, "qwen4_exp", {"max_num_batched_tokens": 23, "num_gpu_blocks_override": 100}),  # it has two kinds
     ],
     ids=str,
 )

@@ -27,6 +27,7 @@ DRAFTERS = [
     ("mtp", "glm_moe_dsa"),
     ("mtp", "nemotron_h"),
     ("mtp", "glm5_next"),
+    ("mtp", "qwen4_exp"),
 ]
 LAYOUTS = [{}, {"tp": 2, "dcp": 2}, {"pp": 2}, {"tp": 3}, {"tp": 2, "dcp": 2, "pp": 2}, {}, {"pp": 2}, {}]
 EXPERT_PARALLEL = [("mtp", "qwen3_5_moe", {}), ("mtp", "deepseek_v3", {"pp": 2}), ("draft_model", "qwen3_moe", {})]

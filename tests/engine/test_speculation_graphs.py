@@ -11,6 +11,7 @@ CASES = {
     "mtp on a hybrid": ("mtp", "qwen3_5", {}, {}),
     "mtp on Mamba-2 under expert parallelism": ("mtp", "nemotron_h", {}, {"dp": 2, "ep": True}),
     "mtp on KDA with pooled keys under DCP": ("mtp", "glm5_next", {}, {"tp": 2, "dcp": 2}),
+    "mtp with n-grams and gated streams under DCP": ("mtp", "qwen4_exp", {}, {"tp": 2, "dcp": 2}),
     "mtp with sparse attention under DCP": ("mtp", "deepseek_v32", {}, {"tp": 2, "dcp": 2}),
     "mtp with compressed caches under DCP": ("mtp", "deepseek_v4", {}, {"tp": 2, "dcp": 2}),
     "mtp with compressed caches under expert parallelism": ("mtp", "deepseek_v4", {}, {"dp": 2, "ep": True}),

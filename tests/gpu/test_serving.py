@@ -107,7 +107,8 @@ def stale_token_ids(batch):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers_in_bfloat16(tiny, family):
     # Of 12 picks, one that flips in 16 bits moves even transformers' own results by twice the bound.
-    model = tiny(family, initializer_range=0.1, **{"index_topk": 128} if "index_topk" in FAMILIES[family] else {})
+    top_k = {key: 128 for key in ("index_topk", "indexer_budget") if key in FAMILIES[family]}
+    model = tiny(family, initializer_range=0.1, **top_k)
     with start_on_gpu(model, dtype="bfloat16", distributed_executor_backend="inline") as llm:
         assert_close_to_reference(model, serve_some(llm, model))
 

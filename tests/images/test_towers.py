@@ -20,6 +20,7 @@ MODELS = {
     "kimi_k25": ("kimi_k25", {}),
     "idefics3": ("idefics3", {}),
     "glm5_next": ("glm5_next", {}),
+    "qwen4_exp": ("qwen4_exp", {}),
 }
 LAYOUTS = [{"tp": 3}, {"pp": 2}, {"tp": 2, "dcp": 2, "block_size": 4}, {}]
 # Each engine starts a process for its images, which takes seconds.
@@ -51,5 +52,6 @@ def test_images_equal_transformers_in_chunks_and_from_the_cache(vision, name, la
         again = ask(llm, prompts)
         assert_equal_with_images(llm, model, prompts * 2, cold + again)
         hits = cached(again)[1:] if "dp" in layout else cached(again)  # the shortest can go to the other replica
-        assert family in ("qwen3_5", "glm5_next") or min(hits) > 0  # whose states are not kept for such short prompts
+        is_hybrid = family in ("qwen3_5", "glm5_next", "qwen4_exp")  # whose states are not kept for such short prompts
+        assert is_hybrid or min(hits) > 0
         assert "dp" in layout or llm.status()["replicas"][0]["encoded_images"] in (3, 4)

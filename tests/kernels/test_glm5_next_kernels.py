@@ -109,7 +109,7 @@ def test_the_clamped_activation_equals_its_reference():
 
 @pytest.mark.parametrize("block_size", [4, 16])
 def test_pooled_keys_are_scored_where_they_lie(block_size):
-    keys = pooled_keys(randn(9, block_size, 1, 32), 4)
+    keys = pooled_keys(randn(9, block_size, 1, 32), 4, 16)
     work = IndexWork(ints([[5, 2, 7, 1, 8, 3, 4]]), ints([[0, 0, 2, 0, 7]]), max_tokens=2)
     q = randn(2, 3, 16)
     head_weights = randn(2, 3)

@@ -35,7 +35,7 @@ CASES = [
 ]
 if os.environ.get("FULL_SWEEP"):
     CASES += [(family, layout) for family in KINDS for layout in LAYOUTS]
-    REFUSED = ("deepseek_v4", "glm5_next", "nemotron_h")
+    REFUSED = ("deepseek_v4", "glm5_next", "nemotron_h", "qwen4_exp")
     CASES += [(family, {}) for family in FAMILIES if family not in (*KINDS, *REFUSED)]
 
 

@@ -85,7 +85,14 @@ _DEEPSEEK_V4 |= {"index_topk": 3, "index_n_heads": 32, "index_head_dim": 16}
 _DEEPSEEK_V4 |= {"n_routed_experts": 7, "num_hash_layers": 1}
 _DEEPSEEK_V4 |= {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 32}}
 _DEEPSEEK_V4 |= {"intermediate_size": 32, "moe_intermediate_size": 32}  # two names for one size
+# Prompts outgrow the top k, which is three pools. A second stage has the n-grams, whose table is saved in three shards.
+_QWEN4_EXP = _HYBRID_EXPERTS | {"num_hidden_layers": 4, "layer_types": ["linear_attention", "indexed_attention"] * 2}
+_QWEN4_EXP |= {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 12}
+_QWEN4_EXP |= {"indexer_compress_ratio": 4, "hc_lowrank": 10, "output_gate_type": "sigmoid", "ple_layer_ids": [3]}
+_QWEN4_EXP |= {"ple_embed_dim": 64, "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 3}
+_QWEN4_EXP |= {"rope_parameters": _MROPE | {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}}
 FAMILIES = {
+    "qwen4_exp": _QWEN4_EXP,
     "deepseek_v4": _DEEPSEEK_V4,
     "mistral4": _MISTRAL4,
     "glm5_next": _GLM5_NEXT,
@@ -146,6 +153,7 @@ WRAPPERS = {
     "glm5_next": {"vision_config": _GLM_VISION, "tie_word_embeddings": False},
     "qwen3_5": {"vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"vision_config": _QWEN_VISION},
+    "qwen4_exp": {"vision_config": _QWEN_VISION},
     "qwen3_vl": {"vision_config": _QWEN_VISION},
     "qwen3_vl_moe": {"vision_config": _QWEN_VISION},
     "kimi_k25": {"vision_config": _VISION, "projection_hidden_size": 16, "tie_word_embeddings": False},
@@ -210,9 +218,13 @@ def save_tiny(path, family, **changes):
             tensor.normal_(0.0, 0.3)
         elif name.endswith("tid2eid"):  # some tokens list an expert twice
             tensor.random_(model.config.n_routed_experts)
+        elif ".ple_embedding." in name:  # which is random already, or a constant of the hash
+            continue
+        elif name.endswith("ple.conv1d.weight"):  # which starts at 0
+            tensor.normal_(0.0, 0.3)
         elif name.endswith("A_log"):  # slow decays, or a wrong state would soon be forgotten
             tensor.normal_(-3.0, 1.0)
-        elif "norm" in name and "linear_attn" not in name and family.startswith(("qwen3_5", "qwen3_next")):
+        elif "norm" in name and "linear_attn" not in name and family.startswith(("qwen3_5", "qwen3_next", "qwen4")):
             tensor.normal_(0.0, 0.2)  # these multiply by 1 + w
         elif name.endswith("k_norm.bias"):
             tensor.normal_(0.0, 0.2)

@@ -19,6 +19,7 @@ from torch import nn
 from tests.support.checkpoints import COMMON, FAMILIES, WRAPPERS, Tiny, save_tiny
 from tests.support.deepseek_v4 import add_deepseek_v4_mtp
 from tests.support.engines import generate
+from tests.support.qwen4_exp import add_qwen4_exp_mtp
 
 QUALITIES = ("perfect", "partly right", "useless")
 MTP_FAMILIES = (
@@ -32,6 +33,7 @@ MTP_FAMILIES = (
     "glm4_moe_lite",
     "nemotron_h",
     "glm5_next",
+    "qwen4_exp",
 )
 # Of the embedding's values. A tiny model's layers add about 3 in all.
 _EMBEDDING_SCALES = {"perfect": 150.0, "partly right": 7.0}
@@ -93,7 +95,8 @@ def _residual_streams(model, ids):
     """Each layer's input, and then the last layer's output. transformers reports that one only after the final norm."""
     norm_inputs = []
     decoder = model.get_decoder()
-    after_the_layers = decoder.hc_head if model.config.model_type == "deepseek_v4" else _last_norm(decoder)
+    collapse = {"deepseek_v4": "hc_head", "qwen4_exp": "hyper_connection_mixer"}.get(model.config.model_type)
+    after_the_layers = getattr(decoder, collapse) if collapse else _last_norm(decoder)
     with after_the_layers.register_forward_pre_hook(lambda _, inputs: norm_inputs.extend(inputs)):
         seen = model(ids, use_cache=False, output_hidden_states=True)
     return [*seen.hidden_states[:-1], *norm_inputs]
@@ -111,6 +114,8 @@ def save_pair(folder, method, family="llama", quality="partly right", drafter=No
         target.model.save_pretrained(target.path)
     if method == "mtp" and family == "deepseek_v4":
         return Pair(target, {"method": method}, add_deepseek_v4_mtp(target, changes, by_last_token))
+    if method == "mtp" and family == "qwen4_exp":
+        return Pair(target, {"method": method}, add_qwen4_exp_mtp(target, changes, by_last_token))
     if method == "mtp":
         return Pair(target, {"method": method}, _add_mtp(target, family, changes, by_last_token))
     path = folder / "drafter"

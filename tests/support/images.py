@@ -58,6 +58,7 @@ def _qwen(**tower):
 KINDS = {
     "qwen3_5": _qwen(),
     "qwen3_5_moe": _qwen(),
+    "qwen4_exp": _qwen(),
     "qwen3_vl": _qwen(deepstack_visual_indexes=[0, 2]),
     "glm5_next": Kind(
         {"vision_config": _GLM_TOWER, "image_token_id": IMAGE_ID},

@@ -18,10 +18,12 @@ from dist_engine.kernels.activation import CLAMPED_SILU, CLAMPED_SWIGLU
 from dist_engine.kernels.compressed import KeyChoice, LayerCaches, PagedEntries, Pooling, Tokens
 from dist_engine.kernels.delta_net import DeltaNetWeights
 from dist_engine.kernels.fp8 import FP8, Fp8Tensor
+from dist_engine.kernels.gated_streams import StreamGates
 from dist_engine.kernels.indexer import KeyShard
 from dist_engine.kernels.invariant import Leaves
 from dist_engine.kernels.kda import KdaWeights
 from dist_engine.kernels.mamba2 import Mamba2Weights
+from dist_engine.kernels.ngrams import EmbeddingTable, NgramHash, NgramNorms
 from dist_engine.kernels.norm import AddNorm
 from dist_engine.kernels.packed import PackedTensor
 from dist_engine.kernels.rotary import HeadNorms, Rotary
@@ -323,6 +325,30 @@ def deepseek_v4(dtype, cache_dtype):
     registry.select_experts.on_gpu(torch.empty(33, 384), None, experts, listed=ints(33, 6))
 
 
+def qwen4_exp(dtype):
+    """Qwen3.8-Flash-Next's, with its table in each format."""
+    norm = torch.empty(4, 2560)
+    gates = StreamGates(norm, torch.empty(328, 10240, dtype=dtype), torch.empty(10240, 320, dtype=dtype), 1e-6)
+    for tokens in (1, 32, 513):
+        streams = torch.empty(tokens, 10240, dtype=dtype)
+        block_output = torch.empty(tokens, 2560, dtype=dtype)
+        registry.read_gated_streams.on_gpu(streams, block_output, torch.empty(tokens, 4), gates)
+
+    ngrams = NgramHash(ints(3).long(), ints(16).long(), ints(16).long(), end_of_text=248044)
+    fp8, fp4, scales = (torch.empty(99, columns, dtype=torch.uint8) for columns in (160, 80, 10))
+    for table in (EmbeddingTable(fp8.to(dtype)), EmbeddingTable(fp8), EmbeddingTable(fp4, scales)):
+        registry.look_up_ngrams.on_gpu(ints(4096), ints(513).long(), ints(513), ngrams, table, dtype)
+    registry.gate_ngrams.on_gpu(streams, streams, block_output, NgramNorms(norm, norm, norm, 1e-6))
+    filters = streams.new_empty(10240, 1, 4)
+    registry.add_dilated_conv.on_gpu(streams, streams, filters, 3, streams.new_empty(8, 12, 10240), ints(513, 5))
+
+    qk = streams.new_empty(513, 5, 128)
+    entries = streams.new_empty(8, 16, 1, 192)
+    norms = HeadNorms(norm[0], norm[0], 1e-6)
+    registry.cache_mean_pools.on_gpu(qk, entries, ints(513), ints(513), torch.empty(4096, 64), norms, 4)
+    registry.expand_pools.on_gpu(ints(513, 512), ints(513), 4)
+
+
 def small_kernels(dtype):
     x = torch.empty(64, 4096, dtype=dtype)
     heads = x.view(64, 64, 64)
@@ -349,7 +375,7 @@ def launches(capability, everything):
         calls += [partial(gemma4, half), partial(minimax, half), *(partial(gpt_oss, n, half) for n in (1, 32, 2048))]
     for dtype in (half, torch.float32) if everything else (half,):
         calls += [partial(delta_net, dtype), partial(mamba2, dtype), partial(glm5_next, dtype)]
-        calls += [partial(deepseek_v4, dtype, dtype), partial(hyper_connections, dtype)]
+        calls += [partial(deepseek_v4, dtype, dtype), partial(hyper_connections, dtype), partial(qwen4_exp, dtype)]
         calls += mla_launches(dtype, has_fp8, everything)
         for heads in (HEADS | MORE_HEADS if everything else HEADS).values():
             calls.append(partial(attention, heads, dtype))

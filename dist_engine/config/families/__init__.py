@@ -23,6 +23,7 @@ from dist_engine.config.families import (
     phi,
     qwen,
     qwen3_5,
+    qwen4_exp,
 )
 from dist_engine.config.families.common import Family, MultimodalFamily
 from dist_engine.config.hf_config import Json, longest_context, overridden, refuse_unread_keys, text_model
@@ -73,6 +74,8 @@ FAMILIES: dict[str, Family | MultimodalFamily] = {
     "Qwen3_5MoeForConditionalGeneration": qwen3_5.QWEN3_5_MOE,
     "Qwen3VLForConditionalGeneration": qwen.QWEN3_VL,
     "Qwen3VLMoeForConditionalGeneration": qwen.QWEN3_VL_MOE,
+    "Qwen4ExpForCausalLM": qwen4_exp.TEXT,
+    "Qwen4ExpForConditionalGeneration": qwen4_exp.QWEN4_EXP,
 }
 
 # config.json's names for the activations, and ours.

@@ -44,7 +44,7 @@ def _qwen3_next(config: Json, index: int) -> LayerSpec:
     return structs.replace(_qwen3_5(config, index), moe=experts_with_shared(config, index))
 
 
-def _qwen3_5_moe(config: Json, index: int) -> LayerSpec:
+def moe_layer(config: Json, index: int) -> LayerSpec:
     """Qwen3-Next's layer. The config need not give `intermediate_size`, since no layer is dense."""
     return _qwen3_next({"intermediate_size": 0} | config, index)
 
@@ -90,7 +90,7 @@ MOE_TEXT = Family(
     model_type="qwen3_5_moe_text",
     implementation="qwen3_5:Qwen35",
     mtp=_QWEN3_5_MTP,
-    read_layer=_qwen3_5_moe,
+    read_layer=moe_layer,
     max_positions=32768,
     defaults=_MOE_DEFAULTS,
     fixed=_FIXED | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)},

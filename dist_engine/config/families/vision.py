@@ -117,6 +117,7 @@ _QWEN3_VL = _qwen(default_token_id=151655, mrope_section=(24, 20, 20), deepstack
 VISION_FAMILIES = {
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5,
+    "qwen4_exp": _QWEN3_5,
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL,
     "glm5_next": VisionFamily(

@@ -44,8 +44,8 @@ class SharedExpertMoE:
                 self.shared_gate = UnquantizedLinear(context, shared_gate, context.model.hidden_size, 1)
         self._kernels = context.kernels
 
-    def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        inputs = self.experts.normalize(normalized)
+    def __call__(self, normalized: Normalized | Tensor, batch: ForwardBatch) -> Tensor:
+        inputs = normalized if isinstance(normalized, Tensor) else self.experts.normalize(normalized)
         routed = self.experts(inputs, batch)
         if self.shared_expert is None:
             return routed

@@ -13,7 +13,7 @@ from dist_engine.layers.context import BuildContext
 from dist_engine.layers.forward_batch import ForwardBatch
 from dist_engine.layers.linear import MergedLinear, RowParallelLinear, Shard
 from dist_engine.layers.recurrent.base import ROW_ALIGNMENT, LocalHeads, RecurrentLayer
-from dist_engine.layers.residual import Normalized
+from dist_engine.layers.residual import Input
 from dist_engine.layers.source import Slice
 from dist_engine.parallel.layout import scale, split_evenly
 
@@ -66,6 +66,7 @@ class GatedDeltaNet(RecurrentLayer):
             key_heads=len(key_heads),
             group=group,
             offset=offset,
+            has_sigmoid_gate=spec.has_sigmoid_gate,
         )
         self._kernel = context.kernels.delta_net
         self.out_proj = RowParallelLinear(
@@ -76,8 +77,8 @@ class GatedDeltaNet(RecurrentLayer):
             cuts=context.cuts(lambda tp: split_evenly(spec.value_heads, tp), spec.value_dim),
         )
 
-    def __call__(self, normalized: Normalized, batch: ForwardBatch) -> Tensor:
-        qkvz, ba = self.in_proj(normalized)
+    def __call__(self, x: Input, batch: ForwardBatch) -> Tensor:
+        qkvz, ba = self.in_proj(x)
         return self.out_proj(self.advance(batch, qkvz, ba))
 
     def _recur(self, requests: StateBatch, cache: StateCache, *per_token: Tensor) -> Tensor:
