@@ -1,7 +1,6 @@
 """The prompt of DeepSeek-V4, which ships no chat template."""
 
 import json
-from itertools import groupby
 from typing import Any
 
 from dist_engine.chat.formats import DEEPSEEK_V4
@@ -86,32 +85,22 @@ def render(
 
     last_user = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=-1)
     first_reasoning = last_user if drop_thinking and not tools else 0
-    call_ids: list[str] = []
-    for is_users_turn, turn in groupby(enumerate(messages), lambda item: item[1]["role"] in ("user", "tool")):
-        if is_users_turn:
-            pieces.append(_users_turn([message for _, message in turn], call_ids))
-            continue
-        for index, message in turn:
-            if message["role"] == "assistant":
+    is_users_turn = False
+    for index, message in enumerate(messages):
+        match message["role"]:
+            case "user" | "tool":  # which share one turn
+                pieces.append("\n\n" if is_users_turn else "<｜User｜>")
+                is_result = message["role"] == "tool"
+                pieces.append(f"<tool_result>{message['content']}</tool_result>" if is_result else message["content"])
+                is_users_turn = True
+            case "assistant":
                 pieces.append(_reply(message, has_reasoning=thinking and index >= first_reasoning))
                 if not (continue_final_message and index == len(messages) - 1):
                     pieces.append(END)
-                call_ids = [call["id"] for call in message.get("tool_calls", ())]
+                is_users_turn = False
     if add_generation_prompt:
         pieces.append(_reply_header(has_reasoning=thinking))
     return "".join(pieces)
-
-
-def _users_turn(messages: list[Json], call_ids: list[str]) -> str:
-    """The user's texts and the tools' results. A result names no call, so the results take the calls' order."""
-    order = {call_id: place for place, call_id in enumerate(call_ids)}
-    results = [message for message in messages if message["role"] == "tool"]
-    in_order = iter(sorted(results, key=lambda result: order.get(result.get("tool_call_id", ""), 0)))
-    parts = [
-        message["content"] if message["role"] == "user" else f"<tool_result>{next(in_order)['content']}</tool_result>"
-        for message in messages
-    ]
-    return "<｜User｜>" + "\n\n".join(parts)
 
 
 def _reply_header(has_reasoning: bool) -> str:
