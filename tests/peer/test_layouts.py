@@ -48,6 +48,7 @@ def assert_hands_over(model, prefill, decode, seed, expected):
         ("llama", {"tp": 4}, {"pp": 2, "block_size": 128}, [192, 144, 0], [128, 128, 0]),
         ("gpt_oss", {"tp": 2, "dcp": 2}, {"dp": 2}, [192, 144, 0], [192, 144, 0]),
         ("deepseek_v3", {"tp": 3, "dcp": 3, "interleave": 4}, {"tp": 2}, [192, 144, 0], [192, 144, 0]),
+        ("deepseek_v4", {"tp": 2, "dcp": 2}, {}, [192, 144, 0], [192, 144, 0]),
         ("qwen3_5", {}, {"tp": 2, "dcp": 2}, [192, 144, 0], [192, 128, 0]),
     ],
 )
