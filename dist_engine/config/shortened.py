@@ -78,6 +78,7 @@ def _lightened(layer: LayerSpec, ep_ranks: int) -> LayerSpec:
         # Every token takes every expert, or rounding would change its top k. One rank can then hold them all too.
         count = min(layer.moe.count, max(layer.moe.active, ep_ranks))
         moe = structs.replace(layer.moe, count=count, active=count, groups=1, active_groups=1)
+        moe = structs.replace(moe, by_token_id=False)  # such a layer could begin no stage
         layer = structs.replace(layer, moe=moe)
     if layer.recurrence:
         layer = structs.replace(layer, recurrence=structs.replace(layer.recurrence, draft_tokens=0))

@@ -104,6 +104,13 @@ def test_flags_that_the_few_layers_leave_out_are_still_accepted(check):
     assert (passed, report["refusal"]) == (True, None) and any("FP8" in note for note in report["notes"])
 
 
+def test_a_first_layer_that_routes_by_token_id_is_copied_to_fill_the_stages(check):
+    layers = {"num_hidden_layers": 5, "layer_types": ["sliding_attention"] * 5, "mlp_layer_types": None}
+    overrides = json.dumps(layers | {"num_hash_layers": 1})
+    passed, report = check("-pp", 3, "--hf-overrides", overrides, family="deepseek_v4")
+    assert (passed, report["refusal"]) == (True, None)
+
+
 def test_a_collective_that_is_wrong_only_for_large_calls_is_refused_by_name(check, plant):
     def loses_a_value(call, x):
         call(x)
