@@ -311,6 +311,36 @@ DEEPSEEK_V4_FLASH_RANK = Shape(
     },
     quantization=_BLOCK_FP8 | {"fmt": "e4m3", "scale_fmt": "ue8m0"},
 )
+# The same of Qwen3.8-Flash-Next at TP 4, in 12 of its 48 layers. Every fourth has sparse attention.
+QWEN3_8_FLASH_RANK = Shape(
+    "Qwen4ExpForConditionalGeneration",
+    "qwen4_exp",
+    {
+        "text_config": {
+            **_QWEN3_5_TEXT,
+            "num_hidden_layers": 12,
+            "hidden_size": 2560,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 1,
+            "linear_num_key_heads": 4,
+            "linear_num_value_heads": 12,
+            "output_gate_type": "sigmoid",
+            "moe_intermediate_size": 160,
+            "shared_expert_intermediate_size": 160,
+            "indexer_n_heads": 4,
+            "indexer_kv_heads": 1,
+            "indexer_head_dim": 128,
+            "indexer_budget": 2048,
+            "indexer_compress_ratio": 4,
+            "ple_layer_ids": [2],
+            "ngram_vocab_size_base": 500_000,  # a 40th of the published table, and still larger than any cache
+            "split_ngram_parts": 128,
+            "vocab_size": 62080,
+            "eos_token_id": 1,
+        },
+        "vision_config": {"depth": 1, "out_hidden_size": 2560},
+    },
+)
 
 _WITH_CONVERSATIONS = (*Row.workloads, "deep", "fanout", "agents")
 _SHORT_CONTEXTS = ("single", "batch32", "mixed", "prefill")
@@ -346,6 +376,7 @@ ROWS = {
     "nemotron3-nano-13l": Row(NEMOTRON_NANO),
     "nemotron3-super-rank": Row(NEMOTRON_SUPER_RANK),
     "glm5.3-flash-rank": Row(GLM5_FLASH_RANK, options={"language_model_only": True}),
+    "qwen3.8-flash-next-rank": Row(QWEN3_8_FLASH_RANK, options={"language_model_only": True}),
     # vLLM takes no other type of cache for this family, and wants this block size.
     "deepseek-v4-flash-rank": Row(
         DEEPSEEK_V4_FLASH_RANK, options={"kv_cache_dtype": "fp8"}, vllm_options={"block_size": 256}

@@ -39,6 +39,7 @@ MINISTRAL3_ROPE = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 128.0, "ori
 MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 KIMI_ROPE = {"rope_type": "yarn", "rope_theta": 5e4, "factor": 32.0, "original_max_position_embeddings": 4096}
 KIMI_ROPE |= {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+QWEN_ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
 
 MODELS = {
     "gpt-oss-20b": shape("gpt_oss", 65536, 2880, 2880, (64, 8, 64), [S, F], num_local_experts=32),  # 201,088 tokens
@@ -113,6 +114,13 @@ MODELS = {
         moe_shared_expert_intermediate_size=5376, moe_latent_size=1024,
     ),
     "Qwen3.5-9B": shape("qwen3_5_text", 65536, 4096, 12288, (16, 4, 256), [L, L, L, F]),  # 248,320 tokens
+    "Qwen3.8-Flash-Next": shape(  # 248,320 tokens, 512 experts, 20 million rows a head and a budget of 2,048
+        "qwen4_exp", 65536, 2560, 640, (24, 2, 256), [L, L, "indexed_attention", L], linear_num_value_heads=48,
+        output_gate_type="sigmoid", num_experts=48, moe_intermediate_size=640, shared_expert_intermediate_size=640,
+        indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=128, indexer_budget=512, indexer_compress_ratio=4,
+        ple_layer_ids=[2], ngram_vocab_size_base=100_000, split_ngram_parts=128, eos_token_id=1,
+        rope_parameters=QWEN_ROPE,
+    ),
 }  # fmt: skip
 
 
@@ -127,6 +135,10 @@ def build(family, keys, device):
             tensor.normal_(-3.0, 1.0)
         elif name.endswith("tid2eid"):
             tensor.random_(model.config.n_routed_experts)
+        elif name.endswith("ple.conv1d.weight"):  # it starts at 0
+            tensor.normal_(0.0, 0.2)
+        elif not tensor.is_floating_point():  # the n-grams' hash
+            continue
         elif tensor.ndim == 1 or name.endswith("_bias"):  # they start at 0 or 1, where dropping one would go unseen
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
         if family == "gemma4_text" and name.endswith("k_norm.weight"):  # it has no other scale on its scores

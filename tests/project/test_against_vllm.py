@@ -37,6 +37,7 @@ SMALL_NEMOTRON = SMALL_EXPERTS | {"hybrid_override_pattern": "ME*", "num_hidden_
 SMALL_NEMOTRON |= {"mamba_num_heads": 2, "n_groups": 1}
 SMALL_GLM = SMALL_EXPERTS | {"num_hidden_layers": 4, "mlp_layer_types": ["dense"] * 3 + ["sparse"]}
 SMALL_GLM |= {"linear_num_heads": 1, "q_lora_rank": 128}
+SMALL_QWEN4_EXP = {"num_experts": 24, "moe_intermediate_size": 512, "ple_layer_ids": [1], "ngram_vocab_size_base": 2000}
 SMALL_DEEPSEEK_V4 = {"hidden_size": 128, "num_attention_heads": 2, "vocab_size": 512, "n_routed_experts": 8}
 SMALL_DEEPSEEK_V4 |= {"num_hidden_layers": 4, "moe_intermediate_size": 128, "q_lora_rank": 128, "o_lora_rank": 128}
 
@@ -49,8 +50,8 @@ def shrunken(shape):
     if shape.model_type == "glm5_next":
         text = shape.config["text_config"] | SMALL | SMALL_GLM
         return replace(shape, config={"text_config": text, "vision_config": SMALL_TOWER})
-    if shape.model_type.startswith("qwen3_5"):
-        text = shape.config["text_config"] | SMALL_HYBRID
+    if shape.model_type.startswith("qwen3_5") or shape.model_type == "qwen4_exp":
+        text = shape.config["text_config"] | SMALL_HYBRID | (SMALL_QWEN4_EXP if shape.model_type == "qwen4_exp" else {})
         return replace(shape, config={"text_config": text, "vision_config": SMALL_TOWER})
     return replace(shape, config=shape.config | SMALL)
 
@@ -110,6 +111,7 @@ def test_a_row_with_adapters_writes_them_and_gives_them_to_its_requests(small, t
         ("nemotron3-nano-13l", 4 * 2 * 64 * 128 + 512 * 2 * 2 * 128),
         ("nemotron3-super-rank", 4 * 2 * 64 * 128 + 512 * 2 * 2 * 128),
         ("glm5.3-flash-rank", 4 * 3 * 128 * 128 + 512 * (512 + 2 * 128)),
+        ("qwen3.8-flash-next-rank", 4 * 128 * 128 + 512 * (2 * 2 * 256 + 128 + 64)),
     ],
 )
 def test_a_hybrid_row_serves_and_its_limit_counts_its_checkpoints_bytes(small, tmp_path, capsys, row, cache_bytes):
@@ -120,10 +122,10 @@ def test_a_hybrid_row_serves_and_its_limit_counts_its_checkpoints_bytes(small, t
 
     saved = load_file(model / "model.safetensors")
     assert ("backbone.embeddings.weight" in saved) == row.startswith("nemotron")  # the name that vLLM reads
-    layers = {name: tensor.nbytes for name, tensor in saved.items() if ".layers." in name}
+    layers = {name: tensor.nbytes for name, tensor in saved.items() if ".layers." in name and "embed" not in name}
     experts = sum(size for name, size in layers.items() if ".experts." in name)
     config = build_config(ROWS[row].shape).get_text_config()
-    unchosen = 1 - config.num_experts_per_tok / config.n_routed_experts
+    unchosen = 1 - config.num_experts_per_tok / SMALL_EXPERTS["n_routed_experts"]
 
     def seconds(requests):
         return 256 * (sum(layers.values()) - experts * unchosen**requests + requests * cache_bytes) / 3.08e12

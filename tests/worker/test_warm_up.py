@@ -18,6 +18,7 @@ pytestmark = pytest.mark.slow
         "qwen3.5-9b",
         "glm5.3-flash-rank",
         "deepseek-v4-flash-rank",
+        "qwen3.8-flash-next-rank",
     ],
 )
 def test_no_step_needs_a_kernel_that_start_up_left_out(row):

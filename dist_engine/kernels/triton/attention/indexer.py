@@ -33,7 +33,7 @@ SCORE_TILING = ScoreTiling(keys=64, warps=4, stages=3)
 TOP_K_TILING = TopKTiling(max_scores=8192, scores_per_thread=32)
 
 
-@triton.jit(do_not_specialize=["table_stride"])
+@triton.jit(do_not_specialize=["table_stride"], do_not_specialize_on_alignment=["weights"])
 def _index_scores(
     queries, weights, keys, tables, items, scores, table_stride, scores_stride,
     HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_HEADS: tl.constexpr, PADDED_DIM: tl.constexpr, PAGE: tl.constexpr,
@@ -69,7 +69,7 @@ def _index_scores(
 
 def index_scores(q: Tensor, weights: Tensor, keys: Tensor, work: IndexWork, scores: Tensor) -> None:
     _, heads, dim = q.shape
-    padded_heads = max(next_power_of_2(heads), 16)
+    padded_heads = max(next_power_of_2(heads), 16 // work.max_tokens)  # a product has 16 columns or more
     padded_dim = max(next_power_of_2(dim), 16)
     page = keys.shape[1]
     key_stride = dim if keys.is_contiguous() else keys.stride(0) // page  # pooled keys lie further apart
