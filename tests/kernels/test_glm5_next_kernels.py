@@ -35,22 +35,23 @@ def ints(values):
     ids=["token by token", "in chunks", "a verification graph"],
 )
 def test_a_mixed_step_leaves_the_references_outputs_and_states_and_contains_a_nan(kernel, longest, graph):
-    weights = KdaWeights(randn(72, 1, 3) / 2, randn(2) / 4, randn(24) - 3, randn(12), 1e-5, -5.0, key_heads=2)
+    weights = KdaWeights(randn(72, 1, 3) / 2, randn(2) / 4, randn(24) - 3, randn(12), 1e-5, -3.0, key_heads=2)
     cache = StateCache(*(torch.zeros(7, 2, *shape, device=DEVICE) for shape in SPEC.head_shapes))
     widths = [72, 2, 24, 24]
-    earlier = batch([4] * 3, [(0, 1), (0, 2), (0, 3)], [1, 1, 0])
+    earlier = batch([4] * 3, [(0, 1), (0, 2), (0, 3)], [1, 1, 1])
     kernels.kda.reference(*randn(12, sum(widths)).split(widths, dim=1), weights, cache, earlier)
     copy = StateCache(*(part.clone() for part in vars(cache).values()))
     counts = [1, longest, 2, 1, 4, 2]
     inputs = randn(sum(counts), sum(widths)).split(widths, dim=1)
     inputs[0][-2:] = torch.nan
-    # In place, from a snapshot, padding, and from nothing.
-    step = batch(counts, [(1, 1), (2, 4), (3, 3), (0, 0), (2, 5), (0, 6)], [0, 0, 0, 0, 1, 0], graph)
+    # In place, from a snapshot, to nowhere, and from nothing.
+    step = batch(counts, [(1, 1), (2, 4), (3, 3), (2, 0), (2, 5), (0, 6)], [0, 0, 0, 0, 1, 0], graph)
     seen = kernel.on_gpu(*inputs, weights, cache, step)
     assert_close(seen[:-2], kernels.kda.reference(*inputs, weights, copy, step)[:-2])
     for entry in range(6):
         assert_close(cache.current(entry), copy.current(entry))
     assert cache.conv[:6].equal(copy.conv[:6])
+    assert not any(part[0].any() for part in vars(cache).values())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

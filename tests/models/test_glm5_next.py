@@ -1,5 +1,8 @@
 """GLM-5.3-Flash's saved forms, its clamp, and what it refuses. test_families.py has it under each layout."""
 
+import json
+import statistics
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,8 +12,8 @@ from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from tests.support.checkpoints import Tiny, save_tiny
 from tests.support.drafters import always_drafting, draft_counts, save_pair
-from tests.support.engines import assert_equal_to_reference, generate, start
-from tests.support.fp8 import save_fp8, with_weights
+from tests.support.engines import assert_equal_to_reference, generate, logprob_gaps, start
+from tests.support.fp8 import FP8, load_reference, save_fp8, with_weights
 
 
 def test_the_published_names_and_transformers_own_both_load(tiny, tmp_path):
@@ -34,6 +37,49 @@ def test_activations_past_the_limit_are_clamped(tmp_path):
     model.model.save_pretrained(tmp_path)
     with start(model) as llm:
         assert_equal_to_reference(model, generate(llm, model.prompts(21, 3)))
+
+
+@torch.no_grad()
+def test_every_constant_is_read_from_a_config_in_the_published_form(tmp_path):
+    """With the published values, an epsilon or one Sinkhorn iteration more would change too little to be seen.
+
+    The last layer attends, so that it computes only the sampled tokens.
+    """
+    streams = {"hc_mult": 3, "hc_sinkhorn_iters": 2, "hc_eps": 0.05, "rms_norm_eps": 0.1}
+    kda = {"linear_lower_bound": -2.0, "linear_conv_kernel_dim": 3}
+    layer_types = ["linear_attention", "linear_attention", "deepseek_sparse_attention"]
+    model = save_tiny(tmp_path, "glm5_next", layer_types=layer_types, **streams, **kda)
+    for name, tensor in model.model.named_parameters():
+        if name.endswith("_hc.base"):  # far from balanced, so that each iteration counts
+            tensor.normal_(0.0, 3.0)
+    model.model.save_pretrained(tmp_path)
+    saved = json.loads((tmp_path / "config.json").read_text())
+    text = {key: value for key, value in saved["text_config"].items() if not key.startswith("linear_")}
+    text["linear_attn_config"] = {"num_heads": 6, "head_dim": 8, "short_conv_kernel_size": 3, "gate_lower_bound": -2.0}
+    (tmp_path / "config.json").write_text(json.dumps(saved | {"text_config": text}))
+    with start(model) as llm:
+        assert_equal_to_reference(model, generate(llm, model.prompts(21, 3)))
+
+
+def test_the_mtp_layer_has_experts_even_if_the_first_sparse_layer_has_none(tiny):
+    overrides = {"mlp_layer_types": ["dense", "dense", "sparse"], "num_nextn_predict_layers": 1}
+    speculation = {"method": "mtp", "num_speculative_tokens": 1}
+    settings = Settings(
+        model=str(tiny("glm5_next").path), hf_overrides=overrides, speculative_config=speculation, load_format="dummy"
+    )
+    (layer,) = resolve(settings, "cpu").model.draft_layers
+    assert layer.indexer and layer.moe and layer.moe.count == 12
+
+
+def test_an_fp8_cache_rounds_the_latent_and_leaves_the_indexer_exact(tiny):
+    model = tiny("glm5_next")
+    with start(model, kv_cache_dtype="fp8") as llm:
+        results = generate(llm, model.prompts(70, 3))
+    rounding = load_reference(model.path)
+    latent_norm = rounding.get_decoder().layers[1].self_attn.kv_a_layernorm
+    latent_norm.register_forward_hook(lambda module, inputs, latent: latent.to(FP8).float())
+    # A mean, since float32's noise can tip a single value over to the next FP8 number.
+    assert statistics.mean(gap for result in results for gap in logprob_gaps(rounding, result)) < 1e-3
 
 
 def test_block_fp8_equals_its_dequantized_weights(tiny, tmp_path):
