@@ -100,8 +100,8 @@ MODELS = {
         residual_multiplier=0.22, logits_scaling=10,
     ),
     "GLM-5.3-Flash": shape(  # 154,880 tokens, 288 experts and a top k of 2,048
-        "glm5_next", 65536, 4096, 12288, (64, 64), [L, "indexed_attention", L], n_routed_experts=16, index_kpool=4,
-        mlp_layer_types=["dense", "sparse", "sparse"], pad_token_id=None, index_topk=512,
+        "glm5_next", 65536, 4096, 12288, (64, 64), [L, "deepseek_sparse_attention", L], n_routed_experts=16,
+        index_kpool=4, mlp_layer_types=["dense", "sparse", "sparse"], pad_token_id=None, index_topk=512,
     ),
     "Nemotron-3-Nano": shape(  # 131,072 tokens and 128 experts
         "nemotron_h", 65536, 2688, 1856, (32, 2, 128), 5, layers_block_type=[L, "moe", L, F, "moe"], mamba_num_heads=64,

@@ -196,7 +196,7 @@ def _add_mtp(target, family, changes, by_last_token):
     elif family == "glm4_moe_lite":
         one_layer["mlp_layer_types"] = ["sparse"]
     elif family == "glm5_next":
-        one_layer |= {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
+        one_layer |= {"layer_types": ["deepseek_sparse_attention"], "mlp_layer_types": ["sparse"]}
     donor = save_tiny(target.path.parent / "mtp layer", family, **changes | one_layer)
     if family == "glm5_next":  # its MTP layer has the plain residual
         (donor_layer,) = donor.model.get_decoder().layers

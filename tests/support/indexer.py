@@ -53,7 +53,9 @@ class Indexer:
         self.num_tokens_read += len(tokens)
         if not tokens:
             return [self._known(block, group) for block in event["block_hashes"]]
-        start = (*(event.get("extra_keys") or [[None]])[0],) if parent is None else self._known(parent, 0)
+        first_keys = (event.get("extra_keys") or [None])[0]
+        salt = next((key for key in first_keys or () if isinstance(key, str)), None)  # it does not tell images apart
+        start = (salt,) if parent is None else self._known(parent, 0)
         return [start and (*start, *tokens[:end]) for end in range(size, len(tokens) + 1, size)]
 
     def _known(self, block, wanted_group):
