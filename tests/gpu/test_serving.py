@@ -75,8 +75,9 @@ def test_windows_mla_and_expert_parallelism_equal_transformers_in_float32(tiny, 
         ("qwen3_5", {}, {"distributed_executor_backend": "inline"}),
         ("qwen3_next", {}, {"tp": 4, "dcp": 2}),
         ("qwen3_next", {}, {"pp": 2, "tp": 2, "dcp": 2}),
+        ("qwen4_exp", {}, {"tp": 2, "dcp": 2}),
     ],
-    ids=["windows", "states", "states under DCP", "states in stages"],
+    ids=["windows", "states", "states under DCP", "states in stages", "n-grams and pools"],
 )
 def test_several_cache_groups_equal_transformers_in_float32_cold_and_cached(tiny, family, changes, layout):
     model = tiny(family, **changes)

@@ -51,6 +51,13 @@ def test_no_ngram_reaches_across_an_end_of_text_or_into_another_request(tiny):
         assert_equal_to_reference(model, generate(llm, prompts, prompt_logprobs=2))
 
 
+@pytest.mark.slow
+def test_the_triton_backend_attends_to_the_selected_keys(tiny):
+    model = tiny("qwen4_exp")
+    with start(model, attention_backend="TRITON", max_model_len=64, max_num_batched_tokens=16, max_num_seqs=2) as llm:
+        assert_equal_to_reference(model, generate(llm, model.prompts(24, 3), max_tokens=3))
+
+
 def with_table_in(table_format, model, folder):
     """The model with only its table quantized, as in a checkpoint that mixes formats."""
     stored = saved_tensors(model)
