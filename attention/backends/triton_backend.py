@@ -164,10 +164,10 @@ def _plan_prefills(plan: TritonPlan, gluon: bool) -> None:
     split = prefills_to_split(batch, tiling.rows)
     if len(split):
         whole = np.setdiff1d(whole, split)
-        groups, host_token_lens = prefill_groups(batch, split)
+        kernel = wide_group_kernel(batch.layer, device, gluon)
+        groups, host_token_lens = prefill_groups(batch, split, kernel.tiling.rows)
         (token_lens,) = upload(device, host_token_lens)
-        kernels = (wide_group_kernel(batch.layer, device, gluon),)
-        plan.groups.append(_plan_groups(batch, groups, kernels, token_lens, plan.buffers))
+        plan.groups.append(_plan_groups(batch, groups, (kernel,), token_lens, plan.buffers))
     if len(whole):
         host_kv_lens = batch.host_kv_lens
         if not batch.causal:  # queries that see every key are placed as if they came after the last

@@ -27,6 +27,14 @@ _SPLIT_ALIGNMENT = 128
 _MIN_SPLIT_PREFILL_KEYS = 4096
 # A prefill is split if one of its tiles takes so much longer than an even share of all the tiles.
 _MAX_IMBALANCE = 1.5
+# Tiles of one length run in *waves*, and the last wave can leave most of the GPU idle. Where tiles have so many keys,
+# and more than this share of the waves' time would be idle, the last wave's tiles are split.
+_MIN_WAVE_KEYS = 16384
+_MAX_IDLE_SHARE = 0.1
+# The most waves that those splits make, which bounds their scratch.
+_MAX_SPLIT_WAVES = 4
+# Starting an item and merging its result take about as long as so many keys.
+_ITEM_OVERHEAD_KEYS = 512
 
 
 class TokenGroups(NamedTuple):
@@ -38,6 +46,7 @@ class TokenGroups(NamedTuple):
     requests: np.ndarray  # whose block table has the keys
     key_starts: np.ndarray
     key_stops: np.ndarray
+    are_prefills: bool = False
 
 
 class GroupItems(NamedTuple):
@@ -73,21 +82,41 @@ def prefills_to_split(batch: Batch, tile_rows: int) -> np.ndarray:
     if layer.window:
         mean_keys = np.minimum(mean_keys, layer.window)
     programs = ceil_div(query_lens * (layer.num_heads // layer.num_kv_heads), tile_rows) * layer.num_kv_heads
-    even_share = (programs * mean_keys).sum() / multiprocessors(batch.kv_lens.device)
-    return requests[mean_keys >= max(_MIN_SPLIT_PREFILL_KEYS, _MAX_IMBALANCE * even_share)]
+    wave = multiprocessors(batch.kv_lens.device)
+    even_share = (programs * mean_keys).sum() / wave
+    is_split = mean_keys >= max(_MIN_SPLIT_PREFILL_KEYS, _MAX_IMBALANCE * even_share)
+    is_long = mean_keys >= _MIN_WAVE_KEYS
+    long_programs = programs[is_long].sum()
+    if long_programs < (1 - _MAX_IDLE_SHARE) * ceil_div(long_programs, wave) * wave:
+        is_split |= is_long
+    return requests[is_split]
 
 
-def prefill_groups(batch: Batch, requests: np.ndarray) -> tuple[TokenGroups, np.ndarray]:
-    """Return a group for each of these prefills, and how many keys each token of the batch sees, up to their last."""
+def prefill_groups(batch: Batch, requests: np.ndarray, tile_rows: int) -> tuple[TokenGroups, np.ndarray]:
+    """Return the groups of these prefills, and how many keys each token of the batch sees, up to their last.
+
+    A group has at most `tile_rows` tokens. Those fill whole tiles, and some of a prefill's can be split further.
+    """
     counts = batch.host_query_lens[requests]
     kv_lens = batch.host_kv_lens[requests]
     window = batch.layer.window
-    groups, offsets = unroll(counts)
-    order = batch.host_query_starts[requests][groups] + offsets
+    prefills, offsets = unroll(counts)
+    order = batch.host_query_starts[requests][prefills] + offsets
     token_lens = np.zeros(order[-1] + 1, dtype=np.int64)
-    token_lens[order] = (kv_lens - counts)[groups] + offsets + 1 if batch.causal else kv_lens[groups]
+    token_lens[order] = (kv_lens - counts)[prefills] + offsets + 1 if batch.causal else kv_lens[prefills]
     key_starts = np.maximum(kv_lens - counts + 1 - window, 0) if window else np.zeros_like(kv_lens)
-    return TokenGroups(order, starts_of(counts)[:-1], counts, requests, key_starts, kv_lens), token_lens
+    firsts = np.flatnonzero(offsets % tile_rows == 0)
+    owners = prefills[firsts]
+    groups = TokenGroups(
+        order=order,
+        firsts=firsts,
+        counts=np.diff(firsts, append=len(order)),
+        requests=requests[owners],
+        key_starts=key_starts[owners],
+        key_stops=kv_lens[owners],
+        are_prefills=True,
+    )
+    return groups, token_lens
 
 
 def group_items(batch: Batch, groups: TokenGroups, tilings: Sequence[AttentionTiling]) -> GroupItems:
@@ -101,6 +130,9 @@ def group_items(batch: Batch, groups: TokenGroups, tilings: Sequence[AttentionTi
         chosen = kernels == kernel
         row_tiles[chosen] = ceil_div(groups.counts[chosen] * heads, tiling.rows)
         split_counts[chosen] = _count_splits(keys[chosen], row_tiles[chosen], _wanted_items(batch, tiling), tiling)
+    if groups.are_prefills:  # which have one kernel
+        wave = _wanted_items(batch, tilings[0])
+        split_counts *= _last_wave_factors(keys // split_counts, split_counts * row_tiles, wave)
     keys_per_split = np.maximum(ceil_div(keys, split_counts * _SPLIT_ALIGNMENT), 1) * _SPLIT_ALIGNMENT
     split_counts = np.maximum(ceil_div(keys, keys_per_split), 1)  # so that the rounding leaves no split empty
     first_splits, token_splits = _number_splits(groups, split_counts)
@@ -129,7 +161,7 @@ def group_items(batch: Batch, groups: TokenGroups, tilings: Sequence[AttentionTi
     scratch_counts = np.zeros(groups.order.max() + 1, dtype=np.int64)
     scratch_counts[groups.order] = np.where(token_splits > 1, token_splits, 0)
     scratch_starts = starts_of(scratch_counts)
-    num_splits = _max_splits(batch, tilings) if batch.static else int(scratch_starts[-1])
+    num_splits = _max_splits(batch, tilings) if batch.static else max(int(scratch_starts[-1]), 1)
     return GroupItems(tables, counts, as_ranges(scratch_starts), num_splits)
 
 
@@ -160,6 +192,24 @@ def _count_splits(keys: np.ndarray, row_tiles: np.ndarray, wanted_items: int, ti
     shares = keys * wanted_items // max(int((keys * row_tiles).sum()), 1)
     shortest_split = max(_SPLIT_ALIGNMENT, 2 * tiling.rows)  # which reads about as much as it writes
     return np.maximum(np.minimum(shares, keys // shortest_split), 1)
+
+
+def _last_wave_factors(item_keys: np.ndarray, item_counts: np.ndarray, wave: int) -> np.ndarray:
+    """Return into how many parts to cut each group's items, so that the last wave ends soonest.
+
+    `item_keys` is the length of each group's items, and `wave` how many items run at once. The shortest run last.
+    """
+    factors = np.ones_like(item_counts)
+    num_last = int(item_counts.sum()) % wave
+    if num_last == 0:
+        return factors
+    shortest_first = np.argsort(item_keys, kind="stable")
+    last = shortest_first[: np.searchsorted(item_counts[shortest_first].cumsum(), num_last) + 1]
+    max_factor = max(_MAX_SPLIT_WAVES * wave // int(item_counts[last].sum()), 1)
+    candidates = np.arange(1, max_factor + 1)
+    times = ceil_div(num_last * candidates, wave) * (item_keys[last].max() / candidates + _ITEM_OVERHEAD_KEYS)
+    factors[last] = candidates[times.argmin()]
+    return factors
 
 
 def _number_splits(groups: TokenGroups, split_counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

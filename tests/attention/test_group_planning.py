@@ -1,14 +1,17 @@
 """Which kernel gets a group, and which prefills are split, at real shapes on an H100's count of multiprocessors."""
 
+import heapq
+
 import numpy as np
 import pytest
 import torch
 
 from benchmarks import long_histories
-from benchmarks.long_histories import SHAPES, chunk_after_history, decodes
+from benchmarks.long_histories import HISTORY, SHAPES, block_table, chunk_after_history, decodes, make_batch
 from dist_engine.attention.backends import triton_groups
-from dist_engine.attention.backends.triton_groups import decode_groups, group_items, prefills_to_split
+from dist_engine.attention.backends.triton_groups import decode_groups, group_items, prefill_groups, prefills_to_split
 from dist_engine.attention.backends.triton_items import rounded_decode_lens
+from dist_engine.kernels.triton.attention import work_item
 from dist_engine.kernels.triton.attention.paged import AttentionTiling
 
 NARROW = AttentionTiling(rows=16, keys=64, warps=4, stages=3)
@@ -47,11 +50,29 @@ def test_a_short_read_hides_no_repeated_keys():
         ("llama-70b-rank", 800, True),
         ("llama-70b-rank", 2000, False),
         ("qwen3.5-9b", 200, True),
-        ("qwen3.5-9b", 800, False),
+        ("qwen3.5-9b", 1000, False),
         ("qwen2.5-7b", 200, True),
-        ("qwen2.5-7b", 800, False),
+        ("qwen2.5-7b", 800, True),
+        ("qwen2.5-7b", 1150, False),
     ],
 )
 def test_a_chunk_is_split_only_if_its_tiles_leave_much_of_the_gpu_idle(shape, new_tokens, is_split):
     batch = chunk_after_history(SHAPES[shape], new_tokens)
     assert prefills_to_split(batch, WIDE.rows).tolist() == ([0] if is_split else [])
+
+
+@pytest.mark.parametrize("shape", ["llama-70b-rank", "qwen2.5-7b"])
+@pytest.mark.parametrize("turns", [[800], [800] * 2, [800] * 3, [800] * 8, [2000], [300, 1700, 450]], ids=str)
+def test_turns_after_long_histories_keep_the_gpu_busy_to_their_end_in_a_bounded_scratch(shape, turns):
+    """Simulates the launch: each program goes to the multiprocessor that is free first."""
+    layer = SHAPES[shape]
+    batch = make_batch(layer, block_table(len(turns), 0, HISTORY + 2000), np.array(turns), np.array(turns) + HISTORY)
+    groups, _ = prefill_groups(batch, np.arange(len(turns)), WIDE.rows)
+    cut = group_items(batch, groups, [WIDE])
+    (items,) = cut.items
+    lengths = (items[:, work_item.KEY_STOP.value] - items[:, work_item.KEY_START.value]).repeat(layer.num_kv_heads)
+    busy_until = [0] * 132
+    for length in lengths.tolist():
+        heapq.heapreplace(busy_until, busy_until[0] + length)
+    assert lengths.sum() / 132 >= 0.9 * max(busy_until)
+    assert cut.num_splits * layer.num_heads <= 4 * 132 * WIDE.rows
