@@ -76,6 +76,15 @@ class Loader:
             if request.stored is None and request not in self._lookups:
                 self._ask(request, request.reusable_tokens // PAGE_TOKENS)
                 asked.append(request)
+        self._wait_briefly(asked)
+
+    def look_up_out_of_turn(self, request: Request) -> None:
+        """Ask about a request that the GPU mostly has, wherever it waits. Those before it would evict its prefix."""
+        if request not in self._lookups and request.expected_hit > request.num_uncached:
+            self._ask(request, request.reusable_tokens // PAGE_TOKENS)
+            self._wait_briefly([request])
+
+    def _wait_briefly(self, asked: list[Request]) -> None:
         deadline = time.monotonic() + _BRIEF_WAIT_SECONDS
         for request in asked:
             while self.is_about_to_answer(request) and time.monotonic() < deadline:

@@ -38,19 +38,6 @@ class ChunkLimit:
         return self.threshold
 
 
-def next_short(candidates: list[Request], share: int, share_left: int) -> Request | None:
-    """Return the next waiting request to go before the long prompts: the oldest that fits in `share` tokens.
-
-    One that is due comes first, however long. It then has its row and its blocks, and the short ones can go on.
-    """
-    if is_due(candidates[0]):
-        return candidates[0]
-    for request in candidates:
-        if request.num_left <= share:
-            return request if request.num_left <= share_left else None
-    return None
-
-
 def much_shorter(prefills: list[RunningRequest], candidates: list[Request]) -> RunningRequest | Request | None:
     """Return the shortest of these prompts, if it has under half as many tokens left as the oldest that runs."""
     if not prefills:
@@ -93,6 +80,19 @@ class Policy:
         if is_due(oldest) or self._cache.fits_without_evicting(oldest.num_uncached):
             return oldest
         return max(candidates, key=attrgetter("expected_hit"))
+
+    def next_short(self, candidates: list[Request], share: int, share_left: int) -> Request | None:
+        """Return the next waiting request to go before the long prompts, of those that fit in `share` tokens.
+
+        One that is due comes first, however long. It then has its row and its blocks, and the short ones can go on.
+        """
+        if is_due(candidates[0]):
+            return candidates[0]
+        short = [request for request in candidates if request.num_left <= share]
+        if not short:
+            return None
+        request = self.next_in_turn(short)
+        return request if request.num_left <= share_left else None
 
     def awaits_prefix(self, request: Request, prefills: list[RunningRequest]) -> bool:
         """Whether one of these prefills is about to cache the request's next block, which it would compute again."""

@@ -26,7 +26,7 @@ from dist_engine.protocol import Load, NewRequest, Output
 from dist_engine.scheduler.drafts import DraftPlanner
 from dist_engine.scheduler.images import ImageScheduler
 from dist_engine.scheduler.offload import Offload
-from dist_engine.scheduler.policy import ChunkLimit, Policy, is_due, much_shorter, next_short
+from dist_engine.scheduler.policy import ChunkLimit, Policy, is_due, much_shorter
 from dist_engine.scheduler.queues import RequestQueues
 from dist_engine.scheduler.request import MaskedRequest, Request, RunningRequest, Status
 from dist_engine.scheduler.results import ResultProcessor, StepInFlight
@@ -258,7 +258,7 @@ class Scheduler:
                 prefills.remove(running)
                 self._continue_prefill(running, step)
         while candidates and self._may_admit(priority, step):
-            request = next_short(candidates, share, step.available)
+            request = self._policy.next_short(candidates, share, step.available)
             if request is None:
                 break
             self._try_candidate(request, candidates, step)
@@ -293,6 +293,8 @@ class Scheduler:
         candidates.remove(request)
         if request.prompt.adapter and not step.admits_adapters:
             return
+        if self.offload and request.stored is None:
+            self.offload.loader.look_up_out_of_turn(request)
         if self.offload and request.stored is None:
             # It keeps its turn, unless it waits for a lower tier.
             step.is_admitting = not self.offload.loader.is_about_to_answer(request)

@@ -50,6 +50,20 @@ def test_a_turn_finds_the_history_that_the_gpu_has_evicted_with_its_reply(tiny, 
     assert_equal_to_reference(model, results)
 
 
+def test_histories_that_the_gpu_still_has_go_first_however_far_back_they_wait(tiny):
+    """The cache holds four of the eight. In their order of arrival, each would evict one that is still to come."""
+    model = tiny()
+    histories = model.prompts(*[113] * 8)
+    with start(model, **SMALL_CACHE | {"num_gpu_blocks_override": 34}, **in_memory()) as llm:
+        for history in histories:
+            generate(llm, [history], max_tokens=1)
+            await_settled(llm)
+        results = generate(llm, [[*history, 1, 2] for history in histories])
+        assert cached(results) == [112] * 8
+        assert store_count(llm.status(), "hit_tokens", "cpu") <= 5 * 112
+    assert_equal_to_reference(model, results)
+
+
 def test_requests_with_one_prefix_save_it_once_and_load_it_once(tiny):
     (prefix,) = tiny().prompts(160)
     prompts = [[*prefix, token] for token in range(5)]
