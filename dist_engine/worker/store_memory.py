@@ -62,7 +62,9 @@ class MappedStore:
             if self._is_pinned[piece] or self._is_closed:
                 return
             size = min(_PIECE_BYTES, len(self.bytes) - start)
-            os.posix_fallocate(self._descriptor, start, size)  # outside the driver, whose lock the steps need
+            # The pages are allocated and first touched outside the driver, whose lock the steps need.
+            os.posix_fallocate(self._descriptor, start, size)
+            self.bytes[start : start + size : mmap.PAGESIZE].max()
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.bytes.data_ptr() + start, size, 0))
             self._is_pinned[piece] = True
 
