@@ -10,7 +10,7 @@ from dist_engine.transformers_lock import importing_transformers
 # Named, so that a text model does not pay for importing them.
 _TOWERS: dict[VisionKind, str] = {
     "qwen": "qwen:QwenTower",
-    "glm": "qwen:QwenTower",
+    "glm": "glm:GlmTower",
     "gemma3": "gemma:Gemma3Tower",
     "gemma4": "gemma:Gemma4Tower",
     "mistral3": "mistral:Mistral3Tower",

@@ -3,11 +3,13 @@
 import copy
 import math
 from abc import ABC, abstractmethod
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from dist_engine.buffers import upload
 from dist_engine.config.vision import TOWER_PREFIX, VisionSpec
@@ -17,6 +19,10 @@ from dist_engine.protocol import Image
 
 # An image's shape and grid, as in `Image`.
 ImageForm = tuple[tuple[int, ...], tuple[int, int]]
+
+_READY_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# On an H100, cuDNN saves a megapixel image 4 ms, but takes 50 ms to plan for each new number of patches.
+_USES_TO_REPAY_CUDNN = 12
 
 
 class Tower(ABC):
@@ -28,6 +34,7 @@ class Tower(ABC):
         self.vision = vision
         self._weights = context.weights
         self.device = context.weights.device
+        self._uses_by_size: Counter[int] = Counter()  # by an image's tokens
         saved = {key: value for key, value in vision.config.items() if key not in ("auto_map", "quantization_config")}
         self.config = AutoConfig.for_model(**copy.deepcopy(saved))
         self.config.vision_config._attn_implementation = "sdpa"
@@ -58,7 +65,10 @@ class Tower(ABC):
         channels = data.view(torch.uint8)[: math.prod(image.shape)].view(image.shape[0], 3, -1)
         scales, shifts = torch.tensor([image.scales, image.shifts]).to(self.device, non_blocking=True)[..., None]
         pixels = torch.addcmul(shifts, channels, scales).view(image.shape).to(self._weights.dtype)
-        embeddings = self.forward(pixels, image.grid)
+        self._uses_by_size[image.num_tokens] += 1
+        is_common = self._uses_by_size[image.num_tokens] >= _USES_TO_REPAY_CUDNN
+        with sdpa_kernel([*_READY_BACKENDS, SDPBackend.CUDNN_ATTENTION] if is_common else _READY_BACKENDS):
+            embeddings = self.forward(pixels, image.grid)
         return embeddings.reshape(image.num_tokens, 1 + self.vision.num_deepstack, -1)
 
     def _compute_buffers(self) -> None:
