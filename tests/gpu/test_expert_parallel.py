@@ -92,7 +92,7 @@ def test_a_peer_that_is_lost_between_dispatch_and_combine_costs_no_token(tiny, t
         plant(tmp_path, fault, 1)
         assert_equal_to_reference(model, running.result())
         replicas = llm.status()["replicas"][:2]
-    assert any(cause in (replica["last_failure"] or "") for replica in replicas)
+    assert cause in str([replica["last_failure"] for replica in replicas])
 
 
 def test_the_estimate_foresees_the_cache_and_skewed_prompts_in_fp8_fit(tmp_path):

@@ -112,6 +112,7 @@ MODELS = {
         "nemotron_h", 65536, 4096, 2688, (32, 2, 128), 5, layers_block_type=[L, "moe", L, F, "moe"],
         n_routed_experts=64, num_experts_per_tok=22, moe_intermediate_size=2688, routed_scaling_factor=5.0,
         moe_shared_expert_intermediate_size=5376, moe_latent_size=1024,
+        chunk_size=64,  # 128 as published, with which the reference takes over 40 GB
     ),
     "Qwen3.5-9B": shape("qwen3_5_text", 65536, 4096, 12288, (16, 4, 256), [L, L, L, F]),  # 248,320 tokens
     "Qwen3.8-Flash-Next": shape(  # 248,320 tokens, 512 experts, 20 million rows a head and a budget of 2,048

@@ -237,6 +237,6 @@ def save_with_compressed_tensors(source, path, scheme, **changes):
 def loaded(path, tp=1, rank=0, device="cpu", **settings):
     """One rank's model, and the bytes that `plan` counts for it."""
     config = resolve(Settings(model=str(path), tensor_parallel_size=tp, **settings), device)
-    model = build_model(config, ParallelRank(rank, tp), Groups(), torch.device(device))
+    model = build_model(config, ParallelRank(rank, tp), Groups(), torch.empty(0, device=device).device)
     load_weights(model, lambda share: None)
     return model, weight_bytes(config, ParallelRank(rank, tp))
