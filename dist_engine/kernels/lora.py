@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_engine.kernels import invariant
+from dist_engine.kernels.activation import gated_activation
 from dist_engine.kernels.fp8 import Matrix
 
 _Linear = Callable[[Tensor, Tensor], Tensor]
@@ -30,8 +31,19 @@ def _shrink(linear: _Linear, x: Tensor, slots: Tensor, a: Tensor) -> Tensor:
     return terms
 
 
-def _expand(linear: _Linear, terms: Tensor, slots: Tensor, b: Tensor, modules: Tensor | None, out: Tensor) -> Tensor:
+def _expand(
+    linear: _Linear,
+    activate: Callable[[Tensor, str], Tensor],
+    terms: Tensor,
+    slots: Tensor,
+    b: Tensor,
+    modules: Tensor | None,
+    out: Tensor,
+    activation: str | None = None,
+) -> Tensor:
     """Add a shrink's result times each row's slot of `b` [slots, out, rank] to `out` [rows, out], and return that.
+
+    With a gated `activation`, return the activated sum instead, and leave `out` undefined.
 
     If several modules share the GEMM, the shrink has `rank` columns for each, and `modules` [out] names each output's.
     """
@@ -42,13 +54,13 @@ def _expand(linear: _Linear, terms: Tensor, slots: Tensor, b: Tensor, modules: T
             outputs = slice(None) if modules is None else modules == module
             update[:, outputs] = linear(shrunk[rows], b[slot, outputs].float())
         out[rows] = (out[rows] + update).to(out.dtype)
-    return out
+    return activate(out, activation) if activation else out
 
 
 shrink = partial(_shrink, F.linear)
-expand = partial(_expand, F.linear)
+expand = partial(_expand, F.linear, gated_activation)
 invariant_shrink = partial(_shrink, invariant.linear)
-invariant_expand = partial(_expand, invariant.linear)
+invariant_expand = partial(_expand, invariant.linear, invariant.gated_activation)
 
 
 def expert_gate_up(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Matrix, first: int, bias: Tensor | None) -> Tensor:

@@ -95,7 +95,7 @@ class BuildContext:
         if self.lora is None or not self.adapts(*slices):
             return gemms
         adapters = LinearAdapters(self.lora, self.kernels, slices, gemms.leaves, dtype)
-        return AdaptedGemms(gemms, adapters, self.kernels)
+        return AdaptedGemms(gemms, adapters)
 
     def cuts(self, split: Callable[[int], Iterable[range]], width: int = 1) -> set[int]:
         """Return the columns at which any of `INVARIANT_TP_SIZES` cuts a matrix.

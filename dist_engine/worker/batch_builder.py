@@ -67,8 +67,7 @@ class BatchBuilder:
         self._last_group: int | None = None
         is_output_passed_on = not context.has_last_layer or context.layers.stop in config.model.feature_layers
         last_groups = context.groups_read_by(context.layers[-1])  # none, if it has no mixer
-        # Adapter slots and routed experts go by a token's place.
-        needs_all_tokens = is_output_passed_on or self._lora is not None or config.settings.enable_return_routed_experts
+        needs_all_tokens = is_output_passed_on or config.settings.enable_return_routed_experts
         if last_groups and planners[last_groups[0]].writes_slots and not needs_all_tokens:
             self._last_group = last_groups[0]
 
@@ -89,6 +88,8 @@ class BatchBuilder:
         last_tokens, sampled = self._transient.upload(
             "last", sequences.query_lens.cumsum() - 1, np.flatnonzero(samples)
         )
+        if self._lora:
+            self._lora.keep(last_tokens)
         decodes = Sequences(sequences.rows, np.ones_like(sequences.query_lens), sequences.kv_lens)
         last_plan = self._plan(self._last_group, step, decodes, self._transient, self.sharing.of(step).prefixes)
         metadata = batch.metadata | {self._last_group: last_plan}

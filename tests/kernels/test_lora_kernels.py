@@ -24,7 +24,9 @@ def in_triton(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-@pytest.mark.parametrize(("num_rows", "num_slots", "rank"), [(1, 1, 1), (19, 11, 80), (260, 33, 8)])
+@pytest.mark.parametrize(
+    ("num_rows", "num_slots", "rank"), [(1, 1, 1), (19, 11, 80), (70, 3, 8), (20, 33, 8), (1030, 33, 8)]
+)
 def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(num_rows, num_slots, rank, dtype):
     x = randn(num_rows, 700, dtype=dtype)[:, 50:650]
     a = randn(num_slots, 2 * rank, 700, dtype=dtype)[..., 50:650] / 25
@@ -39,8 +41,11 @@ def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(n
         if slot >= 0:
             by_module = (a[slot].float() @ x[row].float()).view(2, rank)
             wanted[row, :150] += (b[slot].float() * by_module[modules]).sum(dim=1)
+    terms = lora.shrink(x, slots, a)
+    activated = lora.expand(terms, slots, b, modules, base.clone()[:, :150], "silu")
+    assert_close(activated, (torch.nn.functional.silu(wanted[:, :75]) * wanted[:, 75:150]).to(dtype))
     seen = base.clone()
-    lora.expand(lora.shrink(x, slots, a), slots, b, modules, seen[:, :150])
+    lora.expand(terms, slots, b, modules, seen[:, :150])
     assert_close(seen, wanted.to(dtype))
     assert seen[slots < 0].equal(base[slots < 0]) and seen[:, 150:].equal(base[:, 150:])
 

@@ -35,7 +35,9 @@ def lora(dtype, rows, slots, rank):
     row_slots = torch.empty(rows, dtype=torch.int32)
     modules = torch.empty(4608, dtype=torch.int32)
     terms = registry.lora_shrink.on_gpu(x, row_slots, x.new_empty(slots, 3 * rank, 3584))
-    registry.lora_expand.on_gpu(terms, row_slots, x.new_empty(slots, 4608, rank), modules, x.new_empty(rows, 4608))
+    b = x.new_empty(slots, 4608, rank)
+    for activation in (None, "silu"):
+        registry.lora_expand.on_gpu(terms, row_slots, b, modules, x.new_empty(rows, 4608), activation)
 
 
 def kernel_launches(dtype):

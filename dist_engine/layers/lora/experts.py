@@ -1,5 +1,6 @@
 """Adapters on routed experts."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,9 +80,8 @@ class ExpertAdapters(AdaptedLayer, Gemms[Any]):
         slots = self._slots_of_assignments(ids)
         gate_up_bias, down_bias = experts.biases
 
-        gate_up = kernels.expert_gate_up(x, ids, weights, experts.gate_up, experts.first, gate_up_bias)
-        self._gate_up.add_to(gate_up, x.repeat_interleave(top_k, dim=0), slots)
-        inner = self._kernels.gated_activation(gate_up, experts.activation)
+        gate_up = partial(kernels.expert_gate_up, x, ids, weights, experts.gate_up, experts.first, gate_up_bias)
+        inner = self._gate_up.added_to_result(gate_up, x.repeat_interleave(top_k, dim=0), slots, experts.activation)
 
         out = kernels.expert_down(inner, ids, weights, experts.down, experts.first, down_bias, self._base_leaves)
         updates = x.new_zeros(num_tokens * top_k, x.shape[1], dtype=term_dtype)

@@ -1,6 +1,7 @@
 """Adapters on linear layers, the head and the embedding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,6 +28,7 @@ class LowRankProduct:
     ) -> None:
         """`kernels/lora.py` has the shapes. With `leaves`, the output is a row-parallel term in fixed point."""
         self._kernels = kernels.lora
+        self._activate = kernels.gated_activation
         self._a = a
         self._b = b
         self._modules = modules
@@ -36,15 +38,30 @@ class LowRankProduct:
         if x.numel() == 0 or out.numel() == 0:
             return
         if self._leaves is None:
-            self._multiply(x, self._a, slots, out)
+            self._expand(self._shrink(x, self._a, slots), slots, out)
             return
         for start, stop in pairwise(self._leaves.bounds):
-            leaf = self._multiply(x[:, start:stop], self._a[..., start:stop], slots, x.new_zeros(out.shape))
-            out += fixed_point(leaf)
+            terms = self._shrink(x[:, start:stop], self._a[..., start:stop], slots)
+            out += fixed_point(self._expand(terms, slots, x.new_zeros(out.shape)))
 
-    def _multiply(self, x: Tensor, a: Tensor, slots: Tensor, out: Tensor) -> Tensor:
-        terms = self._kernels.shrink(x if x.stride(1) == 1 else x.contiguous(), slots, a)
-        return self._kernels.expand(terms, slots, self._b, self._modules, out)
+    def added_to_result(self, base: Callable[[], Tensor], x: Tensor, slots: Tensor, activation: str | None) -> Tensor:
+        """Return the base layer's result plus the product, with any gated activation applied to the sum.
+
+        The shrink goes first, since the base layer's GEMM can fetch its first weights meanwhile.
+        """
+        is_empty = x.numel() == 0 or self._b.numel() == 0
+        if is_empty or self._leaves is not None:
+            out = base().contiguous()
+            self.add_to(out, x, slots)
+            return self._activate(out, activation) if activation else out
+        terms = self._shrink(x, self._a, slots)
+        return self._expand(terms, slots, base().contiguous(), activation)
+
+    def _shrink(self, x: Tensor, a: Tensor, slots: Tensor) -> Tensor:
+        return self._kernels.shrink(x if x.stride(1) == 1 else x.contiguous(), slots, a)
+
+    def _expand(self, terms: Tensor, slots: Tensor, out: Tensor, activation: str | None = None) -> Tensor:
+        return self._kernels.expand(terms, slots, self._b, self._modules, out, activation)
 
 
 class LinearAdapters(AdaptedLayer):
@@ -95,20 +112,20 @@ class LinearAdapters(AdaptedLayer):
     def add_to(self, out: Tensor, x: Tensor) -> None:
         self._product.add_to(out, x, self._slots.of_tokens(len(x)))
 
+    def added_to_result(self, base: Callable[[], Tensor], x: Tensor, activation: str | None) -> Tensor:
+        return self._product.added_to_result(base, x, self._slots.of_tokens(len(x)), activation)
+
 
 class AdaptedGemms(Gemms[Any]):
-    """A layer's GEMM and its adapters. These need its input and its output, so no norm or activation is fused."""
+    """A layer's GEMM and its adapters. These need its input and its output, so it fuses no norm or activation."""
 
-    def __init__(self, base: Gemms[Any], adapters: LinearAdapters, kernels: KernelTable) -> None:
+    def __init__(self, base: Gemms[Any], adapters: LinearAdapters) -> None:
         self._base = base
         self._adapters = adapters
-        self._activate = kernels.gated_activation
 
     def linear(self, x: Input, weight: Any, bias: Tensor | None, activation: str | None = None) -> Tensor:
         x = as_tensor(x)
-        out = self._base.linear(x, weight, bias).contiguous()
-        self._adapters.add_to(out, x)
-        return self._activate(out, activation) if activation else out
+        return self._adapters.added_to_result(partial(self._base.linear, x, weight, bias), x, activation)
 
 
 class EmbeddingAdapters(AdaptedLayer):

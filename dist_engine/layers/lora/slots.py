@@ -56,6 +56,7 @@ class AdapterSlots:
         self._token_slots = torch.full(
             (max(max_tokens, LARGEST_GRAPH),), NO_SLOT, dtype=torch.int32, device=self.device
         )
+        self._kept_slots: Tensor | None = None
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Return zeros [slots, *shape]. They count as weights in the rank's memory."""
@@ -67,7 +68,14 @@ class AdapterSlots:
         """Set the slot of each token of the next forward pass, or of each row that the head is given next."""
         (uploaded,) = upload(self.device, slots)
         self._token_slots[: len(slots)] = uploaded
+        self._kept_slots = None
+
+    def keep(self, tokens: Tensor) -> None:
+        """Note that from its attention on, the last layer of the next forward pass has only these tokens."""
+        self._kept_slots = self._token_slots.index_select(0, tokens)
 
     def of_tokens(self, num_tokens: int) -> Tensor:
         """Return the selected slots, int32 [tokens]."""
+        if self._kept_slots is not None and num_tokens == len(self._kept_slots):
+            return self._kept_slots
         return self._token_slots[:num_tokens]
