@@ -1,6 +1,7 @@
 """Hands the API processes' requests to the engine, and each output to the process that waits for it."""
 
 import asyncio
+import threading
 from collections import defaultdict, deque
 from contextlib import suppress
 
@@ -11,6 +12,10 @@ from dist_engine.server.processes.messages import MessageStream, Updates
 # The least time between two rounds of sending. A message costs more than ten tokens do, so the steps of many replicas
 # share one. Steps that are further apart go at once.
 _PAUSE_SECONDS = 0.001
+# With so many steps' outputs queued, the coordinator waits for the event loop. A coordinator that is never idle would
+# else keep the GIL, and go on taking outputs that nobody hands on. The wait is bounded, since the loop can be closed.
+_MAX_QUEUED_STEPS = 32
+_MAX_WAIT_SECONDS = 0.02
 
 
 class Relay:
@@ -25,6 +30,7 @@ class Relay:
         self._accepted: deque[int] = deque()
         self._has_work = asyncio.Event()
         self._is_woken = False
+        self._is_flushed = threading.Event()
 
     def connect(self, starter: RequestStarter) -> None:
         """Call this on the event loop, before the first request."""
@@ -35,8 +41,11 @@ class Relay:
 
     def put_outputs(self, outputs: list[Output]) -> None:
         if outputs:
+            self._is_flushed.clear()
             self._outputs.append(outputs)
             self._wake()
+            if len(self._outputs) >= _MAX_QUEUED_STEPS:
+                self._is_flushed.wait(_MAX_WAIT_SECONDS)
 
     def _put_accepted(self, request_id: int) -> None:
         self._accepted.append(request_id)
@@ -91,3 +100,4 @@ class Relay:
                     del owners[output.request_id]
         for owner, update in updates.items():
             owner.send(update)
+        self._is_flushed.set()
