@@ -80,9 +80,12 @@ def test_a_faulty_exchange_is_caught_at_start_up_and_nccl_serves(tiny, tmp_path,
     assert "peer memory failed its proof (the dispatch and combine" in caplog.text
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("kill", "killed by signal 9"), ("stop", "waited 16 s for rank 1")])
+@pytest.mark.parametrize(("fault", "cause"), [("kill", "killed by signal 9"), ("stop", "Rank 1 is stopped")])
 def test_a_peer_that_is_lost_between_dispatch_and_combine_costs_no_token(tiny, tmp_path, caplog, fault, cause):
-    """Eagerly, since the fault strikes as rank 1 is about to launch its combine."""
+    """Eagerly, since the fault strikes as rank 1 is about to launch its combine.
+
+    Rank 0's host has by then gone on to wait for rank 1's next step, so it is the watchdog that names a stopped peer.
+    """
     model = tiny("qwen3_moe")
     settings = {"attention_backend": PLANTED_ON_GPU, "enforce_eager": True, "stall_timeout": 20}
     with start_on_gpu(model, dp=4, expert_parallel_size=2, **settings) as llm, ThreadPoolExecutor() as pool:
