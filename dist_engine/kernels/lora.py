@@ -43,7 +43,7 @@ def _expand(
 ) -> Tensor:
     """Add a shrink's result times each row's slot of `b` [slots, out, rank] to `out` [rows, out], and return that.
 
-    With a gated `activation`, return the activated sum instead, and leave `out` undefined.
+    With a gated `activation`, return the activated sum instead, and leave `out` undefined. Each half has one module.
 
     If several modules share the GEMM, the shrink has `rank` columns for each, and `modules` [out] names each output's.
     """

@@ -117,8 +117,8 @@ fused_experts = Kernel(
     experts.fused_experts, triton="experts.fused:fused_experts", cpu="gemm:fused_experts", is_proven=True
 )
 
-lora_shrink = Kernel(lora.shrink, triton="gemm.lora:shrink")
-lora_expand = Kernel(lora.expand, triton="gemm.lora:expand")
+lora_shrink = Kernel(lora.shrink, triton="gemm.lora_shrink:shrink")
+lora_expand = Kernel(lora.expand, triton="gemm.lora_expand:expand")
 expert_gate_up = Kernel(lora.expert_gate_up, triton="gemm.invariant:expert_gate_up")
 expert_down = Kernel(lora.expert_down, triton="gemm.invariant:expert_down")
 
@@ -130,8 +130,8 @@ invariant_experts = Kernel(invariant.fused_experts, triton="gemm.invariant:fused
 invariant_select_experts = Kernel(invariant.select_experts, triton="experts.routing:select_experts")
 invariant_gated_activation = Kernel(invariant.gated_activation, triton="activation:gated_activation")
 invariant_sigmoid_gate = Kernel(invariant.sigmoid_gate, triton="activation:sigmoid_gate")
-invariant_lora_shrink = Kernel(lora.invariant_shrink, triton="gemm.lora:invariant_shrink")
-invariant_lora_expand = Kernel(lora.invariant_expand, triton="gemm.lora:invariant_expand")
+invariant_lora_shrink = Kernel(lora.invariant_shrink, triton="gemm.lora_shrink:invariant_shrink")
+invariant_lora_expand = Kernel(lora.invariant_expand, triton="gemm.lora_expand:invariant_expand")
 add_fixed_point = Kernel(invariant.add_fixed_point, triton="gemm.invariant:add_fixed_point")
 
 rotate_and_cache = Kernel(rotary.rotate_and_cache, triton="rotary:rotate_and_cache", cpu="rotary:rotate_and_cache")

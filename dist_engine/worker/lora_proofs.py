@@ -15,10 +15,11 @@ from dist_engine.step import NO_SLOT
 from dist_engine.worker.fallbacks import Trial
 
 _TOLERANCE = 0.03
-# Rows and slots that reach each way of dealing the rows: by lanes, in their own order, and sorted.
-_SHAPES = ((37, 5), (300, 5), (300, 40))
+# Rows and slots that reach each way of dealing the rows: in their own order, one to a program, and sorted.
+_SHAPES = ((37, 5), (5, 40), (1030, 40))
 _IN = 1104  # several K splits, the last of them partial
-_MODULE_ROWS = (144, 48, 80)
+_MODULE_ROWS = (136, 56, 80)  # the first is as long as the others together, so it can be a gate
+_TYPICAL_SUM = 2  # by which the activated products are divided, so that they do not hide an error in the sums
 _REMEDY = "Drop --deterministic or --enable-lora."
 _Run = Callable[[LoraKernels], Tensor]
 
@@ -83,7 +84,9 @@ def _low_rank_product(random: Callable[..., Tensor], num_rows: int, num_slots: i
 
     def run(kernels: LoraKernels, num_used: int = num_rows) -> Tensor:
         terms = kernels.shrink(x[:num_used], slots[:num_used], a)
-        return kernels.expand(terms, slots[:num_used], b, modules, base[:num_used].clone())
+        added = kernels.expand(terms, slots[:num_used], b, modules, base[:num_used].clone())
+        activated = kernels.expand(terms, slots[:num_used], b, modules.clamp(max=1), base[:num_used].clone(), "silu")
+        return torch.cat([added, activated / _TYPICAL_SUM], dim=1)
 
     return run
 

@@ -7,7 +7,8 @@ from dist_engine.config.engine import resolve
 from dist_engine.config.settings import Settings
 from dist_engine.errors import Refusal
 from dist_engine.kernels import registry
-from dist_engine.kernels.triton.gemm import lora
+from dist_engine.kernels.triton.gemm.lora_expand import expand
+from dist_engine.kernels.triton.gemm.lora_shrink import shrink
 from dist_engine.layers.kernel_table import kernel_table_for
 from dist_engine.parallel.groups import Groups
 from dist_engine.worker.lora_proofs import lora_proofs
@@ -23,17 +24,20 @@ def in_triton(monkeypatch):
         monkeypatch.setattr(kernel, "on_cpu", kernel.on_gpu)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 @pytest.mark.parametrize(
-    ("num_rows", "num_slots", "rank"), [(1, 1, 1), (19, 11, 80), (70, 3, 8), (20, 33, 8), (1030, 33, 8)]
+    ("num_rows", "num_slots", "rank"), [(1, 1, 1), (19, 11, 80), (70, 3, 8), (5, 33, 8), (1030, 33, 8)]
 )
-def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(num_rows, num_slots, rank, dtype):
+@pytest.mark.parametrize(("module_rows", "activation"), [(40, None), (150, None), (75, "silu")])
+def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(
+    num_rows, num_slots, rank, module_rows, activation
+):
+    dtype = DTYPES[(num_rows + module_rows) % 2]
     x = randn(num_rows, 700, dtype=dtype)[:, 50:650]
     a = randn(num_slots, 2 * rank, 700, dtype=dtype)[..., 50:650] / 25
     b = randn(num_slots, 150, rank, dtype=dtype) / rank**0.5
     base = randn(num_rows, 160, dtype=dtype)
     slots = (torch.arange(1, num_rows + 1, device=DEVICE) % (num_slots + 1) - 1).int()
-    modules = (torch.arange(150, device=DEVICE) // 40 % 2).int()
+    modules = (torch.arange(150, device=DEVICE) // module_rows % 2).int()
     x[slots < 0] = torch.nan
 
     wanted = base.float().clone()
@@ -41,12 +45,12 @@ def test_each_row_gets_its_own_slots_update_and_a_row_with_none_keeps_its_bits(n
         if slot >= 0:
             by_module = (a[slot].float() @ x[row].float()).view(2, rank)
             wanted[row, :150] += (b[slot].float() * by_module[modules]).sum(dim=1)
-    terms = lora.shrink(x, slots, a)
-    activated = lora.expand(terms, slots, b, modules, base.clone()[:, :150], "silu")
-    assert_close(activated, (torch.nn.functional.silu(wanted[:, :75]) * wanted[:, 75:150]).to(dtype))
     seen = base.clone()
-    lora.expand(terms, slots, b, modules, seen[:, :150])
-    assert_close(seen, wanted.to(dtype))
+    result = expand(shrink(x, slots, a), slots, b, modules if module_rows < 150 else None, seen[:, :150], activation)
+    if activation:
+        assert_close(result, (torch.nn.functional.silu(wanted[:, :75]) * wanted[:, 75:150]).to(dtype))
+    else:
+        assert_close(seen, wanted.to(dtype))
     assert seen[slots < 0].equal(base[slots < 0]) and seen[:, 150:].equal(base[:, 150:])
 
 

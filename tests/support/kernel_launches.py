@@ -42,4 +42,4 @@ def lora(dtype, rows, slots, rank):
 
 def kernel_launches(dtype):
     calls = [partial(sampling, dtype), partial(small_batch, dtype), partial(small_batch, dtype, 37888, 3584, "silu")]
-    return [*calls, partial(lora, dtype, 32, 8, 16), partial(lora, dtype, 2048, 64, 64)]
+    return [*calls, partial(lora, dtype, 256, 8, 16), partial(lora, dtype, 2048, 64, 64)]
