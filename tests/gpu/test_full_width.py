@@ -116,7 +116,8 @@ MODELS = {
     ),
     "Qwen3.5-9B": shape("qwen3_5_text", 65536, 4096, 12288, (16, 4, 256), [L, L, L, F]),  # 248,320 tokens
     "Qwen3.8-Flash-Next": shape(  # 248,320 tokens, 512 experts, 20 million rows a head and a budget of 2,048
-        "qwen4_exp", 65536, 2560, 640, (24, 2, 256), [L, L, "indexed_attention", L], linear_num_value_heads=48,
+        "qwen4_exp", 65536, 2560, 640, (24, 2, 256), [L, L, "qwen_sparse_attention", L],
+        linear_num_value_heads=48,
         output_gate_type="sigmoid", num_experts=48, moe_intermediate_size=640, shared_expert_intermediate_size=640,
         indexer_n_heads=4, indexer_kv_heads=1, indexer_head_dim=128, indexer_budget=512, indexer_compress_ratio=4,
         ple_layer_ids=[2], ngram_vocab_size_base=100_000, split_ngram_parts=128, eos_token_id=1,

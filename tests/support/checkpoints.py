@@ -86,7 +86,10 @@ _DEEPSEEK_V4 |= {"n_routed_experts": 7, "num_hash_layers": 1}
 _DEEPSEEK_V4 |= {"rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 32}}
 _DEEPSEEK_V4 |= {"intermediate_size": 32, "moe_intermediate_size": 32}  # two names for one size
 # Prompts outgrow the top k, which is three pools. A second stage has the n-grams, whose table is saved in three shards.
-_QWEN4_EXP = _HYBRID_EXPERTS | {"num_hidden_layers": 4, "layer_types": ["linear_attention", "indexed_attention"] * 2}
+_QWEN4_EXP = _HYBRID_EXPERTS | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "qwen_sparse_attention"] * 2,
+}
 _QWEN4_EXP |= {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 12}
 _QWEN4_EXP |= {"indexer_compress_ratio": 4, "hc_lowrank": 10, "output_gate_type": "sigmoid", "ple_layer_ids": [3]}
 _QWEN4_EXP |= {"ple_embed_dim": 64, "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 3}

@@ -50,7 +50,7 @@ class MtpReference(nn.Module):
 
 def add_qwen4_exp_mtp(target, changes, by_last_token):
     """Add a head to a saved target, and return its reference."""
-    one_layer = {"num_hidden_layers": 1, "layer_types": ["indexed_attention"], "ple_layer_ids": []}
+    one_layer = {"num_hidden_layers": 1, "layer_types": ["qwen_sparse_attention"], "ple_layer_ids": []}
     donor = save_tiny(target.path.parent / "mtp layer", "qwen4_exp", **changes | one_layer)
     mtp = MtpReference(target.model, donor.model.get_decoder())
     head = mtp.head
