@@ -193,6 +193,8 @@ class BlockPool:
 
     def allocate(self, counts: Sequence[int], operations: list[CacheOperation]) -> list[list[int]]:
         """Return so many blocks for each group, which must have room. Slabs that change group get zeroed."""
+        if not any(counts):  # as in most steps of a request that verifies drafts
+            return [[] for _ in counts]
         needed = list(map(GroupBlocks.slabs_needed, self.groups, counts))
         regrouped: list[int] = []
         allocated = []
