@@ -46,7 +46,11 @@ _FIXED_IN_ROPE = (
     "sliding_attention",
 )
 # As Granite, and older releases of transformers, spell them.
-_LAYER_TYPE_ALIASES = {"attention": "full_attention", "deepseek_sparse_attention": "indexed_attention"}
+_LAYER_TYPE_ALIASES = {
+    "attention": "full_attention",
+    "deepseek_sparse_attention": "indexed_attention",
+    "qwen_sparse_attention": "indexed_attention",
+}
 
 
 def overridden(config: Json, overrides: Json) -> Json:
