@@ -34,7 +34,7 @@ _NO_SLOT_YET = tl.constexpr(1 << 30)
 _SIDE_BY_SIDE_BYTES = 256
 _TILE_N = 64
 # Of `_expand_at_once`, by the rows of a tile: its outputs, its warps, and the programs on a multiprocessor.
-_STREAMING = {16: (64, 4, 4), 32: (32, 4, 2), 64: (64, 4, 1)}
+_STREAMING = {16: (128, 4, 4), 32: (128, 8, 1), 64: (32, 4, 1)}
 
 
 @triton.jit

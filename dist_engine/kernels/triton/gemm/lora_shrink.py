@@ -21,7 +21,7 @@ _MAX_K_SPLITS = 16
 _SPLIT_COLUMNS = {32: 512, MAX_SHORT_ROWS: 1024}
 _PREFETCHED_COLUMNS = tl.constexpr(1024)
 # The bytes of a row that one iteration takes, and the stages of that loop, by the rows of a tile.
-_LOOPS = {16: (512, 3), 32: (256, 5), 64: (256, 3)}
+_LOOPS = {16: (512, 4), 32: (256, 5), 64: (256, 5)}
 
 
 @triton.jit
