@@ -1,7 +1,6 @@
 """Sleep and updates on a GPU, with the graphs of the start. They measure the card's memory, so they run alone."""
 
 import ctypes
-import os
 import pickle
 import socket
 import subprocess
@@ -110,7 +109,7 @@ def test_a_trainer_on_the_same_card_sends_its_weights_over_nccl(tiny, tmp_path):
     ):
         port = listener.getsockname()[1]
         command = [sys.executable, "-m", "tests.gpu.test_rl", str(listener.fileno()), str(port), str(path)]
-        env = environment(NCCL_HOSTID="trainer", PYTHONPATH=os.getcwd(), **loopback)
+        env = environment(NCCL_HOSTID="trainer", **loopback)
         with subprocess.Popen(command, env=env, pass_fds=[listener.fileno()], stdin=subprocess.PIPE) as trainer:
             try:
                 group = {"master_address": "127.0.0.1", "master_port": port, "rank_offset": 1, "world_size": 2}
