@@ -104,16 +104,16 @@ def prefill_groups(batch: Batch, requests: np.ndarray, tile_rows: int) -> tuple[
     order = batch.host_query_starts[requests][prefills] + offsets
     token_lens = np.zeros(order[-1] + 1, dtype=np.int64)
     token_lens[order] = (kv_lens - counts)[prefills] + offsets + 1 if batch.causal else kv_lens[prefills]
-    key_starts = np.maximum(kv_lens - counts + 1 - window, 0) if window else np.zeros_like(kv_lens)
     firsts = np.flatnonzero(offsets % tile_rows == 0)
-    owners = prefills[firsts]
+    sizes = np.diff(firsts, append=len(order))
+    first_lens = (kv_lens - counts)[prefills[firsts]] + offsets[firsts] + 1
     groups = TokenGroups(
         order=order,
         firsts=firsts,
-        counts=np.diff(firsts, append=len(order)),
-        requests=requests[owners],
-        key_starts=key_starts[owners],
-        key_stops=kv_lens[owners],
+        counts=sizes,
+        requests=requests[prefills[firsts]],
+        key_starts=np.maximum(first_lens - window, 0) if window else np.zeros_like(firsts),
+        key_stops=token_lens[order[firsts + sizes - 1]],
         are_prefills=True,
     )
     return groups, token_lens
@@ -205,9 +205,10 @@ def _last_wave_factors(item_keys: np.ndarray, item_counts: np.ndarray, wave: int
         return factors
     shortest_first = np.argsort(item_keys, kind="stable")
     last = shortest_first[: np.searchsorted(item_counts[shortest_first].cumsum(), num_last) + 1]
-    max_factor = max(_MAX_SPLIT_WAVES * wave // int(item_counts[last].sum()), 1)
-    candidates = np.arange(1, max_factor + 1)
-    times = ceil_div(num_last * candidates, wave) * (item_keys[last].max() / candidates + _ITEM_OVERHEAD_KEYS)
+    num_cut = int(item_counts[last].sum())
+    candidates = np.arange(1, max(_MAX_SPLIT_WAVES * wave // num_cut, 1) + 1)
+    num_parts = num_cut * candidates - (num_cut - num_last)  # but for those that fill up the wave before
+    times = ceil_div(num_parts, wave) * (item_keys[last].max() / candidates + _ITEM_OVERHEAD_KEYS)
     factors[last] = candidates[times.argmin()]
     return factors
 

@@ -68,6 +68,21 @@ def test_a_short_chunk_after_a_long_prefix_has_its_keys_split(shape, monkeypatch
     assert_right(attend(backend, bench, bench.cases, plan), bench.cases)
 
 
+@pytest.mark.parametrize("window", [None, 900])
+def test_chunks_of_several_waves_have_only_their_last_wave_split(window, monkeypatch):
+    monkeypatch.setattr(triton_groups, "_MIN_SPLIT_PREFILL_KEYS", 512)
+    monkeypatch.setattr(triton_groups, "_MIN_WAVE_KEYS", 512)
+    monkeypatch.setattr(triton_groups, "_ITEM_OVERHEAD_KEYS", 1)
+    monkeypatch.setattr(triton_groups, "multiprocessors", lambda device: 3)
+    bench = bench_of((2, 1, 64, 64, window, 16), HALF, [(1, 40), (300, 1300), (9, 9), (100, 1100)])
+    backend = TritonBackend()
+    plan = backend.plan(bench.batch(bench.cases))
+    (groups,) = plan.groups
+    num_splits = groups.split_ranges.diff(dim=1).flatten()[1:]
+    assert num_splits[:300].min() == 0 and num_splits.max() > 1
+    assert_right(attend(backend, bench, bench.cases, plan), bench.cases)
+
+
 # Qwen2.5-7B, a rank of Llama 70B, Qwen3.5-9B, gpt-oss, Mistral, Gemma 4 and a rank of DeepSeek-V3.
 REAL_SHAPES = [
     (28, 4, 128, 128, None, 16),
