@@ -38,23 +38,23 @@ def _expand(
     slots: Tensor,
     b: Tensor,
     modules: Tensor | None,
-    out: Tensor,
+    base: Tensor,
     activation: str | None = None,
 ) -> Tensor:
-    """Add a shrink's result times each row's slot of `b` [slots, out, rank] to `out` [rows, out], and return that.
+    """Add a shrink's result times each row's slot of `b` [slots, out, rank] to `base` [rows, out], and return that.
 
-    With a gated `activation`, return the activated sum instead, and leave `out` undefined. Each half has one module.
+    With a gated `activation`, return the activated sum instead, and leave `base` undefined. Each half has one module.
 
     If several modules share the GEMM, the shrink has `rank` columns for each, and `modules` [out] names each output's.
     """
     by_module = terms.sum(dim=0).to(b.dtype).float().split(b.shape[2], dim=1)
     for slot, rows in _rows_by_slot(slots):
-        update = terms.new_empty(len(rows), out.shape[1])
+        update = terms.new_empty(len(rows), base.shape[1])
         for module, shrunk in enumerate(by_module):
             outputs = slice(None) if modules is None else modules == module
             update[:, outputs] = linear(shrunk[rows], b[slot, outputs].float())
-        out[rows] = (out[rows] + update).to(out.dtype)
-    return activate(out, activation) if activation else out
+        base[rows] = (base[rows] + update).to(base.dtype)
+    return activate(base, activation) if activation else base
 
 
 shrink = partial(_shrink, F.linear)
